@@ -1,0 +1,62 @@
+package attention
+
+import "github.com/belay-engine/belay/plugin/device"
+
+// PaddingSlot is the slot of a token whose keys and values must not be stored.
+const PaddingSlot = -1
+
+// CommonMetadata describes one step to any backend.
+//
+// Real requests come first. Padding requests follow them, each with one token
+// at position 0, a [PaddingSlot], a sequence length of 0 and a table row of
+// zeros; their results are dropped. A dummy step has padding only.
+type CommonMetadata struct {
+	State State
+
+	// NumReqs counts the requests with padding, NumActualReqs without.
+	NumReqs, NumActualReqs int
+	// NumInputTokens counts the tokens with padding, NumActualTokens without.
+	NumInputTokens, NumActualTokens int
+	// MaxQueryLen is the most tokens that one request has in the step.
+	MaxQueryLen int
+	// MaxSeqLen is the largest of SeqLens.
+	MaxSeqLen int
+
+	// QueryStartLoc has NumReqs+1 entries: request i has the step's tokens
+	// QueryStartLoc[i] to QueryStartLoc[i+1]-1.
+	QueryStartLoc []int32
+	// SeqLens holds each request's length, the step's tokens included.
+	SeqLens []int32
+	// NumComputed holds each request's length before the step.
+	NumComputed []int32
+	// IsPrefilling marks each request whose step begins within its prompt.
+	IsPrefilling []bool
+
+	// Positions holds each token's position in its request.
+	Positions []int32
+	// SlotMapping holds each token's place in the cache: its block's id times
+	// BlockSize, plus its position modulo BlockSize.
+	SlotMapping []int32
+
+	// BlockSize is the kernel block size, which BlockTable's ids are in.
+	BlockSize int
+	// BlockTable has NumReqs rows of BlockTableStride block ids. Entries past
+	// a request's length are valid ids, and mean nothing.
+	BlockTable       []int32
+	BlockTableStride int
+
+	// Device holds the copies that the batch adapter made, if the backend
+	// needs any.
+	Device DeviceMetadata
+}
+
+// DeviceMetadata holds a step's attention inputs in device memory, in the form
+// that a platform's batch adapter and attention backend agree on.
+type DeviceMetadata struct {
+	SlotMapping, BlockTable device.Tensor
+}
+
+// Blocks returns the table row of request i.
+func (m *CommonMetadata) Blocks(i int) []int32 {
+	return m.BlockTable[i*m.BlockTableStride : (i+1)*m.BlockTableStride]
+}

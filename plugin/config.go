@@ -1,0 +1,111 @@
+package plugin
+
+// Config holds the engine's settings. A number or string left at zero is the
+// platform's to decide.
+type Config struct {
+	// ModelDir is the absolute path of the checkpoint's folder.
+	ModelDir string
+	// DType is the type that the model runs in.
+	DType DType
+	// MaxModelLen is the most tokens in a request, prompt and output together.
+	MaxModelLen int
+	// MaxNumSeqs is the most requests in a step.
+	MaxNumSeqs int
+	// MaxNumBatchedTokens is the most tokens in a step.
+	MaxNumBatchedTokens int
+	// BlockSize is the tokens in a KV block.
+	BlockSize int
+	// ChunkedPrefill lets a prompt be computed over several steps.
+	ChunkedPrefill bool
+	// PrefixCaching lets requests share the blocks of a common prefix.
+	PrefixCaching bool
+
+	// NumBlocks fixes the KV pool's size in blocks. It beats KVCacheBytes.
+	NumBlocks int
+	// KVCacheBytes fixes the KV pool's size in bytes. It beats MemoryUtilization.
+	KVCacheBytes int64
+	// MemoryUtilization is the share of the device's memory, in (0, 1], for
+	// weights, activations and the KV pool together. These three settings may
+	// stay at zero after Configure.
+	MemoryUtilization float64
+
+	// NumSpeculativeTokens is the most drafts that a request has in a step.
+	// Zero means none.
+	NumSpeculativeTokens int
+	// Threads is the number of compute threads, on a platform that has them.
+	Threads int
+	// EnforceEager forbids captured graphs.
+	EnforceEager bool
+	// CompilationConfig and AdditionalConfig are JSON objects for the
+	// platform. The host passes them on unread.
+	CompilationConfig, AdditionalConfig string
+}
+
+// Setup is the result of [Platform.Configure].
+type Setup struct {
+	// Config holds the settings that the worker will run with.
+	Config Config
+	// Changes lists each setting that is not what the user would expect.
+	Changes []Change
+	// Model describes the checkpoint.
+	Model Model
+}
+
+// Change records that a platform adjusted a setting.
+type Change struct {
+	// Setting is the flag's name without its dashes, such as "block-size".
+	Setting string
+	// Old and New are the values, as the user would type them.
+	Old, New string
+	// Reason says why.
+	Reason string
+}
+
+// Model is what the host needs to know of a checkpoint.
+type Model struct {
+	// Architecture is the model's class, as config.json names it.
+	Architecture string
+	// VocabSize bounds every token id.
+	VocabSize int
+}
+
+// CacheKind says which of a request's blocks a group of layers reads.
+type CacheKind string
+
+// FullAttention layers read every block of a request.
+const FullAttention CacheKind = "full_attention"
+
+// CacheGroup is a set of layers that share one block table.
+type CacheGroup struct {
+	Kind CacheKind
+	// Layers is the number of layers in the group.
+	Layers int
+	// BlockSize is the tokens in a block.
+	BlockSize int
+	// KernelBlockSize divides BlockSize, and is the block size that the
+	// attention kernels see. Zero means BlockSize.
+	KernelBlockSize int
+	// PageBytes is the size of one block in one layer.
+	PageBytes int64
+}
+
+// CacheConfig sizes the KV pool and the persistent batch.
+type CacheConfig struct {
+	// NumBlocks is the size of the pool: block ids run from 0 to NumBlocks-1.
+	NumBlocks int
+	// MaxNumSeqs, MaxModelLen and MaxNumBatchedTokens are as in [Config].
+	MaxNumSeqs, MaxModelLen, MaxNumBatchedTokens int
+	// BlockSizes holds each group's block size.
+	BlockSizes []int
+	// KernelBlockSizes holds each group's kernel block size. It is empty under
+	// a revision that does not carry it; the worker then uses its own.
+	KernelBlockSizes []int
+}
+
+// Limits are further bounds on a step, which the scheduler keeps to.
+type Limits struct {
+	// MaxBlocksPerStep bounds the sum, over a step's requests, of the blocks
+	// that each one reads: a shared block counts once per request. Zero means
+	// no bound.
+	MaxBlocksPerStep int
+}

@@ -1,0 +1,82 @@
+package plugin
+
+import "slices"
+
+// Description is what a platform offers on this machine.
+type Description struct {
+	// Name is the platform's value for --device.
+	Name string
+	// Version is the plugin's own version.
+	Version string
+	// Accelerator makes --device auto prefer this platform to the CPU.
+	Accelerator bool
+	// Parts names what the plugin registered.
+	Parts Parts
+	// Devices lists the usable devices.
+	Devices []Device
+	// Unavailable says why Devices is empty, and what to do about it.
+	Unavailable string
+	// DTypes lists the types that a model can run in, the preferred first.
+	DTypes []DType
+	// Architectures lists the loadable models, as config.json names them.
+	Architectures []string
+	// Capabilities lists the optional behaviour that the platform has.
+	Capabilities []Capability
+}
+
+// Has reports whether the platform declares c.
+func (d Description) Has(c Capability) bool { return slices.Contains(d.Capabilities, c) }
+
+// Parts names the four parts of a plugin, for listings and logs.
+type Parts struct {
+	Platform, ModelRunner, AttentionBackend, BatchAdapter string
+}
+
+// Device is one processor that a platform can run on.
+type Device struct {
+	// Name is the chip's name.
+	Name string
+	// MemoryBytes is its total memory, or 0 if unknown.
+	MemoryBytes int64
+	// Simulated marks a software stand-in for the chip.
+	Simulated bool
+}
+
+// Capability names optional behaviour. The set is open: a host ignores names
+// that it does not know, and a worker refuses a step that requires one.
+type Capability string
+
+const (
+	// BatchInvariant promises that a request's tokens and logprobs are
+	// bit-identical however it is batched, chunked, cached or preempted.
+	BatchInvariant Capability = "batch_invariant"
+	// GrammarMasks promises that Sample honours its masks.
+	GrammarMasks Capability = "grammar_masks"
+	// VerifyDrafts promises that a step may carry draft tokens.
+	VerifyDrafts Capability = "verify_drafts"
+)
+
+// DType is the type of a tensor's elements, spelled as --dtype spells it.
+type DType string
+
+// The element types. A model runs in one of the floating-point ones.
+const (
+	Float32  DType = "float32"
+	Float16  DType = "float16"
+	BFloat16 DType = "bfloat16"
+	Int32    DType = "int32"
+	Int64    DType = "int64"
+)
+
+// Size returns the bytes in one element, or 0 for an unknown type.
+func (t DType) Size() int {
+	switch t {
+	case Float16, BFloat16:
+		return 2
+	case Float32, Int32:
+		return 4
+	case Int64:
+		return 8
+	}
+	return 0
+}

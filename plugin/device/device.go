@@ -1,0 +1,146 @@
+// Package device is the operator interface that a vendor implements. A model is
+// written once against it, and runs on every platform.
+package device
+
+import "github.com/belay-engine/belay/plugin"
+
+// Device holds tensors and computes on them. One goroutine makes every call.
+type Device interface {
+	Allocator
+	Operators
+
+	// Sync waits for the work enqueued so far, and returns the first error
+	// since the last wait.
+	Sync() error
+
+	// Read waits as Sync does, and returns t's elements row by row. The caller
+	// may change them, and with them t; they are valid until the next call of
+	// Read or of an operator.
+	Read(t Tensor) ([]float32, error)
+
+	// Close frees everything that was made on the device.
+	Close() error
+}
+
+// Allocator makes the tensors and weights of a model, all before its first step.
+// What it makes lives until the device is closed.
+type Allocator interface {
+	// NewTensor returns a tensor of undefined contents, in the floating-point
+	// type that the device keeps activations in.
+	NewTensor(rows, cols int) (Tensor, error)
+
+	// Upload returns a copy of a, in that same type.
+	Upload(a Array) (Tensor, error)
+
+	// NewLinear copies the weights of a linear layer into whatever type and
+	// layout suit the device.
+	NewLinear(spec LinearSpec) (Linear, error)
+
+	// Memory reports the device's memory as it stands.
+	Memory() (Memory, error)
+}
+
+// Operators enqueue work and need not wait for it: an error surfaces at the
+// next Sync or Read. Results come first among the arguments, and never overlap
+// an input. Index tensors have one column, and come from the batch adapter.
+type Operators interface {
+	// Embed sets row i of out to row tokens[i] of the table's weight.
+	Embed(out Tensor, table Linear, tokens Tensor)
+
+	// Linear computes x·Wᵀ + b. If w was made with Split, out has one tensor
+	// per part; otherwise it has one, with the parts' results side by side.
+	Linear(out []Tensor, x Tensor, w Linear)
+
+	// RMSNorm divides each row of x by sqrt(mean(row²) + eps), and multiplies
+	// it by weight, which is one row.
+	RMSNorm(out, x, weight Tensor, eps float32)
+
+	// AddRMSNorm sets sum to x + residual, and out to the RMSNorm of sum.
+	AddRMSNorm(out, sum, x, residual, weight Tensor, eps float32)
+
+	// RoPE rotates each head in row i of q and k by row positions[i] of table,
+	// which holds headSize/2 cosines and then as many sines. Element j of a
+	// head pairs with element j + headSize/2.
+	RoPE(qOut, kOut, q, k, positions, table Tensor)
+
+	// SwiGLU sets each row of out to silu(gate)·up, where the row of x holds
+	// gate and then up.
+	SwiGLU(out, x Tensor)
+
+	// Gather sets row i of out to row rows[i] of x.
+	Gather(out, x, rows Tensor)
+}
+
+// Profiler is a [Device] whose operators need scratch memory that only a run
+// reveals.
+type Profiler interface {
+	// Profile calls run, which enqueues the largest steps that can occur, on
+	// dummy inputs and without a KV cache. Nothing reads their results, so the
+	// device may size its scratch memory without computing them. Afterwards
+	// that memory counts in [Memory.Used], and no step needs more.
+	Profile(run func() error) error
+}
+
+// Linear is a device's own handle on the weights of a linear layer.
+type Linear any
+
+// LinearSpec describes a linear layer, or several that read the same input.
+type LinearSpec struct {
+	// Parts have the same number of columns.
+	Parts []LinearPart
+	// Split gives each part's result a tensor of its own.
+	Split bool
+	// Embedding says that Embed will read the one part's rows.
+	Embedding bool
+}
+
+// LinearPart is one weight matrix of a [LinearSpec].
+type LinearPart struct {
+	// Name is the layer's name in the checkpoint.
+	Name string
+	// Weight has a row per output and a column per input.
+	Weight Array
+	// Bias is one row with a column per output, or has no Data.
+	Bias Array
+}
+
+// Memory is an account of a device's memory, in bytes.
+type Memory struct {
+	// Total is the amount that [plugin.Config.MemoryUtilization] is a share of.
+	Total int64
+	// FreeAtOpen is what others had left free when the device was opened.
+	FreeAtOpen int64
+	// Used is what this process has taken since.
+	Used int64
+	// DefaultKV, if positive, is how much the KV pool takes when no setting
+	// sizes it, unless one request needs more or the budget has less. It suits
+	// memory that other programs share.
+	DefaultKV int64
+}
+
+// Tensor is a dense, row-major matrix in a device's memory. It is a view:
+// copying, slicing and reshaping it move no data.
+type Tensor struct {
+	// Storage is the device's own handle on the allocation.
+	Storage any
+	// Offset counts the elements of the allocation before the first row.
+	Offset     int
+	Rows, Cols int
+	DType      plugin.DType
+}
+
+// Len returns the number of elements.
+func (t Tensor) Len() int { return t.Rows * t.Cols }
+
+// Slice returns rows from to to-1.
+func (t Tensor) Slice(from, to int) Tensor {
+	t.Offset += from * t.Cols
+	t.Rows = to - from
+	return t
+}
+
+// Reshape returns the same elements in rows of cols, which must divide Len.
+func (t Tensor) Reshape(cols int) Tensor {
+	t.Rows, t.Cols = t.Len()/cols, cols
+	return t
+}

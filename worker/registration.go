@@ -1,0 +1,111 @@
+// Package worker turns a vendor's operators into a complete platform plugin. It
+// supplies checkpoint loading, the models, the persistent InputBatch, the model
+// runner and the sampler; the vendor fills in a [Registration].
+package worker
+
+import (
+	"github.com/belay-engine/belay/attention"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+)
+
+// Registration lists the four parts of a plugin whose device has the type D.
+// [New] makes a [plugin.Platform] of it.
+type Registration[D device.Device] struct {
+	// Names labels the parts in listings and logs.
+	Names plugin.Parts
+
+	// Platform finds, configures and opens the device.
+	Platform Platform[D]
+
+	// NewExecutor returns the platform's share of the model runner, given the
+	// backend that NewAttention made. It may be nil or return nil: every step
+	// then runs eagerly and unpadded.
+	NewExecutor func(dev D, backend attention.Backend, cfg plugin.Config) (Executor, error)
+
+	// NewAttention returns the attention backend.
+	NewAttention func(dev D, spec attention.Spec, cfg plugin.Config) (attention.Backend, error)
+
+	// NewAdapter returns the InputBatch adapter, given that same backend.
+	NewAdapter func(dev D, backend attention.Backend, shape BatchShape) (BatchAdapter, error)
+}
+
+// Platform is the part of a plugin that comes before there is a device.
+type Platform[D device.Device] interface {
+	// Describe reports the name, version, devices, dtypes and the platform's
+	// own capabilities. The parts, the architectures and the common runner's
+	// capabilities are added to it.
+	Describe() plugin.Description
+
+	// Configure adjusts cfg for the device and lists the changes, or refuses a
+	// model or a setting that the device cannot honour. DType and MaxModelLen
+	// are decided before the call, and settings still at zero after it get the
+	// common defaults.
+	Configure(cfg *plugin.Config, model ModelShape) ([]plugin.Change, error)
+
+	// Open takes the device.
+	Open(cfg plugin.Config) (D, error)
+}
+
+// ModelShape holds the sizes that decide whether a device can run a model.
+type ModelShape struct {
+	Layers, Heads, KVHeads, HeadSize int
+	HiddenSize, VocabSize            int
+}
+
+// BatchAdapter puts a step's arrays where and how the device wants them.
+type BatchAdapter interface {
+	// Stage makes the step's inputs available to the operators enqueued after
+	// it, and fills in in.Attention.Device. The previous step has been waited
+	// for, and in stays unchanged until this one has.
+	Stage(in *Inputs) Staged
+}
+
+// BatchShape bounds the arrays that a [BatchAdapter] is given.
+type BatchShape struct {
+	// MaxNumSeqs and MaxNumBatchedTokens bound a step's requests and tokens,
+	// padding included.
+	MaxNumSeqs, MaxNumBatchedTokens int
+	// MaxLogitsRows bounds [Inputs.LogitsIndices].
+	MaxLogitsRows int
+	// BlockTableStride is the width of the block table.
+	BlockTableStride int
+}
+
+// Inputs are a step's arrays, in the process's own memory.
+type Inputs struct {
+	// Tokens holds the step's tokens, request by request, with padding.
+	Tokens []int32
+	// LogitsIndices lists the tokens that need logits: each request's last,
+	// and one more before it for each draft. Padding requests have one too.
+	LogitsIndices []int32
+	// Attention holds the positions, slots, lengths and block table.
+	Attention attention.CommonMetadata
+}
+
+// Staged holds a step's index tensors, of one column each, for the device's
+// operators.
+type Staged struct {
+	Tokens, Positions, LogitsIndices device.Tensor
+}
+
+// Executor is the part of the model runner that a platform may replace, such as
+// to capture and replay graphs.
+type Executor interface {
+	// WarmUp runs once, when the KV cache exists. dummy runs a DecodeOnly step
+	// of numReqs padding requests through Forward, and waits for it.
+	WarmUp(dummy func(numReqs int) error) error
+
+	// Pad returns how many requests the step should have once padded: at least
+	// step.NumActualReqs, and within the [BatchShape].
+	Pad(step *attention.CommonMetadata) int
+
+	// Forward enqueues the model for a staged step, whose view by the backend
+	// is plan. Calling eager does so operator by operator, from the embedding
+	// to the logits. Steps of one size always use the same buffers, so
+	// replaying what eager once enqueued does too.
+	Forward(step *attention.CommonMetadata, plan attention.Metadata, eager func())
+
+	// Counters appends the last step's increments of the platform's metrics.
+	Counters(dst []plugin.Counter) []plugin.Counter
+}
