@@ -1,0 +1,175 @@
+package hub
+
+import (
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+const (
+	configFile    = "config.json"
+	tokenizerFile = "tokenizer.json"
+	weightsFile   = "model.safetensors"
+	indexFile     = "model.safetensors.index.json"
+)
+
+func optionalFiles() []string {
+	return []string{
+		"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
+		"chat_template.jinja", "chat_template.json",
+	}
+}
+
+var commitPattern = regexp.MustCompile(`^[0-9a-f]{40}$`)
+
+// cache is one repository's part of the Hugging Face cache:
+//
+//	models--owner--name/blobs/<hash>
+//	models--owner--name/snapshots/<commit>/<file>   a relative link to a blob
+//	models--owner--name/.no_exist/<commit>/<file>   the commit has no such file
+//	models--owner--name/refs/<revision>             a commit hash
+//	.locks/models--owner--name/<hash>.lock
+type cache struct {
+	dir, locks string
+}
+
+func newCache(root, repo string) cache {
+	folder := "models--" + strings.ReplaceAll(repo, "/", "--")
+	return cache{dir: filepath.Join(root, folder), locks: filepath.Join(root, ".locks", folder)}
+}
+
+func (c cache) blob(hash string) string       { return filepath.Join(c.dir, "blobs", hash) }
+func (c cache) lock(hash string) string       { return filepath.Join(c.locks, hash+".lock") }
+func (c cache) ref(revision string) string    { return filepath.Join(c.dir, "refs", revision) }
+func (c cache) snapshot(commit string) string { return filepath.Join(c.dir, "snapshots", commit) }
+
+func (c cache) absenceMarker(commit, name string) string {
+	return filepath.Join(c.dir, ".no_exist", commit, name)
+}
+
+// commit returns the commit that revision last stood for, or "".
+func (c cache) commit(revision string) string {
+	if commitPattern.MatchString(revision) {
+		return revision
+	}
+	data, _ := os.ReadFile(c.ref(revision)) // an unreadable ref is a cache miss
+	if commit := strings.TrimSpace(string(data)); commitPattern.MatchString(commit) {
+		return commit
+	}
+	return ""
+}
+
+func (c cache) has(commit, name string) bool {
+	return exists(filepath.Join(c.snapshot(commit), name))
+}
+
+// holds reports whether a snapshot has file at its full size.
+func (c cache) holds(commit string, file remoteFile) bool {
+	return hasSize(filepath.Join(c.snapshot(commit), file.name), file.size)
+}
+
+// usable reports whether a snapshot holds every required file. Those are linked
+// after the optional ones, so an interrupted download is never usable.
+func (c cache) usable(commit string) bool {
+	if commit == "" || !c.has(commit, configFile) || !c.has(commit, tokenizerFile) {
+		return false
+	}
+	if c.has(commit, weightsFile) {
+		return true
+	}
+	shards, err := c.shards(commit)
+	return err == nil && !slices.ContainsFunc(shards, func(name string) bool { return !c.has(commit, name) })
+}
+
+// complete reports whether the hub has nothing to add to a snapshot. One that
+// another program made may be usable, yet silent about an optional file.
+func (c cache) complete(commit string) bool {
+	return c.usable(commit) && !slices.ContainsFunc(optionalFiles(), func(name string) bool {
+		return !c.has(commit, name) && !exists(c.absenceMarker(commit, name))
+	})
+}
+
+// shards returns the files that a snapshot's index names.
+func (c cache) shards(commit string) ([]string, error) {
+	data, err := os.ReadFile(filepath.Join(c.snapshot(commit), indexFile))
+	if err != nil {
+		return nil, err
+	}
+	var index struct {
+		WeightMap map[string]string `json:"weight_map"`
+	}
+	if err := json.Unmarshal(data, &index); err != nil {
+		return nil, fmt.Errorf("%s is malformed: %w", indexFile, err)
+	}
+	names := slices.Compact(slices.Sorted(maps.Values(index.WeightMap)))
+	if len(names) == 0 {
+		return nil, fmt.Errorf("%s names no weights", indexFile)
+	}
+	for _, name := range names {
+		if !fs.ValidPath(name) || !hasExtension(".safetensors")(name) {
+			return nil, fmt.Errorf("%s names %q, which is not a safetensors file inside the repository", indexFile, name)
+		}
+	}
+	return names, nil
+}
+
+// link makes a blob appear in a snapshot.
+func (c cache) link(commit, name, hash string) error {
+	path := filepath.Join(c.snapshot(commit), name)
+	target, err := filepath.Rel(filepath.Dir(path), c.blob(hash))
+	if err != nil {
+		return err
+	}
+	return replace(path, func(temp string) error { return os.Symlink(target, temp) })
+}
+
+func (c cache) markAbsent(commit, name string) error {
+	return writeFile(c.absenceMarker(commit, name), "")
+}
+
+func (c cache) setRef(revision, commit string) error {
+	if c.commit(revision) == commit {
+		return nil
+	}
+	return writeFile(c.ref(revision), commit)
+}
+
+func writeFile(path, content string) error {
+	return replace(path, func(temp string) error { return os.WriteFile(temp, []byte(content), 0o666) })
+}
+
+// replace atomically puts at path whatever create makes at a temporary name.
+func replace(path string, create func(temp string) error) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o777); err != nil {
+		return err
+	}
+	temp := path + "." + rand.Text() + ".tmp"
+	err := create(temp)
+	if err == nil {
+		err = os.Rename(temp, path)
+	}
+	if err != nil {
+		_ = os.Remove(temp)
+	}
+	return err
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
+// isCacheError reports whether err came from the file system.
+func isCacheError(err error) bool {
+	_, isPath := errors.AsType[*fs.PathError](err)
+	_, isLink := errors.AsType[*os.LinkError](err)
+	return isPath || isLink
+}

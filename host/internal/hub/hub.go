@@ -1,0 +1,93 @@
+// Package hub turns a model argument, a folder or a Hugging Face repository
+// name, into a folder on disk. Downloads go to the standard Hugging Face cache,
+// which Python's huggingface_hub can share.
+package hub
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"log/slog"
+	"os"
+	"regexp"
+	"strings"
+)
+
+// ErrUnavailable is wrapped by Resolve when the hub cannot be reached, or
+// answers 429 or 5xx, and the cache cannot serve the model.
+var ErrUnavailable = errors.New("the model hub is unavailable")
+
+// Options adjusts Resolve. The zero value is ready to use.
+type Options struct {
+	// Revision is a branch, tag or commit hash. The default is "main".
+	Revision string
+	// Getenv reads the HF_* settings. Nil means os.Getenv.
+	Getenv func(string) string
+	// Progress gets bars if it is a terminal, and a few plain lines otherwise.
+	// Nil means no progress output.
+	Progress io.Writer
+	// Logger hears of retries and of falling back to the cache. Nil means none.
+	Logger *slog.Logger
+}
+
+var (
+	repoPattern     = regexp.MustCompile(`^(\w([\w.-]{0,94}\w)?/)?\w([\w.-]{0,94}\w)?$`)
+	revisionPattern = regexp.MustCompile(`^\w[\w.+-]*(/\w[\w.+-]*)*$`)
+)
+
+// Resolve returns the absolute path of the folder that holds model. An existing
+// folder is returned as it is. Anything else is a repository name, whose
+// configuration, tokenizer, chat template and safetensors weights are
+// downloaded unless they are cached. Processes may resolve one model at once.
+func Resolve(ctx context.Context, model string, opts Options) (dir string, err error) {
+	return resolve(ctx, model, opts, defaultTiming())
+}
+
+func resolve(ctx context.Context, model string, opts Options, timing timing) (string, error) {
+	info, err := os.Stat(model)
+	switch {
+	case err == nil:
+		return resolveLocal(model, info)
+	case errors.Is(err, fs.ErrPermission):
+		return "", fmt.Errorf("cannot open the model folder: %w", err)
+	case looksLikePath(model):
+		return "", fmt.Errorf("model folder %q does not exist; give an existing folder or a hub name such as owner/model", model)
+	case !validRepoName(model):
+		return "", fmt.Errorf("model %q is neither a folder nor a hub name; a name looks like owner/model, in letters, digits, '-', '_' and '.'", model)
+	}
+
+	revision := cmp.Or(opts.Revision, "main")
+	if !revisionPattern.MatchString(revision) {
+		return "", fmt.Errorf("revision %q is not a branch, tag or commit hash", revision)
+	}
+	env, err := readEnvironment(opts.Getenv)
+	if err != nil {
+		return "", err
+	}
+	timing.stall = cmp.Or(env.stallTimeout, timing.stall)
+	logger := cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
+	repo := &repository{
+		name:     model,
+		revision: revision,
+		offline:  env.offline,
+		cache:    newCache(env.cacheDir, model),
+		client:   newClient(env, model, timing, logger),
+		progress: opts.Progress,
+		logger:   logger,
+	}
+	defer repo.client.close()
+	return repo.resolve(ctx)
+}
+
+func looksLikePath(model string) bool {
+	return strings.IndexAny(model, "/.~") == 0 || strings.HasSuffix(model, "/") ||
+		strings.Count(model, "/") > 1 && !strings.Contains(model, "://")
+}
+
+// validRepoName follows the hub's rules; "--" is the cache's own separator.
+func validRepoName(name string) bool {
+	return repoPattern.MatchString(name) && !strings.Contains(name, "--") && !strings.Contains(name, "..")
+}

@@ -1,0 +1,230 @@
+package hub
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+)
+
+const parallelFiles = 4
+
+// repository brings one revision of a model into the cache.
+type repository struct {
+	name, revision string
+	offline        bool
+	cache          cache
+	client         *client
+	progress       io.Writer
+	logger         *slog.Logger
+}
+
+func (r *repository) resolve(ctx context.Context) (string, error) {
+	cached := r.cache.commit(r.revision)
+	usable := r.cache.usable(cached)
+	switch {
+	case r.offline && !usable:
+		return "", fmt.Errorf("%s (revision %s) is not fully in the cache at %s, and HF_HUB_OFFLINE is set; unset it to download the model",
+			r.name, r.revision, r.cache.dir)
+	case r.offline, cached == r.revision && r.cache.complete(cached):
+		return r.cache.snapshot(cached), nil
+	}
+
+	commit, err := r.update(ctx, usable)
+	switch {
+	case err == nil:
+		return r.cache.snapshot(commit), nil
+	case ctx.Err() != nil:
+		return "", fmt.Errorf("downloading %s: %w", r.name, ctx.Err())
+	case usable:
+		r.logger.Warn("cannot check for a newer revision; using the cached model", "model", r.name, "commit", cached, "error", err)
+		return r.cache.snapshot(cached), nil
+	}
+	return "", r.explain(err)
+}
+
+// update returns the revision's present commit, with its snapshot complete.
+func (r *repository) update(ctx context.Context, haveFallback bool) (string, error) {
+	config, err := r.statConfig(ctx, haveFallback)
+	if err != nil {
+		return "", err
+	}
+	if !r.cache.complete(config.commit) {
+		if err := r.fetchSnapshot(ctx, config); err != nil {
+			return "", err
+		}
+	}
+	return config.commit, r.cache.setRef(r.revision, config.commit)
+}
+
+// statConfig learns the revision's commit from the one file every model has.
+func (r *repository) statConfig(ctx context.Context, haveFallback bool) (remoteFile, error) {
+	if haveFallback {
+		ctx, cancel := context.WithTimeout(ctx, r.client.timing.check)
+		defer cancel()
+		return r.client.statOnce(ctx, r.revision, configFile)
+	}
+	config, err := r.client.stat(ctx, r.revision, configFile)
+	if answer, ok := errors.AsType[*statusError](err); ok && answer.status == http.StatusNotFound {
+		if answer.code == "" || answer.code == "EntryNotFound" {
+			if err := r.checkFormat(ctx, r.revision); err != nil {
+				return config, err
+			}
+		}
+		if answer.code == "EntryNotFound" {
+			return config, fmt.Errorf("%s has no %s; use a repository that transformers can load", r.name, configFile)
+		}
+	}
+	return config, err
+}
+
+// fetchSnapshot asks for every file by commit, so that a push in the meantime
+// cannot mix two versions.
+func (r *repository) fetchSnapshot(ctx context.Context, config remoteFile) error {
+	commit := config.commit
+	found, err := r.statAll(ctx, commit, append(optionalFiles(), tokenizerFile, weightsFile))
+	if err != nil {
+		return err
+	}
+	found[configFile] = config
+	progress := newProgress(r.progress, r.name)
+	defer progress.close()
+
+	required := []string{configFile, tokenizerFile, weightsFile}
+	if _, ok := found[weightsFile]; !ok {
+		shards, err := r.fetchIndex(ctx, commit, progress)
+		if err != nil {
+			return err
+		}
+		required = append([]string{configFile, tokenizerFile}, shards...)
+		foundShards, err := r.statAll(ctx, commit, shards)
+		if err != nil {
+			return err
+		}
+		maps.Copy(found, foundShards)
+	}
+	for _, name := range required {
+		if _, ok := found[name]; !ok {
+			return fmt.Errorf("%s has no %s, which Belay needs; use a complete copy of the model", r.name, name)
+		}
+	}
+	if err := r.fetchAll(ctx, commit, optionalFiles(), found, progress); err != nil {
+		return err
+	}
+	return r.fetchAll(ctx, commit, required, found, progress)
+}
+
+// fetchIndex downloads the index of a sharded checkpoint and returns its shards.
+func (r *repository) fetchIndex(ctx context.Context, commit string, progress *progress) ([]string, error) {
+	names := []string{indexFile}
+	found, err := r.statAll(ctx, commit, names)
+	if err != nil {
+		return nil, err
+	}
+	if len(found) == 0 {
+		if err := r.checkFormat(ctx, commit); err != nil {
+			return nil, err
+		}
+		return nil, fmt.Errorf("%s has neither %s nor %s; use a repository with safetensors weights", r.name, weightsFile, indexFile)
+	}
+	if err := r.fetchAll(ctx, commit, names, found, progress); err != nil {
+		return nil, err
+	}
+	shards, err := r.cache.shards(commit)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", r.name, err)
+	}
+	return shards, nil
+}
+
+// statAll describes those of names that the commit has, and records the rest.
+func (r *repository) statAll(ctx context.Context, commit string, names []string) (map[string]remoteFile, error) {
+	files := make([]remoteFile, len(names))
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(2 * parallelFiles)
+	for i, name := range names {
+		group.Go(func() error {
+			file, err := r.client.stat(ctx, commit, name)
+			if hasStatus(err, http.StatusNotFound) {
+				return r.cache.markAbsent(commit, name)
+			}
+			files[i] = file
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return nil, err
+	}
+	found := make(map[string]remoteFile)
+	for _, file := range files {
+		if file.name != "" {
+			found[file.name] = file
+		}
+	}
+	return found, nil
+}
+
+// fetchAll downloads and links those of names that were found.
+func (r *repository) fetchAll(ctx context.Context, commit string, names []string, found map[string]remoteFile, progress *progress) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(parallelFiles)
+	for _, name := range names {
+		file, ok := found[name]
+		if !ok || r.cache.holds(commit, file) {
+			continue
+		}
+		group.Go(func() error {
+			if err := r.fetchBlob(ctx, file, progress); err != nil {
+				return err
+			}
+			return r.cache.link(commit, name, file.hash)
+		})
+	}
+	return group.Wait()
+}
+
+// checkFormat fails if the repository's weights seem to be in another format.
+// Without a listing it goes by well-known file names and the repository's name.
+func (r *repository) checkFormat(ctx context.Context, revision string) error {
+	if files := r.client.list(ctx, revision); files != nil {
+		return checkFormat(r.name, files)
+	}
+	files := slices.DeleteFunc([]string{"pytorch_model.bin", "pytorch_model.bin.index.json"}, func(name string) bool {
+		_, err := r.client.statOnce(ctx, revision, name)
+		return err != nil
+	})
+	if len(files) == 0 && strings.Contains(strings.ToUpper(r.name), "GGUF") {
+		return fmt.Errorf("%s has no safetensors checkpoint and is named as GGUF; %s", r.name, ggufRemedy)
+	}
+	return checkFormat(r.name, files)
+}
+
+// explain adds the remedy to a failure of the network, the disk or a request.
+func (r *repository) explain(err error) error {
+	host := r.client.endpoint.Host
+	answer, answered := errors.AsType[*statusError](err)
+	switch {
+	case errors.Is(err, ErrUnavailable):
+		return fmt.Errorf("cannot download %s from %s: %w (%w); try again to resume, set HF_ENDPOINT to a mirror, or give a folder",
+			r.name, host, ErrUnavailable, err)
+	case isCacheError(err):
+		return fmt.Errorf("cannot store %s in the cache: %w; set HF_HOME to a writable folder with enough room", r.name, err)
+	case !answered:
+		return err
+	case answer.code == "RevisionNotFound":
+		return fmt.Errorf("%s has no revision %q; give one of its branches, tags or commits", r.name, r.revision)
+	case answer.code == "GatedRepo":
+		return fmt.Errorf("%s is gated; ask for access on its page at %s and set HF_TOKEN to a token of that account", r.name, host)
+	case slices.Contains([]int{http.StatusUnauthorized, http.StatusForbidden, http.StatusNotFound}, answer.status):
+		return fmt.Errorf("%s is not a folder, and %s does not serve it at revision %s (%w); check the name, or set HF_TOKEN to a token with access if it is private or gated",
+			r.name, host, r.revision, err)
+	}
+	return fmt.Errorf("cannot download %s from %s: %w", r.name, host, err)
+}
