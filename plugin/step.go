@@ -30,7 +30,8 @@ func (s *Step) Empty() bool { return len(s.New) == 0 && len(s.Cached) == 0 }
 // NumComputed on. The request's known tokens are its prompt, then its output.
 // It yields a token only in a step that reaches the last of them.
 type Work struct {
-	// NumComputed counts the leading tokens whose KV is in the cache.
+	// NumComputed counts the leading tokens whose KV is in the cache, or is put
+	// there by another request of this same step, which shares their blocks.
 	NumComputed int
 	// NumScheduled counts the tokens to compute, drafts included; at least 1.
 	NumScheduled int
