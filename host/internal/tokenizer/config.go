@@ -1,0 +1,106 @@
+package tokenizer
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// config is what tokenizer_config.json and special_tokens_map.json add to tokenizer.json.
+//
+// It has no add_bos_token or add_eos_token. Transformers 5 ignores both when there is a
+// tokenizer.json, and transformers 4 writes their effect into that file's post-processor.
+type config struct {
+	declared []addedTokenSpec  // added_tokens_decoder, in id order
+	special  []addedTokenSpec  // tokens with a role, then the additional special tokens
+	named    map[string]string // role to spelling
+}
+
+func loadConfig(dir string) (*config, error) {
+	path := filepath.Join(dir, "tokenizer_config.json")
+	fields := map[string]json.RawMessage{}
+	if err := readFields(path, fields); err != nil {
+		return nil, err
+	}
+	c := &config{named: map[string]string{}}
+	if raw, ok := fields["added_tokens_decoder"]; ok {
+		var byID map[int32]addedTokenSpec
+		if err := json.Unmarshal(raw, &byID); err != nil {
+			return nil, fmt.Errorf("%s: added_tokens_decoder: %w", path, err)
+		}
+		for _, id := range slices.Sorted(maps.Keys(byID)) {
+			c.declared = append(c.declared, byID[id])
+		}
+	} else if err := readFields(filepath.Join(dir, "special_tokens_map.json"), fields); err != nil {
+		// As in transformers, this older file counts only without added_tokens_decoder, and then wins.
+		return nil, err
+	}
+	c.readSpecialTokens(fields)
+	return c, nil
+}
+
+// readFields copies the top-level fields of an optional file into fields.
+func readFields(path string, fields map[string]json.RawMessage) error {
+	if err := readJSON(path, &fields); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+func (c *config) readSpecialTokens(fields map[string]json.RawMessage) {
+	// The order decides the ids of tokens that the vocabulary lacks.
+	roles := []string{"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}
+	for _, key := range slices.Sorted(maps.Keys(fields)) {
+		if strings.HasSuffix(key, "_token") && !slices.Contains(roles, key) {
+			roles = append(roles, key)
+		}
+	}
+	for _, role := range roles {
+		if token, ok := parseSpecialToken(fields[role]); ok {
+			c.named[role] = token.Content
+			c.special = append(c.special, token)
+		}
+	}
+	for _, key := range []string{"additional_special_tokens", "extra_special_tokens"} {
+		var list []json.RawMessage
+		if json.Unmarshal(fields[key], &list) != nil {
+			continue
+		}
+		for _, raw := range list {
+			if token, ok := parseSpecialToken(raw); ok {
+				c.special = append(c.special, token)
+			}
+		}
+	}
+}
+
+// parseSpecialToken reads a string or an AddedToken object. Other values, such as null or the
+// boolean of add_bos_token, name no token.
+func parseSpecialToken(raw json.RawMessage) (addedTokenSpec, bool) {
+	var token addedTokenSpec
+	ok := json.Unmarshal(raw, &token.Content) == nil || json.Unmarshal(raw, &token) == nil
+	token.Special = true
+	return token, ok && token.Content != ""
+}
+
+// addedTokens completes tokenizer.json's list as transformers does. A later entry replaces the
+// options of an earlier one with the same content.
+func (c *config) addedTokens(listed []addedTokenSpec) []addedTokenSpec {
+	tokens := slices.Concat(listed, c.declared)
+	seen := make(map[string]bool, len(tokens))
+	for _, token := range tokens {
+		seen[token.Content] = true
+	}
+	for _, token := range c.special {
+		if !seen[token.Content] {
+			seen[token.Content] = true
+			tokens = append(tokens, token)
+		}
+	}
+	return tokens
+}

@@ -1,0 +1,113 @@
+package tokenizer
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+)
+
+// tokenizerSpec is tokenizer.json. Its padding and truncation are left out, because transformers
+// switches both off unless a call asks for them.
+type tokenizerSpec struct {
+	AddedTokens   []addedTokenSpec   `json:"added_tokens"`
+	Normalizer    *normalizerSpec    `json:"normalizer"`
+	PreTokenizer  *preTokenizerSpec  `json:"pre_tokenizer"`
+	Model         modelSpec          `json:"model"`
+	PostProcessor *postProcessorSpec `json:"post_processor"`
+	Decoder       *decoderSpec       `json:"decoder"`
+}
+
+// patternSpec is a literal string or a regular expression.
+type patternSpec struct {
+	String string `json:"String"`
+	Regex  string `json:"Regex"`
+}
+
+// Load reads tokenizer.json from a model folder, with tokenizer_config.json and
+// special_tokens_map.json when they are present.
+func Load(dir string) (*Tokenizer, error) {
+	path := filepath.Join(dir, "tokenizer.json")
+	var spec tokenizerSpec
+	err := readJSON(path, &spec)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, missingTokenizer(dir, err)
+	case spec.Model.Type != "" && spec.Model.Type != "BPE":
+		// Before err: another kind of model has a vocabulary of another shape, which fails to decode.
+		return nil, fmt.Errorf("%s: %w", path, unsupported("model", spec.Model.Type))
+	case err != nil:
+		return nil, err
+	}
+	config, err := loadConfig(dir)
+	if err != nil {
+		return nil, err
+	}
+	t, err := build(&spec, config)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return t, nil
+}
+
+func build(spec *tokenizerSpec, config *config) (*Tokenizer, error) {
+	t := &Tokenizer{named: config.named}
+	var err error
+	if t.normalizer, err = newNormalizer(spec.Normalizer); err != nil {
+		return nil, err
+	}
+	if t.preTokenizer, err = newPreTokenizer(spec.PreTokenizer); err != nil {
+		return nil, err
+	}
+	t.added = newAddedVocabulary(config.addedTokens(spec.AddedTokens), spec.Model.Vocab, t.normalizer)
+	if t.decoder, err = newDecoder(spec.Decoder, spec.Model.Vocab, t.added); err != nil {
+		return nil, err
+	}
+	if t.model, err = newBPE(&spec.Model, t.preTokenizer.byteLevel, t.IsSpecial); err != nil {
+		return nil, err
+	}
+	if t.template, err = newTemplate(spec.PostProcessor, t.VocabSize()); err != nil {
+		return nil, err
+	}
+	t.floor = newTokenFloor(t.model, t.preTokenizer.metaspace)
+	t.mergers.New = func() any { return newMerger(t.model) }
+	return t, nil
+}
+
+// readJSON decodes a file. Its errors name the file.
+func readJSON(path string, into any) error {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	err = json.Unmarshal(data, into)
+	var syntax *json.SyntaxError
+	switch {
+	case errors.As(err, &syntax):
+		return fmt.Errorf("%s is truncated or not JSON (byte %d of %d: %w); download it again",
+			path, syntax.Offset, len(data), err)
+	case err != nil:
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	return nil
+}
+
+func missingTokenizer(dir string, cause error) error {
+	for _, other := range []struct{ file, kind string }{
+		{"tokenizer.model", "a SentencePiece or tiktoken tokenizer.model"},
+		{"tekken.json", "a tekken.json"},
+		{"vocab.json", "a vocab.json"},
+	} {
+		if _, err := os.Stat(filepath.Join(dir, other.file)); err == nil {
+			return fmt.Errorf("%s has %s but no tokenizer.json; write one with transformers: "+
+				"AutoTokenizer.from_pretrained(dir).save_pretrained(dir)", dir, other.kind)
+		}
+	}
+	return fmt.Errorf("the tokenizer is missing: %w", cause)
+}
+
+func unsupported(component, name string) error {
+	return fmt.Errorf("%s %q is not supported", component, name)
+}
