@@ -1,0 +1,83 @@
+package model
+
+import (
+	"github.com/belay-engine/belay/attention"
+	"github.com/belay-engine/belay/plugin/device"
+)
+
+// decoder is the pre-norm transformer that every architecture is a [variant] of.
+type decoder struct {
+	weights
+	ops       device.Operators
+	headSize  int
+	eps       float32
+	qkNorm    bool
+	ropeTable device.Tensor
+
+	buffers buffers
+	// outs carries Linear's results: a slice literal would escape to the heap.
+	outs [3]device.Tensor
+}
+
+func (m *decoder) Forward(b Batch) device.Tensor {
+	a := m.buffers.activations.first(b.Tokens.Rows)
+	m.ops.Embed(a.stream, m.embedding, b.Tokens)
+	m.ops.RMSNorm(a.normed, a.stream, m.layers[0].attentionNorm, m.eps)
+	for i := range m.layers {
+		l := &m.layers[i]
+		var cache attention.Cache
+		if b.Caches != nil {
+			cache = b.Caches[i]
+		}
+		m.attend(&a, l, &b, cache)
+		m.ops.AddRMSNorm(a.normed, a.midStream, a.delta, a.stream, l.mlpNorm, m.eps)
+		m.feedForward(&a, l)
+		m.ops.AddRMSNorm(a.normed, a.stream, a.delta, a.midStream, m.normAfter(i), m.eps)
+	}
+	return a.normed
+}
+
+// attend sets a.delta to the self-attention of a.normed.
+func (m *decoder) attend(a *activations, l *layer, b *Batch, cache attention.Cache) {
+	m.linear(l.qkv, a.normed, a.q, a.k, a.v)
+	q, k := a.q, a.k
+	if m.qkNorm {
+		m.ops.RMSNorm(a.qNormed.Reshape(m.headSize), q.Reshape(m.headSize), l.qNorm, m.eps)
+		m.ops.RMSNorm(a.kNormed.Reshape(m.headSize), k.Reshape(m.headSize), l.kNorm, m.eps)
+		q, k = a.qNormed, a.kNormed
+	}
+	m.ops.RoPE(a.qRotated, a.kRotated, q, k, b.Positions, m.ropeTable)
+	b.Attention.Forward(a.attended, a.qRotated, a.kRotated, a.v, cache, b.Metadata)
+	m.linear(l.out, a.attended, a.delta)
+}
+
+// feedForward sets a.delta to the MLP of a.normed.
+func (m *decoder) feedForward(a *activations, l *layer) {
+	m.linear(l.gateUp, a.normed, a.gateUp)
+	m.ops.SwiGLU(a.gated, a.gateUp)
+	m.linear(l.down, a.gated, a.delta)
+}
+
+// normAfter returns the weight of the norm that reads layer i's output.
+func (m *decoder) normAfter(i int) device.Tensor {
+	if i+1 < len(m.layers) {
+		return m.layers[i+1].attentionNorm
+	}
+	return m.finalNorm
+}
+
+func (m *decoder) Gather(hidden, rows device.Tensor) device.Tensor {
+	out := m.buffers.gathered.Slice(0, rows.Rows)
+	m.ops.Gather(out, hidden, rows)
+	return out
+}
+
+func (m *decoder) Logits(hidden device.Tensor) device.Tensor {
+	out := m.buffers.logits.Slice(0, hidden.Rows)
+	m.linear(m.head, hidden, out)
+	return out
+}
+
+func (m *decoder) linear(w device.Linear, x device.Tensor, out ...device.Tensor) {
+	m.ops.Linear(m.outs[:copy(m.outs[:], out)], x, w)
+}
