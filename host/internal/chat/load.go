@@ -1,0 +1,78 @@
+package chat
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+)
+
+// sources holds a checkpoint's templates by name.
+type sources map[string]string
+
+// Load parses the chat template of the checkpoint in dir, from the first of
+// chat_template.jinja, chat_template.json and tokenizer_config.json that has
+// one. Of named templates, "tool_use" serves input with tools and "default"
+// the rest.
+func Load(dir string, specialTokens map[string]string) (*Template, error) {
+	for _, name := range []string{"chat_template.jinja", "chat_template.json", "tokenizer_config.json"} {
+		path := filepath.Join(dir, name)
+		found, err := readSources(path)
+		if err != nil {
+			return nil, err
+		}
+		if found["default"] == "" && found["tool_use"] == "" {
+			continue
+		}
+		t := newTemplate(specialTokens)
+		if source := found["default"]; source != "" {
+			t.standard, err = compile(source)
+		}
+		if source := found["tool_use"]; source != "" && err == nil {
+			t.toolUse, err = compile(source)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("chat template in %s: %w", path, err)
+		}
+		return t, nil
+	}
+	return nil, fmt.Errorf("%w in %s; use an instruction-tuned model, or add a chat_template.jinja", ErrNoTemplate, dir)
+}
+
+func readSources(path string) (sources, error) {
+	data, err := os.ReadFile(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, nil
+	case err != nil:
+		return nil, err
+	case filepath.Ext(path) == ".jinja":
+		return sources{"default": string(data)}, nil
+	}
+	var config struct {
+		ChatTemplate sources `json:"chat_template"`
+	}
+	if err := json.Unmarshal(data, &config); err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return config.ChatTemplate, nil
+}
+
+func (s *sources) UnmarshalJSON(data []byte) error {
+	var single string
+	if json.Unmarshal(data, &single) == nil {
+		*s = sources{"default": single}
+		return nil
+	}
+	var list []struct{ Name, Template string }
+	if json.Unmarshal(data, &list) != nil {
+		return errors.New("chat_template is neither a string nor a list of named templates")
+	}
+	*s = sources{}
+	for _, named := range list {
+		(*s)[named.Name] = named.Template
+	}
+	return nil
+}
