@@ -1,0 +1,127 @@
+package worker
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/belay-engine/belay/plugin"
+)
+
+const (
+	defaultMaxNumSeqs          = 256
+	defaultMaxNumBatchedTokens = 2048
+	defaultBlockSize           = 16
+)
+
+// checkRanges refuses values that no device could honour. The bounds keep
+// positions and slots within int32, and products of settings within int64.
+func checkRanges(cfg *plugin.Config) error {
+	for _, s := range [...]struct {
+		flag        string
+		value, most int64
+	}{
+		{"--max-model-len", int64(cfg.MaxModelLen), 1 << 24},
+		{"--max-num-seqs", int64(cfg.MaxNumSeqs), 1 << 14},
+		{"--max-num-batched-tokens", int64(cfg.MaxNumBatchedTokens), 1 << 24},
+		{"--block-size", int64(cfg.BlockSize), 1 << 14},
+		{"--num-gpu-blocks-override", int64(cfg.NumBlocks), math.MaxInt32},
+		{"--kv-cache-memory-bytes", cfg.KVCacheBytes, 1 << 50},
+		{"num_speculative_tokens in --speculative-config", int64(cfg.NumSpeculativeTokens), 256},
+		{"--threads", int64(cfg.Threads), 1 << 12},
+	} {
+		if s.value < 0 || s.value > s.most {
+			return fmt.Errorf("%s is %d, but must be from 1 to %d", s.flag, s.value, s.most)
+		}
+	}
+	if u := cfg.MemoryUtilization; !(u >= 0 && u <= 1) {
+		return fmt.Errorf("--gpu-memory-utilization is %v, but must be above 0 and at most 1", u)
+	}
+	return nil
+}
+
+// settle decides every open setting, with the platform's say in the middle.
+func (p *plan) settle(adjust func(*plugin.Config, ModelShape) ([]plugin.Change, error)) error {
+	if err := p.settleDType(); err != nil {
+		return err
+	}
+	if err := p.settleContext(); err != nil {
+		return err
+	}
+	m := p.model
+	changes, err := adjust(&p.cfg, ModelShape{
+		Layers: m.Layers, Heads: m.Heads, KVHeads: m.KVHeads, HeadSize: m.HeadSize,
+		HiddenSize: m.HiddenSize, VocabSize: m.VocabSize,
+	})
+	if err != nil {
+		return err
+	}
+	p.changes = append(p.changes, changes...)
+	if err := p.settleBatch(); err != nil {
+		return err
+	}
+	return checkRanges(&p.cfg)
+}
+
+func (p *plan) settleDType() error {
+	d, stored := &p.description, p.model.DType
+	deviceName := fmt.Sprintf("%s (%s)", d.Name, d.Devices[0].Name)
+	switch auto := p.cfg.DType == "" || p.cfg.DType == "auto"; {
+	case auto && slices.Contains(d.DTypes, stored):
+		p.cfg.DType = stored
+	case auto:
+		p.cfg.DType = d.DTypes[0]
+		p.changes = append(p.changes, plugin.Change{
+			Setting: "dtype", Old: "auto", New: string(p.cfg.DType),
+			Reason: fmt.Sprintf("the checkpoint is in %s, which %s lacks, so its weights are converted", stored, deviceName),
+		})
+	case !slices.Contains(d.DTypes, p.cfg.DType):
+		var flags []string
+		for _, t := range d.DTypes {
+			flags = append(flags, "--dtype "+string(t))
+		}
+		return fmt.Errorf("%s cannot run a model in %s; use %s", deviceName, p.cfg.DType, strings.Join(flags, " or "))
+	}
+	return nil
+}
+
+func (p *plan) settleContext() error {
+	length := cmp.Or(p.cfg.MaxModelLen, p.model.MaxPositions)
+	if length > p.model.MaxPositions {
+		return fmt.Errorf("--max-model-len is %d, but the model's config.json allows at most %d", length, p.model.MaxPositions)
+	}
+	p.cfg.MaxModelLen = length
+	if window := p.model.SlidingWindow; window > 0 && window < length {
+		p.lower("max-model-len", &p.cfg.MaxModelLen, window,
+			"the model has a sliding window of that size, and Belay attends to the whole context")
+	}
+	return nil
+}
+
+func (p *plan) settleBatch() error {
+	cfg := &p.cfg
+	cfg.BlockSize = cmp.Or(cfg.BlockSize, defaultBlockSize)
+	wholePrompt := 0
+	if !cfg.ChunkedPrefill {
+		wholePrompt = cfg.MaxModelLen
+	}
+	tokens := cmp.Or(cfg.MaxNumBatchedTokens, max(defaultMaxNumBatchedTokens, wholePrompt, cfg.MaxNumSeqs))
+	if tokens < wholePrompt {
+		return fmt.Errorf("--max-num-batched-tokens is %d, but without chunked prefill a step must hold a prompt of %d; raise it, lower --max-model-len, or use --enable-chunked-prefill",
+			tokens, wholePrompt)
+	}
+	cfg.MaxNumBatchedTokens = tokens
+	cfg.MaxNumSeqs = cmp.Or(cfg.MaxNumSeqs, min(defaultMaxNumSeqs, tokens))
+	if cfg.MaxNumSeqs > tokens {
+		p.lower("max-num-seqs", &cfg.MaxNumSeqs, tokens, "each request takes at least one of --max-num-batched-tokens")
+	}
+	return nil
+}
+
+func (p *plan) lower(setting string, value *int, to int, reason string) {
+	p.changes = append(p.changes, plugin.Change{Setting: setting, Old: strconv.Itoa(*value), New: strconv.Itoa(to), Reason: reason})
+	*value = to
+}

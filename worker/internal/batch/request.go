@@ -1,0 +1,69 @@
+package batch
+
+import (
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/worker/internal/sampler"
+)
+
+// Request is all that a worker knows of one sequence, in the batch or out of it.
+type Request struct {
+	ID plugin.RequestID
+	// Tokens holds the known tokens: NumPrompt of the prompt, then the output.
+	Tokens    []int32
+	NumPrompt int
+	// Blocks holds the host's block ids. Change it through the [InputBatch].
+	Blocks []int32
+
+	// Work is the request's share of the current step. Once that is sampled,
+	// NumComputed counts the tokens whose KV the step left valid.
+	plugin.Work
+
+	Controls *sampler.Controls
+	// Logprobs and PromptLogprobs say what to report of each kind of token.
+	Logprobs, PromptLogprobs Scoring
+	// NextPromptLogprob is past every prompt position reported so far.
+	NextPromptLogprob int
+}
+
+// Scoring says whether logprobs are wanted, and with how many alternatives.
+type Scoring struct {
+	Wanted bool
+	Top    int
+}
+
+// outputHeadroom is the output that a request has room for before it grows.
+const outputHeadroom = 256
+
+// NewRequest copies a valid request, without its blocks and its work.
+func NewRequest(r *plugin.NewRequest, vocabSize int) *Request {
+	s := &r.Sampling
+	tokens := make([]int32, 0, len(r.Prompt)+len(r.Output)+outputHeadroom)
+	return &Request{
+		ID:             r.ID,
+		Tokens:         append(append(tokens, r.Prompt...), r.Output...),
+		NumPrompt:      len(r.Prompt),
+		Controls:       sampler.NewControls(s, len(r.Prompt), vocabSize),
+		Logprobs:       Scoring{s.Logprobs, min(s.TopLogprobs, vocabSize)},
+		PromptLogprobs: Scoring{s.PromptLogprobs, min(s.TopPromptLogprobs, vocabSize)},
+	}
+}
+
+// Schedule copies the request's share of a step.
+func (r *Request) Schedule(w plugin.Work) {
+	r.NumComputed, r.NumScheduled = w.NumComputed, w.NumScheduled
+	r.Drafts = append(r.Drafts[:0], w.Drafts...)
+}
+
+// Truncate drops the tokens from position n on.
+func (r *Request) Truncate(n int) {
+	if n < len(r.Tokens) {
+		r.Tokens = r.Tokens[:n]
+		r.Controls.Rewind()
+	}
+}
+
+// Decodes reports whether the step has one token of the request besides drafts.
+func (r *Request) Decodes() bool { return r.NumScheduled == 1+len(r.Drafts) }
+
+// Yields reports whether the step reaches the last known token.
+func (r *Request) Yields() bool { return r.NumComputed+r.NumScheduled >= len(r.Tokens) }

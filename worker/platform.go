@@ -1,0 +1,147 @@
+package worker
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/belay-engine/belay/attention"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/model"
+)
+
+// New returns the platform that r describes, ready to serve.
+func New[D device.Device](r Registration[D]) plugin.Platform {
+	return &platform[D]{Registration: r, inspect: inspect}
+}
+
+type platform[D device.Device] struct {
+	Registration[D]
+	inspect func(dir string) (model.Config, loader, error)
+}
+
+// loader puts an inspected checkpoint on a device.
+type loader func(device.Device, model.Limits) (model.Model, error)
+
+func inspect(dir string) (model.Config, loader, error) {
+	spec, err := model.Inspect(dir)
+	if err != nil {
+		return model.Config{}, nil, err
+	}
+	return spec.Config, spec.Load, nil
+}
+
+// runnerCapabilities lists what the common runner adds to every platform.
+func runnerCapabilities() []plugin.Capability {
+	return []plugin.Capability{plugin.GrammarMasks, plugin.VerifyDrafts}
+}
+
+func (p *platform[D]) Describe() plugin.Description {
+	d := p.Platform.Describe()
+	d.Parts, d.Architectures = p.Names, model.Architectures()
+	d.Capabilities = slices.Clone(d.Capabilities)
+	for _, c := range runnerCapabilities() {
+		if !d.Has(c) {
+			d.Capabilities = append(d.Capabilities, c)
+		}
+	}
+	return d
+}
+
+func (p *platform[D]) Configure(cfg plugin.Config) (plugin.Setup, error) {
+	plan, err := p.plan(cfg)
+	return plugin.Setup{
+		Config:  plan.cfg,
+		Changes: plan.changes,
+		Model:   plugin.Model{Architecture: plan.model.Architecture, VocabSize: plan.model.VocabSize},
+	}, err
+}
+
+// plan is all that is decided before a device is opened.
+type plan struct {
+	cfg         plugin.Config
+	changes     []plugin.Change
+	description plugin.Description
+	model       model.Config
+	load        loader
+}
+
+func (p *platform[D]) plan(cfg plugin.Config) (plan, error) {
+	s := plan{cfg: cfg, description: p.Describe()}
+	if err := checkRanges(&cfg); err != nil {
+		return plan{}, plugin.Refuse("%w", err)
+	}
+	if len(s.description.Devices) == 0 || len(s.description.DTypes) == 0 {
+		return plan{}, plugin.Refuse("%s has no usable device: %s", s.description.Name, s.description.Unavailable)
+	}
+	var err error
+	if s.model, s.load, err = p.inspect(cfg.ModelDir); err == nil {
+		err = s.settle(p.Platform.Configure)
+	}
+	if err != nil {
+		return plan{}, plugin.Refuse("%w", err)
+	}
+	return s, nil
+}
+
+func (p *platform[D]) NewWorker(cfg plugin.Config) (plugin.Worker, error) {
+	plan, err := p.plan(cfg)
+	if err != nil {
+		return nil, err
+	}
+	dev, err := p.Platform.Open(plan.cfg)
+	if err != nil {
+		return nil, err
+	}
+	w := &deviceWorker{plan: plan, dev: dev, phase: dueLoadModel}
+	w.newParts = func(spec attention.Spec) (parts, error) { return p.newParts(dev, spec, plan.cfg) }
+	if w.budget, err = newBudget(dev, plan.cfg); err != nil {
+		if closeErr := dev.Close(); closeErr != nil {
+			err = fmt.Errorf("%w; and closing the device: %w", err, closeErr)
+		}
+		return nil, err
+	}
+	return w, nil
+}
+
+// parts are what a registration makes for an open device.
+type parts struct {
+	backend  attention.Backend
+	layout   attention.Layout
+	adapter  BatchAdapter
+	executor Executor // nil if there is none
+}
+
+func (p *platform[D]) newParts(dev D, spec attention.Spec, cfg plugin.Config) (parts, error) {
+	if p.NewAttention == nil || p.NewAdapter == nil {
+		return parts{}, errors.New("the plugin's Registration needs both NewAttention and NewAdapter")
+	}
+	backend, err := p.NewAttention(dev, spec, cfg)
+	if err != nil {
+		return parts{}, fmt.Errorf("attention backend: %w", err)
+	}
+	made := parts{backend: backend, layout: backend.Layout()}
+	l := &made.layout
+	if l.KernelBlockSize == 0 {
+		l.KernelBlockSize = cfg.BlockSize
+	}
+	if l.PageBytes <= 0 || l.SpareBlocks < 0 || l.KernelBlockSize < 0 || cfg.BlockSize%l.KernelBlockSize != 0 {
+		return parts{}, fmt.Errorf("attention backend: its layout %+v needs positive PageBytes, and a KernelBlockSize that divides --block-size %d", *l, cfg.BlockSize)
+	}
+	made.adapter, err = p.NewAdapter(dev, backend, BatchShape{
+		MaxNumSeqs:          cfg.MaxNumSeqs,
+		MaxNumBatchedTokens: cfg.MaxNumBatchedTokens,
+		MaxLogitsRows:       maxLogitsRows(cfg),
+		BlockTableStride:    shapeOf(cfg, *l).Stride(),
+	})
+	if err != nil {
+		return parts{}, fmt.Errorf("InputBatch adapter: %w", err)
+	}
+	if p.NewExecutor != nil {
+		if made.executor, err = p.NewExecutor(dev, backend, cfg); err != nil {
+			return parts{}, fmt.Errorf("model runner: %w", err)
+		}
+	}
+	return made, nil
+}

@@ -1,0 +1,169 @@
+package worker
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/worker/internal/batch"
+	"github.com/belay-engine/belay/worker/internal/sampler"
+)
+
+// sample is the fourth stage: it waits for the held logits, and picks each
+// request's tokens. That is the step's one wait, unless it scores a prompt.
+func (r *runner) sample(masks []plugin.Mask) (*plugin.Output, error) {
+	out, rows, m := &r.output, r.batch.Rows(), &r.inputs.Attention
+	if err := r.placeMasks(masks); err != nil {
+		return nil, plugin.Refuse("step %d: %w", out.StepID, err)
+	}
+	defer clear(out.masks)
+	padding := m.NumReqs - m.NumActualReqs
+	logits, err := r.dev.Read(r.held.logits.Slice(0, len(r.inputs.LogitsIndices)-padding))
+	if err != nil {
+		return nil, fmt.Errorf("step %d: %w", out.StepID, err)
+	}
+	for row, req := range rows {
+		result := plugin.RequestOutput{ID: req.ID}
+		if req.Yields() {
+			r.pickTokens(&result, req, logits, out.masks[row])
+		}
+		out.Requests = append(out.Requests, result)
+		logits = logits[(1+len(req.Drafts))*r.bounds.vocabSize:]
+	}
+	// This comes after all the picks, because it overwrites the logits.
+	for row, req := range rows {
+		if err := r.scorePrompt(&out.Requests[row], req, int(m.QueryStartLoc[row])); err != nil {
+			return nil, fmt.Errorf("step %d: prompt logprobs: %w", out.StepID, err)
+		}
+		// The last token, sampled or standing in for a rejected draft, has no KV yet.
+		req.NumComputed = min(req.NumComputed+req.NumScheduled, len(req.Tokens)-1)
+	}
+	out.AttentionState = m.State.String()
+	if r.executor != nil {
+		out.Counters = r.executor.Counters(out.Counters)
+	}
+	return &out.Output, nil
+}
+
+// placeMasks checks the masks and files them by row.
+func (r *runner) placeMasks(masks []plugin.Mask) error {
+	rows, words := r.batch.Rows(), sampler.MaskWords(r.bounds.vocabSize)
+	byRow := slices.Grow(r.output.masks[:0], len(rows))[:len(rows)]
+	clear(byRow)
+	r.output.masks = byRow
+	for _, mask := range masks {
+		row, ok := r.batch.Row(mask.ID)
+		var err error
+		switch {
+		case !ok:
+			err = errors.New("the step does not schedule it")
+		case byRow[row] != nil:
+			err = errors.New("it has another")
+		case len(mask.Words) != words*(1+len(rows[row].Drafts)):
+			err = fmt.Errorf("it has %d words, but needs %d for the next token and for each of %d drafts", len(mask.Words), words, len(rows[row].Drafts))
+		}
+		if err != nil {
+			return fmt.Errorf("mask for request %d: %w", mask.ID, err)
+		}
+		byRow[row] = mask.Words
+	}
+	return nil
+}
+
+// pickTokens extends a request by one token, and by one more for as long as each
+// equals its draft. So drafts never change what a request generates.
+func (r *runner) pickTokens(result *plugin.RequestOutput, req *batch.Request, logits []float32, masks []uint32) {
+	out, vocab := &r.output, r.bounds.vocabSize
+	words := sampler.MaskWords(vocab)
+	firstToken, firstScore := len(out.tokens), len(out.scores)
+	for i := 0; ; i++ {
+		var mask []uint32
+		if masks != nil {
+			mask = masks[i*words : (i+1)*words]
+		}
+		row := logits[i*vocab : (i+1)*vocab]
+		token, err := r.sampler.Pick(row, req.Controls, req.Tokens, mask)
+		if err == nil && req.Logprobs.Wanted {
+			err = r.score(row, token, req.Logprobs.Top)
+		}
+		if err != nil {
+			// After a draft, the host may yet stop the request short of this
+			// position. If not, the next step meets the same fault.
+			if i == 0 {
+				result.Failure = fmt.Sprintf("position %d: %v", len(req.Tokens), err)
+			}
+			break
+		}
+		req.Tokens, out.tokens = append(req.Tokens, token), append(out.tokens, token)
+		if i == len(req.Drafts) || token != req.Drafts[i] {
+			break
+		}
+	}
+	result.Tokens, result.Logprobs = since(out.tokens, firstToken), since(out.scores, firstScore)
+}
+
+// scorePrompt reports the prompt's positions that the step has hidden states for
+// and no earlier step reported. The request's tokens start at row first.
+func (r *runner) scorePrompt(result *plugin.RequestOutput, req *batch.Request, first int) error {
+	// The hidden state at one position scores the token at the next.
+	start := max(req.NumComputed+1, req.NextPromptLogprob)
+	end := min(req.NumComputed+req.NumScheduled+1, req.NumPrompt)
+	if !req.PromptLogprobs.Wanted || start >= end || result.Failure != "" {
+		return nil
+	}
+	vocab, slice, firstScore := r.bounds.vocabSize, promptSliceRows(r.cfg), len(r.output.scores)
+	for from := start; from < end; from += slice {
+		tokens := req.Tokens[from:min(from+slice, end)]
+		row := first + from - 1 - req.NumComputed
+		logits, err := r.dev.Read(r.model.Logits(r.held.hidden.Slice(row, row+len(tokens))))
+		if err != nil {
+			return err
+		}
+		for i, token := range tokens {
+			if err := r.score(logits[i*vocab:(i+1)*vocab], token, req.PromptLogprobs.Top); err != nil {
+				req.Truncate(len(req.Tokens) - len(result.Tokens))
+				*result = plugin.RequestOutput{ID: req.ID, Failure: fmt.Sprintf("prompt position %d: %v", from+i, err)}
+				return nil
+			}
+		}
+	}
+	req.NextPromptLogprob = end
+	result.PromptLogprobs, result.PromptLogprobsStart = since(r.output.scores, firstScore), start
+	return nil
+}
+
+// score appends a token's logprobs to the output's scores.
+func (r *runner) score(logits []float32, token int32, top int) error {
+	out := &r.output
+	out.top = slices.Grow(out.top, top)
+	score, err := r.sampler.Score(logits, token, top, out.top)
+	if err != nil {
+		return err
+	}
+	out.top, score.Top = out.top[:len(out.top)+top], slices.Clip(score.Top)
+	out.scores = append(out.scores, score)
+	return nil
+}
+
+// outputBuilder holds a step's output, and the buffers that its slices point into.
+type outputBuilder struct {
+	plugin.Output
+	tokens []int32
+	scores []plugin.Logprobs
+	top    []plugin.TokenLogprob
+	masks  [][]uint32 // by row, during sample only
+}
+
+func (b *outputBuilder) reset(stepID uint64) {
+	b.Output = plugin.Output{StepID: stepID, Requests: b.Requests[:0], Counters: b.Counters[:0]}
+	b.tokens, b.scores, b.top = b.tokens[:0], b.scores[:0], b.top[:0]
+}
+
+// since returns the elements from index first on, or nil if there are none.
+func since[T any](s []T, first int) []T {
+	if first == len(s) {
+		return nil
+	}
+	return slices.Clip(s[first:])
+}
