@@ -89,6 +89,10 @@ func (t *addedTrie) insert(token *addedToken) {
 	node.token = token
 }
 
+func (t *addedTrie) empty() bool {
+	return t.roots == [256]*trieNode{}
+}
+
 // find returns the first token at or after from and where it starts, or nil.
 func (t *addedTrie) find(text string, from int) (token *addedToken, start int) {
 	for start = from; start < len(text); start++ {

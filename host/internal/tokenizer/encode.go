@@ -1,6 +1,16 @@
 package tokenizer
 
-import "math"
+import (
+	"math"
+	"unicode/utf8"
+)
+
+const (
+	// firstProbe is the size of the shortest prefix that prefixExceeds tries.
+	firstProbe = 64 << 10
+	// probeSlack is far more tokens than a normalizer can save on seeing what follows a prefix.
+	probeSlack = 1024
+)
 
 // EncodeOptions adjusts EncodeLimit.
 type EncodeOptions struct {
@@ -55,7 +65,25 @@ func (e *encoder) room() int {
 }
 
 func (e *encoder) rawText(s segment) bool {
-	return e.added.normalized.split(e.normalizer.apply(s), e.normalizedText, e.token)
+	return !e.prefixExceeds(s.text) &&
+		e.added.normalized.split(e.normalizer.apply(s), e.normalizedText, e.token)
+}
+
+// prefixExceeds looks for a prefix of text that alone passes the limit, which saves normalizing the
+// whole of a huge text. The floor does not hold for text that may still contain added tokens.
+func (e *encoder) prefixExceeds(text string) bool {
+	if len(text) <= e.room() || len(e.normalizer) == 0 || !e.added.normalized.empty() {
+		return false
+	}
+	for size := firstProbe; size < len(text)/2; size *= 2 {
+		for !utf8.RuneStart(text[size]) {
+			size--
+		}
+		if e.floor.exceeds(e.normalizer.apply(segment{text: text[:size]}).text, e.room()+probeSlack) {
+			return true
+		}
+	}
+	return false
 }
 
 func (e *encoder) normalizedText(s segment) bool {

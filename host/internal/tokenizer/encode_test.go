@@ -46,6 +46,12 @@ func TestHugeWordIsRefusedWithoutMergingIt(t *testing.T) {
 	})
 }
 
+func TestHugeTextIsRefusedWithoutNormalizingAllOfIt(t *testing.T) {
+	tok, text := loadFamily(t, "qwen"), strings.Repeat("e\u0301", firstProbe)
+	assert.True(t, (&encoder{Tokenizer: tok, limit: 100}).prefixExceeds(text))
+	assert.False(t, (&encoder{Tokenizer: tok, limit: 2 * firstProbe}).prefixExceeds(text))
+}
+
 func TestLiteralSpansDisarmOnlyTheSpellingsInThem(t *testing.T) {
 	// The brackets mark the spans. Text that the normalizer resizes comes before them.
 	for _, c := range []struct {
