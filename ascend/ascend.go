@@ -1,0 +1,24 @@
+//go:build linux && cgo
+
+package ascend
+
+import (
+	"github.com/belay-engine/belay/ascend/internal/cann"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/worker"
+)
+
+// New returns the Ascend platform, which reports version as its own.
+func New(version string) plugin.Platform {
+	return worker.New(worker.Registration[*dev]{
+		Names: plugin.Parts{
+			Platform:         "AscendPlatform",
+			ModelRunner:      "ModelRunner",
+			AttentionBackend: "AscendAttentionBackend",
+			BatchAdapter:     "AscendBatchAdapter",
+		},
+		Platform:     newPlatform(version, cann.Roots()),
+		NewAttention: newBackend,
+		NewAdapter:   newAdapter,
+	})
+}

@@ -1,0 +1,157 @@
+//go:build linux && cgo
+
+package ascend
+
+import (
+	"bytes"
+
+	"github.com/belay-engine/belay/ascend/internal/cann"
+	"github.com/belay-engine/belay/attention"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+)
+
+// backend computes attention with CANN's operators, always from the cache.
+type backend struct {
+	dev         *dev
+	spec        attention.Spec
+	pagedDecode bool
+	mask        cann.Tensor
+	// spareBlock follows the host's pool. Padding writes and reads only there.
+	spareBlock int
+	step       metadata
+}
+
+// kvCache has a row per slot in both tensors.
+type kvCache struct{ keys, values device.Tensor }
+
+// metadata is a step as the attention operators take it.
+type metadata struct {
+	decodeOnly bool
+	// slots has a row per token; table and the lengths have one per request.
+	slots, table      device.Tensor
+	queryEnds, kvLens []int64
+}
+
+func newBackend(d *dev, spec attention.Spec, cfg plugin.Config) (attention.Backend, error) {
+	opts, err := parseOptions(cfg.AdditionalConfig)
+	if err != nil {
+		return nil, err
+	}
+	mask, err := newCausalMask(d)
+	if err != nil {
+		return nil, err
+	}
+	return &backend{dev: d, spec: spec, pagedDecode: opts.decodeAttention == decodePaged, mask: mask}, nil
+}
+
+func newCausalMask(d *dev) (cann.Tensor, error) {
+	const side = cann.MaskSize
+	hidden, ones := make([]byte, side*side), bytes.Repeat([]byte{1}, side)
+	for row := range side {
+		copy(hidden[row*side+row+1:(row+1)*side], ones)
+	}
+	b, err := d.arena.alloc(len(hidden))
+	if err != nil {
+		return cann.Tensor{}, err
+	}
+	return cann.NewTensor(b.Addr, cann.Int8, side, side), d.lib.Upload(b.Addr, hidden)
+}
+
+func (b *backend) Layout() attention.Layout {
+	return attention.Layout{
+		PageBytes:          int64(2 * blockSize * b.spec.KVHeads * b.spec.HeadSize * b.dev.dtype.Size()),
+		SpareBlocks:        1,
+		CountsSharedBlocks: true,
+	}
+}
+
+func (b *backend) NewCache(numBlocks int) (attention.Cache, error) {
+	b.spareBlock = numBlocks
+	slots := (numBlocks + 1) * blockSize
+	t, err := b.dev.NewTensor(2*slots, b.spec.KVHeads*b.spec.HeadSize)
+	if err != nil {
+		return nil, err
+	}
+	// A kernel may read a block past a request's end, and a weight of zero does
+	// not cancel a NaN that was left there.
+	if err := b.dev.lib.Zero(cann.Buffer{Addr: address(t), Size: t.Len() * t.DType.Size()}); err != nil {
+		return nil, err
+	}
+	return &kvCache{keys: t.Slice(0, slots), values: t.Slice(slots, 2*slots)}, nil
+}
+
+func (b *backend) Plan(common *attention.CommonMetadata) attention.Metadata {
+	m := &b.step
+	m.decodeOnly = common.State == attention.DecodeOnly
+	m.queryEnds, m.kvLens = m.queryEnds[:0], m.kvLens[:0]
+	blocks := 0
+	for i := range common.NumReqs {
+		length := max(1, int(common.SeqLens[i])) // Padding reads one slot of the spare block.
+		blocks += ceilDiv(length, blockSize)
+		// The operators count the spare block once per padding request, and
+		// refuse more blocks than the cache has. Padding needs no result.
+		if i >= common.NumActualReqs && blocks > b.spareBlock+1 {
+			break
+		}
+		m.queryEnds = append(m.queryEnds, int64(common.QueryStartLoc[i+1]))
+		m.kvLens = append(m.kvLens, int64(length))
+	}
+	m.slots, m.table = common.Device.SlotMapping, common.Device.BlockTable.Slice(0, len(m.kvLens))
+	return m
+}
+
+func (b *backend) Forward(out, q, k, v device.Tensor, cache attention.Cache, step attention.Metadata) {
+	m := step.(*metadata)
+	kv, ok := cache.(*kvCache)
+	if !ok {
+		kv = phantomCache(k, m)
+	}
+	b.dev.stream.Scatter(matrix(kv.keys), matrix(m.slots), matrix(k))
+	b.dev.stream.Scatter(matrix(kv.values), matrix(m.slots), matrix(v))
+	if m.decodeOnly {
+		b.forwardDecode(out, q, kv, m)
+	} else {
+		b.forwardFused(out, q, kv, m)
+	}
+}
+
+// phantomCache has room for a step that is being profiled. Profiling touches no
+// tensor's memory, so the cache is only a shape, at k's address.
+func phantomCache(k device.Tensor, m *metadata) *kvCache {
+	k.Rows = m.table.Len() * blockSize
+	return &kvCache{keys: k, values: k}
+}
+
+// forwardDecode serves DecodeOnly.
+func (b *backend) forwardDecode(out, q device.Tensor, cache *kvCache, m *metadata) {
+	if !b.pagedDecode {
+		b.forwardFused(out, q, cache, m)
+		return
+	}
+	b.dev.stream.PagedAttention(b.arguments(out, q, cache, m, len(m.kvLens), 1, q.Cols))
+}
+
+// forwardFused serves every other state. The operator aligns the causal mask
+// with the end of each request's keys, so whole prompts, chunks, cache hits and
+// drafts are all one case to it.
+func (b *backend) forwardFused(out, q device.Tensor, cache *kvCache, m *metadata) {
+	tokens := int(m.queryEnds[len(m.queryEnds)-1])
+	args := b.arguments(out, q, cache, m, tokens, b.spec.Heads, b.spec.HeadSize)
+	b.dev.stream.FusedAttention(args, m.queryEnds, b.mask)
+}
+
+func (b *backend) arguments(out, q device.Tensor, cache *kvCache, m *metadata, queryDims ...int) cann.Attention {
+	blocks, width := cache.keys.Rows/blockSize, cache.keys.Cols
+	return cann.Attention{
+		Out:        view(out, queryDims...),
+		Query:      view(q, queryDims...),
+		Keys:       view(cache.keys, blocks, blockSize, width),
+		Values:     view(cache.values, blocks, blockSize, width),
+		BlockTable: matrix(m.table),
+		KVLens:     m.kvLens,
+		Heads:      b.spec.Heads,
+		KVHeads:    b.spec.KVHeads,
+		Scale:      float64(b.spec.Scale),
+	}
+}

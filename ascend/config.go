@@ -1,0 +1,117 @@
+//go:build linux && cgo
+
+package ascend
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/worker"
+)
+
+// The attention operators' limits.
+const (
+	// blockSize is the one size that every CANN release accepts.
+	blockSize     = 128
+	maxHeads      = 256
+	maxGroupSize  = 64
+	maxStepSeqs   = 4096
+	maxStepTokens = 1 << 20
+)
+
+func (p *platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plugin.Change, error) {
+	if err := checkShapes(cfg, model); err != nil {
+		return nil, err
+	}
+	opts, err := parseOptions(cfg.AdditionalConfig)
+	if err != nil {
+		return nil, err
+	}
+
+	var changes []plugin.Change
+	change := func(setting, from, to, reason string) {
+		changes = append(changes, plugin.Change{Setting: setting, Old: from, New: to, Reason: reason})
+	}
+	if cfg.BlockSize != 0 && cfg.BlockSize != blockSize {
+		change("block-size", strconv.Itoa(cfg.BlockSize), strconv.Itoa(blockSize),
+			"the only size that Ascend's attention operators take in every CANN release")
+	}
+	cfg.BlockSize = blockSize
+	if len(opts.unknown) > 0 {
+		change("additional-config", cfg.AdditionalConfig, opts.String(),
+			fmt.Sprintf("ascend does not know %s; its one option is %s", strings.Join(opts.unknown, ", "), decodeKey))
+		cfg.AdditionalConfig = opts.String()
+	}
+	if cfg.CompilationConfig != "" && cfg.CompilationConfig != "{}" {
+		change("compilation-config", cfg.CompilationConfig, "{}", "ascend runs every step eagerly")
+		cfg.CompilationConfig = "{}"
+	}
+	return changes, nil
+}
+
+// checkShapes refuses what an operator would, before any weight is loaded.
+func checkShapes(cfg *plugin.Config, m worker.ModelShape) error {
+	const otherDevice = "; use --device cpu"
+	switch {
+	case m.HeadSize != 64 && m.HeadSize != 128 && m.HeadSize != 192:
+		return plugin.Refuse("the model's head size is %d, and Ascend's fused attention takes 64, 128 or 192"+otherDevice,
+			m.HeadSize)
+	case m.Heads > maxHeads:
+		return plugin.Refuse("the model has %d attention heads, and Ascend's attention takes %d at most"+otherDevice,
+			m.Heads, maxHeads)
+	case m.Heads > maxGroupSize*m.KVHeads:
+		return plugin.Refuse("the model has %d query heads per KV head, and Ascend's attention takes %d at most"+otherDevice,
+			m.Heads/m.KVHeads, maxGroupSize)
+	case cfg.MaxNumSeqs > maxStepSeqs:
+		return plugin.Refuse("--max-num-seqs is %d, and Ascend's attention takes %d at most", cfg.MaxNumSeqs, maxStepSeqs)
+	case cfg.MaxNumBatchedTokens > maxStepTokens:
+		return plugin.Refuse("--max-num-batched-tokens is %d, and Ascend's attention takes %d at most",
+			cfg.MaxNumBatchedTokens, maxStepTokens)
+	}
+	return nil
+}
+
+// decodeKey names the option that chooses the operator for DecodeOnly steps.
+const (
+	decodeKey   = "decode_attention"
+	decodeFused = "fused"
+	decodePaged = "paged"
+)
+
+// options is the content of --additional-config.
+type options struct {
+	decodeAttention string
+	// unknown lists the other keys, quoted.
+	unknown []string
+}
+
+func parseOptions(text string) (options, error) {
+	opts := options{decodeAttention: decodeFused}
+	if text == "" {
+		return opts, nil
+	}
+	var fields map[string]any
+	if err := json.Unmarshal([]byte(text), &fields); err != nil {
+		return opts, plugin.Refuse("--additional-config is not a JSON object: %w", err)
+	}
+	for _, key := range slices.Sorted(maps.Keys(fields)) {
+		switch value := fields[key]; {
+		case key != decodeKey:
+			opts.unknown = append(opts.unknown, strconv.Quote(key))
+		case value == decodeFused || value == decodePaged:
+			opts.decodeAttention = value.(string)
+		default:
+			given, _ := json.Marshal(value) // It came from JSON.
+			return opts, plugin.Refuse("--additional-config: %s is %s; use %q or %q", key, given, decodeFused, decodePaged)
+		}
+	}
+	return opts, nil
+}
+
+// String returns the known options as JSON.
+func (o options) String() string { return fmt.Sprintf("{%q:%q}", decodeKey, o.decodeAttention) }

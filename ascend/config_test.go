@@ -1,0 +1,87 @@
+//go:build linux && cgo
+
+package ascend
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/worker"
+)
+
+func TestConfigureReportsEachChangeOnce(t *testing.T) {
+	for _, c := range []struct {
+		name   string
+		cfg    plugin.Config
+		want   plugin.Change // Its Reason is a part of the real one.
+		silent bool
+	}{
+		{name: "defaults", silent: true},
+		{name: "block size 128", cfg: plugin.Config{BlockSize: 128}, silent: true},
+		{name: "known option", cfg: plugin.Config{AdditionalConfig: `{"decode_attention": "paged"}`}, silent: true},
+		{
+			name: "another block size", cfg: plugin.Config{BlockSize: 16},
+			want: plugin.Change{Setting: "block-size", Old: "16", New: "128", Reason: "attention operators"},
+		},
+		{
+			name: "unknown options", cfg: plugin.Config{AdditionalConfig: `{"z":1,"decode_attention":"paged","a":{}}`},
+			want: plugin.Change{
+				Setting: "additional-config", Old: `{"z":1,"decode_attention":"paged","a":{}}`,
+				New: `{"decode_attention":"paged"}`, Reason: `"a", "z"`,
+			},
+		},
+		{
+			name: "graph settings", cfg: plugin.Config{CompilationConfig: `{"mode":3}`},
+			want: plugin.Change{Setting: "compilation-config", Old: `{"mode":3}`, New: "{}", Reason: "eagerly"},
+		},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			p, model := newPlatform("", nil), worker.ModelShape{Heads: 9, KVHeads: 3, HeadSize: 64}
+			changes, err := p.Configure(&c.cfg, model)
+			require.NoError(t, err)
+			assert.Equal(t, 128, c.cfg.BlockSize)
+			if c.silent {
+				assert.Empty(t, changes)
+				return
+			}
+			require.Len(t, changes, 1)
+			assert.Contains(t, changes[0].Reason, c.want.Reason)
+			c.want.Reason = changes[0].Reason
+			assert.Equal(t, c.want, changes[0])
+
+			changes, err = p.Configure(&c.cfg, model)
+			require.NoError(t, err)
+			assert.Empty(t, changes)
+		})
+	}
+}
+
+func TestConfigureRefusesByName(t *testing.T) {
+	fine := worker.ModelShape{Heads: 4, KVHeads: 2, HeadSize: 128}
+	for _, c := range []struct {
+		cfg   plugin.Config
+		model worker.ModelShape
+		want  string
+	}{
+		{model: worker.ModelShape{Heads: 4, KVHeads: 2, HeadSize: 96}, want: "head size is 96"},
+		{model: worker.ModelShape{Heads: 4, KVHeads: 2, HeadSize: 256}, want: "head size is 256"},
+		{model: worker.ModelShape{Heads: 65, KVHeads: 1, HeadSize: 64}, want: "65 query heads per KV head"},
+		{model: worker.ModelShape{Heads: 264, KVHeads: 8, HeadSize: 64}, want: "264 attention heads"},
+		{plugin.Config{MaxNumSeqs: 4097}, fine, "--max-num-seqs is 4097"},
+		{plugin.Config{MaxNumBatchedTokens: 1<<20 + 1}, fine, "--max-num-batched-tokens is 1048577"},
+		{plugin.Config{AdditionalConfig: `{"decode_attention":"flash"}`}, fine, `decode_attention is "flash"; use "fused" or "paged"`},
+		{plugin.Config{AdditionalConfig: `{"decode_attention":["paged"]}`}, fine, `decode_attention is ["paged"]`},
+		{plugin.Config{AdditionalConfig: `{"decode_attention":null}`}, fine, "decode_attention is null"},
+		{plugin.Config{AdditionalConfig: `[]`}, fine, "not a JSON object"},
+		{plugin.Config{AdditionalConfig: `{`}, fine, "not a JSON object"},
+	} {
+		t.Run(c.want, func(t *testing.T) {
+			_, err := newPlatform("", nil).Configure(&c.cfg, c.model)
+			require.ErrorIs(t, err, plugin.ErrRefused)
+			assert.ErrorContains(t, err, c.want)
+		})
+	}
+}

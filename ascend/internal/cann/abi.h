@@ -1,0 +1,132 @@
+// The part of CANN's C ABI that Belay uses, declared here so that the plugin
+// builds without CANN.
+//
+// Constants and functions are lists, so that they can be compared with an
+// installed CANN: include its headers, define BELAY_VENDOR_HEADERS, include
+// this file, and expand each list into static assertions.
+#ifndef BELAY_CANN_ABI_H
+#define BELAY_CANN_ABI_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+// X(name, value)
+#define CANN_CONSTANTS(X)                \
+  X(ACL_FLOAT, 0)                        \
+  X(ACL_FLOAT16, 1)                      \
+  X(ACL_INT8, 2)                         \
+  X(ACL_INT32, 3)                        \
+  X(ACL_INT64, 9)                        \
+  X(ACL_BF16, 27)                        \
+  X(ACL_FORMAT_ND, 2)                    \
+  X(ACL_MEMCPY_HOST_TO_DEVICE, 1)        \
+  X(ACL_MEMCPY_DEVICE_TO_HOST, 2)        \
+  X(ACL_MEM_MALLOC_HUGE_FIRST, 0)        \
+  X(ACL_HBM_MEM, 1)                      \
+  X(ACL_PKG_VERSION_MAX_SIZE, 128)       \
+  X(ACL_ERROR_REPEAT_INITIALIZE, 100002) \
+  X(ACL_ERROR_RT_MEMORY_ALLOCATION, 207001)
+
+// X(result, name, parameters)
+#define CANN_FUNCTIONS(X)                                                                        \
+  X(aclError, aclsysGetVersionStr, (char *package, char *version))                               \
+  X(aclError, aclInit, (const char *configPath))                                                 \
+  X(aclError, aclFinalize, (void))                                                               \
+  X(const char *, aclGetRecentErrMsg, (void))                                                    \
+  X(const char *, aclrtGetSocName, (void))                                                       \
+  X(aclError, aclrtGetDeviceCount, (uint32_t *count))                                            \
+  X(aclError, aclrtSetDevice, (int32_t device))                                                  \
+  X(aclError, aclrtResetDevice, (int32_t device))                                                \
+  X(aclError, aclrtGetMemInfo, (aclrtMemAttr, size_t *free, size_t *total))                      \
+  X(aclError, aclrtMalloc, (void **, size_t, aclrtMemMallocPolicy))                              \
+  X(aclError, aclrtFree, (void *))                                                               \
+  X(aclError, aclrtMallocHost, (void **, size_t))                                                \
+  X(aclError, aclrtFreeHost, (void *))                                                           \
+  X(aclError, aclrtMemset, (void *dst, size_t room, int32_t value, size_t size))                 \
+  X(aclError, aclrtMemcpy, (void *dst, size_t room, const void *src, size_t, aclrtMemcpyKind))   \
+  X(aclError, aclrtMemcpyAsync,                                                                  \
+    (void *dst, size_t room, const void *src, size_t, aclrtMemcpyKind, aclrtStream))             \
+  X(aclError, aclrtCreateStream, (aclrtStream *))                                                \
+  X(aclError, aclrtDestroyStream, (aclrtStream))                                                 \
+  X(aclError, aclrtSynchronizeStream, (aclrtStream))                                             \
+  X(aclTensor *, aclCreateTensor,                                                                \
+    (const int64_t *dims, uint64_t rank, aclDataType, const int64_t *strides, int64_t offset,    \
+     aclFormat, const int64_t *storageDims, uint64_t storageRank, void *data))                   \
+  X(aclTensorList *, aclCreateTensorList, (const aclTensor *const *items, uint64_t count))       \
+  X(aclIntArray *, aclCreateIntArray, (const int64_t *values, uint64_t count))                   \
+  X(aclScalar *, aclCreateScalar, (void *value, aclDataType))                                    \
+  X(aclnnStatus, aclDestroyTensor, (const aclTensor *))                                          \
+  X(aclnnStatus, aclDestroyTensorList, (const aclTensorList *))                                  \
+  X(aclnnStatus, aclDestroyIntArray, (const aclIntArray *))                                      \
+  X(aclnnStatus, aclDestroyScalar, (const aclScalar *))                                          \
+  X(aclnnStatus, aclSetAclOpExecutorRepeatable, (aclOpExecutor *))                               \
+  X(aclnnStatus, aclDestroyAclOpExecutor, (aclOpExecutor *))                                     \
+  CANN_OPERATOR(X, aclnnEmbedding, const aclTensor *weight, const aclTensor *indices,            \
+                const aclTensor *out)                                                            \
+  CANN_OPERATOR(X, aclnnIndexSelect, const aclTensor *x, int64_t dim, const aclTensor *index,    \
+                aclTensor *out)                                                                  \
+  CANN_OPERATOR(X, aclnnMatmul, const aclTensor *a, const aclTensor *b, aclTensor *out,          \
+                int8_t cubeMathType)                                                             \
+  CANN_OPERATOR(X, aclnnAddmm, const aclTensor *bias, const aclTensor *a, const aclTensor *b,    \
+                const aclScalar *beta, const aclScalar *alpha, aclTensor *out,                   \
+                int8_t cubeMathType)                                                             \
+  CANN_OPERATOR(X, aclnnRmsNorm, const aclTensor *x, const aclTensor *gamma, double epsilon,     \
+                const aclTensor *out, const aclTensor *rstd)                                     \
+  CANN_OPERATOR(X, aclnnAddRmsNorm, const aclTensor *x1, const aclTensor *x2,                    \
+                const aclTensor *gamma, double epsilon, const aclTensor *out,                    \
+                const aclTensor *rstd, const aclTensor *sum)                                     \
+  CANN_OPERATOR(X, aclnnSwiGlu, const aclTensor *x, int64_t dim, const aclTensor *out)           \
+  CANN_OPERATOR(X, aclnnRopeWithSinCosCache, const aclTensor *positions, const aclTensor *q,     \
+                const aclTensor *k, const aclTensor *cosSin, const aclIntArray *mropeSection,    \
+                int64_t headSize, bool neox, aclTensor *qOut, aclTensor *kOut)                   \
+  CANN_OPERATOR(X, aclnnScatterNdUpdate, aclTensor *target, const aclTensor *indices,            \
+                const aclTensor *updates)                                                        \
+  CANN_OPERATOR(X, aclnnFusedInferAttentionScoreV3, const aclTensor *query,                      \
+                const aclTensorList *key, const aclTensorList *value, const aclTensor *pseShift, \
+                const aclTensor *mask, const aclIntArray *queryEnds, const aclIntArray *kvLens,  \
+                CANN_QUANTIZATION, const aclTensor *blockTable,                                  \
+                const aclTensor *queryPaddingSize, const aclTensor *kvPaddingSize,               \
+                const aclTensor *keyAntiquantScale, const aclTensor *keyAntiquantOffset,         \
+                const aclTensor *valueAntiquantScale, const aclTensor *valueAntiquantOffset,     \
+                const aclTensor *keySharedPrefix, const aclTensor *valueSharedPrefix,            \
+                const aclIntArray *sharedPrefixLen, const aclTensor *queryRope,                  \
+                const aclTensor *keyRope, const aclTensor *keyRopeAntiquantScale, int64_t heads, \
+                double scale, int64_t preTokens, int64_t nextTokens, char *layout,               \
+                int64_t kvHeads, int64_t sparseMode, int64_t innerPrecise, int64_t blockSize,    \
+                int64_t antiquantMode, bool softmaxLseFlag, int64_t keyAntiquantMode,            \
+                int64_t valueAntiquantMode, const aclTensor *out, const aclTensor *softmaxLse)   \
+  CANN_OPERATOR(X, aclnnIncreFlashAttentionV4, const aclTensor *query, const aclTensorList *key, \
+                const aclTensorList *value, const aclTensor *pseShift, const aclTensor *mask,    \
+                const aclIntArray *kvLens, CANN_QUANTIZATION, const aclTensor *blockTable,       \
+                const aclTensor *kvPaddingSize, int64_t heads, double scale, char *layout,       \
+                int64_t kvHeads, int64_t blockSize, int64_t innerPrecise, const aclTensor *out)
+
+// An operator is two functions. Phase 1 checks the arguments and makes an
+// executor; phase 2 enqueues the executor's work and frees it.
+#define CANN_OPERATOR(X, name, ...)                                                             \
+  X(aclnnStatus, name##GetWorkspaceSize, (__VA_ARGS__, uint64_t *workspaceSize, aclOpExecutor **)) \
+  X(aclnnStatus, name, (void *workspace, uint64_t workspaceSize, aclOpExecutor *, aclrtStream))
+
+// The seven quantization parameters of both attention operators.
+#define CANN_QUANTIZATION                                                               \
+  const aclTensor *deqScale1, const aclTensor *quantScale1, const aclTensor *deqScale2, \
+      const aclTensor *quantScale2, const aclTensor *quantOffset2,                      \
+      const aclTensor *antiquantScale, const aclTensor *antiquantOffset
+
+#ifndef BELAY_VENDOR_HEADERS
+typedef int32_t aclError, aclnnStatus;
+// These are enumerations in CANN.
+typedef int32_t aclDataType, aclFormat, aclrtMemAttr, aclrtMemMallocPolicy, aclrtMemcpyKind;
+typedef void *aclrtStream;
+typedef struct aclTensor aclTensor;
+typedef struct aclTensorList aclTensorList;
+typedef struct aclIntArray aclIntArray;
+typedef struct aclScalar aclScalar;
+typedef struct aclOpExecutor aclOpExecutor;
+
+#define CANN_ENUMERATOR(name, value) name = value,
+enum { CANN_CONSTANTS(CANN_ENUMERATOR) };
+#endif
+
+#endif

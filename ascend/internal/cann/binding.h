@@ -1,0 +1,108 @@
+// What Go calls. cgo cannot call through a function pointer, and each call from
+// Go has a price, so a whole operator is one function here: descriptors, both
+// phases and clean-up.
+#ifndef BELAY_CANN_BINDING_H
+#define BELAY_CANN_BINDING_H
+
+#include "abi.h"
+
+// The loaded functions.
+typedef struct {
+#define CANN_POINTER(result, name, parameters) result(*name) parameters;
+  CANN_FUNCTIONS(CANN_POINTER)
+} cann_api;
+
+// Loads a library and takes from it the functions that api still lacks. Returns
+// dlopen's reason on failure, else NULL.
+const char *cann_load(cann_api *api, const char *path, bool *simulated);
+// Returns the name of the first function that api lacks, or NULL.
+const char *cann_missing(const cann_api *api);
+
+// A device address. The host cannot read it, so Go must not see a pointer.
+typedef uintptr_t cann_addr;
+
+aclError cann_version(const cann_api *api, char *version);
+aclError cann_init(const cann_api *api);
+aclError cann_finalize(const cann_api *api);
+const char *cann_error_text(const cann_api *api);
+const char *cann_soc_name(const cann_api *api);
+aclError cann_device_count(const cann_api *api, uint32_t *count);
+aclError cann_set_device(const cann_api *api, int32_t device);
+aclError cann_reset_device(const cann_api *api, int32_t device);
+aclError cann_mem_info(const cann_api *api, size_t *free, size_t *total);
+aclError cann_malloc(const cann_api *api, cann_addr *addr, size_t size);
+aclError cann_free(const cann_api *api, cann_addr addr);
+aclError cann_malloc_host(const cann_api *api, void **host, size_t size);
+aclError cann_free_host(const cann_api *api, void *host);
+aclError cann_zero(const cann_api *api, cann_addr dst, size_t size);
+aclError cann_upload(const cann_api *api, cann_addr dst, const void *src, size_t size);
+
+// A stream, with the workspace that its operators share.
+typedef struct {
+  const cann_api *api;
+  aclrtStream handle;
+  cann_addr workspace;
+  uint64_t workspace_size;
+  bool measuring;  // Operators stop after phase 1.
+} cann_stream;
+
+aclError cann_create_stream(cann_stream *s);
+aclError cann_destroy_stream(const cann_stream *s);
+aclError cann_synchronize(const cann_stream *s);
+aclError cann_upload_async(const cann_stream *s, cann_addr dst, const void *src, size_t size);
+aclError cann_download_async(const cann_stream *s, void *dst, cann_addr src, size_t size);
+
+enum { CANN_MAX_RANK = 3 };
+
+// A dense, row-major array in device memory.
+typedef struct {
+  cann_addr addr;
+  int64_t dims[CANN_MAX_RANK];
+  int32_t rank;
+  aclDataType dtype;
+} cann_tensor;
+
+// How far an operator got.
+typedef enum {
+  CANN_LAUNCHED,
+  CANN_MEASURED,  // Not launched: the stream is measuring, or its workspace is too small.
+  CANN_PHASE1_FAILED,
+  CANN_PHASE2_FAILED,
+} cann_outcome;
+
+typedef struct {
+  cann_outcome outcome;
+  aclnnStatus status;
+  uint64_t workspace_size;
+} cann_result;
+
+// The arguments that both attention operators take.
+typedef struct {
+  cann_tensor out, query, keys, values, block_table;
+  int64_t heads, kv_heads;
+  double scale;
+} cann_attention;
+
+cann_result cann_embedding(const cann_stream *s, cann_tensor out, cann_tensor weight,
+                           cann_tensor indices);
+cann_result cann_index_select(const cann_stream *s, cann_tensor out, cann_tensor x,
+                              cann_tensor indices);
+cann_result cann_matmul(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor weight);
+cann_result cann_addmm(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor weight,
+                       cann_tensor bias);
+cann_result cann_rms_norm(const cann_stream *s, cann_tensor out, cann_tensor rstd, cann_tensor x,
+                          cann_tensor gamma, double eps);
+cann_result cann_add_rms_norm(const cann_stream *s, cann_tensor out, cann_tensor sum,
+                              cann_tensor rstd, cann_tensor x1, cann_tensor x2, cann_tensor gamma,
+                              double eps);
+cann_result cann_swi_glu(const cann_stream *s, cann_tensor out, cann_tensor x);
+cann_result cann_rope(const cann_stream *s, cann_tensor q_out, cann_tensor k_out, cann_tensor q,
+                      cann_tensor k, cann_tensor positions, cann_tensor cos_sin);
+cann_result cann_scatter(const cann_stream *s, cann_tensor target, cann_tensor indices,
+                         cann_tensor updates);
+// The arrays have an entry per row of the block table.
+cann_result cann_fused_attention(const cann_stream *s, cann_attention a, cann_tensor mask,
+                                 const int64_t *query_ends, const int64_t *kv_lens);
+cann_result cann_paged_attention(const cann_stream *s, cann_attention a, const int64_t *kv_lens);
+
+#endif

@@ -1,0 +1,126 @@
+//go:build linux && cgo
+
+package cann
+
+// #include "binding.h"
+import "C"
+
+// DType is the type of a tensor's elements.
+type DType int32
+
+// The element types that Belay uses.
+const (
+	Float32  DType = C.ACL_FLOAT
+	Float16  DType = C.ACL_FLOAT16
+	BFloat16 DType = C.ACL_BF16
+	Int8     DType = C.ACL_INT8
+	Int32    DType = C.ACL_INT32
+	Int64    DType = C.ACL_INT64
+)
+
+// Tensor describes a dense, row-major array in device memory. It owns nothing.
+type Tensor struct{ c C.cann_tensor }
+
+// NewTensor describes the array at addr, of three dimensions at most.
+func NewTensor(addr Addr, dtype DType, dims ...int) Tensor {
+	t := C.cann_tensor{addr: C.cann_addr(addr), dtype: C.aclDataType(dtype), rank: C.int32_t(len(dims))}
+	for i, dim := range dims {
+		t.dims[i] = C.int64_t(dim)
+	}
+	return Tensor{t}
+}
+
+// Embedding sets out [T,H] to the rows of weight [V,H] at indices [T].
+func (s *Stream) Embedding(out, weight, indices Tensor) {
+	s.launch("aclnnEmbedding", func() C.cann_result { return C.cann_embedding(s.c, out.c, weight.c, indices.c) })
+}
+
+// IndexSelect sets out [N,H] to the rows of x [T,H] at indices [N].
+func (s *Stream) IndexSelect(out, x, indices Tensor) {
+	s.launch("aclnnIndexSelect", func() C.cann_result { return C.cann_index_select(s.c, out.c, x.c, indices.c) })
+}
+
+// Matmul sets out [T,N] to x [T,K] times the transpose of weight [N,K], which
+// starts an allocation.
+func (s *Stream) Matmul(out, x, weight Tensor) {
+	s.launch("aclnnMatmul", func() C.cann_result { return C.cann_matmul(s.c, out.c, x.c, weight.c) })
+}
+
+// Addmm is Matmul with bias [N] added to each row.
+func (s *Stream) Addmm(out, x, weight, bias Tensor) {
+	s.launch("aclnnAddmm", func() C.cann_result { return C.cann_addmm(s.c, out.c, x.c, weight.c, bias.c) })
+}
+
+// RMSNorm normalizes the rows of x [T,H] and scales them by gamma [H]. The
+// operator insists on writing each row's factor to rstd, a float32 [T,1].
+func (s *Stream) RMSNorm(out, rstd, x, gamma Tensor, eps float64) {
+	s.launch("aclnnRmsNorm", func() C.cann_result {
+		return C.cann_rms_norm(s.c, out.c, rstd.c, x.c, gamma.c, C.double(eps))
+	})
+}
+
+// AddRMSNorm sets sum to x1 + x2, and is RMSNorm of that.
+func (s *Stream) AddRMSNorm(out, sum, rstd, x1, x2, gamma Tensor, eps float64) {
+	s.launch("aclnnAddRmsNorm", func() C.cann_result {
+		return C.cann_add_rms_norm(s.c, out.c, sum.c, rstd.c, x1.c, x2.c, gamma.c, C.double(eps))
+	})
+}
+
+// SwiGLU sets out [T,N] to the SiLU of the left half of x [T,2N], times the right.
+func (s *Stream) SwiGLU(out, x Tensor) {
+	s.launch("aclnnSwiGlu", func() C.cann_result { return C.cann_swi_glu(s.c, out.c, x.c) })
+}
+
+// RoPE rotates the heads of q and k [T,heads·D] by the rows of cosSin [P,D] at
+// positions, an int64 [T]. It pairs a head's halves.
+func (s *Stream) RoPE(qOut, kOut, q, k, positions, cosSin Tensor) {
+	s.launch("aclnnRopeWithSinCosCache", func() C.cann_result {
+		return C.cann_rope(s.c, qOut.c, kOut.c, q.c, k.c, positions.c, cosSin.c)
+	})
+}
+
+// Scatter writes the rows of updates [T,N] to those of target [S,N] at indices
+// [T,1], all of which are in range.
+func (s *Stream) Scatter(target, indices, updates Tensor) {
+	s.launch("aclnnScatterNdUpdate", func() C.cann_result { return C.cann_scatter(s.c, target.c, indices.c, updates.c) })
+}
+
+// Attention holds the arguments of attention by B requests over a paged cache.
+type Attention struct {
+	// Out has the shape of Query, which depends on the operator.
+	Out, Query Tensor
+	// Keys and Values are [blocks, block size, KVHeads·D].
+	Keys, Values Tensor
+	// BlockTable is an int32 [B, blocks of the longest request or more].
+	BlockTable Tensor
+	// KVLens holds the B lengths, each with the request's queries.
+	KVLens []int64
+
+	Heads, KVHeads int
+	Scale          float64
+}
+
+func (a *Attention) c() C.cann_attention {
+	return C.cann_attention{
+		out: a.Out.c, query: a.Query.c, keys: a.Keys.c, values: a.Values.c, block_table: a.BlockTable.c,
+		heads: C.int64_t(a.Heads), kv_heads: C.int64_t(a.KVHeads), scale: C.double(a.Scale),
+	}
+}
+
+// MaskSize is the side of FusedAttention's mask, whatever the requests' lengths.
+const MaskSize = 2048
+
+// FusedAttention computes causal attention for queries [T,Heads,D], of which
+// request i's end at row queryEnds[i]. The int8 mask is 1 above its diagonal.
+func (s *Stream) FusedAttention(a Attention, queryEnds []int64, mask Tensor) {
+	ends, lens := (*C.int64_t)(&queryEnds[0]), (*C.int64_t)(&a.KVLens[0])
+	s.launch("aclnnFusedInferAttentionScoreV3", func() C.cann_result {
+		return C.cann_fused_attention(s.c, a.c(), mask.c, ends, lens)
+	})
+}
+
+// PagedAttention computes attention for queries [B,1,Heads·D].
+func (s *Stream) PagedAttention(a Attention) {
+	lens := (*C.int64_t)(&a.KVLens[0])
+	s.launch("aclnnIncreFlashAttentionV4", func() C.cann_result { return C.cann_paged_attention(s.c, a.c(), lens) })
+}

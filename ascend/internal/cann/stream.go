@@ -1,0 +1,107 @@
+//go:build linux && cgo
+
+package cann
+
+// #include <stdlib.h>
+// #include "binding.h"
+import "C"
+
+import "unsafe"
+
+// Stream is a queue of work on a device. Its methods only enqueue. After the
+// first error they do nothing, until Synchronize has returned that error.
+type Stream struct {
+	lib      *Library
+	c        *C.cann_stream
+	reserve  func(size int) (Buffer, error)
+	measured int
+	err      error
+}
+
+// NewStream makes a stream on the thread's device. Its operators run in turn,
+// so they share one workspace. When that is too small the stream calls reserve
+// for another of at least size bytes; enqueued work still uses the old one.
+func (l *Library) NewStream(reserve func(size int) (Buffer, error)) (*Stream, error) {
+	c := (*C.cann_stream)(C.malloc(C.sizeof_cann_stream))
+	*c = C.cann_stream{api: l.api}
+	if err := l.check("aclrtCreateStream", C.cann_create_stream(c)); err != nil {
+		C.free(unsafe.Pointer(c))
+		return nil, err
+	}
+	return &Stream{lib: l, c: c, reserve: reserve}, nil
+}
+
+// Destroy frees the stream, which must have been synchronized.
+func (s *Stream) Destroy() error {
+	defer C.free(unsafe.Pointer(s.c))
+	return s.lib.check("aclrtDestroyStream", C.cann_destroy_stream(s.c))
+}
+
+// Synchronize waits for the enqueued work, and returns the first error since
+// the last wait.
+func (s *Stream) Synchronize() error {
+	s.Fail(s.lib.check("aclrtSynchronizeStream", C.cann_synchronize(s.c)))
+	err := s.err
+	s.err = nil
+	return err
+}
+
+// Fail makes err, unless it is nil or not the first, the stream's error.
+func (s *Stream) Fail(err error) {
+	if s.err == nil {
+		s.err = err
+	}
+}
+
+// Upload enqueues a copy of src, which must not change until the next wait.
+func (s *Stream) Upload(dst Addr, src Pinned) {
+	if s.err == nil && len(src) > 0 {
+		s.err = s.lib.check("aclrtMemcpyAsync",
+			C.cann_upload_async(s.c, C.cann_addr(dst), start(src), C.size_t(len(src))))
+	}
+}
+
+// Download enqueues a copy that fills dst.
+func (s *Stream) Download(dst Pinned, src Addr) {
+	if s.err == nil && len(dst) > 0 {
+		s.err = s.lib.check("aclrtMemcpyAsync",
+			C.cann_download_async(s.c, start(dst), C.cann_addr(src), C.size_t(len(dst))))
+	}
+}
+
+// Measure calls run with operators that check their arguments but neither run
+// nor touch their tensors. It then reserves the largest workspace they asked for.
+func (s *Stream) Measure(run func()) {
+	s.c.measuring, s.measured = true, 0
+	run()
+	s.c.measuring = false
+	if s.err == nil && s.measured > int(s.c.workspace_size) {
+		s.growWorkspace(s.measured)
+	}
+}
+
+func (s *Stream) growWorkspace(size int) {
+	var b Buffer
+	if b, s.err = s.reserve(size); s.err == nil {
+		s.c.workspace, s.c.workspace_size = C.cann_addr(b.Addr), C.uint64_t(b.Size)
+	}
+}
+
+// launch calls an operator, and again if its workspace had to grow.
+func (s *Stream) launch(name string, operator func() C.cann_result) {
+	for s.err == nil {
+		switch r := operator(); {
+		case r.outcome == C.CANN_LAUNCHED:
+			return
+		case r.outcome == C.CANN_PHASE1_FAILED:
+			s.err = s.lib.failure(name+"GetWorkspaceSize", r.status)
+		case r.outcome == C.CANN_PHASE2_FAILED:
+			s.err = s.lib.failure(name, r.status)
+		case bool(s.c.measuring):
+			s.measured = max(s.measured, int(r.workspace_size))
+			return
+		default:
+			s.growWorkspace(int(r.workspace_size))
+		}
+	}
+}

@@ -1,0 +1,50 @@
+//go:build linux && cgo
+
+package ascend
+
+import (
+	"github.com/belay-engine/belay/ascend/internal/cann"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+)
+
+func (d *dev) Embed(out device.Tensor, table device.Linear, tokens device.Tensor) {
+	d.stream.Embedding(matrix(out), matrix(table.(linear)[0].weight), vector(tokens))
+}
+
+func (d *dev) Linear(out []device.Tensor, x device.Tensor, w device.Linear) {
+	for i, p := range w.(linear) {
+		if p.bias.Storage == nil {
+			d.stream.Matmul(matrix(out[i]), matrix(x), matrix(p.weight))
+		} else {
+			d.stream.Addmm(matrix(out[i]), matrix(x), matrix(p.weight), vector(p.bias))
+		}
+	}
+}
+
+func (d *dev) RMSNorm(out, x, weight device.Tensor, eps float32) {
+	d.stream.RMSNorm(matrix(out), d.rstdFor(x), matrix(x), vector(weight), float64(eps))
+}
+
+func (d *dev) AddRMSNorm(out, sum, x, residual, weight device.Tensor, eps float32) {
+	d.stream.AddRMSNorm(matrix(out), matrix(sum), d.rstdFor(x), matrix(x), matrix(residual), vector(weight), float64(eps))
+}
+
+// rstdFor returns room for an output of the norm operators that nothing reads.
+func (d *dev) rstdFor(x device.Tensor) cann.Tensor {
+	b, err := d.rstd.reserve(x.Rows * plugin.Float32.Size())
+	d.stream.Fail(err)
+	return cann.NewTensor(b.Addr, cann.Float32, x.Rows, 1)
+}
+
+func (d *dev) RoPE(qOut, kOut, q, k, positions, table device.Tensor) {
+	d.stream.RoPE(matrix(qOut), matrix(kOut), matrix(q), matrix(k), vector(positions), matrix(table))
+}
+
+func (d *dev) SwiGLU(out, x device.Tensor) {
+	d.stream.SwiGLU(matrix(out), matrix(x))
+}
+
+func (d *dev) Gather(out, x, rows device.Tensor) {
+	d.stream.IndexSelect(matrix(out), matrix(x), vector(rows))
+}

@@ -1,0 +1,86 @@
+//go:build linux && cgo
+
+package ascend
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/belay-engine/belay/plugin/device"
+)
+
+// uploadElements bounds a piece of an upload, and so the host memory that
+// converting a weight takes.
+const uploadElements = 8 << 20
+
+// linear has a projection for each output tensor. Parts that are not split
+// become one, and so one matmul. Split parts stay apart, because the operators
+// that read their results want them dense.
+type linear []projection
+
+type projection struct {
+	weight device.Tensor
+	// bias has no Storage if there is none.
+	bias device.Tensor
+}
+
+func (d *dev) Upload(a device.Array) (device.Tensor, error) {
+	return d.stack(a)
+}
+
+func (d *dev) NewLinear(spec device.LinearSpec) (device.Linear, error) {
+	perOutput := len(spec.Parts)
+	if spec.Split {
+		perOutput = 1
+	}
+	var l linear
+	for parts := range slices.Chunk(spec.Parts, perOutput) {
+		p, err := d.newProjection(parts)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", parts[0].Name, err)
+		}
+		l = append(l, p)
+	}
+	return l, nil
+}
+
+func (d *dev) newProjection(parts []device.LinearPart) (p projection, err error) {
+	var weights []device.Array
+	var bias []float32
+	biased := false
+	for _, part := range parts {
+		weights = append(weights, part.Weight)
+		if part.Bias.Data == nil {
+			bias = append(bias, make([]float32, part.Weight.Rows)...)
+		} else {
+			bias, biased = append(bias, part.Bias.Float32s()...), true
+		}
+	}
+	if p.weight, err = d.stack(weights...); err == nil && biased {
+		p.bias, err = d.Upload(device.NewArray(d.dtype, len(bias), bias))
+	}
+	return p, err
+}
+
+// stack uploads arrays of one width as one tensor, each below the last.
+func (d *dev) stack(arrays ...device.Array) (device.Tensor, error) {
+	rows := 0
+	for _, a := range arrays {
+		rows += a.Rows
+	}
+	t, err := d.NewTensor(rows, arrays[0].Cols)
+	if err != nil {
+		return t, err
+	}
+	rest, pieceRows := t, ceilDiv(uploadElements, t.Cols)
+	for _, a := range arrays {
+		for from := 0; from < a.Rows; from += pieceRows {
+			piece := a.Slice(from, min(from+pieceRows, a.Rows)).As(d.dtype)
+			if err := d.lib.Upload(address(rest), piece.Data); err != nil {
+				return t, err
+			}
+			rest = rest.Slice(piece.Rows, rest.Rows)
+		}
+	}
+	return t, nil
+}
