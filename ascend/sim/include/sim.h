@@ -1,0 +1,95 @@
+// What the runtime library offers the stand-in's other libraries.
+// One lock guards all state: every exported call starts with SIM_ENTER, and everything here assumes it.
+#ifndef SIM_H
+#define SIM_H
+
+#include "acl.h"
+
+#define SIM_COUNT(array) (sizeof(array) / sizeof *(array))
+
+// Returns code from the calling function, with a message, unless the condition holds.
+#define SIM_REQUIRE(condition, code, ...)         \
+    do {                                          \
+        if (!(condition))                         \
+            return sim_fail((code), __VA_ARGS__); \
+    } while (0)
+
+// Passes on a failure.
+#define SIM_TRY(call)            \
+    do {                         \
+        aclError code_ = (call); \
+        if (code_ != ACL_OK)     \
+            return code_;        \
+    } while (0)
+
+// Takes the lock until the function returns, counts the call, and names it in error text.
+#define SIM_ENTER()                                  \
+    static SimCounter counter_ = {.name = __func__}; \
+    __attribute__((cleanup(sim_leave), unused)) int entered_ = sim_enter(&counter_)
+
+typedef struct SimCounter {
+    const char *name;
+    uint64_t value;
+    bool listed;
+    struct SimCounter *next;
+} SimCounter;
+
+int sim_enter(SimCounter *call);
+void sim_leave(int *unused);
+
+// Sets the calling thread's error text and returns code. The arguments may include sim_error_text().
+aclError sim_fail(aclError code, const char *format, ...) __attribute__((format(printf, 2, 3)));
+const char *sim_error_text(void);
+
+// Returns zeroed host memory for free(). It aborts when the host has none, which is no fault of the caller's.
+void *sim_alloc(size_t size);
+
+static inline int64_t sim_ceil_div(int64_t n, int64_t d) { return n / d + (n % d != 0); }
+static inline uint64_t sim_align(uint64_t n, uint64_t to) { return (n + to - 1) / to * to; }
+static inline int64_t sim_min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t sim_max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+// The bytes that CANN's kernels may touch for a buffer of n bytes.
+static inline uint64_t sim_padded(uint64_t n) { return sim_align(n, 32) + 32; }
+
+// A handle is a slot and a generation, never an address, so a stale or mistyped one is always noticed.
+typedef enum {
+    SIM_CONTEXT = 1,
+    SIM_STREAM,
+    SIM_EVENT,
+    SIM_GRAPH,
+    SIM_TASK_GROUP,
+    SIM_TENSOR,
+    SIM_TENSOR_LIST,
+    SIM_INT_ARRAY,
+    SIM_SCALAR,
+    SIM_EXECUTOR,
+    SIM_SIZING_EXECUTOR, // from GetMaxWorkspaceSize; CANN does not say who frees it
+    SIM_KINDS,
+} SimKind;
+
+// Takes over an object from sim_alloc.
+void *sim_handle_new(SimKind kind, void *object);
+// Returns the object, or NULL if the handle is not a live one of that kind.
+void *sim_handle_get(SimKind kind, const void *handle);
+bool sim_handle_live(const void *handle);
+// Ends a live handle and gives its object back.
+void *sim_handle_take(const void *handle);
+
+// The head of a launch: one block from sim_alloc that holds all of its arguments by value.
+typedef struct SimKernel {
+    const char *name;
+    aclError fault; // what a synchronisation reports if run fails
+    aclError (*run)(const struct SimKernel *kernel, int device);
+} SimKernel;
+
+// Queues a kernel, which it takes over even on failure.
+aclError sim_launch(SimKernel *kernel, aclrtStream stream);
+aclError sim_require_context(void);
+// Finds the storage behind size bytes of live memory on a device.
+aclError sim_device_storage(int device, uintptr_t address, size_t size, char **storage);
+
+bool sim_no_math(void);
+bool sim_batch_rounding(void);
+
+#endif

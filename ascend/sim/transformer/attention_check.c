@@ -1,0 +1,96 @@
+// The limits that the two attention operators share.
+#include "attention.h"
+
+static aclnnStatus only_tensor(Op *op, const char *name, const aclTensorList *handle, const aclTensor **tensor) {
+    const TensorList *list = sim_op_use(op, SIM_TENSOR_LIST, name, handle);
+    if (!list)
+        return ERR_NULL;
+    SIM_REQUIRE(list->count == 1, ERR_TILING, "%s must hold one tensor, not %" PRIu64, name, list->count);
+    *tensor = list->items[0];
+    return ACL_OK;
+}
+
+aclnnStatus attention_begin(Op *op, const char *name, const AttentionArguments *a) {
+    const aclTensor *key = NULL, *value = NULL;
+    SIM_TRY(only_tensor(op, "key", a->key, &key));
+    SIM_TRY(only_tensor(op, "value", a->value, &value));
+    const Operand operands[] = {
+        {"query", a->query, IN | DENSE, HALVES},
+        {"key", key, IN | DENSE | STRIDED, HALVES},
+        {"value", value, IN | DENSE | STRIDED, HALVES},
+        {"attenMask", a->mask, IN | DENSE | OPTIONAL, DTYPE(BOOL) | DTYPE(INT8) | DTYPE(UINT8)},
+        {"blockTable", a->table, IN | DENSE | OPTIONAL, DTYPE(INT32)},
+        {"attentionOut", a->out, OUT | DENSE, HALVES},
+    };
+    SIM_TRY(sim_op_begin(op, name, operands, SIM_COUNT(operands)));
+    SIM_TRY(sim_op_dtype(op, KEY, QUERY));
+    SIM_TRY(sim_op_dtype(op, VALUE, QUERY));
+    SIM_TRY(sim_op_dtype(op, RESULT, QUERY));
+    SIM_TRY(sim_op_dims(op, VALUE, &op->tensors[KEY], ERR_TILING));
+    SIM_TRY(sim_op_dims(op, RESULT, &op->tensors[QUERY], ERR_TILING));
+    int64_t kv_heads = a->kv_heads ? a->kv_heads : a->heads;
+    SIM_REQUIRE(a->heads >= 1 && a->heads <= 256, ERR_TILING, "numHeads is %" PRId64 ", but must be from 1 to 256",
+                a->heads);
+    SIM_REQUIRE(kv_heads > 0 && a->heads % kv_heads == 0 && a->heads / kv_heads <= 64, ERR_TILING,
+                "%" PRId64 " heads must be 1 to 64 times the %" PRId64 " KV heads", a->heads, kv_heads);
+    op->compute = attention_compute;
+    op->cube = true;
+    op->ints[HEADS] = a->heads;
+    op->ints[KV_HEADS] = kv_heads;
+    op->ints[BLOCK_SIZE] = a->block_size;
+    op->reals[SCALE] = a->scale;
+    return ACL_OK;
+}
+
+aclnnStatus attention_absent(const void *const *features, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        SIM_REQUIRE(!features[i], ERR_TILING,
+                    "position shifts, quantisation, padding, shared prefixes and MLA are not simulated; pass NULL");
+    return ACL_OK;
+}
+
+aclnnStatus attention_page(Op *op, bool allow_4d) {
+    Tensor *t = op->tensors;
+    int64_t blocks = t[KEY].dims[0], size = op->ints[BLOCK_SIZE], heads = op->ints[KV_HEADS], d = t[QUERY].dims[2];
+    bool by_head = allow_4d && t[KEY].rank == 4;
+    Tensor want = by_head ? (Tensor){.rank = 4, .dims = {blocks, heads, size, d}}
+                          : (Tensor){.rank = 3, .dims = {blocks, size, heads * d}};
+    SIM_TRY(sim_op_dims(op, KEY, &want, ERR_TILING));
+    SIM_REQUIRE(by_head || heads * d <= 65535, ERR_TILING, "KV heads times head size is %" PRId64 ", above 65535",
+                heads * d);
+    SIM_REQUIRE(t[TABLE].rank == 2 && t[TABLE].dims[0] == op->ints[SEQUENCES], ERR_TILING,
+                "blockTable is %s, but needs 2 dims and a row for each of %" PRId64 " sequences",
+                sim_shape(&t[TABLE]).text, op->ints[SEQUENCES]);
+    for (int i = KEY; i <= VALUE; i++) {
+        t[i].rank = 4;
+        memcpy(t[i].dims, (int64_t[]){blocks, size, heads, d}, 4 * sizeof(int64_t));
+        sim_make_dense(&t[i]);
+        if (by_head) {
+            t[i].strides[1] = d;
+            t[i].strides[2] = size * d;
+        }
+    }
+    return ACL_OK;
+}
+
+aclnnStatus attention_check_lengths(const Op *op, const IntArray *lengths, int64_t *longest) {
+    const Tensor *t = op->tensors;
+    int64_t total = 0;
+    *longest = 0;
+    for (int64_t i = 0; i < lengths->count; i++) {
+        int64_t length = lengths->values[i], blocks = sim_ceil_div(length, op->ints[BLOCK_SIZE]);
+        SIM_REQUIRE(length >= 0 && blocks <= t[TABLE].dims[1], ERR_TILING,
+                    "sequence %" PRId64 " has KV length %" PRId64 ", but blockTable has room for 0 to %" PRId64, i,
+                    length, t[TABLE].dims[1] * op->ints[BLOCK_SIZE]);
+        total += blocks;
+        *longest = sim_max(*longest, length);
+    }
+    SIM_REQUIRE(total <= t[KEY].dims[0], ERR_TILING,
+                "the sequences take %" PRId64 " blocks, a shared one counted each time, but the cache has %" PRId64,
+                total, t[KEY].dims[0]);
+    return ACL_OK;
+}
+
+uint64_t attention_scratch(const Op *op, int64_t longest) {
+    return (uint64_t)(8 * op->ints[SEQUENCES] * op->ints[HEADS] * sim_ceil_div(longest, 16));
+}
