@@ -1,0 +1,79 @@
+package chat
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+const (
+	jinjaFile  = "chat_template.jinja"
+	jsonFile   = "chat_template.json"
+	configFile = "tokenizer_config.json"
+)
+
+type files = map[string]string
+
+func loadFiles(t *testing.T, contents files) (*Template, error) {
+	dir := t.TempDir()
+	for name, content := range contents {
+		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(content), 0o600))
+	}
+	return Load(dir, map[string]string{"bos_token": "<s>"})
+}
+
+func TestLoadChoosesAmongTemplates(t *testing.T) {
+	const (
+		inConfig = `{"chat_template":"{{ bos_token }}config"}`
+		inJSON   = `{"chat_template":"json"}`
+	)
+	for name, tc := range map[string]struct {
+		files               files
+		want, wantWithTools *string
+	}{
+		"config":            {files{configFile: inConfig}, new("<s>config"), new("<s>config")},
+		"json beats config": {files{configFile: inConfig, jsonFile: inJSON}, new("json"), new("json")},
+		"jinja beats both":  {files{configFile: inConfig, jsonFile: inJSON, jinjaFile: "jinja\n"}, new("jinja"), new("jinja")},
+		"named": {files{configFile: `{"chat_template":[{"name":"rag","template":"{%"},
+			{"name":"tool_use","template":"tools"},{"name":"default","template":"plain"}]}`}, new("plain"), new("tools")},
+		"only for tools": {files{configFile: `{"chat_template":[{"name":"tool_use","template":"tools"}]}`}, nil, new("tools")},
+	} {
+		t.Run(name, func(t *testing.T) {
+			template, err := loadFiles(t, tc.files)
+			require.NoError(t, err)
+			assertRenders(t, template, Input{Messages: []byte(oneMessage)}, tc.want)
+			assertRenders(t, template, Input{Messages: []byte(oneMessage), Tools: []byte(`[{}]`)}, tc.wantWithTools)
+		})
+	}
+}
+
+func TestTemplateInItsOwnFileUsesPythonMethods(t *testing.T) {
+	template, err := loadFiles(t, files{
+		jinjaFile: `{% for m in messages[::-1] %}{% generation %}{{ m.content.split('|')[-1].strip() }}{% endgeneration %}{% endfor %}`,
+	})
+	require.NoError(t, err)
+	assertRenders(t, template, Input{Messages: []byte(`[{"content":"a| oak "},{"content":"b| elm"}]`)}, new("elmoak"))
+}
+
+func TestMissingTemplateIsErrNoTemplate(t *testing.T) {
+	for _, contents := range []files{nil, {configFile: `{}`}, {configFile: `{"chat_template":null}`}} {
+		_, err := loadFiles(t, contents)
+		assert.ErrorIs(t, err, ErrNoTemplate)
+	}
+}
+
+func TestBrokenTemplateIsReportedAtLoadWithItsFile(t *testing.T) {
+	for want, contents := range map[string]files{
+		"chat_template.jinja: line 1":           {jinjaFile: "{% if", configFile: `{"chat_template":"fine"}`},
+		"tokenizer_config.json: line 1":         {configFile: `{"chat_template":[{"name":"tool_use","template":"{{"}]}`},
+		"tokenizer_config.json: unexpected end": {configFile: `{"chat_template":`},
+		"neither a string nor a list":           {jsonFile: `{"chat_template":7}`},
+	} {
+		_, err := loadFiles(t, contents)
+		assert.ErrorContains(t, err, want)
+		assert.NotErrorIs(t, err, ErrNoTemplate)
+	}
+}
