@@ -1,0 +1,15 @@
+version: "2"
+
+run:
+  build-tags: [e2e]
+
+linters:
+  default: none
+  enable: [errcheck, govet, ineffassign, revive, staticcheck, unused]
+
+formatters:
+  enable: [gofmt]
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0
