@@ -1,0 +1,188 @@
+package cpu
+
+import (
+	"errors"
+	"math"
+
+	"github.com/belay-engine/belay/cpu/internal/kernel"
+)
+
+const spanPages = spanLen / pageSlots
+
+// A partial is the attention of one query over some of its positions, before
+// the division: a row with the weighted sum of their values, padded, and then
+// these two numbers.
+const (
+	peakAt = iota // The highest score.
+	sumAt         // The sum of the weights, each of which is exp(score - peak).
+)
+
+// scratch is one worker's memory.
+type scratch struct {
+	// queries holds a task's queries, scaled. total holds their partials so
+	// far, and latest those of one span.
+	queries, total, latest kernel.Matrix
+	// scores holds one tile of queries against one span.
+	scores kernel.Matrix
+	// offsets lists a span's pages, and gathered holds them if they are copies.
+	offsets  [spanPages + kernel.Lookahead]int
+	gathered []byte
+	// key and value hold one head on its way into the cache.
+	key, value []byte
+}
+
+func (s *scratch) allocate(b *backend) error {
+	queries, head := b.taskTokens*b.group, b.layout.padded*b.layout.dtype.Size()
+	var errs [7]error
+	s.queries, errs[0] = b.newMatrix(queries, b.spec.HeadSize)
+	s.total, errs[1] = b.newPartials(queries)
+	s.latest, errs[2] = b.newPartials(queries)
+	s.scores, errs[3] = b.newMatrix(kernel.TileRows, spanLen)
+	s.gathered, errs[4] = b.dev.sparse.Bytes(spanPages * b.layout.bytes())
+	s.key, errs[5] = b.dev.sparse.Bytes(head)
+	s.value, errs[6] = b.dev.sparse.Bytes(head)
+	return errors.Join(errs[:]...)
+}
+
+func (b *backend) newMatrix(rows, cols int) (kernel.Matrix, error) {
+	data, err := b.dev.sparse.Float32s(rows * cols)
+	return kernel.Matrix{Data: data, Rows: rows, Cols: cols, Stride: cols}, err
+}
+
+// newPartials gives the two numbers a panel's width, so that rows stay aligned.
+func (b *backend) newPartials(rows int) (kernel.Matrix, error) {
+	return b.newMatrix(rows, b.layout.padded+kernel.PanelCols)
+}
+
+// attendJob runs the plan's tasks.
+type attendJob backend
+
+func (j *attendJob) Do(worker, index int) {
+	b, s, t := (*backend)(j), &j.scratch[worker], &j.plan.tasks[index]
+	for i := range t.tokens * b.group {
+		b.dev.kernels.Scale(s.queries.Row(i), b.head(b.q, t, i), b.spec.Scale)
+	}
+	if t.span != wholeTask {
+		b.attendSpan(b.plan.partialsOf(t, b.group, t.span), s, t, t.span)
+		return
+	}
+	b.attendSpan(s.total, s, t, 0)
+	for span := 1; span < t.spans(); span++ {
+		b.attendSpan(s.latest, s, t, span)
+		b.merge(s.total, s.latest, t, span)
+	}
+	b.finish(s.total, t)
+}
+
+// mergeJob completes the tasks that were shared out by span.
+type mergeJob backend
+
+func (j *mergeJob) Do(_, index int) {
+	b, t := (*backend)(j), &j.plan.merges[index]
+	total := b.plan.partialsOf(t, b.group, 0)
+	for span := 1; span < t.spans(); span++ {
+		b.merge(total, b.plan.partialsOf(t, b.group, span), t, span)
+	}
+	b.finish(total, t)
+}
+
+// head returns the part of m that belongs to query i of a task.
+func (b *backend) head(m kernel.Matrix, t *task, i int) []float32 {
+	return m.Row(t.token + i/b.group)[(t.kvHead*b.group+i%b.group)*b.spec.HeadSize:][:b.spec.HeadSize]
+}
+
+// firstQuery returns the first of a task's queries that reaches into a span.
+func (b *backend) firstQuery(t *task, span int) int { return max(0, span*spanLen-t.position) * b.group }
+
+// attendSpan writes to out the partials of the queries that reach into a span.
+func (b *backend) attendSpan(out kernel.Matrix, s *scratch, t *task, span int) {
+	start, end := span*spanLen, t.tokens*b.group
+	pages := b.findPages(s, t, start, min(spanLen, t.length()-start))
+	for from := b.firstQuery(t, span); from < end; {
+		rows := (end - from) / ceilDiv(end-from, kernel.TileRows)
+		var lengths [kernel.TileRows]int
+		for i := range rows {
+			lengths[i] = min(spanLen, t.position+(from+i)/b.group+1-start)
+		}
+		b.attendTile(out.Slice(from, from+rows), s.queries.Slice(from, from+rows), s.scores.Slice(0, rows), pages, lengths[:rows])
+		from += rows
+	}
+}
+
+// findPages returns the pages of n positions from start. Unless blocks are whole
+// pages, it has to line the positions up in a copy.
+func (b *backend) findPages(s *scratch, t *task, start, n int) kernel.Pages {
+	blocks, blockSize := b.plan.step.Blocks(t.request), b.plan.step.BlockSize
+	slot := func(i int) int { return int(blocks[(start+i)/blockSize])*blockSize + (start+i)%blockSize }
+	pages := kernel.Pages{DType: b.layout.dtype, Data: b.cache.data, Offsets: s.offsets[:]}
+	count := ceilDiv(n, pageSlots)
+	if blockSize%pageSlots == 0 {
+		for i := range count {
+			s.offsets[i] = b.cache.offset(slot(i*pageSlots), t.kvHead)
+		}
+	} else {
+		pages.Data = s.gathered
+		for i := range n {
+			offset, from := i/pageSlots*b.cache.pageBytes, slot(i)
+			s.offsets[i/pageSlots] = offset
+			b.layout.move(s.gathered[offset:], i%pageSlots, b.cache.page(from, t.kvHead), from%pageSlots)
+		}
+	}
+	for i := range kernel.Lookahead {
+		s.offsets[count+i] = s.offsets[count-1]
+	}
+	return pages
+}
+
+// attendTile writes the partials of a few queries, where query i reads the first
+// lengths[i] positions of the pages. The lengths do not decrease.
+func (b *backend) attendTile(out, queries, scores kernel.Matrix, pages kernel.Pages, lengths []int) {
+	kernels, rows := b.dev.kernels, len(lengths)
+	kernels.Scores(scores.Columns(0, ceilDiv(lengths[rows-1], pageSlots)*pageSlots), queries, pages)
+	for i, n := range lengths {
+		sums, numbers := out.Row(i)[:b.layout.padded], out.Row(i)[b.layout.padded:]
+		clear(sums)
+		numbers[peakAt], numbers[sumAt] = kernels.Softmax(scores.Row(i)[:n])
+	}
+	// A weight of zero would not hide a NaN, so no query is multiplied by a
+	// value beyond its length: the longer ones go on without the shorter.
+	b.addValues(out, scores, pages, 0, lengths[0])
+	for i := 1; i < rows; i++ {
+		if lengths[i] > lengths[i-1] {
+			b.addValues(out.Slice(i, rows), scores.Slice(i, rows), pages, lengths[i-1], lengths[i])
+		}
+	}
+}
+
+// addValues adds the weighted values of positions from to to-1, which must start
+// a page or lie within one.
+func (b *backend) addValues(out, weights kernel.Matrix, pages kernel.Pages, from, to int) {
+	values := kernel.Pages{DType: pages.DType, Offsets: pages.Offsets[from/pageSlots:]}
+	for dim := 0; dim < b.layout.padded; dim += kernel.PanelCols {
+		values.Data = pages.Data[b.layout.valuesAt(from%pageSlots, dim):]
+		b.dev.kernels.Values(out.Columns(dim, dim+kernel.PanelCols), weights.Columns(from, to), values)
+	}
+}
+
+// merge adds the partials of a span to those of the spans before it. Whichever
+// has the lower peak is scaled down to the other's.
+func (b *backend) merge(total, latest kernel.Matrix, t *task, span int) {
+	n := b.layout.padded
+	for i := b.firstQuery(t, span); i < t.tokens*b.group; i++ {
+		out, high, low := total.Row(i), total.Row(i), latest.Row(i)
+		if low[n+peakAt] > high[n+peakAt] {
+			high, low = low, high
+		}
+		factor := float32(math.Exp(float64(low[n+peakAt] - high[n+peakAt])))
+		b.dev.kernels.Blend(out, high[:n], low, factor)
+		out[n+peakAt], out[n+sumAt] = high[n+peakAt], high[n+sumAt]+factor*low[n+sumAt]
+	}
+}
+
+// finish divides a task's partials, which now cover every position, into the result.
+func (b *backend) finish(total kernel.Matrix, t *task) {
+	for i := range t.tokens * b.group {
+		partial := total.Row(i)
+		b.dev.kernels.Scale(b.head(b.out, t, i), partial[:b.spec.HeadSize], 1/partial[b.layout.padded+sumAt])
+	}
+}

@@ -1,0 +1,142 @@
+package main
+
+import (
+	"math"
+
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+func elementwise() {
+	scale()
+	blend()
+	rmsNorm()
+	rotate()
+	swiGLU()
+	softmax()
+	toFloat16()
+}
+
+func scale() {
+	function("scale", "func(out, x *float32, n int, a float32)")
+	out, x, a := param("out"), param("x"), broadcast("a")
+	eachVector("loop", func(c cursor) {
+		v := c.load(x)
+		VMULPS(a, v, v)
+		c.store(v, out)
+	})
+	leave()
+}
+
+func blend() {
+	function("blend", "func(out, x, y *float32, n int, a float32)")
+	out, x, y, a := param("out"), param("x"), param("y"), broadcast("a")
+	eachVector("loop", func(c cursor) {
+		v := c.load(x)
+		VFMADD231PS(c.load(y), a, v)
+		c.store(v, out)
+	})
+	leave()
+}
+
+func rmsNorm() {
+	function("rmsNorm", "func(out, x, weight *float32, n int, count, eps float32)")
+	out, x, weight, factor := param("out"), param("x"), param("weight"), YMM()
+	zero(factor)
+	eachVector("squares", func(c cursor) {
+		v := c.load(x)
+		VFMADD231PS(v, v, factor)
+	})
+	reduce(factor, VADDPS)
+	VDIVPS(broadcast("count"), factor, factor)
+	VADDPS(broadcast("eps"), factor, factor)
+	VSQRTPS(factor, factor)
+	VDIVPS(factor, fetch(constant("one", 1)), factor)
+	eachVector("scale", func(c cursor) {
+		v := c.load(x)
+		VMULPS(factor, v, v)
+		VMULPS(c.load(weight), v, v)
+		c.store(v, out)
+	})
+	leave()
+}
+
+func rotate() {
+	function("rotate", "func(out, x, table *float32, n int)")
+	n := param("n")
+	halves := func(name string) (first, second reg.Register) {
+		first, second = param(name), GP64()
+		LEAQ(Mem{Base: first, Index: n, Scale: 4}, second)
+		return first, second
+	}
+	out1, out2 := halves("out")
+	x1, x2 := halves("x")
+	cosines, sines := halves("table")
+	eachVector("loop", func(c cursor) {
+		a, b, cos, sin, v := c.load(x1), c.load(x2), c.load(cosines), c.load(sines), YMM()
+		VMULPS(a, cos, v)
+		VFNMADD231PS(b, sin, v)
+		c.store(v, out1)
+		VMULPS(b, cos, v)
+		VFMADD231PS(a, sin, v)
+		c.store(v, out2)
+	})
+	leave()
+}
+
+func swiGLU() {
+	function("swiGLU", "func(out, gate, up *float32, n int)")
+	out, gate, up := param("out"), param("gate"), param("up")
+	eachVector("loop", func(c cursor) {
+		v, negated := c.load(gate), YMM()
+		VXORPS(bits("sign", 1<<31), v, negated)
+		divisor := exp(negated)
+		VADDPS(constant("one", 1), divisor, divisor)
+		VDIVPS(divisor, v, v)
+		VMULPS(c.load(up), v, v)
+		c.store(v, out)
+	})
+	leave()
+}
+
+func softmax() {
+	function("softmax", "func(x *float32, n int) (peak, sum float32)")
+	x, lowest := param("x"), constant("minus_infinity", math.Inf(-1))
+	load := func(c cursor) reg.VecVirtual {
+		v := c.load(x)
+		if c.mask != nil {
+			VBLENDVPS(c.mask, v, fetch(lowest), v)
+		}
+		return v
+	}
+	peak, sum := fetch(lowest), YMM()
+	eachVector("peak", func(c cursor) { VMAXPS(peak, load(c), peak) })
+	reduce(peak, VMAXPS)
+	zero(sum)
+	eachVector("exp", func(c cursor) {
+		v := load(c)
+		VSUBPS(peak, v, v)
+		v = exp(v)
+		VADDPS(v, sum, sum)
+		c.store(v, x)
+	})
+	reduce(sum, VADDPS)
+	VZEROUPPER()
+	Store(peak.AsX(), Return("peak"))
+	Store(sum.AsX(), Return("sum"))
+	RET()
+}
+
+// toFloat16 always writes whole vectors: no instruction masks 16-bit stores.
+func toFloat16() {
+	function("toFloat16", "func(out *byte, x *float32, n int)")
+	const nearestEven = 0
+	out, x := param("out"), param("x")
+	eachVector("loop", func(c cursor) {
+		v := c.load(x)
+		clamp(v, "float16", 65504)
+		VCVTPS2PH(Imm(nearestEven), v, Mem{Base: out, Index: c.index, Scale: 2})
+	})
+	leave()
+}

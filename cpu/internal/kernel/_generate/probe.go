@@ -1,0 +1,55 @@
+package main
+
+import (
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+func probes() {
+	features()
+	scan()
+	burn()
+}
+
+func features() {
+	function("features", "func() (ecx uint32)")
+	MOVL(U32(1), reg.EAX)
+	XORL(reg.ECX, reg.ECX)
+	CPUID()
+	Store(reg.ECX, Return("ecx"))
+	RET()
+}
+
+// scan reads two streams of n bytes with the same prefetching as matmulPair, so
+// that the limit it measures is no lower than what the kernels can reach.
+func scan() {
+	function("scan", "func(a, b *byte, n, ahead int) (nonzero bool)")
+	streams, ahead, seen := []reg.Register{param("a"), param("b")}, param("ahead"), YMM()
+	zero(seen)
+	countDown("line", param("n"), cacheLine, func() {
+		for _, p := range streams {
+			PREFETCHT0(Mem{Base: p, Index: ahead, Scale: 1})
+			v := fetch(at(p, 0))
+			VPOR(at(p, vectorBytes), v, v)
+			VPOR(v, seen, seen)
+			ADDQ(Imm(cacheLine), p)
+		}
+	})
+	found := GP8()
+	VPTEST(seen, seen)
+	SETNE(found)
+	Store(found, Return("nonzero"))
+	leave()
+}
+
+// burn runs n rounds of a full tile's FMAs, without loads.
+func burn() {
+	function("burn", "func(n int)")
+	t, one := newTile(f32, tileRows), fetch(constant("one", 1))
+	t.clear()
+	countDown("round", param("n"), 1, func() {
+		t.each(func(sum reg.VecVirtual, _, _ int) { VFMADD231PS(one, one, sum) })
+	})
+	leave()
+}

@@ -1,0 +1,269 @@
+package main
+
+import (
+	"fmt"
+
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+// These repeat constants of package kernel.
+const (
+	panelCols = 16
+	tileRows  = 6
+	lookahead = 4
+)
+
+const (
+	cacheLine   = 64
+	vectorBytes = 32
+	// unroll is the steps along k in one turn of a tile's loop.
+	unroll = 4
+)
+
+// format is a type of panel element.
+type format struct {
+	name string
+	size int
+}
+
+var (
+	bf16 = format{"BF16", 2}
+	f16  = format{"F16", 2}
+	f32  = format{"F32", 4}
+)
+
+// stepBytes is the size of a panel's elements for one k.
+func (f format) stepBytes() int { return panelCols * f.size }
+
+// matrix addresses up to six rows of float32s with three registers.
+type matrix struct {
+	bases  []reg.Register // Rows 0 and 3.
+	stride reg.Register
+}
+
+// newMatrix reads the parameters name and nameStride; the latter counts elements.
+func newMatrix(name string, rows int) matrix {
+	m := matrix{bases: []reg.Register{param(name)}}
+	if rows > 1 {
+		m.stride = param(name + "Stride")
+		SHLQ(Imm(2), m.stride)
+	}
+	if rows > 3 {
+		third := GP64()
+		LEAQ(Mem{Base: m.bases[0], Index: m.stride, Scale: 2}, third)
+		ADDQ(m.stride, third)
+		m.bases = append(m.bases, third)
+	}
+	return m
+}
+
+func (m matrix) at(row, offset int) Mem {
+	mem := at(m.bases[row/3], offset)
+	if row%3 > 0 {
+		mem.Index, mem.Scale = m.stride, uint8(row%3)
+	}
+	return mem
+}
+
+func (m matrix) advance(bytes int) {
+	for _, base := range m.bases {
+		ADDQ(U32(bytes), base)
+	}
+}
+
+func (m matrix) clone() matrix {
+	c := matrix{stride: m.stride}
+	for _, base := range m.bases {
+		c.bases = append(c.bases, clone(base))
+	}
+	return c
+}
+
+// tile holds the sums of some rows against one panel. Every kernel that
+// multiplies is built from its step, so each sum is one FMA chain in k order
+// whatever the tile's shape.
+type tile struct {
+	format
+	sums [][2]reg.VecVirtual
+	high reg.VecVirtual // Selects the upper bfloat16 of each lane.
+}
+
+func newTile(f format, rows int) tile {
+	t := tile{format: f}
+	for range rows {
+		t.sums = append(t.sums, [2]reg.VecVirtual{YMM(), YMM()})
+	}
+	if f == bf16 {
+		t.high = YMM()
+		VMOVDQU(bits("high_half", 0xffff0000), t.high)
+	}
+	return t
+}
+
+func (t tile) each(do func(sum reg.VecVirtual, row, offset int)) {
+	for row, pair := range t.sums {
+		for half, sum := range pair {
+			do(sum, row, half*vectorBytes)
+		}
+	}
+}
+
+func (t tile) clear() { t.each(func(sum reg.VecVirtual, _, _ int) { zero(sum) }) }
+
+func (t tile) store(out matrix) {
+	t.each(func(sum reg.VecVirtual, row, offset int) { VMOVUPS(sum, out.at(row, offset)) })
+}
+
+// step adds column k of x times row k of the panel at w.
+func (t tile) step(x matrix, w reg.Register, k int) {
+	left, right, src := YMM(), YMM(), at(w, k*t.stepBytes())
+	switch t.format {
+	case bf16:
+		VMOVDQU(src, right)
+		VPSLLD(Imm(16), right, left)
+		VPAND(t.high, right, right)
+	case f16:
+		VCVTPH2PS(src, left)
+		VCVTPH2PS(src.Offset(16), right)
+	case f32:
+		VMOVUPS(src, left)
+		VMOVUPS(src.Offset(vectorBytes), right)
+	}
+	for row, pair := range t.sums {
+		factor := YMM()
+		VBROADCASTSS(x.at(row, 4*k), factor)
+		VFMADD231PS(left, factor, pair[0])
+		VFMADD231PS(right, factor, pair[1])
+	}
+}
+
+// run emits n steps, and moves x and w past them. It calls prefetch once for
+// each cache line of the panel.
+func (t tile) run(x matrix, w, n reg.Register, prefetch func()) {
+	steps := func(count int) func() {
+		return func() {
+			for k := range count {
+				if count > 1 && k*t.stepBytes()%cacheLine == 0 {
+					prefetch()
+				}
+				t.step(x, w, k)
+			}
+			x.advance(4 * count)
+			ADDQ(U32(count*t.stepBytes()), w)
+		}
+	}
+	countDown("unrolled", n, unroll, steps(unroll))
+	countDown("single", n, 1, steps(1))
+}
+
+// start sets the sums of each tile to the next panel's worth of the parameter
+// bias, or to zero if that is nil.
+func start(tiles ...tile) {
+	for _, t := range tiles {
+		t.clear()
+	}
+	bias := param("bias")
+	TESTQ(bias, bias)
+	JZ(LabelRef("started"))
+	for i, t := range tiles {
+		t.each(func(sum reg.VecVirtual, _, offset int) { VMOVUPS(at(bias, 4*panelCols*i+offset), sum) })
+	}
+	Label("started")
+}
+
+func matmul(f format, rows int) {
+	function(fmt.Sprintf("matmul%sx%d", f.name, rows),
+		"func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, pace int)")
+	t := newTile(f, rows)
+	start(t)
+	x, w, ahead, pace := newMatrix("x", rows), param("w"), param("ahead"), param("pace")
+	ADDQ(w, ahead)
+	t.run(x, w, param("k"), func() {
+		PREFETCHT0(at(ahead, 0))
+		ADDQ(pace, ahead)
+	})
+	t.store(newMatrix("out", rows))
+	leave()
+}
+
+// matmulPair multiplies one row by two panels, gap bytes apart. One panel's two
+// sums would leave the loop waiting on the latency of an FMA.
+func matmulPair(f format) {
+	function("matmulPair"+f.name, "func(out, x *float32, w *byte, gap, k int, bias *float32, ahead int)")
+	first, second := newTile(f, 1), newTile(f, 1)
+	start(first, second)
+	x, w, other, k, ahead := newMatrix("x", 1), param("w"), param("gap"), param("k"), param("ahead")
+	ADDQ(w, other)
+	steps := func(count int) func() {
+		return func() {
+			PREFETCHT0(Mem{Base: w, Index: ahead, Scale: 1})
+			PREFETCHT0(Mem{Base: other, Index: ahead, Scale: 1})
+			for i := range count {
+				first.step(x, w, i)
+				second.step(x, other, i)
+			}
+			x.advance(4 * count)
+			ADDQ(U32(count*f.stepBytes()), w)
+			ADDQ(U32(count*f.stepBytes()), other)
+		}
+	}
+	perLine := cacheLine / f.stepBytes()
+	countDown("line", k, perLine, steps(perLine))
+	if perLine > 1 {
+		countDown("single", k, 1, steps(1))
+	}
+	out := newMatrix("out", 1)
+	first.store(out)
+	out.advance(4 * panelCols)
+	second.store(out)
+	leave()
+}
+
+// nextPage returns the address of the next page in the list, and a function
+// that prefetches its way through the page that many entries later.
+func nextPage(base, pages reg.Register, later int) (w reg.Register, prefetch func()) {
+	w, ahead := clone(base), clone(base)
+	ADDQ(at(pages, 0), w)
+	ADDQ(at(pages, 8*later), ahead)
+	ADDQ(Imm(8), pages)
+	return w, func() {
+		PREFETCHT0(at(ahead, 0))
+		ADDQ(Imm(cacheLine), ahead)
+	}
+}
+
+func scores(f format, rows int) {
+	function(fmt.Sprintf("scores%sx%d", f.name, rows),
+		"func(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n, k int)")
+	t := newTile(f, rows)
+	out, x, base, pages := newMatrix("out", rows), newMatrix("x", rows), param("base"), param("pages")
+	countDown("page", param("n"), 1, func() {
+		t.clear()
+		w, prefetch := nextPage(base, pages, 1)
+		t.run(x.clone(), w, param("k"), prefetch)
+		t.store(out)
+		out.advance(4 * panelCols)
+	})
+	leave()
+}
+
+func values(f format, rows int) {
+	function(fmt.Sprintf("values%sx%d", f.name, rows),
+		"func(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)")
+	t := newTile(f, rows)
+	out, x, base, pages, left := newMatrix("out", rows), newMatrix("x", rows), param("base"), param("pages"), param("k")
+	t.each(func(sum reg.VecVirtual, row, offset int) { VMOVUPS(out.at(row, offset), sum) })
+	Label("page")
+	w, prefetch := nextPage(base, pages, lookahead)
+	n := GP64()
+	MOVQ(U32(panelCols), n)
+	CMPQ(left, n)
+	CMOVQLT(left, n)
+	t.run(x, w, n, prefetch)
+	SUBQ(Imm(panelCols), left)
+	JG(LabelRef("page"))
+	t.store(out)
+	leave()
+}

@@ -1,0 +1,142 @@
+package kernel
+
+import (
+	"encoding/binary"
+	"math"
+	"runtime"
+
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+)
+
+// generic is the pure-Go twin of every assembly kernel.
+type generic struct{}
+
+func (generic) Name() string { return "generic" }
+
+func (generic) MatMul(out, x Matrix, w Panels, bias []float32) {
+	for i := range out.Rows {
+		if bias == nil {
+			clear(out.Row(i))
+		} else {
+			copy(out.Row(i), bias)
+		}
+	}
+	for col := 0; col < out.Cols; col += PanelCols {
+		accumulate(out.Columns(col, col+PanelCols), x, w.DType, w.Data[col/PanelCols*w.PanelBytes():])
+	}
+}
+
+func (generic) Scores(out, q Matrix, keys Pages) {
+	for i := range out.Rows {
+		clear(out.Row(i))
+	}
+	for col := 0; col < out.Cols; col += PanelCols {
+		accumulate(out.Columns(col, col+PanelCols), q, keys.DType, keys.Data[keys.Offsets[col/PanelCols]:])
+	}
+}
+
+func (generic) Values(out, weights Matrix, values Pages) {
+	for k := 0; k < weights.Cols; k += PanelCols {
+		page := values.Data[values.Offsets[k/PanelCols]:]
+		accumulate(out, weights.Columns(k, min(k+PanelCols, weights.Cols)), values.DType, page)
+	}
+}
+
+// accumulate adds x times one panel to out. It widens a stretch of the panel
+// once for all rows.
+func accumulate(out, x Matrix, dtype plugin.DType, panel []byte) {
+	const stretch = 32
+	var wide [stretch * PanelCols]float32
+	for from := 0; from < x.Cols; from += stretch {
+		n := min(stretch, x.Cols-from)
+		device.Decode(wide[:n*PanelCols], dtype, panel[from*PanelCols*dtype.Size():])
+		for i := range x.Rows {
+			sums, factors := out.Row(i), x.Row(i)[from:from+n]
+			for j := 0; j < PanelCols; j += 4 {
+				l0, l1, l2, l3 := lane(dtype, j), lane(dtype, j+1), lane(dtype, j+2), lane(dtype, j+3)
+				s0, s1, s2, s3 := sums[j], sums[j+1], sums[j+2], sums[j+3]
+				for k, f := range factors {
+					w := (*[PanelCols]float32)(wide[k*PanelCols:])
+					s0, s1, s2, s3 = s0+f*w[l0&15], s1+f*w[l1&15], s2+f*w[l2&15], s3+f*w[l3&15]
+				}
+				sums[j], sums[j+1], sums[j+2], sums[j+3] = s0, s1, s2, s3
+			}
+		}
+	}
+}
+
+func (generic) Softmax(x []float32) (peak, sum float32) {
+	peak = x[0]
+	for _, v := range x {
+		peak = max(peak, v)
+	}
+	for i, v := range x {
+		x[i] = float32(math.Exp(float64(v - peak)))
+		sum += x[i]
+	}
+	return peak, sum
+}
+
+func (generic) Scale(out, x []float32, a float32) {
+	for i, v := range x {
+		out[i] = a * v
+	}
+}
+
+func (generic) Blend(out, x, y []float32, a float32) {
+	for i, v := range x {
+		out[i] = v + a*y[i]
+	}
+}
+
+func (generic) RMSNorm(out, x, weight []float32, eps float32) {
+	var squares float64
+	for _, v := range x {
+		squares += float64(v) * float64(v)
+	}
+	factor := float32(1 / math.Sqrt(squares/float64(len(x))+float64(eps)))
+	for i, v := range x {
+		out[i] = v * factor * weight[i]
+	}
+}
+
+func (generic) Rotate(out, x, table []float32) {
+	half := len(x) / 2
+	for i := range half {
+		a, b, cos, sin := x[i], x[half+i], table[i], table[half+i]
+		out[i], out[half+i] = a*cos-b*sin, b*cos+a*sin
+	}
+}
+
+func (generic) SwiGLU(out, gate, up []float32) {
+	for i, g := range gate {
+		out[i] = g / (1 + float32(math.Exp(float64(-g)))) * up[i]
+	}
+}
+
+func (generic) ToFloat16(out []byte, x []float32) {
+	const largest = 65504
+	for i, v := range x {
+		device.Encode(out[2*i:], plugin.Float16, []float32{min(max(v, -largest), largest)})
+	}
+}
+
+func (generic) Scan(data []byte) bool {
+	le := binary.LittleEndian
+	var seen uint64
+	for ; len(data) >= 32; data = data[32:] {
+		seen |= le.Uint64(data) | le.Uint64(data[8:]) | le.Uint64(data[16:]) | le.Uint64(data[24:])
+	}
+	return seen != 0
+}
+
+func (generic) Burn(rounds int) int {
+	var a, b, c, d, e, f, g, h float32 = 1, 2, 3, 4, 5, 6, 7, 8
+	for range rounds {
+		a, b, c, d = a*0.75+1, b*0.75+1, c*0.75+1, d*0.75+1
+		e, f, g, h = e*0.75+1, f*0.75+1, g*0.75+1, h*0.75+1
+	}
+	runtime.KeepAlive(a + b + c + d + e + f + g + h)
+	return rounds * 8 * 2
+}

@@ -1,0 +1,124 @@
+// Package kernel holds the CPU platform's arithmetic: a [Set] of kernels per
+// instruction set, and the packed layout that they multiply by.
+//
+// Within one Set, the bits of a result depend on its own inputs only: never on
+// the other rows or panels of a call, or on its place among them.
+package kernel
+
+//go:generate go -C _generate run . -out ../kernels_amd64.s -stubs ../kernels_amd64.go -pkg kernel
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/belay-engine/belay/plugin"
+)
+
+const (
+	// PanelCols is the width of a panel: the outputs that are computed together.
+	PanelCols = 16
+	// TileRows is the most rows that share one load of a panel.
+	TileRows = 6
+	// Lookahead is how many entries [Pages.Offsets] needs after the last one in
+	// use. They only steer prefetching, and may hold anything.
+	Lookahead = 4
+)
+
+// Set is the kernels of one instruction set. No dimension of an argument may be
+// zero. A set for a new instruction set embeds the generic one, and overrides
+// what it speeds up.
+type Set interface {
+	// Name names the instruction set.
+	Name() string
+
+	// MatMul sets out to bias + x·w, each element as one chain of multiply-adds
+	// in k order. out has PanelCols columns per panel, and so has bias, unless
+	// it is nil.
+	MatMul(out, x Matrix, w Panels, bias []float32)
+
+	// Scores multiplies up to TileRows rows of q by one panel of keys for each
+	// PanelCols columns of out.
+	Scores(out, q Matrix, keys Pages)
+
+	// Values adds weights·values to out, which has PanelCols columns and up to
+	// TileRows rows, by continuing each element's chain. Each page supplies the
+	// next PanelCols rows of values; rows past weights.Cols are not read.
+	Values(out, weights Matrix, values Pages)
+
+	// Softmax replaces x by exp(x - peak), where peak is its largest element,
+	// and leaves the division by the sum to the caller.
+	Softmax(x []float32) (peak, sum float32)
+
+	// Scale sets out to a·x. The two may be the same.
+	Scale(out, x []float32, a float32)
+
+	// Blend sets out to x + a·y. It may be the same as either.
+	Blend(out, x, y []float32, a float32)
+
+	// RMSNorm sets out to weight · x / sqrt(mean(x²) + eps).
+	RMSNorm(out, x, weight []float32, eps float32)
+
+	// Rotate turns each pair of x, half its length apart, by the cosines and
+	// then the sines in table.
+	Rotate(out, x, table []float32)
+
+	// SwiGLU sets out to silu(gate)·up.
+	SwiGLU(out, gate, up []float32)
+
+	// ToFloat16 rounds x to float16, saturating at the largest finite value. It
+	// may overwrite out as far as the next multiple of PanelCols elements.
+	ToFloat16(out []byte, x []float32)
+
+	// Scan reads data, a multiple of 128 bytes, as fast as it can, and reports
+	// whether any of it is not zero.
+	Scan(data []byte) bool
+
+	// Burn multiplies and adds as fast as it can for some rounds, and returns
+	// the number of floating-point operations.
+	Burn(rounds int) int
+}
+
+// Available returns the sets that this processor can run, the fastest first and
+// the generic one last.
+func Available() []Set { return append(accelerated(), generic{}) }
+
+// Select returns the set of that name, or the fastest if name is empty.
+func Select(name string) (Set, error) {
+	var names []string
+	for _, set := range Available() {
+		if name == "" || name == set.Name() {
+			return set, nil
+		}
+		names = append(names, set.Name())
+	}
+	return nil, fmt.Errorf("this processor has no %q kernels; it can run %s", name, strings.Join(names, " or "))
+}
+
+// Matrix is a view of rows that start Stride elements apart.
+type Matrix struct {
+	Data               []float32
+	Rows, Cols, Stride int
+}
+
+// Row returns row i.
+func (m Matrix) Row(i int) []float32 { return m.Data[i*m.Stride:][:m.Cols] }
+
+// Slice returns rows from to to-1.
+func (m Matrix) Slice(from, to int) Matrix {
+	m.Data, m.Rows = m.Data[from*m.Stride:], to-from
+	return m
+}
+
+// Columns returns columns from to to-1.
+func (m Matrix) Columns(from, to int) Matrix {
+	m.Data, m.Cols = m.Data[from:], to-from
+	return m
+}
+
+// Pages is a list of float16 or float32 panels that lie scattered in Data.
+type Pages struct {
+	DType plugin.DType
+	Data  []byte
+	// Offsets holds where each panel starts, and then [Lookahead] more entries.
+	Offsets []int
+}

@@ -1,0 +1,104 @@
+package cpu
+
+import (
+	"github.com/belay-engine/belay/cpu/internal/kernel"
+	"github.com/belay-engine/belay/cpu/internal/pool"
+	"github.com/belay-engine/belay/plugin/device"
+)
+
+const (
+	// groupRows is the most rows in a task: few enough to stay in the L2 cache
+	// while the weights stream past.
+	groupRows = 8 * kernel.TileRows
+	// taskBytes is about the least weights in a task.
+	taskBytes = 32 << 10
+	// inlineMACs is the most multiply-adds that are not worth sharing.
+	inlineMACs = 32 << 10
+)
+
+// matmulJob splits a Linear by rows and by panels, never along k. Its tasks run
+// through the panels of every part for one group of rows, then for the next.
+type matmulJob struct {
+	kernels kernel.Set
+	// edges holds each worker's results for a panel with padding.
+	edges [][groupRows * kernel.PanelCols]float32
+
+	x     kernel.Matrix
+	parts []part
+	outs  []kernel.Matrix
+	// A task covers up to rows rows and panels panels; a group has perGroup tasks.
+	rows, panels, perGroup int
+}
+
+func (d *dev) Linear(out []device.Tensor, x device.Tensor, w device.Linear) {
+	if x.Rows == 0 {
+		return
+	}
+	l, j := w.(*linear), &d.matmul
+	j.x, j.parts, j.outs = matrix(x), l.parts, j.outs[:0]
+
+	groups := ceilDiv(x.Rows, groupRows)
+	j.rows = ceilDiv(x.Rows, groups*kernel.TileRows) * kernel.TileRows
+	j.panels = ceilDiv(taskBytes, l.parts[0].weight.PanelBytes())
+	if x.Rows == 1 {
+		j.panels += j.panels % 2 // One row takes panels in pairs.
+	}
+
+	cols := 0
+	j.perGroup = 0
+	for i, p := range l.parts {
+		if l.split {
+			j.outs = append(j.outs, matrix(out[i]))
+		} else {
+			j.outs = append(j.outs, matrix(out[0]).Columns(cols, cols+p.cols))
+		}
+		cols += p.cols
+		j.perGroup += ceilDiv(p.panels(), j.panels)
+	}
+
+	tasks := ceilDiv(x.Rows, j.rows) * j.perGroup
+	if x.Len()*cols <= inlineMACs {
+		pool.Inline(j, tasks)
+	} else {
+		d.pool.Run(j, tasks)
+	}
+}
+
+func (j *matmulJob) Do(worker, task int) {
+	top := task / j.perGroup * j.rows
+	bottom := min(top+j.rows, j.x.Rows)
+	task %= j.perGroup
+	for i := range j.parts {
+		p := &j.parts[i]
+		if tasks := ceilDiv(p.panels(), j.panels); task >= tasks {
+			task -= tasks
+			continue
+		}
+		from := task * j.panels
+		j.multiply(worker, j.outs[i].Slice(top, bottom), j.x.Slice(top, bottom), p, from, min(from+j.panels, p.panels()))
+		return
+	}
+}
+
+// multiply computes the columns of out that belong to panels from to to-1.
+func (j *matmulJob) multiply(worker int, out, x kernel.Matrix, p *part, from, to int) {
+	const width = kernel.PanelCols
+	whole := min(to, p.cols/width)
+	if from < whole {
+		j.kernels.MatMul(out.Columns(from*width, whole*width), x, p.weight.Slice(from, whole), p.biasFrom(from))
+	}
+	if whole < to {
+		edge := kernel.Matrix{Data: j.edges[worker][:], Rows: x.Rows, Cols: width, Stride: width}
+		j.kernels.MatMul(edge, x, p.weight.Slice(whole, to), p.biasFrom(whole))
+		for i := range x.Rows {
+			copy(out.Row(i)[whole*width:p.cols], edge.Row(i))
+		}
+	}
+}
+
+func (p *part) biasFrom(panel int) []float32 {
+	if p.bias == nil {
+		return nil
+	}
+	return p.bias[panel*kernel.PanelCols:]
+}

@@ -1,0 +1,101 @@
+package cpu
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"github.com/belay-engine/belay/cpu/internal/kernel"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+)
+
+func newLinear(t require.TestingT, d *dev, split bool, parts ...device.LinearPart) device.Linear {
+	l, err := d.NewLinear(device.LinearSpec{Parts: parts, Split: split})
+	require.NoError(t, err)
+	return l
+}
+
+func randomPart(seed uint64, outputs, inputs int, bias bool) device.LinearPart {
+	part := device.LinearPart{Weight: device.NewArray(plugin.Float32, inputs, random(seed, outputs*inputs))}
+	if bias {
+		part.Bias = device.NewArray(plugin.Float16, outputs, random(seed+1, outputs))
+	}
+	return part
+}
+
+// product returns one row's x·Wᵀ + b in float64, with W rounded to dtype.
+func product(x []float32, part device.LinearPart, dtype plugin.DType) []float32 {
+	weights, out := part.Weight.As(dtype).Float32s(), make([]float32, part.Weight.Rows)
+	copy(out, part.Bias.Float32s())
+	for j := range out {
+		sum := float64(out[j])
+		for k, v := range x {
+			sum += float64(v) * float64(weights[j*len(x)+k])
+		}
+		out[j] = float32(sum)
+	}
+	return out
+}
+
+func TestLinearMatchesFloat64(t *testing.T) {
+	for _, set := range kernel.Available() {
+		for _, dtype := range weightTypes() {
+			t.Run(fmt.Sprint(set.Name(), "/", dtype), func(t *testing.T) {
+				d := open(t, set, dtype, 2)
+				for _, shape := range []struct{ rows, inputs int }{{1, 1}, {1, 515}, {7, 70}, {50, 5}} {
+					a, b := randomPart(1, 83, shape.inputs, true), randomPart(3, 5, shape.inputs, false)
+					x := tensor(shape.inputs, random(5, shape.rows*shape.inputs)...)
+					joined, outA, outB := blank(shape.rows, 88), blank(shape.rows, 83), blank(shape.rows, 5)
+					d.Linear([]device.Tensor{joined}, x, newLinear(t, d, false, a, b))
+					d.Linear([]device.Tensor{outA, outB}, x, newLinear(t, d, true, a, b))
+					for i := range shape.rows {
+						wantA, wantB := product(matrix(x).Row(i), a, dtype), product(matrix(x).Row(i), b, dtype)
+						requireNear(t, wantA, matrix(outA).Row(i), 5e-5)
+						requireNear(t, wantB, matrix(outB).Row(i), 5e-5)
+						requireNear(t, append(wantA, wantB...), matrix(joined).Row(i), 5e-5)
+					}
+				}
+			})
+		}
+	}
+}
+
+func TestEmbedReadsTheWeightsThatLinearUses(t *testing.T) {
+	for _, dtype := range weightTypes() {
+		d, part := open(t, fastest(), dtype, 1), randomPart(1, 37, 11, false)
+		tokens, out := make([]int32, 37), blank(37, 11)
+		for i := range tokens {
+			tokens[i] = int32(i)
+		}
+		d.Embed(out, newLinear(t, d, false, part), index(tokens...))
+		requireSameBits(t, part.Weight.As(dtype).Float32s(), elements(out))
+	}
+}
+
+func TestLinearRowsHaveTheBitsOfASoloRun(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		set := rapid.SampledFrom(kernel.Available()).Draw(t, "set")
+		dtype := rapid.SampledFrom(weightTypes()).Draw(t, "dtype")
+		rows := rapid.IntRange(1, 110).Draw(t, "rows")
+		inputs := rapid.SampledFrom([]int{1, 3, 16, 33, 70, 301}).Draw(t, "inputs")
+		outputs := rapid.IntRange(1, 150).Draw(t, "outputs")
+		if set.Name() == "generic" { // It is slow under the race detector.
+			inputs, outputs = min(inputs, 33), min(outputs, 20)
+		}
+		seed := rapid.Uint64().Draw(t, "seed")
+		part := randomPart(seed, outputs, inputs, rapid.Bool().Draw(t, "bias"))
+		x, together, alone := tensor(inputs, random(seed+2, rows*inputs)...), blank(rows, outputs), blank(rows, outputs)
+
+		d := open(t, set, dtype, rapid.IntRange(1, 4).Draw(t, "threads"))
+		d.Linear([]device.Tensor{together}, x, newLinear(t, d, false, part))
+		solo := open(t, set, dtype, 1)
+		w := newLinear(t, solo, false, part)
+		for i := range rows {
+			solo.Linear([]device.Tensor{alone.Slice(i, i+1)}, x.Slice(i, i+1), w)
+		}
+		requireSameBits(t, elements(alone), elements(together))
+	})
+}

@@ -1,0 +1,138 @@
+// Package cpu is the platform that runs models on the machine's own processor.
+//
+// A request's results are bit-identical however it is batched, chunked or cached,
+// and at any thread count. The kernels use AVX2 where the processor has it;
+// BELAY_CPU_ISA=generic in the environment selects their pure-Go twins.
+package cpu
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/belay-engine/belay/cpu/internal/kernel"
+	"github.com/belay-engine/belay/cpu/internal/machine"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/worker"
+)
+
+const (
+	isaVariable = "BELAY_CPU_ISA"
+	maxThreads  = 1024
+)
+
+// New returns the CPU platform, which reports version as its own.
+func New(version string) plugin.Platform {
+	return worker.New(worker.Registration[*dev]{
+		Names: plugin.Parts{
+			Platform: "CPUPlatform", ModelRunner: "ModelRunner",
+			AttentionBackend: "CPUAttentionBackend", BatchAdapter: "SliceAdapter",
+		},
+		Platform:     platform{version: version, isa: os.Getenv(isaVariable), probe: machine.Probe},
+		NewAttention: newBackend,
+		NewAdapter:   newAdapter,
+	})
+}
+
+type platform struct {
+	version string
+	// isa names the kernels, or is empty for the fastest.
+	isa   string
+	probe func() machine.Machine
+}
+
+func (p platform) kernels() (kernel.Set, error) {
+	set, err := kernel.Select(p.isa)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", isaVariable, err)
+	}
+	return set, nil
+}
+
+func (p platform) Describe() plugin.Description {
+	d := plugin.Description{
+		Name:         "cpu",
+		Version:      p.version,
+		DTypes:       []plugin.DType{plugin.BFloat16, plugin.Float16, plugin.Float32},
+		Capabilities: []plugin.Capability{plugin.BatchInvariant},
+	}
+	set, err := p.kernels()
+	if err != nil {
+		d.Unavailable = err.Error()
+		return d
+	}
+	m := p.probe()
+	name := fmt.Sprintf("%s (%s)", cmp.Or(m.Model, runtime.GOARCH), set.Name())
+	d.Devices = []plugin.Device{{Name: name, MemoryBytes: m.Memory}}
+	return d
+}
+
+func (p platform) Configure(cfg *plugin.Config, _ worker.ModelShape) ([]plugin.Change, error) {
+	if cfg.Threads < 0 || cfg.Threads > maxThreads {
+		return nil, fmt.Errorf("--threads is %d; use 1 to %d, or leave it out for one per core", cfg.Threads, maxThreads)
+	}
+	additional, err := dropOptions("additional-config", &cfg.AdditionalConfig)
+	if err != nil {
+		return nil, err
+	}
+	compilation, err := dropOptions("compilation-config", &cfg.CompilationConfig)
+	if err != nil {
+		return nil, err
+	}
+	cfg.BlockSize = cmp.Or(cfg.BlockSize, pageSlots)
+	return slices.Concat(p.chooseThreads(cfg), additional, compilation), nil
+}
+
+// chooseThreads decides an unset thread count. Threads beyond the quota would
+// spend it on waiting for each other.
+func (p platform) chooseThreads(cfg *plugin.Config) []plugin.Change {
+	if cfg.Threads != 0 {
+		return nil
+	}
+	m := p.probe()
+	cfg.Threads = min(m.Threads(), maxThreads)
+	if m.Threads() == m.Cores {
+		return nil
+	}
+	return []plugin.Change{{
+		Setting: "threads", Old: strconv.Itoa(m.Cores), New: strconv.Itoa(cfg.Threads),
+		Reason: fmt.Sprintf("the cgroup's quota is %.3g of the %d cores; --threads overrides this", m.Quota, m.Cores),
+	}}
+}
+
+// dropOptions empties a JSON object of platform options, as the CPU has none, and
+// names its keys.
+func dropOptions(setting string, object *string) ([]plugin.Change, error) {
+	var options map[string]json.RawMessage
+	if err := json.Unmarshal([]byte(cmp.Or(*object, "{}")), &options); err != nil {
+		return nil, fmt.Errorf("--%s is not a JSON object: %w", setting, err)
+	}
+	if len(options) == 0 {
+		return nil, nil
+	}
+	change := plugin.Change{
+		Setting: setting, Old: *object, New: "{}",
+		Reason: "the cpu platform has no option " + strings.Join(slices.Sorted(maps.Keys(options)), " or "),
+	}
+	*object = change.New
+	return []plugin.Change{change}, nil
+}
+
+func (p platform) Open(cfg plugin.Config) (*dev, error) {
+	set, err := p.kernels()
+	if err != nil {
+		return nil, err
+	}
+	m := p.probe()
+	if m.Available == 0 {
+		return nil, errors.New("cannot tell how much memory is available; check that /proc is mounted")
+	}
+	return newDevice(set, cfg.DType, cmp.Or(cfg.Threads, m.Threads()), m.Available), nil
+}

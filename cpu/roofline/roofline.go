@@ -1,0 +1,77 @@
+// Package roofline measures the two limits on the CPU platform's speed. A
+// machine's own speed drifts, so measure them beside whatever they are compared
+// with.
+package roofline
+
+import (
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/belay-engine/belay/cpu/internal/arena"
+	"github.com/belay-engine/belay/cpu/internal/kernel"
+	"github.com/belay-engine/belay/cpu/internal/pool"
+)
+
+const (
+	bufferBytes = 1 << 30
+	taskBytes   = 2 << 20
+	// burnTasks tasks of burnRounds rounds keep a thread busy for some 20 ms.
+	burnTasks, burnRounds = 100, 100_000
+	passes                = 5
+)
+
+// ReadBandwidth returns how fast that many threads read memory: the best of five
+// passes of prefetched vector loads over 1 GiB of huge pages.
+func ReadBandwidth(threads int) (bytesPerSecond float64, err error) {
+	if threads < 1 {
+		return 0, fmt.Errorf("cannot measure with %d threads", threads)
+	}
+	memory := arena.Arena{Huge: true}
+	buffer, err := memory.Bytes(bufferBytes)
+	if err != nil {
+		return 0, err
+	}
+	defer func() { err = errors.Join(err, memory.Close()) }()
+	workers := pool.New(threads)
+	defer workers.Close()
+
+	// Memory that was never written is one page of zeros, which stays in the cache.
+	workers.Run(job(func(task int) {
+		for at := task * taskBytes; at < (task+1)*taskBytes; at += 4096 {
+			buffer[at], buffer[at+1], buffer[at+2] = byte(at>>12), byte(at>>20), byte(at>>28)
+		}
+	}), bufferBytes/taskBytes)
+
+	kernels := kernel.Available()[0]
+	return bestRate(workers, bufferBytes/taskBytes, func(task int) int {
+		kernels.Scan(buffer[task*taskBytes:][:taskBytes])
+		return taskBytes
+	}), nil
+}
+
+// PeakFLOPS returns the float32 operations a second of that many threads, at
+// least one, that only multiply and add in registers: the best of five passes
+// with the widest instructions that the platform's kernels use.
+func PeakFLOPS(threads int) float64 {
+	workers := pool.New(max(1, threads))
+	defer workers.Close()
+	kernels := kernel.Available()[0]
+	return bestRate(workers, burnTasks*workers.Threads(), func(int) int { return kernels.Burn(burnRounds) })
+}
+
+// bestRate returns the most work a second in any pass, where do returns a task's work.
+func bestRate(workers *pool.Pool, tasks int, do func(task int) int) (best float64) {
+	for range passes {
+		var work atomic.Int64
+		start := time.Now()
+		workers.Run(job(func(task int) { work.Add(int64(do(task))) }), tasks)
+		best = max(best, float64(work.Load())/time.Since(start).Seconds())
+	}
+	return best
+}
+
+type job func(task int)
+
+func (j job) Do(_, task int) { j(task) }

@@ -1,0 +1,171 @@
+package cpu
+
+import (
+	"runtime"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/attention"
+	"github.com/belay-engine/belay/cpu/internal/machine"
+	"github.com/belay-engine/belay/cpu/roofline"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker"
+)
+
+// stack is a Llama-shaped model with random weights and a tied embedding, which
+// calls the operators as the model runner does.
+type stack struct {
+	*dev
+	spec      attention.Spec
+	backend   attention.Backend
+	adapter   adapter
+	embedding device.Linear
+	layers    []stackLayer
+
+	norm, angles                                      device.Tensor
+	x, h, sumA, sumB, q, k, v, qr, kr, both, act, out device.Tensor
+}
+
+type stackLayer struct {
+	qkv, output, gateUp, down device.Linear
+	cache                     attention.Cache
+}
+
+func newStack(t testing.TB, d *dev, spec attention.Spec, mlp, vocabulary, numBlocks int) *stack {
+	hidden, kv := spec.Heads*spec.HeadSize, spec.KVHeads*spec.HeadSize
+	values := random(1, max(mlp, vocabulary)*hidden)
+	d.kernels.Scale(values, values, 0.05)
+	source := device.NewArray(d.dtype, hidden, values)
+	part := func(rows, cols int) device.LinearPart {
+		return device.LinearPart{Weight: device.Array{DType: d.dtype, Rows: rows, Cols: cols, Data: source.Data}}
+	}
+	backend, err := newBackend(d, spec, plugin.Config{})
+	require.NoError(t, err)
+	s := &stack{dev: d, spec: spec, backend: backend, embedding: newLinear(t, d, false, part(vocabulary, hidden))}
+	for range spec.Layers {
+		cache, err := backend.NewCache(numBlocks)
+		require.NoError(t, err)
+		// Pages that were never written would all be the same page of zeros.
+		copy(cache.(*kvCache).data, source.Data)
+		s.layers = append(s.layers, stackLayer{
+			qkv:    newLinear(t, d, true, part(hidden, hidden), part(kv, hidden), part(kv, hidden)),
+			output: newLinear(t, d, false, part(hidden, hidden)),
+			gateUp: newLinear(t, d, false, part(mlp, hidden), part(mlp, hidden)),
+			down:   newLinear(t, d, false, part(hidden, mlp)),
+			cache:  cache,
+		})
+	}
+	s.norm = tensor(hidden, random(2, hidden)...)
+	s.angles = tensor(spec.HeadSize, random(3, spec.MaxModelLen*spec.HeadSize)...)
+	for buffer, cols := range map[*device.Tensor]int{
+		&s.x: hidden, &s.h: hidden, &s.sumA: hidden, &s.sumB: hidden, &s.q: hidden, &s.qr: hidden,
+		&s.k: kv, &s.v: kv, &s.kr: kv, &s.both: 2 * mlp, &s.act: mlp, &s.out: vocabulary,
+	} {
+		*buffer, err = d.NewTensor(spec.MaxNumBatchedTokens, cols)
+		require.NoError(t, err)
+	}
+	return s
+}
+
+// inputs returns a step of that many requests alike.
+func (s *stack) inputs(requests int, r attention.Row) *worker.Inputs {
+	stride := ceilDiv(r.Computed+r.Scheduled, s.spec.BlockSize)
+	table := make([]int32, requests*stride)
+	for i := range table {
+		table[i] = int32(i)
+	}
+	in := &worker.Inputs{Attention: *describe(slices.Repeat([]attention.Row{r}, requests), s.spec.BlockSize, table, stride)}
+	in.Tokens = in.Attention.Positions
+	for _, end := range in.Attention.QueryStartLoc[1:] {
+		in.LogitsIndices = append(in.LogitsIndices, end-1)
+	}
+	return in
+}
+
+func (s *stack) step(in *worker.Inputs) error {
+	const eps = 1e-5
+	staged, plan := s.adapter.Stage(in), s.backend.Plan(&in.Attention)
+	cut := func(t device.Tensor) device.Tensor { return t.Slice(0, len(in.Tokens)) }
+	x, h, sumA, sumB := cut(s.x), cut(s.h), cut(s.sumA), cut(s.sumB)
+	q, k, v, qr, kr, both, act := cut(s.q), cut(s.k), cut(s.v), cut(s.qr), cut(s.kr), cut(s.both), cut(s.act)
+	s.Embed(sumA, s.embedding, staged.Tokens)
+	s.RMSNorm(h, sumA, s.norm, eps)
+	for _, l := range s.layers {
+		s.Linear([]device.Tensor{q, k, v}, h, l.qkv)
+		s.RoPE(qr, kr, q, k, staged.Positions, s.angles)
+		s.backend.Forward(h, qr, kr, v, l.cache, plan)
+		s.Linear([]device.Tensor{x}, h, l.output)
+		s.AddRMSNorm(h, sumB, x, sumA, s.norm, eps)
+		s.Linear([]device.Tensor{both}, h, l.gateUp)
+		s.SwiGLU(act, both)
+		s.Linear([]device.Tensor{x}, act, l.down)
+		s.AddRMSNorm(h, sumA, x, sumB, s.norm, eps)
+	}
+	last, logits := x.Slice(0, len(in.LogitsIndices)), s.out.Slice(0, len(in.LogitsIndices))
+	s.Gather(last, h, staged.LogitsIndices)
+	s.Linear([]device.Tensor{logits}, last, s.embedding)
+	_, err := s.Read(logits)
+	return err
+}
+
+func TestSteadyStepAllocatesNothing(t *testing.T) {
+	spec := newSpec(4, 2, 16, 16)
+	spec.Layers, spec.MaxNumBatchedTokens, spec.MaxModelLen = 1, 64, 600
+	s := newStack(t, open(t, fastest(), plugin.BFloat16, 2), spec, 100, 600, 40)
+	for _, in := range []*worker.Inputs{s.inputs(1, row(590, 1)), s.inputs(2, row(3, 30))} {
+		var err error
+		assert.Zero(t, testing.AllocsPerRun(5, func() { err = s.step(in) }))
+		assert.NoError(t, err)
+	}
+}
+
+// BenchmarkStep runs SmolLM2-135M's shape, and reports each step's traffic and
+// arithmetic as shares of the machine's limits, measured just before it.
+func BenchmarkStep(b *testing.B) {
+	const hidden, kv, mlp, vocabulary, layers = 576, 192, 1536, 49152, 30
+	const body, head = layers * hidden * (2*hidden + 2*kv + 3*mlp), vocabulary * hidden
+	spec := newSpec(9, 3, 64, 16)
+	spec.Scale, spec.Layers, spec.MaxNumBatchedTokens, spec.MaxModelLen = 0.125, layers, 512, 4096
+	threads := min(machine.Probe().Threads(), runtime.GOMAXPROCS(0))
+	s := newStack(b, open(b, fastest(), plugin.BFloat16, threads), spec, mlp, vocabulary, 256)
+	for _, c := range []struct {
+		name     string
+		requests int
+		attention.Row
+	}{
+		{"decode1", 1, row(128, 1)}, {"decode4", 4, row(128, 1)}, {"decode16", 16, row(128, 1)},
+		{"decode1At4096", 1, row(4095, 1)},
+		{"prefill512", 1, row(0, 512)}, {"prefill512At4096", 1, row(4096-512, 512)},
+	} {
+		b.Run(c.name, func(b *testing.B) {
+			bandwidth, err := roofline.ReadBandwidth(threads)
+			require.NoError(b, err)
+			peak, in := roofline.PeakFLOPS(threads), s.inputs(c.requests, c.Row)
+			for b.Loop() {
+				require.NoError(b, s.step(in))
+			}
+			steps, tokens := float64(b.N)/b.Elapsed().Seconds(), c.requests*c.Scheduled
+			bytes := 2 * (body + head + c.requests*(c.Computed+c.Scheduled)*layers*2*kv)
+			flops := 2 * (tokens*body + c.requests*head + tokens*(c.Computed+(c.Scheduled+1)/2)*layers*2*hidden)
+			b.ReportMetric(steps*float64(tokens), "tokens/s")
+			b.ReportMetric(bandwidth/1e9, "limit-GB/s")
+			b.ReportMetric(peak/1e9, "limit-GFLOP/s")
+			b.ReportMetric(100*steps*float64(bytes)/bandwidth, "%bandwidth")
+			b.ReportMetric(100*steps*float64(flops)/peak, "%FMA")
+		})
+	}
+}
+
+func BenchmarkPack(b *testing.B) {
+	weight := device.NewArray(plugin.BFloat16, 576, random(1, 49152*576))
+	b.SetBytes(int64(len(weight.Data)))
+	for b.Loop() {
+		d := newDevice(fastest(), plugin.BFloat16, machine.Probe().Threads(), 1<<30)
+		newLinear(b, d, false, device.LinearPart{Weight: weight})
+		require.NoError(b, d.Close())
+	}
+}
