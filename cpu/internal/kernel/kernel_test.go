@@ -1,0 +1,145 @@
+package kernel
+
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+)
+
+// random returns the same numbers between -1 and 1 for the same seed.
+func random(seed uint64, n int) []float32 {
+	source := rand.NewPCG(seed, 1)
+	values := make([]float32, n)
+	for i := range values {
+		values[i] = float32(int32(source.Uint64())) / (1 << 31)
+	}
+	return values
+}
+
+// randomMatrix leaves a gap after each row, which a kernel must not write to.
+func randomMatrix(seed uint64, rows, cols int) Matrix {
+	return Matrix{Data: random(seed, rows*(cols+3)), Rows: rows, Cols: cols, Stride: cols + 3}
+}
+
+// requireTwins checks that each accelerated set gives the generic one's result.
+func requireTwins(t *testing.T, name string, tolerance float64, run func(Set) []float32) {
+	want := run(generic{})
+	for _, set := range accelerated() {
+		for i, got := range run(set) {
+			if !(math.Abs(float64(got-want[i])) <= tolerance) {
+				require.Failf(t, "twins differ", "%s, element %d: generic gives %g, %s gives %g", name, i, want[i], set.Name(), got)
+			}
+		}
+	}
+}
+
+func TestTilesMatchTheirTwins(t *testing.T) {
+	for _, dtype := range []plugin.DType{plugin.BFloat16, plugin.Float16, plugin.Float32} {
+		for _, k := range []int{1, 6, 16, 47} {
+			w := Panels{DType: dtype, K: k, Data: device.NewArray(dtype, k, random(1, 5*PanelCols*max(k, 16))).Data}
+			size := max(k, 16) * PanelCols * dtype.Size()
+			pages := Pages{DType: dtype, Data: w.Data, Offsets: []int{3 * size, 0, size, -1 << 40, 1 << 40, 0, 0}}
+			for rows := 1; rows <= 2*TileRows+1; rows++ {
+				check := func(name string, cols int, run func(s Set, out, x Matrix)) {
+					requireTwins(t, fmt.Sprintf("%s, %s, %d×%d", name, dtype, rows, k), 1e-5, func(s Set) []float32 {
+						out := randomMatrix(2, rows, cols)
+						run(s, out, randomMatrix(3, rows, k))
+						return out.Data
+					})
+				}
+				check("MatMul", 5*PanelCols, func(s Set, out, x Matrix) { s.MatMul(out, x, w, nil) })
+				check("MatMul with bias", 5*PanelCols, func(s Set, out, x Matrix) { s.MatMul(out, x, w, random(4, out.Cols)) })
+				if rows <= TileRows && dtype != plugin.BFloat16 {
+					check("Scores", 3*PanelCols, func(s Set, out, x Matrix) { s.Scores(out, x, pages) })
+					check("Values", PanelCols, func(s Set, out, x Matrix) { s.Values(out, x, pages) })
+				}
+			}
+		}
+	}
+}
+
+func TestElementwiseKernelsMatchTheirTwins(t *testing.T) {
+	for name, run := range map[string]func(s Set, out, x, y []float32){
+		"Scale":   func(s Set, out, x, _ []float32) { s.Scale(out, x, 0.3) },
+		"Blend":   func(s Set, out, x, y []float32) { s.Blend(out, x, y, 0.3) },
+		"RMSNorm": func(s Set, out, x, y []float32) { s.RMSNorm(out, x, y, 0.01) },
+		"Rotate":  func(s Set, out, x, y []float32) { s.Rotate(out, x[:max(2, len(x)&^1)], y) },
+		"SwiGLU":  func(s Set, out, x, y []float32) { s.SwiGLU(out, x, y) },
+		"Softmax": func(s Set, out, x, _ []float32) {
+			s.Blend(out, x, slices.Repeat([]float32{1}, len(x)), -200) // Below the zeros of a masked load.
+			peak, sum := s.Softmax(out[:len(x)])
+			out[len(x)+8], out[len(x)+9] = peak, sum/float32(len(x))
+		},
+	} {
+		for n := 1; n <= 35; n++ {
+			requireTwins(t, fmt.Sprint(name, " of ", n), 1e-6, func(s Set) []float32 {
+				out := random(1, n+10)
+				run(s, out, random(2, n+8)[:n], random(3, n+8))
+				return out
+			})
+		}
+	}
+}
+
+func TestTailsUseTheVectorArithmetic(t *testing.T) {
+	for _, set := range Available() {
+		gate, up, together, alone := random(1, 29), random(2, 29), make([]float32, 29), make([]float32, 29)
+		set.SwiGLU(together, gate, up)
+		for i := range gate {
+			set.SwiGLU(alone[i:], gate[i:i+1], up[i:])
+		}
+		assert.Equal(t, alone, together)
+	}
+}
+
+func TestExpIsAccurateOverItsRange(t *testing.T) {
+	for _, set := range Available() {
+		x := make([]float32, 8600)
+		for i := range x {
+			x[i] = float32(-i) / 100
+		}
+		got := append(slices.Clone(x), -200, float32(math.Inf(-1)))
+		set.Softmax(got)
+		for i, v := range x {
+			require.InEpsilon(t, math.Exp(float64(v)), got[i], 3e-7, "%s: exp(%g)", set.Name(), v)
+		}
+		assert.Equal(t, []float32{0, 0}, got[len(x):])
+
+		silu := []float32{-1e4, 1e4, 3e38}
+		set.SwiGLU(silu, silu, []float32{1, 1, 1})
+		assert.InDeltaSlice(t, []float32{0, 1e4, 3e38}, silu, 1e-30)
+	}
+}
+
+func TestToFloat16RoundsAndSaturates(t *testing.T) {
+	inf := float32(math.Inf(1))
+	x := []float32{1, 1 + 0x1p-11, 1 + 0x3p-11, 0x1p-24, 0x1p-26, 65520, -1e9, inf, -inf, float32(math.NaN())}
+	want := []float32{1, 1, 1 + 0x1p-9, 0x1p-24, 0, 65504, -65504, 65504, -65504}
+	for _, set := range Available() {
+		out := device.Array{DType: plugin.Float16, Rows: 1, Cols: len(x), Data: make([]byte, 2*PanelCols)}
+		set.ToFloat16(out.Data, x)
+		got := out.Float32s()
+		assert.Equal(t, want, got[:len(want)], set.Name())
+		assert.True(t, math.IsNaN(float64(got[len(want)])), set.Name())
+	}
+}
+
+func TestScanReadsEveryByte(t *testing.T) {
+	for _, set := range Available() {
+		data := make([]byte, 384)
+		assert.False(t, set.Scan(data))
+		for i := range data {
+			data[i] = 1
+			require.True(t, set.Scan(data), "%s misses byte %d", set.Name(), i)
+			data[i] = 0
+		}
+	}
+}

@@ -1,0 +1,80 @@
+package pool
+
+import (
+	"runtime"
+	"slices"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+type jobFunc func(worker, task int)
+
+func (f jobFunc) Do(worker, task int) { f(worker, task) }
+
+// The counters are plain, so the race detector checks the pool's ordering too.
+func TestEveryTaskRunsOnce(t *testing.T) {
+	for _, threads := range []int{1, 2, 5} {
+		p := New(threads)
+		perWorker, total := make([]int, threads), 0
+		for round := range 500 {
+			runs := make([]int, round%23)
+			p.Run(jobFunc(func(worker, task int) {
+				runs[task]++
+				perWorker[worker]++
+			}), len(runs))
+			require.Equal(t, slices.Repeat([]int{1}, len(runs)), runs)
+			total += len(runs)
+		}
+		p.Close()
+		for _, n := range perWorker {
+			total -= n
+		}
+		assert.Zero(t, total)
+	}
+}
+
+func TestCallerDoesNotWaitForAbsentWorkers(t *testing.T) {
+	p := &Pool{workers: make([]worker, 4)} // No goroutine serves them.
+	var done []int
+	p.Run(jobFunc(func(_, task int) { done = append(done, task) }), 8)
+	assert.Equal(t, []int{0, 1, 3, 2, 5, 4, 7, 6}, done)
+}
+
+func TestParkedWorkersAndCallerAreWoken(t *testing.T) {
+	p := New(3)
+	defer p.Close()
+	untilParked := func(id int) {
+		for !p.workers[id].parked.Load() {
+			runtime.Gosched()
+		}
+	}
+	untilParked(1)
+	untilParked(2)
+
+	var started sync.WaitGroup
+	started.Add(3)
+	workers := make([]int, 3)
+	p.Run(jobFunc(func(worker, task int) {
+		started.Done()
+		started.Wait()
+		if worker != 0 {
+			untilParked(0)
+		}
+		workers[task] = worker
+	}), 3)
+	assert.ElementsMatch(t, []int{0, 1, 2}, workers)
+}
+
+func BenchmarkHandOver(b *testing.B) {
+	p := New(runtime.GOMAXPROCS(0))
+	defer p.Close()
+	for b.Loop() {
+		p.Run(jobFunc(func(int, int) {}), p.Threads())
+	}
+}
