@@ -1,0 +1,155 @@
+package shim
+
+import (
+	"github.com/belay-engine/belay/plugin"
+	commonv1 "github.com/belay-engine/belay/proto/belay/common/v1"
+)
+
+// EncodeConfig returns the wire form of the settings.
+func EncodeConfig(c plugin.Config) *commonv1.Config {
+	return &commonv1.Config{
+		ModelDir: []byte(c.ModelDir),
+		Dtype:    string(c.DType),
+		Scheduler: &commonv1.SchedulerConfig{
+			MaxModelLen:          int64(c.MaxModelLen),
+			MaxNumSeqs:           int64(c.MaxNumSeqs),
+			MaxNumBatchedTokens:  int64(c.MaxNumBatchedTokens),
+			ChunkedPrefill:       c.ChunkedPrefill,
+			NumSpeculativeTokens: int64(c.NumSpeculativeTokens),
+		},
+		Cache: &commonv1.CacheSettings{
+			BlockSize:         int64(c.BlockSize),
+			PrefixCaching:     c.PrefixCaching,
+			NumBlocks:         int64(c.NumBlocks),
+			KvCacheBytes:      c.KVCacheBytes,
+			MemoryUtilization: c.MemoryUtilization,
+		},
+		Threads:           int64(c.Threads),
+		EnforceEager:      c.EnforceEager,
+		CompilationConfig: c.CompilationConfig,
+		AdditionalConfig:  c.AdditionalConfig,
+	}
+}
+
+// DecodeConfig is the inverse of [EncodeConfig]. It refuses nil.
+func DecodeConfig(c *commonv1.Config) (plugin.Config, error) {
+	if c == nil {
+		return plugin.Config{}, plugin.Refuse("the message has no config")
+	}
+	scheduler, cache := c.GetScheduler(), c.GetCache()
+	return plugin.Config{
+		ModelDir:             string(c.GetModelDir()),
+		DType:                plugin.DType(c.GetDtype()),
+		MaxModelLen:          int(scheduler.GetMaxModelLen()),
+		MaxNumSeqs:           int(scheduler.GetMaxNumSeqs()),
+		MaxNumBatchedTokens:  int(scheduler.GetMaxNumBatchedTokens()),
+		ChunkedPrefill:       scheduler.GetChunkedPrefill(),
+		NumSpeculativeTokens: int(scheduler.GetNumSpeculativeTokens()),
+		BlockSize:            int(cache.GetBlockSize()),
+		PrefixCaching:        cache.GetPrefixCaching(),
+		NumBlocks:            int(cache.GetNumBlocks()),
+		KVCacheBytes:         cache.GetKvCacheBytes(),
+		MemoryUtilization:    cache.GetMemoryUtilization(),
+		Threads:              int(c.GetThreads()),
+		EnforceEager:         c.GetEnforceEager(),
+		CompilationConfig:    c.GetCompilationConfig(),
+		AdditionalConfig:     c.GetAdditionalConfig(),
+	}, nil
+}
+
+func encodeSetup(s plugin.Setup) *commonv1.ConfigureResponse {
+	return &commonv1.ConfigureResponse{
+		Config: EncodeConfig(s.Config),
+		Changes: Map(s.Changes, func(c plugin.Change) *commonv1.Change {
+			return &commonv1.Change{Setting: c.Setting, Old: c.Old, New: c.New, Reason: text(c.Reason)}
+		}),
+		Architecture: s.Model.Architecture,
+		VocabSize:    int64(s.Model.VocabSize),
+	}
+}
+
+func decodeSetup(s *commonv1.ConfigureResponse) (plugin.Setup, error) {
+	cfg, err := DecodeConfig(s.GetConfig())
+	if err != nil {
+		return plugin.Setup{}, Malformed("Configure returned no config")
+	}
+	return plugin.Setup{
+		Config: cfg,
+		Changes: Map(s.GetChanges(), func(c *commonv1.Change) plugin.Change {
+			return plugin.Change{Setting: c.GetSetting(), Old: c.GetOld(), New: c.GetNew(), Reason: c.GetReason()}
+		}),
+		Model: plugin.Model{Architecture: s.GetArchitecture(), VocabSize: int(s.GetVocabSize())},
+	}, nil
+}
+
+// EncodeGroup returns the wire form of a group, without its kernel block size.
+func EncodeGroup(g plugin.CacheGroup) *commonv1.CacheGroup {
+	return &commonv1.CacheGroup{
+		Kind:      string(g.Kind),
+		Layers:    int64(g.Layers),
+		BlockSize: int64(g.BlockSize),
+		PageBytes: g.PageBytes,
+	}
+}
+
+// DecodeGroup is the inverse of [EncodeGroup].
+func DecodeGroup(g *commonv1.CacheGroup) plugin.CacheGroup {
+	return plugin.CacheGroup{
+		Kind:      plugin.CacheKind(g.GetKind()),
+		Layers:    int(g.GetLayers()),
+		BlockSize: int(g.GetBlockSize()),
+		PageBytes: g.GetPageBytes(),
+	}
+}
+
+// EncodeLimits returns the wire form of the limits.
+func EncodeLimits(l plugin.Limits) *commonv1.Limits {
+	return &commonv1.Limits{MaxBlocksPerStep: int64(l.MaxBlocksPerStep)}
+}
+
+// DecodeLimits is the inverse of [EncodeLimits].
+func DecodeLimits(l *commonv1.Limits) plugin.Limits {
+	return plugin.Limits{MaxBlocksPerStep: int(l.GetMaxBlocksPerStep())}
+}
+
+func encodeDescription(d plugin.Description) *commonv1.DescribeResponse {
+	return &commonv1.DescribeResponse{
+		Name:        d.Name,
+		Version:     text(d.Version),
+		Accelerator: d.Accelerator,
+		Parts: &commonv1.Parts{
+			Platform:         d.Parts.Platform,
+			ModelRunner:      d.Parts.ModelRunner,
+			AttentionBackend: d.Parts.AttentionBackend,
+			BatchAdapter:     d.Parts.BatchAdapter,
+		},
+		Devices: Map(d.Devices, func(d plugin.Device) *commonv1.Device {
+			return &commonv1.Device{Name: text(d.Name), MemoryBytes: d.MemoryBytes, Simulated: d.Simulated}
+		}),
+		Unavailable:   text(d.Unavailable),
+		Dtypes:        Strings[string](d.DTypes),
+		Architectures: d.Architectures,
+		Capabilities:  Strings[string](d.Capabilities),
+	}
+}
+
+func decodeDescription(d *commonv1.DescribeResponse) plugin.Description {
+	return plugin.Description{
+		Name:        d.GetName(),
+		Version:     d.GetVersion(),
+		Accelerator: d.GetAccelerator(),
+		Parts: plugin.Parts{
+			Platform:         d.GetParts().GetPlatform(),
+			ModelRunner:      d.GetParts().GetModelRunner(),
+			AttentionBackend: d.GetParts().GetAttentionBackend(),
+			BatchAdapter:     d.GetParts().GetBatchAdapter(),
+		},
+		Devices: Map(d.GetDevices(), func(d *commonv1.Device) plugin.Device {
+			return plugin.Device{Name: d.GetName(), MemoryBytes: d.GetMemoryBytes(), Simulated: d.GetSimulated()}
+		}),
+		Unavailable:   d.GetUnavailable(),
+		DTypes:        Strings[plugin.DType](d.GetDtypes()),
+		Architectures: d.GetArchitectures(),
+		Capabilities:  Strings[plugin.Capability](d.GetCapabilities()),
+	}
+}
