@@ -7,6 +7,8 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/belay-engine/belay/plugin/internal/rev1"
+	"github.com/belay-engine/belay/plugin/internal/rev2"
 	"github.com/belay-engine/belay/plugin/internal/rev3"
 	"github.com/belay-engine/belay/plugin/internal/session"
 	"github.com/belay-engine/belay/plugin/internal/shim"
@@ -24,6 +26,8 @@ type Revision struct {
 // All lists the revisions in ascending order.
 func All() []Revision {
 	return []Revision{
+		{1, rev1.Connect, rev1.Register},
+		{2, rev2.Connect, rev2.Register},
 		{3, rev3.Connect, rev3.Register},
 	}
 }

@@ -109,22 +109,5 @@ func (r *Runner) TakeDrafts(stepID uint64) (drafts []plugin.Draft, err error) {
 	return drafts, err
 }
 
-// RunStep executes, samples and drafts, for a revision that has one call for
-// all three. An empty step has no output.
-func (r *Runner) RunStep(step *plugin.Step, masks []plugin.Mask) (*plugin.Output, []plugin.Draft, error) {
-	if step.Empty() && len(masks) > 0 {
-		return nil, nil, plugin.Refuse("step %d has masks but schedules no request", step.ID)
-	}
-	if err := r.Execute(step); err != nil || step.Empty() {
-		return nil, nil, err
-	}
-	out, err := r.Sample(step.ID, masks)
-	if err != nil || !r.speculative {
-		return out, nil, err
-	}
-	drafts, err := r.TakeDrafts(step.ID)
-	if err != nil {
-		return nil, nil, err
-	}
-	return out, drafts, nil
-}
+// Speculative reports whether the worker's settings ask for drafts.
+func (r *Runner) Speculative() bool { return r.speculative }

@@ -2,6 +2,7 @@ package shim
 
 import (
 	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/internal/session"
 	commonv1 "github.com/belay-engine/belay/proto/belay/common/v1"
 )
 
@@ -47,11 +48,28 @@ func Receive[R Response](recv func() (R, error), stepID uint64, sampled bool) (*
 	}, nil
 }
 
-// EncodeOutput returns the wire form of an output, or nil for nil.
-func EncodeOutput(out *plugin.Output) *commonv1.Output {
-	if out == nil {
-		return nil
+// RunStep executes, samples and drafts, for a revision that has one call for all
+// three. An empty step has no output.
+func RunStep(r *session.Runner, step *plugin.Step, masks []*commonv1.Mask) (*commonv1.Output, []*commonv1.Draft, error) {
+	if step.Empty() && len(masks) > 0 {
+		return nil, nil, plugin.Refuse("step %d has masks but schedules no request", step.ID)
 	}
+	if err := r.Execute(step); err != nil || step.Empty() {
+		return nil, nil, err
+	}
+	out, err := r.Sample(step.ID, DecodeMasks(masks))
+	var drafts []plugin.Draft
+	if err == nil && r.Speculative() {
+		drafts, err = r.TakeDrafts(step.ID)
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+	return EncodeOutput(out), EncodeDrafts(drafts), nil
+}
+
+// EncodeOutput returns the wire form of an output.
+func EncodeOutput(out *plugin.Output) *commonv1.Output {
 	return &commonv1.Output{
 		Requests:       Map(out.Requests, encodeRequestOutput),
 		AttentionState: out.AttentionState,
