@@ -2,6 +2,7 @@
 
 Each folder has a config.json and an expected.json. One whose expected.json names a
 base takes its other files from that folder. Package internal/fixture reads them.
+testdata/rope.json holds rows of RoPE tables at the sizes of real models.
 """
 
 import itertools
@@ -17,6 +18,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 ROOT = Path(__file__).resolve().parent.parent / "testdata" / "models"
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -273,6 +275,34 @@ def write_fixture(fixture: Fixture) -> None:
     write_json(folder / "expected.json", expected, indent=None)
 
 
+def rope_case(name: str, head_size: int, scaling: dict[str, Any]) -> dict[str, Any]:
+    """Return a real model's RoPE settings, and its table's row at a late position."""
+    settings = config("Llama", 512, 64, 64, (1, 1), head_dim=head_size)
+    settings |= {"max_position_embeddings": 131072, "rope_parameters": scaling}
+    rotary = LlamaRotaryEmbedding(parse_config(Fixture(name, settings)))
+    position = 131071
+    cos, sin = rotary(torch.zeros(1), torch.tensor([[position]]))
+    row = torch.cat([cos[0, 0, : head_size // 2], sin[0, 0, : head_size // 2]])
+    values = [round(x, 7) for x in row.tolist()]
+    return {"name": name, "config": settings, "position": position, "row": values}
+
+
+def write_rope_cases() -> None:
+    llama3 = {"rope_type": "llama3", "rope_theta": 5e5}
+    llama3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    llama3 |= {"original_max_position_embeddings": 8192}
+    yarn = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0}
+    yarn |= {"original_max_position_embeddings": 32768}
+    cases = [
+        rope_case("Qwen2.5", 128, {"rope_theta": 1e6}),
+        rope_case("Qwen2.5 with yarn", 128, yarn),
+        rope_case("Llama 3.1", 128, llama3 | {"factor": 8.0}),
+        rope_case("Llama 3.2", 64, llama3 | {"factor": 32.0}),
+        rope_case("linear", 96, {"rope_type": "linear", "factor": 3.0}),
+    ]
+    write_json(ROOT.parent / "rope.json", cases, indent=None)
+
+
 def main() -> None:
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
@@ -281,6 +311,7 @@ def main() -> None:
     bases = {f.name: f for f in accelerator_fixtures() + awkward_fixtures()}
     for fixture in [*bases.values(), *rope_fixtures(bases["llama"], bases["qwen2"])]:
         write_fixture(fixture)
+    write_rope_cases()
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def greedy(
         scores = out.logits[0, -1].log_softmax(-1)
         tokens.append(int(scores.argmax()))
         logprobs.append(round(float(scores.max()), 6))
-        step, cache = tokens[-1:], out.past_key_values
+        step, cache = tokens[-1:], out.cache
     return tokens, logprobs
 
 

@@ -25,8 +25,7 @@ type rope struct {
 
 // table returns the table of [device.Operators.RoPE].
 func (r rope) table(positions int) device.Array {
-	half := len(r.frequencies)
-	table := device.Array{DType: plugin.Float32, Rows: positions, Cols: 2 * half}
+	table := device.Array{DType: plugin.Float32, Rows: positions, Cols: 2 * len(r.frequencies)}
 	table.Data = make([]byte, table.Rows*table.Cols*table.DType.Size())
 	var wg sync.WaitGroup
 	workers := runtime.GOMAXPROCS(0)
@@ -34,16 +33,21 @@ func (r rope) table(positions int) device.Array {
 		wg.Go(func() {
 			row := make([]float32, table.Cols)
 			for pos := positions * w / workers; pos < positions*(w+1)/workers; pos++ {
-				for i, frequency := range r.frequencies {
-					sin, cos := math.Sincos(float64(float32(float32(pos) * frequency)))
-					row[i], row[half+i] = float32(cos)*r.magnitude, float32(sin)*r.magnitude
-				}
+				r.fillRow(row, pos)
 				device.Encode(table.Slice(pos, pos+1).Data, table.DType, row)
 			}
 		})
 	}
 	wg.Wait()
 	return table
+}
+
+func (r rope) fillRow(row []float32, pos int) {
+	half := len(r.frequencies)
+	for i, frequency := range r.frequencies {
+		sin, cos := math.Sincos(float64(float32(float32(pos) * frequency)))
+		row[i], row[half+i] = float32(cos)*r.magnitude, float32(sin)*r.magnitude
+	}
 }
 
 // period returns the positions per radian of pair i, before any scaling.
