@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import transformers
 from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
 
 TESTDATA = Path(__file__).resolve().parents[1] / "host/internal/chat/testdata"
-NOW = datetime(2031, 3, 4, 17, 5, 9)  # noqa: DTZ001 (transformers' time has no zone)
+NOW = datetime(2031, 3, 4, 17, 5, 9)
 
 Json = dict[str, Any]
 
@@ -110,7 +110,8 @@ SNIPPET_INPUT: Json = {
 
 def render(template: str, conversation: Json) -> str | None:
     """Returns the prompt, or None if transformers raises."""
-    tokenizer = PreTrainedTokenizerFast(
+    untyped_class: Any = transformers.PreTrainedTokenizerFast
+    tokenizer = untyped_class(
         tokenizer_object=Tokenizer(models.BPE()), bos_token="<s>", eos_token="</s>"
     )
     try:

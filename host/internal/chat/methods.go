@@ -126,7 +126,7 @@ func (r *renderer) split(s string, separator value, limit int, fromRight bool) v
 	}
 	var parts []value
 	for r.spend(1, valueCost) {
-		at, width := -1, 0
+		var at, width int
 		if given(separator) {
 			at, width = strings.Index(s, separator.AsString()), len(separator.AsString())
 		} else if s = strings.TrimLeftFunc(s, isSpace); s == "" {

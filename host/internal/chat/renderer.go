@@ -14,7 +14,7 @@ import (
 // it reads or builds and for the code that it runs. That bounds its memory and
 // its time alike, and by the same amount on every machine.
 const (
-	baseBudget         = 128 << 20
+	baseBudget         = 64 << 20
 	budgetPerInputByte = 32
 	valueCost          = 48
 	stepCost           = 16 // a token of the template
