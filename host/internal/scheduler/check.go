@@ -1,0 +1,106 @@
+package scheduler
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/belay-engine/belay/plugin"
+)
+
+// check verifies that out is a possible answer to the step in flight. A plugin
+// is another vendor's code, and nothing that it returns is used unchecked.
+func (s *Scheduler) check(out *plugin.Output) error {
+	if out.StepID != s.step.ID {
+		return fmt.Errorf("step %d was answered as step %d", s.step.ID, out.StepID)
+	}
+	if len(out.Requests) != len(s.inFlight) {
+		return fmt.Errorf("step %d has %d requests, but its output has %d", s.step.ID, len(s.inFlight), len(out.Requests))
+	}
+	seen := make(map[plugin.RequestID]struct{}, len(out.Requests))
+	for i := range out.Requests {
+		result := &out.Requests[i]
+		a, scheduled := s.inFlight[result.ID]
+		if _, twice := seen[result.ID]; twice || !scheduled {
+			return fmt.Errorf("step %d: the output has request %d twice, or unscheduled", s.step.ID, result.ID)
+		}
+		seen[result.ID] = struct{}{}
+		if result.Failure != "" {
+			continue
+		}
+		if err := errors.Join(s.checkTokens(a, result), s.checkPromptLogprobs(a, result)); err != nil {
+			return fmt.Errorf("step %d, request %d: %w", s.step.ID, result.ID, err)
+		}
+	}
+	for _, draft := range out.Drafts {
+		if _, scheduled := s.inFlight[draft.ID]; !scheduled {
+			return fmt.Errorf("step %d: drafts for request %d, which was not scheduled", s.step.ID, draft.ID)
+		}
+		if err := s.checkRange(draft.Tokens...); err != nil {
+			return fmt.Errorf("step %d, drafts of request %d: %w", s.step.ID, draft.ID, err)
+		}
+	}
+	return nil
+}
+
+func (s *Scheduler) checkTokens(a assignment, result *plugin.RequestOutput) error {
+	least, most := 1, 1+len(a.Drafts)
+	if a.NumComputed+a.NumScheduled < len(a.seq.tokens) {
+		least, most = 0, 0
+	}
+	n := len(result.Tokens)
+	if n < least || n > most {
+		return fmt.Errorf("%d tokens came back where %d to %d were due", n, least, most)
+	}
+	if n > 1 && !slices.Equal(result.Tokens[:n-1], a.Drafts[:n-1]) {
+		return fmt.Errorf("accepted tokens %v are not the drafts %v", result.Tokens[:n-1], a.Drafts)
+	}
+	if err := s.checkRange(result.Tokens...); err != nil || !a.seq.Sampling.Logprobs {
+		return err
+	}
+	return s.checkLogprobs(result.Logprobs, result.Tokens)
+}
+
+func (s *Scheduler) checkPromptLogprobs(a assignment, result *plugin.RequestOutput) error {
+	seq, scored := a.seq, a.seq.scored
+	if n := len(result.PromptLogprobs); n > 0 {
+		start := result.PromptLogprobsStart
+		if start < 1 || start > scored || start+n > len(seq.Prompt) {
+			return fmt.Errorf("%d prompt logprobs from position %d, but position %d of %d is next", n, start, scored, len(seq.Prompt))
+		}
+		if err := s.checkLogprobs(result.PromptLogprobs, seq.Prompt[start:start+n]); err != nil {
+			return err
+		}
+		scored = max(scored, start+n)
+	}
+	if len(result.Tokens) > 0 && scored < len(seq.Prompt) {
+		return fmt.Errorf("a token came before the prompt logprobs from position %d on", scored)
+	}
+	return nil
+}
+
+func (s *Scheduler) checkLogprobs(logprobs []plugin.Logprobs, tokens []int32) error {
+	if len(logprobs) != len(tokens) {
+		return fmt.Errorf("%d logprobs for %d tokens", len(logprobs), len(tokens))
+	}
+	for i, scores := range logprobs {
+		if scores.Token != tokens[i] {
+			return fmt.Errorf("a logprob of token %d stands for token %d", scores.Token, tokens[i])
+		}
+		for _, top := range scores.Top {
+			if err := s.checkRange(top.Token); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (s *Scheduler) checkRange(tokens ...int32) error {
+	for _, token := range tokens {
+		if token < 0 || int(token) >= s.cfg.VocabSize {
+			return fmt.Errorf("token %d is outside the vocabulary of %d", token, s.cfg.VocabSize)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,79 @@
+package scheduler
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/belay-engine/belay/plugin"
+)
+
+const (
+	// crashesToIsolate is how many crashes make a request a suspect.
+	crashesToIsolate = 2
+	// crashesToFail is how many crashes with nobody else in the step fail it.
+	crashesToFail = 2
+)
+
+// crashRecord counts the crashes that a sequence was present at since it last
+// got past the place of one.
+type crashRecord struct {
+	crashes, alone int
+	// end is the sequence's length in the last of those steps.
+	end int
+}
+
+// Recover prepares for a fresh worker, which knows no request and whose cache is
+// empty: every running request starts again from its tokens.
+//
+// With blame, the loss counts against the requests of the step in flight.
+// Suspects then run alone, one by one, until each is past the place of its
+// last crash. Recover ends and returns a request that has proved to be the cause.
+func (s *Scheduler) Recover(blame bool) (culprits []plugin.RequestID) {
+	for _, a := range s.inFlight {
+		if blame && a.seq.status == running && s.accuse(a) {
+			s.finish(a.seq)
+			culprits = append(culprits, a.seq.ID)
+		}
+	}
+	clear(s.inFlight)
+	slices.SortFunc(s.suspects, func(a, b *sequence) int { return cmp.Compare(a.ID, b.ID) })
+
+	for len(s.running) > 0 {
+		if seq := s.running[len(s.running)-1]; slices.Contains(s.suspects, seq) {
+			s.evict(seq)
+		} else {
+			s.requeue(seq)
+		}
+	}
+	for _, seq := range s.sequences {
+		seq.introduced = false
+	}
+	s.finished = nil
+	s.pool.Forget()
+	return culprits
+}
+
+// accuse records a crash, and reports whether that convicts the sequence.
+func (s *Scheduler) accuse(a assignment) bool {
+	record := &a.seq.record
+	record.crashes++
+	record.end = a.NumComputed + a.NumScheduled - len(a.Drafts)
+	if len(s.inFlight) == 1 {
+		record.alone++
+	}
+	if record.crashes == crashesToIsolate {
+		s.suspects = append(s.suspects, a.seq)
+	}
+	return record.alone >= crashesToFail
+}
+
+// acquit clears the record of a sequence that has got past its last crash.
+func (s *Scheduler) acquit(seq *sequence) {
+	if seq.record.crashes == 0 || seq.computed < seq.record.end {
+		return
+	}
+	seq.record = crashRecord{}
+	if s.suspects = remove(s.suspects, seq); len(s.suspects) > 0 {
+		s.requeue(seq) // The next suspect's turn.
+	}
+}

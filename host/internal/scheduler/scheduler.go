@@ -1,0 +1,277 @@
+// Package scheduler decides which tokens each step computes: continuous
+// batching, first come first served, with chunked prefill under a token budget,
+// prefix caching, and preemption by recompute.
+package scheduler
+
+import (
+	"container/list"
+	"slices"
+
+	"github.com/belay-engine/belay/host/internal/kvcache"
+	"github.com/belay-engine/belay/plugin"
+)
+
+// lookahead is how many tokens every running sequence must be able to grow by
+// for another to be admitted. Without it, a sequence could be prefilled only
+// to be preempted in the next step.
+const lookahead = 16
+
+// Config bounds a step.
+type Config struct {
+	MaxNumSeqs, MaxNumBatchedTokens int
+	// ChunkedPrefill lets a prompt span steps. Without it the token budget
+	// must cover the longest request.
+	ChunkedPrefill bool
+	// MaxDrafts is the most drafts that a sequence may have in a step.
+	MaxDrafts int
+	// VocabSize bounds the tokens that a plugin may return.
+	VocabSize int
+	Cache     kvcache.Config
+}
+
+// Scheduler holds every unfinished request. It is not safe for concurrent use.
+// Each step from Schedule is answered by Update or Recover before the next.
+type Scheduler struct {
+	cfg  Config
+	pool *kvcache.Pool
+
+	sequences map[plugin.RequestID]*sequence
+	waiting   list.List   // of *sequence, oldest first
+	running   []*sequence // in order of admission
+	suspects  []*sequence // each to run alone, in turn; see Recover
+	finished  []plugin.RequestID
+
+	step     plugin.Step
+	inFlight map[plugin.RequestID]assignment
+	stats    Stats
+}
+
+// assignment is a sequence's work in the step in flight.
+type assignment struct {
+	seq *sequence
+	plugin.Work
+}
+
+// Stats is a scheduler's present load, and its totals so far.
+type Stats struct {
+	Running, BlocksInUse int
+	// PrefixQueries counts the prompt tokens of admitted requests, and
+	// PrefixHits those that came from the cache.
+	PrefixQueries, PrefixHits uint64
+	Preemptions               uint64
+}
+
+// New returns an empty scheduler.
+func New(cfg Config) *Scheduler {
+	return &Scheduler{
+		cfg:       cfg,
+		pool:      kvcache.NewPool(cfg.Cache),
+		sequences: map[plugin.RequestID]*sequence{},
+		inFlight:  map[plugin.RequestID]assignment{},
+	}
+}
+
+// Stats returns the present figures.
+func (s *Scheduler) Stats() Stats {
+	stats := s.stats
+	stats.Running, stats.BlocksInUse = len(s.running), s.pool.InUse()
+	return stats
+}
+
+// Add queues a request.
+func (s *Scheduler) Add(req Request) {
+	seq := newSequence(req)
+	s.sequences[req.ID] = seq
+	seq.queued = s.waiting.PushBack(seq)
+}
+
+// Abort ends a request and frees its blocks, even while it is in a step: no
+// later step can touch them before that one ends. An unknown id is ignored.
+func (s *Scheduler) Abort(id plugin.RequestID) {
+	if seq, ok := s.sequences[id]; ok {
+		s.finish(seq)
+	}
+}
+
+// Schedule returns the next step, valid until the next call, or nil if there
+// is nothing to tell the worker.
+func (s *Scheduler) Schedule() *plugin.Step {
+	if len(s.sequences) == 0 && len(s.finished) == 0 {
+		return nil
+	}
+	clear(s.inFlight)
+	clear(s.step.New)
+	clear(s.step.Cached)
+	s.step = plugin.Step{ID: s.step.ID + 1, Finished: s.finished, New: s.step.New[:0], Cached: s.step.Cached[:0]}
+	s.finished = nil
+
+	preemptions := s.stats.Preemptions
+	budget := s.continueRunning(s.cfg.MaxNumBatchedTokens)
+	if s.stats.Preemptions == preemptions {
+		s.admitWaiting(budget)
+	}
+	return &s.step
+}
+
+// continueRunning schedules the running sequences, oldest first, and returns
+// what is left of the budget. When blocks run out the youngest gives way, so
+// the oldest always advances.
+func (s *Scheduler) continueRunning(budget int) int {
+	for i := 0; i < len(s.running) && budget > 0; i++ {
+		seq := s.running[i]
+		for !s.pool.Grow(&seq.table, len(seq.tokens)) {
+			victim := s.running[len(s.running)-1]
+			s.requeue(victim)
+			s.stats.Preemptions++
+			if victim == seq {
+				return budget
+			}
+		}
+		// Drafts take only the budget that the later sequences can spare.
+		budget -= s.assign(seq, budget, s.fitDrafts(seq, budget-(len(s.running)-i)), false)
+	}
+	return budget
+}
+
+// fitDrafts returns as many of seq's drafts as there is room for. Drafts are
+// never worth a preemption.
+func (s *Scheduler) fitDrafts(seq *sequence, spareBudget int) []int32 {
+	n := min(len(seq.drafts), spareBudget, seq.remaining()-1)
+	for n > 0 && !s.pool.Grow(&seq.table, len(seq.tokens)+n) {
+		n--
+	}
+	return seq.drafts[:max(n, 0)]
+}
+
+// admitWaiting starts sequences in order until one does not fit. Each takes the
+// blocks for all its known tokens at once. So a prefill never runs out half
+// way, and a preempted sequence, which needs all that it gave up, stays out
+// until more has been freed: the pool cannot thrash.
+func (s *Scheduler) admitWaiting(budget int) {
+	reserve := 0
+	for _, seq := range s.running {
+		reserve += s.pool.Shortfall(&seq.table, seq.horizon())
+	}
+	for budget > 0 && len(s.running) < s.cfg.MaxNumSeqs {
+		seq := s.nextWaiting()
+		if seq == nil {
+			return
+		}
+		reserve += s.pool.Shortfall(&seq.table, seq.horizon()) - s.pool.Shortfall(&seq.table, len(seq.tokens))
+		hit, ok := s.pool.Admit(&seq.table, seq.tokens, seq.maxHit(), reserve)
+		if !ok {
+			return
+		}
+		if !s.cfg.ChunkedPrefill && len(seq.tokens)-hit > budget {
+			s.pool.Release(&seq.table)
+			return
+		}
+		s.start(seq, hit)
+		budget -= s.assign(seq, budget, nil, true)
+	}
+}
+
+func (s *Scheduler) nextWaiting() *sequence {
+	switch {
+	case len(s.suspects) > 0 && len(s.running) == 0:
+		return s.suspects[0]
+	case len(s.suspects) == 0 && s.waiting.Len() > 0:
+		return s.waiting.Front().Value.(*sequence)
+	}
+	return nil
+}
+
+func (s *Scheduler) start(seq *sequence, hit int) {
+	s.dequeue(seq)
+	seq.status, seq.computed = running, hit
+	s.running = append(s.running, seq)
+	if !seq.admitted && s.cfg.Cache.PrefixCaching {
+		s.stats.PrefixQueries += uint64(len(seq.tokens))
+		s.stats.PrefixHits += uint64(hit)
+	}
+	seq.admitted = true
+}
+
+// assign puts seq in the step and returns the tokens that it takes.
+func (s *Scheduler) assign(seq *sequence, budget int, drafts []int32, starting bool) int {
+	known := min(len(seq.tokens)-seq.computed, budget)
+	work := plugin.Work{NumComputed: seq.computed, NumScheduled: known + len(drafts), Drafts: drafts}
+	s.inFlight[seq.ID] = assignment{seq, work}
+	seq.drafts = nil
+	// Publishing now lets requests later in this step share the blocks.
+	s.pool.Publish(&seq.table, seq.tokens[:seq.computed+known])
+
+	var blocks [][]int32
+	if unsent := seq.table.Blocks()[seq.sentBlocks:]; len(unsent) > 0 {
+		blocks = [][]int32{unsent}
+		seq.sentBlocks += len(unsent)
+	}
+	if len(drafts) > 0 {
+		s.step.Requires = []plugin.Capability{plugin.VerifyDrafts}
+	}
+	if seq.introduced {
+		s.step.Cached = append(s.step.Cached, plugin.CachedRequest{
+			ID: seq.ID, Work: work, Resumed: starting, Blocks: blocks, Tokens: seq.tokens, NumOutput: len(seq.output()),
+		})
+		return work.NumScheduled
+	}
+	seq.introduced = true
+	sampling := seq.Sampling
+	if seq.scored == len(seq.Prompt) {
+		sampling.PromptLogprobs, sampling.TopPromptLogprobs = false, 0
+	}
+	s.step.New = append(s.step.New, plugin.NewRequest{
+		ID: seq.ID, Work: work, Prompt: seq.Prompt, Output: seq.output(), Sampling: sampling, Blocks: blocks,
+	})
+	return work.NumScheduled
+}
+
+// requeue takes a running sequence's blocks, and puts it back among the waiting
+// in its order of arrival.
+func (s *Scheduler) requeue(seq *sequence) {
+	s.evict(seq)
+	next := s.waiting.Front()
+	for next != nil && next.Value.(*sequence).ID < seq.ID {
+		next = next.Next()
+	}
+	if next == nil {
+		seq.queued = s.waiting.PushBack(seq)
+	} else {
+		seq.queued = s.waiting.InsertBefore(seq, next)
+	}
+}
+
+func (s *Scheduler) finish(seq *sequence) {
+	s.evict(seq)
+	s.dequeue(seq)
+	s.suspects = remove(s.suspects, seq)
+	seq.status = finished
+	delete(s.sequences, seq.ID)
+	if seq.introduced {
+		s.finished = append(s.finished, seq.ID)
+	}
+}
+
+// evict undoes start, for a sequence that is running.
+func (s *Scheduler) evict(seq *sequence) {
+	if seq.status != running {
+		return
+	}
+	s.running = remove(s.running, seq)
+	s.pool.Release(&seq.table)
+	seq.status, seq.computed, seq.sentBlocks, seq.drafts = waiting, 0, 0, nil
+}
+
+func (s *Scheduler) dequeue(seq *sequence) {
+	if seq.queued != nil {
+		s.waiting.Remove(seq.queued)
+		seq.queued = nil
+	}
+}
+
+func remove(seqs []*sequence, seq *sequence) []*sequence {
+	if i := slices.Index(seqs, seq); i >= 0 {
+		return slices.Delete(seqs, i, i+1)
+	}
+	return seqs
+}

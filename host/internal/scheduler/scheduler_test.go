@@ -1,0 +1,321 @@
+package scheduler
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"github.com/belay-engine/belay/host/internal/kvcache"
+	"github.com/belay-engine/belay/plugin"
+)
+
+func roomy() Config {
+	return Config{MaxNumSeqs: 8, MaxNumBatchedTokens: 64, ChunkedPrefill: true, Cache: kvcache.Config{NumBlocks: 64, BlockSize: 16, PrefixCaching: true}}
+}
+
+// request has a prompt that shares no block with another id's.
+func request(id, promptLen, maxTokens int) Request {
+	prompt := make([]int32, promptLen)
+	for i := range prompt {
+		prompt[i] = int32(id >> (3 * (i % 4)) % testVocab)
+	}
+	return Request{ID: plugin.RequestID(id), Prompt: prompt, MaxTokens: maxTokens}
+}
+
+// shape lists a step's work as "id:computed+scheduled", cached requests first.
+func shape(step *plugin.Step) []string {
+	var rows []string
+	for _, r := range step.Cached {
+		rows = append(rows, fmt.Sprintf("%d:%d+%d", r.ID, r.NumComputed, r.NumScheduled))
+	}
+	for _, r := range step.New {
+		rows = append(rows, fmt.Sprintf("%d:%d+%d", r.ID, r.NumComputed, r.NumScheduled))
+	}
+	return rows
+}
+
+func (h *harness) expect(t *testing.T, steps ...[]string) {
+	t.Helper()
+	for i, want := range steps {
+		step := h.Schedule()
+		require.Equal(t, want, shape(step), "step %d", i)
+		h.complete(step)
+	}
+}
+
+func TestAnyWorkloadFinishesWithSoloTokensAndNoBlockAstray(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		const maxLen = 24
+		blockSize := rapid.SampledFrom([]int{1, 2, 4, 5}).Draw(t, "block size")
+		cfg := Config{
+			MaxNumSeqs:          rapid.IntRange(1, 6).Draw(t, "seqs"),
+			MaxNumBatchedTokens: rapid.IntRange(1, 40).Draw(t, "budget"),
+			MaxDrafts:           rapid.IntRange(0, 3).Draw(t, "drafts"),
+			Cache: kvcache.Config{
+				BlockSize:     blockSize,
+				NumBlocks:     (maxLen+blockSize-1)/blockSize + rapid.IntRange(0, 48/blockSize).Draw(t, "spare blocks"),
+				PrefixCaching: rapid.Bool().Draw(t, "caching"),
+			},
+		}
+		cfg.ChunkedPrefill = cfg.MaxNumBatchedTokens < maxLen || rapid.Bool().Draw(t, "chunked")
+		if rapid.Bool().Draw(t, "bounded refs") {
+			cfg.Cache.MaxRefs = cfg.Cache.NumBlocks
+		}
+
+		h := newHarness(t, cfg)
+		var requests []Request
+		ended := map[plugin.RequestID]bool{}
+		add := func(t *rapid.T) {
+			r := Request{ID: plugin.RequestID(len(requests) + 1), Prompt: rapid.SliceOfN(rapid.Int32Range(0, 1), 1, 12).Draw(t, "prompt")}
+			r.MaxTokens = maxLen - len(r.Prompt) - rapid.IntRange(0, 11).Draw(t, "slack")
+			r.Sampling.PromptLogprobs = rapid.Bool().Draw(t, "prompt logprobs")
+			if rapid.IntRange(0, 3).Draw(t, "stops") == 3 {
+				r.Sampling.StopTokens = []int32{3}
+			}
+			requests = append(requests, r)
+			h.Add(r)
+		}
+		steps := func(t *rapid.T) {
+			for range rapid.IntRange(1, 8).Draw(t, "steps") {
+				if step := h.Schedule(); step != nil {
+					require.True(t, !step.Empty() || len(h.sequences) == 0, "requests wait, but nothing runs")
+					h.complete(step)
+				}
+			}
+		}
+		t.Repeat(map[string]func(*rapid.T){
+			"add": add, "add another": add, "steps": steps, "more steps": steps,
+			"abort within a step": func(t *rapid.T) {
+				step := h.Schedule()
+				id := plugin.RequestID(rapid.IntRange(0, len(requests)).Draw(t, "id"))
+				ended[id] = true
+				h.Abort(id)
+				if step != nil {
+					h.complete(step)
+				}
+			},
+			"crash within a step": func(t *rapid.T) {
+				h.Schedule()
+				for _, id := range h.crash(rapid.Bool().Draw(t, "blame")) {
+					ended[id] = true
+				}
+			},
+		})
+		h.drain()
+
+		for _, r := range requests {
+			want, got := solo(r), h.outputs[r.ID]
+			if ended[r.ID] {
+				require.True(t, slices.Equal(want[:len(got)], got))
+				continue
+			}
+			require.Equal(t, want, got)
+			if r.Sampling.PromptLogprobs {
+				require.Len(t, h.scores[r.ID], len(r.Prompt)-1)
+				for i, score := range h.scores[r.ID] {
+					require.Equal(t, i+1, score.Rank, "each position once, in order")
+				}
+			}
+		}
+	})
+}
+
+func TestDecodesGoFirstAndAPromptTakesTheRestOfTheBudget(t *testing.T) {
+	h := newHarness(t, roomy())
+	h.Add(request(1, 4, 10))
+	h.Add(request(2, 150, 10))
+	h.Add(request(3, 4, 10))
+	h.expect(t,
+		[]string{"1:0+4", "2:0+60"},
+		[]string{"1:4+1", "2:60+63"},
+		[]string{"1:5+1", "2:123+27", "3:0+4"},
+		[]string{"1:6+1", "2:150+1", "3:4+1"})
+}
+
+func TestWithoutChunkingAPromptWaitsForAWholeStep(t *testing.T) {
+	cfg := roomy()
+	cfg.ChunkedPrefill = false
+	h := newHarness(t, cfg)
+	h.Add(request(1, 10, 5))
+	h.Add(request(2, 60, 2))
+	h.Add(request(3, 2, 2))
+	h.expect(t, []string{"1:0+10"}, []string{"1:10+1", "2:0+60", "3:0+2"})
+}
+
+func TestARepeatedPromptHitsAllButItsLastBlock(t *testing.T) {
+	for _, c := range []struct{ promptLen, hit int }{{35, 32}, {32, 16}} {
+		for _, chunked := range []bool{true, false} {
+			cfg := roomy()
+			cfg.ChunkedPrefill = chunked
+			h := newHarness(t, cfg)
+			r := request(1, c.promptLen, 3)
+			h.Add(r)
+			h.drain()
+			r.ID = 2
+			h.Add(r)
+			h.expect(t, []string{fmt.Sprintf("2:%d+%d", c.hit, c.promptLen-c.hit)})
+			h.drain()
+			assert.Equal(t, h.outputs[1], h.outputs[2])
+			assert.Equal(t, Stats{PrefixQueries: uint64(2 * c.promptLen), PrefixHits: uint64(c.hit)}, h.Stats())
+		}
+	}
+}
+
+func TestSamplesOfOnePromptShareItsBlocksWithinAStep(t *testing.T) {
+	h := newHarness(t, roomy())
+	r := request(1, 35, 3)
+	for r.ID = 1; r.ID <= 3; r.ID++ {
+		h.Add(r)
+	}
+	h.expect(t, []string{"1:0+35", "2:32+3", "3:32+3"})
+	assert.Equal(t, 2+3, h.Stats().BlocksInUse)
+}
+
+func TestAPoolOfOneContextFinishesEveryRequestByPreemption(t *testing.T) {
+	cfg := roomy()
+	cfg.Cache.NumBlocks = 4
+	h := newHarness(t, cfg)
+	for id := 1; id <= 3; id++ {
+		h.Add(request(id, 10, 50))
+	}
+	h.drain()
+	assert.Equal(t, []plugin.RequestID{1, 2, 3}, h.finished)
+	assert.Positive(t, h.Stats().Preemptions)
+	for id := 1; id <= 3; id++ {
+		assert.Equal(t, solo(request(id, 10, 50)), h.outputs[plugin.RequestID(id)])
+	}
+}
+
+func TestAnOverloadedPoolDoesNotThrash(t *testing.T) {
+	const requests, promptLen, maxTokens = 24, 40, 100
+	cfg := roomy()
+	cfg.MaxNumSeqs, cfg.Cache.NumBlocks, cfg.Cache.PrefixCaching = requests, 32, false
+	h := newHarness(t, cfg)
+	for id := 1; id <= requests; id++ {
+		h.Add(request(id, promptLen, maxTokens))
+	}
+	// A thrashing scheduler takes a victim back while the pool is as full as
+	// when it left.
+	finishedAtPreemption := map[plugin.RequestID]int{}
+	for step := h.Schedule(); step != nil; step = h.Schedule() {
+		for _, r := range step.Cached {
+			if r.Resumed {
+				require.Greater(t, len(h.finished), finishedAtPreemption[r.ID], "request %d came back before any other had finished", r.ID)
+				delete(finishedAtPreemption, r.ID)
+			}
+		}
+		for id, seq := range h.sequences {
+			if _, known := finishedAtPreemption[id]; !known && seq.admitted && seq.status == waiting {
+				finishedAtPreemption[id] = len(h.finished)
+			}
+		}
+		h.complete(step)
+	}
+	assert.Positive(t, h.Stats().Preemptions)
+	assert.Less(t, h.worker.computed, 2*requests*(promptLen+maxTokens), "recomputing costs less than the work itself")
+}
+
+func TestAPoisonRequestFailsAfterCrashingTwiceAlone(t *testing.T) {
+	h := newHarness(t, roomy())
+	for id := 1; id <= 3; id++ {
+		h.Add(request(id, 4, 5))
+	}
+	var crashed [][]string
+	var culprits []plugin.RequestID
+	for step := h.Schedule(); step != nil; step = h.Schedule() {
+		if _, poisoned := h.inFlight[2]; poisoned {
+			crashed = append(crashed, shape(step))
+			culprits = append(culprits, h.crash(true)...)
+			continue
+		}
+		h.complete(step)
+	}
+	together := []string{"1:0+4", "2:0+4", "3:0+4"}
+	assert.Equal(t, [][]string{together, together, {"2:0+4"}, {"2:0+4"}}, crashed)
+	assert.Equal(t, []plugin.RequestID{2}, culprits)
+	assert.Equal(t, solo(request(1, 4, 5)), h.outputs[1])
+	assert.Equal(t, solo(request(3, 4, 5)), h.outputs[3])
+}
+
+func TestCrashesWithoutBlameOrWithProgressBetweenConvictNobody(t *testing.T) {
+	h := newHarness(t, roomy())
+	h.Add(request(1, 4, 20))
+	for range 10 {
+		for _, blame := range []bool{false, false, true} {
+			h.Schedule()
+			require.Empty(t, h.crash(blame))
+		}
+		h.complete(h.Schedule())
+	}
+	h.drain()
+	assert.Equal(t, solo(request(1, 4, 20)), h.outputs[1])
+}
+
+func TestAnImpossibleOutputIsRejectedWhole(t *testing.T) {
+	// The worker answers in reverse: entry 0 is the chunk, entry 1 the whole prompt.
+	for want, spoil := range map[string]func(*plugin.Output){
+		"was answered as step 9":           func(o *plugin.Output) { o.StepID = 9 },
+		"its output has 1":                 func(o *plugin.Output) { o.Requests = o.Requests[:1] },
+		"request 7 twice, or unscheduled":  func(o *plugin.Output) { o.Requests[1].ID = 7 },
+		"request 2 twice, or unscheduled":  func(o *plugin.Output) { o.Requests[1] = o.Requests[0] },
+		"0 tokens came back where 1 to 1":  func(o *plugin.Output) { o.Requests[1].Tokens = nil },
+		"2 tokens came back where 1 to 1":  func(o *plugin.Output) { o.Requests[1].Tokens = []int32{1, 1} },
+		"1 tokens came back where 0 to 0":  func(o *plugin.Output) { o.Requests[0].Tokens = []int32{1} },
+		"token 8 is outside":               func(o *plugin.Output) { o.Requests[1].Tokens[0] = 8 },
+		"token -1 is outside":              func(o *plugin.Output) { o.Drafts = []plugin.Draft{{ID: 1, Tokens: []int32{-1}}} },
+		"request 5, which was not":         func(o *plugin.Output) { o.Drafts = []plugin.Draft{{ID: 5}} },
+		"before the prompt logprobs":       func(o *plugin.Output) { o.Requests[1].PromptLogprobs = nil },
+		"from position 2, but position 1 ": func(o *plugin.Output) { o.Requests[1].PromptLogprobsStart = 2 },
+	} {
+		t.Run(want, func(t *testing.T) {
+			h := newHarness(t, roomy())
+			short := request(1, 4, 5)
+			short.Sampling.PromptLogprobs = true
+			h.Add(short)
+			h.Add(request(2, 100, 5))
+			out := h.worker.run(h.Schedule())
+			spoil(out)
+			progress, err := h.Update(nil, out)
+			require.ErrorContains(t, err, want)
+			assert.Empty(t, progress)
+			h.crash(false)
+			h.drain()
+			assert.Equal(t, solo(short), h.outputs[1])
+		})
+	}
+}
+
+// BenchmarkQueue drains queues of two lengths, whose times should be in
+// proportion to them.
+func BenchmarkQueue(b *testing.B) {
+	for _, queued := range []int{1_000, 10_000} {
+		b.Run(fmt.Sprint(queued), func(b *testing.B) {
+			for b.Loop() {
+				s := New(Config{MaxNumSeqs: 256, MaxNumBatchedTokens: 2048, ChunkedPrefill: true, VocabSize: testVocab,
+					Cache: kvcache.Config{NumBlocks: 4096, BlockSize: 16, PrefixCaching: true}})
+				for id := range queued {
+					r := request(id+1, 128, 64)
+					r.CacheSalt = fmt.Sprint(id)
+					s.Add(r)
+				}
+				var out plugin.Output
+				var progress []Progress
+				token := []int32{1}
+				for step := s.Schedule(); step != nil; step = s.Schedule() {
+					out.StepID, out.Requests = step.ID, out.Requests[:0]
+					for id, a := range s.inFlight {
+						due := max(0, a.NumComputed+a.NumScheduled-len(a.seq.tokens)+1)
+						out.Requests = append(out.Requests, plugin.RequestOutput{ID: id, Tokens: token[:due]})
+					}
+					var err error
+					progress, err = s.Update(progress[:0], &out)
+					require.NoError(b, err)
+				}
+			}
+		})
+	}
+}

@@ -1,0 +1,78 @@
+package scheduler
+
+import (
+	"container/list"
+	"slices"
+
+	"github.com/belay-engine/belay/host/internal/kvcache"
+	"github.com/belay-engine/belay/plugin"
+)
+
+// Request is one sample to generate.
+type Request struct {
+	// ID is unique, and rises with the order of arrival.
+	ID plugin.RequestID
+	// Prompt has at least one token, and fits in the pool with MaxTokens more.
+	Prompt []int32
+	// MaxTokens bounds the output; it is at least 1.
+	MaxTokens int
+	// Sampling's StopTokens end the output.
+	Sampling plugin.Sampling
+	// CacheSalt keeps the request's blocks from requests with another salt.
+	CacheSalt string
+}
+
+type status int
+
+const (
+	waiting status = iota
+	running
+	finished
+)
+
+// sequence is a request with its progress.
+type sequence struct {
+	Request
+	status status
+	queued *list.Element // its place in the waiting queue
+
+	tokens   []int32 // the prompt, then the output
+	computed int     // leading tokens whose KV is in its blocks
+	drafts   []int32
+	table    kvcache.Table
+	scored   int // the first prompt position whose logprob is still due
+
+	admitted   bool // it has run before
+	introduced bool // the present worker knows it
+	sentBlocks int  // leading blocks that the worker has been told of
+
+	record crashRecord
+}
+
+func newSequence(req Request) *sequence {
+	seq := &sequence{Request: req, tokens: slices.Clone(req.Prompt), scored: len(req.Prompt)}
+	seq.table.ExtraKey = req.CacheSalt
+	if req.Sampling.PromptLogprobs {
+		seq.scored = 1
+	}
+	return seq
+}
+
+func (s *sequence) output() []int32 { return s.tokens[len(s.Prompt):] }
+
+// remaining returns how many more tokens the sequence may generate.
+func (s *sequence) remaining() int { return s.MaxTokens - len(s.output()) }
+
+// maxHit returns how many tokens may come from the prefix cache. A cached
+// position has no logits, so the last known token is always computed, and so
+// is every token before a prompt logprob that is still due.
+func (s *sequence) maxHit() int {
+	if s.scored < len(s.Prompt) {
+		return s.scored - 1
+	}
+	return len(s.tokens) - 1
+}
+
+// horizon returns the length that admission leaves the sequence room to reach.
+// Its very last token is never computed, and needs no room.
+func (s *sequence) horizon() int { return len(s.tokens) + min(lookahead, s.remaining()-1) }

@@ -1,0 +1,102 @@
+package scheduler
+
+import (
+	"slices"
+
+	"github.com/belay-engine/belay/plugin"
+)
+
+// Finish says why a request ended.
+type Finish int
+
+// The ways in which a step can leave a request.
+const (
+	Unfinished Finish = iota
+	// StopToken means that its last token is one of its stop tokens.
+	StopToken
+	// MaxTokens means that its output is as long as it may be.
+	MaxTokens
+	// Failed means that the worker gave up on it.
+	Failed
+)
+
+// Progress is what one request gained in a step.
+type Progress struct {
+	ID plugin.RequestID
+	// Tokens are the new output, and Logprobs their scores if asked for.
+	Tokens   []int32
+	Logprobs []plugin.Logprobs
+	// PromptLogprobs continues the prompt's scores, which begin at its second token.
+	PromptLogprobs []plugin.Logprobs
+	Finish         Finish
+	// Failure is the worker's reason, if Finish is Failed.
+	Failure string
+}
+
+// Update applies the output of the step in flight, and appends to progress an
+// entry for each of its requests that has not been aborted. If the output is
+// not a possible answer to the step, it returns an error and applies nothing.
+func (s *Scheduler) Update(progress []Progress, out *plugin.Output) ([]Progress, error) {
+	if err := s.check(out); err != nil {
+		return progress, err
+	}
+	for i := range out.Requests {
+		result := &out.Requests[i]
+		if a := s.inFlight[result.ID]; a.seq.status == running {
+			progress = append(progress, s.advance(a, result))
+		}
+	}
+	for _, draft := range out.Drafts {
+		if seq := s.inFlight[draft.ID].seq; seq.status == running && seq.computed == len(seq.tokens)-1 {
+			seq.drafts = draft.Tokens[:min(len(draft.Tokens), s.cfg.MaxDrafts)]
+		}
+	}
+	clear(s.inFlight)
+	return progress, nil
+}
+
+func (s *Scheduler) advance(a assignment, result *plugin.RequestOutput) Progress {
+	seq, progress := a.seq, Progress{ID: result.ID}
+	if result.Failure != "" {
+		progress.Finish, progress.Failure = Failed, result.Failure
+		s.finish(seq)
+		return progress
+	}
+
+	// A restarted worker scores again what the last one had.
+	if fresh := result.PromptLogprobsStart + len(result.PromptLogprobs) - seq.scored; fresh > 0 && len(result.PromptLogprobs) > 0 {
+		progress.PromptLogprobs = result.PromptLogprobs[len(result.PromptLogprobs)-fresh:]
+		seq.scored += fresh
+	}
+
+	kept := 0
+	for kept < len(result.Tokens) && progress.Finish == Unfinished {
+		progress.Finish = seq.extend(result.Tokens[kept])
+		kept++
+	}
+	progress.Tokens = result.Tokens[:kept]
+	if seq.Sampling.Logprobs {
+		progress.Logprobs = result.Logprobs[:kept]
+	}
+
+	// Of the drafts, only the accepted ones left KV that belongs to the sequence.
+	seq.computed = min(a.NumComputed+a.NumScheduled, len(seq.tokens)-min(kept, 1))
+	s.pool.Publish(&seq.table, seq.tokens[:seq.computed])
+	if progress.Finish != Unfinished {
+		s.finish(seq)
+	} else {
+		s.acquit(seq)
+	}
+	return progress
+}
+
+func (s *sequence) extend(token int32) Finish {
+	s.tokens = append(s.tokens, token)
+	switch {
+	case slices.Contains(s.Sampling.StopTokens, token):
+		return StopToken
+	case s.remaining() == 0:
+		return MaxTokens
+	}
+	return Unfinished
+}

@@ -1,0 +1,190 @@
+package scheduler
+
+import (
+	"slices"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/plugin"
+)
+
+const testVocab = 8
+
+// digest stands for the KV of a sequence's last token, which depends on them all.
+func digest(tokens []int32) uint64 {
+	h := uint64(14695981039346656037)
+	for _, token := range tokens {
+		h = (h ^ uint64(token+1)) * 1099511628211
+	}
+	return h
+}
+
+// nextToken is the test model.
+func nextToken(tokens []int32) int32 { return int32(digest(tokens) >> 33 % testVocab) }
+
+// solo returns what a request generates with no scheduler involved.
+func solo(r Request) []int32 {
+	tokens := slices.Clone(r.Prompt)
+	for range r.MaxTokens {
+		tokens = append(tokens, nextToken(tokens))
+		if slices.Contains(r.Sampling.StopTokens, tokens[len(tokens)-1]) {
+			break
+		}
+	}
+	return tokens[len(r.Prompt):]
+}
+
+// strictWorker keeps a KV cache of digests, and fails the test if a step breaks
+// a bound or makes a request read KV that is not its own.
+type strictWorker struct {
+	t        require.TestingT
+	cfg      Config
+	kv       map[int]uint64
+	requests map[plugin.RequestID]*workerRequest
+	computed int // tokens, over all steps
+}
+
+type workerRequest struct {
+	tokens, blocks []int32
+	prompt, scored int
+	sampling       plugin.Sampling
+}
+
+func newStrictWorker(t require.TestingT, cfg Config) *strictWorker {
+	return &strictWorker{t: t, cfg: cfg, kv: map[int]uint64{}, requests: map[plugin.RequestID]*workerRequest{}}
+}
+
+type row struct {
+	id plugin.RequestID
+	*workerRequest
+	plugin.Work
+}
+
+func (w *strictWorker) slot(r row, pos int) int {
+	size := w.cfg.Cache.BlockSize
+	return int(r.blocks[pos/size])*size + pos%size
+}
+
+func (w *strictWorker) apply(step *plugin.Step) []row {
+	for _, id := range step.Finished {
+		require.Contains(w.t, w.requests, id)
+		delete(w.requests, id)
+	}
+	var rows []row
+	for _, n := range step.New {
+		require.NotContains(w.t, w.requests, n.ID)
+		w.requests[n.ID] = &workerRequest{slices.Concat(n.Prompt, n.Output), slices.Clone(n.Blocks[0]), len(n.Prompt), 1, n.Sampling}
+		rows = append(rows, row{n.ID, w.requests[n.ID], n.Work})
+	}
+	for _, c := range step.Cached {
+		r := w.requests[c.ID]
+		require.NotNil(w.t, r)
+		require.True(w.t, slices.Equal(r.tokens, c.Tokens) && len(r.tokens)-r.prompt == c.NumOutput)
+		if c.Resumed {
+			r.blocks = nil
+		}
+		r.blocks = append(r.blocks, slices.Concat(c.Blocks...)...)
+		rows = append(rows, row{c.ID, r, c.Work})
+	}
+	return rows
+}
+
+func (w *strictWorker) run(step *plugin.Step) *plugin.Output {
+	rows := w.apply(step)
+	tokens, blocks, written := 0, 0, map[int]bool{}
+	for _, r := range rows {
+		end := r.NumComputed + r.NumScheduled
+		require.Positive(w.t, r.NumScheduled)
+		require.True(w.t, w.cfg.ChunkedPrefill || end >= len(r.tokens), "a prompt was chunked")
+		tokens += r.NumScheduled
+		blocks += (end + w.cfg.Cache.BlockSize - 1) / w.cfg.Cache.BlockSize
+		all := slices.Concat(r.tokens, r.Drafts)
+		for pos := r.NumComputed; pos < end; pos++ {
+			slot := w.slot(r, pos)
+			require.False(w.t, written[slot] || slot >= w.cfg.Cache.NumBlocks*w.cfg.Cache.BlockSize, "slot %d is written twice, or outside the pool", slot)
+			written[slot], w.kv[slot] = true, digest(all[:pos+1])
+		}
+	}
+	require.LessOrEqual(w.t, len(rows), w.cfg.MaxNumSeqs)
+	require.LessOrEqual(w.t, tokens, w.cfg.MaxNumBatchedTokens)
+	require.True(w.t, w.cfg.Cache.MaxRefs == 0 || blocks <= w.cfg.Cache.MaxRefs)
+	w.computed += tokens
+
+	out := &plugin.Output{StepID: step.ID}
+	for _, r := range slices.Backward(rows) {
+		out.Requests = append(out.Requests, w.sample(r))
+		if w.cfg.MaxDrafts > 0 {
+			// The first draft is right, and the others only by chance.
+			out.Drafts = append(out.Drafts, plugin.Draft{ID: r.id, Tokens: []int32{nextToken(r.tokens), 1, 2}})
+		}
+	}
+	return out
+}
+
+func (w *strictWorker) sample(r row) plugin.RequestOutput {
+	end := r.NumComputed + r.NumScheduled
+	for pos := range min(end, len(r.tokens)) {
+		if w.kv[w.slot(r, pos)] != digest(r.tokens[:pos+1]) {
+			require.Fail(w.t, "wrong KV", "request %d, position %d", r.id, pos)
+		}
+	}
+	result := plugin.RequestOutput{ID: r.id, PromptLogprobsStart: max(r.scored, r.NumComputed+1)}
+	for pos := result.PromptLogprobsStart; r.sampling.PromptLogprobs && pos < min(end+1, r.prompt); pos++ {
+		result.PromptLogprobs = append(result.PromptLogprobs, plugin.Logprobs{TokenLogprob: plugin.TokenLogprob{Token: r.tokens[pos]}, Rank: pos})
+		r.scored = pos + 1
+	}
+	for i := 0; end >= len(r.tokens); i++ {
+		token := nextToken(r.tokens)
+		r.tokens, result.Tokens = append(r.tokens, token), append(result.Tokens, token)
+		if i == len(r.Drafts) || r.Drafts[i] != token {
+			break
+		}
+	}
+	return result
+}
+
+// harness runs a scheduler against a strictWorker and collects the results.
+type harness struct {
+	*Scheduler
+	worker   *strictWorker
+	outputs  map[plugin.RequestID][]int32
+	scores   map[plugin.RequestID][]plugin.Logprobs
+	finished []plugin.RequestID
+}
+
+func newHarness(t require.TestingT, cfg Config) *harness {
+	cfg.VocabSize = testVocab
+	return &harness{Scheduler: New(cfg), worker: newStrictWorker(t, cfg), outputs: map[plugin.RequestID][]int32{}, scores: map[plugin.RequestID][]plugin.Logprobs{}}
+}
+
+func (h *harness) complete(step *plugin.Step) {
+	progress, err := h.Update(nil, h.worker.run(step))
+	require.NoError(h.worker.t, err)
+	for _, p := range progress {
+		h.outputs[p.ID] = append(h.outputs[p.ID], p.Tokens...)
+		h.scores[p.ID] = append(h.scores[p.ID], p.PromptLogprobs...)
+		if p.Finish != Unfinished {
+			h.finished = append(h.finished, p.ID)
+		}
+	}
+}
+
+func (h *harness) crash(blame bool) []plugin.RequestID {
+	h.worker = newStrictWorker(h.worker.t, h.worker.cfg)
+	return h.Recover(blame)
+}
+
+// drain runs to the end, and checks that nothing is left behind.
+func (h *harness) drain() {
+	for steps := 0; ; steps++ {
+		step := h.Schedule()
+		if step == nil {
+			break
+		}
+		require.Less(h.worker.t, steps, 10_000, "the scheduler does not finish")
+		h.complete(step)
+	}
+	require.Zero(h.worker.t, h.Stats().BlocksInUse)
+	require.Zero(h.worker.t, h.Stats().Running)
+	require.Empty(h.worker.t, h.worker.requests)
+}
