@@ -55,7 +55,7 @@ type distribution struct {
 	ruler
 	buckets    []byte // by token
 	histogram  histogram
-	candidates []candidate
+	candidates []candidate // scratch, with room for every token
 }
 
 type candidate struct{ key, weight uint64 }
@@ -77,7 +77,7 @@ func (r ruler) depth(logit float32) uint32 {
 }
 
 func newDistribution(vocabSize int) distribution {
-	d := distribution{buckets: make([]byte, vocabSize)}
+	d := distribution{buckets: make([]byte, vocabSize), candidates: make([]candidate, 0, vocabSize)}
 	for i := range d.coarse {
 		d.coarse[i] = uint64(math.Round(fullWeight * math.Exp(-float64(i)/bucketsPerNat)))
 	}
@@ -126,7 +126,6 @@ func (d *distribution) reach(goal tally) (int32, uint64) {
 		logit := d.logits[token]
 		found = append(found, candidate{orderKey(logit, token), d.weight(d.depth(logit))})
 	}
-	d.candidates = found
 	for len(found) > 1 {
 		found, before = narrow(found, before, goal)
 	}

@@ -44,14 +44,18 @@ func likeliest(keys []uint64, logits []float32, n int) []uint64 {
 func rank(logits []float32, token int32) int {
 	place, logit := 1, logits[token]
 	for _, v := range logits[:token] {
-		if v >= logit {
-			place++
-		}
+		place += oneIf(v >= logit)
 	}
 	for _, v := range logits[token:] {
-		if v > logit {
-			place++
-		}
+		place += oneIf(v > logit)
 	}
 	return place
+}
+
+// oneIf compiles to no branch.
+func oneIf(b bool) int {
+	if b {
+		return 1
+	}
+	return 0
 }
