@@ -9,8 +9,12 @@ import (
 	"github.com/belay-engine/belay/ascend/internal/cann"
 )
 
-// hugePage is the unit that CANN allocates in, for sizes above half of it.
-const hugePage = 2 << 20
+const (
+	// hugePage is the unit that CANN allocates in, for sizes above half of it.
+	hugePage = 2 << 20
+	// CANN rounds a size up to a multiple of allocPadding, and adds that again.
+	allocPadding = 32
+)
 
 // arena owns a device's allocations. It frees none before the end, because
 // CANN's free does not wait for the work that uses the memory.
@@ -29,10 +33,11 @@ func (a *arena) alloc(size int) (cann.Buffer, error) {
 		return b, fmt.Errorf("allocating %d bytes on the device, after %d: %w", size, a.used, err)
 	}
 	a.device = append(a.device, b)
+	taken := (ceilDiv(size, allocPadding) + 1) * allocPadding
 	if size > hugePage/2 {
-		size = ceilDiv(size, hugePage) * hugePage
+		taken = ceilDiv(taken, hugePage) * hugePage
 	}
-	a.used += int64(size)
+	a.used += int64(taken)
 	return b, nil
 }
 

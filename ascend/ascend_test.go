@@ -1,0 +1,157 @@
+//go:build linux && cgo
+
+package ascend
+
+import (
+	"math"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/ascend/internal/simcount"
+	"github.com/belay-engine/belay/ascend/sim/simtest"
+	"github.com/belay-engine/belay/internal/fixture"
+	"github.com/belay-engine/belay/plugin"
+)
+
+// running is a worker that is ready for steps.
+type running struct {
+	plugin.Worker
+	cfg       plugin.Config
+	numBlocks int
+}
+
+func useSim(t *testing.T) { t.Setenv("ASCEND_HOME_PATH", simtest.Build(t)) }
+
+func startWorker(t *testing.T, cfg plugin.Config) running {
+	cfg.ChunkedPrefill = true
+	p := New("test")
+	require.True(t, p.Describe().Devices[0].Simulated)
+	setup, err := p.Configure(cfg)
+	require.NoError(t, err)
+	cfg = setup.Config
+	w, err := p.NewWorker(cfg)
+	require.NoError(t, err)
+	t.Cleanup(func() { closeCleanly(t, w.Close) })
+
+	groups, err := w.LoadModel()
+	require.NoError(t, err)
+	available, err := w.AvailableMemory()
+	require.NoError(t, err)
+	assert.Zero(t, simcount.Read("launches"), "profiling computes nothing")
+	numBlocks := int(available / groups[0].PageBytes / int64(groups[0].Layers))
+	limits, err := w.InitCache(plugin.CacheConfig{
+		NumBlocks: numBlocks, BlockSizes: []int{cfg.BlockSize},
+		MaxNumSeqs: cfg.MaxNumSeqs, MaxModelLen: cfg.MaxModelLen, MaxNumBatchedTokens: cfg.MaxNumBatchedTokens,
+	})
+	require.NoError(t, err)
+	assert.Equal(t, numBlocks, limits.MaxBlocksPerStep)
+	require.NoError(t, w.WarmUp())
+	return running{w, cfg, numBlocks}
+}
+
+func (w running) step(t *testing.T, step plugin.Step) []plugin.RequestOutput {
+	require.NoError(t, w.Execute(&step))
+	out, err := w.Sample(nil)
+	require.NoError(t, err)
+	return out.Requests
+}
+
+// score runs a prompt alone, in chunks, and returns its logprobs.
+func (w running) score(t *testing.T, prompt []int32) (logprobs []float32) {
+	var blocks []int32
+	for i := range ceilDiv(len(prompt), blockSize) {
+		blocks = append(blocks, int32(w.numBlocks-1-i))
+	}
+	for done := 0; done < len(prompt); done += w.cfg.MaxNumBatchedTokens {
+		work := plugin.Work{NumComputed: done, NumScheduled: min(w.cfg.MaxNumBatchedTokens, len(prompt)-done)}
+		step := plugin.Step{Cached: []plugin.CachedRequest{{ID: 1, Work: work, NumOutput: plugin.NotCarried}}}
+		if done == 0 {
+			step = plugin.Step{Finished: []plugin.RequestID{1}, New: []plugin.NewRequest{{
+				ID: 1, Work: work, Prompt: prompt, Blocks: [][]int32{blocks}, Sampling: plugin.Sampling{PromptLogprobs: true},
+			}}}
+		}
+		for _, l := range w.step(t, step)[0].PromptLogprobs {
+			logprobs = append(logprobs, l.Logprob)
+		}
+	}
+	return logprobs
+}
+
+func checkPrompts(t *testing.T, w running, prompts []fixture.Prompt) {
+	worst, sum, count := 0.0, 0.0, 0.0
+	for _, p := range prompts {
+		got := w.score(t, p.Tokens)
+		require.Len(t, got, len(p.Logprobs))
+		for i, want := range p.Logprobs {
+			difference := math.Abs(float64(got[i] - want))
+			worst, sum, count = max(worst, difference), sum+difference, count+1
+		}
+	}
+	t.Logf("logprobs differ by %.3f at worst and %.4f on average", worst, sum/count)
+	assert.LessOrEqual(t, worst, 0.25)
+	assert.LessOrEqual(t, sum/count, 0.04)
+}
+
+func TestModelsMatchTransformers(t *testing.T) {
+	for _, c := range []struct {
+		name  string
+		dtype plugin.DType
+	}{
+		{"llama", plugin.BFloat16}, {"mistral", plugin.BFloat16}, {"qwen2", plugin.BFloat16}, {"qwen3", plugin.BFloat16},
+		{"qwen2", plugin.Float16},
+	} {
+		t.Run(c.name+" "+string(c.dtype), func(t *testing.T) {
+			useSim(t)
+			model := fixture.Load(t, c.name)
+			w := startWorker(t, plugin.Config{ModelDir: model.Dir, DType: c.dtype, NumBlocks: 32})
+			checkPrompts(t, w, model.Prompts)
+		})
+	}
+}
+
+func TestAStepWaitsOnceAndAllocatesNothing(t *testing.T) {
+	for _, decode := range []string{decodeFused, decodePaged} {
+		t.Run(decode, func(t *testing.T) {
+			useSim(t)
+			model := fixture.Load(t, "qwen3")
+			w := startWorker(t, plugin.Config{
+				ModelDir: model.Dir, DType: plugin.Float16, NumBlocks: 32,
+				AdditionalConfig: `{"decode_attention":"` + decode + `"}`,
+			})
+			deviceMallocs, p := simcount.Read("aclrtMalloc"), model.Prompts[1]
+			got := slices.Clone(w.step(t, plugin.Step{New: []plugin.NewRequest{{
+				ID: 1, Work: plugin.Work{NumScheduled: len(p.Tokens)}, Prompt: p.Tokens, Blocks: [][]int32{{5, 2}},
+			}}})[0].Tokens)
+
+			syncs, mallocs := simcount.Read("syncs"), simcount.Read("mallocs")
+			for i := range len(p.Greedy) - 1 {
+				got = append(got, w.step(t, plugin.Step{Cached: []plugin.CachedRequest{{
+					ID: 1, Work: plugin.Work{NumComputed: len(p.Tokens) + i, NumScheduled: 1}, NumOutput: plugin.NotCarried,
+				}}})[0].Tokens...)
+			}
+			assert.Equal(t, p.Greedy, got)
+			assert.EqualValues(t, len(got)-1, simcount.Read("syncs")-syncs)
+			assert.Equal(t, mallocs, simcount.Read("mallocs"))
+			assert.Equal(t, deviceMallocs, simcount.Read("aclrtMalloc"), "profiling sized the workspace")
+			assert.Equal(t, decode == decodePaged, simcount.Read("aclnnIncreFlashAttentionV4") > 0)
+		})
+	}
+}
+
+func TestANeighbourOnTheCardCostsNoBlocks(t *testing.T) {
+	var blocks []int
+	for _, occupied := range []string{"0", "90000000"} {
+		t.Run(occupied, func(t *testing.T) {
+			useSim(t)
+			t.Setenv("BELAY_SIM_MEMORY", "300000000")
+			t.Setenv("BELAY_SIM_OCCUPIED", occupied)
+			w := startWorker(t, plugin.Config{ModelDir: fixture.Load(t, "llama").Dir, MemoryUtilization: 0.3, MaxNumSeqs: 4})
+			blocks = append(blocks, w.numBlocks)
+		})
+	}
+	require.Len(t, blocks, 2)
+	assert.Equal(t, blocks[0], blocks[1])
+}

@@ -1,0 +1,32 @@
+//go:build linux && cgo
+
+// Package simcount lets tests, which cannot use cgo, read the stand-in's counters.
+package simcount
+
+/*
+#cgo LDFLAGS: -ldl
+#include <dlfcn.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+static int64_t read_counter(const char *name) {
+  // Both layouts have this library, and it depends on the runtime.
+  void *library = dlopen("libnnopbase.so", RTLD_LAZY | RTLD_NOLOAD);
+  if (!library) return -1;
+  uint64_t (*counter)(const char *) = (uint64_t (*)(const char *))dlsym(library, "belaySimCounter");
+  int64_t value = counter ? (int64_t)counter(name) : -1;
+  dlclose(library);
+  return value;
+}
+*/
+import "C"
+
+import "unsafe"
+
+// Read returns a counter of the stand-in that the process has loaded, or -1 if
+// there is none.
+func Read(name string) int64 {
+	cName := C.CString(name)
+	defer C.free(unsafe.Pointer(cName))
+	return int64(C.read_counter(cName))
+}
