@@ -25,8 +25,11 @@ type scratch struct {
 	// scores holds one tile of queries against one span.
 	scores kernel.Matrix
 	// offsets lists a span's pages, and gathered holds them if they are copies.
-	offsets  [spanPages + kernel.Lookahead]int
+	offsets  [spanPages]int
 	gathered []byte
+	// ahead lists what to prefetch during the span: first for its scores, then
+	// for its values.
+	ahead [2][spanPages]int
 	// key and value hold one head on its way into the cache.
 	key, value []byte
 }
@@ -63,12 +66,12 @@ func (j *attendJob) Do(worker, index int) {
 		b.dev.kernels.Scale(s.queries.Row(i), b.head(b.q, t, i), b.spec.Scale)
 	}
 	if t.span != wholeTask {
-		b.attendSpan(b.plan.partialsOf(t, b.group, t.span), s, t, t.span)
+		b.attendSpan(b.plan.partialsOf(t, b.group, t.span), s, index, t.span)
 		return
 	}
-	b.attendSpan(s.total, s, t, 0)
+	b.attendSpan(s.total, s, index, 0)
 	for span := 1; span < t.spans(); span++ {
-		b.attendSpan(s.latest, s, t, span)
+		b.attendSpan(s.latest, s, index, span)
 		b.merge(s.total, s.latest, t, span)
 	}
 	b.finish(s.total, t)
@@ -95,55 +98,79 @@ func (b *backend) head(m kernel.Matrix, t *task, i int) []float32 {
 func (b *backend) firstQuery(t *task, span int) int { return max(0, span*spanLen-t.position) * b.group }
 
 // attendSpan writes to out the partials of the queries that reach into a span.
-func (b *backend) attendSpan(out kernel.Matrix, s *scratch, t *task, span int) {
+func (b *backend) attendSpan(out kernel.Matrix, s *scratch, index, span int) {
+	t := &b.plan.tasks[index]
 	start, end := span*spanLen, t.tokens*b.group
-	pages := b.findPages(s, t, start, min(spanLen, t.length()-start))
+	pages := b.findPages(s, t, span)
+	b.planPrefetch(s, index, span)
 	for from := b.firstQuery(t, span); from < end; {
 		rows := (end - from) / ceilDiv(end-from, kernel.TileRows)
 		var lengths [kernel.TileRows]int
 		for i := range rows {
 			lengths[i] = min(spanLen, t.position+(from+i)/b.group+1-start)
 		}
-		b.attendTile(out.Slice(from, from+rows), s.queries.Slice(from, from+rows), s.scores.Slice(0, rows), pages, lengths[:rows])
+		b.attendTile(out.Slice(from, from+rows), s.queries.Slice(from, from+rows), s, pages, lengths[:rows])
 		from += rows
 	}
 }
 
-// findPages returns the pages of n positions from start. Unless blocks are whole
-// pages, it has to line the positions up in a copy.
-func (b *backend) findPages(s *scratch, t *task, start, n int) kernel.Pages {
-	blocks, blockSize := b.plan.step.Blocks(t.request), b.plan.step.BlockSize
-	slot := func(i int) int { return int(blocks[(start+i)/blockSize])*blockSize + (start+i)%blockSize }
-	pages := kernel.Pages{DType: b.layout.dtype, Data: b.cache.data, Offsets: s.offsets[:]}
-	count := ceilDiv(n, pageSlots)
-	if blockSize%pageSlots == 0 {
-		for i := range count {
-			s.offsets[i] = b.cache.offset(slot(i*pageSlots), t.kvHead)
-		}
-	} else {
-		pages.Data = s.gathered
-		for i := range n {
-			offset, from := i/pageSlots*b.cache.pageBytes, slot(i)
-			s.offsets[i/pageSlots] = offset
-			b.layout.move(s.gathered[offset:], i%pageSlots, b.cache.page(from, t.kvHead), from%pageSlots)
-		}
+// slot returns where a position of a task's request is cached.
+func (b *backend) slot(t *task, position int) int {
+	size := b.spec.BlockSize
+	return int(b.plan.step.Blocks(t.request)[position/size])*size + position%size
+}
+
+// listPages sets offsets to the pages of every pageSlots-th position of a span.
+func (b *backend) listPages(offsets *[spanPages]int, t *task, span int) {
+	for i := range min(spanPages, ceilDiv(t.length(), pageSlots)-span*spanPages) {
+		offsets[i] = b.cache.offset(b.slot(t, span*spanLen+i*pageSlots), t.kvHead)
 	}
-	for i := range kernel.Lookahead {
-		s.offsets[count+i] = s.offsets[count-1]
+}
+
+// findPages returns the pages of a span. Unless blocks are whole pages, it has
+// to line the positions up in a copy.
+func (b *backend) findPages(s *scratch, t *task, span int) kernel.Pages {
+	if b.spec.BlockSize%pageSlots == 0 {
+		b.listPages(&s.offsets, t, span)
+		return kernel.Pages{DType: b.layout.dtype, Data: b.cache.data, Offsets: s.offsets[:]}
 	}
-	return pages
+	for i := range min(spanLen, t.length()-span*spanLen) {
+		offset, slot := i/pageSlots*b.cache.pageBytes, b.slot(t, span*spanLen+i)
+		s.offsets[i/pageSlots] = offset
+		b.layout.move(s.gathered[offset:], i%pageSlots, b.cache.page(slot, t.kvHead), slot%pageSlots)
+	}
+	return kernel.Pages{DType: b.layout.dtype, Data: s.gathered, Offsets: s.offsets[:]}
+}
+
+// planPrefetch keeps memory busy throughout a span: its values arrive while its
+// scores are computed, and while they are summed, the keys that this worker is
+// likely to need next.
+func (b *backend) planPrefetch(s *scratch, index, span int) {
+	next := &b.plan.tasks[index]
+	if span++; next.span != wholeTask || span == next.spans() {
+		next = &b.plan.tasks[min(index+1, len(b.plan.tasks)-1)]
+		span = max(0, next.span)
+	}
+	s.ahead[1] = s.offsets
+	b.listPages(&s.ahead[1], next, span)
+	for i, offset := range s.offsets {
+		s.ahead[0][i] = offset + b.layout.valuesAt(0, 0)
+		s.ahead[1][i] -= b.layout.valuesAt(0, 0)
+	}
 }
 
 // attendTile writes the partials of a few queries, where query i reads the first
 // lengths[i] positions of the pages. The lengths do not decrease.
-func (b *backend) attendTile(out, queries, scores kernel.Matrix, pages kernel.Pages, lengths []int) {
-	kernels, rows := b.dev.kernels, len(lengths)
+func (b *backend) attendTile(out, queries kernel.Matrix, s *scratch, pages kernel.Pages, lengths []int) {
+	kernels, rows, scores := b.dev.kernels, len(lengths), s.scores.Slice(0, len(lengths))
+	pages.Ahead = s.ahead[0][:]
 	kernels.Scores(scores.Columns(0, ceilDiv(lengths[rows-1], pageSlots)*pageSlots), queries, pages)
 	for i, n := range lengths {
 		sums, numbers := out.Row(i)[:b.layout.padded], out.Row(i)[b.layout.padded:]
 		clear(sums)
 		numbers[peakAt], numbers[sumAt] = kernels.Softmax(scores.Row(i)[:n])
 	}
+	pages.Ahead = s.ahead[1][:]
 	// A weight of zero would not hide a NaN, so no query is multiplied by a
 	// value beyond its length: the longer ones go on without the shorter.
 	b.addValues(out, scores, pages, 0, lengths[0])
@@ -157,7 +184,7 @@ func (b *backend) attendTile(out, queries, scores kernel.Matrix, pages kernel.Pa
 // addValues adds the weighted values of positions from to to-1, which must start
 // a page or lie within one.
 func (b *backend) addValues(out, weights kernel.Matrix, pages kernel.Pages, from, to int) {
-	values := kernel.Pages{DType: pages.DType, Offsets: pages.Offsets[from/pageSlots:]}
+	values := kernel.Pages{DType: pages.DType, Offsets: pages.Offsets[from/pageSlots:], Ahead: pages.Ahead}
 	for dim := 0; dim < b.layout.padded; dim += kernel.PanelCols {
 		values.Data = pages.Data[b.layout.valuesAt(from%pageSlots, dim):]
 		b.dev.kernels.Values(out.Columns(dim, dim+kernel.PanelCols), weights.Columns(from, to), values)

@@ -39,10 +39,8 @@ func (d *dev) Linear(out []device.Tensor, x device.Tensor, w device.Linear) {
 
 	groups := ceilDiv(x.Rows, groupRows)
 	j.rows = ceilDiv(x.Rows, groups*kernel.TileRows) * kernel.TileRows
-	j.panels = ceilDiv(taskBytes, l.parts[0].weight.PanelBytes())
-	if x.Rows == 1 {
-		j.panels += j.panels % 2 // One row takes panels in pairs.
-	}
+	atOnce := kernel.PanelsAtOnce(x.Rows)
+	j.panels = ceilDiv(taskBytes, atOnce*l.parts[0].weight.PanelBytes()) * atOnce
 
 	cols := 0
 	j.perGroup = 0

@@ -19,10 +19,11 @@ const (
 	PanelCols = 16
 	// TileRows is the most rows that share one load of a panel.
 	TileRows = 6
-	// Lookahead is how many entries [Pages.Offsets] needs after the last one in
-	// use. They only steer prefetching, and may hold anything.
-	Lookahead = 4
 )
+
+// PanelsAtOnce returns how many panels MatMul reads side by side for that many
+// rows. It is fastest on a multiple of them.
+func PanelsAtOnce(rows int) int { return max(1, TileRows/max(rows, 2)) }
 
 // Set is the kernels of one instruction set. No dimension of an argument may be
 // zero. A set for a new instruction set embeds the generic one, and overrides
@@ -69,7 +70,7 @@ type Set interface {
 	// may overwrite out as far as the next multiple of PanelCols elements.
 	ToFloat16(out []byte, x []float32)
 
-	// Scan reads data, a multiple of 128 bytes, as fast as it can, and reports
+	// Scan reads data, a multiple of 256 bytes, as fast as it can, and reports
 	// whether any of it is not zero.
 	Scan(data []byte) bool
 
@@ -119,6 +120,9 @@ func (m Matrix) Columns(from, to int) Matrix {
 type Pages struct {
 	DType plugin.DType
 	Data  []byte
-	// Offsets holds where each panel starts, and then [Lookahead] more entries.
+	// Offsets holds where each panel starts.
 	Offsets []int
+	// Ahead holds, for each panel, where to prefetch as many bytes from while it
+	// is read. Its entries need not lie within Data.
+	Ahead []int
 }

@@ -46,7 +46,7 @@ func TestTilesMatchTheirTwins(t *testing.T) {
 		for _, k := range []int{1, 6, 16, 47} {
 			w := Panels{DType: dtype, K: k, Data: device.NewArray(dtype, k, random(1, 5*PanelCols*max(k, 16))).Data}
 			size := max(k, 16) * PanelCols * dtype.Size()
-			pages := Pages{DType: dtype, Data: w.Data, Offsets: []int{3 * size, 0, size, -1 << 40, 1 << 40, 0, 0}}
+			pages := Pages{DType: dtype, Data: w.Data, Offsets: []int{3 * size, 0, size}, Ahead: []int{-1 << 40, 1 << 40, 0}}
 			for rows := 1; rows <= 2*TileRows+1; rows++ {
 				check := func(name string, cols int, run func(s Set, out, x Matrix)) {
 					requireTwins(t, fmt.Sprintf("%s, %s, %d×%d", name, dtype, rows, k), 1e-5, func(s Set) []float32 {
@@ -134,7 +134,7 @@ func TestToFloat16RoundsAndSaturates(t *testing.T) {
 
 func TestScanReadsEveryByte(t *testing.T) {
 	for _, set := range Available() {
-		data := make([]byte, 384)
+		data := make([]byte, 768)
 		assert.False(t, set.Scan(data))
 		for i := range data {
 			data[i] = 1

@@ -3,139 +3,157 @@
 package kernel
 
 //go:noescape
-func matmulBF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func matmulBF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func matmulBF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func wideBF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 
 //go:noescape
-func matmulBF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func matmulBF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func matmulBF16x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func wideBF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 
 //go:noescape
-func matmulBF16x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func matmulBF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func matmulBF16x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func wideBF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 
 //go:noescape
-func matmulPairBF16(out *float32, x *float32, w *byte, gap int, k int, bias *float32, ahead int)
+func matmulBF16x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func matmulF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func matmulBF16x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func matmulF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func matmulBF16x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func matmulF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func matmulF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func matmulF16x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func wideF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 
 //go:noescape
-func matmulF16x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func matmulF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func matmulF16x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func wideF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 
 //go:noescape
-func matmulPairF16(out *float32, x *float32, w *byte, gap int, k int, bias *float32, ahead int)
+func matmulF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func matmulF32x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func wideF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 
 //go:noescape
-func matmulF32x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func matmulF16x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func matmulF32x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func matmulF16x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func matmulF32x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func matmulF16x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func matmulF32x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func matmulF32x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func matmulF32x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+func wideF32x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 
 //go:noescape
-func matmulPairF32(out *float32, x *float32, w *byte, gap int, k int, bias *float32, ahead int)
+func matmulF32x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func scoresF16x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+func wideF32x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 
 //go:noescape
-func valuesF16x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+func matmulF32x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func scoresF16x2(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+func wideF32x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 
 //go:noescape
-func valuesF16x2(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+func matmulF32x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func scoresF16x3(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+func matmulF32x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func valuesF16x3(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+func matmulF32x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func scoresF16x4(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+func scoresF16x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 
 //go:noescape
-func valuesF16x4(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+func valuesF16x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 
 //go:noescape
-func scoresF16x5(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+func scoresF16x2(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 
 //go:noescape
-func valuesF16x5(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+func valuesF16x2(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 
 //go:noescape
-func scoresF16x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+func scoresF16x3(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 
 //go:noescape
-func valuesF16x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+func valuesF16x3(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 
 //go:noescape
-func scoresF32x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+func scoresF16x4(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 
 //go:noescape
-func valuesF32x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+func valuesF16x4(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 
 //go:noescape
-func scoresF32x2(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+func scoresF16x5(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 
 //go:noescape
-func valuesF32x2(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+func valuesF16x5(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 
 //go:noescape
-func scoresF32x3(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+func scoresF16x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 
 //go:noescape
-func valuesF32x3(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+func valuesF16x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 
 //go:noescape
-func scoresF32x4(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+func scoresF32x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 
 //go:noescape
-func valuesF32x4(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+func valuesF32x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 
 //go:noescape
-func scoresF32x5(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+func scoresF32x2(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 
 //go:noescape
-func valuesF32x5(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+func valuesF32x2(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 
 //go:noescape
-func scoresF32x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+func scoresF32x3(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 
 //go:noescape
-func valuesF32x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+func valuesF32x3(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
+
+//go:noescape
+func scoresF32x4(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
+
+//go:noescape
+func valuesF32x4(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
+
+//go:noescape
+func scoresF32x5(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
+
+//go:noescape
+func valuesF32x5(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
+
+//go:noescape
+func scoresF32x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
+
+//go:noescape
+func valuesF32x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 
 //go:noescape
 func scale(out *float32, x *float32, n int, a float32)
@@ -162,7 +180,7 @@ func toFloat16(out *byte, x *float32, n int)
 func features() (ecx uint32)
 
 //go:noescape
-func scan(a *byte, b *byte, n int, ahead int) (nonzero bool)
+func scan(data *byte, gap int, n int) (nonzero bool)
 
 //go:noescape
 func burn(n int)

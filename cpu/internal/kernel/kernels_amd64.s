@@ -2,9 +2,9 @@
 
 #include "textflag.h"
 
-// func matmulBF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func matmulBF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·matmulBF16x1(SB), NOSPLIT, $0-72
+TEXT ·matmulBF16x1(SB), NOSPLIT, $0-80
 	VMOVDQU high_half<>+0(SB), Y2
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
@@ -18,15 +18,15 @@ started:
 	MOVQ x+16(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ ahead+56(FP), DX
-	MOVQ pace+64(FP), BX
+	MOVQ gap+64(FP), BX
+	MOVQ pace+72(FP), SI
 	ADDQ CX, DX
-	MOVQ k+40(FP), SI
-	CMPQ SI, $0x04
+	MOVQ k+40(FP), DI
+	CMPQ DI, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (DX)
-	ADDQ         BX, DX
 	VMOVDQU      (CX), Y4
 	VPSLLD       $0x10, Y4, Y3
 	VPAND        Y2, Y4, Y4
@@ -39,8 +39,8 @@ unrolled:
 	VBROADCASTSS 4(AX), Y5
 	VFMADD231PS  Y3, Y5, Y0
 	VFMADD231PS  Y4, Y5, Y1
-	PREFETCHT0   (DX)
-	ADDQ         BX, DX
+	PREFETCHT0   (DX)(BX*1)
+	ADDQ         SI, DX
 	VMOVDQU      64(CX), Y4
 	VPSLLD       $0x10, Y4, Y3
 	VPAND        Y2, Y4, Y4
@@ -55,12 +55,12 @@ unrolled:
 	VFMADD231PS  Y4, Y5, Y1
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000080, CX
-	SUBQ         $0x04, SI
-	CMPQ         SI, $0x04
+	SUBQ         $0x04, DI
+	CMPQ         DI, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ SI, $0x01
+	CMPQ DI, $0x01
 	JL   single_done
 
 single:
@@ -72,8 +72,8 @@ single:
 	VFMADD231PS  Y4, Y5, Y1
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000020, CX
-	SUBQ         $0x01, SI
-	CMPQ         SI, $0x01
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
 	JGE          single
 
 single_done:
@@ -89,9 +89,137 @@ DATA high_half<>+16(SB)/8, $0xffff0000ffff0000
 DATA high_half<>+24(SB)/8, $0xffff0000ffff0000
 GLOBL high_half<>(SB), RODATA|NOPTR, $32
 
-// func matmulBF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func wideBF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·matmulBF16x2(SB), NOSPLIT, $0-72
+TEXT ·wideBF16x1(SB), NOSPLIT, $0-56
+	VMOVDQU high_half<>+0(SB), Y2
+	MOVQ    w+32(FP), AX
+	MOVQ    k+40(FP), CX
+	IMUL3Q  $0x00000020, CX, DX
+	MOVQ    AX, BX
+	ADDQ    DX, BX
+	MOVQ    BX, SI
+	ADDQ    DX, SI
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	MOVQ    bias+48(FP), DX
+	TESTQ   DX, DX
+	JZ      started
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS 64(DX), Y3
+	VMOVUPS 96(DX), Y4
+	VMOVUPS 128(DX), Y5
+	VMOVUPS 160(DX), Y6
+
+started:
+	MOVQ x+16(FP), DX
+	CMPQ CX, $0x02
+	JL   line_done
+
+line:
+	PREFETCHT0   256(AX)
+	VMOVDQU      (AX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        Y2, Y8, Y8
+	VBROADCASTSS (DX), Y9
+	VFMADD231PS  Y7, Y9, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVDQU      32(AX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        Y2, Y8, Y8
+	VBROADCASTSS 4(DX), Y9
+	VFMADD231PS  Y7, Y9, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	ADDQ         $0x00000040, AX
+	PREFETCHT0   256(BX)
+	VMOVDQU      (BX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        Y2, Y8, Y8
+	VBROADCASTSS (DX), Y9
+	VFMADD231PS  Y7, Y9, Y3
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVDQU      32(BX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        Y2, Y8, Y8
+	VBROADCASTSS 4(DX), Y9
+	VFMADD231PS  Y7, Y9, Y3
+	VFMADD231PS  Y8, Y9, Y4
+	ADDQ         $0x00000040, BX
+	PREFETCHT0   256(SI)
+	VMOVDQU      (SI), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        Y2, Y8, Y8
+	VBROADCASTSS (DX), Y9
+	VFMADD231PS  Y7, Y9, Y5
+	VFMADD231PS  Y8, Y9, Y6
+	VMOVDQU      32(SI), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        Y2, Y8, Y8
+	VBROADCASTSS 4(DX), Y9
+	VFMADD231PS  Y7, Y9, Y5
+	VFMADD231PS  Y8, Y9, Y6
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000008, DX
+	SUBQ         $0x02, CX
+	CMPQ         CX, $0x02
+	JGE          line
+
+line_done:
+	CMPQ CX, $0x01
+	JL   single_done
+
+single:
+	PREFETCHT0   256(AX)
+	VMOVDQU      (AX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        Y2, Y8, Y8
+	VBROADCASTSS (DX), Y9
+	VFMADD231PS  Y7, Y9, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	ADDQ         $0x00000020, AX
+	PREFETCHT0   256(BX)
+	VMOVDQU      (BX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        Y2, Y8, Y8
+	VBROADCASTSS (DX), Y9
+	VFMADD231PS  Y7, Y9, Y3
+	VFMADD231PS  Y8, Y9, Y4
+	ADDQ         $0x00000020, BX
+	PREFETCHT0   256(SI)
+	VMOVDQU      (SI), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        Y2, Y8, Y8
+	VBROADCASTSS (DX), Y9
+	VFMADD231PS  Y7, Y9, Y5
+	VFMADD231PS  Y8, Y9, Y6
+	ADDQ         $0x00000020, SI
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x01, CX
+	CMPQ         CX, $0x01
+	JGE          single
+
+single_done:
+	MOVQ    out+0(FP), AX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	ADDQ    $0x00000040, AX
+	VMOVUPS Y3, (AX)
+	VMOVUPS Y4, 32(AX)
+	ADDQ    $0x00000040, AX
+	VMOVUPS Y5, (AX)
+	VMOVUPS Y6, 32(AX)
+	ADDQ    $0x00000040, AX
+	VZEROUPPER
+	RET
+
+// func matmulBF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·matmulBF16x2(SB), NOSPLIT, $0-80
 	VMOVDQU high_half<>+0(SB), Y4
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
@@ -111,15 +239,15 @@ started:
 	SHLQ $0x02, CX
 	MOVQ w+32(FP), DX
 	MOVQ ahead+56(FP), BX
-	MOVQ pace+64(FP), SI
+	MOVQ gap+64(FP), SI
+	MOVQ pace+72(FP), DI
 	ADDQ DX, BX
-	MOVQ k+40(FP), DI
-	CMPQ DI, $0x04
+	MOVQ k+40(FP), R8
+	CMPQ R8, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (BX)
-	ADDQ         SI, BX
 	VMOVDQU      (DX), Y6
 	VPSLLD       $0x10, Y6, Y5
 	VPAND        Y4, Y6, Y6
@@ -138,8 +266,8 @@ unrolled:
 	VBROADCASTSS 4(AX)(CX*1), Y7
 	VFMADD231PS  Y5, Y7, Y2
 	VFMADD231PS  Y6, Y7, Y3
-	PREFETCHT0   (BX)
-	ADDQ         SI, BX
+	PREFETCHT0   (BX)(SI*1)
+	ADDQ         DI, BX
 	VMOVDQU      64(DX), Y6
 	VPSLLD       $0x10, Y6, Y5
 	VPAND        Y4, Y6, Y6
@@ -160,12 +288,12 @@ unrolled:
 	VFMADD231PS  Y6, Y7, Y3
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000080, DX
-	SUBQ         $0x04, DI
-	CMPQ         DI, $0x04
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ DI, $0x01
+	CMPQ R8, $0x01
 	JL   single_done
 
 single:
@@ -180,8 +308,8 @@ single:
 	VFMADD231PS  Y6, Y7, Y3
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000020, DX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
 	JGE          single
 
 single_done:
@@ -195,9 +323,186 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulBF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func wideBF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·matmulBF16x3(SB), NOSPLIT, $0-72
+TEXT ·wideBF16x2(SB), NOSPLIT, $0-56
+	VMOVDQU high_half<>+0(SB), Y4
+	MOVQ    w+32(FP), AX
+	MOVQ    k+40(FP), CX
+	IMUL3Q  $0x00000020, CX, DX
+	MOVQ    AX, BX
+	ADDQ    DX, BX
+	MOVQ    BX, SI
+	ADDQ    DX, SI
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	VXORPS  Y12, Y12, Y12
+	MOVQ    bias+48(FP), DX
+	TESTQ   DX, DX
+	JZ      started
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	VMOVUPS 64(DX), Y5
+	VMOVUPS 96(DX), Y6
+	VMOVUPS 64(DX), Y7
+	VMOVUPS 96(DX), Y8
+	VMOVUPS 128(DX), Y9
+	VMOVUPS 160(DX), Y10
+	VMOVUPS 128(DX), Y11
+	VMOVUPS 160(DX), Y12
+
+started:
+	MOVQ x+16(FP), DX
+	MOVQ xStride+24(FP), DI
+	SHLQ $0x02, DI
+	CMPQ CX, $0x02
+	JL   line_done
+
+line:
+	PREFETCHT0   256(AX)
+	VMOVDQU      (AX), Y14
+	VPSLLD       $0x10, Y14, Y13
+	VPAND        Y4, Y14, Y14
+	VBROADCASTSS (DX), Y15
+	VFMADD231PS  Y13, Y15, Y0
+	VFMADD231PS  Y14, Y15, Y1
+	VBROADCASTSS (DX)(DI*1), Y15
+	VFMADD231PS  Y13, Y15, Y2
+	VFMADD231PS  Y14, Y15, Y3
+	VMOVDQU      32(AX), Y14
+	VPSLLD       $0x10, Y14, Y13
+	VPAND        Y4, Y14, Y14
+	VBROADCASTSS 4(DX), Y15
+	VFMADD231PS  Y13, Y15, Y0
+	VFMADD231PS  Y14, Y15, Y1
+	VBROADCASTSS 4(DX)(DI*1), Y15
+	VFMADD231PS  Y13, Y15, Y2
+	VFMADD231PS  Y14, Y15, Y3
+	ADDQ         $0x00000040, AX
+	PREFETCHT0   256(BX)
+	VMOVDQU      (BX), Y14
+	VPSLLD       $0x10, Y14, Y13
+	VPAND        Y4, Y14, Y14
+	VBROADCASTSS (DX), Y15
+	VFMADD231PS  Y13, Y15, Y5
+	VFMADD231PS  Y14, Y15, Y6
+	VBROADCASTSS (DX)(DI*1), Y15
+	VFMADD231PS  Y13, Y15, Y7
+	VFMADD231PS  Y14, Y15, Y8
+	VMOVDQU      32(BX), Y14
+	VPSLLD       $0x10, Y14, Y13
+	VPAND        Y4, Y14, Y14
+	VBROADCASTSS 4(DX), Y15
+	VFMADD231PS  Y13, Y15, Y5
+	VFMADD231PS  Y14, Y15, Y6
+	VBROADCASTSS 4(DX)(DI*1), Y15
+	VFMADD231PS  Y13, Y15, Y7
+	VFMADD231PS  Y14, Y15, Y8
+	ADDQ         $0x00000040, BX
+	PREFETCHT0   256(SI)
+	VMOVDQU      (SI), Y14
+	VPSLLD       $0x10, Y14, Y13
+	VPAND        Y4, Y14, Y14
+	VBROADCASTSS (DX), Y15
+	VFMADD231PS  Y13, Y15, Y9
+	VFMADD231PS  Y14, Y15, Y10
+	VBROADCASTSS (DX)(DI*1), Y15
+	VFMADD231PS  Y13, Y15, Y11
+	VFMADD231PS  Y14, Y15, Y12
+	VMOVDQU      32(SI), Y14
+	VPSLLD       $0x10, Y14, Y13
+	VPAND        Y4, Y14, Y14
+	VBROADCASTSS 4(DX), Y15
+	VFMADD231PS  Y13, Y15, Y9
+	VFMADD231PS  Y14, Y15, Y10
+	VBROADCASTSS 4(DX)(DI*1), Y15
+	VFMADD231PS  Y13, Y15, Y11
+	VFMADD231PS  Y14, Y15, Y12
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000008, DX
+	SUBQ         $0x02, CX
+	CMPQ         CX, $0x02
+	JGE          line
+
+line_done:
+	CMPQ CX, $0x01
+	JL   single_done
+
+single:
+	PREFETCHT0   256(AX)
+	VMOVDQU      (AX), Y14
+	VPSLLD       $0x10, Y14, Y13
+	VPAND        Y4, Y14, Y14
+	VBROADCASTSS (DX), Y15
+	VFMADD231PS  Y13, Y15, Y0
+	VFMADD231PS  Y14, Y15, Y1
+	VBROADCASTSS (DX)(DI*1), Y15
+	VFMADD231PS  Y13, Y15, Y2
+	VFMADD231PS  Y14, Y15, Y3
+	ADDQ         $0x00000020, AX
+	PREFETCHT0   256(BX)
+	VMOVDQU      (BX), Y14
+	VPSLLD       $0x10, Y14, Y13
+	VPAND        Y4, Y14, Y14
+	VBROADCASTSS (DX), Y15
+	VFMADD231PS  Y13, Y15, Y5
+	VFMADD231PS  Y14, Y15, Y6
+	VBROADCASTSS (DX)(DI*1), Y15
+	VFMADD231PS  Y13, Y15, Y7
+	VFMADD231PS  Y14, Y15, Y8
+	ADDQ         $0x00000020, BX
+	PREFETCHT0   256(SI)
+	VMOVDQU      (SI), Y14
+	VPSLLD       $0x10, Y14, Y13
+	VPAND        Y4, Y14, Y14
+	VBROADCASTSS (DX), Y15
+	VFMADD231PS  Y13, Y15, Y9
+	VFMADD231PS  Y14, Y15, Y10
+	VBROADCASTSS (DX)(DI*1), Y15
+	VFMADD231PS  Y13, Y15, Y11
+	VFMADD231PS  Y14, Y15, Y12
+	ADDQ         $0x00000020, SI
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x01, CX
+	CMPQ         CX, $0x01
+	JGE          single
+
+single_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outStride+8(FP), CX
+	SHLQ    $0x02, CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	VMOVUPS Y2, (AX)(CX*1)
+	VMOVUPS Y3, 32(AX)(CX*1)
+	ADDQ    $0x00000040, AX
+	VMOVUPS Y5, (AX)
+	VMOVUPS Y6, 32(AX)
+	VMOVUPS Y7, (AX)(CX*1)
+	VMOVUPS Y8, 32(AX)(CX*1)
+	ADDQ    $0x00000040, AX
+	VMOVUPS Y9, (AX)
+	VMOVUPS Y10, 32(AX)
+	VMOVUPS Y11, (AX)(CX*1)
+	VMOVUPS Y12, 32(AX)(CX*1)
+	ADDQ    $0x00000040, AX
+	VZEROUPPER
+	RET
+
+// func matmulBF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·matmulBF16x3(SB), NOSPLIT, $0-80
 	VMOVDQU high_half<>+0(SB), Y6
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
@@ -221,15 +526,15 @@ started:
 	SHLQ $0x02, CX
 	MOVQ w+32(FP), DX
 	MOVQ ahead+56(FP), BX
-	MOVQ pace+64(FP), SI
+	MOVQ gap+64(FP), SI
+	MOVQ pace+72(FP), DI
 	ADDQ DX, BX
-	MOVQ k+40(FP), DI
-	CMPQ DI, $0x04
+	MOVQ k+40(FP), R8
+	CMPQ R8, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (BX)
-	ADDQ         SI, BX
 	VMOVDQU      (DX), Y8
 	VPSLLD       $0x10, Y8, Y7
 	VPAND        Y6, Y8, Y8
@@ -254,8 +559,8 @@ unrolled:
 	VBROADCASTSS 4(AX)(CX*2), Y9
 	VFMADD231PS  Y7, Y9, Y4
 	VFMADD231PS  Y8, Y9, Y5
-	PREFETCHT0   (BX)
-	ADDQ         SI, BX
+	PREFETCHT0   (BX)(SI*1)
+	ADDQ         DI, BX
 	VMOVDQU      64(DX), Y8
 	VPSLLD       $0x10, Y8, Y7
 	VPAND        Y6, Y8, Y8
@@ -282,12 +587,12 @@ unrolled:
 	VFMADD231PS  Y8, Y9, Y5
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000080, DX
-	SUBQ         $0x04, DI
-	CMPQ         DI, $0x04
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ DI, $0x01
+	CMPQ R8, $0x01
 	JL   single_done
 
 single:
@@ -305,8 +610,8 @@ single:
 	VFMADD231PS  Y8, Y9, Y5
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000020, DX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
 	JGE          single
 
 single_done:
@@ -322,9 +627,170 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulBF16x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func wideBF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·matmulBF16x4(SB), NOSPLIT, $0-72
+TEXT ·wideBF16x3(SB), NOSPLIT, $0-56
+	VMOVDQU high_half<>+0(SB), Y6
+	MOVQ    w+32(FP), AX
+	MOVQ    k+40(FP), CX
+	IMUL3Q  $0x00000020, CX, DX
+	MOVQ    AX, BX
+	ADDQ    DX, BX
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	VXORPS  Y12, Y12, Y12
+	MOVQ    bias+48(FP), DX
+	TESTQ   DX, DX
+	JZ      started
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	VMOVUPS (DX), Y4
+	VMOVUPS 32(DX), Y5
+	VMOVUPS 64(DX), Y7
+	VMOVUPS 96(DX), Y8
+	VMOVUPS 64(DX), Y9
+	VMOVUPS 96(DX), Y10
+	VMOVUPS 64(DX), Y11
+	VMOVUPS 96(DX), Y12
+
+started:
+	MOVQ x+16(FP), DX
+	MOVQ xStride+24(FP), SI
+	SHLQ $0x02, SI
+	CMPQ CX, $0x02
+	JL   line_done
+
+line:
+	PREFETCHT0   256(AX)
+	VMOVDQU      (AX), Y14
+	VPSLLD       $0x10, Y14, Y13
+	VPAND        Y6, Y14, Y14
+	VBROADCASTSS (DX), Y15
+	VFMADD231PS  Y13, Y15, Y0
+	VFMADD231PS  Y14, Y15, Y1
+	VBROADCASTSS (DX)(SI*1), Y15
+	VFMADD231PS  Y13, Y15, Y2
+	VFMADD231PS  Y14, Y15, Y3
+	VBROADCASTSS (DX)(SI*2), Y15
+	VFMADD231PS  Y13, Y15, Y4
+	VFMADD231PS  Y14, Y15, Y5
+	VMOVDQU      32(AX), Y14
+	VPSLLD       $0x10, Y14, Y13
+	VPAND        Y6, Y14, Y14
+	VBROADCASTSS 4(DX), Y15
+	VFMADD231PS  Y13, Y15, Y0
+	VFMADD231PS  Y14, Y15, Y1
+	VBROADCASTSS 4(DX)(SI*1), Y15
+	VFMADD231PS  Y13, Y15, Y2
+	VFMADD231PS  Y14, Y15, Y3
+	VBROADCASTSS 4(DX)(SI*2), Y15
+	VFMADD231PS  Y13, Y15, Y4
+	VFMADD231PS  Y14, Y15, Y5
+	ADDQ         $0x00000040, AX
+	PREFETCHT0   256(BX)
+	VMOVDQU      (BX), Y14
+	VPSLLD       $0x10, Y14, Y13
+	VPAND        Y6, Y14, Y14
+	VBROADCASTSS (DX), Y15
+	VFMADD231PS  Y13, Y15, Y7
+	VFMADD231PS  Y14, Y15, Y8
+	VBROADCASTSS (DX)(SI*1), Y15
+	VFMADD231PS  Y13, Y15, Y9
+	VFMADD231PS  Y14, Y15, Y10
+	VBROADCASTSS (DX)(SI*2), Y15
+	VFMADD231PS  Y13, Y15, Y11
+	VFMADD231PS  Y14, Y15, Y12
+	VMOVDQU      32(BX), Y14
+	VPSLLD       $0x10, Y14, Y13
+	VPAND        Y6, Y14, Y14
+	VBROADCASTSS 4(DX), Y15
+	VFMADD231PS  Y13, Y15, Y7
+	VFMADD231PS  Y14, Y15, Y8
+	VBROADCASTSS 4(DX)(SI*1), Y15
+	VFMADD231PS  Y13, Y15, Y9
+	VFMADD231PS  Y14, Y15, Y10
+	VBROADCASTSS 4(DX)(SI*2), Y15
+	VFMADD231PS  Y13, Y15, Y11
+	VFMADD231PS  Y14, Y15, Y12
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000008, DX
+	SUBQ         $0x02, CX
+	CMPQ         CX, $0x02
+	JGE          line
+
+line_done:
+	CMPQ CX, $0x01
+	JL   single_done
+
+single:
+	PREFETCHT0   256(AX)
+	VMOVDQU      (AX), Y14
+	VPSLLD       $0x10, Y14, Y13
+	VPAND        Y6, Y14, Y14
+	VBROADCASTSS (DX), Y15
+	VFMADD231PS  Y13, Y15, Y0
+	VFMADD231PS  Y14, Y15, Y1
+	VBROADCASTSS (DX)(SI*1), Y15
+	VFMADD231PS  Y13, Y15, Y2
+	VFMADD231PS  Y14, Y15, Y3
+	VBROADCASTSS (DX)(SI*2), Y15
+	VFMADD231PS  Y13, Y15, Y4
+	VFMADD231PS  Y14, Y15, Y5
+	ADDQ         $0x00000020, AX
+	PREFETCHT0   256(BX)
+	VMOVDQU      (BX), Y14
+	VPSLLD       $0x10, Y14, Y13
+	VPAND        Y6, Y14, Y14
+	VBROADCASTSS (DX), Y15
+	VFMADD231PS  Y13, Y15, Y7
+	VFMADD231PS  Y14, Y15, Y8
+	VBROADCASTSS (DX)(SI*1), Y15
+	VFMADD231PS  Y13, Y15, Y9
+	VFMADD231PS  Y14, Y15, Y10
+	VBROADCASTSS (DX)(SI*2), Y15
+	VFMADD231PS  Y13, Y15, Y11
+	VFMADD231PS  Y14, Y15, Y12
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x01, CX
+	CMPQ         CX, $0x01
+	JGE          single
+
+single_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outStride+8(FP), CX
+	SHLQ    $0x02, CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	VMOVUPS Y2, (AX)(CX*1)
+	VMOVUPS Y3, 32(AX)(CX*1)
+	VMOVUPS Y4, (AX)(CX*2)
+	VMOVUPS Y5, 32(AX)(CX*2)
+	ADDQ    $0x00000040, AX
+	VMOVUPS Y7, (AX)
+	VMOVUPS Y8, 32(AX)
+	VMOVUPS Y9, (AX)(CX*1)
+	VMOVUPS Y10, 32(AX)(CX*1)
+	VMOVUPS Y11, (AX)(CX*2)
+	VMOVUPS Y12, 32(AX)(CX*2)
+	ADDQ    $0x00000040, AX
+	VZEROUPPER
+	RET
+
+// func matmulBF16x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·matmulBF16x4(SB), NOSPLIT, $0-80
 	VMOVDQU high_half<>+0(SB), Y8
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
@@ -354,15 +820,15 @@ started:
 	ADDQ CX, DX
 	MOVQ w+32(FP), BX
 	MOVQ ahead+56(FP), SI
-	MOVQ pace+64(FP), DI
+	MOVQ gap+64(FP), DI
+	MOVQ pace+72(FP), R8
 	ADDQ BX, SI
-	MOVQ k+40(FP), R8
-	CMPQ R8, $0x04
+	MOVQ k+40(FP), R9
+	CMPQ R9, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (SI)
-	ADDQ         DI, SI
 	VMOVDQU      (BX), Y10
 	VPSLLD       $0x10, Y10, Y9
 	VPAND        Y8, Y10, Y10
@@ -393,8 +859,8 @@ unrolled:
 	VBROADCASTSS 4(DX), Y11
 	VFMADD231PS  Y9, Y11, Y6
 	VFMADD231PS  Y10, Y11, Y7
-	PREFETCHT0   (SI)
-	ADDQ         DI, SI
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
 	VMOVDQU      64(BX), Y10
 	VPSLLD       $0x10, Y10, Y9
 	VPAND        Y8, Y10, Y10
@@ -428,12 +894,12 @@ unrolled:
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000010, DX
 	ADDQ         $0x00000080, BX
-	SUBQ         $0x04, R8
-	CMPQ         R8, $0x04
+	SUBQ         $0x04, R9
+	CMPQ         R9, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ R8, $0x01
+	CMPQ R9, $0x01
 	JL   single_done
 
 single:
@@ -455,8 +921,8 @@ single:
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000004, DX
 	ADDQ         $0x00000020, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
 	JGE          single
 
 single_done:
@@ -476,9 +942,9 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulBF16x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func matmulBF16x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·matmulBF16x5(SB), NOSPLIT, $0-72
+TEXT ·matmulBF16x5(SB), NOSPLIT, $0-80
 	VMOVDQU high_half<>+0(SB), Y10
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
@@ -512,15 +978,15 @@ started:
 	ADDQ CX, DX
 	MOVQ w+32(FP), BX
 	MOVQ ahead+56(FP), SI
-	MOVQ pace+64(FP), DI
+	MOVQ gap+64(FP), DI
+	MOVQ pace+72(FP), R8
 	ADDQ BX, SI
-	MOVQ k+40(FP), R8
-	CMPQ R8, $0x04
+	MOVQ k+40(FP), R9
+	CMPQ R9, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (SI)
-	ADDQ         DI, SI
 	VMOVDQU      (BX), Y12
 	VPSLLD       $0x10, Y12, Y11
 	VPAND        Y10, Y12, Y12
@@ -557,8 +1023,8 @@ unrolled:
 	VBROADCASTSS 4(DX)(CX*1), Y13
 	VFMADD231PS  Y11, Y13, Y8
 	VFMADD231PS  Y12, Y13, Y9
-	PREFETCHT0   (SI)
-	ADDQ         DI, SI
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
 	VMOVDQU      64(BX), Y12
 	VPSLLD       $0x10, Y12, Y11
 	VPAND        Y10, Y12, Y12
@@ -598,12 +1064,12 @@ unrolled:
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000010, DX
 	ADDQ         $0x00000080, BX
-	SUBQ         $0x04, R8
-	CMPQ         R8, $0x04
+	SUBQ         $0x04, R9
+	CMPQ         R9, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ R8, $0x01
+	CMPQ R9, $0x01
 	JL   single_done
 
 single:
@@ -628,8 +1094,8 @@ single:
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000004, DX
 	ADDQ         $0x00000020, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
 	JGE          single
 
 single_done:
@@ -651,9 +1117,9 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulBF16x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func matmulBF16x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·matmulBF16x6(SB), NOSPLIT, $0-72
+TEXT ·matmulBF16x6(SB), NOSPLIT, $0-80
 	VMOVDQU high_half<>+0(SB), Y12
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
@@ -691,15 +1157,15 @@ started:
 	ADDQ CX, DX
 	MOVQ w+32(FP), BX
 	MOVQ ahead+56(FP), SI
-	MOVQ pace+64(FP), DI
+	MOVQ gap+64(FP), DI
+	MOVQ pace+72(FP), R8
 	ADDQ BX, SI
-	MOVQ k+40(FP), R8
-	CMPQ R8, $0x04
+	MOVQ k+40(FP), R9
+	CMPQ R9, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (SI)
-	ADDQ         DI, SI
 	VMOVDQU      (BX), Y14
 	VPSLLD       $0x10, Y14, Y13
 	VPAND        Y12, Y14, Y14
@@ -742,8 +1208,8 @@ unrolled:
 	VBROADCASTSS 4(DX)(CX*2), Y15
 	VFMADD231PS  Y13, Y15, Y10
 	VFMADD231PS  Y14, Y15, Y11
-	PREFETCHT0   (SI)
-	ADDQ         DI, SI
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
 	VMOVDQU      64(BX), Y14
 	VPSLLD       $0x10, Y14, Y13
 	VPAND        Y12, Y14, Y14
@@ -789,12 +1255,12 @@ unrolled:
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000010, DX
 	ADDQ         $0x00000080, BX
-	SUBQ         $0x04, R8
-	CMPQ         R8, $0x04
+	SUBQ         $0x04, R9
+	CMPQ         R9, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ R8, $0x01
+	CMPQ R9, $0x01
 	JL   single_done
 
 single:
@@ -822,8 +1288,8 @@ single:
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000004, DX
 	ADDQ         $0x00000020, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
 	JGE          single
 
 single_done:
@@ -847,106 +1313,9 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulPairBF16(out *float32, x *float32, w *byte, gap int, k int, bias *float32, ahead int)
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·matmulPairBF16(SB), NOSPLIT, $0-56
-	VMOVDQU high_half<>+0(SB), Y2
-	VMOVDQU high_half<>+0(SB), Y5
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	MOVQ    bias+40(FP), AX
-	TESTQ   AX, AX
-	JZ      started
-	VMOVUPS (AX), Y0
-	VMOVUPS 32(AX), Y1
-	VMOVUPS 64(AX), Y3
-	VMOVUPS 96(AX), Y4
-
-started:
-	MOVQ x+8(FP), AX
-	MOVQ w+16(FP), CX
-	MOVQ gap+24(FP), DX
-	MOVQ k+32(FP), BX
-	MOVQ ahead+48(FP), SI
-	ADDQ CX, DX
-	CMPQ BX, $0x02
-	JL   line_done
-
-line:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   (DX)(SI*1)
-	VMOVDQU      (CX), Y7
-	VPSLLD       $0x10, Y7, Y6
-	VPAND        Y2, Y7, Y7
-	VBROADCASTSS (AX), Y8
-	VFMADD231PS  Y6, Y8, Y0
-	VFMADD231PS  Y7, Y8, Y1
-	VMOVDQU      (DX), Y7
-	VPSLLD       $0x10, Y7, Y6
-	VPAND        Y5, Y7, Y7
-	VBROADCASTSS (AX), Y8
-	VFMADD231PS  Y6, Y8, Y3
-	VFMADD231PS  Y7, Y8, Y4
-	VMOVDQU      32(CX), Y7
-	VPSLLD       $0x10, Y7, Y6
-	VPAND        Y2, Y7, Y7
-	VBROADCASTSS 4(AX), Y8
-	VFMADD231PS  Y6, Y8, Y0
-	VFMADD231PS  Y7, Y8, Y1
-	VMOVDQU      32(DX), Y7
-	VPSLLD       $0x10, Y7, Y6
-	VPAND        Y5, Y7, Y7
-	VBROADCASTSS 4(AX), Y8
-	VFMADD231PS  Y6, Y8, Y3
-	VFMADD231PS  Y7, Y8, Y4
-	ADDQ         $0x00000008, AX
-	ADDQ         $0x00000040, CX
-	ADDQ         $0x00000040, DX
-	SUBQ         $0x02, BX
-	CMPQ         BX, $0x02
-	JGE          line
-
-line_done:
-	CMPQ BX, $0x01
-	JL   single_done
-
-single:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   (DX)(SI*1)
-	VMOVDQU      (CX), Y7
-	VPSLLD       $0x10, Y7, Y6
-	VPAND        Y2, Y7, Y7
-	VBROADCASTSS (AX), Y8
-	VFMADD231PS  Y6, Y8, Y0
-	VFMADD231PS  Y7, Y8, Y1
-	VMOVDQU      (DX), Y7
-	VPSLLD       $0x10, Y7, Y6
-	VPAND        Y5, Y7, Y7
-	VBROADCASTSS (AX), Y8
-	VFMADD231PS  Y6, Y8, Y3
-	VFMADD231PS  Y7, Y8, Y4
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000020, CX
-	ADDQ         $0x00000020, DX
-	SUBQ         $0x01, BX
-	CMPQ         BX, $0x01
-	JGE          single
-
-single_done:
-	MOVQ    out+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
-	ADDQ    $0x00000040, AX
-	VMOVUPS Y3, (AX)
-	VMOVUPS Y4, 32(AX)
-	VZEROUPPER
-	RET
-
-// func matmulF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func matmulF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 // Requires: AVX, F16C, FMA3, MMX+
-TEXT ·matmulF16x1(SB), NOSPLIT, $0-72
+TEXT ·matmulF16x1(SB), NOSPLIT, $0-80
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	MOVQ    bias+48(FP), AX
@@ -959,15 +1328,15 @@ started:
 	MOVQ x+16(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ ahead+56(FP), DX
-	MOVQ pace+64(FP), BX
+	MOVQ gap+64(FP), BX
+	MOVQ pace+72(FP), SI
 	ADDQ CX, DX
-	MOVQ k+40(FP), SI
-	CMPQ SI, $0x04
+	MOVQ k+40(FP), DI
+	CMPQ DI, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (DX)
-	ADDQ         BX, DX
 	VCVTPH2PS    (CX), Y2
 	VCVTPH2PS    16(CX), Y3
 	VBROADCASTSS (AX), Y4
@@ -978,8 +1347,8 @@ unrolled:
 	VBROADCASTSS 4(AX), Y4
 	VFMADD231PS  Y2, Y4, Y0
 	VFMADD231PS  Y3, Y4, Y1
-	PREFETCHT0   (DX)
-	ADDQ         BX, DX
+	PREFETCHT0   (DX)(BX*1)
+	ADDQ         SI, DX
 	VCVTPH2PS    64(CX), Y2
 	VCVTPH2PS    80(CX), Y3
 	VBROADCASTSS 8(AX), Y4
@@ -992,12 +1361,12 @@ unrolled:
 	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000080, CX
-	SUBQ         $0x04, SI
-	CMPQ         SI, $0x04
+	SUBQ         $0x04, DI
+	CMPQ         DI, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ SI, $0x01
+	CMPQ DI, $0x01
 	JL   single_done
 
 single:
@@ -1008,8 +1377,8 @@ single:
 	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000020, CX
-	SUBQ         $0x01, SI
-	CMPQ         SI, $0x01
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
 	JGE          single
 
 single_done:
@@ -1019,9 +1388,127 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func wideF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 // Requires: AVX, F16C, FMA3, MMX+
-TEXT ·matmulF16x2(SB), NOSPLIT, $0-72
+TEXT ·wideF16x1(SB), NOSPLIT, $0-56
+	MOVQ    w+32(FP), AX
+	MOVQ    k+40(FP), CX
+	IMUL3Q  $0x00000020, CX, DX
+	MOVQ    AX, BX
+	ADDQ    DX, BX
+	MOVQ    BX, SI
+	ADDQ    DX, SI
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    bias+48(FP), DX
+	TESTQ   DX, DX
+	JZ      started
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS 64(DX), Y2
+	VMOVUPS 96(DX), Y3
+	VMOVUPS 128(DX), Y4
+	VMOVUPS 160(DX), Y5
+
+started:
+	MOVQ x+16(FP), DX
+	CMPQ CX, $0x02
+	JL   line_done
+
+line:
+	PREFETCHT0   256(AX)
+	VCVTPH2PS    (AX), Y6
+	VCVTPH2PS    16(AX), Y7
+	VBROADCASTSS (DX), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VCVTPH2PS    32(AX), Y6
+	VCVTPH2PS    48(AX), Y7
+	VBROADCASTSS 4(DX), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	ADDQ         $0x00000040, AX
+	PREFETCHT0   256(BX)
+	VCVTPH2PS    (BX), Y6
+	VCVTPH2PS    16(BX), Y7
+	VBROADCASTSS (DX), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VCVTPH2PS    32(BX), Y6
+	VCVTPH2PS    48(BX), Y7
+	VBROADCASTSS 4(DX), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	ADDQ         $0x00000040, BX
+	PREFETCHT0   256(SI)
+	VCVTPH2PS    (SI), Y6
+	VCVTPH2PS    16(SI), Y7
+	VBROADCASTSS (DX), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	VCVTPH2PS    32(SI), Y6
+	VCVTPH2PS    48(SI), Y7
+	VBROADCASTSS 4(DX), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000008, DX
+	SUBQ         $0x02, CX
+	CMPQ         CX, $0x02
+	JGE          line
+
+line_done:
+	CMPQ CX, $0x01
+	JL   single_done
+
+single:
+	PREFETCHT0   256(AX)
+	VCVTPH2PS    (AX), Y6
+	VCVTPH2PS    16(AX), Y7
+	VBROADCASTSS (DX), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	ADDQ         $0x00000020, AX
+	PREFETCHT0   256(BX)
+	VCVTPH2PS    (BX), Y6
+	VCVTPH2PS    16(BX), Y7
+	VBROADCASTSS (DX), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	ADDQ         $0x00000020, BX
+	PREFETCHT0   256(SI)
+	VCVTPH2PS    (SI), Y6
+	VCVTPH2PS    16(SI), Y7
+	VBROADCASTSS (DX), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         $0x00000020, SI
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x01, CX
+	CMPQ         CX, $0x01
+	JGE          single
+
+single_done:
+	MOVQ    out+0(FP), AX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	ADDQ    $0x00000040, AX
+	VMOVUPS Y2, (AX)
+	VMOVUPS Y3, 32(AX)
+	ADDQ    $0x00000040, AX
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	ADDQ    $0x00000040, AX
+	VZEROUPPER
+	RET
+
+// func matmulF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·matmulF16x2(SB), NOSPLIT, $0-80
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
@@ -1040,15 +1527,15 @@ started:
 	SHLQ $0x02, CX
 	MOVQ w+32(FP), DX
 	MOVQ ahead+56(FP), BX
-	MOVQ pace+64(FP), SI
+	MOVQ gap+64(FP), SI
+	MOVQ pace+72(FP), DI
 	ADDQ DX, BX
-	MOVQ k+40(FP), DI
-	CMPQ DI, $0x04
+	MOVQ k+40(FP), R8
+	CMPQ R8, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (BX)
-	ADDQ         SI, BX
 	VCVTPH2PS    (DX), Y4
 	VCVTPH2PS    16(DX), Y5
 	VBROADCASTSS (AX), Y6
@@ -1065,8 +1552,8 @@ unrolled:
 	VBROADCASTSS 4(AX)(CX*1), Y6
 	VFMADD231PS  Y4, Y6, Y2
 	VFMADD231PS  Y5, Y6, Y3
-	PREFETCHT0   (BX)
-	ADDQ         SI, BX
+	PREFETCHT0   (BX)(SI*1)
+	ADDQ         DI, BX
 	VCVTPH2PS    64(DX), Y4
 	VCVTPH2PS    80(DX), Y5
 	VBROADCASTSS 8(AX), Y6
@@ -1085,12 +1572,12 @@ unrolled:
 	VFMADD231PS  Y5, Y6, Y3
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000080, DX
-	SUBQ         $0x04, DI
-	CMPQ         DI, $0x04
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ DI, $0x01
+	CMPQ R8, $0x01
 	JL   single_done
 
 single:
@@ -1104,8 +1591,8 @@ single:
 	VFMADD231PS  Y5, Y6, Y3
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000020, DX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
 	JGE          single
 
 single_done:
@@ -1119,9 +1606,176 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func wideF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 // Requires: AVX, F16C, FMA3, MMX+
-TEXT ·matmulF16x3(SB), NOSPLIT, $0-72
+TEXT ·wideF16x2(SB), NOSPLIT, $0-56
+	MOVQ    w+32(FP), AX
+	MOVQ    k+40(FP), CX
+	IMUL3Q  $0x00000020, CX, DX
+	MOVQ    AX, BX
+	ADDQ    DX, BX
+	MOVQ    BX, SI
+	ADDQ    DX, SI
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	MOVQ    bias+48(FP), DX
+	TESTQ   DX, DX
+	JZ      started
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	VMOVUPS 64(DX), Y4
+	VMOVUPS 96(DX), Y5
+	VMOVUPS 64(DX), Y6
+	VMOVUPS 96(DX), Y7
+	VMOVUPS 128(DX), Y8
+	VMOVUPS 160(DX), Y9
+	VMOVUPS 128(DX), Y10
+	VMOVUPS 160(DX), Y11
+
+started:
+	MOVQ x+16(FP), DX
+	MOVQ xStride+24(FP), DI
+	SHLQ $0x02, DI
+	CMPQ CX, $0x02
+	JL   line_done
+
+line:
+	PREFETCHT0   256(AX)
+	VCVTPH2PS    (AX), Y12
+	VCVTPH2PS    16(AX), Y13
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (DX)(DI*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VCVTPH2PS    32(AX), Y12
+	VCVTPH2PS    48(AX), Y13
+	VBROADCASTSS 4(DX), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 4(DX)(DI*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	ADDQ         $0x00000040, AX
+	PREFETCHT0   256(BX)
+	VCVTPH2PS    (BX), Y12
+	VCVTPH2PS    16(BX), Y13
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DX)(DI*1), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VCVTPH2PS    32(BX), Y12
+	VCVTPH2PS    48(BX), Y13
+	VBROADCASTSS 4(DX), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 4(DX)(DI*1), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	ADDQ         $0x00000040, BX
+	PREFETCHT0   256(SI)
+	VCVTPH2PS    (SI), Y12
+	VCVTPH2PS    16(SI), Y13
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DX)(DI*1), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	VCVTPH2PS    32(SI), Y12
+	VCVTPH2PS    48(SI), Y13
+	VBROADCASTSS 4(DX), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 4(DX)(DI*1), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000008, DX
+	SUBQ         $0x02, CX
+	CMPQ         CX, $0x02
+	JGE          line
+
+line_done:
+	CMPQ CX, $0x01
+	JL   single_done
+
+single:
+	PREFETCHT0   256(AX)
+	VCVTPH2PS    (AX), Y12
+	VCVTPH2PS    16(AX), Y13
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (DX)(DI*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	ADDQ         $0x00000020, AX
+	PREFETCHT0   256(BX)
+	VCVTPH2PS    (BX), Y12
+	VCVTPH2PS    16(BX), Y13
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DX)(DI*1), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	ADDQ         $0x00000020, BX
+	PREFETCHT0   256(SI)
+	VCVTPH2PS    (SI), Y12
+	VCVTPH2PS    16(SI), Y13
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DX)(DI*1), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         $0x00000020, SI
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x01, CX
+	CMPQ         CX, $0x01
+	JGE          single
+
+single_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outStride+8(FP), CX
+	SHLQ    $0x02, CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	VMOVUPS Y2, (AX)(CX*1)
+	VMOVUPS Y3, 32(AX)(CX*1)
+	ADDQ    $0x00000040, AX
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, (AX)(CX*1)
+	VMOVUPS Y7, 32(AX)(CX*1)
+	ADDQ    $0x00000040, AX
+	VMOVUPS Y8, (AX)
+	VMOVUPS Y9, 32(AX)
+	VMOVUPS Y10, (AX)(CX*1)
+	VMOVUPS Y11, 32(AX)(CX*1)
+	ADDQ    $0x00000040, AX
+	VZEROUPPER
+	RET
+
+// func matmulF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·matmulF16x3(SB), NOSPLIT, $0-80
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
@@ -1144,15 +1798,15 @@ started:
 	SHLQ $0x02, CX
 	MOVQ w+32(FP), DX
 	MOVQ ahead+56(FP), BX
-	MOVQ pace+64(FP), SI
+	MOVQ gap+64(FP), SI
+	MOVQ pace+72(FP), DI
 	ADDQ DX, BX
-	MOVQ k+40(FP), DI
-	CMPQ DI, $0x04
+	MOVQ k+40(FP), R8
+	CMPQ R8, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (BX)
-	ADDQ         SI, BX
 	VCVTPH2PS    (DX), Y6
 	VCVTPH2PS    16(DX), Y7
 	VBROADCASTSS (AX), Y8
@@ -1175,8 +1829,8 @@ unrolled:
 	VBROADCASTSS 4(AX)(CX*2), Y8
 	VFMADD231PS  Y6, Y8, Y4
 	VFMADD231PS  Y7, Y8, Y5
-	PREFETCHT0   (BX)
-	ADDQ         SI, BX
+	PREFETCHT0   (BX)(SI*1)
+	ADDQ         DI, BX
 	VCVTPH2PS    64(DX), Y6
 	VCVTPH2PS    80(DX), Y7
 	VBROADCASTSS 8(AX), Y8
@@ -1201,12 +1855,12 @@ unrolled:
 	VFMADD231PS  Y7, Y8, Y5
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000080, DX
-	SUBQ         $0x04, DI
-	CMPQ         DI, $0x04
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ DI, $0x01
+	CMPQ R8, $0x01
 	JL   single_done
 
 single:
@@ -1223,8 +1877,8 @@ single:
 	VFMADD231PS  Y7, Y8, Y5
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000020, DX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
 	JGE          single
 
 single_done:
@@ -1240,9 +1894,163 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulF16x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func wideF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 // Requires: AVX, F16C, FMA3, MMX+
-TEXT ·matmulF16x4(SB), NOSPLIT, $0-72
+TEXT ·wideF16x3(SB), NOSPLIT, $0-56
+	MOVQ    w+32(FP), AX
+	MOVQ    k+40(FP), CX
+	IMUL3Q  $0x00000020, CX, DX
+	MOVQ    AX, BX
+	ADDQ    DX, BX
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	MOVQ    bias+48(FP), DX
+	TESTQ   DX, DX
+	JZ      started
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	VMOVUPS (DX), Y4
+	VMOVUPS 32(DX), Y5
+	VMOVUPS 64(DX), Y6
+	VMOVUPS 96(DX), Y7
+	VMOVUPS 64(DX), Y8
+	VMOVUPS 96(DX), Y9
+	VMOVUPS 64(DX), Y10
+	VMOVUPS 96(DX), Y11
+
+started:
+	MOVQ x+16(FP), DX
+	MOVQ xStride+24(FP), SI
+	SHLQ $0x02, SI
+	CMPQ CX, $0x02
+	JL   line_done
+
+line:
+	PREFETCHT0   256(AX)
+	VCVTPH2PS    (AX), Y12
+	VCVTPH2PS    16(AX), Y13
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (DX)(SI*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (DX)(SI*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VCVTPH2PS    32(AX), Y12
+	VCVTPH2PS    48(AX), Y13
+	VBROADCASTSS 4(DX), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 4(DX)(SI*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 4(DX)(SI*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	ADDQ         $0x00000040, AX
+	PREFETCHT0   256(BX)
+	VCVTPH2PS    (BX), Y12
+	VCVTPH2PS    16(BX), Y13
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DX)(SI*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DX)(SI*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	VCVTPH2PS    32(BX), Y12
+	VCVTPH2PS    48(BX), Y13
+	VBROADCASTSS 4(DX), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 4(DX)(SI*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 4(DX)(SI*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000008, DX
+	SUBQ         $0x02, CX
+	CMPQ         CX, $0x02
+	JGE          line
+
+line_done:
+	CMPQ CX, $0x01
+	JL   single_done
+
+single:
+	PREFETCHT0   256(AX)
+	VCVTPH2PS    (AX), Y12
+	VCVTPH2PS    16(AX), Y13
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (DX)(SI*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (DX)(SI*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	ADDQ         $0x00000020, AX
+	PREFETCHT0   256(BX)
+	VCVTPH2PS    (BX), Y12
+	VCVTPH2PS    16(BX), Y13
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DX)(SI*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DX)(SI*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x01, CX
+	CMPQ         CX, $0x01
+	JGE          single
+
+single_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outStride+8(FP), CX
+	SHLQ    $0x02, CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	VMOVUPS Y2, (AX)(CX*1)
+	VMOVUPS Y3, 32(AX)(CX*1)
+	VMOVUPS Y4, (AX)(CX*2)
+	VMOVUPS Y5, 32(AX)(CX*2)
+	ADDQ    $0x00000040, AX
+	VMOVUPS Y6, (AX)
+	VMOVUPS Y7, 32(AX)
+	VMOVUPS Y8, (AX)(CX*1)
+	VMOVUPS Y9, 32(AX)(CX*1)
+	VMOVUPS Y10, (AX)(CX*2)
+	VMOVUPS Y11, 32(AX)(CX*2)
+	ADDQ    $0x00000040, AX
+	VZEROUPPER
+	RET
+
+// func matmulF16x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·matmulF16x4(SB), NOSPLIT, $0-80
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
@@ -1271,15 +2079,15 @@ started:
 	ADDQ CX, DX
 	MOVQ w+32(FP), BX
 	MOVQ ahead+56(FP), SI
-	MOVQ pace+64(FP), DI
+	MOVQ gap+64(FP), DI
+	MOVQ pace+72(FP), R8
 	ADDQ BX, SI
-	MOVQ k+40(FP), R8
-	CMPQ R8, $0x04
+	MOVQ k+40(FP), R9
+	CMPQ R9, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (SI)
-	ADDQ         DI, SI
 	VCVTPH2PS    (BX), Y8
 	VCVTPH2PS    16(BX), Y9
 	VBROADCASTSS (AX), Y10
@@ -1308,8 +2116,8 @@ unrolled:
 	VBROADCASTSS 4(DX), Y10
 	VFMADD231PS  Y8, Y10, Y6
 	VFMADD231PS  Y9, Y10, Y7
-	PREFETCHT0   (SI)
-	ADDQ         DI, SI
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
 	VCVTPH2PS    64(BX), Y8
 	VCVTPH2PS    80(BX), Y9
 	VBROADCASTSS 8(AX), Y10
@@ -1341,12 +2149,12 @@ unrolled:
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000010, DX
 	ADDQ         $0x00000080, BX
-	SUBQ         $0x04, R8
-	CMPQ         R8, $0x04
+	SUBQ         $0x04, R9
+	CMPQ         R9, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ R8, $0x01
+	CMPQ R9, $0x01
 	JL   single_done
 
 single:
@@ -1367,8 +2175,8 @@ single:
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000004, DX
 	ADDQ         $0x00000020, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
 	JGE          single
 
 single_done:
@@ -1388,9 +2196,9 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulF16x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func matmulF16x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 // Requires: AVX, F16C, FMA3, MMX+
-TEXT ·matmulF16x5(SB), NOSPLIT, $0-72
+TEXT ·matmulF16x5(SB), NOSPLIT, $0-80
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
@@ -1423,15 +2231,15 @@ started:
 	ADDQ CX, DX
 	MOVQ w+32(FP), BX
 	MOVQ ahead+56(FP), SI
-	MOVQ pace+64(FP), DI
+	MOVQ gap+64(FP), DI
+	MOVQ pace+72(FP), R8
 	ADDQ BX, SI
-	MOVQ k+40(FP), R8
-	CMPQ R8, $0x04
+	MOVQ k+40(FP), R9
+	CMPQ R9, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (SI)
-	ADDQ         DI, SI
 	VCVTPH2PS    (BX), Y10
 	VCVTPH2PS    16(BX), Y11
 	VBROADCASTSS (AX), Y12
@@ -1466,8 +2274,8 @@ unrolled:
 	VBROADCASTSS 4(DX)(CX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
-	PREFETCHT0   (SI)
-	ADDQ         DI, SI
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
 	VCVTPH2PS    64(BX), Y10
 	VCVTPH2PS    80(BX), Y11
 	VBROADCASTSS 8(AX), Y12
@@ -1505,12 +2313,12 @@ unrolled:
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000010, DX
 	ADDQ         $0x00000080, BX
-	SUBQ         $0x04, R8
-	CMPQ         R8, $0x04
+	SUBQ         $0x04, R9
+	CMPQ         R9, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ R8, $0x01
+	CMPQ R9, $0x01
 	JL   single_done
 
 single:
@@ -1534,8 +2342,8 @@ single:
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000004, DX
 	ADDQ         $0x00000020, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
 	JGE          single
 
 single_done:
@@ -1557,9 +2365,9 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulF16x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func matmulF16x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 // Requires: AVX, F16C, FMA3, MMX+
-TEXT ·matmulF16x6(SB), NOSPLIT, $0-72
+TEXT ·matmulF16x6(SB), NOSPLIT, $0-80
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
@@ -1596,15 +2404,15 @@ started:
 	ADDQ CX, DX
 	MOVQ w+32(FP), BX
 	MOVQ ahead+56(FP), SI
-	MOVQ pace+64(FP), DI
+	MOVQ gap+64(FP), DI
+	MOVQ pace+72(FP), R8
 	ADDQ BX, SI
-	MOVQ k+40(FP), R8
-	CMPQ R8, $0x04
+	MOVQ k+40(FP), R9
+	CMPQ R9, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (SI)
-	ADDQ         DI, SI
 	VCVTPH2PS    (BX), Y12
 	VCVTPH2PS    16(BX), Y13
 	VBROADCASTSS (AX), Y14
@@ -1645,8 +2453,8 @@ unrolled:
 	VBROADCASTSS 4(DX)(CX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
-	PREFETCHT0   (SI)
-	ADDQ         DI, SI
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
 	VCVTPH2PS    64(BX), Y12
 	VCVTPH2PS    80(BX), Y13
 	VBROADCASTSS 8(AX), Y14
@@ -1690,12 +2498,12 @@ unrolled:
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000010, DX
 	ADDQ         $0x00000080, BX
-	SUBQ         $0x04, R8
-	CMPQ         R8, $0x04
+	SUBQ         $0x04, R9
+	CMPQ         R9, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ R8, $0x01
+	CMPQ R9, $0x01
 	JL   single_done
 
 single:
@@ -1722,8 +2530,8 @@ single:
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000004, DX
 	ADDQ         $0x00000020, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
 	JGE          single
 
 single_done:
@@ -1747,98 +2555,9 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulPairF16(out *float32, x *float32, w *byte, gap int, k int, bias *float32, ahead int)
-// Requires: AVX, F16C, FMA3, MMX+
-TEXT ·matmulPairF16(SB), NOSPLIT, $0-56
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	MOVQ    bias+40(FP), AX
-	TESTQ   AX, AX
-	JZ      started
-	VMOVUPS (AX), Y0
-	VMOVUPS 32(AX), Y1
-	VMOVUPS 64(AX), Y2
-	VMOVUPS 96(AX), Y3
-
-started:
-	MOVQ x+8(FP), AX
-	MOVQ w+16(FP), CX
-	MOVQ gap+24(FP), DX
-	MOVQ k+32(FP), BX
-	MOVQ ahead+48(FP), SI
-	ADDQ CX, DX
-	CMPQ BX, $0x02
-	JL   line_done
-
-line:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   (DX)(SI*1)
-	VCVTPH2PS    (CX), Y4
-	VCVTPH2PS    16(CX), Y5
-	VBROADCASTSS (AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
-	VCVTPH2PS    (DX), Y4
-	VCVTPH2PS    16(DX), Y5
-	VBROADCASTSS (AX), Y6
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	VCVTPH2PS    32(CX), Y4
-	VCVTPH2PS    48(CX), Y5
-	VBROADCASTSS 4(AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
-	VCVTPH2PS    32(DX), Y4
-	VCVTPH2PS    48(DX), Y5
-	VBROADCASTSS 4(AX), Y6
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	ADDQ         $0x00000008, AX
-	ADDQ         $0x00000040, CX
-	ADDQ         $0x00000040, DX
-	SUBQ         $0x02, BX
-	CMPQ         BX, $0x02
-	JGE          line
-
-line_done:
-	CMPQ BX, $0x01
-	JL   single_done
-
-single:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   (DX)(SI*1)
-	VCVTPH2PS    (CX), Y4
-	VCVTPH2PS    16(CX), Y5
-	VBROADCASTSS (AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
-	VCVTPH2PS    (DX), Y4
-	VCVTPH2PS    16(DX), Y5
-	VBROADCASTSS (AX), Y6
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000020, CX
-	ADDQ         $0x00000020, DX
-	SUBQ         $0x01, BX
-	CMPQ         BX, $0x01
-	JGE          single
-
-single_done:
-	MOVQ    out+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
-	ADDQ    $0x00000040, AX
-	VMOVUPS Y2, (AX)
-	VMOVUPS Y3, 32(AX)
-	VZEROUPPER
-	RET
-
-// func matmulF32x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func matmulF32x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·matmulF32x1(SB), NOSPLIT, $0-72
+TEXT ·matmulF32x1(SB), NOSPLIT, $0-80
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	MOVQ    bias+48(FP), AX
@@ -1851,36 +2570,35 @@ started:
 	MOVQ x+16(FP), AX
 	MOVQ w+32(FP), CX
 	MOVQ ahead+56(FP), DX
-	MOVQ pace+64(FP), BX
+	MOVQ gap+64(FP), BX
+	MOVQ pace+72(FP), SI
 	ADDQ CX, DX
-	MOVQ k+40(FP), SI
-	CMPQ SI, $0x04
+	MOVQ k+40(FP), DI
+	CMPQ DI, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (DX)
-	ADDQ         BX, DX
 	VMOVUPS      (CX), Y2
 	VMOVUPS      32(CX), Y3
 	VBROADCASTSS (AX), Y4
 	VFMADD231PS  Y2, Y4, Y0
 	VFMADD231PS  Y3, Y4, Y1
-	PREFETCHT0   (DX)
-	ADDQ         BX, DX
+	PREFETCHT0   (DX)(BX*1)
+	ADDQ         SI, DX
 	VMOVUPS      64(CX), Y2
 	VMOVUPS      96(CX), Y3
 	VBROADCASTSS 4(AX), Y4
 	VFMADD231PS  Y2, Y4, Y0
 	VFMADD231PS  Y3, Y4, Y1
 	PREFETCHT0   (DX)
-	ADDQ         BX, DX
 	VMOVUPS      128(CX), Y2
 	VMOVUPS      160(CX), Y3
 	VBROADCASTSS 8(AX), Y4
 	VFMADD231PS  Y2, Y4, Y0
 	VFMADD231PS  Y3, Y4, Y1
-	PREFETCHT0   (DX)
-	ADDQ         BX, DX
+	PREFETCHT0   (DX)(BX*1)
+	ADDQ         SI, DX
 	VMOVUPS      192(CX), Y2
 	VMOVUPS      224(CX), Y3
 	VBROADCASTSS 12(AX), Y4
@@ -1888,12 +2606,12 @@ unrolled:
 	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000100, CX
-	SUBQ         $0x04, SI
-	CMPQ         SI, $0x04
+	SUBQ         $0x04, DI
+	CMPQ         DI, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ SI, $0x01
+	CMPQ DI, $0x01
 	JL   single_done
 
 single:
@@ -1904,8 +2622,8 @@ single:
 	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000040, CX
-	SUBQ         $0x01, SI
-	CMPQ         SI, $0x01
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
 	JGE          single
 
 single_done:
@@ -1915,9 +2633,81 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulF32x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func wideF32x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 // Requires: AVX, FMA3, MMX+
-TEXT ·matmulF32x2(SB), NOSPLIT, $0-72
+TEXT ·wideF32x1(SB), NOSPLIT, $0-56
+	MOVQ    w+32(FP), AX
+	MOVQ    k+40(FP), CX
+	IMUL3Q  $0x00000040, CX, DX
+	MOVQ    AX, BX
+	ADDQ    DX, BX
+	MOVQ    BX, SI
+	ADDQ    DX, SI
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    bias+48(FP), DX
+	TESTQ   DX, DX
+	JZ      started
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS 64(DX), Y2
+	VMOVUPS 96(DX), Y3
+	VMOVUPS 128(DX), Y4
+	VMOVUPS 160(DX), Y5
+
+started:
+	MOVQ x+16(FP), DX
+	CMPQ CX, $0x01
+	JL   line_done
+
+line:
+	PREFETCHT0   256(AX)
+	VMOVUPS      (AX), Y6
+	VMOVUPS      32(AX), Y7
+	VBROADCASTSS (DX), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	ADDQ         $0x00000040, AX
+	PREFETCHT0   256(BX)
+	VMOVUPS      (BX), Y6
+	VMOVUPS      32(BX), Y7
+	VBROADCASTSS (DX), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	ADDQ         $0x00000040, BX
+	PREFETCHT0   256(SI)
+	VMOVUPS      (SI), Y6
+	VMOVUPS      32(SI), Y7
+	VBROADCASTSS (DX), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x01, CX
+	CMPQ         CX, $0x01
+	JGE          line
+
+line_done:
+	MOVQ    out+0(FP), AX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	ADDQ    $0x00000040, AX
+	VMOVUPS Y2, (AX)
+	VMOVUPS Y3, 32(AX)
+	ADDQ    $0x00000040, AX
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	ADDQ    $0x00000040, AX
+	VZEROUPPER
+	RET
+
+// func matmulF32x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+// Requires: AVX, FMA3, MMX+
+TEXT ·matmulF32x2(SB), NOSPLIT, $0-80
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
@@ -1936,15 +2726,15 @@ started:
 	SHLQ $0x02, CX
 	MOVQ w+32(FP), DX
 	MOVQ ahead+56(FP), BX
-	MOVQ pace+64(FP), SI
+	MOVQ gap+64(FP), SI
+	MOVQ pace+72(FP), DI
 	ADDQ DX, BX
-	MOVQ k+40(FP), DI
-	CMPQ DI, $0x04
+	MOVQ k+40(FP), R8
+	CMPQ R8, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (BX)
-	ADDQ         SI, BX
 	VMOVUPS      (DX), Y4
 	VMOVUPS      32(DX), Y5
 	VBROADCASTSS (AX), Y6
@@ -1953,8 +2743,8 @@ unrolled:
 	VBROADCASTSS (AX)(CX*1), Y6
 	VFMADD231PS  Y4, Y6, Y2
 	VFMADD231PS  Y5, Y6, Y3
-	PREFETCHT0   (BX)
-	ADDQ         SI, BX
+	PREFETCHT0   (BX)(SI*1)
+	ADDQ         DI, BX
 	VMOVUPS      64(DX), Y4
 	VMOVUPS      96(DX), Y5
 	VBROADCASTSS 4(AX), Y6
@@ -1964,7 +2754,6 @@ unrolled:
 	VFMADD231PS  Y4, Y6, Y2
 	VFMADD231PS  Y5, Y6, Y3
 	PREFETCHT0   (BX)
-	ADDQ         SI, BX
 	VMOVUPS      128(DX), Y4
 	VMOVUPS      160(DX), Y5
 	VBROADCASTSS 8(AX), Y6
@@ -1973,8 +2762,8 @@ unrolled:
 	VBROADCASTSS 8(AX)(CX*1), Y6
 	VFMADD231PS  Y4, Y6, Y2
 	VFMADD231PS  Y5, Y6, Y3
-	PREFETCHT0   (BX)
-	ADDQ         SI, BX
+	PREFETCHT0   (BX)(SI*1)
+	ADDQ         DI, BX
 	VMOVUPS      192(DX), Y4
 	VMOVUPS      224(DX), Y5
 	VBROADCASTSS 12(AX), Y6
@@ -1985,12 +2774,12 @@ unrolled:
 	VFMADD231PS  Y5, Y6, Y3
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000100, DX
-	SUBQ         $0x04, DI
-	CMPQ         DI, $0x04
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ DI, $0x01
+	CMPQ R8, $0x01
 	JL   single_done
 
 single:
@@ -2004,8 +2793,8 @@ single:
 	VFMADD231PS  Y5, Y6, Y3
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000040, DX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
 	JGE          single
 
 single_done:
@@ -2019,9 +2808,112 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulF32x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func wideF32x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 // Requires: AVX, FMA3, MMX+
-TEXT ·matmulF32x3(SB), NOSPLIT, $0-72
+TEXT ·wideF32x2(SB), NOSPLIT, $0-56
+	MOVQ    w+32(FP), AX
+	MOVQ    k+40(FP), CX
+	IMUL3Q  $0x00000040, CX, DX
+	MOVQ    AX, BX
+	ADDQ    DX, BX
+	MOVQ    BX, SI
+	ADDQ    DX, SI
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	MOVQ    bias+48(FP), DX
+	TESTQ   DX, DX
+	JZ      started
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	VMOVUPS 64(DX), Y4
+	VMOVUPS 96(DX), Y5
+	VMOVUPS 64(DX), Y6
+	VMOVUPS 96(DX), Y7
+	VMOVUPS 128(DX), Y8
+	VMOVUPS 160(DX), Y9
+	VMOVUPS 128(DX), Y10
+	VMOVUPS 160(DX), Y11
+
+started:
+	MOVQ x+16(FP), DX
+	MOVQ xStride+24(FP), DI
+	SHLQ $0x02, DI
+	CMPQ CX, $0x01
+	JL   line_done
+
+line:
+	PREFETCHT0   256(AX)
+	VMOVUPS      (AX), Y12
+	VMOVUPS      32(AX), Y13
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (DX)(DI*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	ADDQ         $0x00000040, AX
+	PREFETCHT0   256(BX)
+	VMOVUPS      (BX), Y12
+	VMOVUPS      32(BX), Y13
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DX)(DI*1), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	ADDQ         $0x00000040, BX
+	PREFETCHT0   256(SI)
+	VMOVUPS      (SI), Y12
+	VMOVUPS      32(SI), Y13
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DX)(DI*1), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x01, CX
+	CMPQ         CX, $0x01
+	JGE          line
+
+line_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outStride+8(FP), CX
+	SHLQ    $0x02, CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	VMOVUPS Y2, (AX)(CX*1)
+	VMOVUPS Y3, 32(AX)(CX*1)
+	ADDQ    $0x00000040, AX
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y6, (AX)(CX*1)
+	VMOVUPS Y7, 32(AX)(CX*1)
+	ADDQ    $0x00000040, AX
+	VMOVUPS Y8, (AX)
+	VMOVUPS Y9, 32(AX)
+	VMOVUPS Y10, (AX)(CX*1)
+	VMOVUPS Y11, 32(AX)(CX*1)
+	ADDQ    $0x00000040, AX
+	VZEROUPPER
+	RET
+
+// func matmulF32x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+// Requires: AVX, FMA3, MMX+
+TEXT ·matmulF32x3(SB), NOSPLIT, $0-80
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
@@ -2044,15 +2936,15 @@ started:
 	SHLQ $0x02, CX
 	MOVQ w+32(FP), DX
 	MOVQ ahead+56(FP), BX
-	MOVQ pace+64(FP), SI
+	MOVQ gap+64(FP), SI
+	MOVQ pace+72(FP), DI
 	ADDQ DX, BX
-	MOVQ k+40(FP), DI
-	CMPQ DI, $0x04
+	MOVQ k+40(FP), R8
+	CMPQ R8, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (BX)
-	ADDQ         SI, BX
 	VMOVUPS      (DX), Y6
 	VMOVUPS      32(DX), Y7
 	VBROADCASTSS (AX), Y8
@@ -2064,8 +2956,8 @@ unrolled:
 	VBROADCASTSS (AX)(CX*2), Y8
 	VFMADD231PS  Y6, Y8, Y4
 	VFMADD231PS  Y7, Y8, Y5
-	PREFETCHT0   (BX)
-	ADDQ         SI, BX
+	PREFETCHT0   (BX)(SI*1)
+	ADDQ         DI, BX
 	VMOVUPS      64(DX), Y6
 	VMOVUPS      96(DX), Y7
 	VBROADCASTSS 4(AX), Y8
@@ -2078,7 +2970,6 @@ unrolled:
 	VFMADD231PS  Y6, Y8, Y4
 	VFMADD231PS  Y7, Y8, Y5
 	PREFETCHT0   (BX)
-	ADDQ         SI, BX
 	VMOVUPS      128(DX), Y6
 	VMOVUPS      160(DX), Y7
 	VBROADCASTSS 8(AX), Y8
@@ -2090,8 +2981,8 @@ unrolled:
 	VBROADCASTSS 8(AX)(CX*2), Y8
 	VFMADD231PS  Y6, Y8, Y4
 	VFMADD231PS  Y7, Y8, Y5
-	PREFETCHT0   (BX)
-	ADDQ         SI, BX
+	PREFETCHT0   (BX)(SI*1)
+	ADDQ         DI, BX
 	VMOVUPS      192(DX), Y6
 	VMOVUPS      224(DX), Y7
 	VBROADCASTSS 12(AX), Y8
@@ -2105,12 +2996,12 @@ unrolled:
 	VFMADD231PS  Y7, Y8, Y5
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000100, DX
-	SUBQ         $0x04, DI
-	CMPQ         DI, $0x04
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ DI, $0x01
+	CMPQ R8, $0x01
 	JL   single_done
 
 single:
@@ -2127,8 +3018,8 @@ single:
 	VFMADD231PS  Y7, Y8, Y5
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000040, DX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
 	JGE          single
 
 single_done:
@@ -2144,9 +3035,105 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulF32x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func wideF32x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
 // Requires: AVX, FMA3, MMX+
-TEXT ·matmulF32x4(SB), NOSPLIT, $0-72
+TEXT ·wideF32x3(SB), NOSPLIT, $0-56
+	MOVQ    w+32(FP), AX
+	MOVQ    k+40(FP), CX
+	IMUL3Q  $0x00000040, CX, DX
+	MOVQ    AX, BX
+	ADDQ    DX, BX
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	MOVQ    bias+48(FP), DX
+	TESTQ   DX, DX
+	JZ      started
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	VMOVUPS (DX), Y4
+	VMOVUPS 32(DX), Y5
+	VMOVUPS 64(DX), Y6
+	VMOVUPS 96(DX), Y7
+	VMOVUPS 64(DX), Y8
+	VMOVUPS 96(DX), Y9
+	VMOVUPS 64(DX), Y10
+	VMOVUPS 96(DX), Y11
+
+started:
+	MOVQ x+16(FP), DX
+	MOVQ xStride+24(FP), SI
+	SHLQ $0x02, SI
+	CMPQ CX, $0x01
+	JL   line_done
+
+line:
+	PREFETCHT0   256(AX)
+	VMOVUPS      (AX), Y12
+	VMOVUPS      32(AX), Y13
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (DX)(SI*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (DX)(SI*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	ADDQ         $0x00000040, AX
+	PREFETCHT0   256(BX)
+	VMOVUPS      (BX), Y12
+	VMOVUPS      32(BX), Y13
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DX)(SI*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DX)(SI*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x01, CX
+	CMPQ         CX, $0x01
+	JGE          line
+
+line_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outStride+8(FP), CX
+	SHLQ    $0x02, CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	VMOVUPS Y2, (AX)(CX*1)
+	VMOVUPS Y3, 32(AX)(CX*1)
+	VMOVUPS Y4, (AX)(CX*2)
+	VMOVUPS Y5, 32(AX)(CX*2)
+	ADDQ    $0x00000040, AX
+	VMOVUPS Y6, (AX)
+	VMOVUPS Y7, 32(AX)
+	VMOVUPS Y8, (AX)(CX*1)
+	VMOVUPS Y9, 32(AX)(CX*1)
+	VMOVUPS Y10, (AX)(CX*2)
+	VMOVUPS Y11, 32(AX)(CX*2)
+	ADDQ    $0x00000040, AX
+	VZEROUPPER
+	RET
+
+// func matmulF32x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+// Requires: AVX, FMA3, MMX+
+TEXT ·matmulF32x4(SB), NOSPLIT, $0-80
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
@@ -2175,15 +3162,15 @@ started:
 	ADDQ CX, DX
 	MOVQ w+32(FP), BX
 	MOVQ ahead+56(FP), SI
-	MOVQ pace+64(FP), DI
+	MOVQ gap+64(FP), DI
+	MOVQ pace+72(FP), R8
 	ADDQ BX, SI
-	MOVQ k+40(FP), R8
-	CMPQ R8, $0x04
+	MOVQ k+40(FP), R9
+	CMPQ R9, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (SI)
-	ADDQ         DI, SI
 	VMOVUPS      (BX), Y8
 	VMOVUPS      32(BX), Y9
 	VBROADCASTSS (AX), Y10
@@ -2198,8 +3185,8 @@ unrolled:
 	VBROADCASTSS (DX), Y10
 	VFMADD231PS  Y8, Y10, Y6
 	VFMADD231PS  Y9, Y10, Y7
-	PREFETCHT0   (SI)
-	ADDQ         DI, SI
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
 	VMOVUPS      64(BX), Y8
 	VMOVUPS      96(BX), Y9
 	VBROADCASTSS 4(AX), Y10
@@ -2215,7 +3202,6 @@ unrolled:
 	VFMADD231PS  Y8, Y10, Y6
 	VFMADD231PS  Y9, Y10, Y7
 	PREFETCHT0   (SI)
-	ADDQ         DI, SI
 	VMOVUPS      128(BX), Y8
 	VMOVUPS      160(BX), Y9
 	VBROADCASTSS 8(AX), Y10
@@ -2230,8 +3216,8 @@ unrolled:
 	VBROADCASTSS 8(DX), Y10
 	VFMADD231PS  Y8, Y10, Y6
 	VFMADD231PS  Y9, Y10, Y7
-	PREFETCHT0   (SI)
-	ADDQ         DI, SI
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
 	VMOVUPS      192(BX), Y8
 	VMOVUPS      224(BX), Y9
 	VBROADCASTSS 12(AX), Y10
@@ -2249,12 +3235,12 @@ unrolled:
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000010, DX
 	ADDQ         $0x00000100, BX
-	SUBQ         $0x04, R8
-	CMPQ         R8, $0x04
+	SUBQ         $0x04, R9
+	CMPQ         R9, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ R8, $0x01
+	CMPQ R9, $0x01
 	JL   single_done
 
 single:
@@ -2275,8 +3261,8 @@ single:
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000004, DX
 	ADDQ         $0x00000040, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
 	JGE          single
 
 single_done:
@@ -2296,9 +3282,9 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulF32x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func matmulF32x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·matmulF32x5(SB), NOSPLIT, $0-72
+TEXT ·matmulF32x5(SB), NOSPLIT, $0-80
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
@@ -2331,15 +3317,15 @@ started:
 	ADDQ CX, DX
 	MOVQ w+32(FP), BX
 	MOVQ ahead+56(FP), SI
-	MOVQ pace+64(FP), DI
+	MOVQ gap+64(FP), DI
+	MOVQ pace+72(FP), R8
 	ADDQ BX, SI
-	MOVQ k+40(FP), R8
-	CMPQ R8, $0x04
+	MOVQ k+40(FP), R9
+	CMPQ R9, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (SI)
-	ADDQ         DI, SI
 	VMOVUPS      (BX), Y10
 	VMOVUPS      32(BX), Y11
 	VBROADCASTSS (AX), Y12
@@ -2357,8 +3343,8 @@ unrolled:
 	VBROADCASTSS (DX)(CX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
-	PREFETCHT0   (SI)
-	ADDQ         DI, SI
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
 	VMOVUPS      64(BX), Y10
 	VMOVUPS      96(BX), Y11
 	VBROADCASTSS 4(AX), Y12
@@ -2377,7 +3363,6 @@ unrolled:
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
 	PREFETCHT0   (SI)
-	ADDQ         DI, SI
 	VMOVUPS      128(BX), Y10
 	VMOVUPS      160(BX), Y11
 	VBROADCASTSS 8(AX), Y12
@@ -2395,8 +3380,8 @@ unrolled:
 	VBROADCASTSS 8(DX)(CX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
-	PREFETCHT0   (SI)
-	ADDQ         DI, SI
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
 	VMOVUPS      192(BX), Y10
 	VMOVUPS      224(BX), Y11
 	VBROADCASTSS 12(AX), Y12
@@ -2417,12 +3402,12 @@ unrolled:
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000010, DX
 	ADDQ         $0x00000100, BX
-	SUBQ         $0x04, R8
-	CMPQ         R8, $0x04
+	SUBQ         $0x04, R9
+	CMPQ         R9, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ R8, $0x01
+	CMPQ R9, $0x01
 	JL   single_done
 
 single:
@@ -2446,8 +3431,8 @@ single:
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000004, DX
 	ADDQ         $0x00000040, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
 	JGE          single
 
 single_done:
@@ -2469,9 +3454,9 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulF32x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, pace int)
+// func matmulF32x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·matmulF32x6(SB), NOSPLIT, $0-72
+TEXT ·matmulF32x6(SB), NOSPLIT, $0-80
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
@@ -2508,15 +3493,15 @@ started:
 	ADDQ CX, DX
 	MOVQ w+32(FP), BX
 	MOVQ ahead+56(FP), SI
-	MOVQ pace+64(FP), DI
+	MOVQ gap+64(FP), DI
+	MOVQ pace+72(FP), R8
 	ADDQ BX, SI
-	MOVQ k+40(FP), R8
-	CMPQ R8, $0x04
+	MOVQ k+40(FP), R9
+	CMPQ R9, $0x04
 	JL   unrolled_done
 
 unrolled:
 	PREFETCHT0   (SI)
-	ADDQ         DI, SI
 	VMOVUPS      (BX), Y12
 	VMOVUPS      32(BX), Y13
 	VBROADCASTSS (AX), Y14
@@ -2537,8 +3522,8 @@ unrolled:
 	VBROADCASTSS (DX)(CX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
-	PREFETCHT0   (SI)
-	ADDQ         DI, SI
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
 	VMOVUPS      64(BX), Y12
 	VMOVUPS      96(BX), Y13
 	VBROADCASTSS 4(AX), Y14
@@ -2560,7 +3545,6 @@ unrolled:
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
 	PREFETCHT0   (SI)
-	ADDQ         DI, SI
 	VMOVUPS      128(BX), Y12
 	VMOVUPS      160(BX), Y13
 	VBROADCASTSS 8(AX), Y14
@@ -2581,8 +3565,8 @@ unrolled:
 	VBROADCASTSS 8(DX)(CX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
-	PREFETCHT0   (SI)
-	ADDQ         DI, SI
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
 	VMOVUPS      192(BX), Y12
 	VMOVUPS      224(BX), Y13
 	VBROADCASTSS 12(AX), Y14
@@ -2606,12 +3590,12 @@ unrolled:
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000010, DX
 	ADDQ         $0x00000100, BX
-	SUBQ         $0x04, R8
-	CMPQ         R8, $0x04
+	SUBQ         $0x04, R9
+	CMPQ         R9, $0x04
 	JGE          unrolled
 
 unrolled_done:
-	CMPQ R8, $0x01
+	CMPQ R9, $0x01
 	JL   single_done
 
 single:
@@ -2638,8 +3622,8 @@ single:
 	ADDQ         $0x00000004, AX
 	ADDQ         $0x00000004, DX
 	ADDQ         $0x00000040, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
 	JGE          single
 
 single_done:
@@ -2663,82 +3647,28 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func matmulPairF32(out *float32, x *float32, w *byte, gap int, k int, bias *float32, ahead int)
-// Requires: AVX, FMA3, MMX+
-TEXT ·matmulPairF32(SB), NOSPLIT, $0-56
-	VXORPS  Y0, Y0, Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	MOVQ    bias+40(FP), AX
-	TESTQ   AX, AX
-	JZ      started
-	VMOVUPS (AX), Y0
-	VMOVUPS 32(AX), Y1
-	VMOVUPS 64(AX), Y2
-	VMOVUPS 96(AX), Y3
-
-started:
-	MOVQ x+8(FP), AX
-	MOVQ w+16(FP), CX
-	MOVQ gap+24(FP), DX
-	MOVQ k+32(FP), BX
-	MOVQ ahead+48(FP), SI
-	ADDQ CX, DX
-	CMPQ BX, $0x01
-	JL   line_done
-
-line:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   (DX)(SI*1)
-	VMOVUPS      (CX), Y4
-	VMOVUPS      32(CX), Y5
-	VBROADCASTSS (AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
-	VMOVUPS      (DX), Y4
-	VMOVUPS      32(DX), Y5
-	VBROADCASTSS (AX), Y6
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000040, CX
-	ADDQ         $0x00000040, DX
-	SUBQ         $0x01, BX
-	CMPQ         BX, $0x01
-	JGE          line
-
-line_done:
-	MOVQ    out+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
-	ADDQ    $0x00000040, AX
-	VMOVUPS Y2, (AX)
-	VMOVUPS Y3, 32(AX)
-	VZEROUPPER
-	RET
-
-// func scoresF16x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+// func scoresF16x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 // Requires: AVX, F16C, FMA3, MMX+
-TEXT ·scoresF16x1(SB), NOSPLIT, $0-64
+TEXT ·scoresF16x1(SB), NOSPLIT, $0-72
 	MOVQ out+0(FP), AX
 	MOVQ x+16(FP), CX
-	MOVQ base+32(FP), DX
-	MOVQ pages+40(FP), BX
-	MOVQ n+48(FP), SI
+	MOVQ pages+40(FP), DX
+	MOVQ ahead+48(FP), BX
+	MOVQ n+56(FP), SI
 	CMPQ SI, $0x01
 	JL   page_done
 
 page:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
-	MOVQ   DX, DI
-	MOVQ   DX, R8
-	ADDQ   (BX), DI
-	ADDQ   8(BX), R8
+	MOVQ   base+32(FP), DI
+	ADDQ   (DX), DI
+	ADDQ   $0x08, DX
+	MOVQ   base+32(FP), R8
+	ADDQ   (BX), R8
 	ADDQ   $0x08, BX
 	MOVQ   CX, R9
-	MOVQ   k+56(FP), R10
+	MOVQ   k+64(FP), R10
 	CMPQ   R10, $0x04
 	JL     unrolled_done
 
@@ -2801,22 +3731,23 @@ page_done:
 	VZEROUPPER
 	RET
 
-// func valuesF16x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+// func valuesF16x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 // Requires: AVX, CMOV, F16C, FMA3, MMX+
-TEXT ·valuesF16x1(SB), NOSPLIT, $0-56
+TEXT ·valuesF16x1(SB), NOSPLIT, $0-64
 	MOVQ    out+0(FP), AX
 	MOVQ    x+16(FP), CX
-	MOVQ    base+32(FP), DX
-	MOVQ    pages+40(FP), BX
-	MOVQ    k+48(FP), SI
+	MOVQ    pages+40(FP), DX
+	MOVQ    ahead+48(FP), BX
+	MOVQ    k+56(FP), SI
 	VMOVUPS (AX), Y0
 	VMOVUPS 32(AX), Y1
 
 page:
-	MOVQ    DX, DI
-	MOVQ    DX, R8
-	ADDQ    (BX), DI
-	ADDQ    32(BX), R8
+	MOVQ    base+32(FP), DI
+	ADDQ    (DX), DI
+	ADDQ    $0x08, DX
+	MOVQ    base+32(FP), R8
+	ADDQ    (BX), R8
 	ADDQ    $0x08, BX
 	MOVQ    $0x00000010, R9
 	CMPQ    SI, R9
@@ -2879,18 +3810,18 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func scoresF16x2(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+// func scoresF16x2(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 // Requires: AVX, F16C, FMA3, MMX+
-TEXT ·scoresF16x2(SB), NOSPLIT, $0-64
+TEXT ·scoresF16x2(SB), NOSPLIT, $0-72
 	MOVQ out+0(FP), AX
 	MOVQ outStride+8(FP), CX
 	SHLQ $0x02, CX
 	MOVQ x+16(FP), DX
 	MOVQ xStride+24(FP), BX
 	SHLQ $0x02, BX
-	MOVQ base+32(FP), SI
-	MOVQ pages+40(FP), DI
-	MOVQ n+48(FP), R8
+	MOVQ pages+40(FP), SI
+	MOVQ ahead+48(FP), DI
+	MOVQ n+56(FP), R8
 	CMPQ R8, $0x01
 	JL   page_done
 
@@ -2899,13 +3830,14 @@ page:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
-	MOVQ   SI, R9
-	MOVQ   SI, R10
-	ADDQ   (DI), R9
-	ADDQ   8(DI), R10
+	MOVQ   base+32(FP), R9
+	ADDQ   (SI), R9
+	ADDQ   $0x08, SI
+	MOVQ   base+32(FP), R10
+	ADDQ   (DI), R10
 	ADDQ   $0x08, DI
 	MOVQ   DX, R11
-	MOVQ   k+56(FP), R12
+	MOVQ   k+64(FP), R12
 	CMPQ   R12, $0x04
 	JL     unrolled_done
 
@@ -2985,28 +3917,29 @@ page_done:
 	VZEROUPPER
 	RET
 
-// func valuesF16x2(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+// func valuesF16x2(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 // Requires: AVX, CMOV, F16C, FMA3, MMX+
-TEXT ·valuesF16x2(SB), NOSPLIT, $0-56
+TEXT ·valuesF16x2(SB), NOSPLIT, $0-64
 	MOVQ    out+0(FP), AX
 	MOVQ    outStride+8(FP), CX
 	SHLQ    $0x02, CX
 	MOVQ    x+16(FP), DX
 	MOVQ    xStride+24(FP), BX
 	SHLQ    $0x02, BX
-	MOVQ    base+32(FP), SI
-	MOVQ    pages+40(FP), DI
-	MOVQ    k+48(FP), R8
+	MOVQ    pages+40(FP), SI
+	MOVQ    ahead+48(FP), DI
+	MOVQ    k+56(FP), R8
 	VMOVUPS (AX), Y0
 	VMOVUPS 32(AX), Y1
 	VMOVUPS (AX)(CX*1), Y2
 	VMOVUPS 32(AX)(CX*1), Y3
 
 page:
-	MOVQ    SI, R9
-	MOVQ    SI, R10
-	ADDQ    (DI), R9
-	ADDQ    32(DI), R10
+	MOVQ    base+32(FP), R9
+	ADDQ    (SI), R9
+	ADDQ    $0x08, SI
+	MOVQ    base+32(FP), R10
+	ADDQ    (DI), R10
 	ADDQ    $0x08, DI
 	MOVQ    $0x00000010, R11
 	CMPQ    R8, R11
@@ -3086,18 +4019,18 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func scoresF16x3(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+// func scoresF16x3(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 // Requires: AVX, F16C, FMA3, MMX+
-TEXT ·scoresF16x3(SB), NOSPLIT, $0-64
+TEXT ·scoresF16x3(SB), NOSPLIT, $0-72
 	MOVQ out+0(FP), AX
 	MOVQ outStride+8(FP), CX
 	SHLQ $0x02, CX
 	MOVQ x+16(FP), DX
 	MOVQ xStride+24(FP), BX
 	SHLQ $0x02, BX
-	MOVQ base+32(FP), SI
-	MOVQ pages+40(FP), DI
-	MOVQ n+48(FP), R8
+	MOVQ pages+40(FP), SI
+	MOVQ ahead+48(FP), DI
+	MOVQ n+56(FP), R8
 	CMPQ R8, $0x01
 	JL   page_done
 
@@ -3108,13 +4041,14 @@ page:
 	VXORPS Y3, Y3, Y3
 	VXORPS Y4, Y4, Y4
 	VXORPS Y5, Y5, Y5
-	MOVQ   SI, R9
-	MOVQ   SI, R10
-	ADDQ   (DI), R9
-	ADDQ   8(DI), R10
+	MOVQ   base+32(FP), R9
+	ADDQ   (SI), R9
+	ADDQ   $0x08, SI
+	MOVQ   base+32(FP), R10
+	ADDQ   (DI), R10
 	ADDQ   $0x08, DI
 	MOVQ   DX, R11
-	MOVQ   k+56(FP), R12
+	MOVQ   k+64(FP), R12
 	CMPQ   R12, $0x04
 	JL     unrolled_done
 
@@ -3211,18 +4145,18 @@ page_done:
 	VZEROUPPER
 	RET
 
-// func valuesF16x3(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+// func valuesF16x3(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 // Requires: AVX, CMOV, F16C, FMA3, MMX+
-TEXT ·valuesF16x3(SB), NOSPLIT, $0-56
+TEXT ·valuesF16x3(SB), NOSPLIT, $0-64
 	MOVQ    out+0(FP), AX
 	MOVQ    outStride+8(FP), CX
 	SHLQ    $0x02, CX
 	MOVQ    x+16(FP), DX
 	MOVQ    xStride+24(FP), BX
 	SHLQ    $0x02, BX
-	MOVQ    base+32(FP), SI
-	MOVQ    pages+40(FP), DI
-	MOVQ    k+48(FP), R8
+	MOVQ    pages+40(FP), SI
+	MOVQ    ahead+48(FP), DI
+	MOVQ    k+56(FP), R8
 	VMOVUPS (AX), Y0
 	VMOVUPS 32(AX), Y1
 	VMOVUPS (AX)(CX*1), Y2
@@ -3231,10 +4165,11 @@ TEXT ·valuesF16x3(SB), NOSPLIT, $0-56
 	VMOVUPS 32(AX)(CX*2), Y5
 
 page:
-	MOVQ    SI, R9
-	MOVQ    SI, R10
-	ADDQ    (DI), R9
-	ADDQ    32(DI), R10
+	MOVQ    base+32(FP), R9
+	ADDQ    (SI), R9
+	ADDQ    $0x08, SI
+	MOVQ    base+32(FP), R10
+	ADDQ    (DI), R10
 	ADDQ    $0x08, DI
 	MOVQ    $0x00000010, R11
 	CMPQ    R8, R11
@@ -3331,9 +4266,9 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func scoresF16x4(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+// func scoresF16x4(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 // Requires: AVX, F16C, FMA3, MMX+
-TEXT ·scoresF16x4(SB), NOSPLIT, $0-64
+TEXT ·scoresF16x4(SB), NOSPLIT, $0-72
 	MOVQ out+0(FP), AX
 	MOVQ outStride+8(FP), CX
 	SHLQ $0x02, CX
@@ -3344,9 +4279,9 @@ TEXT ·scoresF16x4(SB), NOSPLIT, $0-64
 	SHLQ $0x02, SI
 	LEAQ (BX)(SI*2), DI
 	ADDQ SI, DI
-	MOVQ base+32(FP), R8
-	MOVQ pages+40(FP), R9
-	MOVQ n+48(FP), R10
+	MOVQ pages+40(FP), R8
+	MOVQ ahead+48(FP), R9
+	MOVQ n+56(FP), R10
 	CMPQ R10, $0x01
 	JL   page_done
 
@@ -3359,14 +4294,15 @@ page:
 	VXORPS Y5, Y5, Y5
 	VXORPS Y6, Y6, Y6
 	VXORPS Y7, Y7, Y7
-	MOVQ   R8, R11
-	MOVQ   R8, R12
-	ADDQ   (R9), R11
-	ADDQ   8(R9), R12
+	MOVQ   base+32(FP), R11
+	ADDQ   (R8), R11
+	ADDQ   $0x08, R8
+	MOVQ   base+32(FP), R12
+	ADDQ   (R9), R12
 	ADDQ   $0x08, R9
 	MOVQ   BX, R13
 	MOVQ   DI, R14
-	MOVQ   k+56(FP), R15
+	MOVQ   k+64(FP), R15
 	CMPQ   R15, $0x04
 	JL     unrolled_done
 
@@ -3483,9 +4419,9 @@ page_done:
 	VZEROUPPER
 	RET
 
-// func valuesF16x4(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+// func valuesF16x4(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 // Requires: AVX, CMOV, F16C, FMA3, MMX+
-TEXT ·valuesF16x4(SB), NOSPLIT, $0-56
+TEXT ·valuesF16x4(SB), NOSPLIT, $0-64
 	MOVQ    out+0(FP), AX
 	MOVQ    outStride+8(FP), CX
 	SHLQ    $0x02, CX
@@ -3496,9 +4432,9 @@ TEXT ·valuesF16x4(SB), NOSPLIT, $0-56
 	SHLQ    $0x02, SI
 	LEAQ    (BX)(SI*2), DI
 	ADDQ    SI, DI
-	MOVQ    base+32(FP), R8
-	MOVQ    pages+40(FP), R9
-	MOVQ    k+48(FP), R10
+	MOVQ    pages+40(FP), R8
+	MOVQ    ahead+48(FP), R9
+	MOVQ    k+56(FP), R10
 	VMOVUPS (AX), Y0
 	VMOVUPS 32(AX), Y1
 	VMOVUPS (AX)(CX*1), Y2
@@ -3509,10 +4445,11 @@ TEXT ·valuesF16x4(SB), NOSPLIT, $0-56
 	VMOVUPS 32(DX), Y7
 
 page:
-	MOVQ    R8, R11
-	MOVQ    R8, R12
-	ADDQ    (R9), R11
-	ADDQ    32(R9), R12
+	MOVQ    base+32(FP), R11
+	ADDQ    (R8), R11
+	ADDQ    $0x08, R8
+	MOVQ    base+32(FP), R12
+	ADDQ    (R9), R12
 	ADDQ    $0x08, R9
 	MOVQ    $0x00000010, R13
 	CMPQ    R10, R13
@@ -3628,9 +4565,9 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func scoresF16x5(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+// func scoresF16x5(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 // Requires: AVX, F16C, FMA3, MMX+
-TEXT ·scoresF16x5(SB), NOSPLIT, $0-64
+TEXT ·scoresF16x5(SB), NOSPLIT, $0-72
 	MOVQ out+0(FP), AX
 	MOVQ outStride+8(FP), CX
 	SHLQ $0x02, CX
@@ -3641,9 +4578,9 @@ TEXT ·scoresF16x5(SB), NOSPLIT, $0-64
 	SHLQ $0x02, SI
 	LEAQ (BX)(SI*2), DI
 	ADDQ SI, DI
-	MOVQ base+32(FP), R8
-	MOVQ pages+40(FP), R9
-	MOVQ n+48(FP), R10
+	MOVQ pages+40(FP), R8
+	MOVQ ahead+48(FP), R9
+	MOVQ n+56(FP), R10
 	CMPQ R10, $0x01
 	JL   page_done
 
@@ -3658,14 +4595,15 @@ page:
 	VXORPS Y7, Y7, Y7
 	VXORPS Y8, Y8, Y8
 	VXORPS Y9, Y9, Y9
-	MOVQ   R8, R11
-	MOVQ   R8, R12
-	ADDQ   (R9), R11
-	ADDQ   8(R9), R12
+	MOVQ   base+32(FP), R11
+	ADDQ   (R8), R11
+	ADDQ   $0x08, R8
+	MOVQ   base+32(FP), R12
+	ADDQ   (R9), R12
 	ADDQ   $0x08, R9
 	MOVQ   BX, R13
 	MOVQ   DI, R14
-	MOVQ   k+56(FP), R15
+	MOVQ   k+64(FP), R15
 	CMPQ   R15, $0x04
 	JL     unrolled_done
 
@@ -3799,9 +4737,9 @@ page_done:
 	VZEROUPPER
 	RET
 
-// func valuesF16x5(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+// func valuesF16x5(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 // Requires: AVX, CMOV, F16C, FMA3, MMX+
-TEXT ·valuesF16x5(SB), NOSPLIT, $0-56
+TEXT ·valuesF16x5(SB), NOSPLIT, $0-64
 	MOVQ    out+0(FP), AX
 	MOVQ    outStride+8(FP), CX
 	SHLQ    $0x02, CX
@@ -3812,9 +4750,9 @@ TEXT ·valuesF16x5(SB), NOSPLIT, $0-56
 	SHLQ    $0x02, SI
 	LEAQ    (BX)(SI*2), DI
 	ADDQ    SI, DI
-	MOVQ    base+32(FP), R8
-	MOVQ    pages+40(FP), R9
-	MOVQ    k+48(FP), R10
+	MOVQ    pages+40(FP), R8
+	MOVQ    ahead+48(FP), R9
+	MOVQ    k+56(FP), R10
 	VMOVUPS (AX), Y0
 	VMOVUPS 32(AX), Y1
 	VMOVUPS (AX)(CX*1), Y2
@@ -3827,10 +4765,11 @@ TEXT ·valuesF16x5(SB), NOSPLIT, $0-56
 	VMOVUPS 32(DX)(CX*1), Y9
 
 page:
-	MOVQ    R8, R11
-	MOVQ    R8, R12
-	ADDQ    (R9), R11
-	ADDQ    32(R9), R12
+	MOVQ    base+32(FP), R11
+	ADDQ    (R8), R11
+	ADDQ    $0x08, R8
+	MOVQ    base+32(FP), R12
+	ADDQ    (R9), R12
 	ADDQ    $0x08, R9
 	MOVQ    $0x00000010, R13
 	CMPQ    R10, R13
@@ -3963,9 +4902,9 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func scoresF16x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+// func scoresF16x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 // Requires: AVX, F16C, FMA3, MMX+
-TEXT ·scoresF16x6(SB), NOSPLIT, $0-64
+TEXT ·scoresF16x6(SB), NOSPLIT, $0-72
 	MOVQ out+0(FP), AX
 	MOVQ outStride+8(FP), CX
 	SHLQ $0x02, CX
@@ -3976,9 +4915,9 @@ TEXT ·scoresF16x6(SB), NOSPLIT, $0-64
 	SHLQ $0x02, SI
 	LEAQ (BX)(SI*2), DI
 	ADDQ SI, DI
-	MOVQ base+32(FP), R8
-	MOVQ pages+40(FP), R9
-	MOVQ n+48(FP), R10
+	MOVQ pages+40(FP), R8
+	MOVQ ahead+48(FP), R9
+	MOVQ n+56(FP), R10
 	CMPQ R10, $0x01
 	JL   page_done
 
@@ -3995,14 +4934,15 @@ page:
 	VXORPS Y9, Y9, Y9
 	VXORPS Y10, Y10, Y10
 	VXORPS Y11, Y11, Y11
-	MOVQ   R8, R11
-	MOVQ   R8, R12
-	ADDQ   (R9), R11
-	ADDQ   8(R9), R12
+	MOVQ   base+32(FP), R11
+	ADDQ   (R8), R11
+	ADDQ   $0x08, R8
+	MOVQ   base+32(FP), R12
+	ADDQ   (R9), R12
 	ADDQ   $0x08, R9
 	MOVQ   BX, R13
 	MOVQ   DI, R14
-	MOVQ   k+56(FP), R15
+	MOVQ   k+64(FP), R15
 	CMPQ   R15, $0x04
 	JL     unrolled_done
 
@@ -4153,9 +5093,9 @@ page_done:
 	VZEROUPPER
 	RET
 
-// func valuesF16x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+// func valuesF16x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 // Requires: AVX, CMOV, F16C, FMA3, MMX+
-TEXT ·valuesF16x6(SB), NOSPLIT, $0-56
+TEXT ·valuesF16x6(SB), NOSPLIT, $0-64
 	MOVQ    out+0(FP), AX
 	MOVQ    outStride+8(FP), CX
 	SHLQ    $0x02, CX
@@ -4166,9 +5106,9 @@ TEXT ·valuesF16x6(SB), NOSPLIT, $0-56
 	SHLQ    $0x02, SI
 	LEAQ    (BX)(SI*2), DI
 	ADDQ    SI, DI
-	MOVQ    base+32(FP), R8
-	MOVQ    pages+40(FP), R9
-	MOVQ    k+48(FP), R10
+	MOVQ    pages+40(FP), R8
+	MOVQ    ahead+48(FP), R9
+	MOVQ    k+56(FP), R10
 	VMOVUPS (AX), Y0
 	VMOVUPS 32(AX), Y1
 	VMOVUPS (AX)(CX*1), Y2
@@ -4183,10 +5123,11 @@ TEXT ·valuesF16x6(SB), NOSPLIT, $0-56
 	VMOVUPS 32(DX)(CX*2), Y11
 
 page:
-	MOVQ    R8, R11
-	MOVQ    R8, R12
-	ADDQ    (R9), R11
-	ADDQ    32(R9), R12
+	MOVQ    base+32(FP), R11
+	ADDQ    (R8), R11
+	ADDQ    $0x08, R8
+	MOVQ    base+32(FP), R12
+	ADDQ    (R9), R12
 	ADDQ    $0x08, R9
 	MOVQ    $0x00000010, R13
 	CMPQ    R10, R13
@@ -4336,27 +5277,28 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func scoresF32x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+// func scoresF32x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·scoresF32x1(SB), NOSPLIT, $0-64
+TEXT ·scoresF32x1(SB), NOSPLIT, $0-72
 	MOVQ out+0(FP), AX
 	MOVQ x+16(FP), CX
-	MOVQ base+32(FP), DX
-	MOVQ pages+40(FP), BX
-	MOVQ n+48(FP), SI
+	MOVQ pages+40(FP), DX
+	MOVQ ahead+48(FP), BX
+	MOVQ n+56(FP), SI
 	CMPQ SI, $0x01
 	JL   page_done
 
 page:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
-	MOVQ   DX, DI
-	MOVQ   DX, R8
-	ADDQ   (BX), DI
-	ADDQ   8(BX), R8
+	MOVQ   base+32(FP), DI
+	ADDQ   (DX), DI
+	ADDQ   $0x08, DX
+	MOVQ   base+32(FP), R8
+	ADDQ   (BX), R8
 	ADDQ   $0x08, BX
 	MOVQ   CX, R9
-	MOVQ   k+56(FP), R10
+	MOVQ   k+64(FP), R10
 	CMPQ   R10, $0x04
 	JL     unrolled_done
 
@@ -4423,22 +5365,23 @@ page_done:
 	VZEROUPPER
 	RET
 
-// func valuesF32x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+// func valuesF32x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 // Requires: AVX, CMOV, FMA3, MMX+
-TEXT ·valuesF32x1(SB), NOSPLIT, $0-56
+TEXT ·valuesF32x1(SB), NOSPLIT, $0-64
 	MOVQ    out+0(FP), AX
 	MOVQ    x+16(FP), CX
-	MOVQ    base+32(FP), DX
-	MOVQ    pages+40(FP), BX
-	MOVQ    k+48(FP), SI
+	MOVQ    pages+40(FP), DX
+	MOVQ    ahead+48(FP), BX
+	MOVQ    k+56(FP), SI
 	VMOVUPS (AX), Y0
 	VMOVUPS 32(AX), Y1
 
 page:
-	MOVQ    DX, DI
-	MOVQ    DX, R8
-	ADDQ    (BX), DI
-	ADDQ    32(BX), R8
+	MOVQ    base+32(FP), DI
+	ADDQ    (DX), DI
+	ADDQ    $0x08, DX
+	MOVQ    base+32(FP), R8
+	ADDQ    (BX), R8
 	ADDQ    $0x08, BX
 	MOVQ    $0x00000010, R9
 	CMPQ    SI, R9
@@ -4505,18 +5448,18 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func scoresF32x2(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+// func scoresF32x2(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·scoresF32x2(SB), NOSPLIT, $0-64
+TEXT ·scoresF32x2(SB), NOSPLIT, $0-72
 	MOVQ out+0(FP), AX
 	MOVQ outStride+8(FP), CX
 	SHLQ $0x02, CX
 	MOVQ x+16(FP), DX
 	MOVQ xStride+24(FP), BX
 	SHLQ $0x02, BX
-	MOVQ base+32(FP), SI
-	MOVQ pages+40(FP), DI
-	MOVQ n+48(FP), R8
+	MOVQ pages+40(FP), SI
+	MOVQ ahead+48(FP), DI
+	MOVQ n+56(FP), R8
 	CMPQ R8, $0x01
 	JL   page_done
 
@@ -4525,13 +5468,14 @@ page:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
-	MOVQ   SI, R9
-	MOVQ   SI, R10
-	ADDQ   (DI), R9
-	ADDQ   8(DI), R10
+	MOVQ   base+32(FP), R9
+	ADDQ   (SI), R9
+	ADDQ   $0x08, SI
+	MOVQ   base+32(FP), R10
+	ADDQ   (DI), R10
 	ADDQ   $0x08, DI
 	MOVQ   DX, R11
-	MOVQ   k+56(FP), R12
+	MOVQ   k+64(FP), R12
 	CMPQ   R12, $0x04
 	JL     unrolled_done
 
@@ -4615,28 +5559,29 @@ page_done:
 	VZEROUPPER
 	RET
 
-// func valuesF32x2(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+// func valuesF32x2(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 // Requires: AVX, CMOV, FMA3, MMX+
-TEXT ·valuesF32x2(SB), NOSPLIT, $0-56
+TEXT ·valuesF32x2(SB), NOSPLIT, $0-64
 	MOVQ    out+0(FP), AX
 	MOVQ    outStride+8(FP), CX
 	SHLQ    $0x02, CX
 	MOVQ    x+16(FP), DX
 	MOVQ    xStride+24(FP), BX
 	SHLQ    $0x02, BX
-	MOVQ    base+32(FP), SI
-	MOVQ    pages+40(FP), DI
-	MOVQ    k+48(FP), R8
+	MOVQ    pages+40(FP), SI
+	MOVQ    ahead+48(FP), DI
+	MOVQ    k+56(FP), R8
 	VMOVUPS (AX), Y0
 	VMOVUPS 32(AX), Y1
 	VMOVUPS (AX)(CX*1), Y2
 	VMOVUPS 32(AX)(CX*1), Y3
 
 page:
-	MOVQ    SI, R9
-	MOVQ    SI, R10
-	ADDQ    (DI), R9
-	ADDQ    32(DI), R10
+	MOVQ    base+32(FP), R9
+	ADDQ    (SI), R9
+	ADDQ    $0x08, SI
+	MOVQ    base+32(FP), R10
+	ADDQ    (DI), R10
 	ADDQ    $0x08, DI
 	MOVQ    $0x00000010, R11
 	CMPQ    R8, R11
@@ -4720,18 +5665,18 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func scoresF32x3(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+// func scoresF32x3(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·scoresF32x3(SB), NOSPLIT, $0-64
+TEXT ·scoresF32x3(SB), NOSPLIT, $0-72
 	MOVQ out+0(FP), AX
 	MOVQ outStride+8(FP), CX
 	SHLQ $0x02, CX
 	MOVQ x+16(FP), DX
 	MOVQ xStride+24(FP), BX
 	SHLQ $0x02, BX
-	MOVQ base+32(FP), SI
-	MOVQ pages+40(FP), DI
-	MOVQ n+48(FP), R8
+	MOVQ pages+40(FP), SI
+	MOVQ ahead+48(FP), DI
+	MOVQ n+56(FP), R8
 	CMPQ R8, $0x01
 	JL   page_done
 
@@ -4742,13 +5687,14 @@ page:
 	VXORPS Y3, Y3, Y3
 	VXORPS Y4, Y4, Y4
 	VXORPS Y5, Y5, Y5
-	MOVQ   SI, R9
-	MOVQ   SI, R10
-	ADDQ   (DI), R9
-	ADDQ   8(DI), R10
+	MOVQ   base+32(FP), R9
+	ADDQ   (SI), R9
+	ADDQ   $0x08, SI
+	MOVQ   base+32(FP), R10
+	ADDQ   (DI), R10
 	ADDQ   $0x08, DI
 	MOVQ   DX, R11
-	MOVQ   k+56(FP), R12
+	MOVQ   k+64(FP), R12
 	CMPQ   R12, $0x04
 	JL     unrolled_done
 
@@ -4849,18 +5795,18 @@ page_done:
 	VZEROUPPER
 	RET
 
-// func valuesF32x3(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+// func valuesF32x3(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 // Requires: AVX, CMOV, FMA3, MMX+
-TEXT ·valuesF32x3(SB), NOSPLIT, $0-56
+TEXT ·valuesF32x3(SB), NOSPLIT, $0-64
 	MOVQ    out+0(FP), AX
 	MOVQ    outStride+8(FP), CX
 	SHLQ    $0x02, CX
 	MOVQ    x+16(FP), DX
 	MOVQ    xStride+24(FP), BX
 	SHLQ    $0x02, BX
-	MOVQ    base+32(FP), SI
-	MOVQ    pages+40(FP), DI
-	MOVQ    k+48(FP), R8
+	MOVQ    pages+40(FP), SI
+	MOVQ    ahead+48(FP), DI
+	MOVQ    k+56(FP), R8
 	VMOVUPS (AX), Y0
 	VMOVUPS 32(AX), Y1
 	VMOVUPS (AX)(CX*1), Y2
@@ -4869,10 +5815,11 @@ TEXT ·valuesF32x3(SB), NOSPLIT, $0-56
 	VMOVUPS 32(AX)(CX*2), Y5
 
 page:
-	MOVQ    SI, R9
-	MOVQ    SI, R10
-	ADDQ    (DI), R9
-	ADDQ    32(DI), R10
+	MOVQ    base+32(FP), R9
+	ADDQ    (SI), R9
+	ADDQ    $0x08, SI
+	MOVQ    base+32(FP), R10
+	ADDQ    (DI), R10
 	ADDQ    $0x08, DI
 	MOVQ    $0x00000010, R11
 	CMPQ    R8, R11
@@ -4973,9 +5920,9 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func scoresF32x4(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+// func scoresF32x4(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·scoresF32x4(SB), NOSPLIT, $0-64
+TEXT ·scoresF32x4(SB), NOSPLIT, $0-72
 	MOVQ out+0(FP), AX
 	MOVQ outStride+8(FP), CX
 	SHLQ $0x02, CX
@@ -4986,9 +5933,9 @@ TEXT ·scoresF32x4(SB), NOSPLIT, $0-64
 	SHLQ $0x02, SI
 	LEAQ (BX)(SI*2), DI
 	ADDQ SI, DI
-	MOVQ base+32(FP), R8
-	MOVQ pages+40(FP), R9
-	MOVQ n+48(FP), R10
+	MOVQ pages+40(FP), R8
+	MOVQ ahead+48(FP), R9
+	MOVQ n+56(FP), R10
 	CMPQ R10, $0x01
 	JL   page_done
 
@@ -5001,14 +5948,15 @@ page:
 	VXORPS Y5, Y5, Y5
 	VXORPS Y6, Y6, Y6
 	VXORPS Y7, Y7, Y7
-	MOVQ   R8, R11
-	MOVQ   R8, R12
-	ADDQ   (R9), R11
-	ADDQ   8(R9), R12
+	MOVQ   base+32(FP), R11
+	ADDQ   (R8), R11
+	ADDQ   $0x08, R8
+	MOVQ   base+32(FP), R12
+	ADDQ   (R9), R12
 	ADDQ   $0x08, R9
 	MOVQ   BX, R13
 	MOVQ   DI, R14
-	MOVQ   k+56(FP), R15
+	MOVQ   k+64(FP), R15
 	CMPQ   R15, $0x04
 	JL     unrolled_done
 
@@ -5129,9 +6077,9 @@ page_done:
 	VZEROUPPER
 	RET
 
-// func valuesF32x4(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+// func valuesF32x4(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 // Requires: AVX, CMOV, FMA3, MMX+
-TEXT ·valuesF32x4(SB), NOSPLIT, $0-56
+TEXT ·valuesF32x4(SB), NOSPLIT, $0-64
 	MOVQ    out+0(FP), AX
 	MOVQ    outStride+8(FP), CX
 	SHLQ    $0x02, CX
@@ -5142,9 +6090,9 @@ TEXT ·valuesF32x4(SB), NOSPLIT, $0-56
 	SHLQ    $0x02, SI
 	LEAQ    (BX)(SI*2), DI
 	ADDQ    SI, DI
-	MOVQ    base+32(FP), R8
-	MOVQ    pages+40(FP), R9
-	MOVQ    k+48(FP), R10
+	MOVQ    pages+40(FP), R8
+	MOVQ    ahead+48(FP), R9
+	MOVQ    k+56(FP), R10
 	VMOVUPS (AX), Y0
 	VMOVUPS 32(AX), Y1
 	VMOVUPS (AX)(CX*1), Y2
@@ -5155,10 +6103,11 @@ TEXT ·valuesF32x4(SB), NOSPLIT, $0-56
 	VMOVUPS 32(DX), Y7
 
 page:
-	MOVQ    R8, R11
-	MOVQ    R8, R12
-	ADDQ    (R9), R11
-	ADDQ    32(R9), R12
+	MOVQ    base+32(FP), R11
+	ADDQ    (R8), R11
+	ADDQ    $0x08, R8
+	MOVQ    base+32(FP), R12
+	ADDQ    (R9), R12
 	ADDQ    $0x08, R9
 	MOVQ    $0x00000010, R13
 	CMPQ    R10, R13
@@ -5278,9 +6227,9 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func scoresF32x5(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+// func scoresF32x5(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·scoresF32x5(SB), NOSPLIT, $0-64
+TEXT ·scoresF32x5(SB), NOSPLIT, $0-72
 	MOVQ out+0(FP), AX
 	MOVQ outStride+8(FP), CX
 	SHLQ $0x02, CX
@@ -5291,9 +6240,9 @@ TEXT ·scoresF32x5(SB), NOSPLIT, $0-64
 	SHLQ $0x02, SI
 	LEAQ (BX)(SI*2), DI
 	ADDQ SI, DI
-	MOVQ base+32(FP), R8
-	MOVQ pages+40(FP), R9
-	MOVQ n+48(FP), R10
+	MOVQ pages+40(FP), R8
+	MOVQ ahead+48(FP), R9
+	MOVQ n+56(FP), R10
 	CMPQ R10, $0x01
 	JL   page_done
 
@@ -5308,14 +6257,15 @@ page:
 	VXORPS Y7, Y7, Y7
 	VXORPS Y8, Y8, Y8
 	VXORPS Y9, Y9, Y9
-	MOVQ   R8, R11
-	MOVQ   R8, R12
-	ADDQ   (R9), R11
-	ADDQ   8(R9), R12
+	MOVQ   base+32(FP), R11
+	ADDQ   (R8), R11
+	ADDQ   $0x08, R8
+	MOVQ   base+32(FP), R12
+	ADDQ   (R9), R12
 	ADDQ   $0x08, R9
 	MOVQ   BX, R13
 	MOVQ   DI, R14
-	MOVQ   k+56(FP), R15
+	MOVQ   k+64(FP), R15
 	CMPQ   R15, $0x04
 	JL     unrolled_done
 
@@ -5453,9 +6403,9 @@ page_done:
 	VZEROUPPER
 	RET
 
-// func valuesF32x5(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+// func valuesF32x5(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 // Requires: AVX, CMOV, FMA3, MMX+
-TEXT ·valuesF32x5(SB), NOSPLIT, $0-56
+TEXT ·valuesF32x5(SB), NOSPLIT, $0-64
 	MOVQ    out+0(FP), AX
 	MOVQ    outStride+8(FP), CX
 	SHLQ    $0x02, CX
@@ -5466,9 +6416,9 @@ TEXT ·valuesF32x5(SB), NOSPLIT, $0-56
 	SHLQ    $0x02, SI
 	LEAQ    (BX)(SI*2), DI
 	ADDQ    SI, DI
-	MOVQ    base+32(FP), R8
-	MOVQ    pages+40(FP), R9
-	MOVQ    k+48(FP), R10
+	MOVQ    pages+40(FP), R8
+	MOVQ    ahead+48(FP), R9
+	MOVQ    k+56(FP), R10
 	VMOVUPS (AX), Y0
 	VMOVUPS 32(AX), Y1
 	VMOVUPS (AX)(CX*1), Y2
@@ -5481,10 +6431,11 @@ TEXT ·valuesF32x5(SB), NOSPLIT, $0-56
 	VMOVUPS 32(DX)(CX*1), Y9
 
 page:
-	MOVQ    R8, R11
-	MOVQ    R8, R12
-	ADDQ    (R9), R11
-	ADDQ    32(R9), R12
+	MOVQ    base+32(FP), R11
+	ADDQ    (R8), R11
+	ADDQ    $0x08, R8
+	MOVQ    base+32(FP), R12
+	ADDQ    (R9), R12
 	ADDQ    $0x08, R9
 	MOVQ    $0x00000010, R13
 	CMPQ    R10, R13
@@ -5621,9 +6572,9 @@ single_done:
 	VZEROUPPER
 	RET
 
-// func scoresF32x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n int, k int)
+// func scoresF32x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 // Requires: AVX, FMA3, MMX+
-TEXT ·scoresF32x6(SB), NOSPLIT, $0-64
+TEXT ·scoresF32x6(SB), NOSPLIT, $0-72
 	MOVQ out+0(FP), AX
 	MOVQ outStride+8(FP), CX
 	SHLQ $0x02, CX
@@ -5634,9 +6585,9 @@ TEXT ·scoresF32x6(SB), NOSPLIT, $0-64
 	SHLQ $0x02, SI
 	LEAQ (BX)(SI*2), DI
 	ADDQ SI, DI
-	MOVQ base+32(FP), R8
-	MOVQ pages+40(FP), R9
-	MOVQ n+48(FP), R10
+	MOVQ pages+40(FP), R8
+	MOVQ ahead+48(FP), R9
+	MOVQ n+56(FP), R10
 	CMPQ R10, $0x01
 	JL   page_done
 
@@ -5653,14 +6604,15 @@ page:
 	VXORPS Y9, Y9, Y9
 	VXORPS Y10, Y10, Y10
 	VXORPS Y11, Y11, Y11
-	MOVQ   R8, R11
-	MOVQ   R8, R12
-	ADDQ   (R9), R11
-	ADDQ   8(R9), R12
+	MOVQ   base+32(FP), R11
+	ADDQ   (R8), R11
+	ADDQ   $0x08, R8
+	MOVQ   base+32(FP), R12
+	ADDQ   (R9), R12
 	ADDQ   $0x08, R9
 	MOVQ   BX, R13
 	MOVQ   DI, R14
-	MOVQ   k+56(FP), R15
+	MOVQ   k+64(FP), R15
 	CMPQ   R15, $0x04
 	JL     unrolled_done
 
@@ -5815,9 +6767,9 @@ page_done:
 	VZEROUPPER
 	RET
 
-// func valuesF32x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)
+// func valuesF32x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 // Requires: AVX, CMOV, FMA3, MMX+
-TEXT ·valuesF32x6(SB), NOSPLIT, $0-56
+TEXT ·valuesF32x6(SB), NOSPLIT, $0-64
 	MOVQ    out+0(FP), AX
 	MOVQ    outStride+8(FP), CX
 	SHLQ    $0x02, CX
@@ -5828,9 +6780,9 @@ TEXT ·valuesF32x6(SB), NOSPLIT, $0-56
 	SHLQ    $0x02, SI
 	LEAQ    (BX)(SI*2), DI
 	ADDQ    SI, DI
-	MOVQ    base+32(FP), R8
-	MOVQ    pages+40(FP), R9
-	MOVQ    k+48(FP), R10
+	MOVQ    pages+40(FP), R8
+	MOVQ    ahead+48(FP), R9
+	MOVQ    k+56(FP), R10
 	VMOVUPS (AX), Y0
 	VMOVUPS 32(AX), Y1
 	VMOVUPS (AX)(CX*1), Y2
@@ -5845,10 +6797,11 @@ TEXT ·valuesF32x6(SB), NOSPLIT, $0-56
 	VMOVUPS 32(DX)(CX*2), Y11
 
 page:
-	MOVQ    R8, R11
-	MOVQ    R8, R12
-	ADDQ    (R9), R11
-	ADDQ    32(R9), R12
+	MOVQ    base+32(FP), R11
+	ADDQ    (R8), R11
+	ADDQ    $0x08, R8
+	MOVQ    base+32(FP), R12
+	ADDQ    (R9), R12
 	ADDQ    $0x08, R9
 	MOVQ    $0x00000010, R13
 	CMPQ    R10, R13
@@ -6548,36 +7501,51 @@ TEXT ·features(SB), NOSPLIT, $0-4
 	MOVL CX, ecx+0(FP)
 	RET
 
-// func scan(a *byte, b *byte, n int, ahead int) (nonzero bool)
+// func scan(data *byte, gap int, n int) (nonzero bool)
 // Requires: AVX, AVX2, MMX+
-TEXT ·scan(SB), NOSPLIT, $0-33
-	MOVQ   a+0(FP), AX
-	MOVQ   b+8(FP), CX
-	MOVQ   ahead+24(FP), DX
+TEXT ·scan(SB), NOSPLIT, $0-25
+	MOVQ   data+0(FP), AX
+	MOVQ   gap+8(FP), CX
+	MOVQ   AX, DX
+	ADDQ   CX, DX
+	MOVQ   DX, BX
+	ADDQ   CX, BX
+	MOVQ   BX, SI
+	ADDQ   CX, SI
 	VXORPS Y0, Y0, Y0
-	MOVQ   n+16(FP), BX
-	CMPQ   BX, $0x40
+	MOVQ   n+16(FP), CX
+	CMPQ   CX, $0x40
 	JL     line_done
 
 line:
-	PREFETCHT0 (AX)(DX*1)
+	PREFETCHT0 256(AX)
 	VMOVUPS    (AX), Y1
 	VPOR       32(AX), Y1, Y1
 	VPOR       Y1, Y0, Y0
 	ADDQ       $0x40, AX
-	PREFETCHT0 (CX)(DX*1)
-	VMOVUPS    (CX), Y1
-	VPOR       32(CX), Y1, Y1
+	PREFETCHT0 256(DX)
+	VMOVUPS    (DX), Y1
+	VPOR       32(DX), Y1, Y1
 	VPOR       Y1, Y0, Y0
-	ADDQ       $0x40, CX
-	SUBQ       $0x40, BX
-	CMPQ       BX, $0x40
+	ADDQ       $0x40, DX
+	PREFETCHT0 256(BX)
+	VMOVUPS    (BX), Y1
+	VPOR       32(BX), Y1, Y1
+	VPOR       Y1, Y0, Y0
+	ADDQ       $0x40, BX
+	PREFETCHT0 256(SI)
+	VMOVUPS    (SI), Y1
+	VPOR       32(SI), Y1, Y1
+	VPOR       Y1, Y0, Y0
+	ADDQ       $0x40, SI
+	SUBQ       $0x40, CX
+	CMPQ       CX, $0x40
 	JGE        line
 
 line_done:
 	VPTEST Y0, Y0
 	SETNE  AL
-	MOVB   AL, nonzero+32(FP)
+	MOVB   AL, nonzero+24(FP)
 	VZEROUPPER
 	RET
 

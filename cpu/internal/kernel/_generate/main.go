@@ -12,8 +12,10 @@ func main() {
 	for _, f := range []format{bf16, f16, f32} {
 		for rows := 1; rows <= tileRows; rows++ {
 			matmul(f, rows)
+			if panels := tileRows / max(rows, 2); panels > 1 {
+				wide(f, rows, panels)
+			}
 		}
-		matmulPair(f)
 	}
 	for _, f := range []format{f16, f32} {
 		for rows := 1; rows <= tileRows; rows++ {

@@ -21,15 +21,19 @@ func features() {
 	RET()
 }
 
-// scan reads two streams of n bytes with the same prefetching as matmulPair, so
-// that the limit it measures is no lower than what the kernels can reach.
+// scan reads n bytes from each of four streams that start gap bytes apart. One
+// stream would understate what a core can read by a third.
 func scan() {
-	function("scan", "func(a, b *byte, n, ahead int) (nonzero bool)")
-	streams, ahead, seen := []reg.Register{param("a"), param("b")}, param("ahead"), YMM()
+	function("scan", "func(data *byte, gap, n int) (nonzero bool)")
+	streams, gap, seen := []reg.Register{param("data")}, param("gap"), YMM()
+	for i := range 3 {
+		streams = append(streams, clone(streams[i]))
+		ADDQ(gap, streams[i+1])
+	}
 	zero(seen)
 	countDown("line", param("n"), cacheLine, func() {
 		for _, p := range streams {
-			PREFETCHT0(Mem{Base: p, Index: ahead, Scale: 1})
+			PREFETCHT0(at(p, streamAhead))
 			v := fetch(at(p, 0))
 			VPOR(at(p, vectorBytes), v, v)
 			VPOR(v, seen, seen)

@@ -12,7 +12,6 @@ import (
 const (
 	panelCols = 16
 	tileRows  = 6
-	lookahead = 4
 )
 
 const (
@@ -20,6 +19,9 @@ const (
 	vectorBytes = 32
 	// unroll is the steps along k in one turn of a tile's loop.
 	unroll = 4
+	// streamAhead is how many bytes early a stream is prefetched. Further ahead
+	// is slower: it leaves less to the hardware's prefetcher.
+	streamAhead = 256
 )
 
 // format is a type of panel element.
@@ -102,6 +104,12 @@ func newTile(f format, rows int) tile {
 	return t
 }
 
+// sibling returns a tile of the same shape with sums of its own.
+func (t tile) sibling() tile {
+	t.sums = newTile(f32, len(t.sums)).sums
+	return t
+}
+
 func (t tile) each(do func(sum reg.VecVirtual, row, offset int)) {
 	for row, pair := range t.sums {
 		for half, sum := range pair {
@@ -175,38 +183,47 @@ func start(tiles ...tile) {
 
 func matmul(f format, rows int) {
 	function(fmt.Sprintf("matmul%sx%d", f.name, rows),
-		"func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, pace int)")
+		"func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)")
 	t := newTile(f, rows)
 	start(t)
-	x, w, ahead, pace := newMatrix("x", rows), param("w"), param("ahead"), param("pace")
+	x, w, ahead, gap, pace := newMatrix("x", rows), param("w"), param("ahead"), param("gap"), param("pace")
 	ADDQ(w, ahead)
+	line := 0
 	t.run(x, w, param("k"), func() {
-		PREFETCHT0(at(ahead, 0))
-		ADDQ(pace, ahead)
+		if line++; line%2 == 1 {
+			PREFETCHT0(at(ahead, 0))
+		} else {
+			PREFETCHT0(Mem{Base: ahead, Index: gap, Scale: 1})
+			ADDQ(pace, ahead)
+		}
 	})
 	t.store(newMatrix("out", rows))
 	leave()
 }
 
-// matmulPair multiplies one row by two panels, gap bytes apart. One panel's two
-// sums would leave the loop waiting on the latency of an FMA.
-func matmulPair(f format) {
-	function("matmulPair"+f.name, "func(out, x *float32, w *byte, gap, k int, bias *float32, ahead int)")
-	first, second := newTile(f, 1), newTile(f, 1)
-	start(first, second)
-	x, w, other, k, ahead := newMatrix("x", 1), param("w"), param("gap"), param("k"), param("ahead")
-	ADDQ(w, other)
+// wide multiplies a few rows by several neighbouring panels at once. Such rows
+// wait for memory, which one core reads much faster as several streams.
+func wide(f format, rows, panels int) {
+	function(fmt.Sprintf("wide%sx%d", f.name, rows),
+		"func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)")
+	tiles, streams, k, size := []tile{newTile(f, rows)}, []reg.Register{param("w")}, param("k"), GP64()
+	IMUL3Q(U32(f.stepBytes()), k, size)
+	for i := 1; i < panels; i++ {
+		tiles, streams = append(tiles, tiles[0].sibling()), append(streams, clone(streams[i-1]))
+		ADDQ(size, streams[i])
+	}
+	start(tiles...)
+	x := newMatrix("x", rows)
 	steps := func(count int) func() {
 		return func() {
-			PREFETCHT0(Mem{Base: w, Index: ahead, Scale: 1})
-			PREFETCHT0(Mem{Base: other, Index: ahead, Scale: 1})
-			for i := range count {
-				first.step(x, w, i)
-				second.step(x, other, i)
+			for p, w := range streams {
+				PREFETCHT0(at(w, streamAhead))
+				for i := range count {
+					tiles[p].step(x, w, i)
+				}
+				ADDQ(U32(count*f.stepBytes()), w)
 			}
 			x.advance(4 * count)
-			ADDQ(U32(count*f.stepBytes()), w)
-			ADDQ(U32(count*f.stepBytes()), other)
 		}
 	}
 	perLine := cacheLine / f.stepBytes()
@@ -214,34 +231,39 @@ func matmulPair(f format) {
 	if perLine > 1 {
 		countDown("single", k, 1, steps(1))
 	}
-	out := newMatrix("out", 1)
-	first.store(out)
-	out.advance(4 * panelCols)
-	second.store(out)
+	out := newMatrix("out", rows)
+	for _, t := range tiles {
+		t.store(out)
+		out.advance(4 * panelCols)
+	}
 	leave()
 }
 
-// nextPage returns the address of the next page in the list, and a function
-// that prefetches its way through the page that many entries later.
-func nextPage(base, pages reg.Register, later int) (w reg.Register, prefetch func()) {
-	w, ahead := clone(base), clone(base)
-	ADDQ(at(pages, 0), w)
-	ADDQ(at(pages, 8*later), ahead)
-	ADDQ(Imm(8), pages)
+// nextPage takes an entry off each list. It returns the address of the page,
+// and a function that prefetches its way through the one from ahead.
+func nextPage(pages, ahead reg.Register) (w reg.Register, prefetch func()) {
+	take := func(list reg.Register) reg.Register {
+		address := param("base")
+		ADDQ(at(list, 0), address)
+		ADDQ(Imm(8), list)
+		return address
+	}
+	w, later := take(pages), take(ahead)
 	return w, func() {
-		PREFETCHT0(at(ahead, 0))
-		ADDQ(Imm(cacheLine), ahead)
+		PREFETCHT0(at(later, 0))
+		ADDQ(Imm(cacheLine), later)
 	}
 }
 
 func scores(f format, rows int) {
 	function(fmt.Sprintf("scores%sx%d", f.name, rows),
-		"func(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, n, k int)")
+		"func(out *float32, outStride int, x *float32, xStride int, base *byte, pages, ahead *int, n, k int)")
 	t := newTile(f, rows)
-	out, x, base, pages := newMatrix("out", rows), newMatrix("x", rows), param("base"), param("pages")
+	out, x := newMatrix("out", rows), newMatrix("x", rows)
+	pages, ahead := param("pages"), param("ahead")
 	countDown("page", param("n"), 1, func() {
 		t.clear()
-		w, prefetch := nextPage(base, pages, 1)
+		w, prefetch := nextPage(pages, ahead)
 		t.run(x.clone(), w, param("k"), prefetch)
 		t.store(out)
 		out.advance(4 * panelCols)
@@ -251,12 +273,13 @@ func scores(f format, rows int) {
 
 func values(f format, rows int) {
 	function(fmt.Sprintf("values%sx%d", f.name, rows),
-		"func(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, k int)")
+		"func(out *float32, outStride int, x *float32, xStride int, base *byte, pages, ahead *int, k int)")
 	t := newTile(f, rows)
-	out, x, base, pages, left := newMatrix("out", rows), newMatrix("x", rows), param("base"), param("pages"), param("k")
+	out, x := newMatrix("out", rows), newMatrix("x", rows)
+	pages, ahead, left := param("pages"), param("ahead"), param("k")
 	t.each(func(sum reg.VecVirtual, row, offset int) { VMOVUPS(out.at(row, offset), sum) })
 	Label("page")
-	w, prefetch := nextPage(base, pages, lookahead)
+	w, prefetch := nextPage(pages, ahead)
 	n := GP64()
 	MOVQ(U32(panelCols), n)
 	CMPQ(left, n)
