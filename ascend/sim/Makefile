@@ -12,7 +12,7 @@ COMPILE  = $(CC) -std=c11 -D_GNU_SOURCE -Wall -Wextra -Werror -Iinclude -pthread
 # nodelete: the runtime keeps pointers into the other libraries, so none may be unloaded.
 LINK     = mkdir -p $(LIB) && $(COMPILE) -ffp-contract=fast -fno-trapping-math -fPIC -shared -o $@ \
            $(filter %.c %.so,$^) -lm $(LDFLAGS) \
-           -Wl,-soname,$(@F),-rpath,'$$ORIGIN',--version-script,exports.map,-z,nodelete,-Bsymbolic
+           -Wl,-soname,$(@F),-rpath,'$$ORIGIN',--version-script,exports.map,-z,nodelete,-Bsymbolic,--enable-new-dtags
 
 ifeq ($(LAYOUT),split)
 RUNTIME   := $(LIB)/libacl_rt.so

@@ -46,7 +46,7 @@ aclnnStatus aclSetInputTensorAddr(aclOpExecutor *executor, size_t index, aclTens
 aclnnStatus aclSetOutputTensorAddr(aclOpExecutor *executor, size_t index, aclTensor *tensor, void *address);
 
 // Declares both phases of an operator from the arguments that are its own.
-#define ACLNN_OPERATOR(name, ...)                                                                      \
+#define ACLNN_OPERATOR(name, ...)                                                                       \
     aclnnStatus name##GetWorkspaceSize(__VA_ARGS__, uint64_t *workspaceSize, aclOpExecutor **executor); \
     aclnnStatus name(void *workspace, uint64_t workspaceSize, aclOpExecutor *executor, aclrtStream stream)
 
@@ -54,8 +54,8 @@ aclnnStatus aclSetOutputTensorAddr(aclOpExecutor *executor, size_t index, aclTen
 ACLNN_OPERATOR(aclnnInplaceCopy, aclTensor *selfRef, const aclTensor *src);
 ACLNN_OPERATOR(aclnnCast, const aclTensor *self, aclDataType dtype, aclTensor *out);
 ACLNN_OPERATOR(aclnnArgMax, const aclTensor *self, int64_t dim, bool keepDim, aclTensor *out);
-ACLNN_OPERATOR(aclnnTopk, const aclTensor *self, int64_t k, int64_t dim, bool largest, bool sorted,
-               aclTensor *values, aclTensor *indices);
+ACLNN_OPERATOR(aclnnTopk, const aclTensor *self, int64_t k, int64_t dim, bool largest, bool sorted, aclTensor *values,
+               aclTensor *indices);
 ACLNN_OPERATOR(aclnnLogSumExp, const aclTensor *self, const aclIntArray *dims, bool keepDim, aclTensor *out);
 
 // libopapi_nn.so
@@ -67,8 +67,8 @@ ACLNN_OPERATOR(aclnnRmsNorm, const aclTensor *x, const aclTensor *gamma, double 
 ACLNN_OPERATOR(aclnnAddRmsNorm, const aclTensor *x1, const aclTensor *x2, const aclTensor *gamma, double epsilon,
                aclTensor *y, aclTensor *rstd, aclTensor *xOut);
 ACLNN_OPERATOR(aclnnMatmul, const aclTensor *self, const aclTensor *mat2, aclTensor *out, int8_t cubeMathType);
-ACLNN_OPERATOR(aclnnAddmm, const aclTensor *bias, const aclTensor *mat1, const aclTensor *mat2,
-               const aclScalar *beta, const aclScalar *alpha, aclTensor *out, int8_t cubeMathType);
+ACLNN_OPERATOR(aclnnAddmm, const aclTensor *bias, const aclTensor *mat1, const aclTensor *mat2, const aclScalar *beta,
+               const aclScalar *alpha, aclTensor *out, int8_t cubeMathType);
 ACLNN_OPERATOR(aclnnSwiGlu, const aclTensor *x, int64_t dim, const aclTensor *out);
 ACLNN_OPERATOR(aclnnSoftmax, const aclTensor *self, int64_t dim, aclTensor *out);
 ACLNN_OPERATOR(aclnnLogSoftmax, const aclTensor *self, int64_t dim, aclTensor *out);
@@ -77,27 +77,26 @@ ACLNN_OPERATOR(aclnnLogSoftmax, const aclTensor *self, int64_t dim, aclTensor *o
 ACLNN_OPERATOR(aclnnRopeWithSinCosCache, const aclTensor *positions, const aclTensor *query, const aclTensor *key,
                const aclTensor *cosSinCache, const aclIntArray *mropeSection, int64_t headSize, bool neox,
                aclTensor *queryOut, aclTensor *keyOut);
-ACLNN_OPERATOR(aclnnIncreFlashAttentionV4, const aclTensor *query, const aclTensorList *key,
-               const aclTensorList *value, const aclTensor *pseShift, const aclTensor *attenMask,
-               const aclIntArray *actualSeqLengths, const aclTensor *dequantScale1, const aclTensor *quantScale1,
-               const aclTensor *dequantScale2, const aclTensor *quantScale2, const aclTensor *quantOffset2,
-               const aclTensor *antiquantScale, const aclTensor *antiquantOffset, const aclTensor *blockTable,
-               const aclTensor *kvPaddingSize, int64_t numHeads, double scaleValue, char *inputLayout,
-               int64_t numKeyValueHeads, int64_t blockSize, int64_t innerPrecise, const aclTensor *attentionOut);
+ACLNN_OPERATOR(aclnnIncreFlashAttentionV4, const aclTensor *query, const aclTensorList *key, const aclTensorList *value,
+               const aclTensor *pseShift, const aclTensor *attenMask, const aclIntArray *actualSeqLengths,
+               const aclTensor *dequantScale1, const aclTensor *quantScale1, const aclTensor *dequantScale2,
+               const aclTensor *quantScale2, const aclTensor *quantOffset2, const aclTensor *antiquantScale,
+               const aclTensor *antiquantOffset, const aclTensor *blockTable, const aclTensor *kvPaddingSize,
+               int64_t numHeads, double scaleValue, char *inputLayout, int64_t numKeyValueHeads, int64_t blockSize,
+               int64_t innerPrecise, const aclTensor *attentionOut);
 
-#define FUSED_ATTENTION_PARAMETERS                                                                                  \
-    const aclTensor *query, const aclTensorList *key, const aclTensorList *value, const aclTensor *pseShift,        \
-        const aclTensor *attenMask, const aclIntArray *actualSeqLengths, const aclIntArray *actualSeqLengthsKv,     \
-        const aclTensor *deqScale1, const aclTensor *quantScale1, const aclTensor *deqScale2,                       \
-        const aclTensor *quantScale2, const aclTensor *quantOffset2, const aclTensor *antiquantScale,               \
-        const aclTensor *antiquantOffset, const aclTensor *blockTable, const aclTensor *queryPaddingSize,           \
-        const aclTensor *kvPaddingSize, const aclTensor *keyAntiquantScale, const aclTensor *keyAntiquantOffset,    \
-        const aclTensor *valueAntiquantScale, const aclTensor *valueAntiquantOffset,                                \
-        const aclTensor *keySharedPrefix, const aclTensor *valueSharedPrefix,                                       \
-        const aclIntArray *actualSharedPrefixLen, const aclTensor *queryRope, const aclTensor *keyRope,             \
-        const aclTensor *keyRopeAntiquantScale, int64_t numHeads, double scaleValue, int64_t preTokens,             \
-        int64_t nextTokens, char *inputLayout, int64_t numKeyValueHeads, int64_t sparseMode, int64_t innerPrecise,  \
-        int64_t blockSize, int64_t antiquantMode, bool softmaxLseFlag, int64_t keyAntiquantMode,                    \
+#define FUSED_ATTENTION_PARAMETERS                                                                                     \
+    const aclTensor *query, const aclTensorList *key, const aclTensorList *value, const aclTensor *pseShift,           \
+        const aclTensor *attenMask, const aclIntArray *actualSeqLengths, const aclIntArray *actualSeqLengthsKv,        \
+        const aclTensor *deqScale1, const aclTensor *quantScale1, const aclTensor *deqScale2,                          \
+        const aclTensor *quantScale2, const aclTensor *quantOffset2, const aclTensor *antiquantScale,                  \
+        const aclTensor *antiquantOffset, const aclTensor *blockTable, const aclTensor *queryPaddingSize,              \
+        const aclTensor *kvPaddingSize, const aclTensor *keyAntiquantScale, const aclTensor *keyAntiquantOffset,       \
+        const aclTensor *valueAntiquantScale, const aclTensor *valueAntiquantOffset, const aclTensor *keySharedPrefix, \
+        const aclTensor *valueSharedPrefix, const aclIntArray *actualSharedPrefixLen, const aclTensor *queryRope,      \
+        const aclTensor *keyRope, const aclTensor *keyRopeAntiquantScale, int64_t numHeads, double scaleValue,         \
+        int64_t preTokens, int64_t nextTokens, char *inputLayout, int64_t numKeyValueHeads, int64_t sparseMode,        \
+        int64_t innerPrecise, int64_t blockSize, int64_t antiquantMode, bool softmaxLseFlag, int64_t keyAntiquantMode, \
         int64_t valueAntiquantMode, const aclTensor *attentionOut, const aclTensor *softmaxLse
 
 ACLNN_OPERATOR(aclnnFusedInferAttentionScoreV3, FUSED_ATTENTION_PARAMETERS);

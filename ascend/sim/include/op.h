@@ -170,10 +170,10 @@ static inline aclnnStatus sim_op_finish(const Op *op, uint64_t *workspaceSize, a
 }
 
 // Defines an operator's phase 2.
-#define SIM_PHASE_2(name)                                                                                     \
+#define SIM_PHASE_2(name)                                                                                    \
     aclnnStatus name(void *workspace, uint64_t workspaceSize, aclOpExecutor *executor, aclrtStream stream) { \
-        SIM_ENTER();                                                                                          \
-        return sim_op_launch(#name, workspace, workspaceSize, executor, stream);                              \
+        SIM_ENTER();                                                                                         \
+        return sim_op_launch(#name, workspace, workspaceSize, executor, stream);                             \
     }
 
 #endif

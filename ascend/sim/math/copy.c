@@ -21,8 +21,8 @@ aclnnStatus aclnnInplaceCopyGetWorkspaceSize(aclTensor *selfRef, const aclTensor
 }
 SIM_PHASE_2(aclnnInplaceCopy)
 
-aclnnStatus aclnnCastGetWorkspaceSize(const aclTensor *self, aclDataType dtype, aclTensor *out,
-                                      uint64_t *workspaceSize, aclOpExecutor **executor) {
+aclnnStatus aclnnCastGetWorkspaceSize(const aclTensor *self, aclDataType dtype, aclTensor *out, uint64_t *workspaceSize,
+                                      aclOpExecutor **executor) {
     SIM_ENTER();
     Op op = {.compute = copy};
     const Operand operands[] = {{"out", out, OUT, ANY_DTYPE}, {"self", self, IN, ANY_DTYPE}};

@@ -99,7 +99,8 @@ aclnnStatus aclnnMatmulGetWorkspaceSize(const aclTensor *self, const aclTensor *
                                         int8_t cubeMathType, uint64_t *workspaceSize, aclOpExecutor **executor) {
     SIM_ENTER();
     Op op = {.compute = multiply, .cube = true};
-    const Operand operands[] = {{"self", self, IN, FLOATS}, {"mat2", mat2, IN, FLOATS}, {"out", out, OUT | DENSE, FLOATS}};
+    const Operand operands[] = {
+        {"self", self, IN, FLOATS}, {"mat2", mat2, IN, FLOATS}, {"out", out, OUT | DENSE, FLOATS}};
     SIM_TRY(sim_op_begin(&op, "aclnnMatmul", operands, SIM_COUNT(operands)));
     SIM_TRY(plan(&op, cubeMathType));
     return sim_op_finish(&op, workspaceSize, executor);
@@ -110,8 +111,8 @@ static aclnnStatus read_scalar(Op *op, const char *name, const aclScalar *handle
     const Scalar *scalar = sim_op_use(op, SIM_SCALAR, name, handle);
     if (!scalar)
         return ERR_NULL;
-    const unsigned listed = DTYPE(FLOAT) | DTYPE(FLOAT16) | DTYPE(DOUBLE) | INDICES | DTYPE(INT16) | DTYPE(INT8) |
-                            DTYPE(UINT8);
+    const unsigned listed =
+        DTYPE(FLOAT) | DTYPE(FLOAT16) | DTYPE(DOUBLE) | INDICES | DTYPE(INT16) | DTYPE(INT8) | DTYPE(UINT8);
     SIM_REQUIRE(1u << scalar->dtype & listed, ERR_INVALID, "%s cannot be %s", name, sim_dtype_name(scalar->dtype));
     *value = scalar->value;
     return ACL_OK;

@@ -75,8 +75,12 @@ aclnnStatus aclnnAddRmsNormGetWorkspaceSize(const aclTensor *x1, const aclTensor
     SIM_ENTER();
     Op op = {.compute = normalise, .reals = {[EPSILON] = epsilon}};
     const Operand operands[] = {
-        {"x1", x1, IN, FLOATS}, {"x2", x2, IN, FLOATS},            {"gamma", gamma, IN, FLOATS},
-        {"y", y, OUT, FLOATS},  {"rstd", rstd, OUT, DTYPE(FLOAT)}, {"xOut", xOut, OUT, FLOATS},
+        {"x1", x1, IN, FLOATS},
+        {"x2", x2, IN, FLOATS},
+        {"gamma", gamma, IN, FLOATS},
+        {"y", y, OUT, FLOATS},
+        {"rstd", rstd, OUT, DTYPE(FLOAT)},
+        {"xOut", xOut, OUT, FLOATS},
     };
     SIM_TRY(sim_op_begin(&op, "aclnnAddRmsNorm", operands, SIM_COUNT(operands)));
     SIM_TRY(sim_op_dtype(&op, added.addend, added.x));

@@ -5,10 +5,10 @@ static const struct {
     size_t size;
     const char *name;
 } dtypes[] = {
-    [ACL_FLOAT] = {4, "float32"}, [ACL_FLOAT16] = {2, "float16"}, [ACL_BF16] = {2, "bfloat16"},
-    [ACL_DOUBLE] = {8, "float64"}, [ACL_BOOL] = {1, "bool"},      [ACL_INT8] = {1, "int8"},
-    [ACL_INT16] = {2, "int16"},   [ACL_INT32] = {4, "int32"},     [ACL_INT64] = {8, "int64"},
-    [ACL_UINT8] = {1, "uint8"},   [ACL_UINT16] = {2, "uint16"},   [ACL_UINT32] = {4, "uint32"},
+    [ACL_FLOAT] = {4, "float32"},  [ACL_FLOAT16] = {2, "float16"}, [ACL_BF16] = {2, "bfloat16"},
+    [ACL_DOUBLE] = {8, "float64"}, [ACL_BOOL] = {1, "bool"},       [ACL_INT8] = {1, "int8"},
+    [ACL_INT16] = {2, "int16"},    [ACL_INT32] = {4, "int32"},     [ACL_INT64] = {8, "int64"},
+    [ACL_UINT8] = {1, "uint8"},    [ACL_UINT16] = {2, "uint16"},   [ACL_UINT32] = {4, "uint32"},
     [ACL_UINT64] = {8, "uint64"},
 };
 

@@ -110,6 +110,12 @@ static aclnnStatus find(const aclOpExecutor *executor, Op **op) {
     return ACL_OK;
 }
 
+// An executor from GetMaxWorkspaceSize cannot be launched, but it can be disposed of like any other.
+static aclnnStatus find_any(const aclOpExecutor *executor, Op **op) {
+    *op = sim_handle_get(SIM_SIZING_EXECUTOR, executor);
+    return *op ? ACL_OK : find(executor, op);
+}
+
 static aclnnStatus check_launch(const Op *op, const char *name, uint64_t workspaceSize) {
     SIM_REQUIRE(strcmp(name, op->head.name) == 0, ERR_INVALID, "the executor is for %s", op->head.name);
     SIM_REQUIRE(workspaceSize >= op->workspace_size, ERR_INVALID,
@@ -137,7 +143,7 @@ aclnnStatus sim_op_launch(const char *name, void *workspace, uint64_t workspaceS
 aclnnStatus aclSetAclOpExecutorRepeatable(aclOpExecutor *executor) {
     SIM_ENTER();
     Op *op;
-    SIM_TRY(find(executor, &op));
+    SIM_TRY(find_any(executor, &op));
     for (int i = 0; i < op->count; i++)
         SIM_REQUIRE(!sim_op_staging(op, i), ERR_INNER, "%s copies %s internally, so it cannot be repeated",
                     op->head.name, op->operands[i].name);
@@ -148,8 +154,7 @@ aclnnStatus aclSetAclOpExecutorRepeatable(aclOpExecutor *executor) {
 aclnnStatus aclDestroyAclOpExecutor(aclOpExecutor *executor) {
     SIM_ENTER();
     Op *op;
-    if (!sim_handle_get(SIM_SIZING_EXECUTOR, executor))
-        SIM_TRY(find(executor, &op));
+    SIM_TRY(find_any(executor, &op));
     free(sim_handle_take(executor));
     return ACL_OK;
 }

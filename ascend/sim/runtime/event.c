@@ -110,6 +110,7 @@ static aclError wait_in_capture(Stream *stream, const Event *event) {
     SIM_REQUIRE(!stream->capture || stream->capture == graph, ERR_CAPTURE_CONFLICT,
                 "the stream and the event are in different captures");
     stream->capture = graph;
+    stream->joined = NULL;
     SIM_TRY(capture_admit(stream, TASK_WAIT));
     Stream *recorder = sim_handle_get(SIM_STREAM, event->stream);
     if (recorder != stream && recorder->capture_step == event->capture_step)

@@ -165,6 +165,14 @@ aclError aclrtGetMemInfo(aclrtMemAttr attr, size_t *available, size_t *total) {
     return ACL_OK;
 }
 
+// HUGE_FIRST takes huge pages for more than half of one, and normal pages if the huge ones would not fit.
+static uint64_t charge_for(size_t size, aclrtMemMallocPolicy policy, uint64_t available) {
+    aclrtMemMallocPolicy pages = policy % ACL_MEM_MALLOC_HUGE_FIRST_P2P;
+    uint64_t huge = sim_align(sim_padded(size), HUGE_PAGE);
+    bool prefers_huge = pages == ACL_MEM_MALLOC_HUGE_FIRST && size > HUGE_PAGE / 2 && huge <= available;
+    return pages == ACL_MEM_MALLOC_HUGE_ONLY || prefers_huge ? huge : sim_align(sim_padded(size), ALIGNMENT);
+}
+
 aclError aclrtMalloc(void **pointer, size_t size, aclrtMemMallocPolicy policy) {
     SIM_ENTER();
     Context *context;
@@ -172,10 +180,7 @@ aclError aclrtMalloc(void **pointer, size_t size, aclrtMemMallocPolicy policy) {
     SIM_REQUIRE(pointer && size > 0, ERR_PARAM, "the pointer is NULL or the size is 0");
     SIM_REQUIRE(policy <= ACL_MEM_MALLOC_NORMAL_ONLY_P2P, ERR_PARAM, "there is no policy %d", policy);
     SIM_TRY(count_or_inject(FAULT_MALLOC));
-    aclrtMemMallocPolicy pages = policy % ACL_MEM_MALLOC_HUGE_FIRST_P2P;
-    bool huge = pages == ACL_MEM_MALLOC_HUGE_ONLY || (pages == ACL_MEM_MALLOC_HUGE_FIRST && size > HUGE_PAGE / 2);
-    uint64_t charge = sim_align(sim_padded(size), huge ? HUGE_PAGE : ALIGNMENT);
-    uint64_t available = available_on(context->device);
+    uint64_t available = available_on(context->device), charge = charge_for(size, policy, available);
     SIM_REQUIRE(size <= available && charge <= available, ERR_OUT_OF_MEMORY,
                 "out of memory: %zu bytes were asked for, and device %d has %" PRIu64 " free", size, context->device,
                 available);

@@ -206,7 +206,7 @@ struct Graph {
     void *handle;
     Context *context;
     TaskList tasks;
-    size_t in_use; // queued tasks and open updates that point into it
+    size_t in_use;  // queued tasks and open updates that point into it
     Stream *origin; // NULL once the capture has ended
     aclmdlRICaptureMode mode;
     pthread_t thread;

@@ -77,24 +77,17 @@ static void complete_record(const Task *task) {
 static aclError run(Task *task, int device) {
     SIM_REQUIRE(!task->graph || !task->event || !task->event->destroyed, ERR_RT_PARAM, "its event was destroyed");
     switch (task->kind) {
-    case TASK_KERNEL:
-        return task->kernel->run(task->kernel, device);
+    case TASK_KERNEL: return task->kernel->run(task->kernel, device);
     case TASK_COPY:
-    case TASK_FILL:
-        return copy_run(task);
-    case TASK_RECORD:
-        complete_record(task);
-        break;
-    case TASK_RESET:
-        task->event->signalled = false;
-        break;
+    case TASK_FILL: return copy_run(task);
+    case TASK_RECORD: complete_record(task); break;
+    case TASK_RESET: task->event->signalled = false; break;
     case TASK_UPDATE:
         free(task->target->kernel);
         task->target->kernel = task->kernel;
         task->kernel = NULL;
         break;
-    case TASK_WAIT:
-        break;
+    case TASK_WAIT: break;
     }
     return ACL_OK;
 }

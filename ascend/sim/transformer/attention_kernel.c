@@ -111,7 +111,8 @@ static aclError check_mask(const char *mask) {
         int wrong = 0;
         for (int column = 0; column < MASK_SIZE; column++)
             wrong |= mask[row * MASK_SIZE + column] ^ (column > row);
-        SIM_REQUIRE(!wrong, ERR_INVALID, "row %d of attenMask must be 1 exactly where the column is above the row", row);
+        SIM_REQUIRE(!wrong, ERR_INVALID, "row %d of attenMask must be 1 exactly where the column is above the row",
+                    row);
     }
     return ACL_OK;
 }

@@ -38,8 +38,8 @@ aclnnStatus aclnnIncreFlashAttentionV4GetWorkspaceSize(
     uint64_t *workspaceSize, aclOpExecutor **executor) {
     SIM_ENTER();
     Op op = {0};
-    AttentionArguments arguments = {query,    key,      value,     NULL, blockTable, attentionOut,
-                                    numHeads, numKeyValueHeads, blockSize, scaleValue};
+    AttentionArguments arguments = {
+        query, key, value, NULL, blockTable, attentionOut, numHeads, numKeyValueHeads, blockSize, scaleValue};
     const void *const absent[] = {pseShift,     dequantScale1,  quantScale1,     dequantScale2, quantScale2,
                                   quantOffset2, antiquantScale, antiquantOffset, kvPaddingSize};
     SIM_TRY(attention_begin(&op, "aclnnIncreFlashAttentionV4", &arguments));

@@ -66,8 +66,8 @@ static aclnnStatus check_lengths(const Op *op, const IntArray *tokens, const Int
     for (int64_t i = 0; i < tokens->count && op->operands[MASK].handle; i++) {
         int64_t q = tokens->values[i] - (i ? tokens->values[i - 1] : 0);
         int64_t kv = keys->values[i] - (i && !paged ? keys->values[i - 1] : 0);
-        SIM_REQUIRE(q <= kv, ERR_TILING, "sequence %" PRId64 " has %" PRId64 " queries, but only %" PRId64 " keys", i, q,
-                    kv);
+        SIM_REQUIRE(q <= kv, ERR_TILING, "sequence %" PRId64 " has %" PRId64 " queries, but only %" PRId64 " keys", i,
+                    q, kv);
     }
     return ACL_OK;
 }
@@ -76,13 +76,29 @@ static aclnnStatus check_lengths(const Op *op, const IntArray *tokens, const Int
 static aclnnStatus plan(SimKind kind, FUSED_ATTENTION_PARAMETERS, uint64_t *workspaceSize, aclOpExecutor **executor) {
     (void)preTokens, (void)nextTokens, (void)softmaxLse;
     Op op = {0};
-    AttentionArguments arguments = {query,    key,      value,     attenMask, blockTable, attentionOut,
-                                    numHeads, numKeyValueHeads, blockSize, scaleValue};
+    AttentionArguments arguments = {
+        query, key, value, attenMask, blockTable, attentionOut, numHeads, numKeyValueHeads, blockSize, scaleValue};
     const void *const absent[] = {
-        pseShift,          deqScale1,          quantScale1,         deqScale2,            quantScale2,
-        quantOffset2,      antiquantScale,     antiquantOffset,     queryPaddingSize,     kvPaddingSize,
-        keyAntiquantScale, keyAntiquantOffset, valueAntiquantScale, valueAntiquantOffset, keySharedPrefix,
-        valueSharedPrefix, queryRope,          keyRope,             keyRopeAntiquantScale, actualSharedPrefixLen,
+        pseShift,
+        deqScale1,
+        quantScale1,
+        deqScale2,
+        quantScale2,
+        quantOffset2,
+        antiquantScale,
+        antiquantOffset,
+        queryPaddingSize,
+        kvPaddingSize,
+        keyAntiquantScale,
+        keyAntiquantOffset,
+        valueAntiquantScale,
+        valueAntiquantOffset,
+        keySharedPrefix,
+        valueSharedPrefix,
+        queryRope,
+        keyRope,
+        keyRopeAntiquantScale,
+        actualSharedPrefixLen,
     };
     SIM_TRY(attention_begin(&op, "aclnnFusedInferAttentionScoreV3", &arguments));
     SIM_TRY(attention_absent(absent, SIM_COUNT(absent)));

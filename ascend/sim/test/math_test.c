@@ -1,0 +1,78 @@
+// The operators of libopapi_math.
+#include "harness.h"
+
+static aclTensor *cast(aclTensor *x, aclDataType dtype, int64_t n) {
+    aclTensor *out = blank(dtype, INTS(n));
+    RUN(aclnnCast, x, dtype, out);
+    return out;
+}
+
+TEST(cast_rounds_to_nearest_and_ties_to_even) {
+    aclTensor *x = tensor(ACL_FLOAT, INTS(6), VALUES(257, 259, 257.5, -1.5, NAN, 3.4e38));
+    EXPECT(cast(x, ACL_BF16, 6), 0, 256, 260, 258, -1.5, NAN, INFINITY);
+    x = tensor(ACL_FLOAT, INTS(9), VALUES(2049, 2051, 65519, 65520, -1e9, NAN, 0x1p-25, 0x3p-25, 0x7ffp-25));
+    aclTensor *half = cast(x, ACL_FLOAT16, 9);
+    EXPECT(half, 0, 2048, 2052, 65504, INFINITY, -INFINITY, NAN, 0, 0x1p-23, 0x1p-14);
+    EXPECT(cast(half, ACL_FLOAT, 9), 0, 2048, 2052, 65504, INFINITY, -INFINITY, NAN, 0, 0x1p-23, 0x1p-14);
+}
+
+TEST(cast_truncates_to_integers) {
+    aclTensor *whole = cast(tensor(ACL_BF16, INTS(3), VALUES(2.75, -2.75, NAN)), ACL_INT32, 3);
+    EXPECT(whole, 0, 2, -2, 0);
+    EXPECT(cast(whole, ACL_INT64, 3), 0, 2, -2, 0);
+    EXPECT(cast(whole, ACL_FLOAT16, 3), 0, 2, -2, 0);
+    REFUSED(161002, "dtype is int64", PLAN(aclnnCast, whole, ACL_INT64, blank(ACL_FLOAT, INTS(3))));
+    REFUSED(161002, "must be [3]", PLAN(aclnnCast, whole, ACL_FLOAT, blank(ACL_FLOAT, INTS(1, 3))));
+}
+
+TEST(inplace_copy_follows_strides_and_broadcasts) {
+    aclTensor *x = tensor(ACL_BF16, INTS(2, 3), VALUES(1, 2, 3, 4, 5, 6)), *out = blank(ACL_FLOAT, INTS(2, 2));
+    RUN(aclnnInplaceCopy, out, view(x, INTS(2, 2), INTS(3, 1), 1));
+    EXPECT(out, 0, 2, 3, 5, 6);
+    RUN(aclnnInplaceCopy, view(x, INTS(2, 2), INTS(3, 2), 0), tensor(ACL_BF16, INTS(2), VALUES(8, 9)));
+    EXPECT(x, 0, 8, 2, 9, 8, 5, 9);
+    REFUSED(161002, "cannot be broadcast", PLAN(aclnnInplaceCopy, out, x));
+}
+
+TEST(arg_max_takes_the_first_of_equals) {
+    aclTensor *x = tensor(ACL_BF16, INTS(2, 3), VALUES(-3, 7, 7, 2, NAN, 9));
+    aclTensor *rows = blank(ACL_INT32, INTS(2)), *columns = blank(ACL_INT64, INTS(1, 3));
+    RUN(aclnnArgMax, x, -1, false, rows);
+    RUN(aclnnArgMax, x, 0, true, columns);
+    EXPECT(rows, 0, 1, 1);
+    EXPECT(columns, 0, 1, 1, 1);
+    put(x, 0, VALUES(8));
+    RUN(aclnnArgMax, x, 0, true, columns);
+    EXPECT(columns, 0, 0, 1, 1);
+    REFUSED(161002, "no dim 2", PLAN(aclnnArgMax, x, 2, false, rows));
+    REFUSED(161002, "must be [2,1]", PLAN(aclnnArgMax, x, 1, true, rows));
+    REFUSED(161002, "out cannot be float32", PLAN(aclnnArgMax, x, 1, false, blank(ACL_FLOAT, INTS(2))));
+}
+
+TEST(topk_is_sorted) {
+    aclTensor *x = tensor(ACL_FLOAT, INTS(2, 5), VALUES(1, 5, -2, 5, 3, -1, -INFINITY, -4, 0, -3));
+    aclTensor *values = blank(ACL_FLOAT, INTS(2, 3)), *ids = blank(ACL_INT64, INTS(2, 3));
+    RUN(aclnnTopk, x, 3, -1, true, true, values, ids);
+    EXPECT(values, 0, 5, 5, 3, 0, -1, -3);
+    EXPECT(ids, 0, 1, 3, 4, 3, 0, 4);
+    RUN(aclnnTopk, x, 3, 1, false, true, values, ids);
+    EXPECT(values, 0, -2, 1, 3, -INFINITY, -4, -3);
+    EXPECT(ids, 0, 2, 0, 4, 1, 2, 4);
+    REFUSED(161002, "sorted", PLAN(aclnnTopk, x, 3, 1, true, false, values, ids));
+    REFUSED(161002, "from 0 to 5", PLAN(aclnnTopk, x, 6, 1, true, true, values, ids));
+    REFUSED(161002, "must be [2,2]", PLAN(aclnnTopk, x, 2, 1, true, true, values, ids));
+    REFUSED(161002, "cannot be int32", PLAN(aclnnTopk, x, 3, 1, true, true, values, blank(ACL_INT32, INTS(2, 3))));
+    REFUSED(161002, "values is bfloat16", PLAN(aclnnTopk, x, 3, 1, true, true, blank(ACL_BF16, INTS(2, 3)), ids));
+}
+
+TEST(log_sum_exp_does_not_overflow) {
+    aclTensor *x = tensor(ACL_FLOAT, INTS(3, 2), VALUES(100, 100, 0, log(3), -INFINITY, -INFINITY));
+    aclTensor *rows = blank(ACL_FLOAT, INTS(3)), *all = blank(ACL_FLOAT, INTS(1, 1));
+    RUN(aclnnLogSumExp, x, int_array(INTS(-1)), false, rows);
+    EXPECT(rows, 1e-5, 100 + log(2), log(4), -INFINITY);
+    RUN(aclnnLogSumExp, tensor(ACL_FLOAT, INTS(101, 3), VALUES(0, -1, -2)), int_array(INTS(1, 0)), true, all);
+    EXPECT(all, 1e-6, log(101 * (1 + exp(-1) + exp(-2))));
+    REFUSED(161001, "dim is NULL", PLAN(aclnnLogSumExp, x, NULL, false, rows));
+    REFUSED(161002, "twice", PLAN(aclnnLogSumExp, x, int_array(INTS(1, -1)), false, rows));
+    REFUSED(161002, "must be [2]", PLAN(aclnnLogSumExp, x, int_array(INTS(0)), false, rows));
+}
