@@ -1,0 +1,69 @@
+# `make help` lists the targets.
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= What is the capital of France, and what is it known for?
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
+PYTHON ?= python3
+
+GO_BUILD = go build -ldflags '-X github.com/belay-engine/belay/internal/buildinfo.version=$(VERSION)'
+GENERATE = bin/belay generate '$(MODEL)' --chat --temperature 0 --prompt "$(PROMPT)"
+
+# The linters are pinned here and in scripts/requirements-lint.txt.
+GOLANGCI_LINT_VERSION = v2.15.0
+GOLANGCI_LINT = bin/tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+LINT_VENV = bin/tools/lint-venv
+
+.PHONY: build host ascend sim run run-ascend-sim test e2e bench lint generate clean help
+
+build: host $(if $(filter linux,$(shell go env GOOS)),ascend) ## Build the host and the plugins into bin/
+
+host:
+	CGO_ENABLED=0 $(GO_BUILD) -o bin/ ./cmd/belay ./cmd/belay-platform-cpu
+	chmod go-w bin/belay bin/belay-platform-cpu
+
+ascend:
+	CGO_ENABLED=1 $(GO_BUILD) -o bin/ ./cmd/belay-platform-ascend
+	chmod go-w bin/belay-platform-ascend
+
+sim: ## Build the stand-in for the CANN libraries into bin/cann-sim
+	$(MAKE) -s -C ascend/sim OUT='$(CURDIR)/bin/cann-sim'
+
+run: host ## Download a small model and answer a prompt on the CPU
+	$(GENERATE) --device cpu
+
+run-ascend-sim: host ascend sim ## The same through the Ascend plugin, on the stand-in
+	ASCEND_HOME_PATH=bin/cann-sim $(GENERATE) --device ascend
+
+test: ## Run the tests; they need neither a network nor Python
+	go test -race ./...
+
+e2e: ## Check the real model against transformers, on the CPU and the stand-in
+	go test -tags e2e -count=1 -timeout 30m -v -run '^TestRealModel' ./test
+
+bench: ## Measure one-stream decoding of the real model against memory bandwidth
+	go test -tags e2e -run '^$$' -bench . -benchtime 10x ./test
+
+lint: $(GOLANGCI_LINT) $(LINT_VENV)/installed ## Run the linters and type checkers
+	$(GOLANGCI_LINT) run --allow-parallel-runners ./...
+	CGO_ENABLED=0 GOOS=darwin GOARCH=arm64 go build ./...
+	$(LINT_VENV)/bin/ruff check scripts
+	$(LINT_VENV)/bin/ruff format --check scripts
+	$(LINT_VENV)/bin/mypy --strict --ignore-missing-imports scripts
+
+generate: ## Rebuild the protobuf code and the assembly with pinned tools
+	scripts/generate-proto.sh
+	go generate ./cpu/...
+
+clean: ## Remove bin/
+	rm -rf bin
+
+help: ## List the targets
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
+
+$(GOLANGCI_LINT):
+	GOBIN='$(CURDIR)/$(@D)' go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+
+$(LINT_VENV)/installed: scripts/requirements-lint.txt
+	$(PYTHON) -m venv $(LINT_VENV)
+	$(LINT_VENV)/bin/pip install -q -r $<
+	touch $@

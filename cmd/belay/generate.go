@@ -1,0 +1,143 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"regexp"
+
+	"github.com/alecthomas/kong"
+
+	"github.com/belay-engine/belay/host"
+)
+
+// defaultMaxTokens keeps a base model, which rarely stops, from filling its context.
+const defaultMaxTokens = 256
+
+type generateCmd struct {
+	Model  string     `arg:"" optional:"" help:"A checkpoint's folder or hub name (default: ${default_model})."`
+	Prompt promptList `required:"" short:"p" placeholder:"TEXT..." help:"One or more prompts; may be repeated."`
+	Chat   bool       `help:"Send each prompt as a user's message, through the chat template."`
+	System string     `placeholder:"TEXT" help:"System message; implies --chat."`
+	JSON   bool       `name:"json" help:"Print a JSON line per prompt."`
+
+	Sampling samplingFlags `embed:"" group:"Sampling:"`
+	Engine   engineFlags   `embed:"" group:"Engine:"`
+	Log      logFlags      `embed:""`
+}
+
+// promptList takes every word after --prompt, up to the next flag.
+type promptList struct {
+	texts []string
+	// trailing says that the last text was not the first after its flag.
+	trailing bool
+}
+
+func (p *promptList) Decode(ctx *kong.DecodeContext) error {
+	first := ctx.Scan.Pop()
+	if first.IsEOL() {
+		return errors.New("expected a prompt")
+	}
+	p.texts, p.trailing = append(p.texts, first.String()), false
+	for ctx.Scan.Peek().IsValue() {
+		p.texts, p.trailing = append(p.texts, ctx.Scan.Pop().String()), true
+	}
+	return nil
+}
+
+// modelAndPrompts tells the model from the prompts. In `--prompt TEXT MODEL` it
+// follows them, and is known by being a path or a hub name.
+func (c *generateCmd) modelAndPrompts() (string, []string) {
+	prompts := c.Prompt.texts
+	if last := prompts[len(prompts)-1]; c.Model == "" && c.Prompt.trailing {
+		_, err := os.Stat(last)
+		if err == nil || regexp.MustCompile(`^[\w.~-]*(/[\w.-]*)+$`).MatchString(last) {
+			return last, prompts[:len(prompts)-1]
+		}
+	}
+	return cmp.Or(c.Model, defaultModel), prompts
+}
+
+func (c *generateCmd) Run(con console) (err error) {
+	ctx, stop := untilSignal()
+	defer stop()
+	model, prompts := c.modelAndPrompts()
+	cfg, err := c.Engine.config(model, c.Log.logger(con.err), con)
+	if err != nil {
+		return err
+	}
+	engine, err := host.New(ctx, cfg)
+	if err != nil {
+		return err
+	}
+	defer func() { err = cmp.Or(err, engine.Close()) }()
+
+	requests, err := c.requests(engine, prompts)
+	if err != nil {
+		return err
+	}
+	meter := startMeter(engine.Info())
+	stream, err := engine.Stream(ctx, requests...)
+	if err != nil {
+		return err
+	}
+	defer stream.Close()
+
+	printer := newPrinter(con, prompts, c.JSON)
+	err = drain(stream, func(piece host.Output) error {
+		meter.add(piece)
+		return printer.add(piece)
+	})
+	printer.close()
+	if err != nil {
+		return err
+	}
+	con.note("%s", meter)
+	return printer.failure()
+}
+
+func (c *generateCmd) requests(engine *host.Engine, prompts []string) ([]host.Request, error) {
+	requests := make([]host.Request, len(prompts))
+	for i, text := range prompts {
+		r := host.Request{Prompt: host.Text(text), Params: c.Sampling.params()}
+		if c.Chat || c.System != "" {
+			r.Prompt = host.Chat{Messages: append(opening(c.System), host.Message{Role: "user", Content: text})}
+		}
+		if r.Params.MaxTokens == 0 {
+			tokens, err := engine.Tokenize(r.Prompt)
+			if err != nil {
+				return nil, fmt.Errorf("prompt %d: %w", i+1, err)
+			}
+			room := engine.Info().Config.MaxModelLen - len(tokens)
+			r.Prompt, r.Params.MaxTokens = host.Tokens(tokens), max(1, min(max(defaultMaxTokens, r.Params.MinTokens), room))
+		}
+		requests[i] = r
+	}
+	return requests, nil
+}
+
+// opening returns the messages that a conversation starts with.
+func opening(system string) []host.Message {
+	if system == "" {
+		return nil
+	}
+	return []host.Message{{Role: "system", Content: system}}
+}
+
+// drain passes every piece of a stream to handle.
+func drain(stream *host.Stream, handle func(host.Output) error) error {
+	for {
+		piece, err := stream.Recv()
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		if err == nil {
+			err = handle(piece)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}

@@ -1,0 +1,139 @@
+package host
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"time"
+
+	"github.com/belay-engine/belay/plugin"
+)
+
+// Config says which model to run, where and how. Only Model is required: any
+// other field left at zero takes its default, mostly from the platform or the
+// checkpoint. Errors name a field by its flag in the belay command.
+type Config struct {
+	// Model is a checkpoint's folder or its name on the Hugging Face hub.
+	Model string
+	// Revision is the hub branch, tag or commit; "main" by default.
+	Revision string
+
+	// Device is "auto" (the default), or the name of a platform plugin, such as
+	// "cpu" or "ascend". "npu" means "ascend". With "auto" the engine takes an
+	// accelerator that reports a device, else the CPU.
+	Device string
+	// Plugins says where plugins are, and which to trust.
+	Plugins PluginConfig
+
+	// DType is "auto", "bfloat16", "float16" (or "half") or "float32" (or "float").
+	DType string
+	// MaxModelLen is the most tokens in a request, prompt and output together.
+	MaxModelLen int
+	// MaxNumSeqs and MaxNumBatchedTokens bound a step's requests and tokens.
+	MaxNumSeqs, MaxNumBatchedTokens int
+	// BlockSize is the tokens in a KV block.
+	BlockSize int
+	// NumBlocks, else KVCacheBytes, else MemoryUtilization sizes the KV pool.
+	// The last is the share of the device's memory that the engine may take.
+	NumBlocks         int
+	KVCacheBytes      int64
+	MemoryUtilization float64
+	// DisablePrefixCaching and DisableChunkedPrefill turn those features off.
+	DisablePrefixCaching, DisableChunkedPrefill bool
+	// Threads is the number of compute threads, on a platform that has them.
+	Threads int
+	// EnforceEager forbids captured graphs.
+	EnforceEager bool
+	// CompilationConfig and AdditionalConfig are JSON objects for the platform.
+	CompilationConfig, AdditionalConfig string
+
+	// MaxLogprobs bounds [Params.Logprobs] and [Params.PromptLogprobs]; 20 by default.
+	MaxLogprobs int
+	// StepTimeout is how long a decode step may take before the plugin counts
+	// as hung; one minute by default. Larger steps get more, by their size.
+	StepTimeout time.Duration
+
+	// Logger receives the engine's and the plugin's log; by default nobody does.
+	Logger *slog.Logger
+	// Progress receives a download's progress; by default nobody does.
+	Progress io.Writer
+}
+
+// withDefaults checks c and fills in the fields that are the host's to decide.
+func (c Config) withDefaults() (Config, error) {
+	if c.Model == "" {
+		return c, errors.New("no model: give a checkpoint's folder or its name on the Hugging Face hub")
+	}
+	for _, size := range []struct {
+		flag  string
+		value int64
+	}{
+		{"max-model-len", int64(c.MaxModelLen)}, {"max-num-seqs", int64(c.MaxNumSeqs)},
+		{"max-num-batched-tokens", int64(c.MaxNumBatchedTokens)}, {"block-size", int64(c.BlockSize)},
+		{"num-gpu-blocks-override", int64(c.NumBlocks)}, {"kv-cache-memory-bytes", c.KVCacheBytes},
+		{"threads", int64(c.Threads)}, {"max-logprobs", int64(c.MaxLogprobs)}, {"step-timeout", int64(c.StepTimeout)},
+	} {
+		if size.value < 0 {
+			return c, fmt.Errorf("--%s cannot be negative", size.flag)
+		}
+	}
+	if !(c.MemoryUtilization >= 0 && c.MemoryUtilization <= 1) {
+		return c, fmt.Errorf("--gpu-memory-utilization is %g, but must be above 0 and at most 1", c.MemoryUtilization)
+	}
+	if err := errors.Join(checkObject("compilation-config", c.CompilationConfig), checkObject("additional-config", c.AdditionalConfig)); err != nil {
+		return c, err
+	}
+
+	switch c.DType {
+	case "", "auto":
+		c.DType = ""
+	case "half":
+		c.DType = string(plugin.Float16)
+	case "float":
+		c.DType = string(plugin.Float32)
+	case string(plugin.BFloat16), string(plugin.Float16), string(plugin.Float32):
+	default:
+		return c, fmt.Errorf("--dtype is %q, but must be auto, bfloat16, float16 or float32", c.DType)
+	}
+	if c.MaxLogprobs == 0 {
+		c.MaxLogprobs = 20
+	}
+	if c.StepTimeout == 0 {
+		c.StepTimeout = time.Minute
+	}
+	if c.Logger == nil {
+		c.Logger = slog.New(slog.DiscardHandler)
+	}
+	return c, nil
+}
+
+func checkObject(flag, value string) error {
+	var object map[string]json.RawMessage
+	if value != "" && json.Unmarshal([]byte(value), &object) != nil {
+		return fmt.Errorf("--%s must be a JSON object, not %s", flag, value)
+	}
+	return nil
+}
+
+// forPlugin returns the settings that the plugin is asked to run with.
+func (c Config) forPlugin(modelDir string) plugin.Config {
+	return plugin.Config{
+		ModelDir:            modelDir,
+		DType:               plugin.DType(c.DType),
+		MaxModelLen:         c.MaxModelLen,
+		MaxNumSeqs:          c.MaxNumSeqs,
+		MaxNumBatchedTokens: c.MaxNumBatchedTokens,
+		BlockSize:           c.BlockSize,
+		ChunkedPrefill:      !c.DisableChunkedPrefill,
+		PrefixCaching:       !c.DisablePrefixCaching,
+		NumBlocks:           c.NumBlocks,
+		KVCacheBytes:        c.KVCacheBytes,
+		MemoryUtilization:   c.MemoryUtilization,
+		Threads:             c.Threads,
+		EnforceEager:        c.EnforceEager,
+		CompilationConfig:   c.CompilationConfig,
+		AdditionalConfig:    c.AdditionalConfig,
+	}
+}

@@ -1,0 +1,160 @@
+// Package host is Belay's Go API. An [Engine] turns prompts into text on a
+// platform plugin, which it runs as a separate process and restarts if it dies.
+package host
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/belay-engine/belay/host/internal/hub"
+	"github.com/belay-engine/belay/host/internal/platform"
+	"github.com/belay-engine/belay/plugin"
+)
+
+// Engine serves one model. It is safe for concurrent use, and batches the
+// requests of all its callers.
+type Engine struct {
+	cfg   Config
+	info  Info
+	text  *textModel
+	inbox *inbox
+	stats *statsBoard
+
+	stop context.CancelCauseFunc
+	done chan struct{}
+	// err and closeErr are set before done is closed.
+	err, closeErr error
+	closeOnce     sync.Once
+}
+
+// Info describes a running engine.
+type Info struct {
+	// Platform is the plugin's account of itself.
+	Platform plugin.Description
+	// Revision is the host API revision in use.
+	Revision int
+	// Model describes the checkpoint.
+	Model plugin.Model
+	// Config holds the settings in force, with the KV pool's size in NumBlocks.
+	Config plugin.Config
+}
+
+// New starts a plugin, downloads the model if need be, and loads it. ctx bounds
+// only that: the engine runs until Close.
+func New(ctx context.Context, cfg Config) (*Engine, error) {
+	cfg, err := cfg.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	p, modelDir, err := startAndFetch(ctx, cfg)
+	if err != nil {
+		return nil, err
+	}
+	layout, text, err := load(ctx, cfg, p, modelDir)
+	if err != nil {
+		_ = p.Close() // The reason for giving up is the better error.
+		return nil, err
+	}
+
+	runCtx, stop := context.WithCancelCause(context.Background())
+	e := &Engine{
+		cfg:   cfg,
+		info:  Info{Platform: p.Description, Revision: p.Revision(), Model: layout.Model, Config: layout.Config},
+		text:  text,
+		inbox: newInbox(),
+		stats: newStatsBoard(p.PID()),
+		stop:  stop,
+		done:  make(chan struct{}),
+	}
+	l := newLoop(e, p, layout)
+	go func() {
+		defer close(e.done)
+		e.err, e.closeErr = l.run(runCtx), l.supervisor.close()
+	}()
+	return e, nil
+}
+
+// startAndFetch starts the plugin while it finds the model, so that a missing
+// device does not wait for a download to be reported.
+func startAndFetch(ctx context.Context, cfg Config) (p *platform.Plugin, modelDir string, err error) {
+	var why string
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() (err error) {
+		p, why, err = cfg.Plugins.start(ctx, cfg.Device, cfg.Logger)
+		return err
+	})
+	group.Go(func() (err error) {
+		modelDir, err = hub.Resolve(ctx, cfg.Model, hub.Options{Revision: cfg.Revision, Progress: cfg.Progress, Logger: cfg.Logger})
+		return err
+	})
+	if err := group.Wait(); err != nil {
+		if p != nil {
+			_ = p.Close() // The reason for giving up is the better error.
+		}
+		return nil, "", err
+	}
+	device := p.Description.Devices[0]
+	attrs := []any{"device", p.Description.Name, "why", why, "chip", device.Name, "plugin", p.Candidate.Path, "revision", p.Revision()}
+	if device.Simulated {
+		attrs = append(attrs, "simulated", true)
+	}
+	cfg.Logger.Info("chose a device", attrs...)
+	return p, modelDir, nil
+}
+
+// load has the plugin load the weights while the host reads the tokenizer.
+func load(ctx context.Context, cfg Config, p *platform.Plugin, modelDir string) (layout platform.Layout, text *textModel, err error) {
+	setup, err := p.Negotiate(ctx, cfg.forPlugin(modelDir))
+	if err != nil {
+		return layout, nil, err
+	}
+	for _, change := range setup.Changes {
+		cfg.Logger.Info("adjusted a setting", "setting", change.Setting, "old", change.Old, "new", change.New, "why", change.Reason)
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() (err error) {
+		layout, err = p.Load(ctx, setup)
+		return err
+	})
+	group.Go(func() (err error) {
+		text, err = loadTextModel(modelDir, setup.Model.VocabSize, cfg)
+		return err
+	})
+	if err := group.Wait(); err != nil {
+		return layout, nil, err
+	}
+	cfg.Logger.Info("loaded the model", "architecture", layout.Model.Architecture, "dtype", layout.Config.DType,
+		"max_model_len", layout.Config.MaxModelLen, "kv_tokens", layout.Config.NumBlocks*layout.Config.BlockSize,
+		"kv_size", fmt.Sprintf("%.1fMiB", float64(layout.BlockBytes)*float64(layout.Config.NumBlocks)/(1<<20)))
+	return layout, text, nil
+}
+
+// Info describes the engine.
+func (e *Engine) Info() Info { return e.info }
+
+// Done returns a channel that is closed when the engine has stopped, whether
+// by Close or because it failed.
+func (e *Engine) Done() <-chan struct{} { return e.done }
+
+// Err returns nil while the engine works, a restart of its plugin included.
+// After that it returns [ErrClosed] or an error that wraps [ErrEngineFailed].
+// It never waits.
+func (e *Engine) Err() error {
+	select {
+	case <-e.done:
+		return e.err
+	default:
+		return nil
+	}
+}
+
+// Close ends every unfinished request with [ErrClosed], and stops the plugin.
+func (e *Engine) Close() (err error) {
+	e.stop(ErrClosed)
+	<-e.done
+	e.closeOnce.Do(func() { err = e.closeErr })
+	return err
+}

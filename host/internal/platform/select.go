@@ -1,0 +1,171 @@
+// Package platform chooses a platform plugin and brings it to the point where
+// it takes steps, at start-up and again after a crash.
+package platform
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/client"
+)
+
+const (
+	// probeTimeout is how long a broken candidate can delay a survey.
+	probeTimeout = 4500 * time.Millisecond
+	// namedTimeout is for the plugin that the user asked for: a vendor's
+	// libraries can be slow to load.
+	namedTimeout = 2 * time.Minute
+)
+
+// Plugin is a running plugin process that has described itself.
+type Plugin struct {
+	*client.Client
+	Candidate   client.Candidate
+	Description plugin.Description
+	options     client.Options
+}
+
+// Probe is the result of trying one candidate.
+type Probe struct {
+	Candidate client.Candidate
+	// Plugin is nil if the candidate did not get as far as describing itself.
+	Plugin *Plugin
+	// Err says why the candidate cannot be used.
+	Err error
+}
+
+// Close ends the candidate's process, if it has one.
+func (p Probe) Close() {
+	if p.Plugin != nil {
+		_ = p.Plugin.Close() // It holds no state, and is killed if it lingers.
+	}
+}
+
+// Survey tries all the candidates at once. The caller closes the probes.
+func Survey(ctx context.Context, candidates []client.Candidate, options client.Options) []Probe {
+	probes := make([]Probe, len(candidates))
+	var wg sync.WaitGroup
+	for i, candidate := range candidates {
+		wg.Go(func() { probes[i] = probe(ctx, candidate, options, probeTimeout) })
+	}
+	wg.Wait()
+	return probes
+}
+
+func probe(ctx context.Context, candidate client.Candidate, options client.Options, timeout time.Duration) Probe {
+	result := Probe{Candidate: candidate}
+	deadline := time.Now().Add(timeout)
+	options.StartTimeout = min(timeout, 30*time.Second)
+	c, err := client.Start(ctx, candidate, options)
+	if err != nil {
+		result.Err = err
+		return result
+	}
+	describeCtx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
+	description, err := c.Describe(describeCtx)
+	if err != nil {
+		c.Kill()
+		_ = c.Close() // Its failure to describe itself is the news.
+		if ctx.Err() == nil && describeCtx.Err() != nil {
+			err = fmt.Errorf("plugin %s hangs: it did not list its devices within %v", candidate.Path, timeout)
+		}
+		result.Err = err
+		return result
+	}
+	result.Plugin = &Plugin{Client: c, Candidate: candidate, Description: description, options: options}
+	if len(description.Devices) == 0 {
+		reason := description.Unavailable
+		if reason == "" {
+			reason = "it gives no reason"
+		}
+		result.Err = fmt.Errorf("plugin %s has no device: %s", candidate.Path, reason)
+	}
+	return result
+}
+
+// Named starts the first usable candidate of that name. It never falls back to
+// another name. searched lists the folders, for the error if there is none.
+func Named(ctx context.Context, name string, candidates []client.Candidate, searched []string, options client.Options) (*Plugin, error) {
+	var failures, others []string
+	for _, candidate := range candidates {
+		if candidate.Name != name {
+			others = append(others, candidate.Name)
+			continue
+		}
+		result := probe(ctx, candidate, options, namedTimeout)
+		if result.Err == nil {
+			for _, failure := range failures {
+				options.Logger.Warn("skipped a plugin", "reason", failure)
+			}
+			return result.Plugin, nil
+		}
+		result.Close()
+		if ctx.Err() != nil {
+			return nil, context.Cause(ctx)
+		}
+		failures = append(failures, result.Err.Error())
+	}
+	if len(failures) > 0 {
+		return nil, fmt.Errorf("--device %s: %s", name, strings.Join(failures, "; "))
+	}
+	slices.Sort(others)
+	return nil, fmt.Errorf("--device %s: no belay-platform-%s in %s. Put it there or name its folder with --plugin-dir; the devices found are: %s",
+		name, name, strings.Join(searched, ", "), orNone(slices.Compact(others)))
+}
+
+// Auto starts the first accelerator that reports a device, else the first
+// usable candidate called fallback. It also returns why it chose as it did.
+func Auto(ctx context.Context, fallback string, candidates []client.Candidate, options client.Options) (*Plugin, string, error) {
+	probes := Survey(ctx, candidates, options)
+	why := "it is an accelerator and reports a device"
+	chosen := slices.IndexFunc(probes, func(p Probe) bool { return p.Err == nil && p.Plugin.Description.Accelerator })
+	if chosen < 0 {
+		why = "no accelerator reports a device"
+		chosen = slices.IndexFunc(probes, func(p Probe) bool { return p.Err == nil && p.Candidate.Name == fallback })
+	}
+
+	var failures []string
+	for i, p := range probes {
+		if i != chosen {
+			p.Close()
+		}
+		if p.Err != nil {
+			failures = append(failures, p.Err.Error())
+			logSkipped(ctx, options.Logger, p, chosen >= 0)
+		}
+	}
+	switch {
+	case chosen >= 0:
+		return probes[chosen].Plugin, why, nil
+	case ctx.Err() != nil:
+		return nil, "", context.Cause(ctx)
+	case len(failures) > 0:
+		return nil, "", errors.New("no usable platform plugin: " + strings.Join(failures, "; "))
+	}
+	return nil, "", fmt.Errorf("no usable platform plugin: put belay-platform-%s beside this program or in a folder of BELAY_PLUGIN_PATH", fallback)
+}
+
+// logSkipped warns of a broken plugin. One that merely has no device here is
+// ordinary, and `belay plugins` gives its reason.
+func logSkipped(ctx context.Context, log *slog.Logger, p Probe, goingOn bool) {
+	level := slog.LevelDebug
+	if p.Plugin == nil && goingOn {
+		level = slog.LevelWarn
+	}
+	log.Log(ctx, level, "skipped a plugin", "reason", p.Err)
+}
+
+func orNone(names []string) string {
+	if len(names) == 0 {
+		return "none"
+	}
+	return strings.Join(names, ", ")
+}

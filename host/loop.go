@@ -1,0 +1,152 @@
+package host
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/belay-engine/belay/host/internal/kvcache"
+	"github.com/belay-engine/belay/host/internal/platform"
+	"github.com/belay-engine/belay/host/internal/scheduler"
+	"github.com/belay-engine/belay/plugin"
+)
+
+// loop is the one goroutine that owns the scheduler and talks to the plugin.
+type loop struct {
+	inbox      *inbox
+	stats      *statsBoard
+	scheduler  *scheduler.Scheduler
+	supervisor *supervisor
+	samples    map[plugin.RequestID]*sample
+	// undelivered is the last step's progress, not yet turned into text.
+	undelivered []scheduler.Progress
+}
+
+func newLoop(e *Engine, p *platform.Plugin, layout platform.Layout) *loop {
+	cfg := layout.Config
+	return &loop{
+		inbox:      e.inbox,
+		stats:      e.stats,
+		supervisor: newSupervisor(e.cfg, p, layout),
+		samples:    map[plugin.RequestID]*sample{},
+		scheduler: scheduler.New(scheduler.Config{
+			MaxNumSeqs:          cfg.MaxNumSeqs,
+			MaxNumBatchedTokens: cfg.MaxNumBatchedTokens,
+			ChunkedPrefill:      cfg.ChunkedPrefill,
+			MaxDrafts:           cfg.NumSpeculativeTokens,
+			VocabSize:           layout.Model.VocabSize,
+			Cache: kvcache.Config{
+				NumBlocks: cfg.NumBlocks, BlockSize: cfg.BlockSize, PrefixCaching: cfg.PrefixCaching, MaxRefs: layout.Limits.MaxBlocksPerStep,
+			},
+		}),
+	}
+}
+
+// run serves requests until ctx ends or the plugin is beyond help. It fails
+// the unfinished ones with the reason, and returns it.
+func (l *loop) run(ctx context.Context) error {
+	var err error
+	for err == nil {
+		fault := l.step(ctx)
+		switch {
+		case ctx.Err() != nil:
+			err = context.Cause(ctx)
+		case fault != nil:
+			err = l.recover(ctx, fault)
+		}
+	}
+
+	l.deliver()
+	l.inbox.close(err)
+	l.receive()
+	for id, s := range l.samples {
+		s.stream.fail(err)
+		l.release(id)
+	}
+	l.stats.setLoad(l.scheduler.Stats())
+	return err
+}
+
+// step runs one step, or waits if there is none. An error means that the plugin
+// can no longer be trusted.
+func (l *loop) step(ctx context.Context) error {
+	l.receive()
+	step := l.scheduler.Schedule()
+	l.stats.setLoad(l.scheduler.Stats())
+	if step == nil {
+		l.deliver()
+		return l.supervisor.idle(ctx, l.inbox.changed)
+	}
+
+	// The last step's text is made while the device works on this one. A sample
+	// that a stop string ends therefore has one more token computed, and dropped.
+	out, err := l.supervisor.step(ctx, step, l.deliver)
+	if err != nil {
+		return err
+	}
+	if l.undelivered, err = l.scheduler.Update(l.undelivered, out); err != nil {
+		return fmt.Errorf("the plugin's answer is impossible: %w", err)
+	}
+	if !step.Empty() {
+		l.supervisor.completedStep()
+		l.stats.countStep(out)
+	}
+	return nil
+}
+
+// receive applies what the inbox holds.
+func (l *loop) receive() {
+	added, aborted := l.inbox.take()
+	for _, s := range added {
+		l.samples[s.request.ID] = s
+		l.scheduler.Add(s.request)
+	}
+	for _, s := range aborted {
+		l.release(s.request.ID)
+	}
+}
+
+// deliver turns the last step's tokens into text and hands it to the streams.
+func (l *loop) deliver() {
+	for _, progress := range l.undelivered {
+		s, ok := l.samples[progress.ID]
+		if !ok {
+			continue
+		}
+		if out, ok := s.advance(progress); ok {
+			l.send(s, out)
+		}
+	}
+	clear(l.undelivered)
+	l.undelivered = l.undelivered[:0]
+}
+
+func (l *loop) send(s *sample, out Output) {
+	l.stats.countOutput(s, out)
+	if out.FinishReason != "" {
+		l.release(s.request.ID)
+	}
+	s.stream.push(out)
+}
+
+// release forgets a sample, unless that has been done.
+func (l *loop) release(id plugin.RequestID) {
+	if _, ok := l.samples[id]; ok {
+		delete(l.samples, id)
+		l.scheduler.Abort(id)
+		l.inbox.release()
+	}
+}
+
+// recover replaces a plugin that has faulted. It returns an error if the engine
+// must give up.
+func (l *loop) recover(ctx context.Context, fault error) error {
+	l.deliver()
+	culprits := l.scheduler.Recover(l.supervisor.bury(fault))
+	for _, id := range culprits {
+		if s, ok := l.samples[id]; ok {
+			l.send(s, s.failure(fmt.Errorf("this request crashed the plugin twice while it ran alone: %w", fault)))
+		}
+	}
+	l.stats.setLoad(l.scheduler.Stats())
+	return l.supervisor.restart(ctx, fault, len(culprits) > 0 || len(l.samples) == 0, l.stats.countRestart)
+}

@@ -1,0 +1,185 @@
+package host
+
+import (
+	"cmp"
+	"math"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/belay-engine/belay/plugin"
+)
+
+// Params says how to generate. The zero value samples one text with the
+// checkpoint's defaults, until it ends or the context is full.
+//
+// A nil pointer takes the value in the checkpoint's generation_config.json, else
+// the neutral one; write new(0.7) to set it.
+type Params struct {
+	// N is the number of samples; 1 by default.
+	N int
+	// MaxTokens bounds each sample's length. By default that is the
+	// checkpoint's max_new_tokens, or what is left of the context.
+	MaxTokens int
+	// MinTokens keeps a sample from stopping before it is this long.
+	MinTokens int
+
+	// Temperature is at least 0, which is greedy.
+	Temperature *float64
+	// TopP is in (0, 1].
+	TopP *float64
+	// TopK keeps the k likeliest tokens; 0 and -1 keep all.
+	TopK *int
+	// MinP is in [0, 1].
+	MinP *float64
+	// RepetitionPenalty is above 0, and applies to prompt and output tokens.
+	RepetitionPenalty *float64
+	// FrequencyPenalty and PresencePenalty are in [-2, 2], and apply to output tokens.
+	FrequencyPenalty, PresencePenalty float64
+	// LogitBias is added to the logits, clamped to ±100.
+	LogitBias map[int32]float64
+	// AllowedTokens, unless empty, lists the only tokens that may be picked.
+	AllowedTokens []int32
+	// Seed makes sampling repeatable; by default it is random.
+	Seed *int64
+
+	// Stop lists strings that end a sample. They are cut from its text unless
+	// IncludeStop is set, which also keeps the text of a stop token.
+	Stop        []string
+	IncludeStop bool
+	// StopTokens lists tokens that end a sample, besides the model's EOS tokens.
+	StopTokens []int32
+	// IgnoreEOS keeps the model's EOS tokens from ending a sample.
+	IgnoreEOS bool
+	// KeepSpecialTokens spells out special tokens in the text.
+	KeepSpecialTokens bool
+
+	// Logprobs asks for each output token's logprob, and those of that many
+	// likeliest tokens. They are taken before temperature and penalties.
+	Logprobs *int
+	// PromptLogprobs asks the same for the prompt's tokens after the first.
+	PromptLogprobs *int
+
+	// CacheSalt keeps the request from sharing cached prefixes with requests
+	// that have another salt.
+	CacheSalt string
+}
+
+// greedyBelow is the temperature under which sampling is greedy.
+const greedyBelow = 1e-5
+
+// sampling checks p and returns it in the plugin's terms, for sample 0.
+func (e *Engine) sampling(p Params) (plugin.Sampling, error) {
+	defaults := e.text.defaults
+	temperature := *cmp.Or(p.Temperature, defaults.Temperature, new(1.0))
+	topP := *cmp.Or(p.TopP, defaults.TopP, new(1.0))
+	topK := *cmp.Or(p.TopK, defaults.TopK, new(0))
+	minP := *cmp.Or(p.MinP, defaults.MinP, new(0.0))
+	repetition := *cmp.Or(p.RepetitionPenalty, defaults.RepetitionPenalty, new(1.0))
+	logprobs, promptLogprobs := *cmp.Or(p.Logprobs, new(0)), *cmp.Or(p.PromptLogprobs, new(0))
+
+	// Each condition is written so that NaN fails it.
+	err := cmp.Or(
+		require(p.N >= 0, "n", p.N, "at least 1"),
+		require(p.MaxTokens >= 0, "max_tokens", p.MaxTokens, "at least 1"),
+		require(p.MinTokens >= 0, "min_tokens", p.MinTokens, "at least 0"),
+		require(temperature >= 0 && temperature <= math.MaxFloat32, "temperature", temperature, "a finite number, at least 0"),
+		require(float32(topP) > 0 && topP <= 1, "top_p", topP, "above 0 and at most 1"),
+		require(topK >= -1, "top_k", topK, "at least 1, or 0 or -1 for all tokens"),
+		require(minP >= 0 && minP <= 1, "min_p", minP, "from 0 to 1"),
+		require(float32(repetition) > 0 && repetition <= math.MaxFloat32, "repetition_penalty", repetition, "a finite number above 0"),
+		require(math.Abs(p.FrequencyPenalty) <= 2, "frequency_penalty", p.FrequencyPenalty, "from -2 to 2"),
+		require(math.Abs(p.PresencePenalty) <= 2, "presence_penalty", p.PresencePenalty, "from -2 to 2"),
+		require(!slices.Contains(p.Stop, ""), "stop", `""`, "a list of strings that are not empty"),
+		e.checkLogprobs("logprobs", logprobs),
+		e.checkLogprobs("prompt_logprobs", promptLogprobs),
+		e.checkTokens("stop_token_ids", p.StopTokens),
+		e.checkTokens("allowed_token_ids", p.AllowedTokens),
+	)
+	if err != nil {
+		return plugin.Sampling{}, err
+	}
+
+	vocabSize := e.info.Model.VocabSize
+	s := plugin.Sampling{
+		TopK:              min(max(topK, 0), vocabSize),
+		TopP:              float32(topP),
+		MinP:              float32(minP),
+		RepetitionPenalty: float32(repetition),
+		FrequencyPenalty:  float32(p.FrequencyPenalty),
+		PresencePenalty:   float32(p.PresencePenalty),
+		AllowedTokens:     slices.Compact(slices.Sorted(slices.Values(p.AllowedTokens))),
+		MinTokens:         p.MinTokens,
+		StopTokens:        slices.Compact(slices.Sorted(slices.Values(p.StopTokens))),
+		// The host picks the seed, so that a restarted plugin draws the same numbers.
+		Seed:              uint64(*cmp.Or(p.Seed, new(rand.Int64()))),
+		Logprobs:          p.Logprobs != nil,
+		TopLogprobs:       min(logprobs, vocabSize),
+		PromptLogprobs:    p.PromptLogprobs != nil,
+		TopPromptLogprobs: min(promptLogprobs, vocabSize),
+	}
+	if temperature >= greedyBelow {
+		s.Temperature = float32(temperature)
+	}
+	if !p.IgnoreEOS {
+		s.StopTokens = append(s.StopTokens, e.text.eos...)
+	}
+	s.LogitBias, err = e.logitBias(p.LogitBias)
+	return s, err
+}
+
+func (e *Engine) logitBias(biases map[int32]float64) (map[int32]float32, error) {
+	if len(biases) == 0 {
+		return nil, nil
+	}
+	clamped := make(map[int32]float32, len(biases))
+	for token, bias := range biases {
+		if err := cmp.Or(e.checkTokens("logit_bias", []int32{token}), require(!math.IsNaN(bias), "logit_bias", bias, "a number")); err != nil {
+			return nil, err
+		}
+		clamped[token] = float32(min(max(bias, -100), 100))
+	}
+	return clamped, nil
+}
+
+// maxTokens returns the bound on the output of a prompt that leaves room for a token.
+func (e *Engine) maxTokens(p Params, promptLen int) (int, error) {
+	contextLen := e.info.Config.MaxModelLen
+	limit := p.MaxTokens
+	if limit > contextLen-promptLen {
+		return 0, tooLong("max_tokens", contextLen, "the prompt has %d and max_tokens asks for %d more. Shorten the prompt, or lower max_tokens to %d",
+			promptLen, limit, contextLen-promptLen)
+	}
+	if limit == 0 {
+		limit = contextLen - promptLen
+		if preferred := e.text.defaults.MaxNewTokens; preferred != nil && *preferred > 0 {
+			limit = min(limit, *preferred)
+		}
+	}
+	if p.MinTokens > limit {
+		return 0, badRequest("min_tokens", "min_tokens is %d, but the output may have only %d tokens", p.MinTokens, limit)
+	}
+	return limit, nil
+}
+
+func (e *Engine) checkLogprobs(field string, n int) error {
+	if n < 0 || n > e.cfg.MaxLogprobs {
+		return badRequest(field, "%s is %d, but must be from 0 to %d (--max-logprobs)", field, n, e.cfg.MaxLogprobs)
+	}
+	return nil
+}
+
+func (e *Engine) checkTokens(field string, tokens []int32) error {
+	for _, token := range tokens {
+		if size := e.info.Model.VocabSize; token < 0 || int(token) >= size {
+			return badRequest(field, "%s has the token id %d, but this model's ids run from 0 to %d", field, token, size-1)
+		}
+	}
+	return nil
+}
+
+func require(ok bool, field string, value any, want string) error {
+	if ok {
+		return nil
+	}
+	return badRequest(field, "%s is %v, but must be %s", field, value, want)
+}

@@ -1,0 +1,134 @@
+package host
+
+import (
+	"bytes"
+	"encoding/json"
+	"slices"
+
+	"github.com/belay-engine/belay/host/internal/chat"
+	"github.com/belay-engine/belay/host/internal/tokenizer"
+)
+
+// Prompt is what the model continues: a [Text], [RawText], [Tokens] or [Chat].
+type Prompt interface {
+	// encode returns the prompt's tokens. If limit is positive and there are
+	// more than that, it may stop early and report that they are incomplete.
+	encode(m *textModel, limit int) (tokens []int32, complete bool, err error)
+}
+
+// Text is a prompt to which the tokenizer adds its usual tokens, such as BOS.
+type Text string
+
+// RawText is a prompt that is tokenized with nothing added.
+type RawText string
+
+// Tokens is a prompt of token ids, used as they are.
+type Tokens []int32
+
+// Chat is a conversation, which the checkpoint's chat template turns into text.
+type Chat struct {
+	Messages []Message
+	// Tools is a JSON array of tool definitions, in OpenAI's form.
+	Tools json.RawMessage
+	// TemplateArgs is a JSON object of further variables for the template,
+	// such as {"enable_thinking": false}.
+	TemplateArgs json.RawMessage
+	// NoGenerationPrompt leaves out the opening of the assistant's turn.
+	NoGenerationPrompt bool
+	// ContinueFinalMessage leaves the last message open for the model to go on
+	// with, in place of a new turn.
+	ContinueFinalMessage bool
+	// AddSpecialTokens has the tokenizer add BOS and the like. Most templates
+	// write those themselves.
+	AddSpecialTokens bool
+}
+
+// Message is one turn of a [Chat].
+type Message struct {
+	// Role is "system", "user", "assistant" or "tool".
+	Role    string
+	Content string
+	// Extra is a JSON object of the message's other members, such as
+	// "tool_calls". The template sees them in this order.
+	Extra json.RawMessage
+}
+
+// Tokenize returns the tokens that the model would see for a prompt, however long.
+func (e *Engine) Tokenize(prompt Prompt) ([]int32, error) {
+	tokens, _, err := prompt.encode(e.text, 0)
+	return tokens, err
+}
+
+// Detokenize returns the text of tokens, special ones included.
+func (e *Engine) Detokenize(tokens []int32) (string, error) {
+	if err := e.checkTokens("tokens", tokens); err != nil {
+		return "", err
+	}
+	return e.text.tokenizer.Decode(tokens, false), nil
+}
+
+// TokenBytes returns what a token adds in the middle of a text, which may be
+// part of a character.
+func (e *Engine) TokenBytes(token int32) []byte {
+	return slices.Clone(e.text.tokenizer.TokenBytes(token))
+}
+
+func (t Text) encode(m *textModel, limit int) ([]int32, bool, error) {
+	tokens, complete := m.tokenizer.EncodeLimit(string(t), tokenizer.EncodeOptions{AddSpecial: true, MaxTokens: limit})
+	return tokens, complete, nil
+}
+
+func (t RawText) encode(m *textModel, limit int) ([]int32, bool, error) {
+	tokens, complete := m.tokenizer.EncodeLimit(string(t), tokenizer.EncodeOptions{MaxTokens: limit})
+	return tokens, complete, nil
+}
+
+func (t Tokens) encode(*textModel, int) ([]int32, bool, error) {
+	return slices.Clone([]int32(t)), true, nil
+}
+
+func (c Chat) encode(m *textModel, limit int) ([]int32, bool, error) {
+	if m.template == nil {
+		return nil, false, badRequest("messages", "this model cannot chat: %v", m.templateErr)
+	}
+	messages, err := marshalMessages(c.Messages)
+	if err != nil {
+		return nil, false, err
+	}
+	text, err := m.template.Render(chat.Input{
+		Messages: messages, Tools: c.Tools, Kwargs: c.TemplateArgs,
+		AddGenerationPrompt:  !c.NoGenerationPrompt && !c.ContinueFinalMessage,
+		ContinueFinalMessage: c.ContinueFinalMessage,
+	})
+	if err != nil {
+		return nil, false, badRequest("messages", "%v", err)
+	}
+	tokens, complete := m.tokenizer.EncodeLimit(text, tokenizer.EncodeOptions{AddSpecial: c.AddSpecialTokens, MaxTokens: limit})
+	return tokens, complete, nil
+}
+
+func marshalMessages(messages []Message) (json.RawMessage, error) {
+	if len(messages) == 0 {
+		return nil, badRequest("messages", "messages is empty: a chat needs at least one")
+	}
+	objects := make([][]byte, len(messages))
+	for i, message := range messages {
+		object, err := json.Marshal(struct {
+			Role    string `json:"role"`
+			Content string `json:"content"`
+		}{message.Role, message.Content})
+		if err != nil {
+			return nil, err
+		}
+		if extra := bytes.TrimSpace(message.Extra); len(extra) > 0 {
+			if extra[0] != '{' || !json.Valid(extra) {
+				return nil, badRequest("messages", "the extra members of message %d are not a JSON object", i)
+			}
+			if members := bytes.TrimSpace(extra[1 : len(extra)-1]); len(members) > 0 {
+				object = slices.Concat(object[:len(object)-1], []byte(","), members, []byte("}"))
+			}
+		}
+		objects[i] = object
+	}
+	return slices.Concat([]byte("["), bytes.Join(objects, []byte(",")), []byte("]")), nil
+}

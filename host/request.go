@@ -1,0 +1,151 @@
+package host
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/belay-engine/belay/host/internal/scheduler"
+	"github.com/belay-engine/belay/plugin"
+)
+
+// Request is a prompt and how to continue it.
+type Request struct {
+	Prompt Prompt
+	Params Params
+}
+
+// FinishReason says why a sample ended.
+type FinishReason string
+
+// The reasons for which a sample ends.
+const (
+	// FinishStop means an EOS token, a stop token or a stop string.
+	FinishStop FinishReason = "stop"
+	// FinishLength means that it reached its most tokens.
+	FinishLength FinishReason = "length"
+	// FinishError means that it failed; see [Output.Err].
+	FinishError FinishReason = "error"
+)
+
+// Output is a sample's result, or from [Stream.Recv] the next piece of it.
+type Output struct {
+	// Index counts the samples of all the requests in a call, in order.
+	Index int
+	// PromptTokens is the prompt as the model saw it. Outputs share it.
+	PromptTokens []int32
+	// Text never ends within a character or in what may yet become a stop
+	// string, so a piece's Text can lag behind its Tokens.
+	Text string
+	// Tokens includes the one that stopped the sample.
+	Tokens []int32
+	// Logprobs has an entry per token, if they were asked for.
+	Logprobs []plugin.Logprobs
+	// PromptLogprobs has an entry per prompt token after the first, if they
+	// were asked for. They all come with the first piece.
+	PromptLogprobs []plugin.Logprobs
+
+	// FinishReason is empty until the sample's last piece.
+	FinishReason FinishReason
+	// StopString or StopToken is the entry of [Params.Stop] or
+	// [Params.StopTokens] that ended the sample, if one did.
+	StopString string
+	StopToken  *int32
+	// Err says why this sample failed. The others go on.
+	Err error
+}
+
+// Append adds the next piece of the same sample to o, which may be zero.
+func (o *Output) Append(piece Output) {
+	piece.Text = o.Text + piece.Text
+	piece.Tokens = append(o.Tokens, piece.Tokens...)
+	piece.Logprobs = append(o.Logprobs, piece.Logprobs...)
+	piece.PromptLogprobs = append(o.PromptLogprobs, piece.PromptLogprobs...)
+	*o = piece
+}
+
+// Generate runs the requests to their ends, and returns an output per sample,
+// in order. If some samples fail it returns all the outputs and the first error.
+func (e *Engine) Generate(ctx context.Context, requests ...Request) ([]Output, error) {
+	stream, err := e.Stream(ctx, requests...)
+	if err != nil {
+		return nil, err
+	}
+	defer stream.Close()
+
+	outputs := make([]Output, stream.Samples())
+	var failure error
+	for {
+		piece, err := stream.Recv()
+		if errors.Is(err, io.EOF) {
+			return outputs, failure
+		}
+		if err != nil {
+			return outputs, err
+		}
+		outputs[piece.Index].Append(piece)
+		if failure == nil {
+			failure = piece.Err
+		}
+	}
+}
+
+// Stream starts the requests: all of them, or none if one is wrong, which is a
+// [RequestError]. They are aborted when ctx ends or the stream is closed.
+func (e *Engine) Stream(ctx context.Context, requests ...Request) (*Stream, error) {
+	var samples []*sample
+	for i, request := range requests {
+		first, err := e.prepare(request)
+		if err != nil {
+			if len(requests) > 1 {
+				err = fmt.Errorf("prompt %d of %d: %w", i+1, len(requests), err)
+			}
+			return nil, err
+		}
+		for n := range max(request.Params.N, 1) {
+			first.Sampling.SampleIndex = n
+			samples = append(samples, newSample(len(samples), first, request.Params, e.text))
+		}
+	}
+	return openStream(ctx, e.inbox, samples)
+}
+
+// prepare checks and tokenizes a request, and returns its first sample.
+func (e *Engine) prepare(r Request) (scheduler.Request, error) {
+	sampling, err := e.sampling(r.Params)
+	if err != nil {
+		return scheduler.Request{}, err
+	}
+	prompt, err := e.encodePrompt(r.Prompt)
+	if err != nil {
+		return scheduler.Request{}, err
+	}
+	maxTokens, err := e.maxTokens(r.Params, len(prompt))
+	return scheduler.Request{Prompt: prompt, MaxTokens: maxTokens, Sampling: sampling, CacheSalt: r.Params.CacheSalt}, err
+}
+
+// encodePrompt returns the tokens of a prompt that leaves room for one more.
+func (e *Engine) encodePrompt(prompt Prompt) ([]int32, error) {
+	if prompt == nil {
+		return nil, badRequest("prompt", "the request has no prompt")
+	}
+	field := "prompt"
+	if _, ok := prompt.(Chat); ok {
+		field = "messages"
+	}
+	contextLen := e.info.Config.MaxModelLen
+	// Twice the context is cheap to count, and lets most errors give the length.
+	tokens, complete, err := prompt.encode(e.text, 2*contextLen)
+	switch {
+	case err != nil:
+		return nil, err
+	case !complete:
+		return nil, tooLong(field, contextLen, "the prompt has more than %d. Shorten the prompt", 2*contextLen)
+	case len(tokens) >= contextLen:
+		return nil, tooLong(field, contextLen, "the prompt has %d and the output needs at least 1. Shorten the prompt", len(tokens))
+	case len(tokens) == 0:
+		return nil, badRequest(field, "the prompt is empty, and this model's tokenizer adds no token to begin with")
+	}
+	return tokens, e.checkTokens(field, tokens)
+}

@@ -1,0 +1,91 @@
+package host
+
+import (
+	"maps"
+	"sync"
+
+	"github.com/belay-engine/belay/host/internal/scheduler"
+	"github.com/belay-engine/belay/plugin"
+)
+
+// Stats is an engine's present load, and its totals since it started.
+type Stats struct {
+	// Running counts the samples that hold KV blocks, Waiting the other
+	// unfinished ones.
+	Running, Waiting int
+	// KVUsage is the share of the KV pool that running samples hold.
+	KVUsage float64
+
+	// PromptTokens counts the prompt tokens of samples that have produced
+	// output, and OutputTokens that output.
+	PromptTokens, OutputTokens uint64
+	// PrefixQueries counts the prompt tokens looked up in the prefix cache,
+	// and PrefixHits those found.
+	PrefixQueries, PrefixHits uint64
+	// Preemptions counts the times that a sample had to give up its blocks.
+	Preemptions uint64
+	// Steps counts the steps by attention state.
+	Steps map[string]uint64
+	// Counters holds the platform's own totals.
+	Counters map[string]uint64
+
+	// PluginPID is the id of the plugin's latest process, and PluginRestarts
+	// counts those before it.
+	PluginPID      int
+	PluginRestarts uint64
+}
+
+// Stats returns the present figures. It never waits for a step.
+func (e *Engine) Stats() Stats {
+	b := e.stats
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	s := b.totals
+	s.Steps, s.Counters = maps.Clone(s.Steps), maps.Clone(s.Counters)
+	s.PrefixQueries, s.PrefixHits, s.Preemptions = b.load.PrefixQueries, b.load.PrefixHits, b.load.Preemptions
+	s.Running, s.Waiting = b.load.Running, max(0, e.inbox.openSamples()-b.load.Running)
+	s.KVUsage = float64(b.load.BlocksInUse) / float64(e.info.Config.NumBlocks)
+	return s
+}
+
+// statsBoard is where the engine's loop posts its figures for other goroutines.
+type statsBoard struct {
+	mu     sync.Mutex
+	load   scheduler.Stats
+	totals Stats
+}
+
+func newStatsBoard(pid int) *statsBoard {
+	return &statsBoard{totals: Stats{Steps: map[string]uint64{}, Counters: map[string]uint64{}, PluginPID: pid}}
+}
+
+func (b *statsBoard) setLoad(load scheduler.Stats) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.load = load
+}
+
+func (b *statsBoard) countStep(out *plugin.Output) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.totals.Steps[out.AttentionState]++
+	for _, counter := range out.Counters {
+		b.totals.Counters[counter.Name] += counter.Delta
+	}
+}
+
+func (b *statsBoard) countOutput(s *sample, out Output) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if len(out.Tokens) > 0 && len(out.Tokens) == s.generated {
+		b.totals.PromptTokens += uint64(len(out.PromptTokens))
+	}
+	b.totals.OutputTokens += uint64(len(out.Tokens))
+}
+
+func (b *statsBoard) countRestart(pid int) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.totals.PluginPID = pid
+	b.totals.PluginRestarts++
+}

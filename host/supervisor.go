@@ -1,0 +1,201 @@
+package host
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/belay-engine/belay/host/internal/platform"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/client"
+)
+
+const (
+	// maxRestarts is how many restarts may pass without a completed step.
+	maxRestarts = 5
+	// restartDeadline bounds the time from a fault until a plugin is ready again.
+	restartDeadline = 10 * time.Minute
+	// firstBackoff is the pause before the second restart in a row; it doubles.
+	firstBackoff = 50 * time.Millisecond
+)
+
+// errHung marks a step that passed its deadline.
+var errHung = errors.New("the plugin hangs")
+
+// supervisor holds the plugin process, watches its steps and replaces it.
+type supervisor struct {
+	plugin      *platform.Plugin
+	layout      platform.Layout
+	stepTimeout time.Duration
+	// attached means that somebody else started the plugin, perhaps in a
+	// debugger: its steps have no deadline, and it cannot be restarted.
+	attached bool
+	log      *slog.Logger
+	restarts int  // since the last completed step
+	busy     bool // a step has been sent and not answered
+}
+
+func newSupervisor(cfg Config, p *platform.Plugin, layout platform.Layout) *supervisor {
+	return &supervisor{plugin: p, layout: layout, stepTimeout: cfg.StepTimeout, attached: cfg.Plugins.Attach != "", log: cfg.Logger}
+}
+
+// step runs a step on the plugin, and calls meanwhile once it is under way.
+func (s *supervisor) step(ctx context.Context, step *plugin.Step, meanwhile func()) (*plugin.Output, error) {
+	allowed := s.allowance(step)
+	if !s.attached {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, allowed, errHung)
+		defer cancel()
+	}
+	// A large step to a plugin that has stopped reading would block for ever.
+	stopWatching := context.AfterFunc(ctx, s.plugin.Kill)
+	err := s.plugin.Submit(step, nil)
+	stopWatching()
+
+	var out *plugin.Output
+	if err == nil {
+		meanwhile()
+		out, err = s.plugin.Receive(ctx)
+	}
+	s.busy = err != nil
+	if err != nil && errors.Is(context.Cause(ctx), errHung) {
+		err = fmt.Errorf("%w: step %d took more than %v (see --step-timeout)", errHung, step.ID, allowed.Round(time.Millisecond))
+	}
+	return out, err
+}
+
+// allowance returns the time that a step may take: the step timeout, and as much
+// again for every 256 tokens, since a long prefill is not a hang. A token counts
+// once more for every 8,192 that it attends to.
+func (s *supervisor) allowance(step *plugin.Step) time.Duration {
+	cost := func(w plugin.Work) float64 {
+		return float64(w.NumScheduled) * (1 + float64(w.NumComputed+w.NumScheduled)/8192)
+	}
+	tokens := 0.0
+	for i := range step.New {
+		tokens += cost(step.New[i].Work)
+	}
+	for i := range step.Cached {
+		tokens += cost(step.Cached[i].Work)
+	}
+	return time.Duration(min(float64(s.stepTimeout)*(1+tokens/256), 1<<62))
+}
+
+// idle waits for a signal on wake, and returns an error if the plugin dies first.
+func (s *supervisor) idle(ctx context.Context, wake <-chan struct{}) error {
+	select {
+	case <-s.plugin.Done():
+		if _, err := s.plugin.Describe(ctx); err != nil {
+			return err // It carries the exit status.
+		}
+		return errors.New("the plugin exited")
+	case <-wake:
+	case <-ctx.Done():
+	}
+	return nil
+}
+
+// completedStep notes that the plugin works.
+func (s *supervisor) completedStep() { s.restarts = 0 }
+
+// bury ends the faulted plugin, and reports whether a request may have caused
+// the fault. None has if a signal from outside killed or stopped the process.
+func (s *supervisor) bury(fault error) (blame bool) {
+	var exit *client.ExitError
+	outside := errors.As(fault, &exit) && (exit.Signal == syscall.SIGKILL || exit.Signal == syscall.SIGTERM) ||
+		errors.Is(fault, errHung) && isStopped(s.plugin.PID())
+	s.log.Warn("lost the plugin", "error", fault)
+	s.plugin.Kill()
+	_ = s.plugin.Close() // It is already known to be broken.
+	return !outside
+}
+
+// isStopped reports whether a signal has stopped a process, where /proc can tell.
+func isStopped(pid int) bool {
+	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	// The state follows the command's name, which is in parentheses.
+	return err == nil && strings.HasPrefix(string(stat[strings.LastIndexByte(string(stat), ')')+1:]), " T")
+}
+
+// restart starts the plugin again, calling started with the id of the process
+// once it is ready. It returns an error when the engine must give up.
+//
+// With prove, the plugin must first complete a step of the host's own. That is
+// for when no request will show it to work: otherwise a few bad requests in a
+// row, or a few kills while idle, would count as a plugin that never does.
+func (s *supervisor) restart(ctx context.Context, fault error, prove bool, started func(pid int)) error {
+	attempt, cancel := context.WithTimeout(ctx, restartDeadline)
+	defer cancel()
+	for !s.attached && s.restarts < maxRestarts && attempt.Err() == nil {
+		if s.restarts > 0 {
+			select {
+			case <-time.After(firstBackoff << (s.restarts - 1)):
+			case <-attempt.Done():
+			}
+		}
+		s.restarts++
+		fresh, err := s.plugin.Respawn(attempt, s.layout)
+		if err != nil {
+			s.log.Warn("could not restart the plugin", "attempt", s.restarts, "error", err)
+			fault = err
+			continue
+		}
+		s.plugin = fresh
+		s.log.Info("restarted the plugin", "attempt", s.restarts, "pid", fresh.PID())
+		if prove {
+			if fault = s.canary(ctx); fault != nil {
+				s.bury(fault)
+				continue
+			}
+		}
+		started(fresh.PID())
+		return nil
+	}
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return s.giveUp(fault, attempt.Err() != nil)
+}
+
+// canary runs a one-token request, under an id that no real one has, on a
+// plugin whose cache is still empty.
+func (s *supervisor) canary(ctx context.Context) error {
+	request := plugin.NewRequest{Work: plugin.Work{NumScheduled: 1}, Prompt: []int32{0}, Blocks: [][]int32{{0}}}
+	for _, step := range []*plugin.Step{{New: []plugin.NewRequest{request}}, {Finished: []plugin.RequestID{request.ID}}} {
+		if _, err := s.step(ctx, step, func() {}); err != nil {
+			return err
+		}
+	}
+	s.completedStep()
+	return nil
+}
+
+func (s *supervisor) giveUp(fault error, late bool) error {
+	why := fmt.Sprintf("the plugin completed no step after %d restarts", s.restarts)
+	switch {
+	case s.attached:
+		why = "an attached plugin cannot be restarted"
+	case late:
+		why = fmt.Sprintf("the plugin was not ready again within %v", restartDeadline)
+	}
+	stderr := s.plugin.StderrTail()
+	if exit := (*client.ExitError)(nil); errors.As(fault, &exit) {
+		stderr = exit.Stderr
+	}
+	s.log.Error("giving up: "+why, "plugin_stderr", stderr)
+	return fmt.Errorf("%w: %s: %w", ErrEngineFailed, why, fault)
+}
+
+// close stops the plugin. One that is caught within a long step has to be
+// killed, which is no failure of its own.
+func (s *supervisor) close() error {
+	if err := s.plugin.Close(); !s.busy {
+		return err
+	}
+	return nil
+}

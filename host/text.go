@@ -1,0 +1,54 @@
+package host
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/belay-engine/belay/host/internal/chat"
+	"github.com/belay-engine/belay/host/internal/generation"
+	"github.com/belay-engine/belay/host/internal/tokenizer"
+)
+
+// textModel is the part of a checkpoint that the host reads itself.
+type textModel struct {
+	tokenizer *tokenizer.Tokenizer
+	// template is nil if the checkpoint has no usable one; templateErr says why.
+	template    *chat.Template
+	templateErr error
+	defaults    generation.Config
+	// eos lists every token that ends a text.
+	eos []int32
+}
+
+func loadTextModel(dir string, vocabSize int, cfg Config) (*textModel, error) {
+	tok, err := tokenizer.Load(dir)
+	if err != nil {
+		return nil, err
+	}
+	// Fine-tuning often adds a padding token that the model never sees.
+	for id := vocabSize; id < tok.VocabSize(); id++ {
+		if !tok.IsSpecial(int32(id)) {
+			return nil, fmt.Errorf("tokenizer.json in %s has %d tokens, but the model has %d: they belong to different models", dir, tok.VocabSize(), vocabSize)
+		}
+	}
+
+	m := &textModel{tokenizer: tok}
+	m.template, m.templateErr = chat.Load(dir, tok.SpecialTokens())
+	if m.templateErr != nil && !errors.Is(m.templateErr, chat.ErrNoTemplate) {
+		cfg.Logger.Warn("chat requests will fail", "error", m.templateErr)
+	}
+	if m.defaults, err = generation.Load(dir); err != nil {
+		return nil, err
+	}
+
+	m.eos = slices.Clone(m.defaults.EOS)
+	if id, ok := tok.EOS(); ok {
+		m.eos = append(m.eos, id)
+	}
+	// The model cannot produce a token beyond its vocabulary.
+	m.eos = slices.DeleteFunc(m.eos, func(id int32) bool { return id < 0 || int(id) >= vocabSize })
+	slices.Sort(m.eos)
+	m.eos = slices.Compact(m.eos)
+	return m, nil
+}

@@ -1,0 +1,103 @@
+// Package scripted is a platform plugin for tests of the host. It runs no model:
+// it returns the tokens that a [Script] lists, and misbehaves on request. The
+// test binary itself is the plugin's executable.
+package scripted
+
+import (
+	"cmp"
+	"encoding/json"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/server"
+)
+
+// The model that the plugin pretends to run, unless the settings say otherwise.
+const (
+	VocabSize  = 512
+	ContextLen = 64
+	BlockSize  = 16
+)
+
+const pluginArg = "scripted-plugin"
+
+// Script says how the plugin behaves. It travels as the additional config.
+type Script struct {
+	// Replies holds the output of a request by its seed. Without an entry, or
+	// past its end, a token is a function of the tokens before it, the seed and
+	// the sample index, drawn from Alphabet.
+	Replies map[uint64][]int32
+	// Alphabet defaults to the upper half of the vocabulary.
+	Alphabet []int32
+	// StepTime is how long a step takes, and TokenTime what each token adds.
+	StepTime, TokenTime time.Duration
+	// Faults says what happens in a step with a request that has the given seed.
+	Faults map[uint64]Fault
+	// Once is a file whose existence disarms the faults; the first creates it.
+	Once string
+	// Broken is a file whose existence makes every step crash.
+	Broken string
+	// Record is a file that gets each new request's [plugin.Sampling] as a JSON line.
+	Record string
+}
+
+// Fault is a way to misbehave.
+type Fault string
+
+// The faults.
+const (
+	Crash       Fault = "crash"        // the process panics
+	Hang        Fault = "hang"         // the step never returns
+	DeviceError Fault = "device error" // Sample returns an error
+	BadToken    Fault = "bad token"    // a token is outside the vocabulary
+	NotANumber  Fault = "nan"          // the request alone fails
+	Impossible  Fault = "-inf"         // the request's prompt logprobs are -Inf
+)
+
+// String returns the script as an additional config.
+func (s Script) String() string {
+	data, _ := json.Marshal(s) // Every field has a JSON form.
+	return string(data)
+}
+
+// ServeIfPlugin serves, and never returns, if [Command] started this process.
+// TestMain calls it first.
+func ServeIfPlugin() {
+	if len(os.Args) > 1 && os.Args[1] == pluginArg {
+		server.Main(platform{})
+	}
+}
+
+// Command returns the command that starts the plugin.
+func Command(t testing.TB) []string {
+	self, err := os.Executable()
+	require.NoError(t, err)
+	return []string{self, pluginArg}
+}
+
+type platform struct{}
+
+func (platform) Describe() plugin.Description {
+	return plugin.Description{
+		Name: "scripted", Version: "test", Devices: []plugin.Device{{Name: "scripted chip"}},
+		DTypes: []plugin.DType{plugin.Float16}, Capabilities: []plugin.Capability{plugin.BatchInvariant},
+	}
+}
+
+func (platform) Configure(cfg plugin.Config) (plugin.Setup, error) {
+	cfg.DType = plugin.Float16
+	cfg.MaxModelLen = cmp.Or(cfg.MaxModelLen, ContextLen)
+	cfg.BlockSize = cmp.Or(cfg.BlockSize, BlockSize)
+	cfg.MaxNumSeqs = cmp.Or(cfg.MaxNumSeqs, 256)
+	cfg.MaxNumBatchedTokens = cmp.Or(cfg.MaxNumBatchedTokens, 2048)
+	return plugin.Setup{Config: cfg, Model: plugin.Model{Architecture: "Scripted", VocabSize: VocabSize}}, nil
+}
+
+func (platform) NewWorker(cfg plugin.Config) (plugin.Worker, error) {
+	w := &worker{cfg: cfg, requests: map[plugin.RequestID]*request{}}
+	return w, json.Unmarshal([]byte(cmp.Or(cfg.AdditionalConfig, "{}")), &w.script)
+}

@@ -1,0 +1,154 @@
+package scripted
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"math"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/belay-engine/belay/plugin"
+)
+
+type worker struct {
+	cfg      plugin.Config
+	script   Script
+	requests map[plugin.RequestID]*request
+	step     []*request
+	stepID   uint64
+}
+
+type request struct {
+	id             plugin.RequestID
+	tokens         []int32
+	prompt, scored int
+	sampling       plugin.Sampling
+	work           plugin.Work
+}
+
+func (w *worker) LoadModel() ([]plugin.CacheGroup, error) {
+	return []plugin.CacheGroup{{Kind: plugin.FullAttention, Layers: 1, BlockSize: w.cfg.BlockSize, PageBytes: 1}}, nil
+}
+
+func (w *worker) AvailableMemory() (int64, error) { return cmp.Or(w.cfg.KVCacheBytes, 4096), nil }
+
+func (*worker) InitCache(plugin.CacheConfig) (plugin.Limits, error) { return plugin.Limits{}, nil }
+func (*worker) WarmUp() error                                       { return nil }
+func (*worker) Close() error                                        { return nil }
+
+func (w *worker) Execute(step *plugin.Step) error {
+	w.step, w.stepID = nil, step.ID
+	for _, id := range step.Finished {
+		delete(w.requests, id)
+	}
+	for _, c := range step.Cached {
+		w.requests[c.ID].work = c.Work
+		w.step = append(w.step, w.requests[c.ID])
+	}
+	for _, n := range step.New {
+		w.requests[n.ID] = &request{n.ID, slices.Concat(n.Prompt, n.Output), len(n.Prompt), 1, n.Sampling, n.Work}
+		w.step = append(w.step, w.requests[n.ID])
+		if err := w.record(n.Sampling); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (w *worker) record(sampling plugin.Sampling) error {
+	if w.script.Record == "" {
+		return nil
+	}
+	file, err := os.OpenFile(w.script.Record, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600)
+	if err != nil {
+		return err
+	}
+	return errors.Join(json.NewEncoder(file).Encode(sampling), file.Close())
+}
+
+func (w *worker) Sample([]plugin.Mask) (*plugin.Output, error) {
+	if _, err := os.Stat(w.script.Broken); err == nil {
+		panic("scripted: the device is broken")
+	}
+	out := &plugin.Output{StepID: w.stepID, AttentionState: "Scripted"}
+	delay := w.script.StepTime
+	for _, r := range w.step {
+		delay += time.Duration(r.work.NumScheduled) * w.script.TokenTime
+		result := w.advance(r)
+		switch w.fault(r) {
+		case Crash:
+			panic("scripted: crash")
+		case Hang:
+			time.Sleep(time.Hour)
+		case DeviceError:
+			return nil, errors.New("scripted: device error")
+		case BadToken:
+			result.Tokens = []int32{VocabSize}
+		case NotANumber:
+			result = plugin.RequestOutput{ID: r.id, Failure: "its logits are NaN"}
+		case Impossible:
+			for i := range result.PromptLogprobs {
+				result.PromptLogprobs[i].Logprob = float32(math.Inf(-1))
+			}
+		}
+		out.Requests = append(out.Requests, result)
+	}
+	time.Sleep(delay)
+	return out, nil
+}
+
+func (w *worker) fault(r *request) Fault {
+	fault := w.script.Faults[r.sampling.Seed]
+	if fault == "" || w.script.Once == "" {
+		return fault
+	}
+	if os.Mkdir(w.script.Once, 0o700) != nil {
+		return ""
+	}
+	return fault
+}
+
+func (w *worker) advance(r *request) plugin.RequestOutput {
+	end := r.work.NumComputed + r.work.NumScheduled
+	result := plugin.RequestOutput{ID: r.id}
+	if r.sampling.PromptLogprobs {
+		result.PromptLogprobsStart = max(r.scored, r.work.NumComputed+1)
+		for pos := result.PromptLogprobsStart; pos < min(end+1, r.prompt); pos++ {
+			result.PromptLogprobs = append(result.PromptLogprobs, score(r.tokens[pos], r.sampling.TopPromptLogprobs))
+			r.scored = pos + 1
+		}
+	}
+	if end >= len(r.tokens) {
+		token := w.pick(r)
+		r.tokens, result.Tokens = append(r.tokens, token), []int32{token}
+		if r.sampling.Logprobs {
+			result.Logprobs = []plugin.Logprobs{score(token, r.sampling.TopLogprobs)}
+		}
+	}
+	return result
+}
+
+func (w *worker) pick(r *request) int32 {
+	if reply, i := w.script.Replies[r.sampling.Seed], len(r.tokens)-r.prompt; i < len(reply) {
+		return reply[i]
+	}
+	h := r.sampling.Seed*31 + uint64(r.sampling.SampleIndex)
+	for _, token := range r.tokens {
+		h = (h ^ h>>29 + uint64(token)) * 0x9e3779b97f4a7c15
+	}
+	if h >>= 32; len(w.script.Alphabet) > 0 {
+		return w.script.Alphabet[h%uint64(len(w.script.Alphabet))]
+	}
+	return int32(VocabSize/2 + h%(VocabSize/2))
+}
+
+// score gives token the logprob -1, the next id -2, and so on.
+func score(token int32, top int) plugin.Logprobs {
+	scores := plugin.Logprobs{TokenLogprob: plugin.TokenLogprob{Token: token, Logprob: -1}, Rank: 1}
+	for i := range int32(top) {
+		scores.Top = append(scores.Top, plugin.TokenLogprob{Token: (token + i) % VocabSize, Logprob: float32(-1 - i)})
+	}
+	return scores
+}
