@@ -1,8 +1,8 @@
 version: v2
 plugins:
-  - local: [go, tool, -modfile=tools/go.mod, protoc-gen-go]
+  - local: [go, tool, -modfile=tools/protoc-gen/go.mod, protoc-gen-go]
     out: proto
     opt: paths=source_relative
-  - local: [go, tool, -modfile=tools/go.mod, protoc-gen-go-grpc]
+  - local: [go, tool, -modfile=tools/protoc-gen/go.mod, protoc-gen-go-grpc]
     out: proto
     opt: paths=source_relative

@@ -44,6 +44,8 @@ func attach(ctx context.Context, opts Options) (*link, error) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
+		// A call can succeed just before the state says Ready.
+		conn.WaitForStateChange(context.Background(), connectivity.Connecting)
 		conn.WaitForStateChange(context.Background(), connectivity.Ready)
 	}()
 	return &link{

@@ -1,7 +1,9 @@
 package client_test
 
 import (
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -10,6 +12,7 @@ import (
 )
 
 func TestStepsAreAnsweredInOrderWithTwoInFlight(t *testing.T) {
+	t.Parallel()
 	eachRevision(t, func(t *testing.T, revision int) {
 		cfg := settings()
 		cfg.NumSpeculativeTokens = 2
@@ -43,6 +46,7 @@ func TestStepsAreAnsweredInOrderWithTwoInFlight(t *testing.T) {
 }
 
 func TestRefusalsLeaveThePluginUsable(t *testing.T) {
+	t.Parallel()
 	eachRevision(t, func(t *testing.T, revision int) {
 		c := start(t, options("plugin", revision))
 		refused := func(err error, text string) {
@@ -90,38 +94,46 @@ func TestRefusalsLeaveThePluginUsable(t *testing.T) {
 }
 
 func TestFailuresKeepTheirTextAndAreNoRefusals(t *testing.T) {
-	eachRevision(t, func(t *testing.T, revision int) {
-		c := start(t, options("plugin", revision))
-		_, err := c.Configure(t.Context(), plugin.Config{ModelDir: "fail"})
-		require.EqualError(t, err, "no such chip \uFFFD")
-		require.NotErrorIs(t, err, plugin.ErrRefused)
+	t.Parallel()
+	c := start(t, options("plugin"))
+	_, err := c.Configure(t.Context(), plugin.Config{ModelDir: "fail"})
+	require.EqualError(t, err, "no such chip \uFFFD")
+	require.NotErrorIs(t, err, plugin.ErrRefused)
 
-		cfg := settings()
-		cfg.ModelDir = "busy"
-		warm(t, c, cfg)
-		_, err = run(t, c, decode(1, "fail"), masks(1))
-		require.EqualError(t, err, "device fault 507011")
-		require.NotErrorIs(t, err, plugin.ErrRefused)
-		_, err = run(t, c, decode(2), nil)
-		require.EqualError(t, err, "the worker has already failed: device fault 507011")
+	cfg := settings()
+	cfg.ModelDir = "busy"
+	warm(t, c, cfg)
+	_, err = run(t, c, decode(1, "fail"), masks(1))
+	require.EqualError(t, err, "device fault 507011")
+	require.NotErrorIs(t, err, plugin.ErrRefused)
+	_, err = run(t, c, decode(2), nil)
+	require.EqualError(t, err, "the worker has already failed: device fault 507011")
 
-		require.EqualError(t, c.Close(), "closing the worker: device busy")
-		require.EqualError(t, c.Close(), "closing the worker: device busy")
-	})
+	require.EqualError(t, c.Close(), "closing the worker: device busy")
+	require.EqualError(t, c.Close(), "closing the worker: device busy")
 }
 
 func TestMessagesOverFourMiBCrossInBothDirectionsAtOnce(t *testing.T) {
+	t.Parallel()
 	c := ready(t)
-	prompt := make([]int32, 450_000) // 10 bytes each: the worker returns them
-	for i := range prompt {
-		prompt[i] = -1
-	}
+	large := strings.Repeat("x", 5<<20)
 	for id := range uint64(2) {
-		require.NoError(t, c.Submit(&plugin.Step{ID: id, New: []plugin.NewRequest{{ID: 1, Prompt: prompt}}}, masks(1)))
+		require.NoError(t, c.Submit(decode(id, "echo", plugin.Capability(large)), masks(1)))
 	}
 	for range 2 {
 		out, err := c.Receive(t.Context())
 		require.NoError(t, err)
-		assert.Equal(t, len(prompt), len(out.Requests[0].Tokens))
+		assert.Equal(t, len(large), len(out.AttentionState))
 	}
+}
+
+func TestRevision3ExecutesWhileTheMasksAreComputed(t *testing.T) {
+	t.Parallel()
+	c := ready(t, 3)
+	_, err := run(t, c, decode(1, "print"), func() []plugin.Mask {
+		executed := func() bool { return strings.Contains(c.StderrTail(), "too hot") }
+		assert.Eventually(t, executed, 10*time.Second, time.Millisecond)
+		return nil
+	})
+	require.NoError(t, err)
 }

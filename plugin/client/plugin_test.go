@@ -170,8 +170,8 @@ func (f *fake) Sample(masks []plugin.Mask) (*plugin.Output, error) {
 		}
 		out.Counters = append(out.Counters, plugin.Counter{Name: "words", Delta: uint64(len(mask.Words))})
 	}
-	for _, r := range f.step.New {
-		out.Requests = append(out.Requests, plugin.RequestOutput{ID: r.ID, Tokens: r.Prompt})
+	if orders := f.step.Requires; len(orders) == 2 && orders[0] == "echo" {
+		out.AttentionState = string(orders[1])
 	}
 	for _, r := range f.step.Cached {
 		out.Requests = append(out.Requests, plugin.RequestOutput{ID: r.ID, Tokens: []int32{int32(r.ID)}})
