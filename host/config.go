@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -49,6 +50,24 @@ type Config struct {
 	// CompilationConfig and AdditionalConfig are JSON objects for the platform.
 	CompilationConfig, AdditionalConfig string
 
+	// ChatTemplate is Jinja source to use in place of the checkpoint's template.
+	ChatTemplate string
+	// AllowSpecialTokensInMessages lets the spelling of a special token, such as
+	// <|im_end|>, be that token within user and tool messages. By default what
+	// a user types stays text.
+	AllowSpecialTokensInMessages bool
+	// GenerationConfig says where the sampling defaults come from: "auto" (the
+	// default) is the checkpoint's generation_config.json, "vllm" is nowhere,
+	// and anything else a folder with such a file.
+	GenerationConfig string
+	// OverrideGenerationConfig is a JSON object of values that replace those defaults.
+	OverrideGenerationConfig string
+	// Seed makes the seeds that the engine gives to unseeded requests repeatable.
+	Seed *int64
+
+	// MaxWaiting bounds the unfinished samples beyond MaxNumSeqs; a call that
+	// would exceed it gets [ErrQueueFull]. By default there is no bound.
+	MaxWaiting int
 	// MaxLogprobs bounds [Params.Logprobs] and [Params.PromptLogprobs]; 20 by default.
 	MaxLogprobs int
 	// StepTimeout is how long a decode step may take before the plugin counts
@@ -73,7 +92,8 @@ func (c Config) withDefaults() (Config, error) {
 		{"max-model-len", int64(c.MaxModelLen)}, {"max-num-seqs", int64(c.MaxNumSeqs)},
 		{"max-num-batched-tokens", int64(c.MaxNumBatchedTokens)}, {"block-size", int64(c.BlockSize)},
 		{"num-gpu-blocks-override", int64(c.NumBlocks)}, {"kv-cache-memory-bytes", c.KVCacheBytes},
-		{"threads", int64(c.Threads)}, {"max-logprobs", int64(c.MaxLogprobs)}, {"step-timeout", int64(c.StepTimeout)},
+		{"threads", int64(c.Threads)}, {"max-logprobs", int64(c.MaxLogprobs)},
+		{"max-waiting", int64(c.MaxWaiting)}, {"step-timeout", int64(c.StepTimeout)},
 	} {
 		if size.value < 0 {
 			return c, fmt.Errorf("--%s cannot be negative", size.flag)
@@ -82,7 +102,11 @@ func (c Config) withDefaults() (Config, error) {
 	if !(c.MemoryUtilization >= 0 && c.MemoryUtilization <= 1) {
 		return c, fmt.Errorf("--gpu-memory-utilization is %g, but must be above 0 and at most 1", c.MemoryUtilization)
 	}
-	if err := errors.Join(checkObject("compilation-config", c.CompilationConfig), checkObject("additional-config", c.AdditionalConfig)); err != nil {
+	if err := cmp.Or(
+		checkObject("compilation-config", c.CompilationConfig),
+		checkObject("additional-config", c.AdditionalConfig),
+		checkObject("override-generation-config", c.OverrideGenerationConfig),
+	); err != nil {
 		return c, err
 	}
 

@@ -22,6 +22,7 @@ type Engine struct {
 	text  *textModel
 	inbox *inbox
 	stats *statsBoard
+	seeds *seedSource
 
 	stop context.CancelCauseFunc
 	done chan struct{}
@@ -64,7 +65,8 @@ func New(ctx context.Context, cfg Config) (*Engine, error) {
 		cfg:   cfg,
 		info:  Info{Platform: p.Description, Revision: p.Revision(), Model: layout.Model, Config: layout.Config},
 		text:  text,
-		inbox: newInbox(),
+		inbox: newInbox(layout.Config.MaxNumSeqs, cfg.MaxWaiting),
+		seeds: newSeedSource(cfg.Seed),
 		stats: newStatsBoard(p.PID()),
 		stop:  stop,
 		done:  make(chan struct{}),

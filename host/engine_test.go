@@ -54,6 +54,11 @@ func generate(t *testing.T, engine *host.Engine, requests ...host.Request) []hos
 	t.Helper()
 	outputs, err := engine.Generate(t.Context(), requests...)
 	require.NoError(t, err)
+	for i := range outputs {
+		timing := outputs[i].Timing
+		assert.True(t, !timing.Arrived.IsZero() && slices.IsSortedFunc([]time.Time{timing.Arrived, timing.Scheduled, timing.FirstToken, timing.LastToken}, time.Time.Compare))
+		outputs[i].Timing = host.Timing{}
+	}
 	return outputs
 }
 

@@ -11,6 +11,8 @@ var (
 	// ErrEngineFailed marks the errors of an engine whose plugin could not be
 	// kept running. It takes no more requests.
 	ErrEngineFailed = errors.New("the engine has failed")
+	// ErrQueueFull marks a call that [Config.MaxWaiting] has no room for now.
+	ErrQueueFull = errors.New("too many requests are waiting")
 	// ErrContextLength marks a [RequestError] for a prompt that, with the
 	// output asked for, exceeds the model's context.
 	ErrContextLength = errors.New("context length exceeded")

@@ -1,6 +1,8 @@
 package host
 
 import (
+	"fmt"
+	"math"
 	"sync"
 
 	"github.com/belay-engine/belay/plugin"
@@ -10,6 +12,7 @@ import (
 // loop, without ever making the sender wait for a step.
 type inbox struct {
 	changed chan struct{} // holds a signal while there may be news
+	limit   int           // on open
 
 	mu             sync.Mutex
 	added, aborted []*sample
@@ -18,14 +21,40 @@ type inbox struct {
 	err            error // why no more can be added
 }
 
-func newInbox() *inbox { return &inbox{changed: make(chan struct{}, 1)} }
+func newInbox(maxRunning, maxWaiting int) *inbox {
+	b := &inbox{changed: make(chan struct{}, 1), limit: math.MaxInt}
+	if maxWaiting > 0 {
+		b.limit = maxRunning + maxWaiting
+	}
+	return b
+}
+
+// room returns an error unless n more samples could be added now. It lets a
+// caller be turned away before its prompts are tokenized.
+func (b *inbox) room(n int) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.roomLocked(n)
+}
+
+func (b *inbox) roomLocked(n int) error {
+	switch {
+	case b.err != nil:
+		return b.err
+	case n > b.limit:
+		return badRequest("n", "the call asks for %d samples, but the engine holds at most %d at a time (--max-num-seqs and --max-waiting)", n, b.limit)
+	case n > b.limit-b.open:
+		return fmt.Errorf("%w: %d samples are unfinished, of at most %d. Try again shortly", ErrQueueFull, b.open, b.limit)
+	}
+	return nil
+}
 
 // add numbers the samples and queues them.
 func (b *inbox) add(samples []*sample) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.err != nil {
-		return b.err
+	if err := b.roomLocked(len(samples)); err != nil {
+		return err
 	}
 	for _, s := range samples {
 		b.lastID++

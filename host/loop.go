@@ -3,6 +3,7 @@ package host
 import (
 	"context"
 	"fmt"
+	"time"
 
 	"github.com/belay-engine/belay/host/internal/kvcache"
 	"github.com/belay-engine/belay/host/internal/platform"
@@ -19,6 +20,8 @@ type loop struct {
 	samples    map[plugin.RequestID]*sample
 	// undelivered is the last step's progress, not yet turned into text.
 	undelivered []scheduler.Progress
+	// began and ended are that step's times.
+	began, ended time.Time
 }
 
 func newLoop(e *Engine, p *platform.Plugin, layout platform.Layout) *loop {
@@ -79,10 +82,12 @@ func (l *loop) step(ctx context.Context) error {
 
 	// The last step's text is made while the device works on this one. A sample
 	// that a stop string ends therefore has one more token computed, and dropped.
+	began := time.Now()
 	out, err := l.supervisor.step(ctx, step, l.deliver)
 	if err != nil {
 		return err
 	}
+	l.began, l.ended = began, time.Now()
 	if l.undelivered, err = l.scheduler.Update(l.undelivered, out); err != nil {
 		return fmt.Errorf("the plugin's answer is impossible: %w", err)
 	}
@@ -112,7 +117,7 @@ func (l *loop) deliver() {
 		if !ok {
 			continue
 		}
-		if out, ok := s.advance(progress); ok {
+		if out, ok := s.advance(progress, l.began, l.ended); ok {
 			l.send(s, out)
 		}
 	}

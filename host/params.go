@@ -3,7 +3,6 @@ package host
 import (
 	"cmp"
 	"math"
-	"math/rand/v2"
 	"slices"
 
 	"github.com/belay-engine/belay/plugin"
@@ -111,7 +110,7 @@ func (e *Engine) sampling(p Params) (plugin.Sampling, error) {
 		MinTokens:         p.MinTokens,
 		StopTokens:        slices.Compact(slices.Sorted(slices.Values(p.StopTokens))),
 		// The host picks the seed, so that a restarted plugin draws the same numbers.
-		Seed:              uint64(*cmp.Or(p.Seed, new(rand.Int64()))),
+		Seed:              e.seeds.pick(p.Seed),
 		Logprobs:          p.Logprobs != nil,
 		TopLogprobs:       min(logprobs, vocabSize),
 		PromptLogprobs:    p.PromptLogprobs != nil,

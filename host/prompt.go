@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/belay-engine/belay/host/internal/chat"
+	"github.com/belay-engine/belay/host/internal/literal"
 	"github.com/belay-engine/belay/host/internal/tokenizer"
 )
 
@@ -91,7 +92,8 @@ func (c Chat) encode(m *textModel, limit int) ([]int32, bool, error) {
 	if m.template == nil {
 		return nil, false, badRequest("messages", "this model cannot chat: %v", m.templateErr)
 	}
-	messages, err := marshalMessages(c.Messages)
+	marker := m.guard.NewMarker()
+	messages, err := marshalMessages(c.Messages, marker)
 	if err != nil {
 		return nil, false, err
 	}
@@ -103,16 +105,21 @@ func (c Chat) encode(m *textModel, limit int) ([]int32, bool, error) {
 	if err != nil {
 		return nil, false, badRequest("messages", "%v", err)
 	}
-	tokens, complete := m.tokenizer.EncodeLimit(text, tokenizer.EncodeOptions{AddSpecial: c.AddSpecialTokens, MaxTokens: limit})
+	options := tokenizer.EncodeOptions{AddSpecial: c.AddSpecialTokens, MaxTokens: limit}
+	text, options.Literal = marker.Unmark(text)
+	tokens, complete := m.tokenizer.EncodeLimit(text, options)
 	return tokens, complete, nil
 }
 
-func marshalMessages(messages []Message) (json.RawMessage, error) {
+func marshalMessages(messages []Message, marker *literal.Marker) (json.RawMessage, error) {
 	if len(messages) == 0 {
 		return nil, badRequest("messages", "messages is empty: a chat needs at least one")
 	}
 	objects := make([][]byte, len(messages))
 	for i, message := range messages {
+		if message.Role != "system" && message.Role != "developer" && message.Role != "assistant" {
+			message.Content = marker.Mark(message.Content)
+		}
 		object, err := json.Marshal(struct {
 			Role    string `json:"role"`
 			Content string `json:"content"`

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
+	"time"
 
 	"github.com/belay-engine/belay/host/internal/scheduler"
 	"github.com/belay-engine/belay/plugin"
@@ -54,6 +56,20 @@ type Output struct {
 	StopToken  *int32
 	// Err says why this sample failed. The others go on.
 	Err error
+
+	// CachedTokens counts the prompt tokens that came from the prefix cache.
+	CachedTokens int
+	// Timing says when the sample reached each stage so far.
+	Timing Timing
+}
+
+// Timing holds the moments in a sample's life, as the engine saw them.
+type Timing struct {
+	// Arrived is when the call was made, and Scheduled when the sample's first
+	// step began.
+	Arrived, Scheduled time.Time
+	// FirstToken and LastToken are when its first and its latest token came.
+	FirstToken, LastToken time.Time
 }
 
 // Append adds the next piece of the same sample to o, which may be zero.
@@ -94,6 +110,13 @@ func (e *Engine) Generate(ctx context.Context, requests ...Request) ([]Output, e
 // Stream starts the requests: all of them, or none if one is wrong, which is a
 // [RequestError]. They are aborted when ctx ends or the stream is closed.
 func (e *Engine) Stream(ctx context.Context, requests ...Request) (*Stream, error) {
+	arrived, count := time.Now(), 0
+	for _, request := range requests {
+		count += min(max(request.Params.N, 1), math.MaxInt32)
+	}
+	if err := e.inbox.room(count); err != nil {
+		return nil, err
+	}
 	var samples []*sample
 	for i, request := range requests {
 		first, err := e.prepare(request)
@@ -105,7 +128,7 @@ func (e *Engine) Stream(ctx context.Context, requests ...Request) (*Stream, erro
 		}
 		for n := range max(request.Params.N, 1) {
 			first.Sampling.SampleIndex = n
-			samples = append(samples, newSample(len(samples), first, request.Params, e.text))
+			samples = append(samples, newSample(len(samples), first, request.Params, e.text, arrived))
 		}
 	}
 	return openStream(ctx, e.inbox, samples)

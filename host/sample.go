@@ -3,6 +3,7 @@ package host
 import (
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/belay-engine/belay/host/internal/scheduler"
 	"github.com/belay-engine/belay/host/internal/stop"
@@ -23,10 +24,11 @@ type sample struct {
 	includeStop bool
 
 	generated      int
+	timing         Timing
 	promptLogprobs []plugin.Logprobs // held for the first output
 }
 
-func newSample(index int, request scheduler.Request, p Params, text *textModel) *sample {
+func newSample(index int, request scheduler.Request, p Params, text *textModel, arrived time.Time) *sample {
 	return &sample{
 		index:       index,
 		request:     request,
@@ -34,11 +36,16 @@ func newSample(index int, request scheduler.Request, p Params, text *textModel) 
 		stops:       stop.NewMatcher(slices.Clone(p.Stop), p.IncludeStop),
 		stopTokens:  slices.Clone(p.StopTokens),
 		includeStop: p.IncludeStop,
+		timing:      Timing{Arrived: arrived},
 	}
 }
 
-// advance returns the output for a step's progress, or false if there is none yet.
-func (s *sample) advance(p scheduler.Progress) (Output, bool) {
+// advance returns the output for the progress of a step that ran from began to
+// ended, or false if there is none yet.
+func (s *sample) advance(p scheduler.Progress, began, ended time.Time) (Output, bool) {
+	if s.timing.Scheduled.IsZero() {
+		s.timing.Scheduled = began
+	}
 	if p.Finish == scheduler.Failed {
 		return s.failure(errors.New("the request failed on the device: " + p.Failure)), true
 	}
@@ -46,7 +53,11 @@ func (s *sample) advance(p scheduler.Progress) (Output, bool) {
 	if len(p.Tokens) == 0 {
 		return Output{}, false
 	}
-	out := Output{Index: s.index, PromptTokens: s.request.Prompt, PromptLogprobs: s.promptLogprobs}
+	if s.generated == 0 {
+		s.timing.FirstToken = ended
+	}
+	s.timing.LastToken = ended
+	out := Output{Index: s.index, PromptTokens: s.request.Prompt, PromptLogprobs: s.promptLogprobs, CachedTokens: p.CachedTokens, Timing: s.timing}
 	s.promptLogprobs = nil
 
 	kept := 0
@@ -101,5 +112,5 @@ func (s *sample) finish(out *Output, why scheduler.Finish) {
 // failure returns the last output of a sample that cannot go on.
 func (s *sample) failure(err error) Output {
 	text := s.stops.Pass(s.detokenizer.Flush()) + s.stops.Flush()
-	return Output{Index: s.index, PromptTokens: s.request.Prompt, Text: text, FinishReason: FinishError, Err: err}
+	return Output{Index: s.index, PromptTokens: s.request.Prompt, Text: text, FinishReason: FinishError, Err: err, Timing: s.timing}
 }

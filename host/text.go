@@ -7,6 +7,7 @@ import (
 
 	"github.com/belay-engine/belay/host/internal/chat"
 	"github.com/belay-engine/belay/host/internal/generation"
+	"github.com/belay-engine/belay/host/internal/literal"
 	"github.com/belay-engine/belay/host/internal/tokenizer"
 )
 
@@ -16,7 +17,9 @@ type textModel struct {
 	// template is nil if the checkpoint has no usable one; templateErr says why.
 	template    *chat.Template
 	templateErr error
-	defaults    generation.Config
+	// guard keeps special tokens out of what users type; nil lets them in.
+	guard    *literal.Guard
+	defaults generation.Config
 	// eos lists every token that ends a text.
 	eos []int32
 }
@@ -34,11 +37,17 @@ func loadTextModel(dir string, vocabSize int, cfg Config) (*textModel, error) {
 	}
 
 	m := &textModel{tokenizer: tok}
-	m.template, m.templateErr = chat.Load(dir, tok.SpecialTokens())
-	if m.templateErr != nil && !errors.Is(m.templateErr, chat.ErrNoTemplate) {
+	if !cfg.AllowSpecialTokensInMessages {
+		m.guard = literal.NewGuard(specialSpellings(tok))
+	}
+	if cfg.ChatTemplate != "" {
+		if m.template, err = chat.Parse(cfg.ChatTemplate, tok.SpecialTokens()); err != nil {
+			return nil, fmt.Errorf("--chat-template: %w", err)
+		}
+	} else if m.template, m.templateErr = chat.Load(dir, tok.SpecialTokens()); m.templateErr != nil && !errors.Is(m.templateErr, chat.ErrNoTemplate) {
 		cfg.Logger.Warn("chat requests will fail", "error", m.templateErr)
 	}
-	if m.defaults, err = generation.Load(dir); err != nil {
+	if m.defaults, err = generation.Load(dir, cfg.GenerationConfig, cfg.OverrideGenerationConfig); err != nil {
 		return nil, err
 	}
 
@@ -51,4 +60,14 @@ func loadTextModel(dir string, vocabSize int, cfg Config) (*textModel, error) {
 	slices.Sort(m.eos)
 	m.eos = slices.Compact(m.eos)
 	return m, nil
+}
+
+func specialSpellings(tok *tokenizer.Tokenizer) []string {
+	var spellings []string
+	for id := range int32(tok.VocabSize()) {
+		if tok.IsSpecial(id) {
+			spellings = append(spellings, string(tok.TokenBytes(id)))
+		}
+	}
+	return spellings
 }

@@ -9,7 +9,10 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 )
+
+const fileName = "generation_config.json"
 
 // Config holds the fields of generation_config.json that Belay honours. Like
 // vLLM, it does not read do_sample. A nil field is absent from the file.
@@ -37,26 +40,47 @@ func (t *TokenIDs) UnmarshalJSON(data []byte) error {
 	return nil
 }
 
-// Load reads generation_config.json in dir. If that names no end-of-text token,
-// or does not exist, config.json's are taken.
-func Load(dir string) (Config, error) {
+// Load returns the configuration for the checkpoint in dir.
+//
+// The sampling defaults come from source, which is "" or "auto" for the
+// checkpoint's own file, "vllm" for none, or a folder with such a file. The JSON
+// object override, if any, then replaces some. The end-of-text tokens do not
+// depend on source: they are the checkpoint file's, else config.json's.
+func Load(dir, source, override string) (Config, error) {
+	var own, model Config
+	if err := read(filepath.Join(dir, fileName), &own); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return own, err
+	}
+	if len(own.EOS) == 0 {
+		if err := read(filepath.Join(dir, "config.json"), &model); err != nil {
+			return own, err
+		}
+		own.EOS = model.EOS
+	}
+
 	var cfg Config
-	if err := read(filepath.Join(dir, "generation_config.json"), &cfg); err != nil || len(cfg.EOS) > 0 {
-		return cfg, err
+	switch source {
+	case "", "auto":
+		cfg = own
+	case "vllm":
+	default:
+		if err := read(filepath.Join(source, fileName), &cfg); err != nil {
+			return cfg, fmt.Errorf("--generation-config must be auto, vllm or a folder: %w", err)
+		}
 	}
-	var model struct {
-		EOS TokenIDs `json:"eos_token_id"`
+	cfg.EOS = own.EOS
+	if override != "" {
+		decoder := json.NewDecoder(strings.NewReader(override))
+		decoder.DisallowUnknownFields()
+		if err := decoder.Decode(&cfg); err != nil {
+			return cfg, fmt.Errorf("--override-generation-config: %w", err)
+		}
 	}
-	err := read(filepath.Join(dir, "config.json"), &model)
-	cfg.EOS = model.EOS
-	return cfg, err
+	return cfg, nil
 }
 
 func read(path string, into any) error {
 	data, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
 	if err != nil {
 		return err
 	}

@@ -188,6 +188,7 @@ func (s *Scheduler) start(seq *sequence, hit int) {
 	if !seq.admitted && s.cfg.Cache.PrefixCaching {
 		s.stats.PrefixQueries += uint64(len(seq.tokens))
 		s.stats.PrefixHits += uint64(hit)
+		seq.firstHit = hit
 	}
 	seq.admitted = true
 }

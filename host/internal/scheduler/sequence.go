@@ -43,6 +43,7 @@ type sequence struct {
 	scored   int // the first prompt position whose logprob is still due
 
 	admitted   bool // it has run before
+	firstHit   int  // the prefix hit that it had then
 	introduced bool // the present worker knows it
 	sentBlocks int  // leading blocks that the worker has been told of
 

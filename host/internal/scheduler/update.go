@@ -28,7 +28,9 @@ type Progress struct {
 	Logprobs []plugin.Logprobs
 	// PromptLogprobs continues the prompt's scores, which begin at its second token.
 	PromptLogprobs []plugin.Logprobs
-	Finish         Finish
+	// CachedTokens counts the prompt tokens that its first step found cached.
+	CachedTokens int
+	Finish       Finish
 	// Failure is the worker's reason, if Finish is Failed.
 	Failure string
 }
@@ -56,7 +58,7 @@ func (s *Scheduler) Update(progress []Progress, out *plugin.Output) ([]Progress,
 }
 
 func (s *Scheduler) advance(a assignment, result *plugin.RequestOutput) Progress {
-	seq, progress := a.seq, Progress{ID: result.ID}
+	seq, progress := a.seq, Progress{ID: result.ID, CachedTokens: a.seq.firstHit}
 	if result.Failure != "" {
 		progress.Finish, progress.Failure = Failed, result.Failure
 		s.finish(seq)
