@@ -78,25 +78,22 @@ func (j *matmulJob) Do(worker, task int) {
 	}
 }
 
-// multiply computes the columns of out that belong to panels from to to-1.
+// multiply does panels from to to-1 of a part, in the kernels' order. A panel with
+// padding comes last.
 func (j *matmulJob) multiply(worker int, out, x kernel.Matrix, p *part, from, to int) {
 	const width = kernel.PanelCols
-	whole := min(to, p.cols/width)
+	whole := p.cols / width
 	if from < whole {
-		j.kernels.MatMul(out.Columns(from*width, whole*width), x, p.weight.Slice(from, whole), p.biasFrom(from))
+		j.kernels.MatMul(out.Columns(0, whole*width), x, p.weight, p.bias, from, min(to, whole))
 	}
 	if whole < to {
-		edge := kernel.Matrix{Data: j.edges[worker][:], Rows: x.Rows, Cols: width, Stride: width}
-		j.kernels.MatMul(edge, x, p.weight.Slice(whole, to), p.biasFrom(whole))
+		edge, bias := kernel.Matrix{Data: j.edges[worker][:], Rows: x.Rows, Cols: width, Stride: width}, p.bias
+		if bias != nil {
+			bias = bias[whole*width:]
+		}
+		j.kernels.MatMul(edge, x, p.weight.Slice(whole, to), bias, 0, 1)
 		for i := range x.Rows {
 			copy(out.Row(i)[whole*width:p.cols], edge.Row(i))
 		}
 	}
-}
-
-func (p *part) biasFrom(panel int) []float32 {
-	if p.bias == nil {
-		return nil
-	}
-	return p.bias[panel*kernel.PanelCols:]
 }

@@ -37,8 +37,8 @@ type (
 	// A matmulTile prefetches two streams, from ahead and from ahead+gap bytes
 	// past w. They move on by pace bytes for each two cache lines of the panel.
 	matmulTile func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
-	// A wideTile covers [PanelsAtOnce] panels.
-	wideTile   func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
+	// A wideTile covers [PanelsAtOnce] panels, each gap panels after the last.
+	wideTile   func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
 	scoresTile func(out *float32, outStride int, x *float32, xStride int, base *byte, pages, ahead *int, n, k int)
 	valuesTile func(out *float32, outStride int, x *float32, xStride int, base *byte, pages, ahead *int, k int)
 )
@@ -86,38 +86,57 @@ func (p Pages) first(n, size int) (base *byte, offsets, ahead *int) {
 	return &p.Data[0], &p.Offsets[0], first(p.Ahead, n)
 }
 
-// biasAt returns the address of n elements of an optional bias.
-func biasAt(bias []float32, col, n int) *float32 {
+// biasAt returns the address of a panel's share of an optional bias.
+func biasAt(bias []float32, panel int) *float32 {
 	if bias == nil {
 		return nil
 	}
-	return first(bias[col:], n)
+	return &bias[panel*PanelCols]
 }
 
-func (a *avx2) MatMul(out, x Matrix, w Panels, bias []float32) {
-	t, size := a.tiles(w.DType), w.PanelBytes()
+// MatMul cuts the panels into [PanelsAtOnce] equal streams and takes one from each
+// in turn, so that neighbouring ranges continue the same streams.
+func (a *avx2) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
+	t, size, panels := a.tiles(w.DType), w.PanelBytes(), out.Cols/PanelCols
 	x.Cols = w.K
 	x.first(x.Rows)
 	out.first(x.Rows)
-	col := 0
-	if n := PanelsAtOnce(x.Rows); n > 1 {
-		for ; col+n*PanelCols <= out.Cols; col += n * PanelCols {
-			t.wide[x.Rows-1](&out.Data[col], out.Stride, &x.Data[0], x.Stride,
-				first(w.Data[col/PanelCols*size:], n*size), w.K, biasAt(bias, col, n*PanelCols))
+	first(w.Data, panels*size)
+	if bias != nil {
+		first(bias, out.Cols)
+	}
+	streams := PanelsAtOnce(x.Rows)
+	length := panels / streams
+	for i := from; i < min(to, panels); i++ {
+		panel := i
+		if i < streams*length {
+			panel = i%streams*length + i/streams
+		}
+		if streams > 1 && panel < length && i+streams <= min(to, streams*length) {
+			t.wide[x.Rows-1](&out.Data[panel*PanelCols], out.Stride, &x.Data[0], x.Stride,
+				&w.Data[panel*size], w.K, biasAt(bias, panel), length)
+			i += streams - 1
+		} else {
+			t.multiply(out.Data[panel*PanelCols:], out.Stride, &x, w.Data[panel*size:][:size], biasAt(bias, panel))
 		}
 	}
-	// Each tile prefetches a share of the next panel, so that memory is busy
-	// for as long as they compute.
-	count := (x.Rows + TileRows - 1) / TileRows
-	share, pace := size/count, (cacheLine+count-1)/count
-	for ; col+PanelCols <= out.Cols; col += PanelCols {
-		panel, start := first(w.Data[col/PanelCols*size:], size), biasAt(bias, col, PanelCols)
-		for row, tile := 0, 0; tile < count; tile++ {
-			rows := (x.Rows - row) / (count - tile)
-			t.matmul[rows-1](&out.Data[row*out.Stride+col], out.Stride, &x.Data[row*x.Stride], x.Stride,
-				panel, w.K, start, size+tile*share/2, size/2, pace)
-			row += rows
-		}
+}
+
+// multiply runs x against one panel, in tiles of nearly equal height. Each tile
+// prefetches a share of the next panel, so that memory is busy for as long as
+// they compute. A lone tile waits for memory, and fetches two halves at once.
+func (t *tiles) multiply(out []float32, stride int, x *Matrix, panel []byte, bias *float32) {
+	count, size := (x.Rows+TileRows-1)/TileRows, len(panel)
+	pace := (2*cacheLine + count - 1) / count
+	gap := pace / 2
+	if count == 1 {
+		gap, pace = size/2, cacheLine
+	}
+	for row, tile := 0, 0; tile < count; tile++ {
+		rows := (x.Rows - row) / (count - tile)
+		t.matmul[rows-1](&out[row*stride], stride, &x.Data[row*x.Stride], x.Stride,
+			&panel[0], x.Cols, bias, size+tile*size/count, gap, pace)
+		row += rows
 	}
 }
 

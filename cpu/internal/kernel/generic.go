@@ -14,16 +14,17 @@ type generic struct{}
 
 func (generic) Name() string { return "generic" }
 
-func (generic) MatMul(out, x Matrix, w Panels, bias []float32) {
-	for i := range out.Rows {
-		if bias == nil {
-			clear(out.Row(i))
-		} else {
-			copy(out.Row(i), bias)
+func (generic) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
+	for panel := from; panel < to; panel++ {
+		sums := out.Columns(panel*PanelCols, (panel+1)*PanelCols)
+		for i := range x.Rows {
+			if bias == nil {
+				clear(sums.Row(i))
+			} else {
+				copy(sums.Row(i), bias[panel*PanelCols:])
+			}
 		}
-	}
-	for col := 0; col < out.Cols; col += PanelCols {
-		accumulate(out.Columns(col, col+PanelCols), x, w.DType, w.Data[col/PanelCols*w.PanelBytes():])
+		accumulate(sums, x, w.DType, w.Slice(panel, panel+1).Data)
 	}
 }
 

@@ -22,7 +22,7 @@ const (
 )
 
 // PanelsAtOnce returns how many panels MatMul reads side by side for that many
-// rows. It is fastest on a multiple of them.
+// rows. It is fastest on ranges that start and end at multiples of it.
 func PanelsAtOnce(rows int) int { return max(1, TileRows/max(rows, 2)) }
 
 // Set is the kernels of one instruction set. No dimension of an argument may be
@@ -35,7 +35,10 @@ type Set interface {
 	// MatMul sets out to bias + x·w, each element as one chain of multiply-adds
 	// in k order. out has PanelCols columns per panel, and so has bias, unless
 	// it is nil.
-	MatMul(out, x Matrix, w Panels, bias []float32)
+	//
+	// One call does only panels from to to-1, counted in an order that the set
+	// chooses for the shape: calls whose ranges cover the panels fill out.
+	MatMul(out, x Matrix, w Panels, bias []float32, from, to int)
 
 	// Scores multiplies up to TileRows rows of q by one panel of keys for each
 	// PanelCols columns of out.

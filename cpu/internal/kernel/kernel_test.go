@@ -44,7 +44,7 @@ func requireTwins(t *testing.T, name string, tolerance float64, run func(Set) []
 func TestTilesMatchTheirTwins(t *testing.T) {
 	for _, dtype := range []plugin.DType{plugin.BFloat16, plugin.Float16, plugin.Float32} {
 		for _, k := range []int{1, 6, 16, 47} {
-			w := Panels{DType: dtype, K: k, Data: device.NewArray(dtype, k, random(1, 5*PanelCols*max(k, 16))).Data}
+			w := Panels{DType: dtype, K: k, Data: device.NewArray(dtype, k, random(1, 7*PanelCols*max(k, 16))).Data}
 			size := max(k, 16) * PanelCols * dtype.Size()
 			pages := Pages{DType: dtype, Data: w.Data, Offsets: []int{3 * size, 0, size}, Ahead: []int{-1 << 40, 1 << 40, 0}}
 			for rows := 1; rows <= 2*TileRows+1; rows++ {
@@ -55,8 +55,11 @@ func TestTilesMatchTheirTwins(t *testing.T) {
 						return out.Data
 					})
 				}
-				check("MatMul", 5*PanelCols, func(s Set, out, x Matrix) { s.MatMul(out, x, w, nil) })
-				check("MatMul with bias", 5*PanelCols, func(s Set, out, x Matrix) { s.MatMul(out, x, w, random(4, out.Cols)) })
+				check("MatMul", 5*PanelCols, func(s Set, out, x Matrix) { s.MatMul(out, x, w, nil, 0, 5) })
+				check("MatMul with bias, in parts", 7*PanelCols, func(s Set, out, x Matrix) {
+					s.MatMul(out, x, w, random(4, out.Cols), 0, 1)
+					s.MatMul(out, x, w, random(4, out.Cols), 1, 7)
+				})
 				if rows <= TileRows && dtype != plugin.BFloat16 {
 					check("Scores", 3*PanelCols, func(s Set, out, x Matrix) { s.Scores(out, x, pages) })
 					check("Values", PanelCols, func(s Set, out, x Matrix) { s.Values(out, x, pages) })

@@ -6,19 +6,19 @@ package kernel
 func matmulBF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideBF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
+func wideBF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
 
 //go:noescape
 func matmulBF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideBF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
+func wideBF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
 
 //go:noescape
 func matmulBF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideBF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
+func wideBF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
 
 //go:noescape
 func matmulBF16x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
@@ -33,19 +33,19 @@ func matmulBF16x6(out *float32, outStride int, x *float32, xStride int, w *byte,
 func matmulF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
+func wideF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
 
 //go:noescape
 func matmulF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
+func wideF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
 
 //go:noescape
 func matmulF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
+func wideF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
 
 //go:noescape
 func matmulF16x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
@@ -60,19 +60,19 @@ func matmulF16x6(out *float32, outStride int, x *float32, xStride int, w *byte, 
 func matmulF32x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideF32x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
+func wideF32x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
 
 //go:noescape
 func matmulF32x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideF32x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
+func wideF32x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
 
 //go:noescape
 func matmulF32x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideF32x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)
+func wideF32x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
 
 //go:noescape
 func matmulF32x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)

@@ -21,7 +21,7 @@ const (
 	unroll = 4
 	// streamAhead is how many bytes early a stream is prefetched. Further ahead
 	// is slower: it leaves less to the hardware's prefetcher.
-	streamAhead = 256
+	streamAhead = 512
 )
 
 // format is a type of panel element.
@@ -166,9 +166,9 @@ func (t tile) run(x matrix, w, n reg.Register, prefetch func()) {
 	countDown("single", n, 1, steps(1))
 }
 
-// start sets the sums of each tile to the next panel's worth of the parameter
-// bias, or to zero if that is nil.
-func start(tiles ...tile) {
+// start sets the sums of each tile to its part of the parameter bias, gap bytes
+// after the last, or to zero if that is nil.
+func start(gap reg.Register, tiles ...tile) {
 	for _, t := range tiles {
 		t.clear()
 	}
@@ -176,7 +176,10 @@ func start(tiles ...tile) {
 	TESTQ(bias, bias)
 	JZ(LabelRef("started"))
 	for i, t := range tiles {
-		t.each(func(sum reg.VecVirtual, _, offset int) { VMOVUPS(at(bias, 4*panelCols*i+offset), sum) })
+		if i > 0 {
+			ADDQ(gap, bias)
+		}
+		t.each(func(sum reg.VecVirtual, _, offset int) { VMOVUPS(at(bias, offset), sum) })
 	}
 	Label("started")
 }
@@ -185,7 +188,7 @@ func matmul(f format, rows int) {
 	function(fmt.Sprintf("matmul%sx%d", f.name, rows),
 		"func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)")
 	t := newTile(f, rows)
-	start(t)
+	start(nil, t)
 	x, w, ahead, gap, pace := newMatrix("x", rows), param("w"), param("ahead"), param("gap"), param("pace")
 	ADDQ(w, ahead)
 	line := 0
@@ -201,18 +204,22 @@ func matmul(f format, rows int) {
 	leave()
 }
 
-// wide multiplies a few rows by several neighbouring panels at once. Such rows
-// wait for memory, which one core reads much faster as several streams.
+// wide multiplies a few rows by several panels at once, each gap panels after
+// the last. Such rows wait for memory, which one core reads much faster as
+// several streams.
 func wide(f format, rows, panels int) {
 	function(fmt.Sprintf("wide%sx%d", f.name, rows),
-		"func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32)")
+		"func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)")
 	tiles, streams, k, size := []tile{newTile(f, rows)}, []reg.Register{param("w")}, param("k"), GP64()
 	IMUL3Q(U32(f.stepBytes()), k, size)
+	gap := param("gap")
+	IMULQ(gap, size)
+	IMUL3Q(U32(4*panelCols), gap, gap)
 	for i := 1; i < panels; i++ {
 		tiles, streams = append(tiles, tiles[0].sibling()), append(streams, clone(streams[i-1]))
 		ADDQ(size, streams[i])
 	}
-	start(tiles...)
+	start(gap, tiles...)
 	x := newMatrix("x", rows)
 	steps := func(count int) func() {
 		return func() {
@@ -234,7 +241,7 @@ func wide(f format, rows, panels int) {
 	out := newMatrix("out", rows)
 	for _, t := range tiles {
 		t.store(out)
-		out.advance(4 * panelCols)
+		ADDQ(gap, out.bases[0])
 	}
 	leave()
 }
