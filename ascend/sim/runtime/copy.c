@@ -6,7 +6,7 @@ aclError copy_run(const Task *task) {
     Memory dst, src;
     SIM_TRY(memory_find(task->dst, task->size, &dst));
     if (task->kind == TASK_FILL) {
-        memset(dst.storage, task->value, task->size);
+        memory_fill(&dst, task->value, task->size);
         return ACL_OK;
     }
     SIM_TRY(memory_find(task->src, task->size, &src));

@@ -144,6 +144,16 @@ aclError memory_find(uintptr_t address, size_t size, Memory *memory) {
     return ACL_OK;
 }
 
+void memory_fill(const Memory *memory, int value, size_t size) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), head = -(uintptr_t)memory->storage % page;
+    size_t whole = size > head ? (size - head) / page * page : 0;
+    if (value != 0 || memory->kind != MEMORY_DEVICE || whole == 0 ||
+        mmap(memory->storage + head, whole, PROT_READ | PROT_WRITE, UNBACKED | MAP_FIXED, -1, 0) == MAP_FAILED)
+        head = whole = 0;
+    memset(memory->storage, value, head);
+    memset(memory->storage + head + whole, value, size - head - whole);
+}
+
 aclError sim_device_storage(int device, uintptr_t address, size_t size, char **storage) {
     Memory memory;
     SIM_TRY(memory_find(address, size, &memory));

@@ -108,6 +108,8 @@ enum { HOST = -1 };
 
 // Says what size bytes at an address are. It fails if they are freed or leave their allocation.
 aclError memory_find(uintptr_t address, size_t size, Memory *memory);
+// Sets size bytes. Zeros on a device take none of the host's memory.
+void memory_fill(const Memory *memory, int value, size_t size);
 // Frees, as leaks, the allocations of a device or of HOST.
 void memory_reclaim(int device);
 // Gives back the addresses of freed allocations.

@@ -38,6 +38,17 @@ TEST(fresh_memory_is_poisoned_and_takes_no_room_until_used) {
     CHECK((uintptr_t)pool % 128 == 64);
 }
 
+TEST(a_zero_fill_takes_no_room_and_keeps_to_its_range) {
+    long before = resident_bytes();
+    size_t size = (size_t)3 << 30;
+    char *pool = device_bytes(size);
+    OK(aclrtMemset(pool + (1 << 20), 1, 5, 1));
+    OK(aclrtMemset(pool + 1, size - 2, 0, size - 2));
+    CHECK(first_byte(pool + 1) == 0 && first_byte(pool + (1 << 20)) == 0 && first_byte(pool + size - 2) == 0);
+    CHECK(first_byte(pool) == (char)0xff && first_byte(pool + size - 1) == (char)0xff);
+    CHECK(resident_bytes() - before < 64 << 20);
+}
+
 TEST(memory_is_limited_and_shared_with_a_neighbour) {
     setenv("BELAY_SIM_OCCUPIED", "1048576", 1);
     restart_with("BELAY_SIM_MEMORY", "4194304");
