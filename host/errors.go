@@ -3,6 +3,8 @@ package host
 import (
 	"errors"
 	"fmt"
+
+	"github.com/belay-engine/belay/host/internal/hub"
 )
 
 var (
@@ -11,6 +13,9 @@ var (
 	// ErrEngineFailed marks the errors of an engine whose plugin could not be
 	// kept running. It takes no more requests.
 	ErrEngineFailed = errors.New("the engine has failed")
+	// ErrHubUnavailable marks a failure of [New] because the model hub could
+	// not be reached, and the cache does not hold the model.
+	ErrHubUnavailable = hub.ErrUnavailable
 	// ErrQueueFull marks a call that [Config.MaxWaiting] has no room for now.
 	ErrQueueFull = errors.New("too many requests are waiting")
 	// ErrContextLength marks a [RequestError] for a prompt that, with the

@@ -1,0 +1,89 @@
+package test
+
+import (
+	"go/parser"
+	"go/token"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+const module = "github.com/belay-engine/belay/"
+
+// arrows lists the top-level folders that each one may import besides itself.
+var arrows = map[string][]string{
+	"proto":     nil,
+	"plugin":    {"proto"},
+	"host":      {"plugin", "internal"},
+	"attention": {"plugin"},
+	"worker":    {"attention", "plugin"},
+	"cpu":       {"worker", "attention", "plugin"},
+	"ascend":    {"worker", "attention", "plugin"},
+	"internal":  {"plugin", "host"},
+	"cmd":       {"host", "plugin", "cpu", "ascend", "internal"},
+	"examples":  {"host", "worker", "attention", "plugin"},
+	"test":      {"host", "plugin", "cpu", "ascend", "internal"},
+}
+
+// breach says why the package in dir may not import path, or returns "".
+func breach(dir, path string) string {
+	from, _, _ := strings.Cut(dir, "/")
+	to, _, _ := strings.Cut(path, "/")
+	allowed, known := arrows[from]
+	revision := regexp.MustCompile(`^(proto/.*v|plugin/internal/rev)(\d+)$`).FindStringSubmatch(path)
+	switch {
+	case !known || from != to && !slices.Contains(allowed, to):
+		return "against the import arrows"
+	case to == "proto" && from != "proto" && !strings.HasPrefix(dir, "plugin/internal/"):
+		return "generated code is for the shims"
+	case revision == nil || strings.Contains(path, "/common/"):
+		return ""
+	case to == "proto" && dir != "plugin/internal/rev"+revision[2]:
+		return "a revision's messages are for its own shim"
+	case to == "plugin" && dir != "plugin/internal/revision":
+		return "a shim is for the table of revisions"
+	}
+	return ""
+}
+
+func TestImportsKeepToTheArrows(t *testing.T) {
+	imports := 0
+	require.NoError(t, fs.WalkDir(os.DirFS(".."), ".", func(file string, entry fs.DirEntry, err error) error {
+		switch {
+		case err != nil:
+			return err
+		case entry.IsDir() && (file == "bin" || file == "dist" || file == ".git"):
+			return fs.SkipDir
+		case !strings.HasSuffix(file, ".go") || strings.HasSuffix(file, "_test.go"):
+			return nil
+		}
+		parsed, err := parser.ParseFile(token.NewFileSet(), filepath.Join("..", file), nil, parser.ImportsOnly)
+		if err != nil {
+			return err
+		}
+		for _, spec := range parsed.Imports {
+			if path, ours := strings.CutPrefix(strings.Trim(spec.Path.Value, `"`), module); ours {
+				imports++
+				assert.Empty(t, breach(filepath.Dir(file), path), "%s imports %s", file, path)
+			}
+		}
+		return nil
+	}))
+	assert.Positive(t, imports)
+}
+
+func TestTheImportRulesCanFail(t *testing.T) {
+	for _, c := range [][2]string{
+		{"host", "worker"}, {"host/openai", "cpu"}, {"plugin/conformance", "attention"}, {"worker", "host"}, {"cpu", "internal/buildinfo"},
+		{"plugin/client", "proto/belay/worker/v3"}, {"plugin/internal/rev2", "proto/belay/worker/v3"}, {"plugin/server", "plugin/internal/rev3"},
+	} {
+		assert.NotEmpty(t, breach(c[0], c[1]), c)
+	}
+}
