@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"strings"
 	"time"
 
 	"github.com/belay-engine/belay/plugin"
@@ -47,6 +48,14 @@ type Config struct {
 	Threads int
 	// EnforceEager forbids captured graphs.
 	EnforceEager bool
+	// Quantization names a scheme of the platform's, such as "int8".
+	Quantization string
+	// TensorParallelSize is the number of devices that share the model.
+	TensorParallelSize int
+	// SpeculativeConfig turns speculative decoding on. It is a JSON object in
+	// vLLM's form: {"method": "ngram", "num_speculative_tokens": 4}, optionally
+	// with "prompt_lookup_min" and "prompt_lookup_max".
+	SpeculativeConfig string
 	// CompilationConfig and AdditionalConfig are JSON objects for the platform.
 	CompilationConfig, AdditionalConfig string
 
@@ -93,7 +102,7 @@ func (c Config) withDefaults() (Config, error) {
 		{"max-num-batched-tokens", int64(c.MaxNumBatchedTokens)}, {"block-size", int64(c.BlockSize)},
 		{"num-gpu-blocks-override", int64(c.NumBlocks)}, {"kv-cache-memory-bytes", c.KVCacheBytes},
 		{"threads", int64(c.Threads)}, {"max-logprobs", int64(c.MaxLogprobs)},
-		{"max-waiting", int64(c.MaxWaiting)}, {"step-timeout", int64(c.StepTimeout)},
+		{"tensor-parallel-size", int64(c.TensorParallelSize)}, {"max-waiting", int64(c.MaxWaiting)}, {"step-timeout", int64(c.StepTimeout)},
 	} {
 		if size.value < 0 {
 			return c, fmt.Errorf("--%s cannot be negative", size.flag)
@@ -105,6 +114,7 @@ func (c Config) withDefaults() (Config, error) {
 	if err := cmp.Or(
 		checkObject("compilation-config", c.CompilationConfig),
 		checkObject("additional-config", c.AdditionalConfig),
+		checkObject("speculative-config", c.SpeculativeConfig),
 		checkObject("override-generation-config", c.OverrideGenerationConfig),
 	); err != nil {
 		return c, err
@@ -141,10 +151,12 @@ func checkObject(flag, value string) error {
 	return nil
 }
 
-// forPlugin returns the settings that the plugin is asked to run with.
-func (c Config) forPlugin(modelDir string) plugin.Config {
-	return plugin.Config{
-		ModelDir:            modelDir,
+// forPlugin returns the settings that the plugin is asked to run with, but for
+// the model's folder.
+func (c Config) forPlugin() (plugin.Config, error) {
+	cfg := plugin.Config{
+		Quantization:        c.Quantization,
+		TensorParallelSize:  c.TensorParallelSize,
 		DType:               plugin.DType(c.DType),
 		MaxModelLen:         c.MaxModelLen,
 		MaxNumSeqs:          c.MaxNumSeqs,
@@ -160,4 +172,35 @@ func (c Config) forPlugin(modelDir string) plugin.Config {
 		CompilationConfig:   c.CompilationConfig,
 		AdditionalConfig:    c.AdditionalConfig,
 	}
+	if c.SpeculativeConfig == "" {
+		return cfg, nil
+	}
+	if err := setSpeculation(&cfg, c.SpeculativeConfig); err != nil {
+		return cfg, fmt.Errorf("--speculative-config: %w", err)
+	}
+	return cfg, nil
+}
+
+func setSpeculation(cfg *plugin.Config, object string) error {
+	var s struct {
+		Method, Model string // vLLM once took the method as the model.
+		Tokens        int    `json:"num_speculative_tokens"`
+		Min           int    `json:"prompt_lookup_min"`
+		Max           int    `json:"prompt_lookup_max"`
+	}
+	decoder := json.NewDecoder(strings.NewReader(object))
+	decoder.DisallowUnknownFields()
+	err := decoder.Decode(&s)
+	switch method := cmp.Or(s.Method, s.Model); {
+	case method != "ngram" && method != "[ngram]":
+		return fmt.Errorf(`the method is %q, but Belay has only "ngram"`, method)
+	case err != nil:
+		return err
+	case s.Tokens < 1:
+		return errors.New("num_speculative_tokens must be at least 1")
+	case s.Min < 0 || s.Max < 0 || s.Max > 0 && s.Min > s.Max:
+		return fmt.Errorf("prompt_lookup_min is %d and prompt_lookup_max is %d, but they must be positive and in that order", s.Min, s.Max)
+	}
+	cfg.NumSpeculativeTokens, cfg.PromptLookupMin, cfg.PromptLookupMax = s.Tokens, s.Min, s.Max
+	return nil
 }

@@ -50,11 +50,16 @@ func New(ctx context.Context, cfg Config) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
+	wanted, err := cfg.forPlugin()
+	if err != nil {
+		return nil, err
+	}
 	p, modelDir, err := startAndFetch(ctx, cfg)
 	if err != nil {
 		return nil, err
 	}
-	layout, text, err := load(ctx, cfg, p, modelDir)
+	wanted.ModelDir = modelDir
+	layout, text, err := load(ctx, cfg, p, wanted)
 	if err != nil {
 		_ = p.Close() // The reason for giving up is the better error.
 		return nil, err
@@ -67,7 +72,7 @@ func New(ctx context.Context, cfg Config) (*Engine, error) {
 		text:  text,
 		inbox: newInbox(layout.Config.MaxNumSeqs, cfg.MaxWaiting),
 		seeds: newSeedSource(cfg.Seed),
-		stats: newStatsBoard(p.PID()),
+		stats: newStatsBoard(p.PID(), layout.Config.NumSpeculativeTokens),
 		stop:  stop,
 		done:  make(chan struct{}),
 	}
@@ -108,8 +113,8 @@ func startAndFetch(ctx context.Context, cfg Config) (p *platform.Plugin, modelDi
 }
 
 // load has the plugin load the weights while the host reads the tokenizer.
-func load(ctx context.Context, cfg Config, p *platform.Plugin, modelDir string) (layout platform.Layout, text *textModel, err error) {
-	setup, err := p.Negotiate(ctx, cfg.forPlugin(modelDir))
+func load(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Config) (layout platform.Layout, text *textModel, err error) {
+	setup, err := p.Negotiate(ctx, wanted)
 	if err != nil {
 		return layout, nil, err
 	}
@@ -122,7 +127,7 @@ func load(ctx context.Context, cfg Config, p *platform.Plugin, modelDir string) 
 		return err
 	})
 	group.Go(func() (err error) {
-		text, err = loadTextModel(modelDir, setup.Model.VocabSize, cfg)
+		text, err = loadTextModel(wanted.ModelDir, setup.Model.VocabSize, cfg)
 		return err
 	})
 	if err := group.Wait(); err != nil {

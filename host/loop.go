@@ -93,7 +93,7 @@ func (l *loop) step(ctx context.Context) error {
 	}
 	if !step.Empty() {
 		l.supervisor.completedStep()
-		l.stats.countStep(out)
+		l.stats.countStep(out, l.undelivered)
 	}
 	return nil
 }

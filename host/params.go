@@ -58,6 +58,9 @@ type Params struct {
 	// PromptLogprobs asks the same for the prompt's tokens after the first.
 	PromptLogprobs *int
 
+	// Constraint, if set, restricts the form of the text.
+	Constraint *Constraint
+
 	// CacheSalt keeps the request from sharing cached prefixes with requests
 	// that have another salt.
 	CacheSalt string

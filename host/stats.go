@@ -2,6 +2,7 @@ package host
 
 import (
 	"maps"
+	"slices"
 	"sync"
 
 	"github.com/belay-engine/belay/host/internal/scheduler"
@@ -24,6 +25,10 @@ type Stats struct {
 	PrefixQueries, PrefixHits uint64
 	// Preemptions counts the times that a sample had to give up its blocks.
 	Preemptions uint64
+	// Drafts counts the times that a sample had drafts verified, and DraftTokens
+	// their tokens. AcceptedDrafts counts the accepted ones, by place in the draft.
+	Drafts, DraftTokens uint64
+	AcceptedDrafts      []uint64
 	// Steps counts the steps by attention state.
 	Steps map[string]uint64
 	// Counters holds the platform's own totals.
@@ -41,7 +46,7 @@ func (e *Engine) Stats() Stats {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	s := b.totals
-	s.Steps, s.Counters = maps.Clone(s.Steps), maps.Clone(s.Counters)
+	s.Steps, s.Counters, s.AcceptedDrafts = maps.Clone(s.Steps), maps.Clone(s.Counters), slices.Clone(s.AcceptedDrafts)
 	s.PrefixQueries, s.PrefixHits, s.Preemptions = b.load.PrefixQueries, b.load.PrefixHits, b.load.Preemptions
 	s.Running, s.Waiting = b.load.Running, max(0, e.inbox.openSamples()-b.load.Running)
 	s.KVUsage = float64(b.load.BlocksInUse) / float64(e.info.Config.NumBlocks)
@@ -55,8 +60,10 @@ type statsBoard struct {
 	totals Stats
 }
 
-func newStatsBoard(pid int) *statsBoard {
-	return &statsBoard{totals: Stats{Steps: map[string]uint64{}, Counters: map[string]uint64{}, PluginPID: pid}}
+func newStatsBoard(pid, maxDrafts int) *statsBoard {
+	return &statsBoard{totals: Stats{
+		AcceptedDrafts: make([]uint64, maxDrafts), Steps: map[string]uint64{}, Counters: map[string]uint64{}, PluginPID: pid,
+	}}
 }
 
 func (b *statsBoard) setLoad(load scheduler.Stats) {
@@ -65,12 +72,19 @@ func (b *statsBoard) setLoad(load scheduler.Stats) {
 	b.load = load
 }
 
-func (b *statsBoard) countStep(out *plugin.Output) {
+func (b *statsBoard) countStep(out *plugin.Output, progress []scheduler.Progress) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.totals.Steps[out.AttentionState]++
 	for _, counter := range out.Counters {
 		b.totals.Counters[counter.Name] += counter.Delta
+	}
+	for _, p := range progress {
+		b.totals.Drafts += uint64(min(p.Drafted, 1))
+		b.totals.DraftTokens += uint64(p.Drafted)
+		for place := range p.Accepted {
+			b.totals.AcceptedDrafts[place]++
+		}
 	}
 }
 

@@ -32,6 +32,14 @@ type Config struct {
 	// NumSpeculativeTokens is the most drafts that a request has in a step.
 	// Zero means none.
 	NumSpeculativeTokens int
+	// PromptLookupMin and PromptLookupMax bound the length of the earlier match
+	// that [PromptLookup] drafts from.
+	PromptLookupMin, PromptLookupMax int
+	// Quantization names a scheme that the platform declares by [Quantizes].
+	Quantization string
+	// TensorParallelSize is the number of devices that share the model. Above 1
+	// it needs [TensorParallel].
+	TensorParallelSize int
 	// Threads is the number of compute threads, on a platform that has them.
 	Threads int
 	// EnforceEager forbids captured graphs.

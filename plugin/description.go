@@ -54,7 +54,15 @@ const (
 	GrammarMasks Capability = "grammar_masks"
 	// VerifyDrafts promises that a step may carry draft tokens.
 	VerifyDrafts Capability = "verify_drafts"
+	// PromptLookup promises a [Drafter] that proposes what followed an earlier
+	// occurrence of a request's last tokens.
+	PromptLookup Capability = "prompt_lookup"
+	// TensorParallel promises that [Config.TensorParallelSize] is honoured.
+	TensorParallel Capability = "tensor_parallel"
 )
+
+// Quantizes returns the capability that promises a [Config.Quantization] scheme.
+func Quantizes(scheme string) Capability { return Capability("quantization:" + scheme) }
 
 // DType is the type of a tensor's elements, spelled as --dtype spells it.
 type DType string

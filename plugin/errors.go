@@ -6,7 +6,8 @@ import (
 )
 
 // ErrRefused marks a call that was turned down as a whole: it changed nothing,
-// and the worker stays usable. The mark crosses the process boundary. After any
+// and the worker stays usable. (If only a step's masks are refused, the step has
+// run and waits to be sampled.) The mark crosses the process boundary. After any
 // other error from a [Worker], the host takes the device to be in an unknown
 // state and ends the plugin.
 var ErrRefused = errors.New("refused")

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/belay-engine/belay/plugin"
 )
@@ -20,8 +21,8 @@ type Layout struct {
 
 // Negotiate has the plugin decide the settings, and checks its answer.
 func (p *Plugin) Negotiate(ctx context.Context, cfg plugin.Config) (plugin.Setup, error) {
-	if offered := p.Description.DTypes; cfg.DType != "" && len(offered) > 0 && !slices.Contains(offered, cfg.DType) {
-		return plugin.Setup{}, fmt.Errorf("%s cannot run in %s; it has %v. Use --dtype %s", p.Description.Devices[0].Name, cfg.DType, offered, offered[0])
+	if err := checkOffered(p.Description, cfg); err != nil {
+		return plugin.Setup{}, err
 	}
 	setup, err := p.Configure(ctx, cfg)
 	if err != nil {
@@ -35,6 +36,28 @@ func (p *Plugin) Negotiate(ctx context.Context, cfg plugin.Config) (plugin.Setup
 		return setup, fmt.Errorf("without chunked prefill, --max-num-batched-tokens (%d) must be at least --max-model-len (%d)", got.MaxNumBatchedTokens, got.MaxModelLen)
 	}
 	return setup, nil
+}
+
+// checkOffered refuses a setting that the platform does not declare. A plugin
+// older than the setting would ignore it.
+func checkOffered(d plugin.Description, cfg plugin.Config) error {
+	switch {
+	case cfg.DType != "" && len(d.DTypes) > 0 && !slices.Contains(d.DTypes, cfg.DType):
+		return fmt.Errorf("%s cannot run in %s; it has %v. Use --dtype %s", d.Devices[0].Name, cfg.DType, d.DTypes, d.DTypes[0])
+	case cfg.Quantization != "" && !d.Has(plugin.Quantizes(cfg.Quantization)):
+		var schemes []string
+		for _, c := range d.Capabilities {
+			if scheme, ok := strings.CutPrefix(string(c), string(plugin.Quantizes(""))); ok {
+				schemes = append(schemes, scheme)
+			}
+		}
+		return fmt.Errorf("--quantization %s is not a scheme of the %s platform, which has: %s", cfg.Quantization, d.Name, orNone(schemes))
+	case cfg.TensorParallelSize > 1 && !d.Has(plugin.TensorParallel):
+		return fmt.Errorf("--tensor-parallel-size is %d, but the %s platform has no tensor parallelism", cfg.TensorParallelSize, d.Name)
+	case cfg.NumSpeculativeTokens > 0 && !(d.Has(plugin.PromptLookup) && d.Has(plugin.VerifyDrafts)):
+		return fmt.Errorf("--speculative-config needs the capabilities %s and %s, which the %s platform lacks", plugin.PromptLookup, plugin.VerifyDrafts, d.Name)
+	}
+	return nil
 }
 
 // Load takes the plugin through the rest of its life cycle, up to the first step.

@@ -28,6 +28,8 @@ type Progress struct {
 	Logprobs []plugin.Logprobs
 	// PromptLogprobs continues the prompt's scores, which begin at its second token.
 	PromptLogprobs []plugin.Logprobs
+	// Drafted counts the drafts that the step verified, and Accepted those that held.
+	Drafted, Accepted int
 	// CachedTokens counts the prompt tokens that its first step found cached.
 	CachedTokens int
 	Finish       Finish
@@ -71,6 +73,7 @@ func (s *Scheduler) advance(a assignment, result *plugin.RequestOutput) Progress
 		seq.scored += fresh
 	}
 
+	progress.Drafted, progress.Accepted = len(a.Drafts), max(len(result.Tokens)-1, 0)
 	kept := 0
 	for kept < len(result.Tokens) && progress.Finish == Unfinished {
 		progress.Finish = seq.extend(result.Tokens[kept])

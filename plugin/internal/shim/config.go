@@ -16,6 +16,8 @@ func EncodeConfig(c plugin.Config) *commonv1.Config {
 			MaxNumBatchedTokens:  int64(c.MaxNumBatchedTokens),
 			ChunkedPrefill:       c.ChunkedPrefill,
 			NumSpeculativeTokens: int64(c.NumSpeculativeTokens),
+			PromptLookupMin:      int64(c.PromptLookupMin),
+			PromptLookupMax:      int64(c.PromptLookupMax),
 		},
 		Cache: &commonv1.CacheSettings{
 			BlockSize:         int64(c.BlockSize),
@@ -24,10 +26,12 @@ func EncodeConfig(c plugin.Config) *commonv1.Config {
 			KvCacheBytes:      c.KVCacheBytes,
 			MemoryUtilization: c.MemoryUtilization,
 		},
-		Threads:           int64(c.Threads),
-		EnforceEager:      c.EnforceEager,
-		CompilationConfig: c.CompilationConfig,
-		AdditionalConfig:  c.AdditionalConfig,
+		Threads:            int64(c.Threads),
+		EnforceEager:       c.EnforceEager,
+		CompilationConfig:  c.CompilationConfig,
+		AdditionalConfig:   c.AdditionalConfig,
+		Quantization:       c.Quantization,
+		TensorParallelSize: int64(c.TensorParallelSize),
 	}
 }
 
@@ -45,6 +49,8 @@ func DecodeConfig(c *commonv1.Config) (plugin.Config, error) {
 		MaxNumBatchedTokens:  int(scheduler.GetMaxNumBatchedTokens()),
 		ChunkedPrefill:       scheduler.GetChunkedPrefill(),
 		NumSpeculativeTokens: int(scheduler.GetNumSpeculativeTokens()),
+		PromptLookupMin:      int(scheduler.GetPromptLookupMin()),
+		PromptLookupMax:      int(scheduler.GetPromptLookupMax()),
 		BlockSize:            int(cache.GetBlockSize()),
 		PrefixCaching:        cache.GetPrefixCaching(),
 		NumBlocks:            int(cache.GetNumBlocks()),
@@ -54,6 +60,8 @@ func DecodeConfig(c *commonv1.Config) (plugin.Config, error) {
 		EnforceEager:         c.GetEnforceEager(),
 		CompilationConfig:    c.GetCompilationConfig(),
 		AdditionalConfig:     c.GetAdditionalConfig(),
+		Quantization:         c.GetQuantization(),
+		TensorParallelSize:   int(c.GetTensorParallelSize()),
 	}, nil
 }
 

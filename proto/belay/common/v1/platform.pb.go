@@ -313,8 +313,12 @@ type Config struct {
 	// JSON objects that the host passes on unread.
 	CompilationConfig string `protobuf:"bytes,7,opt,name=compilation_config,json=compilationConfig,proto3" json:"compilation_config,omitempty"`
 	AdditionalConfig  string `protobuf:"bytes,8,opt,name=additional_config,json=additionalConfig,proto3" json:"additional_config,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// Set only for a platform with the capability "quantization:" + this name.
+	Quantization string `protobuf:"bytes,9,opt,name=quantization,proto3" json:"quantization,omitempty"`
+	// Above 1 only for a platform with the capability "tensor_parallel".
+	TensorParallelSize int64 `protobuf:"varint,10,opt,name=tensor_parallel_size,json=tensorParallelSize,proto3" json:"tensor_parallel_size,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *Config) Reset() {
@@ -403,6 +407,20 @@ func (x *Config) GetAdditionalConfig() string {
 	return ""
 }
 
+func (x *Config) GetQuantization() string {
+	if x != nil {
+		return x.Quantization
+	}
+	return ""
+}
+
+func (x *Config) GetTensorParallelSize() int64 {
+	if x != nil {
+		return x.TensorParallelSize
+	}
+	return 0
+}
+
 // SchedulerConfig bounds the host's steps.
 type SchedulerConfig struct {
 	state                protoimpl.MessageState `protogen:"open.v1"`
@@ -411,8 +429,11 @@ type SchedulerConfig struct {
 	MaxNumBatchedTokens  int64                  `protobuf:"varint,3,opt,name=max_num_batched_tokens,json=maxNumBatchedTokens,proto3" json:"max_num_batched_tokens,omitempty"`
 	ChunkedPrefill       bool                   `protobuf:"varint,4,opt,name=chunked_prefill,json=chunkedPrefill,proto3" json:"chunked_prefill,omitempty"`
 	NumSpeculativeTokens int64                  `protobuf:"varint,5,opt,name=num_speculative_tokens,json=numSpeculativeTokens,proto3" json:"num_speculative_tokens,omitempty"`
-	unknownFields        protoimpl.UnknownFields
-	sizeCache            protoimpl.SizeCache
+	// The shortest and longest match that prompt lookup drafts from.
+	PromptLookupMin int64 `protobuf:"varint,6,opt,name=prompt_lookup_min,json=promptLookupMin,proto3" json:"prompt_lookup_min,omitempty"`
+	PromptLookupMax int64 `protobuf:"varint,7,opt,name=prompt_lookup_max,json=promptLookupMax,proto3" json:"prompt_lookup_max,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *SchedulerConfig) Reset() {
@@ -476,6 +497,20 @@ func (x *SchedulerConfig) GetChunkedPrefill() bool {
 func (x *SchedulerConfig) GetNumSpeculativeTokens() int64 {
 	if x != nil {
 		return x.NumSpeculativeTokens
+	}
+	return 0
+}
+
+func (x *SchedulerConfig) GetPromptLookupMin() int64 {
+	if x != nil {
+		return x.PromptLookupMin
+	}
+	return 0
+}
+
+func (x *SchedulerConfig) GetPromptLookupMax() int64 {
+	if x != nil {
+		return x.PromptLookupMax
 	}
 	return 0
 }
@@ -1104,7 +1139,7 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\x06Device\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x03R\vmemoryBytes\x12\x1c\n" +
-	"\tsimulated\x18\x03 \x01(\bR\tsimulated\"\xcc\x02\n" +
+	"\tsimulated\x18\x03 \x01(\bR\tsimulated\"\xa2\x03\n" +
 	"\x06Config\x12\x1b\n" +
 	"\tmodel_dir\x18\x01 \x01(\fR\bmodelDir\x12\x14\n" +
 	"\x05dtype\x18\x02 \x01(\tR\x05dtype\x12>\n" +
@@ -1113,14 +1148,19 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\athreads\x18\x05 \x01(\x03R\athreads\x12#\n" +
 	"\renforce_eager\x18\x06 \x01(\bR\fenforceEager\x12-\n" +
 	"\x12compilation_config\x18\a \x01(\tR\x11compilationConfig\x12+\n" +
-	"\x11additional_config\x18\b \x01(\tR\x10additionalConfig\"\xeb\x01\n" +
+	"\x11additional_config\x18\b \x01(\tR\x10additionalConfig\x12\"\n" +
+	"\fquantization\x18\t \x01(\tR\fquantization\x120\n" +
+	"\x14tensor_parallel_size\x18\n" +
+	" \x01(\x03R\x12tensorParallelSize\"\xc3\x02\n" +
 	"\x0fSchedulerConfig\x12\"\n" +
 	"\rmax_model_len\x18\x01 \x01(\x03R\vmaxModelLen\x12 \n" +
 	"\fmax_num_seqs\x18\x02 \x01(\x03R\n" +
 	"maxNumSeqs\x123\n" +
 	"\x16max_num_batched_tokens\x18\x03 \x01(\x03R\x13maxNumBatchedTokens\x12'\n" +
 	"\x0fchunked_prefill\x18\x04 \x01(\bR\x0echunkedPrefill\x124\n" +
-	"\x16num_speculative_tokens\x18\x05 \x01(\x03R\x14numSpeculativeTokens\"\xc9\x01\n" +
+	"\x16num_speculative_tokens\x18\x05 \x01(\x03R\x14numSpeculativeTokens\x12*\n" +
+	"\x11prompt_lookup_min\x18\x06 \x01(\x03R\x0fpromptLookupMin\x12*\n" +
+	"\x11prompt_lookup_max\x18\a \x01(\x03R\x0fpromptLookupMax\"\xc9\x01\n" +
 	"\rCacheSettings\x12\x1d\n" +
 	"\n" +
 	"block_size\x18\x01 \x01(\x03R\tblockSize\x12%\n" +
