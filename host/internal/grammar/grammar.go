@@ -1,0 +1,173 @@
+// Package grammar constrains generation to a JSON Schema, a regular expression or a list of
+// choices. It reads bytes, allows only valid UTF-8, and allows only what can still be completed.
+//
+// Nesting in JSON is visible in the text, so all readings of a prefix are at the same depth. A
+// state is therefore one stack of frames, each with the set of shapes that the value at its depth
+// may still have, and ambiguity adds to a frame without multiplying stacks.
+package grammar
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"sync"
+	"unicode/utf8"
+
+	"golang.org/x/sync/singleflight"
+
+	"github.com/belay-engine/belay/host/internal/grammar/dfa"
+	"github.com/belay-engine/belay/host/internal/grammar/schema"
+)
+
+const maxChoiceBytes = 256 << 10
+
+// Spec says what the output must be. Exactly one field is set.
+type Spec struct {
+	JSONSchema []byte
+	// Regex, in Go's syntax, matches the whole output.
+	Regex   string
+	Choices []string
+}
+
+// Compiler compiles grammars for one vocabulary. It is safe for concurrent use.
+type Compiler struct {
+	tokens    [][]byte
+	trie      func() *trie
+	cache     *cache
+	compiling singleflight.Group
+	walkers   sync.Pool
+}
+
+// NewCompiler returns a Compiler that keeps up to cacheBytes of grammars and masks. tokens holds
+// the bytes of each token in the model's vocabulary, or nil for one that is never allowed, and
+// must not change afterwards.
+func NewCompiler(tokens [][]byte, cacheBytes int64) *Compiler {
+	c := &Compiler{tokens: tokens, cache: newCache(cacheBytes)}
+	c.trie = sync.OnceValue(func() *trie { return newTrie(tokens) })
+	c.walkers.New = func() any { return newWalker(c.trie()) }
+	return c
+}
+
+// Grammar is a compiled Spec. It is immutable.
+type Grammar struct {
+	compiler *Compiler
+	// digest keys the grammar and its masks. Compiling is deterministic, so masks outlive the
+	// eviction of their grammar.
+	digest  [sha256.Size]byte
+	machine machine
+	start   *frame
+}
+
+// Compile returns the grammar of spec. It refuses a spec that cannot be enforced, that passes a
+// limit, or that no text satisfies.
+func (c *Compiler) Compile(spec Spec) (*Grammar, error) {
+	digest, err := spec.digest()
+	if err != nil {
+		return nil, err
+	}
+	g, err, _ := c.compiling.Do(string(digest[:]), func() (any, error) {
+		if g := c.cache.get(digest[:]); g != nil {
+			return g, nil
+		}
+		table, start, err := spec.compile()
+		if err != nil {
+			return nil, err
+		}
+		c.trie() // Built here, so that the first Mask does not hold up a step.
+		g := &Grammar{compiler: c, digest: digest, machine: machine{table}, start: start}
+		c.cache.put(digest[:], g, table.Bytes())
+		return g, nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return g.(*Grammar), nil
+}
+
+func (s Spec) digest() (digest [sha256.Size]byte, err error) {
+	h := sha256.New()
+	fields := 0
+	for _, n := range []int{len(s.JSONSchema), len(s.Regex), len(s.Choices)} {
+		fields += min(n, 1)
+	}
+	if fields != 1 {
+		return digest, fmt.Errorf("exactly one of a JSON schema, a regex and choices is needed, not %d", fields)
+	}
+	for _, text := range append([]string{string(s.JSONSchema), s.Regex}, s.Choices...) {
+		_, _ = fmt.Fprintf(h, "%d:%s", len(text), text) // A hash never fails.
+	}
+	h.Sum(digest[:0])
+	return digest, nil
+}
+
+func (s Spec) compile() (*schema.Table, *frame, error) {
+	switch {
+	case s.Regex != "":
+		d, err := dfa.Regex(new(dfa.Budget), s.Regex)
+		if err != nil {
+			return nil, nil, fmt.Errorf("regex: %w", err)
+		}
+		if d.Empty() {
+			return nil, nil, errors.New("regex: it matches no text")
+		}
+		return plainText(d)
+	case len(s.Choices) > 0:
+		d, err := choices(s.Choices)
+		if err != nil {
+			return nil, nil, fmt.Errorf("choices: %w", err)
+		}
+		return plainText(d)
+	}
+	return nil, nil, errors.New("JSON schemas are not supported")
+}
+
+func choices(texts []string) (*dfa.DFA, error) {
+	size := 0
+	for i, text := range texts {
+		if size += len(text) + 1; size > maxChoiceBytes {
+			return nil, fmt.Errorf("together they pass the limit of %d bytes", maxChoiceBytes)
+		}
+		if !utf8.ValidString(text) {
+			return nil, fmt.Errorf("choice %d is not valid UTF-8", i)
+		}
+	}
+	return dfa.Literals(new(dfa.Budget), texts...)
+}
+
+func plainText(d *dfa.DFA) (*schema.Table, *frame, error) {
+	table := &schema.Table{Shapes: []schema.Shape{{Text: dfa.Unmeasured(d), Max: schema.Unbounded}}}
+	return table, &frame{kind: inText, items: []item{{room: schema.Unbounded}}}, nil
+}
+
+// Start returns the state before any output.
+func (g *Grammar) Start() State { return State{g, g.start} }
+
+// State is a position in a Grammar. It is an immutable value that any goroutine may use, and it
+// does not depend on what the cache holds.
+type State struct {
+	grammar *Grammar
+	top     *frame
+}
+
+// Next returns the state after a token. If the token is not allowed, it returns s and false.
+func (s State) Next(token int32) (State, bool) {
+	tokens := s.grammar.compiler.tokens
+	if token < 0 || int(token) >= len(tokens) || len(tokens[token]) == 0 {
+		return s, false
+	}
+	return s.NextBytes(tokens[token])
+}
+
+// NextBytes returns the state after b. If b is not allowed, it returns s and false.
+func (s State) NextBytes(b []byte) (State, bool) {
+	f := s.top
+	for _, c := range b {
+		if f = s.grammar.machine.step(f, c); f == nil {
+			return s, false
+		}
+	}
+	return State{s.grammar, f}, true
+}
+
+// Accepting reports whether the text may end here.
+func (s State) Accepting() bool { return s.grammar.machine.accepting(s.top) }
