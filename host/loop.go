@@ -22,6 +22,8 @@ type loop struct {
 	undelivered []scheduler.Progress
 	// began and ended are that step's times.
 	began, ended time.Time
+	// maskWords is the buffer behind a step's masks.
+	maskWords []uint32
 }
 
 func newLoop(e *Engine, p *platform.Plugin, layout platform.Layout) *loop {
@@ -83,7 +85,7 @@ func (l *loop) step(ctx context.Context) error {
 	// The last step's text is made while the device works on this one. A sample
 	// that a stop string ends therefore has one more token computed, and dropped.
 	began := time.Now()
-	out, err := l.supervisor.step(ctx, step, l.deliver)
+	out, err := l.supervisor.step(ctx, step, l.masks(step), l.deliver)
 	if err != nil {
 		return err
 	}
@@ -96,6 +98,34 @@ func (l *loop) step(ctx context.Context) error {
 		l.stats.countStep(out, l.undelivered)
 	}
 	return nil
+}
+
+// masks returns a function that builds the step's grammar masks, or nil if it
+// needs none.
+func (l *loop) masks(step *plugin.Step) func() []plugin.Mask {
+	constrained := false
+	for id := range step.Scheduled() {
+		if constrained = l.samples[id].guide != nil; constrained {
+			break
+		}
+	}
+	if !constrained {
+		return nil
+	}
+	step.Requires = append(step.Requires, plugin.GrammarMasks)
+	return func() (masks []plugin.Mask) {
+		l.deliver() // The masks follow from the last step's tokens.
+		l.maskWords = l.maskWords[:0]
+		for id, work := range step.Scheduled() {
+			s, ok := l.samples[id]
+			if ok && s.guide != nil && work.NumComputed+work.NumScheduled >= len(s.request.Prompt)+s.generated {
+				start := len(l.maskWords)
+				l.maskWords = s.guide.AppendMasks(l.maskWords, work.Drafts)
+				masks = append(masks, plugin.Mask{ID: id, Words: l.maskWords[start:]})
+			}
+		}
+		return masks
+	}
 }
 
 // receive applies what the inbox holds.

@@ -8,6 +8,7 @@ import (
 	"math"
 	"time"
 
+	"github.com/belay-engine/belay/host/internal/guide"
 	"github.com/belay-engine/belay/host/internal/scheduler"
 	"github.com/belay-engine/belay/plugin"
 )
@@ -23,7 +24,8 @@ type FinishReason string
 
 // The reasons for which a sample ends.
 const (
-	// FinishStop means an EOS token, a stop token or a stop string.
+	// FinishStop means an EOS token, a stop token, a stop string, or the end of
+	// what a [Constraint] allows.
 	FinishStop FinishReason = "stop"
 	// FinishLength means that it reached its most tokens.
 	FinishLength FinishReason = "length"
@@ -119,7 +121,7 @@ func (e *Engine) Stream(ctx context.Context, requests ...Request) (*Stream, erro
 	}
 	var samples []*sample
 	for i, request := range requests {
-		first, err := e.prepare(request)
+		first, constraint, err := e.prepare(request)
 		if err != nil {
 			if len(requests) > 1 {
 				err = fmt.Errorf("prompt %d of %d: %w", i+1, len(requests), err)
@@ -128,24 +130,29 @@ func (e *Engine) Stream(ctx context.Context, requests ...Request) (*Stream, erro
 		}
 		for n := range max(request.Params.N, 1) {
 			first.Sampling.SampleIndex = n
-			samples = append(samples, newSample(len(samples), first, request.Params, e.text, arrived))
+			s := newSample(first, request.Params, e.text, constraint)
+			s.index, s.timing.Arrived = len(samples), arrived
+			samples = append(samples, s)
 		}
 	}
 	return openStream(ctx, e.inbox, samples)
 }
 
-// prepare checks and tokenizes a request, and returns its first sample.
-func (e *Engine) prepare(r Request) (scheduler.Request, error) {
-	sampling, err := e.sampling(r.Params)
-	if err != nil {
-		return scheduler.Request{}, err
+// prepare checks and tokenizes a request. It returns its first sample, and the
+// start of its constraint if it has one.
+func (e *Engine) prepare(r Request) (first scheduler.Request, constraint *guide.Guide, err error) {
+	first.CacheSalt = r.Params.CacheSalt
+	if first.Sampling, err = e.sampling(r.Params); err != nil {
+		return first, nil, err
 	}
-	prompt, err := e.encodePrompt(r.Prompt)
-	if err != nil {
-		return scheduler.Request{}, err
+	if first.Prompt, err = e.encodePrompt(r.Prompt); err != nil {
+		return first, nil, err
 	}
-	maxTokens, err := e.maxTokens(r.Params, len(prompt))
-	return scheduler.Request{Prompt: prompt, MaxTokens: maxTokens, Sampling: sampling, CacheSalt: r.Params.CacheSalt}, err
+	if first.MaxTokens, err = e.maxTokens(r.Params, len(first.Prompt)); err != nil {
+		return first, nil, err
+	}
+	constraint, err = e.compile(r.Params, first.Sampling.StopTokens)
+	return first, constraint, err
 }
 
 // encodePrompt returns the tokens of a prompt that leaves room for one more.

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/belay-engine/belay/host/internal/guide"
 	"github.com/belay-engine/belay/host/internal/scheduler"
 	"github.com/belay-engine/belay/host/internal/stop"
 	"github.com/belay-engine/belay/host/internal/tokenizer"
@@ -22,21 +23,21 @@ type sample struct {
 	stops       *stop.Matcher
 	stopTokens  []int32 // the request's own, without EOS
 	includeStop bool
+	guide       *guide.Guide // nil without a constraint
 
 	generated      int
 	timing         Timing
 	promptLogprobs []plugin.Logprobs // held for the first output
 }
 
-func newSample(index int, request scheduler.Request, p Params, text *textModel, arrived time.Time) *sample {
+func newSample(request scheduler.Request, p Params, text *textModel, constraint *guide.Guide) *sample {
 	return &sample{
-		index:       index,
 		request:     request,
 		detokenizer: text.tokenizer.NewDetokenizer(request.Prompt, !p.KeepSpecialTokens),
 		stops:       stop.NewMatcher(slices.Clone(p.Stop), p.IncludeStop),
 		stopTokens:  slices.Clone(p.StopTokens),
 		includeStop: p.IncludeStop,
-		timing:      Timing{Arrived: arrived},
+		guide:       constraint,
 	}
 }
 
@@ -60,23 +61,49 @@ func (s *sample) advance(p scheduler.Progress, began, ended time.Time) (Output, 
 	out := Output{Index: s.index, PromptTokens: s.request.Prompt, PromptLogprobs: s.promptLogprobs, CachedTokens: p.CachedTokens, Timing: s.timing}
 	s.promptLogprobs = nil
 
-	kept := 0
-	for kept < len(p.Tokens) && out.FinishReason == "" {
-		token := p.Tokens[kept]
-		kept++
-		s.generated++
-		if silent := p.Finish == scheduler.StopToken && kept == len(p.Tokens) && !s.includeStop; !silent {
-			s.emit(&out, s.detokenizer.Add(token))
+	for i := 0; i < len(p.Tokens) && out.FinishReason == ""; i++ {
+		out.Tokens = p.Tokens[:i+1]
+		if p.Logprobs != nil {
+			out.Logprobs = p.Logprobs[:i+1]
+		}
+		finish := scheduler.Unfinished
+		if i == len(p.Tokens)-1 {
+			finish = p.Finish
+		}
+		if err := s.add(&out, p.Tokens[i], finish); err != nil {
+			s.fail(&out, err)
 		}
 	}
-	out.Tokens = p.Tokens[:kept]
-	if p.Logprobs != nil {
-		out.Logprobs = p.Logprobs[:kept]
-	}
-	if out.FinishReason == "" && p.Finish != scheduler.Unfinished {
-		s.finish(&out, p.Finish)
-	}
 	return out, true
+}
+
+// add appends a token's text to out, and ends the sample if that is due.
+func (s *sample) add(out *Output, token int32, finish scheduler.Finish) error {
+	s.generated++
+	if finish == scheduler.StopToken {
+		if s.includeStop {
+			s.emit(out, s.detokenizer.Add(token))
+		}
+		if s.end(out, FinishStop); out.StopString == "" && slices.Contains(s.stopTokens, token) {
+			out.StopToken = &token
+		}
+		return nil
+	}
+	if s.guide != nil {
+		next, err := s.guide.Next(token)
+		if err != nil {
+			return err
+		}
+		s.guide = &next
+	}
+	s.emit(out, s.detokenizer.Add(token))
+	switch {
+	case s.guide != nil && s.guide.Finished():
+		s.end(out, FinishStop)
+	case finish == scheduler.MaxTokens:
+		s.end(out, FinishLength)
+	}
+	return nil
 }
 
 // emit adds text to out, as far as no stop string holds it back or ends it.
@@ -94,23 +121,26 @@ func (s *sample) emit(out *Output, text string) {
 	}
 }
 
-// finish releases the text that was held back, and records why the sample ended.
-func (s *sample) finish(out *Output, why scheduler.Finish) {
-	if s.emit(out, s.detokenizer.Flush()); out.FinishReason != "" {
-		return
+// end releases the text that was held back and records why the sample ended,
+// unless a stop string ends it first.
+func (s *sample) end(out *Output, why FinishReason) {
+	if out.FinishReason == "" {
+		s.emit(out, s.detokenizer.Flush())
 	}
-	out.Text += s.stops.Flush()
-	out.FinishReason = FinishLength
-	if why == scheduler.StopToken {
-		out.FinishReason = FinishStop
-		if last := out.Tokens[len(out.Tokens)-1]; slices.Contains(s.stopTokens, last) {
-			out.StopToken = &last
-		}
+	if out.FinishReason == "" {
+		out.Text += s.stops.Flush()
+		out.FinishReason = why
 	}
+}
+
+func (s *sample) fail(out *Output, err error) {
+	out.Text += s.stops.Pass(s.detokenizer.Flush()) + s.stops.Flush()
+	out.FinishReason, out.Err = FinishError, err
 }
 
 // failure returns the last output of a sample that cannot go on.
 func (s *sample) failure(err error) Output {
-	text := s.stops.Pass(s.detokenizer.Flush()) + s.stops.Flush()
-	return Output{Index: s.index, PromptTokens: s.request.Prompt, Text: text, FinishReason: FinishError, Err: err, Timing: s.timing}
+	out := Output{Index: s.index, PromptTokens: s.request.Prompt, Timing: s.timing}
+	s.fail(&out, err)
+	return out
 }

@@ -44,8 +44,9 @@ func newSupervisor(cfg Config, p *platform.Plugin, layout platform.Layout) *supe
 	return &supervisor{plugin: p, layout: layout, stepTimeout: cfg.StepTimeout, attached: cfg.Plugins.Attach != "", log: cfg.Logger}
 }
 
-// step runs a step on the plugin, and calls meanwhile once it is under way.
-func (s *supervisor) step(ctx context.Context, step *plugin.Step, meanwhile func()) (*plugin.Output, error) {
+// step runs a step on the plugin, and calls meanwhile once it is under way. If
+// masks is not nil, it is called before that, as late as the revision allows.
+func (s *supervisor) step(ctx context.Context, step *plugin.Step, masks func() []plugin.Mask, meanwhile func()) (*plugin.Output, error) {
 	allowed := s.allowance(step)
 	if !s.attached {
 		var cancel context.CancelFunc
@@ -54,7 +55,7 @@ func (s *supervisor) step(ctx context.Context, step *plugin.Step, meanwhile func
 	}
 	// A large step to a plugin that has stopped reading would block for ever.
 	stopWatching := context.AfterFunc(ctx, s.plugin.Kill)
-	err := s.plugin.Submit(step, nil)
+	err := s.plugin.Submit(step, masks)
 	stopWatching()
 
 	var out *plugin.Output
@@ -73,15 +74,9 @@ func (s *supervisor) step(ctx context.Context, step *plugin.Step, meanwhile func
 // again for every 256 tokens, since a long prefill is not a hang. A token counts
 // once more for every 8,192 that it attends to.
 func (s *supervisor) allowance(step *plugin.Step) time.Duration {
-	cost := func(w plugin.Work) float64 {
-		return float64(w.NumScheduled) * (1 + float64(w.NumComputed+w.NumScheduled)/8192)
-	}
 	tokens := 0.0
-	for i := range step.New {
-		tokens += cost(step.New[i].Work)
-	}
-	for i := range step.Cached {
-		tokens += cost(step.Cached[i].Work)
+	for _, w := range step.Scheduled() {
+		tokens += float64(w.NumScheduled) * (1 + float64(w.NumComputed+w.NumScheduled)/8192)
 	}
 	return time.Duration(min(float64(s.stepTimeout)*(1+tokens/256), 1<<62))
 }
@@ -167,7 +162,7 @@ func (s *supervisor) restart(ctx context.Context, fault error, prove bool, start
 func (s *supervisor) canary(ctx context.Context) error {
 	request := plugin.NewRequest{Work: plugin.Work{NumScheduled: 1}, Prompt: []int32{0}, Blocks: [][]int32{{0}}}
 	for _, step := range []*plugin.Step{{New: []plugin.NewRequest{request}}, {Finished: []plugin.RequestID{request.ID}}} {
-		if _, err := s.step(ctx, step, func() {}); err != nil {
+		if _, err := s.step(ctx, step, nil, func() {}); err != nil {
 			return err
 		}
 	}

@@ -4,9 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/belay-engine/belay/host/internal/chat"
 	"github.com/belay-engine/belay/host/internal/generation"
+	"github.com/belay-engine/belay/host/internal/grammar"
 	"github.com/belay-engine/belay/host/internal/literal"
 	"github.com/belay-engine/belay/host/internal/tokenizer"
 )
@@ -22,6 +24,8 @@ type textModel struct {
 	defaults generation.Config
 	// eos lists every token that ends a text.
 	eos []int32
+	// grammars returns the compiler of constraints, made on first use.
+	grammars func() *grammar.Compiler
 }
 
 func loadTextModel(dir string, vocabSize int, cfg Config) (*textModel, error) {
@@ -37,6 +41,7 @@ func loadTextModel(dir string, vocabSize int, cfg Config) (*textModel, error) {
 	}
 
 	m := &textModel{tokenizer: tok}
+	m.grammars = sync.OnceValue(func() *grammar.Compiler { return m.newCompiler(vocabSize) })
 	if !cfg.AllowSpecialTokensInMessages {
 		m.guard = literal.NewGuard(specialSpellings(tok))
 	}

@@ -1,5 +1,7 @@
 package plugin
 
+import "iter"
+
 // RequestID names one sequence. An id may be used again once it has finished.
 type RequestID uint64
 
@@ -25,6 +27,22 @@ type Step struct {
 
 // Empty reports whether the step schedules no request.
 func (s *Step) Empty() bool { return len(s.New) == 0 && len(s.Cached) == 0 }
+
+// Scheduled yields each request of the step with its work, the new ones first.
+func (s *Step) Scheduled() iter.Seq2[RequestID, Work] {
+	return func(yield func(RequestID, Work) bool) {
+		for i := range s.New {
+			if !yield(s.New[i].ID, s.New[i].Work) {
+				return
+			}
+		}
+		for i := range s.Cached {
+			if !yield(s.Cached[i].ID, s.Cached[i].Work) {
+				return
+			}
+		}
+	}
+}
 
 // Work is one request's share of a step: NumScheduled tokens from position
 // NumComputed on. The request's known tokens are its prompt, then its output.
