@@ -57,6 +57,9 @@ type Layout struct {
 	KernelBlockSize int
 	// SpareBlocks counts the blocks that NewCache adds beyond the host's pool.
 	SpareBlocks int
+	// RoundingBytes is the most that NewCache takes beyond its blocks, as the
+	// device rounds an allocation up.
+	RoundingBytes int64
 	// CountsSharedBlocks says that a step may read no more blocks than the pool
 	// holds, with a shared block counted once per request.
 	CountsSharedBlocks bool

@@ -60,6 +60,16 @@ func (w *deviceWorker) checkWeightsFit() error {
 // blockBytes returns the size of one block in all layers.
 func (w *deviceWorker) blockBytes() int64 { return w.layout.PageBytes * int64(w.model.Layers) }
 
+// poolOverhead returns what the KV cache takes besides the host's blocks.
+func (w *deviceWorker) poolOverhead() int64 {
+	return int64(w.layout.SpareBlocks)*w.blockBytes() + int64(w.model.Layers)*w.layout.RoundingBytes
+}
+
+// blocksIn returns the largest pool that fits in so many bytes.
+func (w *deviceWorker) blocksIn(bytes int64) int64 {
+	return (bytes - w.poolOverhead()) / w.blockBytes()
+}
+
 // maxBlocks returns the largest pool whose slots all fit in an int32.
 func (w *deviceWorker) maxBlocks() int64 {
 	return int64(math.MaxInt32/w.cfg.BlockSize - w.layout.SpareBlocks)
@@ -69,7 +79,7 @@ func (w *deviceWorker) maxBlocks() int64 {
 // everything else in place.
 func (w *deviceWorker) poolBlocks(m device.Memory) (int64, error) {
 	cfg, block := w.cfg, w.blockBytes()
-	fits := min((w.budget.bytes-m.Used)/block-int64(w.layout.SpareBlocks), w.maxBlocks())
+	fits := min(w.blocksIn(w.budget.bytes-m.Used), w.maxBlocks())
 	oneRequest := int64(shapeOf(cfg, w.layout).BlocksFor(cfg.MaxModelLen))
 	switch {
 	case cfg.NumBlocks > 0:
@@ -100,7 +110,7 @@ func (w *deviceWorker) fixedPool(m device.Memory, blocks, fits int64, flag strin
 // shortfall explains why a pool, whose size the flag sets, does not fit.
 func (w *deviceWorker) shortfall(m device.Memory, blocks int64, flag string) error {
 	b, weights := w.budget, min(w.weightBytes(), m.Used)
-	kv := (blocks + int64(w.layout.SpareBlocks)) * w.blockBytes()
+	kv := blocks*w.blockBytes() + w.poolOverhead()
 	return plugin.Refuse("not enough memory: budget %s (%s), weights %s, activations %s, KV cache %s for %d tokens, so a shortfall of %s; %s, or lower %s, --max-num-batched-tokens or --max-num-seqs",
 		size(b.bytes), b.source, size(weights), size(m.Used-weights), size(kv), blocks*int64(w.cfg.BlockSize),
 		size(m.Used+kv-b.bytes), b.remedy, flag)

@@ -3,21 +3,26 @@ package worker
 import (
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
 )
 
 // runLargestSteps runs the model eagerly on blank inputs, before there is a KV
 // cache, so that a [device.Profiler] sees every operator at its largest.
 func (r *runner) runLargestSteps() error {
+	var tallest device.Tensor
 	for _, rows := range largestSteps(r.cfg) {
 		r.inputs.prepareBlank(rows, r.batch.Table())
 		r.stage()
 		r.runEagerly()
+		if r.held.logits.Rows > tallest.Rows {
+			tallest = r.held.logits
+		}
 		r.model.Logits(r.held.hidden.Slice(0, min(promptSliceRows(r.cfg), r.held.hidden.Rows)))
 		if err := r.dev.Sync(); err != nil {
 			return err
 		}
 	}
-	return nil
+	return r.profileSelection(tallest)
 }
 
 // largestSteps lists the extremes of each attention state: a full token budget

@@ -23,6 +23,7 @@ type runner struct {
 	*states
 	inputs *inputBuilder
 	forward
+	selection
 	sampler *sampler.Sampler
 	output  outputBuilder
 }
@@ -36,8 +37,9 @@ func newRunner(dev device.Device, m model.Model, made parts, p *plan) *runner {
 			maxDrafts:    p.cfg.NumSpeculativeTokens,
 			capabilities: p.description.Capabilities,
 		}),
-		inputs:  newInputBuilder(shape, p.cfg.ChunkedPrefill),
-		sampler: sampler.New(p.model.VocabSize),
+		inputs:    newInputBuilder(shape, p.cfg.ChunkedPrefill),
+		selection: newSelection(dev),
+		sampler:   sampler.New(p.model.VocabSize),
 	}
 	r.forward = forward{eager: r.runEagerly, hiddenByRows: map[int]device.Tensor{}, logitsByRows: map[int]device.Tensor{}}
 	return r

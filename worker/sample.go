@@ -6,30 +6,25 @@ import (
 	"slices"
 
 	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/batch"
 	"github.com/belay-engine/belay/worker/internal/sampler"
 )
 
 // sample is the fourth stage: it waits for the held logits, and picks each
-// request's tokens. That is the step's one wait, unless it scores a prompt.
+// request's tokens. That is the step's one wait, unless it scores a prompt or
+// has to go back for whole rows.
 func (r *runner) sample(masks []plugin.Mask) (*plugin.Output, error) {
 	out, rows, m := &r.output, r.batch.Rows(), &r.inputs.Attention
 	if err := r.placeMasks(masks); err != nil {
 		return nil, plugin.Refuse("step %d: %w", out.StepID, err)
 	}
 	defer clear(out.masks)
-	padding := m.NumReqs - m.NumActualReqs
-	logits, err := r.dev.Read(r.held.logits.Slice(0, len(r.inputs.LogitsIndices)-padding))
-	if err != nil {
-		return nil, fmt.Errorf("step %d: %w", out.StepID, err)
+	for _, req := range rows {
+		out.Requests = append(out.Requests, plugin.RequestOutput{ID: req.ID})
 	}
-	for row, req := range rows {
-		result := plugin.RequestOutput{ID: req.ID}
-		if req.Yields() {
-			r.pickTokens(&result, req, logits, out.masks[row])
-		}
-		out.Requests = append(out.Requests, result)
-		logits = logits[(1+len(req.Drafts))*r.bounds.vocabSize:]
+	if err := r.pickAll(); err != nil {
+		return nil, fmt.Errorf("step %d: %w", out.StepID, err)
 	}
 	// This comes after all the picks, because it overwrites the logits.
 	for row, req := range rows {
@@ -73,16 +68,15 @@ func (r *runner) placeMasks(masks []plugin.Mask) error {
 
 // pickTokens extends a request by one token, and by one more for as long as each
 // equals its draft. So drafts never change what a request generates.
-func (r *runner) pickTokens(result *plugin.RequestOutput, req *batch.Request, logits []float32, masks []uint32) {
-	out, vocab := &r.output, r.bounds.vocabSize
-	words := sampler.MaskWords(vocab)
+func (r *runner) pickTokens(result *plugin.RequestOutput, req *batch.Request, rows []device.Selection, masks []uint32) {
+	out, words := &r.output, sampler.MaskWords(r.bounds.vocabSize)
 	firstToken, firstScore := len(out.tokens), len(out.scores)
 	for i := 0; ; i++ {
 		var mask []uint32
 		if masks != nil {
 			mask = masks[i*words : (i+1)*words]
 		}
-		row := logits[i*vocab : (i+1)*vocab]
+		row := rows[i].Logits
 		token, err := r.sampler.Pick(row, req.Controls, req.Tokens, mask)
 		if err == nil && req.Logprobs.Wanted {
 			err = r.score(row, token, req.Logprobs.Top)

@@ -137,7 +137,7 @@ func (w *deviceWorker) InitCache(cfg plugin.CacheConfig) (plugin.Limits, error) 
 
 // checkCacheConfig lets the host ask for less than the buffers were sized for.
 func (w *deviceWorker) checkCacheConfig(cfg plugin.CacheConfig) error {
-	room := (w.memory.FreeAtOpen-w.memory.Used)/w.blockBytes() - int64(w.layout.SpareBlocks)
+	room := w.blocksIn(w.memory.FreeAtOpen - w.memory.Used)
 	for _, s := range [...]struct {
 		name        string
 		value, most int

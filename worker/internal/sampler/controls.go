@@ -110,6 +110,8 @@ func (c *Controls) Rewind() {
 	}
 }
 
+func (c *Controls) greedy() bool { return c.temperature == 0 || c.topK == 1 }
+
 func (c *Controls) barsStops(position int) bool { return position-c.numPrompt < c.minTokens }
 
 func (c *Controls) adjusts(position int) bool {

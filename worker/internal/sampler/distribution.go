@@ -67,6 +67,14 @@ type ruler struct {
 	cutoff uint32
 }
 
+func newRuler(highest, temperature, minP float32) ruler {
+	return ruler{
+		highest: highest,
+		scale:   float32(min(depthsPerNat/float64(temperature), math.MaxFloat32)),
+		cutoff:  uint32(min(math.Round(-math.Log(float64(minP))*depthsPerNat), maxDepth)),
+	}
+}
+
 // depth has no branch: in the tail, either side of the cutoff is as likely.
 func (r ruler) depth(logit float32) uint32 {
 	// Adding 2²³ leaves the nearest integer in the low bits, and anything too
@@ -94,11 +102,7 @@ func (d *distribution) weight(depth uint32) uint64 {
 // weigh takes a row and returns its total weight. Tokens less than minP as
 // likely as the likeliest weigh nothing.
 func (d *distribution) weigh(logits []float32, highest, temperature, minP float32) uint64 {
-	r := ruler{
-		highest: highest,
-		scale:   float32(min(depthsPerNat/float64(temperature), math.MaxFloat32)),
-		cutoff:  uint32(min(math.Round(-math.Log(float64(minP))*depthsPerNat), maxDepth)),
-	}
+	r := newRuler(highest, temperature, minP)
 	d.logits, d.ruler, d.histogram = logits, r, histogram{}
 	buckets := d.buckets[:len(logits)]
 	for i, logit := range logits {

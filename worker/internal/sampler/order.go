@@ -17,6 +17,14 @@ func orderKey(logit float32, token int) uint64 {
 
 func tokenOf(key uint64) int32 { return int32(uint32(key)) }
 
+func logitOf(key uint64) float32 {
+	b := uint32(key >> 32)
+	if b < 1<<31 {
+		b = ^b &^ (1 << 31)
+	}
+	return math.Float32frombits(b)
+}
+
 // likeliest appends to the empty keys those of the first n tokens, in order.
 func likeliest(keys []uint64, logits []float32, n int) []uint64 {
 	n = min(n, len(logits))

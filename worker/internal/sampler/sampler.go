@@ -18,9 +18,10 @@ var errNoToken = errors.New("no token is left to pick: each one is barred or has
 
 // Sampler holds the scratch memory for one vocabulary. It is for one goroutine.
 type Sampler struct {
-	dist     distribution
-	adjusted []float32
-	keys     []uint64
+	dist      distribution
+	adjusted  []float32
+	keys      []uint64
+	shortlist shortlist
 }
 
 // New returns a sampler for rows of vocabSize logits.
@@ -49,7 +50,7 @@ func (s *Sampler) Pick(logits []float32, c *Controls, tokens []int32, mask []uin
 			return 0, err
 		}
 	}
-	if c.temperature == 0 || c.topK == 1 {
+	if c.greedy() {
 		return best, nil
 	}
 	return s.draw(logits, logits[best], c, random(c.seed, c.sampleIndex, len(tokens))), nil
@@ -63,12 +64,16 @@ func (s *Sampler) draw(logits []float32, highest float32, c *Controls, u uint64)
 		_, total = s.dist.reach(tally{weight: total, count: c.topK})
 	}
 	if c.topP > 0 && c.topP < 1 {
-		share := uint64(math.Ceil(float64(c.topP) * float64(total)))
-		_, total = s.dist.reach(tally{weight: min(share, total), count: math.MaxInt})
+		_, total = s.dist.reach(tally{weight: share(c.topP, total), count: math.MaxInt})
 	}
 	below, _ := bits.Mul64(u, total)
 	token, _ := s.dist.reach(tally{weight: below + 1, count: math.MaxInt})
 	return token
+}
+
+// share returns the weight that top-p has to reach.
+func share(topP float32, total uint64) uint64 {
+	return min(uint64(math.Ceil(float64(topP)*float64(total))), total)
 }
 
 // Score returns the logprob and rank of token, and the top likeliest tokens,
