@@ -4,9 +4,7 @@ package ascend
 
 import (
 	"cmp"
-	"unsafe"
 
-	"github.com/belay-engine/belay/ascend/internal/cann"
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
@@ -17,19 +15,19 @@ import (
 // addresses never change.
 type adapter struct {
 	backend                             *backend
-	tokens, slots, logitsIndices, table input[int32]
+	tokens, slots, logitsIndices, table mirror[int32]
 	// The RoPE operator takes no other type.
-	positions input[int64]
+	positions mirror[int64]
 }
 
 func newAdapter(d *dev, b attention.Backend, shape worker.BatchShape) (worker.BatchAdapter, error) {
 	a := &adapter{backend: b.(*backend)}
 	if err := cmp.Or(
-		a.tokens.alloc(d, plugin.Int32, shape.MaxNumBatchedTokens),
-		a.positions.alloc(d, plugin.Int64, shape.MaxNumBatchedTokens),
-		a.slots.alloc(d, plugin.Int32, shape.MaxNumBatchedTokens),
-		a.logitsIndices.alloc(d, plugin.Int32, shape.MaxLogitsRows),
-		a.table.alloc(d, plugin.Int32, shape.MaxNumSeqs*shape.BlockTableStride),
+		a.tokens.reserve(d, plugin.Int32, shape.MaxNumBatchedTokens),
+		a.positions.reserve(d, plugin.Int64, shape.MaxNumBatchedTokens),
+		a.slots.reserve(d, plugin.Int32, shape.MaxNumBatchedTokens),
+		a.logitsIndices.reserve(d, plugin.Int32, shape.MaxLogitsRows),
+		a.table.reserve(d, plugin.Int32, shape.MaxNumSeqs*shape.BlockTableStride),
 	); err != nil {
 		return nil, err
 	}
@@ -54,7 +52,7 @@ func (a *adapter) stageSlots(step *attention.CommonMetadata) device.Tensor {
 	padding := 0
 	for i, slot := range step.SlotMapping {
 		if slot == attention.PaddingSlot {
-			slot = int32(a.backend.spareBlock*blockSize + padding%blockSize)
+			slot = int32(a.backend.numBlocks*blockSize + padding%blockSize)
 			padding++
 		}
 		a.slots.host[i] = slot
@@ -62,39 +60,19 @@ func (a *adapter) stageSlots(step *attention.CommonMetadata) device.Tensor {
 	return a.slots.send(len(step.SlotMapping))
 }
 
-// stageTable packs the table to the width that the longest request needs.
+// stageTable packs the table to the width that the longest request needs, unless
+// the step may be a graph's, whose shapes are fixed.
 func (a *adapter) stageTable(step *attention.CommonMetadata) device.Tensor {
 	width := max(1, ceilDiv(step.MaxSeqLen, blockSize))
+	if a.backend.graphSizes != nil && step.State == attention.DecodeOnly {
+		width = step.BlockTableStride
+	}
 	for i := range step.NumReqs {
 		row := a.table.host[i*width : (i+1)*width]
 		copy(row, step.Blocks(i))
 		if i >= step.NumActualReqs {
-			row[0] = int32(a.backend.spareBlock)
+			row[0] = int32(a.backend.numBlocks)
 		}
 	}
 	return a.table.send(step.NumReqs * width).Reshape(width)
-}
-
-// input is an array in pinned memory with its copy on the device.
-type input[T int32 | int64] struct {
-	stream *cann.Stream
-	pinned cann.Pinned
-	// host is pinned, by element.
-	host   []T
-	device device.Tensor
-}
-
-func (in *input[T]) alloc(d *dev, dtype plugin.DType, length int) (err error) {
-	if in.pinned, err = d.arena.allocPinned(length * dtype.Size()); err != nil {
-		return err
-	}
-	in.stream, in.host = d.stream, unsafe.Slice((*T)(unsafe.Pointer(&in.pinned[0])), length)
-	in.device, err = d.newTensor(dtype, length, 1)
-	return err
-}
-
-// send enqueues a copy of the first n elements, and returns them on the device.
-func (in *input[T]) send(n int) device.Tensor {
-	in.stream.Upload(address(in.device), in.pinned[:n*in.device.DType.Size()])
-	return in.device.Slice(0, n)
 }

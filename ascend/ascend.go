@@ -13,11 +13,12 @@ func New(version string) plugin.Platform {
 	return worker.New(worker.Registration[*dev]{
 		Names: plugin.Parts{
 			Platform:         "AscendPlatform",
-			ModelRunner:      "ModelRunner",
+			ModelRunner:      "AscendGraphRunner",
 			AttentionBackend: "AscendAttentionBackend",
 			BatchAdapter:     "AscendBatchAdapter",
 		},
 		Platform:     newPlatform(version, cann.Roots()),
+		NewExecutor:  newGraphRunner,
 		NewAttention: newBackend,
 		NewAdapter:   newAdapter,
 	})

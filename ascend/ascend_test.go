@@ -3,6 +3,7 @@
 package ascend
 
 import (
+	"fmt"
 	"math"
 	"slices"
 	"testing"
@@ -10,7 +11,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/belay-engine/belay/ascend/internal/simcount"
 	"github.com/belay-engine/belay/ascend/sim/simtest"
 	"github.com/belay-engine/belay/internal/fixture"
 	"github.com/belay-engine/belay/plugin"
@@ -23,9 +23,16 @@ type running struct {
 	numBlocks int
 }
 
-func useSim(t *testing.T) { t.Setenv("ASCEND_HOME_PATH", simtest.Build(t)) }
+func useSim(t testing.TB) { t.Setenv("ASCEND_HOME_PATH", simtest.Build(t)) }
 
-func startWorker(t *testing.T, cfg plugin.Config) running {
+func startWorker(t testing.TB, cfg plugin.Config) running {
+	w := loadWorker(t, cfg)
+	require.NoError(t, w.WarmUp())
+	return w
+}
+
+// loadWorker stops short of the warm-up.
+func loadWorker(t testing.TB, cfg plugin.Config) running {
 	cfg.ChunkedPrefill = true
 	p := New("test")
 	require.True(t, p.Describe().Devices[0].Simulated)
@@ -40,7 +47,7 @@ func startWorker(t *testing.T, cfg plugin.Config) running {
 	require.NoError(t, err)
 	available, err := w.AvailableMemory()
 	require.NoError(t, err)
-	assert.Zero(t, simcount.Read("launches"), "profiling computes nothing")
+	assert.Zero(t, simtest.Counter("launches"), "profiling computes nothing")
 	numBlocks := int(available / groups[0].PageBytes / int64(groups[0].Layers))
 	limits, err := w.InitCache(plugin.CacheConfig{
 		NumBlocks: numBlocks, BlockSizes: []int{cfg.BlockSize},
@@ -48,11 +55,10 @@ func startWorker(t *testing.T, cfg plugin.Config) running {
 	})
 	require.NoError(t, err)
 	assert.Equal(t, numBlocks, limits.MaxBlocksPerStep)
-	require.NoError(t, w.WarmUp())
 	return running{w, cfg, numBlocks}
 }
 
-func (w running) step(t *testing.T, step plugin.Step) []plugin.RequestOutput {
+func (w running) step(t testing.TB, step plugin.Step) []plugin.RequestOutput {
 	require.NoError(t, w.Execute(&step))
 	out, err := w.Sample(nil)
 	require.NoError(t, err)
@@ -121,22 +127,22 @@ func TestAStepWaitsOnceAndAllocatesNothing(t *testing.T) {
 				ModelDir: model.Dir, DType: plugin.Float16, NumBlocks: 32,
 				AdditionalConfig: `{"decode_attention":"` + decode + `"}`,
 			})
-			deviceMallocs, p := simcount.Read("aclrtMalloc"), model.Prompts[1]
+			deviceMallocs, p := simtest.Counter("aclrtMalloc"), model.Prompts[1]
 			got := slices.Clone(w.step(t, plugin.Step{New: []plugin.NewRequest{{
 				ID: 1, Work: plugin.Work{NumScheduled: len(p.Tokens)}, Prompt: p.Tokens, Blocks: [][]int32{{5, 2}},
 			}}})[0].Tokens)
 
-			syncs, mallocs := simcount.Read("syncs"), simcount.Read("mallocs")
+			syncs, mallocs := simtest.Counter("syncs"), simtest.Counter("mallocs")
 			for i := range len(p.Greedy) - 1 {
 				got = append(got, w.step(t, plugin.Step{Cached: []plugin.CachedRequest{{
 					ID: 1, Work: plugin.Work{NumComputed: len(p.Tokens) + i, NumScheduled: 1}, NumOutput: plugin.NotCarried,
 				}}})[0].Tokens...)
 			}
 			assert.Equal(t, p.Greedy, got)
-			assert.EqualValues(t, len(got)-1, simcount.Read("syncs")-syncs)
-			assert.Equal(t, mallocs, simcount.Read("mallocs"))
-			assert.Equal(t, deviceMallocs, simcount.Read("aclrtMalloc"), "profiling sized the workspace")
-			assert.Equal(t, decode == decodePaged, simcount.Read("aclnnIncreFlashAttentionV4") > 0)
+			assert.EqualValues(t, len(got)-1, simtest.Counter("syncs")-syncs)
+			assert.Equal(t, mallocs, simtest.Counter("mallocs"))
+			assert.Equal(t, deviceMallocs, simtest.Counter("aclrtMalloc"), "profiling sized the workspace")
+			assert.Equal(t, decode == decodePaged, simtest.Counter("aclnnIncreFlashAttentionV4") > 0)
 		})
 	}
 }
@@ -154,4 +160,31 @@ func TestANeighbourOnTheCardCostsNoBlocks(t *testing.T) {
 	}
 	require.Len(t, blocks, 2)
 	assert.Equal(t, blocks[0], blocks[1])
+}
+
+func TestThePoolCanTakeAllOfTheCard(t *testing.T) {
+	// Each size leaves another remainder after the last whole page.
+	for mib := 60; mib < 66; mib++ {
+		t.Run(fmt.Sprint(mib), func(t *testing.T) {
+			t.Setenv("BELAY_SIM_MEMORY", fmt.Sprint(mib<<20))
+			cfg := llama(t, 4, 0)
+			cfg.MemoryUtilization = 1
+			w := newWorkload(t, cfg, sequence{prompt: prompt(1, 3), length: 2, sampling: plugin.Sampling{Temperature: 1}})
+			assert.Len(t, w.finish()[0], 2)
+		})
+	}
+}
+
+func TestOutOfMemoryListsWhereItWent(t *testing.T) {
+	t.Setenv("BELAY_SIM_MEMORY", fmt.Sprint(64<<20))
+	cfg := llama(t, 4, 0)
+	cfg.MemoryUtilization = 0.1
+	w, err := New("test").NewWorker(cfg)
+	require.NoError(t, err)
+	defer closeCleanly(t, w.Close)
+	_, err = w.LoadModel()
+	require.NoError(t, err)
+	_, err = w.AvailableMemory()
+	require.ErrorIs(t, err, plugin.ErrRefused)
+	assert.Regexp(t, `budget 6.4 MiB \(0.1 of 64.0 MiB\), weights [\d.]+ .iB, activations [\d.]+ MiB, .*shortfall of [\d.]+ MiB`, err.Error())
 }

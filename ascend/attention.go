@@ -11,15 +11,21 @@ import (
 	"github.com/belay-engine/belay/plugin/device"
 )
 
+// maxSpareBlocks is enough for the gaps between the default graph sizes.
+const maxSpareBlocks = 15
+
 // backend computes attention with CANN's operators, always from the cache.
 type backend struct {
 	dev         *dev
 	spec        attention.Spec
 	pagedDecode bool
 	mask        cann.Tensor
-	// spareBlock follows the host's pool. Padding writes and reads only there.
-	spareBlock int
-	step       metadata
+	// graphSizes lists the batch sizes that are to have graphs.
+	graphSizes []int
+	// spareBlocks follow the numBlocks of the host's pool. Padding writes and
+	// reads only the first; see hasRoom for the others.
+	numBlocks, spareBlocks int
+	step                   metadata
 }
 
 // kvCache has a row per slot in both tensors.
@@ -28,6 +34,8 @@ type kvCache struct{ keys, values device.Tensor }
 // metadata is a step as the attention operators take it.
 type metadata struct {
 	decodeOnly bool
+	// phantom says that the step is only measured, and may not fit the cache.
+	phantom bool
 	// slots has a row per token; table and the lengths have one per request.
 	slots, table      device.Tensor
 	queryEnds, kvLens []int64
@@ -38,11 +46,18 @@ func newBackend(d *dev, spec attention.Spec, cfg plugin.Config) (attention.Backe
 	if err != nil {
 		return nil, err
 	}
+	sizes, err := graphSizes(cfg)
+	if err != nil {
+		return nil, err
+	}
 	mask, err := newCausalMask(d)
 	if err != nil {
 		return nil, err
 	}
-	return &backend{dev: d, spec: spec, pagedDecode: opts.decodeAttention == decodePaged, mask: mask}, nil
+	return &backend{
+		dev: d, spec: spec, pagedDecode: opts.decodeAttention == decodePaged, mask: mask,
+		graphSizes: sizes, spareBlocks: min(max(1, mostPadding(sizes)), maxSpareBlocks),
+	}, nil
 }
 
 func newCausalMask(d *dev) (cann.Tensor, error) {
@@ -61,14 +76,15 @@ func newCausalMask(d *dev) (cann.Tensor, error) {
 func (b *backend) Layout() attention.Layout {
 	return attention.Layout{
 		PageBytes:          int64(2 * blockSize * b.spec.KVHeads * b.spec.HeadSize * b.dev.dtype.Size()),
-		SpareBlocks:        1,
+		SpareBlocks:        b.spareBlocks,
+		RoundingBytes:      hugePage,
 		CountsSharedBlocks: true,
 	}
 }
 
 func (b *backend) NewCache(numBlocks int) (attention.Cache, error) {
-	b.spareBlock = numBlocks
-	slots := (numBlocks + 1) * blockSize
+	b.numBlocks = numBlocks
+	slots := (numBlocks + b.spareBlocks) * blockSize
 	t, err := b.dev.NewTensor(2*slots, b.spec.KVHeads*b.spec.HeadSize)
 	if err != nil {
 		return nil, err
@@ -81,30 +97,34 @@ func (b *backend) NewCache(numBlocks int) (attention.Cache, error) {
 	return &kvCache{keys: t.Slice(0, slots), values: t.Slice(slots, 2*slots)}, nil
 }
 
+// hasRoom reports whether a step can take so many padding requests. The operators
+// count a block for each, and refuse more blocks than the cache has.
+func (b *backend) hasRoom(step *attention.CommonMetadata, padding int) bool {
+	blocks := padding
+	for _, length := range step.SeqLens[:step.NumActualReqs] {
+		blocks += ceilDiv(int(length), blockSize)
+	}
+	return blocks <= b.numBlocks+b.spareBlocks
+}
+
 func (b *backend) Plan(common *attention.CommonMetadata) attention.Metadata {
 	m := &b.step
-	m.decodeOnly = common.State == attention.DecodeOnly
-	m.queryEnds, m.kvLens = m.queryEnds[:0], m.kvLens[:0]
-	blocks := 0
-	for i := range common.NumReqs {
-		length := max(1, int(common.SeqLens[i])) // Padding reads one slot of the spare block.
-		blocks += ceilDiv(length, blockSize)
-		// The operators count the spare block once per padding request, and
-		// refuse more blocks than the cache has. Padding needs no result.
-		if i >= common.NumActualReqs && blocks > b.spareBlock+1 {
-			break
-		}
-		m.queryEnds = append(m.queryEnds, int64(common.QueryStartLoc[i+1]))
-		m.kvLens = append(m.kvLens, int64(length))
+	*m = metadata{
+		decodeOnly: common.State == attention.DecodeOnly,
+		slots:      common.Device.SlotMapping, table: common.Device.BlockTable,
+		queryEnds: m.queryEnds[:0], kvLens: m.kvLens[:0],
 	}
-	m.slots, m.table = common.Device.SlotMapping, common.Device.BlockTable.Slice(0, len(m.kvLens))
+	for i, length := range common.SeqLens {
+		m.queryEnds = append(m.queryEnds, int64(common.QueryStartLoc[i+1]))
+		m.kvLens = append(m.kvLens, int64(max(1, length))) // Padding reads one slot of the spare block.
+	}
 	return m
 }
 
 func (b *backend) Forward(out, q, k, v device.Tensor, cache attention.Cache, step attention.Metadata) {
 	m := step.(*metadata)
 	kv, ok := cache.(*kvCache)
-	if !ok {
+	if !ok || m.phantom {
 		kv = phantomCache(k, m)
 	}
 	b.dev.stream.Scatter(matrix(kv.keys), matrix(m.slots), matrix(k))
@@ -125,19 +145,26 @@ func phantomCache(k device.Tensor, m *metadata) *kvCache {
 
 // forwardDecode serves DecodeOnly.
 func (b *backend) forwardDecode(out, q device.Tensor, cache *kvCache, m *metadata) {
-	if !b.pagedDecode {
+	switch stream := b.dev.stream; {
+	case b.pagedDecode:
+		stream.PagedAttention(b.arguments(out, q, cache, m, q.Rows, 1, q.Cols))
+	case stream.Capturing():
+		b.captureFused(out, q, cache)
+	default:
 		b.forwardFused(out, q, cache, m)
-		return
 	}
-	b.dev.stream.PagedAttention(b.arguments(out, q, cache, m, len(m.kvLens), 1, q.Cols))
+}
+
+// captureFused lets each replay bring the lengths of the step planned last.
+func (b *backend) captureFused(out, q device.Tensor, cache *kvCache) {
+	b.dev.stream.Updatable(func() { b.forwardFused(out, q, cache, &b.step) })
 }
 
 // forwardFused serves every other state. The operator aligns the causal mask
 // with the end of each request's keys, so whole prompts, chunks, cache hits and
 // drafts are all one case to it.
 func (b *backend) forwardFused(out, q device.Tensor, cache *kvCache, m *metadata) {
-	tokens := int(m.queryEnds[len(m.queryEnds)-1])
-	args := b.arguments(out, q, cache, m, tokens, b.spec.Heads, b.spec.HeadSize)
+	args := b.arguments(out, q, cache, m, q.Rows, b.spec.Heads, b.spec.HeadSize)
 	b.dev.stream.FusedAttention(args, m.queryEnds, b.mask)
 }
 

@@ -32,6 +32,10 @@ func (p *platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plu
 	if err != nil {
 		return nil, err
 	}
+	graphs, err := parseGraphOptions(cfg.CompilationConfig)
+	if err != nil {
+		return nil, err
+	}
 
 	var changes []plugin.Change
 	change := func(setting, from, to, reason string) {
@@ -47,9 +51,13 @@ func (p *platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plu
 			fmt.Sprintf("ascend does not know %s; its one option is %s", strings.Join(opts.unknown, ", "), decodeKey))
 		cfg.AdditionalConfig = opts.String()
 	}
-	if cfg.CompilationConfig != "" && cfg.CompilationConfig != "{}" {
-		change("compilation-config", cfg.CompilationConfig, "{}", "ascend runs every step eagerly")
-		cfg.CompilationConfig = "{}"
+	if len(graphs.ignored) > 0 {
+		change("compilation-config", cfg.CompilationConfig, graphs.String(), strings.Join(graphs.ignored, "; "))
+		cfg.CompilationConfig = graphs.String()
+	}
+	if opts.decodeAttention == decodePaged && !cfg.EnforceEager && graphs.Mode != modeNone {
+		change("enforce-eager", "false", "true", "graphs use the fused attention operator, and "+decodeKey+" asks for the paged one")
+		cfg.EnforceEager = true
 	}
 	return changes, nil
 }

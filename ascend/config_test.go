@@ -21,21 +21,33 @@ func TestConfigureReportsEachChangeOnce(t *testing.T) {
 	}{
 		{name: "defaults", silent: true},
 		{name: "block size 128", cfg: plugin.Config{BlockSize: 128}, silent: true},
-		{name: "known option", cfg: plugin.Config{AdditionalConfig: `{"decode_attention": "paged"}`}, silent: true},
+		{name: "known option", cfg: plugin.Config{AdditionalConfig: `{"decode_attention": "paged"}`, EnforceEager: true}, silent: true},
 		{
 			name: "another block size", cfg: plugin.Config{BlockSize: 16},
 			want: plugin.Change{Setting: "block-size", Old: "16", New: "128", Reason: "attention operators"},
 		},
 		{
-			name: "unknown options", cfg: plugin.Config{AdditionalConfig: `{"z":1,"decode_attention":"paged","a":{}}`},
+			name: "unknown options", cfg: plugin.Config{AdditionalConfig: `{"z":1,"decode_attention":"paged","a":{}}`, EnforceEager: true},
 			want: plugin.Change{
 				Setting: "additional-config", Old: `{"z":1,"decode_attention":"paged","a":{}}`,
 				New: `{"decode_attention":"paged"}`, Reason: `"a", "z"`,
 			},
 		},
+		{name: "graph sizes", cfg: plugin.Config{CompilationConfig: `{"mode":3,"cudagraph_capture_sizes":[1,4]}`}, silent: true},
 		{
-			name: "graph settings", cfg: plugin.Config{CompilationConfig: `{"mode":3}`},
-			want: plugin.Change{Setting: "compilation-config", Old: `{"mode":3}`, New: "{}", Reason: "eagerly"},
+			name: "unknown graph settings", cfg: plugin.Config{CompilationConfig: `{"backend":"x","level":0}`},
+			want: plugin.Change{Setting: "compilation-config", Old: `{"backend":"x","level":0}`, New: `{"cudagraph_mode":"NONE"}`, Reason: `"backend"`},
+		},
+		{
+			name: "piecewise graphs", cfg: plugin.Config{CompilationConfig: `{"cudagraph_mode":"PIECEWISE","cudagraph_capture_sizes":[]}`},
+			want: plugin.Change{
+				Setting: "compilation-config", Old: `{"cudagraph_mode":"PIECEWISE","cudagraph_capture_sizes":[]}`,
+				New: `{"cudagraph_mode":"FULL_DECODE_ONLY","cudagraph_capture_sizes":[]}`, Reason: "whole decode steps",
+			},
+		},
+		{
+			name: "paged decode", cfg: plugin.Config{AdditionalConfig: `{"decode_attention":"paged"}`},
+			want: plugin.Change{Setting: "enforce-eager", Old: "false", New: "true", Reason: "fused attention"},
 		},
 	} {
 		t.Run(c.name, func(t *testing.T) {
@@ -75,6 +87,12 @@ func TestConfigureRefusesByName(t *testing.T) {
 		{plugin.Config{AdditionalConfig: `{"decode_attention":"flash"}`}, fine, `decode_attention is "flash"; use "fused" or "paged"`},
 		{plugin.Config{AdditionalConfig: `{"decode_attention":["paged"]}`}, fine, `decode_attention is ["paged"]`},
 		{plugin.Config{AdditionalConfig: `{"decode_attention":null}`}, fine, "decode_attention is null"},
+		{plugin.Config{CompilationConfig: `{"cudagraph_capture_sizes":[4,0]}`}, fine, "is [4,0]; use a list of positive whole numbers"},
+		{plugin.Config{CompilationConfig: `{"cudagraph_capture_sizes":4}`}, fine, "cudagraph_capture_sizes is 4"},
+		{plugin.Config{CompilationConfig: `{"max_cudagraph_capture_size":1.5}`}, fine, "max_cudagraph_capture_size is 1.5"},
+		{plugin.Config{CompilationConfig: `{"cudagraph_mode":"ALL"}`}, fine, `cudagraph_mode is "ALL"`},
+		{plugin.Config{CompilationConfig: `{"mode":4}`}, fine, "mode is 4; use a number from 0 to 3"},
+		{plugin.Config{CompilationConfig: `3`}, fine, "--compilation-config is not a JSON object"},
 		{plugin.Config{AdditionalConfig: `[]`}, fine, "not a JSON object"},
 		{plugin.Config{AdditionalConfig: `{`}, fine, "not a JSON object"},
 	} {

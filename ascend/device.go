@@ -22,9 +22,8 @@ type dev struct {
 	total, freeAtOpen int64
 	workspace, rstd   scratch
 
-	// Read's results, as they arrive and as float32.
-	download cann.Pinned
-	values   []float32
+	reader   reader
+	selector selector
 
 	// undo holds the steps that Close takes, last first.
 	undo []func() error
@@ -36,7 +35,7 @@ var _ device.Profiler = (*dev)(nil)
 // its thread until Close.
 func openDevice(lib *cann.Library, dtype plugin.DType) (*dev, error) {
 	d := &dev{lib: lib, dtype: dtype, arena: arena{lib: lib}}
-	d.workspace.arena, d.rstd.arena = &d.arena, &d.arena
+	d.workspace.arena, d.rstd.arena, d.selector.scaled.arena = &d.arena, &d.arena, &d.arena
 	if err := d.open(); err != nil {
 		return nil, cmp.Or(err, d.Close())
 	}
@@ -81,27 +80,6 @@ func (d *dev) Profile(run func() error) (err error) {
 }
 
 func (d *dev) Sync() error { return d.stream.Synchronize() }
-
-// Read widens the elements on the host, which halves the copy.
-func (d *dev) Read(t device.Tensor) ([]float32, error) {
-	addr := address(t)
-	skew := addr % cann.CopyAlignment
-	size := int(skew) + t.Len()*t.DType.Size()
-	if size > len(d.download) {
-		grown, err := d.arena.allocPinned(max(size, 2*len(d.download)))
-		if err != nil {
-			return nil, cmp.Or(d.Sync(), err)
-		}
-		d.download = grown
-	}
-	d.stream.Download(d.download[:size], addr-skew)
-	if err := d.Sync(); err != nil {
-		return nil, err
-	}
-	d.values = slices.Grow(d.values[:0], t.Len())[:t.Len()]
-	device.Decode(d.values, t.DType, d.download[skew:size])
-	return d.values, nil
-}
 
 func (d *dev) NewTensor(rows, cols int) (device.Tensor, error) {
 	return d.newTensor(d.dtype, rows, cols)

@@ -33,11 +33,11 @@ func (a *arena) alloc(size int) (cann.Buffer, error) {
 		return b, fmt.Errorf("allocating %d bytes on the device, after %d: %w", size, a.used, err)
 	}
 	a.device = append(a.device, b)
-	taken := (ceilDiv(size, allocPadding) + 1) * allocPadding
+	unit := cann.CopyAlignment
 	if size > hugePage/2 {
-		taken = ceilDiv(taken, hugePage) * hugePage
+		unit = hugePage
 	}
-	a.used += int64(taken)
+	a.used += int64(roundUp(roundUp(size, allocPadding)+allocPadding, unit))
 	return b, nil
 }
 
@@ -82,3 +82,5 @@ func (s *scratch) reserve(size int) (cann.Buffer, error) {
 }
 
 func ceilDiv(a, b int) int { return (a + b - 1) / b }
+
+func roundUp(n, unit int) int { return ceilDiv(n, unit) * unit }

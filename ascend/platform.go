@@ -76,7 +76,7 @@ func discover(roots []string) (installation, error) {
 }
 
 func checkRelease(lib *cann.Library) error {
-	release, err := lib.Version()
+	release, err := lib.Version("runtime")
 	if err != nil {
 		return err
 	}

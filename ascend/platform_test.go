@@ -12,7 +12,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/ascend/internal/cann"
-	"github.com/belay-engine/belay/ascend/internal/simcount"
 	"github.com/belay-engine/belay/ascend/sim/simtest"
 	"github.com/belay-engine/belay/internal/fixture"
 	"github.com/belay-engine/belay/plugin"
@@ -29,10 +28,10 @@ func openSim(t *testing.T, dtype plugin.DType) *dev {
 	return d
 }
 
-func closeCleanly(t *testing.T, closeDevice func() error) {
+func closeCleanly(t testing.TB, closeDevice func() error) {
 	assert.NoError(t, closeDevice())
-	assert.EqualValues(t, 1, simcount.Read("aclFinalize"))
-	assert.Zero(t, simcount.Read("leaks"))
+	assert.EqualValues(t, 1, simtest.Counter("aclFinalize"))
+	assert.Zero(t, simtest.Counter("leaks"))
 }
 
 // inOwnProcess runs the calling test again in a new process, where it reports
@@ -76,7 +75,7 @@ func TestDescribeMarksTheStandIn(t *testing.T) {
 			{Name: "Ascend910B3 (simulated)", Simulated: true},
 		},
 	}, simPlatform(t).Describe())
-	assert.Zero(t, simcount.Read("leaks"))
+	assert.Zero(t, simtest.Counter("leaks"))
 }
 
 func TestChipsAndReleases(t *testing.T) {
@@ -173,7 +172,7 @@ func TestDeviceFaultCarriesCallCodeTextAndRemedy(t *testing.T) {
 	assert.Regexp(t, `^aclrtSynchronizeStream failed with code 507015 \(.*fault injected.*\); .*npu-smi`, err.Error())
 
 	_ = d.Close() // The fault may surface again.
-	assert.Zero(t, simcount.Read("leaks"))
+	assert.Zero(t, simtest.Counter("leaks"))
 }
 
 func TestFailedOpenLeaksNothing(t *testing.T) {

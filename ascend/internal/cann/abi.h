@@ -1,9 +1,8 @@
 // The part of CANN's C ABI that Belay uses, declared here so that the plugin
 // builds without CANN.
 //
-// Constants and functions are lists, so that they can be compared with an
-// installed CANN: include its headers, define BELAY_VENDOR_HEADERS, include
-// this file, and expand each list into static assertions.
+// Constants and functions are lists, which `make check-cann-abi` expands into
+// static assertions against an installed CANN's headers.
 #ifndef BELAY_CANN_ABI_H
 #define BELAY_CANN_ABI_H
 
@@ -12,21 +11,25 @@
 #include <stdint.h>
 
 // X(name, value)
-#define CANN_CONSTANTS(X)                \
-  X(ACL_FLOAT, 0)                        \
-  X(ACL_FLOAT16, 1)                      \
-  X(ACL_INT8, 2)                         \
-  X(ACL_INT32, 3)                        \
-  X(ACL_INT64, 9)                        \
-  X(ACL_BF16, 27)                        \
-  X(ACL_FORMAT_ND, 2)                    \
-  X(ACL_MEMCPY_HOST_TO_DEVICE, 1)        \
-  X(ACL_MEMCPY_DEVICE_TO_HOST, 2)        \
-  X(ACL_MEM_MALLOC_HUGE_FIRST, 0)        \
-  X(ACL_HBM_MEM, 1)                      \
-  X(ACL_PKG_VERSION_MAX_SIZE, 128)       \
-  X(ACL_ERROR_REPEAT_INITIALIZE, 100002) \
-  X(ACL_ERROR_RT_MEMORY_ALLOCATION, 207001)
+#define CANN_CONSTANTS(X)                     \
+  X(ACL_FLOAT, 0)                             \
+  X(ACL_FLOAT16, 1)                           \
+  X(ACL_INT8, 2)                              \
+  X(ACL_INT32, 3)                             \
+  X(ACL_INT64, 9)                             \
+  X(ACL_BF16, 27)                             \
+  X(ACL_FORMAT_ND, 2)                         \
+  X(ACL_MEMCPY_HOST_TO_DEVICE, 1)             \
+  X(ACL_MEMCPY_DEVICE_TO_HOST, 2)             \
+  X(ACL_MEM_MALLOC_HUGE_FIRST, 0)             \
+  X(ACL_HBM_MEM, 1)                           \
+  X(ACL_EVENT_EXTERNAL, 0x20)                 \
+  X(ACL_MODEL_RI_CAPTURE_MODE_RELAXED, 2)     \
+  X(ACL_PKG_VERSION_MAX_SIZE, 128)            \
+  X(ACL_ERROR_REPEAT_INITIALIZE, 100002)      \
+  X(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, 207000) \
+  X(ACL_ERROR_RT_MEMORY_ALLOCATION, 207001)   \
+  X(ACL_ERROR_RT_NO_STREAM_RESOURCE, 207008)
 
 // X(result, name, parameters)
 #define CANN_FUNCTIONS(X)                                                                        \
@@ -50,6 +53,19 @@
   X(aclError, aclrtCreateStream, (aclrtStream *))                                                \
   X(aclError, aclrtDestroyStream, (aclrtStream))                                                 \
   X(aclError, aclrtSynchronizeStream, (aclrtStream))                                             \
+  X(aclError, aclrtCreateEventWithFlag, (aclrtEvent *, uint32_t flags))                          \
+  X(aclError, aclrtDestroyEvent, (aclrtEvent))                                                   \
+  X(aclError, aclrtRecordEvent, (aclrtEvent, aclrtStream))                                       \
+  X(aclError, aclrtResetEvent, (aclrtEvent, aclrtStream))                                        \
+  X(aclError, aclrtStreamWaitEvent, (aclrtStream, aclrtEvent))                                   \
+  X(aclError, aclmdlRICaptureBegin, (aclrtStream, aclmdlRICaptureMode))                          \
+  X(aclError, aclmdlRICaptureEnd, (aclrtStream, aclmdlRI *))                                     \
+  X(aclError, aclmdlRIExecuteAsync, (aclmdlRI, aclrtStream))                                     \
+  X(aclError, aclmdlRIDestroy, (aclmdlRI))                                                       \
+  X(aclError, aclmdlRICaptureTaskGrpBegin, (aclrtStream))                                        \
+  X(aclError, aclmdlRICaptureTaskGrpEnd, (aclrtStream, aclrtTaskGrp *))                          \
+  X(aclError, aclmdlRICaptureTaskUpdateBegin, (aclrtStream, aclrtTaskGrp))                       \
+  X(aclError, aclmdlRICaptureTaskUpdateEnd, (aclrtStream))                                       \
   X(aclTensor *, aclCreateTensor,                                                                \
     (const int64_t *dims, uint64_t rank, aclDataType, const int64_t *strides, int64_t offset,    \
      aclFormat, const int64_t *storageDims, uint64_t storageRank, void *data))                   \
@@ -82,6 +98,12 @@
                 int64_t headSize, bool neox, aclTensor *qOut, aclTensor *kOut)                   \
   CANN_OPERATOR(X, aclnnScatterNdUpdate, aclTensor *target, const aclTensor *indices,            \
                 const aclTensor *updates)                                                        \
+  CANN_OPERATOR(X, aclnnMul, const aclTensor *a, const aclTensor *b, aclTensor *out)             \
+  CANN_OPERATOR(X, aclnnArgMax, const aclTensor *x, int64_t dim, bool keepDim, aclTensor *out)   \
+  CANN_OPERATOR(X, aclnnTopk, const aclTensor *x, int64_t k, int64_t dim, bool largest,          \
+                bool sorted, aclTensor *values, aclTensor *indices)                              \
+  CANN_OPERATOR(X, aclnnLogSumExp, const aclTensor *x, const aclIntArray *dims, bool keepDim,    \
+                aclTensor *out)                                                                  \
   CANN_OPERATOR(X, aclnnFusedInferAttentionScoreV3, const aclTensor *query,                      \
                 const aclTensorList *key, const aclTensorList *value, const aclTensor *pseShift, \
                 const aclTensor *mask, const aclIntArray *queryEnds, const aclIntArray *kvLens,  \
@@ -117,8 +139,9 @@
 #ifndef BELAY_VENDOR_HEADERS
 typedef int32_t aclError, aclnnStatus;
 // These are enumerations in CANN.
-typedef int32_t aclDataType, aclFormat, aclrtMemAttr, aclrtMemMallocPolicy, aclrtMemcpyKind;
-typedef void *aclrtStream;
+typedef int32_t aclDataType, aclFormat, aclrtMemAttr, aclrtMemMallocPolicy, aclrtMemcpyKind,
+    aclmdlRICaptureMode;
+typedef void *aclrtStream, *aclrtEvent, *aclrtTaskGrp, *aclmdlRI;
 typedef struct aclTensor aclTensor;
 typedef struct aclTensorList aclTensorList;
 typedef struct aclIntArray aclIntArray;

@@ -21,7 +21,7 @@ const char *cann_missing(const cann_api *api);
 // A device address. The host cannot read it, so Go must not see a pointer.
 typedef uintptr_t cann_addr;
 
-aclError cann_version(const cann_api *api, char *version);
+aclError cann_version(const cann_api *api, char *package, char *version);
 aclError cann_init(const cann_api *api);
 aclError cann_finalize(const cann_api *api);
 const char *cann_error_text(const cann_api *api);
@@ -41,9 +41,11 @@ aclError cann_upload(const cann_api *api, cann_addr dst, const void *src, size_t
 typedef struct {
   const cann_api *api;
   aclrtStream handle;
+  aclrtStream update_handle;  // Carries the updates of graphs; NULL before the first capture.
   cann_addr workspace;
   uint64_t workspace_size;
   bool measuring;  // Operators stop after phase 1.
+  bool updating;   // Operators go to update_handle.
 } cann_stream;
 
 aclError cann_create_stream(cann_stream *s);
@@ -51,6 +53,27 @@ aclError cann_destroy_stream(const cann_stream *s);
 aclError cann_synchronize(const cann_stream *s);
 aclError cann_upload_async(const cann_stream *s, cann_addr dst, const void *src, size_t size);
 aclError cann_download_async(const cann_stream *s, void *dst, cann_addr src, size_t size);
+
+// A graph, a task group or an event. It need not be an address, so Go must not
+// see a pointer.
+typedef uintptr_t cann_handle;
+
+aclError cann_create_update_stream(cann_stream *s);
+aclError cann_synchronize_update_stream(const cann_stream *s);
+aclError cann_destroy_update_stream(const cann_stream *s);
+aclError cann_capture_begin(const cann_stream *s);
+aclError cann_capture_end(const cann_stream *s, cann_handle *graph);
+aclError cann_replay(const cann_stream *s, cann_handle graph);
+aclError cann_destroy_graph(const cann_stream *s, cann_handle graph);
+aclError cann_create_event(const cann_stream *s, cann_handle *event);
+aclError cann_destroy_event(const cann_stream *s, cann_handle event);
+aclError cann_wait_event(const cann_stream *s, cann_handle event);
+aclError cann_reset_event(const cann_stream *s, cann_handle event);
+aclError cann_record_update(const cann_stream *s, cann_handle event);
+aclError cann_group_begin(const cann_stream *s);
+aclError cann_group_end(const cann_stream *s, cann_handle *group);
+aclError cann_update_begin(cann_stream *s, cann_handle group);
+aclError cann_update_end(cann_stream *s);
 
 enum { CANN_MAX_RANK = 3 };
 
@@ -100,6 +123,10 @@ cann_result cann_rope(const cann_stream *s, cann_tensor q_out, cann_tensor k_out
                       cann_tensor k, cann_tensor positions, cann_tensor cos_sin);
 cann_result cann_scatter(const cann_stream *s, cann_tensor target, cann_tensor indices,
                          cann_tensor updates);
+cann_result cann_mul(const cann_stream *s, cann_tensor out, cann_tensor a, cann_tensor b);
+cann_result cann_arg_max(const cann_stream *s, cann_tensor out, cann_tensor x);
+cann_result cann_top_k(const cann_stream *s, cann_tensor values, cann_tensor indices, cann_tensor x);
+cann_result cann_log_sum_exp(const cann_stream *s, cann_tensor out, cann_tensor x);
 // The arrays have an entry per row of the block table.
 cann_result cann_fused_attention(const cann_stream *s, cann_attention a, cann_tensor mask,
                                  const int64_t *query_ends, const int64_t *kv_lens);

@@ -6,6 +6,7 @@ package cann
 import "C"
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 )
@@ -17,6 +18,18 @@ type Error struct {
 	Code int
 	// Text is CANN's own account on one line, if it gave one.
 	Text string
+}
+
+// The codes that callers act on.
+const (
+	Unsupported  = C.ACL_ERROR_RT_FEATURE_NOT_SUPPORT
+	OutOfStreams = C.ACL_ERROR_RT_NO_STREAM_RESOURCE
+)
+
+// HasCode reports whether err is or wraps an [Error] with that code.
+func HasCode(err error, code int) bool {
+	e, ok := errors.AsType[*Error](err)
+	return ok && e.Code == code
 }
 
 // Error returns one line with the call, the code, CANN's text and a remedy.
@@ -42,7 +55,9 @@ func (e *Error) remedy() string {
 	case C.ACL_ERROR_RT_MEMORY_ALLOCATION:
 		return "the device is out of memory: lower --gpu-memory-utilization or --max-num-batched-tokens, " +
 			"or stop other programs on the card"
-	case 207008:
+	case Unsupported:
+		return "upgrade the NPU driver; graphs need 25.0.RC1 or later"
+	case OutOfStreams:
 		return "the device is out of streams: stop other programs on the card"
 	case 561003:
 		return "install CANN's operator package for this chip"

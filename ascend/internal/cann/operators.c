@@ -122,7 +122,8 @@ static cann_result finish(const call *c, aclnnStatus status, phase2 *launch) {
     result.outcome = CANN_MEASURED;
   } else {
     void *workspace = c->workspace_size ? (void *)s->workspace : NULL;
-    result.status = launch(workspace, c->workspace_size, c->executor, s->handle);
+    aclrtStream handle = s->updating ? s->update_handle : s->handle;
+    result.status = launch(workspace, c->workspace_size, c->executor, handle);
     if (result.status != 0) result.outcome = CANN_PHASE2_FAILED;
   }
   release(c);
@@ -193,6 +194,29 @@ cann_result cann_scatter(const cann_stream *s, cann_tensor target, cann_tensor i
                          cann_tensor updates) {
   call *c = &(call){.stream = s};
   return RUN(c, aclnnScatterNdUpdate, tensor(c, target), tensor(c, indices), tensor(c, updates));
+}
+
+cann_result cann_mul(const cann_stream *s, cann_tensor out, cann_tensor a, cann_tensor b) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnMul, tensor(c, a), tensor(c, b), tensor(c, out));
+}
+
+cann_result cann_arg_max(const cann_stream *s, cann_tensor out, cann_tensor x) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnArgMax, tensor(c, x), /* dim */ 1, /* keepDim */ false, tensor(c, out));
+}
+
+cann_result cann_top_k(const cann_stream *s, cann_tensor values, cann_tensor indices, cann_tensor x) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnTopk, tensor(c, x), /* k */ values.dims[1], /* dim */ 1, /* largest */ true,
+             /* sorted */ true, tensor(c, values), tensor(c, indices));
+}
+
+cann_result cann_log_sum_exp(const cann_stream *s, cann_tensor out, cann_tensor x) {
+  call *c = &(call){.stream = s};
+  const int64_t dims[] = {1};
+  return RUN(c, aclnnLogSumExp, tensor(c, x), int_array(c, dims, 1), /* keepDim */ false,
+             tensor(c, out));
 }
 
 cann_result cann_fused_attention(const cann_stream *s, cann_attention a, cann_tensor mask,

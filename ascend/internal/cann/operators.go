@@ -85,6 +85,28 @@ func (s *Stream) Scatter(target, indices, updates Tensor) {
 	s.launch("aclnnScatterNdUpdate", func() C.cann_result { return C.cann_scatter(s.c, target.c, indices.c, updates.c) })
 }
 
+// Mul sets out [T,N] to x [T,N] with each row multiplied by one of factors [T,1].
+// If the two differ in type, the product has the wider one.
+func (s *Stream) Mul(out, x, factors Tensor) {
+	s.launch("aclnnMul", func() C.cann_result { return C.cann_mul(s.c, out.c, x.c, factors.c) })
+}
+
+// ArgMax sets out [T] to the index of the largest element in each row of x [T,N].
+func (s *Stream) ArgMax(out, x Tensor) {
+	s.launch("aclnnArgMax", func() C.cann_result { return C.cann_arg_max(s.c, out.c, x.c) })
+}
+
+// TopK sets values [T,K] to the largest elements in each row of x [T,N], and
+// indices, an int64 [T,K], to their places.
+func (s *Stream) TopK(values, indices, x Tensor) {
+	s.launch("aclnnTopk", func() C.cann_result { return C.cann_top_k(s.c, values.c, indices.c, x.c) })
+}
+
+// LogSumExp sets out [T] to the logarithm of the sum of exp(x) over each row of x [T,N].
+func (s *Stream) LogSumExp(out, x Tensor) {
+	s.launch("aclnnLogSumExp", func() C.cann_result { return C.cann_log_sum_exp(s.c, out.c, x.c) })
+}
+
 // Attention holds the arguments of attention by B requests over a paged cache.
 type Attention struct {
 	// Out has the shape of Query, which depends on the operator.

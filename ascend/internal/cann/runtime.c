@@ -22,8 +22,8 @@ const char *cann_missing(const cann_api *api) {
   return NULL;
 }
 
-aclError cann_version(const cann_api *api, char *version) {
-  return api->aclsysGetVersionStr("runtime", version);
+aclError cann_version(const cann_api *api, char *package, char *version) {
+  return api->aclsysGetVersionStr(package, version);
 }
 
 aclError cann_init(const cann_api *api) { return api->aclInit(NULL); }

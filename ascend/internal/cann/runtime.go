@@ -23,11 +23,12 @@ type Pinned []byte
 // of every allocation.
 const CopyAlignment = 64
 
-// Version returns the runtime's release, such as "8.5.0". CANN looks for it
-// under ASCEND_HOME_PATH.
-func (l *Library) Version() (string, error) {
+// Version returns the release of the package "runtime", such as "8.5.0", or of
+// "driver". CANN looks for the first under ASCEND_HOME_PATH.
+func (l *Library) Version(pkg string) (string, error) {
 	var version [C.ACL_PKG_VERSION_MAX_SIZE]C.char
-	err := l.check("aclsysGetVersionStr", C.cann_version(l.api, &version[0]))
+	name := (*C.char)(start([]byte(pkg + "\x00")))
+	err := l.check("aclsysGetVersionStr", C.cann_version(l.api, name, &version[0]))
 	return C.GoString(&version[0]), err
 }
 

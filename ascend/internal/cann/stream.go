@@ -6,7 +6,10 @@ package cann
 // #include "binding.h"
 import "C"
 
-import "unsafe"
+import (
+	"cmp"
+	"unsafe"
+)
 
 // Stream is a queue of work on a device. Its methods only enqueue. After the
 // first error they do nothing, until Synchronize has returned that error.
@@ -16,6 +19,9 @@ type Stream struct {
 	reserve  func(size int) (Buffer, error)
 	measured int
 	err      error
+
+	graphs    []*Graph
+	capturing *Graph
 }
 
 // NewStream makes a stream on the thread's device. Its operators run in turn,
@@ -31,16 +37,16 @@ func (l *Library) NewStream(reserve func(size int) (Buffer, error)) (*Stream, er
 	return &Stream{lib: l, c: c, reserve: reserve}, nil
 }
 
-// Destroy frees the stream, which must have been synchronized.
+// Destroy frees the stream, which must have been synchronized, and its graphs.
 func (s *Stream) Destroy() error {
 	defer C.free(unsafe.Pointer(s.c))
-	return s.lib.check("aclrtDestroyStream", C.cann_destroy_stream(s.c))
+	return cmp.Or(s.destroyGraphs(), s.lib.check("aclrtDestroyStream", C.cann_destroy_stream(s.c)))
 }
 
 // Synchronize waits for the enqueued work, and returns the first error since
 // the last wait.
 func (s *Stream) Synchronize() error {
-	s.Fail(s.lib.check("aclrtSynchronizeStream", C.cann_synchronize(s.c)))
+	s.ok("aclrtSynchronizeStream", C.cann_synchronize(s.c))
 	err := s.err
 	s.err = nil
 	return err
@@ -51,6 +57,12 @@ func (s *Stream) Fail(err error) {
 	if s.err == nil {
 		s.err = err
 	}
+}
+
+// ok reports whether the call just made succeeded, and fails the stream if not.
+func (s *Stream) ok(call string, status C.aclError) bool {
+	s.Fail(s.lib.check(call, status))
+	return status == 0
 }
 
 // Upload enqueues a copy of src, which must not change until the next wait.

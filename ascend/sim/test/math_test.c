@@ -76,3 +76,14 @@ TEST(log_sum_exp_does_not_overflow) {
     REFUSED(161002, "twice", PLAN(aclnnLogSumExp, x, int_array(INTS(1, -1)), false, rows));
     REFUSED(161002, "must be [2]", PLAN(aclnnLogSumExp, x, int_array(INTS(0)), false, rows));
 }
+
+TEST(mul_broadcasts_and_promotes) {
+    aclTensor *x = tensor(ACL_BF16, INTS(2, 2), VALUES(1, 2, 3, 255)), *out = blank(ACL_FLOAT, INTS(2, 2));
+    RUN(aclnnMul, x, tensor(ACL_FLOAT, INTS(2, 1), VALUES(0.5, 3)), out);
+    EXPECT(out, 0, 0.5, 1, 9, 765);
+    RUN(aclnnMul, tensor(ACL_BF16, INTS(2), VALUES(0.5, 3)), x, out);
+    EXPECT(out, 0, 0.5, 6, 1.5, 764); // 765 in bfloat16
+    REFUSED(161002, "broadcast", PLAN(aclnnMul, x, blank(ACL_FLOAT, INTS(3)), out));
+    REFUSED(161002, "out is", PLAN(aclnnMul, x, x, blank(ACL_FLOAT, INTS(4))));
+    REFUSED(161002, "other cannot be", PLAN(aclnnMul, x, blank(ACL_UINT16, INTS(2)), out));
+}

@@ -1,7 +1,6 @@
 //go:build linux && cgo
 
-// Package simcount lets tests, which cannot use cgo, read the stand-in's counters.
-package simcount
+package simtest
 
 /*
 #cgo LDFLAGS: -ldl
@@ -23,9 +22,9 @@ import "C"
 
 import "unsafe"
 
-// Read returns a counter of the stand-in that the process has loaded, or -1 if
+// Counter returns a counter of the stand-in that the process has loaded, or -1 if
 // there is none.
-func Read(name string) int64 {
+func Counter(name string) int64 {
 	cName := C.CString(name)
 	defer C.free(unsafe.Pointer(cName))
 	return int64(C.read_counter(cName))

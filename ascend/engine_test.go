@@ -1,0 +1,87 @@
+//go:build linux && cgo
+
+package ascend_test
+
+import (
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/ascend"
+	"github.com/belay-engine/belay/ascend/sim/simtest"
+	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/internal/fixture"
+	"github.com/belay-engine/belay/plugin/server"
+)
+
+const asPlugin = "BELAY_TEST_AS_PLUGIN"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(asPlugin) != "" {
+		server.Main(ascend.New("test"))
+	}
+	slog.SetDefault(slog.New(slog.DiscardHandler))
+	m.Run()
+}
+
+// generate runs requests on an engine whose plugin is the test binary.
+func generate(t *testing.T, cfg host.Config, requests []host.Request) ([][]int32, host.Stats) {
+	self, err := os.Executable()
+	require.NoError(t, err)
+	dir := t.TempDir()
+	require.NoError(t, os.Symlink(self, filepath.Join(dir, "belay-platform-ascend")))
+	t.Setenv(asPlugin, "1")
+	t.Setenv("GORACE", "atexit_sleep_ms=0")
+	t.Setenv("ASCEND_HOME_PATH", simtest.Build(t))
+	cfg.Model, cfg.Device, cfg.Plugins.Dirs, cfg.MaxModelLen = fixture.Load(t, "llama").Dir, "ascend", []string{dir}, 512
+	engine, err := host.New(t.Context(), cfg)
+	require.NoError(t, err)
+	defer func() { assert.NoError(t, engine.Close()) }()
+	outputs, err := engine.Generate(t.Context(), requests...)
+	require.NoError(t, err)
+	var tokens [][]int32
+	for i, out := range outputs {
+		assert.Len(t, out.Tokens, requests[i].Params.MaxTokens)
+		tokens = append(tokens, out.Tokens)
+	}
+	return tokens, engine.Stats()
+}
+
+func requests(n, maxTokens int, prefix host.Tokens) (all []host.Request) {
+	for i := range n {
+		all = append(all, host.Request{
+			Prompt: slices.Concat(prefix, host.Tokens{int32(10 + i), 7}),
+			Params: host.Params{MaxTokens: maxTokens, IgnoreEOS: true, Seed: new(int64(i)), Temperature: new(float64(i % 2))},
+		})
+	}
+	return all
+}
+
+func TestADeviceFaultMidStreamCostsNoRequest(t *testing.T) {
+	cfg, work := host.Config{MaxNumSeqs: 4, NumBlocks: 8}, requests(3, 60, nil)
+	want, _ := generate(t, cfg, work)
+	// Start-up takes some 20 waits and 100 launches.
+	for _, fault := range []string{"sync:45", "launch:250"} {
+		t.Run(fault, func(t *testing.T) {
+			t.Setenv("BELAY_SIM_FAULT", fault)
+			t.Setenv("BELAY_SIM_FAULT_ONCE", filepath.Join(t.TempDir(), "happened"))
+			got, stats := generate(t, cfg, work)
+			assert.Equal(t, want, got)
+			assert.EqualValues(t, 1, stats.PluginRestarts)
+			assert.Positive(t, stats.Counters["graph_replays"])
+		})
+	}
+}
+
+func TestAFullPoolOfRequestsThatShareAPrefixRuns(t *testing.T) {
+	_, stats := generate(t, host.Config{MaxNumSeqs: 20, NumBlocks: 16}, requests(14, 4, slices.Repeat(host.Tokens{5, 9}, 128)))
+	assert.Positive(t, stats.PrefixHits)
+	assert.Positive(t, stats.Steps["DecodeOnly"])
+	assert.Equal(t, stats.Steps["DecodeOnly"], stats.Counters["graph_replays"])
+	assert.Contains(t, stats.Counters, "graph_fallbacks")
+}

@@ -1,0 +1,128 @@
+//go:build linux && cgo
+
+package ascend
+
+import (
+	"fmt"
+	"log/slog"
+	"slices"
+
+	"github.com/belay-engine/belay/ascend/internal/cann"
+	"github.com/belay-engine/belay/attention"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/worker"
+)
+
+// graphRunner replays a captured graph for each DecodeOnly step, padded to the
+// next size that has one, and runs all other steps eagerly. A one-token prompt
+// or last chunk is a decode like any other: attention always reads the cache.
+type graphRunner struct {
+	stream  *cann.Stream
+	backend *backend
+	// graphs has an entry for each of sizes, or none if capturing failed.
+	sizes  []int
+	graphs []*cann.Graph
+
+	// warming stands in for Forward during the warm-up.
+	warming func(m *metadata, eager func())
+	// chosen is the graph for the step that was last padded, or nil.
+	chosen             *cann.Graph
+	replays, fallbacks uint64
+}
+
+func newGraphRunner(d *dev, b attention.Backend, _ plugin.Config) (worker.Executor, error) {
+	return &graphRunner{stream: d.stream, backend: b.(*backend)}, nil
+}
+
+func (g *graphRunner) WarmUp(dummy func(numReqs int) error) error {
+	if g.sizes = usableSizes(g.backend.graphSizes, g.backend.numBlocks); len(g.sizes) == 0 {
+		return nil
+	}
+	err := g.captureAll(func(size int, forward func(*metadata, func())) error {
+		g.warming = forward
+		return dummy(size)
+	})
+	g.warming = nil
+	switch {
+	case err == nil:
+		slog.Info("captured decode graphs", "batch_sizes", fmt.Sprint(g.sizes))
+	case cann.HasCode(err, cann.Unsupported):
+		slog.Warn("this driver cannot capture or update graphs, so every step runs eagerly", "reason", err)
+		g.graphs = nil
+	case cann.HasCode(err, cann.OutOfStreams):
+		return plugin.Refuse("%d graphs are needed, but the device's free streams hold %d; list fewer %s in --compilation-config, "+
+			"lower --max-num-seqs, or use --enforce-eager (%w)", len(g.sizes), len(g.graphs), sizesKey, err)
+	default:
+		return fmt.Errorf("capturing graphs, which --enforce-eager turns off: %w", err)
+	}
+	return nil
+}
+
+// usableSizes cuts sizes off at the pool's: a step has a block for each request.
+func usableSizes(sizes []int, numBlocks int) []int {
+	if i, _ := slices.BinarySearch(sizes, numBlocks); i < len(sizes) {
+		return append(sizes[:i:i], numBlocks)
+	}
+	return sizes
+}
+
+// captureAll has run enqueue dummy steps with the function that it is given.
+func (g *graphRunner) captureAll(run func(size int, forward func(*metadata, func())) error) error {
+	// A graph keeps its workspace's address, so that reaches its full size first.
+	for _, size := range g.sizes {
+		if err := run(size, g.measure); err != nil {
+			return err
+		}
+	}
+	for _, size := range g.sizes {
+		var graph *cann.Graph
+		if err := run(size, func(_ *metadata, eager func()) { graph = g.stream.Capture(eager) }); err != nil {
+			return err
+		}
+		g.graphs = append(g.graphs, graph)
+	}
+	// Only an update shows whether the driver can make one.
+	return run(g.sizes[0], func(*metadata, func()) { g.stream.Replay(g.graphs[0]) })
+}
+
+// measure sizes the workspace for a step whose requests all have the longest context.
+func (g *graphRunner) measure(m *metadata, eager func()) {
+	m.phantom = true
+	for i := range m.kvLens {
+		m.kvLens[i] = int64(g.backend.spec.MaxModelLen)
+	}
+	g.stream.Measure(eager)
+}
+
+func (g *graphRunner) Pad(step *attention.CommonMetadata) int {
+	g.chosen = nil
+	if step.State != attention.DecodeOnly || len(g.sizes) == 0 {
+		return step.NumActualReqs
+	}
+	i, _ := slices.BinarySearch(g.sizes, step.NumActualReqs)
+	if i >= len(g.graphs) || !g.backend.hasRoom(step, g.sizes[i]-step.NumActualReqs) {
+		g.fallbacks++
+		return step.NumActualReqs
+	}
+	g.chosen = g.graphs[i]
+	return g.sizes[i]
+}
+
+func (g *graphRunner) Forward(_ *attention.CommonMetadata, plan attention.Metadata, eager func()) {
+	switch {
+	case g.warming != nil:
+		g.warming(plan.(*metadata), eager)
+	case g.chosen != nil:
+		g.stream.Replay(g.chosen)
+		g.replays++
+	default:
+		eager()
+	}
+}
+
+func (g *graphRunner) Counters(dst []plugin.Counter) []plugin.Counter {
+	dst = append(dst,
+		plugin.Counter{Name: "graph_replays", Delta: g.replays}, plugin.Counter{Name: "graph_fallbacks", Delta: g.fallbacks})
+	g.replays, g.fallbacks = 0, 0
+	return dst
+}

@@ -1,0 +1,162 @@
+//go:build linux && cgo
+
+package ascend
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"math"
+	"math/rand/v2"
+	"runtime"
+	"slices"
+
+	"github.com/belay-engine/belay/ascend/internal/cann"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+)
+
+// SelfTest runs each operator and a graph on the first visible device, in each
+// type, and compares the results with plain Go. It writes a report to w, line by
+// line, and returns an error unless everything passed.
+func SelfTest(w io.Writer, version string) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	say := func(format string, args ...any) { _, _ = fmt.Fprintf(w, format+"\n", args...) }
+	say("Plugin  %s, %s/%s", version, runtime.GOOS, runtime.GOARCH)
+	p := newPlatform(version, cann.Roots())
+	found, err := p.discover()
+	if err != nil {
+		return err
+	}
+	release := func(pkg string) string {
+		release, err := found.lib.Version(pkg)
+		if err != nil {
+			return "unknown: " + err.Error()
+		}
+		return release
+	}
+	say("Chip    %s, %d MiB, %d visible", found.devices[deviceID].Name, found.devices[deviceID].MemoryBytes>>20, len(found.devices))
+	say("Driver  %s", release("driver"))
+	say("CANN    %s, in %s", release("runtime"), found.lib.Root)
+	say("\nAn error is the largest |got - want| / max(1, |want|).\n\n%-42s %-9s %-8s %-8s %s", "CHECK", "TYPE", "ERROR", "BOUND", "RESULT")
+
+	ran, failed := 0, 0
+	for _, dtype := range p.Describe().DTypes {
+		d, err := p.Open(plugin.Config{DType: dtype})
+		if err != nil {
+			return err
+		}
+		for _, c := range checks() {
+			line, passed := c.run(d)
+			say("%s", line)
+			if ran++; !passed {
+				failed++
+			}
+		}
+		if err := d.Close(); err != nil {
+			return err
+		}
+	}
+	if failed > 0 {
+		return fmt.Errorf("%d of %d checks failed; please file this report", failed, ran)
+	}
+	say("\nAll %d checks passed.", ran)
+	return nil
+}
+
+// check is one line of the report.
+type check struct {
+	name string
+	// roundings is the error allowed, in roundings to the device's type.
+	roundings float64
+	try       func(t *trial)
+}
+
+func (c check) run(d *dev) (line string, passed bool) {
+	t := &trial{dev: d, rng: rand.New(rand.NewPCG(1, 2))}
+	c.try(t)
+	t.err = cmp.Or(t.err, d.Sync())
+	bound := c.roundings * 0x1p-8
+	if d.dtype == plugin.Float16 {
+		bound /= 8
+	}
+	worst, result := fmt.Sprintf("%.1e", t.worst), "ok"
+	if t.err != nil {
+		worst, result = "-", "FAILED: "+t.err.Error()
+	} else if !(t.worst <= bound) {
+		result = "FAILED"
+	}
+	return fmt.Sprintf("%-42s %-9s %-8s %-8.1e %s", c.name, d.dtype, worst, bound, result), result == "ok"
+}
+
+// trial is one run of a check. After an error its methods return harmless values.
+type trial struct {
+	dev   *dev
+	rng   *rand.Rand
+	worst float64
+	err   error
+}
+
+// note keeps the first error, and stops the stream, as a tensor may have no memory.
+func (t *trial) note(err error) {
+	t.err = cmp.Or(t.err, err)
+	if err != nil {
+		t.dev.stream.Fail(err)
+	}
+}
+
+// random returns normal values that the device's type holds exactly.
+func (t *trial) random(n int) []float32 {
+	values := make([]float32, n)
+	for i := range values {
+		values[i] = float32(t.rng.NormFloat64())
+	}
+	return device.NewArray(t.dev.dtype, n, values).Float32s()
+}
+
+// array is in float32, so that uploading it takes a conversion.
+func array(cols int, values []float32) device.Array {
+	return device.NewArray(plugin.Float32, cols, values)
+}
+
+func (t *trial) upload(cols int, values []float32) device.Tensor {
+	tensor, err := t.dev.Upload(array(cols, values))
+	t.note(err)
+	return tensor
+}
+
+func (t *trial) empty(rows, cols int) device.Tensor {
+	tensor, err := t.dev.NewTensor(rows, cols)
+	t.note(err)
+	return tensor
+}
+
+func indices[T int32 | int64](t *trial, dtype plugin.DType, values ...T) device.Tensor {
+	var m mirror[T]
+	if t.note(m.reserve(t.dev, dtype, len(values))); t.err != nil {
+		return t.empty(len(values), 1)
+	}
+	return m.send(copy(m.host, values))
+}
+
+func (t *trial) read(tensor device.Tensor) []float32 {
+	values, err := t.dev.Read(tensor)
+	t.note(err)
+	return slices.Clone(values)
+}
+
+// compare raises the trial's error to that of got. NaN counts as infinite.
+func (t *trial) compare(want, got []float32) {
+	if len(got) != len(want) {
+		t.note(fmt.Errorf("%d values came back in place of %d", len(got), len(want)))
+		return
+	}
+	for i, w := range want {
+		difference := math.Abs(float64(w-got[i])) / max(1, math.Abs(float64(w)))
+		if math.IsNaN(difference) {
+			difference = math.Inf(1)
+		}
+		t.worst = max(t.worst, difference)
+	}
+}

@@ -1,0 +1,182 @@
+//go:build linux && cgo
+
+package ascend
+
+import (
+	"errors"
+	"math"
+
+	"github.com/belay-engine/belay/attention"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker"
+)
+
+// layer is one attention layer on the device, beside the reference.
+type layer struct {
+	*trial
+	spec      attention.Spec
+	backend   attention.Backend
+	adapter   worker.BatchAdapter
+	cache     attention.Cache
+	reference *attention.Reference
+}
+
+// newLayer returns a layer that is of no use if the trial has an error.
+func newLayer(t *trial, heads, kvHeads, headSize, numBlocks int, decode string) *layer {
+	const seqs, tokens = 8, 4096
+	l := &layer{trial: t, spec: attention.Spec{
+		Heads: heads, KVHeads: kvHeads, HeadSize: headSize, Layers: 1, Scale: float32(1 / math.Sqrt(float64(headSize))),
+		BlockSize: blockSize, MaxNumSeqs: seqs, MaxNumBatchedTokens: tokens, MaxModelLen: numBlocks * blockSize,
+	}}
+	l.reference = attention.NewReference(l.spec, numBlocks)
+	var err error
+	l.backend, err = newBackend(t.dev, l.spec, plugin.Config{MaxNumSeqs: seqs, AdditionalConfig: options{decodeAttention: decode}.String()})
+	if err == nil {
+		l.adapter, err = newAdapter(t.dev, l.backend, worker.BatchShape{
+			MaxNumSeqs: seqs, MaxNumBatchedTokens: tokens, MaxLogitsRows: seqs, BlockTableStride: numBlocks,
+		})
+	}
+	if err == nil {
+		l.cache, err = l.backend.NewCache(numBlocks)
+	}
+	t.note(err)
+	return l
+}
+
+// request is one request's share of a step.
+type request struct {
+	computed, scheduled int
+	blocks              []int32
+}
+
+func (l *layer) describe(state attention.State, padding int, requests ...request) *worker.Inputs {
+	stride := l.spec.MaxModelLen / blockSize
+	m := attention.CommonMetadata{
+		State: state, NumReqs: len(requests) + padding, NumActualReqs: len(requests),
+		QueryStartLoc: []int32{0}, BlockSize: blockSize, BlockTableStride: stride,
+	}
+	m.BlockTable = make([]int32, m.NumReqs*stride)
+	for i, r := range requests {
+		length := r.computed + r.scheduled
+		for p := r.computed; p < length; p++ {
+			m.Positions = append(m.Positions, int32(p))
+			m.SlotMapping = append(m.SlotMapping, r.blocks[p/blockSize]*blockSize+int32(p%blockSize))
+		}
+		m.QueryStartLoc, m.SeqLens = append(m.QueryStartLoc, int32(len(m.Positions))), append(m.SeqLens, int32(length))
+		m.MaxSeqLen = max(m.MaxSeqLen, length)
+		copy(m.Blocks(i), r.blocks)
+	}
+	m.NumActualTokens, m.NumInputTokens = len(m.Positions), len(m.Positions)+padding
+	for range padding {
+		m.Positions, m.SlotMapping = append(m.Positions, 0), append(m.SlotMapping, attention.PaddingSlot)
+		m.QueryStartLoc, m.SeqLens = append(m.QueryStartLoc, int32(len(m.Positions))), append(m.SeqLens, 0)
+	}
+	return &worker.Inputs{Attention: m}
+}
+
+// operands are the tensors of a step.
+type operands struct{ out, q, k, v device.Tensor }
+
+func (l *layer) newOperands(tokens int) operands {
+	qCols, kvCols := l.spec.Heads*l.spec.HeadSize, l.spec.KVHeads*l.spec.HeadSize
+	return operands{l.empty(tokens, qCols), l.empty(tokens, qCols), l.empty(tokens, kvCols), l.empty(tokens, kvCols)}
+}
+
+// eager returns a function that enqueues the layer on the first rows of o.
+func (l *layer) eager(o operands, rows int, plan attention.Metadata) func() {
+	return func() {
+		l.backend.Forward(o.out.Slice(0, rows), o.q.Slice(0, rows), o.k.Slice(0, rows), o.v.Slice(0, rows), l.cache, plan)
+	}
+}
+
+// step runs a step eagerly, and compares it with the reference.
+func (l *layer) step(state attention.State, padding int, requests ...request) {
+	in := l.describe(state, padding, requests...)
+	l.run(in, requests, l.newOperands(in.Attention.NumInputTokens),
+		func(_ *attention.CommonMetadata, _ attention.Metadata, eager func()) { eager() })
+}
+
+// run has forward enqueue a step on random values. It compares the ends of each
+// request, and a sample of the tokens between: the reference is too slow for all.
+func (l *layer) run(in *worker.Inputs, requests []request, o operands, forward func(*attention.CommonMetadata, attention.Metadata, func())) {
+	step := &in.Attention
+	fill := func(t device.Tensor) []float32 {
+		values := l.random(step.NumInputTokens * t.Cols)
+		if l.err == nil {
+			l.note(l.dev.lib.Upload(address(t), device.NewArray(t.DType, t.Cols, values).Data))
+		}
+		return values
+	}
+	q, k, v := fill(o.q), fill(o.k), fill(o.v)
+	if l.err != nil {
+		return
+	}
+	l.adapter.Stage(in)
+	plan := l.backend.Plan(step)
+	forward(step, plan, l.eager(o, step.NumInputTokens, plan))
+	got := l.read(o.out)
+	if l.err != nil {
+		return
+	}
+
+	l.reference.Forward(nil, nil, k, v, &attention.CommonMetadata{SlotMapping: step.SlotMapping})
+	want := make([]float32, o.q.Cols)
+	for i, r := range requests {
+		for j := range r.scheduled {
+			if j > 2 && j < r.scheduled-3 && j%(1+r.scheduled/8) != 0 {
+				continue
+			}
+			one := l.describe(step.State, 0, request{r.computed + j, 1, r.blocks}).Attention
+			one.SlotMapping = nil
+			at := (int(step.QueryStartLoc[i]) + j) * len(want)
+			l.reference.Forward(want, q[at:at+len(want)], nil, nil, &one)
+			l.compare(want, got[at:at+len(want)])
+		}
+	}
+}
+
+// everyState runs steps in all five states, on scattered and shared blocks of a
+// pool of nine.
+func (l *layer) everyState() {
+	long, short, sharing, late := []int32{7, 2}, []int32{4}, []int32{7, 0}, []int32{8}
+	l.step(attention.PrefillNoCache, 0, request{0, 127, long}, request{0, 1, short})
+	l.step(attention.DecodeOnly, 0, request{127, 1, long}, request{1, 1, short})
+	l.step(attention.DecodeOnly, 0, request{2, 1, short}, request{128, 1, long})
+	l.step(attention.PrefillCacheHit, 0, request{128, 9, sharing})
+	l.step(attention.ChunkedPrefill, 0, request{129, 1, long}, request{137, 20, sharing}, request{0, 5, late})
+	l.step(attention.SpecDecoding, 0, request{130, 4, long}, request{3, 1, short}, request{5, 3, late})
+}
+
+func checkAttention(t *trial, headSize int, decode string) {
+	newLayer(t, 6, 2, headSize, 9, decode).everyState()
+}
+
+// checkGraph replays padded and full graphs while requests cross into a new block.
+func checkGraph(t *trial) {
+	l := newLayer(t, 6, 2, 128, 9, decodeFused)
+	o := l.newOperands(l.spec.MaxNumSeqs)
+	if t.err != nil {
+		return
+	}
+	g := &graphRunner{stream: t.dev.stream, backend: l.backend.(*backend)}
+	t.note(g.WarmUp(func(size int) error {
+		in := l.describe(attention.DecodeOnly, size)
+		l.adapter.Stage(in)
+		plan := l.backend.Plan(&in.Attention)
+		g.Forward(&in.Attention, plan, l.eager(o, size, plan))
+		return t.dev.Sync()
+	}))
+	requests := []request{{0, 126, []int32{7, 2}}, {0, 3, []int32{4}}, {0, 127, []int32{0, 8}}}
+	l.step(attention.PrefillNoCache, 0, requests...)
+	for _, n := range []int{3, 3, 2, 1, 3} {
+		for i, r := range requests[:n] {
+			requests[i].computed, requests[i].scheduled = r.computed+r.scheduled, 1
+		}
+		padded := g.Pad(&l.describe(attention.DecodeOnly, 0, requests[:n]...).Attention)
+		l.run(l.describe(attention.DecodeOnly, padded-n, requests[:n]...), requests[:n], o, g.Forward)
+	}
+	if g.fallbacks > 0 {
+		t.note(errors.New("the driver cannot capture or update graphs; Belay will run every step eagerly"))
+	}
+}
