@@ -5,28 +5,38 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math"
 	"os"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/internal/textfile"
 )
 
 // engineFlags take vLLM's names. A number left at zero is the platform's to decide.
 type engineFlags struct {
+	// Config is read before kong sees the command line; see package vllmargs.
+	Config   string `placeholder:"FILE" help:"YAML file of flags by their long names. The command line beats it."`
 	Device   string `default:"auto" help:"auto, cpu, ascend (or npu), or another plugin's name."`
 	Revision string `placeholder:"REF" help:"Branch, tag or commit of a hub model (default: main)."`
 	DType    string `name:"dtype" default:"auto" help:"auto, bfloat16, float16 or float32."`
 
-	MaxModelLen          size     `placeholder:"N" help:"Most tokens in a request, prompt and output together (default: the model's). 32k is 32000, 32K is 32768."`
-	MaxNumSeqs           size     `placeholder:"N" help:"Most requests in a step (default: 256)."`
-	MaxNumBatchedTokens  size     `placeholder:"N" help:"Most tokens in a step (default: 2048)."`
-	BlockSize            size     `placeholder:"N" help:"Tokens in a KV block (default: the platform's)."`
-	NumGPUBlocksOverride size     `name:"num-gpu-blocks-override" placeholder:"N" help:"Size of the KV pool in blocks."`
-	KVCacheMemoryBytes   size     `name:"kv-cache-memory-bytes" placeholder:"BYTES" help:"Size of the KV pool in bytes, such as 4G."`
-	GPUMemoryUtilization *float64 `name:"gpu-memory-utilization" placeholder:"SHARE" help:"Share of the device's memory for weights, activations and KV pool (default: 0.9)."`
+	Quantization       string `short:"q" placeholder:"SCHEME" help:"A scheme of the platform's, such as ascend or int8 (default: the checkpoint's)."`
+	TensorParallelSize size   `placeholder:"N" help:"Devices that share the model, also as -tp (default: 1)."`
+	SpeculativeConfig  string `placeholder:"JSON" help:"Speculative decoding, such as {\"method\":\"ngram\",\"num_speculative_tokens\":4}."`
+
+	ChatTemplate                 string `placeholder:"FILE" help:"Jinja template to use in place of the checkpoint's: a file, or the template itself."`
+	AllowSpecialTokensInMessages bool   `help:"Read the spelling of a special token in a user's or tool's message as that token."`
+	GenerationConfig             string `default:"auto" help:"Source of sampling defaults: auto (the checkpoint), vllm (none), or a folder with a generation_config.json."`
+	OverrideGenerationConfig     string `placeholder:"JSON" help:"Values that replace those defaults, such as {\"temperature\":0.5}."`
+
+	MaxModelLen          contextLength `placeholder:"N" help:"Most tokens in a request, prompt and output together (default: the model's). 32k is 32000, 32K is 32768."`
+	MaxNumSeqs           size          `placeholder:"N" help:"Most requests in a step (default: 256)."`
+	MaxNumBatchedTokens  size          `placeholder:"N" help:"Most tokens in a step (default: 2048)."`
+	BlockSize            size          `placeholder:"N" help:"Tokens in a KV block (default: the platform's)."`
+	NumGPUBlocksOverride size          `name:"num-gpu-blocks-override" placeholder:"N" help:"Size of the KV pool in blocks."`
+	KVCacheMemoryBytes   size          `name:"kv-cache-memory-bytes" placeholder:"BYTES" help:"Size of the KV pool in bytes, such as 4G."`
+	GPUMemoryUtilization *float64      `name:"gpu-memory-utilization" placeholder:"SHARE" help:"Share of the device's memory for weights, activations and KV pool (default: 0.9)."`
 
 	EnablePrefixCaching  bool   `negatable:"" default:"true" help:"Reuse the KV blocks of a prefix that has been seen (default: on)."`
 	EnableChunkedPrefill bool   `negatable:"" default:"true" help:"Compute long prompts over several steps (default: on)."`
@@ -56,6 +66,13 @@ func (f engineFlags) config(model string, log *slog.Logger, con console) (host.C
 	if f.GPUMemoryUtilization != nil && *f.GPUMemoryUtilization == 0 {
 		return host.Config{}, errors.New("--gpu-memory-utilization is 0, but must be above 0 and at most 1")
 	}
+	template, err := chatTemplate(f.ChatTemplate)
+	if err != nil {
+		return host.Config{}, err
+	}
+	if len(con.ignoredFlags) > 0 {
+		log.Warn("ignoring flags of vLLM that have no meaning in Belay", "flags", strings.Join(con.ignoredFlags, " "))
+	}
 	return host.Config{
 		Model:                 model,
 		Revision:              f.Revision,
@@ -77,9 +94,34 @@ func (f engineFlags) config(model string, log *slog.Logger, con console) (host.C
 		AdditionalConfig:      f.AdditionalConfig,
 		MaxLogprobs:           int(f.MaxLogprobs),
 		StepTimeout:           time.Duration(f.StepTimeout),
-		Logger:                log,
-		Progress:              con.err,
+
+		Quantization:       f.Quantization,
+		TensorParallelSize: int(f.TensorParallelSize),
+		SpeculativeConfig:  f.SpeculativeConfig,
+
+		ChatTemplate:                 template,
+		AllowSpecialTokensInMessages: f.AllowSpecialTokensInMessages,
+		GenerationConfig:             f.GenerationConfig,
+		OverrideGenerationConfig:     f.OverrideGenerationConfig,
+
+		Logger:   log,
+		Progress: con.err,
 	}, nil
+}
+
+// chatTemplate returns the source that --chat-template holds or names.
+func chatTemplate(value string) (string, error) {
+	if value == "" || strings.Contains(value, "{{") || strings.Contains(value, "{%") {
+		return value, nil
+	}
+	source, err := textfile.Read(value)
+	if err != nil {
+		return "", fmt.Errorf("--chat-template: %w", err)
+	}
+	if strings.TrimSpace(source) == "" {
+		return "", fmt.Errorf("--chat-template: %s is empty", value)
+	}
+	return source, nil
 }
 
 func (f pluginFlags) config() (host.PluginConfig, error) {
@@ -88,45 +130,4 @@ func (f pluginFlags) config() (host.PluginConfig, error) {
 		return host.PluginConfig{}, fmt.Errorf("cannot find this program, which is also the CPU plugin: %w", err)
 	}
 	return host.PluginConfig{Dirs: f.PluginDir, CPUCommand: []string{self, cpuPluginArg}, Revision: f.PluginRevision, SHA256: f.PluginSHA256}, nil
-}
-
-// size is a positive whole number, with vLLM's suffixes: k, m, g and t are
-// powers of 1000, and K, M, G and T of 1024. "auto" leaves it at zero.
-type size int64
-
-func (s *size) UnmarshalText(text []byte) error {
-	digits, unit := string(text), 1.0
-	if digits == "auto" {
-		*s = 0
-		return nil
-	}
-	if last := len(digits) - 1; last > 0 {
-		if i := strings.IndexByte("kmgt", digits[last]); i >= 0 {
-			digits, unit = digits[:last], math.Pow(1000, float64(i+1))
-		} else if i := strings.IndexByte("KMGT", digits[last]); i >= 0 {
-			digits, unit = digits[:last], math.Pow(1024, float64(i+1))
-		}
-	}
-	number, err := strconv.ParseFloat(digits, 64)
-	value := math.Round(number * unit)
-	if err != nil || !(value >= 1 && value <= 1<<53) || unit == 1 && value != number {
-		return fmt.Errorf("expected a whole number above 0, such as 4096, 32k or 4G, but got %q", text)
-	}
-	*s = size(value)
-	return nil
-}
-
-// duration is a positive time, such as "90s" or "2m", or a number of seconds.
-type duration time.Duration
-
-func (d *duration) UnmarshalText(text []byte) error {
-	value, err := time.ParseDuration(string(text))
-	if err != nil {
-		value, err = time.ParseDuration(string(text) + "s")
-	}
-	if err != nil || value <= 0 {
-		return fmt.Errorf("expected a time above 0, such as 30s or 2m, but got %q", text)
-	}
-	*d = duration(value)
-	return nil
 }

@@ -2,15 +2,18 @@ package main
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"regexp"
+	"strings"
 
 	"github.com/alecthomas/kong"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/internal/textfile"
 )
 
 // defaultMaxTokens keeps a base model, which rarely stops, from filling its context.
@@ -18,10 +21,12 @@ const defaultMaxTokens = 256
 
 type generateCmd struct {
 	Model  string     `arg:"" optional:"" help:"A checkpoint's folder or hub name (default: ${default_model})."`
-	Prompt promptList `required:"" short:"p" placeholder:"TEXT..." help:"One or more prompts; may be repeated."`
+	Prompt promptList `required:"" short:"p" nargs:"+" repeatable:"" placeholder:"TEXT..." help:"One or more prompts; may be repeated."`
 	Chat   bool       `help:"Send each prompt as a user's message, through the chat template."`
 	System string     `placeholder:"TEXT" help:"System message; implies --chat."`
 	JSON   bool       `name:"json" help:"Print a JSON line per prompt."`
+
+	JSONSchema string `name:"json-schema" placeholder:"FILE" help:"Generate only JSON that this schema accepts."`
 
 	Sampling samplingFlags `embed:"" group:"Sampling:"`
 	Engine   engineFlags   `embed:"" group:"Engine:"`
@@ -41,7 +46,7 @@ func (p *promptList) Decode(ctx *kong.DecodeContext) error {
 		return errors.New("expected a prompt")
 	}
 	p.texts, p.trailing = append(p.texts, first.String()), false
-	for ctx.Scan.Peek().IsValue() {
+	for !ctx.Scan.Peek().IsEOL() && !strings.HasPrefix(ctx.Scan.Peek().String(), "--") {
 		p.texts, p.trailing = append(p.texts, ctx.Scan.Pop().String()), true
 	}
 	return nil
@@ -68,13 +73,17 @@ func (c *generateCmd) Run(con console) (err error) {
 	if err != nil {
 		return err
 	}
+	params, err := c.params()
+	if err != nil {
+		return err
+	}
 	engine, err := host.New(ctx, cfg)
 	if err != nil {
 		return err
 	}
 	defer func() { err = cmp.Or(err, engine.Close()) }()
 
-	requests, err := c.requests(engine, prompts)
+	requests, err := c.requests(engine, prompts, params)
 	if err != nil {
 		return err
 	}
@@ -98,10 +107,26 @@ func (c *generateCmd) Run(con console) (err error) {
 	return printer.failure()
 }
 
-func (c *generateCmd) requests(engine *host.Engine, prompts []string) ([]host.Request, error) {
+func (c *generateCmd) params() (host.Params, error) {
+	params := c.Sampling.params()
+	if c.JSONSchema == "" {
+		return params, nil
+	}
+	text, err := textfile.Read(c.JSONSchema)
+	if err != nil {
+		return params, fmt.Errorf("--json-schema: %w", err)
+	}
+	params.Constraint = &host.Constraint{}
+	if err := json.Unmarshal([]byte(text), &params.Constraint.JSONSchema); err != nil {
+		return params, fmt.Errorf("--json-schema: %s is not JSON: %w", c.JSONSchema, err)
+	}
+	return params, nil
+}
+
+func (c *generateCmd) requests(engine *host.Engine, prompts []string, params host.Params) ([]host.Request, error) {
 	requests := make([]host.Request, len(prompts))
 	for i, text := range prompts {
-		r := host.Request{Prompt: host.Text(text), Params: c.Sampling.params()}
+		r := host.Request{Prompt: host.Text(text), Params: params}
 		if c.Chat || c.System != "" {
 			r.Prompt = host.Chat{Messages: append(opening(c.System), host.Message{Role: "user", Content: text})}
 		}

@@ -16,6 +16,7 @@ import (
 
 	"github.com/belay-engine/belay/cpu"
 	"github.com/belay-engine/belay/internal/buildinfo"
+	"github.com/belay-engine/belay/internal/vllmargs"
 	"github.com/belay-engine/belay/plugin/client"
 	"github.com/belay-engine/belay/plugin/server"
 )
@@ -34,6 +35,8 @@ const (
 type console struct {
 	in       io.Reader
 	out, err io.Writer
+	// ignoredFlags awaits the command's log, whose form the flags decide.
+	ignoredFlags []string
 }
 
 func main() {
@@ -43,22 +46,19 @@ func main() {
 	}
 	// A closed pipe then gives a write error, and the plugin a clean shutdown.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-	os.Exit(run(os.Args[1:], console{os.Stdin, os.Stdout, os.Stderr}))
+	os.Exit(run(os.Args[1:], console{in: os.Stdin, out: os.Stdout, err: os.Stderr}))
 }
 
 func run(args []string, con console) int {
 	if len(args) == 0 {
 		args = []string{"--help"}
 	}
-	parser, err := kong.New(&commands{},
-		kong.Name("belay"),
-		kong.Description("An LLM inference engine whose hardware back ends are plugins."),
-		kong.Vars{"default_model": defaultModel},
-		kong.Writers(con.out, con.err),
-		kong.WithHyphenPrefixedParameters(true),
-	)
+	parser, err := newParser(&commands{}, con)
 	if err != nil {
 		return con.fail(err, exitFailure)
+	}
+	if args, con.ignoredFlags, err = vllmargs.Rewrite(parser.Model, args); err != nil {
+		return con.fail(err, exitUsage)
 	}
 	command, err := parser.Parse(args)
 	if err != nil {
@@ -72,6 +72,16 @@ func run(args []string, con console) int {
 	default:
 		return con.fail(err, exitFailure)
 	}
+}
+
+func newParser(target *commands, con console) (*kong.Kong, error) {
+	return kong.New(target,
+		kong.Name("belay"),
+		kong.Description("An LLM inference engine whose hardware back ends are plugins."),
+		kong.Vars{"default_model": defaultModel},
+		kong.Writers(con.out, con.err),
+		kong.WithHyphenPrefixedParameters(true),
+	)
 }
 
 // fail prints err as one line, and returns status.

@@ -1,0 +1,114 @@
+package vllmargs
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/belay-engine/belay/internal/textfile"
+)
+
+// withConfigFile puts the options of the last --config before the command line's.
+func (c command) withConfigFile(options []option) ([]option, error) {
+	for _, o := range slices.Backward(options) {
+		if o.name == configFlag {
+			fromFile, err := c.readFile(o.values[0])
+			return append(fromFile, options...), err
+		}
+	}
+	return options, nil
+}
+
+func (c command) readFile(path string) ([]option, error) {
+	text, err := textfile.Read(path)
+	if err != nil {
+		return nil, fmt.Errorf("--config: %w", err)
+	}
+	settings, err := decodeSettings(text)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	var options []option
+	inFileOrder := func(a, b string) int { return cmp.Or(settings[a].Line-settings[b].Line, strings.Compare(a, b)) }
+	for _, key := range slices.SortedFunc(maps.Keys(settings), inFileOrder) {
+		node := settings[key]
+		o, negated, ok := c.lookUp("--" + key)
+		o.origin = fmt.Sprintf("%s:%d", path, node.Line)
+		switch {
+		case !ok:
+			return nil, fmt.Errorf("%s: %q is not the name of a flag", o.origin, key)
+		case o.name == configFlag:
+			return nil, o.errorf("cannot be set in a config file")
+		}
+		if o.values, err = o.decode(&node); err != nil {
+			return nil, o.errorf("%w", err)
+		}
+		if len(o.values) == 0 {
+			continue
+		}
+		if err := o.finish(negated); err != nil {
+			return nil, err
+		}
+		options = append(options, o)
+	}
+	return options, nil
+}
+
+func decodeSettings(text string) (settings map[string]yaml.Node, err error) {
+	decoder := yaml.NewDecoder(strings.NewReader(text))
+	for {
+		var document yaml.Node
+		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
+			return settings, nil
+		} else if err != nil {
+			return nil, err
+		}
+		switch root := document.Content[0]; {
+		case root.ShortTag() == "!!null":
+		case settings != nil:
+			return nil, fmt.Errorf("line %d begins a second YAML document, but there may be only one", root.Line)
+		case root.Kind != yaml.MappingNode:
+			return nil, errors.New(`expected a line of the form "flag-name: value" for each flag`)
+		default:
+			if err := root.Decode(&settings); err != nil {
+				return nil, err
+			}
+		}
+	}
+}
+
+// decode returns the values in a setting; null and an empty list have none.
+func (s spec) decode(node *yaml.Node) ([]string, error) {
+	switch {
+	case node.Kind == yaml.AliasNode:
+		return s.decode(node.Alias)
+	case node.ShortTag() == "!!null":
+		return nil, nil
+	case node.Kind == yaml.ScalarNode:
+		return []string{node.Value}, nil
+	case node.Kind == yaml.SequenceNode && s.own != nil && (s.arity == manyValues || s.accumulates()):
+		var values []string
+		if node.Decode(&values) != nil {
+			return nil, errors.New("takes a list of plain values")
+		}
+		return values, nil
+	case s.isJSON(), s.own == nil && s.arity == manyValues:
+		var value any
+		if err := node.Decode(&value); err != nil {
+			return nil, fmt.Errorf("cannot be read: %w", err)
+		}
+		text, err := json.Marshal(value)
+		if err != nil {
+			return nil, fmt.Errorf("has no JSON form: %w", err)
+		}
+		return []string{string(text)}, nil
+	}
+	return nil, errors.New("takes a plain value; put it in quotes if it begins with { or [")
+}
