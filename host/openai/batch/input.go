@@ -1,0 +1,97 @@
+package batch
+
+import (
+	"bufio"
+	"bytes"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"os"
+
+	"github.com/belay-engine/belay/internal/textfile"
+)
+
+// maxLineBytes leaves room for the envelope around the API's largest body.
+const maxLineBytes = 17 << 20
+
+// line is a line of the input that is not blank.
+type line struct {
+	// number counts as an editor does, blank lines included.
+	number int
+	// text is cut off after maxLineBytes if tooLong is set.
+	text    []byte
+	tooLong bool
+	// digest depends on the text and on its place among the requests, and on
+	// nothing else. It is in the output line's id, which ties the two files.
+	digest string
+}
+
+func (l line) id() string { return "batch_req_" + l.digest }
+
+// lineReader reads an input from its start, whatever other readers do.
+type lineReader struct {
+	text            *bufio.Reader
+	lines, requests int
+	unreadLine      *line
+}
+
+func newLineReader(file *os.File) *lineReader {
+	return &lineReader{text: bufio.NewReader(textfile.NewReader(io.NewSectionReader(file, 0, math.MaxInt64)))}
+}
+
+// next returns io.EOF after the last line.
+func (r *lineReader) next() (line, error) {
+	if l := r.unreadLine; l != nil {
+		r.unreadLine = nil
+		return *l, nil
+	}
+	for {
+		l, err := r.read()
+		if err != nil {
+			return line{}, err
+		}
+		if l.text = bytes.TrimSpace(l.text); len(l.text) > 0 || l.tooLong {
+			r.requests++
+			hash := sha256.New()
+			_, _ = fmt.Fprintln(hash, r.requests) // A hash never fails.
+			hash.Write(l.text)
+			l.digest = fmt.Sprintf("%x", hash.Sum(nil)[:16])
+			return l, nil
+		}
+	}
+}
+
+// unread makes l the next line again.
+func (r *lineReader) unread(l line) { r.unreadLine = &l }
+
+func (r *lineReader) read() (line, error) {
+	r.lines++
+	l := line{number: r.lines}
+	for {
+		piece, err := r.text.ReadSlice('\n')
+		if room := maxLineBytes - len(l.text); len(piece) > room {
+			piece, l.tooLong = piece[:room], true
+		}
+		l.text = append(l.text, piece...)
+		switch {
+		case errors.Is(err, bufio.ErrBufferFull):
+		case errors.Is(err, io.EOF) && len(l.text) > 0:
+			return l, nil
+		default:
+			return l, err
+		}
+	}
+}
+
+func countRequests(file *os.File) (int, error) {
+	r := newLineReader(file)
+	for {
+		if _, err := r.next(); errors.Is(err, io.EOF) {
+			return r.requests, nil
+		} else if err != nil {
+			return 0, err
+		}
+	}
+}
