@@ -1,0 +1,36 @@
+// The installed CANN's declarations, and what it means for one of ours to equal one of them.
+#include <type_traits>
+
+#include <acl/acl_rt.h>
+#include <acl/error_codes/rt_error_codes.h>
+#include <aclnn/acl_meta.h>
+#include <aclnn/opdev/op_errno.h>
+#include <aclnnop/aclnn_add_rms_norm.h>
+#include <aclnnop/aclnn_addmm.h>
+#include <aclnnop/aclnn_argmax.h>
+#include <aclnnop/aclnn_cast.h>
+#include <aclnnop/aclnn_copy.h>
+#include <aclnnop/aclnn_embedding.h>
+#include <aclnnop/aclnn_fused_infer_attention_score_v3.h>
+#include <aclnnop/aclnn_incre_flash_attention_v4.h>
+#include <aclnnop/aclnn_index_select.h>
+#include <aclnnop/aclnn_logsoftmax.h>
+#include <aclnnop/aclnn_logsumexp.h>
+#include <aclnnop/aclnn_matmul.h>
+#include <aclnnop/aclnn_mul.h>
+#include <aclnnop/aclnn_rms_norm.h>
+#include <aclnnop/aclnn_rope_with_sin_cos_cache.h>
+#include <aclnnop/aclnn_scatter_nd_update.h>
+#include <aclnnop/aclnn_softmax.h>
+#include <aclnnop/aclnn_swi_glu.h>
+#include <aclnnop/aclnn_topk.h>
+
+// A type without const at any level: no call depends on it, and releases differ in it.
+template <class T> struct Plain { using type = T; };
+template <class T> using plain = typename Plain<std::remove_const_t<T>>::type;
+template <class T> struct Plain<T *> { using type = plain<T> *; };
+template <class R, class... A> struct Plain<R(A...)> { using type = plain<R>(plain<A>...); };
+
+#define SAME_FUNCTION(name, ...) \
+    static_assert(std::is_same_v<plain<__VA_ARGS__>, plain<decltype(::name)>>, "the prototype of " #name " differs");
+#define SAME_VALUE(name, ours) static_assert((long long)(ours) == (long long)(name), "the value of " #name " differs");
