@@ -42,12 +42,12 @@ const invarianceContext = 64
 func workloads() *rapid.Generator[[]host.Request] {
 	return rapid.Custom(func(t *rapid.T) []host.Request {
 		tokens := rapid.Int32Range(3, 40)
-		stem := rapid.SliceOfN(tokens, 24, 24).Draw(t, "stem")
+		stem := rapid.SliceOfN(tokens, 16, 16).Draw(t, "stem")
 		return rapid.SliceOfN(rapid.Custom(func(t *rapid.T) host.Request {
-			prompt := slices.Concat(stem[:24-rapid.IntRange(0, 24).Draw(t, "unshared")], rapid.SliceOfN(tokens, 1, 12).Draw(t, "tail"))
+			prompt := slices.Concat(stem[:16-rapid.IntRange(0, 16).Draw(t, "unshared")], rapid.SliceOfN(tokens, 1, 8).Draw(t, "tail"))
 			p := host.Params{
 				N:                 rapid.IntRange(1, 2).Draw(t, "n"),
-				MaxTokens:         28 - rapid.IntRange(0, 27).Draw(t, "fewer tokens"),
+				MaxTokens:         40 - rapid.IntRange(0, 39).Draw(t, "fewer tokens"),
 				Seed:              new(rapid.Int64().Draw(t, "seed")),
 				Temperature:       new(rapid.SampledFrom([]float64{0, 0.3, 1}).Draw(t, "temperature")),
 				TopP:              new(rapid.SampledFrom([]float64{1, 0.8}).Draw(t, "top-p")),
@@ -56,14 +56,18 @@ func workloads() *rapid.Generator[[]host.Request] {
 				FrequencyPenalty:  rapid.SampledFrom([]float64{0, -0.5}).Draw(t, "frequency"),
 				Logprobs:          new(2),
 			}
-			if rapid.Bool().Draw(t, "few tokens") {
-				p.AllowedTokens = stem[:3]
+			// A narrow choice makes the output repeat itself, and so have drafts.
+			switch rapid.IntRange(0, 2).Draw(t, "choice") {
+			case 0:
+				p.AllowedTokens = stem[:2]
+			case 1:
+				p.Constraint, p.Stop = &host.Constraint{Regex: `(qz|qqj){12,40}`}, []string{"jqqjqqjq"}
 			}
 			if rapid.IntRange(0, 3).Draw(t, "prompt logprobs") == 3 {
 				p.PromptLogprobs = new(1)
 			}
 			return host.Request{Prompt: host.Tokens(prompt), Params: p}
-		}), 3, 6).Draw(t, "requests")
+		}), 2, 3).Draw(t, "requests")
 	})
 }
 
@@ -83,10 +87,13 @@ func TestAnyScheduleGivesTheBitsOfASoloRun(t *testing.T) {
 		cfg.Plugins.Revision = 1 + i%3
 		cfg.Threads = 1 + i/3
 		cfg.BlockSize = []int{1, 4, 7, 16, 32}[i%5]
-		cfg.NumBlocks = (invarianceContext+rng.IntN(80))/cfg.BlockSize + 1
+		cfg.NumBlocks = (invarianceContext+rng.IntN(24))/cfg.BlockSize + 1
 		cfg.MaxNumSeqs = 2 + rng.IntN(6)
 		cfg.MaxNumBatchedTokens = cfg.MaxNumSeqs + rng.IntN(24)
 		cfg.DisablePrefixCaching = i%4 == 3
+		if i%2 == 0 {
+			cfg.SpeculativeConfig = fourDrafts
+		}
 		if i == 4 {
 			cfg.DisableChunkedPrefill, cfg.MaxNumBatchedTokens = true, invarianceContext
 		}
@@ -103,14 +110,17 @@ func TestAnyScheduleGivesTheBitsOfASoloRun(t *testing.T) {
 		require.Equal(t, bitsOf(want), bitsOf(got))
 	})
 
-	var preemptions, hits, chunked uint64
+	var preemptions, hits, chunked, accepted, rejected uint64
 	for _, engine := range engines {
 		s := engine.Stats()
 		preemptions, hits, chunked = preemptions+s.Preemptions, hits+s.PrefixHits, chunked+s.Steps["ChunkedPrefill"]
+		if s.Drafts > 0 {
+			accepted, rejected = accepted+s.AcceptedDrafts[0], rejected+s.Drafts-s.AcceptedDrafts[0]
+		}
 		assert.Zero(t, s.PluginRestarts)
 	}
-	t.Logf("%d preemptions, %d tokens of prefix hits, %d chunked steps", preemptions, hits, chunked)
-	assert.Positive(t, min(preemptions, hits, chunked))
+	t.Logf("%d preemptions, %d tokens of prefix hits, %d chunked steps, %d drafts accepted and %d rejected", preemptions, hits, chunked, accepted, rejected)
+	assert.Positive(t, min(preemptions, hits, chunked, accepted, rejected))
 }
 
 func TestOneWorkloadGivesTheSameTokensUnderEveryRevision(t *testing.T) {

@@ -34,7 +34,7 @@ func inspect(dir string) (model.Config, loader, error) {
 
 // runnerCapabilities lists what the common runner adds to every platform.
 func runnerCapabilities() []plugin.Capability {
-	return []plugin.Capability{plugin.GrammarMasks, plugin.VerifyDrafts}
+	return []plugin.Capability{plugin.GrammarMasks, plugin.VerifyDrafts, plugin.PromptLookup}
 }
 
 func (p *platform[D]) Describe() plugin.Description {
@@ -102,7 +102,7 @@ func (p *platform[D]) NewWorker(cfg plugin.Config) (plugin.Worker, error) {
 		}
 		return nil, err
 	}
-	return w, nil
+	return withDrafts(w), nil
 }
 
 // parts are what a registration makes for an open device.

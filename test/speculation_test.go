@@ -1,0 +1,56 @@
+//go:build linux && cgo
+
+package test
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/internal/fixture"
+)
+
+const fourDrafts = `{"method": "ngram", "num_speculative_tokens": 4}`
+
+// The property test of batch invariance draws engines with speculation too.
+func TestDraftsRunOnEveryDeviceAndRevision(t *testing.T) {
+	useStandIn(t)
+	// The grammar leaves no choice of text, so rounding cannot change the result.
+	pattern := "ab ab ab ab ab ab ab ab ab ab ab ab ab ab cab ab ab ab ab"
+	for _, device := range []string{"cpu", "ascend"} {
+		for revision := 1; revision <= 3; revision++ {
+			t.Run(fmt.Sprint(device, revision), func(t *testing.T) {
+				cfg := host.Config{Model: fixture.Load(t, "llama").Dir, Device: device, MaxNumSeqs: 2, MaxModelLen: 128, SpeculativeConfig: fourDrafts}
+				cfg.Plugins.Revision = revision
+				engine := start(t, cfg)
+				outputs, err := engine.Generate(t.Context(),
+					host.Request{Prompt: host.Tokens{7}, Params: host.Params{AllowedTokens: []int32{7}, MaxTokens: 31, Logprobs: new(1)}},
+					host.Request{Prompt: host.Tokens{7}, Params: host.Params{Constraint: &host.Constraint{Choices: []string{pattern}}, Temperature: new(0.0)}})
+				require.NoError(t, err)
+				assert.Len(t, outputs[0].Tokens, 31)
+				assert.Len(t, outputs[0].Logprobs, 31)
+				assert.Equal(t, pattern, outputs[1].Text)
+
+				stats := engine.Stats()
+				assert.Positive(t, stats.Steps["SpecDecoding"])
+				assert.GreaterOrEqual(t, stats.AcceptedDrafts[3], uint64(3), "a run of one token is drafted four at a time")
+				assert.Zero(t, stats.PluginRestarts)
+			})
+		}
+	}
+}
+
+func TestASpeculativeConfigIsCheckedBeforeAnythingStarts(t *testing.T) {
+	for config, want := range map[string]string{
+		`{"method": "eagle", "model": "x", "num_speculative_tokens": 2}`: `the method is "eagle"`,
+		`{"method": "ngram"}`: "num_speculative_tokens must be at least 1",
+		`{"method": "ngram", "num_speculative_tokens": 2, "tree": true}`:                                   `"tree"`,
+		`{"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 5, "prompt_lookup_max": 3}`: "prompt_lookup_min is 5",
+	} {
+		_, err := host.New(t.Context(), host.Config{Model: t.TempDir(), SpeculativeConfig: config})
+		assert.ErrorContains(t, err, want)
+	}
+}

@@ -1,0 +1,73 @@
+package worker
+
+import (
+	"cmp"
+	"math"
+
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/worker/internal/ngram"
+)
+
+const (
+	defaultLookupMin = 2
+	defaultLookupMax = 16
+)
+
+// draftingWorker is a worker that proposes tokens by prompt lookup.
+type draftingWorker struct {
+	*deviceWorker
+	drafters map[plugin.RequestID]*ngram.Drafter
+	drafts   []plugin.Draft
+}
+
+// withDrafts returns w as a [plugin.Drafter], if its settings ask for drafts.
+func withDrafts(w *deviceWorker) plugin.Worker {
+	if w.cfg.NumSpeculativeTokens == 0 {
+		return w
+	}
+	return &draftingWorker{deviceWorker: w, drafters: map[plugin.RequestID]*ngram.Drafter{}}
+}
+
+func (w *draftingWorker) Execute(step *plugin.Step) error {
+	if err := w.deviceWorker.Execute(step); err != nil {
+		return err
+	}
+	for _, id := range step.Finished {
+		delete(w.drafters, id)
+	}
+	return nil
+}
+
+func (w *draftingWorker) TakeDrafts() ([]plugin.Draft, error) {
+	w.drafts = w.drafts[:0]
+	err := w.advance(dueExecute, dueExecute, func() error {
+		rows := w.runner.batch.Rows()
+		for _, req := range rows {
+			if req.NumComputed < len(req.Tokens)-1 || len(req.Tokens) == req.NumPrompt {
+				continue // It is still in prefill.
+			}
+			limit := min(w.cfg.NumSpeculativeTokens, w.cfg.MaxModelLen-len(req.Tokens))
+			if tokens := w.drafter(req.ID).Propose(req.Tokens, max(limit, 0), breakEven(len(rows))); len(tokens) > 0 {
+				w.drafts = append(w.drafts, plugin.Draft{ID: req.ID, Tokens: tokens})
+			}
+		}
+		return nil
+	})
+	return w.drafts, err
+}
+
+func (w *draftingWorker) drafter(id plugin.RequestID) *ngram.Drafter {
+	d, ok := w.drafters[id]
+	if !ok {
+		shortest, longest := max(w.cfg.PromptLookupMin, 0), max(w.cfg.PromptLookupMax, 0)
+		shortest = cmp.Or(shortest, min(defaultLookupMin, cmp.Or(longest, math.MaxInt)))
+		d = ngram.New(shortest, max(shortest, cmp.Or(longest, defaultLookupMax)))
+		w.drafters[id] = d
+	}
+	return d
+}
+
+// breakEven returns the chance of acceptance at which a draft token pays for
+// itself. A small batch waits for memory, so one more token is nearly free; in
+// a large one it costs almost as much as any other.
+func breakEven(rows int) float64 { return min(0.2+0.04*float64(rows-1), 0.7) }
