@@ -37,8 +37,8 @@ run-ascend-sim: host ascend sim ## The same through the Ascend plugin, on the st
 test: ## Run the tests; they need neither a network nor Python
 	go test -race ./...
 
-e2e: ## Check the real model against transformers, on the CPU and the stand-in
-	go test -tags e2e -count=1 -timeout 30m -v -run '^TestRealModel' ./test
+e2e: ## Check the real model against transformers, and kill the plugin 100 times
+	go test -tags e2e -count=1 -timeout 30m -p 1 -v -run '^Test(Real|Fifty)' ./host/internal/tokenizer ./test
 
 bench: ## Measure one-stream decoding of the real model against memory bandwidth
 	go test -tags e2e -run '^$$' -bench . -benchtime 10x ./test

@@ -3,21 +3,24 @@
 package tokenizer
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/host/internal/hub"
 )
 
 func realModelDir(t testing.TB) string {
-	dir := os.Getenv("BELAY_E2E_MODEL_DIR")
-	if dir == "" {
-		const reason = "set BELAY_E2E_MODEL_DIR to a folder with HuggingFaceTB/SmolLM2-135M-Instruct"
-		fmt.Fprintf(os.Stderr, "SKIPPED %s: %s\n", t.Name(), reason)
-		t.Skip(reason)
+	dir, err := hub.Resolve(t.Context(), "HuggingFaceTB/SmolLM2-135M-Instruct", hub.Options{Progress: os.Stderr})
+	if errors.Is(err, hub.ErrUnavailable) {
+		fmt.Fprintf(os.Stderr, "\n*** SKIPPED %s: THE MODEL HUB IS UNAVAILABLE: %v\n\n", t.Name(), err)
+		t.SkipNow()
 	}
+	require.NoError(t, err)
 	return dir
 }
 
