@@ -118,7 +118,11 @@ func (s Spec) compile() (*schema.Table, *frame, error) {
 		}
 		return plainText(d)
 	}
-	return nil, nil, errors.New("JSON schemas are not supported")
+	table, err := schema.Compile(s.JSONSchema)
+	if err != nil {
+		return nil, nil, fmt.Errorf("JSON schema: %w", err)
+	}
+	return table, &frame{kind: inDocument}, nil
 }
 
 func choices(texts []string) (*dfa.DFA, error) {

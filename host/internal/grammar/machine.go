@@ -122,7 +122,7 @@ func (m machine) open(parent frame, shapes schema.Union, b byte) *frame {
 	}
 	slices.SortFunc(items, func(a, b item) int { return cmp.Compare(a.shape, b.shape) })
 	parent.space = 0
-	f := &frame{parent: parent.with(parent.items), kind: kind, items: slices.Compact(items)}
+	f := &frame{parent: new(parent), kind: kind, items: slices.Compact(items)}
 	if kind == inBare {
 		return m.stepChar(f, rune(b))
 	}
