@@ -1,0 +1,61 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net/http"
+
+	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/openai"
+	"github.com/belay-engine/belay/internal/buildinfo"
+)
+
+// apiFlags are those of the commands that speak the OpenAI API.
+type apiFlags struct {
+	ServedModelName      []string `nargs:"+" sep:"none" placeholder:"NAME" help:"Names that requests may give as the model (default: the model as given)."`
+	EnableAutoToolChoice bool     `help:"Changes nothing: a request with tools may always call them."`
+	ToolCallParser       string   `placeholder:"NAME" help:"Form of the model's tool calls: hermes, llama3_json or llama4_json (default: the form that the chat template writes)."`
+	ReasoningParser      string   `placeholder:"NAME" help:"Form of the model's reasoning, to separate it from the answer: qwen3 or deepseek_r1."`
+	Seed                 *int64   `placeholder:"N" help:"Make the seeds of requests without one repeatable (default: random)."`
+}
+
+// apiConfig is everything that makes a handler of the API.
+type apiConfig struct {
+	engine host.Config
+	api    openai.Config
+}
+
+func (f apiFlags) config(model string, engine engineFlags, keys []string, log *slog.Logger, con console) (apiConfig, error) {
+	if model == "" {
+		return apiConfig{}, errors.New("no model: give a checkpoint's folder or hub name before the flags, or with --model")
+	}
+	api := openai.Config{
+		ModelNames:      f.ServedModelName,
+		Root:            model,
+		APIKeys:         keys,
+		ToolCallParser:  f.ToolCallParser,
+		ReasoningParser: f.ReasoningParser,
+		Version:         buildinfo.Version(),
+		Logger:          log,
+	}
+	if err := api.Validate(); err != nil {
+		return apiConfig{}, err
+	}
+	cfg, err := engine.config(model, log, con)
+	cfg.Seed = f.Seed
+	return apiConfig{cfg, api}, err
+}
+
+// start loads the model. The caller closes the engine.
+func (c apiConfig) start(ctx context.Context) (*host.Engine, http.Handler, error) {
+	engine, err := host.New(ctx, c.engine)
+	if err != nil {
+		return nil, nil, err
+	}
+	handler, err := openai.NewHandler(engine, c.api)
+	if err != nil {
+		return nil, nil, errors.Join(err, engine.Close())
+	}
+	return engine, handler, nil
+}

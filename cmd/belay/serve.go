@@ -1,0 +1,124 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"os/signal"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/openai"
+)
+
+// farewellTimeout is how long clients get to take the error that ends their requests.
+const farewellTimeout = 3 * time.Second
+
+type serveCmd struct {
+	Model string `arg:"" optional:"" help:"A checkpoint's folder or hub name; --model gives it too."`
+
+	Listen          listenFlags `embed:"" group:"Server:"`
+	MaxWaiting      size        `default:"4096" group:"Server:" help:"Most samples that may wait beyond --max-num-seqs; further requests get a 429."`
+	ShutdownTimeout wait        `default:"25s" group:"Server:" help:"Time that open requests get to finish after SIGTERM or Ctrl-C."`
+
+	API    apiFlags    `embed:"" group:"API:"`
+	Engine engineFlags `embed:"" group:"Engine:"`
+	Log    logFlags    `embed:""`
+}
+
+func (c *serveCmd) Run(con console) error {
+	signals := make(chan os.Signal, 2)
+	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	defer signal.Stop(signals)
+	loadCtx, stop := untilSignal()
+	defer stop()
+
+	log := c.Log.timedLogger(con.err)
+	cfg, err := c.API.config(c.Model, c.Engine, c.Listen.keys(), log, con)
+	if err != nil {
+		return err
+	}
+	cfg.engine.MaxWaiting = int(c.MaxWaiting)
+	listener, url, err := c.Listen.listen()
+	if err != nil {
+		return err
+	}
+	log.Info("listening", "url", url)
+	if c.Listen.isOpen(listener.Addr().(*net.TCPAddr)) {
+		log.Warn("anybody who can reach this address can use the model; set --api-key or VLLM_API_KEY", "url", url)
+	}
+
+	var gate loadingGate
+	server := openai.NewServer(&gate, log)
+	defer func() { _ = server.Close() }() // Only clients that have stopped reading are left.
+	broken := make(chan error, 1)
+	go func() { broken <- server.Serve(listener) }()
+
+	engine, handler, err := cfg.start(loadCtx)
+	if err != nil {
+		return err
+	}
+	gate.handler.Store(&handler)
+	log.Info("ready", "url", url, "model", c.Model)
+
+	select {
+	case <-signals:
+		c.drain(server, engine, signals, log)
+		err = engine.Err()
+	case <-engine.Done():
+		err = engine.Err()
+	case err = <-broken:
+		err = fmt.Errorf("cannot accept connections: %w", err)
+	}
+	// Closing the engine ends every open request with an error.
+	closeErr := engine.Close()
+	farewell, cancel := context.WithTimeout(context.Background(), farewellTimeout)
+	defer cancel()
+	_ = server.Shutdown(farewell) // Close deals with the rest.
+	log.Info("stopped")
+	return cmp.Or(err, closeErr)
+}
+
+// drain stops accepting requests, and waits for the open ones until the
+// timeout or a further signal.
+func (c *serveCmd) drain(server *http.Server, engine *host.Engine, signals <-chan os.Signal, log *slog.Logger) {
+	timeout := time.Duration(c.ShutdownTimeout)
+	log.Info("draining; a second signal ends the open requests", "timeout", timeout.String())
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	go func() {
+		select {
+		case <-signals:
+			cancel()
+		case <-ctx.Done():
+		}
+	}()
+	if server.Shutdown(ctx) != nil {
+		stats := engine.Stats()
+		log.Warn("ending the open requests", "samples", stats.Running+stats.Waiting)
+	}
+}
+
+// loadingGate answers 503 until it has a handler, so that the port can be taken
+// before the model loads.
+type loadingGate struct {
+	handler atomic.Pointer[http.Handler]
+}
+
+func (g *loadingGate) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if handler := g.handler.Load(); handler != nil {
+		(*handler).ServeHTTP(w, r)
+		return
+	}
+	w.Header().Set("Content-Type", "application/json")
+	w.Header().Set("Retry-After", "5")
+	w.WriteHeader(http.StatusServiceUnavailable)
+	_, _ = io.WriteString(w, `{"error":{"message":"The model is loading.","type":"ServiceUnavailableError","param":null,"code":503}}`+"\n")
+}
