@@ -1,0 +1,39 @@
+//go:build linux && cgo
+
+package conformance_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/belay-engine/belay/ascend"
+	"github.com/belay-engine/belay/ascend/sim/simtest"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/conformance"
+)
+
+func ascendNamed(name string) plugin.Platform {
+	switch name {
+	case "ascend":
+		return ascend.New("test")
+	case "ascend-bfloat16":
+		return redescribed{ascend.New("test"), func(d *plugin.Description) { d.DTypes = []plugin.DType{plugin.BFloat16} }}
+	}
+	return nil
+}
+
+func TestAscendConformsOnTheStandIn(t *testing.T) {
+	t.Parallel()
+	report := runAttached(t, "ascend", options(""), "ASCEND_HOME_PATH="+simtest.Build(t))
+	assert.Subset(t, withStatus(report, conformance.Passed), []string{"1 dtype/bfloat16", "2 dtype/bfloat16", "3 dtype/bfloat16"})
+}
+
+// The coarsest type, rounded differently in each batch, is the hardest case for the tolerances.
+func TestDeviceThatRoundsByBatchConforms(t *testing.T) {
+	t.Parallel()
+	opts := options("", 3)
+	opts.Progress = func(r conformance.Result) { t.Log(r) }
+	report := runAttached(t, "ascend-bfloat16", opts, "ASCEND_HOME_PATH="+simtest.Build(t), "BELAY_SIM_BATCH_ROUNDING=1")
+	assert.Contains(t, withStatus(report, conformance.Skipped), "3 invariance/mixed_against_alone")
+}

@@ -1,0 +1,201 @@
+package conformance_test
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/cpu"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/client"
+	"github.com/belay-engine/belay/plugin/conformance"
+	"github.com/belay-engine/belay/plugin/server"
+)
+
+// pluginArg and a name make the test binary that plugin.
+const pluginArg = "as-plugin"
+
+func TestMain(m *testing.M) {
+	if len(os.Args) >= 3 && os.Args[1] == pluginArg {
+		server.Main(platformNamed(os.Args[2]))
+	}
+	os.Exit(m.Run())
+}
+
+func platformNamed(name string) plugin.Platform {
+	if name == "cpu" {
+		return cpu.New("test")
+	}
+	if p := ascendNamed(name); p != nil {
+		return p
+	}
+	return newFaulty(name)
+}
+
+func candidate(t *testing.T, name string) client.Candidate {
+	self, err := os.Executable()
+	require.NoError(t, err)
+	return client.Candidate{Name: name, Path: self, Args: []string{pluginArg, name}}
+}
+
+// options select the checks that match, under the given revisions or else all.
+func options(match string, revisions ...int) conformance.Options {
+	// The race detector would hold each of the many processes for a second at exit.
+	env := append(os.Environ(), "GORACE=atexit_sleep_ms=0 halt_on_error=1")
+	return conformance.Options{Match: regexp.MustCompile(match), Client: client.Options{Revisions: revisions, Env: env}}
+}
+
+// attach runs a plugin with --debug, and returns opts with its address. That spares
+// a test the TLS handshake of each start, which the race detector makes very slow.
+func attach(t *testing.T, name string, opts conformance.Options, env ...string) (client.Candidate, conformance.Options) {
+	c := candidate(t, name)
+	cmd := exec.CommandContext(t.Context(), c.Path, append(c.Args, "--debug")...)
+	cmd.Env, cmd.Stderr = append(opts.Client.Env, env...), t.Output()
+	cmd.Cancel = func() error { return cmd.Process.Signal(os.Interrupt) }
+	cmd.WaitDelay = 10 * time.Second
+	stdout, err := cmd.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, cmd.Start())
+	t.Cleanup(func() { _ = cmd.Wait() })
+	_, err = fmt.Fscanf(stdout, client.AttachEnv+"=%s\n", &opts.Client.Attach)
+	require.NoError(t, err)
+	return c, opts
+}
+
+// runAttached is [conformance.Run] on an attached plugin.
+func runAttached(t *testing.T, name string, opts conformance.Options, env ...string) conformance.Report {
+	c, opts := attach(t, name, opts, env...)
+	return conformance.Run(t, c, opts)
+}
+
+// checkAttached is [conformance.Check] on an attached plugin.
+func checkAttached(t *testing.T, name string, opts conformance.Options) (conformance.Report, error) {
+	c, opts := attach(t, name, opts)
+	return conformance.Check(t.Context(), c, opts)
+}
+
+func withStatus(report conformance.Report, status conformance.Status) (names []string) {
+	for _, r := range report.Checks {
+		if r.Status == status {
+			names = append(names, fmt.Sprint(r.Revision, " ", r.Name))
+		}
+	}
+	return names
+}
+
+func TestCPUConforms(t *testing.T) {
+	t.Parallel()
+	report := runAttached(t, "cpu", options(""))
+	assert.Equal(t, []string{"1 resume/output_truncated", "2 resume/output_truncated"}, withStatus(report, conformance.Skipped))
+	assert.Contains(t, withStatus(report, conformance.Passed), "3 invariance/across_revisions")
+	names := map[int]map[string]bool{1: {}, 2: {}, 3: {}}
+	for _, r := range report.Checks {
+		assert.False(t, names[r.Revision][r.Name], "%s is listed twice", r.Name)
+		names[r.Revision][r.Name] = true
+	}
+	for revision := range names {
+		assert.GreaterOrEqual(t, len(names[revision]), 40)
+	}
+}
+
+func TestOnlyServedRevisionsAreTested(t *testing.T) {
+	t.Parallel()
+	report := runAttached(t, "cpu", options("^model/decode$|across_revisions"), "BELAY_PLUGIN_REVISIONS=2")
+	assert.Equal(t, []string{"2 model/decode"}, withStatus(report, conformance.Passed))
+	assert.Equal(t, "only revision 2 is tested", report.Checks[1].Detail)
+}
+
+func TestSuiteKeepsToWhatAPluginDeclares(t *testing.T) {
+	t.Parallel()
+	report := runAttached(t, modest, options("^(limits|architecture)/|drain|^state/|grammar/masks|float32", 3))
+	assert.Equal(t, []string{
+		"3 grammar/masks", "3 state/spec_decoding",
+		"3 architecture/LlamaForCausalLM", "3 architecture/MistralForCausalLM", "3 architecture/Qwen3ForCausalLM",
+	}, withStatus(report, conformance.Skipped))
+	assert.Subset(t, withStatus(report, conformance.Passed), []string{"3 limits/shared_blocks", "3 batch/fill_and_drain"})
+}
+
+func TestSuiteGoesOnAfterACrashOrAHang(t *testing.T) {
+	for fault, want := range map[string]string{
+		crashes: `the plugin crashed in step \d+: .*panic: device fault`,
+		hangs:   `the plugin hangs: step \d+ got no answer within 3s`,
+	} {
+		t.Run(fault, func(t *testing.T) {
+			t.Parallel()
+			opts := options("^model/", 3)
+			opts.Timeout = 3 * time.Second
+			report, err := conformance.Check(t.Context(), candidate(t, fault), opts)
+			require.NoError(t, err)
+			assert.Equal(t, []string{"3 model/one_token", "3 model/decode"}, withStatus(report, conformance.Passed))
+			assert.Regexp(t, want, report.Checks[1].Detail)
+		})
+	}
+}
+
+func TestCrashAtShutdownIsCaught(t *testing.T) {
+	t.Parallel()
+	report, err := conformance.Check(t.Context(), candidate(t, diesAtExit), options("clean_shutdown", 3))
+	require.NoError(t, err)
+	assert.Regexp(t, "crashed as it shut down.*panic: double free", report.Checks[0].Detail)
+}
+
+func TestWorkerThatNeverStartsIsTriedTwice(t *testing.T) {
+	t.Parallel()
+	report, err := checkAttached(t, neverLoads, options("^model/", 3))
+	require.NoError(t, err)
+	require.Equal(t, 3, report.Failed)
+	assert.Equal(t, "LoadModel failed: no firmware", report.Checks[1].Detail)
+	assert.Equal(t, "not run, since the worker failed to start twice: LoadModel failed: no firmware", report.Checks[2].Detail)
+}
+
+func TestSuiteThatCannotRunIsAnError(t *testing.T) {
+	t.Parallel()
+	_, err := conformance.Check(t.Context(), client.Candidate{Path: filepath.Join(t.TempDir(), "absent")}, options(""))
+	assert.ErrorContains(t, err, "absent does not exist")
+	_, err = conformance.Check(t.Context(), candidate(t, "cpu"), options("nonesuch"))
+	assert.EqualError(t, err, `no check's name matches "nonesuch"`)
+
+	opts := options("")
+	opts.Client.Env = append(opts.Client.Env, "BELAY_CPU_ISA=abacus")
+	_, err = conformance.Check(t.Context(), candidate(t, "cpu"), opts)
+	assert.ErrorContains(t, err, "plugin cpu has no device: BELAY_CPU_ISA")
+
+	ctx, cancel := context.WithCancel(t.Context())
+	opts = options("")
+	opts.Progress = func(conformance.Result) { cancel() }
+	c, opts := attach(t, "cpu", opts)
+	report, err := conformance.Check(ctx, c, opts)
+	assert.ErrorIs(t, err, context.Canceled)
+	assert.Len(t, report.Checks, 1)
+}
+
+// recorder keeps the failures of a test.
+type recorder struct {
+	*testing.T
+	errors []string
+}
+
+func (r *recorder) Errorf(format string, args ...any) {
+	r.errors = append(r.errors, fmt.Sprintf(format, args...))
+}
+
+func TestRunFailsTheTest(t *testing.T) {
+	t.Parallel()
+	r := &recorder{T: t}
+	c, opts := attach(t, neverLoads, options("^model/decode$", 2))
+	report := conformance.Run(r, c, opts)
+	assert.Equal(t, []string{"failed   revision 2  model/decode: LoadModel failed: no firmware"}, r.errors)
+	text, err := json.Marshal(report)
+	require.NoError(t, err)
+	assert.JSONEq(t, `{"passed":0,"failed":1,"skipped":0,"checks":[
+		{"name":"model/decode","revision":2,"status":"failed","detail":"LoadModel failed: no firmware"}]}`, string(text))
+}

@@ -1,0 +1,218 @@
+package conformance
+
+import (
+	"cmp"
+	"context"
+	"os"
+	"slices"
+
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/client"
+	"github.com/belay-engine/belay/plugin/conformance/internal/reference"
+)
+
+const (
+	maxNumSeqs = 16
+	// longContext passes the 2,048 rows of a common causal mask.
+	longContext = 2060
+)
+
+// settings say how a worker departs from the usual one, which has chunked prefill
+// and prefix caching, and room for maxNumSeqs requests of over three blocks.
+type settings struct {
+	revision     int
+	architecture string
+	dtype        plugin.DType
+	blockSize    int
+	drafts       int
+	unchunked    bool
+	eager        bool
+	// smallPool has fewer blocks than requests with a common prefix can read in sum.
+	smallPool bool
+	// long takes requests of longContext tokens, on one layer to keep that quick.
+	long bool
+}
+
+// process is a running plugin, and the host's account of it.
+type process struct {
+	client *client.Client
+	// ready holds the settings once the worker takes steps.
+	ready  settings
+	model  *reference.Model
+	config plugin.Config
+	groups []plugin.CacheGroup
+	limits plugin.Limits
+
+	// holders counts each block's requests. The search for a free one starts at nextBlock.
+	holders   []int
+	nextBlock int32
+	lastStep  uint64
+	lastID    plugin.RequestID
+	// finished lists the ids that the next step must carry.
+	finished []plugin.RequestID
+}
+
+type checkpoint struct {
+	model *reference.Model
+	dir   string
+}
+
+// modelConfig returns the model of an architecture that the plugin declares: the
+// named one, or else the first.
+func (s *suite) modelConfig(architecture string) (reference.Config, bool) {
+	for _, c := range reference.Configs() {
+		if class := c.Architectures[0]; class == cmp.Or(architecture, class) && slices.Contains(s.description.Architectures, class) {
+			return c, true
+		}
+	}
+	return reference.Config{}, false
+}
+
+func (d *driver) checkpoint(s settings) checkpoint {
+	config, _ := d.modelConfig(s.architecture)
+	if s.long {
+		config.Layers = 1
+	}
+	if _, ok := d.checkpoints[config]; !ok {
+		model := reference.Generate(config)
+		dir, err := os.MkdirTemp(d.dir, config.ModelType+"-")
+		if err == nil {
+			err = model.Save(dir)
+		}
+		d.require(err == nil, "the suite cannot write its checkpoint: %v", err)
+		d.checkpoints[config] = checkpoint{model, dir}
+	}
+	return d.checkpoints[config]
+}
+
+// complete fills in the defaults, and skips a check that the plugin does not offer.
+func (d *driver) complete(s settings) settings {
+	config, ok := d.modelConfig(s.architecture)
+	if !ok {
+		d.skipf("the plugin does not declare %s", s.architecture)
+	}
+	s.revision, s.architecture, s.dtype = cmp.Or(s.revision, d.revision), config.Architectures[0], cmp.Or(s.dtype, d.finestDType())
+	if !slices.Contains(d.description.DTypes, s.dtype) {
+		d.skipf("the plugin does not declare %s", s.dtype)
+	}
+	return s
+}
+
+// use makes a worker with the settings ready, in a new process unless one is.
+func (d *driver) use(s settings) {
+	s = d.complete(s)
+	if d.process != nil && d.ready == s {
+		return
+	}
+	if failures := d.failedStarts[s]; len(failures) >= 2 {
+		d.failf("not run, since the worker failed to start twice: %s", failures[1])
+	}
+	defer func() {
+		if d.result.Status == Failed {
+			d.failedStarts[s] = append(d.failedStarts[s], d.result.Detail)
+		}
+	}()
+	d.launch(s)
+	for _, c := range d.lifeCycle() {
+		d.must(c)
+	}
+	d.ready = s
+}
+
+// launch starts a fresh process, and settles its configuration.
+func (d *driver) launch(s settings) {
+	d.stop()
+	d.live, s = nil, d.complete(s)
+	opts := d.opts.Client
+	opts.Revisions = []int{s.revision}
+	c, err := client.Start(d.ctx, d.candidate, opts)
+	d.require(err == nil, "%v", err)
+	checkpoint := d.checkpoint(s)
+	d.process = &process{client: c, model: checkpoint.model}
+
+	// The sizes follow from the block size, which is the platform's to decide.
+	want := plugin.Config{
+		ModelDir: checkpoint.dir, DType: s.dtype, BlockSize: s.blockSize, MaxNumSeqs: maxNumSeqs, MaxModelLen: 1024,
+		ChunkedPrefill: !s.unchunked, PrefixCaching: true, NumSpeculativeTokens: s.drafts, EnforceEager: s.eager,
+	}
+	size := d.configure(want).Config.BlockSize
+	d.require(size > 0, "Configure left the block size at %d", size)
+	whole := max(3, ceilDiv(96, size))
+	want.BlockSize, want.MaxModelLen = size, whole*size+ceilDiv(size, 2)
+	want.MaxNumBatchedTokens, want.NumBlocks = 2*want.MaxModelLen, maxNumSeqs*(whole+1)
+	if s.long {
+		want.MaxModelLen, want.MaxNumBatchedTokens, want.NumBlocks = longContext, longContext, ceilDiv(longContext, size)
+	}
+	if s.smallPool {
+		want.NumBlocks = whole + maxNumSeqs
+	}
+	d.config = d.configure(want).Config
+	got := d.config
+	d.require(got.DType == want.DType && got.BlockSize == size && got.MaxModelLen == want.MaxModelLen &&
+		got.NumSpeculativeTokens == s.drafts && got.MaxNumBatchedTokens >= got.MaxModelLen && got.NumBlocks == want.NumBlocks,
+		"the suite needs the settings %+v, but Configure made them %+v", want, got)
+	d.holders = make([]int, got.NumBlocks)
+}
+
+func (d *driver) configure(cfg plugin.Config) (setup plugin.Setup) {
+	d.must(call{"Configure", func(ctx context.Context) (err error) {
+		setup, err = d.client.Configure(ctx, cfg)
+		return err
+	}})
+	return setup
+}
+
+// lifeCycle lists the calls between Configure and the first step.
+func (d *driver) lifeCycle() []call {
+	return []call{
+		{"InitWorker", func(ctx context.Context) error { return d.client.InitWorker(ctx, d.config) }},
+		{"LoadModel", d.loadModel},
+		{"AvailableMemory", d.availableMemory},
+		{"InitCache", d.initCache},
+		{"WarmUp", d.client.WarmUp},
+	}
+}
+
+func (d *driver) loadModel(ctx context.Context) error {
+	groups, err := d.client.LoadModel(ctx)
+	if err != nil {
+		return err
+	}
+	d.require(len(groups) == 1 && groups[0].Kind == plugin.FullAttention && groups[0].Layers == d.model.Layers &&
+		groups[0].BlockSize == d.config.BlockSize && groups[0].PageBytes > 0,
+		"LoadModel reports the cache groups %+v, not one of %d full-attention layers with blocks of %d tokens",
+		groups, d.model.Layers, d.config.BlockSize)
+	d.groups = groups
+	return nil
+}
+
+func (d *driver) availableMemory(ctx context.Context) error {
+	bytes, err := d.client.AvailableMemory(ctx)
+	if err == nil && d.groups != nil {
+		need := d.groups[0].PageBytes * int64(d.model.Layers*d.config.NumBlocks)
+		d.require(bytes >= need, "AvailableMemory is %d bytes, but the %d blocks of the settings take %d", bytes, d.config.NumBlocks, need)
+	}
+	return err
+}
+
+func (d *driver) initCache(ctx context.Context) error {
+	c := d.config
+	cache := plugin.CacheConfig{
+		NumBlocks: c.NumBlocks, MaxNumSeqs: c.MaxNumSeqs, MaxModelLen: c.MaxModelLen, MaxNumBatchedTokens: c.MaxNumBatchedTokens,
+	}
+	for _, group := range d.groups {
+		cache.BlockSizes = append(cache.BlockSizes, group.BlockSize)
+		cache.KernelBlockSizes = append(cache.KernelBlockSizes, cmp.Or(group.KernelBlockSize, group.BlockSize))
+	}
+	limits, err := d.client.InitCache(ctx, cache)
+	if err == nil {
+		most, need := limits.MaxBlocksPerStep, d.blocksFor(c.MaxModelLen)
+		d.require(most == 0 || most >= need, "MaxBlocksPerStep is %d, but one request may read %d", most, need)
+		d.limits = limits
+	}
+	return err
+}
+
+func (p *process) blocksFor(tokens int) int { return ceilDiv(tokens, p.config.BlockSize) }
+
+func ceilDiv(a, b int) int { return (a + b - 1) / b }

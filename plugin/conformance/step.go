@@ -1,0 +1,165 @@
+package conformance
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/belay-engine/belay/plugin"
+)
+
+// plan is a step with the shares that it was made from.
+type plan struct {
+	plugin.Step
+	shares []share
+	masks  []plugin.Mask
+}
+
+// generate runs n steps, each of which gives every one of the requests a token.
+func (d *driver) generate(n int, requests ...*request) {
+	for range n {
+		shares := make([]share, len(requests))
+		for i, r := range requests {
+			shares[i] = r.rest()
+		}
+		d.step(shares...)
+	}
+}
+
+// solo runs a new request alone for n tokens.
+func (d *driver) solo(prompt []int32, sampling plugin.Sampling, n int) *request {
+	r := d.add(prompt, sampling)
+	d.generate(n, r)
+	return r
+}
+
+// prefill computes a request's known tokens in chunks of a size.
+func (d *driver) prefill(r *request, size int) {
+	for known := len(r.tokens); len(r.tokens) == known; {
+		d.step(r.chunk(size))
+	}
+}
+
+// step runs the shares and judges the output. If the worker's limits do not allow
+// them in one step it takes several, in order; otherwise it returns the state that
+// the worker reports.
+func (d *driver) step(shares ...share) (state string) {
+	n := d.fit(shares)
+	state = d.execute(d.plan(shares[:n]...))
+	if n == len(shares) {
+		return state
+	}
+	d.step(shares[n:]...)
+	return ""
+}
+
+// fit counts the leading shares that one step may hold.
+func (d *driver) fit(shares []share) int {
+	tokens, blocks := 0, 0
+	for i, s := range shares {
+		tokens, blocks = tokens+s.NumScheduled, blocks+d.blocksFor(s.NumComputed+s.NumScheduled)
+		most := d.limits.MaxBlocksPerStep
+		if i > 0 && (i == d.config.MaxNumSeqs || tokens > d.config.MaxNumBatchedTokens || most > 0 && blocks > most) {
+			return i
+		}
+	}
+	return len(shares)
+}
+
+// plan writes a step. It reserves blocks, but leaves the requests as the worker
+// knows them, so the step may be refused or dropped.
+func (d *driver) plan(shares ...share) *plan {
+	d.lastStep++
+	p := &plan{Step: plugin.Step{ID: d.lastStep, Finished: slices.Clone(d.finished)}, shares: shares}
+	requires := func(c plugin.Capability) {
+		if !slices.Contains(p.Requires, c) {
+			p.Requires = append(p.Requires, c)
+		}
+	}
+	for _, s := range shares {
+		d.reserve(s.request, s.NumComputed+s.NumScheduled)
+		var blocks [][]int32
+		if s.sent < len(s.blocks) {
+			blocks = [][]int32{slices.Clone(s.blocks[s.sent:])}
+		}
+		tokens := slices.Clone(s.tokens)
+		if s.known {
+			p.Cached = append(p.Cached, plugin.CachedRequest{
+				ID: s.id, Work: s.Work, Resumed: s.resumed, Blocks: blocks, Tokens: tokens, NumOutput: len(s.output()),
+			})
+		} else {
+			p.New = append(p.New, plugin.NewRequest{
+				ID: s.id, Work: s.Work, Prompt: tokens[:s.numPrompt], Output: tokens[s.numPrompt:], Sampling: s.sampling, Blocks: blocks,
+			})
+		}
+		if len(s.Drafts) > 0 {
+			requires(plugin.VerifyDrafts)
+		}
+		if s.grammar != nil && s.yields {
+			requires(plugin.GrammarMasks)
+			p.masks = append(p.masks, d.mask(s))
+		}
+	}
+	return p
+}
+
+func (d *driver) mask(s share) plugin.Mask {
+	mask := plugin.Mask{ID: s.id}
+	for i := range 1 + len(s.Drafts) {
+		words := make([]uint32, ceilDiv(d.model.VocabSize, 32))
+		for token := range int32(d.model.VocabSize) {
+			if s.grammar(len(s.tokens)+i, token) {
+				words[token/32] |= 1 << (token % 32)
+			}
+		}
+		mask.Words = append(mask.Words, words...)
+	}
+	return mask
+}
+
+func (p *plan) String() string { return fmt.Sprintf("step %d", p.ID) }
+
+func (d *driver) send(p *plan) error {
+	if p.masks == nil {
+		return d.client.Submit(&p.Step, nil)
+	}
+	return d.client.Submit(&p.Step, func() []plugin.Mask { return p.masks })
+}
+
+// execute runs a valid step, and returns the state that the worker reports.
+func (d *driver) execute(p *plan) string {
+	d.submit(p)
+	return d.receive(p)
+}
+
+func (d *driver) submit(p *plan) {
+	d.must(call{p.String(), func(context.Context) error { return d.send(p) }})
+	d.finished = nil
+	for _, s := range p.shares {
+		if !s.known {
+			s.numHit = s.NumComputed
+		}
+		s.known, s.resumed, s.sent, s.computed = true, false, len(s.blocks), s.NumComputed+s.NumScheduled
+	}
+}
+
+func (d *driver) receive(p *plan) string {
+	var out *plugin.Output
+	d.must(call{p.String(), func(ctx context.Context) (err error) {
+		out, err = d.client.Receive(ctx)
+		return err
+	}})
+	d.judge(p, out)
+	return out.AttentionState
+}
+
+// refuse sends a step that has the given fault.
+func (d *driver) refuse(p *plan, fault string) {
+	d.mustRefuse(call{p.String(), func(ctx context.Context) error {
+		if err := d.send(p); err != nil {
+			return err
+		}
+		_, err := d.client.Receive(ctx)
+		return err
+	}}, fault)
+}
