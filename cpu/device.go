@@ -20,6 +20,8 @@ type dev struct {
 	pool    *pool.Pool
 	// dtype is the type of the weights.
 	dtype plugin.DType
+	// quantize makes linear layers int8, whatever dtype is.
+	quantize bool
 	// available is the memory that the process could take at open.
 	available int64
 	// weights are written in full at load. sparse holds the activations and
@@ -38,7 +40,7 @@ func newDevice(kernels kernel.Set, dtype plugin.DType, threads int, available in
 		kernels: kernels, pool: pool.New(threads), dtype: dtype, available: available,
 		weights: arena.Arena{Huge: true},
 		rows:    rowJob{kernels: kernels},
-		matmul:  matmulJob{kernels: kernels, edges: make([][groupRows * kernel.PanelCols]float32, threads)},
+		matmul:  matmulJob{kernels: kernels, scratch: make([]matmulScratch, threads)},
 	}
 }
 
@@ -61,8 +63,12 @@ func (d *dev) Upload(a device.Array) (device.Tensor, error) {
 // allocateWeights refuses what would end with the kernel killing the process.
 func (d *dev) allocateWeights(n int) ([]byte, error) {
 	if need := d.weights.Used() + int64(n); need > d.available {
+		format := fmt.Sprint(d.dtype)
+		if d.quantize {
+			format = int8Scheme
+		}
 		return nil, fmt.Errorf("the weights need at least %d MiB as %s, but %d MiB of memory is available; free some, or use a smaller model",
-			(need+1<<20-1)>>20, d.dtype, d.available>>20)
+			(need+1<<20-1)>>20, format, d.available>>20)
 	}
 	return d.weights.Bytes(n)
 }

@@ -34,6 +34,13 @@ func open(t tester, set kernel.Set, dtype plugin.DType, threads int) *dev {
 	return d
 }
 
+// openAs opens a device whose linear layers are int8 if quantize is set.
+func openAs(t tester, set kernel.Set, dtype plugin.DType, threads int, quantize bool) *dev {
+	d := open(t, set, dtype, threads)
+	d.quantize = quantize
+	return d
+}
+
 // random returns numbers that are uniform between -1 and 1.
 func random(seed uint64, n int) []float32 {
 	source := rand.NewPCG(seed, 1)

@@ -20,14 +20,34 @@ const (
 // through the panels of every part for one group of rows, then for the next.
 type matmulJob struct {
 	kernels kernel.Set
-	// edges holds each worker's results for a panel with padding.
-	edges [][groupRows * kernel.PanelCols]float32
+	scratch []matmulScratch
 
-	x     kernel.Matrix
-	parts []part
-	outs  []kernel.Matrix
+	// serial counts the Linears.
+	serial int
+	x      kernel.Matrix
+	parts  []part
+	outs   []kernel.Matrix
 	// A task covers up to rows rows and panels panels; a group has perGroup tasks.
 	rows, panels, perGroup int
+}
+
+// matmulScratch is one worker's memory.
+type matmulScratch struct {
+	// quantized holds the group of rows that starts at top, in the Linear of
+	// that serial. Each worker quantizes the rows it needs, which saves a barrier.
+	quantized   []float32
+	serial, top int
+	// edge holds the results for a panel with padding.
+	edge [groupRows * kernel.PanelCols]float32
+}
+
+// reserve makes room to quantize rows of that many inputs.
+func (j *matmulJob) reserve(inputs int) {
+	for i := range j.scratch {
+		if s, n := &j.scratch[i], groupRows*kernel.QuantizedLen(inputs); len(s.quantized) < n {
+			s.quantized = make([]float32, n)
+		}
+	}
 }
 
 func (d *dev) Linear(out []device.Tensor, x device.Tensor, w device.Linear) {
@@ -36,6 +56,7 @@ func (d *dev) Linear(out []device.Tensor, x device.Tensor, w device.Linear) {
 	}
 	l, j := w.(*linear), &d.matmul
 	j.x, j.parts, j.outs = matrix(x), l.parts, j.outs[:0]
+	j.serial++
 
 	groups := ceilDiv(x.Rows, groupRows)
 	j.rows = ceilDiv(x.Rows, groups*kernel.TileRows) * kernel.TileRows
@@ -73,9 +94,26 @@ func (j *matmulJob) Do(worker, task int) {
 			continue
 		}
 		from := task * j.panels
-		j.multiply(worker, j.outs[i].Slice(top, bottom), j.x.Slice(top, bottom), p, from, min(from+j.panels, p.panels()))
+		j.multiply(worker, j.outs[i].Slice(top, bottom), j.input(worker, top, bottom), p, from, min(from+j.panels, p.panels()))
 		return
 	}
+}
+
+// input returns rows top to bottom-1 of x, in the form that the weights take.
+func (j *matmulJob) input(worker, top, bottom int) kernel.Matrix {
+	x := j.x.Slice(top, bottom)
+	if !j.parts[0].weight.Quantized {
+		return x
+	}
+	s, cols := &j.scratch[worker], kernel.QuantizedLen(x.Cols)
+	quantized := kernel.Matrix{Data: s.quantized, Rows: x.Rows, Cols: cols, Stride: cols}
+	if s.serial != j.serial || s.top != top {
+		s.serial, s.top = j.serial, top
+		for i := range x.Rows {
+			j.kernels.QuantizeRow(quantized.Row(i), x.Row(i))
+		}
+	}
+	return quantized
 }
 
 // multiply does panels from to to-1 of a part, in the kernels' order. A panel with
@@ -87,7 +125,7 @@ func (j *matmulJob) multiply(worker int, out, x kernel.Matrix, p *part, from, to
 		j.kernels.MatMul(out.Columns(0, whole*width), x, p.weight, p.bias, from, min(to, whole))
 	}
 	if whole < to {
-		edge, bias := kernel.Matrix{Data: j.edges[worker][:], Rows: x.Rows, Cols: width, Stride: width}, p.bias
+		edge, bias := kernel.Matrix{Data: j.scratch[worker].edge[:], Rows: x.Rows, Cols: width, Stride: width}, p.bias
 		if bias != nil {
 			bias = bias[whole*width:]
 		}

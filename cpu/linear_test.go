@@ -66,11 +66,7 @@ func TestLinearMatchesFloat64(t *testing.T) {
 func TestEmbedReadsTheWeightsThatLinearUses(t *testing.T) {
 	for _, dtype := range weightTypes() {
 		d, part := open(t, fastest(), dtype, 1), randomPart(1, 37, 11, false)
-		tokens, out := make([]int32, 37), blank(37, 11)
-		for i := range tokens {
-			tokens[i] = int32(i)
-		}
-		d.Embed(out, newLinear(t, d, false, part), index(tokens...))
+		out := embedAll(d, newLinear(t, d, false, part), 37, 11)
 		requireSameBits(t, part.Weight.As(dtype).Float32s(), elements(out))
 	}
 }
@@ -79,8 +75,9 @@ func TestLinearRowsHaveTheBitsOfASoloRun(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		set := rapid.SampledFrom(kernel.Available()).Draw(t, "set")
 		dtype := rapid.SampledFrom(weightTypes()).Draw(t, "dtype")
+		quantize := rapid.Bool().Draw(t, "quantize")
 		rows := rapid.IntRange(1, 110).Draw(t, "rows")
-		inputs := rapid.SampledFrom([]int{1, 3, 16, 33, 70, 301}).Draw(t, "inputs")
+		inputs := rapid.SampledFrom([]int{1, 3, 16, 33, 64, 70, 301}).Draw(t, "inputs")
 		outputs := rapid.IntRange(1, 150).Draw(t, "outputs")
 		if set.Name() == "generic" { // It is slow under the race detector.
 			inputs, outputs = min(inputs, 33), min(outputs, 20)
@@ -89,9 +86,9 @@ func TestLinearRowsHaveTheBitsOfASoloRun(t *testing.T) {
 		part := randomPart(seed, outputs, inputs, rapid.Bool().Draw(t, "bias"))
 		x, together, alone := tensor(inputs, random(seed+2, rows*inputs)...), blank(rows, outputs), blank(rows, outputs)
 
-		d := open(t, set, dtype, rapid.IntRange(1, 4).Draw(t, "threads"))
+		d := openAs(t, set, dtype, rapid.IntRange(1, 4).Draw(t, "threads"), quantize)
 		d.Linear([]device.Tensor{together}, x, newLinear(t, d, false, part))
-		solo := open(t, set, dtype, 1)
+		solo := openAs(t, set, dtype, 1, quantize)
 		w := newLinear(t, solo, false, part)
 		for i := range rows {
 			solo.Linear([]device.Tensor{alone.Slice(i, i+1)}, x.Slice(i, i+1), w)

@@ -1,7 +1,7 @@
 // Package cpu is the platform that runs models on the machine's own processor.
 //
 // A request's results are bit-identical however it is batched, chunked or cached,
-// and at any thread count. The kernels use AVX2 where the processor has it;
+// and at any thread count. The kernels use AVX2 or NEON where the processor has it;
 // BELAY_CPU_ISA=generic in the environment selects their pure-Go twins.
 package cpu
 
@@ -26,6 +26,7 @@ import (
 const (
 	isaVariable = "BELAY_CPU_ISA"
 	maxThreads  = 1024
+	int8Scheme  = "int8"
 )
 
 // New returns the CPU platform, which reports version as its own.
@@ -61,7 +62,7 @@ func (p platform) Describe() plugin.Description {
 		Name:         "cpu",
 		Version:      p.version,
 		DTypes:       []plugin.DType{plugin.BFloat16, plugin.Float16, plugin.Float32},
-		Capabilities: []plugin.Capability{plugin.BatchInvariant},
+		Capabilities: []plugin.Capability{plugin.BatchInvariant, plugin.Quantizes(int8Scheme)},
 	}
 	set, err := p.kernels()
 	if err != nil {
@@ -77,6 +78,9 @@ func (p platform) Describe() plugin.Description {
 func (p platform) Configure(cfg *plugin.Config, _ worker.ModelShape) ([]plugin.Change, error) {
 	if cfg.Threads < 0 || cfg.Threads > maxThreads {
 		return nil, fmt.Errorf("--threads is %d; use 1 to %d, or leave it out for one per core", cfg.Threads, maxThreads)
+	}
+	if cfg.Quantization != "" && cfg.Quantization != int8Scheme {
+		return nil, fmt.Errorf("--quantization is %s; the cpu platform has only %s", cfg.Quantization, int8Scheme)
 	}
 	additional, err := dropOptions("additional-config", &cfg.AdditionalConfig)
 	if err != nil {
@@ -134,5 +138,7 @@ func (p platform) Open(cfg plugin.Config) (*dev, error) {
 	if m.Available == 0 {
 		return nil, errors.New("cannot tell how much memory is available; check that /proc is mounted")
 	}
-	return newDevice(set, cfg.DType, cmp.Or(cfg.Threads, m.Threads()), m.Available), nil
+	d := newDevice(set, cfg.DType, cmp.Or(cfg.Threads, m.Threads()), m.Available)
+	d.quantize = cfg.Quantization == int8Scheme
+	return d, nil
 }

@@ -60,6 +60,7 @@ func TestBadSettingsAreRefusedByName(t *testing.T) {
 	for want, cfg := range map[string]plugin.Config{
 		"--threads is -1":                           {Threads: -1},
 		"--threads is 5000":                         {Threads: 5000},
+		"--quantization is awq":                     {Quantization: "awq"},
 		"--additional-config is not a JSON object":  {AdditionalConfig: "[1]"},
 		"--compilation-config is not a JSON object": {CompilationConfig: "{"},
 	} {
@@ -74,6 +75,7 @@ func TestEnvironmentSelectsTheKernels(t *testing.T) {
 	assert.Equal(t, "cpu", d.Name)
 	assert.Equal(t, "1.2.3", d.Version)
 	assert.True(t, d.Has(plugin.BatchInvariant))
+	assert.True(t, d.Has(plugin.Quantizes("int8")))
 	require.Len(t, d.Devices, 1)
 	assert.Regexp(t, `^.+ \(generic\)$`, d.Devices[0].Name)
 	assert.Positive(t, d.Devices[0].MemoryBytes)

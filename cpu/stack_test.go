@@ -1,7 +1,6 @@
 package cpu
 
 import (
-	"runtime"
 	"slices"
 	"testing"
 
@@ -9,8 +8,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/attention"
-	"github.com/belay-engine/belay/cpu/internal/machine"
-	"github.com/belay-engine/belay/cpu/roofline"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker"
@@ -115,57 +112,12 @@ func (s *stack) step(in *worker.Inputs) error {
 func TestSteadyStepAllocatesNothing(t *testing.T) {
 	spec := newSpec(4, 2, 16, 16)
 	spec.Layers, spec.MaxNumBatchedTokens, spec.MaxModelLen = 1, 64, 600
-	s := newStack(t, open(t, fastest(), plugin.BFloat16, 2), spec, 100, 600, 40)
-	for _, in := range []*worker.Inputs{s.inputs(1, row(590, 1)), s.inputs(2, row(3, 30))} {
-		var err error
-		assert.Zero(t, testing.AllocsPerRun(5, func() { err = s.step(in) }))
-		assert.NoError(t, err)
-	}
-}
-
-// BenchmarkStep runs SmolLM2-135M's shape, and reports each step's traffic and
-// arithmetic as shares of the machine's limits, measured just before it.
-func BenchmarkStep(b *testing.B) {
-	const hidden, kv, mlp, vocabulary, layers = 576, 192, 1536, 49152, 30
-	const body, head = layers * hidden * (2*hidden + 2*kv + 3*mlp), vocabulary * hidden
-	spec := newSpec(9, 3, 64, 16)
-	spec.Scale, spec.Layers, spec.MaxNumBatchedTokens, spec.MaxModelLen = 0.125, layers, 512, 4096
-	threads := min(machine.Probe().Threads(), runtime.GOMAXPROCS(0))
-	s := newStack(b, open(b, fastest(), plugin.BFloat16, threads), spec, mlp, vocabulary, 256)
-	for _, c := range []struct {
-		name     string
-		requests int
-		attention.Row
-	}{
-		{"decode1", 1, row(128, 1)}, {"decode4", 4, row(128, 1)}, {"decode16", 16, row(128, 1)},
-		{"decode1At4096", 1, row(4095, 1)},
-		{"prefill512", 1, row(0, 512)}, {"prefill512At4096", 1, row(4096-512, 512)},
-	} {
-		b.Run(c.name, func(b *testing.B) {
-			bandwidth, err := roofline.ReadBandwidth(threads)
-			require.NoError(b, err)
-			peak, in := roofline.PeakFLOPS(threads), s.inputs(c.requests, c.Row)
-			for b.Loop() {
-				require.NoError(b, s.step(in))
-			}
-			steps, tokens := float64(b.N)/b.Elapsed().Seconds(), c.requests*c.Scheduled
-			bytes := 2 * (body + head + c.requests*(c.Computed+c.Scheduled)*layers*2*kv)
-			flops := 2 * (tokens*body + c.requests*head + tokens*(c.Computed+(c.Scheduled+1)/2)*layers*2*hidden)
-			b.ReportMetric(steps*float64(tokens), "tokens/s")
-			b.ReportMetric(bandwidth/1e9, "limit-GB/s")
-			b.ReportMetric(peak/1e9, "limit-GFLOP/s")
-			b.ReportMetric(100*steps*float64(bytes)/bandwidth, "%bandwidth")
-			b.ReportMetric(100*steps*float64(flops)/peak, "%FMA")
-		})
-	}
-}
-
-func BenchmarkPack(b *testing.B) {
-	weight := device.NewArray(plugin.BFloat16, 576, random(1, 49152*576))
-	b.SetBytes(int64(len(weight.Data)))
-	for b.Loop() {
-		d := newDevice(fastest(), plugin.BFloat16, machine.Probe().Threads(), 1<<30)
-		newLinear(b, d, false, device.LinearPart{Weight: weight})
-		require.NoError(b, d.Close())
+	for _, quantize := range []bool{false, true} {
+		s := newStack(t, openAs(t, fastest(), plugin.BFloat16, 2, quantize), spec, 100, 600, 40)
+		for _, in := range []*worker.Inputs{s.inputs(1, row(590, 1)), s.inputs(2, row(3, 30))} {
+			var err error
+			assert.Zero(t, testing.AllocsPerRun(5, func() { err = s.step(in) }))
+			assert.NoError(t, err)
+		}
 	}
 }

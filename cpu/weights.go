@@ -38,12 +38,17 @@ func (d *dev) NewLinear(spec device.LinearSpec) (device.Linear, error) {
 }
 
 func (d *dev) pack(src device.LinearPart) (part, error) {
-	p := part{weight: kernel.Panels{DType: d.dtype, K: src.Weight.Cols}, cols: src.Weight.Rows}
+	p := part{weight: kernel.Panels{DType: d.dtype, K: src.Weight.Cols, Quantized: d.quantize}, cols: src.Weight.Rows}
 	var err error
 	if p.weight.Data, err = d.allocateWeights(p.panels() * p.weight.PanelBytes()); err != nil {
 		return part{}, err
 	}
-	d.pool.Run(packJob{p.weight, src.Weight}, p.panels())
+	if d.quantize {
+		d.matmul.reserve(p.weight.K)
+		d.pool.Run(quantizeJob{packJob{p.weight, src.Weight}, d.kernels, make([][]byte, d.pool.Threads())}, p.panels())
+	} else {
+		d.pool.Run(packJob{p.weight, src.Weight}, p.panels())
+	}
 	if len(src.Bias.Data) > 0 {
 		p.bias = make([]float32, p.panels()*kernel.PanelCols)
 		device.Decode(p.bias[:p.cols], src.Bias.DType, src.Bias.Data)
@@ -57,7 +62,29 @@ type packJob struct {
 	src device.Array
 }
 
+func (j packJob) rows(panel int) device.Array {
+	return j.src.Slice(panel*kernel.PanelCols, min((panel+1)*kernel.PanelCols, j.src.Rows))
+}
+
 func (j packJob) Do(_, panel int) {
-	rows := j.src.Slice(panel*kernel.PanelCols, min((panel+1)*kernel.PanelCols, j.src.Rows))
-	j.dst.Slice(panel, panel+1).Pack(rows.As(j.dst.DType).Data)
+	j.dst.Slice(panel, panel+1).Pack(j.rows(panel).As(j.dst.DType).Data)
+}
+
+// quantizeJob packs each panel in the checkpoint's own type, and quantizes that.
+type quantizeJob struct {
+	packJob
+	kernels kernel.Set
+	// staging holds a panel for each worker. Its padding stays zero.
+	staging [][]byte
+}
+
+func (j quantizeJob) Do(worker, panel int) {
+	packed := kernel.Panels{DType: j.src.DType, K: j.src.Cols}
+	padded := kernel.Panels{DType: j.src.DType, K: ceilDiv(j.src.Cols, kernel.GroupInputs) * kernel.GroupInputs}
+	if j.staging[worker] == nil {
+		j.staging[worker] = make([]byte, padded.PanelBytes())
+	}
+	packed.Data, padded.Data = j.staging[worker], j.staging[worker]
+	packed.Pack(j.rows(panel).Data)
+	j.kernels.QuantizeWeights(j.dst.Slice(panel, panel+1).Data, padded)
 }

@@ -6,151 +6,40 @@ import (
 	"github.com/belay-engine/belay/plugin"
 )
 
-const cacheLine = 64
-
 func accelerated() []Set {
 	const f16c = 1 << 29
 	if !cpu.X86.HasAVX2 || !cpu.X86.HasFMA || features()&f16c == 0 {
 		return nil
 	}
-	return []Set{&avx2{
-		bf16: tiles{
-			matmul: [...]matmulTile{matmulBF16x1, matmulBF16x2, matmulBF16x3, matmulBF16x4, matmulBF16x5, matmulBF16x6},
-			wide:   [...]wideTile{wideBF16x1, wideBF16x2, wideBF16x3},
-		},
-		f16: tiles{
-			matmul: [...]matmulTile{matmulF16x1, matmulF16x2, matmulF16x3, matmulF16x4, matmulF16x5, matmulF16x6},
-			wide:   [...]wideTile{wideF16x1, wideF16x2, wideF16x3},
-			scores: [...]scoresTile{scoresF16x1, scoresF16x2, scoresF16x3, scoresF16x4, scoresF16x5, scoresF16x6},
-			values: [...]valuesTile{valuesF16x1, valuesF16x2, valuesF16x3, valuesF16x4, valuesF16x5, valuesF16x6},
-		},
-		f32: tiles{
-			matmul: [...]matmulTile{matmulF32x1, matmulF32x2, matmulF32x3, matmulF32x4, matmulF32x5, matmulF32x6},
-			wide:   [...]wideTile{wideF32x1, wideF32x2, wideF32x3},
-			scores: [...]scoresTile{scoresF32x1, scoresF32x2, scoresF32x3, scoresF32x4, scoresF32x5, scoresF32x6},
-			values: [...]valuesTile{valuesF32x1, valuesF32x2, valuesF32x3, valuesF32x4, valuesF32x5, valuesF32x6},
-		},
-	}}
+	return []Set{&avx2{newTiled()}}
 }
 
-type (
-	// A matmulTile prefetches two streams, from ahead and from ahead+gap bytes
-	// past w. They move on by pace bytes for each two cache lines of the panel.
-	matmulTile func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
-	// A wideTile covers [PanelsAtOnce] panels, each gap panels after the last.
-	wideTile   func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
-	scoresTile func(out *float32, outStride int, x *float32, xStride int, base *byte, pages, ahead *int, n, k int)
-	valuesTile func(out *float32, outStride int, x *float32, xStride int, base *byte, pages, ahead *int, k int)
-)
-
-// tiles holds the assembly for one type of panel, indexed by rows - 1.
-type tiles struct {
-	matmul [TileRows]matmulTile
-	wide   [TileRows / 2]wideTile
-	scores [TileRows]scoresTile
-	values [TileRows]valuesTile
-}
-
-// avx2 needs AVX2, FMA and F16C. Its methods check the bounds that the assembly
-// relies on. The runtime cannot preempt assembly, so no call into it covers more
-// than one tile or one row.
-type avx2 struct{ bf16, f16, f32 tiles }
+// avx2 needs AVX2, FMA and F16C.
+type avx2 struct{ tiled }
 
 func (*avx2) Name() string { return "avx2" }
 
-func (a *avx2) tiles(dtype plugin.DType) *tiles {
-	switch dtype {
+func (*avx2) QuantizeWeights(dst []byte, src Panels) {
+	quantize, size := quantizeF32, groupWeights*src.DType.Size()
+	switch src.DType {
 	case plugin.BFloat16:
-		return &a.bf16
+		quantize = quantizeBF16
 	case plugin.Float16:
-		return &a.f16
+		quantize = quantizeF16
 	}
-	return &a.f32
-}
-
-// first returns the address of s, which must have n elements.
-func first[T any](s []T, n int) *T {
-	_ = s[n-1]
-	return &s[0]
-}
-
-// first returns the address of m, which must have that many rows.
-func (m Matrix) first(rows int) *float32 { return first(m.Data, (rows-1)*m.Stride+m.Cols) }
-
-// first returns the addresses of the data and the two lists, which must have n
-// pages of size bytes.
-func (p Pages) first(n, size int) (base *byte, offsets, ahead *int) {
-	for _, offset := range p.Offsets[:n] {
-		first(p.Data[offset:], size)
-	}
-	return &p.Data[0], &p.Offsets[0], first(p.Ahead, n)
-}
-
-// biasAt returns the address of a panel's share of an optional bias.
-func biasAt(bias []float32, panel int) *float32 {
-	if bias == nil {
-		return nil
-	}
-	return &bias[panel*PanelCols]
-}
-
-// MatMul cuts the panels into [PanelsAtOnce] equal streams and takes one from each
-// in turn, so that neighbouring ranges continue the same streams.
-func (a *avx2) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
-	t, size, panels := a.tiles(w.DType), w.PanelBytes(), out.Cols/PanelCols
-	x.Cols = w.K
-	x.first(x.Rows)
-	out.first(x.Rows)
-	first(w.Data, panels*size)
-	if bias != nil {
-		first(bias, out.Cols)
-	}
-	streams := PanelsAtOnce(x.Rows)
-	length := panels / streams
-	for i := from; i < min(to, panels); i++ {
-		panel := i
-		if i < streams*length {
-			panel = i%streams*length + i/streams
-		}
-		if streams > 1 && panel < length && i+streams <= min(to, streams*length) {
-			t.wide[x.Rows-1](&out.Data[panel*PanelCols], out.Stride, &x.Data[0], x.Stride,
-				&w.Data[panel*size], w.K, biasAt(bias, panel), length)
-			i += streams - 1
-		} else {
-			t.multiply(out.Data[panel*PanelCols:], out.Stride, &x, w.Data[panel*size:][:size], biasAt(bias, panel))
-		}
+	for g := range src.K / GroupInputs {
+		quantize(first(dst[g*groupBytes:], groupBytes), first(src.Data[g*size:], size))
 	}
 }
 
-// multiply runs x against one panel, in tiles of nearly equal height. Each tile
-// prefetches a share of the next panel, so that memory is busy for as long as
-// they compute. A lone tile waits for memory, and fetches two halves at once.
-func (t *tiles) multiply(out []float32, stride int, x *Matrix, panel []byte, bias *float32) {
-	count, size := (x.Rows+TileRows-1)/TileRows, len(panel)
-	pace := (2*cacheLine + count - 1) / count
-	gap := pace / 2
-	if count == 1 {
-		gap, pace = size/2, cacheLine
+func (*avx2) QuantizeRow(out, x []float32) {
+	whole := len(x) / GroupInputs
+	quantizeRow(first(out, QuantizedLen(len(x))), &x[0], whole)
+	if rest := x[whole*GroupInputs:]; len(rest) > 0 {
+		var padded [GroupInputs]float32
+		copy(padded[:], rest)
+		quantizeRow(&out[whole*groupWords], &padded[0], 1)
 	}
-	for row, tile := 0, 0; tile < count; tile++ {
-		rows := (x.Rows - row) / (count - tile)
-		t.matmul[rows-1](&out[row*stride], stride, &x.Data[row*x.Stride], x.Stride,
-			&panel[0], x.Cols, bias, size+tile*size/count, gap, pace)
-		row += rows
-	}
-}
-
-func (a *avx2) Scores(out, q Matrix, keys Pages) {
-	n := out.Cols / PanelCols
-	base, pages, ahead := keys.first(n, q.Cols*PanelCols*keys.DType.Size())
-	a.tiles(keys.DType).scores[q.Rows-1](out.first(q.Rows), out.Stride, q.first(q.Rows), q.Stride, base, pages, ahead, n, q.Cols)
-}
-
-func (a *avx2) Values(out, weights Matrix, values Pages) {
-	rows, k := weights.Rows, weights.Cols
-	out.Cols = PanelCols
-	base, pages, ahead := values.first((k+PanelCols-1)/PanelCols, min(k, PanelCols)*PanelCols*values.DType.Size())
-	a.tiles(values.DType).values[rows-1](out.first(rows), out.Stride, weights.first(rows), weights.Stride, base, pages, ahead, k)
 }
 
 func (*avx2) Softmax(x []float32) (peak, sum float32) { return softmax(&x[0], len(x)) }

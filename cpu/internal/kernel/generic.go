@@ -24,7 +24,11 @@ func (generic) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
 				copy(sums.Row(i), bias[panel*PanelCols:])
 			}
 		}
-		accumulate(sums, x, w.DType, w.Slice(panel, panel+1).Data)
+		if data := w.Slice(panel, panel+1).Data; w.Quantized {
+			accumulateQuantized(sums, x, data)
+		} else {
+			accumulate(sums, x, w.DType, data)
+		}
 	}
 }
 

@@ -34,11 +34,20 @@ type Set interface {
 
 	// MatMul sets out to bias + x·w, each element as one chain of multiply-adds
 	// in k order. out has PanelCols columns per panel, and so has bias, unless
-	// it is nil.
+	// it is nil. If w is quantized, the rows of x come from QuantizeRow, and the
+	// chain has one link for each group's exact dot product.
 	//
 	// One call does only panels from to to-1, counted in an order that the set
 	// chooses for the shape: calls whose ranges cover the panels fill out.
 	MatMul(out, x Matrix, w Panels, bias []float32, from, to int)
+
+	// QuantizeWeights sets dst to the quantized form of src's first panel, whose
+	// K is a multiple of GroupInputs.
+	QuantizeWeights(dst []byte, src Panels)
+
+	// QuantizeRow sets the first [QuantizedLen] words of out to the quantized
+	// form of x.
+	QuantizeRow(out, x []float32)
 
 	// Scores multiplies up to TileRows rows of q by one panel of keys for each
 	// PanelCols columns of out.

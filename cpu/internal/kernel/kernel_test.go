@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/belay-engine/belay/cpu/internal/arena"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 )
@@ -65,6 +66,45 @@ func TestTilesMatchTheirTwins(t *testing.T) {
 					check("Values", PanelCols, func(s Set, out, x Matrix) { s.Values(out, x, pages) })
 				}
 			}
+		}
+	}
+}
+
+func TestQuantizersGiveTheBitsOfTheirTwins(t *testing.T) {
+	const k = 2 * GroupInputs
+	for _, set := range accelerated() {
+		for _, dtype := range []plugin.DType{plugin.BFloat16, plugin.Float16, plugin.Float32} {
+			src := Panels{DType: dtype, K: k, Data: device.NewArray(dtype, k, random(1, PanelCols*k)).Data}
+			want, got := make([]byte, 2*groupBytes+1), make([]byte, 2*groupBytes+1)
+			generic{}.QuantizeWeights(want, src)
+			set.QuantizeWeights(got, src)
+			assert.Equal(t, want, got, "%s, %s", set.Name(), dtype)
+		}
+		for _, n := range []int{1, 63, 64, 65, 200} {
+			want, got := random(1, QuantizedLen(n)+1), random(1, QuantizedLen(n)+1)
+			generic{}.QuantizeRow(want, random(2, n))
+			set.QuantizeRow(got, random(2, n))
+			assert.Equal(t, arena.View[uint32](want), arena.View[uint32](got), "%s, %d", set.Name(), n)
+		}
+	}
+}
+
+func TestQuantizedTilesMatchTheirTwins(t *testing.T) {
+	const panels = 7
+	for _, k := range []int{5, 64, 130} {
+		w := Panels{K: k, Quantized: true, Data: make([]byte, panels*groups(k)*groupBytes)}
+		padded := groups(k) * GroupInputs * panels
+		generic{}.QuantizeWeights(w.Data, Panels{DType: plugin.Float32, K: padded, Data: arena.View[byte](random(1, padded*PanelCols))})
+		for rows := 1; rows <= TileRows+1; rows++ {
+			x := randomMatrix(0, rows, QuantizedLen(k))
+			for i := range rows {
+				generic{}.QuantizeRow(x.Row(i), random(uint64(i), k))
+			}
+			requireTwins(t, fmt.Sprintf("%d×%d", rows, k), 1e-5, func(s Set) []float32 {
+				out := randomMatrix(2, rows, panels*PanelCols)
+				s.MatMul(out, x, w, random(4, out.Cols), 0, panels)
+				return out.Data
+			})
 		}
 	}
 }

@@ -6,19 +6,19 @@ package kernel
 func matmulBF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideBF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
+func wideBF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
 
 //go:noescape
 func matmulBF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideBF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
+func wideBF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
 
 //go:noescape
 func matmulBF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideBF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
+func wideBF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
 
 //go:noescape
 func matmulBF16x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
@@ -33,19 +33,19 @@ func matmulBF16x6(out *float32, outStride int, x *float32, xStride int, w *byte,
 func matmulF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
+func wideF16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
 
 //go:noescape
 func matmulF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
+func wideF16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
 
 //go:noescape
 func matmulF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
+func wideF16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
 
 //go:noescape
 func matmulF16x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
@@ -60,19 +60,19 @@ func matmulF16x6(out *float32, outStride int, x *float32, xStride int, w *byte, 
 func matmulF32x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideF32x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
+func wideF32x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
 
 //go:noescape
 func matmulF32x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideF32x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
+func wideF32x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
 
 //go:noescape
 func matmulF32x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
-func wideF32x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)
+func wideF32x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
 
 //go:noescape
 func matmulF32x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
@@ -82,6 +82,33 @@ func matmulF32x5(out *float32, outStride int, x *float32, xStride int, w *byte, 
 
 //go:noescape
 func matmulF32x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
+func matmulI8x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
+func wideI8x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
+
+//go:noescape
+func matmulI8x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
+func wideI8x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
+
+//go:noescape
+func matmulI8x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
+func wideI8x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
+
+//go:noescape
+func matmulI8x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
+func matmulI8x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
+func matmulI8x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
 func scoresF16x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
@@ -154,6 +181,18 @@ func scoresF32x6(out *float32, outStride int, x *float32, xStride int, base *byt
 
 //go:noescape
 func valuesF32x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
+
+//go:noescape
+func quantizeBF16(dst *byte, src *byte)
+
+//go:noescape
+func quantizeF16(dst *byte, src *byte)
+
+//go:noescape
+func quantizeF32(dst *byte, src *byte)
+
+//go:noescape
+func quantizeRow(out *float32, x *float32, n int)
 
 //go:noescape
 func scale(out *float32, x *float32, n int, a float32)

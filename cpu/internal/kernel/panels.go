@@ -18,10 +18,17 @@ type Panels struct {
 	// K is the number of inputs.
 	K    int
 	Data []byte
+	// Quantized says that Data holds groups of int8 weights instead of DType.
+	Quantized bool
 }
 
 // PanelBytes returns the size of one panel.
-func (p Panels) PanelBytes() int { return p.K * PanelCols * p.DType.Size() }
+func (p Panels) PanelBytes() int {
+	if p.Quantized {
+		return groups(p.K) * groupBytes
+	}
+	return p.K * PanelCols * p.DType.Size()
+}
 
 // Slice returns panels from to to-1.
 func (p Panels) Slice(from, to int) Panels {
@@ -33,13 +40,15 @@ func (p Panels) Slice(from, to int) Panels {
 // lane returns the place of a panel's output among the elements for one input.
 func lane(dtype plugin.DType, output int) int {
 	if dtype == plugin.BFloat16 {
-		return output%8*2 + output/8
+		return pairedLane(output)
 	}
 	return output
 }
 
+func pairedLane(output int) int { return output%8*2 + output/8 }
+
 // Pack fills the first panel from up to [PanelCols] rows of K weights, in the
-// panels' own type. Outputs without a row repeat the last one.
+// panels' own type, which is not quantized. Outputs without a row repeat the last one.
 func (p Panels) Pack(rows []byte) {
 	size := p.DType.Size()
 	rowBytes := p.K * size
@@ -85,6 +94,10 @@ func interleave16(dst, a, b, c, d []byte) {
 
 // Unpack sets out to the K weights of one output.
 func (p Panels) Unpack(out []float32, output int) {
+	if p.Quantized {
+		p.unpackQuantized(out, output)
+		return
+	}
 	size := p.DType.Size()
 	src := p.Data[output/PanelCols*p.PanelBytes()+lane(p.DType, output%PanelCols)*size:]
 	for k := range p.K {

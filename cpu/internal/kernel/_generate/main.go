@@ -9,7 +9,7 @@ import (
 )
 
 func main() {
-	for _, f := range []format{bf16, f16, f32} {
+	for _, f := range []format{bf16, f16, f32, i8} {
 		for rows := 1; rows <= tileRows; rows++ {
 			matmul(f, rows)
 			if panels := tileRows / max(rows, 2); panels > 1 {
@@ -23,6 +23,10 @@ func main() {
 			values(f, rows)
 		}
 	}
+	for _, f := range []format{bf16, f16, f32} {
+		quantizeGroup(f)
+	}
+	quantizeRow()
 	elementwise()
 	probes()
 	Generate()

@@ -34,10 +34,33 @@ var (
 	bf16 = format{"BF16", 2}
 	f16  = format{"F16", 2}
 	f32  = format{"F32", 4}
+	// The element of a quantized panel is a pair of weights.
+	i8 = format{"I8", 2}
 )
 
 // stepBytes is the size of a panel's elements for one k.
 func (f format) stepBytes() int { return panelCols * f.size }
+
+// highHalf selects the upper bfloat16 of each lane.
+func highHalf() Mem { return bits("high_half", 0xffff0000) }
+
+// widen loads a panel's elements for one k as float32s. high is [highHalf].
+func (f format) widen(src Mem, high Op) (left, right reg.VecVirtual) {
+	left, right = YMM(), YMM()
+	switch f {
+	case bf16:
+		VMOVDQU(src, right)
+		VPSLLD(Imm(16), right, left)
+		VPAND(high, right, right)
+	case f16:
+		VCVTPH2PS(src, left)
+		VCVTPH2PS(src.Offset(16), right)
+	case f32:
+		VMOVUPS(src, left)
+		VMOVUPS(src.Offset(vectorBytes), right)
+	}
+	return left, right
+}
 
 // matrix addresses up to six rows of float32s with three registers.
 type matrix struct {
@@ -89,7 +112,7 @@ func (m matrix) clone() matrix {
 type tile struct {
 	format
 	sums [][2]reg.VecVirtual
-	high reg.VecVirtual // Selects the upper bfloat16 of each lane.
+	high reg.VecVirtual
 }
 
 func newTile(f format, rows int) tile {
@@ -98,8 +121,7 @@ func newTile(f format, rows int) tile {
 		t.sums = append(t.sums, [2]reg.VecVirtual{YMM(), YMM()})
 	}
 	if f == bf16 {
-		t.high = YMM()
-		VMOVDQU(bits("high_half", 0xffff0000), t.high)
+		t.high = fetch(highHalf())
 	}
 	return t
 }
@@ -126,19 +148,11 @@ func (t tile) store(out matrix) {
 
 // step adds column k of x times row k of the panel at w.
 func (t tile) step(x matrix, w reg.Register, k int) {
-	left, right, src := YMM(), YMM(), at(w, k*t.stepBytes())
-	switch t.format {
-	case bf16:
-		VMOVDQU(src, right)
-		VPSLLD(Imm(16), right, left)
-		VPAND(t.high, right, right)
-	case f16:
-		VCVTPH2PS(src, left)
-		VCVTPH2PS(src.Offset(16), right)
-	case f32:
-		VMOVUPS(src, left)
-		VMOVUPS(src.Offset(vectorBytes), right)
+	if t.format == i8 {
+		t.pairStep(x, w, k)
+		return
 	}
+	left, right := t.widen(at(w, k*t.stepBytes()), t.high)
 	for row, pair := range t.sums {
 		factor := YMM()
 		VBROADCASTSS(x.at(row, 4*k), factor)
@@ -147,23 +161,25 @@ func (t tile) step(x matrix, w reg.Register, k int) {
 	}
 }
 
-// run emits n steps, and moves x and w past them. It calls prefetch once for
-// each cache line of the panel.
-func (t tile) run(x matrix, w, n reg.Register, prefetch func()) {
-	steps := func(count int) func() {
-		return func() {
-			for k := range count {
-				if count > 1 && k*t.stepBytes()%cacheLine == 0 {
-					prefetch()
-				}
-				t.step(x, w, k)
+// steps returns a loop body of count steps, which moves x and w past them. It
+// calls prefetch once for each cache line of the panel.
+func (t tile) steps(x matrix, w reg.Register, count int, prefetch func()) func() {
+	return func() {
+		for k := range count {
+			if count > 1 && k*t.stepBytes()%cacheLine == 0 {
+				prefetch()
 			}
-			x.advance(4 * count)
-			ADDQ(U32(count*t.stepBytes()), w)
+			t.step(x, w, k)
 		}
+		x.advance(4 * count)
+		ADDQ(U32(count*t.stepBytes()), w)
 	}
-	countDown("unrolled", n, unroll, steps(unroll))
-	countDown("single", n, 1, steps(1))
+}
+
+// run emits n steps.
+func (t tile) run(x matrix, w, n reg.Register, prefetch func()) {
+	countDown("unrolled", n, unroll, t.steps(x, w, unroll, prefetch))
+	countDown("single", n, 1, t.steps(x, w, 1, prefetch))
 }
 
 // start sets the sums of each tile to its part of the parameter bias, gap bytes
@@ -192,27 +208,35 @@ func matmul(f format, rows int) {
 	x, w, ahead, gap, pace := newMatrix("x", rows), param("w"), param("ahead"), param("gap"), param("pace")
 	ADDQ(w, ahead)
 	line := 0
-	t.run(x, w, param("k"), func() {
+	prefetch := func() {
 		if line++; line%2 == 1 {
 			PREFETCHT0(at(ahead, 0))
 		} else {
 			PREFETCHT0(Mem{Base: ahead, Index: gap, Scale: 1})
 			ADDQ(pace, ahead)
 		}
-	})
+	}
+	if f == i8 {
+		eachGroup([]tile{t}, x, []reg.Register{w}, unroll, t.steps(x, w, unroll, prefetch), func() {
+			// The scales are a quarter of two cache lines.
+			quarter := clone(pace)
+			SHRQ(Imm(2), quarter)
+			ADDQ(quarter, ahead)
+		})
+	} else {
+		t.run(x, w, param("k"), prefetch)
+	}
 	t.store(newMatrix("out", rows))
 	leave()
 }
 
 // wide multiplies a few rows by several panels at once, each gap panels after
-// the last. Such rows wait for memory, which one core reads much faster as
+// of size bytes after the last. Such rows wait for memory, which one core reads much faster as
 // several streams.
 func wide(f format, rows, panels int) {
 	function(fmt.Sprintf("wide%sx%d", f.name, rows),
-		"func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int)")
-	tiles, streams, k, size := []tile{newTile(f, rows)}, []reg.Register{param("w")}, param("k"), GP64()
-	IMUL3Q(U32(f.stepBytes()), k, size)
-	gap := param("gap")
+		"func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap, size int)")
+	tiles, streams, gap, size := []tile{newTile(f, rows)}, []reg.Register{param("w")}, param("gap"), param("size")
 	IMULQ(gap, size)
 	IMUL3Q(U32(4*panelCols), gap, gap)
 	for i := 1; i < panels; i++ {
@@ -234,9 +258,14 @@ func wide(f format, rows, panels int) {
 		}
 	}
 	perLine := cacheLine / f.stepBytes()
-	countDown("line", k, perLine, steps(perLine))
-	if perLine > 1 {
-		countDown("single", k, 1, steps(1))
+	if f == i8 {
+		eachGroup(tiles, x, streams, perLine, steps(perLine), func() {})
+	} else {
+		k := param("k")
+		countDown("line", k, perLine, steps(perLine))
+		if perLine > 1 {
+			countDown("single", k, 1, steps(1))
+		}
 	}
 	out := newMatrix("out", rows)
 	for _, t := range tiles {

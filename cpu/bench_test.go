@@ -1,0 +1,114 @@
+package cpu
+
+import (
+	"os/exec"
+	"runtime"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/attention"
+	"github.com/belay-engine/belay/cpu/internal/machine"
+	"github.com/belay-engine/belay/cpu/roofline"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+)
+
+// SmolLM2-135M's shape.
+const (
+	smolHidden, smolKV, smolMLP, smolVocabulary, smolLayers = 576, 192, 1536, 49152, 30
+
+	smolBody = smolLayers * smolHidden * (2*smolHidden + 2*smolKV + 3*smolMLP)
+	smolHead = smolVocabulary * smolHidden
+)
+
+func benchThreads() int { return min(machine.Probe().Threads(), runtime.GOMAXPROCS(0)) }
+
+func newSmolStack(b *testing.B, quantize bool) *stack {
+	spec := newSpec(9, 3, 64, 16)
+	spec.Scale, spec.Layers, spec.MaxNumBatchedTokens, spec.MaxModelLen = 0.125, smolLayers, 512, 4096
+	return newStack(b, openAs(b, fastest(), plugin.BFloat16, benchThreads(), quantize), spec, smolMLP, smolVocabulary, 256)
+}
+
+func eachWidth(b *testing.B, run func(b *testing.B, quantize bool)) {
+	b.Run("bf16", func(b *testing.B) { run(b, false) })
+	b.Run("int8", func(b *testing.B) { run(b, true) })
+}
+
+// BenchmarkStep reports each step's traffic and arithmetic as shares of the
+// machine's limits, measured just before it.
+func BenchmarkStep(b *testing.B) { eachWidth(b, benchmarkSteps) }
+
+func benchmarkSteps(b *testing.B, quantize bool) {
+	s := newSmolStack(b, quantize)
+	for _, c := range []struct {
+		name     string
+		requests int
+		attention.Row
+	}{
+		{"decode1", 1, row(128, 1)}, {"decode4", 4, row(128, 1)}, {"decode16", 16, row(128, 1)},
+		{"decode1At4096", 1, row(4095, 1)},
+		{"prefill512", 1, row(0, 512)}, {"prefill512At4096", 1, row(4096-512, 512)},
+	} {
+		b.Run(c.name, func(b *testing.B) {
+			bandwidth, err := roofline.ReadBandwidth(benchThreads())
+			require.NoError(b, err)
+			peak, in := roofline.PeakFLOPS(benchThreads()), s.inputs(c.requests, c.Row)
+			for b.Loop() {
+				require.NoError(b, s.step(in))
+			}
+			steps, tokens := float64(b.N)/b.Elapsed().Seconds(), c.requests*c.Scheduled
+			bytes := int(s.weights.Used()) + 2*c.requests*(c.Computed+c.Scheduled)*smolLayers*2*smolKV
+			flops := 2 * (tokens*smolBody + c.requests*smolHead + tokens*(c.Computed+(c.Scheduled+1)/2)*smolLayers*2*smolHidden)
+			b.ReportMetric(steps*float64(tokens), "tokens/s")
+			b.ReportMetric(bandwidth/1e9, "limit-GB/s")
+			b.ReportMetric(peak/1e9, "limit-GFLOP/s")
+			b.ReportMetric(100*steps*float64(bytes)/bandwidth, "%bandwidth")
+			b.ReportMetric(100*steps*float64(flops)/peak, "%FMA")
+		})
+	}
+}
+
+// BenchmarkDecodeBesideBusyProcess decodes one stream on every core, in turns
+// alone and beside a process that never sleeps, and reports the medians.
+func BenchmarkDecodeBesideBusyProcess(b *testing.B) {
+	eachWidth(b, func(b *testing.B, quantize bool) {
+		s := newSmolStack(b, quantize)
+		in := s.inputs(1, row(128, 1))
+		rate := func() float64 {
+			steps, start := 0.0, time.Now()
+			for ; time.Since(start) < time.Second/2; steps++ {
+				require.NoError(b, s.step(in))
+			}
+			return steps / time.Since(start).Seconds()
+		}
+		var rates, shares []float64
+		for b.Loop() {
+			alone, busy := rate(), exec.CommandContext(b.Context(), "sh", "-c", "while :; do :; done")
+			require.NoError(b, busy.Start())
+			beside := rate()
+			require.NoError(b, busy.Process.Kill())
+			require.ErrorContains(b, busy.Wait(), "killed")
+			rates, shares = append(rates, alone), append(shares, beside/alone)
+		}
+		median := func(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
+		b.ReportMetric(median(rates), "tokens/s-alone")
+		b.ReportMetric(100*median(shares), "%kept")
+		b.ReportMetric(0, "ns/op")
+	})
+}
+
+func BenchmarkPack(b *testing.B) {
+	weight := device.NewArray(plugin.BFloat16, smolHidden, random(1, smolHead))
+	eachWidth(b, func(b *testing.B, quantize bool) {
+		b.SetBytes(int64(len(weight.Data)))
+		for b.Loop() {
+			d := newDevice(fastest(), plugin.BFloat16, benchThreads(), 1<<30)
+			d.quantize = quantize
+			newLinear(b, d, false, device.LinearPart{Weight: weight})
+			require.NoError(b, d.Close())
+		}
+	})
+}
