@@ -57,6 +57,18 @@ func (c engineCollector) Collect(out chan<- prometheus.Metric) {
 		counter(prefix+"prefix_cache_hits_total", "Prompt tokens found in the prefix cache.", s.PrefixHits)
 	}
 
+	if cfg.NumSpeculativeTokens > 0 {
+		var accepted uint64
+		for position, count := range s.AcceptedDrafts {
+			accepted += count
+			emit(prometheus.CounterValue, "vllm:spec_decode_num_accepted_tokens_per_pos_total", "Draft tokens accepted, by place in the draft.",
+				float64(count), prometheus.Labels{"position": strconv.Itoa(position)})
+		}
+		counter("vllm:spec_decode_num_drafts_total", "Drafts verified.", s.Drafts)
+		counter("vllm:spec_decode_num_draft_tokens_total", "Draft tokens verified.", s.DraftTokens)
+		counter("vllm:spec_decode_num_accepted_tokens_total", "Draft tokens accepted.", accepted)
+	}
+
 	counter("belay_plugin_restarts_total", "Times that the platform plugin was replaced.", s.PluginRestarts)
 	// A series that begins at zero keeps its first steps in rate().
 	steps := map[string]uint64{"PrefillNoCache": 0, "PrefillCacheHit": 0, "ChunkedPrefill": 0, "DecodeOnly": 0, "SpecDecoding": 0}

@@ -60,7 +60,7 @@ func (c Config) Validate() error {
 	if !slices.Contains([]string{"", qwen3, deepSeekR1}, c.ReasoningParser) {
 		return fmt.Errorf("--reasoning-parser is %q, but must be %s or %s", c.ReasoningParser, qwen3, deepSeekR1)
 	}
-	for _, name := range c.names() {
+	for _, name := range c.ModelNames {
 		if name == "" || !utf8.ValidString(name) {
 			return fmt.Errorf("--served-model-name is %q, but must be text that is not empty", name)
 		}

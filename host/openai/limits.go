@@ -16,7 +16,7 @@ const (
 	maxStopTokens    = 1024
 	maxLogitBiases   = 1024
 	maxAllowedTokens = 16384
-	maxNameBytes     = 256 // of a model, a tool or a cache salt
+	maxNameBytes     = 256 // of a function's name or a cache salt
 
 	maxItems         = 16384 // in any other array or object that the server reads
 	maxTools         = 1024

@@ -29,7 +29,8 @@ const pluginArg = "scripted-plugin"
 type Script struct {
 	// Replies holds the output of a request by its seed. Without an entry, or
 	// past its end, a token is a function of the tokens before it, the seed and
-	// the sample index, drawn from Alphabet.
+	// the sample index, drawn from Alphabet. A token that a grammar mask bars
+	// gives way to the next id that it allows.
 	Replies map[uint64][]int32
 	// Alphabet defaults to the upper half of the vocabulary.
 	Alphabet []int32
@@ -43,6 +44,8 @@ type Script struct {
 	Broken string
 	// Record is a file that gets each new request's [plugin.Sampling] as a JSON line.
 	Record string
+	// Counters is what each step adds to the platform's metrics.
+	Counters []plugin.Counter
 }
 
 // Fault is a way to misbehave.
@@ -84,7 +87,7 @@ type platform struct{}
 func (platform) Describe() plugin.Description {
 	return plugin.Description{
 		Name: "scripted", Version: "test", Devices: []plugin.Device{{Name: "scripted chip"}},
-		DTypes: []plugin.DType{plugin.Float16}, Capabilities: []plugin.Capability{plugin.BatchInvariant},
+		DTypes: []plugin.DType{plugin.Float16}, Capabilities: []plugin.Capability{plugin.BatchInvariant, plugin.GrammarMasks},
 	}
 }
 

@@ -68,15 +68,15 @@ func (w *worker) record(sampling plugin.Sampling) error {
 	return errors.Join(json.NewEncoder(file).Encode(sampling), file.Close())
 }
 
-func (w *worker) Sample([]plugin.Mask) (*plugin.Output, error) {
+func (w *worker) Sample(masks []plugin.Mask) (*plugin.Output, error) {
 	if _, err := os.Stat(w.script.Broken); err == nil {
 		panic("scripted: the device is broken")
 	}
-	out := &plugin.Output{StepID: w.stepID, AttentionState: "Scripted"}
+	out := &plugin.Output{StepID: w.stepID, AttentionState: "Scripted", Counters: w.script.Counters}
 	delay := w.script.StepTime
 	for _, r := range w.step {
 		delay += time.Duration(r.work.NumScheduled) * w.script.TokenTime
-		result := w.advance(r)
+		result := w.advance(r, masks)
 		switch w.fault(r) {
 		case Crash:
 			panic("scripted: crash")
@@ -110,7 +110,7 @@ func (w *worker) fault(r *request) Fault {
 	return fault
 }
 
-func (w *worker) advance(r *request) plugin.RequestOutput {
+func (w *worker) advance(r *request, masks []plugin.Mask) plugin.RequestOutput {
 	end := r.work.NumComputed + r.work.NumScheduled
 	result := plugin.RequestOutput{ID: r.id}
 	if r.sampling.PromptLogprobs {
@@ -121,7 +121,7 @@ func (w *worker) advance(r *request) plugin.RequestOutput {
 		}
 	}
 	if end >= len(r.tokens) {
-		token := w.pick(r)
+		token := allowed(w.pick(r), r.id, masks)
 		r.tokens, result.Tokens = append(r.tokens, token), []int32{token}
 		if r.sampling.Logprobs {
 			result.Logprobs = []plugin.Logprobs{score(token, r.sampling.TopLogprobs)}
@@ -142,6 +142,15 @@ func (w *worker) pick(r *request) int32 {
 		return w.script.Alphabet[h%uint64(len(w.script.Alphabet))]
 	}
 	return int32(VocabSize/2 + h%(VocabSize/2))
+}
+
+// allowed returns the first id from token on, going round, that the request's mask allows.
+func allowed(token int32, id plugin.RequestID, masks []plugin.Mask) int32 {
+	i := slices.IndexFunc(masks, func(m plugin.Mask) bool { return m.ID == id })
+	for tries := 0; i >= 0 && tries < VocabSize && masks[i].Words[token/32]>>(token%32)&1 == 0; tries++ {
+		token = (token + 1) % VocabSize
+	}
+	return token
 }
 
 // score gives token the logprob -1, the next id -2, and so on.

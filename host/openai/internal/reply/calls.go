@@ -35,7 +35,8 @@ const (
 	afterCall // where a closing tag may stand
 )
 
-// callParser drops the white space around calls, and loses no other text.
+// callParser drops the white space around calls, except what follows one
+// between two stretches of content. It loses no other text.
 type callParser struct {
 	format CallFormat
 	state  callState
@@ -43,6 +44,7 @@ type callParser struct {
 	spaces trimmer
 	// afterCalls is set from the end of a call until content follows.
 	afterCalls bool
+	hasContent bool
 
 	// pending is the text that becomes content unless a call comes of it.
 	pending []byte
@@ -171,17 +173,20 @@ func (p *callParser) finish() {
 		p.giveUp()
 	}
 	p.emit(p.start.held)
-	p.content.WriteString(p.spaces.release())
+	if !p.afterCalls {
+		p.content.WriteString(p.spaces.release())
+	}
 }
 
 func (p *callParser) emit(text string) {
-	if p.afterCalls && strings.TrimLeft(text, space) == "" {
+	if text = p.spaces.pass(text); text == "" {
 		return
 	}
-	if p.afterCalls {
-		text, p.afterCalls = strings.TrimLeft(text, space), false
+	if p.afterCalls && !p.hasContent {
+		text = strings.TrimLeft(text, space)
 	}
-	p.content.WriteString(p.spaces.pass(text))
+	p.content.WriteString(text)
+	p.afterCalls, p.hasContent = false, true
 }
 
 // decodeCall reads {"name": ..., "arguments": {...}}, where "parameters" may
