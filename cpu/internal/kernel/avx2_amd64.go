@@ -65,17 +65,3 @@ func (*avx2) SwiGLU(out, gate, up []float32) {
 func (*avx2) ToFloat16(out []byte, x []float32) {
 	toFloat16(first(out, 2*((len(x)+7)&^7)), &x[0], len(x))
 }
-
-func (*avx2) Scan(data []byte) bool {
-	const stretch = 1 << 20
-	quarter, seen := len(data)/4, false
-	for at := 0; at < quarter; at += stretch {
-		seen = scan(&data[at], quarter, min(stretch, quarter-at)) || seen
-	}
-	return seen
-}
-
-func (*avx2) Burn(rounds int) int {
-	burn(rounds)
-	return rounds * TileRows * PanelCols * 2
-}

@@ -6,6 +6,7 @@
 package kernel
 
 //go:generate go -C _generate run . -out ../kernels_amd64.s -stubs ../kernels_amd64.go -pkg kernel
+//go:generate go -C _generate run ./neon -out ../kernels_arm64.s -stubs ../kernels_arm64.go
 
 import (
 	"fmt"

@@ -1,4 +1,4 @@
-//go:build amd64
+//go:build amd64 || arm64
 
 package kernel
 
@@ -24,7 +24,7 @@ type tiles struct {
 	values [TileRows]valuesTile
 }
 
-// tiled is the part of a set that multiplies with the architecture's assembly
+// tiled is the part of a set that multiplies with an architecture's assembly
 // tiles. Its methods check the bounds that the assembly relies on. The runtime
 // cannot preempt assembly, so no call into it covers more than one tile.
 type tiled struct {
@@ -153,4 +153,18 @@ func (a *tiled) Values(out, weights Matrix, values Pages) {
 	out.Cols = PanelCols
 	base, pages, ahead := values.first((k+PanelCols-1)/PanelCols, min(k, PanelCols)*PanelCols*values.DType.Size())
 	a.tiles(values.DType).values[rows-1](out.first(rows), out.Stride, weights.first(rows), weights.Stride, base, pages, ahead, k)
+}
+
+func (*tiled) Scan(data []byte) bool {
+	const stretch = 1 << 20
+	quarter, seen := len(data)/4, false
+	for at := 0; at < quarter; at += stretch {
+		seen = scan(&data[at], quarter, min(stretch, quarter-at)) || seen
+	}
+	return seen
+}
+
+func (*tiled) Burn(rounds int) int {
+	burn(rounds)
+	return rounds * TileRows * PanelCols * 2
 }

@@ -1,0 +1,174 @@
+package main
+
+import "math"
+
+const lanes = 4
+
+// The registers of exp's constants. taylor0 is the first of terms.
+const (
+	expMin, expMax, expRound, log2E, ln2High, ln2Low, taylor0 vec = 16, 17, 18, 19, 20, 21, 22
+
+	terms = 7
+)
+
+// elementwise writes kernels whose n is a multiple of lanes, and the probes.
+func (a *assembler) elementwise() {
+	a.largest()
+	a.expSum()
+	a.swiGLU()
+	a.scan()
+	a.burn()
+}
+
+func (a *assembler) constant(v vec, value float64) { a.splat(v, math.Float32bits(float32(value))) }
+
+func (a *assembler) prepareExp() {
+	// Few enough bits that a multiple of it is exact.
+	const high = 0x1.62ep-1
+	a.constant(expMin, -88)
+	a.constant(expMax, 88)
+	// Adding this rounds to a whole number, and leaves it, biased as an
+	// exponent, in the low bits.
+	a.constant(expRound, 0x1.8p23+127)
+	a.constant(log2E, math.Log2E)
+	a.constant(ln2High, high)
+	a.constant(ln2Low, math.Ln2-high)
+	for i := range terms {
+		a.constant(taylor0+vec(i), 1/math.Gamma(float64(i+1)))
+	}
+}
+
+// exp replaces x by eˣ, as 2ⁿ·eʳ with |r| ≤ ln(2)/2. It gives exactly zero from
+// -88 down, and e⁸⁸ from 88 up. It overwrites v12 to v15.
+func (a *assembler) exp(x vec) {
+	const power, n vec = 12, 13
+	a.encode(fmax, x, x, expMin)
+	a.encode(fmin, x, x, expMax)
+	a.move(power, expRound)
+	a.emit("VFMLA V%d.S4, V%d.S4, V%d.S4", log2E, x, power)
+	a.encode(fsub, n, power, expRound)
+	a.emit("VSHL $23, V%d.S4, V%[1]d.S4", power)
+	a.emit("VFMLS V%d.S4, V%d.S4, V%d.S4", ln2High, n, x)
+	a.emit("VFMLS V%d.S4, V%d.S4, V%d.S4", ln2Low, n, x)
+	sum := taylor0 + terms - 1
+	for i := vec(terms - 2); i >= 0; i-- {
+		next := 14 + i%2
+		a.move(next, taylor0+i)
+		a.emit("VFMLA V%d.S4, V%d.S4, V%d.S4", sum, x, next)
+		sum = next
+	}
+	a.encode(fmul, x, sum, power)
+}
+
+// eachVector emits body over the parameter n's count of elements.
+func (a *assembler) eachVector(body func()) {
+	a.param("n", count)
+	a.countDown("vector", count, lanes, body)
+}
+
+func (a *assembler) next(v vec, from gpr) { a.emit("FMOVQ.P %d(%s), F%d", vectorBytes, from, v) }
+
+func (a *assembler) largest() {
+	const peak, v vec = 0, 1
+	a.function("largest", "(x *float32, n int) (peak float32)", 0)
+	a.param("x", x0)
+	a.constant(peak, math.Inf(-1))
+	a.eachVector(func() {
+		a.next(v, x0)
+		a.encode(fmax, peak, peak, v)
+	})
+	a.encode(fmaxv, peak, peak)
+	a.emit("FMOVS F%d, %s", peak, a.operands["peak"])
+	a.emit("RET")
+}
+
+// expSum replaces x by exp(x - peak), and adds those up in a fixed order.
+func (a *assembler) expSum() {
+	const peak, sum, v vec = 0, 1, 2
+	a.function("expSum", "(x *float32, n int, peak float32) (sum float32)", 0)
+	a.param("x", x0)
+	a.emit("FMOVS %s, F%d", a.operands["peak"], peak)
+	a.emit("VDUP V%d.S[0], V%[1]d.S4", peak)
+	a.zero(sum)
+	a.prepareExp()
+	a.eachVector(func() {
+		a.emit("FMOVQ (%s), F%d", x0, v)
+		a.encode(fsub, v, v, peak)
+		a.exp(v)
+		a.encode(fadd, sum, sum, v)
+		a.emit("FMOVQ.P F%d, %d(%s)", v, vectorBytes, x0)
+	})
+	a.encode(faddp, sum, sum, sum)
+	a.encode(faddp, sum, sum, sum)
+	a.emit("FMOVS F%d, %s", sum, a.operands["sum"])
+	a.emit("RET")
+}
+
+func (a *assembler) swiGLU() {
+	const gate, up, divisor, one vec = 0, 1, 2, taylor0
+	a.function("swiGLU", "(out, gate, up *float32, n int)", 0)
+	a.param("out", out)
+	a.param("gate", x0)
+	a.param("up", x0+1)
+	a.prepareExp()
+	a.eachVector(func() {
+		a.next(gate, x0)
+		a.next(up, x0+1)
+		a.encode(fneg, divisor, gate)
+		a.exp(divisor)
+		a.encode(fadd, divisor, divisor, one)
+		a.encode(fdiv, gate, gate, divisor)
+		a.encode(fmul, gate, gate, up)
+		a.emit("FMOVQ.P F%d, %d(%s)", gate, vectorBytes, out)
+	})
+	a.emit("RET")
+}
+
+// scan reads n bytes from each of four streams that start gap bytes apart.
+func (a *assembler) scan() {
+	const streams, seen, line = 4, vec(0), vec(4)
+	a.function("scan", "(data *byte, gap, n int) (nonzero bool)", 0)
+	a.param("data", x0)
+	a.param("gap", gap)
+	a.param("n", count)
+	for i := range streams {
+		a.zero(seen + vec(i))
+		a.emit("ADD %s, %s, %s", gap, x0+gpr(i), x0+gpr(i+1))
+	}
+	or := func(dst, src vec) { a.emit("VORR V%d.B16, V%d.B16, V%[2]d.B16", src, dst) }
+	a.countDown("line", count, cacheLine, func() {
+		for stream := range gpr(streams) {
+			a.emit("PRFM %d(%s), PLDL1KEEP", streamAhead, x0+stream)
+			a.load(line, 4, x0+stream, 0)
+			a.emit("ADD $%d, %s", cacheLine, x0+stream)
+			for i := range vec(4) {
+				or(seen+i, line+i)
+			}
+		}
+	})
+	for i := range vec(3) {
+		or(seen, seen+i+1)
+	}
+	a.emit("VMOV V%d.D[0], %s", seen, temp)
+	a.emit("VMOV V%d.D[1], %s", seen, count)
+	a.emit("ORR %s, %s", count, temp)
+	a.emit("CMP $0, %s", temp)
+	a.emit("CSET NE, %s", temp)
+	a.emit("MOVB %s, %s", temp, a.operands["nonzero"])
+	a.emit("RET")
+}
+
+// burn runs n rounds of a full tile's FMAs, without loads.
+func (a *assembler) burn() {
+	t := tile{a, f32, tileRows, 1}
+	a.function("burn", "(n int)", 0)
+	t.clear()
+	a.constant(factor0, 1)
+	a.param("n", count)
+	a.countDown("round", count, 1, func() {
+		for sum := sum0; sum < t.sums(1, 0); sum++ {
+			a.encode(fmlaOne, sum, factor0, factor0)
+		}
+	})
+	a.emit("RET")
+}
