@@ -1,0 +1,48 @@
+//go:build linux && cgo
+
+package test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/internal/fixture"
+)
+
+// An int8 weight has about as many bits as a bfloat16, so the bound is that of a
+// device that computes in bfloat16, which every fixture.Mutation exceeds.
+func TestInt8StaysCloseToTransformers(t *testing.T) {
+	for _, name := range []string{"llama", "qwen2", "mistral-head12"} {
+		t.Run(name, func(t *testing.T) {
+			m := fixture.Load(t, name)
+			short := m.Prompts[:len(m.Prompts)-1]
+			var d deviation
+			for i, out := range score(t, host.Config{Device: "cpu", Quantization: "int8"}, m, short) {
+				d.add(t, short[i].Logprobs, out.PromptLogprobs)
+			}
+			t.Logf("%d logprobs: worst %.2g, mean %.2g", d.count, d.worst, d.mean())
+			assert.LessOrEqual(t, d.worst, bfloat16Tolerance.worst)
+			assert.LessOrEqual(t, d.mean(), bfloat16Tolerance.mean)
+			assert.Greater(t, d.worst, cpuTolerance.worst, "the weights were not quantized")
+		})
+	}
+}
+
+func TestInt8GivesTheBitsOfASoloRun(t *testing.T) {
+	alone := host.Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu", Quantization: "int8", MaxModelLen: invarianceContext}
+	together := alone
+	alone.MaxNumSeqs, alone.Threads, alone.DisablePrefixCaching, alone.DisableChunkedPrefill = 1, 1, true, true
+	together.MaxNumSeqs, together.Threads, together.MaxNumBatchedTokens = 8, 3, 13
+	var requests []host.Request
+	for seed := range 4 {
+		requests = append(requests, workloads().Example(seed)...)
+	}
+	want, err := start(t, alone).Generate(t.Context(), requests...)
+	require.NoError(t, err)
+	got, err := start(t, together).Generate(t.Context(), requests...)
+	require.NoError(t, err)
+	assert.Equal(t, bitsOf(want), bitsOf(got))
+}
