@@ -5,6 +5,7 @@ import (
 	"iter"
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/belay-engine/belay/host/internal/grammar/schema"
 )
@@ -79,12 +80,28 @@ func (m machine) stepContainer(f *frame, b byte) *frame {
 		next.phase = atKey
 		return m.open(next, keys, b)
 	}
-	var values schema.Union
-	for _, it := range f.items {
-		values = append(values, m.value(it)...)
+	if strings.IndexByte(`"[{-0123456789tfn`, b) < 0 {
+		return nil
 	}
 	next.phase = atValue
-	return m.open(next, values, b)
+	return m.open(next, m.values(f.items), b)
+}
+
+// values returns the shapes that any of the items takes next, each once.
+func (m machine) values(items []item) schema.Union {
+	if len(items) == 1 {
+		return m.value(items[0])
+	}
+	var values schema.Union
+	seen := make([]bool, len(m.Shapes))
+	for _, it := range items {
+		for _, id := range m.value(it) {
+			if !seen[id] {
+				seen[id], values = true, append(values, id)
+			}
+		}
+	}
+	return values
 }
 
 // stepSpace fills a gap with one space, or with a newline and an indent.

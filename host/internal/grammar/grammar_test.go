@@ -150,6 +150,7 @@ func TestBadSpecsAreRefused(t *testing.T) {
 		"limit of 16384":              {Regex: strings.Repeat("a", 20000)},
 		"limit of 50000 instructions": {Regex: strings.Repeat("a{1000}", 60)},
 		"passes the limit of":         {Regex: `[ab]*a[ab]{200}`},
+		"limit of 8000000 steps":      {Regex: "(?i)" + strings.Repeat(`[B-\x{1E942}]`, 1000)},
 		"choice 1 is not valid UTF-8": {Choices: []string{"a", "\xff"}},
 		"limit of 262144 bytes":       {Choices: []string{strings.Repeat("a", 300_000)}},
 	} {

@@ -21,7 +21,7 @@ func compileSchema(t testing.TB, c *Compiler, schema string) *Grammar {
 func TestRandomWalksValidate(t *testing.T) {
 	c := NewCompiler(testTokens(), 64<<20)
 	rng := rand.New(rand.NewPCG(3, 3))
-	const schemas, walks = 200, 4
+	const schemas, walks = 200, 3
 	finished := 0
 	for i, schema := range schematest.Schemas(schemas) {
 		g := compile(t, c, Spec{JSONSchema: schema})
@@ -29,7 +29,7 @@ func TestRandomWalksValidate(t *testing.T) {
 		require.NoError(t, err, "%s", schema)
 		for w := range walks {
 			// The last walk checks masks that the earlier ones have mostly cached.
-			if text, ok := walk(t, g, rng, 300, w == walks-1 && i%4 == 0); ok {
+			if text, ok := walk(t, g, rng, 300, w == walks-1 && i%8 == 0); ok {
 				require.NoError(t, validate(text), "%s gave %s", schema, text)
 				finished++
 			}

@@ -6,6 +6,9 @@ import (
 	"fmt"
 	"regexp/syntax"
 	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf8"
 )
 
 const (
@@ -24,7 +27,7 @@ func parse(budget *Budget, expr string) (*syntax.Prog, error) {
 	if len(expr) > maxRegexBytes {
 		return nil, fmt.Errorf("%d bytes pass the limit of %d", len(expr), maxRegexBytes)
 	}
-	if err := budget.Spend(regexByteCost * len(expr)); err != nil {
+	if err := budget.Spend(regexByteCost*len(expr) + foldingCost(expr)); err != nil {
 		return nil, err
 	}
 	re, err := syntax.Parse(expr, syntax.Perl)
@@ -41,6 +44,31 @@ func parse(budget *Budget, expr string) (*syntax.Prog, error) {
 		return nil, err
 	}
 	return syntax.Compile(re.Simplify())
+}
+
+// foldingCost bounds the parser's work on the ranges of an expression that may ignore case: it
+// folds them a character at a time, up to the last one that has a case.
+func foldingCost(expr string) int {
+	const flags, lastCased = "imsU-", 0x1E943
+	folds := slices.ContainsFunc(strings.Split(expr, "(?")[1:], func(group string) bool {
+		return strings.Contains(strings.TrimSuffix(group, strings.TrimLeft(group, flags)), "i")
+	})
+	if !folds {
+		return 0
+	}
+	cost := 0
+	for _, upper := range strings.Split(expr, "-")[1:] {
+		last, _ := utf8.DecodeRuneInString(upper)
+		if escaped, ok := strings.CutPrefix(upper, `\x{`); ok {
+			digits, _, _ := strings.Cut(escaped, "}")
+			n, _ := strconv.ParseUint(digits, 16, 21) // The parser reports bad digits.
+			last = rune(n)
+		}
+		if upper != "" {
+			cost += 2 * int(min(last, lastCased))
+		}
+	}
+	return cost
 }
 
 // instructions estimates the size of re's program. The parser has bounded its depth.
