@@ -34,9 +34,9 @@ func TestAttentionMatchesTheReferenceInEveryState(t *testing.T) {
 }
 
 func TestChunksPastTheMaskSize(t *testing.T) {
-	l := newLayer(newBench(t, plugin.BFloat16).trial, 1, 1, 64, 33, decodeFused)
+	l := newLayer(newBench(t, plugin.BFloat16).trial, 1, 1, 64, 79, decodeFused)
 	var blocks []int32
-	for _, id := range l.rng.Perm(33) {
+	for _, id := range l.rng.Perm(79) {
 		blocks = append(blocks, int32(id))
 	}
 	for _, length := range []int{2047, 2048, 2049} {
@@ -44,6 +44,7 @@ func TestChunksPastTheMaskSize(t *testing.T) {
 	}
 	l.step(attention.ChunkedPrefill, 0, request{2049, 2049, blocks})
 	l.step(attention.DecodeOnly, 0, request{4098, 1, blocks})
+	l.step(attention.ChunkedPrefill, 0, request{9990, 11, blocks}) // Both caches hold zeros in between.
 }
 
 func TestPaddingWritesOnlyToTheSpareBlock(t *testing.T) {

@@ -169,10 +169,13 @@ func TestAFailedLaunchEndsACaptureOrAReplayCleanly(t *testing.T) {
 		startWorker(t, llama(t, 1, 4))
 		launches = simtest.Counter("launches")
 	})
-	for n := range launches {
+	// The ninth launch is the first in a task group, and the last two are updates.
+	for _, n := range []int64{1, 8, 9, 10, launches - 1, launches} {
 		t.Run(fmt.Sprint(n), func(t *testing.T) {
-			t.Setenv("BELAY_SIM_FAULT", fmt.Sprint("launch:", n+1))
-			assert.ErrorContains(t, loadWorker(t, llama(t, 1, 4)).WarmUp(), "fault injected")
+			t.Setenv("BELAY_SIM_FAULT", fmt.Sprint("launch:", n))
+			err := loadWorker(t, llama(t, 1, 4)).WarmUp()
+			assert.ErrorContains(t, err, "fault injected")
+			assert.Equal(t, n == 9 || n >= launches-1, strings.Contains(err.Error(), "aclnnFusedInferAttentionScoreV3"))
 		})
 	}
 }

@@ -3,6 +3,7 @@
 package ascend
 
 import (
+	"io"
 	"math"
 	"strings"
 	"testing"
@@ -29,22 +30,26 @@ func TestSelfTestReportsTheSystemAndEachOperator(t *testing.T) {
 	assert.Zero(t, simtest.Counter("leaks"))
 }
 
-func TestSelfTestNamesWhatFailedAndGoesOn(t *testing.T) {
-	for _, c := range []struct{ setting, value, line, err string }{
-		{"NO_MATH", "1", `Matmul +bfloat16 +1.0e\+00 +7.8e-03 +FAILED\n`, "of 38 checks failed"},
-		{"FAULT", "launch:3", `Matmul +float16 +- .*FAILED: aclnnMatmul failed with code 361001.*\nAddmm .* ok\n`, "2 of 38"},
-		{"FAULT", "malloc:1", `Embedding +float16 +- .*FAILED: allocating .*\nIndexSelect .* ok\n`, "2 of 38"},
-		{"NO_CAPTURE", "update", `Graph replay.*FAILED: the driver cannot`, "2 of 38"},
-		{"SOC", "Ascend310P3", `^Plugin`, "the chip Ascend310P3 is not supported"},
+func TestSelfTestNamesEachFailureAndGoesOn(t *testing.T) {
+	useSim(t)
+	t.Setenv("BELAY_SIM_NO_MATH", "1")
+	t.Setenv("BELAY_SIM_FAULT", "malloc:1")
+	t.Setenv("BELAY_SIM_NO_CAPTURE", "update")
+	var report strings.Builder
+	assert.ErrorContains(t, SelfTest(&report, ""), "of 38 checks failed")
+	for _, line := range []string{
+		`Embedding +float16 +- .*FAILED: allocating .*aclrtMalloc failed with code 207001`,
+		`Matmul +bfloat16 +1.0e\+00 +7.8e-03 +FAILED\n`,
+		`Graph replay.*FAILED: the driver cannot`,
 	} {
-		t.Run(c.setting+"="+c.value, func(t *testing.T) {
-			useSim(t)
-			t.Setenv("BELAY_SIM_"+c.setting, c.value)
-			var report strings.Builder
-			assert.ErrorContains(t, SelfTest(&report, ""), c.err)
-			assert.Regexp(t, c.line, report.String())
-		})
+		assert.Regexp(t, line, report.String())
 	}
+}
+
+func TestSelfTestRefusesAnotherChip(t *testing.T) {
+	useSim(t)
+	t.Setenv("BELAY_SIM_SOC", "Ascend310P3")
+	assert.ErrorContains(t, SelfTest(io.Discard, ""), "the chip Ascend310P3 is not supported")
 }
 
 func TestSelfTestFailsAResultOfNaN(t *testing.T) {

@@ -74,13 +74,13 @@ aclnnStatus aclnnRopeWithSinCosCacheGetWorkspaceSize(const aclTensor *positions,
     SIM_TRY(sim_op_begin(&op, "aclnnRopeWithSinCosCache", operands, SIM_COUNT(operands)));
     for (int i = KEY; i <= KEY_OUT; i++)
         SIM_TRY(sim_op_dtype(&op, i, QUERY));
-    if (mropeSection) {
-        const IntArray *sections = sim_op_use(&op, SIM_INT_ARRAY, "mropeSection", mropeSection);
-        if (!sections)
-            return ERR_NULL;
-        for (int64_t i = 0; i < sections->count; i++)
-            SIM_REQUIRE(sections->values[i] == 0, ERR_INVALID, "multimodal sections are not simulated");
-    }
+    // The documents allow NULL, but CANN's tiling code reads three entries regardless.
+    const IntArray *sections = sim_op_use(&op, SIM_INT_ARRAY, "mropeSection", mropeSection);
+    if (!sections)
+        return ERR_NULL;
+    SIM_REQUIRE(sections->count == 3, ERR_INVALID, "mropeSection needs 3 entries, not %" PRId64, sections->count);
+    for (int64_t i = 0; i < sections->count; i++)
+        SIM_REQUIRE(sections->values[i] == 0, ERR_INVALID, "multimodal sections are not simulated");
     SIM_TRY(check_shapes(&op));
     return sim_op_finish(&op, workspaceSize, executor);
 }
