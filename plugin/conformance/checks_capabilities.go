@@ -111,9 +111,7 @@ func draftChecks() []check {
 			d.speculate(d.solo(d.text(0, 5), penalised(), 1), 2)
 		}},
 		{name: "drafts/with_grammar", suspect: "one mask for all of a request's drafts, where each has its own", run: func(d *driver) {
-			if !d.description.Has(plugin.GrammarMasks) {
-				d.skipf("the plugin does not declare %s", plugin.GrammarMasks)
-			}
+			d.need(plugin.GrammarMasks)
 			r := d.solo(d.text(0, 5), greedy(), 1)
 			r.grammar = everySeventh
 			d.speculate(r, 2)
@@ -125,10 +123,40 @@ func draftChecks() []check {
 			}
 			d.sameRolls("with drafts", r, want)
 		}},
+		{name: "drafts/prompt_lookup", suspect: "a lookup that is off by one, or misses the newest tokens", run: promptLookup},
 		{name: "drafts/mixed_workload", run: func(d *driver) { d.mixedWorkload() }},
 	}
 	for i := range checks {
 		checks[i].needs, checks[i].settings = plugin.VerifyDrafts, settings{drafts: maxDrafts}
+	}
+	return checks
+}
+
+// promptLookup has a grammar make a request repeat its prompt, so that every
+// proposal must be right. When to propose is the worker's choice.
+func promptLookup(d *driver) {
+	d.need(plugin.PromptLookup)
+	d.need(plugin.GrammarMasks)
+	text := slices.Repeat([]int32{11, 12, 13, 14, 15, 16, 17}, 10)
+	r, proposed := d.add(text[:17], greedy()), 0
+	r.grammar = func(position int, token int32) bool { return token == text[position] }
+	for range 10 {
+		d.step(r.rest(r.proposed...))
+		want := text[len(r.tokens):][:len(r.proposed)]
+		d.require(slices.Equal(r.proposed, want), "the worker proposes %v after %v, where %v always followed", r.proposed, r.tokens, want)
+		proposed += len(r.proposed)
+	}
+	d.require(proposed > 0, "the worker proposed nothing in 10 steps, although the request repeats itself: %v", r.tokens)
+}
+
+// untested lists a skip for each declared capability that no check covers.
+func untested(d plugin.Description) (checks []check) {
+	for _, c := range d.Capabilities {
+		if !slices.Contains([]plugin.Capability{plugin.BatchInvariant, plugin.GrammarMasks, plugin.VerifyDrafts, plugin.PromptLookup}, c) {
+			checks = append(checks, check{name: "capability/" + string(c), bare: true, once: true, run: func(d *driver) {
+				d.skipf("the suite has no check for this capability")
+			}})
+		}
 	}
 	return checks
 }

@@ -118,10 +118,6 @@ func Run(t TestingT, candidate client.Candidate, opts Options) Report {
 // hang fails the check that met it, and the next gets a fresh process. An error
 // means that the suite could not start, or that ctx ended it.
 func Check(ctx context.Context, candidate client.Candidate, opts Options) (Report, error) {
-	checks := slices.DeleteFunc(allChecks(), func(c check) bool { return opts.Match != nil && !opts.Match.MatchString(c.name) })
-	if len(checks) == 0 {
-		return Report{}, fmt.Errorf("no check's name matches %q", opts.Match)
-	}
 	opts.Timeout = cmp.Or(opts.Timeout, defaultTimeout)
 	opts.Client.StartTimeout = cmp.Or(opts.Client.StartTimeout, startTimeout)
 	dir, err := os.MkdirTemp("", "belay-conformance-")
@@ -133,6 +129,10 @@ func Check(ctx context.Context, candidate client.Candidate, opts Options) (Repor
 	s := newSuite(candidate, opts, dir)
 	if err := s.survey(ctx); err != nil {
 		return Report{}, err
+	}
+	checks := slices.DeleteFunc(allChecks(s.description), func(c check) bool { return opts.Match != nil && !opts.Match.MatchString(c.name) })
+	if len(checks) == 0 {
+		return Report{}, fmt.Errorf("no check's name matches %q", opts.Match)
 	}
 	defer s.stop()
 	var report Report
@@ -172,9 +172,9 @@ type check struct {
 
 // allChecks lists simple checks first, and those with the same settings together,
 // so that they share a process.
-func allChecks() []check {
+func allChecks(d plugin.Description) []check {
 	return slices.Concat(
 		lifeCycleChecks(), modelChecks(), attentionChecks(), blockChecks(), batchChecks(), resumeChecks(),
 		logprobChecks(), samplingChecks(), drawChecks(), seedChecks(), grammarChecks(), refusalChecks(),
-		draftChecks(), settingChecks(), invarianceChecks())
+		draftChecks(), settingChecks(), invarianceChecks(), untested(d))
 }

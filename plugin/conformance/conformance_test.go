@@ -95,7 +95,9 @@ func withStatus(report conformance.Report, status conformance.Status) (names []s
 func TestCPUConforms(t *testing.T) {
 	t.Parallel()
 	report := runAttached(t, "cpu", options(""))
-	assert.Equal(t, []string{"1 resume/output_truncated", "2 resume/output_truncated"}, withStatus(report, conformance.Skipped))
+	for _, name := range withStatus(report, conformance.Skipped) {
+		assert.Regexp(t, "^[12] resume/output_truncated$|^3 capability/", name)
+	}
 	assert.Contains(t, withStatus(report, conformance.Passed), "3 invariance/across_revisions")
 	names := map[int]map[string]bool{1: {}, 2: {}, 3: {}}
 	for _, r := range report.Checks {
@@ -116,10 +118,11 @@ func TestOnlyServedRevisionsAreTested(t *testing.T) {
 
 func TestSuiteKeepsToWhatAPluginDeclares(t *testing.T) {
 	t.Parallel()
-	report := runAttached(t, modest, options("^(limits|architecture)/|drain|^state/|grammar/masks|float32", 3))
+	report := runAttached(t, modest, options("^(limits|architecture|capability)/|drain|^state/|grammar/masks|float32", 3))
 	assert.Equal(t, []string{
 		"3 grammar/masks", "3 state/spec_decoding",
 		"3 architecture/LlamaForCausalLM", "3 architecture/MistralForCausalLM", "3 architecture/Qwen3ForCausalLM",
+		"3 capability/levitation",
 	}, withStatus(report, conformance.Skipped))
 	assert.Subset(t, withStatus(report, conformance.Passed), []string{"3 limits/shared_blocks", "3 batch/fill_and_drain"})
 }
@@ -161,7 +164,7 @@ func TestSuiteThatCannotRunIsAnError(t *testing.T) {
 	t.Parallel()
 	_, err := conformance.Check(t.Context(), client.Candidate{Path: filepath.Join(t.TempDir(), "absent")}, options(""))
 	assert.ErrorContains(t, err, "absent does not exist")
-	_, err = conformance.Check(t.Context(), candidate(t, "cpu"), options("nonesuch"))
+	_, err = checkAttached(t, "cpu", options("nonesuch"))
 	assert.EqualError(t, err, `no check's name matches "nonesuch"`)
 
 	opts := options("")

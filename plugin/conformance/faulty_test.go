@@ -28,6 +28,7 @@ type fault struct {
 	masks    func([]plugin.Mask) []plugin.Mask
 	output   func(*plugin.RequestOutput)
 	refused  func(error) error
+	mute     bool // It proposes no drafts.
 	close    func()
 }
 
@@ -53,7 +54,9 @@ func newFaulty(name string) plugin.Platform {
 		modest: {
 			countsShared: true,
 			configure:    func(cfg *plugin.Config) { cfg.BlockSize, cfg.MaxNumSeqs = 5, 12 },
-			describe:     func(d *plugin.Description) { d.Architectures, d.Capabilities = []string{"Qwen2ForCausalLM"}, nil },
+			describe: func(d *plugin.Description) {
+				d.Architectures, d.Capabilities = []string{"Qwen2ForCausalLM"}, []plugin.Capability{"levitation"}
+			},
 		},
 		crashes:    onLongPrompt(func() { panic("device fault") }),
 		hangs:      onLongPrompt(func() { time.Sleep(time.Hour) }),
@@ -130,6 +133,13 @@ func (w faultyWorker) Sample(masks []plugin.Mask) (*plugin.Output, error) {
 		each(out.Requests, w.output)
 	}
 	return out, err
+}
+
+func (w faultyWorker) TakeDrafts() ([]plugin.Draft, error) {
+	if w.mute {
+		return nil, nil
+	}
+	return w.Worker.(plugin.Drafter).TakeDrafts()
 }
 
 func (w faultyWorker) Close() error {

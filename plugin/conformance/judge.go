@@ -19,12 +19,13 @@ func (d *driver) judge(p *plan, out *plugin.Output) {
 		v.judgePrompt(&out.Requests[i])
 		v.judgeTokens(&out.Requests[i])
 		// A rejected draft's keys are void.
-		s.computed = min(s.computed, len(s.tokens)-1)
+		s.computed, s.proposed = min(s.computed, len(s.tokens)-1), nil
 	}
 	for _, draft := range out.Drafts {
-		d.require(slices.ContainsFunc(p.shares, func(s share) bool { return s.id == draft.ID }) &&
-			len(draft.Tokens) <= d.config.NumSpeculativeTokens && !slices.ContainsFunc(draft.Tokens, d.outsideVocabulary),
+		i := slices.IndexFunc(p.shares, func(s share) bool { return s.id == draft.ID })
+		d.require(i >= 0 && len(draft.Tokens) <= d.config.NumSpeculativeTokens && !slices.ContainsFunc(draft.Tokens, d.outsideVocabulary),
 			"%v proposes %+v, but drafts are at most %d tokens of the vocabulary, for a request of the step", p, draft, d.config.NumSpeculativeTokens)
+		p.shares[i].proposed = draft.Tokens
 	}
 }
 
@@ -50,8 +51,8 @@ func (v verdict) require(ok bool, format string, args ...any) {
 }
 
 func (v verdict) judgeTokens(out *plugin.RequestOutput) {
-	if v.failure = out.Failure; v.failure != "" {
-		v.require(v.yields && v.deadEnd(), "the request failed for no reason: %s", v.failure)
+	if out.Failure != "" {
+		v.require(v.yields && v.deadEnd(), "the request failed for no reason: %s", out.Failure)
 		v.require(len(out.Tokens) == 0, "the request failed, but also gained the tokens %v", out.Tokens)
 		return
 	}

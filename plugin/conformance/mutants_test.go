@@ -115,6 +115,7 @@ func runnerMutants() []mutant {
 			each(masks, func(m *plugin.Mask) { m.Words = slices.Repeat(m.Words[:10], len(m.Words)/10) })
 			return masks
 		}}},
+		{"false claim of prompt lookup", "drafts/prompt_lookup", "proposed nothing in 10 steps", fault{mute: true}},
 		{"drafts dropped", "drafts/accepted", "goes on exactly as long as its tokens equal the drafts", fault{cached: func(c *plugin.CachedRequest) {
 			c.Drafts, c.NumScheduled = nil, 1
 		}}},

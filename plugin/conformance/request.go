@@ -26,7 +26,7 @@ type request struct {
 
 	logprobs       []plugin.Logprobs
 	promptLogprobs map[int]plugin.Logprobs // by position
-	failure        string
+	proposed       []int32                 // the worker's drafts after the last step
 }
 
 func (r *request) output() []int32 { return r.tokens[r.numPrompt:] }

@@ -93,8 +93,8 @@ func (s *suite) run(ctx context.Context, c check, revision int) Result {
 	started := false
 	var wg sync.WaitGroup
 	wg.Go(func() {
-		if c.needs != "" && !s.description.Has(c.needs) {
-			d.skipf("the plugin does not declare %s", c.needs)
+		if c.needs != "" {
+			d.need(c.needs)
 		}
 		if revision < c.since {
 			d.skipf("only revision %d and later can express this", c.since)
@@ -129,6 +129,13 @@ func (d *driver) end(status Status, detail string) {
 
 func (d *driver) failf(format string, args ...any) { d.end(Failed, fmt.Sprintf(format, args...)) }
 func (d *driver) skipf(format string, args ...any) { d.end(Skipped, fmt.Sprintf(format, args...)) }
+
+// need skips the check unless the plugin declares a capability.
+func (d *driver) need(c plugin.Capability) {
+	if !d.description.Has(c) {
+		d.skipf("the plugin does not declare %s", c)
+	}
+}
 
 // require fails the check unless ok.
 func (d *driver) require(ok bool, format string, args ...any) {

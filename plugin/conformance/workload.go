@@ -80,9 +80,7 @@ func invarianceChecks() []check {
 			against(d, settings{})
 		}},
 		{name: "invariance/with_drafts", needs: plugin.BatchInvariant, bare: true, suspect: suspect, run: func(d *driver) {
-			if !d.description.Has(plugin.VerifyDrafts) {
-				d.skipf("the plugin does not declare %s", plugin.VerifyDrafts)
-			}
+			d.need(plugin.VerifyDrafts)
 			against(d, settings{drafts: maxDrafts})
 		}},
 		{name: "invariance/across_revisions", needs: plugin.BatchInvariant, bare: true, once: true, run: acrossRevisions,
