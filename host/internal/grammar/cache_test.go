@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/belay-engine/belay/host/internal/grammar/schematest"
+	"github.com/belay-engine/belay/internal/schematest"
 )
 
 func TestEqualSpecsShareAGrammar(t *testing.T) {

@@ -9,9 +9,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/belay-engine/belay/host/internal/grammar/schematest"
 	"github.com/belay-engine/belay/host/internal/hub"
 	"github.com/belay-engine/belay/host/internal/tokenizer"
+	"github.com/belay-engine/belay/internal/schematest"
 )
 
 const (
