@@ -36,8 +36,7 @@ type supervisor struct {
 	// debugger: its steps have no deadline, and it cannot be restarted.
 	attached bool
 	log      *slog.Logger
-	restarts int  // since the last completed step
-	busy     bool // a step has been sent and not answered
+	restarts int // since the last completed step
 }
 
 func newSupervisor(cfg Config, p *platform.Plugin, layout platform.Layout) *supervisor {
@@ -63,7 +62,6 @@ func (s *supervisor) step(ctx context.Context, step *plugin.Step, masks func() [
 		meanwhile()
 		out, err = s.plugin.Receive(ctx)
 	}
-	s.busy = err != nil
 	if err != nil && errors.Is(context.Cause(ctx), errHung) {
 		err = fmt.Errorf("%w: step %d took more than %v (see --step-timeout)", errHung, step.ID, allowed.Round(time.Millisecond))
 	}
@@ -186,11 +184,13 @@ func (s *supervisor) giveUp(fault error, late bool) error {
 	return fmt.Errorf("%w: %s: %w", ErrEngineFailed, why, fault)
 }
 
-// close stops the plugin. One that is caught within a long step has to be
-// killed, which is no failure of its own.
+// close stops the plugin. Having to kill one that is within a long step, or whose
+// driver is slow to let go, loses nothing.
 func (s *supervisor) close() error {
-	if err := s.plugin.Close(); !s.busy {
-		return err
+	err := s.plugin.Close()
+	if errors.Is(err, client.ErrSlowShutdown) {
+		s.log.Warn("killed the plugin", "error", err)
+		return nil
 	}
-	return nil
+	return err
 }

@@ -43,6 +43,9 @@ type Client struct {
 	close  func() error
 }
 
+// ErrSlowShutdown marks the error of a [Client.Close] that had to kill the plugin.
+var ErrSlowShutdown = fmt.Errorf("did not shut down within %v, and was killed", closeTimeout)
+
 // errAbandoned ends the step stream when Receive's context ends.
 var errAbandoned = errors.New("a step was abandoned, so the plugin can only be closed")
 
@@ -223,7 +226,7 @@ func (c *Client) Kill() {
 
 // Close has the worker release its device and the plugin exit, and kills a
 // plugin that takes more than 1.5 seconds. When it returns, the process is gone.
-// It reports an error from [plugin.Worker.Close], or the need to kill; a plugin
+// It reports an error from [plugin.Worker.Close], or [ErrSlowShutdown]; a plugin
 // that had already died is no error. Later calls return the same.
 func (c *Client) Close() error { return c.close() }
 
@@ -234,7 +237,7 @@ func (c *Client) shutDown() error {
 	c.hangUp()
 	<-c.link.done
 	if !timer.Stop() {
-		return fmt.Errorf("plugin %s did not shut down within %v, and was killed", c.link.path, closeTimeout)
+		return fmt.Errorf("plugin %s %w", c.link.path, ErrSlowShutdown)
 	}
 	if _, broken := errors.AsType[*shim.TransportError](err); broken {
 		return nil
