@@ -88,14 +88,21 @@ func rotate() {
 func swiGLU() {
 	function("swiGLU", "func(out, gate, up *float32, n int)")
 	out, gate, up := param("out"), param("gate"), param("up")
-	eachVector("loop", func(c cursor) {
-		v, negated := c.load(gate), YMM()
-		VXORPS(bits("sign", 1<<31), v, negated)
-		divisor := exp(negated)
-		VADDPS(constant("one", 1), divisor, divisor)
-		VDIVPS(divisor, v, v)
-		VMULPS(c.load(up), v, v)
-		c.store(v, out)
+	eachBatch("loop", expBatch, func(batch []cursor) {
+		var divisors []reg.VecVirtual
+		for _, c := range batch {
+			v := c.load(gate)
+			VMAXPS(constant("exp_min", -88), v, v)
+			divisors = append(divisors, v)
+		}
+		expMinus(divisors)
+		for i, c := range batch {
+			v := c.load(gate)
+			VADDPS(constant("one", 1), divisors[i], divisors[i])
+			VDIVPS(divisors[i], v, v)
+			VMULPS(c.load(up), v, v)
+			c.store(v, out)
+		}
 	})
 	leave()
 }
@@ -103,23 +110,33 @@ func swiGLU() {
 func softmax() {
 	function("softmax", "func(x *float32, n int) (peak, sum float32)")
 	x, lowest := param("x"), constant("minus_infinity", math.Inf(-1))
-	load := func(c cursor) reg.VecVirtual {
-		v := c.load(x)
-		if c.mask != nil {
-			VBLENDVPS(c.mask, v, fetch(lowest), v)
+	load := func(c cursor) Op {
+		if c.mask == nil {
+			return c.at(x)
 		}
+		v := c.load(x)
+		VBLENDVPS(c.mask, v, fetch(lowest), v)
 		return v
 	}
 	peak, sum := fetch(lowest), YMM()
-	eachVector("peak", func(c cursor) { VMAXPS(peak, load(c), peak) })
+	eachBatch("peak", expBatch, func(batch []cursor) {
+		for _, c := range batch {
+			VMAXPS(load(c), peak, peak)
+		}
+	})
 	reduce(peak, VMAXPS)
 	zero(sum)
-	eachVector("exp", func(c cursor) {
-		v := load(c)
-		VSUBPS(peak, v, v)
-		v = exp(v)
-		VADDPS(v, sum, sum)
-		c.store(v, x)
+	eachBatch("exp", expBatch, func(batch []cursor) {
+		var gaps []reg.VecVirtual
+		for i, c := range batch {
+			gaps = append(gaps, YMM())
+			VSUBPS(load(c), peak, gaps[i])
+		}
+		expMinus(gaps)
+		for i, c := range batch {
+			VADDPS(gaps[i], sum, sum)
+			c.store(gaps[i], x)
+		}
 	})
 	reduce(sum, VADDPS)
 	VZEROUPPER()

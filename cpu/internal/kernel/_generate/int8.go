@@ -24,8 +24,8 @@ func (t tile) pairStep(x matrix, w reg.Register, k int) {
 		factors, products := YMM(), YMM()
 		VBROADCASTSS(x.at(row, 4*k), factors)
 		VPMADDWD(left, factors, products)
-		VPADDD(products, pair[0], pair[0])
 		VPMADDWD(right, factors, factors)
+		VPADDD(products, pair[0], pair[0])
 		VPADDD(factors, pair[1], pair[1])
 	}
 }

@@ -17,8 +17,6 @@ const (
 const (
 	cacheLine   = 64
 	vectorBytes = 32
-	// unroll is the steps along k in one turn of a tile's loop.
-	unroll = 4
 	// streamAhead is how many bytes early a stream is prefetched. Further ahead
 	// is slower: it leaves less to the hardware's prefetcher.
 	streamAhead = 512
@@ -161,13 +159,22 @@ func (t tile) step(x matrix, w reg.Register, k int) {
 	}
 }
 
+// unroll returns the steps along k in one turn of the loop. Full tiles do most of
+// the work, and every instruction counts when a core runs two threads.
+func (t tile) unroll() int {
+	if len(t.sums) == tileRows {
+		return 8
+	}
+	return 4
+}
+
 // steps returns a loop body of count steps, which moves x and w past them. It
 // calls prefetch once for each cache line of the panel.
-func (t tile) steps(x matrix, w reg.Register, count int, prefetch func()) func() {
+func (t tile) steps(x matrix, w reg.Register, count int, prefetch func(line int)) func() {
 	return func() {
 		for k := range count {
 			if count > 1 && k*t.stepBytes()%cacheLine == 0 {
-				prefetch()
+				prefetch(k * t.stepBytes() / cacheLine)
 			}
 			t.step(x, w, k)
 		}
@@ -177,8 +184,8 @@ func (t tile) steps(x matrix, w reg.Register, count int, prefetch func()) func()
 }
 
 // run emits n steps.
-func (t tile) run(x matrix, w, n reg.Register, prefetch func()) {
-	countDown("unrolled", n, unroll, t.steps(x, w, unroll, prefetch))
+func (t tile) run(x matrix, w, n reg.Register, prefetch func(line int)) {
+	countDown("unrolled", n, t.unroll(), t.steps(x, w, t.unroll(), prefetch))
 	countDown("single", n, 1, t.steps(x, w, 1, prefetch))
 }
 
@@ -207,9 +214,8 @@ func matmul(f format, rows int) {
 	start(nil, t)
 	x, w, ahead, gap, pace := newMatrix("x", rows), param("w"), param("ahead"), param("gap"), param("pace")
 	ADDQ(w, ahead)
-	line := 0
-	prefetch := func() {
-		if line++; line%2 == 1 {
+	prefetch := func(line int) {
+		if line%2 == 0 {
 			PREFETCHT0(at(ahead, 0))
 		} else {
 			PREFETCHT0(Mem{Base: ahead, Index: gap, Scale: 1})
@@ -217,7 +223,7 @@ func matmul(f format, rows int) {
 		}
 	}
 	if f == i8 {
-		eachGroup([]tile{t}, x, []reg.Register{w}, unroll, t.steps(x, w, unroll, prefetch), func() {
+		eachGroup([]tile{t}, x, []reg.Register{w}, t.unroll(), t.steps(x, w, t.unroll(), prefetch), func() {
 			// The scales are a quarter of two cache lines.
 			quarter := clone(pace)
 			SHRQ(Imm(2), quarter)
@@ -275,20 +281,26 @@ func wide(f format, rows, panels int) {
 	leave()
 }
 
-// nextPage takes an entry off each list. It returns the address of the page,
-// and a function that prefetches its way through the one from ahead.
-func nextPage(pages, ahead reg.Register) (w reg.Register, prefetch func()) {
+// nextPage takes an entry off each list, and returns the two addresses.
+func nextPage(pages, ahead reg.Register) (w, later reg.Register) {
 	take := func(list reg.Register) reg.Register {
 		address := param("base")
 		ADDQ(at(list, 0), address)
 		ADDQ(Imm(8), list)
 		return address
 	}
-	w, later := take(pages), take(ahead)
-	return w, func() {
-		PREFETCHT0(at(later, 0))
-		ADDQ(Imm(cacheLine), later)
-	}
+	return take(pages), take(ahead)
+}
+
+// runPage emits n steps through a page, and prefetches as much from later.
+func (t tile) runPage(x matrix, w, later, n reg.Register) {
+	turn := t.unroll() * t.stepBytes()
+	t.run(x, w, n, func(line int) {
+		PREFETCHT0(at(later, line*cacheLine))
+		if (line+1)*cacheLine == turn {
+			ADDQ(U32(turn), later)
+		}
+	})
 }
 
 func scores(f format, rows int) {
@@ -299,8 +311,8 @@ func scores(f format, rows int) {
 	pages, ahead := param("pages"), param("ahead")
 	countDown("page", param("n"), 1, func() {
 		t.clear()
-		w, prefetch := nextPage(pages, ahead)
-		t.run(x.clone(), w, param("k"), prefetch)
+		w, later := nextPage(pages, ahead)
+		t.runPage(x.clone(), w, later, param("k"))
 		t.store(out)
 		out.advance(4 * panelCols)
 	})
@@ -314,15 +326,26 @@ func values(f format, rows int) {
 	out, x := newMatrix("out", rows), newMatrix("x", rows)
 	pages, ahead, left := param("pages"), param("ahead"), param("k")
 	t.each(func(sum reg.VecVirtual, row, offset int) { VMOVUPS(out.at(row, offset), sum) })
+	// Full tiles, and the three rows that decoding often has, repay the code for a
+	// whole page without a loop.
+	if f == f16 && rows%3 == 0 {
+		countDown("whole", left, panelCols, func() {
+			w, later := nextPage(pages, ahead)
+			t.steps(x, w, panelCols, func(line int) { PREFETCHT0(at(later, line*cacheLine)) })()
+		})
+	}
+	TESTQ(left, left)
+	JZ(LabelRef("summed"))
 	Label("page")
-	w, prefetch := nextPage(pages, ahead)
+	w, later := nextPage(pages, ahead)
 	n := GP64()
 	MOVQ(U32(panelCols), n)
 	CMPQ(left, n)
 	CMOVQLT(left, n)
-	t.run(x, w, n, prefetch)
+	t.runPage(x, w, later, n)
 	SUBQ(Imm(panelCols), left)
 	JG(LabelRef("page"))
+	Label("summed")
 	t.store(out)
 	leave()
 }

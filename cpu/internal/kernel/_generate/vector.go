@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"log"
 	"math"
+	"slices"
 
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
@@ -50,11 +51,14 @@ func broadcast(name string) reg.VecVirtual {
 
 // cursor is a place in an element-wise loop.
 type cursor struct {
-	index reg.Register
-	mask  reg.VecVirtual // The lanes in use, or nil for all.
+	index  reg.Register
+	offset int
+	mask   reg.VecVirtual // The lanes in use, or nil for all.
 }
 
-func (c cursor) at(base reg.Register) Mem { return Mem{Base: base, Index: c.index, Scale: 4} }
+func (c cursor) at(base reg.Register) Mem {
+	return Mem{Base: base, Index: c.index, Scale: 4, Disp: c.offset}
+}
 
 // load returns a vector of the array at base, with zeros in the unused lanes.
 func (c cursor) load(base reg.Register) reg.VecVirtual {
@@ -77,19 +81,31 @@ func (c cursor) store(v reg.VecVirtual, base reg.Register) {
 // eachVector emits body over the parameter n's count of elements. The tail runs
 // the same arithmetic under a mask, so no result depends on its place.
 func eachVector(label string, body func(c cursor)) {
+	eachBatch(label, 1, func(batch []cursor) { body(batch[0]) })
+}
+
+// eachBatch is eachVector for a body that takes up to size vectors at once, so
+// that it can interleave their long chains of dependent instructions.
+func eachBatch(label string, size int, body func(batch []cursor)) {
 	c, n := cursor{index: GP64()}, param("n")
 	XORQ(c.index, c.index)
-	countDown(label, n, lanes, func() {
-		body(c)
-		ADDQ(Imm(lanes), c.index)
-	})
+	for _, size := range slices.Compact([]int{size, 1}) {
+		countDown(fmt.Sprint(label, "_", size), n, size*lanes, func() {
+			var batch []cursor
+			for i := range size {
+				batch = append(batch, cursor{index: c.index, offset: i * vectorBytes})
+			}
+			body(batch)
+			ADDQ(U32(size*lanes), c.index)
+		})
+	}
 	NEGQ(n)
 	JZ(LabelRef(label + "_end"))
 	const on = math.MaxUint32
 	masks := GP64()
 	LEAQ(table("tail_masks", on, on, on, on, on, on, on, on, 0, 0, 0, 0, 0, 0, 0, 0), masks)
 	c.mask = fetch(Mem{Base: masks, Index: n, Scale: 4, Disp: vectorBytes})
-	body(c)
+	body([]cursor{c})
 	Label(label + "_end")
 }
 
@@ -110,29 +126,45 @@ func clamp(v reg.VecVirtual, name string, limit float64) {
 	VMINPS(v, fetch(constant(name+"_max", limit)), v)
 }
 
-// exp returns eˣ as 2ⁿ·eʳ with |r| ≤ ln(2)/2, and overwrites x. It gives exactly
-// zero from -88 down, and e⁸⁸ from 88 up.
-func exp(x reg.VecVirtual) reg.VecVirtual {
+// expBatch is as many vectors as expMinus has registers for.
+const expBatch = 4
+
+// expMinus replaces each x, which must be at least -88, by e⁻ˣ, as 2ⁿ·e⁻ʳ with
+// |r| ≤ ln(2)/2. It gives exactly zero from 88 up.
+func expMinus(xs []reg.VecVirtual) {
 	// Few enough bits that a multiple of it is exact.
 	const ln2High = 0x1.62ep-1
 	// Adding this rounds to a whole number, and leaves it, biased as an
 	// exponent, in the low bits.
 	round := constant("exp_round", 0x1.8p23+127)
+	// The minimax polynomial for e⁻ʳ is off by 9.2e-8 of the result at most.
+	terms := []float64{1, -0.999999707, 0.499991492, -0.166676366, 0.041897976, -0.00829030623}
+	term := func(i int) Mem { return constant(fmt.Sprint("exp_term_", i), terms[i]) }
 
-	clamp(x, "exp", 88)
-	power, n := fetch(round), YMM()
-	VFMADD231PS(constant("log2_e", math.Log2E), x, power)
-	VSUBPS(round, power, n)
-	VPSLLD(Imm(23), power, power)
-	VFNMADD231PS(constant("ln2_high", ln2High), n, x)
-	VFNMADD231PS(constant("ln2_low", math.Ln2-ln2High), n, x)
-
-	// Taylor's series to r⁶ is off by 1.7e-7 of the result at most.
-	term := func(i int) Mem { return constant(fmt.Sprint("taylor_", i), 1/math.Gamma(float64(i+1))) }
-	sum := fetch(term(6))
-	for i := 5; i >= 0; i-- {
-		VFMADD213PS(term(i), x, sum)
+	powers, sums := make([]reg.VecVirtual, len(xs)), make([]reg.VecVirtual, len(xs))
+	stage := func(do func(x, power, sum reg.VecVirtual)) {
+		for i, x := range xs {
+			do(x, powers[i], sums[i])
+		}
 	}
-	VMULPS(power, sum, sum)
-	return sum
+	limit := fetch(constant("exp_max", 88))
+	for i, x := range xs {
+		VMINPS(x, limit, x)
+		powers[i], sums[i] = YMM(), YMM()
+	}
+	stage(func(x, power, _ reg.VecVirtual) {
+		VMOVUPS(round, power)
+		VFNMADD231PS(constant("log2_e", math.Log2E), x, power)
+	})
+	stage(func(_, power, n reg.VecVirtual) { VSUBPS(round, power, n) })
+	stage(func(x, _, n reg.VecVirtual) { VFMADD231PS(constant("ln2_high", ln2High), n, x) })
+	stage(func(x, power, n reg.VecVirtual) {
+		VFMADD231PS(constant("ln2_low", math.Ln2-ln2High), n, x)
+		VPSLLD(Imm(23), power, power)
+	})
+	stage(func(_, _, sum reg.VecVirtual) { VMOVUPS(term(len(terms)-1), sum) })
+	for i := len(terms) - 2; i >= 0; i-- {
+		stage(func(x, _, sum reg.VecVirtual) { VFMADD213PS(term(i), x, sum) })
+	}
+	stage(func(x, power, sum reg.VecVirtual) { VMULPS(power, sum, x) })
 }
