@@ -64,7 +64,7 @@ func runJob(ctx context.Context, job *batch.Job, cfg apiConfig, con console) (er
 		return nil
 	}
 	counts := job.Counts()
-	advice := fmt.Sprintf("stopped after %d of %d requests; add --resume to go on", counts.Done, counts.Total)
+	advice := fmt.Sprintf("stopped after %d of %d requests; --resume goes on from there", counts.Done, counts.Total)
 	if errors.Is(err, context.Canceled) {
 		con.note("%s", advice)
 	}

@@ -66,9 +66,9 @@ func decodeSettings(text string) (settings map[string]yaml.Node, err error) {
 	for {
 		var document yaml.Node
 		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
-			return settings, nil
+			break
 		} else if err != nil {
-			return nil, err
+			return nil, fmt.Errorf("%w (check the quotes, and indent with spaces)", err)
 		}
 		switch root := document.Content[0]; {
 		case root.ShortTag() == "!!null":
@@ -82,6 +82,11 @@ func decodeSettings(text string) (settings map[string]yaml.Node, err error) {
 			}
 		}
 	}
+	// A failed export must not start a server without its key.
+	if settings == nil {
+		return nil, errors.New("the file sets no flag")
+	}
+	return settings, nil
 }
 
 // decode returns the values in a setting; null and an empty list have none.

@@ -94,6 +94,8 @@ func TestMistakesAreNamed(t *testing.T) {
 		{file: "model: m\nmax_len: 3", want: `c.yaml:2: "max_len" is not the name of a flag`},
 		{file: "\nlora-modules:\n- name: a", want: "c.yaml:3: --lora-modules is not supported"},
 		{file: "max-model-len: [1, 2]", want: "c.yaml:1: --max-model-len takes a plain value"},
+		{file: "\n", want: "c.yaml: the file sets no flag"},
+		{file: "a:\n\tb: 1", want: "c.yaml: .*line 2.*indent with spaces"},
 		{file: "config: d.yaml", want: "c.yaml:1: --config cannot be set"},
 		{file: "model: a\nmodel: b", want: `c.yaml: (?s).*line 2.*"model" already defined`},
 		{file: "model: a\n---\nmodel: b", want: "c.yaml: line 3 begins a second YAML document"},

@@ -76,9 +76,6 @@ func (j *Job) open(cfg Config) error {
 	if err != nil {
 		return fmt.Errorf("cannot read the input: %w", err)
 	}
-	if j.counts.Total == 0 {
-		return fmt.Errorf("the input %s holds no requests", cfg.Input)
-	}
 	return j.openOutput(cfg)
 }
 

@@ -270,7 +270,11 @@ func TestTheInputIsNeverTheOutput(t *testing.T) {
 
 func TestAnUnusableInputCreatesNoOutput(t *testing.T) {
 	cfg := files(t, "\n\n")
-	for input, want := range map[string]string{cfg.Input: "holds no requests", cfg.Input + "x": "no such file", t.TempDir(): "must be a regular file"} {
+	array := files(t, "[\n  {\n    \"custom_id\": \"a\"\n  }\n]\n").Input
+	for input, want := range map[string]string{
+		cfg.Input: "holds no requests", array: "a whole JSON object on each line",
+		cfg.Input + "x": "no such file", t.TempDir(): "must be a regular file",
+	} {
 		_, err := Open(Config{Input: input, Output: cfg.Output})
 		assert.ErrorContains(t, err, want)
 		assert.NoFileExists(t, cfg.Output)

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"bytes"
 	"crypto/sha256"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -85,13 +86,21 @@ func (r *lineReader) read() (line, error) {
 	}
 }
 
+// countRequests refuses a file in which no line is a JSON object: that is the
+// wrong kind of file, not one with bad lines.
 func countRequests(file *os.File) (int, error) {
-	r := newLineReader(file)
+	r, anyObject := newLineReader(file), false
 	for {
-		if _, err := r.next(); errors.Is(err, io.EOF) {
-			return r.requests, nil
-		} else if err != nil {
+		l, err := r.next()
+		switch {
+		case err == nil:
+			anyObject = anyObject || bytes.HasPrefix(l.text, []byte("{")) && json.Valid(l.text)
+		case !errors.Is(err, io.EOF):
 			return 0, err
+		case anyObject:
+			return r.requests, nil
+		default:
+			return 0, fmt.Errorf("%s holds no requests; it must have a whole JSON object on each line", file.Name())
 		}
 	}
 }
