@@ -54,6 +54,7 @@ func TestChat(t *testing.T) {
 	t.Run("prompts", func(t *testing.T) {
 		for fields, want := range map[string]string{
 			`"messages":[{"role":"user","content":[{"type":"text","text":"a"},{"type":"text","text":"b"}]}]`: "<|im_start|>user\na\nb<|im_end|>\n<|im_start|>assistant\n",
+			`"messages":[{"role":"user","content":"\ud83d\u00e9"}],"add_generation_prompt":false`:            "<|im_start|>user\n\ufffdé<|im_end|>\n",
 			`"messages":[{"role":"developer","content":null}],"add_generation_prompt":false`:                 "<|im_start|>system\n<|im_end|>\n",
 			`"messages":[{"role":"assistant","content":"So"}],"continue_final_message":true`:                 "<|im_start|>assistant\nSo",
 		} {

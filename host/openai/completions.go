@@ -51,6 +51,9 @@ func decodeText(body object) (*textRequest, error) {
 		return r, body.err()
 	}
 
+	if len(body.get("prompt").Raw)*r.params.N > maxEchoBytes {
+		body.get("echo").fail("would repeat more than %d MiB of prompts: lower n", maxEchoBytes>>20)
+	}
 	r.decodeMaxTokens(body, defaultMaxTokens, 0)
 	if r.promptOnly = r.params.MaxTokens == 0; r.promptOnly {
 		body.get("min_tokens").is(r.params.MinTokens == 0, "0, as max_tokens is")

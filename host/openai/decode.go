@@ -78,7 +78,15 @@ func nestsBeyond(data []byte, limit int) bool {
 }
 
 func (o object) get(key string) value {
-	return value{o.members[key], strings.TrimPrefix(o.path+"."+key, "."), o.fault}
+	return o.part(o.members[key], strings.TrimPrefix(o.path+"."+key, "."))
+}
+
+func (v value) part(r gjson.Result, path string) value {
+	// After half of a surrogate pair, gjson drops the next escaped character.
+	if strings.ContainsRune(r.Str, utf8.RuneError) {
+		_ = json.Unmarshal([]byte(r.Raw), &r.Str) // The body is valid JSON.
+	}
+	return value{r, path, v.fault}
 }
 
 // err returns the first fault found anywhere in the request.
@@ -179,7 +187,7 @@ func (v value) each(limit int, visit func(key, entry gjson.Result)) {
 func (v value) list(limit int) (items []value) {
 	if v.is(v.IsArray(), "an array") {
 		v.each(limit, func(_, item gjson.Result) {
-			items = append(items, value{item, v.path + "[" + strconv.Itoa(len(items)) + "]", v.fault})
+			items = append(items, v.part(item, v.path+"["+strconv.Itoa(len(items))+"]"))
 		})
 	}
 	return items

@@ -10,6 +10,8 @@ const (
 
 	maxN       = 128
 	maxSamples = 1024 // prompts times n
+	// maxEchoBytes bounds the prompts times n. The context does not: a tokenizer may drop bytes.
+	maxEchoBytes = 64 << 20
 
 	maxStops         = 64
 	maxStopBytes     = 256

@@ -75,7 +75,8 @@ func TestBadRequestsAreRefusedByName(t *testing.T) {
 	for prompt, param := range map[string]string{
 		`""`: "prompt", `[]`: "prompt", `[[]]`: "prompt", `["fig",""]`: "prompt", `null`: "prompt", `7`: "prompt", `[1,"a"]`: "prompt", `["a",1]`: "prompt[1]",
 		repeated(`"a"`, 1025): "prompt", repeated(`"a"`, 9) + `,"n":128`: "n", `"a","logprobs":21`: "logprobs", `"a","logprobs":true`: "logprobs",
-		`"a","echo":true,"logprobs":-1`: "logprobs", `"a","echo":true,"max_tokens":0,"min_tokens":1`: "min_tokens",
+		`"` + strings.Repeat("a", 1<<19) + `","echo":true,"n":128`: "echo",
+		`"a","echo":true,"logprobs":-1`:                            "logprobs", `"a","echo":true,"max_tokens":0,"min_tokens":1`: "min_tokens",
 	} {
 		refused(t, s, textRoute, `{"prompt":`+prompt+`}`, param)
 	}

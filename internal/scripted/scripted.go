@@ -73,6 +73,8 @@ func ServeIfPlugin() {
 	if len(os.Args) > 1 && os.Args[1] == pluginArg {
 		server.Main(platform{})
 	}
+	// Under the race detector, each plugin would otherwise take a second to exit.
+	_ = os.Setenv("GORACE", os.Getenv("GORACE")+" atexit_sleep_ms=0")
 }
 
 // Command returns the command that starts the plugin.
