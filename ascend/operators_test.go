@@ -5,6 +5,7 @@ package ascend
 import (
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -45,6 +46,9 @@ func (b bench) linear(spec device.LinearSpec) device.Linear {
 
 func TestOperatorsMatchPlainGo(t *testing.T) {
 	for _, c := range checks() {
+		if strings.Contains(c.name, "Attention") {
+			continue // It has tests of its own.
+		}
 		t.Run(c.name, func(t *testing.T) { inEachDType(t, func(b bench) { c.try(b.trial) }) })
 	}
 }

@@ -42,6 +42,7 @@ func SelfTest(w io.Writer, version string) error {
 	say("\nAn error is the largest |got - want| / max(1, |want|).\n\n%-42s %-9s %-8s %-8s %s", "CHECK", "TYPE", "ERROR", "BOUND", "RESULT")
 
 	ran, failed := 0, 0
+	var closeErr error
 	for _, dtype := range p.Describe().DTypes {
 		d, err := p.Open(plugin.Config{DType: dtype})
 		if err != nil {
@@ -54,12 +55,13 @@ func SelfTest(w io.Writer, version string) error {
 				failed++
 			}
 		}
-		if err := d.Close(); err != nil {
-			return err
-		}
+		closeErr = cmp.Or(closeErr, d.Close())
 	}
 	if failed > 0 {
 		return fmt.Errorf("%d of %d checks failed; please file this report", failed, ran)
+	}
+	if closeErr != nil {
+		return closeErr
 	}
 	say("\nAll %d checks passed.", ran)
 	return nil

@@ -30,20 +30,31 @@ func TestSelfTestReportsTheSystemAndEachOperator(t *testing.T) {
 	assert.Zero(t, simtest.Counter("leaks"))
 }
 
-func TestSelfTestNamesEachFailureAndGoesOn(t *testing.T) {
-	useSim(t)
-	t.Setenv("BELAY_SIM_NO_MATH", "1")
-	t.Setenv("BELAY_SIM_FAULT", "malloc:1")
-	t.Setenv("BELAY_SIM_NO_CAPTURE", "update")
-	var report strings.Builder
-	assert.ErrorContains(t, SelfTest(&report, ""), "of 38 checks failed")
-	for _, line := range []string{
-		`Embedding +float16 +- .*FAILED: allocating .*aclrtMalloc failed with code 207001`,
-		`Matmul +bfloat16 +1.0e\+00 +7.8e-03 +FAILED\n`,
-		`Graph replay.*FAILED: the driver cannot`,
+func TestACheckSaysWhyItFailed(t *testing.T) {
+	for _, c := range []struct {
+		setting, value string
+		try            func(*trial)
+		want           string
+	}{
+		{"NO_MATH", "1", checkSwiGLU, `float16 +1.0e\+00 +2.0e-03 +FAILED$`},
+		{"FAULT", "malloc:1", checkEmbedding, `float16 +- .*FAILED: allocating .*aclrtMalloc failed with code 207001`},
+		{"NO_CAPTURE", "update", checkGraph, `FAILED: the driver cannot`},
 	} {
-		assert.Regexp(t, line, report.String())
+		t.Run(c.setting, func(t *testing.T) {
+			t.Setenv("BELAY_SIM_"+c.setting, c.value)
+			line, passed := check{"", 4, c.try}.run(openSim(t, plugin.Float16))
+			assert.False(t, passed)
+			assert.Regexp(t, c.want, line)
+		})
 	}
+}
+
+func TestSelfTestReportsEveryCheckOnAFaultyDevice(t *testing.T) {
+	useSim(t)
+	t.Setenv("BELAY_SIM_FAULT", "sync:1")
+	var report strings.Builder
+	assert.ErrorContains(t, SelfTest(&report, ""), "38 of 38 checks failed")
+	assert.Equal(t, 38, strings.Count(report.String(), "FAILED: aclrtSynchronizeStream failed with code 507015"))
 }
 
 func TestSelfTestRefusesAnotherChip(t *testing.T) {

@@ -96,7 +96,7 @@ func TestARefusedStepChangesNothing(t *testing.T) {
 		return step
 	}
 	h := begin()
-	got, untouched := h.Worker.(*deviceWorker).runner.states, begin().Worker.(*deviceWorker).runner.states
+	got, untouched := h.Worker.(*draftingWorker).runner.states, begin().Worker.(*draftingWorker).runner.states
 	for want, edit := range badSteps() {
 		step := valid()
 		edit(step)

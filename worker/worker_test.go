@@ -178,7 +178,7 @@ func TestProfilingReachesEveryBoundInEveryState(t *testing.T) {
 		require.NoError(t, err)
 		require.NoError(t, errorOf(w.LoadModel()))
 		seen := &spy{s, map[attention.State][5]int{}}
-		w.(*deviceWorker).runner.adapter = seen
+		w.(*draftingWorker).runner.adapter = seen
 		require.NoError(t, errorOf(w.AvailableMemory()))
 		assert.Equal(t, want, seen.largest)
 	}

@@ -29,11 +29,15 @@ func (c *conformanceCmd) Run(con console) error {
 	defer stop()
 	log := c.Log.logger(con.err)
 	opts := conformance.Options{
-		Client: client.Options{SHA256: c.Plugins.PluginSHA256, Attach: c.PluginAttach, Logger: log},
+		Client: client.Options{SHA256: c.Plugins.PluginSHA256, Attach: c.PluginAttach},
 		Match:  c.Match, Timeout: time.Duration(c.Timeout),
 	}
 	if c.Plugins.PluginRevision != 0 {
 		opts.Client.Revisions = []int{c.Plugins.PluginRevision}
+	}
+	if log.Enabled(ctx, slog.LevelDebug) {
+		// Otherwise dozens of processes would each log their start-up.
+		opts.Client.Logger = log
 	}
 	if !c.JSON {
 		// If these cannot be written, neither can the summary.
