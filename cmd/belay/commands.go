@@ -1,8 +1,12 @@
 package main
 
 type commands struct {
-	Generate generateCmd `cmd:"" help:"Continue one or more prompts."`
-	Chat     chatCmd     `cmd:"" help:"Hold a conversation in the terminal."`
-	Plugins  pluginsCmd  `cmd:"" help:"List the platform plugins, and why any is unusable."`
-	Version  versionCmd  `cmd:"" help:"Print the version."`
+	Generate    generateCmd    `cmd:"" help:"Continue one or more prompts."`
+	Chat        chatCmd        `cmd:"" help:"Hold a conversation in the terminal."`
+	Serve       serveCmd       `cmd:"" help:"Serve the OpenAI API, as vllm serve does."`
+	RunBatch    runBatchCmd    `cmd:"" help:"Answer a file of requests in OpenAI's batch format."`
+	Bench       benchCmd       `cmd:"" help:"Measure prefill and decode rates."`
+	Conformance conformanceCmd `cmd:"" help:"Prove a platform plugin correct."`
+	Plugins     pluginsCmd     `cmd:"" help:"List the platform plugins, and why any is unusable."`
+	Version     versionCmd     `cmd:"" help:"Print the version."`
 }

@@ -47,9 +47,9 @@ func Main(p plugin.Platform, opts ...Option) {
 	switch {
 	case err != nil:
 	case os.Getenv(handshake.CookieEnv) == handshake.Cookie:
-		err = serveHost(session.New(p), revisions)
+		err = profiled(func() error { return serveHost(session.New(p), revisions) })
 	case slices.Contains(os.Args[1:], "--debug"):
-		err = serveDebug(session.New(p), revisions)
+		err = profiled(func() error { return serveDebug(session.New(p), revisions) })
 	default:
 		introduce(p.Describe(), revisions)
 		os.Exit(2)

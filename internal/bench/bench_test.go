@@ -1,0 +1,83 @@
+package bench
+
+import (
+	"encoding/binary"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/plugin"
+)
+
+func TestDecodeBeginsWhenEveryStreamHasAToken(t *testing.T) {
+	at := func(second int64) time.Time { return time.Unix(second, 0) }
+	piece := func(index, tokens int, first, last int64) host.Output {
+		return host.Output{
+			Index: index, PromptTokens: make([]int32, 100), Tokens: make([]int32, tokens),
+			Timing: host.Timing{Arrived: at(0), FirstToken: at(first), LastToken: at(last)},
+		}
+	}
+	pieces := []host.Output{
+		piece(0, 1, 2, 2),
+		piece(1, 1, 4, 4), piece(0, 1, 2, 4),
+		piece(0, 1, 2, 5), piece(1, 1, 4, 5),
+		piece(1, 3, 4, 6),
+	}
+	rates, err := ratesOf(pieces)
+	require.NoError(t, err)
+	assert.Equal(t, Rates{Prefill: 200.0 / 4, Decode: 5.0 / 2}, rates)
+
+	_, err = ratesOf(pieces[:3])
+	assert.ErrorContains(t, err, "no decode rate")
+}
+
+func TestAWorkloadMustFitTheEngineAtOnce(t *testing.T) {
+	cfg := plugin.Config{MaxModelLen: 32, MaxNumSeqs: 4, BlockSize: 16, NumBlocks: 6}
+	assert.NoError(t, Workload{Streams: 3, InputLen: 21, OutputLen: 10}.Check(cfg))
+	for want, w := range map[string]Workload{
+		"a context of 33 tokens": {Streams: 1, InputLen: 22, OutputLen: 10},
+		"--max-num-seqs is 4":    {Streams: 5, InputLen: 1, OutputLen: 1},
+		"need 8 KV blocks":       {Streams: 4, InputLen: 15, OutputLen: 1},
+	} {
+		assert.ErrorContains(t, w.Check(cfg), want)
+	}
+}
+
+func TestSharesCompareEachRoundWithItsOwnLimits(t *testing.T) {
+	result := newResult(Workload{Streams: 2},
+		[]Rates{{Prefill: 100, Decode: 20}, {Prefill: 300, Decode: 80}},
+		[]Limits{{FLOPS: 1000, BytesPerSecond: 200}, {FLOPS: 3000, BytesPerSecond: 500}},
+		Cost{StepBytes: 10, TokenFLOPs: 4})
+	assert.Equal(t, Summary{Median: 200, Min: 100, Max: 300}, result.Prefill)
+	assert.Equal(t, Summary{Median: 40, Min: 40, Max: 40}, result.OfPeak)
+	assert.Equal(t, Summary{Median: 65, Min: 50, Max: 80}, result.OfBandwidth)
+}
+
+func TestCostCountsTheOutputHeadOnce(t *testing.T) {
+	const tied = `"__metadata__":{"format":"pt"},"model.embed_tokens.weight":{"shape":[10,4]},"model.layers.0.w":{"shape":[4,3]}`
+	for name, c := range map[string]struct {
+		tensors, quantization string
+		want                  Cost
+	}{
+		"tied":   {tied, "", Cost{StepBytes: 104, TokenFLOPs: 24}},
+		"untied": {tied + `,"lm_head.weight":{"shape":[10,4]}`, "", Cost{StepBytes: 104, TokenFLOPs: 24}},
+		"int8":   {tied, "int8", Cost{StepBytes: 52, TokenFLOPs: 24}},
+	} {
+		dir, header := t.TempDir(), "{"+c.tensors+"}"
+		file := append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header...)
+		require.NoError(t, os.WriteFile(filepath.Join(dir, "model.safetensors"), file, 0o600))
+		cost, err := CostOf(plugin.Config{ModelDir: dir, DType: plugin.BFloat16, Quantization: c.quantization})
+		require.NoError(t, err, name)
+		assert.Equal(t, c.want, cost, name)
+	}
+}
+
+func TestAReportSaysThatADeviceIsSimulated(t *testing.T) {
+	assert.Contains(t, Report{Simulated: true}.String(), "not the hardware's")
+	assert.NotContains(t, Report{}.String(), "simulated")
+}

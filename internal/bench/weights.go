@@ -1,0 +1,78 @@
+package bench
+
+import (
+	"cmp"
+	"encoding/binary"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/belay-engine/belay/plugin"
+)
+
+// Cost is the least work that a model's weights demand. It leaves out attention
+// and a quantized model's scales, so a share of a limit is never overstated.
+type Cost struct {
+	// StepBytes is what a decode step reads: the layers and the output head.
+	StepBytes int64 `json:"weight_bytes_per_step"`
+	// TokenFLOPs is what the layers' matmuls do for a prompt token.
+	TokenFLOPs int64 `json:"flops_per_prompt_token"`
+}
+
+// CostOf returns the cost of the checkpoint that cfg runs.
+func CostOf(cfg plugin.Config) (Cost, error) {
+	entries, err := os.ReadDir(cfg.ModelDir)
+	if err != nil {
+		return Cost{}, err
+	}
+	sizes := map[string]int64{}
+	for _, entry := range entries {
+		if strings.HasPrefix(entry.Name(), "model") && filepath.Ext(entry.Name()) == ".safetensors" {
+			if err := addTensorSizes(sizes, filepath.Join(cfg.ModelDir, entry.Name())); err != nil {
+				return Cost{}, fmt.Errorf("counting the weights in %s: %w", entry.Name(), err)
+			}
+		}
+	}
+	// An embedding is read whole only where it is also the output head.
+	const embedding, output = "model.embed_tokens.weight", "lm_head.weight"
+	head := cmp.Or(sizes[output], sizes[embedding])
+	var layers int64
+	for name, size := range sizes {
+		if name != embedding && name != output {
+			layers += size
+		}
+	}
+	width := int64(cfg.DType.Size())
+	if cfg.Quantization == "int8" {
+		width = 1
+	}
+	return Cost{StepBytes: width * (layers + head), TokenFLOPs: 2 * layers}, nil
+}
+
+// addTensorSizes notes the number of elements in each tensor of a safetensors file.
+func addTensorSizes(sizes map[string]int64, path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = file.Close() }()
+	var length int64
+	if err := binary.Read(file, binary.LittleEndian, &length); err != nil {
+		return err
+	}
+	var header map[string]struct{ Shape []int64 }
+	if err := json.NewDecoder(io.LimitReader(file, length)).Decode(&header); err != nil {
+		return err
+	}
+	delete(header, "__metadata__")
+	for name, tensor := range header {
+		sizes[name] = 1
+		for _, extent := range tensor.Shape {
+			sizes[name] *= extent
+		}
+	}
+	return nil
+}

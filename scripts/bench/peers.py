@@ -1,0 +1,98 @@
+"""The engines to beat, and the settings of theirs that are worth a trial."""
+
+import json
+import platform
+import re
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from cells import Cell, Rates, Workload
+from commands import BenchError, output
+
+MICRO_BATCHES = ("512", "128", "2048")
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    """llama.cpp, whose path is the folder that holds llama-batched-bench."""
+
+    name: str
+    path: Path
+    threads: int
+
+    @cached_property
+    def library(self) -> Path:
+        program = self.path / "llama-batched-bench"
+        found = re.search(r"libllama\.so\S* => (/\S+)", output("ldd", program))
+        if not found:
+            raise BenchError(
+                f"{program} has no libllama.so to ask for its system_info; "
+                "build it with shared libraries"
+            )
+        return Path(found[1])
+
+    def system_info(self) -> str:
+        """Return the build's instruction sets, which must make it a fair peer."""
+        program = (
+            "import ctypes, sys;"
+            "library = ctypes.CDLL(sys.argv[1]);"
+            "library.llama_print_system_info.restype = ctypes.c_char_p;"
+            "print(library.llama_print_system_info().decode())"
+        )
+        info = output(sys.executable, "-c", program, self.library).strip()
+        if platform.machine() == "x86_64" and "AVX2 = 1" not in info:
+            raise BenchError(f"{self.name} was built without AVX2: {info}")
+        return info
+
+    def choices(self, cell: Cell) -> dict[str, tuple[str, ...]]:
+        """Return each setting's alternative flags, the likeliest winner first."""
+        choices: dict[str, tuple[str, ...]] = {"attention": ("-fa on", "-fa off")}
+        if cell.phase == "prefill":
+            sizes = [n for n in MICRO_BATCHES if int(n) <= cell.workload.prompt]
+            choices["micro-batch"] = tuple(f"-ub {n}" for n in sizes)
+        if cell.workload.streams > 1:
+            choices["cache"] = ("", "-kvu")
+        return choices
+
+    def run(self, gguf: Path, workload: Workload, flags: list[str]) -> Rates:
+        """Time a workload in a fresh process."""
+        text = output(
+            *(self.path / "llama-batched-bench", "-m", gguf, "-c", workload.context),
+            *("-t", self.threads, "-tb", self.threads, "-npl", workload.streams),
+            *("-npp", workload.prompt, "-ntg", workload.steps, *flags),
+        )
+        # The columns are PP, TG, B, N_KV, T_PP, S_PP, T_TG, S_TG, T and S.
+        row = re.search(r"^\|((?: *[\d.]+ \|){10})", text, re.MULTILINE)
+        if not row:
+            raise BenchError(f"{self.name} printed no result for {workload}")
+        columns = row[1].split("|")
+        return Rates(float(columns[5]), float(columns[7]))
+
+
+class IkLlamaCpp(LlamaCpp):
+    """ik_llama.cpp, which has one KV cache for all streams, and can repack weights."""
+
+    def choices(self, cell: Cell) -> dict[str, tuple[str, ...]]:
+        choices = super().choices(cell)
+        choices.pop("cache", None)
+        return choices | {"repack": ("-rtr", ""), "merge": ("", "-mqkv")}
+
+
+class LlamaCppPython(LlamaCpp):
+    """llama-cpp-python, whose path is a Python that has the package."""
+
+    DRIVER = Path(__file__).with_name("llama_cpp_driver.py")
+
+    @cached_property
+    def library(self) -> Path:
+        program = "import llama_cpp; print(llama_cpp.llama_cpp._lib._name)"
+        return Path(output(self.path, "-c", program).splitlines()[0])
+
+    def run(self, gguf: Path, workload: Workload, flags: list[str]) -> Rates:
+        text = output(
+            *(self.path, self.DRIVER, gguf, self.threads),
+            *(workload.streams, workload.prompt, workload.steps, *flags),
+        )
+        return Rates(**json.loads(text.splitlines()[0]))
