@@ -1,0 +1,15 @@
+CLIENTS_VENV = bin/tools/clients-venv
+SOAK ?= 10m
+
+.PHONY: clients soak
+
+clients: host $(CLIENTS_VENV)/installed ## Drive the real model with vLLM's clients, benchmark and router
+	$(CLIENTS_VENV)/bin/pytest scripts/clients -v -raP --show-capture=stdout -p no:cacheprovider --belay bin/belay --model '$(MODEL)' $(PYTEST_FLAGS)
+
+soak: ## Hold a tiny model's server under 256 clients and plugin kills, for SOAK=10m
+	go test -count=1 -timeout 0 -v ./test/soak -soak $(SOAK)
+
+$(CLIENTS_VENV)/installed: scripts/clients/requirements.txt
+	$(PYTHON) -m venv $(CLIENTS_VENV)
+	$(CLIENTS_VENV)/bin/pip install -q -r $<
+	touch $@

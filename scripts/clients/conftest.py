@@ -1,0 +1,104 @@
+# mypy: allow-untyped-decorators
+"""Starts Belay's servers on loopback for the checks of its clients."""
+
+import json
+import os
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+# Only Belay may fetch anything, and only the model: it gets the environment as it was.
+BELAY_ENVIRONMENT = dict(os.environ)
+os.environ.update(
+    HF_HUB_OFFLINE="1",
+    HF_DATASETS_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="1",
+    LANGSMITH_TRACING="false",
+    LANGCHAIN_TRACING_V2="false",
+    OTEL_SDK_DISABLED="true",
+    NO_PROXY="127.0.0.1",
+    no_proxy="127.0.0.1",
+    OPENAI_API_KEY="key-for-the-checks",
+)
+
+
+@dataclass
+class Server:
+    """A running `belay serve`."""
+
+    process: subprocess.Popen[bytes]
+    url: str
+    model: str
+    key: str
+
+
+Serve = Callable[[], AbstractContextManager[Server]]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--belay", default="bin/belay", help="the belay command")
+    parser.addoption("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def await_ready(process: subprocess.Popen[bytes], log: Path) -> str:
+    """Returns the URL that the server logs once it can answer."""
+    deadline = time.monotonic() + 600
+    while process.poll() is None and time.monotonic() < deadline:
+        for line in log.read_text().split("\n")[:-1]:
+            if line.startswith("{") and (record := json.loads(line))["msg"] == "ready":
+                return str(record["url"])
+        time.sleep(0.1)
+    raise RuntimeError(f"belay did not start:\n{log.read_text()}")
+
+
+@pytest.fixture(scope="session")
+def serve(
+    pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory
+) -> Serve:
+    """Starts a server for the length of a `with` block."""
+    model, key = pytestconfig.getoption("model"), os.environ["OPENAI_API_KEY"]
+    command = [pytestconfig.getoption("belay"), "serve", model, "--api-key", key]
+    command += [
+        "--host",
+        "127.0.0.1",
+        "--port",
+        "0",
+        "--log-format",
+        "json",
+        "--device",
+        "cpu",
+    ]
+    command += [
+        "--dtype",
+        "float32",
+        "--max-model-len",
+        "1024",
+        "--kv-cache-memory-bytes",
+        "256M",
+    ]
+
+    @contextmanager
+    def start() -> Iterator[Server]:
+        log = tmp_path_factory.mktemp("belay") / "log"
+        with log.open("wb") as stderr:
+            process = subprocess.Popen(command, stderr=stderr, env=BELAY_ENVIRONMENT)
+        try:
+            yield Server(process, await_ready(process, log), model, key)
+        finally:
+            process.terminate()
+            process.wait()
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def server(serve: Serve) -> Iterator[Server]:
+    with serve() as running:
+        yield running
+    assert running.process.returncode == 0
