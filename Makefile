@@ -2,7 +2,7 @@
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France, and what is it known for?
-VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
+VERSION ?= $(shell cat VERSION)$(addprefix +,$(shell git describe --always --dirty --exclude '*' 2>/dev/null))
 PYTHON ?= python3
 
 GO_BUILD = go build -ldflags '-X github.com/belay-engine/belay/internal/buildinfo.version=$(VERSION)'
