@@ -21,13 +21,20 @@ type call struct {
 	stream bool
 }
 
-// calls returns a mix of routes, lengths and sample counts, with shared prefixes.
+// calls returns a mix of routes, lengths, sample counts and constraints, with
+// shared prefixes.
 func calls() []call {
 	var list []call
 	for i := range 24 {
 		c := call{route: "/v1/completions", stream: i%3 > 0}
 		text := strings.Repeat("a rope ", 1+i%5) + fmt.Sprint(i)
 		body := map[string]any{"seed": i, "n": 1 + i%7/6, "max_tokens": 2 + i%9, "ignore_eos": true, "stream": c.stream}
+		switch i % 11 {
+		case 4:
+			body["max_tokens"] = 80 // It outgrows the blocks that its admission reserves.
+		case 7:
+			body["structured_outputs"] = map[string]string{"regex": "[a-z ]{6,12}"}
+		}
 		if i%2 == 0 {
 			body["prompt"] = text
 		} else {
