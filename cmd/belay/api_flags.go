@@ -18,6 +18,8 @@ type apiFlags struct {
 	ToolCallParser       string   `placeholder:"NAME" help:"Form of the model's tool calls: hermes, llama3_json or llama4_json (default: the form that the chat template writes)."`
 	ReasoningParser      string   `placeholder:"NAME" help:"Form of the model's reasoning, to separate it from the answer: qwen3 or deepseek_r1."`
 	Seed                 *int64   `placeholder:"N" help:"Make the seeds of requests without one repeatable (default: random)."`
+
+	DefaultChatTemplateKwargs string `placeholder:"JSON" help:"Template variables for requests that do not set them, such as {\"enable_thinking\":false}."`
 }
 
 // apiConfig is everything that makes a handler of the API.
@@ -36,6 +38,7 @@ func (f apiFlags) config(model string, engine engineFlags, keys []string, log *s
 		APIKeys:         keys,
 		ToolCallParser:  f.ToolCallParser,
 		ReasoningParser: f.ReasoningParser,
+		TemplateArgs:    f.DefaultChatTemplateKwargs,
 		Version:         buildinfo.Version(),
 		Logger:          log,
 	}

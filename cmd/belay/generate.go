@@ -104,7 +104,17 @@ func (c *generateCmd) Run(con console) (err error) {
 		return err
 	}
 	con.note("%s", meter)
-	return printer.failure()
+	return cmp.Or(printer.failure(), c.checkWhole(printer.outputs))
+}
+
+// checkWhole keeps a script from taking the start of a JSON text for a result.
+func (c *generateCmd) checkWhole(outputs []host.Output) error {
+	for i, out := range outputs {
+		if c.JSONSchema != "" && out.FinishReason == host.FinishLength {
+			return fmt.Errorf("prompt %d: the JSON is cut off after %d tokens; raise --max-tokens", i+1, len(out.Tokens))
+		}
+	}
+	return nil
 }
 
 func (c *generateCmd) params() (host.Params, error) {
@@ -117,10 +127,12 @@ func (c *generateCmd) params() (host.Params, error) {
 		return params, fmt.Errorf("--json-schema: %w", err)
 	}
 	params.Constraint = &host.Constraint{}
-	if err := json.Unmarshal([]byte(text), &params.Constraint.JSONSchema); err != nil {
-		return params, fmt.Errorf("--json-schema: %s is not JSON: %w", c.JSONSchema, err)
+	err = json.Unmarshal([]byte(text), &params.Constraint.JSONSchema)
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		line := 1 + strings.Count(text[:max(syntax.Offset-1, 0)], "\n")
+		err = fmt.Errorf("--json-schema: %s:%d: not JSON: %w", c.JSONSchema, line, err)
 	}
-	return params, nil
+	return params, err
 }
 
 func (c *generateCmd) requests(engine *host.Engine, prompts []string, params host.Params) ([]host.Request, error) {

@@ -25,6 +25,15 @@ func (f logFlags) logger(w io.Writer) *slog.Logger {
 // timedLogger returns a log for a command that runs unattended.
 func (f logFlags) timedLogger(w io.Writer) *slog.Logger { return f.newLogger(w, nil) }
 
+// progress returns where lines of progress go, given a log that writes to w.
+// A JSON log takes them as records, since its reader expects nothing else.
+func (f logFlags) progress(log *slog.Logger, w io.Writer) io.Writer {
+	if f.LogFormat == "json" {
+		return slog.NewLogLogger(log.Handler(), slog.LevelInfo).Writer()
+	}
+	return w
+}
+
 func (f logFlags) newLogger(w io.Writer, replaceInText func([]string, slog.Attr) slog.Attr) *slog.Logger {
 	if f.LogFormat == "json" {
 		return slog.New(slog.NewJSONHandler(w, &slog.HandlerOptions{Level: slog.Level(f.LogLevel)}))

@@ -59,7 +59,7 @@ func runJob(ctx context.Context, job *batch.Job, cfg apiConfig, con console) (er
 	defer func() { err = cmp.Or(err, engine.Close()) }()
 
 	// With requests in waiting, a row that falls free is taken in the next step.
-	err = job.Run(ctx, handler, batch.Options{Concurrency: 2 * engine.Info().Config.MaxNumSeqs, Progress: con.err})
+	err = job.Run(ctx, handler, batch.Options{Concurrency: 2 * engine.Info().Config.MaxNumSeqs, Seed: cfg.engine.Seed, Progress: con.err})
 	if err == nil {
 		return nil
 	}

@@ -45,7 +45,7 @@ func (c *serveCmd) Run(con console) error {
 	if err != nil {
 		return err
 	}
-	cfg.engine.MaxWaiting = int(c.MaxWaiting)
+	cfg.engine.MaxWaiting, cfg.engine.Progress = int(c.MaxWaiting), c.Log.progress(log, con.err)
 	listener, url, err := c.Listen.listen()
 	if err != nil {
 		return err

@@ -14,6 +14,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"strconv"
 	"strings"
@@ -138,6 +139,38 @@ func TestServeRunsAVLLMCommandLine(t *testing.T) {
 	assert.NotRegexp(t, "sesame|simsim|unused|private words", s.log)
 }
 
+func TestServeSpeculatesAndCountsItsDrafts(t *testing.T) {
+	t.Parallel()
+	s := startServer(t, nil, fixture.Load(t, "llama").Dir, "--speculative-config", `{"method":"ngram","num_speculative_tokens":2}`)
+	s.await(t, "ready")
+	metric := func(page, name, label string) int {
+		match := regexp.MustCompile(`(?m)^vllm:spec_decode_num_` + name + `_total\{.*` + label + `\} (\d+)$`).FindStringSubmatch(page)
+		require.NotNil(t, match, name)
+		count, err := strconv.Atoi(match[1])
+		require.NoError(t, err)
+		return count
+	}
+	assert.Zero(t, metric(bodyOf(t, s.send(t, "/metrics", "", "")), "drafts", ""))
+
+	// With one token allowed, every draft is right.
+	reply := s.send(t, "/v1/completions", "", `{"prompt":[7,7,7,7],"allowed_token_ids":[7],"max_tokens":20}`)
+	assert.Contains(t, bodyOf(t, reply), `"completion_tokens":20`)
+	page := bodyOf(t, s.send(t, "/metrics", "", ""))
+	first, second := metric(page, "accepted_tokens_per_pos", `position="0"`), metric(page, "accepted_tokens_per_pos", `position="1"`)
+	assert.Positive(t, second)
+	assert.Equal(t, first, metric(page, "drafts", ""))
+	assert.Equal(t, first+second, metric(page, "accepted_tokens", ""))
+	assert.Equal(t, first+second, metric(page, "draft_tokens", ""))
+}
+
+func TestAJSONLogTakesProgressAsRecords(t *testing.T) {
+	var out strings.Builder
+	flags := logFlags{LogFormat: "json"}
+	_, err := io.WriteString(flags.progress(flags.timedLogger(&out), &out), "Downloading m: 25%\n")
+	require.NoError(t, err)
+	assert.Regexp(t, `^\{"time":".*","level":"INFO","msg":"Downloading m: 25%"\}\n$`, out.String())
+}
+
 func TestServeIsUnhealthyUntilTheModelHasLoaded(t *testing.T) {
 	t.Parallel()
 	s := startServer(t, nil, fixture.Load(t, "llama").Dir, "--device", "slow", "--plugin-dir", brokenPlugins(t, map[string]string{"slow": "exec sleep 60"}))
@@ -162,6 +195,7 @@ func TestServeReportsMistakesBeforeLoading(t *testing.T) {
 		"absent --port 70000":                         "--port is 70000",
 		"absent --tool-call-parser other":             "--tool-call-parser.*hermes",
 		"absent --chat-template absent.jinja":         "--chat-template.*absent.jinja",
+		"absent --default-chat-template-kwargs 1":     "--default-chat-template-kwargs must be a JSON object",
 		"absent --enable-lora":                        "--enable-lora is not supported",
 		"absent --ssl-keyfile k":                      "need --ssl-certfile",
 		"absent --ssl-certfile absent.pem":            "absent.pem",

@@ -20,7 +20,7 @@ func (a *api) chat(x *exchange) error {
 	if err != nil {
 		return err
 	}
-	r, err := decodeChat(body, a.dialect.calls)
+	r, err := decodeChat(body, a.dialect.calls, a.templateArgs)
 	if err != nil {
 		return err
 	}
@@ -38,10 +38,10 @@ func (a *api) chat(x *exchange) error {
 }
 
 // decodeChat reads a request to a model that writes tool calls in the given form.
-func decodeChat(body object, native reply.CallFormat) (*chatRequest, error) {
+func decodeChat(body object, native reply.CallFormat, defaults templateArgs) (*chatRequest, error) {
 	r := &chatRequest{options: decodeOptions(body), includeReasoning: body.get("include_reasoning").boolean(true)}
 	var tools []tool
-	r.chat, tools = decodeConversation(body)
+	r.chat, tools = decodeConversation(body, defaults)
 	r.decodeToolChoice(body, tools, native)
 	r.decodeMaxTokens(body, 0, 1)
 

@@ -1,13 +1,19 @@
 package openai_test
 
 import (
+	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"github.com/tidwall/gjson"
 
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/host/openai"
+	"github.com/belay-engine/belay/host/openai/batch"
 	"github.com/belay-engine/belay/host/openai/internal/apitest"
 	"github.com/belay-engine/belay/internal/scripted"
 )
@@ -79,6 +85,17 @@ func TestTemplateFileAndOneBOS(t *testing.T) {
 	for prompt, want := range map[string]string{`"kettle"`: withBOS("kettle"), `""`: "[1]", `[30,31]`: "[30,31]", `"a","add_special_tokens":false`: "[100]"} {
 		assert.JSONEq(t, want, s.Post(t, textRoute, `{"prompt":`+prompt+options).Get("choices.0.prompt_token_ids").Raw, prompt)
 	}
+
+	dir := t.TempDir()
+	files := batch.Config{Input: filepath.Join(dir, "in"), Output: filepath.Join(dir, "out")}
+	line := `{"url":"` + chatRoute + `","body":{"messages":[{"role":"user","content":"kettle"}]` + options + `}`
+	require.NoError(t, os.WriteFile(files.Input, []byte(line), 0o600))
+	job, err := batch.Open(files)
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(job.Run(t.Context(), s.Config.Handler, batch.Options{}), job.Close()))
+	answer, err := os.ReadFile(files.Output)
+	require.NoError(t, err)
+	assert.JSONEq(t, withBOS("kettle"), gjson.GetBytes(answer, "response.body.prompt_token_ids").Raw)
 }
 
 func TestAgents(t *testing.T) {
@@ -137,6 +154,24 @@ func TestAgents(t *testing.T) {
 			assert.JSONEq(t, want, s.Post(t, chatRoute, `{`+hi+`,"seed":2,`+fields+`}`).Get("choices.0.message").Raw, fields)
 		}
 	})
+}
+
+func TestARequestsTemplateArgumentsBeatTheServers(t *testing.T) {
+	t.Parallel()
+	s := apitest.Start(t, apitest.Options{
+		Engine: host.Config{ChatTemplate: `{{ enable_thinking }} {{ tone }}`},
+		API:    openai.Config{TemplateArgs: `{"enable_thinking":false,"tone":"dry"}`},
+	})
+	for fields, want := range map[string]string{
+		`"n":1`:                                 "False dry",
+		`"chat_template_kwargs":{"tone":"wry"}`: "False wry",
+		`"reasoning_effort":"high"`:             "True dry",
+		`"reasoning_effort":"high","chat_template_kwargs":{"enable_thinking":false}`: "False dry",
+	} {
+		body := `{` + hi + `,"max_tokens":1,"return_token_ids":true,` + fields + `}`
+		assert.Equal(t, want, rendered(t, s, body), fields)
+		assert.JSONEq(t, toJSON(t, apitest.Spell(want)), s.Post(t, chatRoute, body).Get("prompt_token_ids").Raw, fields)
+	}
 }
 
 func TestLlamaCallsAndThinkingThatThePromptOpens(t *testing.T) {

@@ -4,6 +4,7 @@
 package openai
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -33,6 +34,9 @@ type Config struct {
 	// ReasoningParser, if set, separates the model's thinking from its answer:
 	// "qwen3" or "deepseek_r1".
 	ReasoningParser string
+	// TemplateArgs, if set, is a JSON object of variables for the chat template,
+	// such as {"enable_thinking": false}. A request's own take precedence.
+	TemplateArgs string
 	// Version is what /version reports.
 	Version string
 	// Logger receives a line per request, never with a prompt or a key in it. By
@@ -60,6 +64,9 @@ func (c Config) Validate() error {
 	if !slices.Contains([]string{"", qwen3, deepSeekR1}, c.ReasoningParser) {
 		return fmt.Errorf("--reasoning-parser is %q, but must be %s or %s", c.ReasoningParser, qwen3, deepSeekR1)
 	}
+	if _, err := c.templateArgs(); err != nil {
+		return err
+	}
 	for _, name := range c.ModelNames {
 		if name == "" || !utf8.ValidString(name) {
 			return fmt.Errorf("--served-model-name is %q, but must be text that is not empty", name)
@@ -69,6 +76,13 @@ func (c Config) Validate() error {
 		return errors.New("--api-key cannot be empty, or begin or end with white space: no client could send it")
 	}
 	return nil
+}
+
+func (c Config) templateArgs() (args templateArgs, err error) {
+	if c.TemplateArgs != "" && json.Unmarshal([]byte(c.TemplateArgs), &args) != nil {
+		return nil, fmt.Errorf("--default-chat-template-kwargs must be a JSON object, not %s", c.TemplateArgs)
+	}
+	return args, nil
 }
 
 func (c Config) names() []string {

@@ -66,13 +66,13 @@ func FuzzDecodeRequest(f *testing.F) {
 			bounded(r.options, len(r.prompts))
 		}
 		*body.fault = parsed
-		if r, err := decodeChat(body, reply.Tagged); accepted(err) {
+		if r, err := decodeChat(body, reply.Tagged, nil); accepted(err) {
 			bounded(r.options, 1)
 			require.NotEmpty(t, r.chat.Messages)
 			valid(r.chat.Tools, r.chat.TemplateArgs, r.chat.Messages[0].Extra)
 		}
 		*body.fault = parsed
-		require.NotNil(t, decodeTokenize(body))
+		require.NotNil(t, decodeTokenize(body, nil))
 		accepted(body.err())
 	})
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"regexp"
 	"strings"
 
 	"github.com/belay-engine/belay/host"
@@ -51,7 +52,9 @@ type spellings map[string]string
 func (s spellings) translate(err error) error {
 	e := toAPIError(err)
 	if used, ok := s[e.param]; ok {
-		e.message, e.param = strings.ReplaceAll(e.message, e.param, used), used
+		// A flag's name, such as --max-logprobs, is not the field's.
+		word := regexp.MustCompile(`(^|\s)` + regexp.QuoteMeta(e.param) + `\b`)
+		e.message, e.param = word.ReplaceAllString(e.message, "${1}"+used), used
 	}
 	return e
 }

@@ -20,6 +20,7 @@ type api struct {
 	root, version string
 	keyHashes     [][sha256.Size]byte
 	dialect       dialect
+	templateArgs  templateArgs
 	metrics       *metrics
 	log           *slog.Logger
 	started       time.Time
@@ -46,6 +47,7 @@ func NewHandler(engine *host.Engine, cfg Config) (http.Handler, error) {
 		dialect: newDialect(engine, cfg), metrics: newMetrics(engine, names[0]),
 		log: orDiscard(cfg.Logger), started: time.Now(),
 	}
+	a.templateArgs, _ = cfg.templateArgs() // Validate has read them.
 	for _, key := range cfg.APIKeys {
 		a.keyHashes = append(a.keyHashes, sha256.Sum256([]byte(key)))
 	}

@@ -22,8 +22,9 @@ func TestValidateNamesTheFlag(t *testing.T) {
 	for want, cfg := range map[string]openai.Config{
 		`--tool-call-parser is "mistral", but must be one of hermes, llama3_json, llama4_json`: {ToolCallParser: "mistral"},
 		`--reasoning-parser is "granite", but must be qwen3 or deepseek_r1`:                    {ReasoningParser: "granite"},
-		"--api-key cannot be empty": {APIKeys: []string{"k", ""}},
-		"--served-model-name":       {ModelNames: []string{""}},
+		"--api-key cannot be empty":                            {APIKeys: []string{"k", ""}},
+		"--default-chat-template-kwargs must be a JSON object": {TemplateArgs: "[1]"},
+		"--served-model-name":                                  {ModelNames: []string{""}},
 	} {
 		assert.ErrorContains(t, cfg.Validate(), want)
 	}

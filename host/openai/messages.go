@@ -3,6 +3,8 @@ package openai
 import (
 	"cmp"
 	"encoding/json"
+	"maps"
+	"strconv"
 	"strings"
 
 	"github.com/tidwall/gjson"
@@ -10,11 +12,14 @@ import (
 	"github.com/belay-engine/belay/host"
 )
 
+// templateArgs holds variables for the chat template.
+type templateArgs map[string]json.RawMessage
+
 // decodeConversation reads the fields that reach the chat template.
-func decodeConversation(body object) (host.Chat, []tool) {
+func decodeConversation(body object, defaults templateArgs) (host.Chat, []tool) {
 	generationPrompt := body.get("add_generation_prompt")
 	chat := host.Chat{
-		TemplateArgs:         decodeTemplateArgs(body),
+		TemplateArgs:         decodeTemplateArgs(body, defaults),
 		NoGenerationPrompt:   !generationPrompt.boolean(true),
 		ContinueFinalMessage: body.get("continue_final_message").boolean(false),
 		AddSpecialTokens:     body.get("add_special_tokens").boolean(false),
@@ -35,18 +40,17 @@ func decodeConversation(body object) (host.Chat, []tool) {
 	return chat, tools
 }
 
-// decodeTemplateArgs adds reasoning_effort to chat_template_kwargs, whose own members win.
-func decodeTemplateArgs(body object) json.RawMessage {
+// decodeTemplateArgs lays reasoning_effort over the defaults, and chat_template_kwargs over both.
+func decodeTemplateArgs(body object, defaults templateArgs) json.RawMessage {
 	kwargs := body.get("chat_template_kwargs").object()
 	if len(kwargs.Raw) > maxTemplateBytes {
 		kwargs.fail("is larger than %d MiB, which is the limit", maxTemplateBytes>>20)
 	}
-	args := map[string]json.RawMessage{}
+	args := templateArgs{}
+	maps.Copy(args, defaults)
 	if effort := body.get("reasoning_effort"); effort.name() != "" {
 		args["reasoning_effort"] = json.RawMessage(effort.Raw)
-		if effort.Str == "none" {
-			args["enable_thinking"] = json.RawMessage("false")
-		}
+		args["enable_thinking"] = strconv.AppendBool(nil, effort.Str != "none")
 	}
 	for key, member := range kwargs.members {
 		if member.Type != gjson.Null {

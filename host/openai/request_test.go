@@ -85,7 +85,7 @@ func TestBadRequestsAreRefusedByName(t *testing.T) {
 		`"messages":[{"role":"user","content":7}]`:                                                    "messages[0].content",
 		`"messages":[{"role":"user","content":[{"type":"image_url"}]}]`:                               "messages[0].content[0].type",
 		`"messages":[{"role":"assistant","tool_calls":[{"function":{"name":"f","arguments":"{a"}}]}]`: "messages[0].tool_calls[0].function.arguments",
-		hi + `,"top_logprobs":2`: "top_logprobs", hi + `,"logprobs":true,"top_logprobs":21`: "top_logprobs", hi + `,"echo":true`: "echo",
+		hi + `,"top_logprobs":2`: "top_logprobs", hi + `,"echo":true`: "echo",
 		hi + `,"tools":[{"type":"function"}]`: "tools[0].function.name", hi + `,"tools":[{"type":"custom"}]`: "tools[0].type", hi + `,"functions":[{}]`: "functions",
 		hi + `,"tool_choice":"any"`: "tool_choice", hi + `,"tool_choice":"required"`: "tool_choice",
 		hi + `,` + paintTool + `,"tool_choice":{"type":"function","function":{"name":"sand"}}`: "tool_choice",
@@ -100,6 +100,8 @@ func TestBadRequestsAreRefusedByName(t *testing.T) {
 	} {
 		assert.Contains(t, refused(t, s, textRoute, body, ""), want)
 	}
+	assert.Equal(t, "top_logprobs is 21, but must be from 0 to 20 (--max-logprobs)",
+		refused(t, s, chatRoute, `{`+hi+`,"logprobs":true,"top_logprobs":21}`, "top_logprobs"))
 	assert.NoFileExists(t, record, "the plugin saw a request")
 
 	s.Post(t, textRoute, "\ufeff"+`{"prompt":"a","y":"\"`+strings.Repeat("[", 200)+`","x":`+strings.Repeat("[", 127)+strings.Repeat("]", 127)+`}`)

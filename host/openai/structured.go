@@ -56,7 +56,15 @@ func (o *options) constrain(field value, c host.Constraint) {
 	if o.params.Constraint != nil {
 		field.fail("cannot be used with %s: a request may have one constraint", o.spellings[constraintField])
 	}
-	o.params.Constraint, o.spellings[constraintField] = &c, field.path
+	o.setConstraint(field, c, field.path)
+}
+
+// setConstraint has the engine's errors call c by the given name.
+func (o *options) setConstraint(field value, c host.Constraint, name string) {
+	if o.params.MinTokens > 0 && len(o.params.StopTokens) > 0 {
+		field.fail("cannot be used with both min_tokens and stop_token_ids, which could bar every token that it allows")
+	}
+	o.params.Constraint, o.spellings[constraintField] = &c, name
 }
 
 func schemaConstraint(v value) host.Constraint {

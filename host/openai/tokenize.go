@@ -20,7 +20,7 @@ func (a *api) tokenize(x *exchange) error {
 	if err != nil {
 		return err
 	}
-	prompt, withText := decodeTokenize(body), body.get("return_token_strs").boolean(false)
+	prompt, withText := decodeTokenize(body, a.templateArgs), body.get("return_token_strs").boolean(false)
 	if err := body.err(); err != nil {
 		return err
 	}
@@ -38,12 +38,12 @@ func (a *api) tokenize(x *exchange) error {
 	return x.respond(http.StatusOK, response)
 }
 
-func decodeTokenize(body object) host.Prompt {
+func decodeTokenize(body object, defaults templateArgs) host.Prompt {
 	refuseUnsupported(body)
 	prompt := body.get("prompt")
 	if body.get("messages").present() {
 		prompt.is(false, "absent when there are messages")
-		chat, _ := decodeConversation(body)
+		chat, _ := decodeConversation(body, defaults)
 		return chat
 	}
 	if prompt.Type != gjson.String {

@@ -83,6 +83,5 @@ func (r *chatRequest) decodeToolChoice(body object, tools []tool, native reply.C
 // response format.
 func (r *chatRequest) forceCalls(field value, tools []tool, many bool) {
 	r.calls = reply.Bare
-	r.params.Constraint = &host.Constraint{JSONSchema: field.marshal(callSchema(tools, many))}
-	r.spellings[constraintField] = "tools"
+	r.setConstraint(field, host.Constraint{JSONSchema: field.marshal(callSchema(tools, many))}, "tools")
 }

@@ -87,7 +87,6 @@ func Table() []Feature {
 		{"tracing or profiling", "", flags("otlp-traces-endpoint= collect-detailed-traces... profiler-config=")},
 		{"settings for structured output or reasoning", "use --reasoning-parser", flags("structured-outputs-config= reasoning-config=")},
 		{"templates in requests", "use --chat-template", flags("trust-request-chat-template")},
-		{"server-wide template arguments", "send chat_template_kwargs with each request", flags("default-chat-template-kwargs=")},
 		{"other forms of request and response", "", flags(`chat-template-content-format=auto|string response-role=assistant
 			logprobs-mode=raw_logprobs return-tokens-as-token-ids enable-force-include-usage exclude-tools-when-tool-choice-none`)},
 		{"CORS, path prefixes or other listeners", "put a reverse proxy in front", flags(`allowed-origins= allowed-methods= allowed-headers=

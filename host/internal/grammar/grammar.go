@@ -59,7 +59,7 @@ type Grammar struct {
 }
 
 // Compile returns the grammar of spec. It refuses a spec that cannot be enforced, that passes a
-// limit, or that no text satisfies.
+// limit, or that no text but the empty one satisfies.
 func (c *Compiler) Compile(spec Spec) (*Grammar, error) {
 	digest, err := spec.digest()
 	if err != nil {
@@ -139,6 +139,9 @@ func choices(texts []string) (*dfa.DFA, error) {
 }
 
 func plainText(d *dfa.DFA) (*schema.Table, *frame, error) {
+	if len(d.Edges(0, 0, utf8.MaxRune)) == 0 {
+		return nil, nil, errors.New("the constraint allows only the empty text, so there is nothing to generate")
+	}
 	table := &schema.Table{Shapes: []schema.Shape{{Text: dfa.Unmeasured(d), Max: schema.Unbounded}}}
 	return table, &frame{kind: inText, items: []item{{room: schema.Unbounded}}}, nil
 }

@@ -147,6 +147,8 @@ func TestBadSpecsAreRefused(t *testing.T) {
 		"regex: missing closing )":    {Regex: "(a\n"},
 		"unsupported Perl syntax":     {Regex: "(?=a)"},
 		"matches no text":             {Regex: `a^b`},
+		"only the empty text":         {Regex: `^(a^b)?$`},
+		"nothing to generate":         {Choices: []string{""}},
 		"limit of 16384":              {Regex: strings.Repeat("a", 20000)},
 		"limit of 50000 instructions": {Regex: strings.Repeat("a{1000}", 60)},
 		"passes the limit of":         {Regex: `[ab]*a[ab]{200}`},

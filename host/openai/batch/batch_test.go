@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -91,6 +92,33 @@ func TestAnAnswerHasOpenAIsForm(t *testing.T) {
 	const digest = "678c7cd2322642e42c74d8c6d42e9d8f"
 	assert.Equal(t, `{"id":"batch_req_`+digest+`","custom_id":"a","response":{"status_code":200,"request_id":"req_`+digest+`","body":{"x":"<b>"}},"error":null}`+"\n",
 		answers(t, requestLine("a", `{"x":"<b>"}`)))
+}
+
+func TestAJobsSeedGivesEachUnseededLineItsOwnRepeatableOne(t *testing.T) {
+	var input string
+	for _, body := range []string{`{ }`, `{ }`, `{"n":1,"seed":null}`, `{"seed":-1}`, `{"seed":0}`} {
+		input += requestLine("a", body)
+	}
+	seeds := func(seed int64, concurrency int) (all []int64) {
+		cfg := files(t, input)
+		job, err := Open(cfg)
+		require.NoError(t, err)
+		require.NoError(t, cmp.Or(job.Run(t.Context(), &echo{}, Options{Seed: &seed, Concurrency: concurrency}), job.Close()))
+		for text := range strings.Lines(read(t, cfg.Output)) {
+			var answer struct {
+				Response struct{ Body struct{ Seed int64 } }
+			}
+			require.NoError(t, json.Unmarshal([]byte(text), &answer))
+			all = append(all, answer.Response.Body.Seed)
+		}
+		return all
+	}
+	first, other := seeds(7, 1), seeds(8, 1)
+	assert.Equal(t, first, seeds(7, 5))
+	assert.Zero(t, first[4], "its own")
+	distinct := slices.Compact(slices.Sorted(slices.Values(slices.Concat(first, other))))
+	assert.Len(t, distinct, 9)
+	assert.Zero(t, distinct[0])
 }
 
 func TestABadLineGetsAnErrorAndTheRestRun(t *testing.T) {

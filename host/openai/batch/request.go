@@ -3,12 +3,16 @@ package batch
 import (
 	"bytes"
 	"context"
+	"crypto/sha256"
+	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
 	"strings"
 	"unicode/utf8"
+
+	"github.com/tidwall/gjson"
 )
 
 const (
@@ -55,7 +59,7 @@ func (r result) encode() ([]byte, error) {
 
 // answer runs one line. An error means that the line is not at fault, and that
 // the run cannot go on.
-func answer(ctx context.Context, handler http.Handler, l line) (result, error) {
+func answer(ctx context.Context, handler http.Handler, l line, seed *int64) (result, error) {
 	req, err := parse(l)
 	r := result{ID: l.id(), CustomID: req.CustomID}
 	r.Response.RequestID = "req_" + l.digest
@@ -65,6 +69,9 @@ func answer(ctx context.Context, handler http.Handler, l line) (result, error) {
 		return r, ctx.Err()
 	}
 
+	if seed != nil {
+		req.Body = seeded(req.Body, *seed, l.digest)
+	}
 	call, err := http.NewRequestWithContext(ctx, http.MethodPost, req.URL, bytes.NewReader(req.Body))
 	if err != nil {
 		return r, err
@@ -85,6 +92,21 @@ func answer(ctx context.Context, handler http.Handler, l line) (result, error) {
 		return r, errors.New(r.Error.Message)
 	}
 	return r, nil
+}
+
+// seeded returns a request's body with a seed, unless it has its own. The
+// engine's seeds would not do: they go by order of arrival, which varies.
+func seeded(body json.RawMessage, seed int64, digest string) json.RawMessage {
+	if own := gjson.GetBytes(body, "seed"); own.Type != gjson.Null && own.Num != -1 {
+		return body
+	}
+	sum := sha256.Sum256(fmt.Appendln(nil, seed, digest))
+	members, comma := bytes.TrimSpace(body[1:len(body)-1]), ","
+	if len(members) == 0 {
+		comma = ""
+	}
+	// Of two members with one name, the API reads the last.
+	return fmt.Appendf(nil, `{%s%s"seed":%d}`, members, comma, binary.BigEndian.Uint64(sum[:])>>1)
 }
 
 // parse returns as much of the request as it could read, even with an error.

@@ -24,6 +24,9 @@ const (
 type Options struct {
 	// Concurrency is the most requests in the handler at once; 256 by default.
 	Concurrency int
+	// Seed, if set, gives each request without a seed one that depends only on
+	// this and on the request's text and position, so that any run repeats.
+	Seed *int64
 	// Progress receives the progress; by default nobody does.
 	Progress io.Writer
 }
@@ -46,7 +49,7 @@ func (j *Job) Run(ctx context.Context, handler http.Handler, opts Options) (err 
 	defer bar.Stop()
 
 	concurrency := cmp.Or(opts.Concurrency, defaultConcurrency)
-	w := window{handler: handler, concurrency: concurrency, finished: make(chan *task, concurrency)}
+	w := window{handler: handler, seed: opts.Seed, concurrency: concurrency, finished: make(chan *task, concurrency)}
 	defer w.workers.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -88,6 +91,7 @@ type task struct {
 // window holds the requests that have started and are not yet written, in order.
 type window struct {
 	handler     http.Handler
+	seed        *int64
 	concurrency int
 	finished    chan *task
 	workers     sync.WaitGroup
@@ -107,7 +111,7 @@ func (w *window) start(ctx context.Context, l line) {
 	w.held += t.held
 	w.workers.Go(func() {
 		var r result
-		if r, t.err = answer(ctx, w.handler, l); t.err == nil {
+		if r, t.err = answer(ctx, w.handler, l, w.seed); t.err == nil {
 			t.failed = r.failed()
 			t.output, t.err = r.encode()
 		}
