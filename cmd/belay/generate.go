@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/alecthomas/kong"
+	"github.com/tidwall/gjson"
 
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/internal/textfile"
@@ -131,6 +132,10 @@ func (c *generateCmd) params() (host.Params, error) {
 	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
 		line := 1 + strings.Count(text[:max(syntax.Offset-1, 0)], "\n")
 		err = fmt.Errorf("--json-schema: %s:%d: not JSON: %w", c.JSONSchema, line, err)
+	}
+	// OpenAI's tools save a schema within its name. Read as a schema, that would allow anything.
+	if inner := gjson.Get(text, "schema"); inner.IsObject() && gjson.Get(text, "name").Exists() {
+		params.Constraint.JSONSchema = json.RawMessage(inner.Raw)
 	}
 	return params, err
 }

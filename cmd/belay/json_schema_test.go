@@ -16,13 +16,14 @@ func TestGenerateKeepsToAJSONSchemaOrFails(t *testing.T) {
 		m.WriteFile(t, "schema.json", []byte(schema))
 		return belay(t, append([]string{"generate", m.Dir, "--json-schema", m.Path("schema.json"), "--prompt", "a", "--seed", "1", "--max-model-len", "512"}, args...)...)
 	}
-	const schema = "\uFEFF{\r\n" + `"type": "object", "properties": {"tea": {"const": "茶"}}, "required": ["tea"]` + "\r\n}\r\n"
+	const schema = `{"type": "object", "properties": {"tea": {"const": "茶"}}, "required": ["tea"]}`
+	for _, file := range []string{"\uFEFF" + schema + "\r\n", `{"name": "order", "strict": true, "schema": ` + schema + `}`} {
+		r := generate(file)
+		require.Zero(t, r.status, r.stderr)
+		assert.JSONEq(t, `{"tea":"茶"}`, r.stdout)
+	}
 
-	r := generate(schema)
-	require.Zero(t, r.status, r.stderr)
-	assert.JSONEq(t, `{"tea":"茶"}`, r.stdout)
-
-	r = generate(schema, "--max-tokens", "2")
+	r := generate(schema, "--max-tokens", "2")
 	assert.Equal(t, exitFailure, r.status)
 	assert.Contains(t, r.stderr, "belay: prompt 1: the JSON is cut off after 2 tokens; raise --max-tokens")
 

@@ -126,16 +126,17 @@ func TestABadLineGetsAnErrorAndTheRestRun(t *testing.T) {
 		line, customID string
 		status         int
 	}{
-		"line 3: not valid JSON":       {`{"custom_id":"x",` + "\n", `null`, 400},
-		"line 3: not a JSON object":    {"[1]\n", `null`, 400},
-		"line 3: url must be a string": {`{"custom_id":7,"url":1}` + "\n", `7`, 400},
-		`line 3: method is "GET"`:      {`{"custom_id":"x","method":"GET"}` + "\n", `"x"`, 400},
-		`line 3: url is "/metrics"`:    {`{"custom_id":"x","url":"/metrics"}` + "\n", `"x"`, 400},
-		"line 3: body must be a JSON":  {requestLine("x", "null"), `"x"`, 400},
-		"line 3: stream must be false": {requestLine("x", `{"stream":true}`), `"x"`, 400},
-		"line 3: not UTF-8":            {requestLine("x", `{"a":"caf`+"\xe9"+`"}`), `"x"`, 400},
-		"line 3: longer than 17 MiB":   {strings.Repeat("x", maxLineBytes+1) + "\n", `null`, 400},
-		"refused":                      {requestLine("x", `{"status":500}`), `"x"`, 500},
+		"line 3: not valid JSON":                        {`{"custom_id":"x` + "\n", `null`, 400},
+		"line 3: not valid JSON (invalid character 'N'": {requestLine("x", `{"temperature":NaN}`), `"x"`, 400},
+		"line 3: not a JSON object":                     {"[1]\n", `null`, 400},
+		"line 3: url must be a string":                  {`{"custom_id":7,"url":1}` + "\n", `7`, 400},
+		`line 3: method is "GET"`:                       {`{"custom_id":"x","method":"GET"}` + "\n", `"x"`, 400},
+		`line 3: url is "/metrics"`:                     {`{"custom_id":"x","url":"/metrics"}` + "\n", `"x"`, 400},
+		"line 3: body must be a JSON":                   {requestLine("x", "null"), `"x"`, 400},
+		"line 3: stream must be false":                  {requestLine("x", `{"stream":true}`), `"x"`, 400},
+		"line 3: not UTF-8":                             {requestLine("x", `{"a":"caf`+"\xe9"+`"}`), `"x"`, 400},
+		"line 3: longer than 17 MiB":                    {strings.Repeat("x", maxLineBytes+1) + "\n", `null`, 400},
+		"refused":                                       {requestLine("x", `{"status":500}`), `"x"`, 500},
 	} {
 		cfg := files(t, requestLine("first", "{}")+"\n"+c.line+requestLine("last", "{}"))
 		counts, err := run(t.Context(), cfg, &echo{})
@@ -162,6 +163,7 @@ func TestAnInputReadsTheSameHoweverItWasSaved(t *testing.T) {
 	require.Equal(t, 3, strings.Count(want, `"text":"<茶🍵>"}},"error":null`))
 	for name, saved := range map[string]string{
 		"BOM": "\uFEFF" + input, "CRLF": windows, "UTF-16LE": utf16(unicode.LittleEndian), "UTF-16BE": utf16(unicode.BigEndian),
+		"joined":      strings.ReplaceAll(input, "\n", "\n\uFEFF"),
 		"blank lines": "\n" + strings.ReplaceAll(input, "\n", "\n \t\n"), "no last newline": strings.TrimSpace(input),
 	} {
 		assert.Equal(t, want, answers(t, saved), name)

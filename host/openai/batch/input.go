@@ -53,7 +53,8 @@ func (r *lineReader) next() (line, error) {
 		if err != nil {
 			return line{}, err
 		}
-		if l.text = bytes.TrimSpace(l.text); len(l.text) > 0 || l.tooLong {
+		// Files that were joined have a byte order mark where each began.
+		if l.text = bytes.TrimSpace(bytes.TrimPrefix(l.text, []byte("\ufeff"))); len(l.text) > 0 || l.tooLong {
 			r.requests++
 			hash := sha256.New()
 			_, _ = fmt.Fprintln(hash, r.requests) // A hash never fails.

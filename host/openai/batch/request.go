@@ -128,6 +128,10 @@ func parse(l line) (req request, err error) {
 	case wrongType != nil:
 		return req, errors.New("not a JSON object; the file must have one request on each line")
 	case err != nil:
+		// The fault is usually further on, as with Python's NaN.
+		if id := []byte(gjson.GetBytes(l.text, "custom_id").Raw); json.Valid(id) {
+			req.CustomID = id
+		}
 		return req, fmt.Errorf("not valid JSON (%w); the file must have one request on each line", err)
 	case req.Method != "" && !strings.EqualFold(req.Method, http.MethodPost):
 		return req, fmt.Errorf("method is %q, but must be POST", req.Method)
