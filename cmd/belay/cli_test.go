@@ -150,7 +150,7 @@ func TestBadInputGetsOneClearLine(t *testing.T) {
 		}, want: "GGUF"},
 		"no memory for the weights": {args: []string{"--gpu-memory-utilization", "0.000000001"}, want: "memory.*--gpu-memory-utilization"},
 		"no memory for a request":   {args: []string{"--kv-cache-memory-bytes", "1M"}, want: `holds \d+ tokens.*--max-model-len`},
-		"more memory than there is": {args: []string{"--kv-cache-memory-bytes", "900T"}, want: "memory.*--kv-cache-memory-bytes"},
+		"more memory than there is": {args: []string{"--kv-cache-memory-bytes", "2000G"}, want: "memory.*--kv-cache-memory-bytes"},
 		"over-long prompt":          {args: []string{"--max-model-len", "2"}, want: "maximum context length is 2 tokens"},
 		"context beyond the model":  {args: []string{"--max-model-len", "32K"}, want: "32768.*4096"},
 		"absent plugin":             {args: []string{"--device", "npu"}, want: "no belay-platform-ascend in /.*--plugin-dir"},

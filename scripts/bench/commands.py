@@ -17,13 +17,13 @@ def last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2]
 
 
-def output(*command: object) -> str:
+def output(*command: object, check: bool = True) -> str:
     """Return a command's standard output, followed by its standard error."""
     words = [str(word) for word in command]
     done = subprocess.run(
         words, capture_output=True, text=True, errors="replace", check=False
     )
-    if done.returncode:
+    if check and done.returncode:
         raise BenchError(
             f"{shlex.join(words)} ended with status {done.returncode}: "
             + last_line(done.stdout + done.stderr)

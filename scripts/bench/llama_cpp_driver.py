@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("gguf")
     for name in ("threads", "streams", "prompt", "steps"):
         parser.add_argument(name, type=int)
-    parser.add_argument("-fa", choices=("on", "off"), default="on")
+    parser.add_argument("-fa", choices=("on", "off"), default="on", metavar="on|off")
     parser.add_argument("-ub", type=int, default=512)
     parser.add_argument("-kvu", action="store_true")
     args = parser.parse_args()

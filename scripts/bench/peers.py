@@ -46,13 +46,19 @@ class LlamaCpp:
             raise BenchError(f"{self.name} was built without AVX2: {info}")
         return info
 
+    @cached_property
+    def usage(self) -> str:
+        """The help text, which tells what flags a build of this age takes."""
+        return output(self.path / "llama-batched-bench", "--help", check=False)
+
     def choices(self, cell: Cell) -> dict[str, tuple[str, ...]]:
         """Return each setting's alternative flags, the likeliest winner first."""
-        choices: dict[str, tuple[str, ...]] = {"attention": ("-fa on", "-fa off")}
+        attention = ("-fa on", "-fa off") if "on|off" in self.usage else ("", "-fa")
+        choices: dict[str, tuple[str, ...]] = {"attention": attention}
         if cell.phase == "prefill":
             sizes = [n for n in MICRO_BATCHES if int(n) <= cell.workload.prompt]
             choices["micro-batch"] = tuple(f"-ub {n}" for n in sizes)
-        if cell.workload.streams > 1:
+        if cell.workload.streams > 1 and "-kvu" in self.usage:
             choices["cache"] = ("", "-kvu")
         return choices
 
@@ -72,12 +78,10 @@ class LlamaCpp:
 
 
 class IkLlamaCpp(LlamaCpp):
-    """ik_llama.cpp, which has one KV cache for all streams, and can repack weights."""
+    """ik_llama.cpp, which can also repack weights and merge Q, K and V."""
 
     def choices(self, cell: Cell) -> dict[str, tuple[str, ...]]:
-        choices = super().choices(cell)
-        choices.pop("cache", None)
-        return choices | {"repack": ("-rtr", ""), "merge": ("", "-mqkv")}
+        return super().choices(cell) | {"repack": ("-rtr", ""), "merge": ("", "-mqkv")}
 
 
 class LlamaCppPython(LlamaCpp):
@@ -89,6 +93,10 @@ class LlamaCppPython(LlamaCpp):
     def library(self) -> Path:
         program = "import llama_cpp; print(llama_cpp.llama_cpp._lib._name)"
         return Path(output(self.path, "-c", program).splitlines()[0])
+
+    @cached_property
+    def usage(self) -> str:
+        return output(self.path, self.DRIVER, "--help")
 
     def run(self, gguf: Path, workload: Workload, flags: list[str]) -> Rates:
         text = output(
