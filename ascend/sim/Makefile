@@ -32,7 +32,7 @@ endif
 .PHONY: all test
 .DELETE_ON_ERROR:
 
-all: $(OPERATORS)
+all: $(OPERATORS) $(LIB)/libhccl.so
 
 $(RUNTIME): $(wildcard runtime/*.c) $(HEADERS)
 	$(LINK)
@@ -52,7 +52,10 @@ $(LIB)/libopapi_transformer.so: $(wildcard transformer/*.c) $(BASE)
 $(LIB)/libopapi.so: $(wildcard math/*.c nn/*.c transformer/*.c) $(BASE)
 	$(LINK)
 
-$(OUT)/driver: $(wildcard test/*.c) $(OPERATORS) $(BASE)
+$(LIB)/libhccl.so: $(wildcard hccl/*.c) $(BASE)
+	$(LINK)
+
+$(OUT)/driver: $(wildcard test/*.c) $(OPERATORS) $(LIB)/libhccl.so $(BASE)
 	$(COMPILE) -o $@ $^ -lm $(LDFLAGS) -Wl,-rpath,'$$ORIGIN/lib64'
 
 test:

@@ -23,6 +23,7 @@ enum {
     ERR_GRAPH_CONTEXT = 107004,
     ERR_NO_TIMESTAMP = 107006,
     ERR_UNALIGNED = 107008,
+    ERR_ABORTED = 107023,
     ERR_CAPTURE_DEPENDENCY = 107024,
     ERR_UNJOINED = 107025,
     ERR_GRAPH_CAPTURING = 107026,
@@ -48,6 +49,7 @@ enum {
     ERR_CUBE_FAULT = 507015,
     ERR_VECTOR_FAULT = 507035,
     ERR_SYNC_TIMEOUT = 507046,
+    ERR_COLLECTIVE = 507048,
     ERR_INVALIDATED = 507903,
     ERR_INNER = 561000,
     ERR_TILING = 561002,
@@ -78,7 +80,7 @@ enum { EVENT_SYNC = 0x1, EVENT_PROGRESS = 0x2, EVENT_TIME_LINE = 0x8, EVENT_EXTE
 
 // Returns 1. Its presence tells a caller that the device is simulated.
 int belaySimMarker(void);
-// Returns a symbol's calls, or one of the documented totals, since aclInit; 0 for any other name.
+// Returns a symbol's calls, or one of the documented figures, since aclInit; 0 for any other name.
 uint64_t belaySimCounter(const char *name);
 
 aclError aclInit(const char *configPath);
@@ -100,6 +102,7 @@ aclError aclrtDestroyStream(aclrtStream stream);
 aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode);
 aclError aclrtSynchronizeStream(aclrtStream stream);
 aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t ms);
+aclError aclrtStreamAbort(aclrtStream stream);
 aclError aclrtSynchronizeDevice(void);
 
 aclError aclrtGetMemInfo(aclrtMemAttr attr, size_t *available, size_t *total);

@@ -3,6 +3,8 @@
 #ifndef SIM_H
 #define SIM_H
 
+#include <time.h>
+
 #include "acl.h"
 
 #define SIM_COUNT(array) (sizeof(array) / sizeof *(array))
@@ -37,6 +39,11 @@ typedef struct SimCounter {
 int sim_enter(SimCounter *call);
 void sim_leave(int *unused);
 
+// Lets other threads in until one leaves the library or calls sim_wake, or the deadline has passed (false).
+bool sim_yield(const struct timespec *deadline);
+void sim_wake(void);
+struct timespec sim_deadline(int64_t ms);
+
 // Sets the calling thread's error text and returns code. The arguments may include sim_error_text().
 aclError sim_fail(aclError code, const char *format, ...) __attribute__((format(printf, 2, 3)));
 const char *sim_error_text(void);
@@ -65,6 +72,8 @@ typedef enum {
     SIM_SCALAR,
     SIM_EXECUTOR,
     SIM_SIZING_EXECUTOR, // from GetMaxWorkspaceSize; CANN does not say who frees it
+    SIM_GROUP,           // from HcclGetRootInfo; nothing frees it
+    SIM_COMMUNICATOR,
     SIM_KINDS,
 } SimKind;
 
@@ -81,15 +90,19 @@ typedef struct SimKernel {
     const char *name;
     aclError fault; // what a synchronisation reports if run fails
     aclError (*run)(const struct SimKernel *kernel, int device);
+    bool (*ready)(const struct SimKernel *kernel); // if set, the stream waits at the kernel until this holds
 } SimKernel;
 
 // Queues a kernel, which it takes over even on failure.
 aclError sim_launch(SimKernel *kernel, aclrtStream stream);
 aclError sim_require_context(void);
+aclError sim_current_device(int *device);
+bool sim_capturing(aclrtStream stream);
 // Finds the storage behind size bytes of live memory on a device.
 aclError sim_device_storage(int device, uintptr_t address, size_t size, char **storage);
 
 bool sim_no_math(void);
 bool sim_batch_rounding(void);
+int64_t sim_connect_timeout_ms(void);
 
 #endif

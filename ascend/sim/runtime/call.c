@@ -19,12 +19,21 @@ int sim_enter(SimCounter *call) {
 
 void sim_leave(int *unused) {
     (void)unused;
-    pthread_cond_broadcast(&left);
+    sim_wake();
     pthread_mutex_unlock(&lock);
 }
 
-bool yield_until(const struct timespec *deadline) {
+bool sim_yield(const struct timespec *deadline) {
     return pthread_cond_clockwait(&left, &lock, CLOCK_MONOTONIC, deadline) == 0;
+}
+
+void sim_wake(void) { pthread_cond_broadcast(&left); }
+
+struct timespec sim_deadline(int64_t ms) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    int64_t ns = t.tv_nsec + ms * 1000000;
+    return (struct timespec){t.tv_sec + ns / 1000000000, ns % 1000000000};
 }
 
 aclError sim_fail(aclError code, const char *format, ...) {

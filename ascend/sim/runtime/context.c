@@ -17,6 +17,13 @@ aclError sim_require_context(void) {
     return context_current(&context);
 }
 
+aclError sim_current_device(int *device) {
+    Context *context;
+    SIM_TRY(context_current(&context));
+    *device = context->device;
+    return ACL_OK;
+}
+
 static aclError check_device(int32_t device) {
     SIM_TRY(require_init());
     SIM_REQUIRE(device >= 0 && (uint32_t)device < settings.devices, ERR_DEVICE_ID,

@@ -46,6 +46,9 @@ uint64_t belaySimCounter(const char *name) {
     for (int i = 0; i < TOTALS; i++)
         if (strcmp(name, total_names[i]) == 0)
             return totals[i];
+    unsigned device;
+    if (sscanf(name, "memory:%2u", &device) == 1 && device < MAX_DEVICES)
+        return devices[device].memory;
     for (const SimCounter *c = calls; c; c = c->next)
         if (strcmp(name, c->name) == 0)
             return c->value;

@@ -24,7 +24,7 @@ aclError aclInit(const char *configPath) {
 static void reclaim_descriptors(void) {
     static const char *const names[SIM_KINDS] = {
         [SIM_TENSOR] = "tensors", [SIM_TENSOR_LIST] = "tensor lists", [SIM_INT_ARRAY] = "int arrays",
-        [SIM_SCALAR] = "scalars", [SIM_EXECUTOR] = "executors",
+        [SIM_SCALAR] = "scalars", [SIM_EXECUTOR] = "executors",       [SIM_COMMUNICATOR] = "communicators",
     };
     for (SimKind kind = SIM_TENSOR; kind < SIM_KINDS; kind++) {
         size_t cursor = 0;

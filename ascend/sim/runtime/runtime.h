@@ -5,7 +5,6 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "sim.h"
 
@@ -21,6 +20,7 @@ typedef struct {
     uint32_t devices;      // the visible ones
     const char *no_device; // why there are none
     uint64_t memory, occupied, streams;
+    uint64_t connect_seconds, collective_seconds; // how long a rank waits for the others
     bool no_capture, no_update, no_math, batch_rounding;
     FaultSite fault_site;
     uint64_t fault_at;
@@ -37,8 +37,6 @@ aclError require_init(void);
 
 // call.c
 
-// Lets other threads in until one has left the library, or the monotonic deadline has passed (false).
-bool yield_until(const struct timespec *deadline);
 void *grow(void *array, size_t count, size_t *capacity, size_t item_size);
 void error_clear(void);
 
@@ -160,7 +158,7 @@ void task_free(Task *task);
 // Queues, captures or applies as an update, as the stream's state says. It takes over the kernel even on failure.
 aclError task_submit(Stream *stream, Task task);
 void task_enqueue(Stream *stream, Task *task);
-// Runs queued tasks up to the first that records until (all, for NULL). It is false if a wait blocks the stream.
+// Runs queued tasks up to the first that records until (all, for NULL). It is false if a task blocks the stream.
 bool tasks_run(Stream *stream, const Event *until);
 void tasks_drop(Stream *stream);
 
@@ -184,6 +182,7 @@ struct Stream {
     size_t next; // the first task not yet run
     bool running;
     bool mode_set, stop_on_failure, stopped;
+    uint64_t aborts;
     aclError fault;
     char fault_text[TEXT_SIZE];
     Graph *capture;

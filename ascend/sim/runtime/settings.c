@@ -10,6 +10,7 @@ Settings settings;
 
 bool sim_no_math(void) { return settings.no_math; }
 bool sim_batch_rounding(void) { return settings.batch_rounding; }
+int64_t sim_connect_timeout_ms(void) { return (int64_t)settings.connect_seconds * 1000; }
 
 static const char *text(const char *name, const char *fallback) {
     const char *value = getenv(name);
@@ -113,6 +114,10 @@ aclError settings_load(void) {
     SIM_TRY(number("BELAY_SIM_MEMORY", "4294967296", UINT64_C(1) << 38, &settings.memory));
     SIM_TRY(number("BELAY_SIM_OCCUPIED", "0", settings.memory, &settings.occupied));
     SIM_TRY(number("BELAY_SIM_STREAMS", "1984", UINT16_MAX, &settings.streams));
+    SIM_TRY(number("HCCL_CONNECT_TIMEOUT", "120", INT32_MAX, &settings.connect_seconds));
+    SIM_TRY(number("HCCL_EXEC_TIMEOUT", "1836", INT32_MAX, &settings.collective_seconds));
+    if (settings.collective_seconds == 0)
+        settings.collective_seconds = INT32_MAX;
     SIM_TRY(flag("BELAY_SIM_NO_MATH", &settings.no_math));
     SIM_TRY(flag("BELAY_SIM_BATCH_ROUNDING", &settings.batch_rounding));
     settings.no_update = strcmp(text("BELAY_SIM_NO_CAPTURE", ""), "update") == 0;

@@ -82,11 +82,21 @@ aclError aclrtSetStreamFailureMode(aclrtStream handle, uint64_t mode) {
     return ACL_OK;
 }
 
-static struct timespec deadline_after(int64_t ms) {
-    struct timespec t;
-    clock_gettime(CLOCK_MONOTONIC, &t);
-    int64_t ns = t.tv_nsec + ms * 1000000;
-    return (struct timespec){t.tv_sec + ns / 1000000000, ns % 1000000000};
+bool sim_capturing(aclrtStream handle) {
+    const Stream *stream = sim_handle_get(SIM_STREAM, handle);
+    return stream && stream->capture;
+}
+
+aclError aclrtStreamAbort(aclrtStream handle) {
+    SIM_ENTER();
+    Stream *stream;
+    SIM_REQUIRE(handle, ERR_PARAM, "the default stream cannot be aborted");
+    SIM_TRY(stream_find(handle, &stream));
+    bool stopped = stream->stopped;
+    tasks_drop(stream);
+    stream->stopped = stopped;
+    stream->aborts++;
+    return ACL_OK;
 }
 
 static aclError begin_sync(Context *context) {
@@ -97,18 +107,33 @@ static aclError begin_sync(Context *context) {
     return ACL_OK;
 }
 
-static aclError finish(Stream *stream, const Event *until, int32_t timeout_ms) {
+// Runs the stream, and lets other threads in whenever it is blocked. Without a timeout, each task has its own patience.
+static aclError drain(Stream *stream, const Event *until, int32_t timeout_ms) {
     const void *handle = stream->handle;
+    uint64_t aborts = stream->aborts;
+    struct timespec deadline = sim_deadline(sim_max(timeout_ms, 0));
+    for (size_t blocked_at = SIZE_MAX; !tasks_run(stream, until);) {
+        const SimKernel *collective = stream->queue.items[stream->next]->kernel;
+        if (timeout_ms < 0 && stream->next != blocked_at)
+            deadline = sim_deadline(collective ? (int64_t)settings.collective_seconds * 1000 : DEADLOCK_MS);
+        blocked_at = stream->next;
+        if (!sim_yield(&deadline))
+            return collective ? sim_fail(timeout_ms < 0 ? ERR_COLLECTIVE : ERR_SYNC_TIMEOUT,
+                                         "a collective waits for another rank")
+                              : sim_fail(ERR_SYNC_TIMEOUT, "the stream waits for an event that nothing records");
+        SIM_REQUIRE(sim_handle_live(handle), ERR_STREAM_CONTEXT, "the stream was destroyed meanwhile");
+        SIM_REQUIRE(stream->aborts == aborts, ERR_ABORTED, "the stream was aborted");
+    }
+    return ACL_OK;
+}
+
+static aclError finish(Stream *stream, const Event *until, int32_t timeout_ms) {
     int device = stream->context->device;
     if (devices[device].fault) {
         tasks_drop(stream);
         return sim_fail(devices[device].fault, "device %d has a fault injected by BELAY_SIM_FAULT", device);
     }
-    struct timespec deadline = deadline_after(timeout_ms < 0 ? DEADLOCK_MS : timeout_ms);
-    while (!tasks_run(stream, until)) {
-        SIM_REQUIRE(yield_until(&deadline), ERR_SYNC_TIMEOUT, "the stream waits for an event that nothing records");
-        SIM_REQUIRE(sim_handle_live(handle), ERR_STREAM_CONTEXT, "the stream was destroyed meanwhile");
-    }
+    SIM_TRY(drain(stream, until, timeout_ms));
     aclError fault = stream->fault;
     if (!stream->stopped)
         stream->fault = ACL_OK;

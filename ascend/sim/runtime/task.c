@@ -129,12 +129,18 @@ static bool satisfy(const Task *wait) {
     return wait_over(wait);
 }
 
+static bool may_run(const Task *task) {
+    if (task->kind == TASK_WAIT)
+        return satisfy(task);
+    return task->kind != TASK_KERNEL || !task->kernel->ready || task->kernel->ready(task->kernel);
+}
+
 bool tasks_run(Stream *stream, const Event *until) {
     bool blocked = false;
     stream->running = true;
     for (bool reached = false; !reached && stream->queue.count > 0;) {
         Task *task = stream->queue.items[stream->next];
-        if ((blocked = task->kind == TASK_WAIT && !stream->stopped && !satisfy(task)))
+        if ((blocked = !stream->stopped && !may_run(task)))
             break;
         // A stopped stream still completes its records, so that waiters reach the fault.
         if ((!stream->stopped || task->kind == TASK_RECORD) && run(task, stream->context->device) != ACL_OK)

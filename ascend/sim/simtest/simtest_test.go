@@ -30,6 +30,7 @@ func TestEachSymbolIsInTheLibraryWhereCANNHasIt(t *testing.T) {
 		symbols       []string
 	}{
 		{"libacl_rt.so", "libascendcl.so", []string{"belaySimMarker", "belaySimCounter", "aclInit", "aclrtMalloc", "aclmdlRICaptureBegin"}},
+		{"libhccl.so", "libhccl.so", []string{"HcclGetRootInfo", "HcclAllReduce", "HcclAllGather"}},
 		{"libnnopbase.so", "libnnopbase.so", []string{"aclCreateTensor", "aclDestroyAclOpExecutor"}},
 		{"libopapi_math.so", "libopapi.so", []string{"aclnnInplaceCopy", "aclnnCast", "aclnnArgMax", "aclnnTopk", "aclnnLogSumExp"}},
 		{"libopapi_nn.so", "libopapi.so", []string{"aclnnEmbedding", "aclnnScatterNdUpdate", "aclnnRmsNorm", "aclnnMatmul", "aclnnLogSoftmax"}},

@@ -2,6 +2,8 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "hccl.h"
+
 #include "harness.h"
 
 TEST(init_and_finalize_come_in_pairs) {
@@ -122,6 +124,10 @@ TEST(leaks_are_reported_at_finalize) {
     OK(aclmdlRICaptureEnd(leaked, &graph));
     aclTensor *t = aclCreateTensor((int64_t[]){2}, 1, ACL_FLOAT, NULL, 0, ACL_FORMAT_ND, (int64_t[]){2}, 1, pointer);
     OK(PLAN(aclnnSoftmax, t, 0, t));
+    HcclRootInfo root;
+    OK(HcclGetRootInfo(&root));
+    OK(HcclCommInitRootInfo(1, &root, 0, &pointer));
+    CHECK(belaySimCounter("memory:0") == 64 && belaySimCounter("memory:1") == 0);
 
     char report[1024] = "";
     int ends[2], saved = dup(STDERR_FILENO);
@@ -129,7 +135,7 @@ TEST(leaks_are_reported_at_finalize) {
     aclError code = aclFinalize();
     CHECK(dup2(saved, STDERR_FILENO) >= 0 && close(saved) == 0 && close(ends[1]) == 0);
     CHECK(code == 0 && read(ends[0], report, sizeof report - 1) > 0 && close(ends[0]) == 0);
-    CHECK(belaySimCounter("leaks") == 8); // the seven above, and the device
+    CHECK(belaySimCounter("leaks") == 9); // the eight above, and the device
     CHECK(strstr(report, "cann-sim: leak: device allocations: 1\n") && strstr(report, "executors: 1\n"));
 }
 
