@@ -15,13 +15,14 @@ import (
 )
 
 type conformanceCmd struct {
-	Device       string         `required:"" placeholder:"NAME" help:"The plugin to test: cpu, ascend (or npu), or any name that belay plugins lists."`
-	JSON         bool           `name:"json" help:"Print one JSON object."`
-	Match        *regexp.Regexp `name:"run" placeholder:"REGEXP" help:"Run only the checks whose names match."`
-	Timeout      duration       `placeholder:"TIME" help:"How long one call may take before the plugin counts as hung (default: 2m)."`
-	Plugins      pluginFlags    `embed:""`
-	PluginAttach string         `placeholder:"ADDRESS" env:"BELAY_PLUGIN_ATTACH" help:"Use a plugin that was started by hand with --debug."`
-	Log          logFlags       `embed:""`
+	Device             string         `required:"" placeholder:"NAME" help:"The plugin to test: cpu, ascend (or npu), or any name that belay plugins lists."`
+	JSON               bool           `name:"json" help:"Print one JSON object."`
+	Match              *regexp.Regexp `name:"run" placeholder:"REGEXP" help:"Run only the checks whose names match."`
+	Timeout            duration       `placeholder:"TIME" help:"How long one call may take before the plugin counts as hung (default: 2m)."`
+	TensorParallelSize size           `placeholder:"N" help:"Run every check with the model shared among N devices (default: 1)."`
+	Plugins            pluginFlags    `embed:""`
+	PluginAttach       string         `placeholder:"ADDRESS" env:"BELAY_PLUGIN_ATTACH" help:"Use a plugin that was started by hand with --debug."`
+	Log                logFlags       `embed:""`
 }
 
 func (c *conformanceCmd) Run(con console) error {
@@ -30,7 +31,7 @@ func (c *conformanceCmd) Run(con console) error {
 	log := c.Log.logger(con.err)
 	opts := conformance.Options{
 		Client: client.Options{SHA256: c.Plugins.PluginSHA256, Attach: c.PluginAttach},
-		Match:  c.Match, Timeout: time.Duration(c.Timeout),
+		Match:  c.Match, Timeout: time.Duration(c.Timeout), TensorParallelSize: int(c.TensorParallelSize),
 	}
 	if c.Plugins.PluginRevision != 0 {
 		opts.Client.Revisions = []int{c.Plugins.PluginRevision}

@@ -37,3 +37,14 @@ func TestDeviceThatRoundsByBatchConforms(t *testing.T) {
 	report := runAttached(t, "ascend-bfloat16", opts, "ASCEND_HOME_PATH="+simtest.Build(t), "BELAY_SIM_BATCH_ROUNDING=1")
 	assert.Contains(t, withStatus(report, conformance.Skipped), "3 invariance/mixed_against_alone")
 }
+
+func TestAscendConformsOnSeveralDevices(t *testing.T) {
+	t.Parallel()
+	for size, match := range map[int]string{2: "^(dtype|architecture|capability)/", 4: ""} {
+		opts := options(match, 3)
+		opts.TensorParallelSize = size
+		report := runAttached(t, "ascend", opts, "ASCEND_HOME_PATH="+simtest.Build(t))
+		assert.Subset(t, withStatus(report, conformance.Passed),
+			[]string{"3 dtype/bfloat16", "3 architecture/Qwen2ForCausalLM", "3 capability/tensor_parallel"})
+	}
+}

@@ -154,7 +154,14 @@ func untested(d plugin.Description) (checks []check) {
 	for _, c := range d.Capabilities {
 		if !slices.Contains([]plugin.Capability{plugin.BatchInvariant, plugin.GrammarMasks, plugin.VerifyDrafts, plugin.PromptLookup}, c) {
 			checks = append(checks, check{name: "capability/" + string(c), bare: true, once: true, run: func(d *driver) {
-				d.skipf("the suite has no check for this capability")
+				switch {
+				case c != plugin.TensorParallel:
+					d.skipf("the suite has no check for this capability")
+				case d.opts.TensorParallelSize < 2:
+					d.skipf("run the suite with a tensor-parallel size above 1")
+				}
+				d.use(settings{})
+				d.mixedWorkload()
 			}})
 		}
 	}

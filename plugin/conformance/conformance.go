@@ -35,6 +35,9 @@ type Options struct {
 	// Timeout is how long one call may take before the plugin counts as hung.
 	// The default is 2 minutes.
 	Timeout time.Duration
+	// TensorParallelSize, if above 1, has every worker share its model among
+	// so many devices. The plugin must declare [plugin.TensorParallel].
+	TensorParallelSize int
 	// Progress, if set, is given each result as it comes.
 	Progress func(Result)
 }

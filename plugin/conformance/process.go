@@ -73,6 +73,7 @@ func (d *driver) checkpoint(s settings) checkpoint {
 	if s.long {
 		config.Layers = 1
 	}
+	config = shareable(config, max(d.opts.TensorParallelSize, 1))
 	if _, ok := d.checkpoints[config]; !ok {
 		model := reference.Generate(config)
 		dir, err := os.MkdirTemp(d.dir, config.ModelType+"-")
@@ -83,6 +84,17 @@ func (d *driver) checkpoint(s settings) checkpoint {
 		d.checkpoints[config] = checkpoint{model, dir}
 	}
 	return d.checkpoints[config]
+}
+
+// shareable adds heads until so many devices can share them.
+func shareable(c reference.Config, devices int) reference.Config {
+	for step := c.Heads; c.Heads%devices != 0; {
+		c.Heads += step
+	}
+	if c.KVHeads%devices != 0 && devices%c.KVHeads != 0 {
+		c.KVHeads = devices
+	}
+	return c
 }
 
 // complete fills in the defaults, and skips a check that the plugin does not offer.
@@ -134,6 +146,7 @@ func (d *driver) launch(s settings) {
 	want := plugin.Config{
 		ModelDir: checkpoint.dir, DType: s.dtype, BlockSize: s.blockSize, MaxNumSeqs: maxNumSeqs, MaxModelLen: 1024,
 		ChunkedPrefill: !s.unchunked, PrefixCaching: true, NumSpeculativeTokens: s.drafts, EnforceEager: s.eager,
+		TensorParallelSize: d.opts.TensorParallelSize,
 	}
 	size := d.configure(want).Config.BlockSize
 	d.require(size > 0, "Configure left the block size at %d", size)
@@ -149,7 +162,8 @@ func (d *driver) launch(s settings) {
 	d.config = d.configure(want).Config
 	got := d.config
 	d.require(got.DType == want.DType && got.BlockSize == size && got.MaxModelLen == want.MaxModelLen &&
-		got.NumSpeculativeTokens == s.drafts && got.MaxNumBatchedTokens >= got.MaxModelLen && got.NumBlocks == want.NumBlocks,
+		got.NumSpeculativeTokens == s.drafts && got.MaxNumBatchedTokens >= got.MaxModelLen && got.NumBlocks == want.NumBlocks &&
+		max(got.TensorParallelSize, 1) == max(want.TensorParallelSize, 1),
 		"the suite needs the settings %+v, but Configure made them %+v", want, got)
 	d.holders = make([]int, got.NumBlocks)
 }

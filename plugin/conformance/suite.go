@@ -58,6 +58,10 @@ func (s *suite) survey(ctx context.Context) error {
 	switch d := s.description; {
 	case len(d.Devices) == 0:
 		return fmt.Errorf("plugin %s has no device: %s", d.Name, d.Unavailable)
+	case s.opts.TensorParallelSize > 1 && !d.Has(plugin.TensorParallel):
+		return fmt.Errorf("plugin %s does not declare %s, so it cannot be tested on %d devices", d.Name, plugin.TensorParallel, s.opts.TensorParallelSize)
+	case s.opts.TensorParallelSize > len(d.Devices):
+		return fmt.Errorf("plugin %s has %d devices, so it cannot be tested on %d", d.Name, len(d.Devices), s.opts.TensorParallelSize)
 	case s.finestDType() == "":
 		return fmt.Errorf("plugin %s declares the dtypes %v, and the suite needs one of %v", d.Name, d.DTypes, dtypes())
 	case !knownModel:
