@@ -4,6 +4,7 @@ package ascend
 
 import (
 	"cmp"
+	"errors"
 	"runtime"
 	"slices"
 
@@ -16,6 +17,7 @@ import (
 type dev struct {
 	lib    *cann.Library
 	stream *cann.Stream
+	id     int
 	dtype  plugin.DType
 
 	arena             arena
@@ -24,6 +26,7 @@ type dev struct {
 
 	reader   reader
 	selector selector
+	group
 
 	// undo holds the steps that Close takes, last first.
 	undo []func() error
@@ -33,9 +36,8 @@ var _ device.Profiler = (*dev)(nil)
 
 // openDevice takes the device for the calling goroutine, which stays locked to
 // its thread until Close.
-func openDevice(lib *cann.Library, dtype plugin.DType) (*dev, error) {
-	d := &dev{lib: lib, dtype: dtype, arena: arena{lib: lib}}
-	d.workspace.arena, d.rstd.arena, d.selector.scaled.arena = &d.arena, &d.arena, &d.arena
+func openDevice(lib *cann.Library, id int, dtype plugin.DType) (*dev, error) {
+	d := &dev{lib: lib, id: id, dtype: dtype, arena: arena{lib: lib}}
 	if err := d.open(); err != nil {
 		return nil, cmp.Or(err, d.Close())
 	}
@@ -49,16 +51,24 @@ func (d *dev) open() (err error) {
 		return err
 	}
 	d.undo = append(d.undo, d.lib.Finalize)
-	if err := d.lib.SetDevice(deviceID); err != nil {
+	if err := d.lib.SetDevice(d.id); err != nil {
 		return err
 	}
-	d.undo = append(d.undo, func() error { return d.lib.ResetDevice(deviceID) }, d.arena.free)
-	if d.stream, err = d.lib.NewStream(d.workspace.reserve); err != nil {
+	d.undo = append(d.undo, func() error { return d.lib.ResetDevice(d.id) }, d.arena.free, d.leave)
+	if d.stream, err = d.lib.NewStream(func(size int) (cann.Buffer, error) { return d.workspace.reserve(&d.arena, size) }); err != nil {
 		return err
 	}
-	d.undo = append(d.undo, d.stream.Destroy, d.stream.Synchronize)
+	d.undo = append(d.undo, d.stream.Destroy, d.drain)
 	d.freeAtOpen, d.total, err = d.lib.MemInfo()
 	return err
+}
+
+// drain waits for the stream. Whoever aborted it knows why.
+func (d *dev) drain() error {
+	if err := d.Sync(); !errors.Is(err, cann.ErrAborted) {
+		return err
+	}
+	return nil
 }
 
 // Close takes every step even if one fails, and returns the first error.
@@ -90,8 +100,16 @@ func (d *dev) newTensor(dtype plugin.DType, rows, cols int) (device.Tensor, erro
 	return device.Tensor{Storage: b.Addr, Rows: rows, Cols: cols, DType: dtype}, err
 }
 
+// borrow returns a tensor in scratch memory. If there is none, the stream fails.
+func (d *dev) borrow(s *scratch, dtype plugin.DType, rows, cols int) device.Tensor {
+	_, err := s.reserve(&d.arena, rows*cols*dtype.Size())
+	d.stream.Fail(err)
+	return device.Tensor{Storage: s.storage, Rows: rows, Cols: cols, DType: dtype}
+}
+
 func address(t device.Tensor) cann.Addr {
-	return t.Storage.(cann.Addr) + cann.Addr(t.Offset*t.DType.Size())
+	base, _ := t.Storage.(cann.Addr) // A tensor that could not be had has none.
+	return base + cann.Addr(t.Offset*t.DType.Size())
 }
 
 // view describes t's elements to CANN in the given shape.

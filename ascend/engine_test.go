@@ -78,6 +78,21 @@ func TestADeviceFaultMidStreamCostsNoRequest(t *testing.T) {
 	}
 }
 
+func TestOneRanksFaultCostsNoRequest(t *testing.T) {
+	cfg, work := host.Config{MaxNumSeqs: 4, NumBlocks: 8, TensorParallelSize: 4}, requests(3, 60, nil)
+	want, _ := generate(t, cfg, work)
+	// The counts are over all devices, so the fault strikes whichever gets there.
+	for _, fault := range []string{"sync:181", "launch:1001"} {
+		t.Run(fault, func(t *testing.T) {
+			t.Setenv("BELAY_SIM_FAULT", fault)
+			t.Setenv("BELAY_SIM_FAULT_ONCE", filepath.Join(t.TempDir(), "happened"))
+			got, stats := generate(t, cfg, work)
+			assert.Equal(t, want, got)
+			assert.EqualValues(t, 1, stats.PluginRestarts)
+		})
+	}
+}
+
 func TestAFullPoolOfRequestsThatShareAPrefixRuns(t *testing.T) {
 	_, stats := generate(t, host.Config{MaxNumSeqs: 20, NumBlocks: 16}, requests(14, 4, slices.Repeat(host.Tokens{5, 9}, 128)))
 	assert.Positive(t, stats.PrefixHits)

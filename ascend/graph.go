@@ -43,11 +43,15 @@ func (g *graphRunner) WarmUp(dummy func(numReqs int) error) error {
 		return dummy(size)
 	})
 	g.warming = nil
+	log := slog.Default()
+	if g.backend.dev.place.Rank > 0 {
+		log = slog.New(slog.DiscardHandler) // The first rank speaks for all.
+	}
 	switch {
 	case err == nil:
-		slog.Info("captured decode graphs", "batch_sizes", fmt.Sprint(g.sizes))
+		log.Info("captured decode graphs", "batch_sizes", fmt.Sprint(g.sizes))
 	case cann.HasCode(err, cann.Unsupported):
-		slog.Warn("this driver cannot capture or update graphs, so every step runs eagerly", "reason", err)
+		log.Warn("this driver cannot capture or update graphs, so every step runs eagerly", "reason", err)
 		g.graphs = nil
 	case cann.HasCode(err, cann.OutOfStreams):
 		return plugin.Refuse("%d graphs are needed, but the device's free streams hold %d; list fewer %s in --compilation-config, "+

@@ -64,19 +64,20 @@ func (a *arena) free() (err error) {
 
 // scratch is device memory whose contents matter to one operator only.
 type scratch struct {
-	arena  *arena
 	buffer cann.Buffer
+	// storage is the buffer's address, boxed once so that a step allocates nothing.
+	storage any
 }
 
 // reserve returns at least size bytes. Growing by half or more bounds what the
 // outgrown buffers waste.
-func (s *scratch) reserve(size int) (cann.Buffer, error) {
+func (s *scratch) reserve(a *arena, size int) (cann.Buffer, error) {
 	if size > s.buffer.Size {
-		b, err := s.arena.alloc(max(size, s.buffer.Size*3/2))
+		b, err := a.alloc(max(size, s.buffer.Size*3/2))
 		if err != nil {
 			return b, err
 		}
-		s.buffer = b
+		s.buffer, s.storage = b, b.Addr
 	}
 	return s.buffer, nil
 }

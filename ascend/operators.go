@@ -9,7 +9,11 @@ import (
 )
 
 func (d *dev) Embed(out device.Tensor, table device.Linear, tokens device.Tensor) {
-	d.stream.Embedding(matrix(out), matrix(table.(linear)[0].weight), vector(tokens))
+	if p := &table.(linear)[0]; p.shard != nil {
+		d.embedShard(out, p.shard, tokens)
+	} else {
+		d.stream.Embedding(matrix(out), matrix(p.weight), vector(tokens))
+	}
 }
 
 func (d *dev) Linear(out []device.Tensor, x device.Tensor, w device.Linear) {
@@ -32,9 +36,7 @@ func (d *dev) AddRMSNorm(out, sum, x, residual, weight device.Tensor, eps float3
 
 // rstdFor returns room for an output of the norm operators that nothing reads.
 func (d *dev) rstdFor(x device.Tensor) cann.Tensor {
-	b, err := d.rstd.reserve(x.Rows * plugin.Float32.Size())
-	d.stream.Fail(err)
-	return cann.NewTensor(b.Addr, cann.Float32, x.Rows, 1)
+	return matrix(d.borrow(&d.rstd, plugin.Float32, x.Rows, 1))
 }
 
 func (d *dev) RoPE(qOut, kOut, q, k, positions, table device.Tensor) {

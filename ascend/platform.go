@@ -14,8 +14,8 @@ import (
 	"github.com/belay-engine/belay/plugin"
 )
 
-// deviceID is the device that a worker takes: the first of those that
-// ASCEND_RT_VISIBLE_DEVICES leaves visible.
+// deviceID is the first of the devices that ASCEND_RT_VISIBLE_DEVICES leaves
+// visible. A worker takes it, and the next ones for further ranks.
 const deviceID = 0
 
 // platform finds CANN and its devices.
@@ -50,12 +50,14 @@ func (p *platform) Describe() plugin.Description {
 	return d
 }
 
-func (p *platform) Open(cfg plugin.Config) (*dev, error) {
+func (p *platform) Open(cfg plugin.Config) (*dev, error) { return p.OpenRank(cfg, 0) }
+
+func (p *platform) OpenRank(cfg plugin.Config, rank int) (*dev, error) {
 	found, err := p.discover()
 	if err != nil {
 		return nil, err
 	}
-	return openDevice(found.lib, cfg.DType)
+	return openDevice(found.lib, deviceID+rank, cfg.DType)
 }
 
 func discover(roots []string) (installation, error) {

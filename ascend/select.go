@@ -105,7 +105,7 @@ func (d *dev) reduce(logits device.Tensor, wants []device.Want, best, likeliest 
 // scale returns the logits divided by their temperatures, in float32.
 func (d *dev) scale(logits device.Tensor, wants []device.Want) (cann.Tensor, error) {
 	s := &d.selector
-	b, err := s.scaled.reserve(logits.Len() * plugin.Float32.Size())
+	b, err := s.scaled.reserve(&d.arena, logits.Len()*plugin.Float32.Size())
 	if err := cmp.Or(err, s.inverses.reserve(d, plugin.Float32, logits.Rows)); err != nil {
 		return cann.Tensor{}, err
 	}

@@ -16,9 +16,10 @@ import (
 	"github.com/belay-engine/belay/plugin/device"
 )
 
-// SelfTest runs each operator and a graph on the first visible device, in each
-// type, and compares the results with plain Go. It writes a report to w, line by
-// line, and returns an error unless everything passed.
+// SelfTest runs each operator and a graph on the first visible device, and each
+// collective on the first two, in each type, and compares the results with plain
+// Go. It writes a report to w, line by line, and returns an error unless
+// everything passed.
 func SelfTest(w io.Writer, version string) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -41,29 +42,58 @@ func SelfTest(w io.Writer, version string) error {
 	say("CANN    %s, in %s", release("runtime"), found.lib.Root)
 	say("\nAn error is the largest |got - want| / max(1, |want|).\n\n%-42s %-9s %-8s %-8s %s", "CHECK", "TYPE", "ERROR", "BOUND", "RESULT")
 
-	ran, failed := 0, 0
-	var closeErr error
+	// The runtime stays up from one device to the next.
+	if err := found.lib.Init(); err != nil {
+		return err
+	}
+	r := report{say: say}
+	err = r.runAll(p, len(found.devices))
+	return cmp.Or(err, found.lib.Finalize())
+}
+
+func (r *report) runAll(p *platform, devices int) error {
 	for _, dtype := range p.Describe().DTypes {
-		d, err := p.Open(plugin.Config{DType: dtype})
-		if err != nil {
+		if err := r.runOn(p, dtype, checks(), check.run); err != nil {
 			return err
 		}
-		for _, c := range checks() {
-			line, passed := c.run(d)
-			say("%s", line)
-			if ran++; !passed {
-				failed++
+		for _, c := range pairChecks() {
+			if devices < 2 {
+				r.say("%-42s %-9s skipped: it takes two visible devices", c.name, dtype)
+			} else if err := r.runOn(p, dtype, []check{c}, check.withPeer); err != nil {
+				return err
 			}
 		}
-		closeErr = cmp.Or(closeErr, d.Close())
 	}
-	if failed > 0 {
-		return fmt.Errorf("%d of %d checks failed; please file this report", failed, ran)
+	if r.failed > 0 {
+		return fmt.Errorf("%d of %d checks failed; please file this report", r.failed, r.ran)
 	}
-	if closeErr != nil {
-		return closeErr
+	if r.closeErr == nil {
+		r.say("\nAll %d checks passed.", r.ran)
 	}
-	say("\nAll %d checks passed.", ran)
+	return r.closeErr
+}
+
+// report is the self-test's tally.
+type report struct {
+	say         func(format string, args ...any)
+	ran, failed int
+	closeErr    error
+}
+
+// runOn opens the first device for some checks.
+func (r *report) runOn(p *platform, dtype plugin.DType, checks []check, run func(check, *dev) (string, bool)) error {
+	d, err := p.Open(plugin.Config{DType: dtype})
+	if err != nil {
+		return err
+	}
+	for _, c := range checks {
+		line, passed := run(c, d)
+		r.say("%s", line)
+		if r.ran++; !passed {
+			r.failed++
+		}
+	}
+	r.closeErr = cmp.Or(r.closeErr, d.Close())
 	return nil
 }
 

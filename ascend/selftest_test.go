@@ -3,6 +3,7 @@
 package ascend
 
 import (
+	"fmt"
 	"io"
 	"math"
 	"strings"
@@ -22,11 +23,15 @@ func TestSelfTestReportsTheSystemAndEachOperator(t *testing.T) {
 	require.NoError(t, SelfTest(&report, "1.2.3"), "%s", &report)
 	assert.Regexp(t, `^Plugin  1.2.3, linux/.*\nChip    Ascend910B4 \(simulated\), 4096 MiB.*\nDriver  25.2.0\nCANN    8.5.0, in /`, report.String())
 	for _, operator := range strings.Fields("Embedding IndexSelect Matmul Addmm RmsNorm AddRmsNorm SwiGlu RopeWithSinCosCache " +
-		"ScatterNdUpdate FusedInferAttentionScoreV3 IncreFlashAttentionV4 Mul ArgMax Topk LogSumExp") {
+		"ScatterNdUpdate FusedInferAttentionScoreV3 IncreFlashAttentionV4 Mul ArgMax Topk LogSumExp InplaceCopy") {
 		assert.Contains(t, report.String(), operator)
 		assert.Positive(t, simtest.Counter("aclnn"+operator), operator)
 	}
-	assert.EqualValues(t, 6, simtest.Counter("replays"))
+	for _, collective := range []string{"HcclAllReduce", "HcclAllGather"} {
+		assert.Regexp(t, collective+`.* float16 .* ok\n`, report.String())
+		assert.Positive(t, simtest.Counter(collective), collective)
+	}
+	assert.EqualValues(t, 2*(6+2), simtest.Counter("replays"))
 	assert.Zero(t, simtest.Counter("leaks"))
 }
 
@@ -52,9 +57,18 @@ func TestACheckSaysWhyItFailed(t *testing.T) {
 func TestSelfTestReportsEveryCheckOnAFaultyDevice(t *testing.T) {
 	useSim(t)
 	t.Setenv("BELAY_SIM_FAULT", "sync:1")
+	t.Setenv("BELAY_SIM_DEVICES", "1")
 	var report strings.Builder
-	assert.ErrorContains(t, SelfTest(&report, ""), "38 of 38 checks failed")
-	assert.Equal(t, 38, strings.Count(report.String(), "FAILED: aclrtSynchronizeStream failed with code 507015"))
+	assert.ErrorContains(t, SelfTest(&report, ""), fmt.Sprintf("%d of %d checks failed", len(checks()), 2*len(checks())))
+	assert.Equal(t, len(checks()), strings.Count(report.String(), "aclrtSynchronizeStream failed with code 507015"), "%s", &report)
+	assert.Equal(t, 2*len(pairChecks()), strings.Count(report.String(), "skipped: it takes two visible devices"))
+}
+
+func TestACheckOfTwoDevicesEndsWhenEitherFails(t *testing.T) {
+	t.Setenv("BELAY_SIM_FAULT", "launch:1")
+	line, passed := pairChecks()[0].withPeer(openSim(t, plugin.Float16))
+	assert.False(t, passed)
+	assert.Contains(t, line, "FAILED: HcclAllReduce failed with code 15")
 }
 
 func TestSelfTestRefusesAnotherChip(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 )
 
@@ -22,6 +23,8 @@ type projection struct {
 	weight device.Tensor
 	// bias has no Storage if there is none.
 	bias device.Tensor
+	// shard is set if the weight is a rank's share of an embedding.
+	shard *vocabShard
 }
 
 func (d *dev) Upload(a device.Array) (device.Tensor, error) {
@@ -29,6 +32,9 @@ func (d *dev) Upload(a device.Array) (device.Tensor, error) {
 }
 
 func (d *dev) NewLinear(spec device.LinearSpec) (device.Linear, error) {
+	if spec.Vocab.Total > 0 {
+		return d.newVocabShard(spec.Parts[0].Weight, spec.Vocab)
+	}
 	perOutput := len(spec.Parts)
 	if spec.Split {
 		perOutput = 1
@@ -60,6 +66,15 @@ func (d *dev) newProjection(parts []device.LinearPart) (p projection, err error)
 		p.bias, err = d.Upload(device.NewArray(d.dtype, len(bias), bias))
 	}
 	return p, err
+}
+
+// uploadBytes uploads little-endian elements as they are, in rows of cols.
+func (d *dev) uploadBytes(dtype plugin.DType, cols int, data []byte) (device.Tensor, error) {
+	t, err := d.newTensor(dtype, len(data)/dtype.Size()/cols, cols)
+	if err != nil {
+		return t, err
+	}
+	return t, d.lib.Upload(address(t), data)
 }
 
 // stack uploads arrays of one width as one tensor, each below the last.

@@ -31,6 +31,7 @@ func checkRanges(cfg *plugin.Config) error {
 		{"--num-gpu-blocks-override", int64(cfg.NumBlocks), math.MaxInt32},
 		{"--kv-cache-memory-bytes", cfg.KVCacheBytes, 1 << 50},
 		{"num_speculative_tokens in --speculative-config", int64(cfg.NumSpeculativeTokens), 256},
+		{"--tensor-parallel-size", int64(cfg.TensorParallelSize), 1 << 12},
 		{"--threads", int64(cfg.Threads), 1 << 12},
 	} {
 		if s.value < 0 || s.value > s.most {
@@ -49,6 +50,9 @@ func (p *plan) settle(adjust func(*plugin.Config, ModelShape) ([]plugin.Change, 
 		return err
 	}
 	if err := p.settleContext(); err != nil {
+		return err
+	}
+	if err := p.settleRanks(); err != nil {
 		return err
 	}
 	m := p.model
@@ -97,6 +101,24 @@ func (p *plan) settleContext() error {
 	if window := p.model.SlidingWindow; window > 0 && window < length {
 		p.lower("max-model-len", &p.cfg.MaxModelLen, window,
 			"the model has a sliding window of that size, and Belay attends to the whole context")
+	}
+	return nil
+}
+
+// settleRanks leaves one device's share of the model in the plan.
+func (p *plan) settleRanks() (err error) {
+	switch d, size := &p.description, p.cfg.TensorParallelSize; {
+	case size <= 1:
+		return nil
+	case !d.Has(plugin.TensorParallel):
+		err = fmt.Errorf("the %s platform has no tensor parallelism", d.Name)
+	case size > len(d.Devices):
+		err = fmt.Errorf("the %s platform has only %d visible; make more devices visible, or lower it", d.Name, len(d.Devices))
+	default:
+		p.model, err = p.model.PerRank(size)
+	}
+	if err != nil {
+		return fmt.Errorf("--tensor-parallel-size is %d, but %w", p.cfg.TensorParallelSize, err)
 	}
 	return nil
 }

@@ -50,6 +50,9 @@ func (w *deviceWorker) checkWeightsFit() error {
 		return nil
 	}
 	smaller := "a smaller model"
+	if w.description.Has(plugin.TensorParallel) {
+		smaller = "a larger --tensor-parallel-size or " + smaller
+	}
 	if w.cfg.DType == plugin.Float32 {
 		smaller += " or a 16-bit --dtype"
 	}

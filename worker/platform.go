@@ -41,7 +41,11 @@ func (p *platform[D]) Describe() plugin.Description {
 	d := p.Platform.Describe()
 	d.Parts, d.Architectures = p.Names, model.Architectures()
 	d.Capabilities = slices.Clone(d.Capabilities)
-	for _, c := range runnerCapabilities() {
+	added := runnerCapabilities()
+	if _, ok := p.Platform.(ParallelPlatform[D]); ok {
+		added = append(added, plugin.TensorParallel)
+	}
+	for _, c := range added {
 		if !d.Has(c) {
 			d.Capabilities = append(d.Capabilities, c)
 		}
@@ -90,19 +94,33 @@ func (p *platform[D]) NewWorker(cfg plugin.Config) (plugin.Worker, error) {
 	if err != nil {
 		return nil, err
 	}
+	if plan.cfg.TensorParallelSize > 1 {
+		return p.newParallelWorker(plan)
+	}
 	dev, err := p.Platform.Open(plan.cfg)
 	if err != nil {
 		return nil, err
 	}
-	w := &deviceWorker{plan: plan, dev: dev, phase: dueLoadModel}
-	w.newParts = func(spec attention.Spec) (parts, error) { return p.newParts(dev, spec, plan.cfg) }
-	if w.budget, err = newBudget(dev, plan.cfg); err != nil {
-		if closeErr := dev.Close(); closeErr != nil {
-			err = fmt.Errorf("%w; and closing the device: %w", err, closeErr)
-		}
-		return nil, err
+	w, err := p.newDeviceWorker(plan, dev)
+	if err != nil {
+		return nil, withClosing(err, dev.Close())
 	}
 	return withDrafts(w), nil
+}
+
+func (p *platform[D]) newDeviceWorker(plan plan, dev D) (w *deviceWorker, err error) {
+	w = &deviceWorker{plan: plan, dev: dev, phase: dueLoadModel}
+	w.newParts = func(spec attention.Spec) (parts, error) { return p.newParts(dev, spec, plan.cfg) }
+	w.budget, err = newBudget(dev, plan.cfg)
+	return w, err
+}
+
+// withClosing adds to err the error, if any, of closing a device because of it.
+func withClosing(err, closeErr error) error {
+	if closeErr != nil {
+		return fmt.Errorf("%w; and closing the device: %w", err, closeErr)
+	}
+	return err
 }
 
 // parts are what a registration makes for an open device.

@@ -47,7 +47,17 @@ type Platform[D device.Device] interface {
 	Open(cfg plugin.Config) (D, error)
 }
 
-// ModelShape holds the sizes that decide whether a device can run a model.
+// ParallelPlatform is a [Platform] whose devices are each a [device.Rank]. It gets
+// the capability [plugin.TensorParallel].
+type ParallelPlatform[D device.Device] interface {
+	// OpenRank takes the device that Describe lists at that index. The ranks
+	// call it at once, each on the goroutine that will use its device, and the
+	// Registration's functions likewise.
+	OpenRank(cfg plugin.Config, rank int) (D, error)
+}
+
+// ModelShape holds the sizes that decide whether a device can run a model. Under
+// tensor parallelism the heads are one device's.
 type ModelShape struct {
 	Layers, Heads, KVHeads, HeadSize int
 	HiddenSize, VocabSize            int

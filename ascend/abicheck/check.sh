@@ -15,8 +15,9 @@ compile() {
 }
 
 # All that the stand-in declares under CANN's own names. No public header has GetMaxWorkspaceSize.
-names=$(${CXX:-c++} -E -P -x c "$here/../sim/include/aclnn.h" | grep -oE '\<acl\w+\(|\<ACL_\w+' |
-	grep -vE 'GetMaxWorkspaceSize|^ACL_OK$' | sed -E 's/^(acl\w+)\(/FUNCTION(\1)/; s/^ACL_.*/CONSTANT(&)/' | tr '\n' ' ')
+names=$(${CXX:-c++} -E -P -x c "$here/../sim/include/aclnn.h" "$here/../sim/include/hccl.h" |
+	grep -oE '\<(acl|Hccl)\w+\(|\<(ACL|HCCL)_\w+' |
+	grep -vE 'GetMaxWorkspaceSize|^ACL_OK$' | sed -E 's/^(\w+)\($/FUNCTION(\1)/; s/^(ACL|HCCL)_.*/CONSTANT(&)/' | tr '\n' ' ')
 
 compile "$here/binding.cc"
 compile -DSIM_NAMES="$names" "$here/sim.cc"

@@ -4,25 +4,30 @@
 
 namespace sim {
 #include "../sim/include/aclnn.h"
+#include "../sim/include/hccl.h"
 }
 
 #include "vendor.h"
 
 #define SAME_TYPE(name) template <> struct Plain<sim::name> { using type = ::name; };
-#define SAME_ENUM(name) SAME_TYPE(name) static_assert(sizeof(sim::name) == sizeof(::name));
+#define SAME_LAYOUT(name) SAME_TYPE(name) static_assert(sizeof(sim::name) == sizeof(::name));
 SAME_TYPE(aclTensor)
 SAME_TYPE(aclTensorList)
 SAME_TYPE(aclIntArray)
 SAME_TYPE(aclScalar)
 SAME_TYPE(aclOpExecutor)
-SAME_ENUM(aclDataType)
-SAME_ENUM(aclFormat)
-SAME_ENUM(aclrtMemcpyKind)
-SAME_ENUM(aclrtMemMallocPolicy)
-SAME_ENUM(aclrtMemAttr)
-SAME_ENUM(aclrtEventRecordedStatus)
-SAME_ENUM(aclmdlRICaptureMode)
-SAME_ENUM(aclmdlRICaptureStatus)
+SAME_LAYOUT(HcclRootInfo)
+SAME_LAYOUT(HcclResult)
+SAME_LAYOUT(HcclDataType)
+SAME_LAYOUT(HcclReduceOp)
+SAME_LAYOUT(aclDataType)
+SAME_LAYOUT(aclFormat)
+SAME_LAYOUT(aclrtMemcpyKind)
+SAME_LAYOUT(aclrtMemMallocPolicy)
+SAME_LAYOUT(aclrtMemAttr)
+SAME_LAYOUT(aclrtEventRecordedStatus)
+SAME_LAYOUT(aclmdlRICaptureMode)
+SAME_LAYOUT(aclmdlRICaptureStatus)
 
 // check.sh lists, from the stand-in's headers, each function and each constant that has CANN's name.
 #define FUNCTION(name) SAME_FUNCTION(name, decltype(sim::name))
@@ -42,6 +47,8 @@ SAME_VALUE(ACL_ERROR_RT_STREAM_CONTEXT, sim::ERR_STREAM_CONTEXT)
 SAME_VALUE(ACL_ERROR_RT_MODEL_CONTEXT, sim::ERR_GRAPH_CONTEXT)
 SAME_VALUE(ACL_ERROR_RT_EVENT_TIMESTAMP_INVALID, sim::ERR_NO_TIMESTAMP)
 SAME_VALUE(ACL_ERROR_RT_ADDR_UNALIGNED, sim::ERR_UNALIGNED)
+SAME_VALUE(ACL_ERROR_RT_STREAM_ABORT, sim::ERR_ABORTED)
+SAME_VALUE(ACL_ERROR_RT_FFTS_PLUS_TIMEOUT, sim::ERR_COLLECTIVE)
 SAME_VALUE(ACL_ERROR_RT_CAPTURE_DEPENDENCY, sim::ERR_CAPTURE_DEPENDENCY)
 SAME_VALUE(ACL_ERROR_RT_STREAM_UNJOINED, sim::ERR_UNJOINED)
 SAME_VALUE(ACL_ERROR_RT_MODEL_CAPTURED, sim::ERR_GRAPH_CAPTURING)

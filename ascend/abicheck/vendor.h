@@ -24,6 +24,7 @@
 #include <aclnnop/aclnn_softmax.h>
 #include <aclnnop/aclnn_swi_glu.h>
 #include <aclnnop/aclnn_topk.h>
+#include <hccl/hccl.h>
 
 // A type without const at any level: no call depends on it, and releases differ in it.
 template <class T> struct Plain { using type = T; };

@@ -92,6 +92,9 @@ type LinearSpec struct {
 	Split bool
 	// Embedding says that Embed will read the one part's rows.
 	Embedding bool
+	// Vocab is set if those rows are a [Rank]'s share of an embedding. Embed
+	// gives zeros for any other token.
+	Vocab VocabShard
 }
 
 // LinearPart is one weight matrix of a [LinearSpec].

@@ -26,6 +26,10 @@
   X(ACL_EVENT_EXTERNAL, 0x20)                 \
   X(ACL_MODEL_RI_CAPTURE_MODE_RELAXED, 2)     \
   X(ACL_PKG_VERSION_MAX_SIZE, 128)            \
+  X(HCCL_DATA_TYPE_FP16, 3)                   \
+  X(HCCL_DATA_TYPE_BFP16, 11)                 \
+  X(HCCL_REDUCE_SUM, 0)                       \
+  X(HCCL_ROOT_INFO_BYTES, 4108)               \
   X(ACL_ERROR_REPEAT_INITIALIZE, 100002)      \
   X(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, 207000) \
   X(ACL_ERROR_RT_MEMORY_ALLOCATION, 207001)   \
@@ -41,6 +45,8 @@
   X(aclError, aclrtGetDeviceCount, (uint32_t *count))                                            \
   X(aclError, aclrtSetDevice, (int32_t device))                                                  \
   X(aclError, aclrtResetDevice, (int32_t device))                                                \
+  X(aclError, aclrtGetCurrentContext, (aclrtContext *))                                          \
+  X(aclError, aclrtSetCurrentContext, (aclrtContext))                                            \
   X(aclError, aclrtGetMemInfo, (aclrtMemAttr, size_t *free, size_t *total))                      \
   X(aclError, aclrtMalloc, (void **, size_t, aclrtMemMallocPolicy))                              \
   X(aclError, aclrtFree, (void *))                                                               \
@@ -53,6 +59,7 @@
   X(aclError, aclrtCreateStream, (aclrtStream *))                                                \
   X(aclError, aclrtDestroyStream, (aclrtStream))                                                 \
   X(aclError, aclrtSynchronizeStream, (aclrtStream))                                             \
+  X(aclError, aclrtStreamAbort, (aclrtStream))                                                   \
   X(aclError, aclrtCreateEventWithFlag, (aclrtEvent *, uint32_t flags))                          \
   X(aclError, aclrtDestroyEvent, (aclrtEvent))                                                   \
   X(aclError, aclrtRecordEvent, (aclrtEvent, aclrtStream))                                       \
@@ -98,6 +105,7 @@
                 int64_t headSize, bool neox, aclTensor *qOut, aclTensor *kOut)                   \
   CANN_OPERATOR(X, aclnnScatterNdUpdate, aclTensor *target, const aclTensor *indices,            \
                 const aclTensor *updates)                                                        \
+  CANN_OPERATOR(X, aclnnInplaceCopy, aclTensor *target, const aclTensor *source)                 \
   CANN_OPERATOR(X, aclnnMul, const aclTensor *a, const aclTensor *b, aclTensor *out)             \
   CANN_OPERATOR(X, aclnnArgMax, const aclTensor *x, int64_t dim, bool keepDim, aclTensor *out)   \
   CANN_OPERATOR(X, aclnnTopk, const aclTensor *x, int64_t k, int64_t dim, bool largest,          \
@@ -124,6 +132,16 @@
                 const aclTensor *kvPaddingSize, int64_t heads, double scale, char *layout,       \
                 int64_t kvHeads, int64_t blockSize, int64_t innerPrecise, const aclTensor *out)
 
+#define HCCL_FUNCTIONS(X)                                                                        \
+  X(HcclResult, HcclGetRootInfo, (HcclRootInfo *))                                               \
+  X(HcclResult, HcclCommInitRootInfo,                                                            \
+    (uint32_t size, const HcclRootInfo *, uint32_t rank, HcclComm *))                            \
+  X(HcclResult, HcclCommDestroy, (HcclComm))                                                     \
+  X(HcclResult, HcclAllReduce,                                                                   \
+    (void *send, void *out, uint64_t count, HcclDataType, HcclReduceOp, HcclComm, aclrtStream))  \
+  X(HcclResult, HcclAllGather,                                                                   \
+    (void *send, void *out, uint64_t count, HcclDataType, HcclComm, aclrtStream))
+
 // An operator is two functions. Phase 1 checks the arguments and makes an
 // executor; phase 2 enqueues the executor's work and frees it.
 #define CANN_OPERATOR(X, name, ...)                                                             \
@@ -140,8 +158,9 @@
 typedef int32_t aclError, aclnnStatus;
 // These are enumerations in CANN.
 typedef int32_t aclDataType, aclFormat, aclrtMemAttr, aclrtMemMallocPolicy, aclrtMemcpyKind,
-    aclmdlRICaptureMode;
-typedef void *aclrtStream, *aclrtEvent, *aclrtTaskGrp, *aclmdlRI;
+    aclmdlRICaptureMode, HcclResult, HcclDataType, HcclReduceOp;
+typedef void *aclrtContext, *aclrtStream, *aclrtEvent, *aclrtTaskGrp, *aclmdlRI, *HcclComm;
+typedef struct HcclRootInfo HcclRootInfo;
 typedef struct aclTensor aclTensor;
 typedef struct aclTensorList aclTensorList;
 typedef struct aclIntArray aclIntArray;

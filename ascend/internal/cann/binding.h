@@ -12,6 +12,16 @@ typedef struct {
   CANN_FUNCTIONS(CANN_POINTER)
 } cann_api;
 
+typedef struct {
+  HCCL_FUNCTIONS(CANN_POINTER)
+} hccl_api;
+
+// The steps of loading each function into a table.
+#define CANN_RESOLVE(result, name, parameters) \
+  if (!api->name) api->name = (result(*) parameters)dlsym(library, #name);
+#define CANN_REQUIRE(result, name, parameters) \
+  if (!api->name) return #name;
+
 // Loads a library and takes from it the functions that api still lacks. Returns
 // dlopen's reason on failure, else NULL.
 const char *cann_load(cann_api *api, const char *path, bool *simulated);
@@ -40,6 +50,7 @@ aclError cann_upload(const cann_api *api, cann_addr dst, const void *src, size_t
 // A stream, with the workspace that its operators share.
 typedef struct {
   const cann_api *api;
+  aclrtContext context;
   aclrtStream handle;
   aclrtStream update_handle;  // Carries the updates of graphs; NULL before the first capture.
   cann_addr workspace;
@@ -51,11 +62,13 @@ typedef struct {
 aclError cann_create_stream(cann_stream *s);
 aclError cann_destroy_stream(const cann_stream *s);
 aclError cann_synchronize(const cann_stream *s);
+// Binds the calling thread to the stream's device.
+aclError cann_abort(const cann_stream *s);
 aclError cann_upload_async(const cann_stream *s, cann_addr dst, const void *src, size_t size);
 aclError cann_download_async(const cann_stream *s, void *dst, cann_addr src, size_t size);
 
-// A graph, a task group or an event. It need not be an address, so Go must not
-// see a pointer.
+// A graph, a task group, an event or a communicator. It need not be an address,
+// so Go must not see a pointer.
 typedef uintptr_t cann_handle;
 
 aclError cann_create_update_stream(cann_stream *s);
@@ -84,6 +97,10 @@ typedef struct {
   int32_t rank;
   aclDataType dtype;
 } cann_tensor;
+
+typedef struct {
+  int64_t of[CANN_MAX_RANK];
+} cann_strides;
 
 // How far an operator got.
 typedef enum {
@@ -123,6 +140,8 @@ cann_result cann_rope(const cann_stream *s, cann_tensor q_out, cann_tensor k_out
                       cann_tensor k, cann_tensor positions, cann_tensor cos_sin);
 cann_result cann_scatter(const cann_stream *s, cann_tensor target, cann_tensor indices,
                          cann_tensor updates);
+// Reads the vector x in the shape of out, with a stride for each of its dims.
+cann_result cann_copy(const cann_stream *s, cann_tensor out, cann_tensor x, cann_strides strides);
 cann_result cann_mul(const cann_stream *s, cann_tensor out, cann_tensor a, cann_tensor b);
 cann_result cann_arg_max(const cann_stream *s, cann_tensor out, cann_tensor x);
 cann_result cann_top_k(const cann_stream *s, cann_tensor values, cann_tensor indices, cann_tensor x);
@@ -131,5 +150,16 @@ cann_result cann_log_sum_exp(const cann_stream *s, cann_tensor out, cann_tensor 
 cann_result cann_fused_attention(const cann_stream *s, cann_attention a, cann_tensor mask,
                                  const int64_t *query_ends, const int64_t *kv_lens);
 cann_result cann_paged_attention(const cann_stream *s, cann_attention a, const int64_t *kv_lens);
+
+const char *hccl_load(hccl_api *api, const char *path);
+const char *hccl_missing(const hccl_api *api);
+HcclResult hccl_root_info(const hccl_api *api, void *root);
+HcclResult hccl_join(const hccl_api *api, const void *root, uint32_t rank, uint32_t size,
+                     cann_handle *comm);
+HcclResult hccl_destroy(const hccl_api *api, cann_handle comm);
+HcclResult hccl_all_reduce(const hccl_api *api, cann_handle comm, const cann_stream *s,
+                           cann_addr out, cann_tensor x);
+HcclResult hccl_all_gather(const hccl_api *api, cann_handle comm, const cann_stream *s,
+                           cann_addr out, cann_tensor x);
 
 #endif

@@ -48,6 +48,8 @@ func (e *Error) remedy() string {
 		return setEnv
 	case "aclInit", "aclrtGetSocName", "aclrtGetDeviceCount", "aclrtSetDevice":
 		return "check that `npu-smi info` lists the card, and that ASCEND_RT_VISIBLE_DEVICES includes it"
+	case "HcclGetRootInfo", "HcclCommInitRootInfo":
+		return "check that the cards are free and linked (`npu-smi info -t topo`), and name an interface that is up in HCCL_SOCKET_IFNAME"
 	case "aclrtMallocHost":
 		return "free some of the host's memory, or lower --max-num-seqs"
 	}

@@ -21,6 +21,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"unsafe"
 )
 
@@ -37,7 +38,12 @@ type Library struct {
 	// Simulated says that the libraries are Belay's stand-in.
 	Simulated bool
 
-	api *C.cann_api
+	api  *C.cann_api
+	hccl func() (*C.hccl_api, error)
+
+	mu sync.Mutex
+	// users counts the calls of Init that Finalize has not undone.
+	users int
 }
 
 // Roots returns the folders where CANN may be installed, in order of preference.
@@ -75,28 +81,41 @@ func load(root, dir string, runtimeLibs []string) (*Library, error) {
 			"install CANN's operator package for this chip", dir)
 	}
 
-	runtime.LockOSThread() // dlopen's reason is per thread.
-	defer runtime.UnlockOSThread()
 	var api C.cann_api
 	var simulated C.bool
-	for _, name := range slices.Concat(runtimeLibs, []string{"libnnopbase.so"}, operatorLibs) {
-		path := filepath.Join(dir, name)
-		cPath := C.CString(path)
-		reason := C.cann_load(&api, cPath, &simulated)
-		C.free(unsafe.Pointer(cPath))
-		if reason != nil {
-			return nil, fmt.Errorf("cannot load %s: %s; check that the NPU driver is installed, and source %s first",
-				path, strings.TrimPrefix(C.GoString(reason), path+": "), filepath.Join(root, "set_env.sh"))
-		}
+	names := slices.Concat(runtimeLibs, []string{"libnnopbase.so"}, operatorLibs)
+	if err := loadEach(root, names, func(path *C.char) *C.char { return C.cann_load(&api, path, &simulated) }); err != nil {
+		return nil, err
 	}
 	if name := C.cann_missing(&api); name != nil {
-		return nil, fmt.Errorf("the libraries in %s lack %s; install CANN %d.%d or later with its operator package",
-			dir, C.GoString(name), MinMajor, MinMinor)
+		return nil, lacks(dir, name)
 	}
 	// Streams in C memory point at the table, so it must be there too.
 	l := &Library{Root: root, Simulated: bool(simulated), api: (*C.cann_api)(C.malloc(C.sizeof_cann_api))}
-	*l.api = api
+	*l.api, l.hccl = api, sync.OnceValues(l.loadHCCL)
 	return l, nil
+}
+
+// loadEach calls open, which returns dlopen's reason or nil, for the named libraries.
+func loadEach(root string, names []string, open func(path *C.char) *C.char) error {
+	runtime.LockOSThread() // dlopen's reason is per thread.
+	defer runtime.UnlockOSThread()
+	for _, name := range names {
+		path := filepath.Join(root, "lib64", name)
+		cPath := C.CString(path)
+		reason := open(cPath)
+		C.free(unsafe.Pointer(cPath))
+		if reason != nil {
+			return fmt.Errorf("cannot load %s: %s; check that the NPU driver is installed, and source %s first",
+				path, strings.TrimPrefix(C.GoString(reason), path+": "), filepath.Join(root, "set_env.sh"))
+		}
+	}
+	return nil
+}
+
+func lacks(dir string, function *C.char) error {
+	return fmt.Errorf("the libraries in %s lack %s; install CANN %d.%d or later with its operator package",
+		dir, C.GoString(function), MinMajor, MinMinor)
 }
 
 // firstPresent returns the first set whose files are all in dir, or nil.

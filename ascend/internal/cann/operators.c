@@ -196,6 +196,13 @@ cann_result cann_scatter(const cann_stream *s, cann_tensor target, cann_tensor i
   return RUN(c, aclnnScatterNdUpdate, tensor(c, target), tensor(c, indices), tensor(c, updates));
 }
 
+cann_result cann_copy(const cann_stream *s, cann_tensor out, cann_tensor x, cann_strides strides) {
+  call *c = &(call){.stream = s};
+  aclTensor *source = own(c, made(c, s->api->aclCreateTensor(out.dims, out.rank, x.dtype, strides.of, 0,
+                                                             ACL_FORMAT_ND, x.dims, 1, (void *)x.addr)));
+  return RUN(c, aclnnInplaceCopy, tensor(c, out), source);
+}
+
 cann_result cann_mul(const cann_stream *s, cann_tensor out, cann_tensor a, cann_tensor b) {
   call *c = &(call){.stream = s};
   return RUN(c, aclnnMul, tensor(c, a), tensor(c, b), tensor(c, out));

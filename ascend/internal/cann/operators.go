@@ -85,6 +85,16 @@ func (s *Stream) Scatter(target, indices, updates Tensor) {
 	s.launch("aclnnScatterNdUpdate", func() C.cann_result { return C.cann_scatter(s.c, target.c, indices.c, updates.c) })
 }
 
+// Copy fills out from the vector x, which starts an allocation. A step along each
+// dimension of out is a step of that many elements in x.
+func (s *Stream) Copy(out, x Tensor, strides ...int) {
+	var steps C.cann_strides
+	for i, stride := range strides {
+		steps.of[i] = C.int64_t(stride)
+	}
+	s.launch("aclnnInplaceCopy", func() C.cann_result { return C.cann_copy(s.c, out.c, x.c, steps) })
+}
+
 // Mul sets out [T,N] to x [T,N] with each row multiplied by one of factors [T,1].
 // If the two differ in type, the product has the wider one.
 func (s *Stream) Mul(out, x, factors Tensor) {

@@ -8,17 +8,13 @@ const char *cann_load(cann_api *api, const char *path, bool *simulated) {
   // Never closed: CANN starts threads and registers exit handlers.
   void *library = dlopen(path, RTLD_LAZY | RTLD_LOCAL);
   if (!library) return dlerror();
-#define RESOLVE(result, name, parameters) \
-  if (!api->name) api->name = (result(*) parameters)dlsym(library, #name);
-  CANN_FUNCTIONS(RESOLVE)
+  CANN_FUNCTIONS(CANN_RESOLVE)
   if (dlsym(library, "belaySimMarker")) *simulated = true;
   return NULL;
 }
 
 const char *cann_missing(const cann_api *api) {
-#define REQUIRE(result, name, parameters) \
-  if (!api->name) return #name;
-  CANN_FUNCTIONS(REQUIRE)
+  CANN_FUNCTIONS(CANN_REQUIRE)
   return NULL;
 }
 
@@ -73,11 +69,19 @@ aclError cann_upload(const cann_api *api, cann_addr dst, const void *src, size_t
   return api->aclrtMemcpy((void *)dst, size, src, size, ACL_MEMCPY_HOST_TO_DEVICE);
 }
 
-aclError cann_create_stream(cann_stream *s) { return s->api->aclrtCreateStream(&s->handle); }
+aclError cann_create_stream(cann_stream *s) {
+  aclError status = s->api->aclrtGetCurrentContext(&s->context);
+  return status ? status : s->api->aclrtCreateStream(&s->handle);
+}
 
 aclError cann_destroy_stream(const cann_stream *s) { return s->api->aclrtDestroyStream(s->handle); }
 
 aclError cann_synchronize(const cann_stream *s) { return s->api->aclrtSynchronizeStream(s->handle); }
+
+aclError cann_abort(const cann_stream *s) {
+  aclError status = s->api->aclrtSetCurrentContext(s->context);
+  return status ? status : s->api->aclrtStreamAbort(s->handle);
+}
 
 aclError cann_upload_async(const cann_stream *s, cann_addr dst, const void *src, size_t size) {
   return s->api->aclrtMemcpyAsync((void *)dst, size, src, size, ACL_MEMCPY_HOST_TO_DEVICE,

@@ -34,15 +34,26 @@ func (l *Library) Version(pkg string) (string, error) {
 
 // Init starts the runtime, unless it has been started.
 func (l *Library) Init() error {
-	status := C.cann_init(l.api)
-	if status == C.ACL_ERROR_REPEAT_INITIALIZE {
-		return nil
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.users == 0 {
+		if status := C.cann_init(l.api); status != 0 && status != C.ACL_ERROR_REPEAT_INITIALIZE {
+			return l.failure("aclInit", status)
+		}
 	}
-	return l.check("aclInit", status)
+	l.users++
+	return nil
 }
 
-// Finalize stops the runtime. Init may follow.
-func (l *Library) Finalize() error { return l.check("aclFinalize", C.cann_finalize(l.api)) }
+// Finalize undoes Init, and stops the runtime after its last user. Init may follow.
+func (l *Library) Finalize() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.users--; l.users > 0 {
+		return nil
+	}
+	return l.check("aclFinalize", C.cann_finalize(l.api))
+}
 
 // SocName returns the chip's name, such as "Ascend910B3".
 func (l *Library) SocName() (string, error) {

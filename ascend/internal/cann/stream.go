@@ -8,8 +8,14 @@ import "C"
 
 import (
 	"cmp"
+	"errors"
+	"runtime"
+	"sync/atomic"
 	"unsafe"
 )
+
+// ErrAborted is the result of every wait after [Stream.Abort].
+var ErrAborted = errors.New("the stream was aborted")
 
 // Stream is a queue of work on a device. Its methods only enqueue. After the
 // first error they do nothing, until Synchronize has returned that error.
@@ -19,6 +25,7 @@ type Stream struct {
 	reserve  func(size int) (Buffer, error)
 	measured int
 	err      error
+	aborted  atomic.Bool
 
 	graphs    []*Graph
 	capturing *Graph
@@ -46,11 +53,34 @@ func (s *Stream) Destroy() error {
 // Synchronize waits for the enqueued work, and returns the first error since
 // the last wait.
 func (s *Stream) Synchronize() error {
+	if s.aborted.Load() {
+		C.cann_abort(s.c) // For what has been enqueued since.
+	}
 	s.ok("aclrtSynchronizeStream", C.cann_synchronize(s.c))
 	err := s.err
 	s.err = nil
+	if s.aborted.Load() {
+		return ErrAborted
+	}
 	return err
 }
+
+// Abort drops the enqueued work, and ends a wait for it. Any goroutine may call it,
+// until Destroy. If CANN refuses, the wait ends at HCCL's own timeout.
+func (s *Stream) Abort() {
+	s.aborted.Store(true)
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		// Never unlocked, so that the thread ends rather than stay bound to the device.
+		runtime.LockOSThread()
+		C.cann_abort(s.c)
+	}()
+	<-done
+}
+
+// Err returns the first error since the last wait, as far as it is known without one.
+func (s *Stream) Err() error { return s.err }
 
 // Fail makes err, unless it is nil or not the first, the stream's error.
 func (s *Stream) Fail(err error) {

@@ -35,13 +35,13 @@ func (a activations) first(n int) activations {
 
 func (s *Spec) newBuffers(l *loader, limits Limits) buffers {
 	perToken := func(cols int) device.Tensor { return l.buffer(limits.MaxTokens, cols) }
-	hidden, q, kv := s.HiddenSize, s.Heads*s.HeadSize, s.KVHeads*s.HeadSize
+	hidden, q, kv := s.HiddenSize, l.q.count, l.kv.count
 	a := activations{
 		stream: perToken(hidden), midStream: perToken(hidden),
 		normed: perToken(hidden), delta: perToken(hidden),
 		q: perToken(q), k: perToken(kv), v: perToken(kv),
 		qRotated: perToken(q), kRotated: perToken(kv), attended: perToken(q),
-		gateUp: perToken(2 * s.mlpSize), gated: perToken(s.mlpSize),
+		gateUp: perToken(2 * l.mlp.count), gated: perToken(l.mlp.count),
 	}
 	if s.variant.qkNorm {
 		a.qNormed, a.kNormed = perToken(q), perToken(kv)

@@ -82,11 +82,11 @@ func parseConfig(data []byte) (*Spec, error) {
 	}
 	s := &Spec{
 		Config: Config{
-			Architecture: arch.class, VocabSize: c.VocabSize, HiddenSize: c.HiddenSize, Layers: c.Layers,
+			Architecture: arch.class, VocabSize: c.VocabSize, HiddenSize: c.HiddenSize, MLPSize: c.MLPSize, Layers: c.Layers,
 			Heads: c.Heads, KVHeads: *c.KVHeads, HeadSize: *c.HeadSize,
 			Scale: float32(1 / math.Sqrt(float64(*c.HeadSize))),
 		},
-		mlpSize: c.MLPSize, normEps: c.NormEps, variant: arch.variant(&c), tied: c.Tied,
+		normEps: c.NormEps, variant: arch.variant(&c), tied: c.Tied,
 	}
 	if s.SlidingWindow, err = c.window(s.variant); err != nil {
 		return nil, err

@@ -17,10 +17,10 @@ func configOf(family, members string) []byte {
 
 func TestAbsentKeysTakeTheClassDefaults(t *testing.T) {
 	for family, want := range map[string]Config{
-		"Llama":   {VocabSize: 32000, KVHeads: 64, HeadSize: 64, MaxPositions: 2048},
-		"Mistral": {VocabSize: 32000, KVHeads: 8, HeadSize: 64, MaxPositions: 131072, SlidingWindow: 4096},
-		"Qwen2":   {VocabSize: 151936, KVHeads: 32, HeadSize: 64, MaxPositions: 32768},
-		"Qwen3":   {VocabSize: 151936, KVHeads: 32, HeadSize: 128, MaxPositions: 32768},
+		"Llama":   {VocabSize: 32000, MLPSize: 11008, KVHeads: 64, HeadSize: 64, MaxPositions: 2048},
+		"Mistral": {VocabSize: 32000, MLPSize: 14336, KVHeads: 8, HeadSize: 64, MaxPositions: 131072, SlidingWindow: 4096},
+		"Qwen2":   {VocabSize: 151936, MLPSize: 22016, KVHeads: 32, HeadSize: 64, MaxPositions: 32768},
+		"Qwen3":   {VocabSize: 151936, MLPSize: 22016, KVHeads: 32, HeadSize: 128, MaxPositions: 32768},
 	} {
 		s, err := parseConfig(configOf(family, `"num_attention_heads":64`))
 		require.NoError(t, err)

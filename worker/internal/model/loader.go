@@ -18,6 +18,9 @@ type loader struct {
 	dev  device.Allocator
 	err  error
 
+	place device.Place
+	shares
+
 	used     map[string]bool
 	elements map[plugin.DType]int64
 	// held lists the tensors taken since the last hand-over.
@@ -27,11 +30,18 @@ type loader struct {
 // part is one matrix of a linear layer.
 type part struct {
 	name string
-	rows int
+	rows span
 }
 
-func newLoader(file *checkpoint.Weights, dev device.Allocator) *loader {
-	return &loader{file: file, dev: dev, used: map[string]bool{}, elements: map[plugin.DType]int64{}}
+func (s *Spec) newLoader(file *checkpoint.Weights, dev device.Allocator) *loader {
+	place := device.Place{Size: 1}
+	if rank, ok := dev.(device.Rank); ok && rank.Place().Size > 1 {
+		place = rank.Place()
+	}
+	return &loader{
+		file: file, dev: dev, place: place, shares: s.sharesAt(place),
+		used: map[string]bool{}, elements: map[plugin.DType]int64{},
+	}
 }
 
 // has reports whether the checkpoint holds the named layer's weight.
@@ -53,12 +63,24 @@ func (l *loader) norm(layer string, size int) (t device.Tensor) {
 	return t
 }
 
-// linear loads a layer of cols inputs, whose parts complete spec.
-func (l *loader) linear(spec device.LinearSpec, cols int, bias bool, parts ...part) (w device.Linear) {
+// vocabulary loads an embedding or a head.
+func (l *loader) vocabulary(layer string, hidden int, embedding bool) device.Linear {
+	spec := device.LinearSpec{Embedding: embedding}
+	if l.place.Size == 1 {
+		return l.linear(spec, whole(hidden), false, part{layer, l.vocab})
+	}
+	if embedding {
+		spec.Vocab = device.VocabShard{First: l.vocab.first, Total: l.vocab.total}
+	}
+	return byVocab{l.linear(spec, whole(hidden), false, part{layer, l.vocab})}
+}
+
+// linear loads some columns of a layer, whose parts complete spec.
+func (l *loader) linear(spec device.LinearSpec, cols span, bias bool, parts ...part) (w device.Linear) {
 	for _, p := range parts {
-		loaded := device.LinearPart{Name: p.name, Weight: l.take(p.name+".weight", p.rows, cols)}
+		loaded := device.LinearPart{Name: p.name, Weight: l.matrix(p, cols)}
 		if bias {
-			loaded.Bias = l.take(p.name+".bias", p.rows)
+			loaded.Bias = l.bias(p, cols)
 		}
 		spec.Parts = append(spec.Parts, loaded)
 	}
@@ -67,7 +89,28 @@ func (l *loader) linear(spec device.LinearSpec, cols int, bias bool, parts ...pa
 		w, err = l.dev.NewLinear(spec)
 		return err
 	})
+	if !cols.isWhole() {
+		return summed{w}
+	}
 	return w
+}
+
+func (l *loader) matrix(p part, cols span) device.Array {
+	a := l.take(p.name+".weight", p.rows.total, cols.total)
+	if l.err == nil {
+		a.Rows, a.Cols, a.Data = p.rows.count, cols.count, cut(a.Data, a.DType.Size(), p.rows, cols)
+	}
+	return a
+}
+
+// bias goes with a layer's first column, so that a sum over the ranks has it once.
+func (l *loader) bias(p part, cols span) device.Array {
+	a := l.take(p.name+".bias", p.rows.total)
+	if l.err != nil || cols.first > 0 {
+		return device.Array{}
+	}
+	a.Cols, a.Data = p.rows.count, cut(a.Data, a.DType.Size(), p.rows, whole(1))
+	return a
 }
 
 // unifyTypes widens weights of differing types to float32, which holds them all

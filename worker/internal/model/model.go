@@ -16,7 +16,7 @@ type Config struct {
 	// DType is the type that most of the weights are stored in.
 	DType plugin.DType
 
-	VocabSize, HiddenSize, Layers, Heads, KVHeads, HeadSize int
+	VocabSize, HiddenSize, MLPSize, Layers, Heads, KVHeads, HeadSize int
 
 	// Scale multiplies q·k before the softmax.
 	Scale float32

@@ -18,7 +18,6 @@ type Spec struct {
 	Config
 
 	dir     string
-	mlpSize int
 	normEps float32
 	variant variant
 	rope    rope
@@ -50,7 +49,7 @@ func Inspect(dir string) (*Spec, error) {
 	if head, hasHead := weights.Tensor(headLayer + ".weight"); s.tied && hasEmbedding && hasHead {
 		s.tied = embedding.Equal(head)
 	}
-	l := newLoader(weights, nil)
+	l := s.newLoader(weights, nil)
 	s.loadWeights(l)
 	if err := l.finish(); err != nil {
 		return nil, err
@@ -60,7 +59,8 @@ func Inspect(dir string) (*Spec, error) {
 }
 
 // Load copies the weights to dev, and allocates every buffer that the model
-// will use. After an error, closing dev frees what was made.
+// will use. A [device.Rank] of a group, whose size [Config.PerRank] accepts, gets
+// only its share. After an error, closing dev frees what was made.
 func (s *Spec) Load(dev device.Device, limits Limits) (Model, error) {
 	if min(limits.MaxTokens, limits.MaxLogitsRows, limits.MaxPositions) < 1 || limits.MaxPositions > maxSize {
 		return nil, fmt.Errorf("cannot size a model for %d tokens a step, %d rows of logits and %d positions (at most %d)",
@@ -72,8 +72,8 @@ func (s *Spec) Load(dev device.Device, limits Limits) (Model, error) {
 	}
 	defer func() { _ = weights.Close() }()
 
-	l := newLoader(weights, dev)
-	m := &decoder{ops: dev, headSize: s.HeadSize, eps: s.normEps, qkNorm: s.variant.qkNorm}
+	l := s.newLoader(weights, dev)
+	m := &decoder{ops: s.operators(l, dev, limits), headSize: s.HeadSize, eps: s.normEps, qkNorm: s.variant.qkNorm}
 	m.weights = s.loadWeights(l)
 	m.buffers = s.newBuffers(l, limits)
 	if err := l.finish(); err != nil {

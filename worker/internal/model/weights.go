@@ -36,26 +36,28 @@ func (s *Spec) loadEmbedding(l *loader) (embedding, head device.Linear) {
 	if s.tied && !l.has(embeddingLayer) && l.has(headLayer) {
 		source = headLayer
 	}
-	embedding = l.linear(device.LinearSpec{Embedding: true}, s.HiddenSize, false, part{source, s.VocabSize})
+	embedding = l.vocabulary(source, s.HiddenSize, true)
 	if s.tied {
 		l.skip(headLayer)
 		return embedding, embedding
 	}
-	return embedding, l.linear(device.LinearSpec{}, s.HiddenSize, false, part{headLayer, s.VocabSize})
+	return embedding, l.vocabulary(headLayer, s.HiddenSize, false)
 }
 
+// loadLayer gives a rank the rows that make its heads and its part of the MLP,
+// and the columns that read them.
 func (s *Spec) loadLayer(l *loader, prefix string) layer {
 	attn, mlp := prefix+"self_attn.", prefix+"mlp."
-	hidden, q, kv, v := s.HiddenSize, s.Heads*s.HeadSize, s.KVHeads*s.HeadSize, s.variant
+	hidden, v := whole(s.HiddenSize), s.variant
 	w := layer{
-		attentionNorm: l.norm(prefix+"input_layernorm", hidden),
+		attentionNorm: l.norm(prefix+"input_layernorm", s.HiddenSize),
 		qkv: l.linear(device.LinearSpec{Split: true}, hidden, v.qkvBias,
-			part{attn + "q_proj", q}, part{attn + "k_proj", kv}, part{attn + "v_proj", kv}),
-		out:     l.linear(device.LinearSpec{}, q, v.outBias, part{attn + "o_proj", hidden}),
-		mlpNorm: l.norm(prefix+"post_attention_layernorm", hidden),
+			part{attn + "q_proj", l.q}, part{attn + "k_proj", l.kv}, part{attn + "v_proj", l.kv}),
+		out:     l.linear(device.LinearSpec{}, l.q, v.outBias, part{attn + "o_proj", hidden}),
+		mlpNorm: l.norm(prefix+"post_attention_layernorm", s.HiddenSize),
 		gateUp: l.linear(device.LinearSpec{}, hidden, v.mlpBias,
-			part{mlp + "gate_proj", s.mlpSize}, part{mlp + "up_proj", s.mlpSize}),
-		down: l.linear(device.LinearSpec{}, s.mlpSize, v.mlpBias, part{mlp + "down_proj", hidden}),
+			part{mlp + "gate_proj", l.mlp}, part{mlp + "up_proj", l.mlp}),
+		down: l.linear(device.LinearSpec{}, l.mlp, v.mlpBias, part{mlp + "down_proj", hidden}),
 	}
 	if v.qkNorm {
 		w.qNorm, w.kNorm = l.norm(attn+"q_norm", s.HeadSize), l.norm(attn+"k_norm", s.HeadSize)

@@ -1,0 +1,99 @@
+//go:build linux && cgo
+
+package ascend
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/belay-engine/belay/plugin/device"
+)
+
+// pairChecks lists the checks that two ranks make together.
+func pairChecks() []check {
+	return []check{
+		{"HcclAllReduce", 1, func(t *trial) { checkAllReduce(t, func(enqueue func()) { enqueue() }) }},
+		{"HcclAllGather and InplaceCopy", 0, checkAllGather},
+		{"HcclAllReduce in a graph", 1, func(t *trial) {
+			checkAllReduce(t, func(enqueue func()) { t.dev.stream.Replay(t.dev.stream.Capture(enqueue)) })
+		}},
+	}
+}
+
+// withPeer runs a check on d and on the next device, which gets a goroutine of its
+// own. It reports the rank that failed first, or else d.
+func (c check) withPeer(d *dev) (line string, passed bool) {
+	failure := func(err error) (string, bool) {
+		return check{c.name, c.roundings, func(t *trial) { t.note(err) }}.run(d)
+	}
+	id, err := d.NewGroup()
+	if err != nil {
+		return failure(err)
+	}
+	devs, opened, done := [2]*dev{d}, make(chan error), make(chan struct{})
+	var firstFailure sync.Once
+	var failed string
+	play := func(rank int) string {
+		line, passed := check{c.name, c.roundings, func(t *trial) {
+			if t.note(t.dev.Join(id, device.Place{Rank: rank, Size: len(devs)})); t.err == nil {
+				c.try(t)
+			}
+		}}.run(devs[rank])
+		if !passed {
+			firstFailure.Do(func() { failed = line; devs[1-rank].Abort() })
+		}
+		return line
+	}
+	var peer sync.WaitGroup
+	var closeErr error
+	peer.Go(func() {
+		var err error
+		devs[1], err = openDevice(d.lib, d.id+1, d.dtype)
+		if opened <- err; err == nil {
+			play(1)
+			<-done // Until then d may abort this device.
+			closeErr = devs[1].Close()
+		}
+	})
+	if err = <-opened; err == nil {
+		line = play(0)
+	}
+	close(done)
+	peer.Wait()
+	if err := cmp.Or(err, closeErr); err != nil && failed == "" {
+		return failure(fmt.Errorf("device %d: %w", d.id+1, err))
+	}
+	return cmp.Or(failed, line), failed == ""
+}
+
+// operandsOfRanks returns both ranks' values, and the trial's own on its device.
+// The ranks draw the same numbers.
+func (t *trial) operandsOfRanks() (values [2][]float32, own device.Tensor) {
+	values = [2][]float32{t.random(checkRows * checkCols), t.random(checkRows * checkCols)}
+	return values, t.upload(checkCols, values[t.dev.place.Rank])
+}
+
+func checkAllReduce(t *trial, run func(enqueue func())) {
+	values, own := t.operandsOfRanks()
+	out := t.empty(checkRows, checkCols)
+	run(func() { t.dev.AllReduce(out, own) })
+	for i, v := range values[1] {
+		values[0][i] += v
+	}
+	t.compare(values[0], t.read(out))
+}
+
+func checkAllGather(t *trial) {
+	for _, cols := range []int{2 * checkCols, 2*checkCols - 3} {
+		values, own := t.operandsOfRanks()
+		out := t.empty(checkRows, cols)
+		t.dev.AllGather(out, own)
+		var want []float32
+		for row := range checkRows {
+			want = append(want, slices.Concat(rowsOf(values[0], checkCols, row), rowsOf(values[1], checkCols, row))[:cols]...)
+		}
+		t.compare(want, t.read(out))
+	}
+}
