@@ -3,7 +3,7 @@ SOAK ?= 10m
 
 .PHONY: clients soak
 
-clients: host $(CLIENTS_VENV)/installed ## Drive the real model with vLLM's clients, benchmark and router
+clients: host $(CLIENTS_VENV)/installed ## Drive the real model with vLLM's clients, benchmark and router; needs promtool
 	$(CLIENTS_VENV)/bin/pytest scripts/clients -v -raP --show-capture=stdout -p no:cacheprovider --belay bin/belay --model '$(MODEL)' $(PYTEST_FLAGS)
 
 soak: ## Hold a tiny model's server under 256 clients and plugin kills, for SOAK=10m

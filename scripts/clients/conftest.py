@@ -3,13 +3,17 @@
 
 import json
 import os
+import re
+import socketserver
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 import pytest
 
 # Only Belay may fetch anything, and only the model: it gets the environment as it was.
@@ -37,6 +41,12 @@ class Server:
     model: str
     key: str
 
+    def metric(self, name: str) -> float:
+        """Returns the sum of the series that have one of vLLM's names."""
+        text = httpx.get(f"{self.url}/metrics").text
+        pattern = rf"^vllm:{name}{{.*}} (\S+)$"
+        return sum(map(float, re.findall(pattern, text, re.MULTILINE)))
+
 
 Serve = Callable[[], AbstractContextManager[Server]]
 
@@ -44,6 +54,25 @@ Serve = Callable[[], AbstractContextManager[Server]]
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--belay", default="bin/belay", help="the belay command")
     parser.addoption("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def only_loopback() -> Iterator[None]:
+    """Gives the clients a proxy that forwards nothing, and fails if one turns to it."""
+    attempts: list[bytes] = []
+
+    class Trap(socketserver.StreamRequestHandler):
+        def handle(self) -> None:
+            attempts.append(self.rfile.readline())
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Trap) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        for name in ("http_proxy", "https_proxy", "all_proxy"):
+            url = f"http://127.0.0.1:{proxy.server_address[1]}"
+            os.environ[name] = os.environ[name.upper()] = url
+        yield
+        proxy.shutdown()
+    assert attempts == []
 
 
 def await_ready(process: subprocess.Popen[bytes], log: Path) -> str:
@@ -64,24 +93,8 @@ def serve(
     """Starts a server for the length of a `with` block."""
     model, key = pytestconfig.getoption("model"), os.environ["OPENAI_API_KEY"]
     command = [pytestconfig.getoption("belay"), "serve", model, "--api-key", key]
-    command += [
-        "--host",
-        "127.0.0.1",
-        "--port",
-        "0",
-        "--log-format",
-        "json",
-        "--device",
-        "cpu",
-    ]
-    command += [
-        "--dtype",
-        "float32",
-        "--max-model-len",
-        "1024",
-        "--kv-cache-memory-bytes",
-        "256M",
-    ]
+    command += ["--port=0", "--log-format=json", "--device=cpu", "--dtype=float32"]
+    command += ["--max-model-len=1024", "--kv-cache-memory-bytes=256M"]
 
     @contextmanager
     def start() -> Iterator[Server]:

@@ -11,6 +11,12 @@ from conftest import Server
 QUESTION: list[Any] = [{"role": "user", "content": "What is the capital of France?"}]
 
 
+class Capital(pydantic.BaseModel):
+    city: str = pydantic.Field(max_length=20)
+    continent: Literal["Africa", "Asia", "Europe"]
+    coastal: bool
+
+
 @pytest.fixture
 def client(server: Server) -> openai.OpenAI:
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key=server.key, max_retries=0)
@@ -62,6 +68,32 @@ def test_completions_take_several_prompts_and_samples(
         assert "".join(choice.logprobs.tokens or []) == choice.text
 
 
+def test_a_forced_tool_call_is_parsed_and_can_be_answered(
+    client: openai.OpenAI, server: Server
+) -> None:
+    request: Any = {
+        "model": server.model,
+        "tools": [openai.pydantic_function_tool(Capital)],
+        "temperature": 0,
+        "max_completion_tokens": 96,
+    }
+    with client.chat.completions.stream(
+        **request, messages=QUESTION, tool_choice="required", parallel_tool_calls=False
+    ) as stream:
+        choice = stream.get_final_completion().choices[0]
+    assert choice.finish_reason == "tool_calls"
+    (call,) = choice.message.tool_calls or []
+    assert isinstance(call.function.parsed_arguments, Capital)
+
+    result: Any = {"role": "tool", "tool_call_id": call.id, "content": "Noted."}
+    reply = client.chat.completions.create(
+        **request | {"max_completion_tokens": 2},
+        messages=[*QUESTION, choice.message, result],
+        tool_choice="none",
+    )
+    assert reply.choices[0].message.content
+
+
 def test_mistakes_raise_the_sdks_own_errors(
     client: openai.OpenAI, server: Server
 ) -> None:
@@ -71,12 +103,8 @@ def test_mistakes_raise_the_sdks_own_errors(
         client.chat.completions.create(model="absent", messages=QUESTION)
     with pytest.raises(openai.BadRequestError, match="maximum context length is 1024"):
         client.completions.create(model=server.model, prompt="word " * 2000)
-
-
-class Capital(pydantic.BaseModel):
-    city: str = pydantic.Field(max_length=20)
-    continent: Literal["Africa", "Asia", "Europe"]
-    coastal: bool
+    with pytest.raises(openai.APIStatusError, match="larger than 16 MiB"):
+        client.completions.create(model=server.model, prompt="a" * (32 << 20))
 
 
 def test_structured_parse_fills_a_pydantic_model(

@@ -1,18 +1,14 @@
-# mypy: allow-untyped-decorators
 """Prometheus's own check of the metrics."""
 
 import shutil
 import subprocess
 
 import httpx
-import pytest
 from conftest import Server
 
 
-@pytest.mark.skipif(
-    shutil.which("promtool") is None, reason="promtool is not installed"
-)
 def test_promtool_objects_only_to_vllms_names(server: Server) -> None:
+    assert shutil.which("promtool"), "put Prometheus's promtool on the PATH"
     metrics = httpx.get(f"{server.url}/metrics").raise_for_status().text
     assert "belay_plugin_restarts_total" in metrics
     check = subprocess.run(
@@ -23,6 +19,7 @@ def test_promtool_objects_only_to_vllms_names(server: Server) -> None:
         check=False,
     )
     objections = (check.stdout + check.stderr).splitlines()
+    assert objections, "promtool read no metrics"
     assert [
         line
         for line in objections

@@ -1,6 +1,5 @@
 """Two replicas behind the vLLM project's router."""
 
-import re
 import socket
 import subprocess
 import sys
@@ -38,13 +37,6 @@ def is_healthy(url: str) -> bool:
         return False
 
 
-def metric(replica: Server, name: str) -> float:
-    text = httpx.get(f"{replica.url}/metrics").text
-    return sum(
-        map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", text, re.MULTILINE))
-    )
-
-
 @contextmanager
 def router(*replicas: Server) -> Iterator[str]:
     port, metrics_port = free_ports(2)
@@ -53,7 +45,7 @@ def router(*replicas: Server) -> Iterator[str]:
         "--policy",
         "round_robin",
     ]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "warn"]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "error"]
     command += [
         "--prometheus-host",
         "127.0.0.1",
@@ -66,7 +58,10 @@ def router(*replicas: Server) -> Iterator[str]:
         "--worker-urls",
         *(replica.url for replica in replicas),
     ]
-    with subprocess.Popen(command) as process:
+    # By default a request has fewer tries than the failures that take a replica out.
+    command += ["--cb-failure-threshold=3", "--retry-max-retries=5"]
+    command += ["--worker-startup-check-interval=1"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             url = f"http://127.0.0.1:{port}"
             wait_until(lambda: process.poll() is not None or is_healthy(url))
@@ -103,8 +98,8 @@ def test_new_requests_succeed_when_a_replica_is_killed(
         pending = [pool.submit(ask) for _ in range(REQUESTS)]
         wait_until(
             lambda: (
-                metric(victim, "request_success_total") > 0
-                and metric(victim, "num_requests_running") > 0
+                victim.metric("request_success_total") > 0
+                and victim.metric("num_requests_running") > 0
             )
         )
         victim.process.kill()
