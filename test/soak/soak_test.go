@@ -119,7 +119,10 @@ func (s *soak) load(t *testing.T, clients, kills int, length time.Duration) {
 	defer stop.Store(true)
 	for range clients {
 		running.Go(func() {
-			for !stop.Load() && assert.NoError(t, s.request(t.Context())) {
+			for !stop.Load() {
+				if !assert.NoError(t, s.request(t.Context())) {
+					return
+				}
 			}
 		})
 	}
