@@ -47,6 +47,9 @@ func decodeKeepingSoundCharacters(tok *Tokenizer, ids []int32, skipSpecial bool)
 	var withMarkers []int32
 	run := ""
 	for _, id := range ids {
+		if id == marker {
+			id++ // It is unknown to tok, and must stay so.
+		}
 		withMarkers = append(withMarkers, id)
 		switch token := decoder.token(id); {
 		case token.fallback:
