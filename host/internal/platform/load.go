@@ -54,7 +54,7 @@ func checkOffered(d plugin.Description, cfg plugin.Config) error {
 		return fmt.Errorf("--quantization %s is not a scheme of the %s platform, which has: %s", cfg.Quantization, d.Name, orNone(schemes))
 	case cfg.TensorParallelSize > 1 && !d.Has(plugin.TensorParallel):
 		return fmt.Errorf("--tensor-parallel-size is %d, but the %s platform has no tensor parallelism", cfg.TensorParallelSize, d.Name)
-	case cfg.NumSpeculativeTokens > 0 && !(d.Has(plugin.PromptLookup) && d.Has(plugin.VerifyDrafts)):
+	case cfg.NumSpeculativeTokens > 0 && (!d.Has(plugin.PromptLookup) || !d.Has(plugin.VerifyDrafts)):
 		return fmt.Errorf("--speculative-config needs the capabilities %s and %s, which the %s platform lacks", plugin.PromptLookup, plugin.VerifyDrafts, d.Name)
 	}
 	return nil
