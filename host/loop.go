@@ -3,6 +3,7 @@ package host
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/belay-engine/belay/host/internal/kvcache"
@@ -94,7 +95,7 @@ func (l *loop) step(ctx context.Context) error {
 		return fmt.Errorf("the plugin's answer is impossible: %w", err)
 	}
 	if !step.Empty() {
-		l.supervisor.completedStep()
+		l.supervisor.completedStep(slices.ContainsFunc(l.undelivered, func(p scheduler.Progress) bool { return len(p.Tokens) > 0 }))
 		l.stats.countStep(out, l.undelivered)
 	}
 	return nil

@@ -20,8 +20,14 @@ const (
 	maxRestarts = 5
 	// restartDeadline bounds the time from a fault until a plugin is ready again.
 	restartDeadline = 10 * time.Minute
-	// firstBackoff is the pause before the second restart in a row; it doubles.
+	// firstBackoff is the pause before the second restart with no token since the
+	// first. It doubles up to maxBackoff.
 	firstBackoff = 50 * time.Millisecond
+	maxBackoff   = 10 * time.Second
+	// maxBlameless is how many restarts may pass without a token before a signal
+	// no longer counts as from outside. The kernel's OOM killer sends SIGKILL too,
+	// and would end the same long prefill for ever.
+	maxBlameless = 5
 )
 
 // errHung marks a step that passed its deadline.
@@ -36,7 +42,9 @@ type supervisor struct {
 	// debugger: its steps have no deadline, and it cannot be restarted.
 	attached bool
 	log      *slog.Logger
-	restarts int // since the last completed step
+	// restarts counts those since the last completed step, and fruitless those
+	// since the last token: a step may only compute again what was lost.
+	restarts, fruitless int
 }
 
 func newSupervisor(cfg Config, p *platform.Plugin, layout platform.Layout) *supervisor {
@@ -93,19 +101,37 @@ func (s *supervisor) idle(ctx context.Context, wake <-chan struct{}) error {
 	return nil
 }
 
-// completedStep notes that the plugin works.
-func (s *supervisor) completedStep() { s.restarts = 0 }
+// completedStep notes that the plugin works, and whether it produced a token.
+func (s *supervisor) completedStep(token bool) {
+	s.restarts = 0
+	if token {
+		s.fruitless = 0
+	}
+}
+
+// backoff returns the pause before the next restart.
+func (s *supervisor) backoff() time.Duration {
+	if s.fruitless == 0 {
+		return 0
+	}
+	return min(firstBackoff<<min(s.fruitless-1, 16), maxBackoff)
+}
 
 // bury ends the faulted plugin, and reports whether a request may have caused
-// the fault. None has if a signal from outside killed or stopped the process.
+// the fault. None has if a signal from outside killed or stopped the process,
+// unless that keeps happening before the next token.
 func (s *supervisor) bury(fault error) (blame bool) {
 	var exit *client.ExitError
 	outside := errors.As(fault, &exit) && (exit.Signal == syscall.SIGKILL || exit.Signal == syscall.SIGTERM) ||
 		errors.Is(fault, errHung) && isStopped(s.plugin.PID())
-	s.log.Warn("lost the plugin", "error", fault)
+	attrs := []any{"error", fault}
+	if exit != nil && exit.Signal == syscall.SIGKILL {
+		attrs = append(attrs, "hint", "if nobody killed it, it ran out of memory: lower --kv-cache-memory-bytes")
+	}
+	s.log.Warn("lost the plugin", attrs...)
 	s.plugin.Kill()
 	_ = s.plugin.Close() // It is already known to be broken.
-	return !outside
+	return !outside || s.fruitless >= maxBlameless
 }
 
 // isStopped reports whether a signal has stopped a process, where /proc can tell.
@@ -125,13 +151,14 @@ func (s *supervisor) restart(ctx context.Context, fault error, prove bool, start
 	attempt, cancel := context.WithTimeout(ctx, restartDeadline)
 	defer cancel()
 	for !s.attached && s.restarts < maxRestarts && attempt.Err() == nil {
-		if s.restarts > 0 {
-			select {
-			case <-time.After(firstBackoff << (s.restarts - 1)):
-			case <-attempt.Done():
-			}
+		pause := s.backoff()
+		select {
+		case <-time.After(pause):
+		case <-attempt.Done():
+			continue
 		}
 		s.restarts++
+		s.fruitless++
 		fresh, err := s.plugin.Respawn(attempt, s.layout)
 		if err != nil {
 			s.log.Warn("could not restart the plugin", "attempt", s.restarts, "error", err)
@@ -139,7 +166,7 @@ func (s *supervisor) restart(ctx context.Context, fault error, prove bool, start
 			continue
 		}
 		s.plugin = fresh
-		s.log.Info("restarted the plugin", "attempt", s.restarts, "pid", fresh.PID())
+		s.log.Info("restarted the plugin", "attempt", s.restarts, "pause", pause, "pid", fresh.PID())
 		if prove {
 			if fault = s.canary(ctx); fault != nil {
 				s.bury(fault)
@@ -164,7 +191,7 @@ func (s *supervisor) canary(ctx context.Context) error {
 			return err
 		}
 	}
-	s.completedStep()
+	s.completedStep(true)
 	return nil
 }
 

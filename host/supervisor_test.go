@@ -4,6 +4,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -115,6 +116,23 @@ func TestASignalFromOutsideBlamesNobody(t *testing.T) {
 			assert.Equal(t, host.FinishLength, piece.FinishReason)
 		})
 	}
+}
+
+func TestAPrefillThatAlwaysRunsOutOfMemoryFailsAfterGrowingPauses(t *testing.T) {
+	t.Parallel()
+	var log syncBuffer
+	cfg := scriptedConfig(t, scripted.Script{Faults: map[uint64]scripted.Fault{13: scripted.OutOfMemory}})
+	// Each process completes the prompt's first chunk, and is killed in its second.
+	cfg.MaxNumBatchedTokens, cfg.Logger = 2, log.logger()
+	engine := start(t, cfg)
+	_, err := engine.Generate(t.Context(), seeded(13, 1))
+	require.ErrorContains(t, err, "crashed the plugin twice while it ran alone")
+	generate(t, engine, seeded(1, 2))
+
+	assert.EqualValues(t, 7, engine.Stats().PluginRestarts, "five that blame nobody, and two that do")
+	assert.Equal(t, []string{"pause=0s", "pause=50ms", "pause=100ms", "pause=200ms", "pause=400ms", "pause=800ms", "pause=1.6s"},
+		regexp.MustCompile(`pause=\S+`).FindAllString(log.String(), -1))
+	assert.Contains(t, log.String(), "ran out of memory")
 }
 
 func TestAnIdlePluginThatDiesIsReplacedAtOnce(t *testing.T) {

@@ -55,6 +55,7 @@ type Fault string
 const (
 	Crash       Fault = "crash"        // the process panics
 	Hang        Fault = "hang"         // the step never returns
+	OutOfMemory Fault = "oom"          // the process gets SIGKILL in the step that ends the prompt
 	DeviceError Fault = "device error" // Sample returns an error
 	BadToken    Fault = "bad token"    // a token is outside the vocabulary
 	NotANumber  Fault = "nan"          // the request alone fails

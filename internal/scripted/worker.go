@@ -7,6 +7,7 @@ import (
 	"math"
 	"os"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/belay-engine/belay/plugin"
@@ -82,6 +83,11 @@ func (w *worker) Sample(masks []plugin.Mask) (*plugin.Output, error) {
 			panic("scripted: crash")
 		case Hang:
 			time.Sleep(time.Hour)
+		case OutOfMemory:
+			if len(result.Tokens) > 0 {
+				_ = syscall.Kill(os.Getpid(), syscall.SIGKILL)
+				time.Sleep(time.Hour)
+			}
 		case DeviceError:
 			return nil, errors.New("scripted: device error")
 		case BadToken:
