@@ -225,9 +225,10 @@ func (c *Client) Kill() {
 }
 
 // Close has the worker release its device and the plugin exit, and kills a
-// plugin that takes more than 1.5 seconds. When it returns, the process is gone.
-// It reports an error from [plugin.Worker.Close], or [ErrSlowShutdown]; a plugin
-// that had already died is no error. Later calls return the same.
+// plugin that takes more than 1.5 seconds. When it returns, the process is gone,
+// or has been stuck in the kernel for a minute since it was killed. It reports an
+// error from [plugin.Worker.Close], or [ErrSlowShutdown]; a plugin that had already
+// died is no error. Later calls return the same.
 func (c *Client) Close() error { return c.close() }
 
 func (c *Client) shutDown() error {

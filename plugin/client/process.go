@@ -12,14 +12,20 @@ import (
 	"github.com/belay-engine/belay/plugin/internal/handshake"
 )
 
-// drainTimeout bounds the wait for a dead plugin's output, whose pipes a child
-// outside its group may hold open.
-const drainTimeout = 250 * time.Millisecond
+const (
+	// drainTimeout bounds the wait for a dead plugin's output, whose pipes a child
+	// outside its group may hold open.
+	drainTimeout = 250 * time.Millisecond
+	// killTimeout bounds the wait for a killed plugin, which a stuck driver can
+	// hold in the kernel for ever.
+	killTimeout = time.Minute
+)
 
 // process is a running plugin and its process group.
 type process struct {
 	pid    int
 	done   chan struct{} // closed once it has exited and its output is read
+	killed chan struct{} // holds a signal once it has been sent SIGKILL
 	status syscall.WaitStatus
 
 	mu     sync.Mutex
@@ -46,7 +52,7 @@ func startProcess(cmd *exec.Cmd, stdout, stderr func(line string)) (*process, er
 	cmd.Env = append(cmd.Env, handshake.LifelineEnv+"=3")
 	cmd.SysProcAttr = processAttributes()
 
-	p := &process{done: make(chan struct{})}
+	p := &process{done: make(chan struct{}), killed: make(chan struct{}, 1)}
 	started := make(chan error)
 	go func() {
 		// The parent-death signal comes when the thread that forked exits, so
@@ -58,14 +64,19 @@ func startProcess(cmd *exec.Cmd, stdout, stderr func(line string)) (*process, er
 
 		err := cmd.Start()
 		_, _, _ = out.w.Close(), errs.w.Close(), lifeline.r.Close()
-		started <- err
 		if err != nil {
+			started <- err
 			return
 		}
+		p.pid = cmd.Process.Pid
+		release := tieGroup(p.pid)
+		defer release()
+		started <- nil
+
 		var readers sync.WaitGroup
 		readers.Go(func() { readLines(out.r, stdout) })
 		readers.Go(func() { readLines(errs.r, stderr) })
-		p.reap(cmd)
+		p.await(func() syscall.WaitStatus { return p.reap(cmd) })
 		deadline := time.Now().Add(drainTimeout)
 		_, _ = out.r.SetReadDeadline(deadline), errs.r.SetReadDeadline(deadline)
 		readers.Wait()
@@ -73,7 +84,6 @@ func startProcess(cmd *exec.Cmd, stdout, stderr func(line string)) (*process, er
 	if err := <-started; err != nil {
 		return nil, err
 	}
-	p.pid = cmd.Process.Pid
 	return p, nil
 }
 
@@ -83,16 +93,36 @@ func readLines(r io.Reader, emit func(string)) {
 	w.flush()
 }
 
+// await sets the status to what reap returns. A process that outlasts a kill by
+// killTimeout counts as ended, and is reaped whenever the kernel lets it go.
+func (p *process) await(reap func() syscall.WaitStatus) {
+	exited := make(chan syscall.WaitStatus, 1)
+	go func() { exited <- reap() }()
+	var late <-chan time.Time
+	for killed := p.killed; ; {
+		select {
+		case p.status = <-exited:
+			return
+		case <-killed:
+			killed, late = nil, time.After(killTimeout)
+		case <-late:
+			p.status = syscall.WaitStatus(syscall.SIGKILL)
+			return
+		}
+	}
+}
+
 // reap waits for the plugin, and ends any children that it left.
-func (p *process) reap(cmd *exec.Cmd) {
+func (p *process) reap(cmd *exec.Cmd) (status syscall.WaitStatus) {
 	_ = cmd.Wait()
 	if cmd.ProcessState != nil {
-		p.status = cmd.ProcessState.Sys().(syscall.WaitStatus)
+		status = cmd.ProcessState.Sys().(syscall.WaitStatus)
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	_ = syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL)
+	_ = syscall.Kill(-p.pid, syscall.SIGKILL)
 	p.reaped = true
+	return status
 }
 
 // kill ends the plugin and its group, without waiting.
@@ -102,6 +132,10 @@ func (p *process) kill() {
 	if !p.reaped {
 		// The second signal is for a plugin that has left its group.
 		_, _ = syscall.Kill(-p.pid, syscall.SIGKILL), syscall.Kill(p.pid, syscall.SIGKILL)
+	}
+	select {
+	case p.killed <- struct{}{}:
+	default:
 	}
 }
 

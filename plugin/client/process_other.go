@@ -9,3 +9,6 @@ import "syscall"
 func processAttributes() *syscall.SysProcAttr {
 	return &syscall.SysProcAttr{Setpgid: true}
 }
+
+// tieGroup does nothing: only Linux can kill a group when the host dies.
+func tieGroup(int) (release func()) { return func() {} }

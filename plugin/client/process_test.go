@@ -21,6 +21,7 @@ import (
 
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/client"
+	"github.com/belay-engine/belay/plugin/internal/handshake"
 )
 
 // gone counts a zombie as gone: a container may have nobody to reap an orphan.
@@ -163,6 +164,7 @@ func TestPluginDoesNotOutliveItsHost(t *testing.T) {
 	// The wrapper's child gets no parent-death signal; a stopped plugin cannot
 	// read its lifeline.
 	wrapper := script(t, 0o755, fmt.Sprintf("#!/bin/sh\n%q &\necho $! >\"$1\"\nwait", self(t).Path))
+	parent := script(t, 0o755, fmt.Sprintf("#!/bin/sh\nsleep 60 &\necho $! >\"$1\"\nexec %q", self(t).Path))
 	for _, c := range []struct {
 		name, path string
 		signal     syscall.Signal
@@ -171,8 +173,12 @@ func TestPluginDoesNotOutliveItsHost(t *testing.T) {
 		{"host interrupted", self(t).Path, syscall.SIGINT},
 		{"plugin stopped", self(t).Path, syscall.SIGKILL},
 		{"plugin behind a wrapper", wrapper, syscall.SIGKILL},
+		{"child of the plugin", parent, syscall.SIGKILL},
 	} {
 		t.Run(c.name, func(t *testing.T) {
+			if c.path == parent && runtime.GOOS != "linux" {
+				t.Skip("only Linux kills the plugin's group")
+			}
 			dir := shortTempDir(t)
 			host := exec.CommandContext(t.Context(), self(t).Path, c.path, dir+"/pid")
 			host.Env, host.Stderr = environment("host"), os.Stderr
@@ -182,7 +188,7 @@ func TestPluginDoesNotOutliveItsHost(t *testing.T) {
 			var pid int
 			_, err = fmt.Fscan(stdout, &pid)
 			require.NoError(t, err)
-			if data, err := os.ReadFile(dir + "/pid"); c.path == wrapper {
+			if data, err := os.ReadFile(dir + "/pid"); c.path != self(t).Path {
 				require.NoError(t, err)
 				_, err = fmt.Sscan(string(data), &pid)
 				require.NoError(t, err)
@@ -243,7 +249,7 @@ func TestHostsAttachInTurnToAPluginInADebugger(t *testing.T) {
 	require.NoError(t, cmd.Start())
 	line, err := bufio.NewReader(stdout).ReadString('\n')
 	require.NoError(t, err)
-	value, ok := strings.CutPrefix(strings.TrimSpace(line), client.AttachEnv+"=")
+	value, ok := strings.CutPrefix(strings.TrimSpace(line), handshake.AttachEnv+"=")
 	require.True(t, ok, line)
 
 	for _, revision := range client.Revisions() {
