@@ -1,8 +1,14 @@
 package plugin
 
+// extensible keeps a struct from being compared with ==, so that it can gain a
+// slice or a map without breaking a caller.
+type extensible [0]func()
+
 // Config holds the engine's settings. A number or string left at zero is the
 // platform's to decide.
 type Config struct {
+	_ extensible
+
 	// ModelDir is the absolute path of the checkpoint's folder.
 	ModelDir string
 	// DType is the type that the model runs in.
@@ -71,6 +77,8 @@ type Change struct {
 
 // Model is what the host needs to know of a checkpoint.
 type Model struct {
+	_ extensible
+
 	// Architecture is the model's class, as config.json names it.
 	Architecture string
 	// VocabSize bounds every token id.
@@ -85,6 +93,8 @@ const FullAttention CacheKind = "full_attention"
 
 // CacheGroup is a set of layers that share one block table.
 type CacheGroup struct {
+	_ extensible
+
 	Kind CacheKind
 	// Layers is the number of layers in the group.
 	Layers int
@@ -112,6 +122,8 @@ type CacheConfig struct {
 
 // Limits are further bounds on a step, which the scheduler keeps to.
 type Limits struct {
+	_ extensible
+
 	// MaxBlocksPerStep bounds the sum, over a step's requests, of the blocks
 	// that each one reads: a shared block counts once per request. Zero means
 	// no bound.

@@ -15,7 +15,6 @@ import (
 	"github.com/belay-engine/belay/cpu/roofline"
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/internal/bench"
-	"github.com/belay-engine/belay/plugin/server"
 )
 
 type benchCmd struct {
@@ -95,7 +94,7 @@ func (c *benchCmd) measure(ctx context.Context, cfg host.Config, plan bench.Plan
 // profileBoth saves profiles of this process during work, and of the plugins
 // that work starts.
 func profileBoth(dir string, work func() error) error {
-	if err := cmp.Or(os.MkdirAll(dir, 0o777), os.Setenv(server.ProfileEnv, dir)); err != nil {
+	if err := cmp.Or(os.MkdirAll(dir, 0o777), os.Setenv("BELAY_PLUGIN_PROFILE", dir)); err != nil {
 		return fmt.Errorf("--profile: %w", err)
 	}
 	cpu, cpuErr := os.Create(filepath.Join(dir, "host.cpu.pprof"))

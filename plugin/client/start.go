@@ -12,13 +12,8 @@ import (
 
 	"google.golang.org/grpc"
 
-	"github.com/belay-engine/belay/plugin/internal/handshake"
 	"github.com/belay-engine/belay/plugin/internal/revision"
 )
-
-// AttachEnv is the variable in which a plugin run with --debug tells its user to
-// pass [Options.Attach]. This package does not read it.
-const AttachEnv = handshake.AttachEnv
 
 const defaultStartTimeout = 5 * time.Second
 

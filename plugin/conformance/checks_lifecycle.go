@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"path/filepath"
+	"reflect"
 	"slices"
 
 	"github.com/belay-engine/belay/plugin"
@@ -59,9 +60,9 @@ func configures(d *driver) {
 	d.require(slices.Contains(d.description.DTypes, c.DType) && min(c.MaxModelLen, c.MaxNumSeqs, c.MaxNumBatchedTokens, c.BlockSize) > 0,
 		"Configure must decide every setting left at zero, but returned %+v", c)
 	want := plugin.Model{Architecture: d.model.Architectures[0], VocabSize: d.model.VocabSize}
-	d.require(setup.Model == want, "Configure describes the model as %+v, not %+v", setup.Model, want)
+	d.require(reflect.DeepEqual(setup.Model, want), "Configure describes the model as %+v, not %+v", setup.Model, want)
 	again := d.configure(c).Config
-	d.require(again == c, "Configure changed its own result from %+v to %+v", c, again)
+	d.require(reflect.DeepEqual(again, c), "Configure changed its own result from %+v to %+v", c, again)
 }
 
 // keepsOrder makes every wrong call at every stage.

@@ -66,7 +66,7 @@ func attach(t *testing.T, name string, opts conformance.Options, env ...string) 
 	require.NoError(t, err)
 	require.NoError(t, cmd.Start())
 	t.Cleanup(func() { _ = cmd.Wait() })
-	_, err = fmt.Fscanf(stdout, client.AttachEnv+"=%s\n", &opts.Client.Attach)
+	_, err = fmt.Fscanf(stdout, "BELAY_PLUGIN_ATTACH=%s\n", &opts.Client.Attach)
 	require.NoError(t, err)
 	return c, opts
 }

@@ -10,14 +10,14 @@ import (
 	"runtime/pprof"
 )
 
-// ProfileEnv is the environment variable that names a folder for pprof profiles
+// profileEnv is the environment variable that names a folder for pprof profiles
 // of a plugin's whole life. They are plugin-PID.cpu.pprof and
 // plugin-PID.heap.pprof, and are complete after a clean shutdown.
-const ProfileEnv = "BELAY_PLUGIN_PROFILE"
+const profileEnv = "BELAY_PLUGIN_PROFILE"
 
-// profiled calls serve, under the profiler if [ProfileEnv] asks for it.
+// profiled calls serve, under the profiler if profileEnv asks for it.
 func profiled(serve func() error) error {
-	dir := os.Getenv(ProfileEnv)
+	dir := os.Getenv(profileEnv)
 	if dir == "" {
 		return serve()
 	}
@@ -25,10 +25,10 @@ func profiled(serve func() error) error {
 	cpu, cpuErr := os.Create(prefix + ".cpu.pprof")
 	heap, heapErr := os.Create(prefix + ".heap.pprof")
 	if err := cmp.Or(cpuErr, heapErr); err != nil {
-		return fmt.Errorf("%s: %w", ProfileEnv, err)
+		return fmt.Errorf("%s: %w", profileEnv, err)
 	}
 	if err := pprof.StartCPUProfile(cpu); err != nil {
-		return fmt.Errorf("%s: %w", ProfileEnv, err)
+		return fmt.Errorf("%s: %w", profileEnv, err)
 	}
 	err := serve()
 	pprof.StopCPUProfile()

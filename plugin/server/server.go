@@ -41,6 +41,8 @@ func Revisions(r ...int) Option {
 // output then goes to stderr, and the default [log/slog] logger to the host's
 // log. Otherwise it reads [os.Args]: with --debug it serves any host that
 // attaches, and without it says what it is and exits with status 2.
+//
+// If BELAY_PLUGIN_PROFILE names a folder, pprof profiles are written there.
 func Main(p plugin.Platform, opts ...Option) {
 	runtime.LockOSThread()
 	revisions, err := servedRevisions(opts)

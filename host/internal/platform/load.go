@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -149,7 +150,7 @@ func (p *Plugin) reload(ctx context.Context, want Layout) error {
 		return err
 	}
 	got, err := p.Load(ctx, setup)
-	if err == nil && got != want {
+	if err == nil && !reflect.DeepEqual(got, want) {
 		err = fmt.Errorf("plugin %s came back with other settings: %+v, not %+v", p.Candidate.Path, got, want)
 	}
 	return err
