@@ -65,7 +65,6 @@ func New(ctx context.Context, cfg Config) (*Engine, error) {
 		return nil, err
 	}
 
-	runCtx, stop := context.WithCancelCause(context.Background())
 	e := &Engine{
 		cfg:   cfg,
 		info:  Info{Platform: p.Description, Revision: p.Revision(), Model: layout.Model, Config: layout.Config},
@@ -73,9 +72,14 @@ func New(ctx context.Context, cfg Config) (*Engine, error) {
 		inbox: newInbox(layout.Config.MaxNumSeqs, cfg.MaxWaiting),
 		seeds: newSeedSource(cfg.Seed),
 		stats: newStatsBoard(p.PID(), layout.Config.NumSpeculativeTokens),
-		stop:  stop,
 		done:  make(chan struct{}),
 	}
+	if err := e.checkDefaults(); err != nil {
+		_ = p.Close() // The reason for giving up is the better error.
+		return nil, err
+	}
+	runCtx, stop := context.WithCancelCause(context.Background())
+	e.stop = stop
 	l := newLoop(e, p, layout)
 	go func() {
 		defer close(e.done)

@@ -324,6 +324,12 @@ func TestABrokenTemplateFailsOnlyChat(t *testing.T) {
 	generate(t, engine, seeded(1, 2))
 }
 
+func TestTokenizeRefusesANilPrompt(t *testing.T) {
+	t.Parallel()
+	_, err := start(t, scriptedConfig(t, scripted.Script{})).Tokenize(nil)
+	assert.ErrorAs(t, err, new(*host.RequestError))
+}
+
 func TestCloseEndsOpenRequests(t *testing.T) {
 	t.Parallel()
 	engine := start(t, scriptedConfig(t, scripted.Script{Faults: map[uint64]scripted.Fault{1: scripted.Hang}}))

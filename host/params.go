@@ -2,6 +2,7 @@ package host
 
 import (
 	"cmp"
+	"fmt"
 	"math"
 	"slices"
 
@@ -127,6 +128,15 @@ func (e *Engine) sampling(p Params) (plugin.Sampling, error) {
 	}
 	s.LogitBias, err = e.logitBias(p.LogitBias)
 	return s, err
+}
+
+// checkDefaults refuses sampling defaults for which every request would be blamed.
+func (e *Engine) checkDefaults() error {
+	// With a seed of its own, this takes none of the engine's.
+	if _, err := e.sampling(Params{Seed: new(int64)}); err != nil {
+		return fmt.Errorf("in the sampling defaults, %s. Correct generation_config.json or --override-generation-config", err.Error())
+	}
+	return nil
 }
 
 func (e *Engine) logitBias(biases map[int32]float64) (map[int32]float32, error) {

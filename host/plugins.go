@@ -81,17 +81,19 @@ func (c PluginConfig) start(ctx context.Context, device string, log *slog.Logger
 	if err != nil {
 		return nil, "", err
 	}
+	switch device {
+	case "auto":
+		device = ""
+	case "npu":
+		device = "ascend"
+	}
 	if c.Attach != "" {
-		attached := client.Candidate{Name: "attached", Path: "(attached)"}
-		p, err = platform.Named(ctx, attached.Name, []client.Candidate{attached}, nil, options)
+		p, err = platform.Attached(ctx, device, options)
 		return p, "attached to a running plugin", err
 	}
 	candidates, searched := c.find(log)
-	switch device {
-	case "", "auto":
+	if device == "" {
 		return platform.Auto(ctx, cpuPlatform, candidates, options)
-	case "npu":
-		device = "ascend"
 	}
 	p, err = platform.Named(ctx, device, candidates, searched, options)
 	return p, "it was asked for", err

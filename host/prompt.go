@@ -56,6 +56,9 @@ type Message struct {
 
 // Tokenize returns the tokens that the model would see for a prompt, however long.
 func (e *Engine) Tokenize(prompt Prompt) ([]int32, error) {
+	if prompt == nil {
+		return nil, badRequest("prompt", "the request has no prompt")
+	}
 	tokens, _, err := prompt.encode(e.text, 0)
 	return tokens, err
 }

@@ -65,8 +65,10 @@ func (c *chatCmd) converse(engine *host.Engine, con console) error {
 			asked := append(history, host.Message{Role: "user", Content: line})
 			answer, err := c.answer(engine, asked, con)
 			switch {
+			case interactive && errors.Is(err, host.ErrContextLength) && len(history) > len(opening(c.System)):
+				con.note("With that message the conversation outgrows the context of %d tokens. Start afresh with /reset.", engine.Info().Config.MaxModelLen)
 			case interactive && errors.Is(err, host.ErrContextLength):
-				con.note("%v, or start afresh with /reset.", err)
+				con.note("%v.", err)
 			case err == nil, interactive && errors.Is(err, context.Canceled):
 				history = append(asked, host.Message{Role: "assistant", Content: answer})
 			default:
@@ -85,14 +87,21 @@ func (c *chatCmd) answer(engine *host.Engine, messages []host.Message, con conso
 		return "", err
 	}
 	defer stream.Close()
-	var text strings.Builder
+	var whole host.Output
 	err = drain(stream, func(piece host.Output) error {
-		text.WriteString(piece.Text)
+		whole.Append(piece)
 		_, err := io.WriteString(con.out, piece.Text)
 		return cmp.Or(err, piece.Err)
 	})
 	_, endErr := io.WriteString(con.out, "\n\n")
-	return text.String(), cmp.Or(err, endErr)
+	if whole.FinishReason == host.FinishLength {
+		why := "raise --max-tokens"
+		if len(whole.PromptTokens)+len(whole.Tokens) == engine.Info().Config.MaxModelLen {
+			why = "the context is full, so start afresh with /reset"
+		}
+		con.note("The answer was cut off after %d tokens: %s.", len(whole.Tokens), why)
+	}
+	return whole.Text, cmp.Or(err, endErr)
 }
 
 func plainLines(in io.Reader) func() (string, error) {
@@ -127,6 +136,9 @@ func editedLines(in *os.File, out io.Writer) func() (string, error) {
 		defer editor.SetBracketedPasteMode(false)
 		for {
 			line, err := editor.ReadLine()
+			if errors.Is(err, io.EOF) {
+				_, _ = io.WriteString(out, "\r\n") // The shell's prompt gets a line of its own.
+			}
 			if message += line; !errors.Is(err, term.ErrPasteIndicator) {
 				return message, err
 			}

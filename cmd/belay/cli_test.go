@@ -112,6 +112,44 @@ func TestChatKeepsTheConversationUntilReset(t *testing.T) {
 	assert.NotContains(t, []string{"", first}, second)
 }
 
+func TestChatSaysWhyAnAnswerWasCutOff(t *testing.T) {
+	t.Parallel()
+	for flag, want := range map[string]string{"--max-tokens=2": "after 2 tokens: raise --max-tokens", "--max-model-len=64": "the context is full"} {
+		cmd := belayCommand(t, "chat", fixture.Load(t, "llama").Dir, "--ignore-eos", flag)
+		cmd.Stdin = strings.NewReader("a")
+		assert.Contains(t, finish(t, cmd).stderr, want)
+	}
+}
+
+func TestALastPromptThatNamesAFileStaysAPrompt(t *testing.T) {
+	t.Chdir(t.TempDir())
+	require.NoError(t, os.Mkdir("docs", 0o700))
+	require.NoError(t, os.Mkdir("tiny", 0o700))
+	require.NoError(t, os.WriteFile("tiny/config.json", nil, 0o600))
+	for last, want := range map[string]string{"docs": defaultModel, "tiny": "tiny", "owner/name": "owner/name"} {
+		model, _ := (&generateCmd{Prompt: promptList{texts: []string{"a", last}, trailing: true}}).modelAndPrompts()
+		assert.Equal(t, want, model)
+	}
+}
+
+func TestAnAttachedPluginMustBeTheDeviceAskedFor(t *testing.T) {
+	t.Parallel()
+	debugged := belayCommand(t, cpuPluginArg, "--debug")
+	debugged.Cancel = func() error { return debugged.Process.Signal(os.Interrupt) }
+	stdout, err := debugged.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, debugged.Start())
+	t.Cleanup(func() { _ = debugged.Wait() })
+	variable, err := bufio.NewReader(stdout).ReadString('\n')
+	require.NoError(t, err)
+
+	for device, want := range map[string]string{"npu": "belay: --device is ascend, but .* is cpu", "cpu": "attached to a running plugin.*(?s:.*)1 generated"} {
+		cmd := belayCommand(t, "generate", fixture.Load(t, "llama").Dir, "--prompt", "a", "--max-tokens", "1", "--device", device)
+		cmd.Env = append(cmd.Env, strings.TrimSpace(variable))
+		assert.Regexp(t, want, finish(t, cmd).stderr)
+	}
+}
+
 func TestBadInputGetsOneClearLine(t *testing.T) {
 	t.Parallel()
 	remove := func(file string) func(*testing.T, fixture.Model) {
@@ -156,6 +194,7 @@ func TestBadInputGetsOneClearLine(t *testing.T) {
 		"absent plugin":             {args: []string{"--device", "npu"}, want: "no belay-platform-ascend in /.*--plugin-dir"},
 		"bad number":                {args: []string{"--max-tokens", "0"}, want: "--max-tokens.*above 0"},
 		"bad sampling value":        {args: []string{"--top-p", "1.5"}, want: "top_p is 1.5"},
+		"bad sampling default":      {args: []string{"--override-generation-config", `{"top_p":5}`, "--top-p", "1"}, want: "sampling defaults, top_p is 5"},
 		"bad JSON":                  {args: []string{"--additional-config", "{a"}, want: "--additional-config must be a JSON object"},
 		"unknown revision":          {args: []string{"--plugin-revision", "4"}, want: `--plugin-revision is 4.*\[1 2 3\]`},
 	} {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
 
@@ -54,12 +55,12 @@ func (p *promptList) Decode(ctx *kong.DecodeContext) error {
 }
 
 // modelAndPrompts tells the model from the prompts. In `--prompt TEXT MODEL` it
-// follows them, and is known by being a path or a hub name.
+// follows them, and is known by being a checkpoint's folder, a path or a hub name.
 func (c *generateCmd) modelAndPrompts() (string, []string) {
 	prompts := c.Prompt.texts
 	if last := prompts[len(prompts)-1]; c.Model == "" && c.Prompt.trailing {
-		_, err := os.Stat(last)
-		if err == nil || regexp.MustCompile(`^[\w.~-]*(/[\w.-]*)+$`).MatchString(last) {
+		_, err := os.Stat(filepath.Join(last, "config.json"))
+		if err == nil && last != "" || regexp.MustCompile(`^[\w.~-]*(/[\w.-]*)+$`).MatchString(last) {
 			return last, prompts[:len(prompts)-1]
 		}
 	}

@@ -121,6 +121,20 @@ func Named(ctx context.Context, name string, candidates []client.Candidate, sear
 		name, name, strings.Join(searched, ", "), orNone(slices.Compact(others)))
 }
 
+// Attached connects to the plugin of options.Attach, which must be the platform
+// of that name unless name is empty.
+func Attached(ctx context.Context, name string, options client.Options) (*Plugin, error) {
+	result := probe(ctx, client.Candidate{Path: "(attached)"}, options, namedTimeout)
+	if result.Err == nil && name != "" && result.Plugin.Description.Name != name {
+		result.Err = fmt.Errorf("--device is %s, but the plugin of --plugin-attach or BELAY_PLUGIN_ATTACH is %s", name, result.Plugin.Description.Name)
+	}
+	if result.Err != nil {
+		result.Close()
+		return nil, result.Err
+	}
+	return result.Plugin, nil
+}
+
 // Auto starts the first accelerator that reports a device, else the first
 // usable candidate called fallback. It also returns why it chose as it did.
 func Auto(ctx context.Context, fallback string, candidates []client.Candidate, options client.Options) (*Plugin, string, error) {
