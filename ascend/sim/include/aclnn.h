@@ -53,6 +53,7 @@ aclnnStatus aclSetOutputTensorAddr(aclOpExecutor *executor, size_t index, aclTen
 // libopapi_math.so
 ACLNN_OPERATOR(aclnnInplaceCopy, aclTensor *selfRef, const aclTensor *src);
 ACLNN_OPERATOR(aclnnCast, const aclTensor *self, aclDataType dtype, aclTensor *out);
+ACLNN_OPERATOR(aclnnInplaceAdd, const aclTensor *selfRef, const aclTensor *other, const aclScalar *alpha);
 ACLNN_OPERATOR(aclnnMul, const aclTensor *self, const aclTensor *other, aclTensor *out);
 ACLNN_OPERATOR(aclnnArgMax, const aclTensor *self, int64_t dim, bool keepDim, aclTensor *out);
 ACLNN_OPERATOR(aclnnTopk, const aclTensor *self, int64_t k, int64_t dim, bool largest, bool sorted, aclTensor *values,
@@ -70,6 +71,14 @@ ACLNN_OPERATOR(aclnnAddRmsNorm, const aclTensor *x1, const aclTensor *x2, const 
 ACLNN_OPERATOR(aclnnMatmul, const aclTensor *self, const aclTensor *mat2, aclTensor *out, int8_t cubeMathType);
 ACLNN_OPERATOR(aclnnAddmm, const aclTensor *bias, const aclTensor *mat1, const aclTensor *mat2, const aclScalar *beta,
                const aclScalar *alpha, aclTensor *out, int8_t cubeMathType);
+ACLNN_OPERATOR(aclnnQuantize, const aclTensor *x, const aclTensor *scales, const aclTensor *zeroPoints,
+               aclDataType dtype, int32_t axis, aclTensor *out);
+ACLNN_OPERATOR(aclnnDynamicQuant, const aclTensor *x, const aclTensor *smoothScales, const aclTensor *yOut,
+               const aclTensor *scaleOut);
+ACLNN_OPERATOR(aclnnQuantMatmulV5, const aclTensor *x1, const aclTensor *x2, const aclTensor *x1Scale,
+               const aclTensor *x2Scale, const aclTensor *yScale, const aclTensor *x1Offset, const aclTensor *x2Offset,
+               const aclTensor *yOffset, const aclTensor *bias, bool transposeX1, bool transposeX2, int64_t groupSize,
+               aclTensor *out);
 ACLNN_OPERATOR(aclnnSwiGlu, const aclTensor *x, int64_t dim, const aclTensor *out);
 ACLNN_OPERATOR(aclnnSoftmax, const aclTensor *self, int64_t dim, aclTensor *out);
 ACLNN_OPERATOR(aclnnLogSoftmax, const aclTensor *self, int64_t dim, aclTensor *out);

@@ -1,0 +1,114 @@
+// QuantMatmulV5 on int8 matrices, with a scale for each output and perhaps one for each token.
+#include "op.h"
+
+enum { X1, X2, X2_SCALE, RESULT, X1_SCALE, BIAS };
+enum { MOST_IN_LAST_DIM = 65535 };
+
+#define PACKED (DTYPE(INT64) | DTYPE(UINT64))
+
+SIM_ALSO_FOR("avx2") static void dot_rows(int32_t *out, const int16_t *x, const int8_t *w, int64_t n, int64_t k) {
+    for (int64_t c = 0; c < n; c++) {
+        int32_t sum = 0;
+        for (int64_t i = 0; i < k; i++)
+            sum += x[i] * (int16_t)w[c * k + i];
+        out[c] = sum;
+    }
+}
+
+// A 64-bit scale is a float32 in the low word, of which the hardware reads the top 19 bits.
+static void load_scales(float *dst, const Tensor *t, int64_t n) {
+    if (!(1u << t->dtype & PACKED)) {
+        sim_load(dst, t->data, t->dtype, 0, n);
+        return;
+    }
+    for (int64_t i = 0; i < n; i++)
+        memcpy(&dst[i], &(uint32_t){(uint32_t)((const uint64_t *)t->data)[i] & 0xffffe000}, sizeof *dst);
+}
+
+// An int32 bias is added before the scales, and any other after them.
+static aclError multiply(const Op *op, const Tensor *t) {
+    int64_t m = t[X1].dims[0], k = t[X1].dims[1], n = t[X2].dims[0];
+    bool biased = op->operands[BIAS].handle, early = biased && t[BIAS].dtype == ACL_INT32;
+    float *scales = sim_floats(3 * n), *late = scales + n, *row = late + n;
+    int32_t *sums = sim_alloc((size_t)n * sizeof *sums);
+    int16_t *x = sim_alloc((size_t)k * sizeof *x);
+    load_scales(scales, &t[X2_SCALE], n);
+    if (biased && !early)
+        sim_load(late, t[BIAS].data, t[BIAS].dtype, 0, n);
+    for (int64_t r = 0; r < m; r++) {
+        float token = op->operands[X1_SCALE].handle ? ((const float *)t[X1_SCALE].data)[r] : 1;
+        for (int64_t i = 0; i < k; i++)
+            x[i] = ((const int8_t *)t[X1].data)[r * k + i];
+        dot_rows(sums, x, (const int8_t *)t[X2].data, n, k);
+        for (int64_t c = 0; c < n; c++) {
+            int64_t sum = (int64_t)sums[c] + (early ? ((const int32_t *)t[BIAS].data)[c] : 0);
+            row[c] = (float)sum * scales[c] * token + late[c];
+        }
+        sim_store(t[RESULT].data, t[RESULT].dtype, r * n, row, n);
+    }
+    free(scales);
+    free(sums);
+    free(x);
+    return ACL_OK;
+}
+
+// The rows of the documented table that have int8 inputs and a 16-bit result.
+static aclnnStatus check_dtypes(const Op *op) {
+    aclDataType out = op->tensors[RESULT].dtype, scale = op->tensors[X2_SCALE].dtype, bias = op->tensors[BIAS].dtype;
+    unsigned scales = DTYPE(FLOAT) | DTYPE(BF16), biases = DTYPE(INT32) | DTYPE(FLOAT) | 1u << out;
+    if (out == ACL_FLOAT16 && op->operands[X1_SCALE].handle) {
+        scales = DTYPE(FLOAT);
+    } else if (out == ACL_FLOAT16) {
+        scales = PACKED;
+        biases = DTYPE(INT32);
+    }
+    const char *with = op->operands[X1_SCALE].handle ? "with" : "without";
+    SIM_REQUIRE(1u << scale & scales, ERR_INVALID, "x2Scale cannot be %s for a %s out %s x1Scale",
+                sim_dtype_name(scale), sim_dtype_name(out), with);
+    SIM_REQUIRE(!op->operands[BIAS].handle || 1u << bias & biases, ERR_INVALID,
+                "bias cannot be %s for a %s out %s x1Scale", sim_dtype_name(bias), sim_dtype_name(out), with);
+    return ACL_OK;
+}
+
+// Leaves x2 as [n,k].
+static aclnnStatus check_shapes(Op *op, bool transposeX2) {
+    Tensor *x1 = &op->tensors[X1], *x2 = &op->tensors[X2];
+    SIM_REQUIRE(x1->rank == 2 && x2->rank == 2 && sim_elements(x1) && sim_elements(x2), ERR_INVALID,
+                "x1 and x2 must be matrices, and not empty");
+    SIM_REQUIRE(x1->dims[1] <= MOST_IN_LAST_DIM && x2->dims[1] <= MOST_IN_LAST_DIM, ERR_INVALID,
+                "the last dims of x1 and x2 must be at most %d", MOST_IN_LAST_DIM);
+    if (!transposeX2)
+        sim_move_last(x2, 0);
+    SIM_REQUIRE(x1->dims[1] == x2->dims[1], ERR_INVALID, "k is %" PRId64 " in x1, but %" PRId64 " in x2", x1->dims[1],
+                x2->dims[1]);
+    const Tensor tokens = {.rank = 1, .dims = {x1->dims[0]}}, outputs = {.rank = 1, .dims = {x2->dims[0]}};
+    SIM_TRY(sim_op_dims(op, X2_SCALE, &outputs, ERR_INVALID));
+    if (op->operands[X1_SCALE].handle)
+        SIM_TRY(sim_op_dims(op, X1_SCALE, &tokens, ERR_INVALID));
+    if (op->operands[BIAS].handle)
+        SIM_TRY(sim_op_dims(op, BIAS, &outputs, ERR_INVALID));
+    return sim_op_dims(op, RESULT, &(Tensor){.rank = 2, .dims = {x1->dims[0], x2->dims[0]}}, ERR_INVALID);
+}
+
+aclnnStatus aclnnQuantMatmulV5GetWorkspaceSize(const aclTensor *x1, const aclTensor *x2, const aclTensor *x1Scale,
+                                               const aclTensor *x2Scale, const aclTensor *yScale,
+                                               const aclTensor *x1Offset, const aclTensor *x2Offset,
+                                               const aclTensor *yOffset, const aclTensor *bias, bool transposeX1,
+                                               bool transposeX2, int64_t groupSize, aclTensor *out,
+                                               uint64_t *workspaceSize, aclOpExecutor **executor) {
+    SIM_ENTER();
+    Op op = {.compute = multiply, .cube = true};
+    const Operand operands[] = {{"x1", x1, IN | DENSE, DTYPE(INT8)},
+                                {"x2", x2, IN | DENSE, DTYPE(INT8)},
+                                {"x2Scale", x2Scale, IN | DENSE, PACKED | DTYPE(FLOAT) | DTYPE(BF16)},
+                                {"out", out, OUT | DENSE, HALVES},
+                                {"x1Scale", x1Scale, IN | DENSE | OPTIONAL, DTYPE(FLOAT)},
+                                {"bias", bias, IN | DENSE | OPTIONAL, FLOATS | DTYPE(INT32)}};
+    SIM_TRY(sim_op_begin(&op, "aclnnQuantMatmulV5", operands, SIM_COUNT(operands)));
+    SIM_REQUIRE(!yScale && !x1Offset && !x2Offset && !yOffset, ERR_INVALID, "yScale and the offsets must be NULL");
+    SIM_REQUIRE(!transposeX1 && groupSize == 0, ERR_INVALID, "transposeX1 and groups are not simulated");
+    SIM_TRY(check_dtypes(&op));
+    SIM_TRY(check_shapes(&op, transposeX2));
+    return sim_op_finish(&op, workspaceSize, executor);
+}
+SIM_PHASE_2(aclnnQuantMatmulV5)
