@@ -45,9 +45,10 @@ func loadWorker(t testing.TB, cfg plugin.Config) running {
 
 	groups, err := w.LoadModel()
 	require.NoError(t, err)
+	launches := simtest.Counter("launches")
 	available, err := w.AvailableMemory()
 	require.NoError(t, err)
-	assert.Zero(t, simtest.Counter("launches"), "profiling computes nothing")
+	assert.Equal(t, launches, simtest.Counter("launches"), "profiling computes nothing")
 	numBlocks := int(available / groups[0].PageBytes / int64(groups[0].Layers))
 	limits, err := w.InitCache(plugin.CacheConfig{
 		NumBlocks: numBlocks, BlockSizes: []int{cfg.BlockSize},
@@ -86,7 +87,12 @@ func (w running) score(t *testing.T, prompt []int32) (logprobs []float32) {
 	return logprobs
 }
 
-func checkPrompts(t *testing.T, w running, prompts []fixture.Prompt) {
+// tolerance bounds the errors of logprobs.
+type tolerance struct{ worst, mean float64 }
+
+var bfloat16Tolerance = tolerance{0.25, 0.04}
+
+func checkPrompts(t *testing.T, w running, prompts []fixture.Prompt, within tolerance) {
 	worst, sum, count := 0.0, 0.0, 0.0
 	for _, p := range prompts {
 		got := w.score(t, p.Tokens)
@@ -97,8 +103,8 @@ func checkPrompts(t *testing.T, w running, prompts []fixture.Prompt) {
 		}
 	}
 	t.Logf("logprobs differ by %.3f at worst and %.4f on average", worst, sum/count)
-	assert.LessOrEqual(t, worst, 0.25)
-	assert.LessOrEqual(t, sum/count, 0.04)
+	assert.LessOrEqual(t, worst, within.worst)
+	assert.LessOrEqual(t, sum/count, within.mean)
 }
 
 func TestModelsMatchTransformers(t *testing.T) {
@@ -113,7 +119,7 @@ func TestModelsMatchTransformers(t *testing.T) {
 			useSim(t)
 			model := fixture.Load(t, c.name)
 			w := startWorker(t, plugin.Config{ModelDir: model.Dir, DType: c.dtype, NumBlocks: 32})
-			checkPrompts(t, w, model.Prompts)
+			checkPrompts(t, w, model.Prompts, bfloat16Tolerance)
 		})
 	}
 }

@@ -24,9 +24,20 @@ const (
 	maxStepTokens = 1 << 20
 )
 
+// The values of --quantization.
+const (
+	// schemeModelSlim runs a checkpoint as Huawei's quantizer stored it.
+	schemeModelSlim = "ascend"
+	// schemeInt8 quantizes an ordinary checkpoint as it loads.
+	schemeInt8 = "int8"
+)
+
 func (p *platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plugin.Change, error) {
 	if err := checkShapes(cfg, model); err != nil {
 		return nil, err
+	}
+	if q := cfg.Quantization; q != "" && q != schemeModelSlim && q != schemeInt8 {
+		return nil, plugin.Refuse("--quantization is %s; the ascend platform has only %s and %s", q, schemeModelSlim, schemeInt8)
 	}
 	opts, err := parseOptions(cfg.AdditionalConfig)
 	if err != nil {

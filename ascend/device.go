@@ -19,10 +19,13 @@ type dev struct {
 	stream *cann.Stream
 	id     int
 	dtype  plugin.DType
+	// quantize has NewLinear round weights to int8.
+	quantize bool
 
 	arena             arena
 	total, freeAtOpen int64
 	workspace, rstd   scratch
+	rounded           roundedInput
 
 	reader   reader
 	selector selector
@@ -36,8 +39,8 @@ var _ device.Profiler = (*dev)(nil)
 
 // openDevice takes the device for the calling goroutine, which stays locked to
 // its thread until Close.
-func openDevice(lib *cann.Library, id int, dtype plugin.DType) (*dev, error) {
-	d := &dev{lib: lib, id: id, dtype: dtype, arena: arena{lib: lib}}
+func openDevice(lib *cann.Library, id int, cfg plugin.Config) (*dev, error) {
+	d := &dev{lib: lib, id: id, dtype: cfg.DType, quantize: cfg.Quantization == schemeInt8, arena: arena{lib: lib}}
 	if err := d.open(); err != nil {
 		return nil, cmp.Or(err, d.Close())
 	}

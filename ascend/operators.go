@@ -17,10 +17,15 @@ func (d *dev) Embed(out device.Tensor, table device.Linear, tokens device.Tensor
 }
 
 func (d *dev) Linear(out []device.Tensor, x device.Tensor, w device.Linear) {
+	var last *int8Projection
 	for i, p := range w.(linear) {
-		if p.bias.Storage == nil {
+		switch {
+		case p.int8 != nil:
+			d.multiplyInt8(out[i], x, p.int8, last)
+			last = p.int8
+		case p.bias.Storage == nil:
 			d.stream.Matmul(matrix(out[i]), matrix(x), matrix(p.weight))
-		} else {
+		default:
 			d.stream.Addmm(matrix(out[i]), matrix(x), matrix(p.weight), vector(p.bias))
 		}
 	}

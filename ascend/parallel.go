@@ -29,9 +29,25 @@ func (d *dev) Join(id []byte, place device.Place) (err error) {
 		return err
 	}
 	d.place = place
-	// The communicator has taken its buffers.
+	if err := d.connect(); err != nil {
+		return err
+	}
 	d.freeAtOpen, d.total, err = d.lib.MemInfo()
 	return err
+}
+
+// connect runs each collective once. HCCL makes its links and takes its buffers at
+// a first use, which should come before the weights are loaded, and not in a capture.
+func (d *dev) connect() error {
+	const cols = 16
+	x, err := d.Upload(device.NewArray(d.dtype, cols, make([]float32, cols)))
+	if err != nil {
+		return err
+	}
+	out := d.borrow(&d.byRank, d.dtype, d.place.Size, cols)
+	d.comm.AllReduce(address(out), vector(x))
+	d.comm.AllGather(address(out), vector(x))
+	return d.Sync()
 }
 
 // leave follows the stream's end, as the stream's graphs use the communicator.

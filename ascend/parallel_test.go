@@ -152,8 +152,8 @@ func TestOnlySeveralDevicesNeedHCCL(t *testing.T) {
 func TestAFaultOnOneRankEndsEveryRanksWaitAndLeaksNothing(t *testing.T) {
 	var faults []string
 	for i := range 8 {
-		// These reach from the warm-up, through the prefill, into the replays.
-		faults = append(faults, fmt.Sprint("launch:", 30+i*55), fmt.Sprint("sync:", 45+i*5))
+		// These reach from joining, through the warm-up and the prefill, into the replays.
+		faults = append(faults, fmt.Sprint("launch:", 2+i*60), fmt.Sprint("sync:", 2+i*12))
 	}
 	for _, fault := range faults {
 		t.Run(fault, func(t *testing.T) {
@@ -161,11 +161,12 @@ func TestAFaultOnOneRankEndsEveryRanksWaitAndLeaksNothing(t *testing.T) {
 			cfg.TensorParallelSize, cfg.ChunkedPrefill = 4, true
 			t.Setenv("BELAY_SIM_FAULT", fault)
 			w, err := New("test").NewWorker(cfg)
-			require.NoError(t, err)
-			err = decodeUntilFailure(w)
+			if err == nil {
+				err = decodeUntilFailure(w)
+				_ = w.Close() // A device that has faulted says so again.
+			}
 			assert.Regexp(t, `^rank \d: .*injected`, err)
 			assert.NotErrorIs(t, err, plugin.ErrRefused)
-			_ = w.Close() // A device that has faulted says so again.
 			assert.EqualValues(t, 1, simtest.Counter("aclFinalize"))
 			assert.Zero(t, simtest.Counter("leaks"))
 		})

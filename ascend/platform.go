@@ -37,10 +37,11 @@ func newPlatform(version string, roots []string) *platform {
 
 func (p *platform) Describe() plugin.Description {
 	d := plugin.Description{
-		Name:        "ascend",
-		Version:     p.version,
-		Accelerator: true,
-		DTypes:      []plugin.DType{plugin.BFloat16, plugin.Float16},
+		Name:         "ascend",
+		Version:      p.version,
+		Accelerator:  true,
+		DTypes:       []plugin.DType{plugin.BFloat16, plugin.Float16},
+		Capabilities: []plugin.Capability{plugin.Quantizes(schemeModelSlim), plugin.Quantizes(schemeInt8)},
 	}
 	if found, err := p.discover(); err != nil {
 		d.Unavailable = err.Error()
@@ -57,7 +58,7 @@ func (p *platform) OpenRank(cfg plugin.Config, rank int) (*dev, error) {
 	if err != nil {
 		return nil, err
 	}
-	return openDevice(found.lib, deviceID+rank, cfg.DType)
+	return openDevice(found.lib, deviceID+rank, cfg)
 }
 
 func discover(roots []string) (installation, error) {

@@ -69,7 +69,8 @@ func TestDescribeMarksTheStandIn(t *testing.T) {
 	t.Setenv("ASCEND_RT_VISIBLE_DEVICES", "2,5")
 	assert.Equal(t, plugin.Description{
 		Name: "ascend", Version: "1.2.3", Accelerator: true,
-		DTypes: []plugin.DType{plugin.BFloat16, plugin.Float16},
+		DTypes:       []plugin.DType{plugin.BFloat16, plugin.Float16},
+		Capabilities: []plugin.Capability{"quantization:ascend", "quantization:int8"},
 		Devices: []plugin.Device{
 			{Name: "Ascend910B3 (simulated)", MemoryBytes: 1e9, Simulated: true},
 			{Name: "Ascend910B3 (simulated)", Simulated: true},
@@ -158,7 +159,7 @@ func TestLegacyLayoutAtARelativePathRunsAModel(t *testing.T) {
 	home, model := simtest.BuildLegacy(t), fixture.Load(t, "qwen2")
 	t.Chdir(filepath.Dir(home))
 	t.Setenv("ASCEND_HOME_PATH", filepath.Base(home))
-	checkPrompts(t, startWorker(t, plugin.Config{ModelDir: model.Dir, NumBlocks: 32}), model.Prompts[:2])
+	checkPrompts(t, startWorker(t, plugin.Config{ModelDir: model.Dir, NumBlocks: 32}), model.Prompts[:2], bfloat16Tolerance)
 }
 
 func TestDeviceFaultCarriesCallCodeTextAndRemedy(t *testing.T) {

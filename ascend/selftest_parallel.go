@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 )
 
@@ -50,7 +51,7 @@ func (c check) withPeer(d *dev) (line string, passed bool) {
 	var closeErr error
 	peer.Go(func() {
 		var err error
-		devs[1], err = openDevice(d.lib, d.id+1, d.dtype)
+		devs[1], err = openDevice(d.lib, d.id+1, plugin.Config{DType: d.dtype})
 		if opened <- err; err == nil {
 			play(1)
 			<-done // Until then d may abort this device.

@@ -25,6 +25,8 @@ type projection struct {
 	bias device.Tensor
 	// shard is set if the weight is a rank's share of an embedding.
 	shard *vocabShard
+	// int8, if set, takes the place of the rest.
+	int8 *int8Projection
 }
 
 func (d *dev) Upload(a device.Array) (device.Tensor, error) {
@@ -34,6 +36,9 @@ func (d *dev) Upload(a device.Array) (device.Tensor, error) {
 func (d *dev) NewLinear(spec device.LinearSpec) (device.Linear, error) {
 	if spec.Vocab.Total > 0 {
 		return d.newVocabShard(spec.Parts[0].Weight, spec.Vocab)
+	}
+	if d.quantize {
+		spec = quantized(spec)
 	}
 	perOutput := len(spec.Parts)
 	if spec.Split {
@@ -51,21 +56,37 @@ func (d *dev) NewLinear(spec device.LinearSpec) (device.Linear, error) {
 }
 
 func (d *dev) newProjection(parts []device.LinearPart) (p projection, err error) {
+	if parts[0].Int8 != nil {
+		p.int8, err = d.newInt8Projection(parts)
+		return p, err
+	}
 	var weights []device.Array
-	var bias []float32
-	biased := false
 	for _, part := range parts {
 		weights = append(weights, part.Weight)
-		if part.Bias.Data == nil {
-			bias = append(bias, make([]float32, part.Weight.Rows)...)
-		} else {
-			bias, biased = append(bias, part.Bias.Float32s()...), true
-		}
 	}
-	if p.weight, err = d.stack(weights...); err == nil && biased {
+	bias := joinBiases(parts)
+	if p.weight, err = d.stack(weights...); err == nil && bias != nil {
 		p.bias, err = d.Upload(device.NewArray(d.dtype, len(bias), bias))
 	}
 	return p, err
+}
+
+// joinBiases gives zeros to a part without a bias, unless all are without.
+func joinBiases(parts []device.LinearPart) (bias []float32) {
+	if !slices.ContainsFunc(parts, func(p device.LinearPart) bool { return p.Bias.Data != nil }) {
+		return nil
+	}
+	for _, p := range parts {
+		switch {
+		case p.Bias.Data != nil:
+			bias = append(bias, p.Bias.Float32s()...)
+		case p.Int8 != nil:
+			bias = append(bias, make([]float32, p.Int8.Rows)...)
+		default:
+			bias = append(bias, make([]float32, p.Weight.Rows)...)
+		}
+	}
+	return bias
 }
 
 // uploadBytes uploads little-endian elements as they are, in rows of cols.

@@ -9,6 +9,8 @@ import (
 	"strings"
 
 	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/worker/internal/checkpoint"
+	"github.com/belay-engine/belay/worker/internal/model"
 )
 
 const (
@@ -50,6 +52,9 @@ func (p *plan) settle(adjust func(*plugin.Config, ModelShape) ([]plugin.Change, 
 		return err
 	}
 	if err := p.settleContext(); err != nil {
+		return err
+	}
+	if err := p.settleQuantization(); err != nil {
 		return err
 	}
 	if err := p.settleRanks(); err != nil {
@@ -101,6 +106,29 @@ func (p *plan) settleContext() error {
 	if window := p.model.SlidingWindow; window > 0 && window < length {
 		p.lower("max-model-len", &p.cfg.MaxModelLen, window,
 			"the model has a sliding window of that size, and Belay attends to the whole context")
+	}
+	return nil
+}
+
+// settleQuantization matches the setting with the checkpoint. Any scheme that is
+// applied at load is the platform's own affair.
+func (p *plan) settleQuantization() error {
+	stored, asked := p.model.Quantization, p.cfg.Quantization
+	switch {
+	case stored == "" && asked == model.ModelSlim && p.description.Has(plugin.Quantizes(asked)):
+		return fmt.Errorf("--quantization %s runs a checkpoint from ModelSlim, but this one has no %s; leave the flag out, or name a scheme that quantizes at load",
+			asked, checkpoint.DescriptionFile)
+	case stored == "":
+	case !p.description.Has(plugin.Quantizes(stored)):
+		return fmt.Errorf("the checkpoint was quantized by ModelSlim (--quantization %s), which the %s platform cannot run; use the model's bf16, f16 or f32 release",
+			stored, p.description.Name)
+	case asked == "":
+		p.cfg.Quantization = stored
+		p.changes = append(p.changes, plugin.Change{
+			Setting: "quantization", Old: "none", New: stored, Reason: "the checkpoint was quantized by ModelSlim",
+		})
+	case asked != stored:
+		return fmt.Errorf("--quantization is %s, but ModelSlim has quantized the checkpoint already; leave the flag out, or use %s", asked, stored)
 	}
 	return nil
 }

@@ -41,7 +41,15 @@ func newBudget(dev device.Device, cfg plugin.Config) (budget, error) {
 	return b, nil
 }
 
-func (p *plan) weightBytes() int64 { return p.model.Parameters * int64(p.cfg.DType.Size()) }
+// weightBytes is a lower bound. A platform that quantizes at load may keep some
+// weights wider than a byte.
+func (p *plan) weightBytes() int64 {
+	m := &p.model
+	if p.cfg.Quantization != m.Quantization {
+		return m.Parameters
+	}
+	return m.Int8Parameters + (m.Parameters-m.Int8Parameters)*int64(p.cfg.DType.Size())
+}
 
 // checkWeightsFit refuses a model before any of it is read.
 func (w *deviceWorker) checkWeightsFit() error {

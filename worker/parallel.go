@@ -66,7 +66,7 @@ func (p *platform[D]) openRanks(w *parallelWorker, plan plan) error {
 	}); err != nil {
 		return err
 	}
-	return w.ranks.each(func(rank int) (err error) {
+	return w.each(func(rank int) (err error) {
 		dev := w.devices[rank]
 		if err = dev.Join(id, device.Place{Rank: rank, Size: len(w.devices)}); err == nil {
 			w.workers[rank], err = p.newDeviceWorker(plan, dev.(D))

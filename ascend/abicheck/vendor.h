@@ -5,11 +5,13 @@
 #include <acl/error_codes/rt_error_codes.h>
 #include <aclnn/acl_meta.h>
 #include <aclnn/opdev/op_errno.h>
+#include <aclnnop/aclnn_add.h>
 #include <aclnnop/aclnn_add_rms_norm.h>
 #include <aclnnop/aclnn_addmm.h>
 #include <aclnnop/aclnn_argmax.h>
 #include <aclnnop/aclnn_cast.h>
 #include <aclnnop/aclnn_copy.h>
+#include <aclnnop/aclnn_dynamic_quant.h>
 #include <aclnnop/aclnn_embedding.h>
 #include <aclnnop/aclnn_fused_infer_attention_score_v3.h>
 #include <aclnnop/aclnn_incre_flash_attention_v4.h>
@@ -18,6 +20,8 @@
 #include <aclnnop/aclnn_logsumexp.h>
 #include <aclnnop/aclnn_matmul.h>
 #include <aclnnop/aclnn_mul.h>
+#include <aclnnop/aclnn_quant_matmul_v5.h>
+#include <aclnnop/aclnn_quantize.h>
 #include <aclnnop/aclnn_rms_norm.h>
 #include <aclnnop/aclnn_rope_with_sin_cos_cache.h>
 #include <aclnnop/aclnn_scatter_nd_update.h>

@@ -92,6 +92,8 @@ type LinearSpec struct {
 	Split bool
 	// Embedding says that Embed will read the one part's rows.
 	Embedding bool
+	// Head says that the result is the logits.
+	Head bool
 	// Vocab is set if those rows are a [Rank]'s share of an embedding. Embed
 	// gives zeros for any other token.
 	Vocab VocabShard
@@ -103,6 +105,8 @@ type LinearPart struct {
 	Name string
 	// Weight has a row per output and a column per input.
 	Weight Array
+	// Int8, if not nil, takes the place of Weight. Only a [W8A8] device gets one.
+	Int8 *Int8Weight
 	// Bias is one row with a column per output, or has no Data.
 	Bias Array
 }

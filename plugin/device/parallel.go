@@ -8,7 +8,7 @@ type Rank interface {
 	NewGroup() (id []byte, err error)
 
 	// Join makes the device one of a group's ranks. All call it at once, before
-	// they allocate anything.
+	// any other work.
 	Join(id []byte, place Place) error
 
 	// Place returns what Join was given, or the zero value.

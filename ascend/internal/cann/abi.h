@@ -94,6 +94,17 @@
   CANN_OPERATOR(X, aclnnAddmm, const aclTensor *bias, const aclTensor *a, const aclTensor *b,    \
                 const aclScalar *beta, const aclScalar *alpha, aclTensor *out,                   \
                 int8_t cubeMathType)                                                             \
+  CANN_OPERATOR(X, aclnnQuantize, const aclTensor *x, const aclTensor *scales,                   \
+                const aclTensor *zeroPoints, aclDataType, int32_t axis, aclTensor *out)          \
+  CANN_OPERATOR(X, aclnnDynamicQuant, const aclTensor *x, const aclTensor *smoothScales,         \
+                const aclTensor *out, const aclTensor *scales)                                   \
+  CANN_OPERATOR(X, aclnnQuantMatmulV5, const aclTensor *a, const aclTensor *b,                   \
+                const aclTensor *aScale, const aclTensor *bScale, const aclTensor *outScale,     \
+                const aclTensor *aOffset, const aclTensor *bOffset, const aclTensor *outOffset,  \
+                const aclTensor *bias, bool transposeA, bool transposeB, int64_t groupSize,      \
+                aclTensor *out)                                                                  \
+  CANN_OPERATOR(X, aclnnInplaceAdd, const aclTensor *target, const aclTensor *term,              \
+                const aclScalar *alpha)                                                          \
   CANN_OPERATOR(X, aclnnRmsNorm, const aclTensor *x, const aclTensor *gamma, double epsilon,     \
                 const aclTensor *out, const aclTensor *rstd)                                     \
   CANN_OPERATOR(X, aclnnAddRmsNorm, const aclTensor *x1, const aclTensor *x2,                    \

@@ -90,7 +90,7 @@ aclError cann_update_end(cann_stream *s);
 
 enum { CANN_MAX_RANK = 3 };
 
-// A dense, row-major array in device memory.
+// A dense, row-major array in device memory. With a rank of 0 it is absent.
 typedef struct {
   cann_addr addr;
   int64_t dims[CANN_MAX_RANK];
@@ -130,6 +130,14 @@ cann_result cann_index_select(const cann_stream *s, cann_tensor out, cann_tensor
 cann_result cann_matmul(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor weight);
 cann_result cann_addmm(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor weight,
                        cann_tensor bias);
+cann_result cann_quantize(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor scale,
+                          cann_tensor zero_point);
+cann_result cann_dynamic_quant(const cann_stream *s, cann_tensor out, cann_tensor scales,
+                               cann_tensor x);
+cann_result cann_quant_matmul(const cann_stream *s, cann_tensor out, cann_tensor x,
+                              cann_tensor weight, cann_tensor token_scales, cann_tensor scales,
+                              cann_tensor bias);
+cann_result cann_add(const cann_stream *s, cann_tensor x, cann_tensor term);
 cann_result cann_rms_norm(const cann_stream *s, cann_tensor out, cann_tensor rstd, cann_tensor x,
                           cann_tensor gamma, double eps);
 cann_result cann_add_rms_norm(const cann_stream *s, cann_tensor out, cann_tensor sum,

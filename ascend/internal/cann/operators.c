@@ -63,6 +63,8 @@ static aclTensor *own(call *c, aclTensor *descriptor) {
 
 static aclTensor *tensor(call *c, cann_tensor t) { return own(c, describe(c, &t)); }
 
+static aclTensor *optional(call *c, cann_tensor t) { return t.rank ? tensor(c, t) : NULL; }
+
 // Views a matrix at an aligned address as its transpose.
 static aclTensor *transposed(call *c, cann_tensor t) {
   int64_t dims[] = {t.dims[1], t.dims[0]}, strides[] = {1, t.dims[1]};
@@ -88,6 +90,11 @@ static aclIntArray *int_array(call *c, const int64_t *values, int64_t count) {
   aclIntArray *array = made(c, c->stream->api->aclCreateIntArray(values, count));
   if (array) c->arrays[c->num_arrays++] = array;
   return array;
+}
+
+static const aclScalar *one(call *c) {
+  if (!c->one) c->one = made(c, c->stream->api->aclCreateScalar(&(float){1}, ACL_FLOAT));
+  return c->one;
 }
 
 static void release(const call *c) {
@@ -155,9 +162,37 @@ cann_result cann_matmul(const cann_stream *s, cann_tensor out, cann_tensor x, ca
 cann_result cann_addmm(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor weight,
                        cann_tensor bias) {
   call *c = &(call){.stream = s};
-  c->one = made(c, s->api->aclCreateScalar(&(float){1}, ACL_FLOAT));
-  return RUN(c, aclnnAddmm, tensor(c, bias), tensor(c, x), transposed(c, weight), c->one, c->one,
+  return RUN(c, aclnnAddmm, tensor(c, bias), tensor(c, x), transposed(c, weight), one(c), one(c),
              tensor(c, out), KEEP_DTYPE);
+}
+
+cann_result cann_quantize(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor scale,
+                          cann_tensor zero_point) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnQuantize, tensor(c, x), tensor(c, scale), tensor(c, zero_point), ACL_INT8,
+             /* axis */ 1, tensor(c, out));
+}
+
+cann_result cann_dynamic_quant(const cann_stream *s, cann_tensor out, cann_tensor scales,
+                               cann_tensor x) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnDynamicQuant, tensor(c, x), /* smoothScales */ NULL, tensor(c, out),
+             tensor(c, scales));
+}
+
+cann_result cann_quant_matmul(const cann_stream *s, cann_tensor out, cann_tensor x,
+                              cann_tensor weight, cann_tensor token_scales, cann_tensor scales,
+                              cann_tensor bias) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnQuantMatmulV5, tensor(c, x), tensor(c, weight), optional(c, token_scales),
+             tensor(c, scales), /* outScale and the offsets */ NULL, NULL, NULL, NULL,
+             optional(c, bias), /* transposeA */ false, /* transposeB */ true, /* groupSize */ 0,
+             tensor(c, out));
+}
+
+cann_result cann_add(const cann_stream *s, cann_tensor x, cann_tensor term) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnInplaceAdd, tensor(c, x), tensor(c, term), one(c));
 }
 
 cann_result cann_rms_norm(const cann_stream *s, cann_tensor out, cann_tensor rstd, cann_tensor x,

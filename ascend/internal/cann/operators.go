@@ -51,6 +51,35 @@ func (s *Stream) Addmm(out, x, weight, bias Tensor) {
 	s.launch("aclnnAddmm", func() C.cann_result { return C.cann_addmm(s.c, out.c, x.c, weight.c, bias.c) })
 }
 
+// Quantize sets out, an int8 [T,K], to round(x/scale + zeroPoint). The scale is a
+// [1] of x's type, and so is the zero point for bfloat16; else it is an int32 [1].
+func (s *Stream) Quantize(out, x, scale, zeroPoint Tensor) {
+	s.launch("aclnnQuantize", func() C.cann_result { return C.cann_quantize(s.c, out.c, x.c, scale.c, zeroPoint.c) })
+}
+
+// DynamicQuant sets scales, a float32 [T], to max|row|/127 for each row of x [T,K],
+// and out to the rows divided by them, in int8.
+func (s *Stream) DynamicQuant(out, scales, x Tensor) {
+	s.launch("aclnnDynamicQuant", func() C.cann_result { return C.cann_dynamic_quant(s.c, out.c, scales.c, x.c) })
+}
+
+// MaxInt8Inputs bounds the K of QuantMatmul.
+const MaxInt8Inputs = 65535
+
+// QuantMatmul is Matmul on int8, times tokenScales [T] and scales [N]. An int32 bias
+// [N] is added before those, and a float32 one after. The bias and tokenScales
+// may be zero, for none; a float16 out then needs its scales packed in int64.
+func (s *Stream) QuantMatmul(out, x, weight, tokenScales, scales, bias Tensor) {
+	s.launch("aclnnQuantMatmulV5", func() C.cann_result {
+		return C.cann_quant_matmul(s.c, out.c, x.c, weight.c, tokenScales.c, scales.c, bias.c)
+	})
+}
+
+// Add adds row [N] to each row of x [T,N].
+func (s *Stream) Add(x, row Tensor) {
+	s.launch("aclnnInplaceAdd", func() C.cann_result { return C.cann_add(s.c, x.c, row.c) })
+}
+
 // RMSNorm normalizes the rows of x [T,H] and scales them by gamma [H]. The
 // operator insists on writing each row's factor to rstd, a float32 [T,1].
 func (s *Stream) RMSNorm(out, rstd, x, gamma Tensor, eps float64) {

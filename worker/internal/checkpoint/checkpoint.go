@@ -1,6 +1,6 @@
-// Package checkpoint reads the files of a model saved by transformers:
-// config.json, and weights in one or several safetensors files. Each error is
-// one line that names the file and the cause.
+// Package checkpoint reads the files of a model saved by transformers or by
+// ModelSlim: config.json, and weights in one or several safetensors files. Each
+// error is one line that names the file and the cause.
 package checkpoint
 
 import (
@@ -9,11 +9,12 @@ import (
 	"maps"
 	"path/filepath"
 	"slices"
+	"strings"
 )
 
 // Weights is the memory-mapped tensors of a checkpoint.
 type Weights struct {
-	// Path is the file that lists the tensors: the only one, or the index.
+	// Path is the file that lists the tensors: the index, or else the first.
 	Path string
 
 	shards  []*shard
@@ -22,19 +23,24 @@ type Weights struct {
 
 // Open maps the weights in dir, and reads only their headers.
 func Open(dir string) (*Weights, error) {
-	path, err := findWeights(dir)
+	paths, err := findModelSlimWeights(dir)
+	if len(paths) == 0 {
+		paths = make([]string, 1)
+		paths[0], err = findWeights(dir)
+	}
 	if err != nil {
 		return nil, err
 	}
-	w := &Weights{Path: path, tensors: map[string]Tensor{}}
-	if filepath.Base(path) == indexFile {
-		err = w.addIndex(path)
-	} else {
-		err = w.addShard(path)
-	}
-	if err != nil {
-		_ = w.Close() // The first error is the cause.
-		return nil, err
+	w := &Weights{Path: paths[0], tensors: map[string]Tensor{}}
+	for _, path := range paths {
+		add := w.addShard
+		if strings.HasSuffix(path, indexSuffix) {
+			add = w.addIndex
+		}
+		if err := add(path); err != nil {
+			_ = w.Close() // The first error is the cause.
+			return nil, err
+		}
 	}
 	return w, nil
 }
@@ -84,7 +90,7 @@ func (w *Weights) addIndex(path string) error {
 	for _, name := range slices.Sorted(maps.Keys(index.WeightMap)) {
 		want := filepath.Join(dir, index.WeightMap[name])
 		if t, ok := w.tensors[name]; !ok || t.Path() != want {
-			return fmt.Errorf("%s: tensor %q is missing, though %s puts it there", want, name, indexFile)
+			return fmt.Errorf("%s: tensor %q is missing, though %s puts it there", want, name, filepath.Base(path))
 		}
 	}
 	return nil

@@ -16,8 +16,9 @@ import (
 const ConfigFile = "config.json"
 
 const (
-	singleFile = "model.safetensors"
-	indexFile  = "model.safetensors.index.json"
+	singleFile  = "model.safetensors"
+	indexSuffix = ".safetensors.index.json"
+	indexFile   = "model" + indexSuffix
 
 	maxJSONBytes = 64 << 20
 	lfsMagic     = "version https://git-lfs"

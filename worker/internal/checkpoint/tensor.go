@@ -31,14 +31,23 @@ func (t Tensor) Array(shape ...int) (device.Array, error) {
 	if dtype == "" {
 		return device.Array{}, fmt.Errorf("%s: tensor %q has type %s; only BF16, F16 and F32 are supported", t.Path(), t.name, t.dtype)
 	}
-	if !slices.EqualFunc(t.shape, shape, func(got uint64, want int) bool { return got == uint64(want) }) {
-		return device.Array{}, fmt.Errorf("%s: tensor %q has shape %v, but %s implies %v", t.Path(), t.name, t.shape, ConfigFile, shape)
+	if err := t.checkShape(shape...); err != nil {
+		return device.Array{}, err
 	}
-	a := device.Array{DType: dtype, Rows: 1, Cols: shape[len(shape)-1], Data: t.shard.data[t.from:t.to:t.to]}
+	a := device.Array{DType: dtype, Rows: 1, Cols: shape[len(shape)-1], Data: t.data()}
 	for _, n := range shape[:len(shape)-1] {
 		a.Rows *= n
 	}
 	return a, nil
+}
+
+func (t Tensor) data() []byte { return t.shard.data[t.from:t.to:t.to] }
+
+func (t Tensor) checkShape(shape ...int) error {
+	if !slices.EqualFunc(t.shape, shape, func(got uint64, want int) bool { return got == uint64(want) }) {
+		return fmt.Errorf("%s: tensor %q has shape %v, but %s implies %v", t.Path(), t.name, t.shape, ConfigFile, shape)
+	}
+	return nil
 }
 
 // Release frees the memory that reading the tensor took. It stays readable.

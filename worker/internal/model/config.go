@@ -43,11 +43,12 @@ type settings struct {
 	PartialRotaryFactor  float64        `json:"partial_rotary_factor"`
 	OriginalMaxPositions *float64       `json:"original_max_position_embeddings"`
 
+	Quantization map[string]any `json:"quantization_config"`
+
 	// The rest are read only to be refused.
 	Activation      string         `json:"hidden_act"`
 	Causal          bool           `json:"is_causal"`
 	RoPEInterleaved bool           `json:"rope_interleaved"`
-	Quantization    map[string]any `json:"quantization_config"`
 	PerLayer        map[string]any `json:"per_layer_config"`
 	AttentionChunk  *int           `json:"attention_chunk_size"`
 }
@@ -88,6 +89,9 @@ func parseConfig(data []byte) (*Spec, error) {
 		},
 		normEps: c.NormEps, variant: arch.variant(&c), tied: c.Tied,
 	}
+	if len(c.Quantization) > 0 {
+		s.Quantization = ModelSlim // It alone may name no method.
+	}
 	if s.SlidingWindow, err = c.window(s.variant); err != nil {
 		return nil, err
 	}
@@ -100,10 +104,10 @@ func parseConfig(data []byte) (*Spec, error) {
 
 // checkSupported refuses the settings whose mathematics the decoder lacks.
 func (c *settings) checkSupported() error {
+	method, _ := c.Quantization["quant_method"].(string)
 	switch {
-	case len(c.Quantization) > 0:
-		method, _ := c.Quantization["quant_method"].(string)
-		return fmt.Errorf("quantization_config (method %q) is not supported; use the model's bf16, f16 or f32 release", method)
+	case method != "" && method != ModelSlim:
+		return fmt.Errorf("quantization_config (method %q) is not supported; use the model's bf16, f16 or f32 release, or a W8A8 one from ModelSlim", method)
 	case c.Activation != "silu" && c.Activation != "swish":
 		return fmt.Errorf("hidden_act %q is not supported, only silu", c.Activation)
 	case !c.Causal:

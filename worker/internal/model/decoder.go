@@ -9,6 +9,7 @@ import (
 type decoder struct {
 	weights
 	ops       device.Operators
+	w8a8      device.W8A8 // Only for a quantized checkpoint.
 	headSize  int
 	eps       float32
 	qkNorm    bool
@@ -22,7 +23,7 @@ type decoder struct {
 func (m *decoder) Forward(b Batch) device.Tensor {
 	a := m.buffers.activations.first(b.Tokens.Rows)
 	m.ops.Embed(a.stream, m.embedding, b.Tokens)
-	m.ops.RMSNorm(a.normed, a.stream, m.layers[0].attentionNorm, m.eps)
+	m.normalize(a.normed, a.stream, &m.layers[0].attentionNorm)
 	for i := range m.layers {
 		l := &m.layers[i]
 		var cache attention.Cache
@@ -30,9 +31,9 @@ func (m *decoder) Forward(b Batch) device.Tensor {
 			cache = b.Caches[i]
 		}
 		m.attend(&a, l, &b, cache)
-		m.ops.AddRMSNorm(a.normed, a.midStream, a.delta, a.stream, l.mlpNorm, m.eps)
+		m.addAndNormalize(&a, a.midStream, a.stream, &l.mlpNorm)
 		m.feedForward(&a, l)
-		m.ops.AddRMSNorm(a.normed, a.stream, a.delta, a.midStream, m.normAfter(i), m.eps)
+		m.addAndNormalize(&a, a.stream, a.midStream, m.normAfter(i))
 	}
 	return a.normed
 }
@@ -42,8 +43,8 @@ func (m *decoder) attend(a *activations, l *layer, b *Batch, cache attention.Cac
 	m.linear(l.qkv, a.normed, a.q, a.k, a.v)
 	q, k := a.q, a.k
 	if m.qkNorm {
-		m.ops.RMSNorm(a.qNormed.Reshape(m.headSize), q.Reshape(m.headSize), l.qNorm, m.eps)
-		m.ops.RMSNorm(a.kNormed.Reshape(m.headSize), k.Reshape(m.headSize), l.kNorm, m.eps)
+		m.normalize(a.qNormed.Reshape(m.headSize), q.Reshape(m.headSize), &l.qNorm)
+		m.normalize(a.kNormed.Reshape(m.headSize), k.Reshape(m.headSize), &l.kNorm)
 		q, k = a.qNormed, a.kNormed
 	}
 	m.ops.RoPE(a.qRotated, a.kRotated, q, k, b.Positions, m.ropeTable)
@@ -58,12 +59,29 @@ func (m *decoder) feedForward(a *activations, l *layer) {
 	m.linear(l.down, a.gated, a.delta)
 }
 
-// normAfter returns the weight of the norm that reads layer i's output.
-func (m *decoder) normAfter(i int) device.Tensor {
-	if i+1 < len(m.layers) {
-		return m.layers[i+1].attentionNorm
+func (m *decoder) normalize(out, x device.Tensor, n *norm) {
+	m.ops.RMSNorm(out, x, n.weight, m.eps)
+	m.addBias(out, n)
+}
+
+// addAndNormalize sets sum to residual + a.delta, and a.normed to the norm of that.
+func (m *decoder) addAndNormalize(a *activations, sum, residual device.Tensor, n *norm) {
+	m.ops.AddRMSNorm(a.normed, sum, a.delta, residual, n.weight, m.eps)
+	m.addBias(a.normed, n)
+}
+
+func (m *decoder) addBias(x device.Tensor, n *norm) {
+	if n.bias.Rows > 0 {
+		m.w8a8.AddBias(x, n.bias)
 	}
-	return m.finalNorm
+}
+
+// normAfter returns the norm that reads layer i's output.
+func (m *decoder) normAfter(i int) *norm {
+	if i+1 < len(m.layers) {
+		return &m.layers[i+1].attentionNorm
+	}
+	return &m.finalNorm
 }
 
 func (m *decoder) Gather(hidden, rows device.Tensor) device.Tensor {

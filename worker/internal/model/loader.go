@@ -18,11 +18,13 @@ type loader struct {
 	dev  device.Allocator
 	err  error
 
-	place device.Place
+	labels map[string]checkpoint.Label
+	place  device.Place
 	shares
 
-	used     map[string]bool
-	elements map[plugin.DType]int64
+	used         map[string]bool
+	elements     map[plugin.DType]int64
+	int8Elements int64
 	// held lists the tensors taken since the last hand-over.
 	held []checkpoint.Tensor
 }
@@ -39,37 +41,38 @@ func (s *Spec) newLoader(file *checkpoint.Weights, dev device.Allocator) *loader
 		place = rank.Place()
 	}
 	return &loader{
-		file: file, dev: dev, place: place, shares: s.sharesAt(place),
+		file: file, dev: dev, labels: s.labels, place: place, shares: s.sharesAt(place),
 		used: map[string]bool{}, elements: map[plugin.DType]int64{},
 	}
 }
 
 // has reports whether the checkpoint holds the named layer's weight.
-func (l *loader) has(layer string) bool {
-	_, ok := l.file.Tensor(layer + ".weight")
+func (l *loader) has(layer string) bool { return l.holds(layer + ".weight") }
+
+func (l *loader) holds(tensor string) bool {
+	_, ok := l.file.Tensor(tensor)
 	return ok
 }
 
 // skip lets the named layer's weight go unused.
 func (l *loader) skip(layer string) { l.used[layer+".weight"] = true }
 
-// norm loads the weight of a norm.
-func (l *loader) norm(layer string, size int) (t device.Tensor) {
+func (l *loader) norm(layer string, size int) (n norm) {
 	weight := l.take(layer+".weight", size)
 	l.handOver(layer, func() (err error) {
-		t, err = l.dev.Upload(weight)
+		n.weight, err = l.dev.Upload(weight)
 		return err
 	})
-	return t
+	n.bias = l.normBias(layer, size)
+	return n
 }
 
 // vocabulary loads an embedding or a head.
-func (l *loader) vocabulary(layer string, hidden int, embedding bool) device.Linear {
-	spec := device.LinearSpec{Embedding: embedding}
+func (l *loader) vocabulary(spec device.LinearSpec, layer string, hidden int) device.Linear {
 	if l.place.Size == 1 {
 		return l.linear(spec, whole(hidden), false, part{layer, l.vocab})
 	}
-	if embedding {
+	if spec.Embedding {
 		spec.Vocab = device.VocabShard{First: l.vocab.first, Total: l.vocab.total}
 	}
 	return byVocab{l.linear(spec, whole(hidden), false, part{layer, l.vocab})}
@@ -78,21 +81,38 @@ func (l *loader) vocabulary(layer string, hidden int, embedding bool) device.Lin
 // linear loads some columns of a layer, whose parts complete spec.
 func (l *loader) linear(spec device.LinearSpec, cols span, bias bool, parts ...part) (w device.Linear) {
 	for _, p := range parts {
-		loaded := device.LinearPart{Name: p.name, Weight: l.matrix(p, cols)}
-		if bias {
-			loaded.Bias = l.bias(p, cols)
-		}
-		spec.Parts = append(spec.Parts, loaded)
+		spec.Parts = append(spec.Parts, l.part(p, cols, bias))
+	}
+	quantized := slices.ContainsFunc(spec.Parts, func(p device.LinearPart) bool { return p.Int8 != nil })
+	if quantized && l.err == nil {
+		l.err = checkInt8(spec)
 	}
 	l.handOver(parts[0].name, func() (err error) {
-		unifyTypes(spec.Parts)
-		w, err = l.dev.NewLinear(spec)
+		if quantized {
+			w, err = l.dev.(device.W8A8).NewInt8Linear(spec)
+		} else {
+			unifyTypes(spec.Parts)
+			w, err = l.dev.NewLinear(spec)
+		}
 		return err
 	})
 	if !cols.isWhole() {
 		return summed{w}
 	}
 	return w
+}
+
+func (l *loader) part(p part, cols span, bias bool) device.LinearPart {
+	loaded := device.LinearPart{Name: p.name, Int8: l.int8Weight(p, cols)}
+	if loaded.Int8 == nil {
+		loaded.Weight = l.matrix(p, cols)
+	}
+	// A quantizer that shifts a layer's input gives it a bias, whatever config.json says.
+	bias = bias || l.labels != nil && l.holds(p.name+".bias") && p.name != embeddingLayer
+	if bias && l.labels[p.name+".weight"] != checkpoint.StaticW8A8 {
+		loaded.Bias = l.bias(p, cols)
+	}
+	return loaded
 }
 
 func (l *loader) matrix(p part, cols span) device.Array {
@@ -132,19 +152,31 @@ func (l *loader) buffer(rows, cols int) (t device.Tensor) {
 	return t
 }
 
-func (l *loader) take(name string, shape ...int) (a device.Array) {
+// tensor finds a tensor that the model needs, unless there has been an error.
+func (l *loader) tensor(name string) (t checkpoint.Tensor, ok bool) {
 	if l.err != nil {
-		return a
+		return t, false
 	}
-	t, ok := l.file.Tensor(name)
-	if !ok {
-		l.err = fmt.Errorf("%s: tensor %q is missing, and %s calls for it", l.file.Path, name, checkpoint.ConfigFile)
-		return a
+	if t, ok = l.file.Tensor(name); !ok {
+		l.err = fmt.Errorf("%s: tensor %q is missing, and %s calls for it", l.file.Path, name, l.descriptions())
+		return t, false
 	}
-	a, l.err = t.Array(shape...)
-	l.used[name] = true
-	l.elements[a.DType] += int64(a.Rows) * int64(a.Cols)
-	l.held = append(l.held, t)
+	l.used[name], l.held = true, append(l.held, t)
+	return t, true
+}
+
+func (l *loader) descriptions() string {
+	if l.labels != nil {
+		return checkpoint.ConfigFile + " with " + checkpoint.DescriptionFile
+	}
+	return checkpoint.ConfigFile
+}
+
+func (l *loader) take(name string, shape ...int) (a device.Array) {
+	if t, ok := l.tensor(name); ok {
+		a, l.err = t.Array(shape...)
+		l.elements[a.DType] += int64(a.Rows) * int64(a.Cols)
+	}
 	return a
 }
 
@@ -173,7 +205,7 @@ func (l *loader) finish() error {
 	for _, name := range l.file.Names() {
 		if !l.used[name] && !isRoPECache(name) {
 			t, _ := l.file.Tensor(name)
-			return fmt.Errorf("%s: tensor %q has no place in the model that %s describes", t.Path(), name, checkpoint.ConfigFile)
+			return fmt.Errorf("%s: tensor %q has no place in the model that %s describes", t.Path(), name, l.descriptions())
 		}
 	}
 	return nil

@@ -28,6 +28,10 @@ type Config struct {
 	SlidingWindow int
 	// Parameters counts the elements that will be loaded, a tied head once.
 	Parameters int64
+	// Quantization is [ModelSlim] or empty, and Int8Parameters counts the
+	// Parameters that it stored in a byte.
+	Quantization   string
+	Int8Parameters int64
 }
 
 // Limits size a model's buffers.

@@ -20,7 +20,7 @@ func (c Config) PerRank(size int) (Config, error) {
 		return c, fmt.Errorf("an MLP of %d and a vocabulary of %d would leave a device with no share", c.MLPSize, c.VocabSize)
 	}
 	c.Heads, c.KVHeads = c.Heads/size, max(c.KVHeads/size, 1)
-	c.Parameters /= int64(size)
+	c.Parameters, c.Int8Parameters = c.Parameters/int64(size), c.Int8Parameters/int64(size)
 	return c, nil
 }
 

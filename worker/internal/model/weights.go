@@ -10,12 +10,15 @@ import (
 type weights struct {
 	embedding, head device.Linear
 	layers          []layer
-	finalNorm       device.Tensor
+	finalNorm       norm
 }
 
+// norm has a bias, with Rows, only if a quantizer gave it one.
+type norm struct{ weight, bias device.Tensor }
+
 type layer struct {
-	attentionNorm, mlpNorm device.Tensor
-	qNorm, kNorm           device.Tensor // Only with [variant.qkNorm].
+	attentionNorm, mlpNorm norm
+	qNorm, kNorm           norm // Only with [variant.qkNorm].
 	qkv, out, gateUp, down device.Linear
 }
 
@@ -36,12 +39,12 @@ func (s *Spec) loadEmbedding(l *loader) (embedding, head device.Linear) {
 	if s.tied && !l.has(embeddingLayer) && l.has(headLayer) {
 		source = headLayer
 	}
-	embedding = l.vocabulary(source, s.HiddenSize, true)
+	embedding = l.vocabulary(device.LinearSpec{Embedding: true, Head: s.tied}, source, s.HiddenSize)
 	if s.tied {
 		l.skip(headLayer)
 		return embedding, embedding
 	}
-	return embedding, l.vocabulary(headLayer, s.HiddenSize, false)
+	return embedding, l.vocabulary(device.LinearSpec{Head: true}, headLayer, s.HiddenSize)
 }
 
 // loadLayer gives a rank the rows that make its heads and its part of the MLP,

@@ -1,0 +1,42 @@
+//go:build linux && cgo
+
+package test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/internal/fixture"
+)
+
+func TestTheEngineRunsAModelSlimCheckpointWithOrWithoutTheFlag(t *testing.T) {
+	useStandIn(t)
+	m := fixture.ModelSlim(t, "mixed")
+	for scheme, ranks := range map[string]int{"": 1, "ascend": 2} {
+		engine := start(t, host.Config{Model: m.Dir, Device: "ascend", Quantization: scheme, TensorParallelSize: ranks, MaxNumSeqs: 4, MaxModelLen: 128})
+		assert.Equal(t, "ascend", engine.Info().Config.Quantization)
+		var d deviation
+		for _, p := range m.Prompts {
+			outputs, err := engine.Generate(t.Context(), host.Request{Prompt: host.Tokens(p.Tokens), Params: host.Params{MaxTokens: 3, PromptLogprobs: new(0)}})
+			require.NoError(t, err)
+			d.add(t, p.Logprobs, outputs[0].PromptLogprobs)
+		}
+		assert.LessOrEqual(t, d.worst, bfloat16Tolerance.worst)
+		assert.LessOrEqual(t, d.mean(), bfloat16Tolerance.mean)
+	}
+}
+
+func TestASchemeThatTheDeviceLacksIsRefusedByName(t *testing.T) {
+	useStandIn(t)
+	for want, cfg := range map[string]host.Config{
+		"quantized by ModelSlim (--quantization ascend), which the cpu platform cannot run":  {Device: "cpu", Model: fixture.ModelSlim(t, "static").Dir},
+		"--quantization fp8 is not a scheme of the ascend platform, which has: ascend, int8": {Device: "ascend", Model: fixture.Load(t, "llama").Dir, Quantization: "fp8"},
+	} {
+		cfg.Plugins.Dirs = []string{pluginDir(t)}
+		_, err := host.New(t.Context(), cfg)
+		assert.ErrorContains(t, err, want)
+	}
+}
