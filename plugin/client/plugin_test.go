@@ -140,6 +140,9 @@ func misbehave(order plugin.Capability) error {
 		return errors.New("device fault 507011")
 	case "panic":
 		panic("index out of range")
+	case "abort": // as abort() in a vendor's library does
+		_ = syscall.Kill(os.Getpid(), syscall.SIGABRT)
+		time.Sleep(time.Minute)
 	case "exit":
 		fmt.Fprintln(os.Stderr, "last words")
 		os.Exit(7)

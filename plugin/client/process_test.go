@@ -67,6 +67,7 @@ func TestEveryCallReportsTheDeathOfThePlugin(t *testing.T) {
 		want, stderr string
 	}{
 		{"panic", 2, 0, "exited with status 2: panic: index out of range", "client_test.misbehave"},
+		{"abort", 2, 0, "exited with status 2: SIGABRT: abort", "\ngoroutine "},
 		{"exit", 7, 0, "exited with status 7: last words", "last words\n"},
 		{"hang", -1, syscall.SIGKILL, "was ended by signal 9 (killed): hanging", "hanging\n"},
 	} {

@@ -68,7 +68,7 @@ func attach(t *testing.T, name string, opts conformance.Options, env ...string) 
 	t.Cleanup(func() { _ = cmd.Wait() })
 	_, err = fmt.Fscanf(stdout, "BELAY_PLUGIN_ATTACH=%s\n", &opts.Client.Attach)
 	require.NoError(t, err)
-	return c, opts
+	return client.Candidate{}, opts
 }
 
 // runAttached is [conformance.Run] on an attached plugin.
@@ -176,6 +176,8 @@ func TestSuiteThatCannotRunIsAnError(t *testing.T) {
 	opts = options("")
 	opts.Progress = func(conformance.Result) { cancel() }
 	c, opts := attach(t, "cpu", opts)
+	_, err = conformance.Check(ctx, client.Candidate{Name: "ascend"}, opts)
+	assert.EqualError(t, err, "ascend was to be tested, but the attached plugin is cpu")
 	report, err := conformance.Check(ctx, c, opts)
 	assert.ErrorIs(t, err, context.Canceled)
 	assert.Len(t, report.Checks, 1)

@@ -56,6 +56,8 @@ func (s *suite) survey(ctx context.Context) error {
 	}
 	_, knownModel := s.modelConfig("")
 	switch d := s.description; {
+	case s.opts.Client.Attach != "" && s.candidate.Name != "" && s.candidate.Name != d.Name:
+		return fmt.Errorf("%s was to be tested, but the attached plugin is %s", s.candidate.Name, d.Name)
 	case len(d.Devices) == 0:
 		return fmt.Errorf("plugin %s has no device: %s", d.Name, d.Unavailable)
 	case s.opts.TensorParallelSize > 1 && !d.Has(plugin.TensorParallel):
