@@ -15,9 +15,9 @@ import (
 // pairChecks lists the checks that two ranks make together.
 func pairChecks() []check {
 	return []check{
-		{"HcclAllReduce", 1, func(t *trial) { checkAllReduce(t, func(enqueue func()) { enqueue() }) }},
+		{"HcclAllReduce", 2, func(t *trial) { checkAllReduce(t, func(enqueue func()) { enqueue() }) }},
 		{"HcclAllGather and InplaceCopy", 0, checkAllGather},
-		{"HcclAllReduce in a graph", 1, func(t *trial) {
+		{"HcclAllReduce in a graph", 2, func(t *trial) {
 			checkAllReduce(t, func(enqueue func()) { t.dev.stream.Replay(t.dev.stream.Capture(enqueue)) })
 		}},
 	}

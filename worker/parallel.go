@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 
 	"github.com/belay-engine/belay/plugin"
@@ -63,7 +64,7 @@ func (p *platform[D]) openRanks(w *parallelWorker, plan plan) error {
 			id, err = w.devices[0].NewGroup()
 		}
 		return err
-	}); err != nil {
+	}, nil); err != nil {
 		return err
 	}
 	return w.each(func(rank int) (err error) {
@@ -91,15 +92,16 @@ func (w *parallelWorker) each(call func(rank int) error) error {
 	case w.failure != nil:
 		return fmt.Errorf("the worker has failed: %w", w.failure)
 	}
-	err := w.ranks.each(call)
-	if err != nil && !errors.Is(err, plugin.ErrRefused) {
-		w.fail(err)
+	err := w.ranks.each(call, w.abort)
+	if !errors.Is(err, plugin.ErrRefused) {
+		w.failure = err
 	}
 	return err
 }
 
-func (w *parallelWorker) fail(err error) {
-	w.failure = err
+// abort logs its cause, which the host never gets if a device stays stuck.
+func (w *parallelWorker) abort(cause error) {
+	slog.Warn("stopping the other ranks", "reason", cause)
 	for _, dev := range w.devices {
 		dev.Abort()
 	}
@@ -108,13 +110,11 @@ func (w *parallelWorker) fail(err error) {
 // collect is each for a call with a result, of which it returns every rank's.
 func collect[T any](w *parallelWorker, call func(*deviceWorker) (T, error)) ([]T, error) {
 	results := make([]T, len(w.workers))
-	if err := w.each(func(rank int) (err error) {
+	err := w.each(func(rank int) (err error) {
 		results[rank], err = call(w.workers[rank])
 		return err
-	}); err != nil {
-		return make([]T, 1), err // A rank may yet write to results.
-	}
-	return results, nil
+	})
+	return results, err
 }
 
 // LoadModel reports one device's share of a block, as AvailableMemory does of the pool.
@@ -158,7 +158,7 @@ func (w *parallelWorker) Sample(masks []plugin.Mask) (*plugin.Output, error) {
 	first := w.outputs[0]
 	for rank, out := range w.outputs {
 		if !slices.EqualFunc(first.Requests, out.Requests, sameTokens) {
-			w.fail(fmt.Errorf("step %d: ranks 0 and %d picked different tokens from the same logits", first.StepID, rank))
+			w.failure = fmt.Errorf("step %d: ranks 0 and %d picked different tokens from the same logits", first.StepID, rank)
 			return nil, w.failure
 		}
 	}
@@ -179,7 +179,6 @@ func (w *parallelWorker) Close() error {
 	if w.closed {
 		return nil
 	}
-	w.ranks.settle()
 	var err error
 	if w.front != nil && w.failure == nil {
 		// A step may be under way, and a rank that fails in it must not hold up the others.
@@ -192,5 +191,5 @@ func (w *parallelWorker) Close() error {
 			return nil
 		}
 		return w.devices[rank].Close()
-	}))
+	}, nil))
 }

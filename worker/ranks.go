@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"runtime"
@@ -13,8 +14,6 @@ import (
 type ranks struct {
 	jobs    []chan func(rank int) error
 	results chan outcome
-	// pending counts the results of a failed call that have not been taken.
-	pending int
 	running sync.WaitGroup
 }
 
@@ -39,40 +38,34 @@ func startRanks(size int) *ranks {
 	return r
 }
 
-// each runs job on every rank at once. It returns a refusal only if all refuse.
-// Any other error it returns as soon as it comes, since the other ranks may be
-// waiting for the one that failed.
-func (r *ranks) each(job func(rank int) error) error {
-	r.settle()
+// each runs job on every rank at once, and waits for all. It returns a refusal
+// only if all refuse. At the first other error it calls rescue, unless that is nil,
+// since the other ranks may be waiting for the one that failed.
+func (r *ranks) each(job func(rank int) error, rescue func(error)) (err error) {
 	for _, jobs := range r.jobs {
 		jobs <- job
 	}
 	var refused outcome
 	refusals := 0
-	for r.pending = len(r.jobs); r.pending > 0; {
-		o := <-r.results
-		r.pending--
-		if errors.Is(o.err, plugin.ErrRefused) {
+	for range r.jobs {
+		switch o := <-r.results; {
+		case errors.Is(o.err, plugin.ErrRefused):
 			refused = o
 			refusals++
-		} else if o.err != nil {
-			return fmt.Errorf("rank %d: %w", o.rank, o.err)
+		case o.err != nil && err == nil:
+			err = fmt.Errorf("rank %d: %w", o.rank, o.err)
+			if rescue != nil {
+				rescue(err)
+			}
 		}
 	}
-	if refusals > 0 && refusals < len(r.jobs) {
+	if err == nil && refusals > 0 && refusals < len(r.jobs) {
 		return fmt.Errorf("rank %d: %w", refused.rank, fatal(refused.err))
 	}
-	return refused.err
+	return cmp.Or(err, refused.err)
 }
 
-// settle waits for the ranks that are still in the last call.
-func (r *ranks) settle() {
-	for ; r.pending > 0; r.pending-- {
-		<-r.results
-	}
-}
-
-// stop ends the goroutines, once they are done.
+// stop ends the goroutines.
 func (r *ranks) stop() {
 	for _, jobs := range r.jobs {
 		close(jobs)
