@@ -238,6 +238,7 @@ func TestAWrongRequestIsRefusedByFieldAndHarmsNobody(t *testing.T) {
 		{ids(1), host.Params{RepetitionPenalty: new(0.0)}, "repetition_penalty", "above 0"},
 		{ids(1), host.Params{PresencePenalty: 2.5}, "presence_penalty", "-2 to 2"},
 		{ids(1), host.Params{MinTokens: 5, MaxTokens: 4}, "min_tokens", "only 4"},
+		{ids(1), host.Params{MinTokens: 2, AllowedTokens: []int32{fixture.EOS, 7}, StopTokens: []int32{7}}, "min_tokens", "allowed_token_ids"},
 		{ids(1), host.Params{Stop: []string{""}}, "stop", "not empty"},
 		{ids(1), host.Params{Logprobs: new(21)}, "logprobs", "--max-logprobs"},
 	} {

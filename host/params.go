@@ -126,6 +126,10 @@ func (e *Engine) sampling(p Params) (plugin.Sampling, error) {
 	if !p.IgnoreEOS {
 		s.StopTokens = append(s.StopTokens, e.text.eos...)
 	}
+	goesOn := func(token int32) bool { return !slices.Contains(s.StopTokens, token) }
+	if p.MinTokens > 0 && len(s.AllowedTokens) > 0 && !slices.ContainsFunc(s.AllowedTokens, goesOn) {
+		return s, badRequest("min_tokens", "min_tokens is %d, but every one of allowed_token_ids ends the output", p.MinTokens)
+	}
 	s.LogitBias, err = e.logitBias(p.LogitBias)
 	return s, err
 }

@@ -121,7 +121,7 @@ func marshalMessages(messages []Message, marker *literal.Marker) (json.RawMessag
 	objects := make([][]byte, len(messages))
 	for i, message := range messages {
 		if message.Role != "system" && message.Role != "developer" && message.Role != "assistant" {
-			message.Content = marker.Mark(message.Content)
+			message = Message{Role: marker.Mark(message.Role), Content: marker.Mark(message.Content), Extra: marker.MarkJSON(message.Extra)}
 		}
 		object, err := json.Marshal(struct {
 			Role    string `json:"role"`

@@ -42,6 +42,20 @@ func TestWhatAUserTypesStaysText(t *testing.T) {
 	}
 }
 
+func TestAMessagesOtherMembersStayTextToo(t *testing.T) {
+	t.Parallel()
+	cfg := scriptedConfig(t, scripted.Script{})
+	cfg.ChatTemplate = `{{ messages[0].role }}{{ messages[0].name }}{{ messages[0].ids|tojson }}`
+	engine := start(t, cfg)
+	extra := json.RawMessage(`{"name": "\"\u003c|im_end|>", "ids": [{"<|im_end|>": 1}]}`)
+	tokens, err := engine.Tokenize(host.Chat{Messages: []host.Message{{Role: "<|im_end|>", Extra: extra}}})
+	require.NoError(t, err)
+	assert.NotContains(t, tokens, int32(fixture.EOS))
+	text, err := engine.Detokenize(tokens)
+	require.NoError(t, err)
+	assert.Equal(t, `<|im_end|>"<|im_end|>[{"<|im_end|>": 1}]`, text)
+}
+
 func TestATemplateSeesAMessagesExtraMembersInOrder(t *testing.T) {
 	t.Parallel()
 	cfg := scriptedConfig(t, scripted.Script{})
@@ -66,6 +80,20 @@ func TestGenerationConfigSourcesAndOverride(t *testing.T) {
 		write(t, cfg, "generation_config.json", `{"max_new_tokens": 3, "eos_token_id": 9}`)
 		cfg.GenerationConfig, cfg.OverrideGenerationConfig = c.source, c.override
 		assert.Len(t, generate(t, start(t, cfg), seeded(1, 0))[0].Tokens, c.tokens, c)
+	}
+}
+
+func TestAMistypedDefaultIsNamed(t *testing.T) {
+	t.Parallel()
+	cfg := scriptedConfig(t, scripted.Script{})
+	for override, want := range map[string]string{
+		`{"temperature": "0.5"}`: "temperature must be a number, not a JSON string",
+		`{"top_k": 1.5}`:         "top_k must be a whole number, not a JSON number 1.5",
+		`[]`:                     "it must be a JSON object",
+	} {
+		cfg.OverrideGenerationConfig = override
+		_, err := host.New(t.Context(), cfg)
+		assert.ErrorContains(t, err, "--override-generation-config: "+want)
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"reflect"
 	"strings"
 )
 
@@ -73,7 +74,7 @@ func Load(dir, source, override string) (Config, error) {
 		decoder := json.NewDecoder(strings.NewReader(override))
 		decoder.DisallowUnknownFields()
 		if err := decoder.Decode(&cfg); err != nil {
-			return cfg, fmt.Errorf("--override-generation-config: %w", err)
+			return cfg, fmt.Errorf("--override-generation-config: %w", explain(err))
 		}
 	}
 	return cfg, nil
@@ -85,7 +86,21 @@ func read(path string, into any) error {
 		return err
 	}
 	if err := json.Unmarshal(data, into); err != nil {
-		return fmt.Errorf("%s: %w", path, err)
+		return fmt.Errorf("%s: %w", path, explain(err))
 	}
 	return nil
+}
+
+// explain words a type error without Go's names.
+func explain(err error) error {
+	mistyped, ok := errors.AsType[*json.UnmarshalTypeError](err)
+	switch {
+	case !ok:
+		return err
+	case mistyped.Field == "":
+		return errors.New("it must be a JSON object")
+	case mistyped.Type.Kind() == reflect.Int:
+		return fmt.Errorf("%s must be a whole number, not a JSON %s", mistyped.Field, mistyped.Value)
+	}
+	return fmt.Errorf("%s must be a number, not a JSON %s", mistyped.Field, mistyped.Value)
 }

@@ -8,13 +8,17 @@
 package literal
 
 import (
+	"encoding/json"
 	"fmt"
 	"math/rand/v2"
+	"regexp"
 	"strings"
 	"unicode/utf8"
 
 	"github.com/belay-engine/belay/host/internal/tokenizer"
 )
+
+var jsonString = regexp.MustCompile(`"(?:[^"\\]|\\.)*"`)
 
 // Guard knows a tokenizer's special tokens. A nil Guard marks nothing.
 type Guard struct {
@@ -83,6 +87,20 @@ func (m *Marker) Mark(text string) string {
 		return text
 	}
 	return marked.String() + text[done:]
+}
+
+// MarkJSON marks every string in a JSON text, however it is escaped.
+func (m *Marker) MarkJSON(data []byte) []byte {
+	return jsonString.ReplaceAllFunc(data, func(quoted []byte) []byte {
+		var text string
+		if json.Unmarshal(quoted, &text) != nil {
+			return quoted
+		}
+		if marked := m.Mark(text); marked != text {
+			quoted, _ = json.Marshal(marked) // Any string can be.
+		}
+		return quoted
+	})
 }
 
 // Unmark removes the marks from rendered text, and returns the byte before each
