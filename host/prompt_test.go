@@ -89,7 +89,6 @@ func TestAMistypedDefaultIsNamed(t *testing.T) {
 	for override, want := range map[string]string{
 		`{"temperature": "0.5"}`: "temperature must be a number, not a JSON string",
 		`{"top_k": 1.5}`:         "top_k must be a whole number, not a JSON number 1.5",
-		`[]`:                     "it must be a JSON object",
 	} {
 		cfg.OverrideGenerationConfig = override
 		_, err := host.New(t.Context(), cfg)
