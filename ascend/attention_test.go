@@ -9,8 +9,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/belay-engine/belay/ascend/sim/simtest"
 	"github.com/belay-engine/belay/attention"
+	"github.com/belay-engine/belay/internal/simtest"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 )

@@ -13,9 +13,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/ascend"
-	"github.com/belay-engine/belay/ascend/sim/simtest"
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/internal/fixture"
+	"github.com/belay-engine/belay/internal/simtest"
 	"github.com/belay-engine/belay/plugin/server"
 )
 

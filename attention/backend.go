@@ -7,6 +7,8 @@ import "github.com/belay-engine/belay/plugin/device"
 
 // Spec is the shape of a model's attention, and the bounds on a step.
 type Spec struct {
+	_ [0]func() // Not comparable, so that it can gain a slice.
+
 	// Heads is a multiple of KVHeads. Query head h reads KV head
 	// h / (Heads/KVHeads).
 	Heads, KVHeads, HeadSize int
@@ -50,6 +52,8 @@ type Metadata any
 
 // Layout is how a backend keeps its cache.
 type Layout struct {
+	_ [0]func() // Not comparable, so that it can gain a slice.
+
 	// PageBytes is the size of one of the host's blocks in one layer.
 	PageBytes int64
 	// KernelBlockSize is the block size that [CommonMetadata.BlockTable] is

@@ -13,9 +13,9 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/belay-engine/belay/ascend"
-	"github.com/belay-engine/belay/ascend/sim/simtest"
 	"github.com/belay-engine/belay/cpu"
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/internal/simtest"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/server"
 )

@@ -59,6 +59,8 @@ type ParallelPlatform[D device.Device] interface {
 // ModelShape holds the sizes that decide whether a device can run a model. Under
 // tensor parallelism the heads are one device's.
 type ModelShape struct {
+	_ [0]func() // Not comparable, so that it can gain a slice.
+
 	Layers, Heads, KVHeads, HeadSize int
 	HiddenSize, VocabSize            int
 }
@@ -73,6 +75,8 @@ type BatchAdapter interface {
 
 // BatchShape bounds the arrays that a [BatchAdapter] is given.
 type BatchShape struct {
+	_ [0]func() // Not comparable, so that it can gain a slice.
+
 	// MaxNumSeqs and MaxNumBatchedTokens bound a step's requests and tokens,
 	// padding included.
 	MaxNumSeqs, MaxNumBatchedTokens int

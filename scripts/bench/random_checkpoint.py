@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 # The peers' converter takes only tokenizers that it knows, and pads a short one.
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB, HIDDEN, INTERMEDIATE, LAYERS, HEADS, KV_HEADS = 151936, 896, 4864, 24, 14, 2
+# With a model_type, transformers would put Qwen's pre-tokenizer in its place.
 CONFIG = {
     "architectures": ["Qwen2ForCausalLM"],
-    "model_type": "qwen2",
     "vocab_size": VOCAB,
     "hidden_size": HIDDEN,
     "intermediate_size": INTERMEDIATE,

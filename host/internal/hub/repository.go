@@ -132,7 +132,7 @@ func (r *repository) fetchIndex(ctx context.Context, commit string, progress *pr
 		if err := r.checkFormat(ctx, commit); err != nil {
 			return nil, err
 		}
-		return nil, fmt.Errorf("%s has neither %s nor %s; use a repository with safetensors weights", r.name, weightsFile, indexFile)
+		return nil, fmt.Errorf("%s has neither %s nor %s; use a repository with safetensors weights, or for a ModelSlim checkpoint a folder", r.name, weightsFile, indexFile)
 	}
 	if err := r.fetchAll(ctx, commit, names, found, progress); err != nil {
 		return nil, err
