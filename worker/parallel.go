@@ -12,14 +12,14 @@ import (
 )
 
 // parallelWorker runs a model on several devices. Each has a whole worker of its
-// own, with a share of the model, and gets every call. All end a step with the
-// same logits and pick the same tokens, so only collectives pass between them.
+// own, with a share of the model, and gets every call. Only the first picks
+// tokens: two devices' sums over the same logits may differ in the last bit, and
+// so might their draws.
 type parallelWorker struct {
 	ranks *ranks
 	// These are by rank. A device is nil if it did not open.
 	devices []rankDevice
 	workers []*deviceWorker
-	outputs []*plugin.Output
 	// front is rank 0's worker with its drafter, if it has one.
 	front plugin.Worker
 
@@ -37,10 +37,7 @@ func (p *platform[D]) newParallelWorker(plan plan) (plugin.Worker, error) {
 		return nil, fmt.Errorf("the plugin declares %s, but its Platform is not a ParallelPlatform", plugin.TensorParallel)
 	}
 	size := plan.cfg.TensorParallelSize
-	w := &parallelWorker{
-		ranks: startRanks(size), devices: make([]rankDevice, size),
-		workers: make([]*deviceWorker, size), outputs: make([]*plugin.Output, size),
-	}
+	w := &parallelWorker{ranks: startRanks(size), devices: make([]rankDevice, size), workers: make([]*deviceWorker, size)}
 	if err := p.openRanks(w, plan); err != nil {
 		return nil, withClosing(err, w.Close())
 	}
@@ -68,9 +65,10 @@ func (p *platform[D]) openRanks(w *parallelWorker, plan plan) error {
 		return err
 	}
 	return w.each(func(rank int) (err error) {
-		dev := w.devices[rank]
+		dev, own := w.devices[rank], plan
+		own.rank = rank
 		if err = dev.Join(id, device.Place{Rank: rank, Size: len(w.devices)}); err == nil {
-			w.workers[rank], err = p.newDeviceWorker(plan, dev.(D))
+			w.workers[rank], err = p.newDeviceWorker(own, dev.(D))
 		}
 		return err
 	})
@@ -149,23 +147,15 @@ func (w *parallelWorker) Execute(step *plugin.Step) error {
 }
 
 func (w *parallelWorker) Sample(masks []plugin.Mask) (*plugin.Output, error) {
-	if err := w.each(func(rank int) (err error) {
-		w.outputs[rank], err = w.worker(rank).Sample(masks)
-		return err
-	}); err != nil {
+	outputs, err := collect(w, func(d *deviceWorker) (*plugin.Output, error) { return d.Sample(masks) })
+	if err != nil {
 		return nil, err
 	}
-	first := w.outputs[0]
-	for rank, out := range w.outputs {
-		if !slices.EqualFunc(first.Requests, out.Requests, sameTokens) {
-			w.failure = fmt.Errorf("step %d: ranks 0 and %d picked different tokens from the same logits", first.StepID, rank)
-			return nil, w.failure
-		}
+	for _, other := range w.workers[1:] {
+		other.runner.follow(outputs[0])
 	}
-	return first, nil
+	return outputs[0], nil
 }
-
-func sameTokens(a, b plugin.RequestOutput) bool { return slices.Equal(a.Tokens, b.Tokens) }
 
 // TakeDrafts needs no device, and no rank but the first.
 func (w *parallelWorker) TakeDrafts() ([]plugin.Draft, error) {

@@ -111,16 +111,33 @@ func TestAStepThatEveryRankRefusesLeavesThemUsable(t *testing.T) {
 	assert.Len(t, out.Requests[0].Tokens, 1)
 }
 
-func TestRanksThatPickDifferentTokensFailTheStep(t *testing.T) {
+func TestEveryRankGoesOnFromTheFirstRanksTokens(t *testing.T) {
 	p := newPair()
 	for i, r := range p.ranks {
-		r.edit = func(_ uint32, row []float32) { row[i] = 1000 }
+		r.edit = func(_ uint32, row []float32) { row[5+i] = 1000 }
 	}
 	w := p.start(t)
 	require.NoError(t, w.Execute(oneToken(0)))
-	_, err := w.Sample(nil)
-	assert.ErrorContains(t, err, "ranks 0 and 1 picked different tokens")
-	assert.ErrorContains(t, w.Execute(oneToken(0)), "the worker has failed")
+	out, err := w.Sample(nil)
+	require.NoError(t, err)
+	assert.Equal(t, []int32{5}, out.Requests[0].Tokens)
+	for _, rank := range w.(*parallelWorker).workers {
+		req := rank.runner.batch.Rows()[0]
+		assert.Equal(t, []int32{1, 5}, req.Tokens)
+		assert.Equal(t, 1, req.NumComputed)
+	}
+}
+
+func TestAStepThatOneRankAloneRefusesAbortsTheOthers(t *testing.T) {
+	p := newPair()
+	w := p.start(t)
+	w.(*parallelWorker).workers[1].runner.bounds.numBlocks = 0
+	assert.ErrorContains(t, w.Execute(oneToken(0)), "rank 1: ")
+	select {
+	case <-p.ranks[0].aborted:
+	default:
+		t.Error("rank 0 was left in its collectives, where Close would wait for it")
+	}
 }
 
 func TestARankThatCannotEnqueueFreesOneThatIsStuckEnqueueing(t *testing.T) {

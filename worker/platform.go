@@ -69,6 +69,8 @@ type plan struct {
 	description plugin.Description
 	model       model.Config
 	load        loader
+	// rank is that of the device which this copy of the plan is for.
+	rank int
 }
 
 func (p *platform[D]) plan(cfg plugin.Config) (plan, error) {

@@ -39,11 +39,17 @@ func startRanks(size int) *ranks {
 }
 
 // each runs job on every rank at once, and waits for all. It returns a refusal
-// only if all refuse. At the first other error it calls rescue, unless that is nil,
+// only if all refuse. With any other error it calls rescue, unless that is nil,
 // since the other ranks may be waiting for the one that failed.
 func (r *ranks) each(job func(rank int) error, rescue func(error)) (err error) {
 	for _, jobs := range r.jobs {
 		jobs <- job
+	}
+	fail := func(o outcome) {
+		err = fmt.Errorf("rank %d: %w", o.rank, fatal(o.err))
+		if rescue != nil {
+			rescue(err)
+		}
 	}
 	var refused outcome
 	refusals := 0
@@ -53,14 +59,11 @@ func (r *ranks) each(job func(rank int) error, rescue func(error)) (err error) {
 			refused = o
 			refusals++
 		case o.err != nil && err == nil:
-			err = fmt.Errorf("rank %d: %w", o.rank, o.err)
-			if rescue != nil {
-				rescue(err)
-			}
+			fail(o)
 		}
 	}
 	if err == nil && refusals > 0 && refusals < len(r.jobs) {
-		return fmt.Errorf("rank %d: %w", refused.rank, fatal(refused.err))
+		fail(refused)
 	}
 	return cmp.Or(err, refused.err)
 }

@@ -19,6 +19,8 @@ type runner struct {
 	parts
 	cfg    plugin.Config
 	caches []attention.Cache
+	// follows says that another rank picks the tokens, and each sample needs a follow.
+	follows bool
 
 	*states
 	inputs *inputBuilder
@@ -31,7 +33,7 @@ type runner struct {
 func newRunner(dev device.Device, m model.Model, made parts, p *plan) *runner {
 	shape := shapeOf(p.cfg, made.layout)
 	r := &runner{
-		dev: dev, model: m, parts: made, cfg: p.cfg,
+		dev: dev, model: m, parts: made, cfg: p.cfg, follows: p.rank > 0,
 		states: newStates(shape, bounds{
 			vocabSize:    p.model.VocabSize,
 			maxDrafts:    p.cfg.NumSpeculativeTokens,

@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -31,14 +32,30 @@ func (r *runner) sample(masks []plugin.Mask) (*plugin.Output, error) {
 		if err := r.scorePrompt(&out.Requests[row], req, int(m.QueryStartLoc[row])); err != nil {
 			return nil, fmt.Errorf("step %d: prompt logprobs: %w", out.StepID, err)
 		}
-		// The last token, sampled or standing in for a rejected draft, has no KV yet.
-		req.NumComputed = min(req.NumComputed+req.NumScheduled, len(req.Tokens)-1)
+	}
+	if !r.follows {
+		r.markComputed()
 	}
 	out.AttentionState = m.State.String()
 	if r.executor != nil {
 		out.Counters = r.executor.Counters(out.Counters)
 	}
 	return &out.Output, nil
+}
+
+// follow ends the step of a runner that picks no tokens, with those that another picked.
+func (r *runner) follow(picked *plugin.Output) {
+	for row, req := range r.batch.Rows() {
+		req.Tokens = append(req.Tokens, picked.Requests[row].Tokens...)
+	}
+	r.markComputed()
+}
+
+func (r *runner) markComputed() {
+	for _, req := range r.batch.Rows() {
+		// The last token, sampled or standing in for a rejected draft, has no KV yet.
+		req.NumComputed = min(req.NumComputed+req.NumScheduled, len(req.Tokens)-1)
+	}
 }
 
 // placeMasks checks the masks and files them by row.
@@ -99,11 +116,12 @@ func (r *runner) pickTokens(result *plugin.RequestOutput, req *batch.Request, ro
 
 // scorePrompt reports the prompt's positions that the step has hidden states for
 // and no earlier step reported. The request's tokens start at row first.
+// The head is a collective, so it runs even if the pick failed, which only one rank knows.
 func (r *runner) scorePrompt(result *plugin.RequestOutput, req *batch.Request, first int) error {
 	// The hidden state at one position scores the token at the next.
 	start := max(req.NumComputed+1, req.NextPromptLogprob)
 	end := min(req.NumComputed+req.NumScheduled+1, req.NumPrompt)
-	if !req.PromptLogprobs.Wanted || start >= end || result.Failure != "" {
+	if !req.PromptLogprobs.Wanted || start >= end {
 		return nil
 	}
 	vocab, slice, firstScore := r.bounds.vocabSize, promptSliceRows(r.cfg), len(r.output.scores)
@@ -117,13 +135,15 @@ func (r *runner) scorePrompt(result *plugin.RequestOutput, req *batch.Request, f
 		for i, token := range tokens {
 			if err := r.score(logits[i*vocab:(i+1)*vocab], token, req.PromptLogprobs.Top); err != nil {
 				req.Truncate(len(req.Tokens) - len(result.Tokens))
-				*result = plugin.RequestOutput{ID: req.ID, Failure: fmt.Sprintf("prompt position %d: %v", from+i, err)}
+				*result = plugin.RequestOutput{ID: req.ID, Failure: cmp.Or(result.Failure, fmt.Sprintf("prompt position %d: %v", from+i, err))}
 				return nil
 			}
 		}
 	}
 	req.NextPromptLogprob = end
-	result.PromptLogprobs, result.PromptLogprobsStart = since(r.output.scores, firstScore), start
+	if result.Failure == "" {
+		result.PromptLogprobs, result.PromptLogprobsStart = since(r.output.scores, firstScore), start
+	}
 	return nil
 }
 

@@ -26,6 +26,9 @@ func newSelection(dev device.Device) selection {
 // pickAll waits for the logits, and picks the tokens of each request that yields.
 // It waits again, for whole rows, if what the device selected leaves a pick open.
 func (r *runner) pickAll() error {
+	if r.follows {
+		return r.dev.Sync()
+	}
 	r.planWants()
 	logits := r.held.logits.Slice(0, len(r.wants))
 	for open := true; open; {
