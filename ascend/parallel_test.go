@@ -13,9 +13,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/belay-engine/belay/ascend/internal/cann"
 	"github.com/belay-engine/belay/internal/fixture"
 	"github.com/belay-engine/belay/internal/simtest"
 	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
 )
 
 // wideLlama returns a checkpoint of zeros in which the weights outweigh the
@@ -98,11 +100,12 @@ func TestAParallelStepWaitsOnceOnEachDeviceAndAllocatesNothing(t *testing.T) {
 			w := newWorkload(t, cfg, sequence{prompt: prompt(1, 9), length: 1 + steps})
 			deviceMallocs := simtest.Counter("aclrtMalloc")
 			w.advance()
-			perStep := map[string]int64{"syncs": 1, "mallocs": 0, "d2h_bytes": 8, "replays": 1, "HcclAllReduce": 0, "HcclAllGather": 0}
+			perStep := map[string]int64{"syncs": 1, "mallocs": 0, "replays": 1, "HcclAllReduce": 0, "HcclAllGather": 0}
 			if eager {
 				perStep["replays"], perStep["HcclAllReduce"], perStep["HcclAllGather"] = 0, 1+2*layers, 1
 			}
-			want := map[string]int64{}
+			// Only the first rank picks a token.
+			want := map[string]int64{"d2h_bytes": simtest.Counter("d2h_bytes") + 8*steps}
 			for name, n := range perStep {
 				want[name] = simtest.Counter(name) + n*ranks*steps
 			}
@@ -170,6 +173,45 @@ func TestAFaultOnOneRankEndsEveryRanksWaitAndLeaksNothing(t *testing.T) {
 			assert.EqualValues(t, 1, simtest.Counter("aclFinalize"))
 			assert.Zero(t, simtest.Counter("leaks"))
 		})
+	}
+}
+
+func TestAnAbortedRankEnqueuesNoCollective(t *testing.T) {
+	useSim(t)
+	d, err := newPlatform("test", []string{simtest.Build(t)}).Open(plugin.Config{DType: plugin.BFloat16})
+	require.NoError(t, err)
+	defer closeCleanly(t, d.Close)
+	id, err := d.NewGroup()
+	require.NoError(t, err)
+	require.NoError(t, d.Join(id, device.Place{Size: 1}))
+	x, err := d.NewTensor(2, 64)
+	require.NoError(t, err)
+
+	launches := simtest.Counter("launches")
+	d.Abort()
+	d.AllReduce(x.Slice(0, 1), x.Slice(1, 2))
+	d.AllGather(x.Slice(0, 1), x.Slice(1, 2))
+	assert.Equal(t, launches, simtest.Counter("launches"))
+	assert.ErrorIs(t, d.Sync(), cann.ErrAborted)
+}
+
+// Only the first rank learns that a pick has failed, and the head is a collective.
+func TestRanksScoreThePromptOfARequestWhosePickFails(t *testing.T) {
+	cfg := llama(t, 2, 4)
+	cfg.TensorParallelSize = 2
+	w := startWorker(t, cfg)
+	var step plugin.Step
+	for i := range 2 {
+		r := plugin.NewRequest{ID: plugin.RequestID(i), Work: plugin.Work{NumScheduled: 4}, Prompt: prompt(i, 4), Blocks: [][]int32{{int32(i)}}}
+		r.Sampling.PromptLogprobs = true
+		step.New = append(step.New, r)
+	}
+	require.NoError(t, w.Execute(&step))
+	out, err := w.Sample([]plugin.Mask{{ID: 0, Words: make([]uint32, 512/32)}})
+	require.NoError(t, err)
+	for _, r := range out.Requests {
+		assert.Equal(t, r.ID == 0, r.Failure != "")
+		assert.Len(t, r.PromptLogprobs, 3*int(r.ID))
 	}
 }
 

@@ -71,14 +71,23 @@ func (c *Communicator) Destroy() error {
 
 // AllReduce writes the sum of the ranks' x to out.
 func (c *Communicator) AllReduce(out Addr, x Tensor) {
-	if s := c.stream; s.err == nil && !s.c.measuring {
+	if s := c.stream; s.takesCollectives() {
 		s.ok("HcclAllReduce", C.hccl_all_reduce(c.api, c.handle, s.c, C.cann_addr(out), x.c))
 	}
 }
 
 // AllGather writes each rank's x to out, one after another.
 func (c *Communicator) AllGather(out Addr, x Tensor) {
-	if s := c.stream; s.err == nil && !s.c.measuring {
+	if s := c.stream; s.takesCollectives() {
 		s.ok("HcclAllGather", C.hccl_all_gather(c.api, c.handle, s.c, C.cann_addr(out), x.c))
 	}
+}
+
+// takesCollectives fails a stream that was aborted. A collective would wait there
+// for ranks that have left, and the launches behind it could fill the stream's queue.
+func (s *Stream) takesCollectives() bool {
+	if s.aborted.Load() {
+		s.Fail(ErrAborted)
+	}
+	return s.err == nil && !bool(s.c.measuring)
 }
