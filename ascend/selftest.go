@@ -40,6 +40,9 @@ func SelfTest(w io.Writer, version string) error {
 	say("Chip    %s, %d MiB, %d visible", found.devices[deviceID].Name, found.devices[deviceID].MemoryBytes>>20, len(found.devices))
 	say("Driver  %s", release("driver"))
 	say("CANN    %s, in %s", release("runtime"), found.lib.Root)
+	if found.lib.Simulated {
+		say("This is the stand-in for CANN, which computes on the CPU. No NPU is tested.")
+	}
 	say("\nAn error is the largest |got - want| / max(1, |want|).\n\n%-42s %-9s %-8s %-8s %s", "CHECK", "TYPE", "ERROR", "BOUND", "RESULT")
 
 	// The runtime stays up from one device to the next.
