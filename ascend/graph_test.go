@@ -112,6 +112,23 @@ func TestDraftsRunEagerlyAndChangeNoToken(t *testing.T) {
 	assert.Equal(t, replays+1, simtest.Counter("replays"))
 }
 
+func TestDraftsUseTheFusedOperatorEvenIfDecodesDoNot(t *testing.T) {
+	const layers = 2
+	cfg := llama(t, 1, 2)
+	cfg.NumSpeculativeTokens, cfg.AdditionalConfig = 2, `{"decode_attention":"paged"}`
+	w := startWorker(t, cfg)
+	w.step(t, plugin.Step{New: []plugin.NewRequest{{Work: plugin.Work{NumScheduled: 3}, Prompt: prompt(1, 3), Blocks: [][]int32{{0}}}}})
+	fused, paged := simtest.Counter("aclnnFusedInferAttentionScoreV3"), simtest.Counter("aclnnIncreFlashAttentionV4")
+	require.NoError(t, w.Execute(&plugin.Step{Cached: []plugin.CachedRequest{{
+		Work: plugin.Work{NumComputed: 3, NumScheduled: 3, Drafts: []int32{4, 5}}, NumOutput: plugin.NotCarried,
+	}}}))
+	out, err := w.Sample(nil)
+	require.NoError(t, err)
+	assert.Equal(t, "SpecDecoding", out.AttentionState)
+	assert.Equal(t, fused+layers, simtest.Counter("aclnnFusedInferAttentionScoreV3"))
+	assert.Equal(t, paged, simtest.Counter("aclnnIncreFlashAttentionV4"))
+}
+
 func TestPaddingInAFullPool(t *testing.T) {
 	for name, c := range map[string]struct {
 		sizes     string

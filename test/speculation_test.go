@@ -4,6 +4,7 @@ package test
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -41,6 +42,46 @@ func TestDraftsRunOnEveryDeviceAndRevision(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestAStopTokenEndsARunOfDraftsAtEachPosition(t *testing.T) {
+	engine := start(t, host.Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu", SpeculativeConfig: fourDrafts})
+	// The bias picks 7 as soon as min_tokens allows, and until then a run of 8, which is drafted.
+	for least := 12; least < 17; least++ {
+		outputs, err := engine.Generate(t.Context(), host.Request{Prompt: host.Tokens{8, 8, 8}, Params: host.Params{
+			Temperature: new(0.0), LogitBias: map[int32]float64{7: 100, 8: 50}, MinTokens: least, MaxTokens: 30, StopTokens: []int32{7}, Logprobs: new(0),
+		}})
+		require.NoError(t, err)
+		assert.Equal(t, append(slices.Repeat([]int32{8}, least), 7), outputs[0].Tokens)
+		assert.Len(t, outputs[0].Logprobs, least+1)
+		assert.Equal(t, host.FinishStop, outputs[0].FinishReason)
+	}
+	assert.Positive(t, engine.Stats().AcceptedDrafts[3])
+}
+
+// A conversation's next turn hits blocks in which rejected drafts once stood.
+func TestBlocksWrittenWithDraftsServeALaterPrompt(t *testing.T) {
+	cfg := host.Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu", MaxModelLen: 128, BlockSize: 4, DisablePrefixCaching: true}
+	plain := start(t, cfg)
+	cfg.SpeculativeConfig, cfg.DisablePrefixCaching = fourDrafts, false
+	drafting := start(t, cfg)
+
+	prompt := host.Tokens{7, 8, 7, 8}
+	for turn := range 3 {
+		request := host.Request{Prompt: prompt, Params: host.Params{
+			AllowedTokens: []int32{7, 8}, MaxTokens: 36, Seed: new(int64(turn)), Temperature: new(2.0), Logprobs: new(2),
+		}}
+		want, err := plain.Generate(t.Context(), request)
+		require.NoError(t, err)
+		got, err := drafting.Generate(t.Context(), request)
+		require.NoError(t, err)
+		require.Equal(t, bitsOf(want), bitsOf(got))
+		assert.Equal(t, len(prompt)-cfg.BlockSize, got[0].CachedTokens)
+		prompt = slices.Concat(prompt, got[0].Tokens)
+	}
+	s := drafting.Stats()
+	assert.Positive(t, s.AcceptedDrafts[0])
+	assert.Less(t, s.AcceptedDrafts[0], s.Drafts)
 }
 
 func TestASpeculativeConfigIsCheckedBeforeAnythingStarts(t *testing.T) {

@@ -94,7 +94,7 @@ type LinearSpec struct {
 	Embedding bool
 	// Head says that the result is the logits.
 	Head bool
-	// Vocab is set if those rows are a [Rank]'s share of an embedding. Embed
+	// Vocab is set if the one part is a [Rank]'s share of an embedding. Embed
 	// gives zeros for any other token.
 	Vocab VocabShard
 }
