@@ -13,12 +13,12 @@ spec:
     metadata:
       labels: {app: belay}
     spec:
-      # SIGTERM drains the open requests.
+      # SIGTERM drains the open requests, for up to --shutdown-timeout.
       terminationGracePeriodSeconds: 120
       containers:
         - name: belay
           image: belay-ascend
-          args: [serve, HuggingFaceTB/SmolLM2-135M-Instruct, --device, ascend, --host, 0.0.0.0]
+          args: [serve, HuggingFaceTB/SmolLM2-135M-Instruct, --device, ascend, --host, 0.0.0.0, --shutdown-timeout, 110s]
           env:
             - name: VLLM_API_KEY
               valueFrom:
