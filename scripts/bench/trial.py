@@ -12,6 +12,8 @@ from peers import LlamaCpp
 WEIGHT_TYPES = {"16-bit": ("f16", "bf16"), "int8": ("q8_0",)}
 # A challenger must win by this much, or noise would choose.
 MARGIN = 1.02
+# A setting counts at its fastest of so many runs, since noise only slows one.
+RUNS = 2
 
 # A choice for each of a peer's settings, and a weight type under "weights".
 Settings = dict[str, str]
@@ -28,7 +30,7 @@ class Workshop:
     folder: Path
     checkpoint: Path
     converter: Path
-    _trials: dict[tuple[str, Workload, str], Rates] = field(default_factory=dict)
+    _trials: dict[tuple[str, Workload, str], list[Rates]] = field(default_factory=dict)
 
     def gguf(self, weight_type: str) -> Path:
         path = self.folder / f"{weight_type}.gguf"
@@ -81,10 +83,11 @@ class Workshop:
         if key not in self._trials:
             self.gguf(settings["weights"])  # The converter's failure is not the peer's.
             try:
-                self._trials[key] = self.run(peer, cell.trial, settings)
+                runs = [self.run(peer, cell.trial, settings) for _ in range(RUNS)]
             except BenchError as error:
                 note(str(error))
-                self._trials[key] = Rates(0, 0)
-            rate = cell.rate(self._trials[key])
-            note(f"trial, {cell.name}: {peer.name} {describe(settings)}: {rate:.1f}")
-        return cell.rate(self._trials[key])
+                runs = [Rates(0, 0)]
+            self._trials[key] = runs
+            rates = " ".join(f"{cell.rate(run):.1f}" for run in runs)
+            note(f"trial, {cell.name}: {peer.name} {describe(settings)}: {rates}")
+        return max(cell.rate(run) for run in self._trials[key])
