@@ -2,9 +2,11 @@ package worker
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/batch"
 	"github.com/belay-engine/belay/worker/internal/model"
 )
 
@@ -29,7 +31,11 @@ type results struct{ hidden, logits device.Tensor }
 func (r *runner) execute() error {
 	if r.executor == nil {
 		r.stage()
-		r.runEagerly()
+		if len(r.inputs.LogitsIndices) < len(r.inputs.Tokens) && !r.scoresPrompts() {
+			r.runForLogits()
+		} else {
+			r.runEagerly()
+		}
 		return nil
 	}
 	m := &r.inputs.Attention
@@ -47,12 +53,31 @@ func (r *runner) stage() {
 	r.plan = r.backend.Plan(&r.inputs.Attention)
 }
 
-func (r *runner) runEagerly() {
-	hidden := r.model.Forward(model.Batch{
+func (r *runner) modelBatch() model.Batch {
+	return model.Batch{
 		Tokens: r.staged.Tokens, Positions: r.staged.Positions,
 		Attention: r.backend, Caches: r.caches, Metadata: r.plan,
-	})
+	}
+}
+
+func (r *runner) runEagerly() {
+	hidden := r.model.Forward(r.modelBatch())
 	r.held = results{hidden, r.model.Logits(r.model.Gather(hidden, r.staged.LogitsIndices))}
+}
+
+// runForLogits is runEagerly without the hidden states that only prompt logprobs
+// read. An executor is never given it, as a replay must serve either kind of step.
+func (r *runner) runForLogits() {
+	b := r.modelBatch()
+	b.Keep = r.staged.LogitsIndices
+	r.held = results{logits: r.model.Logits(r.model.Forward(b))}
+}
+
+// scoresPrompts reports whether a request may be due prompt logprobs in this step.
+func (r *runner) scoresPrompts() bool {
+	return slices.ContainsFunc(r.batch.Rows(), func(req *batch.Request) bool {
+		return req.PromptLogprobs.Wanted && req.NumComputed < req.NumPrompt
+	})
 }
 
 // delegate has the executor enqueue the padded step.

@@ -219,6 +219,9 @@ func (s scriptedModel) Forward(b model.Batch) device.Tensor {
 			}
 		}
 	}
+	if b.Keep.Rows > 0 {
+		return s.Gather(device.Tensor{}, b.Keep)
+	}
 	return device.Tensor{Storage: &s.hidden, Rows: b.Tokens.Rows, Cols: 1}
 }
 

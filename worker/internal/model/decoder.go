@@ -31,6 +31,9 @@ func (m *decoder) Forward(b Batch) device.Tensor {
 			cache = b.Caches[i]
 		}
 		m.attend(&a, l, &b, cache)
+		if i == len(m.layers)-1 && b.Keep.Rows > 0 {
+			a = m.keep(&a, b.Keep)
+		}
 		m.addAndNormalize(&a, a.midStream, a.stream, &l.mlpNorm)
 		m.feedForward(&a, l)
 		m.addAndNormalize(&a, a.stream, a.midStream, m.normAfter(i))
@@ -50,6 +53,17 @@ func (m *decoder) attend(a *activations, l *layer, b *Batch, cache attention.Cac
 	m.ops.RoPE(a.qRotated, a.kRotated, q, k, b.Positions, m.ropeTable)
 	b.Attention.Forward(a.attended, a.qRotated, a.kRotated, a.v, cache, b.Metadata)
 	m.linear(l.out, a.attended, a.delta)
+}
+
+// keep returns activations whose stream and delta are the listed rows of a's. They
+// move to the two buffers that are free between attention and the MLP.
+func (m *decoder) keep(a *activations, rows device.Tensor) activations {
+	kept := a.first(rows.Rows)
+	kept.stream, kept.midStream = kept.midStream, kept.stream
+	kept.delta, kept.normed = kept.normed, kept.delta
+	m.ops.Gather(kept.stream, a.stream, rows)
+	m.ops.Gather(kept.delta, a.delta, rows)
+	return kept
 }
 
 // feedForward sets a.delta to the MLP of a.normed.

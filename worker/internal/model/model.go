@@ -49,12 +49,16 @@ type Batch struct {
 	// Caches has an entry per layer, or is nil while profiling.
 	Caches   []attention.Cache
 	Metadata attention.Metadata
+	// Keep, unless it has no rows, lists the only tokens whose hidden states are
+	// wanted. The others need not go through the last MLP.
+	Keep device.Tensor
 }
 
 // Model is a loaded model. Its methods only enqueue, and allocate nothing. Each
 // returns a view of a buffer of its own, which its next call overwrites.
 type Model interface {
-	// Forward returns the hidden states after the final norm, a row per token.
+	// Forward returns the hidden states after the final norm: a row per token,
+	// or per entry of [Batch.Keep].
 	Forward(b Batch) device.Tensor
 	// Gather returns the listed rows of hidden: at most [Limits.MaxLogitsRows].
 	Gather(hidden, rows device.Tensor) device.Tensor

@@ -47,6 +47,13 @@ func TestFixturesMatchTransformers(t *testing.T) {
 	}
 }
 
+func TestKeptRowsEqualThoseOfAWholeRun(t *testing.T) {
+	s, tokens := open(t, fixture.Load(t, "qwen2")), []int32{5, 9, 2, 7, 3}
+	whole := s.forward(0, tokens)
+	want := slices.Concat(rowOf(whole, 1), rowOf(whole, 4), rowOf(whole, 0))
+	assert.Equal(t, want, values(s.forward(0, tokens, 1, 4, 0)))
+}
+
 func TestFaultsFailTheLoosestTolerance(t *testing.T) {
 	for _, name := range []string{"llama", "mistral", "qwen2", "qwen3"} {
 		for _, fault := range fixture.Mutations() {

@@ -38,14 +38,14 @@ func open(t *testing.T, m fixture.Model) *session {
 	return s
 }
 
-// forward computes tokens from position start on.
-func (s *session) forward(start int, tokens []int32) device.Tensor {
+// forward computes tokens from position start on, for the rows to keep, or for all.
+func (s *session) forward(start int, tokens []int32, keep ...int32) device.Tensor {
 	positions := make([]int32, len(tokens))
 	for i := range positions {
 		positions[i] = int32(start + i)
 	}
 	return s.model.Forward(Batch{
-		Tokens: indexTensor(tokens), Positions: indexTensor(positions),
+		Tokens: indexTensor(tokens), Positions: indexTensor(positions), Keep: indexTensor(keep),
 		Attention: referenceBackend{dev: s.dev}, Caches: s.caches,
 		Metadata: &attention.CommonMetadata{
 			NumActualReqs: 1, QueryStartLoc: []int32{0, int32(len(tokens))}, Positions: positions, SlotMapping: positions,
