@@ -29,11 +29,11 @@ const (
 	// Runs are short, so that the machine's speed is nearly the same for a pair.
 	benchSteps = 48
 	freePrompt = "Write a story about a lighthouse keeper."
-	copyPrompt = `Repeat the following text exactly, but replace "Tuesday" with "Friday".
+	copyPrompt = `Correct the spelling mistakes in this text:
 
-The town library will close early on Tuesday so that workers can repair the roof above the reading room. ` +
+The town libary will close early on Tuesday so that workers can repair the roof above the reading room. ` +
 		`Books that are due on that day may be returned through the slot beside the main door, and no fines will be charged. ` +
-		`The story hour for children moves to the school hall across the road, where parents are welcome to stay for tea. ` +
+		`The story hour for childern moves to the school hall across the road, where parents are welcome to stay for tea. ` +
 		`Normal opening hours resume the next morning at nine o'clock.`
 )
 
@@ -166,7 +166,7 @@ func BenchmarkSpeculation(b *testing.B) {
 		// The answer must contain these, or the model has not done as it was asked.
 		want []string
 	}{
-		{"copy", copyPrompt, "x-faster", func(base, other float64) float64 { return other / base }, []string{"early on Friday", "welcome to stay for tea"}},
+		{"copy", copyPrompt, "x-faster", func(base, other float64) float64 { return other / base }, []string{"town library", "hour for children", "welcome to stay for tea"}},
 		{"free", freePrompt, "%-slower", percentSlower, []string{"lighthouse"}},
 	} {
 		b.Run(c.name, func(b *testing.B) {

@@ -3,6 +3,7 @@
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 
 class BenchError(Exception):
@@ -17,11 +18,11 @@ def last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2]
 
 
-def output(*command: object, check: bool = True) -> str:
+def output(*command: object, check: bool = True, cwd: Path | None = None) -> str:
     """Return a command's standard output, followed by its standard error."""
     words = [str(word) for word in command]
     done = subprocess.run(
-        words, capture_output=True, text=True, errors="replace", check=False
+        words, capture_output=True, text=True, errors="replace", check=False, cwd=cwd
     )
     if check and done.returncode:
         raise BenchError(

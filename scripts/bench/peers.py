@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from cells import Cell, Rates, Workload
 from commands import BenchError, output
@@ -49,7 +50,12 @@ class LlamaCpp:
     @cached_property
     def usage(self) -> str:
         """The help text, which tells what flags a build of this age takes."""
-        return output(self.path / "llama-batched-bench", "--help", check=False)
+        return self._bench("--help", check=False)
+
+    def _bench(self, *args: object, check: bool = True) -> str:
+        program = self.path.absolute() / "llama-batched-bench"
+        with TemporaryDirectory() as folder:  # Some builds leave a log where they run.
+            return output(program, *args, check=check, cwd=Path(folder))
 
     def choices(self, cell: Cell) -> dict[str, tuple[str, ...]]:
         """Return each setting's alternative flags, the likeliest winner first."""
@@ -64,8 +70,8 @@ class LlamaCpp:
 
     def run(self, gguf: Path, workload: Workload, flags: list[str]) -> Rates:
         """Time a workload in a fresh process."""
-        text = output(
-            *(self.path / "llama-batched-bench", "-m", gguf, "-c", workload.context),
+        text = self._bench(
+            *("-m", gguf.absolute(), "-c", workload.context),
             *("-t", self.threads, "-tb", self.threads, "-npl", workload.streams),
             *("-npp", workload.prompt, "-ntg", workload.steps, *flags),
         )
