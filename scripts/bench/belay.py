@@ -37,7 +37,7 @@ class Belay:
             port: int = unused.getsockname()[1]
         command = [str(self.binary), "serve", str(self.checkpoint), "--device=cpu"]
         command += [f"--host={HOST}", f"--port={port}", f"--threads={self.threads}"]
-        command += ["--served-model-name=bench", "--no-enable-prefix-caching"]
+        command.append("--served-model-name=bench")
         if width == "int8":
             command.append("--quantization=int8")
         with (
@@ -88,10 +88,10 @@ def _complete(port: int, workload: Workload, vocab_size: int) -> Rates:
             raise BenchError(f"belay serve: {response.read().decode()}")
         # Parsing waits for the end, as the client shares the server's cores.
         lines = [(time.perf_counter() - start, line) for line in response]
-    return _rates(workload, lines)
+    return rates_of(workload, lines)
 
 
-def _rates(workload: Workload, lines: list[tuple[float, bytes]]) -> Rates:
+def rates_of(workload: Workload, lines: list[tuple[float, bytes]]) -> Rates:
     """Prefill ends when every stream has a token, and decode with the last one."""
     started: set[int] = set()
     prefilled = ended = 0.0
@@ -102,10 +102,12 @@ def _rates(workload: Workload, lines: list[tuple[float, bytes]]) -> Rates:
         for choice in json.loads(line.removeprefix(b"data: ")).get("choices", []):
             count = len(choice.get("token_ids", []))
             total += count
+            if not count:
+                continue
             if len(started) < workload.streams:
                 started.add(choice["index"])
                 prefilled = seconds
-            elif count:
+            else:
                 decoded, ended = decoded + count, seconds
     if total != (expected := workload.streams * (1 + workload.steps)):
         raise BenchError(f"belay serve sent {total} tokens, not {expected}")

@@ -44,7 +44,7 @@ class Cell:
         return rates.prefill if self.phase == "prefill" else rates.decode
 
 
-_LONG = Workload(1, 4096, 32), Workload(1, 1536, 16)
+_LONG = Workload(1, 4096, 32), Workload(1, 1536, 32)
 CELLS = (
     Cell("decode", "Decode, 1 stream", "decode", Workload(1, 16, 128), Workload(1, 16, 48)),
     Cell("batch", "Decode, 16 streams", "decode", Workload(16, 128, 64), Workload(16, 64, 8)),

@@ -31,6 +31,11 @@ class Contest:
     settings: dict[LlamaCpp, Settings]
     result: Result
 
+    def peers(self) -> list[LlamaCpp]:
+        """Return the peers with the fastest so far first, to run next to Belay."""
+        rates = self.result.rates
+        return sorted(self.settings, key=lambda p: -median(rates.get(p.name, [0])))
+
     def prune(self) -> None:
         rates = self.result.rates
         best = rates[self.result.best_peer]
@@ -64,10 +69,9 @@ def run_round(
     for contest in contests:
         cell, result = contest.cell, contest.result
         runs = [(BELAY, partial(belay.run, cell.workload, result.width))]
-        for peer, settings in contest.settings.items():
-            runs.append(
-                (peer.name, partial(workshop.run, peer, cell.workload, settings))
-            )
+        for peer in contest.peers():
+            run = partial(workshop.run, peer, cell.workload, contest.settings[peer])
+            runs.append((peer.name, run))
         for engine, run in runs if number % 2 else reversed(runs):
             key = (engine, cell.workload, result.width, result.flags.get(engine))
             if key not in done:

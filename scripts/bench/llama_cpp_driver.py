@@ -25,6 +25,7 @@ def one_stream(args: argparse.Namespace, workload: Workload) -> Advance:
         n_threads=args.threads,
         n_threads_batch=args.threads,
         flash_attn=args.fa == "on",
+        use_mmap=False,
         verbose=False,
     )
     vocabulary = range(llama.n_vocab())
@@ -41,9 +42,9 @@ def one_stream(args: argparse.Namespace, workload: Workload) -> Advance:
 def many_streams(args: argparse.Namespace, workload: Workload) -> Advance:
     """Use the low-level API, as the Llama class holds only one sequence."""
     llama_cpp.llama_backend_init()
-    model = llama_cpp.llama_model_load_from_file(
-        args.gguf.encode(), llama_cpp.llama_model_default_params()
-    )
+    loading = llama_cpp.llama_model_default_params()
+    loading.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # Not mapped.
+    model = llama_cpp.llama_model_load_from_file(args.gguf.encode(), loading)
     params = llama_cpp.llama_context_default_params()
     params.n_ctx, params.n_seq_max = workload.context, workload.streams
     params.n_batch, params.n_ubatch = workload.context, args.ub

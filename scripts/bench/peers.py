@@ -12,7 +12,9 @@ from tempfile import TemporaryDirectory
 from cells import Cell, Rates, Workload
 from commands import BenchError, output
 
-MICRO_BATCHES = ("512", "128", "2048")
+MICRO_BATCHES = ("512", "128")
+# Belay asks for huge pages. A peer gets them too, if it mallocs its weights.
+HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")
 
 
 @dataclass(frozen=True)
@@ -55,15 +57,14 @@ class LlamaCpp:
     def _bench(self, *args: object, check: bool = True) -> str:
         program = self.path.absolute() / "llama-batched-bench"
         with TemporaryDirectory() as folder:  # Some builds leave a log where they run.
-            return output(program, *args, check=check, cwd=Path(folder))
+            return output(*HUGE_PAGES, program, *args, check=check, cwd=Path(folder))
 
     def choices(self, cell: Cell) -> dict[str, tuple[str, ...]]:
         """Return each setting's alternative flags, the likeliest winner first."""
         attention = ("-fa on", "-fa off") if "on|off" in self.usage else ("", "-fa")
         choices: dict[str, tuple[str, ...]] = {"attention": attention}
         if cell.phase == "prefill":
-            sizes = [n for n in MICRO_BATCHES if int(n) <= cell.workload.prompt]
-            choices["micro-batch"] = tuple(f"-ub {n}" for n in sizes)
+            choices["micro-batch"] = tuple(f"-ub {n}" for n in MICRO_BATCHES)
         if cell.workload.streams > 1 and "-kvu" in self.usage:
             choices["cache"] = ("", "-kvu")
         return choices
@@ -71,7 +72,7 @@ class LlamaCpp:
     def run(self, gguf: Path, workload: Workload, flags: list[str]) -> Rates:
         """Time a workload in a fresh process."""
         text = self._bench(
-            *("-m", gguf.absolute(), "-c", workload.context),
+            *("-m", gguf.absolute(), "--no-mmap", "-c", workload.context),
             *("-t", self.threads, "-tb", self.threads, "-npl", workload.streams),
             *("-npp", workload.prompt, "-ntg", workload.steps, *flags),
         )
@@ -106,7 +107,7 @@ class LlamaCppPython(LlamaCpp):
 
     def run(self, gguf: Path, workload: Workload, flags: list[str]) -> Rates:
         text = output(
-            *(self.path, self.DRIVER, gguf, self.threads),
+            *(*HUGE_PAGES, self.path, self.DRIVER, gguf, self.threads),
             *(workload.streams, workload.prompt, workload.steps, *flags),
         )
         return Rates(**json.loads(text.splitlines()[0]))
