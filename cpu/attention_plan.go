@@ -50,6 +50,9 @@ type plan struct {
 
 func (p *plan) allocate(b *backend) (err error) {
 	p.partials, err = b.newPartials(partialsPerThread * b.dev.pool.Threads())
+	// Enough for any decode step, however its sequences grow.
+	whole := b.spec.MaxNumSeqs * b.spec.KVHeads
+	p.tasks, p.merges = make([]task, 0, whole+p.partials.Rows/b.group), make([]task, 0, whole)
 	return err
 }
 

@@ -1,11 +1,8 @@
 package cpu
 
 import (
-	"os/exec"
 	"runtime"
-	"slices"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -69,35 +66,6 @@ func benchmarkSteps(b *testing.B, quantize bool) {
 			b.ReportMetric(100*steps*float64(flops)/peak, "%FMA")
 		})
 	}
-}
-
-// BenchmarkDecodeBesideBusyProcess decodes one stream on every core, in turns
-// alone and beside a process that never sleeps, and reports the medians.
-func BenchmarkDecodeBesideBusyProcess(b *testing.B) {
-	eachWidth(b, func(b *testing.B, quantize bool) {
-		s := newSmolStack(b, quantize)
-		in := s.inputs(1, row(128, 1))
-		rate := func() float64 {
-			steps, start := 0.0, time.Now()
-			for ; time.Since(start) < time.Second/2; steps++ {
-				require.NoError(b, s.step(in))
-			}
-			return steps / time.Since(start).Seconds()
-		}
-		var rates, shares []float64
-		for b.Loop() {
-			alone, busy := rate(), exec.CommandContext(b.Context(), "sh", "-c", "while :; do :; done")
-			require.NoError(b, busy.Start())
-			beside := rate()
-			require.NoError(b, busy.Process.Kill())
-			require.ErrorContains(b, busy.Wait(), "killed")
-			rates, shares = append(rates, alone), append(shares, beside/alone)
-		}
-		median := func(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
-		b.ReportMetric(median(rates), "tokens/s-alone")
-		b.ReportMetric(100*median(shares), "%kept")
-		b.ReportMetric(0, "ns/op")
-	})
 }
 
 func BenchmarkPack(b *testing.B) {

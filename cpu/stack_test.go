@@ -121,3 +121,14 @@ func TestSteadyStepAllocatesNothing(t *testing.T) {
 		}
 	}
 }
+
+func TestDecodingIntoMoreSpansAllocatesNothing(t *testing.T) {
+	spec := newSpec(4, 2, 16, 16)
+	spec.Layers, spec.MaxNumSeqs, spec.MaxNumBatchedTokens, spec.MaxModelLen = 1, 1, 1, 600
+	s := newStack(t, openAs(t, fastest(), plugin.BFloat16, 2, false), spec, 100, 600, 40)
+	// The first run is a warm-up, which is not counted.
+	steps := []*worker.Inputs{s.inputs(1, row(3, 1)), s.inputs(1, row(590, 1))}
+	var err error
+	assert.Zero(t, testing.AllocsPerRun(1, func() { err, steps = s.step(steps[0]), steps[1:] }))
+	assert.NoError(t, err)
+}

@@ -11,22 +11,33 @@ import (
 
 	"github.com/belay-engine/belay/cpu/internal/arena"
 	"github.com/belay-engine/belay/cpu/internal/kernel"
+	"github.com/belay-engine/belay/cpu/internal/machine"
 	"github.com/belay-engine/belay/cpu/internal/pool"
 )
 
 const (
-	bufferBytes = 1 << 30
-	taskBytes   = 2 << 20
+	// A buffer below leastBytes would be read from a cache.
+	mostBytes, leastBytes = 1 << 30, 128 << 20
+	taskBytes             = 2 << 20
 	// burnTasks tasks of burnRounds rounds keep a thread busy for some 20 ms.
 	burnTasks, burnRounds = 100, 100_000
 	passes                = 5
 )
 
 // ReadBandwidth returns how fast that many threads read memory: the best of five
-// passes of prefetched vector loads over 1 GiB of huge pages.
+// passes of prefetched vector loads over 1 GiB of huge pages, or over half the
+// available memory if that is less.
 func ReadBandwidth(threads int) (bytesPerSecond float64, err error) {
+	return readBandwidth(threads, machine.Probe().Available)
+}
+
+func readBandwidth(threads int, available int64) (bytesPerSecond float64, err error) {
 	if threads < 1 {
 		return 0, fmt.Errorf("cannot measure with %d threads", threads)
+	}
+	bufferBytes := int(min(mostBytes, available/2)) / taskBytes * taskBytes
+	if bufferBytes < leastBytes {
+		return 0, fmt.Errorf("measuring memory bandwidth needs %d MiB of free memory, but there are %d", 2*leastBytes>>20, available>>20)
 	}
 	memory := arena.Arena{Huge: true}
 	buffer, err := memory.Bytes(bufferBytes)

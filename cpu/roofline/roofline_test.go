@@ -13,6 +13,11 @@ func TestReadBandwidthNeedsAThread(t *testing.T) {
 	assert.EqualError(t, err, "cannot measure with 0 threads")
 }
 
+func TestReadBandwidthKeepsWithinTheAvailableMemory(t *testing.T) {
+	_, err := readBandwidth(1, 200<<20)
+	assert.EqualError(t, err, "measuring memory bandwidth needs 256 MiB of free memory, but there are 200")
+}
+
 func BenchmarkLimits(b *testing.B) {
 	for b.Loop() {
 		bandwidth, err := ReadBandwidth(runtime.GOMAXPROCS(0))

@@ -17,7 +17,7 @@ const GroupInputs = 64
 //
 // A quantized row of activations is a run of groups too, kept in 32-bit words:
 // pairs of int16s, then a float32 scale. Sixteen bits keep the small activations
-// beside an outlier, and AVX2 multiplies them as fast as bytes that must not saturate.
+// beside an outlier, and AVX2 multiplies them nearly as fast as bytes that must not saturate.
 const (
 	groupWeights = GroupInputs * PanelCols
 	groupBytes   = groupWeights + 2*PanelCols

@@ -3,6 +3,7 @@
 package pool
 
 import (
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -55,8 +56,12 @@ type worker struct {
 	_      cpu.CacheLinePad
 }
 
-// New returns a pool of that many workers, the caller included.
+// New returns a pool of that many workers, the caller included. It raises
+// GOMAXPROCS to match: a worker that polls would keep one with a task from running.
 func New(threads int) *Pool {
+	if threads > runtime.GOMAXPROCS(0) {
+		runtime.GOMAXPROCS(threads)
+	}
 	p := &Pool{workers: make([]worker, threads)}
 	for i := range p.workers {
 		p.workers[i].bell = make(chan struct{}, 1)

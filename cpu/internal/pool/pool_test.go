@@ -17,6 +17,12 @@ type jobFunc func(worker, task int)
 
 func (f jobFunc) Do(worker, task int) { f(worker, task) }
 
+func TestEveryWorkerCanRunAtOnce(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	New(3).Close()
+	assert.Equal(t, 3, runtime.GOMAXPROCS(0))
+}
+
 // The counters are plain, so the race detector checks the pool's ordering too.
 func TestEveryTaskRunsOnce(t *testing.T) {
 	for _, threads := range []int{1, 2, 5} {
