@@ -40,8 +40,9 @@ test: ## Run the tests; they need neither a network nor Python
 e2e: ## Check the real model against transformers, and kill the plugin 100 times
 	go test -tags e2e -count=1 -timeout 30m -p 1 -v -run '^Test(Real|Fifty)' ./host/internal/tokenizer ./test
 
-bench: ## Measure one-stream decoding of the real model against memory bandwidth
-	go test -tags e2e -run '^$$' -bench . -benchtime 10x ./test
+bench: ## Measure decoding of the real model, and what the engine's features cost
+	go test -tags e2e -run '^$$' -bench . -benchtime 30x ./test
+	go test -run '^$$' -bench Queue -benchtime 30x ./host/internal/scheduler
 
 lint: $(GOLANGCI_LINT) $(LINT_VENV)/installed ## Run the linters and type checkers
 	$(GOLANGCI_LINT) run --allow-parallel-runners ./...
@@ -49,6 +50,7 @@ lint: $(GOLANGCI_LINT) $(LINT_VENV)/installed ## Run the linters and type checke
 	$(LINT_VENV)/bin/ruff check scripts
 	$(LINT_VENV)/bin/ruff format --check scripts
 	$(LINT_VENV)/bin/mypy --strict --ignore-missing-imports scripts
+	$(LINT_VENV)/bin/python -B -m unittest discover -s scripts/bench
 
 generate: ## Rebuild the protobuf code and the assembly with pinned tools
 	scripts/generate-proto.sh

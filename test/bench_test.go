@@ -20,6 +20,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/cpu"
+	"github.com/belay-engine/belay/cpu/roofline"
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/internal/bench"
 	"github.com/belay-engine/belay/plugin"
@@ -80,12 +81,49 @@ func greedyChat(content string, more int) host.Request {
 	}
 }
 
+// story is a greedy request for exactly benchSteps decode steps.
+func story() host.Request {
+	request := greedyChat(freePrompt, benchSteps)
+	request.Params.IgnoreEOS = true
+	return request
+}
+
+// BenchmarkDecodeAgainstBandwidth compares the bytes of weights that one stream
+// reads in a second with the machine's limit.
+func BenchmarkDecodeAgainstBandwidth(b *testing.B) {
+	engine, _ := startReal(b, host.Config{Device: "cpu"})
+	cfg := engine.Info().Config
+	cost, err := bench.CostOf(cfg)
+	require.NoError(b, err)
+	limit := func() float64 {
+		bandwidth, err := roofline.ReadBandwidth(cfg.Threads)
+		require.NoError(b, err)
+		return bandwidth / float64(cost.StepBytes)
+	}
+	share := func(rate, limit float64) float64 { return 100 * rate / limit }
+	interleave(b, "%-of-bandwidth", share, decodeRate(b, engine, story()), limit)
+}
+
+// BenchmarkBusyProcess decodes on every core, alone and beside a process that
+// never sleeps.
+func BenchmarkBusyProcess(b *testing.B) {
+	engine, _ := startReal(b, host.Config{Device: "cpu"})
+	alone := decodeRate(b, engine, story())
+	interleave(b, "%-kept", func(alone, beside float64) float64 { return 100 * beside / alone }, alone, func() float64 {
+		busy := exec.CommandContext(b.Context(), "sh", "-c", "while :; do :; done")
+		require.NoError(b, busy.Start())
+		rate := alone()
+		require.NoError(b, busy.Process.Kill())
+		require.ErrorContains(b, busy.Wait(), "killed")
+		return rate
+	})
+}
+
 // BenchmarkHostAndRPC compares the engine with a bare worker in this process, so
 // the share includes what the host and gRPC take from the compute threads.
 func BenchmarkHostAndRPC(b *testing.B) {
 	engine, _ := startReal(b, host.Config{Device: "cpu"})
-	request := greedyChat(freePrompt, benchSteps)
-	request.Params.IgnoreEOS = true
+	request := story()
 	prompt, err := engine.Tokenize(request.Prompt)
 	require.NoError(b, err)
 	share := func(bare, whole float64) float64 { return 100 * (1 - whole/bare) }
@@ -132,9 +170,7 @@ func bareDecodeRate(b *testing.B, cfg plugin.Config, prompt []int32) func() floa
 
 func BenchmarkSampling(b *testing.B) {
 	engine, _ := startReal(b, host.Config{Device: "cpu"})
-	greedy := greedyChat(freePrompt, benchSteps)
-	greedy.Params.IgnoreEOS = true
-	sampled := greedy
+	greedy, sampled := story(), story()
 	sampled.Params.Temperature, sampled.Params.TopP = new(0.7), new(0.9)
 	interleave(b, "%-slower", percentSlower, decodeRate(b, engine, greedy), decodeRate(b, engine, sampled))
 }

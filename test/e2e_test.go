@@ -6,17 +6,14 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"slices"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/belay-engine/belay/cpu/roofline"
 	"github.com/belay-engine/belay/host"
 )
 
@@ -104,39 +101,4 @@ func TestRealModelTeacherForcedAgreesWithTransformers(t *testing.T) {
 func TestFiftySignalsLoseNothing(t *testing.T) {
 	t.Run("SIGKILL", func(t *testing.T) { signalAtRandom(t, syscall.SIGKILL, 50) })
 	t.Run("SIGSTOP", func(t *testing.T) { signalAtRandom(t, syscall.SIGSTOP, 50) })
-}
-
-// BenchmarkDecodeAgainstBandwidth decodes one stream through the engine and the
-// plugin process. Each token reads every weight once, so the weights' size times
-// the rate is the bandwidth used. The machine's own is measured between runs.
-func BenchmarkDecodeAgainstBandwidth(b *testing.B) {
-	const tokens = 128
-	engine, want := startReal(b, host.Config{Device: "cpu"})
-	cfg := engine.Info().Config
-	weights, err := os.Stat(cfg.ModelDir + "/model.safetensors")
-	require.NoError(b, err)
-
-	var rates, bandwidths, shares []float64
-	for b.Loop() {
-		bandwidth, err := roofline.ReadBandwidth(cfg.Threads)
-		require.NoError(b, err)
-		stream, err := engine.Stream(b.Context(), host.Request{
-			Prompt: host.Text(want.Cases[0].Prompt), Params: host.Params{Temperature: new(0.0), MaxTokens: 1 + tokens, IgnoreEOS: true},
-		})
-		require.NoError(b, err)
-		_, err = stream.Recv()
-		first := time.Now()
-		for err == nil {
-			_, err = stream.Recv()
-		}
-		rate := tokens / time.Since(first).Seconds()
-		stream.Close()
-		require.ErrorIs(b, err, io.EOF)
-		rates, bandwidths, shares = append(rates, rate), append(bandwidths, bandwidth), append(shares, rate*float64(weights.Size())/bandwidth)
-	}
-	median := func(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
-	b.ReportMetric(median(rates), "tokens/s")
-	b.ReportMetric(median(bandwidths)/1e9, "read-GB/s")
-	b.ReportMetric(100*median(shares), "%-of-bandwidth")
-	b.ReportMetric(0, "ns/op")
 }

@@ -18,7 +18,8 @@ import (
 type Cost struct {
 	// StepBytes is what a decode step reads: the layers and the output head.
 	StepBytes int64 `json:"weight_bytes_per_step"`
-	// TokenFLOPs is what the layers' matmuls do for a prompt token.
+	// TokenFLOPs is what the layers' matmuls do for a prompt token, which need
+	// not go through the last MLP.
 	TokenFLOPs int64 `json:"flops_per_prompt_token"`
 }
 
@@ -39,17 +40,20 @@ func CostOf(cfg plugin.Config) (Cost, error) {
 	// An embedding is read whole only where it is also the output head.
 	const embedding, output = "model.embed_tokens.weight", "lm_head.weight"
 	head := cmp.Or(sizes[output], sizes[embedding])
-	var layers int64
+	var layers, firstMLP int64
 	for name, size := range sizes {
 		if name != embedding && name != output {
 			layers += size
+		}
+		if strings.HasPrefix(name, "model.layers.0.mlp.") {
+			firstMLP += size // It is as large as the last.
 		}
 	}
 	width := int64(cfg.DType.Size())
 	if cfg.Quantization == "int8" {
 		width = 1
 	}
-	return Cost{StepBytes: width * (layers + head), TokenFLOPs: 2 * layers}, nil
+	return Cost{StepBytes: width * (layers + head), TokenFLOPs: 2 * (layers - firstMLP)}, nil
 }
 
 // addTensorSizes notes the number of elements in each tensor of a safetensors file.

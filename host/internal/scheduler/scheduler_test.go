@@ -2,8 +2,10 @@ package scheduler
 
 import (
 	"fmt"
+	"runtime"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -289,33 +291,40 @@ func TestAnImpossibleOutputIsRejectedWhole(t *testing.T) {
 	}
 }
 
-// BenchmarkQueue drains queues of two lengths, whose times should be in
-// proportion to them.
+// BenchmarkQueue drains 1,000 and 10,000 queued requests in turn, and reports the
+// median ratio of their times.
 func BenchmarkQueue(b *testing.B) {
-	for _, queued := range []int{1_000, 10_000} {
-		b.Run(fmt.Sprint(queued), func(b *testing.B) {
-			for b.Loop() {
-				s := New(Config{MaxNumSeqs: 256, MaxNumBatchedTokens: 2048, ChunkedPrefill: true, VocabSize: testVocab,
-					Cache: kvcache.Config{NumBlocks: 4096, BlockSize: 16, PrefixCaching: true}})
-				for id := range queued {
-					r := request(id+1, 128, 64)
-					r.CacheSalt = fmt.Sprint(id)
-					s.Add(r)
-				}
-				var out plugin.Output
-				var progress []Progress
-				token := []int32{1}
-				for step := s.Schedule(); step != nil; step = s.Schedule() {
-					out.StepID, out.Requests = step.ID, out.Requests[:0]
-					for id, a := range s.inFlight {
-						due := max(0, a.NumComputed+a.NumScheduled-len(a.seq.tokens)+1)
-						out.Requests = append(out.Requests, plugin.RequestOutput{ID: id, Tokens: token[:due]})
-					}
-					var err error
-					progress, err = s.Update(progress[:0], &out)
-					require.NoError(b, err)
-				}
-			}
-		})
+	var ratios []float64
+	for b.Loop() {
+		short := timeDrain(b, 1_000)
+		ratios = append(ratios, timeDrain(b, 10_000).Seconds()/short.Seconds())
 	}
+	b.ReportMetric(slices.Sorted(slices.Values(ratios))[len(ratios)/2], "x-time")
+	b.ReportMetric(0, "ns/op")
+}
+
+func timeDrain(b *testing.B, queued int) time.Duration {
+	s := New(Config{MaxNumSeqs: 256, MaxNumBatchedTokens: 2048, ChunkedPrefill: true, VocabSize: testVocab,
+		Cache: kvcache.Config{NumBlocks: 4096, BlockSize: 16, PrefixCaching: true}})
+	runtime.GC()
+	start := time.Now()
+	for id := range queued {
+		r := request(id+1, 128, 64)
+		r.CacheSalt = fmt.Sprint(id)
+		s.Add(r)
+	}
+	var out plugin.Output
+	var progress []Progress
+	token := []int32{1}
+	for step := s.Schedule(); step != nil; step = s.Schedule() {
+		out.StepID, out.Requests = step.ID, out.Requests[:0]
+		for id, a := range s.inFlight {
+			due := max(0, a.NumComputed+a.NumScheduled-len(a.seq.tokens)+1)
+			out.Requests = append(out.Requests, plugin.RequestOutput{ID: id, Tokens: token[:due]})
+		}
+		var err error
+		progress, err = s.Update(progress[:0], &out)
+		require.NoError(b, err)
+	}
+	return time.Since(start)
 }

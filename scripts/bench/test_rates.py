@@ -1,0 +1,36 @@
+"""Check the arithmetic behind the published ratios against hand calculations."""
+
+import json
+import unittest
+
+from belay import rates_of
+from cells import Rates, Workload
+from commands import BenchError
+from report import BELAY, Result
+
+
+def chunk(seconds: float, index: int, tokens: int) -> tuple[float, bytes]:
+    choice = {"index": index, "token_ids": [7] * tokens}
+    return seconds, b"data: " + json.dumps({"choices": [choice]}).encode()
+
+
+class RatesTest(unittest.TestCase):
+    def test_decode_begins_when_every_stream_has_a_token(self) -> None:
+        lines = [chunk(0.5, 1, 0), chunk(1, 0, 1), chunk(1.5, 0, 1), chunk(2, 1, 1)]
+        lines += [chunk(3, 0, 1), chunk(4, 1, 2), chunk(9, 1, 0), (9, b"data: [DONE]")]
+        self.assertEqual(rates_of(Workload(2, 10, 2), lines), Rates(20 / 2, 3 / 2))
+
+    def test_missing_tokens_are_an_error(self) -> None:
+        with self.assertRaisesRegex(BenchError, "sent 2 tokens, not 3"):
+            rates_of(Workload(1, 10, 2), [chunk(1, 0, 1), chunk(2, 0, 1)])
+
+    def test_ratios_are_against_the_best_median_round_by_round(self) -> None:
+        rates: dict[str, list[float]] = {
+            BELAY: [60, 90, 80],
+            "steady": [30, 45, 20],
+            "lucky once": [10, 99, 10],
+            "pruned": [50],
+        }
+        flags = {name: "" for name in rates if name != BELAY}
+        result = Result("", "", flags, rates)
+        self.assertEqual((result.best_peer, result.ratios), ("steady", [2, 2, 4]))
