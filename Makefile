@@ -34,8 +34,10 @@ run: host ## Download a small model and answer a prompt on the CPU
 run-ascend-sim: host ascend sim ## The same through the Ascend plugin, on the stand-in
 	ASCEND_HOME_PATH=bin/cann-sim $(GENERATE) --device ascend
 
+# The slowest packages start first, and a third runs while others wait for
+# processes. `make lint` runs vet.
 test: ## Run the tests; they need neither a network nor Python
-	go test -race ./...
+	GORACE=atexit_sleep_ms=0 go test -race -vet=off -p 3 ./test ./plugin/conformance ./...
 
 e2e: ## Check the real model against transformers, and kill the plugin 100 times
 	go test -tags e2e -count=1 -timeout 30m -p 1 -v -run '^Test(Real|Fifty)' ./host/internal/tokenizer ./test
