@@ -62,35 +62,34 @@ func requests(n, maxTokens int, prefix host.Tokens) (all []host.Request) {
 	return all
 }
 
-func TestADeviceFaultMidStreamCostsNoRequest(t *testing.T) {
-	cfg, work := host.Config{MaxNumSeqs: 4, NumBlocks: 8}, requests(3, 60, nil)
+// surviveFaults checks that each fault costs one restart and no token, and returns
+// the statistics of those runs.
+func surviveFaults(t *testing.T, cfg host.Config, faults ...string) (all []host.Stats) {
+	work := requests(3, 60, nil)
 	want, _ := generate(t, cfg, work)
-	// Start-up takes some 20 waits and 100 launches.
-	for _, fault := range []string{"sync:45", "launch:250"} {
+	for _, fault := range faults {
 		t.Run(fault, func(t *testing.T) {
 			t.Setenv("BELAY_SIM_FAULT", fault)
 			t.Setenv("BELAY_SIM_FAULT_ONCE", filepath.Join(t.TempDir(), "happened"))
 			got, stats := generate(t, cfg, work)
 			assert.Equal(t, want, got)
 			assert.EqualValues(t, 1, stats.PluginRestarts)
-			assert.Positive(t, stats.Counters["graph_replays"])
+			all = append(all, stats)
 		})
+	}
+	return all
+}
+
+func TestADeviceFaultMidStreamCostsNoRequest(t *testing.T) {
+	// Start-up takes some 20 waits and 100 launches.
+	for _, stats := range surviveFaults(t, host.Config{MaxNumSeqs: 4, NumBlocks: 8}, "sync:45", "launch:250") {
+		assert.Positive(t, stats.Counters["graph_replays"])
 	}
 }
 
 func TestOneRanksFaultCostsNoRequest(t *testing.T) {
-	cfg, work := host.Config{MaxNumSeqs: 4, NumBlocks: 8, TensorParallelSize: 4}, requests(3, 60, nil)
-	want, _ := generate(t, cfg, work)
 	// The counts are over all devices, so the fault strikes whichever gets there.
-	for _, fault := range []string{"sync:181", "launch:1001"} {
-		t.Run(fault, func(t *testing.T) {
-			t.Setenv("BELAY_SIM_FAULT", fault)
-			t.Setenv("BELAY_SIM_FAULT_ONCE", filepath.Join(t.TempDir(), "happened"))
-			got, stats := generate(t, cfg, work)
-			assert.Equal(t, want, got)
-			assert.EqualValues(t, 1, stats.PluginRestarts)
-		})
-	}
+	surviveFaults(t, host.Config{MaxNumSeqs: 4, NumBlocks: 8, TensorParallelSize: 4}, "sync:181", "launch:1001")
 }
 
 func TestAFullPoolOfRequestsThatShareAPrefixRuns(t *testing.T) {
