@@ -184,11 +184,8 @@ func (b *backend) attendTile(out, queries kernel.Matrix, s *scratch, pages kerne
 // addValues adds the weighted values of positions from to to-1, which must start
 // a page or lie within one.
 func (b *backend) addValues(out, weights kernel.Matrix, pages kernel.Pages, from, to int) {
-	values := kernel.Pages{DType: pages.DType, Offsets: pages.Offsets[from/pageSlots:], Ahead: pages.Ahead}
-	for dim := 0; dim < b.layout.padded; dim += kernel.PanelCols {
-		values.Data = pages.Data[b.layout.valuesAt(from%pageSlots, dim):]
-		b.dev.kernels.Values(out.Columns(dim, dim+kernel.PanelCols), weights.Columns(from, to), values)
-	}
+	pages.Data, pages.Offsets = pages.Data[b.layout.valuesAt(from%pageSlots, 0):], pages.Offsets[from/pageSlots:]
+	b.dev.kernels.Values(out.Columns(0, b.layout.padded), weights.Columns(from, to), pages)
 }
 
 // merge adds the partials of a span to those of the spans before it. Whichever

@@ -60,7 +60,7 @@ func (d *dev) Linear(out []device.Tensor, x device.Tensor, w device.Linear) {
 
 	groups := ceilDiv(x.Rows, groupRows)
 	j.rows = ceilDiv(x.Rows, groups*kernel.TileRows) * kernel.TileRows
-	atOnce := kernel.PanelsAtOnce(x.Rows)
+	atOnce := j.kernels.PanelsAtOnce(x.Rows)
 	j.panels = ceilDiv(taskBytes, atOnce*l.parts[0].weight.PanelBytes()) * atOnce
 
 	cols := 0

@@ -11,7 +11,11 @@ func accelerated() []Set {
 	if !cpu.X86.HasAVX2 || !cpu.X86.HasFMA || features()&f16c == 0 {
 		return nil
 	}
-	return []Set{&avx2{newTiled()}}
+	narrow := avx2{newTiled()}
+	if cpu.X86.HasAVX512F && cpu.X86.HasAVX512BW && cpu.X86.HasAVX512DQ && cpu.X86.HasAVX512VL && cpu.X86.HasAVX512VNNI {
+		return []Set{&avx512{narrow}, &narrow}
+	}
+	return []Set{&narrow}
 }
 
 // avx2 needs AVX2, FMA and F16C.

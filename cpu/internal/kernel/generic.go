@@ -32,6 +32,8 @@ func (generic) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
 	}
 }
 
+func (generic) PanelsAtOnce(int) int { return 1 }
+
 func (generic) Scores(out, q Matrix, keys Pages) {
 	for i := range out.Rows {
 		clear(out.Row(i))
@@ -42,9 +44,11 @@ func (generic) Scores(out, q Matrix, keys Pages) {
 }
 
 func (generic) Values(out, weights Matrix, values Pages) {
-	for k := 0; k < weights.Cols; k += PanelCols {
-		page := values.Data[values.Offsets[k/PanelCols]:]
-		accumulate(out, weights.Columns(k, min(k+PanelCols, weights.Cols)), values.DType, page)
+	for col := 0; col < out.Cols; col += PanelCols {
+		for k := 0; k < weights.Cols; k += PanelCols {
+			panel := values.from(col).Data[values.Offsets[k/PanelCols]:]
+			accumulate(out.Columns(col, col+PanelCols), weights.Columns(k, min(k+PanelCols, weights.Cols)), values.DType, panel)
+		}
 	}
 }
 

@@ -6,6 +6,7 @@
 package kernel
 
 //go:generate go -C _generate run . -out ../kernels_amd64.s -stubs ../kernels_amd64.go -pkg kernel
+//go:generate go -C _generate run . -isa avx512 -out ../kernels_avx512_amd64.s -stubs ../kernels_avx512_amd64.go -pkg kernel
 //go:generate go -C _generate run ./neon -out ../kernels_arm64.s -stubs ../kernels_arm64.go
 
 import (
@@ -21,10 +22,6 @@ const (
 	// TileRows is the most rows that share one load of a panel.
 	TileRows = 6
 )
-
-// PanelsAtOnce returns how many panels MatMul reads side by side for that many
-// rows. It is fastest on ranges that start and end at multiples of it.
-func PanelsAtOnce(rows int) int { return max(1, TileRows/max(rows, 2)) }
 
 // Set is the kernels of one instruction set. No dimension of an argument may be
 // zero. A set for a new instruction set embeds the generic one, and overrides
@@ -42,6 +39,10 @@ type Set interface {
 	// chooses for the shape: calls whose ranges cover the panels fill out.
 	MatMul(out, x Matrix, w Panels, bias []float32, from, to int)
 
+	// PanelsAtOnce returns how many panels MatMul reads side by side for that many
+	// rows. It is fastest on ranges that start and end at multiples of it.
+	PanelsAtOnce(rows int) int
+
 	// QuantizeWeights sets dst to the quantized form of src's first panel, whose
 	// K is a multiple of GroupInputs.
 	QuantizeWeights(dst []byte, src Panels)
@@ -54,9 +55,10 @@ type Set interface {
 	// PanelCols columns of out.
 	Scores(out, q Matrix, keys Pages)
 
-	// Values adds weights·values to out, which has PanelCols columns and up to
-	// TileRows rows, by continuing each element's chain. Each page supplies the
-	// next PanelCols rows of values; rows past weights.Cols are not read.
+	// Values adds weights·values to out, which has up to TileRows rows, by
+	// continuing each element's chain. Each page supplies the next PanelCols rows
+	// of values, as one panel after another for each PanelCols columns of out.
+	// Rows past weights.Cols are not read.
 	Values(out, weights Matrix, values Pages)
 
 	// Softmax replaces x by exp(x - peak), where peak is its largest element,
@@ -138,4 +140,10 @@ type Pages struct {
 	// Ahead holds, for each panel, where to prefetch as many bytes from while it
 	// is read. Its entries need not lie within Data.
 	Ahead []int
+}
+
+// from returns the values from column col on, a multiple of PanelCols.
+func (p Pages) from(col int) Pages {
+	p.Data = p.Data[col*PanelCols*p.DType.Size():]
+	return p
 }

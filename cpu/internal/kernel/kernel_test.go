@@ -45,9 +45,11 @@ func requireTwins(t *testing.T, name string, tolerance float64, run func(Set) []
 func TestTilesMatchTheirTwins(t *testing.T) {
 	for _, dtype := range []plugin.DType{plugin.BFloat16, plugin.Float16, plugin.Float32} {
 		for _, k := range []int{1, 6, 16, 47} {
-			w := Panels{DType: dtype, K: k, Data: device.NewArray(dtype, k, random(1, 7*PanelCols*max(k, 16))).Data}
-			size := max(k, 16) * PanelCols * dtype.Size()
-			pages := Pages{DType: dtype, Data: w.Data, Offsets: []int{3 * size, 0, size}, Ahead: []int{-1 << 40, 1 << 40, 0}}
+			w := Panels{DType: dtype, K: k, Data: device.NewArray(dtype, k, random(1, 28*PanelCols*max(k, 16))).Data}
+			pages := Pages{DType: dtype, Data: w.Data, Ahead: []int{-1 << 40, 1 << 40, 0, 0, 0, 0, 0}}
+			for _, page := range []int{3, 0, 1, 9, 4, 20, 7} {
+				pages.Offsets = append(pages.Offsets, page*max(k, 16)*PanelCols*dtype.Size())
+			}
 			for rows := 1; rows <= 2*TileRows+1; rows++ {
 				check := func(name string, cols int, run func(s Set, out, x Matrix)) {
 					requireTwins(t, fmt.Sprintf("%s, %s, %d×%d", name, dtype, rows, k), 1e-5, func(s Set) []float32 {
@@ -57,13 +59,14 @@ func TestTilesMatchTheirTwins(t *testing.T) {
 					})
 				}
 				check("MatMul", 5*PanelCols, func(s Set, out, x Matrix) { s.MatMul(out, x, w, nil, 0, 5) })
-				check("MatMul with bias, in parts", 7*PanelCols, func(s Set, out, x Matrix) {
+				check("MatMul with bias, in parts", 13*PanelCols, func(s Set, out, x Matrix) {
 					s.MatMul(out, x, w, random(4, out.Cols), 0, 1)
-					s.MatMul(out, x, w, random(4, out.Cols), 1, 7)
+					s.MatMul(out, x, w, random(4, out.Cols), 1, 10)
+					s.MatMul(out, x, w, random(4, out.Cols), 10, 13)
 				})
 				if rows <= TileRows && dtype != plugin.BFloat16 {
-					check("Scores", 3*PanelCols, func(s Set, out, x Matrix) { s.Scores(out, x, pages) })
-					check("Values", PanelCols, func(s Set, out, x Matrix) { s.Values(out, x, pages) })
+					check("Scores", 7*PanelCols, func(s Set, out, x Matrix) { s.Scores(out, x, pages) })
+					check("Values", 7*PanelCols, func(s Set, out, x Matrix) { s.Values(out, x, pages) })
 				}
 			}
 		}
@@ -122,7 +125,7 @@ func TestElementwiseKernelsMatchTheirTwins(t *testing.T) {
 			out[len(x)+8], out[len(x)+9] = peak, sum/float32(len(x))
 		},
 	} {
-		for n := 1; n <= 35; n++ {
+		for n := 1; n <= 85; n++ {
 			requireTwins(t, fmt.Sprint(name, " of ", n), 1e-6, func(s Set) []float32 {
 				out := random(1, n+10)
 				run(s, out, random(2, n+8)[:n], random(3, n+8))

@@ -10784,12 +10784,6 @@ loop_end:
 	VZEROUPPER
 	RET
 
-DATA exp_min<>+0(SB)/8, $0xc2b00000c2b00000
-DATA exp_min<>+8(SB)/8, $0xc2b00000c2b00000
-DATA exp_min<>+16(SB)/8, $0xc2b00000c2b00000
-DATA exp_min<>+24(SB)/8, $0xc2b00000c2b00000
-GLOBL exp_min<>(SB), RODATA|NOPTR, $32
-
 DATA exp_round<>+0(SB)/8, $0x4b40007f4b40007f
 DATA exp_round<>+8(SB)/8, $0x4b40007f4b40007f
 DATA exp_round<>+16(SB)/8, $0x4b40007f4b40007f
@@ -10820,29 +10814,11 @@ DATA ln2_low<>+16(SB)/8, $0x3805fdf43805fdf4
 DATA ln2_low<>+24(SB)/8, $0x3805fdf43805fdf4
 GLOBL ln2_low<>(SB), RODATA|NOPTR, $32
 
-DATA exp_term_5<>+0(SB)/8, $0xbc07d411bc07d411
-DATA exp_term_5<>+8(SB)/8, $0xbc07d411bc07d411
-DATA exp_term_5<>+16(SB)/8, $0xbc07d411bc07d411
-DATA exp_term_5<>+24(SB)/8, $0xbc07d411bc07d411
-GLOBL exp_term_5<>(SB), RODATA|NOPTR, $32
-
-DATA exp_term_4<>+0(SB)/8, $0x3d2b9d363d2b9d36
-DATA exp_term_4<>+8(SB)/8, $0x3d2b9d363d2b9d36
-DATA exp_term_4<>+16(SB)/8, $0x3d2b9d363d2b9d36
-DATA exp_term_4<>+24(SB)/8, $0x3d2b9d363d2b9d36
-GLOBL exp_term_4<>(SB), RODATA|NOPTR, $32
-
-DATA exp_term_3<>+0(SB)/8, $0xbe2aad36be2aad36
-DATA exp_term_3<>+8(SB)/8, $0xbe2aad36be2aad36
-DATA exp_term_3<>+16(SB)/8, $0xbe2aad36be2aad36
-DATA exp_term_3<>+24(SB)/8, $0xbe2aad36be2aad36
-GLOBL exp_term_3<>(SB), RODATA|NOPTR, $32
-
-DATA exp_term_2<>+0(SB)/8, $0x3efffee33efffee3
-DATA exp_term_2<>+8(SB)/8, $0x3efffee33efffee3
-DATA exp_term_2<>+16(SB)/8, $0x3efffee33efffee3
-DATA exp_term_2<>+24(SB)/8, $0x3efffee33efffee3
-GLOBL exp_term_2<>(SB), RODATA|NOPTR, $32
+DATA exp_term_0<>+0(SB)/8, $0x3f8000003f800000
+DATA exp_term_0<>+8(SB)/8, $0x3f8000003f800000
+DATA exp_term_0<>+16(SB)/8, $0x3f8000003f800000
+DATA exp_term_0<>+24(SB)/8, $0x3f8000003f800000
+GLOBL exp_term_0<>(SB), RODATA|NOPTR, $32
 
 DATA exp_term_1<>+0(SB)/8, $0xbf7ffffbbf7ffffb
 DATA exp_term_1<>+8(SB)/8, $0xbf7ffffbbf7ffffb
@@ -10850,11 +10826,35 @@ DATA exp_term_1<>+16(SB)/8, $0xbf7ffffbbf7ffffb
 DATA exp_term_1<>+24(SB)/8, $0xbf7ffffbbf7ffffb
 GLOBL exp_term_1<>(SB), RODATA|NOPTR, $32
 
-DATA exp_term_0<>+0(SB)/8, $0x3f8000003f800000
-DATA exp_term_0<>+8(SB)/8, $0x3f8000003f800000
-DATA exp_term_0<>+16(SB)/8, $0x3f8000003f800000
-DATA exp_term_0<>+24(SB)/8, $0x3f8000003f800000
-GLOBL exp_term_0<>(SB), RODATA|NOPTR, $32
+DATA exp_term_2<>+0(SB)/8, $0x3efffee33efffee3
+DATA exp_term_2<>+8(SB)/8, $0x3efffee33efffee3
+DATA exp_term_2<>+16(SB)/8, $0x3efffee33efffee3
+DATA exp_term_2<>+24(SB)/8, $0x3efffee33efffee3
+GLOBL exp_term_2<>(SB), RODATA|NOPTR, $32
+
+DATA exp_term_3<>+0(SB)/8, $0xbe2aad36be2aad36
+DATA exp_term_3<>+8(SB)/8, $0xbe2aad36be2aad36
+DATA exp_term_3<>+16(SB)/8, $0xbe2aad36be2aad36
+DATA exp_term_3<>+24(SB)/8, $0xbe2aad36be2aad36
+GLOBL exp_term_3<>(SB), RODATA|NOPTR, $32
+
+DATA exp_term_4<>+0(SB)/8, $0x3d2b9d363d2b9d36
+DATA exp_term_4<>+8(SB)/8, $0x3d2b9d363d2b9d36
+DATA exp_term_4<>+16(SB)/8, $0x3d2b9d363d2b9d36
+DATA exp_term_4<>+24(SB)/8, $0x3d2b9d363d2b9d36
+GLOBL exp_term_4<>(SB), RODATA|NOPTR, $32
+
+DATA exp_term_5<>+0(SB)/8, $0xbc07d411bc07d411
+DATA exp_term_5<>+8(SB)/8, $0xbc07d411bc07d411
+DATA exp_term_5<>+16(SB)/8, $0xbc07d411bc07d411
+DATA exp_term_5<>+24(SB)/8, $0xbc07d411bc07d411
+GLOBL exp_term_5<>(SB), RODATA|NOPTR, $32
+
+DATA exp_min<>+0(SB)/8, $0xc2b00000c2b00000
+DATA exp_min<>+8(SB)/8, $0xc2b00000c2b00000
+DATA exp_min<>+16(SB)/8, $0xc2b00000c2b00000
+DATA exp_min<>+24(SB)/8, $0xc2b00000c2b00000
+GLOBL exp_min<>(SB), RODATA|NOPTR, $32
 
 // func softmax(x *float32, n int) (peak float32, sum float32)
 // Requires: AVX, AVX2, FMA3, SSE
@@ -10867,25 +10867,27 @@ TEXT ·softmax(SB), NOSPLIT, $0-24
 	JL      peak_4_done
 
 peak_4:
-	VMAXPS (AX)(CX*4), Y0, Y0
-	VMAXPS 32(AX)(CX*4), Y0, Y0
-	VMAXPS 64(AX)(CX*4), Y0, Y0
-	VMAXPS 96(AX)(CX*4), Y0, Y0
-	ADDQ   $0x00000020, CX
-	SUBQ   $0x20, DX
-	CMPQ   DX, $0x20
-	JGE    peak_4
+	VMOVUPS (AX)(CX*4), Y1
+	VMAXPS  32(AX)(CX*4), Y1, Y1
+	VMAXPS  64(AX)(CX*4), Y1, Y1
+	VMAXPS  96(AX)(CX*4), Y1, Y1
+	VMAXPS  Y1, Y0, Y0
+	ADDQ    $0x00000020, CX
+	SUBQ    $0x20, DX
+	CMPQ    DX, $0x20
+	JGE     peak_4
 
 peak_4_done:
 	CMPQ DX, $0x08
 	JL   peak_1_done
 
 peak_1:
-	VMAXPS (AX)(CX*4), Y0, Y0
-	ADDQ   $0x00000008, CX
-	SUBQ   $0x08, DX
-	CMPQ   DX, $0x08
-	JGE    peak_1
+	VMOVUPS (AX)(CX*4), Y1
+	VMAXPS  Y1, Y0, Y0
+	ADDQ    $0x00000008, CX
+	SUBQ    $0x08, DX
+	CMPQ    DX, $0x08
+	JGE     peak_1
 
 peak_1_done:
 	NEGQ       DX
@@ -10895,7 +10897,8 @@ peak_1_done:
 	VMASKMOVPS (AX)(CX*4), Y1, Y2
 	VMOVUPS    minus_infinity<>+0(SB), Y3
 	VBLENDVPS  Y1, Y2, Y3, Y2
-	VMAXPS     Y2, Y0, Y0
+	VMOVUPS    Y2, Y1
+	VMAXPS     Y1, Y0, Y0
 
 peak_end:
 	VPERM2F128 $0x01, Y0, Y0, Y1

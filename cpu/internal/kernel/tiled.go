@@ -10,7 +10,7 @@ type (
 	// A matmulTile prefetches two streams, from ahead and from ahead+gap bytes
 	// past w. They move on by pace bytes for each two cache lines of the panel.
 	matmulTile func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
-	// A wideTile covers [PanelsAtOnce] panels, each gap panels of size bytes after the last.
+	// A wideTile covers [tiled.PanelsAtOnce] panels, each gap panels of size bytes after the last.
 	wideTile   func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap, size int)
 	scoresTile func(out *float32, outStride int, x *float32, xStride int, base *byte, pages, ahead *int, n, k int)
 	valuesTile func(out *float32, outStride int, x *float32, xStride int, base *byte, pages, ahead *int, k int)
@@ -93,31 +93,52 @@ func biasAt(bias []float32, panel int) *float32 {
 	return &bias[panel*PanelCols]
 }
 
-// MatMul cuts the panels into [PanelsAtOnce] equal streams and takes one from each
-// in turn, so that neighbouring ranges continue the same streams.
-func (a *tiled) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
-	t, size, panels := a.tiles(w.DType), w.PanelBytes(), out.Cols/PanelCols
+// checkMatMul checks the bounds of a MatMul's arguments.
+func checkMatMul(out, x Matrix, w Panels, bias []float32) {
 	x.Cols = w.K
 	if w.Quantized {
-		t, x.Cols = &a.int8, QuantizedLen(w.K)
+		x.Cols = QuantizedLen(w.K)
 	}
 	x.first(x.Rows)
 	out.first(x.Rows)
-	first(w.Data, panels*size)
+	first(w.Data, out.Cols/PanelCols*w.PanelBytes())
 	if bias != nil {
 		first(bias, out.Cols)
 	}
-	streams := PanelsAtOnce(x.Rows)
-	length := panels / streams
-	for i := from; i < min(to, panels); i++ {
-		panel := i
-		if i < streams*length {
-			panel = i%streams*length + i/streams
-		}
-		if streams > 1 && panel < length && i+streams <= min(to, streams*length) {
+}
+
+// streams cuts panels into count runs of equal length and takes one from each in
+// turn, so that neighbouring ranges continue the same streams through memory.
+// Panels that are left over come last.
+type streams struct{ count, length int }
+
+// next returns the i-th panel, and n = count if it starts a whole turn before
+// the to-th. Otherwise n is 1.
+func (s streams) next(i, to int) (panel, n int) {
+	if i >= s.count*s.length {
+		return i, 1
+	}
+	if i%s.count == 0 && i+s.count <= to {
+		return i / s.count, s.count
+	}
+	return i%s.count*s.length + i/s.count, 1
+}
+
+func (*tiled) PanelsAtOnce(rows int) int { return max(1, TileRows/max(rows, 2)) }
+
+func (a *tiled) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
+	checkMatMul(out, x, w, bias)
+	t, size, panels, count := a.tiles(w.DType), w.PanelBytes(), out.Cols/PanelCols, a.PanelsAtOnce(x.Rows)
+	if w.Quantized {
+		t = &a.int8
+	}
+	order := streams{count, panels / count}
+	for from < min(to, panels) {
+		panel, n := order.next(from, to)
+		from += n
+		if n > 1 {
 			t.wide[x.Rows-1](&out.Data[panel*PanelCols], out.Stride, &x.Data[0], x.Stride,
-				&w.Data[panel*size], w.K, biasAt(bias, panel), length, size)
-			i += streams - 1
+				&w.Data[panel*size], w.K, biasAt(bias, panel), order.length, size)
 		} else {
 			t.multiply(out.Data[panel*PanelCols:], out.Stride, &x, w.Data[panel*size:][:size], w.K, biasAt(bias, panel))
 		}
@@ -148,11 +169,21 @@ func (a *tiled) Scores(out, q Matrix, keys Pages) {
 	a.tiles(keys.DType).scores[q.Rows-1](out.first(q.Rows), out.Stride, q.first(q.Rows), q.Stride, base, pages, ahead, n, q.Cols)
 }
 
+// checkValues checks the bounds of the arguments of Values.
+func checkValues(out, weights Matrix, values Pages) {
+	out.first(weights.Rows)
+	weights.first(weights.Rows)
+	rows := out.Cols - PanelCols + min(weights.Cols, PanelCols)
+	values.first((weights.Cols+PanelCols-1)/PanelCols, rows*PanelCols*values.DType.Size())
+}
+
 func (a *tiled) Values(out, weights Matrix, values Pages) {
-	rows, k := weights.Rows, weights.Cols
-	out.Cols = PanelCols
-	base, pages, ahead := values.first((k+PanelCols-1)/PanelCols, min(k, PanelCols)*PanelCols*values.DType.Size())
-	a.tiles(values.DType).values[rows-1](out.first(rows), out.Stride, weights.first(rows), weights.Stride, base, pages, ahead, k)
+	checkValues(out, weights, values)
+	tile := a.tiles(values.DType).values[weights.Rows-1]
+	for col := 0; col <= out.Cols-PanelCols; col += PanelCols {
+		tile(&out.Data[col], out.Stride, &weights.Data[0], weights.Stride,
+			&values.from(col).Data[0], &values.Offsets[0], &values.Ahead[0], weights.Cols)
+	}
 }
 
 func (*tiled) Scan(data []byte) bool {

@@ -13,8 +13,8 @@ func elementwise() {
 	blend()
 	rmsNorm()
 	rotate()
-	swiGLU()
-	softmax()
+	swiGLU(ymm)
+	softmax(ymm)
 	toFloat16()
 }
 
@@ -48,7 +48,7 @@ func rmsNorm() {
 		v := c.load(x)
 		VFMADD231PS(v, v, factor)
 	})
-	reduce(factor, VADDPS)
+	ymm.reduce(factor, VADDPS)
 	VDIVPS(broadcast("count"), factor, factor)
 	VADDPS(broadcast("eps"), factor, factor)
 	VSQRTPS(factor, factor)
@@ -85,20 +85,21 @@ func rotate() {
 	leave()
 }
 
-func swiGLU() {
-	function("swiGLU", "func(out, gate, up *float32, n int)")
+func swiGLU(w width) {
+	function(w.name("swiGLU"), "func(out, gate, up *float32, n int)")
 	out, gate, up := param("out"), param("gate"), param("up")
-	eachBatch("loop", expBatch, func(batch []cursor) {
+	expMinus, least, one := w.expMinus(), w.hold(constant("exp_min", -88)), w.hold(constant("one", 1))
+	w.eachBatch("loop", expBatch, func(batch []cursor) {
 		var divisors []reg.VecVirtual
 		for _, c := range batch {
 			v := c.load(gate)
-			VMAXPS(constant("exp_min", -88), v, v)
+			VMAXPS(least, v, v)
 			divisors = append(divisors, v)
 		}
 		expMinus(divisors)
 		for i, c := range batch {
 			v := c.load(gate)
-			VADDPS(constant("one", 1), divisors[i], divisors[i])
+			VADDPS(one, divisors[i], divisors[i])
 			VDIVPS(divisors[i], v, v)
 			VMULPS(c.load(up), v, v)
 			c.store(v, out)
@@ -107,30 +108,25 @@ func swiGLU() {
 	leave()
 }
 
-func softmax() {
-	function("softmax", "func(x *float32, n int) (peak, sum float32)")
-	x, lowest := param("x"), constant("minus_infinity", math.Inf(-1))
-	load := func(c cursor) Op {
-		if c.mask == nil {
-			return c.at(x)
+func softmax(w width) {
+	function(w.name("softmax"), "func(x *float32, n int) (peak, sum float32)")
+	x, lowest := param("x"), w.hold(constant("minus_infinity", math.Inf(-1)))
+	peak, sum := w.copyOf(lowest), w.vector()
+	w.eachBatch("peak", expBatch, func(batch []cursor) {
+		highest := w.copyOf(batch[0].loadOr(x, lowest))
+		for _, c := range batch[1:] {
+			VMAXPS(c.at(x), highest, highest)
 		}
-		v := c.load(x)
-		VBLENDVPS(c.mask, v, fetch(lowest), v)
-		return v
-	}
-	peak, sum := fetch(lowest), YMM()
-	eachBatch("peak", expBatch, func(batch []cursor) {
-		for _, c := range batch {
-			VMAXPS(load(c), peak, peak)
-		}
+		VMAXPS(highest, peak, peak)
 	})
-	reduce(peak, VMAXPS)
+	w.reduce(peak, VMAXPS)
 	zero(sum)
-	eachBatch("exp", expBatch, func(batch []cursor) {
+	expMinus := w.expMinus()
+	w.eachBatch("exp", expBatch, func(batch []cursor) {
 		var gaps []reg.VecVirtual
 		for i, c := range batch {
-			gaps = append(gaps, YMM())
-			VSUBPS(load(c), peak, gaps[i])
+			gaps = append(gaps, w.vector())
+			VSUBPS(c.loadOr(x, lowest), peak, gaps[i])
 		}
 		expMinus(gaps)
 		for i, c := range batch {
@@ -138,7 +134,7 @@ func softmax() {
 			c.store(gaps[i], x)
 		}
 	})
-	reduce(sum, VADDPS)
+	w.reduce(sum, VADDPS)
 	VZEROUPPER()
 	Store(peak.AsX(), Return("peak"))
 	Store(sum.AsX(), Return("sum"))

@@ -101,7 +101,7 @@ func quantizeRow() {
 		for i := range groupInputs / lanes {
 			raise(scale, fetch(at(x, i*vectorBytes)))
 		}
-		reduce(scale, VPMAXUD)
+		ymm.reduce(scale, VPMAXUD)
 		VDIVPS(constant("activation_steps", activationSteps), scale, scale)
 		VMOVSS(scale.AsX(), at(out, 2*groupInputs))
 		inverse := invert(scale)

@@ -1,14 +1,29 @@
-// Command generate writes the AVX2 kernels of package kernel. It is a module of
+// Command generate writes the x86-64 kernels of package kernel. It is a module of
 // its own, which keeps avo out of the product's requirements.
 package main
 
 import (
+	"flag"
+	"fmt"
+	"log"
+
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
 )
 
 func main() {
+	isa := flag.String("isa", "avx2", "the instruction set: avx2 or avx512")
+	flag.Parse()
+	emit, ok := map[string]func(){"avx2": avx2, "avx512": avx512}[*isa]
+	if !ok {
+		log.Fatalf("no instruction set %q", *isa)
+	}
+	emit()
+	Generate()
+}
+
+func avx2() {
 	for _, f := range []format{bf16, f16, f32, i8} {
 		for rows := 1; rows <= tileRows; rows++ {
 			matmul(f, rows)
@@ -29,7 +44,19 @@ func main() {
 	quantizeRow()
 	elementwise()
 	probes()
-	Generate()
+}
+
+func avx512() {
+	for _, f := range []format{bf16, f16, f32, i8} {
+		matmul512(f)
+	}
+	for _, f := range []format{f16, f32} {
+		scores512(f)
+		values512(f)
+	}
+	swiGLU(zmm)
+	softmax(zmm)
+	burn512()
 }
 
 // function starts a kernel. No kernel keeps a pointer that it is given.
@@ -67,4 +94,28 @@ func countDown(label string, n reg.Register, step int, body func()) {
 	CMPQ(n, Imm(uint64(step)))
 	JGE(LabelRef(label))
 	Label(label + "_done")
+}
+
+// choose emits body for each of the values, and runs the one that the parameter
+// name equals, or else the last. A body must not run on into the next. It is
+// given a prefix for its labels.
+func choose(prefix, name string, values []int, body func(prefix string, value int)) {
+	label := func(value int) string { return fmt.Sprint(prefix, name, value, "_") }
+	n, last := param(name), len(values)-1
+	for _, value := range values[:last] {
+		CMPQ(n, Imm(uint64(value)))
+		JE(LabelRef(label(value)))
+	}
+	body(label(values[last]), values[last])
+	for _, value := range values[:last] {
+		Label(label(value))
+		body(label(value), value)
+	}
+}
+
+func upTo(n int) (values []int) {
+	for i := range n {
+		values = append(values, i+1)
+	}
+	return values
 }

@@ -68,11 +68,18 @@ type matrix struct {
 
 // newMatrix reads the parameters name and nameStride; the latter counts elements.
 func newMatrix(name string, rows int) matrix {
-	m := matrix{bases: []reg.Register{param(name)}}
-	if rows > 1 {
-		m.stride = param(name + "Stride")
-		SHLQ(Imm(2), m.stride)
+	base := param(name)
+	if rows == 1 {
+		return strided(base, nil, rows)
 	}
+	stride := param(name + "Stride")
+	SHLQ(Imm(2), stride)
+	return strided(base, stride, rows)
+}
+
+// strided addresses rows that lie stride bytes apart.
+func strided(base, stride reg.Register, rows int) matrix {
+	m := matrix{bases: []reg.Register{base}, stride: stride}
 	if rows > 3 {
 		third := GP64()
 		LEAQ(Mem{Base: m.bases[0], Index: m.stride, Scale: 2}, third)
@@ -90,9 +97,11 @@ func (m matrix) at(row, offset int) Mem {
 	return mem
 }
 
-func (m matrix) advance(bytes int) {
+func (m matrix) advance(bytes int) { m.move(U32(bytes)) }
+
+func (m matrix) move(bytes Op) {
 	for _, base := range m.bases {
-		ADDQ(U32(bytes), base)
+		ADDQ(bytes, base)
 	}
 }
 
@@ -292,6 +301,15 @@ func nextPage(pages, ahead reg.Register) (w, later reg.Register) {
 	return take(pages), take(ahead)
 }
 
+// pageRows returns how many of the rows that are left lie in the next page of values.
+func pageRows(left reg.Register) reg.Register {
+	n := GP64()
+	MOVQ(U32(panelCols), n)
+	CMPQ(left, n)
+	CMOVQLT(left, n)
+	return n
+}
+
 // runPage emits n steps through a page, and prefetches as much from later.
 func (t tile) runPage(x matrix, w, later, n reg.Register) {
 	turn := t.unroll() * t.stepBytes()
@@ -338,11 +356,7 @@ func values(f format, rows int) {
 	JZ(LabelRef("summed"))
 	Label("page")
 	w, later := nextPage(pages, ahead)
-	n := GP64()
-	MOVQ(U32(panelCols), n)
-	CMPQ(left, n)
-	CMOVQLT(left, n)
-	t.runPage(x, w, later, n)
+	t.runPage(x, w, later, pageRows(left))
 	SUBQ(Imm(panelCols), left)
 	JG(LabelRef("page"))
 	Label("summed")

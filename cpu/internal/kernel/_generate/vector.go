@@ -11,7 +11,54 @@ import (
 	"github.com/mmcloughlin/avo/reg"
 )
 
+// width is the float32s in a vector.
+type width int
+
+const ymm, zmm width = lanes, 2 * lanes
+
+// lanes is the float32s in an AVX2 vector.
 const lanes = 8
+
+func (w width) vector() reg.VecVirtual {
+	if w == zmm {
+		return ZMM()
+	}
+	return YMM()
+}
+
+// name returns what a kernel that comes in both widths is called.
+func (w width) name(kernel string) string {
+	if w == zmm {
+		return kernel + "512"
+	}
+	return kernel
+}
+
+// fetch returns a copy of a constant.
+func (w width) fetch(src Mem) reg.VecVirtual {
+	if w == ymm {
+		return fetch(src)
+	}
+	v := ZMM()
+	VBROADCASTSS(src, v)
+	return v
+}
+
+// hold returns a constant as an operand for a loop. Only AVX-512 has the
+// registers to keep it in one.
+func (w width) hold(src Mem) Op {
+	if w == ymm {
+		return src
+	}
+	return w.fetch(src)
+}
+
+// copyOf returns a register of its own with the value of src.
+func (w width) copyOf(src Op) reg.VecVirtual {
+	v := w.vector()
+	VMOVUPS(src, v)
+	return v
+}
 
 // constants holds the data sections emitted so far, by name.
 var constants = map[string]Mem{}
@@ -33,11 +80,7 @@ func bits(name string, word uint32) Mem {
 
 func constant(name string, value float64) Mem { return bits(name, math.Float32bits(float32(value))) }
 
-func fetch(src Mem) reg.VecVirtual {
-	v := YMM()
-	VMOVUPS(src, v)
-	return v
-}
+func fetch(src Mem) reg.VecVirtual { return ymm.copyOf(src) }
 
 func broadcast(name string) reg.VecVirtual {
 	scalar, err := Param(name).Resolve()
@@ -51,9 +94,10 @@ func broadcast(name string) reg.VecVirtual {
 
 // cursor is a place in an element-wise loop.
 type cursor struct {
+	width
 	index  reg.Register
 	offset int
-	mask   reg.VecVirtual // The lanes in use, or nil for all.
+	mask   reg.Register // The lanes in use, or nil for all.
 }
 
 func (c cursor) at(base reg.Register) Mem {
@@ -62,18 +106,39 @@ func (c cursor) at(base reg.Register) Mem {
 
 // load returns a vector of the array at base, with zeros in the unused lanes.
 func (c cursor) load(base reg.Register) reg.VecVirtual {
-	if c.mask == nil {
-		return fetch(c.at(base))
+	v := c.vector()
+	switch {
+	case c.mask == nil:
+		VMOVUPS(c.at(base), v)
+	case c.width == zmm:
+		VMOVUPS_Z(c.at(base), c.mask, v)
+	default:
+		VMASKMOVPS(c.at(base), c.mask, v)
 	}
-	v := YMM()
-	VMASKMOVPS(c.at(base), c.mask, v)
+	return v
+}
+
+// loadOr is load with those of rest in the unused lanes.
+func (c cursor) loadOr(base reg.Register, rest Op) Op {
+	if c.mask == nil {
+		return c.at(base)
+	}
+	v := c.load(base)
+	if c.width == zmm {
+		VBLENDMPS(v, rest, c.mask, v)
+	} else {
+		VBLENDVPS(c.mask, v, c.copyOf(rest), v)
+	}
 	return v
 }
 
 func (c cursor) store(v reg.VecVirtual, base reg.Register) {
-	if c.mask == nil {
+	switch {
+	case c.mask == nil:
 		VMOVUPS(v, c.at(base))
-	} else {
+	case c.width == zmm:
+		VMOVUPS(v, c.mask, c.at(base))
+	default:
 		VMASKMOVPS(v, c.mask, c.at(base))
 	}
 }
@@ -81,40 +146,61 @@ func (c cursor) store(v reg.VecVirtual, base reg.Register) {
 // eachVector emits body over the parameter n's count of elements. The tail runs
 // the same arithmetic under a mask, so no result depends on its place.
 func eachVector(label string, body func(c cursor)) {
-	eachBatch(label, 1, func(batch []cursor) { body(batch[0]) })
+	ymm.eachBatch(label, 1, func(batch []cursor) { body(batch[0]) })
 }
 
 // eachBatch is eachVector for a body that takes up to size vectors at once, so
 // that it can interleave their long chains of dependent instructions.
-func eachBatch(label string, size int, body func(batch []cursor)) {
-	c, n := cursor{index: GP64()}, param("n")
+func (w width) eachBatch(label string, size int, body func(batch []cursor)) {
+	c, n := cursor{width: w, index: GP64()}, param("n")
 	XORQ(c.index, c.index)
 	for _, size := range slices.Compact([]int{size, 1}) {
-		countDown(fmt.Sprint(label, "_", size), n, size*lanes, func() {
+		countDown(fmt.Sprint(label, "_", size), n, size*int(w), func() {
 			var batch []cursor
 			for i := range size {
-				batch = append(batch, cursor{index: c.index, offset: i * vectorBytes})
+				batch = append(batch, cursor{width: w, index: c.index, offset: 4 * i * int(w)})
 			}
 			body(batch)
-			ADDQ(U32(size*lanes), c.index)
+			ADDQ(U32(size*int(w)), c.index)
 		})
 	}
 	NEGQ(n)
 	JZ(LabelRef(label + "_end"))
-	const on = math.MaxUint32
-	masks := GP64()
-	LEAQ(table("tail_masks", on, on, on, on, on, on, on, on, 0, 0, 0, 0, 0, 0, 0, 0), masks)
-	c.mask = fetch(Mem{Base: masks, Index: n, Scale: 4, Disp: vectorBytes})
+	c.mask = w.tailMask(n)
 	body([]cursor{c})
 	Label(label + "_end")
 }
 
+// tailMask selects the first -n lanes. It may change n.
+func (w width) tailMask(n reg.Register) reg.Register {
+	const on = math.MaxUint32
+	masks := GP64()
+	if w == ymm {
+		LEAQ(table("tail_masks", on, on, on, on, on, on, on, on, 0, 0, 0, 0, 0, 0, 0, 0), masks)
+		return fetch(Mem{Base: masks, Index: n, Scale: 4, Disp: vectorBytes})
+	}
+	mask := K()
+	NEGQ(n)
+	XORQ(masks, masks)
+	BTSQ(n, masks)
+	DECQ(masks)
+	KMOVQ(masks, mask)
+	return mask
+}
+
 // reduce combines v's lanes in a fixed order, and leaves the result in each.
-func reduce(v reg.VecVirtual, combine func(...Op)) {
-	other := YMM()
-	VPERM2F128(Imm(1), v, v, other)
-	combine(other, v, v)
-	for _, order := range []uint64{0b01001110, 0b10110001} {
+func (w width) reduce(v reg.VecVirtual, combine func(...Op)) {
+	orders, other := []uint64{0b01001110, 0b10110001}, w.vector()
+	if w == zmm {
+		for _, order := range orders {
+			VSHUFF32X4(Imm(order), v, v, other)
+			combine(other, v, v)
+		}
+	} else {
+		VPERM2F128(Imm(1), v, v, other)
+		combine(other, v, v)
+	}
+	for _, order := range orders {
 		VPERMILPS(Imm(order), v, other)
 		combine(other, v, v)
 	}
@@ -129,42 +215,49 @@ func clamp(v reg.VecVirtual, name string, limit float64) {
 // expBatch is as many vectors as expMinus has registers for.
 const expBatch = 4
 
-// expMinus replaces each x, which must be at least -88, by e⁻ˣ, as 2ⁿ·e⁻ʳ with
-// |r| ≤ ln(2)/2. It gives exactly zero from 88 up.
-func expMinus(xs []reg.VecVirtual) {
+// expMinus returns a function that replaces each x, which must be at least -88,
+// by e⁻ˣ, as 2ⁿ·e⁻ʳ with |r| ≤ ln(2)/2. It gives exactly zero from 88 up.
+func (w width) expMinus() func(xs []reg.VecVirtual) {
 	// Few enough bits that a multiple of it is exact.
 	const ln2High = 0x1.62ep-1
+	hold := func(name string, value float64) Op { return w.hold(constant(name, value)) }
 	// Adding this rounds to a whole number, and leaves it, biased as an
 	// exponent, in the low bits.
-	round := constant("exp_round", 0x1.8p23+127)
+	round := hold("exp_round", 0x1.8p23+127)
+	largest, log2E := hold("exp_max", 88), hold("log2_e", math.Log2E)
+	high, low := hold("ln2_high", ln2High), hold("ln2_low", math.Ln2-ln2High)
 	// The minimax polynomial for e⁻ʳ is off by 9.2e-8 of the result at most.
-	terms := []float64{1, -0.999999707, 0.499991492, -0.166676366, 0.041897976, -0.00829030623}
-	term := func(i int) Mem { return constant(fmt.Sprint("exp_term_", i), terms[i]) }
+	var terms []Op
+	for i, term := range []float64{1, -0.999999707, 0.499991492, -0.166676366, 0.041897976, -0.00829030623} {
+		terms = append(terms, hold(fmt.Sprint("exp_term_", i), term))
+	}
 
-	powers, sums := make([]reg.VecVirtual, len(xs)), make([]reg.VecVirtual, len(xs))
-	stage := func(do func(x, power, sum reg.VecVirtual)) {
-		for i, x := range xs {
-			do(x, powers[i], sums[i])
+	return func(xs []reg.VecVirtual) {
+		powers, sums := make([]reg.VecVirtual, len(xs)), make([]reg.VecVirtual, len(xs))
+		stage := func(do func(x, power, sum reg.VecVirtual)) {
+			for i, x := range xs {
+				do(x, powers[i], sums[i])
+			}
 		}
+		limit := w.copyOf(largest)
+		for i, x := range xs {
+			VMINPS(x, limit, x)
+			powers[i], sums[i] = w.vector(), w.vector()
+		}
+		stage(func(x, power, _ reg.VecVirtual) {
+			VMOVUPS(round, power)
+			VFNMADD231PS(log2E, x, power)
+		})
+		stage(func(_, power, n reg.VecVirtual) { VSUBPS(round, power, n) })
+		stage(func(x, _, n reg.VecVirtual) { VFMADD231PS(high, n, x) })
+		stage(func(x, power, n reg.VecVirtual) {
+			VFMADD231PS(low, n, x)
+			VPSLLD(Imm(23), power, power)
+		})
+		stage(func(_, _, sum reg.VecVirtual) { VMOVUPS(terms[len(terms)-1], sum) })
+		for i := len(terms) - 2; i >= 0; i-- {
+			stage(func(x, _, sum reg.VecVirtual) { VFMADD213PS(terms[i], x, sum) })
+		}
+		stage(func(x, power, sum reg.VecVirtual) { VMULPS(power, sum, x) })
 	}
-	limit := fetch(constant("exp_max", 88))
-	for i, x := range xs {
-		VMINPS(x, limit, x)
-		powers[i], sums[i] = YMM(), YMM()
-	}
-	stage(func(x, power, _ reg.VecVirtual) {
-		VMOVUPS(round, power)
-		VFNMADD231PS(constant("log2_e", math.Log2E), x, power)
-	})
-	stage(func(_, power, n reg.VecVirtual) { VSUBPS(round, power, n) })
-	stage(func(x, _, n reg.VecVirtual) { VFMADD231PS(constant("ln2_high", ln2High), n, x) })
-	stage(func(x, power, n reg.VecVirtual) {
-		VFMADD231PS(constant("ln2_low", math.Ln2-ln2High), n, x)
-		VPSLLD(Imm(23), power, power)
-	})
-	stage(func(_, _, sum reg.VecVirtual) { VMOVUPS(term(len(terms)-1), sum) })
-	for i := len(terms) - 2; i >= 0; i-- {
-		stage(func(x, _, sum reg.VecVirtual) { VFMADD213PS(term(i), x, sum) })
-	}
-	stage(func(x, power, sum reg.VecVirtual) { VMULPS(power, sum, x) })
 }
