@@ -36,11 +36,12 @@ type dev struct {
 }
 
 func newDevice(kernels kernel.Set, dtype plugin.DType, threads int, available int64) *dev {
+	workers := pool.New(threads)
 	return &dev{
-		kernels: kernels, pool: pool.New(threads), dtype: dtype, available: available,
+		kernels: kernels, pool: workers, dtype: dtype, available: available,
 		weights: arena.Arena{Huge: true},
 		rows:    rowJob{kernels: kernels},
-		matmul:  matmulJob{kernels: kernels, scratch: make([]matmulScratch, threads)},
+		matmul:  matmulJob{kernels: kernels, pool: workers, scratch: make([]matmulScratch, threads)},
 	}
 }
 

@@ -1,6 +1,8 @@
 package cpu
 
 import (
+	"cmp"
+
 	"github.com/belay-engine/belay/cpu/internal/kernel"
 	"github.com/belay-engine/belay/cpu/internal/pool"
 	"github.com/belay-engine/belay/plugin/device"
@@ -16,19 +18,55 @@ const (
 	inlineMACs = 32 << 10
 )
 
-// matmulJob splits a Linear by rows and by panels, never along k. Its tasks run
+// matmulPlan splits a Linear by rows and by panels, never along k. Its tasks run
 // through the panels of every part for one group of rows, then for the next.
+type matmulPlan struct {
+	parts []part
+	// A task covers up to rows rows and panels panels; a group has perGroup tasks.
+	rows, panels, perGroup, tasks int
+}
+
+func planMatmul(kernels kernel.Set, l *linear, rows int) matmulPlan {
+	plan, atOnce := matmulPlan{parts: l.parts}, kernels.PanelsAtOnce(rows)
+	plan.rows = ceilDiv(rows, ceilDiv(rows, groupRows)*kernel.TileRows) * kernel.TileRows
+	plan.panels = ceilDiv(taskBytes, atOnce*l.parts[0].weight.PanelBytes()) * atOnce
+	for i := range l.parts {
+		plan.perGroup += ceilDiv(l.parts[i].panels(), plan.panels)
+	}
+	plan.tasks = ceilDiv(rows, plan.rows) * plan.perGroup
+	return plan
+}
+
+// locate returns a task's part and its first panel there.
+func (p *matmulPlan) locate(task int) (part, panel int) {
+	panel = task % p.perGroup * p.panels
+	for panel >= p.parts[part].panels() {
+		panel -= ceilDiv(p.parts[part].panels(), p.panels) * p.panels
+		part++
+	}
+	return part, panel
+}
+
+// weights returns the memory from a task's first panel on.
+func (p *matmulPlan) weights(task int) []byte {
+	part, panel := p.locate(task)
+	w := &p.parts[part].weight
+	return w.Data[panel*w.PanelBytes():]
+}
+
+// matmulJob runs the tasks of a Linear.
 type matmulJob struct {
 	kernels kernel.Set
+	pool    *pool.Pool
 	scratch []matmulScratch
 
-	// serial counts the Linears.
+	// serial counts the Linears, of which layer is the latest.
 	serial int
+	layer  *linear
 	x      kernel.Matrix
-	parts  []part
 	outs   []kernel.Matrix
-	// A task covers up to rows rows and panels panels; a group has perGroup tasks.
-	rows, panels, perGroup int
+	// following is a guess at the next Linear's plan.
+	plan, following matmulPlan
 }
 
 // matmulScratch is one worker's memory.
@@ -55,16 +93,14 @@ func (d *dev) Linear(out []device.Tensor, x device.Tensor, w device.Linear) {
 		return
 	}
 	l, j := w.(*linear), &d.matmul
-	j.x, j.parts, j.outs = matrix(x), l.parts, j.outs[:0]
+	if j.layer != nil {
+		j.layer.next = l
+	}
+	j.layer, j.x, j.outs = l, matrix(x), j.outs[:0]
+	j.plan, j.following = planMatmul(j.kernels, l, x.Rows), planMatmul(j.kernels, cmp.Or(l.next, l), x.Rows)
 	j.serial++
 
-	groups := ceilDiv(x.Rows, groupRows)
-	j.rows = ceilDiv(x.Rows, groups*kernel.TileRows) * kernel.TileRows
-	atOnce := j.kernels.PanelsAtOnce(x.Rows)
-	j.panels = ceilDiv(taskBytes, atOnce*l.parts[0].weight.PanelBytes()) * atOnce
-
 	cols := 0
-	j.perGroup = 0
 	for i, p := range l.parts {
 		if l.split {
 			j.outs = append(j.outs, matrix(out[i]))
@@ -72,37 +108,36 @@ func (d *dev) Linear(out []device.Tensor, x device.Tensor, w device.Linear) {
 			j.outs = append(j.outs, matrix(out[0]).Columns(cols, cols+p.cols))
 		}
 		cols += p.cols
-		j.perGroup += ceilDiv(p.panels(), j.panels)
 	}
-
-	tasks := ceilDiv(x.Rows, j.rows) * j.perGroup
 	if x.Len()*cols <= inlineMACs {
-		pool.Inline(j, tasks)
+		pool.Inline(j, j.plan.tasks)
 	} else {
-		d.pool.Run(j, tasks)
+		d.pool.Run(j, j.plan.tasks)
 	}
 }
 
 func (j *matmulJob) Do(worker, task int) {
-	top := task / j.perGroup * j.rows
-	bottom := min(top+j.rows, j.x.Rows)
-	task %= j.perGroup
-	for i := range j.parts {
-		p := &j.parts[i]
-		if tasks := ceilDiv(p.panels(), j.panels); task >= tasks {
-			task -= tasks
-			continue
-		}
-		from := task * j.panels
-		j.multiply(worker, j.outs[i].Slice(top, bottom), j.input(worker, top, bottom), p, from, min(from+j.panels, p.panels()))
-		return
+	top := task / j.plan.perGroup * j.plan.rows
+	bottom := min(top+j.plan.rows, j.x.Rows)
+	i, from := j.plan.locate(task)
+	p := j.plan.parts[i]
+	p.weight.Next = j.next(worker, task)
+	j.multiply(worker, j.outs[i].Slice(top, bottom), j.input(worker, top, bottom), &p, from, min(from+j.plan.panels, p.panels()))
+}
+
+// next returns the weights that a worker is likely to need after a task: those of
+// the following one while its own share lasts, and then its first of the next Linear.
+func (j *matmulJob) next(worker, task int) []byte {
+	if n := j.plan.tasks; j.pool.First(worker, n) <= task && task+1 < j.pool.First(worker+1, n) {
+		return j.plan.weights(task + 1)
 	}
+	return j.following.weights(j.pool.First(worker, j.following.tasks))
 }
 
 // input returns rows top to bottom-1 of x, in the form that the weights take.
 func (j *matmulJob) input(worker, top, bottom int) kernel.Matrix {
 	x := j.x.Slice(top, bottom)
-	if !j.parts[0].weight.Quantized {
+	if !j.plan.parts[0].weight.Quantized {
 		return x
 	}
 	s, cols := &j.scratch[worker], kernel.QuantizedLen(x.Cols)

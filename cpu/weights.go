@@ -12,6 +12,8 @@ import (
 type linear struct {
 	parts []part
 	split bool
+	// next is the layer that ran after this one the last time.
+	next *linear
 }
 
 // part is one weight matrix, padded to whole panels.

@@ -2,12 +2,14 @@ package kernel
 
 import "github.com/belay-engine/belay/plugin"
 
-// blockPanels is the most panels in a block: AVX-512's tile, in which a panel is
-// one vector wide.
-const blockPanels = 4
-
-// streamAhead is how many bytes early a lone tile prefetches.
-const streamAhead = 1024
+// A block is AVX-512's tile, in which a panel is one vector wide. Its 24 sums leave
+// registers for a load of each panel and a factor.
+const (
+	// blockRows and blockPanels are the largest block of a MatMul.
+	blockRows, blockPanels = 8, 3
+	// attentionPanels is the most panels in a block of up to TileRows queries.
+	attentionPanels = 4
+)
 
 // avx512 needs what avx2 does, and AVX-512 F, BW, DQ, VL and VNNI.
 type avx512 struct{ avx2 }
@@ -16,8 +18,9 @@ func (*avx512) Name() string { return "avx512" }
 
 func (*avx512) PanelsAtOnce(int) int { return blockPanels }
 
-// MatMul runs x against the panels of a block in tiles of nearly equal height.
-// Each tile prefetches a share of the panels that follow.
+// MatMul runs x against neighbouring panels in blocks of nearly equal height. Each
+// prefetches a share of what comes next, so that memory is read as one stream,
+// and for as long as they compute.
 func (*avx512) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
 	checkMatMul(out, x, w, bias)
 	multiply := matmul512F32
@@ -29,27 +32,26 @@ func (*avx512) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
 	case w.DType == plugin.Float16:
 		multiply = matmul512F16
 	}
-	size, panels, count := w.PanelBytes(), out.Cols/PanelCols, (x.Rows+TileRows-1)/TileRows
-	order, pace := streams{blockPanels, panels / blockPanels}, (cacheLine+count-1)/count
-	for from < min(to, panels) {
-		panel, n := order.next(from, to)
-		from += n
-		for row, tile := 0, 0; tile < count; tile++ {
-			rows, ahead := (x.Rows-row)/(count-tile), size+tile*size/count
-			if count == 1 {
-				ahead = streamAhead
-			}
-			multiply(&out.Data[row*out.Stride+panel*PanelCols], out.Stride, &x.Data[row*x.Stride], x.Stride, rows,
-				&w.Data[panel*size], w.K, biasAt(bias, panel), n, order.length, size, ahead, pace)
+	size, count := w.PanelBytes(), (x.Rows+blockRows-1)/blockRows
+	pace := (cacheLine + count - 1) / count
+	for to = min(to, out.Cols/PanelCols); from < to; from += blockPanels {
+		n, next := min(blockPanels, to-from), w.Next
+		if from+n < to || len(next) == 0 {
+			next = w.Data[min(from+n, to-1)*size:]
+		}
+		for row, i := 0, 0; i < count; i++ {
+			rows := (x.Rows - row) / (count - i)
+			multiply(&out.Data[row*out.Stride+from*PanelCols], out.Stride, &x.Data[row*x.Stride], x.Stride, rows,
+				&w.Data[from*size], w.K, biasAt(bias, from), n, size, &next[min(i*n*size/count, len(next)-1)], pace)
 			row += rows
 		}
 	}
 }
 
-// blockWidth returns the panels in the widest block that fits that many columns.
+// blockWidth returns the panels in the widest block of queries that fits that many columns.
 func blockWidth(cols int) int {
-	if cols >= blockPanels*PanelCols {
-		return blockPanels
+	if cols >= attentionPanels*PanelCols {
+		return attentionPanels
 	}
 	return min(cols/PanelCols, 2)
 }
@@ -91,5 +93,5 @@ func (*avx512) SwiGLU(out, gate, up []float32) {
 
 func (*avx512) Burn(rounds int) int {
 	burn512(rounds)
-	return rounds * TileRows * blockPanels * PanelCols * 2
+	return rounds * blockRows * blockPanels * PanelCols * 2
 }

@@ -20,6 +20,9 @@ type Panels struct {
 	Data []byte
 	// Quantized says that Data holds groups of int8 weights instead of DType.
 	Quantized bool
+	// Next, unless it is empty, is what the caller expects to multiply by after
+	// this. A set may prefetch it.
+	Next []byte
 }
 
 // PanelBytes returns the size of one panel.

@@ -107,38 +107,27 @@ func checkMatMul(out, x Matrix, w Panels, bias []float32) {
 	}
 }
 
-// streams cuts panels into count runs of equal length and takes one from each in
-// turn, so that neighbouring ranges continue the same streams through memory.
-// Panels that are left over come last.
-type streams struct{ count, length int }
-
-// next returns the i-th panel, and n = count if it starts a whole turn before
-// the to-th. Otherwise n is 1.
-func (s streams) next(i, to int) (panel, n int) {
-	if i >= s.count*s.length {
-		return i, 1
-	}
-	if i%s.count == 0 && i+s.count <= to {
-		return i / s.count, s.count
-	}
-	return i%s.count*s.length + i/s.count, 1
-}
-
 func (*tiled) PanelsAtOnce(rows int) int { return max(1, TileRows/max(rows, 2)) }
 
+// MatMul cuts the panels into [tiled.PanelsAtOnce] equal streams and takes one from
+// each in turn, so that neighbouring ranges continue the same streams.
 func (a *tiled) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
 	checkMatMul(out, x, w, bias)
-	t, size, panels, count := a.tiles(w.DType), w.PanelBytes(), out.Cols/PanelCols, a.PanelsAtOnce(x.Rows)
+	t, size, panels := a.tiles(w.DType), w.PanelBytes(), out.Cols/PanelCols
 	if w.Quantized {
 		t = &a.int8
 	}
-	order := streams{count, panels / count}
-	for from < min(to, panels) {
-		panel, n := order.next(from, to)
-		from += n
-		if n > 1 {
+	streams := a.PanelsAtOnce(x.Rows)
+	length := panels / streams
+	for i := from; i < min(to, panels); i++ {
+		panel := i
+		if i < streams*length {
+			panel = i%streams*length + i/streams
+		}
+		if streams > 1 && panel < length && i+streams <= min(to, streams*length) {
 			t.wide[x.Rows-1](&out.Data[panel*PanelCols], out.Stride, &x.Data[0], x.Stride,
-				&w.Data[panel*size], w.K, biasAt(bias, panel), order.length, size)
+				&w.Data[panel*size], w.K, biasAt(bias, panel), length, size)
+			i += streams - 1
 		} else {
 			t.multiply(out.Data[panel*PanelCols:], out.Stride, &x, w.Data[panel*size:][:size], w.K, biasAt(bias, panel))
 		}

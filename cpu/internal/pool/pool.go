@@ -75,6 +75,10 @@ func New(threads int) *Pool {
 // Threads returns the number of workers.
 func (p *Pool) Threads() int { return len(p.workers) }
 
+// First returns the first of the tasks that Run offers to a worker, out of n. They
+// end at the next worker's first. It is n or more if there are none.
+func (p *Pool) First(worker, n int) int { return max(worker, worker*n/len(p.workers)) }
+
 // Run does tasks 0 to n-1 of job, and returns when all are done. One goroutine
 // at a time may call it.
 func (p *Pool) Run(job Job, n int) {
@@ -86,7 +90,7 @@ func (p *Pool) Run(job Job, n int) {
 	p.job = job
 	p.pending.Store(int64(n))
 	for i := range active {
-		p.workers[i].offer.Store(uint64(i*n/active)<<32 | uint64((i+1)*n/active))
+		p.workers[i].offer.Store(uint64(p.First(i, n))<<32 | uint64(p.First(i+1, n)))
 	}
 	p.round.Add(1)
 	for i := 1; i < active; i++ {

@@ -6,8 +6,11 @@ import (
 	"github.com/mmcloughlin/avo/reg"
 )
 
-// blockPanels is the most panels in a block. It repeats a constant of package kernel.
-const blockPanels = 4
+// These repeat constants of package kernel.
+const (
+	blockRows, blockPanels = 8, 3
+	attentionPanels        = 4
+)
 
 // block is AVX-512's tile: the sums of some rows against several panels, each of
 // which is one vector wide. Its chains are those of a [tile], and so are its bits.
@@ -69,22 +72,14 @@ func (b block) each(do func(sum reg.VecVirtual, row, panel int)) {
 
 func (b block) clear() { b.each(func(sum reg.VecVirtual, _, _ int) { zero(sum) }) }
 
-// eachOutput calls do with each sum's place in the parameter out, where the
-// panels lie gap bytes apart.
-func (b block) eachOutput(gap Op, do func(sum reg.VecVirtual, place Mem, row, panel int)) {
+// eachOutput calls do with each sum's place in the parameter out.
+func (b block) eachOutput(do func(sum reg.VecVirtual, place Mem, row, panel int)) {
 	out := newMatrix("out", len(b.sums))
-	for panel := range b.sums[0] {
-		if panel > 0 {
-			out.move(gap)
-		}
-		for row, sums := range b.sums {
-			do(sums[panel], out.at(row, 0), row, panel)
-		}
-	}
+	b.each(func(sum reg.VecVirtual, row, panel int) { do(sum, out.at(row, panel*cacheLine), row, panel) })
 }
 
-func (b block) store(gap Op) {
-	b.eachOutput(gap, func(sum reg.VecVirtual, place Mem, _, _ int) { VMOVUPS(sum, place) })
+func (b block) store() {
+	b.eachOutput(func(sum reg.VecVirtual, place Mem, _, _ int) { VMOVUPS(sum, place) })
 }
 
 // source is where a block finds its panels.
@@ -103,7 +98,7 @@ func (b block) steps(x matrix, w source, count int) func() {
 			var weights []reg.VecVirtual
 			for panel := range b.sums[0] {
 				if offset%cacheLine == 0 {
-					PREFETCHT1(w.ahead(panel, offset))
+					PREFETCHT0(w.ahead(panel, offset))
 				}
 				weights = append(weights, b.widen512(w.at(panel, offset), b.order))
 			}
@@ -136,78 +131,69 @@ func (b block) run(prefix string, x matrix, w source, n reg.Register) {
 }
 
 // eachBlock emits body for every shape, and runs that of the parameters rows and panels.
-func eachBlock(f format, panels []int, body func(prefix string, b block)) {
+func eachBlock(f format, rows int, panels []int, body func(prefix string, b block)) {
 	choose("", "panels", panels, func(prefix string, panels int) {
-		choose(prefix, "rows", upTo(tileRows), func(prefix string, rows int) {
+		choose(prefix, "rows", upTo(rows), func(prefix string, rows int) {
 			body(prefix, newBlock(f, rows, panels))
 			leave()
 		})
 	})
 }
 
-// outputGap returns the bytes between the outputs of panels that lie the parameter gap apart.
-func outputGap() reg.Register {
-	gap := param("gap")
-	IMUL3Q(U32(4*panelCols), gap, gap)
-	return gap
-}
-
 // start sets the sums to their parts of the parameter bias, or to zero if that is nil.
 func (b block) start(prefix string) {
 	b.clear()
-	bias, gap := param("bias"), outputGap()
+	bias := param("bias")
 	TESTQ(bias, bias)
 	JZ(LabelRef(prefix + "started"))
-	for panel := range b.sums[0] {
-		for _, sums := range b.sums {
-			VMOVUPS(at(bias, 0), sums[panel])
-		}
-		ADDQ(gap, bias)
-	}
+	b.each(func(sum reg.VecVirtual, _, panel int) { VMOVUPS(at(bias, panel*cacheLine), sum) })
 	Label(prefix + "started")
 }
 
-// matmul512 multiplies by panels of size bytes, each gap panels after the last. For
-// each it prefetches from ahead bytes on, and moves on by pace bytes for a cache line.
+// matmul512 multiplies by neighbouring panels of size bytes. For each cache line
+// that it reads, it prefetches from ahead and moves that on by pace bytes.
 func matmul512(f format) {
 	function("matmul512"+f.name, "func(out *float32, outStride int, x *float32, xStride, rows int, "+
-		"w *byte, k int, bias *float32, panels, gap, size, ahead, pace int)")
-	eachBlock(f, []int{1, blockPanels}, func(prefix string, b block) {
+		"w *byte, k int, bias *float32, panels, size int, ahead *byte, pace int)")
+	var frame Mem
+	if f == i8 {
+		Attributes(0) // The frame is too large to go without a check of the stack.
+		frame = AllocLocal((blockRows*blockPanels + 1) * cacheLine)
+	}
+	eachBlock(f, blockRows, upTo(blockPanels), func(prefix string, b block) {
 		b.start(prefix)
 		if f == i8 {
-			b.store(outputGap())
-			b.runGroups(prefix, newMatrix("x", len(b.sums)))
+			b.runGroups(prefix, frame)
 			return
 		}
-		w, _ := b.streams()
-		b.run(prefix, newMatrix("x", len(b.sums)), w, param("k"))
-		b.store(outputGap())
+		b.run(prefix, newMatrix("x", len(b.sums)), b.neighbours(), param("k"))
+		b.store()
 	})
 }
 
-// streams returns the panels of matmul512, and a function that passes half a cache line.
-func (b block) streams() (w source, skip func()) {
-	stride, pace, offset := param("gap"), param("pace"), param("ahead")
-	IMULQ(param("size"), stride)
-	panels := strided(param("w"), stride, len(b.sums[0]))
-	ahead := panels.clone()
-	ahead.move(offset)
-	w = source{at: panels.at, ahead: ahead.at, advance: func(bytes int) {
+// neighbours returns the panels of matmul512.
+func (b block) neighbours() source {
+	n := len(b.sums[0])
+	panels, ahead := strided(param("w"), param("size"), n), strided(param("ahead"), param("pace"), n)
+	return source{at: panels.at, ahead: ahead.at, advance: func(bytes int) {
 		panels.advance(bytes)
-		ahead.move(pace)
+		if bytes == cacheLine {
+			for range n {
+				ahead.move(ahead.stride)
+			}
+		}
 	}}
-	return w, func() {
-		panels.advance(cacheLine / 2)
-		half := clone(pace)
-		SHRQ(Imm(1), half)
-		ahead.move(half)
-	}
 }
 
-// runGroups adds quantized panels to out. The registers hold one group's integer sums.
-func (b block) runGroups(prefix string, x matrix) {
-	w, skipScales := b.streams()
-	k, turns := param("k"), GP64()
+// runGroups adds quantized panels to the sums. The registers hold one group's
+// integer sums, while the totals wait on the stack.
+func (b block) runGroups(prefix string, frame Mem) {
+	totals := GP64()
+	LEAQ(frame.Offset(cacheLine), totals)
+	ANDQ(I8(-cacheLine), totals)
+	total := func(row, panel int) Mem { return at(totals, (row*blockPanels+panel)*cacheLine) }
+	b.each(func(sum reg.VecVirtual, row, panel int) { VMOVUPS(sum, total(row, panel)) })
+	x, w, k, turns := newMatrix("x", len(b.sums)), b.neighbours(), param("k"), GP64()
 	Label(prefix + "group")
 	b.clear()
 	MOVQ(U32(groupInputs/2/b.lineSteps()), turns)
@@ -219,26 +205,27 @@ func (b block) runGroups(prefix string, x matrix) {
 	for panel := range b.sums[0] {
 		scales = append(scales, bf16.widen512(w.at(panel, 0), b.order))
 	}
-	Store(k, Param("k")) // Registers are short.
-	b.eachOutput(outputGap(), func(sum reg.VecVirtual, total Mem, row, panel int) {
+	for row, sums := range b.sums {
 		scale := zmm.fetch(x.at(row, 0))
-		VCVTDQ2PS(sum, sum)
-		VMULPS(scales[panel], sum, sum)
-		VFMADD213PS(total, scale, sum)
-		VMOVUPS(sum, total)
-	})
-	skipScales()
+		for panel, sum := range sums {
+			VCVTDQ2PS(sum, sum)
+			VMULPS(scales[panel], sum, sum)
+			VFMADD213PS(total(row, panel), scale, sum)
+			VMOVUPS(sum, total(row, panel))
+		}
+	}
+	w.advance(cacheLine / 2)
 	x.advance(4)
-	Load(Param("k"), k)
 	SUBQ(Imm(groupInputs), k)
 	JG(LabelRef(prefix + "group"))
+	b.store()
 }
 
 // scores512 multiplies by the first pages of a list, side by side.
 func scores512(f format) {
 	function("scores512"+f.name,
 		"func(out *float32, outStride int, x *float32, xStride, rows int, base *byte, pages, ahead *int, panels, k int)")
-	eachBlock(f, []int{1, 2, blockPanels}, func(prefix string, b block) {
+	eachBlock(f, tileRows, []int{1, 2, attentionPanels}, func(prefix string, b block) {
 		var panels, later []reg.Register
 		pages, ahead, index := param("pages"), param("ahead"), GP64()
 		for range b.sums[0] {
@@ -252,7 +239,7 @@ func scores512(f format) {
 		b.clear()
 		w := source{at: in(panels), ahead: in(later), advance: func(bytes int) { ADDQ(U32(bytes), index) }}
 		b.run(prefix, newMatrix("x", len(b.sums)), w, param("k"))
-		b.store(Imm(4 * panelCols))
+		b.store()
 	})
 }
 
@@ -260,9 +247,8 @@ func scores512(f format) {
 func values512(f format) {
 	function("values512"+f.name,
 		"func(out *float32, outStride int, x *float32, xStride, rows int, base *byte, pages, ahead *int, panels, k int)")
-	eachBlock(f, []int{1, 2, blockPanels}, func(prefix string, b block) {
-		gap := Imm(4 * panelCols)
-		b.eachOutput(gap, func(sum reg.VecVirtual, place Mem, _, _ int) { VMOVUPS(place, sum) })
+	eachBlock(f, tileRows, []int{1, 2, attentionPanels}, func(prefix string, b block) {
+		b.eachOutput(func(sum reg.VecVirtual, place Mem, _, _ int) { VMOVUPS(place, sum) })
 		x, pages, ahead, left := newMatrix("x", len(b.sums)), param("pages"), param("ahead"), param("k")
 		Label(prefix + "page")
 		page, later := nextPage(pages, ahead)
@@ -275,6 +261,6 @@ func values512(f format) {
 		}}, pageRows(left))
 		SUBQ(Imm(panelCols), left)
 		JG(LabelRef(prefix + "page"))
-		b.store(gap)
+		b.store()
 	})
 }

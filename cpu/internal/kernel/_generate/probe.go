@@ -61,7 +61,7 @@ func burn() {
 // burn512 is burn for AVX-512.
 func burn512() {
 	function("burn512", "func(n int)")
-	b, one := newBlock(f32, tileRows, blockPanels), zmm.fetch(constant("one", 1))
+	b, one := newBlock(f32, blockRows, blockPanels), zmm.fetch(constant("one", 1))
 	b.clear()
 	countDown("round", param("n"), 1, func() {
 		b.each(func(sum reg.VecVirtual, _, _ int) { VFMADD231PS(one, one, sum) })

@@ -60,9 +60,9 @@ func (f format) widen(src Mem, high Op) (left, right reg.VecVirtual) {
 	return left, right
 }
 
-// matrix addresses up to six rows of float32s with three registers.
+// matrix addresses rows with a register for their stride, and one for every third.
 type matrix struct {
-	bases  []reg.Register // Rows 0 and 3.
+	bases  []reg.Register
 	stride reg.Register
 }
 
@@ -80,9 +80,9 @@ func newMatrix(name string, rows int) matrix {
 // strided addresses rows that lie stride bytes apart.
 func strided(base, stride reg.Register, rows int) matrix {
 	m := matrix{bases: []reg.Register{base}, stride: stride}
-	if rows > 3 {
+	for i := range (rows - 1) / 3 {
 		third := GP64()
-		LEAQ(Mem{Base: m.bases[0], Index: m.stride, Scale: 2}, third)
+		LEAQ(Mem{Base: m.bases[i], Index: m.stride, Scale: 2}, third)
 		ADDQ(m.stride, third)
 		m.bases = append(m.bases, third)
 	}
