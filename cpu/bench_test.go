@@ -1,6 +1,7 @@
 package cpu
 
 import (
+	"cmp"
 	"runtime"
 	"testing"
 
@@ -23,23 +24,24 @@ const (
 
 func benchThreads() int { return min(machine.Probe().Threads(), runtime.GOMAXPROCS(0)) }
 
-func newSmolStack(b *testing.B, quantize bool) *stack {
+func newSmolStack(b *testing.B, quantization string) *stack {
 	spec := newSpec(9, 3, 64, 16)
 	spec.Scale, spec.Layers, spec.MaxNumBatchedTokens, spec.MaxModelLen = 0.125, smolLayers, 512, 4096
-	return newStack(b, openAs(b, fastest(), plugin.BFloat16, benchThreads(), quantize), spec, smolMLP, smolVocabulary, 256)
+	return newStack(b, openAs(b, fastest(), plugin.BFloat16, benchThreads(), quantization), spec, smolMLP, smolVocabulary, 256)
 }
 
-func eachWidth(b *testing.B, run func(b *testing.B, quantize bool)) {
-	b.Run("bf16", func(b *testing.B) { run(b, false) })
-	b.Run("int8", func(b *testing.B) { run(b, true) })
+func eachWidth(b *testing.B, run func(b *testing.B, quantization string)) {
+	for _, quantization := range weightForms() {
+		b.Run(cmp.Or(quantization, "bf16"), func(b *testing.B) { run(b, quantization) })
+	}
 }
 
 // BenchmarkStep reports each step's traffic and arithmetic as shares of the
 // machine's limits, measured just before it.
 func BenchmarkStep(b *testing.B) { eachWidth(b, benchmarkSteps) }
 
-func benchmarkSteps(b *testing.B, quantize bool) {
-	s := newSmolStack(b, quantize)
+func benchmarkSteps(b *testing.B, quantization string) {
+	s := newSmolStack(b, quantization)
 	for _, c := range []struct {
 		name     string
 		requests int
@@ -70,11 +72,11 @@ func benchmarkSteps(b *testing.B, quantize bool) {
 
 func BenchmarkPack(b *testing.B) {
 	weight := device.NewArray(plugin.BFloat16, smolHidden, random(1, smolHead))
-	eachWidth(b, func(b *testing.B, quantize bool) {
+	eachWidth(b, func(b *testing.B, quantization string) {
 		b.SetBytes(int64(len(weight.Data)))
 		for b.Loop() {
 			d := newDevice(fastest(), plugin.BFloat16, benchThreads(), 1<<30)
-			d.quantize = quantize
+			d.quantization = quantization
 			newLinear(b, d, false, device.LinearPart{Weight: weight})
 			require.NoError(b, d.Close())
 		}

@@ -1,6 +1,7 @@
 package cpu
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -20,8 +21,8 @@ type dev struct {
 	pool    *pool.Pool
 	// dtype is the type of the weights.
 	dtype plugin.DType
-	// quantize makes linear layers int8, whatever dtype is.
-	quantize bool
+	// quantization, unless it is empty, is the type of linear layers, whatever dtype is.
+	quantization string
 	// available is the memory that the process could take at open.
 	available int64
 	// weights are written in full at load. sparse holds the activations and
@@ -64,10 +65,7 @@ func (d *dev) Upload(a device.Array) (device.Tensor, error) {
 // allocateWeights refuses what would end with the kernel killing the process.
 func (d *dev) allocateWeights(n int) ([]byte, error) {
 	if need := d.weights.Used() + int64(n); need > d.available {
-		format := fmt.Sprint(d.dtype)
-		if d.quantize {
-			format = int8Scheme
-		}
+		format := cmp.Or(d.quantization, fmt.Sprint(d.dtype))
 		return nil, fmt.Errorf("the weights need at least %d MiB as %s, but %d MiB of memory is available; free some, or use a smaller model",
 			(need+1<<20-1)>>20, format, d.available>>20)
 	}

@@ -26,6 +26,8 @@ func weightTypes() []plugin.DType {
 	return []plugin.DType{plugin.BFloat16, plugin.Float16, plugin.Float32}
 }
 
+func weightForms() []string { return []string{"", "int16", "int8"} }
+
 func fastest() kernel.Set { return kernel.Available()[0] }
 
 func open(t tester, set kernel.Set, dtype plugin.DType, threads int) *dev {
@@ -34,10 +36,10 @@ func open(t tester, set kernel.Set, dtype plugin.DType, threads int) *dev {
 	return d
 }
 
-// openAs opens a device whose linear layers are int8 if quantize is set.
-func openAs(t tester, set kernel.Set, dtype plugin.DType, threads int, quantize bool) *dev {
+// openAs opens a device whose linear layers have that quantization, if any.
+func openAs(t tester, set kernel.Set, dtype plugin.DType, threads int, quantization string) *dev {
 	d := open(t, set, dtype, threads)
-	d.quantize = quantize
+	d.quantization = quantization
 	return d
 }
 

@@ -137,7 +137,7 @@ func (j *matmulJob) next(worker, task int) []byte {
 // input returns rows top to bottom-1 of x, in the form that the weights take.
 func (j *matmulJob) input(worker, top, bottom int) kernel.Matrix {
 	x := j.x.Slice(top, bottom)
-	if !j.plan.parts[0].weight.Quantized {
+	if !j.plan.parts[0].weight.Quantized() {
 		return x
 	}
 	s, cols := &j.scratch[worker], kernel.QuantizedLen(x.Cols)

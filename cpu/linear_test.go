@@ -75,7 +75,7 @@ func TestLinearRowsHaveTheBitsOfASoloRun(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		set := rapid.SampledFrom(kernel.Available()).Draw(t, "set")
 		dtype := rapid.SampledFrom(weightTypes()).Draw(t, "dtype")
-		quantize := rapid.Bool().Draw(t, "quantize")
+		quantization := rapid.SampledFrom(weightForms()).Draw(t, "quantization")
 		rows := rapid.IntRange(1, 110).Draw(t, "rows")
 		inputs := rapid.SampledFrom([]int{1, 3, 16, 33, 64, 70, 301}).Draw(t, "inputs")
 		outputs := rapid.IntRange(1, 150).Draw(t, "outputs")
@@ -86,9 +86,9 @@ func TestLinearRowsHaveTheBitsOfASoloRun(t *testing.T) {
 		part := randomPart(seed, outputs, inputs, rapid.Bool().Draw(t, "bias"))
 		x, together, alone := tensor(inputs, random(seed+2, rows*inputs)...), blank(rows, outputs), blank(rows, outputs)
 
-		d := openAs(t, set, dtype, rapid.IntRange(1, 4).Draw(t, "threads"), quantize)
+		d := openAs(t, set, dtype, rapid.IntRange(1, 4).Draw(t, "threads"), quantization)
 		d.Linear([]device.Tensor{together}, x, newLinear(t, d, false, part))
-		solo := openAs(t, set, dtype, 1, quantize)
+		solo := openAs(t, set, dtype, 1, quantization)
 		w := newLinear(t, solo, false, part)
 		for i := range rows {
 			solo.Linear([]device.Tensor{alone.Slice(i, i+1)}, x.Slice(i, i+1), w)

@@ -1,8 +1,8 @@
 // Package cpu is the platform that runs models on the machine's own processor.
 //
 // A request's results are bit-identical however it is batched, chunked or cached,
-// and at any thread count. The kernels use AVX2 or NEON where the processor has it;
-// BELAY_CPU_ISA=generic in the environment selects their pure-Go twins.
+// and at any thread count. The kernels use AVX-512, AVX2 or NEON where the processor
+// has it; BELAY_CPU_ISA=generic in the environment selects their pure-Go twins.
 package cpu
 
 import (
@@ -27,6 +27,7 @@ const (
 	isaVariable = "BELAY_CPU_ISA"
 	maxThreads  = 1024
 	int8Scheme  = "int8"
+	int16Scheme = "int16"
 )
 
 // New returns the CPU platform, which reports version as its own.
@@ -62,7 +63,7 @@ func (p platform) Describe() plugin.Description {
 		Name:         "cpu",
 		Version:      p.version,
 		DTypes:       []plugin.DType{plugin.BFloat16, plugin.Float16, plugin.Float32},
-		Capabilities: []plugin.Capability{plugin.BatchInvariant, plugin.Quantizes(int8Scheme)},
+		Capabilities: []plugin.Capability{plugin.BatchInvariant, plugin.Quantizes(int8Scheme), plugin.Quantizes(int16Scheme)},
 	}
 	set, err := p.kernels()
 	if err != nil {
@@ -79,8 +80,8 @@ func (p platform) Configure(cfg *plugin.Config, _ worker.ModelShape) ([]plugin.C
 	if cfg.Threads < 0 || cfg.Threads > maxThreads {
 		return nil, fmt.Errorf("--threads is %d; use 1 to %d, or leave it out for one per core", cfg.Threads, maxThreads)
 	}
-	if cfg.Quantization != "" && cfg.Quantization != int8Scheme {
-		return nil, fmt.Errorf("--quantization is %s; the cpu platform has only %s", cfg.Quantization, int8Scheme)
+	if _, ok := quantizations()[cfg.Quantization]; !ok && cfg.Quantization != "" {
+		return nil, fmt.Errorf("--quantization is %s; the cpu platform has only %s and %s", cfg.Quantization, int8Scheme, int16Scheme)
 	}
 	additional, err := dropOptions("additional-config", &cfg.AdditionalConfig)
 	if err != nil {
@@ -139,6 +140,6 @@ func (p platform) Open(cfg plugin.Config) (*dev, error) {
 		return nil, errors.New("cannot tell how much memory is available; check that /proc is mounted")
 	}
 	d := newDevice(set, cfg.DType, cmp.Or(cfg.Threads, m.Threads()), m.Available)
-	d.quantize = cfg.Quantization == int8Scheme
+	d.quantization = cfg.Quantization
 	return d, nil
 }

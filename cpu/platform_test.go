@@ -76,6 +76,7 @@ func TestEnvironmentSelectsTheKernels(t *testing.T) {
 	assert.Equal(t, "1.2.3", d.Version)
 	assert.True(t, d.Has(plugin.BatchInvariant))
 	assert.True(t, d.Has(plugin.Quantizes("int8")))
+	assert.True(t, d.Has(plugin.Quantizes("int16")))
 	require.Len(t, d.Devices, 1)
 	assert.Regexp(t, `^.+ \(generic\)$`, d.Devices[0].Name)
 	assert.Positive(t, d.Devices[0].MemoryBytes)

@@ -32,7 +32,7 @@ func TestInt8WeightsAreWithinHalfAStepOfTheirGroup(t *testing.T) {
 	}
 	for _, set := range kernel.Available() {
 		for _, dtype := range weightTypes() {
-			d, weight := openAs(t, set, plugin.BFloat16, 2, true), device.NewArray(dtype, inputs, values)
+			d, weight := openAs(t, set, plugin.BFloat16, 2, "int8"), device.NewArray(dtype, inputs, values)
 			held := matrix(embedAll(d, newLinear(t, d, false, device.LinearPart{Weight: weight}), outputs, inputs))
 			for i := range outputs {
 				got := held.Row(i)
@@ -46,13 +46,61 @@ func TestInt8WeightsAreWithinHalfAStepOfTheirGroup(t *testing.T) {
 	}
 }
 
+// Magnitudes of up to 1 add up to 64 at most, so a step is 2⁻⁹ or finer, and that
+// of a bfloat16 from 0.25 up is a multiple of it.
+func TestInt16WeightsAreExactUnlessTheyAreSmall(t *testing.T) {
+	const outputs, inputs = 19, 150
+	weight := device.NewArray(plugin.BFloat16, inputs, random(1, outputs*inputs))
+	for _, set := range kernel.Available() {
+		d := openAs(t, set, plugin.BFloat16, 2, "int16")
+		held := elements(embedAll(d, newLinear(t, d, false, device.LinearPart{Weight: weight}), outputs, inputs))
+		requireNear(t, weight.Float32s(), held, 0x1p-10)
+		for i, want := range weight.Float32s() {
+			if max(want, -want) >= 0.25 {
+				require.Equal(t, want, held[i])
+			}
+		}
+	}
+}
+
+// Equal activations all become 32,767, which makes the integer sum as large as it gets.
+func TestInt16SumsNeverOverflow(t *testing.T) {
+	const n = kernel.GroupInputs
+	for _, set := range kernel.Available() {
+		d := openAs(t, set, plugin.Float32, 1, "int16")
+		for _, count := range []int{1, 2, 3, n} {
+			// Through a whole power of two, to meet every fit of the scale.
+			const outputs = 512
+			weights, out := make([]float32, outputs*n), blank(1, outputs)
+			for i := range weights {
+				if i%n < count {
+					weights[i] = 1 + float32(i/n)/outputs
+				}
+			}
+			l := newLinear(t, d, false, device.LinearPart{Weight: device.NewArray(plugin.Float32, n, weights)})
+			d.Linear([]device.Tensor{out}, tensor(n, slices.Repeat([]float32{1}, n)...), l)
+			for i, got := range elements(out) {
+				require.InEpsilon(t, float32(count)*weights[i*n], got, 1e-3, "%s, %d weights", set.Name(), count)
+			}
+		}
+	}
+}
+
+// eachQuantized runs a test on a device of every set and quantization.
+func eachQuantized(t *testing.T, run func(t *testing.T, d *dev)) {
+	for _, set := range kernel.Available() {
+		for quantization := range quantizations() {
+			t.Run(set.Name()+"/"+quantization, func(t *testing.T) { run(t, openAs(t, set, plugin.BFloat16, 2, quantization)) })
+		}
+	}
+}
+
 // An activation is off by 2⁻¹⁶ of its group's largest at most, so the errors of
 // 515 of them come to about 1e-4.
-func TestInt8LinearMultipliesByTheWeightsThatEmbedReads(t *testing.T) {
-	for _, set := range kernel.Available() {
-		d := openAs(t, set, plugin.BFloat16, 2, true)
+func TestQuantizedLinearMultipliesByTheWeightsThatEmbedReads(t *testing.T) {
+	eachQuantized(t, func(t *testing.T, d *dev) {
 		for _, shape := range []struct{ rows, inputs int }{{1, 1}, {1, 515}, {3, 128}, {7, 70}, {50, 5}} {
-			t.Run(fmt.Sprint(set.Name(), shape), func(t *testing.T) {
+			t.Run(fmt.Sprint(shape), func(t *testing.T) {
 				part := randomPart(1, 83, shape.inputs, true)
 				l, x, out := newLinear(t, d, false, part), tensor(shape.inputs, random(5, shape.rows*shape.inputs)...), blank(shape.rows, 83)
 				d.Linear([]device.Tensor{out}, x, l)
@@ -62,15 +110,14 @@ func TestInt8LinearMultipliesByTheWeightsThatEmbedReads(t *testing.T) {
 				}
 			})
 		}
-	}
+	})
 }
 
-func TestInt8LinearAtTheExtremes(t *testing.T) {
+func TestQuantizedLinearAtTheExtremes(t *testing.T) {
 	const n = kernel.GroupInputs
 	repeat := func(v float32, count int) []float32 { return slices.Repeat([]float32{v}, count) }
 	nan := float32(math.NaN())
-	for _, set := range kernel.Available() {
-		d := openAs(t, set, plugin.BFloat16, 1, true)
+	eachQuantized(t, func(t *testing.T, d *dev) {
 		dot := func(w, x []float32) float64 {
 			out := blank(1, 1)
 			l := newLinear(t, d, false, device.LinearPart{Weight: device.NewArray(plugin.Float32, len(w), w)})
@@ -83,11 +130,11 @@ func TestInt8LinearAtTheExtremes(t *testing.T) {
 		assert.Zero(t, dot(repeat(1, n), repeat(0, n)))
 		assert.True(t, math.IsNaN(dot(repeat(1, 3), []float32{1, nan, 1})))
 		assert.True(t, math.IsNaN(dot([]float32{1, nan, 1}, repeat(1, 3))))
-	}
+	})
 }
 
 func TestInt8WeightsTakeAQuarterBitMoreThanEight(t *testing.T) {
-	d := openAs(t, fastest(), plugin.BFloat16, 1, true)
+	d := openAs(t, fastest(), plugin.BFloat16, 1, "int8")
 	d.available = 1 << 20
 	part := device.LinearPart{Name: "lm_head", Weight: device.NewArray(plugin.Float32, 1024, make([]float32, 512*1024))}
 	newLinear(t, d, false, part)

@@ -112,8 +112,8 @@ func (s *stack) step(in *worker.Inputs) error {
 func TestSteadyStepAllocatesNothing(t *testing.T) {
 	spec := newSpec(4, 2, 16, 16)
 	spec.Layers, spec.MaxNumBatchedTokens, spec.MaxModelLen = 1, 64, 600
-	for _, quantize := range []bool{false, true} {
-		s := newStack(t, openAs(t, fastest(), plugin.BFloat16, 2, quantize), spec, 100, 600, 40)
+	for _, quantization := range weightForms() {
+		s := newStack(t, openAs(t, fastest(), plugin.BFloat16, 2, quantization), spec, 100, 600, 40)
 		for _, in := range []*worker.Inputs{s.inputs(1, row(590, 1)), s.inputs(2, row(3, 30))} {
 			var err error
 			assert.Zero(t, testing.AllocsPerRun(5, func() { err = s.step(in) }))
@@ -125,7 +125,7 @@ func TestSteadyStepAllocatesNothing(t *testing.T) {
 func TestDecodingIntoMoreSpansAllocatesNothing(t *testing.T) {
 	spec := newSpec(4, 2, 16, 16)
 	spec.Layers, spec.MaxNumSeqs, spec.MaxNumBatchedTokens, spec.MaxModelLen = 1, 1, 1, 600
-	s := newStack(t, openAs(t, fastest(), plugin.BFloat16, 2, false), spec, 100, 600, 40)
+	s := newStack(t, openAs(t, fastest(), plugin.BFloat16, 2, ""), spec, 100, 600, 40)
 	// The first run is a warm-up, which is not counted.
 	steps := []*worker.Inputs{s.inputs(1, row(3, 1)), s.inputs(1, row(590, 1))}
 	var err error

@@ -7,6 +7,11 @@ import (
 	"github.com/belay-engine/belay/plugin/device"
 )
 
+// quantizations returns what --quantization can name.
+func quantizations() map[string]kernel.Quantization {
+	return map[string]kernel.Quantization{int8Scheme: kernel.Int8, int16Scheme: kernel.Int16}
+}
+
 // linear is a [device.Linear]. Embed reads the same packed weights as Linear, so
 // a tied embedding is held once.
 type linear struct {
@@ -40,12 +45,12 @@ func (d *dev) NewLinear(spec device.LinearSpec) (device.Linear, error) {
 }
 
 func (d *dev) pack(src device.LinearPart) (part, error) {
-	p := part{weight: kernel.Panels{DType: d.dtype, K: src.Weight.Cols, Quantized: d.quantize}, cols: src.Weight.Rows}
+	p := part{weight: kernel.Panels{DType: d.dtype, K: src.Weight.Cols, Quantization: quantizations()[d.quantization]}, cols: src.Weight.Rows}
 	var err error
 	if p.weight.Data, err = d.allocateWeights(p.panels() * p.weight.PanelBytes()); err != nil {
 		return part{}, err
 	}
-	if d.quantize {
+	if p.weight.Quantized() {
 		d.matmul.reserve(p.weight.K)
 		d.pool.Run(quantizeJob{packJob{p.weight, src.Weight}, d.kernels, make([][]byte, d.pool.Threads())}, p.panels())
 	} else {
@@ -88,5 +93,5 @@ func (j quantizeJob) Do(worker, panel int) {
 	}
 	packed.Data, padded.Data = j.staging[worker], j.staging[worker]
 	packed.Pack(j.rows(panel).Data)
-	j.kernels.QuantizeWeights(j.dst.Slice(panel, panel+1).Data, padded)
+	j.kernels.QuantizeWeights(j.dst.Slice(panel, panel+1), padded)
 }

@@ -31,6 +31,14 @@ func TestInt8StaysCloseToTransformers(t *testing.T) {
 	}
 }
 
+func TestInt16KeepsTheBoundOfUnquantizedWeights(t *testing.T) {
+	for _, m := range fixture.Models(t) {
+		t.Run(m.Name, func(t *testing.T) {
+			matchTransformers(t, host.Config{Device: "cpu", Quantization: "int16"}, m.Name, cpuTolerance)
+		})
+	}
+}
+
 func TestInt8GivesTheBitsOfASoloRun(t *testing.T) {
 	alone := host.Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu", Quantization: "int8", MaxModelLen: invarianceContext}
 	together := alone

@@ -21,7 +21,7 @@ type engineFlags struct {
 	Revision string `placeholder:"REF" help:"Branch, tag or commit of a hub model (default: main)."`
 	DType    string `name:"dtype" default:"auto" help:"auto, bfloat16, float16 or float32."`
 
-	Quantization       string `short:"q" placeholder:"SCHEME" help:"A scheme of the platform's, such as ascend or int8 (default: the checkpoint's)."`
+	Quantization       string `short:"q" placeholder:"SCHEME" help:"A scheme of the platform's, such as ascend, int8 or int16 (default: the checkpoint's)."`
 	TensorParallelSize size   `placeholder:"N" help:"Devices that share the model, also as -tp (default: 1)."`
 	SpeculativeConfig  string `placeholder:"JSON" help:"Speculative decoding, such as {\"method\":\"ngram\",\"num_speculative_tokens\":4}."`
 

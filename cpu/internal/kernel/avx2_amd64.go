@@ -23,16 +23,20 @@ type avx2 struct{ tiled }
 
 func (*avx2) Name() string { return "avx2" }
 
-func (*avx2) QuantizeWeights(dst []byte, src Panels) {
-	quantize, size := quantizeF32, groupWeights*src.DType.Size()
+func (*avx2) QuantizeWeights(dst, src Panels) {
+	quantize, toInt16 := quantizeF32ToI8, quantizeF32ToI16
 	switch src.DType {
 	case plugin.BFloat16:
-		quantize = quantizeBF16
+		quantize, toInt16 = quantizeBF16ToI8, quantizeBF16ToI16
 	case plugin.Float16:
-		quantize = quantizeF16
+		quantize, toInt16 = quantizeF16ToI8, quantizeF16ToI16
 	}
+	if dst.Quantization == Int16 {
+		quantize = toInt16
+	}
+	dstSize, srcSize := dst.Quantization.groupBytes(), groupWeights*src.DType.Size()
 	for g := range src.K / GroupInputs {
-		quantize(first(dst[g*groupBytes:], groupBytes), first(src.Data[g*size:], size))
+		quantize(first(dst.Data[g*dstSize:], dstSize), first(src.Data[g*srcSize:], srcSize))
 	}
 }
 

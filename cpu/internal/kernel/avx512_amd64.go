@@ -25,8 +25,10 @@ func (*avx512) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
 	checkMatMul(out, x, w, bias)
 	multiply := matmul512F32
 	switch {
-	case w.Quantized:
+	case w.Quantization == Int8:
 		multiply = matmul512I8
+	case w.Quantization == Int16:
+		multiply = matmul512I16
 	case w.DType == plugin.BFloat16:
 		multiply = matmul512BF16
 	case w.DType == plugin.Float16:

@@ -24,8 +24,8 @@ func (generic) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
 				copy(sums.Row(i), bias[panel*PanelCols:])
 			}
 		}
-		if data := w.Slice(panel, panel+1).Data; w.Quantized {
-			accumulateQuantized(sums, x, data)
+		if data := w.Slice(panel, panel+1).Data; w.Quantized() {
+			accumulateQuantized(sums, x, w.Quantization, data)
 		} else {
 			accumulate(sums, x, w.DType, data)
 		}

@@ -43,9 +43,9 @@ type Set interface {
 	// rows. It is fastest on ranges that start and end at multiples of it.
 	PanelsAtOnce(rows int) int
 
-	// QuantizeWeights sets dst to the quantized form of src's first panel, whose
+	// QuantizeWeights sets dst's first panel to the quantized form of src's, whose
 	// K is a multiple of GroupInputs.
-	QuantizeWeights(dst []byte, src Panels)
+	QuantizeWeights(dst, src Panels)
 
 	// QuantizeRow sets the first [QuantizedLen] words of out to the quantized
 	// form of x.

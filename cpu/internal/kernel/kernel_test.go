@@ -78,10 +78,12 @@ func TestQuantizersGiveTheBitsOfTheirTwins(t *testing.T) {
 	for _, set := range accelerated() {
 		for _, dtype := range []plugin.DType{plugin.BFloat16, plugin.Float16, plugin.Float32} {
 			src := Panels{DType: dtype, K: k, Data: device.NewArray(dtype, k, random(1, PanelCols*k)).Data}
-			want, got := make([]byte, 2*groupBytes+1), make([]byte, 2*groupBytes+1)
-			generic{}.QuantizeWeights(want, src)
-			set.QuantizeWeights(got, src)
-			assert.Equal(t, want, got, "%s, %s", set.Name(), dtype)
+			for _, q := range []Quantization{Int8, Int16} {
+				want, got := make([]byte, 2*q.groupBytes()+1), make([]byte, 2*q.groupBytes()+1)
+				generic{}.QuantizeWeights(Panels{Quantization: q, Data: want}, src)
+				set.QuantizeWeights(Panels{Quantization: q, Data: got}, src)
+				assert.Equal(t, want, got, "%s, %s to %d bytes", set.Name(), dtype, q)
+			}
 		}
 		for _, n := range []int{1, 63, 64, 65, 200} {
 			want, got := random(1, QuantizedLen(n)+1), random(1, QuantizedLen(n)+1)
@@ -93,21 +95,25 @@ func TestQuantizersGiveTheBitsOfTheirTwins(t *testing.T) {
 }
 
 func TestQuantizedTilesMatchTheirTwins(t *testing.T) {
-	const panels = 7
-	for _, k := range []int{5, 64, 130} {
-		w := Panels{K: k, Quantized: true, Data: make([]byte, panels*groups(k)*groupBytes)}
-		padded := groups(k) * GroupInputs * panels
-		generic{}.QuantizeWeights(w.Data, Panels{DType: plugin.Float32, K: padded, Data: arena.View[byte](random(1, padded*PanelCols))})
-		for rows := 1; rows <= TileRows+1; rows++ {
-			x := randomMatrix(0, rows, QuantizedLen(k))
-			for i := range rows {
-				generic{}.QuantizeRow(x.Row(i), random(uint64(i), k))
+	const panels = 8
+	for _, q := range []Quantization{Int8, Int16} {
+		for _, k := range []int{5, 64, 130} {
+			w := Panels{K: k, Quantization: q, Data: make([]byte, panels*groups(k)*q.groupBytes())}
+			padded := groups(k) * GroupInputs * panels
+			generic{}.QuantizeWeights(w, Panels{DType: plugin.Float32, K: padded, Data: arena.View[byte](random(1, padded*PanelCols))})
+			for rows := 1; rows <= 9; rows++ {
+				x := randomMatrix(0, rows, QuantizedLen(k))
+				for i := range rows {
+					generic{}.QuantizeRow(x.Row(i), random(uint64(i), k))
+				}
+				requireTwins(t, fmt.Sprintf("%d×%d of %d bytes", rows, k, q), 1e-5, func(s Set) []float32 {
+					out := randomMatrix(2, rows, panels*PanelCols)
+					s.MatMul(out, x, w, random(4, out.Cols), 0, 1)
+					s.MatMul(out, x, w, random(4, out.Cols), 1, 3)
+					s.MatMul(out, x, w, random(4, out.Cols), 3, panels)
+					return out.Data
+				})
 			}
-			requireTwins(t, fmt.Sprintf("%d×%d", rows, k), 1e-5, func(s Set) []float32 {
-				out := randomMatrix(2, rows, panels*PanelCols)
-				s.MatMul(out, x, w, random(4, out.Cols), 0, panels)
-				return out.Data
-			})
 		}
 	}
 }

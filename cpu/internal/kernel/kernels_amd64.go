@@ -111,6 +111,33 @@ func matmulI8x5(out *float32, outStride int, x *float32, xStride int, w *byte, k
 func matmulI8x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
+func matmulI16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
+func wideI16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
+
+//go:noescape
+func matmulI16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
+func wideI16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
+
+//go:noescape
+func matmulI16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
+func wideI16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
+
+//go:noescape
+func matmulI16x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
+func matmulI16x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
+func matmulI16x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
 func scoresF16x1(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, n int, k int)
 
 //go:noescape
@@ -183,13 +210,22 @@ func scoresF32x6(out *float32, outStride int, x *float32, xStride int, base *byt
 func valuesF32x6(out *float32, outStride int, x *float32, xStride int, base *byte, pages *int, ahead *int, k int)
 
 //go:noescape
-func quantizeBF16(dst *byte, src *byte)
+func quantizeBF16ToI8(dst *byte, src *byte)
 
 //go:noescape
-func quantizeF16(dst *byte, src *byte)
+func quantizeBF16ToI16(dst *byte, src *byte)
 
 //go:noescape
-func quantizeF32(dst *byte, src *byte)
+func quantizeF16ToI8(dst *byte, src *byte)
+
+//go:noescape
+func quantizeF16ToI16(dst *byte, src *byte)
+
+//go:noescape
+func quantizeF32ToI8(dst *byte, src *byte)
+
+//go:noescape
+func quantizeF32ToI16(dst *byte, src *byte)
 
 //go:noescape
 func quantizeRow(out *float32, x *float32, n int)

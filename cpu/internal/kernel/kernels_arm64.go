@@ -183,6 +183,33 @@ func matmulI8x5(out *float32, outStride int, x *float32, xStride int, w *byte, k
 func matmulI8x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
 
 //go:noescape
+func matmulI16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
+
+//go:noescape
+func wideI16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap, size int)
+
+//go:noescape
+func matmulI16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
+
+//go:noescape
+func wideI16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap, size int)
+
+//go:noescape
+func matmulI16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
+
+//go:noescape
+func wideI16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap, size int)
+
+//go:noescape
+func matmulI16x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
+
+//go:noescape
+func matmulI16x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
+
+//go:noescape
+func matmulI16x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
+
+//go:noescape
 func largest(x *float32, n int) (peak float32)
 
 //go:noescape

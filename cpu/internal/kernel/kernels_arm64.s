@@ -13912,6 +13912,3564 @@ turn_done:
 	ADD R10<<2, R13
 	RET
 
+// func matmulI16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
+TEXT ·matmulI16x1(SB), NOSPLIT, $64-80
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD gap+64(FP), R15
+	MOVD pace+72(FP), R19
+	ADD R6, R14
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	MOVD k+40(FP), R11
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+started:
+	MOVD $totals-64(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+group:
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	MOVD $32, R12
+	SUBS $4, R12
+	BLT turn_done
+turn:
+	PRFM (R14), PLDL1KEEP
+	FLDPQ 0(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 32(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 0(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	ADD R15, R14, R13
+	PRFM (R13), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 96(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 4(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	FLDPQ 128(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 160(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 8(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	ADD R15, R14, R13
+	PRFM (R13), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 224(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 12(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	ADD $16, R0
+	ADD $256, R6
+	SUBS $4, R12
+	BGE turn
+turn_done:
+	ADD $4, R12
+	FLDPQ 0(R6), (F4, F5)
+	VSHL $16, V4.S4, V2.S4
+	VAND V7.B16, V4.B16, V4.B16
+	VSHL $16, V5.S4, V3.S4
+	VAND V7.B16, V5.B16, V5.B16
+	FMOVS 0(R0), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F6
+	WORD $0x4f801106 // fmla v6.4s, v8.4s, v0.s[0]
+	FMOVQ F6, 0(R20)
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F6
+	WORD $0x4f801126 // fmla v6.4s, v9.4s, v0.s[0]
+	FMOVQ F6, 16(R20)
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F6
+	WORD $0x4f801146 // fmla v6.4s, v10.4s, v0.s[0]
+	FMOVQ F6, 32(R20)
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F6
+	WORD $0x4f801166 // fmla v6.4s, v11.4s, v0.s[0]
+	FMOVQ F6, 48(R20)
+	ADD $4, R0
+	ADD $32, R6
+	SUBS $64, R11
+	BGT group
+	FLDPQ 0(R20), (F8, F9)
+	FLDPQ 32(R20), (F10, F11)
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func wideI16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap, size int)
+TEXT ·wideI16x1(SB), NOSPLIT, $192-72
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD gap+56(FP), R15
+	MOVD size+64(FP), R13
+	MUL R15, R13
+	ADD R13, R6, R7
+	ADD R13, R7, R8
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	MOVD k+40(FP), R11
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	ADD R15<<6, R13
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+	ADD R15<<6, R13
+	FLDPQ 0(R13), (F16, F17)
+	FLDPQ 32(R13), (F18, F19)
+started:
+	MOVD $totals-192(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+group:
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	MOVD $32, R12
+	SUBS $4, R12
+	BLT turn_done
+turn:
+	PRFM 512(R6), PLDL1KEEP
+	FLDPQ 0(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 32(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 0(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	PRFM 512(R7), PLDL1KEEP
+	FLDPQ 0(R7), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 32(R7), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 0(R0), F0
+	WORD $0x0f40204c // smlal v12.4s, v2.4h, v0.h[0]
+	WORD $0x4f40204d // smlal2 v13.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206e // smlal v14.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206f // smlal2 v15.4s, v3.8h, v0.h[0]
+	WORD $0x0f50208c // smlal v12.4s, v4.4h, v0.h[1]
+	WORD $0x4f50208d // smlal2 v13.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ae // smlal v14.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020af // smlal2 v15.4s, v5.8h, v0.h[1]
+	PRFM 512(R8), PLDL1KEEP
+	FLDPQ 0(R8), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 32(R8), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 0(R0), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	PRFM 576(R6), PLDL1KEEP
+	FLDPQ 64(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 96(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 4(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	PRFM 576(R7), PLDL1KEEP
+	FLDPQ 64(R7), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 96(R7), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 4(R0), F0
+	WORD $0x0f40204c // smlal v12.4s, v2.4h, v0.h[0]
+	WORD $0x4f40204d // smlal2 v13.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206e // smlal v14.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206f // smlal2 v15.4s, v3.8h, v0.h[0]
+	WORD $0x0f50208c // smlal v12.4s, v4.4h, v0.h[1]
+	WORD $0x4f50208d // smlal2 v13.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ae // smlal v14.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020af // smlal2 v15.4s, v5.8h, v0.h[1]
+	PRFM 576(R8), PLDL1KEEP
+	FLDPQ 64(R8), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 96(R8), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 4(R0), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	PRFM 640(R6), PLDL1KEEP
+	FLDPQ 128(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 160(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 8(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	PRFM 640(R7), PLDL1KEEP
+	FLDPQ 128(R7), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 160(R7), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 8(R0), F0
+	WORD $0x0f40204c // smlal v12.4s, v2.4h, v0.h[0]
+	WORD $0x4f40204d // smlal2 v13.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206e // smlal v14.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206f // smlal2 v15.4s, v3.8h, v0.h[0]
+	WORD $0x0f50208c // smlal v12.4s, v4.4h, v0.h[1]
+	WORD $0x4f50208d // smlal2 v13.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ae // smlal v14.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020af // smlal2 v15.4s, v5.8h, v0.h[1]
+	PRFM 640(R8), PLDL1KEEP
+	FLDPQ 128(R8), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 160(R8), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 8(R0), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	PRFM 704(R6), PLDL1KEEP
+	FLDPQ 192(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 224(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 12(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	PRFM 704(R7), PLDL1KEEP
+	FLDPQ 192(R7), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 224(R7), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 12(R0), F0
+	WORD $0x0f40204c // smlal v12.4s, v2.4h, v0.h[0]
+	WORD $0x4f40204d // smlal2 v13.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206e // smlal v14.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206f // smlal2 v15.4s, v3.8h, v0.h[0]
+	WORD $0x0f50208c // smlal v12.4s, v4.4h, v0.h[1]
+	WORD $0x4f50208d // smlal2 v13.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ae // smlal v14.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020af // smlal2 v15.4s, v5.8h, v0.h[1]
+	PRFM 704(R8), PLDL1KEEP
+	FLDPQ 192(R8), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 224(R8), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 12(R0), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	ADD $16, R0
+	ADD $256, R6
+	ADD $256, R7
+	ADD $256, R8
+	SUBS $4, R12
+	BGE turn
+turn_done:
+	ADD $4, R12
+	FLDPQ 0(R6), (F4, F5)
+	VSHL $16, V4.S4, V2.S4
+	VAND V7.B16, V4.B16, V4.B16
+	VSHL $16, V5.S4, V3.S4
+	VAND V7.B16, V5.B16, V5.B16
+	FMOVS 0(R0), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F6
+	WORD $0x4f801106 // fmla v6.4s, v8.4s, v0.s[0]
+	FMOVQ F6, 0(R20)
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F6
+	WORD $0x4f801126 // fmla v6.4s, v9.4s, v0.s[0]
+	FMOVQ F6, 16(R20)
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F6
+	WORD $0x4f801146 // fmla v6.4s, v10.4s, v0.s[0]
+	FMOVQ F6, 32(R20)
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F6
+	WORD $0x4f801166 // fmla v6.4s, v11.4s, v0.s[0]
+	FMOVQ F6, 48(R20)
+	FLDPQ 0(R7), (F4, F5)
+	VSHL $16, V4.S4, V2.S4
+	VAND V7.B16, V4.B16, V4.B16
+	VSHL $16, V5.S4, V3.S4
+	VAND V7.B16, V5.B16, V5.B16
+	FMOVS 0(R0), F0
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F6
+	WORD $0x4f801186 // fmla v6.4s, v12.4s, v0.s[0]
+	FMOVQ F6, 64(R20)
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F6
+	WORD $0x4f8011a6 // fmla v6.4s, v13.4s, v0.s[0]
+	FMOVQ F6, 80(R20)
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F6
+	WORD $0x4f8011c6 // fmla v6.4s, v14.4s, v0.s[0]
+	FMOVQ F6, 96(R20)
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F6
+	WORD $0x4f8011e6 // fmla v6.4s, v15.4s, v0.s[0]
+	FMOVQ F6, 112(R20)
+	FLDPQ 0(R8), (F4, F5)
+	VSHL $16, V4.S4, V2.S4
+	VAND V7.B16, V4.B16, V4.B16
+	VSHL $16, V5.S4, V3.S4
+	VAND V7.B16, V5.B16, V5.B16
+	FMOVS 0(R0), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F6
+	WORD $0x4f801206 // fmla v6.4s, v16.4s, v0.s[0]
+	FMOVQ F6, 128(R20)
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F6
+	WORD $0x4f801226 // fmla v6.4s, v17.4s, v0.s[0]
+	FMOVQ F6, 144(R20)
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F6
+	WORD $0x4f801246 // fmla v6.4s, v18.4s, v0.s[0]
+	FMOVQ F6, 160(R20)
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F6
+	WORD $0x4f801266 // fmla v6.4s, v19.4s, v0.s[0]
+	FMOVQ F6, 176(R20)
+	ADD $4, R0
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	SUBS $64, R11
+	BGT group
+	FLDPQ 0(R20), (F8, F9)
+	FLDPQ 32(R20), (F10, F11)
+	FLDPQ 64(R20), (F12, F13)
+	FLDPQ 96(R20), (F14, F15)
+	FLDPQ 128(R20), (F16, F17)
+	FLDPQ 160(R20), (F18, F19)
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	ADD R15<<6, R9
+	MOVD R9, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	ADD R15<<6, R9
+	MOVD R9, R13
+	FSTPQ (F16, F17), 0(R13)
+	FSTPQ (F18, F19), 32(R13)
+	ADD R10<<2, R13
+	ADD R15<<6, R9
+	RET
+
+// func matmulI16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
+TEXT ·matmulI16x2(SB), NOSPLIT, $128-80
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD gap+64(FP), R15
+	MOVD pace+72(FP), R19
+	ADD R6, R14
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	MOVD k+40(FP), R11
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+started:
+	MOVD $totals-128(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+group:
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	MOVD $32, R12
+	SUBS $4, R12
+	BLT turn_done
+turn:
+	PRFM (R14), PLDL1KEEP
+	FLDPQ 0(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 32(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 0(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 0(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	ADD R15, R14, R13
+	PRFM (R13), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 96(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 4(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 4(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	FLDPQ 128(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 160(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 8(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 8(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	ADD R15, R14, R13
+	PRFM (R13), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 224(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 12(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 12(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	ADD $16, R0
+	ADD $16, R1
+	ADD $256, R6
+	SUBS $4, R12
+	BGE turn
+turn_done:
+	ADD $4, R12
+	FLDPQ 0(R6), (F4, F5)
+	VSHL $16, V4.S4, V2.S4
+	VAND V7.B16, V4.B16, V4.B16
+	VSHL $16, V5.S4, V3.S4
+	VAND V7.B16, V5.B16, V5.B16
+	FMOVS 0(R0), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F6
+	WORD $0x4f801106 // fmla v6.4s, v8.4s, v0.s[0]
+	FMOVQ F6, 0(R20)
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F6
+	WORD $0x4f801126 // fmla v6.4s, v9.4s, v0.s[0]
+	FMOVQ F6, 16(R20)
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F6
+	WORD $0x4f801146 // fmla v6.4s, v10.4s, v0.s[0]
+	FMOVQ F6, 32(R20)
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F6
+	WORD $0x4f801166 // fmla v6.4s, v11.4s, v0.s[0]
+	FMOVQ F6, 48(R20)
+	FMOVS 0(R1), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F6
+	WORD $0x4f811186 // fmla v6.4s, v12.4s, v1.s[0]
+	FMOVQ F6, 64(R20)
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F6
+	WORD $0x4f8111a6 // fmla v6.4s, v13.4s, v1.s[0]
+	FMOVQ F6, 80(R20)
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F6
+	WORD $0x4f8111c6 // fmla v6.4s, v14.4s, v1.s[0]
+	FMOVQ F6, 96(R20)
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F6
+	WORD $0x4f8111e6 // fmla v6.4s, v15.4s, v1.s[0]
+	FMOVQ F6, 112(R20)
+	ADD $4, R0
+	ADD $4, R1
+	ADD $32, R6
+	SUBS $64, R11
+	BGT group
+	FLDPQ 0(R20), (F8, F9)
+	FLDPQ 32(R20), (F10, F11)
+	FLDPQ 64(R20), (F12, F13)
+	FLDPQ 96(R20), (F14, F15)
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func wideI16x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap, size int)
+TEXT ·wideI16x2(SB), NOSPLIT, $384-72
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD gap+56(FP), R15
+	MOVD size+64(FP), R13
+	MUL R15, R13
+	ADD R13, R6, R7
+	ADD R13, R7, R8
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	MOVD k+40(FP), R11
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	VEOR V24.B16, V24.B16, V24.B16
+	VEOR V25.B16, V25.B16, V25.B16
+	VEOR V26.B16, V26.B16, V26.B16
+	VEOR V27.B16, V27.B16, V27.B16
+	VEOR V28.B16, V28.B16, V28.B16
+	VEOR V29.B16, V29.B16, V29.B16
+	VEOR V30.B16, V30.B16, V30.B16
+	VEOR V31.B16, V31.B16, V31.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+	ADD R15<<6, R13
+	FLDPQ 0(R13), (F16, F17)
+	FLDPQ 32(R13), (F18, F19)
+	FLDPQ 0(R13), (F20, F21)
+	FLDPQ 32(R13), (F22, F23)
+	ADD R15<<6, R13
+	FLDPQ 0(R13), (F24, F25)
+	FLDPQ 32(R13), (F26, F27)
+	FLDPQ 0(R13), (F28, F29)
+	FLDPQ 32(R13), (F30, F31)
+started:
+	MOVD $totals-384(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	FSTPQ (F24, F25), 256(R20)
+	FSTPQ (F26, F27), 288(R20)
+	FSTPQ (F28, F29), 320(R20)
+	FSTPQ (F30, F31), 352(R20)
+group:
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	VEOR V24.B16, V24.B16, V24.B16
+	VEOR V25.B16, V25.B16, V25.B16
+	VEOR V26.B16, V26.B16, V26.B16
+	VEOR V27.B16, V27.B16, V27.B16
+	VEOR V28.B16, V28.B16, V28.B16
+	VEOR V29.B16, V29.B16, V29.B16
+	VEOR V30.B16, V30.B16, V30.B16
+	VEOR V31.B16, V31.B16, V31.B16
+	MOVD $32, R12
+	SUBS $4, R12
+	BLT turn_done
+turn:
+	PRFM 512(R6), PLDL1KEEP
+	FLDPQ 0(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 32(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 0(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 0(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	PRFM 512(R7), PLDL1KEEP
+	FLDPQ 0(R7), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 32(R7), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 0(R0), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 0(R1), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	PRFM 512(R8), PLDL1KEEP
+	FLDPQ 0(R8), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 32(R8), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 0(R0), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 0(R1), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	PRFM 576(R6), PLDL1KEEP
+	FLDPQ 64(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 96(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 4(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 4(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	PRFM 576(R7), PLDL1KEEP
+	FLDPQ 64(R7), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 96(R7), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 4(R0), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 4(R1), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	PRFM 576(R8), PLDL1KEEP
+	FLDPQ 64(R8), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 96(R8), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 4(R0), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 4(R1), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	PRFM 640(R6), PLDL1KEEP
+	FLDPQ 128(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 160(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 8(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 8(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	PRFM 640(R7), PLDL1KEEP
+	FLDPQ 128(R7), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 160(R7), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 8(R0), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 8(R1), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	PRFM 640(R8), PLDL1KEEP
+	FLDPQ 128(R8), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 160(R8), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 8(R0), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 8(R1), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	PRFM 704(R6), PLDL1KEEP
+	FLDPQ 192(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 224(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 12(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 12(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	PRFM 704(R7), PLDL1KEEP
+	FLDPQ 192(R7), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 224(R7), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 12(R0), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 12(R1), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	PRFM 704(R8), PLDL1KEEP
+	FLDPQ 192(R8), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 224(R8), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 12(R0), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 12(R1), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	ADD $16, R0
+	ADD $16, R1
+	ADD $256, R6
+	ADD $256, R7
+	ADD $256, R8
+	SUBS $4, R12
+	BGE turn
+turn_done:
+	ADD $4, R12
+	FLDPQ 0(R6), (F4, F5)
+	VSHL $16, V4.S4, V2.S4
+	VAND V7.B16, V4.B16, V4.B16
+	VSHL $16, V5.S4, V3.S4
+	VAND V7.B16, V5.B16, V5.B16
+	FMOVS 0(R0), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F6
+	WORD $0x4f801106 // fmla v6.4s, v8.4s, v0.s[0]
+	FMOVQ F6, 0(R20)
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F6
+	WORD $0x4f801126 // fmla v6.4s, v9.4s, v0.s[0]
+	FMOVQ F6, 16(R20)
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F6
+	WORD $0x4f801146 // fmla v6.4s, v10.4s, v0.s[0]
+	FMOVQ F6, 32(R20)
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F6
+	WORD $0x4f801166 // fmla v6.4s, v11.4s, v0.s[0]
+	FMOVQ F6, 48(R20)
+	FMOVS 0(R1), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F6
+	WORD $0x4f811186 // fmla v6.4s, v12.4s, v1.s[0]
+	FMOVQ F6, 64(R20)
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F6
+	WORD $0x4f8111a6 // fmla v6.4s, v13.4s, v1.s[0]
+	FMOVQ F6, 80(R20)
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F6
+	WORD $0x4f8111c6 // fmla v6.4s, v14.4s, v1.s[0]
+	FMOVQ F6, 96(R20)
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F6
+	WORD $0x4f8111e6 // fmla v6.4s, v15.4s, v1.s[0]
+	FMOVQ F6, 112(R20)
+	FLDPQ 0(R7), (F4, F5)
+	VSHL $16, V4.S4, V2.S4
+	VAND V7.B16, V4.B16, V4.B16
+	VSHL $16, V5.S4, V3.S4
+	VAND V7.B16, V5.B16, V5.B16
+	FMOVS 0(R0), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F6
+	WORD $0x4f801206 // fmla v6.4s, v16.4s, v0.s[0]
+	FMOVQ F6, 128(R20)
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F6
+	WORD $0x4f801226 // fmla v6.4s, v17.4s, v0.s[0]
+	FMOVQ F6, 144(R20)
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F6
+	WORD $0x4f801246 // fmla v6.4s, v18.4s, v0.s[0]
+	FMOVQ F6, 160(R20)
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F6
+	WORD $0x4f801266 // fmla v6.4s, v19.4s, v0.s[0]
+	FMOVQ F6, 176(R20)
+	FMOVS 0(R1), F1
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de94 // fmul v20.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F6
+	WORD $0x4f811286 // fmla v6.4s, v20.4s, v1.s[0]
+	FMOVQ F6, 192(R20)
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23deb5 // fmul v21.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F6
+	WORD $0x4f8112a6 // fmla v6.4s, v21.4s, v1.s[0]
+	FMOVQ F6, 208(R20)
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F6
+	WORD $0x4f8112c6 // fmla v6.4s, v22.4s, v1.s[0]
+	FMOVQ F6, 224(R20)
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F6
+	WORD $0x4f8112e6 // fmla v6.4s, v23.4s, v1.s[0]
+	FMOVQ F6, 240(R20)
+	FLDPQ 0(R8), (F4, F5)
+	VSHL $16, V4.S4, V2.S4
+	VAND V7.B16, V4.B16, V4.B16
+	VSHL $16, V5.S4, V3.S4
+	VAND V7.B16, V5.B16, V5.B16
+	FMOVS 0(R0), F0
+	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
+	WORD $0x6e22df18 // fmul v24.4s, v24.4s, v2.4s
+	FMOVQ 256(R20), F6
+	WORD $0x4f801306 // fmla v6.4s, v24.4s, v0.s[0]
+	FMOVQ F6, 256(R20)
+	WORD $0x4e21db39 // scvtf v25.4s, v25.4s
+	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
+	FMOVQ 272(R20), F6
+	WORD $0x4f801326 // fmla v6.4s, v25.4s, v0.s[0]
+	FMOVQ F6, 272(R20)
+	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
+	WORD $0x6e24df5a // fmul v26.4s, v26.4s, v4.4s
+	FMOVQ 288(R20), F6
+	WORD $0x4f801346 // fmla v6.4s, v26.4s, v0.s[0]
+	FMOVQ F6, 288(R20)
+	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
+	WORD $0x6e25df7b // fmul v27.4s, v27.4s, v5.4s
+	FMOVQ 304(R20), F6
+	WORD $0x4f801366 // fmla v6.4s, v27.4s, v0.s[0]
+	FMOVQ F6, 304(R20)
+	FMOVS 0(R1), F1
+	WORD $0x4e21db9c // scvtf v28.4s, v28.4s
+	WORD $0x6e22df9c // fmul v28.4s, v28.4s, v2.4s
+	FMOVQ 320(R20), F6
+	WORD $0x4f811386 // fmla v6.4s, v28.4s, v1.s[0]
+	FMOVQ F6, 320(R20)
+	WORD $0x4e21dbbd // scvtf v29.4s, v29.4s
+	WORD $0x6e23dfbd // fmul v29.4s, v29.4s, v3.4s
+	FMOVQ 336(R20), F6
+	WORD $0x4f8113a6 // fmla v6.4s, v29.4s, v1.s[0]
+	FMOVQ F6, 336(R20)
+	WORD $0x4e21dbde // scvtf v30.4s, v30.4s
+	WORD $0x6e24dfde // fmul v30.4s, v30.4s, v4.4s
+	FMOVQ 352(R20), F6
+	WORD $0x4f8113c6 // fmla v6.4s, v30.4s, v1.s[0]
+	FMOVQ F6, 352(R20)
+	WORD $0x4e21dbff // scvtf v31.4s, v31.4s
+	WORD $0x6e25dfff // fmul v31.4s, v31.4s, v5.4s
+	FMOVQ 368(R20), F6
+	WORD $0x4f8113e6 // fmla v6.4s, v31.4s, v1.s[0]
+	FMOVQ F6, 368(R20)
+	ADD $4, R0
+	ADD $4, R1
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	SUBS $64, R11
+	BGT group
+	FLDPQ 0(R20), (F8, F9)
+	FLDPQ 32(R20), (F10, F11)
+	FLDPQ 64(R20), (F12, F13)
+	FLDPQ 96(R20), (F14, F15)
+	FLDPQ 128(R20), (F16, F17)
+	FLDPQ 160(R20), (F18, F19)
+	FLDPQ 192(R20), (F20, F21)
+	FLDPQ 224(R20), (F22, F23)
+	FLDPQ 256(R20), (F24, F25)
+	FLDPQ 288(R20), (F26, F27)
+	FLDPQ 320(R20), (F28, F29)
+	FLDPQ 352(R20), (F30, F31)
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	ADD R15<<6, R9
+	MOVD R9, R13
+	FSTPQ (F16, F17), 0(R13)
+	FSTPQ (F18, F19), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F20, F21), 0(R13)
+	FSTPQ (F22, F23), 32(R13)
+	ADD R10<<2, R13
+	ADD R15<<6, R9
+	MOVD R9, R13
+	FSTPQ (F24, F25), 0(R13)
+	FSTPQ (F26, F27), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F28, F29), 0(R13)
+	FSTPQ (F30, F31), 32(R13)
+	ADD R10<<2, R13
+	ADD R15<<6, R9
+	RET
+
+// func matmulI16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
+TEXT ·matmulI16x3(SB), NOSPLIT, $192-80
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD gap+64(FP), R15
+	MOVD pace+72(FP), R19
+	ADD R6, R14
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	ADD R13<<2, R1, R2
+	MOVD k+40(FP), R11
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+	FLDPQ 0(R13), (F16, F17)
+	FLDPQ 32(R13), (F18, F19)
+started:
+	MOVD $totals-192(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+group:
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	MOVD $32, R12
+	SUBS $4, R12
+	BLT turn_done
+turn:
+	PRFM (R14), PLDL1KEEP
+	FLDPQ 0(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 32(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 0(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 0(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 0(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	ADD R15, R14, R13
+	PRFM (R13), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 96(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 4(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 4(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 4(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	FLDPQ 128(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 160(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 8(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 8(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 8(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	ADD R15, R14, R13
+	PRFM (R13), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 224(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 12(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 12(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 12(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	ADD $16, R0
+	ADD $16, R1
+	ADD $16, R2
+	ADD $256, R6
+	SUBS $4, R12
+	BGE turn
+turn_done:
+	ADD $4, R12
+	FLDPQ 0(R6), (F4, F5)
+	VSHL $16, V4.S4, V2.S4
+	VAND V7.B16, V4.B16, V4.B16
+	VSHL $16, V5.S4, V3.S4
+	VAND V7.B16, V5.B16, V5.B16
+	FMOVS 0(R0), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F6
+	WORD $0x4f801106 // fmla v6.4s, v8.4s, v0.s[0]
+	FMOVQ F6, 0(R20)
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F6
+	WORD $0x4f801126 // fmla v6.4s, v9.4s, v0.s[0]
+	FMOVQ F6, 16(R20)
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F6
+	WORD $0x4f801146 // fmla v6.4s, v10.4s, v0.s[0]
+	FMOVQ F6, 32(R20)
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F6
+	WORD $0x4f801166 // fmla v6.4s, v11.4s, v0.s[0]
+	FMOVQ F6, 48(R20)
+	FMOVS 0(R1), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F6
+	WORD $0x4f811186 // fmla v6.4s, v12.4s, v1.s[0]
+	FMOVQ F6, 64(R20)
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F6
+	WORD $0x4f8111a6 // fmla v6.4s, v13.4s, v1.s[0]
+	FMOVQ F6, 80(R20)
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F6
+	WORD $0x4f8111c6 // fmla v6.4s, v14.4s, v1.s[0]
+	FMOVQ F6, 96(R20)
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F6
+	WORD $0x4f8111e6 // fmla v6.4s, v15.4s, v1.s[0]
+	FMOVQ F6, 112(R20)
+	FMOVS 0(R2), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F6
+	WORD $0x4f801206 // fmla v6.4s, v16.4s, v0.s[0]
+	FMOVQ F6, 128(R20)
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F6
+	WORD $0x4f801226 // fmla v6.4s, v17.4s, v0.s[0]
+	FMOVQ F6, 144(R20)
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F6
+	WORD $0x4f801246 // fmla v6.4s, v18.4s, v0.s[0]
+	FMOVQ F6, 160(R20)
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F6
+	WORD $0x4f801266 // fmla v6.4s, v19.4s, v0.s[0]
+	FMOVQ F6, 176(R20)
+	ADD $4, R0
+	ADD $4, R1
+	ADD $4, R2
+	ADD $32, R6
+	SUBS $64, R11
+	BGT group
+	FLDPQ 0(R20), (F8, F9)
+	FLDPQ 32(R20), (F10, F11)
+	FLDPQ 64(R20), (F12, F13)
+	FLDPQ 96(R20), (F14, F15)
+	FLDPQ 128(R20), (F16, F17)
+	FLDPQ 160(R20), (F18, F19)
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F16, F17), 0(R13)
+	FSTPQ (F18, F19), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func wideI16x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap, size int)
+TEXT ·wideI16x3(SB), NOSPLIT, $384-72
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD gap+56(FP), R15
+	MOVD size+64(FP), R13
+	MUL R15, R13
+	ADD R13, R6, R7
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	ADD R13<<2, R1, R2
+	MOVD k+40(FP), R11
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	VEOR V24.B16, V24.B16, V24.B16
+	VEOR V25.B16, V25.B16, V25.B16
+	VEOR V26.B16, V26.B16, V26.B16
+	VEOR V27.B16, V27.B16, V27.B16
+	VEOR V28.B16, V28.B16, V28.B16
+	VEOR V29.B16, V29.B16, V29.B16
+	VEOR V30.B16, V30.B16, V30.B16
+	VEOR V31.B16, V31.B16, V31.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+	FLDPQ 0(R13), (F16, F17)
+	FLDPQ 32(R13), (F18, F19)
+	ADD R15<<6, R13
+	FLDPQ 0(R13), (F20, F21)
+	FLDPQ 32(R13), (F22, F23)
+	FLDPQ 0(R13), (F24, F25)
+	FLDPQ 32(R13), (F26, F27)
+	FLDPQ 0(R13), (F28, F29)
+	FLDPQ 32(R13), (F30, F31)
+started:
+	MOVD $totals-384(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	FSTPQ (F24, F25), 256(R20)
+	FSTPQ (F26, F27), 288(R20)
+	FSTPQ (F28, F29), 320(R20)
+	FSTPQ (F30, F31), 352(R20)
+group:
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	VEOR V24.B16, V24.B16, V24.B16
+	VEOR V25.B16, V25.B16, V25.B16
+	VEOR V26.B16, V26.B16, V26.B16
+	VEOR V27.B16, V27.B16, V27.B16
+	VEOR V28.B16, V28.B16, V28.B16
+	VEOR V29.B16, V29.B16, V29.B16
+	VEOR V30.B16, V30.B16, V30.B16
+	VEOR V31.B16, V31.B16, V31.B16
+	MOVD $32, R12
+	SUBS $4, R12
+	BLT turn_done
+turn:
+	PRFM 512(R6), PLDL1KEEP
+	FLDPQ 0(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 32(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 0(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 0(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 0(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	PRFM 512(R7), PLDL1KEEP
+	FLDPQ 0(R7), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 32(R7), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 0(R0), F0
+	WORD $0x0f402054 // smlal v20.4s, v2.4h, v0.h[0]
+	WORD $0x4f402055 // smlal2 v21.4s, v2.8h, v0.h[0]
+	WORD $0x0f402076 // smlal v22.4s, v3.4h, v0.h[0]
+	WORD $0x4f402077 // smlal2 v23.4s, v3.8h, v0.h[0]
+	WORD $0x0f502094 // smlal v20.4s, v4.4h, v0.h[1]
+	WORD $0x4f502095 // smlal2 v21.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b6 // smlal v22.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b7 // smlal2 v23.4s, v5.8h, v0.h[1]
+	FMOVS 0(R1), F1
+	WORD $0x0f412058 // smlal v24.4s, v2.4h, v1.h[0]
+	WORD $0x4f412059 // smlal2 v25.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207a // smlal v26.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207b // smlal2 v27.4s, v3.8h, v1.h[0]
+	WORD $0x0f512098 // smlal v24.4s, v4.4h, v1.h[1]
+	WORD $0x4f512099 // smlal2 v25.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ba // smlal v26.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bb // smlal2 v27.4s, v5.8h, v1.h[1]
+	FMOVS 0(R2), F0
+	WORD $0x0f40205c // smlal v28.4s, v2.4h, v0.h[0]
+	WORD $0x4f40205d // smlal2 v29.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207e // smlal v30.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207f // smlal2 v31.4s, v3.8h, v0.h[0]
+	WORD $0x0f50209c // smlal v28.4s, v4.4h, v0.h[1]
+	WORD $0x4f50209d // smlal2 v29.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020be // smlal v30.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bf // smlal2 v31.4s, v5.8h, v0.h[1]
+	PRFM 576(R6), PLDL1KEEP
+	FLDPQ 64(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 96(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 4(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 4(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 4(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	PRFM 576(R7), PLDL1KEEP
+	FLDPQ 64(R7), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 96(R7), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 4(R0), F0
+	WORD $0x0f402054 // smlal v20.4s, v2.4h, v0.h[0]
+	WORD $0x4f402055 // smlal2 v21.4s, v2.8h, v0.h[0]
+	WORD $0x0f402076 // smlal v22.4s, v3.4h, v0.h[0]
+	WORD $0x4f402077 // smlal2 v23.4s, v3.8h, v0.h[0]
+	WORD $0x0f502094 // smlal v20.4s, v4.4h, v0.h[1]
+	WORD $0x4f502095 // smlal2 v21.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b6 // smlal v22.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b7 // smlal2 v23.4s, v5.8h, v0.h[1]
+	FMOVS 4(R1), F1
+	WORD $0x0f412058 // smlal v24.4s, v2.4h, v1.h[0]
+	WORD $0x4f412059 // smlal2 v25.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207a // smlal v26.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207b // smlal2 v27.4s, v3.8h, v1.h[0]
+	WORD $0x0f512098 // smlal v24.4s, v4.4h, v1.h[1]
+	WORD $0x4f512099 // smlal2 v25.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ba // smlal v26.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bb // smlal2 v27.4s, v5.8h, v1.h[1]
+	FMOVS 4(R2), F0
+	WORD $0x0f40205c // smlal v28.4s, v2.4h, v0.h[0]
+	WORD $0x4f40205d // smlal2 v29.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207e // smlal v30.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207f // smlal2 v31.4s, v3.8h, v0.h[0]
+	WORD $0x0f50209c // smlal v28.4s, v4.4h, v0.h[1]
+	WORD $0x4f50209d // smlal2 v29.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020be // smlal v30.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bf // smlal2 v31.4s, v5.8h, v0.h[1]
+	PRFM 640(R6), PLDL1KEEP
+	FLDPQ 128(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 160(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 8(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 8(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 8(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	PRFM 640(R7), PLDL1KEEP
+	FLDPQ 128(R7), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 160(R7), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 8(R0), F0
+	WORD $0x0f402054 // smlal v20.4s, v2.4h, v0.h[0]
+	WORD $0x4f402055 // smlal2 v21.4s, v2.8h, v0.h[0]
+	WORD $0x0f402076 // smlal v22.4s, v3.4h, v0.h[0]
+	WORD $0x4f402077 // smlal2 v23.4s, v3.8h, v0.h[0]
+	WORD $0x0f502094 // smlal v20.4s, v4.4h, v0.h[1]
+	WORD $0x4f502095 // smlal2 v21.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b6 // smlal v22.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b7 // smlal2 v23.4s, v5.8h, v0.h[1]
+	FMOVS 8(R1), F1
+	WORD $0x0f412058 // smlal v24.4s, v2.4h, v1.h[0]
+	WORD $0x4f412059 // smlal2 v25.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207a // smlal v26.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207b // smlal2 v27.4s, v3.8h, v1.h[0]
+	WORD $0x0f512098 // smlal v24.4s, v4.4h, v1.h[1]
+	WORD $0x4f512099 // smlal2 v25.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ba // smlal v26.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bb // smlal2 v27.4s, v5.8h, v1.h[1]
+	FMOVS 8(R2), F0
+	WORD $0x0f40205c // smlal v28.4s, v2.4h, v0.h[0]
+	WORD $0x4f40205d // smlal2 v29.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207e // smlal v30.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207f // smlal2 v31.4s, v3.8h, v0.h[0]
+	WORD $0x0f50209c // smlal v28.4s, v4.4h, v0.h[1]
+	WORD $0x4f50209d // smlal2 v29.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020be // smlal v30.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bf // smlal2 v31.4s, v5.8h, v0.h[1]
+	PRFM 704(R6), PLDL1KEEP
+	FLDPQ 192(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 224(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 12(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 12(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 12(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	PRFM 704(R7), PLDL1KEEP
+	FLDPQ 192(R7), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 224(R7), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 12(R0), F0
+	WORD $0x0f402054 // smlal v20.4s, v2.4h, v0.h[0]
+	WORD $0x4f402055 // smlal2 v21.4s, v2.8h, v0.h[0]
+	WORD $0x0f402076 // smlal v22.4s, v3.4h, v0.h[0]
+	WORD $0x4f402077 // smlal2 v23.4s, v3.8h, v0.h[0]
+	WORD $0x0f502094 // smlal v20.4s, v4.4h, v0.h[1]
+	WORD $0x4f502095 // smlal2 v21.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b6 // smlal v22.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b7 // smlal2 v23.4s, v5.8h, v0.h[1]
+	FMOVS 12(R1), F1
+	WORD $0x0f412058 // smlal v24.4s, v2.4h, v1.h[0]
+	WORD $0x4f412059 // smlal2 v25.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207a // smlal v26.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207b // smlal2 v27.4s, v3.8h, v1.h[0]
+	WORD $0x0f512098 // smlal v24.4s, v4.4h, v1.h[1]
+	WORD $0x4f512099 // smlal2 v25.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ba // smlal v26.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bb // smlal2 v27.4s, v5.8h, v1.h[1]
+	FMOVS 12(R2), F0
+	WORD $0x0f40205c // smlal v28.4s, v2.4h, v0.h[0]
+	WORD $0x4f40205d // smlal2 v29.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207e // smlal v30.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207f // smlal2 v31.4s, v3.8h, v0.h[0]
+	WORD $0x0f50209c // smlal v28.4s, v4.4h, v0.h[1]
+	WORD $0x4f50209d // smlal2 v29.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020be // smlal v30.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bf // smlal2 v31.4s, v5.8h, v0.h[1]
+	ADD $16, R0
+	ADD $16, R1
+	ADD $16, R2
+	ADD $256, R6
+	ADD $256, R7
+	SUBS $4, R12
+	BGE turn
+turn_done:
+	ADD $4, R12
+	FLDPQ 0(R6), (F4, F5)
+	VSHL $16, V4.S4, V2.S4
+	VAND V7.B16, V4.B16, V4.B16
+	VSHL $16, V5.S4, V3.S4
+	VAND V7.B16, V5.B16, V5.B16
+	FMOVS 0(R0), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F6
+	WORD $0x4f801106 // fmla v6.4s, v8.4s, v0.s[0]
+	FMOVQ F6, 0(R20)
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F6
+	WORD $0x4f801126 // fmla v6.4s, v9.4s, v0.s[0]
+	FMOVQ F6, 16(R20)
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F6
+	WORD $0x4f801146 // fmla v6.4s, v10.4s, v0.s[0]
+	FMOVQ F6, 32(R20)
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F6
+	WORD $0x4f801166 // fmla v6.4s, v11.4s, v0.s[0]
+	FMOVQ F6, 48(R20)
+	FMOVS 0(R1), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F6
+	WORD $0x4f811186 // fmla v6.4s, v12.4s, v1.s[0]
+	FMOVQ F6, 64(R20)
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F6
+	WORD $0x4f8111a6 // fmla v6.4s, v13.4s, v1.s[0]
+	FMOVQ F6, 80(R20)
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F6
+	WORD $0x4f8111c6 // fmla v6.4s, v14.4s, v1.s[0]
+	FMOVQ F6, 96(R20)
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F6
+	WORD $0x4f8111e6 // fmla v6.4s, v15.4s, v1.s[0]
+	FMOVQ F6, 112(R20)
+	FMOVS 0(R2), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F6
+	WORD $0x4f801206 // fmla v6.4s, v16.4s, v0.s[0]
+	FMOVQ F6, 128(R20)
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F6
+	WORD $0x4f801226 // fmla v6.4s, v17.4s, v0.s[0]
+	FMOVQ F6, 144(R20)
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F6
+	WORD $0x4f801246 // fmla v6.4s, v18.4s, v0.s[0]
+	FMOVQ F6, 160(R20)
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F6
+	WORD $0x4f801266 // fmla v6.4s, v19.4s, v0.s[0]
+	FMOVQ F6, 176(R20)
+	FLDPQ 0(R7), (F4, F5)
+	VSHL $16, V4.S4, V2.S4
+	VAND V7.B16, V4.B16, V4.B16
+	VSHL $16, V5.S4, V3.S4
+	VAND V7.B16, V5.B16, V5.B16
+	FMOVS 0(R0), F0
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de94 // fmul v20.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F6
+	WORD $0x4f801286 // fmla v6.4s, v20.4s, v0.s[0]
+	FMOVQ F6, 192(R20)
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23deb5 // fmul v21.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F6
+	WORD $0x4f8012a6 // fmla v6.4s, v21.4s, v0.s[0]
+	FMOVQ F6, 208(R20)
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F6
+	WORD $0x4f8012c6 // fmla v6.4s, v22.4s, v0.s[0]
+	FMOVQ F6, 224(R20)
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F6
+	WORD $0x4f8012e6 // fmla v6.4s, v23.4s, v0.s[0]
+	FMOVQ F6, 240(R20)
+	FMOVS 0(R1), F1
+	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
+	WORD $0x6e22df18 // fmul v24.4s, v24.4s, v2.4s
+	FMOVQ 256(R20), F6
+	WORD $0x4f811306 // fmla v6.4s, v24.4s, v1.s[0]
+	FMOVQ F6, 256(R20)
+	WORD $0x4e21db39 // scvtf v25.4s, v25.4s
+	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
+	FMOVQ 272(R20), F6
+	WORD $0x4f811326 // fmla v6.4s, v25.4s, v1.s[0]
+	FMOVQ F6, 272(R20)
+	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
+	WORD $0x6e24df5a // fmul v26.4s, v26.4s, v4.4s
+	FMOVQ 288(R20), F6
+	WORD $0x4f811346 // fmla v6.4s, v26.4s, v1.s[0]
+	FMOVQ F6, 288(R20)
+	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
+	WORD $0x6e25df7b // fmul v27.4s, v27.4s, v5.4s
+	FMOVQ 304(R20), F6
+	WORD $0x4f811366 // fmla v6.4s, v27.4s, v1.s[0]
+	FMOVQ F6, 304(R20)
+	FMOVS 0(R2), F0
+	WORD $0x4e21db9c // scvtf v28.4s, v28.4s
+	WORD $0x6e22df9c // fmul v28.4s, v28.4s, v2.4s
+	FMOVQ 320(R20), F6
+	WORD $0x4f801386 // fmla v6.4s, v28.4s, v0.s[0]
+	FMOVQ F6, 320(R20)
+	WORD $0x4e21dbbd // scvtf v29.4s, v29.4s
+	WORD $0x6e23dfbd // fmul v29.4s, v29.4s, v3.4s
+	FMOVQ 336(R20), F6
+	WORD $0x4f8013a6 // fmla v6.4s, v29.4s, v0.s[0]
+	FMOVQ F6, 336(R20)
+	WORD $0x4e21dbde // scvtf v30.4s, v30.4s
+	WORD $0x6e24dfde // fmul v30.4s, v30.4s, v4.4s
+	FMOVQ 352(R20), F6
+	WORD $0x4f8013c6 // fmla v6.4s, v30.4s, v0.s[0]
+	FMOVQ F6, 352(R20)
+	WORD $0x4e21dbff // scvtf v31.4s, v31.4s
+	WORD $0x6e25dfff // fmul v31.4s, v31.4s, v5.4s
+	FMOVQ 368(R20), F6
+	WORD $0x4f8013e6 // fmla v6.4s, v31.4s, v0.s[0]
+	FMOVQ F6, 368(R20)
+	ADD $4, R0
+	ADD $4, R1
+	ADD $4, R2
+	ADD $32, R6
+	ADD $32, R7
+	SUBS $64, R11
+	BGT group
+	FLDPQ 0(R20), (F8, F9)
+	FLDPQ 32(R20), (F10, F11)
+	FLDPQ 64(R20), (F12, F13)
+	FLDPQ 96(R20), (F14, F15)
+	FLDPQ 128(R20), (F16, F17)
+	FLDPQ 160(R20), (F18, F19)
+	FLDPQ 192(R20), (F20, F21)
+	FLDPQ 224(R20), (F22, F23)
+	FLDPQ 256(R20), (F24, F25)
+	FLDPQ 288(R20), (F26, F27)
+	FLDPQ 320(R20), (F28, F29)
+	FLDPQ 352(R20), (F30, F31)
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F16, F17), 0(R13)
+	FSTPQ (F18, F19), 32(R13)
+	ADD R10<<2, R13
+	ADD R15<<6, R9
+	MOVD R9, R13
+	FSTPQ (F20, F21), 0(R13)
+	FSTPQ (F22, F23), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F24, F25), 0(R13)
+	FSTPQ (F26, F27), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F28, F29), 0(R13)
+	FSTPQ (F30, F31), 32(R13)
+	ADD R10<<2, R13
+	ADD R15<<6, R9
+	RET
+
+// func matmulI16x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
+TEXT ·matmulI16x4(SB), NOSPLIT, $256-80
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD gap+64(FP), R15
+	MOVD pace+72(FP), R19
+	ADD R6, R14
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	ADD R13<<2, R1, R2
+	ADD R13<<2, R2, R3
+	MOVD k+40(FP), R11
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+	FLDPQ 0(R13), (F16, F17)
+	FLDPQ 32(R13), (F18, F19)
+	FLDPQ 0(R13), (F20, F21)
+	FLDPQ 32(R13), (F22, F23)
+started:
+	MOVD $totals-256(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+group:
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	MOVD $32, R12
+	SUBS $4, R12
+	BLT turn_done
+turn:
+	PRFM (R14), PLDL1KEEP
+	FLDPQ 0(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 32(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 0(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 0(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 0(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 0(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	ADD R15, R14, R13
+	PRFM (R13), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 96(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 4(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 4(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 4(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 4(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	FLDPQ 128(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 160(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 8(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 8(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 8(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 8(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	ADD R15, R14, R13
+	PRFM (R13), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 224(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 12(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 12(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 12(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 12(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	ADD $16, R0
+	ADD $16, R1
+	ADD $16, R2
+	ADD $16, R3
+	ADD $256, R6
+	SUBS $4, R12
+	BGE turn
+turn_done:
+	ADD $4, R12
+	FLDPQ 0(R6), (F4, F5)
+	VSHL $16, V4.S4, V2.S4
+	VAND V7.B16, V4.B16, V4.B16
+	VSHL $16, V5.S4, V3.S4
+	VAND V7.B16, V5.B16, V5.B16
+	FMOVS 0(R0), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F6
+	WORD $0x4f801106 // fmla v6.4s, v8.4s, v0.s[0]
+	FMOVQ F6, 0(R20)
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F6
+	WORD $0x4f801126 // fmla v6.4s, v9.4s, v0.s[0]
+	FMOVQ F6, 16(R20)
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F6
+	WORD $0x4f801146 // fmla v6.4s, v10.4s, v0.s[0]
+	FMOVQ F6, 32(R20)
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F6
+	WORD $0x4f801166 // fmla v6.4s, v11.4s, v0.s[0]
+	FMOVQ F6, 48(R20)
+	FMOVS 0(R1), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F6
+	WORD $0x4f811186 // fmla v6.4s, v12.4s, v1.s[0]
+	FMOVQ F6, 64(R20)
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F6
+	WORD $0x4f8111a6 // fmla v6.4s, v13.4s, v1.s[0]
+	FMOVQ F6, 80(R20)
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F6
+	WORD $0x4f8111c6 // fmla v6.4s, v14.4s, v1.s[0]
+	FMOVQ F6, 96(R20)
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F6
+	WORD $0x4f8111e6 // fmla v6.4s, v15.4s, v1.s[0]
+	FMOVQ F6, 112(R20)
+	FMOVS 0(R2), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F6
+	WORD $0x4f801206 // fmla v6.4s, v16.4s, v0.s[0]
+	FMOVQ F6, 128(R20)
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F6
+	WORD $0x4f801226 // fmla v6.4s, v17.4s, v0.s[0]
+	FMOVQ F6, 144(R20)
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F6
+	WORD $0x4f801246 // fmla v6.4s, v18.4s, v0.s[0]
+	FMOVQ F6, 160(R20)
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F6
+	WORD $0x4f801266 // fmla v6.4s, v19.4s, v0.s[0]
+	FMOVQ F6, 176(R20)
+	FMOVS 0(R3), F1
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de94 // fmul v20.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F6
+	WORD $0x4f811286 // fmla v6.4s, v20.4s, v1.s[0]
+	FMOVQ F6, 192(R20)
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23deb5 // fmul v21.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F6
+	WORD $0x4f8112a6 // fmla v6.4s, v21.4s, v1.s[0]
+	FMOVQ F6, 208(R20)
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F6
+	WORD $0x4f8112c6 // fmla v6.4s, v22.4s, v1.s[0]
+	FMOVQ F6, 224(R20)
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F6
+	WORD $0x4f8112e6 // fmla v6.4s, v23.4s, v1.s[0]
+	FMOVQ F6, 240(R20)
+	ADD $4, R0
+	ADD $4, R1
+	ADD $4, R2
+	ADD $4, R3
+	ADD $32, R6
+	SUBS $64, R11
+	BGT group
+	FLDPQ 0(R20), (F8, F9)
+	FLDPQ 32(R20), (F10, F11)
+	FLDPQ 64(R20), (F12, F13)
+	FLDPQ 96(R20), (F14, F15)
+	FLDPQ 128(R20), (F16, F17)
+	FLDPQ 160(R20), (F18, F19)
+	FLDPQ 192(R20), (F20, F21)
+	FLDPQ 224(R20), (F22, F23)
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F16, F17), 0(R13)
+	FSTPQ (F18, F19), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F20, F21), 0(R13)
+	FSTPQ (F22, F23), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func matmulI16x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
+TEXT ·matmulI16x5(SB), NOSPLIT, $320-80
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD gap+64(FP), R15
+	MOVD pace+72(FP), R19
+	ADD R6, R14
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	ADD R13<<2, R1, R2
+	ADD R13<<2, R2, R3
+	ADD R13<<2, R3, R4
+	MOVD k+40(FP), R11
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	VEOR V24.B16, V24.B16, V24.B16
+	VEOR V25.B16, V25.B16, V25.B16
+	VEOR V26.B16, V26.B16, V26.B16
+	VEOR V27.B16, V27.B16, V27.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+	FLDPQ 0(R13), (F16, F17)
+	FLDPQ 32(R13), (F18, F19)
+	FLDPQ 0(R13), (F20, F21)
+	FLDPQ 32(R13), (F22, F23)
+	FLDPQ 0(R13), (F24, F25)
+	FLDPQ 32(R13), (F26, F27)
+started:
+	MOVD $totals-320(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	FSTPQ (F24, F25), 256(R20)
+	FSTPQ (F26, F27), 288(R20)
+group:
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	VEOR V24.B16, V24.B16, V24.B16
+	VEOR V25.B16, V25.B16, V25.B16
+	VEOR V26.B16, V26.B16, V26.B16
+	VEOR V27.B16, V27.B16, V27.B16
+	MOVD $32, R12
+	SUBS $4, R12
+	BLT turn_done
+turn:
+	PRFM (R14), PLDL1KEEP
+	FLDPQ 0(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 32(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 0(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 0(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 0(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 0(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 0(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	ADD R15, R14, R13
+	PRFM (R13), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 96(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 4(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 4(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 4(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 4(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 4(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	FLDPQ 128(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 160(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 8(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 8(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 8(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 8(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 8(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	ADD R15, R14, R13
+	PRFM (R13), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 224(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 12(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 12(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 12(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 12(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 12(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	ADD $16, R0
+	ADD $16, R1
+	ADD $16, R2
+	ADD $16, R3
+	ADD $16, R4
+	ADD $256, R6
+	SUBS $4, R12
+	BGE turn
+turn_done:
+	ADD $4, R12
+	FLDPQ 0(R6), (F4, F5)
+	VSHL $16, V4.S4, V2.S4
+	VAND V7.B16, V4.B16, V4.B16
+	VSHL $16, V5.S4, V3.S4
+	VAND V7.B16, V5.B16, V5.B16
+	FMOVS 0(R0), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F6
+	WORD $0x4f801106 // fmla v6.4s, v8.4s, v0.s[0]
+	FMOVQ F6, 0(R20)
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F6
+	WORD $0x4f801126 // fmla v6.4s, v9.4s, v0.s[0]
+	FMOVQ F6, 16(R20)
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F6
+	WORD $0x4f801146 // fmla v6.4s, v10.4s, v0.s[0]
+	FMOVQ F6, 32(R20)
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F6
+	WORD $0x4f801166 // fmla v6.4s, v11.4s, v0.s[0]
+	FMOVQ F6, 48(R20)
+	FMOVS 0(R1), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F6
+	WORD $0x4f811186 // fmla v6.4s, v12.4s, v1.s[0]
+	FMOVQ F6, 64(R20)
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F6
+	WORD $0x4f8111a6 // fmla v6.4s, v13.4s, v1.s[0]
+	FMOVQ F6, 80(R20)
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F6
+	WORD $0x4f8111c6 // fmla v6.4s, v14.4s, v1.s[0]
+	FMOVQ F6, 96(R20)
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F6
+	WORD $0x4f8111e6 // fmla v6.4s, v15.4s, v1.s[0]
+	FMOVQ F6, 112(R20)
+	FMOVS 0(R2), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F6
+	WORD $0x4f801206 // fmla v6.4s, v16.4s, v0.s[0]
+	FMOVQ F6, 128(R20)
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F6
+	WORD $0x4f801226 // fmla v6.4s, v17.4s, v0.s[0]
+	FMOVQ F6, 144(R20)
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F6
+	WORD $0x4f801246 // fmla v6.4s, v18.4s, v0.s[0]
+	FMOVQ F6, 160(R20)
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F6
+	WORD $0x4f801266 // fmla v6.4s, v19.4s, v0.s[0]
+	FMOVQ F6, 176(R20)
+	FMOVS 0(R3), F1
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de94 // fmul v20.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F6
+	WORD $0x4f811286 // fmla v6.4s, v20.4s, v1.s[0]
+	FMOVQ F6, 192(R20)
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23deb5 // fmul v21.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F6
+	WORD $0x4f8112a6 // fmla v6.4s, v21.4s, v1.s[0]
+	FMOVQ F6, 208(R20)
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F6
+	WORD $0x4f8112c6 // fmla v6.4s, v22.4s, v1.s[0]
+	FMOVQ F6, 224(R20)
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F6
+	WORD $0x4f8112e6 // fmla v6.4s, v23.4s, v1.s[0]
+	FMOVQ F6, 240(R20)
+	FMOVS 0(R4), F0
+	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
+	WORD $0x6e22df18 // fmul v24.4s, v24.4s, v2.4s
+	FMOVQ 256(R20), F6
+	WORD $0x4f801306 // fmla v6.4s, v24.4s, v0.s[0]
+	FMOVQ F6, 256(R20)
+	WORD $0x4e21db39 // scvtf v25.4s, v25.4s
+	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
+	FMOVQ 272(R20), F6
+	WORD $0x4f801326 // fmla v6.4s, v25.4s, v0.s[0]
+	FMOVQ F6, 272(R20)
+	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
+	WORD $0x6e24df5a // fmul v26.4s, v26.4s, v4.4s
+	FMOVQ 288(R20), F6
+	WORD $0x4f801346 // fmla v6.4s, v26.4s, v0.s[0]
+	FMOVQ F6, 288(R20)
+	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
+	WORD $0x6e25df7b // fmul v27.4s, v27.4s, v5.4s
+	FMOVQ 304(R20), F6
+	WORD $0x4f801366 // fmla v6.4s, v27.4s, v0.s[0]
+	FMOVQ F6, 304(R20)
+	ADD $4, R0
+	ADD $4, R1
+	ADD $4, R2
+	ADD $4, R3
+	ADD $4, R4
+	ADD $32, R6
+	SUBS $64, R11
+	BGT group
+	FLDPQ 0(R20), (F8, F9)
+	FLDPQ 32(R20), (F10, F11)
+	FLDPQ 64(R20), (F12, F13)
+	FLDPQ 96(R20), (F14, F15)
+	FLDPQ 128(R20), (F16, F17)
+	FLDPQ 160(R20), (F18, F19)
+	FLDPQ 192(R20), (F20, F21)
+	FLDPQ 224(R20), (F22, F23)
+	FLDPQ 256(R20), (F24, F25)
+	FLDPQ 288(R20), (F26, F27)
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F16, F17), 0(R13)
+	FSTPQ (F18, F19), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F20, F21), 0(R13)
+	FSTPQ (F22, F23), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F24, F25), 0(R13)
+	FSTPQ (F26, F27), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func matmulI16x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
+TEXT ·matmulI16x6(SB), NOSPLIT, $384-80
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD gap+64(FP), R15
+	MOVD pace+72(FP), R19
+	ADD R6, R14
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	ADD R13<<2, R1, R2
+	ADD R13<<2, R2, R3
+	ADD R13<<2, R3, R4
+	ADD R13<<2, R4, R5
+	MOVD k+40(FP), R11
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	VEOR V24.B16, V24.B16, V24.B16
+	VEOR V25.B16, V25.B16, V25.B16
+	VEOR V26.B16, V26.B16, V26.B16
+	VEOR V27.B16, V27.B16, V27.B16
+	VEOR V28.B16, V28.B16, V28.B16
+	VEOR V29.B16, V29.B16, V29.B16
+	VEOR V30.B16, V30.B16, V30.B16
+	VEOR V31.B16, V31.B16, V31.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+	FLDPQ 0(R13), (F16, F17)
+	FLDPQ 32(R13), (F18, F19)
+	FLDPQ 0(R13), (F20, F21)
+	FLDPQ 32(R13), (F22, F23)
+	FLDPQ 0(R13), (F24, F25)
+	FLDPQ 32(R13), (F26, F27)
+	FLDPQ 0(R13), (F28, F29)
+	FLDPQ 32(R13), (F30, F31)
+started:
+	MOVD $totals-384(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	FSTPQ (F24, F25), 256(R20)
+	FSTPQ (F26, F27), 288(R20)
+	FSTPQ (F28, F29), 320(R20)
+	FSTPQ (F30, F31), 352(R20)
+group:
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	VEOR V24.B16, V24.B16, V24.B16
+	VEOR V25.B16, V25.B16, V25.B16
+	VEOR V26.B16, V26.B16, V26.B16
+	VEOR V27.B16, V27.B16, V27.B16
+	VEOR V28.B16, V28.B16, V28.B16
+	VEOR V29.B16, V29.B16, V29.B16
+	VEOR V30.B16, V30.B16, V30.B16
+	VEOR V31.B16, V31.B16, V31.B16
+	MOVD $32, R12
+	SUBS $4, R12
+	BLT turn_done
+turn:
+	PRFM (R14), PLDL1KEEP
+	FLDPQ 0(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 32(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 0(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 0(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 0(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 0(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 0(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 0(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	ADD R15, R14, R13
+	PRFM (R13), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 96(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 4(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 4(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 4(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 4(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 4(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 4(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	FLDPQ 128(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 160(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 8(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 8(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 8(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 8(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 8(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 8(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	ADD R15, R14, R13
+	PRFM (R13), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F4, F6)
+	VUZP1 V6.H8, V4.H8, V2.H8
+	VUZP2 V6.H8, V4.H8, V4.H8
+	FLDPQ 224(R6), (F5, F6)
+	VUZP1 V6.H8, V5.H8, V3.H8
+	VUZP2 V6.H8, V5.H8, V5.H8
+	FMOVS 12(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 12(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 12(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 12(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 12(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 12(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	ADD $16, R0
+	ADD $16, R1
+	ADD $16, R2
+	ADD $16, R3
+	ADD $16, R4
+	ADD $16, R5
+	ADD $256, R6
+	SUBS $4, R12
+	BGE turn
+turn_done:
+	ADD $4, R12
+	FLDPQ 0(R6), (F4, F5)
+	VSHL $16, V4.S4, V2.S4
+	VAND V7.B16, V4.B16, V4.B16
+	VSHL $16, V5.S4, V3.S4
+	VAND V7.B16, V5.B16, V5.B16
+	FMOVS 0(R0), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F6
+	WORD $0x4f801106 // fmla v6.4s, v8.4s, v0.s[0]
+	FMOVQ F6, 0(R20)
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F6
+	WORD $0x4f801126 // fmla v6.4s, v9.4s, v0.s[0]
+	FMOVQ F6, 16(R20)
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F6
+	WORD $0x4f801146 // fmla v6.4s, v10.4s, v0.s[0]
+	FMOVQ F6, 32(R20)
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F6
+	WORD $0x4f801166 // fmla v6.4s, v11.4s, v0.s[0]
+	FMOVQ F6, 48(R20)
+	FMOVS 0(R1), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F6
+	WORD $0x4f811186 // fmla v6.4s, v12.4s, v1.s[0]
+	FMOVQ F6, 64(R20)
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F6
+	WORD $0x4f8111a6 // fmla v6.4s, v13.4s, v1.s[0]
+	FMOVQ F6, 80(R20)
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F6
+	WORD $0x4f8111c6 // fmla v6.4s, v14.4s, v1.s[0]
+	FMOVQ F6, 96(R20)
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F6
+	WORD $0x4f8111e6 // fmla v6.4s, v15.4s, v1.s[0]
+	FMOVQ F6, 112(R20)
+	FMOVS 0(R2), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F6
+	WORD $0x4f801206 // fmla v6.4s, v16.4s, v0.s[0]
+	FMOVQ F6, 128(R20)
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F6
+	WORD $0x4f801226 // fmla v6.4s, v17.4s, v0.s[0]
+	FMOVQ F6, 144(R20)
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F6
+	WORD $0x4f801246 // fmla v6.4s, v18.4s, v0.s[0]
+	FMOVQ F6, 160(R20)
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F6
+	WORD $0x4f801266 // fmla v6.4s, v19.4s, v0.s[0]
+	FMOVQ F6, 176(R20)
+	FMOVS 0(R3), F1
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de94 // fmul v20.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F6
+	WORD $0x4f811286 // fmla v6.4s, v20.4s, v1.s[0]
+	FMOVQ F6, 192(R20)
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23deb5 // fmul v21.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F6
+	WORD $0x4f8112a6 // fmla v6.4s, v21.4s, v1.s[0]
+	FMOVQ F6, 208(R20)
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F6
+	WORD $0x4f8112c6 // fmla v6.4s, v22.4s, v1.s[0]
+	FMOVQ F6, 224(R20)
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F6
+	WORD $0x4f8112e6 // fmla v6.4s, v23.4s, v1.s[0]
+	FMOVQ F6, 240(R20)
+	FMOVS 0(R4), F0
+	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
+	WORD $0x6e22df18 // fmul v24.4s, v24.4s, v2.4s
+	FMOVQ 256(R20), F6
+	WORD $0x4f801306 // fmla v6.4s, v24.4s, v0.s[0]
+	FMOVQ F6, 256(R20)
+	WORD $0x4e21db39 // scvtf v25.4s, v25.4s
+	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
+	FMOVQ 272(R20), F6
+	WORD $0x4f801326 // fmla v6.4s, v25.4s, v0.s[0]
+	FMOVQ F6, 272(R20)
+	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
+	WORD $0x6e24df5a // fmul v26.4s, v26.4s, v4.4s
+	FMOVQ 288(R20), F6
+	WORD $0x4f801346 // fmla v6.4s, v26.4s, v0.s[0]
+	FMOVQ F6, 288(R20)
+	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
+	WORD $0x6e25df7b // fmul v27.4s, v27.4s, v5.4s
+	FMOVQ 304(R20), F6
+	WORD $0x4f801366 // fmla v6.4s, v27.4s, v0.s[0]
+	FMOVQ F6, 304(R20)
+	FMOVS 0(R5), F1
+	WORD $0x4e21db9c // scvtf v28.4s, v28.4s
+	WORD $0x6e22df9c // fmul v28.4s, v28.4s, v2.4s
+	FMOVQ 320(R20), F6
+	WORD $0x4f811386 // fmla v6.4s, v28.4s, v1.s[0]
+	FMOVQ F6, 320(R20)
+	WORD $0x4e21dbbd // scvtf v29.4s, v29.4s
+	WORD $0x6e23dfbd // fmul v29.4s, v29.4s, v3.4s
+	FMOVQ 336(R20), F6
+	WORD $0x4f8113a6 // fmla v6.4s, v29.4s, v1.s[0]
+	FMOVQ F6, 336(R20)
+	WORD $0x4e21dbde // scvtf v30.4s, v30.4s
+	WORD $0x6e24dfde // fmul v30.4s, v30.4s, v4.4s
+	FMOVQ 352(R20), F6
+	WORD $0x4f8113c6 // fmla v6.4s, v30.4s, v1.s[0]
+	FMOVQ F6, 352(R20)
+	WORD $0x4e21dbff // scvtf v31.4s, v31.4s
+	WORD $0x6e25dfff // fmul v31.4s, v31.4s, v5.4s
+	FMOVQ 368(R20), F6
+	WORD $0x4f8113e6 // fmla v6.4s, v31.4s, v1.s[0]
+	FMOVQ F6, 368(R20)
+	ADD $4, R0
+	ADD $4, R1
+	ADD $4, R2
+	ADD $4, R3
+	ADD $4, R4
+	ADD $4, R5
+	ADD $32, R6
+	SUBS $64, R11
+	BGT group
+	FLDPQ 0(R20), (F8, F9)
+	FLDPQ 32(R20), (F10, F11)
+	FLDPQ 64(R20), (F12, F13)
+	FLDPQ 96(R20), (F14, F15)
+	FLDPQ 128(R20), (F16, F17)
+	FLDPQ 160(R20), (F18, F19)
+	FLDPQ 192(R20), (F20, F21)
+	FLDPQ 224(R20), (F22, F23)
+	FLDPQ 256(R20), (F24, F25)
+	FLDPQ 288(R20), (F26, F27)
+	FLDPQ 320(R20), (F28, F29)
+	FLDPQ 352(R20), (F30, F31)
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F16, F17), 0(R13)
+	FSTPQ (F18, F19), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F20, F21), 0(R13)
+	FSTPQ (F22, F23), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F24, F25), 0(R13)
+	FSTPQ (F26, F27), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F28, F29), 0(R13)
+	FSTPQ (F30, F31), 32(R13)
+	ADD R10<<2, R13
+	RET
+
 // func largest(x *float32, n int) (peak float32)
 TEXT ·largest(SB), NOSPLIT, $0-20
 	MOVD x+0(FP), R0

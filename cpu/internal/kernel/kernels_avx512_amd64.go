@@ -15,6 +15,9 @@ func matmul512F32(out *float32, outStride int, x *float32, xStride int, rows int
 func matmul512I8(out *float32, outStride int, x *float32, xStride int, rows int, w *byte, k int, bias *float32, panels int, size int, ahead *byte, pace int)
 
 //go:noescape
+func matmul512I16(out *float32, outStride int, x *float32, xStride int, rows int, w *byte, k int, bias *float32, panels int, size int, ahead *byte, pace int)
+
+//go:noescape
 func scores512F16(out *float32, outStride int, x *float32, xStride int, rows int, base *byte, pages *int, ahead *int, panels int, k int)
 
 //go:noescape

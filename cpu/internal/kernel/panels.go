@@ -18,17 +18,20 @@ type Panels struct {
 	// K is the number of inputs.
 	K    int
 	Data []byte
-	// Quantized says that Data holds groups of int8 weights instead of DType.
-	Quantized bool
+	// Quantization, if set, is what Data holds instead of DType.
+	Quantization Quantization
 	// Next, unless it is empty, is what the caller expects to multiply by after
 	// this. A set may prefetch it.
 	Next []byte
 }
 
+// Quantized reports whether Data holds groups of integers.
+func (p Panels) Quantized() bool { return p.Quantization != Unquantized }
+
 // PanelBytes returns the size of one panel.
 func (p Panels) PanelBytes() int {
-	if p.Quantized {
-		return groups(p.K) * groupBytes
+	if p.Quantized() {
+		return groups(p.K) * p.Quantization.groupBytes()
 	}
 	return p.K * PanelCols * p.DType.Size()
 }
@@ -97,7 +100,7 @@ func interleave16(dst, a, b, c, d []byte) {
 
 // Unpack sets out to the K weights of one output.
 func (p Panels) Unpack(out []float32, output int) {
-	if p.Quantized {
+	if p.Quantized() {
 		p.unpackQuantized(out, output)
 		return
 	}

@@ -29,7 +29,7 @@ type tiles struct {
 // cannot preempt assembly, so no call into it covers more than one tile.
 type tiled struct {
 	generic
-	bf16, f16, f32, int8 tiles
+	bf16, f16, f32, int8, int16 tiles
 }
 
 func newTiled() tiled {
@@ -53,6 +53,10 @@ func newTiled() tiled {
 		int8: tiles{
 			matmul: [...]matmulTile{matmulI8x1, matmulI8x2, matmulI8x3, matmulI8x4, matmulI8x5, matmulI8x6},
 			wide:   [...]wideTile{wideI8x1, wideI8x2, wideI8x3},
+		},
+		int16: tiles{
+			matmul: [...]matmulTile{matmulI16x1, matmulI16x2, matmulI16x3, matmulI16x4, matmulI16x5, matmulI16x6},
+			wide:   [...]wideTile{wideI16x1, wideI16x2, wideI16x3},
 		},
 	}
 }
@@ -96,7 +100,7 @@ func biasAt(bias []float32, panel int) *float32 {
 // checkMatMul checks the bounds of a MatMul's arguments.
 func checkMatMul(out, x Matrix, w Panels, bias []float32) {
 	x.Cols = w.K
-	if w.Quantized {
+	if w.Quantized() {
 		x.Cols = QuantizedLen(w.K)
 	}
 	x.first(x.Rows)
@@ -114,8 +118,11 @@ func (*tiled) PanelsAtOnce(rows int) int { return max(1, TileRows/max(rows, 2)) 
 func (a *tiled) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
 	checkMatMul(out, x, w, bias)
 	t, size, panels := a.tiles(w.DType), w.PanelBytes(), out.Cols/PanelCols
-	if w.Quantized {
+	switch w.Quantization {
+	case Int8:
 		t = &a.int8
+	case Int16:
+		t = &a.int16
 	}
 	streams := a.PanelsAtOnce(x.Rows)
 	length := panels / streams

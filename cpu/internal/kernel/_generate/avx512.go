@@ -27,7 +27,7 @@ func newBlock(f format, rows, panels int) block {
 			b.sums[row] = append(b.sums[row], ZMM())
 		}
 	}
-	if f == bf16 || f == i8 {
+	if f == bf16 || f.quantized() {
 		b.order = bfloat16Order()
 	}
 	return b
@@ -54,7 +54,7 @@ func (f format) widen512(src Mem, order reg.VecVirtual) reg.VecVirtual {
 		VPSHUFB(order, v, v)
 	case f16:
 		VCVTPH2PS(src, v)
-	case f32:
+	case f32, i16:
 		VMOVUPS(src, v)
 	case i8:
 		VPMOVSXBW(src, v)
@@ -106,7 +106,7 @@ func (b block) steps(x matrix, w source, count int) func() {
 				factor := ZMM()
 				VBROADCASTSS(x.at(row, 4*k), factor)
 				for panel, sum := range sums {
-					if b.format == i8 {
+					if b.quantized() {
 						VPDPWSSD(weights[panel], factor, sum)
 					} else {
 						VFMADD231PS(weights[panel], factor, sum)
@@ -156,13 +156,13 @@ func matmul512(f format) {
 	function("matmul512"+f.name, "func(out *float32, outStride int, x *float32, xStride, rows int, "+
 		"w *byte, k int, bias *float32, panels, size int, ahead *byte, pace int)")
 	var frame Mem
-	if f == i8 {
+	if f.quantized() {
 		Attributes(0) // The frame is too large to go without a check of the stack.
 		frame = AllocLocal((blockRows*blockPanels + 1) * cacheLine)
 	}
 	eachBlock(f, blockRows, upTo(blockPanels), func(prefix string, b block) {
 		b.start(prefix)
-		if f == i8 {
+		if f.quantized() {
 			b.runGroups(prefix, frame)
 			return
 		}

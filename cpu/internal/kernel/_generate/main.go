@@ -24,7 +24,7 @@ func main() {
 }
 
 func avx2() {
-	for _, f := range []format{bf16, f16, f32, i8} {
+	for _, f := range []format{bf16, f16, f32, i8, i16} {
 		for rows := 1; rows <= tileRows; rows++ {
 			matmul(f, rows)
 			if panels := tileRows / max(rows, 2); panels > 1 {
@@ -39,7 +39,8 @@ func avx2() {
 		}
 	}
 	for _, f := range []format{bf16, f16, f32} {
-		quantizeGroup(f)
+		quantizeGroup(f, i8)
+		quantizeGroup(f, i16)
 	}
 	quantizeRow()
 	elementwise()
@@ -47,7 +48,7 @@ func avx2() {
 }
 
 func avx512() {
-	for _, f := range []format{bf16, f16, f32, i8} {
+	for _, f := range []format{bf16, f16, f32, i8, i16} {
 		matmul512(f)
 	}
 	for _, f := range []format{f16, f32} {

@@ -33,8 +33,11 @@ var (
 	f16  = format{"F16", 2}
 	f32  = format{"F32", 4}
 	// The element of a quantized panel is a pair of weights.
-	i8 = format{"I8", 2}
+	i8  = format{"I8", 2}
+	i16 = format{"I16", 4}
 )
+
+func (f format) quantized() bool { return f == i8 || f == i16 }
 
 // stepBytes is the size of a panel's elements for one k.
 func (f format) stepBytes() int { return panelCols * f.size }
@@ -155,7 +158,7 @@ func (t tile) store(out matrix) {
 
 // step adds column k of x times row k of the panel at w.
 func (t tile) step(x matrix, w reg.Register, k int) {
-	if t.format == i8 {
+	if t.quantized() {
 		t.pairStep(x, w, k)
 		return
 	}
@@ -231,7 +234,7 @@ func matmul(f format, rows int) {
 			ADDQ(pace, ahead)
 		}
 	}
-	if f == i8 {
+	if f.quantized() {
 		eachGroup([]tile{t}, x, []reg.Register{w}, t.unroll(), t.steps(x, w, t.unroll(), prefetch), func() {
 			// The scales are a quarter of two cache lines.
 			quarter := clone(pace)
@@ -273,7 +276,7 @@ func wide(f format, rows, panels int) {
 		}
 	}
 	perLine := cacheLine / f.stepBytes()
-	if f == i8 {
+	if f.quantized() {
 		eachGroup(tiles, x, streams, perLine, steps(perLine), func() {})
 	} else {
 		k := param("k")

@@ -22,7 +22,7 @@ func main() {
 	a := &assembler{}
 	a.text.WriteString(header + "#include \"textflag.h\"\n")
 	a.stubs.WriteString(header + "package kernel\n")
-	for _, f := range []format{bf16, f16, f32, i8} {
+	for _, f := range []format{bf16, f16, f32, i8, i16} {
 		for rows := 1; rows <= tileRows; rows++ {
 			a.matmul(f, rows)
 			if panels := tileRows / max(rows, 2); panels > 1 {

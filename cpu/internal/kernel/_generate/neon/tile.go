@@ -29,7 +29,7 @@ const (
 )
 
 // The vector registers. There are two factors, four weights and 24 sums.
-const factor0, weight0, highHalf, sum0 vec = 0, 2, 7, 8
+const factor0, weight0, spare, highHalf, sum0 vec = 0, 2, 6, 7, 8
 
 // format is a type of panel, with the size of its elements for one step.
 type format struct {
@@ -42,8 +42,11 @@ var (
 	f16  = format{"F16", 2 * panelCols}
 	f32  = format{"F32", 4 * panelCols}
 	// A step through a quantized panel covers a pair of inputs.
-	i8 = format{"I8", 2 * panelCols}
+	i8  = format{"I8", 2 * panelCols}
+	i16 = format{"I16", 4 * panelCols}
 )
+
+func (f format) quantized() bool { return f == i8 || f == i16 }
 
 // tile holds the sums of some rows against some panels. Every kernel that
 // multiplies is built from its step, so each sum is one chain in k order
@@ -57,11 +60,11 @@ type tile struct {
 // newTile starts a kernel whose parameters begin with out and x.
 func (a *assembler) newTile(kind string, f format, rows, panels int, params string) tile {
 	locals := 0
-	if f == i8 {
+	if f.quantized() {
 		locals = rows * panels * rowBytes
 	}
 	a.function(fmt.Sprintf("%s%sx%d", kind, f.name, rows), "(out *float32, outStride int, x *float32, xStride int, "+params+")", locals)
-	if f == bf16 || f == i8 {
+	if f == bf16 || f.quantized() {
 		a.splat(highHalf, 0xffff0000)
 	}
 	a.param("out", out)
@@ -102,6 +105,15 @@ func (t tile) widen(f format, w gpr, offset int) {
 		t.load(weight0, 4, w, offset)
 		return
 	}
+	if f == i16 {
+		for half := range vec(2) {
+			even, odd := weight0+half, weight0+2+half
+			t.emit("FLDPQ %d(%s), (F%d, F%d)", offset+2*vectorBytes*int(half), w, odd, spare)
+			t.emit("VUZP1 V%d.H8, V%d.H8, V%d.H8", spare, odd, even)
+			t.emit("VUZP2 V%d.H8, V%d.H8, V%[2]d.H8", spare, odd)
+		}
+		return
+	}
 	t.load(weight0+2, 2, w, offset)
 	for half := range vec(2) {
 		low, loaded := weight0+half, weight0+2+half
@@ -132,7 +144,7 @@ func (t tile) step(panel, k int) {
 	t.widen(t.format, w0+gpr(panel), k*t.stepBytes)
 	for row := range t.rows {
 		factor, sums := t.factor(row, k), t.sums(panel, row)
-		if t.format != i8 {
+		if !t.quantized() {
 			for i := range vec(rowVectors) {
 				t.encode(fmlaOne, sums+i, weight0+i, factor)
 			}
@@ -173,7 +185,7 @@ func (t tile) steps(n int, prefetch func(panel, line int)) func() {
 
 // run goes through as many inputs as the register count holds.
 func (t tile) run(prefetch func(panel, line int)) {
-	if t.format == i8 {
+	if t.quantized() {
 		t.runGroups(prefetch)
 		return
 	}
@@ -184,7 +196,7 @@ func (t tile) run(prefetch func(panel, line int)) {
 // runGroups keeps one group's integer sums in the registers, while the totals
 // wait on the stack.
 func (t tile) runGroups(prefetch func(panel, line int)) {
-	const total = highHalf - 1
+	const total = spare
 	vectors := t.panels * t.rows * rowVectors
 	t.emit("MOVD $totals-%d(SP), %s", vectors*vectorBytes, totals)
 	t.store(sum0, vectors, totals, 0)

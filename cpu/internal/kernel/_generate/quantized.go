@@ -12,14 +12,20 @@ import (
 const (
 	groupInputs                  = 64
 	weightSteps, activationSteps = 126, math.MaxInt16
+	totalSteps                   = 65000
 	leastPeak                    = 0x1p-80
 )
 
 // pairStep adds two columns of x times two rows of the quantized panel at w.
 func (t tile) pairStep(x matrix, w reg.Register, k int) {
 	left, right, src := YMM(), YMM(), at(w, k*t.stepBytes())
-	VPMOVSXBW(src, left)
-	VPMOVSXBW(src.Offset(16), right)
+	if t.format == i8 {
+		VPMOVSXBW(src, left)
+		VPMOVSXBW(src.Offset(16), right)
+	} else {
+		VMOVDQU(src, left)
+		VMOVDQU(src.Offset(vectorBytes), right)
+	}
 	for row, pair := range t.sums {
 		factors, products := YMM(), YMM()
 		VBROADCASTSS(x.at(row, 4*k), factors)
@@ -72,8 +78,8 @@ func eachGroup(tiles []tile, x matrix, streams []reg.Register, count int, steps,
 	JG(LabelRef("group"))
 }
 
-// raise lifts each lane of peak to the magnitude of v's. As integers, NaNs are
-// the largest magnitudes.
+// raise replaces v by its magnitudes, and lifts each lane of peak to them. As
+// integers, NaNs are the largest magnitudes.
 func raise(peak, v reg.VecVirtual) {
 	VPAND(bits("magnitude", math.MaxInt32), v, v)
 	VPMAXUD(v, peak, peak)
@@ -120,24 +126,46 @@ func quantizeRow() {
 	leave()
 }
 
-// quantizeGroup quantizes one group of a panel.
-func quantizeGroup(f format) {
-	function("quantize"+f.name, "func(dst, src *byte)")
-	dst, src, high, n := param("dst"), param("src"), fetch(highHalf()), GP64()
-	scales := [2]reg.VecVirtual{fetch(constant("least_peak", leastPeak)), fetch(constant("least_peak", leastPeak))}
+// groupScales returns the scales of the group at the parameter src, when it goes from f to q.
+func groupScales(f, q format, high Op) (scales [2]reg.VecVirtual) {
+	var totals [2]reg.VecVirtual
+	for half := range scales {
+		scales[half], totals[half] = fetch(constant("least_peak", leastPeak)), YMM()
+		zero(totals[half])
+	}
+	src, n := param("src"), GP64()
 	MOVQ(U32(groupInputs), n)
 	countDown("peak", n, 1, func() {
 		left, right := f.widen(at(src, 0), high)
-		raise(scales[0], left)
-		raise(scales[1], right)
+		for half, v := range []reg.VecVirtual{left, right} {
+			raise(scales[half], v)
+			if q == i16 {
+				VADDPS(v, totals[half], totals[half])
+			}
+		}
 		ADDQ(U32(f.stepBytes()), src)
 	})
-	var inverses [2]reg.VecVirtual
 	for half, scale := range scales {
-		VDIVPS(constant("weight_steps", weightSteps), scale, scale)
-		VPAND(high, scale, scale)
-		inverses[half] = invert(scale)
+		if q == i8 {
+			VDIVPS(constant("weight_steps", weightSteps), scale, scale)
+			VPAND(high, scale, scale)
+			continue
+		}
+		VADDPS(scale, scale, scale)
+		VPMAXUD(totals[half], scale, scale)
+		VDIVPS(constant("half_total_steps", totalSteps/2), scale, scale)
+		VPAND(bits("exponent", 0x7f800000), scale, scale)
 	}
+	return scales
+}
+
+// quantizeGroup quantizes one group of a panel from f to q.
+func quantizeGroup(f, q format) {
+	function("quantize"+f.name+"To"+q.name, "func(dst, src *byte)")
+	high := fetch(highHalf())
+	scales := groupScales(f, q, high)
+	inverses := [2]reg.VecVirtual{invert(scales[0]), invert(scales[1])}
+	dst, src, n := param("dst"), param("src"), GP64()
 	round := func(k int) (halves [2]reg.VecVirtual) {
 		halves[0], halves[1] = f.widen(at(src, k*f.stepBytes()), high)
 		for half, v := range halves {
@@ -146,18 +174,22 @@ func quantizeGroup(f format) {
 		}
 		return halves
 	}
-	src = param("src")
 	MOVQ(U32(groupInputs), n)
 	countDown("pair", n, 2, func() {
-		even, odd := round(0), round(1)
+		even, odd, width := round(0), round(1), 4*q.size
 		for half, v := range even {
-			VPAND(bits("low_byte", 0xff), v, v)
-			VPSLLD(Imm(8), odd[half], odd[half])
+			VPAND(bits("low_"+q.name, 1<<width-1), v, v)
+			VPSLLD(Imm(uint64(width)), odd[half], odd[half])
 			VPOR(odd[half], v, v)
 		}
-		narrow(even[0], even[1], at(dst, 0))
+		if q == i8 {
+			narrow(even[0], even[1], at(dst, 0))
+		} else {
+			VMOVDQU(even[0], at(dst, 0))
+			VMOVDQU(even[1], at(dst, vectorBytes))
+		}
 		ADDQ(U32(2*f.stepBytes()), src)
-		ADDQ(Imm(vectorBytes), dst)
+		ADDQ(U32(q.stepBytes()), dst)
 	})
 	VPSRLD(Imm(16), scales[0], scales[0])
 	VPOR(scales[0], scales[1], scales[1])
