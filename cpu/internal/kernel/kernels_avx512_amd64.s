@@ -5,78 +5,109 @@
 // func matmul512BF16(out *float32, outStride int, x *float32, xStride int, rows int, w *byte, k int, bias *float32, panels int, size int, ahead *byte, pace int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
 TEXT ·matmul512BF16(SB), NOSPLIT, $0-96
-	MOVQ    panels+64(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels1_
-	CMPQ    AX, $0x02
-	JE      panels2_
-	MOVQ    rows+32(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels3_rows1_
-	CMPQ    AX, $0x02
-	JE      panels3_rows2_
-	CMPQ    AX, $0x03
-	JE      panels3_rows3_
-	CMPQ    AX, $0x04
-	JE      panels3_rows4_
-	CMPQ    AX, $0x05
-	JE      panels3_rows5_
-	CMPQ    AX, $0x06
-	JE      panels3_rows6_
-	CMPQ    AX, $0x07
-	JE      panels3_rows7_
-	VMOVUPS bfloat16_order<>+0(SB), Z24
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	VXORPS  Z18, Z18, Z18
-	VXORPS  Z19, Z19, Z19
-	VXORPS  Z20, Z20, Z20
-	VXORPS  Z21, Z21, Z21
-	VXORPS  Z22, Z22, Z22
-	VXORPS  Z23, Z23, Z23
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows8_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
-	VMOVUPS (AX), Z15
-	VMOVUPS 64(AX), Z16
-	VMOVUPS 128(AX), Z17
-	VMOVUPS (AX), Z18
-	VMOVUPS 64(AX), Z19
-	VMOVUPS 128(AX), Z20
-	VMOVUPS (AX), Z21
-	VMOVUPS 64(AX), Z22
-	VMOVUPS 128(AX), Z23
+	MOVQ       panels+64(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels1_
+	CMPQ       AX, $0x02
+	JE         panels2_
+	MOVQ       rows+32(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels3_rows1_
+	CMPQ       AX, $0x02
+	JE         panels3_rows2_
+	CMPQ       AX, $0x03
+	JE         panels3_rows3_
+	CMPQ       AX, $0x04
+	JE         panels3_rows4_
+	CMPQ       AX, $0x05
+	JE         panels3_rows5_
+	CMPQ       AX, $0x06
+	JE         panels3_rows6_
+	CMPQ       AX, $0x07
+	JE         panels3_rows7_
+	VMOVUPS    bfloat16_order<>+0(SB), Z24
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 128(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	PREFETCHT0 128(BX)
+	PREFETCHT0 (BX)(CX*1)
+	PREFETCHT0 64(BX)(CX*1)
+	PREFETCHT0 128(BX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	VXORPS     Z18, Z18, Z18
+	VXORPS     Z19, Z19, Z19
+	VXORPS     Z20, Z20, Z20
+	VXORPS     Z21, Z21, Z21
+	VXORPS     Z22, Z22, Z22
+	VXORPS     Z23, Z23, Z23
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows8_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
+	VMOVUPS    (AX), Z15
+	VMOVUPS    64(AX), Z16
+	VMOVUPS    128(AX), Z17
+	VMOVUPS    (AX), Z18
+	VMOVUPS    64(AX), Z19
+	VMOVUPS    128(AX), Z20
+	VMOVUPS    (AX), Z21
+	VMOVUPS    64(AX), Z22
+	VMOVUPS    128(AX), Z23
 
 panels3_rows8_started:
 	MOVQ x+16(FP), AX
@@ -275,16 +306,20 @@ panels3_rows8_single_done:
 	RET
 
 panels3_rows1_:
-	VMOVUPS bfloat16_order<>+0(SB), Z3
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows1_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
+	VMOVUPS    bfloat16_order<>+0(SB), Z3
+	MOVQ       out+0(FP), AX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows1_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
 
 panels3_rows1_started:
 	MOVQ x+16(FP), AX
@@ -362,22 +397,31 @@ panels3_rows1_single_done:
 	RET
 
 panels3_rows2_:
-	VMOVUPS bfloat16_order<>+0(SB), Z6
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows2_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
+	VMOVUPS    bfloat16_order<>+0(SB), Z6
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows2_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
 
 panels3_rows2_started:
 	MOVQ x+16(FP), AX
@@ -474,28 +518,40 @@ panels3_rows2_single_done:
 	RET
 
 panels3_rows3_:
-	VMOVUPS bfloat16_order<>+0(SB), Z9
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows3_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
+	VMOVUPS    bfloat16_order<>+0(SB), Z9
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows3_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
 
 panels3_rows3_started:
 	MOVQ x+16(FP), AX
@@ -607,34 +663,51 @@ panels3_rows3_single_done:
 	RET
 
 panels3_rows4_:
-	VMOVUPS bfloat16_order<>+0(SB), Z12
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows4_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
+	VMOVUPS    bfloat16_order<>+0(SB), Z12
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows4_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
 
 panels3_rows4_started:
 	MOVQ x+16(FP), AX
@@ -767,40 +840,60 @@ panels3_rows4_single_done:
 	RET
 
 panels3_rows5_:
-	VMOVUPS bfloat16_order<>+0(SB), Z15
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows5_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
+	VMOVUPS    bfloat16_order<>+0(SB), Z15
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows5_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
 
 panels3_rows5_started:
 	MOVQ x+16(FP), AX
@@ -948,46 +1041,69 @@ panels3_rows5_single_done:
 	RET
 
 panels3_rows6_:
-	VMOVUPS bfloat16_order<>+0(SB), Z18
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows6_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
-	VMOVUPS (AX), Z15
-	VMOVUPS 64(AX), Z16
-	VMOVUPS 128(AX), Z17
+	VMOVUPS    bfloat16_order<>+0(SB), Z18
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 128(DX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows6_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
+	VMOVUPS    (AX), Z15
+	VMOVUPS    64(AX), Z16
+	VMOVUPS    128(AX), Z17
 
 panels3_rows6_started:
 	MOVQ x+16(FP), AX
@@ -1150,52 +1266,80 @@ panels3_rows6_single_done:
 	RET
 
 panels3_rows7_:
-	VMOVUPS bfloat16_order<>+0(SB), Z21
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	VXORPS  Z18, Z18, Z18
-	VXORPS  Z19, Z19, Z19
-	VXORPS  Z20, Z20, Z20
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows7_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
-	VMOVUPS (AX), Z15
-	VMOVUPS 64(AX), Z16
-	VMOVUPS 128(AX), Z17
-	VMOVUPS (AX), Z18
-	VMOVUPS 64(AX), Z19
-	VMOVUPS 128(AX), Z20
+	VMOVUPS    bfloat16_order<>+0(SB), Z21
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 128(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	PREFETCHT0 128(BX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	VXORPS     Z18, Z18, Z18
+	VXORPS     Z19, Z19, Z19
+	VXORPS     Z20, Z20, Z20
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows7_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
+	VMOVUPS    (AX), Z15
+	VMOVUPS    64(AX), Z16
+	VMOVUPS    128(AX), Z17
+	VMOVUPS    (AX), Z18
+	VMOVUPS    64(AX), Z19
+	VMOVUPS    128(AX), Z20
 
 panels3_rows7_started:
 	MOVQ x+16(FP), AX
@@ -1379,41 +1523,56 @@ panels3_rows7_single_done:
 	RET
 
 panels1_:
-	MOVQ    rows+32(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels1_rows1_
-	CMPQ    AX, $0x02
-	JE      panels1_rows2_
-	CMPQ    AX, $0x03
-	JE      panels1_rows3_
-	CMPQ    AX, $0x04
-	JE      panels1_rows4_
-	CMPQ    AX, $0x05
-	JE      panels1_rows5_
-	CMPQ    AX, $0x06
-	JE      panels1_rows6_
-	CMPQ    AX, $0x07
-	JE      panels1_rows7_
-	VMOVUPS bfloat16_order<>+0(SB), Z8
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows8_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS (AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS (AX), Z7
+	MOVQ       rows+32(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels1_rows1_
+	CMPQ       AX, $0x02
+	JE         panels1_rows2_
+	CMPQ       AX, $0x03
+	JE         panels1_rows3_
+	CMPQ       AX, $0x04
+	JE         panels1_rows4_
+	CMPQ       AX, $0x05
+	JE         panels1_rows5_
+	CMPQ       AX, $0x06
+	JE         panels1_rows6_
+	CMPQ       AX, $0x07
+	JE         panels1_rows7_
+	VMOVUPS    bfloat16_order<>+0(SB), Z8
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 (BX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows8_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    (AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    (AX), Z7
 
 panels1_rows8_started:
 	MOVQ x+16(FP), AX
@@ -1530,12 +1689,14 @@ panels1_rows8_single_done:
 	RET
 
 panels1_rows1_:
-	VMOVUPS bfloat16_order<>+0(SB), Z1
-	VXORPS  Z0, Z0, Z0
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows1_started
-	VMOVUPS (AX), Z0
+	VMOVUPS    bfloat16_order<>+0(SB), Z1
+	MOVQ       out+0(FP), AX
+	PREFETCHT0 (AX)
+	VXORPS     Z0, Z0, Z0
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows1_started
+	VMOVUPS    (AX), Z0
 
 panels1_rows1_started:
 	MOVQ x+16(FP), AX
@@ -1587,14 +1748,19 @@ panels1_rows1_single_done:
 	RET
 
 panels1_rows2_:
-	VMOVUPS bfloat16_order<>+0(SB), Z2
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows2_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
+	VMOVUPS    bfloat16_order<>+0(SB), Z2
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows2_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
 
 panels1_rows2_started:
 	MOVQ x+16(FP), AX
@@ -1657,16 +1823,22 @@ panels1_rows2_single_done:
 	RET
 
 panels1_rows3_:
-	VMOVUPS bfloat16_order<>+0(SB), Z3
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows3_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
+	VMOVUPS    bfloat16_order<>+0(SB), Z3
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows3_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
 
 panels1_rows3_started:
 	MOVQ x+16(FP), AX
@@ -1736,18 +1908,27 @@ panels1_rows3_single_done:
 	RET
 
 panels1_rows4_:
-	VMOVUPS bfloat16_order<>+0(SB), Z4
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows4_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
+	VMOVUPS    bfloat16_order<>+0(SB), Z4
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows4_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
 
 panels1_rows4_started:
 	MOVQ x+16(FP), AX
@@ -1830,20 +2011,30 @@ panels1_rows4_single_done:
 	RET
 
 panels1_rows5_:
-	VMOVUPS bfloat16_order<>+0(SB), Z5
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows5_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
+	VMOVUPS    bfloat16_order<>+0(SB), Z5
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows5_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
 
 panels1_rows5_started:
 	MOVQ x+16(FP), AX
@@ -1933,22 +2124,33 @@ panels1_rows5_single_done:
 	RET
 
 panels1_rows6_:
-	VMOVUPS bfloat16_order<>+0(SB), Z6
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows6_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS (AX), Z5
+	VMOVUPS    bfloat16_order<>+0(SB), Z6
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows6_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    (AX), Z5
 
 panels1_rows6_started:
 	MOVQ x+16(FP), AX
@@ -2045,24 +2247,38 @@ panels1_rows6_single_done:
 	RET
 
 panels1_rows7_:
-	VMOVUPS bfloat16_order<>+0(SB), Z7
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows7_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS (AX), Z5
-	VMOVUPS (AX), Z6
+	VMOVUPS    bfloat16_order<>+0(SB), Z7
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 (BX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows7_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    (AX), Z5
+	VMOVUPS    (AX), Z6
 
 panels1_rows7_started:
 	MOVQ x+16(FP), AX
@@ -2172,57 +2388,80 @@ panels1_rows7_single_done:
 	RET
 
 panels2_:
-	MOVQ    rows+32(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels2_rows1_
-	CMPQ    AX, $0x02
-	JE      panels2_rows2_
-	CMPQ    AX, $0x03
-	JE      panels2_rows3_
-	CMPQ    AX, $0x04
-	JE      panels2_rows4_
-	CMPQ    AX, $0x05
-	JE      panels2_rows5_
-	CMPQ    AX, $0x06
-	JE      panels2_rows6_
-	CMPQ    AX, $0x07
-	JE      panels2_rows7_
-	VMOVUPS bfloat16_order<>+0(SB), Z16
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows8_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
-	VMOVUPS (AX), Z10
-	VMOVUPS 64(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS (AX), Z14
-	VMOVUPS 64(AX), Z15
+	MOVQ       rows+32(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels2_rows1_
+	CMPQ       AX, $0x02
+	JE         panels2_rows2_
+	CMPQ       AX, $0x03
+	JE         panels2_rows3_
+	CMPQ       AX, $0x04
+	JE         panels2_rows4_
+	CMPQ       AX, $0x05
+	JE         panels2_rows5_
+	CMPQ       AX, $0x06
+	JE         panels2_rows6_
+	CMPQ       AX, $0x07
+	JE         panels2_rows7_
+	VMOVUPS    bfloat16_order<>+0(SB), Z16
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	PREFETCHT0 (BX)(CX*1)
+	PREFETCHT0 64(BX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows8_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
+	VMOVUPS    (AX), Z10
+	VMOVUPS    64(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    (AX), Z14
+	VMOVUPS    64(AX), Z15
 
 panels2_rows8_started:
 	MOVQ x+16(FP), AX
@@ -2380,14 +2619,17 @@ panels2_rows8_single_done:
 	RET
 
 panels2_rows1_:
-	VMOVUPS bfloat16_order<>+0(SB), Z2
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows1_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
+	VMOVUPS    bfloat16_order<>+0(SB), Z2
+	MOVQ       out+0(FP), AX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows1_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
 
 panels2_rows1_started:
 	MOVQ x+16(FP), AX
@@ -2452,18 +2694,25 @@ panels2_rows1_single_done:
 	RET
 
 panels2_rows2_:
-	VMOVUPS bfloat16_order<>+0(SB), Z4
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows2_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
+	VMOVUPS    bfloat16_order<>+0(SB), Z4
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows2_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
 
 panels2_rows2_started:
 	MOVQ x+16(FP), AX
@@ -2543,22 +2792,31 @@ panels2_rows2_single_done:
 	RET
 
 panels2_rows3_:
-	VMOVUPS bfloat16_order<>+0(SB), Z6
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows3_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
+	VMOVUPS    bfloat16_order<>+0(SB), Z6
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows3_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
 
 panels2_rows3_started:
 	MOVQ x+16(FP), AX
@@ -2649,26 +2907,39 @@ panels2_rows3_single_done:
 	RET
 
 panels2_rows4_:
-	VMOVUPS bfloat16_order<>+0(SB), Z8
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows4_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
+	VMOVUPS    bfloat16_order<>+0(SB), Z8
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows4_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
 
 panels2_rows4_started:
 	MOVQ x+16(FP), AX
@@ -2776,30 +3047,45 @@ panels2_rows4_single_done:
 	RET
 
 panels2_rows5_:
-	VMOVUPS bfloat16_order<>+0(SB), Z10
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows5_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
+	VMOVUPS    bfloat16_order<>+0(SB), Z10
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows5_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
 
 panels2_rows5_started:
 	MOVQ x+16(FP), AX
@@ -2918,34 +3204,51 @@ panels2_rows5_single_done:
 	RET
 
 panels2_rows6_:
-	VMOVUPS bfloat16_order<>+0(SB), Z12
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows6_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
-	VMOVUPS (AX), Z10
-	VMOVUPS 64(AX), Z11
+	VMOVUPS    bfloat16_order<>+0(SB), Z12
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows6_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
+	VMOVUPS    (AX), Z10
+	VMOVUPS    64(AX), Z11
 
 panels2_rows6_started:
 	MOVQ x+16(FP), AX
@@ -3075,38 +3378,59 @@ panels2_rows6_single_done:
 	RET
 
 panels2_rows7_:
-	VMOVUPS bfloat16_order<>+0(SB), Z14
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows7_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
-	VMOVUPS (AX), Z10
-	VMOVUPS 64(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
+	VMOVUPS    bfloat16_order<>+0(SB), Z14
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows7_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
+	VMOVUPS    (AX), Z10
+	VMOVUPS    64(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
 
 panels2_rows7_started:
 	MOVQ x+16(FP), AX
@@ -3265,77 +3589,108 @@ GLOBL bfloat16_order<>(SB), RODATA|NOPTR, $64
 // func matmul512F16(out *float32, outStride int, x *float32, xStride int, rows int, w *byte, k int, bias *float32, panels int, size int, ahead *byte, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·matmul512F16(SB), NOSPLIT, $0-96
-	MOVQ    panels+64(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels1_
-	CMPQ    AX, $0x02
-	JE      panels2_
-	MOVQ    rows+32(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels3_rows1_
-	CMPQ    AX, $0x02
-	JE      panels3_rows2_
-	CMPQ    AX, $0x03
-	JE      panels3_rows3_
-	CMPQ    AX, $0x04
-	JE      panels3_rows4_
-	CMPQ    AX, $0x05
-	JE      panels3_rows5_
-	CMPQ    AX, $0x06
-	JE      panels3_rows6_
-	CMPQ    AX, $0x07
-	JE      panels3_rows7_
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	VXORPS  Z18, Z18, Z18
-	VXORPS  Z19, Z19, Z19
-	VXORPS  Z20, Z20, Z20
-	VXORPS  Z21, Z21, Z21
-	VXORPS  Z22, Z22, Z22
-	VXORPS  Z23, Z23, Z23
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows8_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
-	VMOVUPS (AX), Z15
-	VMOVUPS 64(AX), Z16
-	VMOVUPS 128(AX), Z17
-	VMOVUPS (AX), Z18
-	VMOVUPS 64(AX), Z19
-	VMOVUPS 128(AX), Z20
-	VMOVUPS (AX), Z21
-	VMOVUPS 64(AX), Z22
-	VMOVUPS 128(AX), Z23
+	MOVQ       panels+64(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels1_
+	CMPQ       AX, $0x02
+	JE         panels2_
+	MOVQ       rows+32(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels3_rows1_
+	CMPQ       AX, $0x02
+	JE         panels3_rows2_
+	CMPQ       AX, $0x03
+	JE         panels3_rows3_
+	CMPQ       AX, $0x04
+	JE         panels3_rows4_
+	CMPQ       AX, $0x05
+	JE         panels3_rows5_
+	CMPQ       AX, $0x06
+	JE         panels3_rows6_
+	CMPQ       AX, $0x07
+	JE         panels3_rows7_
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 128(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	PREFETCHT0 128(BX)
+	PREFETCHT0 (BX)(CX*1)
+	PREFETCHT0 64(BX)(CX*1)
+	PREFETCHT0 128(BX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	VXORPS     Z18, Z18, Z18
+	VXORPS     Z19, Z19, Z19
+	VXORPS     Z20, Z20, Z20
+	VXORPS     Z21, Z21, Z21
+	VXORPS     Z22, Z22, Z22
+	VXORPS     Z23, Z23, Z23
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows8_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
+	VMOVUPS    (AX), Z15
+	VMOVUPS    64(AX), Z16
+	VMOVUPS    128(AX), Z17
+	VMOVUPS    (AX), Z18
+	VMOVUPS    64(AX), Z19
+	VMOVUPS    128(AX), Z20
+	VMOVUPS    (AX), Z21
+	VMOVUPS    64(AX), Z22
+	VMOVUPS    128(AX), Z23
 
 panels3_rows8_started:
 	MOVQ x+16(FP), AX
@@ -3525,15 +3880,19 @@ panels3_rows8_single_done:
 	RET
 
 panels3_rows1_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows1_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
+	MOVQ       out+0(FP), AX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows1_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
 
 panels3_rows1_started:
 	MOVQ x+16(FP), AX
@@ -3602,21 +3961,30 @@ panels3_rows1_single_done:
 	RET
 
 panels3_rows2_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows2_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows2_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
 
 panels3_rows2_started:
 	MOVQ x+16(FP), AX
@@ -3704,27 +4072,39 @@ panels3_rows2_single_done:
 	RET
 
 panels3_rows3_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows3_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows3_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
 
 panels3_rows3_started:
 	MOVQ x+16(FP), AX
@@ -3827,33 +4207,50 @@ panels3_rows3_single_done:
 	RET
 
 panels3_rows4_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows4_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows4_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
 
 panels3_rows4_started:
 	MOVQ x+16(FP), AX
@@ -3977,39 +4374,59 @@ panels3_rows4_single_done:
 	RET
 
 panels3_rows5_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows5_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows5_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
 
 panels3_rows5_started:
 	MOVQ x+16(FP), AX
@@ -4148,45 +4565,68 @@ panels3_rows5_single_done:
 	RET
 
 panels3_rows6_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows6_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
-	VMOVUPS (AX), Z15
-	VMOVUPS 64(AX), Z16
-	VMOVUPS 128(AX), Z17
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 128(DX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows6_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
+	VMOVUPS    (AX), Z15
+	VMOVUPS    64(AX), Z16
+	VMOVUPS    128(AX), Z17
 
 panels3_rows6_started:
 	MOVQ x+16(FP), AX
@@ -4340,51 +4780,79 @@ panels3_rows6_single_done:
 	RET
 
 panels3_rows7_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	VXORPS  Z18, Z18, Z18
-	VXORPS  Z19, Z19, Z19
-	VXORPS  Z20, Z20, Z20
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows7_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
-	VMOVUPS (AX), Z15
-	VMOVUPS 64(AX), Z16
-	VMOVUPS 128(AX), Z17
-	VMOVUPS (AX), Z18
-	VMOVUPS 64(AX), Z19
-	VMOVUPS 128(AX), Z20
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 128(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	PREFETCHT0 128(BX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	VXORPS     Z18, Z18, Z18
+	VXORPS     Z19, Z19, Z19
+	VXORPS     Z20, Z20, Z20
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows7_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
+	VMOVUPS    (AX), Z15
+	VMOVUPS    64(AX), Z16
+	VMOVUPS    128(AX), Z17
+	VMOVUPS    (AX), Z18
+	VMOVUPS    64(AX), Z19
+	VMOVUPS    128(AX), Z20
 
 panels3_rows7_started:
 	MOVQ x+16(FP), AX
@@ -4559,40 +5027,55 @@ panels3_rows7_single_done:
 	RET
 
 panels1_:
-	MOVQ    rows+32(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels1_rows1_
-	CMPQ    AX, $0x02
-	JE      panels1_rows2_
-	CMPQ    AX, $0x03
-	JE      panels1_rows3_
-	CMPQ    AX, $0x04
-	JE      panels1_rows4_
-	CMPQ    AX, $0x05
-	JE      panels1_rows5_
-	CMPQ    AX, $0x06
-	JE      panels1_rows6_
-	CMPQ    AX, $0x07
-	JE      panels1_rows7_
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows8_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS (AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS (AX), Z7
+	MOVQ       rows+32(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels1_rows1_
+	CMPQ       AX, $0x02
+	JE         panels1_rows2_
+	CMPQ       AX, $0x03
+	JE         panels1_rows3_
+	CMPQ       AX, $0x04
+	JE         panels1_rows4_
+	CMPQ       AX, $0x05
+	JE         panels1_rows5_
+	CMPQ       AX, $0x06
+	JE         panels1_rows6_
+	CMPQ       AX, $0x07
+	JE         panels1_rows7_
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 (BX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows8_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    (AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    (AX), Z7
 
 panels1_rows8_started:
 	MOVQ x+16(FP), AX
@@ -4706,11 +5189,13 @@ panels1_rows8_single_done:
 	RET
 
 panels1_rows1_:
-	VXORPS  Z0, Z0, Z0
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows1_started
-	VMOVUPS (AX), Z0
+	MOVQ       out+0(FP), AX
+	PREFETCHT0 (AX)
+	VXORPS     Z0, Z0, Z0
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows1_started
+	VMOVUPS    (AX), Z0
 
 panels1_rows1_started:
 	MOVQ x+16(FP), AX
@@ -4759,13 +5244,18 @@ panels1_rows1_single_done:
 	RET
 
 panels1_rows2_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows2_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows2_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
 
 panels1_rows2_started:
 	MOVQ x+16(FP), AX
@@ -4825,15 +5315,21 @@ panels1_rows2_single_done:
 	RET
 
 panels1_rows3_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows3_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows3_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
 
 panels1_rows3_started:
 	MOVQ x+16(FP), AX
@@ -4900,17 +5396,26 @@ panels1_rows3_single_done:
 	RET
 
 panels1_rows4_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows4_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows4_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
 
 panels1_rows4_started:
 	MOVQ x+16(FP), AX
@@ -4990,19 +5495,29 @@ panels1_rows4_single_done:
 	RET
 
 panels1_rows5_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows5_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows5_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
 
 panels1_rows5_started:
 	MOVQ x+16(FP), AX
@@ -5089,21 +5604,32 @@ panels1_rows5_single_done:
 	RET
 
 panels1_rows6_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows6_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS (AX), Z5
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows6_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    (AX), Z5
 
 panels1_rows6_started:
 	MOVQ x+16(FP), AX
@@ -5197,23 +5723,37 @@ panels1_rows6_single_done:
 	RET
 
 panels1_rows7_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows7_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS (AX), Z5
-	VMOVUPS (AX), Z6
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 (BX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows7_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    (AX), Z5
+	VMOVUPS    (AX), Z6
 
 panels1_rows7_started:
 	MOVQ x+16(FP), AX
@@ -5320,56 +5860,79 @@ panels1_rows7_single_done:
 	RET
 
 panels2_:
-	MOVQ    rows+32(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels2_rows1_
-	CMPQ    AX, $0x02
-	JE      panels2_rows2_
-	CMPQ    AX, $0x03
-	JE      panels2_rows3_
-	CMPQ    AX, $0x04
-	JE      panels2_rows4_
-	CMPQ    AX, $0x05
-	JE      panels2_rows5_
-	CMPQ    AX, $0x06
-	JE      panels2_rows6_
-	CMPQ    AX, $0x07
-	JE      panels2_rows7_
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows8_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
-	VMOVUPS (AX), Z10
-	VMOVUPS 64(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS (AX), Z14
-	VMOVUPS 64(AX), Z15
+	MOVQ       rows+32(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels2_rows1_
+	CMPQ       AX, $0x02
+	JE         panels2_rows2_
+	CMPQ       AX, $0x03
+	JE         panels2_rows3_
+	CMPQ       AX, $0x04
+	JE         panels2_rows4_
+	CMPQ       AX, $0x05
+	JE         panels2_rows5_
+	CMPQ       AX, $0x06
+	JE         panels2_rows6_
+	CMPQ       AX, $0x07
+	JE         panels2_rows7_
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	PREFETCHT0 (BX)(CX*1)
+	PREFETCHT0 64(BX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows8_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
+	VMOVUPS    (AX), Z10
+	VMOVUPS    64(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    (AX), Z14
+	VMOVUPS    64(AX), Z15
 
 panels2_rows8_started:
 	MOVQ x+16(FP), AX
@@ -5521,13 +6084,16 @@ panels2_rows8_single_done:
 	RET
 
 panels2_rows1_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows1_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
+	MOVQ       out+0(FP), AX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows1_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
 
 panels2_rows1_started:
 	MOVQ x+16(FP), AX
@@ -5586,17 +6152,24 @@ panels2_rows1_single_done:
 	RET
 
 panels2_rows2_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows2_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows2_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
 
 panels2_rows2_started:
 	MOVQ x+16(FP), AX
@@ -5670,21 +6243,30 @@ panels2_rows2_single_done:
 	RET
 
 panels2_rows3_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows3_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows3_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
 
 panels2_rows3_started:
 	MOVQ x+16(FP), AX
@@ -5769,25 +6351,38 @@ panels2_rows3_single_done:
 	RET
 
 panels2_rows4_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows4_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows4_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
 
 panels2_rows4_started:
 	MOVQ x+16(FP), AX
@@ -5889,29 +6484,44 @@ panels2_rows4_single_done:
 	RET
 
 panels2_rows5_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows5_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows5_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
 
 panels2_rows5_started:
 	MOVQ x+16(FP), AX
@@ -6024,33 +6634,50 @@ panels2_rows5_single_done:
 	RET
 
 panels2_rows6_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows6_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
-	VMOVUPS (AX), Z10
-	VMOVUPS 64(AX), Z11
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows6_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
+	VMOVUPS    (AX), Z10
+	VMOVUPS    64(AX), Z11
 
 panels2_rows6_started:
 	MOVQ x+16(FP), AX
@@ -6174,37 +6801,58 @@ panels2_rows6_single_done:
 	RET
 
 panels2_rows7_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows7_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
-	VMOVUPS (AX), Z10
-	VMOVUPS 64(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows7_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
+	VMOVUPS    (AX), Z10
+	VMOVUPS    64(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
 
 panels2_rows7_started:
 	MOVQ x+16(FP), AX
@@ -6347,77 +6995,108 @@ panels2_rows7_single_done:
 // func matmul512F32(out *float32, outStride int, x *float32, xStride int, rows int, w *byte, k int, bias *float32, panels int, size int, ahead *byte, pace int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·matmul512F32(SB), NOSPLIT, $0-96
-	MOVQ    panels+64(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels1_
-	CMPQ    AX, $0x02
-	JE      panels2_
-	MOVQ    rows+32(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels3_rows1_
-	CMPQ    AX, $0x02
-	JE      panels3_rows2_
-	CMPQ    AX, $0x03
-	JE      panels3_rows3_
-	CMPQ    AX, $0x04
-	JE      panels3_rows4_
-	CMPQ    AX, $0x05
-	JE      panels3_rows5_
-	CMPQ    AX, $0x06
-	JE      panels3_rows6_
-	CMPQ    AX, $0x07
-	JE      panels3_rows7_
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	VXORPS  Z18, Z18, Z18
-	VXORPS  Z19, Z19, Z19
-	VXORPS  Z20, Z20, Z20
-	VXORPS  Z21, Z21, Z21
-	VXORPS  Z22, Z22, Z22
-	VXORPS  Z23, Z23, Z23
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows8_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
-	VMOVUPS (AX), Z15
-	VMOVUPS 64(AX), Z16
-	VMOVUPS 128(AX), Z17
-	VMOVUPS (AX), Z18
-	VMOVUPS 64(AX), Z19
-	VMOVUPS 128(AX), Z20
-	VMOVUPS (AX), Z21
-	VMOVUPS 64(AX), Z22
-	VMOVUPS 128(AX), Z23
+	MOVQ       panels+64(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels1_
+	CMPQ       AX, $0x02
+	JE         panels2_
+	MOVQ       rows+32(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels3_rows1_
+	CMPQ       AX, $0x02
+	JE         panels3_rows2_
+	CMPQ       AX, $0x03
+	JE         panels3_rows3_
+	CMPQ       AX, $0x04
+	JE         panels3_rows4_
+	CMPQ       AX, $0x05
+	JE         panels3_rows5_
+	CMPQ       AX, $0x06
+	JE         panels3_rows6_
+	CMPQ       AX, $0x07
+	JE         panels3_rows7_
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 128(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	PREFETCHT0 128(BX)
+	PREFETCHT0 (BX)(CX*1)
+	PREFETCHT0 64(BX)(CX*1)
+	PREFETCHT0 128(BX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	VXORPS     Z18, Z18, Z18
+	VXORPS     Z19, Z19, Z19
+	VXORPS     Z20, Z20, Z20
+	VXORPS     Z21, Z21, Z21
+	VXORPS     Z22, Z22, Z22
+	VXORPS     Z23, Z23, Z23
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows8_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
+	VMOVUPS    (AX), Z15
+	VMOVUPS    64(AX), Z16
+	VMOVUPS    128(AX), Z17
+	VMOVUPS    (AX), Z18
+	VMOVUPS    64(AX), Z19
+	VMOVUPS    128(AX), Z20
+	VMOVUPS    (AX), Z21
+	VMOVUPS    64(AX), Z22
+	VMOVUPS    128(AX), Z23
 
 panels3_rows8_started:
 	MOVQ x+16(FP), AX
@@ -6521,15 +7200,19 @@ panels3_rows8_line_done:
 	RET
 
 panels3_rows1_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows1_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
+	MOVQ       out+0(FP), AX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows1_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
 
 panels3_rows1_started:
 	MOVQ x+16(FP), AX
@@ -6570,21 +7253,30 @@ panels3_rows1_line_done:
 	RET
 
 panels3_rows2_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows2_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows2_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
 
 panels3_rows2_started:
 	MOVQ x+16(FP), AX
@@ -6636,27 +7328,39 @@ panels3_rows2_line_done:
 	RET
 
 panels3_rows3_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows3_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows3_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
 
 panels3_rows3_started:
 	MOVQ x+16(FP), AX
@@ -6715,33 +7419,50 @@ panels3_rows3_line_done:
 	RET
 
 panels3_rows4_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows4_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows4_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
 
 panels3_rows4_started:
 	MOVQ x+16(FP), AX
@@ -6812,39 +7533,59 @@ panels3_rows4_line_done:
 	RET
 
 panels3_rows5_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows5_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows5_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
 
 panels3_rows5_started:
 	MOVQ x+16(FP), AX
@@ -6922,45 +7663,68 @@ panels3_rows5_line_done:
 	RET
 
 panels3_rows6_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows6_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
-	VMOVUPS (AX), Z15
-	VMOVUPS 64(AX), Z16
-	VMOVUPS 128(AX), Z17
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 128(DX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows6_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
+	VMOVUPS    (AX), Z15
+	VMOVUPS    64(AX), Z16
+	VMOVUPS    128(AX), Z17
 
 panels3_rows6_started:
 	MOVQ x+16(FP), AX
@@ -7045,51 +7809,79 @@ panels3_rows6_line_done:
 	RET
 
 panels3_rows7_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	VXORPS  Z18, Z18, Z18
-	VXORPS  Z19, Z19, Z19
-	VXORPS  Z20, Z20, Z20
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows7_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
-	VMOVUPS (AX), Z15
-	VMOVUPS 64(AX), Z16
-	VMOVUPS 128(AX), Z17
-	VMOVUPS (AX), Z18
-	VMOVUPS 64(AX), Z19
-	VMOVUPS 128(AX), Z20
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 128(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	PREFETCHT0 128(BX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	VXORPS     Z18, Z18, Z18
+	VXORPS     Z19, Z19, Z19
+	VXORPS     Z20, Z20, Z20
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows7_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
+	VMOVUPS    (AX), Z15
+	VMOVUPS    64(AX), Z16
+	VMOVUPS    128(AX), Z17
+	VMOVUPS    (AX), Z18
+	VMOVUPS    64(AX), Z19
+	VMOVUPS    128(AX), Z20
 
 panels3_rows7_started:
 	MOVQ x+16(FP), AX
@@ -7186,40 +7978,55 @@ panels3_rows7_line_done:
 	RET
 
 panels1_:
-	MOVQ    rows+32(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels1_rows1_
-	CMPQ    AX, $0x02
-	JE      panels1_rows2_
-	CMPQ    AX, $0x03
-	JE      panels1_rows3_
-	CMPQ    AX, $0x04
-	JE      panels1_rows4_
-	CMPQ    AX, $0x05
-	JE      panels1_rows5_
-	CMPQ    AX, $0x06
-	JE      panels1_rows6_
-	CMPQ    AX, $0x07
-	JE      panels1_rows7_
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows8_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS (AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS (AX), Z7
+	MOVQ       rows+32(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels1_rows1_
+	CMPQ       AX, $0x02
+	JE         panels1_rows2_
+	CMPQ       AX, $0x03
+	JE         panels1_rows3_
+	CMPQ       AX, $0x04
+	JE         panels1_rows4_
+	CMPQ       AX, $0x05
+	JE         panels1_rows5_
+	CMPQ       AX, $0x06
+	JE         panels1_rows6_
+	CMPQ       AX, $0x07
+	JE         panels1_rows7_
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 (BX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows8_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    (AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    (AX), Z7
 
 panels1_rows8_started:
 	MOVQ x+16(FP), AX
@@ -7285,11 +8092,13 @@ panels1_rows8_line_done:
 	RET
 
 panels1_rows1_:
-	VXORPS  Z0, Z0, Z0
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows1_started
-	VMOVUPS (AX), Z0
+	MOVQ       out+0(FP), AX
+	PREFETCHT0 (AX)
+	VXORPS     Z0, Z0, Z0
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows1_started
+	VMOVUPS    (AX), Z0
 
 panels1_rows1_started:
 	MOVQ x+16(FP), AX
@@ -7320,13 +8129,18 @@ panels1_rows1_line_done:
 	RET
 
 panels1_rows2_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows2_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows2_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
 
 panels1_rows2_started:
 	MOVQ x+16(FP), AX
@@ -7364,15 +8178,21 @@ panels1_rows2_line_done:
 	RET
 
 panels1_rows3_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows3_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows3_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
 
 panels1_rows3_started:
 	MOVQ x+16(FP), AX
@@ -7413,17 +8233,26 @@ panels1_rows3_line_done:
 	RET
 
 panels1_rows4_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows4_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows4_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
 
 panels1_rows4_started:
 	MOVQ x+16(FP), AX
@@ -7472,19 +8301,29 @@ panels1_rows4_line_done:
 	RET
 
 panels1_rows5_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows5_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows5_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
 
 panels1_rows5_started:
 	MOVQ x+16(FP), AX
@@ -7536,21 +8375,32 @@ panels1_rows5_line_done:
 	RET
 
 panels1_rows6_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows6_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS (AX), Z5
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows6_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    (AX), Z5
 
 panels1_rows6_started:
 	MOVQ x+16(FP), AX
@@ -7605,23 +8455,37 @@ panels1_rows6_line_done:
 	RET
 
 panels1_rows7_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows7_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS (AX), Z5
-	VMOVUPS (AX), Z6
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 (BX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows7_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    (AX), Z5
+	VMOVUPS    (AX), Z6
 
 panels1_rows7_started:
 	MOVQ x+16(FP), AX
@@ -7684,56 +8548,79 @@ panels1_rows7_line_done:
 	RET
 
 panels2_:
-	MOVQ    rows+32(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels2_rows1_
-	CMPQ    AX, $0x02
-	JE      panels2_rows2_
-	CMPQ    AX, $0x03
-	JE      panels2_rows3_
-	CMPQ    AX, $0x04
-	JE      panels2_rows4_
-	CMPQ    AX, $0x05
-	JE      panels2_rows5_
-	CMPQ    AX, $0x06
-	JE      panels2_rows6_
-	CMPQ    AX, $0x07
-	JE      panels2_rows7_
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows8_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
-	VMOVUPS (AX), Z10
-	VMOVUPS 64(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS (AX), Z14
-	VMOVUPS 64(AX), Z15
+	MOVQ       rows+32(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels2_rows1_
+	CMPQ       AX, $0x02
+	JE         panels2_rows2_
+	CMPQ       AX, $0x03
+	JE         panels2_rows3_
+	CMPQ       AX, $0x04
+	JE         panels2_rows4_
+	CMPQ       AX, $0x05
+	JE         panels2_rows5_
+	CMPQ       AX, $0x06
+	JE         panels2_rows6_
+	CMPQ       AX, $0x07
+	JE         panels2_rows7_
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	PREFETCHT0 (BX)(CX*1)
+	PREFETCHT0 64(BX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows8_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
+	VMOVUPS    (AX), Z10
+	VMOVUPS    64(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    (AX), Z14
+	VMOVUPS    64(AX), Z15
 
 panels2_rows8_started:
 	MOVQ x+16(FP), AX
@@ -7818,13 +8705,16 @@ panels2_rows8_line_done:
 	RET
 
 panels2_rows1_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows1_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
+	MOVQ       out+0(FP), AX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows1_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
 
 panels2_rows1_started:
 	MOVQ x+16(FP), AX
@@ -7860,17 +8750,24 @@ panels2_rows1_line_done:
 	RET
 
 panels2_rows2_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows2_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows2_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
 
 panels2_rows2_started:
 	MOVQ x+16(FP), AX
@@ -7915,21 +8812,30 @@ panels2_rows2_line_done:
 	RET
 
 panels2_rows3_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows3_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows3_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
 
 panels2_rows3_started:
 	MOVQ x+16(FP), AX
@@ -7979,25 +8885,38 @@ panels2_rows3_line_done:
 	RET
 
 panels2_rows4_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows4_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows4_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
 
 panels2_rows4_started:
 	MOVQ x+16(FP), AX
@@ -8057,29 +8976,44 @@ panels2_rows4_line_done:
 	RET
 
 panels2_rows5_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows5_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows5_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
 
 panels2_rows5_started:
 	MOVQ x+16(FP), AX
@@ -8144,33 +9078,50 @@ panels2_rows5_line_done:
 	RET
 
 panels2_rows6_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows6_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
-	VMOVUPS (AX), Z10
-	VMOVUPS 64(AX), Z11
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows6_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
+	VMOVUPS    (AX), Z10
+	VMOVUPS    64(AX), Z11
 
 panels2_rows6_started:
 	MOVQ x+16(FP), AX
@@ -8240,37 +9191,58 @@ panels2_rows6_line_done:
 	RET
 
 panels2_rows7_:
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows7_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
-	VMOVUPS (AX), Z10
-	VMOVUPS 64(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows7_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
+	VMOVUPS    (AX), Z10
+	VMOVUPS    64(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
 
 panels2_rows7_started:
 	MOVQ x+16(FP), AX
@@ -8352,78 +9324,109 @@ panels2_rows7_line_done:
 // func matmul512I8(out *float32, outStride int, x *float32, xStride int, rows int, w *byte, k int, bias *float32, panels int, size int, ahead *byte, pace int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
 TEXT ·matmul512I8(SB), $1600-96
-	MOVQ    panels+64(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels1_
-	CMPQ    AX, $0x02
-	JE      panels2_
-	MOVQ    rows+32(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels3_rows1_
-	CMPQ    AX, $0x02
-	JE      panels3_rows2_
-	CMPQ    AX, $0x03
-	JE      panels3_rows3_
-	CMPQ    AX, $0x04
-	JE      panels3_rows4_
-	CMPQ    AX, $0x05
-	JE      panels3_rows5_
-	CMPQ    AX, $0x06
-	JE      panels3_rows6_
-	CMPQ    AX, $0x07
-	JE      panels3_rows7_
-	VMOVUPS bfloat16_order<>+0(SB), Z24
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	VXORPS  Z18, Z18, Z18
-	VXORPS  Z19, Z19, Z19
-	VXORPS  Z20, Z20, Z20
-	VXORPS  Z21, Z21, Z21
-	VXORPS  Z22, Z22, Z22
-	VXORPS  Z23, Z23, Z23
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows8_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
-	VMOVUPS (AX), Z15
-	VMOVUPS 64(AX), Z16
-	VMOVUPS 128(AX), Z17
-	VMOVUPS (AX), Z18
-	VMOVUPS 64(AX), Z19
-	VMOVUPS 128(AX), Z20
-	VMOVUPS (AX), Z21
-	VMOVUPS 64(AX), Z22
-	VMOVUPS 128(AX), Z23
+	MOVQ       panels+64(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels1_
+	CMPQ       AX, $0x02
+	JE         panels2_
+	MOVQ       rows+32(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels3_rows1_
+	CMPQ       AX, $0x02
+	JE         panels3_rows2_
+	CMPQ       AX, $0x03
+	JE         panels3_rows3_
+	CMPQ       AX, $0x04
+	JE         panels3_rows4_
+	CMPQ       AX, $0x05
+	JE         panels3_rows5_
+	CMPQ       AX, $0x06
+	JE         panels3_rows6_
+	CMPQ       AX, $0x07
+	JE         panels3_rows7_
+	VMOVUPS    bfloat16_order<>+0(SB), Z24
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 128(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	PREFETCHT0 128(BX)
+	PREFETCHT0 (BX)(CX*1)
+	PREFETCHT0 64(BX)(CX*1)
+	PREFETCHT0 128(BX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	VXORPS     Z18, Z18, Z18
+	VXORPS     Z19, Z19, Z19
+	VXORPS     Z20, Z20, Z20
+	VXORPS     Z21, Z21, Z21
+	VXORPS     Z22, Z22, Z22
+	VXORPS     Z23, Z23, Z23
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows8_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
+	VMOVUPS    (AX), Z15
+	VMOVUPS    64(AX), Z16
+	VMOVUPS    128(AX), Z17
+	VMOVUPS    (AX), Z18
+	VMOVUPS    64(AX), Z19
+	VMOVUPS    128(AX), Z20
+	VMOVUPS    (AX), Z21
+	VMOVUPS    64(AX), Z22
+	VMOVUPS    128(AX), Z23
 
 panels3_rows8_started:
 	LEAQ    64(SP), AX
@@ -8726,16 +9729,20 @@ panels3_rows8_turn:
 	RET
 
 panels3_rows1_:
-	VMOVUPS bfloat16_order<>+0(SB), Z3
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows1_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
+	VMOVUPS    bfloat16_order<>+0(SB), Z3
+	MOVQ       out+0(FP), AX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows1_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
 
 panels3_rows1_started:
 	LEAQ    64(SP), AX
@@ -8812,22 +9819,31 @@ panels3_rows1_turn:
 	RET
 
 panels3_rows2_:
-	VMOVUPS bfloat16_order<>+0(SB), Z6
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows2_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
+	VMOVUPS    bfloat16_order<>+0(SB), Z6
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows2_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
 
 panels3_rows2_started:
 	LEAQ    64(SP), AX
@@ -8938,28 +9954,40 @@ panels3_rows2_turn:
 	RET
 
 panels3_rows3_:
-	VMOVUPS bfloat16_order<>+0(SB), Z9
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows3_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
+	VMOVUPS    bfloat16_order<>+0(SB), Z9
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows3_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
 
 panels3_rows3_started:
 	LEAQ    64(SP), AX
@@ -9100,34 +10128,51 @@ panels3_rows3_turn:
 	RET
 
 panels3_rows4_:
-	VMOVUPS bfloat16_order<>+0(SB), Z12
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows4_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
+	VMOVUPS    bfloat16_order<>+0(SB), Z12
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows4_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
 
 panels3_rows4_started:
 	LEAQ    64(SP), AX
@@ -9304,40 +10349,60 @@ panels3_rows4_turn:
 	RET
 
 panels3_rows5_:
-	VMOVUPS bfloat16_order<>+0(SB), Z15
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows5_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
+	VMOVUPS    bfloat16_order<>+0(SB), Z15
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows5_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
 
 panels3_rows5_started:
 	LEAQ    64(SP), AX
@@ -9544,46 +10609,69 @@ panels3_rows5_turn:
 	RET
 
 panels3_rows6_:
-	VMOVUPS bfloat16_order<>+0(SB), Z18
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows6_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
-	VMOVUPS (AX), Z15
-	VMOVUPS 64(AX), Z16
-	VMOVUPS 128(AX), Z17
+	VMOVUPS    bfloat16_order<>+0(SB), Z18
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 128(DX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows6_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
+	VMOVUPS    (AX), Z15
+	VMOVUPS    64(AX), Z16
+	VMOVUPS    128(AX), Z17
 
 panels3_rows6_started:
 	LEAQ    64(SP), AX
@@ -9820,52 +10908,80 @@ panels3_rows6_turn:
 	RET
 
 panels3_rows7_:
-	VMOVUPS bfloat16_order<>+0(SB), Z21
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	VXORPS  Z18, Z18, Z18
-	VXORPS  Z19, Z19, Z19
-	VXORPS  Z20, Z20, Z20
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows7_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
-	VMOVUPS (AX), Z15
-	VMOVUPS 64(AX), Z16
-	VMOVUPS 128(AX), Z17
-	VMOVUPS (AX), Z18
-	VMOVUPS 64(AX), Z19
-	VMOVUPS 128(AX), Z20
+	VMOVUPS    bfloat16_order<>+0(SB), Z21
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 128(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	PREFETCHT0 128(BX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	VXORPS     Z18, Z18, Z18
+	VXORPS     Z19, Z19, Z19
+	VXORPS     Z20, Z20, Z20
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows7_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
+	VMOVUPS    (AX), Z15
+	VMOVUPS    64(AX), Z16
+	VMOVUPS    128(AX), Z17
+	VMOVUPS    (AX), Z18
+	VMOVUPS    64(AX), Z19
+	VMOVUPS    128(AX), Z20
 
 panels3_rows7_started:
 	LEAQ    64(SP), AX
@@ -10138,41 +11254,56 @@ panels3_rows7_turn:
 	RET
 
 panels1_:
-	MOVQ    rows+32(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels1_rows1_
-	CMPQ    AX, $0x02
-	JE      panels1_rows2_
-	CMPQ    AX, $0x03
-	JE      panels1_rows3_
-	CMPQ    AX, $0x04
-	JE      panels1_rows4_
-	CMPQ    AX, $0x05
-	JE      panels1_rows5_
-	CMPQ    AX, $0x06
-	JE      panels1_rows6_
-	CMPQ    AX, $0x07
-	JE      panels1_rows7_
-	VMOVUPS bfloat16_order<>+0(SB), Z8
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows8_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS (AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS (AX), Z7
+	MOVQ       rows+32(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels1_rows1_
+	CMPQ       AX, $0x02
+	JE         panels1_rows2_
+	CMPQ       AX, $0x03
+	JE         panels1_rows3_
+	CMPQ       AX, $0x04
+	JE         panels1_rows4_
+	CMPQ       AX, $0x05
+	JE         panels1_rows5_
+	CMPQ       AX, $0x06
+	JE         panels1_rows6_
+	CMPQ       AX, $0x07
+	JE         panels1_rows7_
+	VMOVUPS    bfloat16_order<>+0(SB), Z8
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 (BX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows8_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    (AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    (AX), Z7
 
 panels1_rows8_started:
 	LEAQ    64(SP), AX
@@ -10319,12 +11450,14 @@ panels1_rows8_turn:
 	RET
 
 panels1_rows1_:
-	VMOVUPS bfloat16_order<>+0(SB), Z1
-	VXORPS  Z0, Z0, Z0
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows1_started
-	VMOVUPS (AX), Z0
+	VMOVUPS    bfloat16_order<>+0(SB), Z1
+	MOVQ       out+0(FP), AX
+	PREFETCHT0 (AX)
+	VXORPS     Z0, Z0, Z0
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows1_started
+	VMOVUPS    (AX), Z0
 
 panels1_rows1_started:
 	LEAQ    64(SP), AX
@@ -10371,14 +11504,19 @@ panels1_rows1_turn:
 	RET
 
 panels1_rows2_:
-	VMOVUPS bfloat16_order<>+0(SB), Z2
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows2_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
+	VMOVUPS    bfloat16_order<>+0(SB), Z2
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows2_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
 
 panels1_rows2_started:
 	LEAQ    64(SP), AX
@@ -10441,16 +11579,22 @@ panels1_rows2_turn:
 	RET
 
 panels1_rows3_:
-	VMOVUPS bfloat16_order<>+0(SB), Z3
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows3_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
+	VMOVUPS    bfloat16_order<>+0(SB), Z3
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows3_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
 
 panels1_rows3_started:
 	LEAQ    64(SP), AX
@@ -10525,18 +11669,27 @@ panels1_rows3_turn:
 	RET
 
 panels1_rows4_:
-	VMOVUPS bfloat16_order<>+0(SB), Z4
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows4_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
+	VMOVUPS    bfloat16_order<>+0(SB), Z4
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows4_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
 
 panels1_rows4_started:
 	LEAQ    64(SP), AX
@@ -10629,20 +11782,30 @@ panels1_rows4_turn:
 	RET
 
 panels1_rows5_:
-	VMOVUPS bfloat16_order<>+0(SB), Z5
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows5_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
+	VMOVUPS    bfloat16_order<>+0(SB), Z5
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows5_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
 
 panels1_rows5_started:
 	LEAQ    64(SP), AX
@@ -10747,22 +11910,33 @@ panels1_rows5_turn:
 	RET
 
 panels1_rows6_:
-	VMOVUPS bfloat16_order<>+0(SB), Z6
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows6_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS (AX), Z5
+	VMOVUPS    bfloat16_order<>+0(SB), Z6
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows6_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    (AX), Z5
 
 panels1_rows6_started:
 	LEAQ    64(SP), AX
@@ -10879,24 +12053,38 @@ panels1_rows6_turn:
 	RET
 
 panels1_rows7_:
-	VMOVUPS bfloat16_order<>+0(SB), Z7
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows7_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS (AX), Z5
-	VMOVUPS (AX), Z6
+	VMOVUPS    bfloat16_order<>+0(SB), Z7
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 (BX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows7_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    (AX), Z5
+	VMOVUPS    (AX), Z6
 
 panels1_rows7_started:
 	LEAQ    64(SP), AX
@@ -11031,57 +12219,80 @@ panels1_rows7_turn:
 	RET
 
 panels2_:
-	MOVQ    rows+32(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels2_rows1_
-	CMPQ    AX, $0x02
-	JE      panels2_rows2_
-	CMPQ    AX, $0x03
-	JE      panels2_rows3_
-	CMPQ    AX, $0x04
-	JE      panels2_rows4_
-	CMPQ    AX, $0x05
-	JE      panels2_rows5_
-	CMPQ    AX, $0x06
-	JE      panels2_rows6_
-	CMPQ    AX, $0x07
-	JE      panels2_rows7_
-	VMOVUPS bfloat16_order<>+0(SB), Z16
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows8_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
-	VMOVUPS (AX), Z10
-	VMOVUPS 64(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS (AX), Z14
-	VMOVUPS 64(AX), Z15
+	MOVQ       rows+32(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels2_rows1_
+	CMPQ       AX, $0x02
+	JE         panels2_rows2_
+	CMPQ       AX, $0x03
+	JE         panels2_rows3_
+	CMPQ       AX, $0x04
+	JE         panels2_rows4_
+	CMPQ       AX, $0x05
+	JE         panels2_rows5_
+	CMPQ       AX, $0x06
+	JE         panels2_rows6_
+	CMPQ       AX, $0x07
+	JE         panels2_rows7_
+	VMOVUPS    bfloat16_order<>+0(SB), Z16
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	PREFETCHT0 (BX)(CX*1)
+	PREFETCHT0 64(BX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows8_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
+	VMOVUPS    (AX), Z10
+	VMOVUPS    64(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    (AX), Z14
+	VMOVUPS    64(AX), Z15
 
 panels2_rows8_started:
 	LEAQ    64(SP), AX
@@ -11306,14 +12517,17 @@ panels2_rows8_turn:
 	RET
 
 panels2_rows1_:
-	VMOVUPS bfloat16_order<>+0(SB), Z2
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows1_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
+	VMOVUPS    bfloat16_order<>+0(SB), Z2
+	MOVQ       out+0(FP), AX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows1_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
 
 panels2_rows1_started:
 	LEAQ    64(SP), AX
@@ -11375,18 +12589,25 @@ panels2_rows1_turn:
 	RET
 
 panels2_rows2_:
-	VMOVUPS bfloat16_order<>+0(SB), Z4
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows2_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
+	VMOVUPS    bfloat16_order<>+0(SB), Z4
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows2_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
 
 panels2_rows2_started:
 	LEAQ    64(SP), AX
@@ -11473,22 +12694,31 @@ panels2_rows2_turn:
 	RET
 
 panels2_rows3_:
-	VMOVUPS bfloat16_order<>+0(SB), Z6
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows3_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
+	VMOVUPS    bfloat16_order<>+0(SB), Z6
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows3_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
 
 panels2_rows3_started:
 	LEAQ    64(SP), AX
@@ -11596,26 +12826,39 @@ panels2_rows3_turn:
 	RET
 
 panels2_rows4_:
-	VMOVUPS bfloat16_order<>+0(SB), Z8
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows4_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
+	VMOVUPS    bfloat16_order<>+0(SB), Z8
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows4_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
 
 panels2_rows4_started:
 	LEAQ    64(SP), AX
@@ -11750,30 +12993,45 @@ panels2_rows4_turn:
 	RET
 
 panels2_rows5_:
-	VMOVUPS bfloat16_order<>+0(SB), Z10
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows5_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
+	VMOVUPS    bfloat16_order<>+0(SB), Z10
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows5_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
 
 panels2_rows5_started:
 	LEAQ    64(SP), AX
@@ -11929,34 +13187,51 @@ panels2_rows5_turn:
 	RET
 
 panels2_rows6_:
-	VMOVUPS bfloat16_order<>+0(SB), Z12
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows6_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
-	VMOVUPS (AX), Z10
-	VMOVUPS 64(AX), Z11
+	VMOVUPS    bfloat16_order<>+0(SB), Z12
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows6_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
+	VMOVUPS    (AX), Z10
+	VMOVUPS    64(AX), Z11
 
 panels2_rows6_started:
 	LEAQ    64(SP), AX
@@ -12133,38 +13408,59 @@ panels2_rows6_turn:
 	RET
 
 panels2_rows7_:
-	VMOVUPS bfloat16_order<>+0(SB), Z14
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows7_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
-	VMOVUPS (AX), Z10
-	VMOVUPS 64(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
+	VMOVUPS    bfloat16_order<>+0(SB), Z14
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows7_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
+	VMOVUPS    (AX), Z10
+	VMOVUPS    64(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
 
 panels2_rows7_started:
 	LEAQ    64(SP), AX
@@ -12370,78 +13666,109 @@ panels2_rows7_turn:
 // func matmul512I16(out *float32, outStride int, x *float32, xStride int, rows int, w *byte, k int, bias *float32, panels int, size int, ahead *byte, pace int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
 TEXT ·matmul512I16(SB), $1600-96
-	MOVQ    panels+64(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels1_
-	CMPQ    AX, $0x02
-	JE      panels2_
-	MOVQ    rows+32(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels3_rows1_
-	CMPQ    AX, $0x02
-	JE      panels3_rows2_
-	CMPQ    AX, $0x03
-	JE      panels3_rows3_
-	CMPQ    AX, $0x04
-	JE      panels3_rows4_
-	CMPQ    AX, $0x05
-	JE      panels3_rows5_
-	CMPQ    AX, $0x06
-	JE      panels3_rows6_
-	CMPQ    AX, $0x07
-	JE      panels3_rows7_
-	VMOVUPS bfloat16_order<>+0(SB), Z24
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	VXORPS  Z18, Z18, Z18
-	VXORPS  Z19, Z19, Z19
-	VXORPS  Z20, Z20, Z20
-	VXORPS  Z21, Z21, Z21
-	VXORPS  Z22, Z22, Z22
-	VXORPS  Z23, Z23, Z23
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows8_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
-	VMOVUPS (AX), Z15
-	VMOVUPS 64(AX), Z16
-	VMOVUPS 128(AX), Z17
-	VMOVUPS (AX), Z18
-	VMOVUPS 64(AX), Z19
-	VMOVUPS 128(AX), Z20
-	VMOVUPS (AX), Z21
-	VMOVUPS 64(AX), Z22
-	VMOVUPS 128(AX), Z23
+	MOVQ       panels+64(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels1_
+	CMPQ       AX, $0x02
+	JE         panels2_
+	MOVQ       rows+32(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels3_rows1_
+	CMPQ       AX, $0x02
+	JE         panels3_rows2_
+	CMPQ       AX, $0x03
+	JE         panels3_rows3_
+	CMPQ       AX, $0x04
+	JE         panels3_rows4_
+	CMPQ       AX, $0x05
+	JE         panels3_rows5_
+	CMPQ       AX, $0x06
+	JE         panels3_rows6_
+	CMPQ       AX, $0x07
+	JE         panels3_rows7_
+	VMOVUPS    bfloat16_order<>+0(SB), Z24
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 128(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	PREFETCHT0 128(BX)
+	PREFETCHT0 (BX)(CX*1)
+	PREFETCHT0 64(BX)(CX*1)
+	PREFETCHT0 128(BX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	VXORPS     Z18, Z18, Z18
+	VXORPS     Z19, Z19, Z19
+	VXORPS     Z20, Z20, Z20
+	VXORPS     Z21, Z21, Z21
+	VXORPS     Z22, Z22, Z22
+	VXORPS     Z23, Z23, Z23
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows8_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
+	VMOVUPS    (AX), Z15
+	VMOVUPS    64(AX), Z16
+	VMOVUPS    128(AX), Z17
+	VMOVUPS    (AX), Z18
+	VMOVUPS    64(AX), Z19
+	VMOVUPS    128(AX), Z20
+	VMOVUPS    (AX), Z21
+	VMOVUPS    64(AX), Z22
+	VMOVUPS    128(AX), Z23
 
 panels3_rows8_started:
 	LEAQ    64(SP), AX
@@ -12709,16 +14036,20 @@ panels3_rows8_turn:
 	RET
 
 panels3_rows1_:
-	VMOVUPS bfloat16_order<>+0(SB), Z3
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows1_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
+	VMOVUPS    bfloat16_order<>+0(SB), Z3
+	MOVQ       out+0(FP), AX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows1_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
 
 panels3_rows1_started:
 	LEAQ    64(SP), AX
@@ -12788,22 +14119,31 @@ panels3_rows1_turn:
 	RET
 
 panels3_rows2_:
-	VMOVUPS bfloat16_order<>+0(SB), Z6
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows2_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
+	VMOVUPS    bfloat16_order<>+0(SB), Z6
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows2_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
 
 panels3_rows2_started:
 	LEAQ    64(SP), AX
@@ -12903,28 +14243,40 @@ panels3_rows2_turn:
 	RET
 
 panels3_rows3_:
-	VMOVUPS bfloat16_order<>+0(SB), Z9
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows3_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
+	VMOVUPS    bfloat16_order<>+0(SB), Z9
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows3_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
 
 panels3_rows3_started:
 	LEAQ    64(SP), AX
@@ -13050,34 +14402,51 @@ panels3_rows3_turn:
 	RET
 
 panels3_rows4_:
-	VMOVUPS bfloat16_order<>+0(SB), Z12
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows4_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
+	VMOVUPS    bfloat16_order<>+0(SB), Z12
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows4_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
 
 panels3_rows4_started:
 	LEAQ    64(SP), AX
@@ -13235,40 +14604,60 @@ panels3_rows4_turn:
 	RET
 
 panels3_rows5_:
-	VMOVUPS bfloat16_order<>+0(SB), Z15
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows5_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
+	VMOVUPS    bfloat16_order<>+0(SB), Z15
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows5_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
 
 panels3_rows5_started:
 	LEAQ    64(SP), AX
@@ -13452,46 +14841,69 @@ panels3_rows5_turn:
 	RET
 
 panels3_rows6_:
-	VMOVUPS bfloat16_order<>+0(SB), Z18
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows6_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
-	VMOVUPS (AX), Z15
-	VMOVUPS 64(AX), Z16
-	VMOVUPS 128(AX), Z17
+	VMOVUPS    bfloat16_order<>+0(SB), Z18
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 128(DX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows6_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
+	VMOVUPS    (AX), Z15
+	VMOVUPS    64(AX), Z16
+	VMOVUPS    128(AX), Z17
 
 panels3_rows6_started:
 	LEAQ    64(SP), AX
@@ -13701,52 +15113,80 @@ panels3_rows6_turn:
 	RET
 
 panels3_rows7_:
-	VMOVUPS bfloat16_order<>+0(SB), Z21
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	VXORPS  Z18, Z18, Z18
-	VXORPS  Z19, Z19, Z19
-	VXORPS  Z20, Z20, Z20
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels3_rows7_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS 128(AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS 64(AX), Z4
-	VMOVUPS 128(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS 128(AX), Z8
-	VMOVUPS (AX), Z9
-	VMOVUPS 64(AX), Z10
-	VMOVUPS 128(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS 128(AX), Z14
-	VMOVUPS (AX), Z15
-	VMOVUPS 64(AX), Z16
-	VMOVUPS 128(AX), Z17
-	VMOVUPS (AX), Z18
-	VMOVUPS 64(AX), Z19
-	VMOVUPS 128(AX), Z20
+	VMOVUPS    bfloat16_order<>+0(SB), Z21
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 128(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 128(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 128(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 128(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	PREFETCHT0 128(BX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	VXORPS     Z18, Z18, Z18
+	VXORPS     Z19, Z19, Z19
+	VXORPS     Z20, Z20, Z20
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels3_rows7_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    128(AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    64(AX), Z4
+	VMOVUPS    128(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    128(AX), Z8
+	VMOVUPS    (AX), Z9
+	VMOVUPS    64(AX), Z10
+	VMOVUPS    128(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    128(AX), Z14
+	VMOVUPS    (AX), Z15
+	VMOVUPS    64(AX), Z16
+	VMOVUPS    128(AX), Z17
+	VMOVUPS    (AX), Z18
+	VMOVUPS    64(AX), Z19
+	VMOVUPS    128(AX), Z20
 
 panels3_rows7_started:
 	LEAQ    64(SP), AX
@@ -13988,41 +15428,56 @@ panels3_rows7_turn:
 	RET
 
 panels1_:
-	MOVQ    rows+32(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels1_rows1_
-	CMPQ    AX, $0x02
-	JE      panels1_rows2_
-	CMPQ    AX, $0x03
-	JE      panels1_rows3_
-	CMPQ    AX, $0x04
-	JE      panels1_rows4_
-	CMPQ    AX, $0x05
-	JE      panels1_rows5_
-	CMPQ    AX, $0x06
-	JE      panels1_rows6_
-	CMPQ    AX, $0x07
-	JE      panels1_rows7_
-	VMOVUPS bfloat16_order<>+0(SB), Z8
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows8_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS (AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS (AX), Z7
+	MOVQ       rows+32(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels1_rows1_
+	CMPQ       AX, $0x02
+	JE         panels1_rows2_
+	CMPQ       AX, $0x03
+	JE         panels1_rows3_
+	CMPQ       AX, $0x04
+	JE         panels1_rows4_
+	CMPQ       AX, $0x05
+	JE         panels1_rows5_
+	CMPQ       AX, $0x06
+	JE         panels1_rows6_
+	CMPQ       AX, $0x07
+	JE         panels1_rows7_
+	VMOVUPS    bfloat16_order<>+0(SB), Z8
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 (BX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows8_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    (AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    (AX), Z7
 
 panels1_rows8_started:
 	LEAQ    64(SP), AX
@@ -14152,12 +15607,14 @@ panels1_rows8_turn:
 	RET
 
 panels1_rows1_:
-	VMOVUPS bfloat16_order<>+0(SB), Z1
-	VXORPS  Z0, Z0, Z0
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows1_started
-	VMOVUPS (AX), Z0
+	VMOVUPS    bfloat16_order<>+0(SB), Z1
+	MOVQ       out+0(FP), AX
+	PREFETCHT0 (AX)
+	VXORPS     Z0, Z0, Z0
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows1_started
+	VMOVUPS    (AX), Z0
 
 panels1_rows1_started:
 	LEAQ    64(SP), AX
@@ -14201,14 +15658,19 @@ panels1_rows1_turn:
 	RET
 
 panels1_rows2_:
-	VMOVUPS bfloat16_order<>+0(SB), Z2
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows2_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
+	VMOVUPS    bfloat16_order<>+0(SB), Z2
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows2_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
 
 panels1_rows2_started:
 	LEAQ    64(SP), AX
@@ -14266,16 +15728,22 @@ panels1_rows2_turn:
 	RET
 
 panels1_rows3_:
-	VMOVUPS bfloat16_order<>+0(SB), Z3
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows3_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
+	VMOVUPS    bfloat16_order<>+0(SB), Z3
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows3_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
 
 panels1_rows3_started:
 	LEAQ    64(SP), AX
@@ -14343,18 +15811,27 @@ panels1_rows3_turn:
 	RET
 
 panels1_rows4_:
-	VMOVUPS bfloat16_order<>+0(SB), Z4
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows4_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
+	VMOVUPS    bfloat16_order<>+0(SB), Z4
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows4_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
 
 panels1_rows4_started:
 	LEAQ    64(SP), AX
@@ -14438,20 +15915,30 @@ panels1_rows4_turn:
 	RET
 
 panels1_rows5_:
-	VMOVUPS bfloat16_order<>+0(SB), Z5
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows5_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
+	VMOVUPS    bfloat16_order<>+0(SB), Z5
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows5_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
 
 panels1_rows5_started:
 	LEAQ    64(SP), AX
@@ -14545,22 +16032,33 @@ panels1_rows5_turn:
 	RET
 
 panels1_rows6_:
-	VMOVUPS bfloat16_order<>+0(SB), Z6
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows6_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS (AX), Z5
+	VMOVUPS    bfloat16_order<>+0(SB), Z6
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows6_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    (AX), Z5
 
 panels1_rows6_started:
 	LEAQ    64(SP), AX
@@ -14664,24 +16162,38 @@ panels1_rows6_turn:
 	RET
 
 panels1_rows7_:
-	VMOVUPS bfloat16_order<>+0(SB), Z7
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels1_rows7_started
-	VMOVUPS (AX), Z0
-	VMOVUPS (AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS (AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS (AX), Z5
-	VMOVUPS (AX), Z6
+	VMOVUPS    bfloat16_order<>+0(SB), Z7
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 (BX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels1_rows7_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    (AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    (AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    (AX), Z5
+	VMOVUPS    (AX), Z6
 
 panels1_rows7_started:
 	LEAQ    64(SP), AX
@@ -14801,57 +16313,80 @@ panels1_rows7_turn:
 	RET
 
 panels2_:
-	MOVQ    rows+32(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels2_rows1_
-	CMPQ    AX, $0x02
-	JE      panels2_rows2_
-	CMPQ    AX, $0x03
-	JE      panels2_rows3_
-	CMPQ    AX, $0x04
-	JE      panels2_rows4_
-	CMPQ    AX, $0x05
-	JE      panels2_rows5_
-	CMPQ    AX, $0x06
-	JE      panels2_rows6_
-	CMPQ    AX, $0x07
-	JE      panels2_rows7_
-	VMOVUPS bfloat16_order<>+0(SB), Z16
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows8_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
-	VMOVUPS (AX), Z10
-	VMOVUPS 64(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
-	VMOVUPS (AX), Z14
-	VMOVUPS 64(AX), Z15
+	MOVQ       rows+32(FP), AX
+	CMPQ       AX, $0x01
+	JE         panels2_rows1_
+	CMPQ       AX, $0x02
+	JE         panels2_rows2_
+	CMPQ       AX, $0x03
+	JE         panels2_rows3_
+	CMPQ       AX, $0x04
+	JE         panels2_rows4_
+	CMPQ       AX, $0x05
+	JE         panels2_rows5_
+	CMPQ       AX, $0x06
+	JE         panels2_rows6_
+	CMPQ       AX, $0x07
+	JE         panels2_rows7_
+	VMOVUPS    bfloat16_order<>+0(SB), Z16
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	PREFETCHT0 (BX)(CX*1)
+	PREFETCHT0 64(BX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	VXORPS     Z14, Z14, Z14
+	VXORPS     Z15, Z15, Z15
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows8_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
+	VMOVUPS    (AX), Z10
+	VMOVUPS    64(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
+	VMOVUPS    (AX), Z14
+	VMOVUPS    64(AX), Z15
 
 panels2_rows8_started:
 	LEAQ    64(SP), AX
@@ -15050,14 +16585,17 @@ panels2_rows8_turn:
 	RET
 
 panels2_rows1_:
-	VMOVUPS bfloat16_order<>+0(SB), Z2
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows1_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
+	VMOVUPS    bfloat16_order<>+0(SB), Z2
+	MOVQ       out+0(FP), AX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows1_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
 
 panels2_rows1_started:
 	LEAQ    64(SP), AX
@@ -15114,18 +16652,25 @@ panels2_rows1_turn:
 	RET
 
 panels2_rows2_:
-	VMOVUPS bfloat16_order<>+0(SB), Z4
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows2_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
+	VMOVUPS    bfloat16_order<>+0(SB), Z4
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows2_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
 
 panels2_rows2_started:
 	LEAQ    64(SP), AX
@@ -15204,22 +16749,31 @@ panels2_rows2_turn:
 	RET
 
 panels2_rows3_:
-	VMOVUPS bfloat16_order<>+0(SB), Z6
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows3_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
+	VMOVUPS    bfloat16_order<>+0(SB), Z6
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows3_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
 
 panels2_rows3_started:
 	LEAQ    64(SP), AX
@@ -15316,26 +16870,39 @@ panels2_rows3_turn:
 	RET
 
 panels2_rows4_:
-	VMOVUPS bfloat16_order<>+0(SB), Z8
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows4_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
+	VMOVUPS    bfloat16_order<>+0(SB), Z8
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows4_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
 
 panels2_rows4_started:
 	LEAQ    64(SP), AX
@@ -15456,30 +17023,45 @@ panels2_rows4_turn:
 	RET
 
 panels2_rows5_:
-	VMOVUPS bfloat16_order<>+0(SB), Z10
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows5_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
+	VMOVUPS    bfloat16_order<>+0(SB), Z10
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows5_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
 
 panels2_rows5_started:
 	LEAQ    64(SP), AX
@@ -15618,34 +17200,51 @@ panels2_rows5_turn:
 	RET
 
 panels2_rows6_:
-	VMOVUPS bfloat16_order<>+0(SB), Z12
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows6_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
-	VMOVUPS (AX), Z10
-	VMOVUPS 64(AX), Z11
+	VMOVUPS    bfloat16_order<>+0(SB), Z12
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows6_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
+	VMOVUPS    (AX), Z10
+	VMOVUPS    64(AX), Z11
 
 panels2_rows6_started:
 	LEAQ    64(SP), AX
@@ -15802,38 +17401,59 @@ panels2_rows6_turn:
 	RET
 
 panels2_rows7_:
-	VMOVUPS bfloat16_order<>+0(SB), Z14
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	MOVQ    bias+56(FP), AX
-	TESTQ   AX, AX
-	JZ      panels2_rows7_started
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z1
-	VMOVUPS (AX), Z2
-	VMOVUPS 64(AX), Z3
-	VMOVUPS (AX), Z4
-	VMOVUPS 64(AX), Z5
-	VMOVUPS (AX), Z6
-	VMOVUPS 64(AX), Z7
-	VMOVUPS (AX), Z8
-	VMOVUPS 64(AX), Z9
-	VMOVUPS (AX), Z10
-	VMOVUPS 64(AX), Z11
-	VMOVUPS (AX), Z12
-	VMOVUPS 64(AX), Z13
+	VMOVUPS    bfloat16_order<>+0(SB), Z14
+	MOVQ       out+0(FP), AX
+	MOVQ       outStride+8(FP), CX
+	SHLQ       $0x02, CX
+	LEAQ       (AX)(CX*2), DX
+	ADDQ       CX, DX
+	LEAQ       (DX)(CX*2), BX
+	ADDQ       CX, BX
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 (AX)(CX*2)
+	PREFETCHT0 64(AX)(CX*2)
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	PREFETCHT0 (DX)(CX*1)
+	PREFETCHT0 64(DX)(CX*1)
+	PREFETCHT0 (DX)(CX*2)
+	PREFETCHT0 64(DX)(CX*2)
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	VXORPS     Z0, Z0, Z0
+	VXORPS     Z1, Z1, Z1
+	VXORPS     Z2, Z2, Z2
+	VXORPS     Z3, Z3, Z3
+	VXORPS     Z4, Z4, Z4
+	VXORPS     Z5, Z5, Z5
+	VXORPS     Z6, Z6, Z6
+	VXORPS     Z7, Z7, Z7
+	VXORPS     Z8, Z8, Z8
+	VXORPS     Z9, Z9, Z9
+	VXORPS     Z10, Z10, Z10
+	VXORPS     Z11, Z11, Z11
+	VXORPS     Z12, Z12, Z12
+	VXORPS     Z13, Z13, Z13
+	MOVQ       bias+56(FP), AX
+	TESTQ      AX, AX
+	JZ         panels2_rows7_started
+	VMOVUPS    (AX), Z0
+	VMOVUPS    64(AX), Z1
+	VMOVUPS    (AX), Z2
+	VMOVUPS    64(AX), Z3
+	VMOVUPS    (AX), Z4
+	VMOVUPS    64(AX), Z5
+	VMOVUPS    (AX), Z6
+	VMOVUPS    64(AX), Z7
+	VMOVUPS    (AX), Z8
+	VMOVUPS    64(AX), Z9
+	VMOVUPS    (AX), Z10
+	VMOVUPS    64(AX), Z11
+	VMOVUPS    (AX), Z12
+	VMOVUPS    64(AX), Z13
 
 panels2_rows7_started:
 	LEAQ    64(SP), AX

@@ -161,6 +161,8 @@ func matmul512(f format) {
 		frame = AllocLocal((blockRows*blockPanels + 1) * cacheLine)
 	}
 	eachBlock(f, blockRows, upTo(blockPanels), func(prefix string, b block) {
+		// The output is seldom in this core's cache, and the next task waits for its stores.
+		b.eachOutput(func(_ reg.VecVirtual, place Mem, _, _ int) { PREFETCHT0(place) })
 		b.start(prefix)
 		if f.quantized() {
 			b.runGroups(prefix, frame)
