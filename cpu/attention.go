@@ -75,18 +75,22 @@ func (b *backend) Forward(out, q, k, v device.Tensor, cache attention.Cache, _ a
 	}
 	b.out, b.q, b.k, b.v, b.cache = matrix(out), matrix(q), matrix(k), matrix(v), cache.(*kvCache)
 	tokens := b.plan.step.NumActualTokens
-	b.dev.pool.Run((*storeJob)(b), ceilDiv(tokens, pageSlots))
+	b.dev.pool.Run((*storeJob)(b), ceilDiv(tokens, storeTokens))
 	b.dev.pool.Run((*attendJob)(b), len(b.plan.tasks))
 	b.dev.pool.Run((*mergeJob)(b), len(b.plan.merges))
 	clear(b.out.Data[tokens*b.out.Stride:])
 }
 
-// storeJob writes the step's keys and values to the cache, pageSlots tokens a task.
+// storeTokens is the tokens in a task of a storeJob. It is few, because in a batch
+// of decodes each writes to pages of its own, which miss the cache or fault.
+const storeTokens = 4
+
+// storeJob writes the step's keys and values to the cache.
 type storeJob backend
 
 func (j *storeJob) Do(worker, task int) {
 	s, step, size := &j.scratch[worker], j.plan.step, j.spec.HeadSize
-	for token := task * pageSlots; token < min((task+1)*pageSlots, step.NumActualTokens); token++ {
+	for token := task * storeTokens; token < min((task+1)*storeTokens, step.NumActualTokens); token++ {
 		slot := int(step.SlotMapping[token])
 		if slot == attention.PaddingSlot {
 			continue

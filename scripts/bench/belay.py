@@ -38,8 +38,8 @@ class Belay:
         command = [str(self.binary), "serve", str(self.checkpoint), "--device=cpu"]
         command += [f"--host={HOST}", f"--port={port}", f"--threads={self.threads}"]
         command.append("--served-model-name=bench")
-        if width == "int8":
-            command.append("--quantization=int8")
+        if width != "16-bit":
+            command.append(f"--quantization={width}")
         with (
             tempfile.TemporaryFile("w+") as log,
             subprocess.Popen(command, stdout=log, stderr=log) as server,

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-WIDTHS = ("16-bit", "int8")
+# Each of Belay's forms of weights, and the peers' width that it is set against.
+WIDTHS = {"16-bit": "16-bit", "int16": "16-bit", "int8": "int8"}
 # Every run is a fresh process that first computes this many tokens, untimed.
 WARM_UP_TOKENS = 16
 

@@ -54,7 +54,9 @@ def prepare(
     latest: dict[Workload, dict[LlamaCpp, Settings]] = {}
     for cell in cells:
         base = latest.get(cell.workload, {})
-        settings = {p: workshop.best(p, width, cell, base.get(p, {})) for p in peers}
+        settings = {
+            p: workshop.best(p, WIDTHS[width], cell, base.get(p, {})) for p in peers
+        }
         latest[cell.workload] = settings
         flags = {peer.name: describe(chosen) for peer, chosen in settings.items()}
         contests.append(Contest(cell, settings, Result(cell.title, width, flags)))
@@ -127,7 +129,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--llama", type=Path, help="folder of llama.cpp's programs")
     add("--llama-python", type=Path, help="a Python that has llama-cpp-python")
     add("--cells", nargs="+", choices=cells, default=cells)
-    add("--widths", nargs="+", choices=WIDTHS, default=WIDTHS)
+    add("--widths", nargs="+", choices=WIDTHS, default=list(WIDTHS))
     add("--rounds", type=int, default=5)
     add("--threads", type=int, default=2)
     add("--prune", action="store_true", help="stop running peers that clearly trail")

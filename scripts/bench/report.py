@@ -42,7 +42,9 @@ def markdown(caption: str, results: list[Result]) -> str:
     for r in results:
         ratio = f"**{median(r.ratios):.2f}x** ({min(r.ratios):.2f}-{max(r.ratios):.2f})"
         rates.append([r.title, r.width, ratio, *(_rate(r, e) for e in (BELAY, *peers))])
-        flags.append([r.title, r.width, *(f"`{r.flags[peer]}`" for peer in peers)])
+        row = [r.title, WIDTHS[r.width], *(f"`{r.flags[peer]}`" for peer in peers)]
+        if row not in flags:
+            flags.append(row)
     legend = "Rates are medians in tokens a second. The best peer's is in italics."
     return f"{caption}\n{legend}\n\n{_table(rates)}\n{_table(flags)}"
 
@@ -64,7 +66,7 @@ def chart(caption: str, results: list[Result]) -> str:
     left, span, top, pitch = 210, 400, 50, 24
     scale = span / max(1, *(max(r.ratios) for r in results))
     bottom = top + pitch * len(results)
-    colours = dict(zip(WIDTHS, ("#4c8fd6", "#e8a33d"), strict=True))
+    colours = dict(zip(WIDTHS, ("#4c8fd6", "#58b08a", "#e8a33d"), strict=True))
     rows = ""
     for row, r in enumerate(results):
         y, ratio = top + pitch * row, median(r.ratios)

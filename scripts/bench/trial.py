@@ -2,7 +2,9 @@
 
 import json
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
 from cells import Cell, Rates, Workload
@@ -12,11 +14,27 @@ from peers import LlamaCpp
 WEIGHT_TYPES = {"16-bit": ("f16", "bf16"), "int8": ("q8_0",)}
 # A challenger must win by this much, or noise would choose.
 MARGIN = 1.02
-# A setting counts at its fastest of so many runs, since noise only slows one.
-RUNS = 2
+# A lead this large in the first pair of runs needs no second.
+ROUT = 1.5
 
 # A choice for each of a peer's settings, and a weight type under "weights".
 Settings = dict[str, str]
+
+
+def beats(pairs: Iterator[tuple[float, float]]) -> bool:
+    """Whether a challenger's rate beats the incumbent's in two pairs out of three.
+
+    The machine's speed drifts, so only runs that follow each other are compared.
+    """
+    wins = losses = 0
+    while max(wins, losses) < 2:
+        challenger, incumbent = next(pairs)
+        won = challenger > incumbent * MARGIN
+        rout = max(challenger, incumbent) >= ROUT * min(challenger, incumbent)
+        if rout and not wins + losses:
+            return won
+        wins, losses = wins + won, losses + (not won)
+    return wins > losses
 
 
 def describe(settings: Settings) -> str:
@@ -30,7 +48,7 @@ class Workshop:
     folder: Path
     checkpoint: Path
     converter: Path
-    _trials: dict[tuple[str, Workload, str], list[Rates]] = field(default_factory=dict)
+    _trials: dict[tuple[object, ...], list[Rates]] = field(default_factory=dict)
 
     def gguf(self, weight_type: str) -> Path:
         path = self.folder / f"{weight_type}.gguf"
@@ -67,27 +85,35 @@ class Workshop:
         """Vary one setting at a time, and keep each change that helps."""
         choices = {"weights": WEIGHT_TYPES[width]} | peer.choices(cell)
         best = {name: options[0] for name, options in choices.items()} | base
-        fastest = self._try(peer, cell, best)
         for name, options in choices.items():
-            for option in options:
+            for option in [o for o in options if o != best[name]]:
                 challenger = best | {name: option}
-                if (rate := self._try(peer, cell, challenger)) > fastest * MARGIN:
-                    best, fastest = challenger, rate
-        if not fastest:
-            raise BenchError(f"{peer.name} cannot run {cell.name} with any flags")
+                if beats(self._pairs(peer, cell, challenger, best)):
+                    best = challenger
+        self.run(peer, Workload(1, 1, 1), best)  # It may have won among failures.
         return best
 
-    def _try(self, peer: LlamaCpp, cell: Cell, settings: Settings) -> float:
-        """Return the rate in the cell's trial, or 0 if the peer fails there."""
-        key = (peer.name, cell.trial, describe(settings))
-        if key not in self._trials:
-            self.gguf(settings["weights"])  # The converter's failure is not the peer's.
-            try:
-                runs = [self.run(peer, cell.trial, settings) for _ in range(RUNS)]
-            except BenchError as error:
-                note(str(error))
-                runs = [Rates(0, 0)]
-            self._trials[key] = runs
-            rates = " ".join(f"{cell.rate(run):.1f}" for run in runs)
-            note(f"trial, {cell.name}: {peer.name} {describe(settings)}: {rates}")
-        return max(cell.rate(run) for run in self._trials[key])
+    def _pairs(
+        self, peer: LlamaCpp, cell: Cell, *sides: Settings
+    ) -> Iterator[tuple[float, float]]:
+        """Yield the two sides' rates in the cell's trial, run in turn."""
+        names = [describe(side) for side in sides]
+        for number in count():
+            key = (peer.name, cell.trial, number, *names)
+            if key not in self._trials:
+                self._trials[key] = [self._try(peer, cell, side) for side in sides]
+            a, b = (cell.rate(rates) for rates in self._trials[key])
+            note(
+                f"trial, {cell.name}: {peer.name}: "
+                f"{a:.1f} with {names[0]}, {b:.1f} with {names[1]}"
+            )
+            yield a, b
+
+    def _try(self, peer: LlamaCpp, cell: Cell, settings: Settings) -> Rates:
+        """Return the rates in the cell's trial, which are 0 if the peer fails there."""
+        self.gguf(settings["weights"])  # The converter's failure is not the peer's.
+        try:
+            return self.run(peer, cell.trial, settings)
+        except BenchError as error:
+            note(str(error))
+            return Rates(0, 0)
