@@ -37,7 +37,7 @@ func planMatmul(kernels kernel.Set, l *linear, rows int) matmulPlan {
 	return plan
 }
 
-// locate returns a task's part and its first panel there.
+// locate returns a task's part and its first panel there. Tasks past the last wrap round.
 func (p *matmulPlan) locate(task int) (part, panel int) {
 	panel = task % p.perGroup * p.panels
 	for panel >= p.parts[part].panels() {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
@@ -68,6 +69,25 @@ func TestEmbedReadsTheWeightsThatLinearUses(t *testing.T) {
 		d, part := open(t, fastest(), dtype, 1), randomPart(1, 37, 11, false)
 		out := embedAll(d, newLinear(t, d, false, part), 37, 11)
 		requireSameBits(t, part.Weight.As(dtype).Float32s(), elements(out))
+	}
+}
+
+// With a panel to a task, two workers take panels 0-1 and 2-3 of the first layer,
+// and 0-2 and 3-5 of the second.
+func TestAWorkerPrefetchesItsOwnNextWeights(t *testing.T) {
+	const inputs, panel = 512, taskBytes
+	sets := kernel.Available()
+	d := open(t, sets[len(sets)-1], plugin.Float32, 2)
+	first := newLinear(t, d, false, randomPart(1, 16, inputs, false), randomPart(2, 48, inputs, false)).(*linear)
+	second := newLinear(t, d, false, randomPart(3, 96, inputs, false)).(*linear)
+	x := tensor(inputs, random(4, inputs)...)
+	d.Linear([]device.Tensor{blank(1, 64)}, x, first)
+	d.Linear([]device.Tensor{blank(1, 96)}, x, second)
+	d.Linear([]device.Tensor{blank(1, 64)}, x, first)
+
+	own, following := first.parts[1].weight.Data, second.parts[0].weight.Data
+	for task, want := range []*byte{&own[0], &following[0], &own[2*panel], &following[3*panel]} {
+		assert.Same(t, want, &d.matmul.next(task/2, task)[0], "task %d", task)
 	}
 }
 

@@ -55,6 +55,18 @@ type Config struct {
 	CompilationConfig, AdditionalConfig string
 }
 
+// WeightSize returns the least bytes that a weight of an unquantized checkpoint
+// takes once it is loaded. Any scheme but "int16" counts as one byte.
+func (c Config) WeightSize() int {
+	switch c.Quantization {
+	case "":
+		return c.DType.Size()
+	case "int16":
+		return 2
+	}
+	return 1
+}
+
 // Setup is the result of [Platform.Configure].
 type Setup struct {
 	// Config holds the settings that the worker will run with.

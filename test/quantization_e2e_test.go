@@ -40,7 +40,7 @@ func TestRealModelInInt8KeepsItsPerplexity(t *testing.T) {
 		return math.Exp(-sum / float64(len(logprobs)))
 	}
 	bfloat16, quantized := perplexity(""), perplexity("int8")
-	t.Logf("perplexity is %.4f in bfloat16 and %.4f in int8: %+.2f%%", bfloat16, quantized, 100*(quantized/bfloat16-1))
+	t.Logf("perplexity is %.4f in bfloat16, %.4f in int16 and %.4f in int8: %+.2f%%", bfloat16, perplexity("int16"), quantized, 100*(quantized/bfloat16-1))
 	assert.InEpsilon(t, bfloat16, quantized, 0.015)
 	assert.NotEqual(t, bfloat16, quantized, "the weights were not quantized")
 }

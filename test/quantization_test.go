@@ -3,6 +3,7 @@
 package test
 
 import (
+	"regexp"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -39,8 +40,27 @@ func TestInt16KeepsTheBoundOfUnquantizedWeights(t *testing.T) {
 	}
 }
 
-func TestInt8GivesTheBitsOfASoloRun(t *testing.T) {
-	alone := host.Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu", Quantization: "int8", MaxModelLen: invarianceContext}
+func TestARefusalCountsQuantizedWeightsAtTheirOwnWidth(t *testing.T) {
+	refusal := func(dtype, quantization string) string {
+		cfg := host.Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu", DType: dtype, Quantization: quantization, MemoryUtilization: 1e-8}
+		cfg.Plugins.Dirs = []string{pluginDir(t)}
+		_, err := host.New(t.Context(), cfg)
+		require.ErrorContains(t, err, "before any activations")
+		assert.NotContains(t, err.Error(), "--dtype")
+		return regexp.MustCompile(`weights [\d.]+ \w+`).FindString(err.Error())
+	}
+	assert.Equal(t, refusal("bfloat16", ""), refusal("float32", "int16"))
+	assert.NotEqual(t, refusal("bfloat16", ""), refusal("float32", "int8"))
+}
+
+func TestQuantizedWeightsGiveTheBitsOfASoloRun(t *testing.T) {
+	for _, quantization := range []string{"int8", "int16"} {
+		t.Run(quantization, func(t *testing.T) { matchSoloRun(t, quantization) })
+	}
+}
+
+func matchSoloRun(t *testing.T, quantization string) {
+	alone := host.Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu", Quantization: quantization, MaxModelLen: invarianceContext}
 	together := alone
 	alone.MaxNumSeqs, alone.Threads, alone.DisablePrefixCaching, alone.DisableChunkedPrefill = 1, 1, true, true
 	together.MaxNumSeqs, together.Threads, together.MaxNumBatchedTokens = 8, 3, 13

@@ -42,11 +42,11 @@ func newBudget(dev device.Device, cfg plugin.Config) (budget, error) {
 }
 
 // weightBytes is a lower bound. A platform that quantizes at load may keep some
-// weights wider than a byte.
+// weights wider than the rest.
 func (p *plan) weightBytes() int64 {
 	m := &p.model
 	if p.cfg.Quantization != m.Quantization {
-		return m.Parameters
+		return m.Parameters * int64(p.cfg.WeightSize())
 	}
 	return m.Int8Parameters + (m.Parameters-m.Int8Parameters)*int64(p.cfg.DType.Size())
 }
@@ -61,7 +61,7 @@ func (w *deviceWorker) checkWeightsFit() error {
 	if w.description.Has(plugin.TensorParallel) {
 		smaller = "a larger --tensor-parallel-size or " + smaller
 	}
-	if w.cfg.DType == plugin.Float32 {
+	if w.cfg.WeightSize() > 2 {
 		smaller += " or a 16-bit --dtype"
 	}
 	return plugin.Refuse("not enough memory: budget %s (%s), weights %s, so a shortfall of %s before any activations or KV cache; %s, or use %s",

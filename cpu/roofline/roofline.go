@@ -64,7 +64,7 @@ func readBandwidth(threads int, available int64) (bytesPerSecond float64, err er
 
 // PeakFLOPS returns the float32 operations a second of that many threads, at
 // least one, that only multiply and add in registers: the best of five passes
-// with the widest instructions that the platform's kernels use.
+// with the widest instructions that any of the platform's kernels use here.
 func PeakFLOPS(threads int) float64 {
 	workers := pool.New(max(1, threads))
 	defer workers.Close()

@@ -67,6 +67,7 @@ func TestCostCountsTheOutputHeadOnce(t *testing.T) {
 		"tied":   {tied, "", Cost{StepBytes: 104, TokenFLOPs: 24}},
 		"untied": {tied + `,"lm_head.weight":{"shape":[10,4]}`, "", Cost{StepBytes: 104, TokenFLOPs: 24}},
 		"an MLP": {tied + `,"model.layers.0.mlp.w":{"shape":[5,4]}`, "", Cost{StepBytes: 144, TokenFLOPs: 24}},
+		"int16":  {tied, "int16", Cost{StepBytes: 104, TokenFLOPs: 24}},
 		"int8":   {tied, "int8", Cost{StepBytes: 52, TokenFLOPs: 24}},
 	} {
 		dir, header := t.TempDir(), "{"+c.tensors+"}"

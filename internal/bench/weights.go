@@ -49,10 +49,7 @@ func CostOf(cfg plugin.Config) (Cost, error) {
 			firstMLP += size // It is as large as the last.
 		}
 	}
-	width := int64(cfg.DType.Size())
-	if cfg.Quantization == "int8" {
-		width = 1
-	}
+	width := int64(cfg.WeightSize())
 	return Cost{StepBytes: width * (layers + head), TokenFLOPs: 2 * (layers - firstMLP)}, nil
 }
 

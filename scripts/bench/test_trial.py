@@ -1,8 +1,37 @@
 """Check how a trial decides between two settings."""
 
 import unittest
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import Mock, patch
 
-from trial import beats
+from cells import CELLS, Rates, Workload
+from commands import BenchError
+from trial import Settings, Workshop, beats
+
+
+class SearchTest(unittest.TestCase):
+    def search(self, run: Callable[[Path, Workload, list[str]], Rates]) -> Settings:
+        """Return the choice for a peer that has one flag, in the cell of 16 streams."""
+        with TemporaryDirectory() as name, patch("trial.note"):
+            folder = Path(name)
+            (folder / "q8_0.gguf").touch()
+            peer = Mock(library=folder, run=run, choices=lambda _: {"x": ("", "-x")})
+            return Workshop(folder, folder, folder).best(peer, "int8", CELLS[1], {})
+
+    def test_the_faster_flag_wins(self) -> None:
+        best = self.search(lambda _, __, flags: Rates(1, 110 if flags else 100))
+        self.assertEqual(best, {"weights": "q8_0", "x": "-x"})
+
+    def test_a_cell_that_always_fails_is_an_error(self) -> None:
+        def run(_: Path, workload: Workload, __: list[str]) -> Rates:
+            if workload.streams > 1:
+                raise BenchError("no batches")
+            return Rates(1, 1)
+
+        with self.assertRaisesRegex(BenchError, "no batches"):
+            self.search(run)
 
 
 class BeatsTest(unittest.TestCase):

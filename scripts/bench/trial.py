@@ -90,18 +90,20 @@ class Workshop:
                 challenger = best | {name: option}
                 if beats(self._pairs(peer, cell, challenger, best)):
                     best = challenger
-        self.run(peer, Workload(1, 1, 1), best)  # It may have won among failures.
+        self.run(peer, cell.trial, best)  # It may have won among failures.
         return best
 
     def _pairs(
         self, peer: LlamaCpp, cell: Cell, *sides: Settings
     ) -> Iterator[tuple[float, float]]:
-        """Yield the two sides' rates in the cell's trial, run in turn."""
+        """Yield the two sides' rates in the cell's trial, each first in turn."""
         names = [describe(side) for side in sides]
         for number in count():
             key = (peer.name, cell.trial, number, *names)
             if key not in self._trials:
-                self._trials[key] = [self._try(peer, cell, side) for side in sides]
+                order = -1 if number % 2 else 1
+                runs = [self._try(peer, cell, side) for side in sides[::order]]
+                self._trials[key] = runs[::order]
             a, b = (cell.rate(rates) for rates in self._trials[key])
             note(
                 f"trial, {cell.name}: {peer.name}: "

@@ -45,6 +45,14 @@ func TestEveryTaskRunsOnce(t *testing.T) {
 	}
 }
 
+func TestSharesAreNeighbouringAndNearlyEqual(t *testing.T) {
+	p := New(3)
+	defer p.Close()
+	firsts := func(n int) []int { return []int{p.First(0, n), p.First(1, n), p.First(2, n), p.First(3, n)} }
+	assert.Equal(t, []int{0, 3, 6, 10}, firsts(10))
+	assert.Equal(t, []int{0, 1, 2, 3}, firsts(2))
+}
+
 func TestCallerDoesNotWaitForAbsentWorkers(t *testing.T) {
 	p := &Pool{workers: make([]worker, 4)} // No goroutine serves them.
 	var done []int

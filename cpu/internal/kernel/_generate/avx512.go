@@ -13,7 +13,7 @@ const (
 )
 
 // block is AVX-512's tile: the sums of some rows against several panels, each of
-// which is one vector wide. Its chains are those of a [tile], and so are its bits.
+// which is one vector wide. Each sum is one chain in k order, whatever the shape.
 type block struct {
 	format
 	sums  [][]reg.VecVirtual // By row, then by panel.
