@@ -73,13 +73,13 @@ func (b block) each(do func(sum reg.VecVirtual, row, panel int)) {
 func (b block) clear() { b.each(func(sum reg.VecVirtual, _, _ int) { zero(sum) }) }
 
 // eachOutput calls do with each sum's place in the parameter out.
-func (b block) eachOutput(do func(sum reg.VecVirtual, place Mem, row, panel int)) {
+func (b block) eachOutput(do func(sum reg.VecVirtual, place Mem)) {
 	out := newMatrix("out", len(b.sums))
-	b.each(func(sum reg.VecVirtual, row, panel int) { do(sum, out.at(row, panel*cacheLine), row, panel) })
+	b.each(func(sum reg.VecVirtual, row, panel int) { do(sum, out.at(row, panel*cacheLine)) })
 }
 
 func (b block) store() {
-	b.eachOutput(func(sum reg.VecVirtual, place Mem, _, _ int) { VMOVUPS(sum, place) })
+	b.eachOutput(func(sum reg.VecVirtual, place Mem) { VMOVUPS(sum, place) })
 }
 
 // source is where a block finds its panels.
@@ -162,13 +162,13 @@ func matmul512(f format) {
 	}
 	eachBlock(f, blockRows, upTo(blockPanels), func(prefix string, b block) {
 		// The output is seldom in this core's cache, and the next task waits for its stores.
-		b.eachOutput(func(_ reg.VecVirtual, place Mem, _, _ int) { PREFETCHT0(place) })
+		b.eachOutput(func(_ reg.VecVirtual, place Mem) { PREFETCHT0(place) })
 		b.start(prefix)
 		if f.quantized() {
 			b.runGroups(prefix, frame)
-			return
+		} else {
+			b.run(prefix, newMatrix("x", len(b.sums)), b.neighbours(), param("k"))
 		}
-		b.run(prefix, newMatrix("x", len(b.sums)), b.neighbours(), param("k"))
 		b.store()
 	})
 }
@@ -220,7 +220,6 @@ func (b block) runGroups(prefix string, frame Mem) {
 	x.advance(4)
 	SUBQ(Imm(groupInputs), k)
 	JG(LabelRef(prefix + "group"))
-	b.store()
 }
 
 // scores512 multiplies by the first pages of a list, side by side.
@@ -250,7 +249,7 @@ func values512(f format) {
 	function("values512"+f.name,
 		"func(out *float32, outStride int, x *float32, xStride, rows int, base *byte, pages, ahead *int, panels, k int)")
 	eachBlock(f, tileRows, []int{1, 2, attentionPanels}, func(prefix string, b block) {
-		b.eachOutput(func(sum reg.VecVirtual, place Mem, _, _ int) { VMOVUPS(place, sum) })
+		b.eachOutput(func(sum reg.VecVirtual, place Mem) { VMOVUPS(place, sum) })
 		x, pages, ahead, left := newMatrix("x", len(b.sums)), param("pages"), param("ahead"), param("k")
 		Label(prefix + "page")
 		page, later := nextPage(pages, ahead)
