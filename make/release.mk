@@ -1,14 +1,15 @@
 # Archives, installation, and the checks that a change breaks no release.
 
 PREFIX ?= /usr/local
-# The last release is the commit that last changed the file VERSION.
-RELEASE ?= $(shell git log -1 --format=%H -- VERSION)
+# The commit of the last release. The checks below need it in the git history.
+RELEASE ?= 3acc45fe3f48e9a819e7ed543f72a203591a57f0
+RELEASE_TREE = bin/release/$(RELEASE)
 
 BUF = go tool -modfile=tools/go.mod buf
 APIDIFF_VERSION = v0.0.0-20261211212107-2c960c75c82f
 APIDIFF = bin/tools/apidiff-$(APIDIFF_VERSION)/apidiff
 
-.PHONY: install dist dist-check api-check proto-check deploy-check
+.PHONY: install dist dist-check release-check api-check proto-check deploy-check
 
 install: build ## Install the programs into PREFIX/bin
 	install -d '$(DESTDIR)$(PREFIX)/bin'
@@ -19,6 +20,9 @@ dist: ## Write release archives and their checksums into dist/
 
 dist-check: dist sim ## Generate from an archive, from `go install` in a clone, and from another module
 	scripts/check-dist.sh
+
+release-check: build sim $(RELEASE_TREE)/built ## Run the release's plugins, host, examples and files with today's
+	go test -tags release -count=1 ./test/release -today '$(CURDIR)' -released '$(CURDIR)/$(RELEASE_TREE)'
 
 api-check: $(APIDIFF) ## Fail on an incompatible change to an exported Go API since the last release
 	scripts/check-api.sh '$(CURDIR)/$(APIDIFF)' '$(RELEASE)'
@@ -32,3 +36,9 @@ deploy-check: $(LINT_VENV)/installed ## Validate the Kubernetes manifest against
 
 $(APIDIFF):
 	GOBIN='$(CURDIR)/$(@D)' go install golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION)
+
+$(RELEASE_TREE)/built:
+	rm -rf $(@D) && mkdir -p $(@D)
+	git archive $(RELEASE) | tar -x -C $(@D)
+	$(MAKE) -C $(@D) build sim VERSION="$$(cat $(@D)/VERSION)"
+	touch $@

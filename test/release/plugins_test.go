@@ -1,0 +1,47 @@
+//go:build release
+
+package release
+
+import (
+	"fmt"
+	"path/filepath"
+	"strconv"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/belay-engine/belay/internal/fixture"
+)
+
+// releasedRevisions is the number of host API revisions that the release speaks.
+const releasedRevisions = 3
+
+func TestEachHostRunsTheOthersPlugins(t *testing.T) {
+	for _, side := range []struct{ name, host, plugins string }{
+		{"today's host", *today, *released},
+		{"released host", *released, *today},
+	} {
+		for _, platform := range []struct {
+			device, dtype string
+			tolerance     float64
+		}{{"cpu", "float32", float32Tolerance}, {"ascend", "float16", float16Tolerance}} {
+			for revision := 1; revision <= releasedRevisions; revision++ {
+				t.Run(fmt.Sprintf("%s/%s/revision %d", side.name, platform.device, revision), func(t *testing.T) {
+					t.Parallel()
+					j := newJob(t, fixture.Load(t, "llama"))
+					env := []string{"ASCEND_HOME_PATH=" + program(side.plugins, "cann-sim"), "BELAY_SIM_MEMORY=1073741824"}
+					log := mustRun(t, env, program(side.host, "belay"), j.args("--plugin-dir", filepath.Join(side.plugins, "bin"),
+						"--device", platform.device, "--dtype", platform.dtype, "--plugin-revision", strconv.Itoa(revision))...)
+					assert.Contains(t, log, program(side.plugins, "belay-platform-"+platform.device))
+					j.check(t, platform.tolerance)
+				})
+			}
+		}
+	}
+}
+
+func TestTheReleasedCPUPluginPassesTodaysConformanceSuite(t *testing.T) {
+	t.Parallel()
+	report := mustRun(t, nil, program(*today, "belay"), "conformance", "--json", "--device", "cpu", "--plugin-dir", filepath.Join(*released, "bin"))
+	assert.Regexp(t, `"passed":\s*[1-9]\d*,\s*"failed":\s*0`, report)
+}
