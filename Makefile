@@ -55,7 +55,7 @@ lint: $(GOLANGCI_LINT) $(LINT_VENV)/installed ## Run the linters and type checke
 	$(LINT_VENV)/bin/python -B -m unittest discover -s scripts/bench
 
 generate: ## Rebuild the protobuf code and the assembly with pinned tools
-	scripts/generate-proto.sh
+	proto/generate.sh
 	go generate ./cpu/...
 
 clean: ## Remove bin/

@@ -14,8 +14,8 @@ import (
 
 	"github.com/belay-engine/belay/ascend"
 	"github.com/belay-engine/belay/host"
-	"github.com/belay-engine/belay/internal/fixture"
-	"github.com/belay-engine/belay/internal/simtest"
+	"github.com/belay-engine/belay/internal/testing/fixture"
+	"github.com/belay-engine/belay/internal/testing/simtest"
 	"github.com/belay-engine/belay/plugin/server"
 )
 

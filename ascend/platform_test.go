@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/ascend/internal/cann"
-	"github.com/belay-engine/belay/internal/fixture"
-	"github.com/belay-engine/belay/internal/simtest"
+	"github.com/belay-engine/belay/internal/testing/fixture"
+	"github.com/belay-engine/belay/internal/testing/simtest"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 )

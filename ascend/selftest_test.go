@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/belay-engine/belay/internal/simtest"
+	"github.com/belay-engine/belay/internal/testing/simtest"
 	"github.com/belay-engine/belay/plugin"
 )
 

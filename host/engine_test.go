@@ -17,8 +17,8 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/belay-engine/belay/host"
-	"github.com/belay-engine/belay/internal/fixture"
-	"github.com/belay-engine/belay/internal/scripted"
+	"github.com/belay-engine/belay/internal/testing/fixture"
+	"github.com/belay-engine/belay/internal/testing/scripted"
 	"github.com/belay-engine/belay/plugin"
 )
 

@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/host"
-	"github.com/belay-engine/belay/internal/scripted"
+	"github.com/belay-engine/belay/internal/testing/scripted"
 )
 
 type syncBuffer struct {

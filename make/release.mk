@@ -16,16 +16,16 @@ install: build ## Install the programs into PREFIX/bin
 	install -m 755 bin/belay bin/belay-platform-* '$(DESTDIR)$(PREFIX)/bin'
 
 dist: ## Write release archives and their checksums into dist/
-	scripts/dist.sh '$(VERSION)'
+	scripts/release/dist.sh '$(VERSION)'
 
 dist-check: dist sim ## Generate from an archive, from `go install` in a clone, and from another module
-	scripts/check-dist.sh
+	scripts/release/check-dist.sh
 
 release-check: build sim $(RELEASE_TREE)/built ## Run the release's plugins, host, examples and files with today's
 	go test -tags release -count=1 ./test/release -today '$(CURDIR)' -released '$(CURDIR)/$(RELEASE_TREE)'
 
 api-check: $(APIDIFF) ## Fail on an incompatible change to an exported Go API since the last release
-	scripts/check-api.sh '$(CURDIR)/$(APIDIFF)' '$(RELEASE)'
+	scripts/release/check-api.sh '$(CURDIR)/$(APIDIFF)' '$(RELEASE)'
 
 proto-check: ## Lint the protocol, and fail on a breaking change since the last release
 	$(BUF) lint

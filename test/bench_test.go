@@ -19,10 +19,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/belay-engine/belay/cmd/belay/internal/bench"
 	"github.com/belay-engine/belay/cpu"
 	"github.com/belay-engine/belay/cpu/roofline"
 	"github.com/belay-engine/belay/host"
-	"github.com/belay-engine/belay/internal/bench"
 	"github.com/belay-engine/belay/plugin"
 )
 

@@ -11,8 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/host"
-	"github.com/belay-engine/belay/internal/fixture"
-	"github.com/belay-engine/belay/internal/schematest"
+	"github.com/belay-engine/belay/internal/testing/fixture"
+	"github.com/belay-engine/belay/internal/testing/schematest"
 )
 
 func constrained(c host.Constraint, n int) host.Request {

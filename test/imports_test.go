@@ -26,7 +26,7 @@ var arrows = map[string][]string{
 	"worker":    {"attention", "plugin"},
 	"cpu":       {"worker", "attention", "plugin"},
 	"ascend":    {"worker", "attention", "plugin"},
-	"internal":  {"plugin", "host"},
+	"internal":  {"plugin"},
 	"cmd":       {"host", "plugin", "cpu", "ascend", "internal"},
 	"examples":  {"host", "worker", "attention", "plugin"},
 	"test":      {"host", "plugin", "cpu", "ascend", "internal"},

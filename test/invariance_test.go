@@ -16,7 +16,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/belay-engine/belay/host"
-	"github.com/belay-engine/belay/internal/fixture"
+	"github.com/belay-engine/belay/internal/testing/fixture"
 	"github.com/belay-engine/belay/plugin"
 )
 

@@ -15,7 +15,7 @@ import (
 	"github.com/belay-engine/belay/ascend"
 	"github.com/belay-engine/belay/cpu"
 	"github.com/belay-engine/belay/host"
-	"github.com/belay-engine/belay/internal/simtest"
+	"github.com/belay-engine/belay/internal/testing/simtest"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/server"
 )

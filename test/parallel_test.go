@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/host"
-	"github.com/belay-engine/belay/internal/fixture"
+	"github.com/belay-engine/belay/internal/testing/fixture"
 )
 
 // Each has 2 KV heads, so 4 ranks hold them twice. Qwen2 has 6 heads, and a

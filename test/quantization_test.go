@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/host"
-	"github.com/belay-engine/belay/internal/fixture"
+	"github.com/belay-engine/belay/internal/testing/fixture"
 )
 
 // An int8 weight has about as many bits as a bfloat16, so the bound is that of a

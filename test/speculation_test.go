@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/host"
-	"github.com/belay-engine/belay/internal/fixture"
+	"github.com/belay-engine/belay/internal/testing/fixture"
 )
 
 const fourDrafts = `{"method": "ngram", "num_speculative_tokens": 4}`

@@ -12,9 +12,9 @@ import (
 	"runtime/pprof"
 	"slices"
 
+	"github.com/belay-engine/belay/cmd/belay/internal/bench"
 	"github.com/belay-engine/belay/cpu/roofline"
 	"github.com/belay-engine/belay/host"
-	"github.com/belay-engine/belay/internal/bench"
 )
 
 type benchCmd struct {

@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/belay-engine/belay/internal/bench"
-	"github.com/belay-engine/belay/internal/fixture"
+	"github.com/belay-engine/belay/cmd/belay/internal/bench"
+	"github.com/belay-engine/belay/internal/testing/fixture"
 )
 
 func TestBenchReportsEachWorkloadAndProfilesBothProcesses(t *testing.T) {

@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/belay-engine/belay/internal/vllmargs"
+	"github.com/belay-engine/belay/cmd/belay/internal/vllmargs"
 )
 
 var updateFlagReference = flag.Bool("update-flags", false, "rewrite the tables of docs/flags.md")

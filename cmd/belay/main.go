@@ -14,9 +14,9 @@ import (
 
 	"github.com/alecthomas/kong"
 
+	"github.com/belay-engine/belay/cmd/belay/internal/vllmargs"
 	"github.com/belay-engine/belay/cpu"
 	"github.com/belay-engine/belay/internal/buildinfo"
-	"github.com/belay-engine/belay/internal/vllmargs"
 	"github.com/belay-engine/belay/plugin/client"
 	"github.com/belay-engine/belay/plugin/server"
 )

@@ -25,7 +25,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/belay-engine/belay/internal/fixture"
+	"github.com/belay-engine/belay/internal/testing/fixture"
 )
 
 // served is a belay serve on a free port of the loopback interface.

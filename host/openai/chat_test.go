@@ -15,7 +15,7 @@ import (
 	"github.com/belay-engine/belay/host/openai"
 	"github.com/belay-engine/belay/host/openai/batch"
 	"github.com/belay-engine/belay/host/openai/internal/apitest"
-	"github.com/belay-engine/belay/internal/scripted"
+	"github.com/belay-engine/belay/internal/testing/scripted"
 )
 
 const paintTool = `"tools":[{"type":"function","function":{"name":"paint","parameters":{"type":"object","properties":{"c":{"type":"string"}}}}}]`

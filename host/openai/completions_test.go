@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/host/openai/internal/apitest"
-	"github.com/belay-engine/belay/internal/scripted"
+	"github.com/belay-engine/belay/internal/testing/scripted"
 )
 
 func TestTextIsTheSameStreamedOrNot(t *testing.T) {

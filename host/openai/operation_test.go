@@ -21,7 +21,7 @@ import (
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/host/openai"
 	"github.com/belay-engine/belay/host/openai/internal/apitest"
-	"github.com/belay-engine/belay/internal/scripted"
+	"github.com/belay-engine/belay/internal/testing/scripted"
 )
 
 func await(t *testing.T, s *apitest.Server, condition func(host.Stats) bool) {

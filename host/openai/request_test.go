@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/host/openai/internal/apitest"
-	"github.com/belay-engine/belay/internal/scripted"
+	"github.com/belay-engine/belay/internal/testing/scripted"
 	"github.com/belay-engine/belay/plugin"
 )
 

@@ -8,7 +8,7 @@ import (
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/host/openai"
 	"github.com/belay-engine/belay/host/openai/internal/apitest"
-	"github.com/belay-engine/belay/internal/scripted"
+	"github.com/belay-engine/belay/internal/testing/scripted"
 )
 
 // The plugin replaces a token that the grammar bars with the next that it allows.

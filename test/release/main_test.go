@@ -17,7 +17,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/belay-engine/belay/internal/fixture"
+	"github.com/belay-engine/belay/internal/testing/fixture"
 )
 
 var (

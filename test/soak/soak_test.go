@@ -23,7 +23,7 @@ import (
 	"github.com/belay-engine/belay/cpu"
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/host/openai"
-	"github.com/belay-engine/belay/internal/fixture"
+	"github.com/belay-engine/belay/internal/testing/fixture"
 	"github.com/belay-engine/belay/plugin/server"
 )
 

@@ -16,7 +16,7 @@ import (
 
 const oneMessage = `[{"role":"user","content":"hi"}]`
 
-// fixture is written by scripts/chat_fixtures.py. A nil prompt means that
+// fixture is written by scripts/fixtures/chat.py. A nil prompt means that
 // transformers raised an exception.
 type fixture struct {
 	Inputs map[string]struct {

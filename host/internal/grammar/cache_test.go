@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/belay-engine/belay/internal/schematest"
+	"github.com/belay-engine/belay/internal/testing/schematest"
 )
 
 func TestEqualSpecsShareAGrammar(t *testing.T) {

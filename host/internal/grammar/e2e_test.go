@@ -11,7 +11,7 @@ import (
 
 	"github.com/belay-engine/belay/host/internal/hub"
 	"github.com/belay-engine/belay/host/internal/tokenizer"
-	"github.com/belay-engine/belay/internal/schematest"
+	"github.com/belay-engine/belay/internal/testing/schematest"
 )
 
 const (

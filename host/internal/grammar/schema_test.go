@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/belay-engine/belay/internal/schematest"
+	"github.com/belay-engine/belay/internal/testing/schematest"
 )
 
 func compileSchema(t testing.TB, c *Compiler, schema string) *Grammar {

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// families names the tokenizers that scripts/tokenizer_fixtures.py writes to testdata.
+// families names the tokenizers that scripts/fixtures/tokenizer.py writes to testdata.
 var families = []string{
 	"gpt2", "smollm2", "llama2_legacy", "mistral", "mistral_tekken", "llama3", "qwen",
 	"byte_level_options", "metaspace_options",

@@ -9,8 +9,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/belay-engine/belay/internal/fixture"
-	"github.com/belay-engine/belay/internal/scripted"
+	"github.com/belay-engine/belay/internal/testing/fixture"
+	"github.com/belay-engine/belay/internal/testing/scripted"
 )
 
 // The special tokens. Byte b has the id firstByte+b, and Options.Pieces follow.

@@ -16,7 +16,7 @@ import (
 
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/host/openai"
-	"github.com/belay-engine/belay/internal/scripted"
+	"github.com/belay-engine/belay/internal/testing/scripted"
 )
 
 // Options describes a server. Its model is called "tiny" by default.

@@ -2,7 +2,7 @@
 # Writes an archive per target, and SHA256SUMS, into dist/. It runs on Linux and
 # needs a C cross-compiler for the other architecture, such as aarch64-linux-gnu-gcc.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 version=$1
 
 build() {

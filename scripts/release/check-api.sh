@@ -2,7 +2,7 @@
 # Fails if the exported Go API has changed incompatibly since a commit.
 # Usage: check-api.sh APIDIFF COMMIT
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 apidiff=$1 release=${2:?no release to compare with: this needs the git history}
 module=$(go list -m)
 

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/text/encoding/unicode"
 
-	"github.com/belay-engine/belay/internal/vllmargs"
+	"github.com/belay-engine/belay/cmd/belay/internal/vllmargs"
 )
 
 type serve struct {

@@ -2,7 +2,7 @@
 # Uses Belay in the three ways that it is installed, each outside the checkout:
 # from an archive in dist/, by `go install` in a clone, and from another module.
 set -euo pipefail
-repo=$(cd "$(dirname "$0")/.." && pwd)
+repo=$(cd "$(dirname "$0")/../.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"

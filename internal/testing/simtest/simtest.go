@@ -43,7 +43,7 @@ func build(t testing.TB, layout string) string {
 
 func sourceDir() string {
 	_, file, _, _ := runtime.Caller(0)
-	return filepath.Join(filepath.Dir(file), "..", "..", "ascend", "sim")
+	return filepath.Join(filepath.Dir(file), "..", "..", "..", "ascend", "sim")
 }
 
 // hashSources covers everything that decides the build. Reading the files also
