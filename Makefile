@@ -1,5 +1,8 @@
 # `make help` lists the targets.
 
+# The go command fetches this release of itself, whichever one is installed.
+export GOTOOLCHAIN = go1.27.3
+
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France, and what is it known for?
 VERSION ?= $(shell cat VERSION)$(addprefix +,$(shell git describe --always --dirty --exclude '*' 2>/dev/null))

@@ -1,6 +1,6 @@
 # Belay on the CPU. From the repository's root:
 #   docker build -f deploy/Dockerfile -t belay .
-FROM golang:1.26-bookworm AS build
+FROM golang:1.27-bookworm AS build
 WORKDIR /src
 COPY go.mod go.sum ./
 RUN go mod download

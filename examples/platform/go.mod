@@ -1,6 +1,6 @@
 module example.com/belay-platform-example
 
-go 1.26.0
+go 1.27.0
 
 require github.com/belay-engine/belay v0.0.0
 
