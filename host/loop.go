@@ -177,7 +177,7 @@ func (l *loop) release(id plugin.RequestID) {
 // must give up.
 func (l *loop) recover(ctx context.Context, fault error) error {
 	l.deliver()
-	culprits := l.scheduler.Recover(l.supervisor.bury(fault))
+	culprits := l.scheduler.Recover(l.supervisor.killPlugin(fault))
 	for _, id := range culprits {
 		if s, ok := l.samples[id]; ok {
 			l.send(s, s.failure(fmt.Errorf("this request crashed the plugin twice while it ran alone: %w", fault)))
