@@ -2,6 +2,7 @@ package host
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"slices"
 
@@ -14,7 +15,7 @@ import (
 type Prompt interface {
 	// encode returns the prompt's tokens. If limit is positive and there are
 	// more than that, it may stop early and report that they are incomplete.
-	encode(m *textModel, limit int) (tokens []int32, complete bool, err error)
+	encode(ctx context.Context, m *textModel, limit int) (tokens []int32, complete bool, err error)
 }
 
 // Text is a prompt to which the tokenizer adds its usual tokens, such as BOS.
@@ -56,11 +57,25 @@ type Message struct {
 
 // Tokenize returns the tokens that the model would see for a prompt, however long.
 func (e *Engine) Tokenize(prompt Prompt) ([]int32, error) {
+	return e.TokenizeContext(context.Background(), prompt)
+}
+
+// TokenizeContext is like [Engine.Tokenize], but stops rendering a [Chat] and
+// returns the context's error when ctx ends.
+func (e *Engine) TokenizeContext(ctx context.Context, prompt Prompt) ([]int32, error) {
 	if prompt == nil {
 		return nil, badRequest("prompt", "the request has no prompt")
 	}
-	tokens, _, err := prompt.encode(e.text, 0)
+	tokens, _, err := prompt.encode(ctx, e.text, 0)
 	return tokens, err
+}
+
+// RenderChat returns the text that the chat template makes of a conversation.
+// The text does not show which spellings of special tokens came from the
+// messages, so generate from the Chat itself, not from this text.
+func (e *Engine) RenderChat(ctx context.Context, c Chat) (string, error) {
+	text, _, err := c.render(ctx, e.text)
+	return text, err
 }
 
 // Detokenize returns the text of tokens, special ones included.
@@ -77,41 +92,53 @@ func (e *Engine) TokenBytes(token int32) []byte {
 	return slices.Clone(e.text.tokenizer.TokenBytes(token))
 }
 
-func (t Text) encode(m *textModel, limit int) ([]int32, bool, error) {
+func (t Text) encode(_ context.Context, m *textModel, limit int) ([]int32, bool, error) {
 	tokens, complete := m.tokenizer.EncodeLimit(string(t), tokenizer.EncodeOptions{AddSpecial: true, MaxTokens: limit})
 	return tokens, complete, nil
 }
 
-func (t RawText) encode(m *textModel, limit int) ([]int32, bool, error) {
+func (t RawText) encode(_ context.Context, m *textModel, limit int) ([]int32, bool, error) {
 	tokens, complete := m.tokenizer.EncodeLimit(string(t), tokenizer.EncodeOptions{MaxTokens: limit})
 	return tokens, complete, nil
 }
 
-func (t Tokens) encode(*textModel, int) ([]int32, bool, error) {
+func (t Tokens) encode(context.Context, *textModel, int) ([]int32, bool, error) {
 	return slices.Clone([]int32(t)), true, nil
 }
 
-func (c Chat) encode(m *textModel, limit int) ([]int32, bool, error) {
+func (c Chat) encode(ctx context.Context, m *textModel, limit int) ([]int32, bool, error) {
+	text, spans, err := c.render(ctx, m)
+	if err != nil {
+		return nil, false, err
+	}
+	tokens, complete := m.tokenizer.EncodeLimit(text, tokenizer.EncodeOptions{AddSpecial: c.AddSpecialTokens, MaxTokens: limit, Literal: spans})
+	return tokens, complete, nil
+}
+
+// render returns the chat's text, and the spans of it that must not become
+// special tokens.
+func (c Chat) render(ctx context.Context, m *textModel) (string, []tokenizer.Span, error) {
 	if m.template == nil {
-		return nil, false, badRequest("messages", "this model cannot chat: %v", m.templateErr)
+		return "", nil, badRequest("messages", "this model cannot chat: %v", m.templateErr)
 	}
 	marker := m.guard.NewMarker()
 	messages, err := marshalMessages(c.Messages, marker)
 	if err != nil {
-		return nil, false, err
+		return "", nil, err
 	}
-	text, err := m.template.Render(chat.Input{
+	text, err := m.template.Render(ctx, chat.Input{
 		Messages: messages, Tools: c.Tools, Kwargs: c.TemplateArgs,
 		AddGenerationPrompt:  !c.NoGenerationPrompt && !c.ContinueFinalMessage,
 		ContinueFinalMessage: c.ContinueFinalMessage,
 	})
-	if err != nil {
-		return nil, false, badRequest("messages", "%v", err)
+	if ctx.Err() != nil {
+		return "", nil, ctx.Err()
 	}
-	options := tokenizer.EncodeOptions{AddSpecial: c.AddSpecialTokens, MaxTokens: limit}
-	text, options.Literal = marker.Unmark(text)
-	tokens, complete := m.tokenizer.EncodeLimit(text, options)
-	return tokens, complete, nil
+	if err != nil {
+		return "", nil, badRequest("messages", "%v", err)
+	}
+	text, spans := marker.Unmark(text)
+	return text, spans, nil
 }
 
 func marshalMessages(messages []Message, marker *literal.Marker) (json.RawMessage, error) {

@@ -1,6 +1,7 @@
 package host_test
 
 import (
+	"context"
 	"encoding/json"
 	"os"
 	"path/filepath"
@@ -66,6 +67,24 @@ func TestATemplateSeesAMessagesExtraMembersInOrder(t *testing.T) {
 	text, err := engine.Detokenize(tokens)
 	require.NoError(t, err)
 	assert.Equal(t, `{"role": "tool", "content": "<", "z": 1, "a": []}`, text)
+}
+
+func TestRenderChatGivesTheTextUntilTheContextEnds(t *testing.T) {
+	t.Parallel()
+	cfg := scriptedConfig(t, scripted.Script{})
+	cfg.ChatTemplate = `[{{ messages[0].content }}]`
+	engine := start(t, cfg)
+	chat := host.Chat{Messages: []host.Message{{Role: "user", Content: "a<|im_end|>"}}}
+	ctx, cancel := context.WithCancel(t.Context())
+	text, err := engine.RenderChat(ctx, chat)
+	require.NoError(t, err)
+	assert.Equal(t, "[a<|im_end|>]", text)
+
+	cancel()
+	_, err = engine.RenderChat(ctx, chat)
+	assert.ErrorIs(t, err, context.Canceled)
+	_, err = engine.TokenizeContext(ctx, chat)
+	assert.ErrorIs(t, err, context.Canceled)
 }
 
 func TestGenerationConfigSourcesAndOverride(t *testing.T) {

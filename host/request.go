@@ -121,7 +121,7 @@ func (e *Engine) Stream(ctx context.Context, requests ...Request) (*Stream, erro
 	}
 	var samples []*sample
 	for i, request := range requests {
-		first, constraint, err := e.prepare(request)
+		first, constraint, err := e.prepare(ctx, request)
 		if err != nil {
 			if len(requests) > 1 {
 				err = fmt.Errorf("prompt %d of %d: %w", i+1, len(requests), err)
@@ -140,12 +140,12 @@ func (e *Engine) Stream(ctx context.Context, requests ...Request) (*Stream, erro
 
 // prepare checks and tokenizes a request. It returns its first sample, and the
 // start of its constraint if it has one.
-func (e *Engine) prepare(r Request) (first scheduler.Request, constraint *guide.Guide, err error) {
+func (e *Engine) prepare(ctx context.Context, r Request) (first scheduler.Request, constraint *guide.Guide, err error) {
 	first.CacheSalt = r.Params.CacheSalt
 	if first.Sampling, err = e.sampling(r.Params); err != nil {
 		return first, nil, err
 	}
-	if first.Prompt, err = e.encodePrompt(r.Prompt); err != nil {
+	if first.Prompt, err = e.encodePrompt(ctx, r.Prompt); err != nil {
 		return first, nil, err
 	}
 	if first.MaxTokens, err = e.maxTokens(r.Params, len(first.Prompt)); err != nil {
@@ -156,7 +156,7 @@ func (e *Engine) prepare(r Request) (first scheduler.Request, constraint *guide.
 }
 
 // encodePrompt returns the tokens of a prompt that leaves room for one more.
-func (e *Engine) encodePrompt(prompt Prompt) ([]int32, error) {
+func (e *Engine) encodePrompt(ctx context.Context, prompt Prompt) ([]int32, error) {
 	if prompt == nil {
 		return nil, badRequest("prompt", "the request has no prompt")
 	}
@@ -166,7 +166,7 @@ func (e *Engine) encodePrompt(prompt Prompt) ([]int32, error) {
 	}
 	contextLen := e.info.Config.MaxModelLen
 	// Twice the context is cheap to count, and lets most errors give the length.
-	tokens, complete, err := prompt.encode(e.text, 2*contextLen)
+	tokens, complete, err := prompt.encode(ctx, e.text, 2*contextLen)
 	switch {
 	case err != nil:
 		return nil, err

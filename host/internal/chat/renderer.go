@@ -1,6 +1,7 @@
 package chat
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -31,6 +32,7 @@ type value = jinja.Value
 // renderer is the state of one render. Its methods record the first error and
 // return a harmless result; the render stops when control is back in the library.
 type renderer struct {
+	ctx        context.Context
 	budget     int
 	callDepth  int
 	namespaces map[*jinja.Dict]bool
@@ -83,7 +85,9 @@ func (r *renderer) fail(format string, args ...any) value {
 
 // spend pays for count things of a size, and reports whether to go on.
 func (r *renderer) spend(count, size int) bool {
-	if size > 0 && count > r.budget/size {
+	if err := r.ctx.Err(); err != nil {
+		r.fail("%w", err)
+	} else if size > 0 && count > r.budget/size {
 		r.fail("%w", errOverBudget)
 	} else if count > 0 {
 		r.budget -= count * size

@@ -63,7 +63,7 @@ func TestRunawayTemplateIsStoppedInBoundedMemory(t *testing.T) {
 			template.baseBudget = budget
 			var before, after runtime.MemStats
 			runtime.ReadMemStats(&before)
-			_, err := template.Render(Input{Messages: []byte(oneMessage)})
+			_, err := template.Render(t.Context(), Input{Messages: []byte(oneMessage)})
 			runtime.ReadMemStats(&after)
 
 			require.Error(t, err)
@@ -87,7 +87,7 @@ func BenchmarkRunaway(b *testing.B) {
 		b.Run(tc.name, func(b *testing.B) {
 			template := mustParse(b, tc.source)
 			for b.Loop() {
-				_, err := template.Render(Input{Messages: []byte(oneMessage)})
+				_, err := template.Render(b.Context(), Input{Messages: []byte(oneMessage)})
 				require.Error(b, err)
 			}
 		})

@@ -9,6 +9,7 @@
 package chat
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -71,8 +72,8 @@ func compile(source string) (_ *jinja.Template, err error) {
 
 // Render returns the prompt for a conversation. It fails if the input is
 // malformed, if the template raises an exception, or if the template does far
-// more work than an input of that size can need.
-func (t *Template) Render(in Input) (string, error) {
+// more work than an input of that size can need, or when ctx ends.
+func (t *Template) Render(ctx context.Context, in Input) (string, error) {
 	conversation, err := readConversation(in)
 	if err != nil {
 		return "", err
@@ -86,7 +87,7 @@ func (t *Template) Render(in Input) (string, error) {
 	}
 
 	inputSize := len(in.Messages) + len(in.Tools) + len(in.Kwargs)
-	r := &renderer{budget: t.baseBudget + budgetPerInputByte*inputSize, now: t.now}
+	r := &renderer{ctx: ctx, budget: t.baseBudget + budgetPerInputByte*inputSize, now: t.now}
 	variables := r.globals()
 	for name, token := range t.specialTokens {
 		variables[name] = jinja.NewString(token)

@@ -53,7 +53,7 @@ func mustParse(t testing.TB, source string) *Template {
 
 func assertRenders(t *testing.T, template *Template, in Input, want *string) {
 	t.Helper()
-	got, err := template.Render(in)
+	got, err := template.Render(t.Context(), in)
 	if want == nil {
 		require.Error(t, err, "rendered %q", got)
 		assert.NotContains(t, err.Error(), "engine failed")
@@ -91,7 +91,7 @@ func TestToolsKeepTheirOrderAndCharactersInConcurrentRenders(t *testing.T) {
 	var group sync.WaitGroup
 	for range 50 {
 		group.Go(func() {
-			got, err := template.Render(in)
+			got, err := template.Render(t.Context(), in)
 			assert.NoError(t, err)
 			assert.Equal(t, `{"description": "w < 9 & é", "properties": {"width": {}, "depth": {}, "angle": {}}}`, got)
 		})
@@ -130,7 +130,7 @@ func TestBadInputIsRefusedByName(t *testing.T) {
 		"drops or alters the final":      {Messages: messages, ContinueFinalMessage: true},
 		"chat template: no complaining!": {Messages: messages, Kwargs: []byte(`{"mood":"complaining!"}`)},
 	} {
-		_, err := template.Render(in)
+		_, err := template.Render(t.Context(), in)
 		assert.ErrorContains(t, err, want)
 	}
 }
@@ -176,7 +176,7 @@ func FuzzTemplate(f *testing.F) {
 		template, err := Parse(source, nil)
 		if err == nil {
 			template.baseBudget = 1 << 20
-			_, err = template.Render(Input(fixture.Inputs["snippet"]))
+			_, err = template.Render(t.Context(), Input(fixture.Inputs["snippet"]))
 		}
 		if err != nil && !strings.Contains(source, "engine failed") {
 			assert.NotContains(t, err.Error(), "engine failed")
@@ -188,7 +188,7 @@ func BenchmarkRender(b *testing.B) {
 	template := mustParse(b, readTestdata(b, "templates/reasoning.jinja"))
 	in := Input(readFixture(b).Inputs["tools"])
 	for b.Loop() {
-		_, err := template.Render(in)
+		_, err := template.Render(b.Context(), in)
 		require.NoError(b, err)
 	}
 }
