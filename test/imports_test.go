@@ -32,6 +32,10 @@ var arrows = map[string][]string{
 	"test":      {"host", "plugin", "cpu", "ascend", "internal"},
 }
 
+// formats lists the packages that read a checkpoint's file formats. They import
+// nothing of the module's, so the host's side and the plugin's may both use them.
+var formats = []string{"internal/configjson", "internal/safetensors"}
+
 // breach says why the package in dir may not import path, or returns "".
 func breach(dir, path string) string {
 	from, _, _ := strings.Cut(dir, "/")
@@ -39,6 +43,10 @@ func breach(dir, path string) string {
 	allowed, known := arrows[from]
 	revision := regexp.MustCompile(`^(proto/.*v|plugin/internal/rev)(\d+)$`).FindStringSubmatch(path)
 	switch {
+	case slices.Contains(formats, dir):
+		return "a file format stands alone"
+	case slices.Contains(formats, path) && (from == "plugin" || from == "worker"):
+		return ""
 	case !known || from != to && !slices.Contains(allowed, to):
 		return "against the import arrows"
 	case to == "proto" && from != "proto" && !strings.HasPrefix(dir, "plugin/internal/"):

@@ -3,14 +3,13 @@
 package generation
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"reflect"
-	"strings"
+
+	"github.com/belay-engine/belay/internal/configjson"
 )
 
 const fileName = "generation_config.json"
@@ -30,12 +29,12 @@ type Config struct {
 // TokenIDs is a JSON number or a list of them.
 type TokenIDs []int32
 
-// UnmarshalJSON implements [json.Unmarshaler].
+// UnmarshalJSON implements [encoding/json.Unmarshaler].
 func (t *TokenIDs) UnmarshalJSON(data []byte) error {
 	if data[0] != '[' && data[0] != 'n' {
 		data = fmt.Appendf(nil, "[%s]", data)
 	}
-	if json.Unmarshal(data, (*[]int32)(t)) != nil {
+	if configjson.Unmarshal(data, (*[]int32)(t)) != nil {
 		return errors.New("eos_token_id must be a token id or a list of them")
 	}
 	return nil
@@ -71,10 +70,8 @@ func Load(dir, source, override string) (Config, error) {
 	}
 	cfg.EOS = own.EOS
 	if override != "" {
-		decoder := json.NewDecoder(strings.NewReader(override))
-		decoder.DisallowUnknownFields()
-		if err := decoder.Decode(&cfg); err != nil {
-			return cfg, fmt.Errorf("--override-generation-config: %w", explain(err))
+		if err := configjson.UnmarshalKnown([]byte(override), &cfg); err != nil {
+			return cfg, fmt.Errorf("--override-generation-config: %w", err)
 		}
 	}
 	return cfg, nil
@@ -85,22 +82,8 @@ func read(path string, into any) error {
 	if err != nil {
 		return err
 	}
-	if err := json.Unmarshal(data, into); err != nil {
-		return fmt.Errorf("%s: %w", path, explain(err))
+	if err := configjson.Unmarshal(data, into); err != nil {
+		return fmt.Errorf("%s: %w", path, err)
 	}
 	return nil
-}
-
-// explain words a type error without Go's names.
-func explain(err error) error {
-	mistyped, ok := errors.AsType[*json.UnmarshalTypeError](err)
-	switch {
-	case !ok:
-		return err
-	case mistyped.Field == "":
-		return errors.New("it must be a JSON object")
-	case mistyped.Type.Kind() == reflect.Int:
-		return fmt.Errorf("%s must be a whole number, not a JSON %s", mistyped.Field, mistyped.Value)
-	}
-	return fmt.Errorf("%s must be a number, not a JSON %s", mistyped.Field, mistyped.Value)
 }

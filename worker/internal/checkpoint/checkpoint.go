@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/belay-engine/belay/internal/configjson"
 )
 
 // Weights is the memory-mapped tensors of a checkpoint.
@@ -72,7 +74,7 @@ func (w *Weights) addIndex(path string) error {
 	if err != nil {
 		return err
 	}
-	if err := DecodeJSON(data, &index); err != nil {
+	if err := configjson.Unmarshal(data, &index); err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}
 	if len(index.WeightMap) == 0 {

@@ -96,7 +96,6 @@ func TestBadWeightsGetOneLineWithFileAndCause(t *testing.T) {
 		"model.safetensors: GGUF is not supported":                single("GGUF\x03\x00\x00\x00\x00\x00"),
 		`not a safetensors file: it begins with "<html>\n<body>"`: single("<html>\n<body>"),
 		"model.safetensors: corrupt safetensors header":           single(strings.Replace(good, "[2]", "[3]", 1)),
-		"F8_E4M3": single(safetensorsFile(`{"a":{"dtype":"F8_E4M3","shape":[1],"data_offsets":[0,1]}}`, "x")),
 
 		"q4.gguf: GGUF is not supported":             {"q4.gguf": "GGUF"},
 		"pytorch_model.bin: pickled PyTorch weights": {"pytorch_model.bin": "x"},

@@ -2,7 +2,6 @@ package checkpoint
 
 import (
 	"bytes"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -49,22 +48,6 @@ func ReadConfig(dir string) ([]byte, error) {
 		}
 	}
 	return data, err
-}
-
-// DecodeJSON is [json.Unmarshal], with errors in the file's terms.
-func DecodeJSON(data []byte, v any) error {
-	err := json.Unmarshal(data, v)
-	if err == nil {
-		return nil
-	}
-	mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err)
-	switch {
-	case !ok:
-		return fmt.Errorf("not valid JSON: %w", err)
-	case mismatch.Field == "":
-		return fmt.Errorf("expected a JSON object, found %s", mismatch.Value)
-	}
-	return fmt.Errorf("%s cannot be a JSON %s", mismatch.Field, mismatch.Value)
 }
 
 // findWeights returns the file that lists dir's tensors. As in transformers, a

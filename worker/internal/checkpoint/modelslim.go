@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/belay-engine/belay/internal/configjson"
 )
 
 // DescriptionFile lists how ModelSlim, Huawei's quantizer, stored each tensor.
@@ -37,7 +39,7 @@ func ReadLabels(dir string) (map[string]Label, error) {
 		return nil, err
 	}
 	var entries map[string]any
-	if err := DecodeJSON(data, &entries); err != nil {
+	if err := configjson.Unmarshal(data, &entries); err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	labels := map[string]Label{}

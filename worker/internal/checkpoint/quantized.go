@@ -6,7 +6,7 @@ import (
 	"math"
 	"slices"
 
-	"github.com/nlpodyssey/safetensors"
+	"github.com/belay-engine/belay/internal/safetensors"
 )
 
 // Int8s returns the bytes of an int8 matrix, without copying or reading them.

@@ -2,20 +2,13 @@ package checkpoint
 
 import (
 	"bytes"
-	"encoding/binary"
-	"encoding/json"
 	"fmt"
 	"os"
 
 	"github.com/edsrzf/mmap-go"
-	"github.com/nlpodyssey/safetensors"
 	"golang.org/x/sys/unix"
-)
 
-// A safetensors file holds the length of a JSON header, the header, and data.
-const (
-	lengthBytes    = 8
-	maxHeaderBytes = 100_000_000
+	"github.com/belay-engine/belay/internal/safetensors"
 )
 
 // shard is one mapped safetensors file.
@@ -38,18 +31,19 @@ func mapShard(path string) (*shard, error) {
 }
 
 func (s *shard) tensors() ([]Tensor, error) {
-	headerBytes, header, err := safetensors.ReadMetadata(s.data)
-	if err != nil {
-		return nil, diagnose(s.data, err)
+	switch {
+	case bytes.HasPrefix(s.data, []byte(lfsMagic)):
+		return nil, errLFS
+	case bytes.HasPrefix(s.data, []byte(ggufMagic)):
+		return nil, errGGUF
 	}
-	var tensors []Tensor
-	for name, info := range header.Tensors() {
-		from, to := lengthBytes+headerBytes+info.DataOffsets[0], lengthBytes+headerBytes+info.DataOffsets[1]
-		// The library's check of the file's length can overflow.
-		if from > to || to > uint64(len(s.data)) {
-			return nil, fmt.Errorf("tensor %q lies outside the file", name)
-		}
-		tensors = append(tensors, Tensor{name: name, shard: s, dtype: info.DType, shape: info.Shape, from: int(from), to: int(to)})
+	entries, err := safetensors.ReadHeader(bytes.NewReader(s.data), int64(len(s.data)))
+	if err != nil {
+		return nil, err
+	}
+	tensors := make([]Tensor, len(entries))
+	for i, e := range entries {
+		tensors[i] = Tensor{name: e.Name, shard: s, dtype: e.DType, shape: e.Shape, from: int(e.Start), to: int(e.End)}
 	}
 	return tensors, nil
 }
@@ -59,40 +53,4 @@ func (s *shard) tensors() ([]Tensor, error) {
 func (s *shard) release(from, to int) {
 	from -= from % os.Getpagesize()
 	_ = unix.Madvise(s.data[from:to], unix.MADV_DONTNEED) // Only advice: Close frees them anyway.
-}
-
-// diagnose says why the safetensors library turned data down.
-func diagnose(data []byte, cause error) error {
-	size := uint64(len(data))
-	switch {
-	case bytes.HasPrefix(data, []byte(lfsMagic)):
-		return errLFS
-	case bytes.HasPrefix(data, []byte(ggufMagic)):
-		return errGGUF
-	case size <= lengthBytes:
-		return fmt.Errorf("truncated at %d bytes, before its header; download it again", size)
-	}
-	headerBytes := binary.LittleEndian.Uint64(data)
-	if headerBytes > maxHeaderBytes || data[lengthBytes] != '{' {
-		return fmt.Errorf("not a safetensors file: it begins with %q", data[:min(size, 16)])
-	}
-	start := lengthBytes + headerBytes
-	if start > size {
-		return fmt.Errorf("truncated at %d bytes, within its header; download it again", size)
-	}
-	var header safetensors.Metadata
-	if err := json.Unmarshal(data[lengthBytes:start], &header); err != nil {
-		return fmt.Errorf("unreadable safetensors header: %w", err)
-	}
-	want := start
-	for _, info := range header.Tensors() {
-		want = max(want, start+info.DataOffsets[1])
-	}
-	switch {
-	case size < want:
-		return fmt.Errorf("truncated: it has %d of %d bytes; download it again", size, want)
-	case size > want:
-		return fmt.Errorf("it has %d bytes, but its header accounts for %d; download it again", size, want)
-	}
-	return fmt.Errorf("corrupt safetensors header: %w", cause)
 }

@@ -5,8 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/nlpodyssey/safetensors"
-
+	"github.com/belay-engine/belay/internal/safetensors"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 )

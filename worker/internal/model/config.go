@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"math"
 
-	"github.com/belay-engine/belay/worker/internal/checkpoint"
+	"github.com/belay-engine/belay/internal/configjson"
 )
 
 // Bounds far beyond any real model. They keep products of sizes from
@@ -41,7 +41,7 @@ type settings struct {
 	RoPEScaling          map[string]any `json:"rope_scaling"`
 	RoPEParameters       map[string]any `json:"rope_parameters"`
 	PartialRotaryFactor  float64        `json:"partial_rotary_factor"`
-	OriginalMaxPositions *float64       `json:"original_max_position_embeddings"`
+	OriginalMaxPositions *int           `json:"original_max_position_embeddings"`
 
 	Quantization map[string]any `json:"quantization_config"`
 
@@ -67,7 +67,7 @@ func parseConfig(data []byte) (*Spec, error) {
 		Classes   []string `json:"architectures"`
 		ModelType string   `json:"model_type"`
 	}
-	if err := checkpoint.DecodeJSON(data, &identity); err != nil {
+	if err := configjson.Unmarshal(data, &identity); err != nil {
 		return nil, err
 	}
 	arch, err := findArchitecture(identity.Classes, identity.ModelType)
@@ -75,7 +75,7 @@ func parseConfig(data []byte) (*Spec, error) {
 		return nil, err
 	}
 	c := arch.defaults()
-	if err := checkpoint.DecodeJSON(data, &c); err != nil {
+	if err := configjson.Unmarshal(data, &c); err != nil {
 		return nil, err
 	}
 	if err := cmp.Or(c.checkSupported(), c.resolveSizes()); err != nil {
@@ -90,7 +90,7 @@ func parseConfig(data []byte) (*Spec, error) {
 		normEps: c.NormEps, variant: arch.variant(&c), tied: c.Tied,
 	}
 	if len(c.Quantization) > 0 {
-		s.Quantization = ModelSlim // It alone may name no method.
+		s.Quantization = ModelSlim // checkSupported refused every other method, and ModelSlim may name none.
 	}
 	if s.SlidingWindow, err = c.window(s.variant); err != nil {
 		return nil, err

@@ -76,6 +76,33 @@ func TestRoPEScalingSetsTheContextLength(t *testing.T) {
 	}
 }
 
+func TestYarnAttnFactorMultipliesTheMagnitude(t *testing.T) {
+	const derived = 1.1386294 // 0.1 ln 4 + 1
+	for members, want := range map[string]float64{
+		`"attn_factor":null`:                     derived,
+		`"attn_factor":2`:                        2 * derived,
+		`"attn_factor":0.8782488562869419`:       1, // DeepSeek-R1-0528-Qwen3-8B
+		`"attn_factor":2,"attention_factor":0.5`: 0.5,
+	} {
+		s, err := parseConfig(configOf("Qwen3", `"rope_scaling":{"rope_type":"yarn","factor":4.0,"original_max_position_embeddings":32768,`+members+`}`))
+		require.NoError(t, err, members)
+		row := make([]float32, s.HeadSize)
+		s.rope.fillRow(row, 0)
+		assert.InDelta(t, want, row[0], 1e-6, members)
+	}
+}
+
+func TestWholeNumbersMayBeSpelledAsFloats(t *testing.T) {
+	s, err := parseConfig(configOf("Qwen3", `"vocab_size":320.0,"hidden_size":64.0,"intermediate_size":96.0,"num_hidden_layers":2.0,
+		"num_attention_heads":4.0,"num_key_value_heads":2.0,"head_dim":16.0,"max_position_embeddings":3.2768e4,
+		"use_sliding_window":true,"sliding_window":128.0,"max_window_layers":1.0,"original_max_position_embeddings":8.0`))
+	require.NoError(t, err)
+	assert.Equal(t, Config{
+		Architecture: "Qwen3ForCausalLM", VocabSize: 320, HiddenSize: 64, MLPSize: 96, Layers: 2,
+		Heads: 4, KVHeads: 2, HeadSize: 16, Scale: 0.25, MaxPositions: 32768, SlidingWindow: 128,
+	}, s.Config)
+}
+
 // refusals maps members of a Llama's config.json to the error that they cause.
 var refusals = map[string]string{
 	`"architectures":["GPT2LMHeadModel"]`:    `"GPT2LMHeadModel" is not supported; the known ones are LlamaForCausalLM, MistralForCausalLM, Qwen2`,
@@ -91,7 +118,8 @@ var refusals = map[string]string{
 	`"rms_norm_eps":-1`:                            "rms_norm_eps is -1",
 
 	`"hidden_size":`:                 "not valid JSON",
-	`"hidden_size":"big"`:            "hidden_size cannot be a JSON string",
+	`"hidden_size":"big"`:            "hidden_size must be a whole number, not a JSON string",
+	`"max_position_embeddings":2.5`:  "max_position_embeddings must be a whole number, not a JSON number 2.5",
 	`"vocab_size":-1`:                "vocab_size is -1",
 	`"num_attention_heads":0`:        "num_attention_heads is 0",
 	`"num_key_value_heads":0`:        "num_key_value_heads is 0",
@@ -116,6 +144,8 @@ var refusals = map[string]string{
 	`"rope_scaling":{"mrope_section":[1]}`:            `key "mrope_section"`,
 	`"rope_parameters":{"full_attention":{}}`:         `key "full_attention"`,
 
+	`"rope_scaling":{"type":"yarn","factor":4,"attn_factor":0}`:                            "attn_factor must be given as a positive number",
+	`"rope_scaling":{"type":"yarn","factor":4,"original_max_position_embeddings":2.5}`:     "must be a whole number, not 2.5",
 	`"rope_scaling":{"type":"llama3","factor":8,"low_freq_factor":4,"high_freq_factor":1}`: "is below low_freq_factor",
 }
 

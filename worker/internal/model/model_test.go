@@ -129,6 +129,17 @@ func TestStoredRoPEFrequenciesAreIgnored(t *testing.T) {
 	requireMatch(t, m)
 }
 
+func TestAnFP8TensorIsRefusedOnlyIfItIsNeeded(t *testing.T) {
+	m := fixture.Load(t, "llama")
+	fp8 := fixture.Tensor{DType: "F8_E4M3", Shape: []uint64{64}, Data: make([]byte, 64)}
+	m.EditTensors(t, func(w tensors) { w["model.layers.0.self_attn.rotary_emb.inv_freq"] = fp8 })
+	requireMatch(t, m)
+
+	m.EditTensors(t, func(w tensors) { w["model.norm.weight"] = fp8 })
+	_, err := Inspect(m.Dir)
+	assert.ErrorContains(t, err, `model.safetensors: tensor "model.norm.weight" has type F8_E4M3`)
+}
+
 func TestMismatchedTensorsAreRefusedByName(t *testing.T) {
 	const norm = "model.norm.weight"
 	for _, c := range []struct {

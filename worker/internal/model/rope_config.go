@@ -77,7 +77,10 @@ func (p *ropeParameters) readYarn(o *ropeObject, c *settings) float64 {
 	p.factor = o.positive("factor", float64(c.MaxPositions)/p.originalPositions)
 	p.betaFast, p.betaSlow = cmp.Or(o.number("beta_fast", 0), 32), cmp.Or(o.number("beta_slow", 0), 1)
 	p.truncate = ropeValue(o, "truncate", true)
-	return o.positive("attention_factor", yarnMagnitude(p.factor, o.number("mscale", 0), o.number("mscale_all_dim", 0)))
+	// attn_factor is the YaRN authors' name for a multiplier of the derived
+	// magnitude. attention_factor is transformers' name for the magnitude itself.
+	derived := yarnMagnitude(p.factor, o.number("mscale", 0), o.number("mscale_all_dim", 0)) * o.positive("attn_factor", 1)
+	return o.positive("attention_factor", derived)
 }
 
 // ropeObject reads rope_scaling or rope_parameters, and keeps the first error.
@@ -121,9 +124,13 @@ func (o *ropeObject) positive(key string, fallback float64) float64 {
 func (o *ropeObject) originalPositions(c *settings) float64 {
 	const key = "original_max_position_embeddings"
 	if c.OriginalMaxPositions != nil {
-		o.values[key] = *c.OriginalMaxPositions
+		o.values[key] = float64(*c.OriginalMaxPositions)
 	}
-	return o.positive(key, float64(c.MaxPositions))
+	positions := o.positive(key, float64(c.MaxPositions))
+	if positions != math.Trunc(positions) {
+		o.fail("%s must be a whole number, not %g", key, positions)
+	}
+	return positions
 }
 
 // checkKeys refuses a key that no supported type has, such as mrope_section.
@@ -132,7 +139,7 @@ func (o *ropeObject) checkKeys() error {
 		switch key {
 		case "rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings",
 			"low_freq_factor", "high_freq_factor",
-			"attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate", "finetuned":
+			"attention_factor", "attn_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate", "finetuned":
 		default:
 			return fmt.Errorf("%s: key %q is not supported", o.name, key)
 		}

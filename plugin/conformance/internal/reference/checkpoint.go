@@ -1,5 +1,5 @@
 // Package reference makes the suite's checkpoints and says what a plugin must
-// compute on them. It shares no code with package worker.
+// compute on them. It shares no mathematics with package worker.
 package reference
 
 import (
@@ -12,7 +12,7 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/nlpodyssey/safetensors"
+	"github.com/belay-engine/belay/internal/safetensors"
 )
 
 // Config is a checkpoint's config.json.
@@ -116,20 +116,13 @@ func layerName(i int) string { return fmt.Sprintf("model.layers.%d.", i) }
 
 // Save writes config.json and the weights, in bfloat16, into dir.
 func (m *Model) Save(dir string) error {
-	views := map[string]safetensors.TensorView{}
+	tensors := map[string]safetensors.Tensor{}
 	for name, t := range m.weights {
 		var data []byte
 		for _, v := range t.Values {
 			data = binary.LittleEndian.AppendUint16(data, uint16(math.Float32bits(float32(v))>>16))
 		}
-		var err error
-		if views[name], err = safetensors.NewTensorView(safetensors.BF16, t.Shape, data); err != nil {
-			return fmt.Errorf("%s: %w", name, err)
-		}
-	}
-	weights, err := safetensors.Serialize(views, map[string]string{"format": "pt"})
-	if err != nil {
-		return err
+		tensors[name] = safetensors.Tensor{DType: safetensors.BF16, Shape: t.Shape, Data: data}
 	}
 	config, err := json.Marshal(m.Config)
 	if err != nil {
@@ -137,5 +130,5 @@ func (m *Model) Save(dir string) error {
 	}
 	return errors.Join(
 		os.WriteFile(filepath.Join(dir, "config.json"), config, 0o644),
-		os.WriteFile(filepath.Join(dir, "model.safetensors"), weights, 0o644))
+		os.WriteFile(filepath.Join(dir, "model.safetensors"), safetensors.Encode(tensors), 0o644))
 }

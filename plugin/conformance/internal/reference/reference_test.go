@@ -7,10 +7,10 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/nlpodyssey/safetensors"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/belay-engine/belay/internal/safetensors"
 	"github.com/belay-engine/belay/internal/testing/fixture"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
@@ -28,22 +28,13 @@ func load(t *testing.T, dir string) *Model {
 	}{&c}))
 
 	weights := map[string]Tensor{}
-	shards, err := filepath.Glob(filepath.Join(dir, "*.safetensors"))
-	require.NoError(t, err)
-	for _, shard := range shards {
-		data, err := os.ReadFile(shard)
-		require.NoError(t, err)
-		file, err := safetensors.Deserialize(data)
-		require.NoError(t, err)
-		for _, name := range file.Names() {
-			view, _ := file.Tensor(name)
-			dtype := map[safetensors.DType]plugin.DType{safetensors.BF16: plugin.BFloat16, safetensors.F16: plugin.Float16}[view.DType()]
-			tensor := Tensor{Shape: view.Shape()}
-			for _, v := range (device.Array{DType: dtype, Rows: 1, Cols: len(view.Data()) / 2, Data: view.Data()}).Float32s() {
-				tensor.Values = append(tensor.Values, float64(v))
-			}
-			weights[name] = tensor
+	for name, stored := range (fixture.Model{Dir: dir}).Tensors(t) {
+		dtype := map[safetensors.DType]plugin.DType{safetensors.BF16: plugin.BFloat16, safetensors.F16: plugin.Float16}[stored.DType]
+		tensor := Tensor{Shape: stored.Shape}
+		for _, v := range (device.Array{DType: dtype, Rows: 1, Cols: len(stored.Data) / 2, Data: stored.Data}).Float32s() {
+			tensor.Values = append(tensor.Values, float64(v))
 		}
+		weights[name] = tensor
 	}
 	return New(c, weights)
 }

@@ -1,0 +1,38 @@
+package generation
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func folder(t *testing.T, generation, config string) string {
+	dir := t.TempDir()
+	require.NoError(t, os.WriteFile(filepath.Join(dir, fileName), []byte(generation), 0o600))
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "config.json"), []byte(config), 0o600))
+	return dir
+}
+
+func TestWholeNumbersMayBeSpelledAsFloats(t *testing.T) {
+	got, err := Load(folder(t, `{"top_k": 20.0, "max_new_tokens": 2e3, "eos_token_id": [1.0, 2]}`, `{}`), "", "")
+	require.NoError(t, err)
+	assert.Equal(t, Config{TopK: new(20), MaxNewTokens: new(2000), EOS: TokenIDs{1, 2}}, got)
+
+	got, err = Load(folder(t, `{}`, `{"eos_token_id": 7.0}`), "", `{"top_k": 5.0}`)
+	require.NoError(t, err)
+	assert.Equal(t, Config{TopK: new(5), EOS: TokenIDs{7}}, got)
+}
+
+func TestAFractionIsRefusedByFileAndKey(t *testing.T) {
+	for text, want := range map[string]string{
+		`{"top_k": 20.5}`:         "top_k must be a whole number, not a JSON number 20.5",
+		`{"max_new_tokens": 0.5}`: "max_new_tokens must be a whole number",
+		`{"eos_token_id": 2.5}`:   "eos_token_id must be a token id or a list of them",
+	} {
+		_, err := Load(folder(t, text, `{}`), "", "")
+		assert.ErrorContains(t, err, fileName+": "+want)
+	}
+}
