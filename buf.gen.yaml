@@ -1,8 +1,8 @@
 version: v2
 plugins:
   - local: [go, tool, -modfile=tools/protoc-gen/go.mod, protoc-gen-go]
-    out: proto
-    opt: paths=source_relative
+    out: .
+    opt: module=github.com/belay-engine/belay
   - local: [go, tool, -modfile=tools/protoc-gen/go.mod, protoc-gen-go-grpc]
-    out: proto
-    opt: paths=source_relative
+    out: .
+    opt: module=github.com/belay-engine/belay

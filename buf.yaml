@@ -7,3 +7,6 @@ lint:
 breaking:
   use:
     - FILE
+  except:
+    # The generated Go is internal, so its import path is no part of the protocol.
+    - FILE_SAME_GO_PACKAGE

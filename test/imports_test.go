@@ -19,8 +19,7 @@ const module = "github.com/belay-engine/belay/"
 
 // arrows lists the top-level folders that each one may import besides itself.
 var arrows = map[string][]string{
-	"proto":     nil,
-	"plugin":    {"proto"},
+	"plugin":    nil,
 	"host":      {"plugin", "internal"},
 	"attention": {"plugin"},
 	"worker":    {"attention", "plugin"},
@@ -41,7 +40,7 @@ func breach(dir, path string) string {
 	from, _, _ := strings.Cut(dir, "/")
 	to, _, _ := strings.Cut(path, "/")
 	allowed, known := arrows[from]
-	revision := regexp.MustCompile(`^(proto/.*v|plugin/internal/rev)(\d+)$`).FindStringSubmatch(path)
+	messages := regexp.MustCompile(`^plugin/internal/pb/workerv(\d+)$`).FindStringSubmatch(path)
 	switch {
 	case slices.Contains(formats, dir):
 		return "a file format stands alone"
@@ -49,13 +48,11 @@ func breach(dir, path string) string {
 		return ""
 	case !known || from != to && !slices.Contains(allowed, to):
 		return "against the import arrows"
-	case to == "proto" && from != "proto" && !strings.HasPrefix(dir, "plugin/internal/"):
+	case strings.HasPrefix(path, "plugin/internal/pb/") && !strings.HasPrefix(dir, "plugin/internal/"):
 		return "generated code is for the shims"
-	case revision == nil || strings.Contains(path, "/common/"):
-		return ""
-	case to == "proto" && dir != "plugin/internal/rev"+revision[2]:
+	case messages != nil && dir != "plugin/internal/rev"+messages[1]:
 		return "a revision's messages are for its own shim"
-	case to == "plugin" && dir != "plugin/internal/revision":
+	case regexp.MustCompile(`^plugin/internal/rev\d+$`).MatchString(path) && dir != "plugin/internal/revision":
 		return "a shim is for the table of revisions"
 	}
 	return ""
@@ -90,7 +87,8 @@ func TestImportsKeepToTheArrows(t *testing.T) {
 func TestTheImportRulesCanFail(t *testing.T) {
 	for _, c := range [][2]string{
 		{"host", "worker"}, {"host/openai", "cpu"}, {"plugin/conformance", "attention"}, {"worker", "host"}, {"cpu", "internal/buildinfo"},
-		{"plugin/client", "proto/belay/worker/v3"}, {"plugin/internal/rev2", "proto/belay/worker/v3"}, {"plugin/server", "plugin/internal/rev3"},
+		{"plugin/client", "plugin/internal/pb/commonv1"}, {"plugin/internal/rev2", "plugin/internal/pb/workerv3"},
+		{"plugin/server", "plugin/internal/rev3"},
 	} {
 		assert.NotEmpty(t, breach(c[0], c[1]), c)
 	}

@@ -1,6 +1,9 @@
 // Package roofline measures the two limits on the CPU platform's speed. A
 // machine's own speed drifts, so measure them beside whatever they are compared
 // with.
+//
+// It is exported only so that `belay bench` can reach the platform's kernels,
+// and may change in any release.
 package roofline
 
 import (

@@ -1,5 +1,8 @@
 // Package client finds, starts, calls and stops platform plugins. It speaks
 // every host API revision, and its callers see none of them.
+//
+// Only [Candidate] and [Options], which package conformance takes, are a stable
+// API. The rest is exported for Belay's own host, and may change in any release.
 package client
 
 import (

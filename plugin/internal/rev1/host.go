@@ -8,8 +8,8 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/belay-engine/belay/plugin"
+	pb "github.com/belay-engine/belay/plugin/internal/pb/workerv1"
 	"github.com/belay-engine/belay/plugin/internal/shim"
-	pb "github.com/belay-engine/belay/proto/belay/worker/v1"
 )
 
 type host struct {

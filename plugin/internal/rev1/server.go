@@ -7,9 +7,9 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/belay-engine/belay/plugin"
+	pb "github.com/belay-engine/belay/plugin/internal/pb/workerv1"
 	"github.com/belay-engine/belay/plugin/internal/session"
 	"github.com/belay-engine/belay/plugin/internal/shim"
-	pb "github.com/belay-engine/belay/proto/belay/worker/v1"
 )
 
 type server struct {

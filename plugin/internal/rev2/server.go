@@ -6,9 +6,9 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/belay-engine/belay/plugin"
+	pb "github.com/belay-engine/belay/plugin/internal/pb/workerv2"
 	"github.com/belay-engine/belay/plugin/internal/session"
 	"github.com/belay-engine/belay/plugin/internal/shim"
-	pb "github.com/belay-engine/belay/proto/belay/worker/v2"
 )
 
 type server struct {

@@ -8,9 +8,9 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/internal/pb/commonv1"
+	pb "github.com/belay-engine/belay/plugin/internal/pb/workerv3"
 	"github.com/belay-engine/belay/plugin/internal/shim"
-	commonv1 "github.com/belay-engine/belay/proto/belay/common/v1"
-	pb "github.com/belay-engine/belay/proto/belay/worker/v3"
 )
 
 type host struct {

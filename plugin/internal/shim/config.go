@@ -2,7 +2,7 @@ package shim
 
 import (
 	"github.com/belay-engine/belay/plugin"
-	commonv1 "github.com/belay-engine/belay/proto/belay/common/v1"
+	"github.com/belay-engine/belay/plugin/internal/pb/commonv1"
 )
 
 // EncodeConfig returns the wire form of the settings.

@@ -8,7 +8,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/belay-engine/belay/plugin"
-	commonv1 "github.com/belay-engine/belay/proto/belay/common/v1"
+	"github.com/belay-engine/belay/plugin/internal/pb/commonv1"
 )
 
 // TransportError is an error that the plugin did not send: the connection or

@@ -2,8 +2,8 @@ package shim
 
 import (
 	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/internal/pb/commonv1"
 	"github.com/belay-engine/belay/plugin/internal/session"
-	commonv1 "github.com/belay-engine/belay/proto/belay/common/v1"
 )
 
 // Response is an answer on any revision's step stream.

@@ -6,8 +6,8 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/internal/pb/commonv1"
 	"github.com/belay-engine/belay/plugin/internal/session"
-	commonv1 "github.com/belay-engine/belay/proto/belay/common/v1"
 )
 
 // Platform is the host's end of the PlatformService. Its errors are as [Host]'s.

@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	"github.com/belay-engine/belay/plugin"
-	commonv1 "github.com/belay-engine/belay/proto/belay/common/v1"
+	"github.com/belay-engine/belay/plugin/internal/pb/commonv1"
 )
 
 // EncodeRequest returns the wire form of a new request, without its blocks.

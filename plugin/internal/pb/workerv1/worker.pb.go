@@ -10,7 +10,7 @@
 package workerv1
 
 import (
-	v1 "github.com/belay-engine/belay/proto/belay/common/v1"
+	commonv1 "github.com/belay-engine/belay/plugin/internal/pb/commonv1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
@@ -28,7 +28,7 @@ const (
 type InitWorkerRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required.
-	Config *v1.Config `protobuf:"bytes,1,opt,name=config,proto3" json:"config,omitempty"`
+	Config *commonv1.Config `protobuf:"bytes,1,opt,name=config,proto3" json:"config,omitempty"`
 	// Required.
 	Batch         *BatchSetup `protobuf:"bytes,2,opt,name=batch,proto3" json:"batch,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -65,7 +65,7 @@ func (*InitWorkerRequest) Descriptor() ([]byte, []int) {
 	return file_belay_worker_v1_worker_proto_rawDescGZIP(), []int{0}
 }
 
-func (x *InitWorkerRequest) GetConfig() *v1.Config {
+func (x *InitWorkerRequest) GetConfig() *commonv1.Config {
 	if x != nil {
 		return x.Config
 	}
@@ -217,7 +217,7 @@ func (*LoadModelRequest) Descriptor() ([]byte, []int) {
 type LoadModelResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required. A model with several groups is refused.
-	Cache         *v1.CacheGroup `protobuf:"bytes,1,opt,name=cache,proto3" json:"cache,omitempty"`
+	Cache         *commonv1.CacheGroup `protobuf:"bytes,1,opt,name=cache,proto3" json:"cache,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -252,7 +252,7 @@ func (*LoadModelResponse) Descriptor() ([]byte, []int) {
 	return file_belay_worker_v1_worker_proto_rawDescGZIP(), []int{4}
 }
 
-func (x *LoadModelResponse) GetCache() *v1.CacheGroup {
+func (x *LoadModelResponse) GetCache() *commonv1.CacheGroup {
 	if x != nil {
 		return x.Cache
 	}
@@ -305,7 +305,7 @@ func (x *InitCacheRequest) GetNumBlocks() int64 {
 
 type InitCacheResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
-	Limits        *v1.Limits             `protobuf:"bytes,1,opt,name=limits,proto3" json:"limits,omitempty"`
+	Limits        *commonv1.Limits       `protobuf:"bytes,1,opt,name=limits,proto3" json:"limits,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -340,7 +340,7 @@ func (*InitCacheResponse) Descriptor() ([]byte, []int) {
 	return file_belay_worker_v1_worker_proto_rawDescGZIP(), []int{6}
 }
 
-func (x *InitCacheResponse) GetLimits() *v1.Limits {
+func (x *InitCacheResponse) GetLimits() *commonv1.Limits {
 	if x != nil {
 		return x.Limits
 	}
@@ -355,7 +355,7 @@ type ExecuteRequest struct {
 	FinishedIds    []uint64               `protobuf:"varint,3,rep,packed,name=finished_ids,json=finishedIds,proto3" json:"finished_ids,omitempty"`
 	NewRequests    []*NewRequest          `protobuf:"bytes,4,rep,name=new_requests,json=newRequests,proto3" json:"new_requests,omitempty"`
 	CachedRequests []*CachedRequest       `protobuf:"bytes,5,rep,name=cached_requests,json=cachedRequests,proto3" json:"cached_requests,omitempty"`
-	Masks          []*v1.Mask             `protobuf:"bytes,6,rep,name=masks,proto3" json:"masks,omitempty"`
+	Masks          []*commonv1.Mask       `protobuf:"bytes,6,rep,name=masks,proto3" json:"masks,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
 }
@@ -425,7 +425,7 @@ func (x *ExecuteRequest) GetCachedRequests() []*CachedRequest {
 	return nil
 }
 
-func (x *ExecuteRequest) GetMasks() []*v1.Mask {
+func (x *ExecuteRequest) GetMasks() []*commonv1.Mask {
 	if x != nil {
 		return x.Masks
 	}
@@ -436,8 +436,8 @@ func (x *ExecuteRequest) GetMasks() []*v1.Mask {
 type NewRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required.
-	Request       *v1.Request `protobuf:"bytes,1,opt,name=request,proto3" json:"request,omitempty"`
-	BlockIds      []int32     `protobuf:"varint,2,rep,packed,name=block_ids,json=blockIds,proto3" json:"block_ids,omitempty"`
+	Request       *commonv1.Request `protobuf:"bytes,1,opt,name=request,proto3" json:"request,omitempty"`
+	BlockIds      []int32           `protobuf:"varint,2,rep,packed,name=block_ids,json=blockIds,proto3" json:"block_ids,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -472,7 +472,7 @@ func (*NewRequest) Descriptor() ([]byte, []int) {
 	return file_belay_worker_v1_worker_proto_rawDescGZIP(), []int{8}
 }
 
-func (x *NewRequest) GetRequest() *v1.Request {
+func (x *NewRequest) GetRequest() *commonv1.Request {
 	if x != nil {
 		return x.Request
 	}
@@ -587,11 +587,11 @@ func (x *CachedRequest) GetDrafts() []int32 {
 type ExecuteResponse struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	StepId uint64                 `protobuf:"varint,1,opt,name=step_id,json=stepId,proto3" json:"step_id,omitempty"`
-	Error  *v1.Error              `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
+	Error  *commonv1.Error        `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
 	// Absent after an error, and for a step that scheduled no token.
-	Output *v1.Output `protobuf:"bytes,3,opt,name=output,proto3" json:"output,omitempty"`
+	Output *commonv1.Output `protobuf:"bytes,3,opt,name=output,proto3" json:"output,omitempty"`
 	// Proposals for the next step, if the config has num_speculative_tokens.
-	Drafts        []*v1.Draft `protobuf:"bytes,4,rep,name=drafts,proto3" json:"drafts,omitempty"`
+	Drafts        []*commonv1.Draft `protobuf:"bytes,4,rep,name=drafts,proto3" json:"drafts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -633,21 +633,21 @@ func (x *ExecuteResponse) GetStepId() uint64 {
 	return 0
 }
 
-func (x *ExecuteResponse) GetError() *v1.Error {
+func (x *ExecuteResponse) GetError() *commonv1.Error {
 	if x != nil {
 		return x.Error
 	}
 	return nil
 }
 
-func (x *ExecuteResponse) GetOutput() *v1.Output {
+func (x *ExecuteResponse) GetOutput() *commonv1.Output {
 	if x != nil {
 		return x.Output
 	}
 	return nil
 }
 
-func (x *ExecuteResponse) GetDrafts() []*v1.Draft {
+func (x *ExecuteResponse) GetDrafts() []*commonv1.Draft {
 	if x != nil {
 		return x.Drafts
 	}
@@ -706,7 +706,7 @@ const file_belay_worker_v1_worker_proto_rawDesc = "" +
 	"InitWorker\x12\".belay.worker.v1.InitWorkerRequest\x1a#.belay.worker.v1.InitWorkerResponse\x12R\n" +
 	"\tLoadModel\x12!.belay.worker.v1.LoadModelRequest\x1a\".belay.worker.v1.LoadModelResponse\x12R\n" +
 	"\tInitCache\x12!.belay.worker.v1.InitCacheRequest\x1a\".belay.worker.v1.InitCacheResponse\x12P\n" +
-	"\aExecute\x12\x1f.belay.worker.v1.ExecuteRequest\x1a .belay.worker.v1.ExecuteResponse(\x010\x01B>Z<github.com/belay-engine/belay/proto/belay/worker/v1;workerv1b\x06proto3"
+	"\aExecute\x12\x1f.belay.worker.v1.ExecuteRequest\x1a .belay.worker.v1.ExecuteResponse(\x010\x01B;Z9github.com/belay-engine/belay/plugin/internal/pb/workerv1b\x06proto3"
 
 var (
 	file_belay_worker_v1_worker_proto_rawDescOnce sync.Once
@@ -722,25 +722,25 @@ func file_belay_worker_v1_worker_proto_rawDescGZIP() []byte {
 
 var file_belay_worker_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_belay_worker_v1_worker_proto_goTypes = []any{
-	(*InitWorkerRequest)(nil),  // 0: belay.worker.v1.InitWorkerRequest
-	(*BatchSetup)(nil),         // 1: belay.worker.v1.BatchSetup
-	(*InitWorkerResponse)(nil), // 2: belay.worker.v1.InitWorkerResponse
-	(*LoadModelRequest)(nil),   // 3: belay.worker.v1.LoadModelRequest
-	(*LoadModelResponse)(nil),  // 4: belay.worker.v1.LoadModelResponse
-	(*InitCacheRequest)(nil),   // 5: belay.worker.v1.InitCacheRequest
-	(*InitCacheResponse)(nil),  // 6: belay.worker.v1.InitCacheResponse
-	(*ExecuteRequest)(nil),     // 7: belay.worker.v1.ExecuteRequest
-	(*NewRequest)(nil),         // 8: belay.worker.v1.NewRequest
-	(*CachedRequest)(nil),      // 9: belay.worker.v1.CachedRequest
-	(*ExecuteResponse)(nil),    // 10: belay.worker.v1.ExecuteResponse
-	(*v1.Config)(nil),          // 11: belay.common.v1.Config
-	(*v1.CacheGroup)(nil),      // 12: belay.common.v1.CacheGroup
-	(*v1.Limits)(nil),          // 13: belay.common.v1.Limits
-	(*v1.Mask)(nil),            // 14: belay.common.v1.Mask
-	(*v1.Request)(nil),         // 15: belay.common.v1.Request
-	(*v1.Error)(nil),           // 16: belay.common.v1.Error
-	(*v1.Output)(nil),          // 17: belay.common.v1.Output
-	(*v1.Draft)(nil),           // 18: belay.common.v1.Draft
+	(*InitWorkerRequest)(nil),   // 0: belay.worker.v1.InitWorkerRequest
+	(*BatchSetup)(nil),          // 1: belay.worker.v1.BatchSetup
+	(*InitWorkerResponse)(nil),  // 2: belay.worker.v1.InitWorkerResponse
+	(*LoadModelRequest)(nil),    // 3: belay.worker.v1.LoadModelRequest
+	(*LoadModelResponse)(nil),   // 4: belay.worker.v1.LoadModelResponse
+	(*InitCacheRequest)(nil),    // 5: belay.worker.v1.InitCacheRequest
+	(*InitCacheResponse)(nil),   // 6: belay.worker.v1.InitCacheResponse
+	(*ExecuteRequest)(nil),      // 7: belay.worker.v1.ExecuteRequest
+	(*NewRequest)(nil),          // 8: belay.worker.v1.NewRequest
+	(*CachedRequest)(nil),       // 9: belay.worker.v1.CachedRequest
+	(*ExecuteResponse)(nil),     // 10: belay.worker.v1.ExecuteResponse
+	(*commonv1.Config)(nil),     // 11: belay.common.v1.Config
+	(*commonv1.CacheGroup)(nil), // 12: belay.common.v1.CacheGroup
+	(*commonv1.Limits)(nil),     // 13: belay.common.v1.Limits
+	(*commonv1.Mask)(nil),       // 14: belay.common.v1.Mask
+	(*commonv1.Request)(nil),    // 15: belay.common.v1.Request
+	(*commonv1.Error)(nil),      // 16: belay.common.v1.Error
+	(*commonv1.Output)(nil),     // 17: belay.common.v1.Output
+	(*commonv1.Draft)(nil),      // 18: belay.common.v1.Draft
 }
 var file_belay_worker_v1_worker_proto_depIdxs = []int32{
 	11, // 0: belay.worker.v1.InitWorkerRequest.config:type_name -> belay.common.v1.Config

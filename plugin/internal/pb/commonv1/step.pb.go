@@ -895,7 +895,7 @@ const file_belay_common_v1_step_proto_rawDesc = "" +
 	"\x05delta\x18\x02 \x01(\x04R\x05delta\";\n" +
 	"\x05Error\x12\x18\n" +
 	"\amessage\x18\x01 \x01(\tR\amessage\x12\x18\n" +
-	"\arefused\x18\x02 \x01(\bR\arefusedB>Z<github.com/belay-engine/belay/proto/belay/common/v1;commonv1b\x06proto3"
+	"\arefused\x18\x02 \x01(\bR\arefusedB;Z9github.com/belay-engine/belay/plugin/internal/pb/commonv1b\x06proto3"
 
 var (
 	file_belay_common_v1_step_proto_rawDescOnce sync.Once

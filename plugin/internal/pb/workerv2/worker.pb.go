@@ -10,7 +10,7 @@
 package workerv2
 
 import (
-	v1 "github.com/belay-engine/belay/proto/belay/common/v1"
+	commonv1 "github.com/belay-engine/belay/plugin/internal/pb/commonv1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
@@ -28,7 +28,7 @@ const (
 type InitWorkerRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required.
-	Config        *v1.Config `protobuf:"bytes,1,opt,name=config,proto3" json:"config,omitempty"`
+	Config        *commonv1.Config `protobuf:"bytes,1,opt,name=config,proto3" json:"config,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -63,7 +63,7 @@ func (*InitWorkerRequest) Descriptor() ([]byte, []int) {
 	return file_belay_worker_v2_worker_proto_rawDescGZIP(), []int{0}
 }
 
-func (x *InitWorkerRequest) GetConfig() *v1.Config {
+func (x *InitWorkerRequest) GetConfig() *commonv1.Config {
 	if x != nil {
 		return x.Config
 	}
@@ -144,7 +144,7 @@ func (*LoadModelRequest) Descriptor() ([]byte, []int) {
 
 type LoadModelResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
-	Groups        []*v1.CacheGroup       `protobuf:"bytes,1,rep,name=groups,proto3" json:"groups,omitempty"`
+	Groups        []*commonv1.CacheGroup `protobuf:"bytes,1,rep,name=groups,proto3" json:"groups,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -179,7 +179,7 @@ func (*LoadModelResponse) Descriptor() ([]byte, []int) {
 	return file_belay_worker_v2_worker_proto_rawDescGZIP(), []int{3}
 }
 
-func (x *LoadModelResponse) GetGroups() []*v1.CacheGroup {
+func (x *LoadModelResponse) GetGroups() []*commonv1.CacheGroup {
 	if x != nil {
 		return x.Groups
 	}
@@ -311,7 +311,7 @@ func (x *BatchSetup) GetBlockSizes() []int64 {
 
 type InitCacheResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
-	Limits        *v1.Limits             `protobuf:"bytes,1,opt,name=limits,proto3" json:"limits,omitempty"`
+	Limits        *commonv1.Limits       `protobuf:"bytes,1,opt,name=limits,proto3" json:"limits,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -346,7 +346,7 @@ func (*InitCacheResponse) Descriptor() ([]byte, []int) {
 	return file_belay_worker_v2_worker_proto_rawDescGZIP(), []int{6}
 }
 
-func (x *InitCacheResponse) GetLimits() *v1.Limits {
+func (x *InitCacheResponse) GetLimits() *commonv1.Limits {
 	if x != nil {
 		return x.Limits
 	}
@@ -361,7 +361,7 @@ type ExecuteRequest struct {
 	FinishedIds   []uint64               `protobuf:"varint,3,rep,packed,name=finished_ids,json=finishedIds,proto3" json:"finished_ids,omitempty"`
 	NewRequests   []*NewRequest          `protobuf:"bytes,4,rep,name=new_requests,json=newRequests,proto3" json:"new_requests,omitempty"`
 	Cached        *CachedRequests        `protobuf:"bytes,5,opt,name=cached,proto3" json:"cached,omitempty"`
-	Masks         []*v1.Mask             `protobuf:"bytes,6,rep,name=masks,proto3" json:"masks,omitempty"`
+	Masks         []*commonv1.Mask       `protobuf:"bytes,6,rep,name=masks,proto3" json:"masks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -431,7 +431,7 @@ func (x *ExecuteRequest) GetCached() *CachedRequests {
 	return nil
 }
 
-func (x *ExecuteRequest) GetMasks() []*v1.Mask {
+func (x *ExecuteRequest) GetMasks() []*commonv1.Mask {
 	if x != nil {
 		return x.Masks
 	}
@@ -442,8 +442,8 @@ func (x *ExecuteRequest) GetMasks() []*v1.Mask {
 type NewRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required.
-	Request       *v1.Request `protobuf:"bytes,1,opt,name=request,proto3" json:"request,omitempty"`
-	Blocks        *v1.Blocks  `protobuf:"bytes,2,opt,name=blocks,proto3" json:"blocks,omitempty"`
+	Request       *commonv1.Request `protobuf:"bytes,1,opt,name=request,proto3" json:"request,omitempty"`
+	Blocks        *commonv1.Blocks  `protobuf:"bytes,2,opt,name=blocks,proto3" json:"blocks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -478,14 +478,14 @@ func (*NewRequest) Descriptor() ([]byte, []int) {
 	return file_belay_worker_v2_worker_proto_rawDescGZIP(), []int{8}
 }
 
-func (x *NewRequest) GetRequest() *v1.Request {
+func (x *NewRequest) GetRequest() *commonv1.Request {
 	if x != nil {
 		return x.Request
 	}
 	return nil
 }
 
-func (x *NewRequest) GetBlocks() *v1.Blocks {
+func (x *NewRequest) GetBlocks() *commonv1.Blocks {
 	if x != nil {
 		return x.Blocks
 	}
@@ -502,8 +502,8 @@ type CachedRequests struct {
 	// The request comes back from a preemption.
 	Resumed []bool `protobuf:"varint,4,rep,packed,name=resumed,proto3" json:"resumed,omitempty"`
 	// Blocks to append or, if resumed, to replace the request's. May be empty.
-	NewBlocks     []*v1.Blocks `protobuf:"bytes,5,rep,name=new_blocks,json=newBlocks,proto3" json:"new_blocks,omitempty"`
-	Drafts        []*v1.Ids    `protobuf:"bytes,6,rep,name=drafts,proto3" json:"drafts,omitempty"`
+	NewBlocks     []*commonv1.Blocks `protobuf:"bytes,5,rep,name=new_blocks,json=newBlocks,proto3" json:"new_blocks,omitempty"`
+	Drafts        []*commonv1.Ids    `protobuf:"bytes,6,rep,name=drafts,proto3" json:"drafts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -566,14 +566,14 @@ func (x *CachedRequests) GetResumed() []bool {
 	return nil
 }
 
-func (x *CachedRequests) GetNewBlocks() []*v1.Blocks {
+func (x *CachedRequests) GetNewBlocks() []*commonv1.Blocks {
 	if x != nil {
 		return x.NewBlocks
 	}
 	return nil
 }
 
-func (x *CachedRequests) GetDrafts() []*v1.Ids {
+func (x *CachedRequests) GetDrafts() []*commonv1.Ids {
 	if x != nil {
 		return x.Drafts
 	}
@@ -583,11 +583,11 @@ func (x *CachedRequests) GetDrafts() []*v1.Ids {
 type ExecuteResponse struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	StepId uint64                 `protobuf:"varint,1,opt,name=step_id,json=stepId,proto3" json:"step_id,omitempty"`
-	Error  *v1.Error              `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
+	Error  *commonv1.Error        `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
 	// Absent after an error, and for a step that scheduled no token.
-	Output *v1.Output `protobuf:"bytes,3,opt,name=output,proto3" json:"output,omitempty"`
+	Output *commonv1.Output `protobuf:"bytes,3,opt,name=output,proto3" json:"output,omitempty"`
 	// Proposals for the next step, if the config has num_speculative_tokens.
-	Drafts        []*v1.Draft `protobuf:"bytes,4,rep,name=drafts,proto3" json:"drafts,omitempty"`
+	Drafts        []*commonv1.Draft `protobuf:"bytes,4,rep,name=drafts,proto3" json:"drafts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -629,21 +629,21 @@ func (x *ExecuteResponse) GetStepId() uint64 {
 	return 0
 }
 
-func (x *ExecuteResponse) GetError() *v1.Error {
+func (x *ExecuteResponse) GetError() *commonv1.Error {
 	if x != nil {
 		return x.Error
 	}
 	return nil
 }
 
-func (x *ExecuteResponse) GetOutput() *v1.Output {
+func (x *ExecuteResponse) GetOutput() *commonv1.Output {
 	if x != nil {
 		return x.Output
 	}
 	return nil
 }
 
-func (x *ExecuteResponse) GetDrafts() []*v1.Draft {
+func (x *ExecuteResponse) GetDrafts() []*commonv1.Draft {
 	if x != nil {
 		return x.Drafts
 	}
@@ -704,7 +704,7 @@ const file_belay_worker_v2_worker_proto_rawDesc = "" +
 	"InitWorker\x12\".belay.worker.v2.InitWorkerRequest\x1a#.belay.worker.v2.InitWorkerResponse\x12R\n" +
 	"\tLoadModel\x12!.belay.worker.v2.LoadModelRequest\x1a\".belay.worker.v2.LoadModelResponse\x12R\n" +
 	"\tInitCache\x12!.belay.worker.v2.InitCacheRequest\x1a\".belay.worker.v2.InitCacheResponse\x12P\n" +
-	"\aExecute\x12\x1f.belay.worker.v2.ExecuteRequest\x1a .belay.worker.v2.ExecuteResponse(\x010\x01B>Z<github.com/belay-engine/belay/proto/belay/worker/v2;workerv2b\x06proto3"
+	"\aExecute\x12\x1f.belay.worker.v2.ExecuteRequest\x1a .belay.worker.v2.ExecuteResponse(\x010\x01B;Z9github.com/belay-engine/belay/plugin/internal/pb/workerv2b\x06proto3"
 
 var (
 	file_belay_worker_v2_worker_proto_rawDescOnce sync.Once
@@ -720,27 +720,27 @@ func file_belay_worker_v2_worker_proto_rawDescGZIP() []byte {
 
 var file_belay_worker_v2_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_belay_worker_v2_worker_proto_goTypes = []any{
-	(*InitWorkerRequest)(nil),  // 0: belay.worker.v2.InitWorkerRequest
-	(*InitWorkerResponse)(nil), // 1: belay.worker.v2.InitWorkerResponse
-	(*LoadModelRequest)(nil),   // 2: belay.worker.v2.LoadModelRequest
-	(*LoadModelResponse)(nil),  // 3: belay.worker.v2.LoadModelResponse
-	(*InitCacheRequest)(nil),   // 4: belay.worker.v2.InitCacheRequest
-	(*BatchSetup)(nil),         // 5: belay.worker.v2.BatchSetup
-	(*InitCacheResponse)(nil),  // 6: belay.worker.v2.InitCacheResponse
-	(*ExecuteRequest)(nil),     // 7: belay.worker.v2.ExecuteRequest
-	(*NewRequest)(nil),         // 8: belay.worker.v2.NewRequest
-	(*CachedRequests)(nil),     // 9: belay.worker.v2.CachedRequests
-	(*ExecuteResponse)(nil),    // 10: belay.worker.v2.ExecuteResponse
-	(*v1.Config)(nil),          // 11: belay.common.v1.Config
-	(*v1.CacheGroup)(nil),      // 12: belay.common.v1.CacheGroup
-	(*v1.Limits)(nil),          // 13: belay.common.v1.Limits
-	(*v1.Mask)(nil),            // 14: belay.common.v1.Mask
-	(*v1.Request)(nil),         // 15: belay.common.v1.Request
-	(*v1.Blocks)(nil),          // 16: belay.common.v1.Blocks
-	(*v1.Ids)(nil),             // 17: belay.common.v1.Ids
-	(*v1.Error)(nil),           // 18: belay.common.v1.Error
-	(*v1.Output)(nil),          // 19: belay.common.v1.Output
-	(*v1.Draft)(nil),           // 20: belay.common.v1.Draft
+	(*InitWorkerRequest)(nil),   // 0: belay.worker.v2.InitWorkerRequest
+	(*InitWorkerResponse)(nil),  // 1: belay.worker.v2.InitWorkerResponse
+	(*LoadModelRequest)(nil),    // 2: belay.worker.v2.LoadModelRequest
+	(*LoadModelResponse)(nil),   // 3: belay.worker.v2.LoadModelResponse
+	(*InitCacheRequest)(nil),    // 4: belay.worker.v2.InitCacheRequest
+	(*BatchSetup)(nil),          // 5: belay.worker.v2.BatchSetup
+	(*InitCacheResponse)(nil),   // 6: belay.worker.v2.InitCacheResponse
+	(*ExecuteRequest)(nil),      // 7: belay.worker.v2.ExecuteRequest
+	(*NewRequest)(nil),          // 8: belay.worker.v2.NewRequest
+	(*CachedRequests)(nil),      // 9: belay.worker.v2.CachedRequests
+	(*ExecuteResponse)(nil),     // 10: belay.worker.v2.ExecuteResponse
+	(*commonv1.Config)(nil),     // 11: belay.common.v1.Config
+	(*commonv1.CacheGroup)(nil), // 12: belay.common.v1.CacheGroup
+	(*commonv1.Limits)(nil),     // 13: belay.common.v1.Limits
+	(*commonv1.Mask)(nil),       // 14: belay.common.v1.Mask
+	(*commonv1.Request)(nil),    // 15: belay.common.v1.Request
+	(*commonv1.Blocks)(nil),     // 16: belay.common.v1.Blocks
+	(*commonv1.Ids)(nil),        // 17: belay.common.v1.Ids
+	(*commonv1.Error)(nil),      // 18: belay.common.v1.Error
+	(*commonv1.Output)(nil),     // 19: belay.common.v1.Output
+	(*commonv1.Draft)(nil),      // 20: belay.common.v1.Draft
 }
 var file_belay_worker_v2_worker_proto_depIdxs = []int32{
 	11, // 0: belay.worker.v2.InitWorkerRequest.config:type_name -> belay.common.v1.Config

@@ -1204,7 +1204,7 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\tConfigure\x12!.belay.common.v1.ConfigureRequest\x1a\".belay.common.v1.ConfigureResponse\x12d\n" +
 	"\x0fAvailableMemory\x12'.belay.common.v1.AvailableMemoryRequest\x1a(.belay.common.v1.AvailableMemoryResponse\x12I\n" +
 	"\x06WarmUp\x12\x1e.belay.common.v1.WarmUpRequest\x1a\x1f.belay.common.v1.WarmUpResponse\x12X\n" +
-	"\vCloseWorker\x12#.belay.common.v1.CloseWorkerRequest\x1a$.belay.common.v1.CloseWorkerResponseB>Z<github.com/belay-engine/belay/proto/belay/common/v1;commonv1b\x06proto3"
+	"\vCloseWorker\x12#.belay.common.v1.CloseWorkerRequest\x1a$.belay.common.v1.CloseWorkerResponseB;Z9github.com/belay-engine/belay/plugin/internal/pb/commonv1b\x06proto3"
 
 var (
 	file_belay_common_v1_platform_proto_rawDescOnce sync.Once

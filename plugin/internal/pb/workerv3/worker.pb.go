@@ -10,7 +10,7 @@
 package workerv3
 
 import (
-	v1 "github.com/belay-engine/belay/proto/belay/common/v1"
+	commonv1 "github.com/belay-engine/belay/plugin/internal/pb/commonv1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
@@ -28,7 +28,7 @@ const (
 type InitWorkerRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required.
-	Config        *v1.Config `protobuf:"bytes,1,opt,name=config,proto3" json:"config,omitempty"`
+	Config        *commonv1.Config `protobuf:"bytes,1,opt,name=config,proto3" json:"config,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -63,7 +63,7 @@ func (*InitWorkerRequest) Descriptor() ([]byte, []int) {
 	return file_belay_worker_v3_worker_proto_rawDescGZIP(), []int{0}
 }
 
-func (x *InitWorkerRequest) GetConfig() *v1.Config {
+func (x *InitWorkerRequest) GetConfig() *commonv1.Config {
 	if x != nil {
 		return x.Config
 	}
@@ -144,7 +144,7 @@ func (*LoadModelRequest) Descriptor() ([]byte, []int) {
 
 type LoadModelResponse struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
-	Groups []*v1.CacheGroup       `protobuf:"bytes,1,rep,name=groups,proto3" json:"groups,omitempty"`
+	Groups []*commonv1.CacheGroup `protobuf:"bytes,1,rep,name=groups,proto3" json:"groups,omitempty"`
 	// One per group. Zero means the group's block size.
 	KernelBlockSizes []int64 `protobuf:"varint,2,rep,packed,name=kernel_block_sizes,json=kernelBlockSizes,proto3" json:"kernel_block_sizes,omitempty"`
 	unknownFields    protoimpl.UnknownFields
@@ -181,7 +181,7 @@ func (*LoadModelResponse) Descriptor() ([]byte, []int) {
 	return file_belay_worker_v3_worker_proto_rawDescGZIP(), []int{3}
 }
 
-func (x *LoadModelResponse) GetGroups() []*v1.CacheGroup {
+func (x *LoadModelResponse) GetGroups() []*commonv1.CacheGroup {
 	if x != nil {
 		return x.Groups
 	}
@@ -329,7 +329,7 @@ func (x *BatchSetup) GetKernelBlockSizes() []int64 {
 
 type InitCacheResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
-	Limits        *v1.Limits             `protobuf:"bytes,1,opt,name=limits,proto3" json:"limits,omitempty"`
+	Limits        *commonv1.Limits       `protobuf:"bytes,1,opt,name=limits,proto3" json:"limits,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -364,7 +364,7 @@ func (*InitCacheResponse) Descriptor() ([]byte, []int) {
 	return file_belay_worker_v3_worker_proto_rawDescGZIP(), []int{6}
 }
 
-func (x *InitCacheResponse) GetLimits() *v1.Limits {
+func (x *InitCacheResponse) GetLimits() *commonv1.Limits {
 	if x != nil {
 		return x.Limits
 	}
@@ -514,8 +514,8 @@ func (x *Execute) GetCached() *CachedRequests {
 type NewRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required.
-	Request       *v1.Request `protobuf:"bytes,1,opt,name=request,proto3" json:"request,omitempty"`
-	Blocks        *v1.Blocks  `protobuf:"bytes,2,opt,name=blocks,proto3" json:"blocks,omitempty"`
+	Request       *commonv1.Request `protobuf:"bytes,1,opt,name=request,proto3" json:"request,omitempty"`
+	Blocks        *commonv1.Blocks  `protobuf:"bytes,2,opt,name=blocks,proto3" json:"blocks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -550,14 +550,14 @@ func (*NewRequest) Descriptor() ([]byte, []int) {
 	return file_belay_worker_v3_worker_proto_rawDescGZIP(), []int{9}
 }
 
-func (x *NewRequest) GetRequest() *v1.Request {
+func (x *NewRequest) GetRequest() *commonv1.Request {
 	if x != nil {
 		return x.Request
 	}
 	return nil
 }
 
-func (x *NewRequest) GetBlocks() *v1.Blocks {
+func (x *NewRequest) GetBlocks() *commonv1.Blocks {
 	if x != nil {
 		return x.Blocks
 	}
@@ -575,12 +575,12 @@ type CachedRequests struct {
 	NumOutput []int64 `protobuf:"varint,4,rep,packed,name=num_output,json=numOutput,proto3" json:"num_output,omitempty"`
 	// Blocks to append or, for a resumed request, to replace its own. A request
 	// that is absent keeps the blocks that it has.
-	NewBlocks map[uint64]*v1.Blocks `protobuf:"bytes,5,rep,name=new_blocks,json=newBlocks,proto3" json:"new_blocks,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	Drafts    map[uint64]*v1.Ids    `protobuf:"bytes,6,rep,name=drafts,proto3" json:"drafts,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	NewBlocks map[uint64]*commonv1.Blocks `protobuf:"bytes,5,rep,name=new_blocks,json=newBlocks,proto3" json:"new_blocks,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Drafts    map[uint64]*commonv1.Ids    `protobuf:"bytes,6,rep,name=drafts,proto3" json:"drafts,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The requests that come back from a preemption.
 	ResumedIds []uint64 `protobuf:"varint,7,rep,packed,name=resumed_ids,json=resumedIds,proto3" json:"resumed_ids,omitempty"`
 	// Prompt and output of each resumed request.
-	AllTokens     map[uint64]*v1.Ids `protobuf:"bytes,8,rep,name=all_tokens,json=allTokens,proto3" json:"all_tokens,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	AllTokens     map[uint64]*commonv1.Ids `protobuf:"bytes,8,rep,name=all_tokens,json=allTokens,proto3" json:"all_tokens,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -643,14 +643,14 @@ func (x *CachedRequests) GetNumOutput() []int64 {
 	return nil
 }
 
-func (x *CachedRequests) GetNewBlocks() map[uint64]*v1.Blocks {
+func (x *CachedRequests) GetNewBlocks() map[uint64]*commonv1.Blocks {
 	if x != nil {
 		return x.NewBlocks
 	}
 	return nil
 }
 
-func (x *CachedRequests) GetDrafts() map[uint64]*v1.Ids {
+func (x *CachedRequests) GetDrafts() map[uint64]*commonv1.Ids {
 	if x != nil {
 		return x.Drafts
 	}
@@ -664,7 +664,7 @@ func (x *CachedRequests) GetResumedIds() []uint64 {
 	return nil
 }
 
-func (x *CachedRequests) GetAllTokens() map[uint64]*v1.Ids {
+func (x *CachedRequests) GetAllTokens() map[uint64]*commonv1.Ids {
 	if x != nil {
 		return x.AllTokens
 	}
@@ -674,7 +674,7 @@ func (x *CachedRequests) GetAllTokens() map[uint64]*v1.Ids {
 // Sample follows each Execute that scheduled a token.
 type Sample struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
-	Masks         []*v1.Mask             `protobuf:"bytes,1,rep,name=masks,proto3" json:"masks,omitempty"`
+	Masks         []*commonv1.Mask       `protobuf:"bytes,1,rep,name=masks,proto3" json:"masks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -709,7 +709,7 @@ func (*Sample) Descriptor() ([]byte, []int) {
 	return file_belay_worker_v3_worker_proto_rawDescGZIP(), []int{11}
 }
 
-func (x *Sample) GetMasks() []*v1.Mask {
+func (x *Sample) GetMasks() []*commonv1.Mask {
 	if x != nil {
 		return x.Masks
 	}
@@ -758,11 +758,11 @@ type StepResponse struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	StepId uint64                 `protobuf:"varint,1,opt,name=step_id,json=stepId,proto3" json:"step_id,omitempty"`
 	// The first call that did not.
-	Error *v1.Error `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
+	Error *commonv1.Error `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
 	// From Sample.
-	Output *v1.Output `protobuf:"bytes,3,opt,name=output,proto3" json:"output,omitempty"`
+	Output *commonv1.Output `protobuf:"bytes,3,opt,name=output,proto3" json:"output,omitempty"`
 	// From TakeDrafts.
-	Drafts        []*v1.Draft `protobuf:"bytes,4,rep,name=drafts,proto3" json:"drafts,omitempty"`
+	Drafts        []*commonv1.Draft `protobuf:"bytes,4,rep,name=drafts,proto3" json:"drafts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -804,21 +804,21 @@ func (x *StepResponse) GetStepId() uint64 {
 	return 0
 }
 
-func (x *StepResponse) GetError() *v1.Error {
+func (x *StepResponse) GetError() *commonv1.Error {
 	if x != nil {
 		return x.Error
 	}
 	return nil
 }
 
-func (x *StepResponse) GetOutput() *v1.Output {
+func (x *StepResponse) GetOutput() *commonv1.Output {
 	if x != nil {
 		return x.Output
 	}
 	return nil
 }
 
-func (x *StepResponse) GetDrafts() []*v1.Draft {
+func (x *StepResponse) GetDrafts() []*commonv1.Draft {
 	if x != nil {
 		return x.Drafts
 	}
@@ -903,7 +903,7 @@ const file_belay_worker_v3_worker_proto_rawDesc = "" +
 	"InitWorker\x12\".belay.worker.v3.InitWorkerRequest\x1a#.belay.worker.v3.InitWorkerResponse\x12R\n" +
 	"\tLoadModel\x12!.belay.worker.v3.LoadModelRequest\x1a\".belay.worker.v3.LoadModelResponse\x12R\n" +
 	"\tInitCache\x12!.belay.worker.v3.InitCacheRequest\x1a\".belay.worker.v3.InitCacheResponse\x12G\n" +
-	"\x04Step\x12\x1c.belay.worker.v3.StepRequest\x1a\x1d.belay.worker.v3.StepResponse(\x010\x01B>Z<github.com/belay-engine/belay/proto/belay/worker/v3;workerv3b\x06proto3"
+	"\x04Step\x12\x1c.belay.worker.v3.StepRequest\x1a\x1d.belay.worker.v3.StepResponse(\x010\x01B;Z9github.com/belay-engine/belay/plugin/internal/pb/workerv3b\x06proto3"
 
 var (
 	file_belay_worker_v3_worker_proto_rawDescOnce sync.Once
@@ -919,33 +919,33 @@ func file_belay_worker_v3_worker_proto_rawDescGZIP() []byte {
 
 var file_belay_worker_v3_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_belay_worker_v3_worker_proto_goTypes = []any{
-	(*InitWorkerRequest)(nil),  // 0: belay.worker.v3.InitWorkerRequest
-	(*InitWorkerResponse)(nil), // 1: belay.worker.v3.InitWorkerResponse
-	(*LoadModelRequest)(nil),   // 2: belay.worker.v3.LoadModelRequest
-	(*LoadModelResponse)(nil),  // 3: belay.worker.v3.LoadModelResponse
-	(*InitCacheRequest)(nil),   // 4: belay.worker.v3.InitCacheRequest
-	(*BatchSetup)(nil),         // 5: belay.worker.v3.BatchSetup
-	(*InitCacheResponse)(nil),  // 6: belay.worker.v3.InitCacheResponse
-	(*StepRequest)(nil),        // 7: belay.worker.v3.StepRequest
-	(*Execute)(nil),            // 8: belay.worker.v3.Execute
-	(*NewRequest)(nil),         // 9: belay.worker.v3.NewRequest
-	(*CachedRequests)(nil),     // 10: belay.worker.v3.CachedRequests
-	(*Sample)(nil),             // 11: belay.worker.v3.Sample
-	(*TakeDrafts)(nil),         // 12: belay.worker.v3.TakeDrafts
-	(*StepResponse)(nil),       // 13: belay.worker.v3.StepResponse
-	nil,                        // 14: belay.worker.v3.CachedRequests.NewBlocksEntry
-	nil,                        // 15: belay.worker.v3.CachedRequests.DraftsEntry
-	nil,                        // 16: belay.worker.v3.CachedRequests.AllTokensEntry
-	(*v1.Config)(nil),          // 17: belay.common.v1.Config
-	(*v1.CacheGroup)(nil),      // 18: belay.common.v1.CacheGroup
-	(*v1.Limits)(nil),          // 19: belay.common.v1.Limits
-	(*v1.Request)(nil),         // 20: belay.common.v1.Request
-	(*v1.Blocks)(nil),          // 21: belay.common.v1.Blocks
-	(*v1.Mask)(nil),            // 22: belay.common.v1.Mask
-	(*v1.Error)(nil),           // 23: belay.common.v1.Error
-	(*v1.Output)(nil),          // 24: belay.common.v1.Output
-	(*v1.Draft)(nil),           // 25: belay.common.v1.Draft
-	(*v1.Ids)(nil),             // 26: belay.common.v1.Ids
+	(*InitWorkerRequest)(nil),   // 0: belay.worker.v3.InitWorkerRequest
+	(*InitWorkerResponse)(nil),  // 1: belay.worker.v3.InitWorkerResponse
+	(*LoadModelRequest)(nil),    // 2: belay.worker.v3.LoadModelRequest
+	(*LoadModelResponse)(nil),   // 3: belay.worker.v3.LoadModelResponse
+	(*InitCacheRequest)(nil),    // 4: belay.worker.v3.InitCacheRequest
+	(*BatchSetup)(nil),          // 5: belay.worker.v3.BatchSetup
+	(*InitCacheResponse)(nil),   // 6: belay.worker.v3.InitCacheResponse
+	(*StepRequest)(nil),         // 7: belay.worker.v3.StepRequest
+	(*Execute)(nil),             // 8: belay.worker.v3.Execute
+	(*NewRequest)(nil),          // 9: belay.worker.v3.NewRequest
+	(*CachedRequests)(nil),      // 10: belay.worker.v3.CachedRequests
+	(*Sample)(nil),              // 11: belay.worker.v3.Sample
+	(*TakeDrafts)(nil),          // 12: belay.worker.v3.TakeDrafts
+	(*StepResponse)(nil),        // 13: belay.worker.v3.StepResponse
+	nil,                         // 14: belay.worker.v3.CachedRequests.NewBlocksEntry
+	nil,                         // 15: belay.worker.v3.CachedRequests.DraftsEntry
+	nil,                         // 16: belay.worker.v3.CachedRequests.AllTokensEntry
+	(*commonv1.Config)(nil),     // 17: belay.common.v1.Config
+	(*commonv1.CacheGroup)(nil), // 18: belay.common.v1.CacheGroup
+	(*commonv1.Limits)(nil),     // 19: belay.common.v1.Limits
+	(*commonv1.Request)(nil),    // 20: belay.common.v1.Request
+	(*commonv1.Blocks)(nil),     // 21: belay.common.v1.Blocks
+	(*commonv1.Mask)(nil),       // 22: belay.common.v1.Mask
+	(*commonv1.Error)(nil),      // 23: belay.common.v1.Error
+	(*commonv1.Output)(nil),     // 24: belay.common.v1.Output
+	(*commonv1.Draft)(nil),      // 25: belay.common.v1.Draft
+	(*commonv1.Ids)(nil),        // 26: belay.common.v1.Ids
 }
 var file_belay_worker_v3_worker_proto_depIdxs = []int32{
 	17, // 0: belay.worker.v3.InitWorkerRequest.config:type_name -> belay.common.v1.Config
