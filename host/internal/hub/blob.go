@@ -58,7 +58,7 @@ func (r *repository) fetchBlob(ctx context.Context, file remoteFile, progress *p
 
 func hasSize(path string, size int64) bool {
 	info, err := os.Stat(path)
-	return err == nil && (size < 0 || info.Size() == size)
+	return err == nil && info.Size() == size
 }
 
 func (r *repository) lockBlob(ctx context.Context, file remoteFile) (*flock.Flock, error) {
@@ -139,16 +139,21 @@ func (d *download) verify() error {
 	if d.file.size >= 0 && d.size > d.file.size {
 		return fmt.Errorf("%w: it is longer than the %d bytes announced", errBadPartial, d.file.size)
 	}
-	digest := sha256.New()
-	if len(d.file.hash) == 2*sha1.Size {
-		digest = sha1.New()
-		_, _ = fmt.Fprintf(digest, "blob %d\x00", d.size)
-	}
-	if _, err := io.Copy(digest, io.NewSectionReader(d.partial, 0, d.size)); err != nil {
-		return err
-	}
-	if got := hex.EncodeToString(digest.Sum(nil)); got != d.file.hash {
+	got, err := hashLike(d.file.hash, io.NewSectionReader(d.partial, 0, d.size), d.size)
+	if err == nil && got != d.file.hash {
 		return fmt.Errorf("%w: its hash is %s, not %s; check HF_ENDPOINT and any proxy", errBadPartial, got, d.file.hash)
 	}
-	return nil
+	return err
+}
+
+// hashLike hashes content in the way that gave example: as a git blob if that is
+// a SHA-1, and otherwise with SHA-256.
+func hashLike(example string, content io.Reader, size int64) (string, error) {
+	digest := sha256.New()
+	if len(example) == 2*sha1.Size {
+		digest = sha1.New()
+		_, _ = fmt.Fprintf(digest, "blob %d\x00", size)
+	}
+	_, err := io.Copy(digest, content)
+	return hex.EncodeToString(digest.Sum(nil)), err
 }

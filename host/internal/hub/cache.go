@@ -19,12 +19,15 @@ const (
 	tokenizerFile = "tokenizer.json"
 	weightsFile   = "model.safetensors"
 	indexFile     = "model.safetensors.index.json"
+	templatesDir  = "additional_chat_templates"
 )
 
+// optionalFiles lists the files that are asked for by name, and may be absent.
+// The template for tools is among them because a mirror may not list files.
 func optionalFiles() []string {
 	return []string{
 		"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-		"chat_template.jinja", "chat_template.json",
+		"chat_template.jinja", "chat_template.json", templatesDir + "/tool_use.jinja",
 	}
 }
 
@@ -71,11 +74,6 @@ func (c cache) has(commit, name string) bool {
 	return exists(filepath.Join(c.snapshot(commit), name))
 }
 
-// holds reports whether a snapshot has file at its full size.
-func (c cache) holds(commit string, file remoteFile) bool {
-	return hasSize(filepath.Join(c.snapshot(commit), file.name), file.size)
-}
-
 // usable reports whether a snapshot holds every required file. Those are linked
 // after the optional ones, so an interrupted download is never usable.
 func (c cache) usable(commit string) bool {
@@ -114,19 +112,29 @@ func (c cache) shards(commit string) ([]string, error) {
 		return nil, fmt.Errorf("%s names no weights", indexFile)
 	}
 	for _, name := range names {
-		if !fs.ValidPath(name) || !hasExtension(".safetensors")(name) {
+		if !fs.ValidPath(name) || !isWeights(name) {
 			return nil, fmt.Errorf("%s names %q, which is not a safetensors file inside the repository", indexFile, name)
 		}
 	}
 	return names, nil
 }
 
-// link makes a blob appear in a snapshot.
+// link makes a blob appear in a snapshot. It leaves a link that is already right
+// alone, since another process may be loading the model through it.
 func (c cache) link(commit, name, hash string) error {
 	path := filepath.Join(c.snapshot(commit), name)
 	target, err := filepath.Rel(filepath.Dir(path), c.blob(hash))
 	if err != nil {
 		return err
+	}
+	if err := os.MkdirAll(filepath.Dir(path), 0o777); err != nil {
+		return err
+	}
+	if err := os.Symlink(target, path); !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	if present, _ := os.Readlink(path); present == target {
+		return nil
 	}
 	return replace(path, func(temp string) error { return os.Symlink(target, temp) })
 }

@@ -17,9 +17,10 @@ import (
 )
 
 const (
-	maxAttempts   = 4
-	maxRedirects  = 10
-	maxRetryAfter = time.Minute
+	maxAttempts  = 4
+	maxRedirects = 10
+	// maxRetryAfter is the length of the hub's rate-limit window.
+	maxRetryAfter = 5 * time.Minute
 	maxListing    = 8 << 20
 )
 
@@ -153,8 +154,7 @@ func (c *client) do(ctx context.Context, method, address string, offset int64, r
 	}
 	defer func() { _ = resp.Body.Close() }()
 	if resp.StatusCode >= http.StatusBadRequest {
-		seconds, _ := strconv.ParseUint(resp.Header.Get("Retry-After"), 10, 32)
-		return &statusError{resp.StatusCode, resp.Header.Get("X-Error-Code"), time.Duration(seconds) * time.Second}
+		return &statusError{resp.StatusCode, resp.Header.Get("X-Error-Code"), retryAfter(resp)}
 	}
 	return read(resp, readerFunc(func(p []byte) (int, error) {
 		stall.Reset(c.timing.stall)
@@ -164,6 +164,20 @@ func (c *client) do(ctx context.Context, method, address string, offset int64, r
 		}
 		return n, err
 	}))
+}
+
+// usedUpPattern matches a RateLimit header, such as "api";r=0;t=55, that says no
+// requests remain. It captures the seconds until the limit is reset.
+var usedUpPattern = regexp.MustCompile(`;\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)`)
+
+// retryAfter returns how long the hub asks a client to wait, or 0.
+func retryAfter(resp *http.Response) time.Duration {
+	text := resp.Header.Get("Retry-After")
+	if match := usedUpPattern.FindStringSubmatch(resp.Header.Get("RateLimit")); match != nil && resp.StatusCode == http.StatusTooManyRequests {
+		text = match[1]
+	}
+	seconds, _ := strconv.ParseUint(text, 10, 32) // As in huggingface_hub, a date counts for nothing.
+	return time.Duration(seconds) * time.Second
 }
 
 type readerFunc func([]byte) (int, error)
@@ -185,11 +199,15 @@ func (c *client) retry(ctx context.Context, name string, attempt func() (advance
 		if !transient || failures == maxAttempts || ctx.Err() != nil {
 			return fmt.Errorf("%s: %w", name, err)
 		}
-		wait := c.timing.backoff << (failures - 1)
-		if answer, ok := errors.AsType[*statusError](err); ok {
-			wait = max(wait, min(answer.retryAfter, maxRetryAfter))
+		wait, message := c.timing.backoff<<(failures-1), "hub request failed; trying again"
+		if answer, ok := errors.AsType[*statusError](err); ok && answer.retryAfter > 0 {
+			if answer.retryAfter > maxRetryAfter {
+				return fmt.Errorf("%s: %w, and the hub asks for a wait of %v", name, err, answer.retryAfter)
+			}
+			// The hub rounds its seconds down.
+			wait, message = answer.retryAfter+time.Second, "the hub is limiting requests; waiting as it asks"
 		}
-		c.logger.Warn("hub request failed; trying again", "file", name, "error", err, "wait", wait)
+		c.logger.Warn(message, "file", name, "error", err, "wait", wait)
 		select {
 		case <-time.After(wait):
 		case <-ctx.Done():
@@ -236,8 +254,8 @@ func header(resp *http.Response, key string) string {
 	return ""
 }
 
-// list returns the repository's files, or nil. Mirrors may lack this API, so it
-// only serves to explain a failure.
+// list returns the repository's files, or nil. Mirrors may lack this API, so no
+// download depends on it.
 func (c *client) list(ctx context.Context, revision string) []string {
 	ctx, cancel := context.WithTimeout(ctx, c.timing.check)
 	defer cancel()

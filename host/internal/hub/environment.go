@@ -19,6 +19,7 @@ type environment struct {
 	endpoint     *url.URL
 	token        string
 	offline      bool
+	modelScope   bool          // the user wants another hub, which Belay cannot read
 	stallTimeout time.Duration // zero if unset
 }
 
@@ -49,23 +50,21 @@ func readEnvironment(getenv func(string) string) (environment, error) {
 		return environment{}, fmt.Errorf("model cache: %w", err)
 	}
 
-	endpoint, err := url.Parse(cmp.Or(getenv("HF_ENDPOINT"), "https://huggingface.co"))
-	if err != nil || endpoint.Host == "" || endpoint.Scheme != "http" && endpoint.Scheme != "https" {
-		return environment{}, errors.New("HF_ENDPOINT is not an http or https URL; set it like https://huggingface.co")
+	env := environment{
+		cacheDir:   cacheDir,
+		offline:    isTrue(cmp.Or(getenv("HF_HUB_OFFLINE"), getenv("TRANSFORMERS_OFFLINE"))),
+		modelScope: isTrue(getenv("VLLM_USE_MODELSCOPE")),
 	}
-
-	token := cmp.Or(getenv("HF_TOKEN"), getenv("HUGGING_FACE_HUB_TOKEN"))
-	if token == "" {
-		saved, _ := os.ReadFile(cmp.Or(path("HF_TOKEN_PATH"), under(home, "token"))) // the file is optional
-		token = string(saved)
+	if env.endpoint, err = parseEndpoint(cmp.Or(getenv("HF_ENDPOINT"), "https://huggingface.co")); err != nil {
+		return environment{}, err
 	}
-	token = strings.TrimSpace(token)
-	if strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' }) {
-		return environment{}, errors.New("the hub token holds spaces or other stray characters; check HF_TOKEN or the token file")
+	// Every token that Belay can find is an implicit one, HF_TOKEN too.
+	if !isTrue(getenv("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
+		given := cmp.Or(getenv("HF_TOKEN"), getenv("HUGGING_FACE_HUB_TOKEN"))
+		if env.token, err = readToken(given, cmp.Or(path("HF_TOKEN_PATH"), under(home, "token"))); err != nil {
+			return environment{}, err
+		}
 	}
-
-	env := environment{cacheDir: cacheDir, endpoint: endpoint, token: token}
-	env.offline = slices.Contains([]string{"1", "ON", "YES", "TRUE"}, strings.ToUpper(getenv("HF_HUB_OFFLINE")))
 	if text := getenv("HF_HUB_DOWNLOAD_TIMEOUT"); text != "" {
 		seconds, err := strconv.ParseUint(text, 10, 32)
 		if err != nil {
@@ -74,4 +73,33 @@ func readEnvironment(getenv func(string) string) (environment, error) {
 		env.stallTimeout = time.Duration(seconds) * time.Second
 	}
 	return env, nil
+}
+
+func isTrue(value string) bool {
+	return slices.Contains([]string{"1", "ON", "YES", "TRUE"}, strings.ToUpper(value))
+}
+
+// parseEndpoint never quotes the address, which may hold a password.
+func parseEndpoint(address string) (*url.URL, error) {
+	endpoint, err := url.Parse(address)
+	// After an unescaped '/', '?' or '#' in a password, the part before it would
+	// pass for the host, which errors name.
+	if err != nil || endpoint.Host == "" || endpoint.Scheme != "http" && endpoint.Scheme != "https" ||
+		strings.Contains(endpoint.EscapedPath()+endpoint.RawQuery+endpoint.EscapedFragment(), "@") {
+		return nil, errors.New("HF_ENDPOINT is not an http or https URL; set it like https://huggingface.co, and percent-encode any password")
+	}
+	return endpoint, nil
+}
+
+// readToken returns the given token, or else the one in the file, if any.
+func readToken(given, file string) (string, error) {
+	if given == "" {
+		saved, _ := os.ReadFile(file) // The file is optional.
+		given = string(saved)
+	}
+	token := strings.TrimSpace(given)
+	if strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' }) {
+		return "", errors.New("the hub token holds spaces or other stray characters; check HF_TOKEN or the token file")
+	}
+	return token, nil
 }

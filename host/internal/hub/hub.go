@@ -31,6 +31,9 @@ type Options struct {
 	Progress io.Writer
 	// Logger hears of retries and of falling back to the cache. Nil means none.
 	Logger *slog.Logger
+	// BeforeWeights, if not nil, is called before weights are downloaded, with
+	// the folder that holds the model's other files. An error ends the download.
+	BeforeWeights func(ctx context.Context, dir string) error
 }
 
 var (
@@ -67,16 +70,20 @@ func resolve(ctx context.Context, model string, opts Options, timing timing) (st
 	if err != nil {
 		return "", err
 	}
+	if env.modelScope {
+		return "", fmt.Errorf("VLLM_USE_MODELSCOPE is set, but Belay cannot download from ModelScope; run `modelscope download --model %s --local_dir DIR` and give DIR as the model, or unset it to use the Hugging Face hub", model)
+	}
 	timing.stall = cmp.Or(env.stallTimeout, timing.stall)
 	logger := cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	repo := &repository{
-		name:     model,
-		revision: revision,
-		offline:  env.offline,
-		cache:    newCache(env.cacheDir, model),
-		client:   newClient(env, model, timing, logger),
-		progress: opts.Progress,
-		logger:   logger,
+		name:          model,
+		revision:      revision,
+		offline:       env.offline,
+		beforeWeights: opts.BeforeWeights,
+		cache:         newCache(env.cacheDir, model),
+		client:        newClient(env, model, timing, logger),
+		progress:      opts.Progress,
+		logger:        logger,
 	}
 	defer repo.client.close()
 	return repo.resolve(ctx)

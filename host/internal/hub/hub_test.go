@@ -27,6 +27,19 @@ func TestFolderResolvesToItsAbsolutePath(t *testing.T) {
 	assert.Empty(t, hub.takeRequests(""))
 }
 
+func TestModelScopeIsRefusedForANameButNotForAFolder(t *testing.T) {
+	hub := newMockHub(t, modelFiles())
+	hub.env["VLLM_USE_MODELSCOPE"] = "True"
+	_, err := hub.resolve()
+	assertOneLine(t, err, "run `modelscope download --model acme/tiny")
+	_, err = Resolve(t.Context(), t.TempDir(), hub.options())
+	require.NoError(t, err)
+	assert.Empty(t, hub.takeRequests(""))
+
+	hub.env["VLLM_USE_MODELSCOPE"] = "false"
+	hub.mustResolve(modelFiles())
+}
+
 func TestBadModelArgumentGetsOneClearLine(t *testing.T) {
 	t.Chdir(t.TempDir())
 	for path, content := range map[string]string{
@@ -70,18 +83,22 @@ func TestEnvironmentFollowsHuggingFaceHub(t *testing.T) {
 		want    environment
 		wantErr string
 	}{
-		"home":         {vars: vars{"HOME": "/h"}, want: environment{cacheDir: "/h/.cache/huggingface/hub"}},
-		"xdg":          {vars: vars{"HOME": "/h", "XDG_CACHE_HOME": "/x"}, want: environment{cacheDir: "/x/huggingface/hub"}},
-		"hf home":      {vars: vars{"HOME": "/h", "XDG_CACHE_HOME": "/x", "HF_HOME": "~/hf"}, want: environment{cacheDir: "/h/hf/hub"}},
-		"token file":   {vars: vars{"HF_HOME": home, "HF_HUB_CACHE": "/c"}, want: environment{cacheDir: "/c", token: "saved"}},
-		"token":        {vars: vars{"HF_HOME": home, "HF_TOKEN": "given"}, want: environment{cacheDir: home + "/hub", token: "given"}},
-		"offline":      {vars: vars{"HF_HUB_CACHE": "/c", "HF_HUB_OFFLINE": "true"}, want: environment{cacheDir: "/c", offline: true}},
-		"online":       {vars: vars{"HF_HUB_CACHE": "/c", "HF_HUB_OFFLINE": "0"}, want: environment{cacheDir: "/c"}},
-		"timeout":      {vars: vars{"HF_HUB_CACHE": "/c", "HF_HUB_DOWNLOAD_TIMEOUT": "60"}, want: environment{cacheDir: "/c", stallTimeout: time.Minute}},
-		"no home":      {wantErr: "set HF_HOME"},
-		"bad endpoint": {vars: vars{"HOME": "/h", "HF_ENDPOINT": "mirror.example"}, wantErr: "HF_ENDPOINT"},
-		"bad token":    {vars: vars{"HOME": "/h", "HF_TOKEN": "a\nb"}, wantErr: "HF_TOKEN"},
-		"bad timeout":  {vars: vars{"HOME": "/h", "HF_HUB_DOWNLOAD_TIMEOUT": "soon"}, wantErr: "HF_HUB_DOWNLOAD_TIMEOUT"},
+		"home":                 {vars: vars{"HOME": "/h"}, want: environment{cacheDir: "/h/.cache/huggingface/hub"}},
+		"xdg":                  {vars: vars{"HOME": "/h", "XDG_CACHE_HOME": "/x"}, want: environment{cacheDir: "/x/huggingface/hub"}},
+		"hf home":              {vars: vars{"HOME": "/h", "XDG_CACHE_HOME": "/x", "HF_HOME": "~/hf"}, want: environment{cacheDir: "/h/hf/hub"}},
+		"token file":           {vars: vars{"HF_HOME": home, "HF_HUB_CACHE": "/c"}, want: environment{cacheDir: "/c", token: "saved"}},
+		"token":                {vars: vars{"HF_HOME": home, "HF_TOKEN": "given"}, want: environment{cacheDir: home + "/hub", token: "given"}},
+		"offline":              {vars: vars{"HF_HUB_CACHE": "/c", "HF_HUB_OFFLINE": "true"}, want: environment{cacheDir: "/c", offline: true}},
+		"online":               {vars: vars{"HF_HUB_CACHE": "/c", "HF_HUB_OFFLINE": "0"}, want: environment{cacheDir: "/c"}},
+		"transformers offline": {vars: vars{"HF_HUB_CACHE": "/c", "TRANSFORMERS_OFFLINE": "1"}, want: environment{cacheDir: "/c", offline: true}},
+		"hub's word first":     {vars: vars{"HF_HUB_CACHE": "/c", "HF_HUB_OFFLINE": "0", "TRANSFORMERS_OFFLINE": "1"}, want: environment{cacheDir: "/c"}},
+		"no saved token":       {vars: vars{"HF_HOME": home, "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}, want: environment{cacheDir: home + "/hub"}},
+		"no given token":       {vars: vars{"HF_HUB_CACHE": "/c", "HF_TOKEN": "given", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "yes"}, want: environment{cacheDir: "/c"}},
+		"timeout":              {vars: vars{"HF_HUB_CACHE": "/c", "HF_HUB_DOWNLOAD_TIMEOUT": "60"}, want: environment{cacheDir: "/c", stallTimeout: time.Minute}},
+		"no home":              {wantErr: "set HF_HOME"},
+		"bad endpoint":         {vars: vars{"HOME": "/h", "HF_ENDPOINT": "mirror.example"}, wantErr: "HF_ENDPOINT"},
+		"bad token":            {vars: vars{"HOME": "/h", "HF_TOKEN": "a\nb"}, wantErr: "HF_TOKEN"},
+		"bad timeout":          {vars: vars{"HOME": "/h", "HF_HUB_DOWNLOAD_TIMEOUT": "soon"}, wantErr: "HF_HUB_DOWNLOAD_TIMEOUT"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			got, err := readEnvironment(func(key string) string { return tc.vars[key] })

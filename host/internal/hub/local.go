@@ -55,7 +55,7 @@ func isGGUF(path string) bool {
 // checkFormat fails if files hold weights, but none in safetensors.
 func checkFormat(model string, files []string) error {
 	switch {
-	case slices.ContainsFunc(files, hasExtension(".safetensors")):
+	case slices.ContainsFunc(files, isWeights):
 		return nil
 	case slices.ContainsFunc(files, hasExtension(".gguf")):
 		return fmt.Errorf("%s holds only GGUF weights; %s", model, ggufRemedy)
@@ -64,6 +64,8 @@ func checkFormat(model string, files []string) error {
 	}
 	return nil
 }
+
+func isWeights(name string) bool { return hasExtension(".safetensors")(name) }
 
 func hasExtension(extension string) func(string) bool {
 	return func(name string) bool { return strings.EqualFold(filepath.Ext(name), extension) }

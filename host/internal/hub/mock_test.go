@@ -2,6 +2,7 @@ package hub
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/sha1"
 	"crypto/sha256"
 	"fmt"
@@ -68,7 +69,7 @@ func (m *mockHub) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	_, rest, _ := strings.Cut(r.URL.EscapedPath(), "/resolve/")
 	_, name, _ := strings.Cut(rest, "/")
 	m.mu.Lock()
-	m.requests = append(m.requests, strings.TrimSpace(r.Method+" "+name+" "+r.Header.Get("Range")))
+	m.requests = append(m.requests, strings.TrimSpace(cmp.Or(listing(r), r.Method)+" "+name+" "+r.Header.Get("Range")))
 	content, ok := m.files[name]
 	commit, intercept := m.commit, m.intercept
 	m.mu.Unlock()
@@ -84,6 +85,14 @@ func (m *mockHub) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	default:
 		http.NotFound(w, r)
 	}
+}
+
+// listing returns "LIST" for a request for the repository's list of files.
+func listing(r *http.Request) string {
+	if strings.HasPrefix(r.URL.Path, "/api/") {
+		return "LIST"
+	}
+	return ""
 }
 
 func hashOf(name, content string) string {

@@ -8,18 +8,25 @@ import (
 	"log/slog"
 	"maps"
 	"net/http"
+	"path"
+	"path/filepath"
 	"slices"
 	"strings"
 
 	"golang.org/x/sync/errgroup"
 )
 
-const parallelFiles = 4
+const (
+	parallelFiles = 4
+	// maxFileBytes is the largest file that the hub serves over plain HTTP.
+	maxFileBytes = 50e9
+)
 
 // repository brings one revision of a model into the cache.
 type repository struct {
 	name, revision string
 	offline        bool
+	beforeWeights  func(ctx context.Context, dir string) error
 	cache          cache
 	client         *client
 	progress       io.Writer
@@ -28,40 +35,52 @@ type repository struct {
 
 func (r *repository) resolve(ctx context.Context) (string, error) {
 	cached := r.cache.commit(r.revision)
-	usable := r.cache.usable(cached)
+	truncated := r.cache.firstTruncated(cached)
+	usable := truncated == "" && r.cache.usable(cached)
+	complete := usable && r.cache.complete(cached)
 	switch {
+	case r.offline && truncated != "":
+		return "", fmt.Errorf("%s, and %s", r.describeTruncated(cached, truncated), offlineRemedy)
 	case r.offline && !usable:
-		return "", fmt.Errorf("%s (revision %s) is not fully in the cache at %s, and HF_HUB_OFFLINE is set; unset it to download the model",
-			r.name, r.revision, r.cache.dir)
-	case r.offline, cached == r.revision && r.cache.complete(cached):
+		return "", fmt.Errorf("%s (revision %s) is not fully in the cache at %s, and %s", r.name, r.revision, r.cache.dir, offlineRemedy)
+	case r.offline, cached == r.revision && complete:
 		return r.cache.snapshot(cached), nil
 	}
 
-	commit, err := r.update(ctx, usable)
+	config, err := r.statConfig(ctx, usable)
+	if err == nil && (config.commit != cached || !complete) {
+		err = r.update(ctx, config)
+	}
 	switch {
 	case err == nil:
-		return r.cache.snapshot(commit), nil
+		return r.cache.snapshot(config.commit), nil
 	case ctx.Err() != nil:
 		return "", fmt.Errorf("downloading %s: %w", r.name, ctx.Err())
 	case usable:
-		r.logger.Warn("cannot check for a newer revision; using the cached model", "model", r.name, "commit", cached, "error", err)
+		r.logger.Warn("cannot update from the hub; using the cached model", "model", r.name, "commit", cached, "error", err)
 		return r.cache.snapshot(cached), nil
+	case truncated != "":
+		return "", fmt.Errorf("%s, and %w", r.describeTruncated(cached, truncated), r.explain(err))
 	}
 	return "", r.explain(err)
 }
 
-// update returns the revision's present commit, with its snapshot complete.
-func (r *repository) update(ctx context.Context, haveFallback bool) (string, error) {
-	config, err := r.statConfig(ctx, haveFallback)
-	if err != nil {
-		return "", err
+const offlineRemedy = "HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set; unset it to download what is missing"
+
+func (r *repository) describeTruncated(commit, name string) string {
+	file := filepath.Join(r.cache.snapshot(commit), name)
+	if hasExtension(".jinja")(name) {
+		return file + " is truncated or edited (to use it as it is, give the snapshot's folder as the model)"
 	}
-	if !r.cache.complete(config.commit) {
-		if err := r.fetchSnapshot(ctx, config); err != nil {
-			return "", err
-		}
+	return file + " is truncated"
+}
+
+// update completes the snapshot of config's commit, and points the revision at it.
+func (r *repository) update(ctx context.Context, config remoteFile) error {
+	if err := r.fetchSnapshot(ctx, config); err != nil {
+		return err
 	}
-	return config.commit, r.cache.setRef(r.revision, config.commit)
+	return r.cache.setRef(r.revision, config.commit)
 }
 
 // statConfig learns the revision's commit from the one file every model has.
@@ -89,7 +108,8 @@ func (r *repository) statConfig(ctx context.Context, haveFallback bool) (remoteF
 // cannot mix two versions.
 func (r *repository) fetchSnapshot(ctx context.Context, config remoteFile) error {
 	commit := config.commit
-	found, err := r.statAll(ctx, commit, append(optionalFiles(), tokenizerFile, weightsFile))
+	optional := r.withTemplates(ctx, commit, optionalFiles())
+	found, err := r.statAll(ctx, commit, append([]string{tokenizerFile, weightsFile}, optional...))
 	if err != nil {
 		return err
 	}
@@ -97,28 +117,61 @@ func (r *repository) fetchSnapshot(ctx context.Context, config remoteFile) error
 	progress := newProgress(r.progress, r.name)
 	defer progress.close()
 
-	required := []string{configFile, tokenizerFile, weightsFile}
+	required, weights := []string{configFile, tokenizerFile}, []string{weightsFile}
 	if _, ok := found[weightsFile]; !ok {
-		shards, err := r.fetchIndex(ctx, commit, progress)
+		if weights, err = r.fetchIndex(ctx, commit, progress); err != nil {
+			return err
+		}
+		shards, err := r.statAll(ctx, commit, weights)
 		if err != nil {
 			return err
 		}
-		required = append([]string{configFile, tokenizerFile}, shards...)
-		foundShards, err := r.statAll(ctx, commit, shards)
-		if err != nil {
-			return err
-		}
-		maps.Copy(found, foundShards)
+		maps.Copy(found, shards)
 	}
-	for _, name := range required {
+	for _, name := range slices.Concat(required, weights) {
 		if _, ok := found[name]; !ok {
 			return fmt.Errorf("%s has no %s, which Belay needs; use a complete copy of the model", r.name, name)
 		}
 	}
-	if err := r.fetchAll(ctx, commit, optionalFiles(), found, progress); err != nil {
+	for _, names := range [][]string{optional, required} {
+		if err := r.fetchAll(ctx, commit, names, found, progress); err != nil {
+			return err
+		}
+	}
+	if err := r.checkBeforeWeights(ctx, commit, weights, found); err != nil {
 		return err
 	}
-	return r.fetchAll(ctx, commit, required, found, progress)
+	return r.fetchAll(ctx, commit, weights, found, progress)
+}
+
+// withTemplates adds to names the named chat templates that the hub lists.
+func (r *repository) withTemplates(ctx context.Context, commit string, names []string) []string {
+	for _, name := range r.client.list(ctx, commit) {
+		if dir, _ := path.Split(name); dir == templatesDir+"/" && path.Ext(name) == ".jinja" && !slices.Contains(names, name) {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// checkBeforeWeights looks for a reason not to download the weights that are missing.
+func (r *repository) checkBeforeWeights(ctx context.Context, commit string, weights []string, found map[string]remoteFile) error {
+	missing := false
+	for _, name := range weights {
+		file := found[name]
+		if hasSize(r.cache.blob(file.hash), file.size) || hasSize(filepath.Join(r.cache.snapshot(commit), name), file.size) {
+			continue
+		}
+		if file.size > maxFileBytes {
+			return fmt.Errorf("%s of %s has %.1f GB, and the hub serves a file above %.0f GB only through Xet; run `hf download %s`, which fills the same cache",
+				name, r.name, float64(file.size)/1e9, maxFileBytes/1e9, r.name)
+		}
+		missing = true
+	}
+	if !missing || r.beforeWeights == nil {
+		return nil
+	}
+	return r.beforeWeights(ctx, r.cache.snapshot(commit))
 }
 
 // fetchIndex downloads the index of a sharded checkpoint and returns its shards.
@@ -177,10 +230,13 @@ func (r *repository) fetchAll(ctx context.Context, commit string, names []string
 	group.SetLimit(parallelFiles)
 	for _, name := range names {
 		file, ok := found[name]
-		if !ok || r.cache.holds(commit, file) {
+		if !ok {
 			continue
 		}
 		group.Go(func() error {
+			if held, err := r.holds(ctx, commit, file); held || err != nil {
+				return err
+			}
 			if err := r.fetchBlob(ctx, file, progress); err != nil {
 				return err
 			}

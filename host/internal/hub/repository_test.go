@@ -1,6 +1,8 @@
 package hub
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -20,7 +22,7 @@ func shardedFiles(second string) map[string]string {
 	files := modelFiles()
 	delete(files, weightsFile)
 	files[indexFile] = fmt.Sprintf(`{"weight_map":{"a":"1.safetensors","b":%q,"c":"1.safetensors"}}`, second)
-	files["1.safetensors"], files[second] = "first", "second"
+	files["1.safetensors"], files[second] = "the first shard", "the second shard"
 	return files
 }
 
@@ -230,4 +232,71 @@ func TestTokenStaysWithTheHubAcrossRedirects(t *testing.T) {
 
 	hub.mustResolve(modelFiles())
 	assert.EqualValues(t, 1, downloads.Load())
+}
+
+func TestARefusalComesBeforeAnyWeights(t *testing.T) {
+	for _, files := range []map[string]string{modelFiles(), shardedFiles("2.safetensors")} {
+		hub := newMockHub(t, files)
+		opts, refusal := hub.options(), errors.New("unsupported")
+		opts.BeforeWeights = func(_ context.Context, dir string) error {
+			assert.FileExists(t, filepath.Join(dir, configFile))
+			assert.FileExists(t, filepath.Join(dir, tokenizerFile))
+			return refusal
+		}
+		for range 2 {
+			_, err := Resolve(t.Context(), testRepo, opts)
+			assert.Equal(t, refusal, err)
+			assert.NotContains(t, strings.Join(hub.takeRequests("GET"), ",")+",", ".safetensors,")
+		}
+		hub.mustResolve(files)
+	}
+}
+
+func TestAFileAbove50GBIsRefusedByNameBeforeAnyWeights(t *testing.T) {
+	hub := newMockHub(t, shardedFiles("2.safetensors"))
+	hub.setIntercept(func(w http.ResponseWriter, r *http.Request) bool {
+		if strings.HasSuffix(r.URL.Path, "/2.safetensors") {
+			w.Header().Set("X-Linked-Size", "50000000001")
+		}
+		return false
+	})
+	_, err := hub.resolve()
+	assertOneLine(t, err, "2.safetensors of acme/tiny has 50.0 GB")
+	assert.ErrorContains(t, err, "hf download acme/tiny")
+	assert.Empty(t, hub.takeRequests("GET 1.safetensors"))
+}
+
+const toolTemplate = "additional_chat_templates/tool_use.jinja"
+
+func TestNamedTemplatesAreFetched(t *testing.T) {
+	want := modelFiles()
+	want[toolTemplate], want["additional_chat_templates/rag.jinja"] = "tools", "documents"
+	hub := newMockHub(t, want)
+	hub.setIntercept(func(w http.ResponseWriter, r *http.Request) bool {
+		if listing(r) == "" {
+			assert.NotContains(t, r.URL.Path, "unwanted")
+			return false
+		}
+		_, _ = fmt.Fprintf(w, `{"siblings":[{"rfilename":%q},{"rfilename":"additional_chat_templates/rag.jinja"},
+			{"rfilename":"additional_chat_templates/unwanted.md"},{"rfilename":"additional_chat_templates/../../unwanted.jinja"}]}`, toolTemplate)
+		return true
+	})
+	hub.mustResolve(want)
+}
+
+// The mock has no list of files, as some mirrors have none.
+func TestACacheThatWasFilledWithoutTheToolTemplateGainsIt(t *testing.T) {
+	want := modelFiles()
+	want[toolTemplate] = "tools"
+	for _, revision := range []string{"main", commitA} {
+		hub := newMockHub(t, want)
+		dir := hub.mustResolve(want)
+		require.NoError(t, os.RemoveAll(filepath.Join(dir, templatesDir)))
+
+		opts := hub.options()
+		opts.Revision = revision
+		_, err := Resolve(t.Context(), testRepo, opts)
+		require.NoError(t, err)
+		assert.FileExists(t, filepath.Join(dir, toolTemplate))
+	}
 }
