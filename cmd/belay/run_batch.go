@@ -39,10 +39,9 @@ func (c *runBatchCmd) Run(con console) (err error) {
 	if before.Done > 0 {
 		con.note("%s already answers %d of %d requests", c.OutputFile, before.Done, before.Total)
 	}
-	if before.Done < before.Total {
-		if err := runJob(ctx, job, cfg, con); err != nil {
-			return err
-		}
+	// Even a complete output needs the model, to tell whether the answers are its own.
+	if err := runJob(ctx, job, cfg, con); err != nil {
+		return err
 	}
 	counts := job.Counts()
 	con.note("%s: %d requests, of which %d succeeded and %d failed", c.OutputFile, counts.Total, counts.Total-counts.Failed, counts.Failed)
@@ -58,10 +57,14 @@ func runJob(ctx context.Context, job *batch.Job, cfg apiConfig, con console) (er
 	}
 	defer func() { err = cmp.Or(err, engine.Close()) }()
 
-	// With requests in waiting, a row that falls free is taken in the next step.
-	err = job.Run(ctx, handler, batch.Options{Concurrency: 2 * engine.Info().Config.MaxNumSeqs, Seed: cfg.engine.Seed, Progress: con.err})
-	if err == nil {
-		return nil
+	settings, err := answerSettings(ctx, cfg, engine.Info())
+	if err != nil {
+		return err
+	}
+	// With samples in waiting, a row that falls free is taken in the next step.
+	err = job.Run(ctx, handler, batch.Options{Concurrency: 2 * engine.Info().Config.MaxNumSeqs, Seed: cfg.engine.Seed, Settings: settings, Progress: con.err})
+	if err == nil || errors.Is(err, batch.ErrOtherModel) {
+		return err
 	}
 	counts := job.Counts()
 	advice := fmt.Sprintf("stopped after %d of %d requests; --resume goes on from there", counts.Done, counts.Total)

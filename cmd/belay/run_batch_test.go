@@ -3,6 +3,7 @@ package main
 import (
 	"encoding/json"
 	"fmt"
+	"maps"
 	"os"
 	"strings"
 	"testing"
@@ -11,7 +12,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/internal/testing/fixture"
+	"github.com/belay-engine/belay/plugin"
 )
 
 func TestRunBatchResumesAfterAKill(t *testing.T) {
@@ -66,5 +69,81 @@ func TestRunBatchResumesAfterAKill(t *testing.T) {
 		require.NoError(t, json.Unmarshal([]byte(text), &line))
 		assert.Equal(t, fmt.Sprint("r", i), line.CustomID)
 		assert.InDeltaSlice(t, prompt.Logprobs, line.Response.Body.Choices[0].Logprobs.Values[1:len(prompt.Tokens)], 0.05)
+	}
+}
+
+// flipLastWeight changes one bit of a checkpoint.
+func flipLastWeight(t *testing.T, m fixture.Model) {
+	weights, err := os.ReadFile(m.Path("model.safetensors"))
+	require.NoError(t, err)
+	weights[len(weights)-2] ^= 1
+	m.WriteFile(t, "model.safetensors", weights)
+}
+
+func TestRunBatchResumesAMovedModelButNotOtherWeights(t *testing.T) {
+	t.Parallel()
+	m, moved := fixture.Load(t, "llama"), fixture.Load(t, "llama")
+	runBatch := func(model fixture.Model, lines int) (r result, output string) {
+		m.WriteFile(t, "in.jsonl", []byte(strings.Repeat(`{"url":"/v1/completions","body":{"prompt":"a","max_tokens":1}}`+"\n", lines)))
+		r = belay(t, "run-batch", model.Dir, "-i", m.Path("in.jsonl"), "-o", m.Path("out.jsonl"), "--resume")
+		text, err := os.ReadFile(m.Path("out.jsonl"))
+		require.NoError(t, err, r.stderr)
+		return r, string(text)
+	}
+	runBatch(m, 1)
+	r, before := runBatch(moved, 2)
+	assert.Contains(t, r.stderr, "already answers 1 of 2")
+	assert.Contains(t, r.stderr, "2 succeeded")
+
+	flipLastWeight(t, m)
+	r, after := runBatch(m, 2)
+	assert.Equal(t, exitFailure, r.status)
+	assert.Regexp(t, `belay: cannot resume .* line 1 of .* was answered with weights \w+ \(now \w+\); .* choose another output\n$`, r.stderr)
+	assert.Equal(t, before, after)
+}
+
+func TestABatchsSettingsChangeWithItsAnswers(t *testing.T) {
+	t.Parallel()
+	type setup struct {
+		model fixture.Model
+		apiConfig
+		host.Info
+	}
+	settings := func(change func(*setup)) map[string]string {
+		s := setup{model: fixture.Load(t, "llama")}
+		s.Config = plugin.Config{ModelDir: s.model.Dir, DType: "float32"}
+		s.engine.OverrideGenerationConfig = `{"top_k":1,"top_p":1}`
+		change(&s)
+		values, err := answerSettings(t.Context(), s.apiConfig, s.Info)
+		require.NoError(t, err)
+		return values
+	}
+	base := settings(func(*setup) {})
+	assert.Equal(t, base, settings(func(s *setup) {
+		s.Config.MaxNumSeqs, s.Config.Threads, s.Config.MaxModelLen = 3, 1, 64
+		s.engine.OverrideGenerationConfig, s.engine.GenerationConfig, s.api.TemplateArgs = `{"top_p": 1.0, "top_k": 1}`, "auto", "{}"
+		s.model.WriteFile(t, "results.json", nil)
+	}))
+	for name, change := range map[string]func(*setup){
+		"weights":                          func(s *setup) { flipLastWeight(t, s.model) },
+		"model-files":                      func(s *setup) { s.model.SetConfig(t, map[string]any{"rope_theta": 5}) },
+		"device":                           func(s *setup) { s.Platform.Name = "other" },
+		"dtype":                            func(s *setup) { s.Config.DType = "bfloat16" },
+		"quantization":                     func(s *setup) { s.Config.Quantization = "int8" },
+		"max-model-len":                    func(s *setup) { s.engine.MaxModelLen = 64 },
+		"seed":                             func(s *setup) { s.engine.Seed = new(int64(0)) },
+		"chat-template":                    func(s *setup) { s.engine.ChatTemplate = "{{ 1 }}" },
+		"allow-special-tokens-in-messages": func(s *setup) { s.engine.AllowSpecialTokensInMessages = true },
+		"generation-config":                func(s *setup) { s.engine.GenerationConfig = s.model.Dir },
+		"override-generation-config":       func(s *setup) { s.engine.OverrideGenerationConfig = "" },
+		"default-chat-template-kwargs":     func(s *setup) { s.api.TemplateArgs = `{"a":1}` },
+		"tool-call-parser":                 func(s *setup) { s.api.ToolCallParser = "hermes" },
+		"reasoning-parser":                 func(s *setup) { s.api.ReasoningParser = "qwen3" },
+	} {
+		got, rest := settings(change), maps.Clone(base)
+		assert.NotEqual(t, base[name], got[name], name)
+		delete(got, name)
+		delete(rest, name)
+		assert.Equal(t, rest, got, name)
 	}
 }

@@ -5,6 +5,7 @@ package release
 import (
 	"bytes"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"testing"
 
@@ -23,6 +24,11 @@ func TestABatchOutputOfTheReleaseResumes(t *testing.T) {
 	require.NoError(t, err)
 	firstLine := whole[:bytes.IndexByte(whole, '\n')+1]
 	require.NoError(t, os.Truncate(j.output, int64(len(firstLine))+20)) // The second line is torn.
+
+	// The release's lines show their model by its name alone.
+	refusal, err := exec.CommandContext(t.Context(), program(*today, "belay"), append(args, "--served-model-name", "other")...).CombinedOutput()
+	require.Error(t, err)
+	assert.Contains(t, string(refusal), `not by "other"`)
 
 	mustRun(t, nil, program(*today, "belay"), args...)
 	resumed, err := os.ReadFile(j.output)

@@ -11,8 +11,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-
-	"github.com/gofrs/flock"
 )
 
 // Config names a job's files.
@@ -34,14 +32,13 @@ type Counts struct {
 
 // Job is an input and its output. One goroutine at a time may use it.
 type Job struct {
-	in, out *os.File
-	// lock is nil unless the output is a regular file.
-	lock *flock.Flock
-	// lines stands at the first request without an answer, and kept is the
-	// size of the answers before it.
-	lines  *lineReader
-	kept   int64
-	counts Counts
+	in  *os.File
+	out output
+	// lines stands at the first request without an answer.
+	lines *lineReader
+	// origins lists the distinct origins of the answers that are kept.
+	origins []origin
+	counts  Counts
 }
 
 // Open checks the files, so that a mistake shows before a model is loaded. It
@@ -79,29 +76,15 @@ func (j *Job) open(cfg Config) error {
 	return j.openOutput(cfg)
 }
 
-func (j *Job) openOutput(cfg Config) (err error) {
-	if j.out, err = os.OpenFile(cfg.Output, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o666); err != nil {
-		return fmt.Errorf("cannot write the output: %w", err)
-	}
-	info, err := j.out.Stat()
-	switch {
+func (j *Job) openOutput(cfg Config) error {
+	switch err := j.out.open(cfg.Output); {
 	case err != nil:
 		return err
-	case !info.Mode().IsRegular() && cfg.Resume:
+	case cfg.Resume && !j.out.isRegular():
 		return fmt.Errorf("--resume needs a regular file as the output, which %s is not", cfg.Output)
-	case !info.Mode().IsRegular():
-		return nil
-	}
-
-	j.lock = flock.New(cfg.Output, flock.SetFlag(os.O_RDWR))
-	// Some network file systems have no locks; a job must still run there.
-	if locked, err := j.lock.TryLock(); err == nil && !locked {
-		return fmt.Errorf("another run is writing to %s", cfg.Output)
-	}
-	switch {
 	case cfg.Resume:
 		return j.skipAnswered(cfg)
-	case info.Size() > 0 && !cfg.Overwrite:
+	case j.out.size > 0 && !cfg.Overwrite:
 		return fmt.Errorf("the output %s is not empty; add --resume to go on with it, or --overwrite to replace it", cfg.Output)
 	}
 	return nil
@@ -115,11 +98,5 @@ func (j *Job) Close() (err error) {
 	if j.in != nil {
 		err = j.in.Close()
 	}
-	if j.out != nil {
-		err = cmp.Or(j.out.Close(), err)
-	}
-	if j.lock != nil {
-		err = cmp.Or(err, j.lock.Close())
-	}
-	return err
+	return cmp.Or(j.out.close(), err)
 }

@@ -23,17 +23,17 @@ import (
 // echo answers with the request's body, or with the status that it asks for.
 type echo struct {
 	calls atomic.Int64
-	// before, unless nil, sees the body's n first, and may return a status.
+	// before, unless nil, sees the body's i first, and may return a status.
 	before func(ctx context.Context, n int) int
 }
 
 func (e *echo) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	e.calls.Add(1)
 	text, _ := io.ReadAll(r.Body)
-	var body struct{ N, Status int }
+	var body struct{ I, Status int }
 	_ = json.Unmarshal(text, &body)
 	if e.before != nil {
-		body.Status = cmp.Or(e.before(r.Context(), body.N), body.Status)
+		body.Status = cmp.Or(e.before(r.Context(), body.I), body.Status)
 	}
 	if body.Status != 0 {
 		w.WriteHeader(body.Status)
@@ -48,7 +48,7 @@ func requestLine(id, body string) string {
 
 func requestLines(count int) (text string) {
 	for n := range count {
-		text += requestLine(fmt.Sprint("r", n), fmt.Sprintf(`{"n":%d,"text":"<茶🍵>"}`, n))
+		text += requestLine(fmt.Sprint("r", n), fmt.Sprintf(`{"i":%d,"text":"<茶🍵>"}`, n))
 	}
 	return text
 }
@@ -71,11 +71,15 @@ func read(t *testing.T, path string) string {
 }
 
 func run(ctx context.Context, cfg Config, handler http.Handler) (Counts, error) {
+	return runWith(ctx, cfg, handler, Options{Concurrency: 4})
+}
+
+func runWith(ctx context.Context, cfg Config, handler http.Handler, opts Options) (Counts, error) {
 	job, err := Open(cfg)
 	if err != nil {
 		return Counts{}, err
 	}
-	err = job.Run(ctx, handler, Options{Concurrency: 4})
+	err = job.Run(ctx, handler, opts)
 	return job.Counts(), cmp.Or(err, job.Close())
 }
 

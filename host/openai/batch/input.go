@@ -29,7 +29,7 @@ type line struct {
 	digest string
 }
 
-func (l line) id() string { return "batch_req_" + l.digest }
+func (l line) id() string { return idPrefix + l.digest }
 
 // lineReader reads an input from its start, whatever other readers do.
 type lineReader struct {

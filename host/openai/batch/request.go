@@ -18,6 +18,8 @@ import (
 const (
 	chatRoute       = "/v1/chat/completions"
 	completionRoute = "/v1/completions"
+
+	idPrefix = "batch_req_"
 )
 
 // request is a line of the input.
@@ -38,6 +40,8 @@ type result struct {
 		Body       json.RawMessage `json:"body"`
 	} `json:"response"`
 	Error *apiError `json:"error"`
+	// Settings is Belay's addition to the format; see [Options.Settings].
+	Settings map[string]string `json:"settings,omitempty"`
 }
 
 type apiError struct {
@@ -57,41 +61,93 @@ func (r result) encode() ([]byte, error) {
 	return text.Bytes(), err
 }
 
-// answer runs one line. An error means that the line is not at fault, and that
-// the run cannot go on.
-func answer(ctx context.Context, handler http.Handler, l line, seed *int64) (result, error) {
-	req, err := parse(l)
-	r := result{ID: l.id(), CustomID: req.CustomID}
-	r.Response.RequestID = "req_" + l.digest
-	if err != nil {
+// call is a line of the input, parsed.
+type call struct {
+	request
+	// number and digest are the line's.
+	number int
+	digest string
+	// err says why the line cannot be sent.
+	err     error
+	samples int
+}
+
+func newCall(l line) call {
+	c := call{number: l.number, digest: l.digest, samples: 1}
+	if c.request, c.err = parse(l); c.err == nil {
+		c.samples = countSamples(c.Body)
+	}
+	return c
+}
+
+// countSamples returns how many samples a body asks for, and at least 1. It need
+// not be right for a body that the API refuses.
+func countSamples(body json.RawMessage) int {
+	const most = 1 << 15 // for each factor, so that sums cannot overflow
+	n, prompts := int64(1), int64(1)
+	gjson.ParseBytes(body).ForEach(func(name, value gjson.Result) bool {
+		switch {
+		case name.Str == "n":
+			n = value.Int()
+		case name.Str == "prompt" && value.IsArray() && value.Get("0").Type != gjson.Number:
+			prompts = value.Get("#").Int()
+		}
+		return true
+	})
+	return int(min(max(n, 1), most) * min(max(prompts, 1), most))
+}
+
+// errBusy means that the handler has no room for a request at present.
+var errBusy = errors.New("the engine is busy")
+
+// caller sends a job's requests to its handler.
+type caller struct {
+	handler  http.Handler
+	seed     *int64
+	settings map[string]string
+}
+
+// answer runs one line. An error means that the line is not at fault and has no
+// answer yet. Unless it is errBusy, the run cannot go on.
+func (c caller) answer(ctx context.Context, req call) (result, error) {
+	r := result{ID: idPrefix + req.digest, CustomID: req.CustomID, Settings: c.settings}
+	r.Response.RequestID = "req_" + req.digest
+	if req.err != nil {
 		r.Response.StatusCode = http.StatusBadRequest
-		r.Error = &apiError{Message: fmt.Sprintf("line %d: %v", l.number, err), Type: "BadRequestError", Code: http.StatusBadRequest}
+		r.Error = &apiError{Message: fmt.Sprintf("line %d: %v", req.number, req.err), Type: "BadRequestError", Code: http.StatusBadRequest}
 		return r, ctx.Err()
 	}
 
-	if seed != nil {
-		req.Body = seeded(req.Body, *seed, l.digest)
+	if c.seed != nil {
+		req.Body = seeded(req.Body, *c.seed, req.digest)
 	}
-	call, err := http.NewRequestWithContext(ctx, http.MethodPost, req.URL, bytes.NewReader(req.Body))
+	reply, err := serve(ctx, c.handler, http.MethodPost, req.URL, req.Body)
 	if err != nil {
 		return r, err
 	}
-	call.Header.Set("Content-Type", "application/json")
-	reply := recorder{header: http.Header{}, status: http.StatusOK}
-	handler.ServeHTTP(&reply, call)
-	if err := ctx.Err(); err != nil {
-		return r, err
-	}
-	r.Response.StatusCode = reply.status
-	if reply.status == http.StatusOK {
+	switch r.Response.StatusCode = reply.status; reply.status {
+	case http.StatusOK:
 		r.Response.Body = reply.body.Bytes()
-		return r, nil
-	}
-	r.Error = reply.apiError()
-	if reply.status == http.StatusServiceUnavailable || reply.status == http.StatusTooManyRequests {
-		return r, errors.New(r.Error.Message)
+	case http.StatusTooManyRequests:
+		return r, fmt.Errorf("%w: %s", errBusy, reply.apiError().Message)
+	case http.StatusServiceUnavailable:
+		return r, errors.New(reply.apiError().Message)
+	default:
+		r.Error = reply.apiError()
 	}
 	return r, nil
+}
+
+// serve calls the handler within the process.
+func serve(ctx context.Context, handler http.Handler, method, route string, body []byte) (*recorder, error) {
+	req, err := http.NewRequestWithContext(ctx, method, route, bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	req.Header.Set("Content-Type", "application/json")
+	reply := &recorder{header: http.Header{}, status: http.StatusOK}
+	handler.ServeHTTP(reply, req)
+	return reply, ctx.Err()
 }
 
 // seeded returns a request's body with a seed, unless it has its own. The

@@ -7,18 +7,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 )
 
 // skipAnswered moves past the requests that have a whole line in the output,
 // and makes sure that each is the answer to that very request.
 func (j *Job) skipAnswered(cfg Config) error {
-	file, err := os.Open(cfg.Output)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = file.Close() }()
-	for output := bufio.NewReader(file); ; {
+	for output := bufio.NewReader(j.out.reader); ; {
 		text, err := output.ReadBytes('\n')
 		torn := errors.Is(err, io.EOF)
 		if err != nil && !torn {
@@ -44,7 +38,8 @@ func (j *Job) skipAnswered(cfg Config) error {
 			return fmt.Errorf("cannot resume: line %d of %s is not the answer to line %d of %s; restore the input, or choose another output",
 				j.counts.Done+1, cfg.Output, request.number, cfg.Input)
 		}
-		j.kept += int64(len(text))
+		j.out.kept += int64(len(text))
+		j.noteOrigin(answer)
 		j.counts.add(answer.failed())
 	}
 }

@@ -7,133 +7,89 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"sync"
 
 	"github.com/belay-engine/belay/internal/progress"
 )
 
-const (
-	defaultConcurrency = 256
-	// Answers wait in memory for those before them. No request starts while
-	// windowFactor times the concurrency are unwritten, or they take maxHeldBytes.
-	windowFactor = 8
-	maxHeldBytes = 256 << 20
-)
+const defaultConcurrency = 256
 
 // Options says how to run a job.
 type Options struct {
-	// Concurrency is the most requests in the handler at once; 256 by default.
+	// Concurrency bounds the work in the handler: no request starts while this
+	// many samples are there. A request has n samples for each of its prompts.
+	// The default is 256.
 	Concurrency int
 	// Seed, if set, gives each request without a seed one that depends only on
 	// this and on the request's text and position, so that any run repeats.
 	Seed *int64
+	// Settings names whatever decides the answers besides the requests, such as
+	// a digest of the weights. Each line records them, and a job does not resume
+	// lines that record others. Where either side has none, the lines must name a
+	// model that the handler lists at /v1/models.
+	Settings map[string]string
 	// Progress receives the progress; by default nobody does.
 	Progress io.Writer
 }
 
 // Run answers the requests that have no answer yet; call it once. A request that
-// fails gets a line with its error, and the rest go on. If ctx ends or the
-// handler becomes unavailable, Run returns an error and leaves the unfinished
-// requests without a line, so that resuming runs them.
+// fails gets a line with its error, and the rest go on. One that the handler
+// turns away with 429 waits and is sent again.
+//
+// Run returns an error if ctx ends, the handler becomes unavailable, or the
+// output is deleted, replaced or truncated. The unfinished requests then have no
+// line, so that resuming runs them. If the output's answers are another model's,
+// the error wraps [ErrOtherModel] and the output is unchanged.
 func (j *Job) Run(ctx context.Context, handler http.Handler, opts Options) (err error) {
 	if opts.Concurrency < 0 {
 		return fmt.Errorf("the concurrency is %d, but cannot be negative", opts.Concurrency)
 	}
-	if j.lock != nil {
-		if err := j.out.Truncate(j.kept); err != nil {
-			return err
-		}
-		defer func() { err = cmp.Or(err, j.out.Sync()) }()
+	if err := j.checkOrigins(ctx, handler, opts.Settings); err != nil {
+		return err
+	}
+	if err := j.out.trim(); err != nil {
+		return err
+	}
+	defer func() { err = cmp.Or(err, j.out.sync()) }()
+	if j.counts.Done == j.counts.Total {
+		return nil
 	}
 	bar := progress.Start(cmp.Or(opts.Progress, io.Discard), "requests", j.counts.Total-j.counts.Done)
 	defer bar.Stop()
 
-	concurrency := cmp.Or(opts.Concurrency, defaultConcurrency)
-	w := window{handler: handler, seed: opts.Seed, concurrency: concurrency, finished: make(chan *task, concurrency)}
+	w := newWindow(caller{handler, opts.Seed, opts.Settings}, cmp.Or(opts.Concurrency, defaultConcurrency))
 	defer w.workers.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	for j.counts.Done < j.counts.Total {
-		for w.hasRoom() && j.counts.Done+len(w.tasks) < j.counts.Total {
-			l, err := j.lines.next()
-			if errors.Is(err, io.EOF) {
-				return errors.New("the input has become shorter during the run")
-			} else if err != nil {
-				return err
-			}
-			w.start(ctx, l)
-		}
-		if err := w.awaitOne(); err != nil {
+		if err := j.fill(ctx, w); err != nil {
 			return err
 		}
+		stopped := w.await()
 		for t := w.pop(); t != nil; t = w.pop() {
-			if _, err := j.out.Write(t.output); err != nil {
+			if err := j.out.append(t.output); err != nil {
 				return err
 			}
 			j.counts.add(t.failed)
 			bar.Increment()
 		}
+		if err := cmp.Or(j.out.check(), stopped); err != nil {
+			return err
+		}
 	}
 	return nil
 }
 
-// task is a request on its way. Its worker owns output, failed and err until it
-// sends the task to window.finished.
-type task struct {
-	output []byte
-	failed bool
-	err    error
-
-	done bool
-	held int
-}
-
-// window holds the requests that have started and are not yet written, in order.
-type window struct {
-	handler     http.Handler
-	seed        *int64
-	concurrency int
-	finished    chan *task
-	workers     sync.WaitGroup
-
-	tasks         []*task
-	running, held int
-}
-
-func (w *window) hasRoom() bool {
-	return w.running < w.concurrency && len(w.tasks) < windowFactor*w.concurrency && w.held < maxHeldBytes
-}
-
-func (w *window) start(ctx context.Context, l line) {
-	t := &task{held: len(l.text)}
-	w.tasks = append(w.tasks, t)
-	w.running++
-	w.held += t.held
-	w.workers.Go(func() {
-		var r result
-		if r, t.err = answer(ctx, w.handler, l, w.seed); t.err == nil {
-			t.failed = r.failed()
-			t.output, t.err = r.encode()
+// fill starts as many requests as the window has room for, the earliest first.
+func (j *Job) fill(ctx context.Context, w *window) error {
+	w.retry(ctx)
+	for w.hasRoom() && j.counts.Done+len(w.tasks) < j.counts.Total {
+		l, err := j.lines.next()
+		if errors.Is(err, io.EOF) {
+			return errors.New("the input has become shorter during the run")
+		} else if err != nil {
+			return err
 		}
-		w.finished <- t
-	})
-}
-
-func (w *window) awaitOne() error {
-	t := <-w.finished
-	w.running--
-	w.held += len(t.output) - t.held
-	t.done, t.held = true, len(t.output)
-	return t.err
-}
-
-// pop removes and returns the first task if it is done.
-func (w *window) pop() *task {
-	if len(w.tasks) == 0 || !w.tasks[0].done {
-		return nil
+		w.add(ctx, l)
 	}
-	t := w.tasks[0]
-	w.tasks[0], w.tasks = nil, w.tasks[1:]
-	w.held -= t.held
-	return t
+	return nil
 }
