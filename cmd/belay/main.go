@@ -57,7 +57,7 @@ func run(args []string, con console) int {
 	if err != nil {
 		return con.fail(err, exitFailure)
 	}
-	if args, con.ignoredFlags, err = vllmargs.Rewrite(parser.Model, args); err != nil {
+	if args, con.ignoredFlags, err = vllmargs.Rewrite(parser, args); err != nil {
 		return con.fail(err, exitUsage)
 	}
 	command, err := parser.Parse(args)

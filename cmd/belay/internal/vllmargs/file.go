@@ -16,6 +16,7 @@ import (
 )
 
 // withConfigFile puts the options of the last --config before the command line's.
+// It leaves out those that its error names.
 func (c command) withConfigFile(options []option) ([]option, error) {
 	for _, o := range slices.Backward(options) {
 		if o.name == configFlag {
@@ -39,26 +40,32 @@ func (c command) readFile(path string) ([]option, error) {
 	inFileOrder := func(a, b string) int { return cmp.Or(settings[a].Line-settings[b].Line, strings.Compare(a, b)) }
 	for _, key := range slices.SortedFunc(maps.Keys(settings), inFileOrder) {
 		node := settings[key]
-		o, negated, ok := c.lookUp("--" + key)
-		o.origin = fmt.Sprintf("%s:%d", path, node.Line)
-		switch {
-		case !ok:
-			return nil, fmt.Errorf("%s: %q is not the name of a flag", o.origin, key)
-		case o.name == configFlag:
-			return nil, o.errorf("cannot be set in a config file")
+		if o, problem := c.readSetting(key, &node, fmt.Sprintf("%s:%d", path, node.Line)); problem != nil {
+			err = errors.Join(err, problem)
+		} else if len(o.values) > 0 {
+			options = append(options, o)
 		}
-		if o.values, err = o.decode(&node); err != nil {
-			return nil, o.errorf("%w", err)
-		}
-		if len(o.values) == 0 {
-			continue
-		}
-		if err := o.finish(negated); err != nil {
-			return nil, err
-		}
-		options = append(options, o)
 	}
-	return options, nil
+	return options, err
+}
+
+func (c command) readSetting(key string, node *yaml.Node, origin string) (option, error) {
+	o, negated, ok := c.lookUp("--" + key)
+	o.origin = origin
+	switch {
+	case !ok:
+		return o, fmt.Errorf("%s: %q is not the name of a flag", origin, key)
+	case o.name == configFlag:
+		return o, o.errorf("cannot be set in a config file")
+	}
+	var err error
+	if o.values, err = o.decode(node); err != nil {
+		return o, o.errorf("%w", err)
+	}
+	if len(o.values) > 0 {
+		err = o.finish(negated)
+	}
+	return o, err
 }
 
 func decodeSettings(text string) (settings map[string]yaml.Node, err error) {

@@ -1,6 +1,8 @@
 package vllmargs
 
 import (
+	"errors"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode"
@@ -9,10 +11,11 @@ import (
 type commandLine struct {
 	options    []option
 	positional []string
-	// unknown is the first flag that nobody has; the scan stops there.
-	unknown string
+	// unknown lists the flags that neither Belay nor vLLM has.
+	unknown []string
 }
 
+// scan reads the whole command line. It leaves out the flags that its error names.
 func (c command) scan(args []string) (line commandLine, err error) {
 	for len(args) > 0 {
 		arg := args[0]
@@ -28,8 +31,13 @@ func (c command) scan(args []string) (line commandLine, err error) {
 		}
 		o, negated, ok := c.lookUp(spelling)
 		if !ok {
-			line.unknown = strings.ReplaceAll(spelling, "_", "-")
-			break
+			if name := strings.ReplaceAll(spelling, "_", "-"); !slices.Contains(line.unknown, name) {
+				line.unknown = append(line.unknown, name)
+			}
+			if !attached && len(args) > 0 && c.mayBeValue(args[0]) {
+				args = args[1:]
+			}
+			continue
 		}
 		if attached {
 			o.values = []string{value}
@@ -37,12 +45,21 @@ func (c command) scan(args []string) (line commandLine, err error) {
 		for len(args) > 0 && o.takes(args[0]) {
 			o.values, args = append(o.values, args[0]), args[1:]
 		}
-		if err := o.finish(negated); err != nil {
-			return line, err
+		if problem := o.finish(negated); problem != nil {
+			err = errors.Join(err, problem)
+			continue
 		}
 		line.options = append(line.options, o)
 	}
-	return line, nil
+	return line, err
+}
+
+// mayBeValue reports whether a word after an unknown flag could be its value,
+// which no error may show.
+func (c command) mayBeValue(word string) bool {
+	spelling, _, _ := c.split(word)
+	_, _, known := c.lookUp(spelling)
+	return !known && !strings.HasPrefix(word, "--")
 }
 
 // split parts a flag from a value in the same word, as in --port=80 and -O3.

@@ -7,6 +7,7 @@
 package vllmargs
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -18,29 +19,21 @@ const (
 	modelFlag  = "model"
 )
 
-// Rewrite returns args, which begin with a command of app, in kong's form, and
-// the names of the flags that it dropped for having no meaning in Belay. It
-// changes nothing for a command without a --config flag.
-func Rewrite(app *kong.Application, args []string) (rewritten, ignored []string, err error) {
-	c, ok := findCommand(app, args)
+// Rewrite returns args, which begin with one of parser's commands, in kong's
+// form, and the names of the flags that it dropped for having no meaning in
+// Belay. It changes nothing for a command without a --config flag.
+//
+// The error has a line for every flag that is unknown, unsupported or malformed,
+// whether on the command line or in the config file.
+func Rewrite(parser *kong.Kong, args []string) (rewritten, ignored []string, err error) {
+	c, ok := findCommand(parser.Model, args)
 	if !ok {
 		return args, nil, nil
 	}
-	line, err := c.scan(args[1:])
-	if err != nil {
-		return nil, nil, err
-	}
-	if line.unknown != "" {
-		// kong reports it, with the nearest names.
-		return []string{args[0], line.unknown}, nil, nil
-	}
-	options, err := c.withConfigFile(line.options)
-	if err != nil {
-		return nil, nil, err
-	}
-	if options, err = resolveRepeats(options); err != nil {
-		return nil, nil, err
-	}
+	line, lineErr := c.scan(args[1:])
+	options, fileErr := c.withConfigFile(line.options)
+	options, repeatErr := resolveRepeats(options)
+	problems := []error{lineErr, fileErr, repeatErr}
 
 	var flags []string
 	for _, o := range options {
@@ -50,19 +43,34 @@ func Rewrite(app *kong.Application, args []string) (rewritten, ignored []string,
 		case o.name == modelFlag:
 			if len(line.positional) == 0 {
 				line.positional = o.values
-			} else if o.origin == "" && o.values[0] != line.positional[0] {
-				return nil, nil, fmt.Errorf("two models are given, %s and --model %s", line.positional[0], o.values[0])
+			} else if o.origin == "" && o.values[0] != line.positional[0] && len(line.unknown) == 0 {
+				// After an unknown flag, a word could be that flag's value, and a secret.
+				problems = append(problems, fmt.Errorf("two models are given, %s and --model %s", line.positional[0], o.values[0]))
 			}
 		case o.feature.Name == "":
 			ignored = append(ignored, "--"+o.name)
 		case !o.isNeutral():
-			return nil, nil, o.refusal()
+			problems = append(problems, o.refusal())
 		}
+	}
+	for _, flag := range line.unknown {
+		problems = append(problems, unknownFlag(parser, args[0], flag))
+	}
+	if err := errors.Join(problems...); err != nil {
+		return nil, nil, err
 	}
 	if len(line.positional) > 0 {
 		flags = append(flags, "--")
 	}
 	return slices.Concat(args[:1], flags, line.positional), ignored, nil
+}
+
+// unknownFlag returns kong's error for a flag, which suggests the nearest names.
+func unknownFlag(parser *kong.Kong, command, flag string) error {
+	if trace, err := kong.Trace(parser, []string{command, flag}); err == nil && trace.Error != nil {
+		return trace.Error
+	}
+	return fmt.Errorf("unknown flag %s", flag)
 }
 
 // spec says how a flag is written and whose it is.
@@ -155,9 +163,10 @@ func (o option) errorf(format string, args ...any) error {
 }
 
 // resolveRepeats leaves each flag's last use, with dotted keys merged into the
-// object before them.
+// object before them. It leaves out the uses that its error names.
 func resolveRepeats(options []option) ([]option, error) {
 	var resolved []option
+	var problems []error
 	for _, o := range options {
 		earlier := ""
 		resolved = slices.DeleteFunc(resolved, func(e option) bool {
@@ -170,7 +179,8 @@ func resolveRepeats(options []option) ([]option, error) {
 		if o.keys != nil {
 			object, err := setKey(earlier, o.keys, o.values[0])
 			if err != nil {
-				return nil, o.errorf("%w", err)
+				problems = append(problems, o.errorf("%w", err))
+				continue
 			}
 			o.values = []string{object}
 		} else if o.own != nil && (o.isJSON() || o.name == "quantization") && o.values[0] == "None" {
@@ -178,5 +188,5 @@ func resolveRepeats(options []option) ([]option, error) {
 		}
 		resolved = append(resolved, o)
 	}
-	return resolved, nil
+	return resolved, errors.Join(problems...)
 }

@@ -37,7 +37,7 @@ func parse(t *testing.T, line, file string) (serve, []string, error) {
 		require.NoError(t, os.WriteFile("c.yaml", []byte(file), 0o600))
 		line += " --config c.yaml"
 	}
-	args, ignored, err := vllmargs.Rewrite(parser.Model, strings.Fields("serve "+line))
+	args, ignored, err := vllmargs.Rewrite(parser, strings.Fields("serve "+line))
 	if err == nil {
 		_, err = parser.Parse(args)
 	}
@@ -109,6 +109,30 @@ func TestMistakesAreNamed(t *testing.T) {
 			assert.NotContains(t, err.Error(), "secret")
 		})
 	}
+}
+
+func TestEveryBadFlagIsNamedAtOnce(t *testing.T) {
+	_, _, err := parse(t, "--enable-lora --api-keys -secret secret --model m -pp 2 --bogus -ep --bogus=secret --enforce-eager=maybe",
+		"max_len: 3\nhf-token: secret\ndata-parallel-size: 2\nother: 1")
+	require.Error(t, err)
+	want := []string{
+		"--enforce-eager must be true or false",
+		`c.yaml:1: "max_len" is not the name of a flag`,
+		`c.yaml:4: "other" is not the name of a flag`,
+		"c.yaml:2: --hf-token is not supported",
+		"c.yaml:3: --data-parallel-size can only be 1",
+		"--enable-lora is not supported",
+		"--pipeline-parallel-size can only be 1",
+		"--enable-expert-parallel is not supported",
+		`unknown flag --api-keys, did you mean "--api-key"`,
+		"unknown flag --bogus",
+	}
+	lines := strings.Split(err.Error(), "\n")
+	require.Len(t, lines, len(want), "%v", err)
+	for i, line := range lines {
+		assert.Contains(t, line, want[i])
+	}
+	assert.NotContains(t, err.Error(), "secret")
 }
 
 const configFile = `# A comment.
