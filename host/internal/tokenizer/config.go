@@ -1,6 +1,7 @@
 package tokenizer
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -11,7 +12,7 @@ import (
 	"strings"
 )
 
-// config is what tokenizer_config.json and special_tokens_map.json add to tokenizer.json.
+// config is what a folder's other files add to tokenizer.json.
 //
 // It has no add_bos_token or add_eos_token. Transformers 5 ignores both when there is a
 // tokenizer.json, and transformers 4 writes their effect into that file's post-processor.
@@ -19,15 +20,19 @@ type config struct {
 	declared []addedTokenSpec  // added_tokens_decoder, in id order
 	special  []addedTokenSpec  // tokens with a role, then the additional special tokens
 	named    map[string]string // role to spelling
+	class    string            // empty unless the class rebuilds the pipeline
+	options  classSpec
 }
 
-func loadConfig(dir string) (*config, error) {
+func loadConfig(dir string, spec *tokenizerSpec) (*config, error) {
 	path := filepath.Join(dir, "tokenizer_config.json")
+	c := &config{named: map[string]string{}}
 	fields := map[string]json.RawMessage{}
-	if err := readFields(path, fields); err != nil {
+	var model classSpec
+	if err := cmp.Or(readOptional(path, &fields), readOptional(path, &c.options), readOptional(filepath.Join(dir, "config.json"), &model)); err != nil {
 		return nil, err
 	}
-	c := &config{named: map[string]string{}}
+	c.class = classSpec{ModelType: model.ModelType, Class: cmp.Or(c.options.Class, model.Class)}.choose(spec)
 	if raw, ok := fields["added_tokens_decoder"]; ok {
 		var byID map[int32]addedTokenSpec
 		if err := json.Unmarshal(raw, &byID); err != nil {
@@ -36,17 +41,19 @@ func loadConfig(dir string) (*config, error) {
 		for _, id := range slices.Sorted(maps.Keys(byID)) {
 			c.declared = append(c.declared, byID[id])
 		}
-	} else if err := readFields(filepath.Join(dir, "special_tokens_map.json"), fields); err != nil {
+	} else if err := readOptional(filepath.Join(dir, "special_tokens_map.json"), &fields); err != nil {
 		// As in transformers, this older file counts only without added_tokens_decoder, and then wins.
 		return nil, err
 	}
-	c.readSpecialTokens(fields)
+	withDefaults := defaultTokens(c.class)
+	maps.Copy(withDefaults, fields)
+	c.readSpecialTokens(withDefaults)
 	return c, nil
 }
 
-// readFields copies the top-level fields of an optional file into fields.
-func readFields(path string, fields map[string]json.RawMessage) error {
-	if err := readJSON(path, &fields); !errors.Is(err, fs.ErrNotExist) {
+// readOptional decodes a file if it is there.
+func readOptional(path string, into any) error {
+	if err := readJSON(path, into); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	return nil

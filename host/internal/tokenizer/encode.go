@@ -91,7 +91,7 @@ func (e *encoder) normalizedText(s segment) bool {
 }
 
 func (e *encoder) word(word string) bool {
-	if e.floor.exceeds(word, e.room()) {
+	if e.wordFloor.exceeds(word, e.room()) {
 		return false
 	}
 	e.ids = e.merger.appendWord(e.ids, word)

@@ -24,17 +24,21 @@ func TestLimitRefusesExactlyTheTextsThatExceedIt(t *testing.T) {
 	// Some tokenizers drop or fuse these characters, so that a long text has few tokens.
 	texts = append(texts, strings.Repeat("\x04", 500), strings.Repeat("ß\u0700", 200))
 	forEachFamily(t, func(t *testing.T, _ string, tok *Tokenizer) {
-		for _, text := range texts {
-			want := tok.Encode(text, true)
-			ids, complete := tok.EncodeLimit(text, EncodeOptions{AddSpecial: true, MaxTokens: max(len(want), 1)})
-			require.True(t, complete, "%+q", text)
-			require.Equal(t, want, ids)
-			if len(want) > 1 {
-				_, complete = tok.EncodeLimit(text, EncodeOptions{AddSpecial: true, MaxTokens: len(want) - 1})
-				require.False(t, complete, "%+q", text)
-			}
-		}
+		checkLimit(t, tok, texts)
 	})
+}
+
+func checkLimit(t *testing.T, tok *Tokenizer, texts []string) {
+	for _, text := range texts {
+		want := tok.Encode(text, true)
+		ids, complete := tok.EncodeLimit(text, EncodeOptions{AddSpecial: true, MaxTokens: max(len(want), 1)})
+		require.True(t, complete, "%+q", text)
+		require.Equal(t, want, ids)
+		if len(want) > 1 {
+			_, complete = tok.EncodeLimit(text, EncodeOptions{AddSpecial: true, MaxTokens: len(want) - 1})
+			require.False(t, complete, "%+q", text)
+		}
+	}
 }
 
 func TestHugeWordIsRefusedWithoutMergingIt(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 	"unicode/utf8"
 )
 
-// tokenFloor gives a lower bound on the tokens of a normalized text without encoding it.
+// tokenFloor gives a lower bound on the tokens of a word without encoding it.
 //
 // Each byte weighs one over the length of the longest token that contains it. The bytes of any
 // token then weigh at most 1, so a text has at least as many tokens as it weighs. A byte that the
@@ -15,7 +15,7 @@ type tokenFloor [256]uint32
 // wholeToken is a weight of 1. Weights are rounded down, which keeps the bound safe.
 const wholeToken = 1 << 20
 
-func newTokenFloor(model *bpe, metaspace string) *tokenFloor {
+func newTokenFloor(model *bpe) *tokenFloor {
 	var longest [256]int
 	for piece := range model.vocab {
 		if model.byteLevel {
@@ -37,10 +37,20 @@ func newTokenFloor(model *bpe, metaspace string) *tokenFloor {
 			floor[b] = uint32(wholeToken / max(longest[b], 1))
 		}
 	}
-	if metaspace != "" {
-		floor[' '] = floor[metaspace[0]]
-	}
 	return floor
+}
+
+// before returns the floor of a normalized text that p has yet to cut into words. If p removes
+// text, then no byte is certain to reach the model, and only the words can be weighed.
+func (f *tokenFloor) before(p preTokenizer) *tokenFloor {
+	if p.removes {
+		return new(tokenFloor)
+	}
+	floor := *f
+	if p.metaspace != "" {
+		floor[' '] = floor[p.metaspace[0]]
+	}
+	return &floor
 }
 
 // exceeds reports whether text is certain to have more than limit tokens.

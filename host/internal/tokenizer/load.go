@@ -26,8 +26,8 @@ type patternSpec struct {
 	Regex  string `json:"Regex"`
 }
 
-// Load reads tokenizer.json from a model folder, with tokenizer_config.json and
-// special_tokens_map.json when they are present.
+// Load reads tokenizer.json from a model folder, with tokenizer_config.json,
+// special_tokens_map.json and config.json when they are present.
 func Load(dir string) (*Tokenizer, error) {
 	path := filepath.Join(dir, "tokenizer.json")
 	var spec tokenizerSpec
@@ -41,10 +41,11 @@ func Load(dir string) (*Tokenizer, error) {
 	case err != nil:
 		return nil, err
 	}
-	config, err := loadConfig(dir)
+	config, err := loadConfig(dir, &spec)
 	if err != nil {
 		return nil, err
 	}
+	config.rebuild(&spec)
 	t, err := build(&spec, config)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
@@ -71,7 +72,8 @@ func build(spec *tokenizerSpec, config *config) (*Tokenizer, error) {
 	if t.template, err = newTemplate(spec.PostProcessor, t.VocabSize()); err != nil {
 		return nil, err
 	}
-	t.floor = newTokenFloor(t.model, t.preTokenizer.metaspace)
+	t.wordFloor = newTokenFloor(t.model)
+	t.floor = t.wordFloor.before(t.preTokenizer)
 	t.mergers.New = func() any { return newMerger(t.model) }
 	return t, nil
 }

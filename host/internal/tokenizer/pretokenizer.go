@@ -2,9 +2,8 @@ package tokenizer
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
-	"strings"
+	"slices"
 	"unicode"
 	"unicode/utf8"
 
@@ -18,7 +17,10 @@ type preTokenizerSpec struct {
 	Type             string              `json:"type"`
 	PreTokenizers    []*preTokenizerSpec `json:"pretokenizers"`     // Sequence
 	Pattern          patternSpec         `json:"pattern"`           // Split
-	Behavior         string              `json:"behavior"`          // Split
+	Behavior         behavior            `json:"behavior"`          // Split, Punctuation
+	Invert           bool                `json:"invert"`            // Split
+	Delimiter        string              `json:"delimiter"`         // CharDelimiterSplit
+	Length           *int                `json:"length"`            // FixedLength; 5 when absent
 	IndividualDigits bool                `json:"individual_digits"` // Digits
 	UseRegex         *bool               `json:"use_regex"`         // ByteLevel; true when absent
 	Split            *bool               `json:"split"`             // Metaspace; true when absent
@@ -52,15 +54,12 @@ func trueByDefault(flag *bool) bool {
 	return flag == nil || *flag
 }
 
-// splitter passes the non-empty parts of a non-empty text to yield, until yield returns false.
-// first tells whether the text begins the input.
-type splitter func(text string, first bool, yield func(string) bool) bool
-
 // preTokenizer cuts text into words. No token crosses the border between two words.
 type preTokenizer struct {
 	splitters []splitter
 	byteLevel bool   // the model's symbols are bytes, not characters
 	metaspace string // what spaces become, if anything
+	removes   bool   // some of a text may be in no word
 }
 
 func newPreTokenizer(spec *preTokenizerSpec) (preTokenizer, error) {
@@ -73,9 +72,6 @@ func (p *preTokenizer) add(spec *preTokenizerSpec) error {
 	if spec == nil {
 		return nil
 	}
-	if p.byteLevel {
-		return unsupported("after ByteLevel, pre-tokenizer", spec.Type)
-	}
 	switch spec.Type {
 	case "Sequence":
 		for _, inner := range spec.PreTokenizers {
@@ -83,49 +79,91 @@ func (p *preTokenizer) add(spec *preTokenizerSpec) error {
 				return err
 			}
 		}
-		return nil
-	case "Split":
-		if spec.Behavior != "Isolated" {
-			return unsupported("pre-tokenizer Split with behavior", spec.Behavior)
-		}
-		// invert swaps matches and gaps, which Isolated treats alike.
-		return p.addPattern(cmp.Or(spec.Pattern.Regex, regexp2.Escape(spec.Pattern.String)))
-	case "Digits":
-		p.splitters = append(p.splitters, splitDigits(spec.IndividualDigits))
-		return nil
 	case "ByteLevel":
 		return p.addByteLevel(spec)
 	case "Metaspace":
 		return p.addMetaspace(spec)
+	case "Split":
+		return p.addPattern(cmp.Or(spec.Pattern.Regex, regexp2.Escape(spec.Pattern.String)), spec.Behavior, spec.Invert)
+	case "Punctuation":
+		b := cmp.Or(spec.Behavior, isolated)
+		if !b.valid() {
+			return unsupported("pre-tokenizer Punctuation with behavior", string(b))
+		}
+		p.addSplit(matchRunes(punctuation()), b, false)
+	case "Digits":
+		b := contiguous
+		if spec.IndividualDigits {
+			b = isolated
+		}
+		p.addSplit(matchRunes(unicode.IsNumber), b, false)
+	case "CharDelimiterSplit":
+		if utf8.RuneCountInString(spec.Delimiter) != 1 {
+			return unsupported("CharDelimiterSplit delimiter", spec.Delimiter)
+		}
+		p.addSplit(matchCharacter(spec.Delimiter), removed, false)
+	case "FixedLength":
+		length := *cmp.Or(spec.Length, new(5))
+		if length < 1 {
+			return unsupported("FixedLength length", fmt.Sprint(length))
+		}
+		p.addSplit(matchEvery(length), isolated, false)
+	case "WhitespaceSplit":
+		p.addSplit(matchRunes(unicode.IsSpace), removed, false)
+	case "Whitespace":
+		p.addSplit(matchRunes(unicode.IsSpace), removed, false)
+		p.addSplit(matchRunes(isWordRune), contiguous, false)
+	case "BertPreTokenizer":
+		p.addSplit(matchRunes(unicode.IsSpace), removed, false)
+		p.addSplit(matchRunes(punctuation()), isolated, false)
+	case "UnicodeScripts":
+		p.addSplit(matchScripts(), removed, true)
 	default:
 		return unsupported("pre-tokenizer", spec.Type)
 	}
-}
-
-func (p *preTokenizer) addPattern(pattern string) error {
-	re, err := regexp2.Compile(pattern, regexp2.OptionMaxBacktrackingStackSize(-1))
-	if err != nil {
-		return fmt.Errorf("pre-tokenizer Split: %w", err)
-	}
-	p.splitters = append(p.splitters, splitPattern(re))
 	return nil
 }
 
-func (p *preTokenizer) addByteLevel(spec *preTokenizerSpec) error {
-	if p.metaspace != "" {
-		return errors.New("pre-tokenizers Metaspace and ByteLevel together are not supported")
+func (p *preTokenizer) addSplit(match matcher, b behavior, invert bool) {
+	split := splitAt(match, b, invert)
+	if p.byteLevel {
+		split = onByteLevel(split)
 	}
-	p.byteLevel = true
+	p.splitters = append(p.splitters, split)
+	p.removes = p.removes || b == removed
+}
+
+func (p *preTokenizer) addPattern(pattern string, b behavior, invert bool) error {
+	if !b.valid() {
+		return unsupported("pre-tokenizer Split with behavior", string(b))
+	}
+	// The patterns are written for Oniguruma, where ^ and $ match at every line.
+	re, err := regexp2.Compile(pattern, regexp2.Multiline, regexp2.OptionMaxBacktrackingStackSize(-1))
+	if err != nil {
+		return fmt.Errorf("pre-tokenizer Split: %w", err)
+	}
+	p.addSplit(matchRegexp(re), b, invert)
+	return nil
+}
+
+func (p *preTokenizer) addByteLevel(spec *preTokenizerSpec) (err error) {
+	if p.byteLevel {
+		return unsupported("after ByteLevel, pre-tokenizer", spec.Type)
+	}
 	if trueByDefault(spec.AddPrefixSpace) {
 		p.splitters = append(p.splitters, markSpaces(" ", "always"))
 	}
 	if trueByDefault(spec.UseRegex) {
-		return p.addPattern(byteLevelPattern)
+		err = p.addPattern(byteLevelPattern, isolated, false)
 	}
-	return nil
+	p.byteLevel = true
+	return err
 }
 
 func (p *preTokenizer) addMetaspace(spec *preTokenizerSpec) error {
+	if p.byteLevel {
+		return unsupported("after ByteLevel, pre-tokenizer", spec.Type)
+	}
 	scheme, err := spec.scheme()
 	if err != nil {
 		return err
@@ -133,95 +171,17 @@ func (p *preTokenizer) addMetaspace(spec *preTokenizerSpec) error {
 	p.metaspace = cmp.Or(p.metaspace, spec.Replacement)
 	p.splitters = append(p.splitters, markSpaces(spec.Replacement, scheme))
 	if trueByDefault(spec.Split) {
-		p.splitters = append(p.splitters, splitBefore(spec.Replacement))
+		p.addSplit(matchCharacter(spec.Replacement), mergedWithNext, false)
 	}
 	return nil
 }
 
 // words passes each word of s to yield, until yield returns false.
 func (p *preTokenizer) words(s segment, yield func(string) bool) bool {
-	return s.text == "" || runSplitters(p.splitters, s.text, s.first, yield)
-}
-
-func runSplitters(splitters []splitter, text string, first bool, yield func(string) bool) bool {
-	switch len(splitters) {
-	case 0:
-		return yield(text)
-	case 1:
-		return splitters[0](text, first, yield)
+	next := func(word string, _ bool) bool { return yield(word) }
+	for _, split := range slices.Backward(p.splitters) {
+		rest := next
+		next = func(part string, first bool) bool { return split(part, first, rest) }
 	}
-	return splitters[0](text, first, func(part string) bool {
-		more := runSplitters(splitters[1:], part, first, yield)
-		first = false
-		return more
-	})
-}
-
-// splitPattern yields the matches of re and the gaps between them.
-func splitPattern(re *regexp2.Regexp) splitter {
-	return func(text string, _ bool, yield func(string) bool) bool {
-		runes := []rune(text)
-		done, more := 0, true
-		cutAt := func(index int) {
-			size := 0
-			for _, r := range runes[done:index] {
-				size += utf8.RuneLen(r)
-			}
-			more = more && (size == 0 || yield(text[:size]))
-			text, done = text[size:], index
-		}
-		// Matching fails only on a timeout or a stack limit, and re has neither.
-		_ = re.FindRunesMatches(runes, 0, func(match regexp2.MatchView) bool {
-			index, length, _ := match.GroupRange(0)
-			cutAt(index)
-			cutAt(index + length)
-			return more
-		})
-		return more && (text == "" || yield(text))
-	}
-}
-
-// splitDigits parts numerals from other text and, if individual, from each other.
-func splitDigits(individual bool) splitter {
-	return func(text string, _ bool, yield func(string) bool) bool {
-		start, afterDigit := 0, false
-		for i, r := range text {
-			digit := unicode.IsNumber(r)
-			if i > 0 && (digit != afterDigit || digit && individual) {
-				if !yield(text[start:i]) {
-					return false
-				}
-				start = i
-			}
-			afterDigit = digit
-		}
-		return yield(text[start:])
-	}
-}
-
-// markSpaces writes each space as marker, and makes the text begin with one if scheme says so.
-func markSpaces(marker, scheme string) splitter {
-	return func(text string, first bool, yield func(string) bool) bool {
-		text = strings.ReplaceAll(text, " ", marker)
-		if (scheme == "always" || scheme == "first" && first) && !strings.HasPrefix(text, marker) {
-			text = marker + text
-		}
-		return yield(text)
-	}
-}
-
-// splitBefore starts a word at each marker.
-func splitBefore(marker string) splitter {
-	return func(text string, _ bool, yield func(string) bool) bool {
-		for {
-			end := 1 + strings.Index(text[1:], marker)
-			if end == 0 {
-				return yield(text)
-			}
-			if !yield(text[:end]) {
-				return false
-			}
-			text = text[end:]
-		}
-	}
+	return s.text == "" || next(s.text, s.first)
 }

@@ -1,5 +1,5 @@
-// Package tokenizer turns text into token ids and back, as Hugging Face tokenizers does with the
-// same tokenizer.json. It covers byte-level and Metaspace BPE, and refuses other components at load.
+// Package tokenizer turns text into token ids and back, as transformers' AutoTokenizer does with
+// the same files. It covers BPE with any pre-tokenizer, and refuses other components at load.
 //
 // Encoding has five stages: cut out added tokens, normalize, pre-tokenize into words, merge each
 // word, and wrap the result in the post-processor's tokens.
@@ -18,7 +18,8 @@ type Tokenizer struct {
 	model        *bpe
 	template     template
 	decoder      *decoder
-	floor        *tokenFloor
+	floor        *tokenFloor // of a normalized text
+	wordFloor    *tokenFloor
 	named        map[string]string
 	mergers      sync.Pool // of *merger
 }

@@ -1,0 +1,113 @@
+package tokenizer
+
+import (
+	"cmp"
+	"encoding/json"
+	"slices"
+	"strings"
+)
+
+// For these classes, transformers' AutoTokenizer takes only the vocabulary, the merges and the
+// post-processor from tokenizer.json, and builds the rest of the pipeline itself.
+const (
+	llamaClass = "LlamaTokenizer"
+	qwen2Class = "Qwen2Tokenizer"
+)
+
+const (
+	spaceMark    = "▁"
+	qwen2Pattern = `(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`
+)
+
+// classSpec holds the fields that choose and configure a class. Both config.json and
+// tokenizer_config.json may name the class, and the latter wins.
+type classSpec struct {
+	ModelType      string `json:"model_type"`
+	Class          string `json:"tokenizer_class"`
+	Legacy         bool   `json:"legacy"`
+	AddPrefixSpace *bool  `json:"add_prefix_space"`
+}
+
+// choose returns the class that rebuilds the pipeline, or "" if tokenizer.json is to be obeyed.
+// It never picks one that is for the other kind of vocabulary, which would garble the text.
+func (c classSpec) choose(spec *tokenizerSpec) string {
+	class := strings.TrimSuffix(c.Class, "Fast")
+	switch c.ModelType {
+	case "llama", "":
+	case "qwen3":
+		class = cmp.Or(class, qwen2Class)
+	case "qwen2":
+		class = qwen2Class
+	default:
+		return ""
+	}
+	if byteLevel := spec.PreTokenizer.hasByteLevel(); class == llamaClass && !byteLevel || class == qwen2Class && byteLevel {
+		return class
+	}
+	return ""
+}
+
+func (s *preTokenizerSpec) hasByteLevel() bool {
+	return s != nil && (s.Type == "ByteLevel" || slices.ContainsFunc(s.PreTokenizers, (*preTokenizerSpec).hasByteLevel))
+}
+
+// defaultTokens returns the tokens that a class has where the config files lack the key.
+func defaultTokens(class string) map[string]json.RawMessage {
+	switch class {
+	case llamaClass:
+		return map[string]json.RawMessage{"unk_token": []byte(`"<unk>"`), "bos_token": []byte(`"<s>"`), "eos_token": []byte(`"</s>"`)}
+	case qwen2Class:
+		end := []byte(`"<|endoftext|>"`)
+		return map[string]json.RawMessage{"unk_token": end, "eos_token": end, "pad_token": end}
+	default:
+		return map[string]json.RawMessage{}
+	}
+}
+
+// rebuild replaces the parts of spec that the config's class does not take from the file.
+func (c *config) rebuild(spec *tokenizerSpec) {
+	if c.class == "" {
+		return
+	}
+	spec.Model = modelSpec{Vocab: spec.Model.Vocab, Merges: spec.Model.Merges}
+	if c.declared != nil {
+		spec.AddedTokens = nil
+	}
+	if c.class == llamaClass {
+		c.rebuildLlama(spec)
+	} else {
+		c.rebuildQwen2(spec)
+	}
+}
+
+func (c *config) rebuildLlama(spec *tokenizerSpec) {
+	spec.Model.ByteFallback = true
+	spec.Normalizer = nil
+	spec.PreTokenizer = &preTokenizerSpec{Type: "Metaspace", Split: new(false), metaspaceSpec: metaspaceSpec{
+		Replacement: spaceMark, PrependScheme: "first", AddPrefixSpace: c.options.AddPrefixSpace,
+	}}
+	if c.options.Legacy {
+		spec.PreTokenizer.PrependScheme = "always"
+	}
+	spec.Decoder = &decoderSpec{Type: "Sequence", Decoders: []*decoderSpec{
+		{Type: "Replace", Pattern: patternSpec{String: spaceMark}, Content: " "},
+		{Type: "ByteFallback"},
+		{Type: "Fuse"},
+	}}
+	if trueByDefault(c.options.AddPrefixSpace) {
+		spec.Decoder.Decoders = append(spec.Decoder.Decoders, &decoderSpec{Type: "Strip", Content: " ", Start: 1})
+	}
+}
+
+func (c *config) rebuildQwen2(spec *tokenizerSpec) {
+	spec.Normalizer = &normalizerSpec{Type: "NFC"}
+	spec.PreTokenizer = &preTokenizerSpec{Type: "Sequence", PreTokenizers: []*preTokenizerSpec{
+		{Type: "Split", Pattern: patternSpec{Regex: qwen2Pattern}, Behavior: isolated},
+		{Type: "ByteLevel", UseRegex: new(false), metaspaceSpec: metaspaceSpec{AddPrefixSpace: cmp.Or(c.options.AddPrefixSpace, new(false))}},
+	}}
+	spec.Decoder = &decoderSpec{Type: "ByteLevel"}
+	// The class adds its special tokens once more, which clears their options.
+	for _, token := range c.special {
+		c.declared = append(c.declared, addedTokenSpec{Content: token.Content, Special: true})
+	}
+}
