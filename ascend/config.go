@@ -73,6 +73,9 @@ func (p *platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plu
 	return changes, nil
 }
 
+// WeightBits is 8 in both schemes.
+func (*platform) WeightBits(string) int { return 8 }
+
 // checkShapes refuses what an operator would, before any weight is loaded.
 func checkShapes(cfg *plugin.Config, m worker.ModelShape) error {
 	const otherDevice = "; use --device cpu"

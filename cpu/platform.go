@@ -95,6 +95,10 @@ func (p platform) Configure(cfg *plugin.Config, _ worker.ModelShape) ([]plugin.C
 	return slices.Concat(p.chooseThreads(cfg), additional, compilation), nil
 }
 
+func (platform) WeightBits(scheme string) int {
+	return map[string]int{int8Scheme: 8, int16Scheme: 16}[scheme]
+}
+
 // chooseThreads decides an unset thread count. Threads beyond the quota would
 // spend it on waiting for each other.
 func (p platform) chooseThreads(cfg *plugin.Config) []plugin.Change {

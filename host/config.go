@@ -32,6 +32,7 @@ type Config struct {
 	// DType is "auto", "bfloat16", "float16" (or "half") or "float32" (or "float").
 	DType string
 	// MaxModelLen is the most tokens in a request, prompt and output together.
+	// By default it is the model's context, or the longest that fits in memory.
 	MaxModelLen int
 	// MaxNumSeqs and MaxNumBatchedTokens bound a step's requests and tokens.
 	MaxNumSeqs, MaxNumBatchedTokens int

@@ -296,14 +296,6 @@ func TestACallerWhoLeavesFreesEverythingAndOneWhoStallsDelaysNobody(t *testing.T
 	requireIdle(t, engine)
 }
 
-func TestAPoolBelowOneContextIsRefusedAtStart(t *testing.T) {
-	t.Parallel()
-	cfg := scriptedConfig(t, scripted.Script{})
-	cfg.NumBlocks = 3
-	_, err := host.New(t.Context(), cfg)
-	assert.EqualError(t, err, "the KV cache holds 48 tokens, but one request may need 64. Lower --max-model-len to 48, or raise --num-gpu-blocks-override (now 3)")
-}
-
 func TestADTypeThatTheDeviceLacksIsRefusedBeforeLoading(t *testing.T) {
 	t.Parallel()
 	cfg := scriptedConfig(t, scripted.Script{})

@@ -3,6 +3,7 @@ package host
 import (
 	"context"
 	"fmt"
+	"log/slog"
 
 	"golang.org/x/sync/errgroup"
 
@@ -46,7 +47,11 @@ func load(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Con
 		return layout, nil, err
 	}
 	for _, change := range setup.Changes {
-		cfg.Logger.Info("adjusted a setting", "setting", change.Setting, "old", change.Old, "new", change.New, "why", change.Reason)
+		level := slog.LevelInfo
+		if setup.Surprising(change) {
+			level = slog.LevelWarn
+		}
+		cfg.Logger.Log(ctx, level, "adjusted a setting", "setting", change.Setting, "old", change.Old, "new", change.New, "why", change.Reason)
 	}
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() (err error) {
@@ -59,6 +64,10 @@ func load(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Con
 	})
 	if err := group.Wait(); err != nil {
 		return layout, nil, err
+	}
+	if full := setup.Config.MaxModelLen; layout.Config.MaxModelLen < full {
+		cfg.Logger.Warn("shortened the context to the longest that fits in the KV cache", "max_model_len", layout.Config.MaxModelLen,
+			"model_allows", full, "raise", platform.PoolFlag(setup.Config))
 	}
 	cfg.Logger.Info("loaded the model", "architecture", layout.Model.Architecture, "dtype", layout.Config.DType,
 		"max_model_len", layout.Config.MaxModelLen, "kv_tokens", layout.Config.NumBlocks*layout.Config.BlockSize,

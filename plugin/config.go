@@ -55,18 +55,6 @@ type Config struct {
 	CompilationConfig, AdditionalConfig string
 }
 
-// WeightSize returns the least bytes that a weight of an unquantized checkpoint
-// takes once it is loaded. Any scheme but "int16" counts as one byte.
-func (c Config) WeightSize() int {
-	switch c.Quantization {
-	case "":
-		return c.DType.Size()
-	case "int16":
-		return 2
-	}
-	return 1
-}
-
 // Setup is the result of [Platform.Configure].
 type Setup struct {
 	// Config holds the settings that the worker will run with.
@@ -95,6 +83,10 @@ type Model struct {
 	Architecture string
 	// VocabSize bounds every token id.
 	VocabSize int
+	// WeightBits is the fewest bits that a weight takes on the device under
+	// [Config.Quantization]. It is zero without a scheme, or if the platform does
+	// not declare the scheme's size.
+	WeightBits int
 }
 
 // CacheKind says which of a request's blocks a group of layers reads.
@@ -123,7 +115,8 @@ type CacheGroup struct {
 type CacheConfig struct {
 	// NumBlocks is the size of the pool: block ids run from 0 to NumBlocks-1.
 	NumBlocks int
-	// MaxNumSeqs, MaxModelLen and MaxNumBatchedTokens are as in [Config].
+	// MaxNumSeqs, MaxModelLen and MaxNumBatchedTokens are as in [Config], or
+	// lower: the host shortens the context to fit the pool if the user chose none.
 	MaxNumSeqs, MaxModelLen, MaxNumBatchedTokens int
 	// BlockSizes holds each group's block size.
 	BlockSizes []int

@@ -19,7 +19,8 @@ type Platform interface {
 
 	// Configure checks the settings against the model and the device, and
 	// decides every one that was left at zero. It loads no weights.
-	// Configuring its own result again changes nothing.
+	// Configuring its own result again changes nothing. It refuses a given
+	// value that it cannot meet, unless the value affects only speed.
 	Configure(cfg Config) (Setup, error)
 
 	// NewWorker takes the device, with settings that Configure returned.
@@ -33,7 +34,9 @@ type Worker interface {
 	// LoadModel puts the weights on the device and reports the KV cache's shape.
 	LoadModel() ([]CacheGroup, error)
 
-	// AvailableMemory returns the bytes that the KV pool may take.
+	// AvailableMemory returns the bytes that the KV pool may take, which the
+	// host divides into blocks. If [Config.KVCacheBytes] decides the size, it
+	// returns that, or refuses if so much does not fit.
 	AvailableMemory() (int64, error)
 
 	// InitCache allocates the KV pool and the persistent batch.

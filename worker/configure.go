@@ -98,14 +98,22 @@ func (p *plan) settleDType() error {
 }
 
 func (p *plan) settleContext() error {
-	length := cmp.Or(p.cfg.MaxModelLen, p.model.MaxPositions)
-	if length > p.model.MaxPositions {
-		return fmt.Errorf("--max-model-len is %d, but the model's config.json allows at most %d", length, p.model.MaxPositions)
-	}
-	p.cfg.MaxModelLen = length
-	if window := p.model.SlidingWindow; window > 0 && window < length {
-		p.lower("max-model-len", &p.cfg.MaxModelLen, window,
-			"the model has a sliding window of that size, and Belay attends to the whole context")
+	const windowLimit = "Belay does not slide the window, so the context must fit in it"
+	asked, most, window := p.cfg.MaxModelLen, p.model.MaxPositions, p.model.SlidingWindow
+	windowed := window > 0 && window < most
+	switch {
+	case windowed && asked > window:
+		return fmt.Errorf("--max-model-len is %d, but the model has a sliding window of %d, and %s; lower it to %[2]d, or leave it out", asked, window, windowLimit)
+	case asked > most:
+		return fmt.Errorf("--max-model-len is %d, but the model's config.json allows at most %d", asked, most)
+	case asked == 0 && windowed:
+		p.cfg.MaxModelLen = window
+		p.changes = append(p.changes, plugin.Change{
+			Setting: "max-model-len", Old: strconv.Itoa(most), New: strconv.Itoa(window),
+			Reason: "the model has a sliding window of that size, and " + windowLimit,
+		})
+	case asked == 0:
+		p.cfg.MaxModelLen = most
 	}
 	return nil
 }
@@ -166,12 +174,8 @@ func (p *plan) settleBatch() error {
 	cfg.MaxNumBatchedTokens = tokens
 	cfg.MaxNumSeqs = cmp.Or(cfg.MaxNumSeqs, min(defaultMaxNumSeqs, tokens))
 	if cfg.MaxNumSeqs > tokens {
-		p.lower("max-num-seqs", &cfg.MaxNumSeqs, tokens, "each request takes at least one of --max-num-batched-tokens")
+		return fmt.Errorf("--max-num-seqs is %d, but each request takes at least one of --max-num-batched-tokens, which is %d; lower the first, or raise the second",
+			cfg.MaxNumSeqs, tokens)
 	}
 	return nil
-}
-
-func (p *plan) lower(setting string, value *int, to int, reason string) {
-	p.changes = append(p.changes, plugin.Change{Setting: setting, Old: strconv.Itoa(*value), New: strconv.Itoa(to), Reason: reason})
-	*value = to
 }

@@ -39,11 +39,6 @@ func TestConfigureDecidesOpenSettingsOnce(t *testing.T) {
 		"a small budget lowers the default batch": {
 			given: plugin.Config{MaxNumBatchedTokens: 7}, want: func(c *plugin.Config) { c.MaxNumBatchedTokens, c.MaxNumSeqs = 7, 7 },
 		},
-		"a small budget lowers a given batch, and says so": {
-			given:   plugin.Config{MaxNumBatchedTokens: 7, MaxNumSeqs: 8},
-			want:    func(c *plugin.Config) { c.MaxNumBatchedTokens, c.MaxNumSeqs = 7, 7 },
-			changes: []string{"max-num-seqs 8 7"},
-		},
 		"a large batch raises the default budget": {
 			given: plugin.Config{MaxNumSeqs: 3000}, want: func(c *plugin.Config) { c.MaxNumBatchedTokens, c.MaxNumSeqs = 3000, 3000 },
 		},
@@ -98,6 +93,8 @@ func TestConfigureRefusesByFlagName(t *testing.T) {
 		{plugin.Config{DType: plugin.BFloat16}, float16Only, "toy (Toy 1) cannot run a model in bfloat16; use --dtype float16"},
 		{plugin.Config{DType: plugin.Int32}, nil, "use --dtype float16 or --dtype bfloat16"},
 		{plugin.Config{MaxModelLen: 4097}, nil, "--max-model-len is 4097, but the model's config.json allows at most 4096"},
+		{plugin.Config{MaxModelLen: 101}, func(s *scripted) { s.checkpoint.SlidingWindow = 100 }, "--max-model-len is 101, but the model has a sliding window of 100"},
+		{plugin.Config{MaxModelLen: 4, MaxNumBatchedTokens: 7, MaxNumSeqs: 8}, nil, "--max-num-seqs is 8, but each request takes at least one of --max-num-batched-tokens, which is 7"},
 		{plugin.Config{MaxModelLen: -1}, nil, "--max-model-len is -1"},
 		{plugin.Config{MaxNumBatchedTokens: 4095}, nil, "--max-num-batched-tokens is 4095, but without chunked prefill"},
 		{plugin.Config{MaxNumBatchedTokens: math.MaxInt}, nil, "--max-num-batched-tokens is 9223372036854775807"},

@@ -46,7 +46,7 @@ func (w *draftingWorker) TakeDrafts() ([]plugin.Draft, error) {
 			if req.NumComputed < len(req.Tokens)-1 || len(req.Tokens) == req.NumPrompt {
 				continue // It is still in prefill.
 			}
-			limit := min(w.cfg.NumSpeculativeTokens, w.cfg.MaxModelLen-len(req.Tokens))
+			limit := min(w.cfg.NumSpeculativeTokens, w.runner.bounds.maxModelLen-len(req.Tokens))
 			if tokens := w.drafter(req.ID).Propose(req.Tokens, max(limit, 0), breakEven(len(rows))); len(tokens) > 0 {
 				w.drafts = append(w.drafts, plugin.Draft{ID: req.ID, Tokens: tokens})
 			}

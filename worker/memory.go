@@ -41,12 +41,12 @@ func newBudget(dev device.Device, cfg plugin.Config) (budget, error) {
 	return b, nil
 }
 
-// weightBytes is a lower bound. A platform that quantizes at load may keep some
-// weights wider than the rest.
+// weightBytes returns a lower bound on the size of the loaded weights. It is zero
+// for a scheme whose size the platform does not declare.
 func (p *plan) weightBytes() int64 {
 	m := &p.model
 	if p.cfg.Quantization != m.Quantization {
-		return m.Parameters * int64(p.cfg.WeightSize())
+		return m.Parameters * int64(p.weightBits) / 8
 	}
 	return m.Int8Parameters + (m.Parameters-m.Int8Parameters)*int64(p.cfg.DType.Size())
 }
@@ -61,7 +61,7 @@ func (w *deviceWorker) checkWeightsFit() error {
 	if w.description.Has(plugin.TensorParallel) {
 		smaller = "a larger --tensor-parallel-size or " + smaller
 	}
-	if w.cfg.WeightSize() > 2 {
+	if w.cfg.Quantization == "" && w.cfg.DType.Size() > 2 {
 		smaller += " or a 16-bit --dtype"
 	}
 	return plugin.Refuse("not enough memory: budget %s (%s), weights %s, so a shortfall of %s before any activations or KV cache; %s, or use %s",
@@ -76,55 +76,50 @@ func (w *deviceWorker) poolOverhead() int64 {
 	return int64(w.layout.SpareBlocks)*w.blockBytes() + int64(w.model.Layers)*w.layout.RoundingBytes
 }
 
-// blocksIn returns the largest pool that fits in so many bytes.
-func (w *deviceWorker) blocksIn(bytes int64) int64 {
-	return (bytes - w.poolOverhead()) / w.blockBytes()
+// usable returns how much of so many bytes the host's blocks can fill, given the
+// pool's overhead and that a slot's number must fit in an int32.
+func (w *deviceWorker) usable(bytes int64) int64 {
+	addressable := int64(math.MaxInt32/w.cfg.BlockSize - w.layout.SpareBlocks)
+	return min((bytes-w.poolOverhead())/w.blockBytes(), addressable) * w.blockBytes()
 }
 
-// maxBlocks returns the largest pool whose slots all fit in an int32.
-func (w *deviceWorker) maxBlocks() int64 {
-	return int64(math.MaxInt32/w.cfg.BlockSize - w.layout.SpareBlocks)
-}
-
-// poolBlocks returns the size of the host's pool, given the device's memory with
-// everything else in place.
-func (w *deviceWorker) poolBlocks(m device.Memory) (int64, error) {
+// poolBytes returns what the KV pool may take, given the device's memory with
+// everything else in place. The host turns that into blocks, and decides whether
+// they are enough.
+func (w *deviceWorker) poolBytes(m device.Memory) (int64, error) {
 	cfg, block := w.cfg, w.blockBytes()
-	fits := min(w.blocksIn(w.budget.bytes-m.Used), w.maxBlocks())
-	oneRequest := int64(shapeOf(cfg, w.layout).BlocksFor(cfg.MaxModelLen))
+	room := w.usable(w.budget.bytes - m.Used)
 	switch {
+	case room <= 0:
+		return 0, w.shortfall(m, block, "--max-model-len")
 	case cfg.NumBlocks > 0:
-		return w.fixedPool(m, int64(cfg.NumBlocks), fits, "--num-gpu-blocks-override")
-	case cfg.KVCacheBytes >= block:
-		return w.fixedPool(m, cfg.KVCacheBytes/block, fits, "--kv-cache-memory-bytes")
+		return min(int64(cfg.NumBlocks)*block, room), nil
+	case cfg.KVCacheBytes >= room+block:
+		// Any smaller answer would pass for the size that was asked for.
+		return 0, w.shortfall(m, cfg.KVCacheBytes, "--kv-cache-memory-bytes")
 	case cfg.KVCacheBytes > 0:
-		return 0, plugin.Refuse("--kv-cache-memory-bytes is %d, but one block takes %d, and a request of --max-model-len %d takes %d",
-			cfg.KVCacheBytes, block, cfg.MaxModelLen, oneRequest*block)
-	case fits < 1:
-		return 0, w.shortfall(m, oneRequest, "--max-model-len")
+		return cfg.KVCacheBytes, nil
 	case cfg.MemoryUtilization == 0 && m.DefaultKV > 0:
-		return min(max(m.DefaultKV/block, oneRequest), fits), nil
+		oneRequest := int64(shapeOf(cfg, w.layout).BlocksFor(cfg.MaxModelLen)) * block
+		return min(max(m.DefaultKV, oneRequest), room), nil
 	}
-	return fits, nil
+	return room, nil
 }
 
-func (w *deviceWorker) fixedPool(m device.Memory, blocks, fits int64, flag string) (int64, error) {
-	if most := w.maxBlocks(); blocks > most {
-		return 0, plugin.Refuse("%s asks for %d blocks, but at most %d of %d tokens can be addressed", flag, blocks, most, w.cfg.BlockSize)
+// shortfall explains why a pool of so many bytes does not fit, and suggests
+// lowering the flag.
+func (w *deviceWorker) shortfall(m device.Memory, pool int64, flag string) error {
+	b, kv := w.budget, pool+w.poolOverhead()
+	missing := m.Used + kv - b.bytes
+	if missing <= 0 {
+		return plugin.Refuse("a KV cache of %s has more slots than an int32 can number; lower %s to %d", size(pool), flag, w.usable(b.bytes-m.Used))
 	}
-	if blocks > fits {
-		return 0, w.shortfall(m, blocks, flag)
+	used := "weights and activations " + size(m.Used)
+	if weights := min(w.weightBytes(), m.Used); weights > 0 {
+		used = fmt.Sprintf("weights %s, activations %s", size(weights), size(m.Used-weights))
 	}
-	return blocks, nil
-}
-
-// shortfall explains why a pool, whose size the flag sets, does not fit.
-func (w *deviceWorker) shortfall(m device.Memory, blocks int64, flag string) error {
-	b, weights := w.budget, min(w.weightBytes(), m.Used)
-	kv := blocks*w.blockBytes() + w.poolOverhead()
-	return plugin.Refuse("not enough memory: budget %s (%s), weights %s, activations %s, KV cache %s for %d tokens, so a shortfall of %s; %s, or lower %s, --max-num-batched-tokens or --max-num-seqs",
-		size(b.bytes), b.source, size(weights), size(m.Used-weights), size(kv), blocks*int64(w.cfg.BlockSize),
-		size(m.Used+kv-b.bytes), b.remedy, flag)
+	return plugin.Refuse("not enough memory: budget %s (%s), %s, KV cache %s, so a shortfall of %s; %s, or lower %s, --max-num-batched-tokens or --max-num-seqs",
+		size(b.bytes), b.source, used, size(kv), size(missing), b.remedy, flag)
 }
 
 // size formats a number of bytes for people.

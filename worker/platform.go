@@ -58,7 +58,7 @@ func (p *platform[D]) Configure(cfg plugin.Config) (plugin.Setup, error) {
 	return plugin.Setup{
 		Config:  plan.cfg,
 		Changes: plan.changes,
-		Model:   plugin.Model{Architecture: plan.model.Architecture, VocabSize: plan.model.VocabSize},
+		Model:   plugin.Model{Architecture: plan.model.Architecture, VocabSize: plan.model.VocabSize, WeightBits: plan.weightBits},
 	}, err
 }
 
@@ -69,6 +69,8 @@ type plan struct {
 	description plugin.Description
 	model       model.Config
 	load        loader
+	// weightBits is as in [plugin.Model].
+	weightBits int
 	// rank is that of the device which this copy of the plan is for.
 	rank int
 }
@@ -87,6 +89,9 @@ func (p *platform[D]) plan(cfg plugin.Config) (plan, error) {
 	}
 	if err != nil {
 		return plan{}, plugin.Refuse("%w", err)
+	}
+	if q, ok := p.Platform.(QuantizingPlatform); ok && s.cfg.Quantization != "" {
+		s.weightBits = max(q.WeightBits(s.cfg.Quantization), 0)
 	}
 	return s, nil
 }

@@ -56,6 +56,16 @@ type ParallelPlatform[D device.Device] interface {
 	OpenRank(cfg plugin.Config, rank int) (D, error)
 }
 
+// QuantizingPlatform is a [Platform] that declares how large its quantized weights
+// are. The worker can then refuse a model that cannot fit before it reads the
+// checkpoint. Otherwise such a model fails when the device runs out of memory.
+type QuantizingPlatform interface {
+	// WeightBits returns the fewest bits that a weight takes on the device under
+	// a scheme declared with [plugin.Quantizes], not counting its scales. Zero
+	// means unknown.
+	WeightBits(scheme string) int
+}
+
 // ModelShape holds the sizes that decide whether a device can run a model. Under
 // tensor parallelism the heads are one device's.
 type ModelShape struct {

@@ -100,7 +100,7 @@ func (w *deviceWorker) loadModel() error {
 }
 
 func (w *deviceWorker) AvailableMemory() (int64, error) {
-	var blocks int64
+	var bytes int64
 	err := w.advance(dueAvailableMemory, dueInitCache, func() (err error) {
 		if profiler, ok := w.dev.(device.Profiler); ok {
 			if err := profiler.Profile(w.runner.runLargestSteps); err != nil {
@@ -108,11 +108,11 @@ func (w *deviceWorker) AvailableMemory() (int64, error) {
 			}
 		}
 		if w.memory, err = w.dev.Memory(); err == nil {
-			blocks, err = w.poolBlocks(w.memory)
+			bytes, err = w.poolBytes(w.memory)
 		}
 		return err
 	})
-	return blocks * w.blockBytes(), err
+	return bytes, err
 }
 
 func (w *deviceWorker) InitCache(cfg plugin.CacheConfig) (plugin.Limits, error) {
@@ -137,12 +137,12 @@ func (w *deviceWorker) InitCache(cfg plugin.CacheConfig) (plugin.Limits, error) 
 
 // checkCacheConfig lets the host ask for less than the buffers were sized for.
 func (w *deviceWorker) checkCacheConfig(cfg plugin.CacheConfig) error {
-	room := w.blocksIn(w.memory.FreeAtOpen - w.memory.Used)
+	room := w.usable(w.memory.FreeAtOpen-w.memory.Used) / w.blockBytes()
 	for _, s := range [...]struct {
 		name        string
 		value, most int
 	}{
-		{"NumBlocks", cfg.NumBlocks, int(min(room, w.maxBlocks()))},
+		{"NumBlocks", cfg.NumBlocks, int(room)},
 		{"MaxNumSeqs", cfg.MaxNumSeqs, w.cfg.MaxNumSeqs},
 		{"MaxModelLen", cfg.MaxModelLen, w.cfg.MaxModelLen},
 		{"MaxNumBatchedTokens", cfg.MaxNumBatchedTokens, w.cfg.MaxNumBatchedTokens},

@@ -93,23 +93,21 @@ func TestThePoolGetsWhatTheBudgetLeaves(t *testing.T) {
 		"one request needs more":       {defaultKV: 2, want: 4},
 		"the budget has less":          {defaultKV: 5000, want: 780},
 		"a share beats the default":    {cfg: plugin.Config{MemoryUtilization: 0.5}, defaultKV: 50, want: 380},
-		"bytes beat the share":         {cfg: plugin.Config{KVCacheBytes: 500*mib + 5, MemoryUtilization: 0.1}, taken: 300, want: 500},
+		"bytes beat the share":         {cfg: plugin.Config{KVCacheBytes: 500 * mib, MemoryUtilization: 0.1}, taken: 300, want: 500},
+		"bytes may take all the rest":  {cfg: plugin.Config{KVCacheBytes: 879 * mib}, spare: 1, want: 879},
 		"blocks beat bytes":            {cfg: plugin.Config{NumBlocks: 7, KVCacheBytes: 500 * mib}, spare: 1, want: 7},
-		"blocks may take all the rest": {cfg: plugin.Config{NumBlocks: 879}, spare: 1, want: 879},
-		"too many blocks": {
-			cfg: plugin.Config{NumBlocks: 880}, spare: 1,
-			err: "not enough memory: budget 1000.0 MiB (all that is free), weights 100.0 MiB, activations 20.0 MiB, KV cache 881.0 MiB for 14080 tokens, so a shortfall of 1.0 MiB; free some of the device's memory, or lower --num-gpu-blocks-override, --max-num-batched-tokens or --max-num-seqs",
+		"the host refuses more blocks": {cfg: plugin.Config{NumBlocks: 2000, KVCacheBytes: 500 * mib}, spare: 1, want: 879},
+		"too many bytes": {
+			cfg: plugin.Config{KVCacheBytes: 880 * mib}, spare: 1,
+			err: "not enough memory: budget 1000.0 MiB (all that is free), weights 100.0 MiB, activations 20.0 MiB, KV cache 881.0 MiB, so a shortfall of 1.0 MiB; free some of the device's memory, or lower --kv-cache-memory-bytes, --max-num-batched-tokens or --max-num-seqs",
 		},
-		"too many bytes":     {cfg: plugin.Config{KVCacheBytes: 2 << 30}, err: "shortfall of 1.14 GiB; free some of the device's memory, or lower --kv-cache-memory-bytes"},
-		"too few bytes":      {cfg: plugin.Config{KVCacheBytes: 100}, err: "--kv-cache-memory-bytes is 100, but one block takes 1048576"},
-		"slots beyond int32": {cfg: plugin.Config{NumBlocks: 1 << 27}, err: "at most 134217727 of 16 tokens can be addressed"},
 		"less is free than the budget": {
 			taken: 300,
 			err:   "the budget is 900.0 MiB (0.9 of 1000.0 MiB), but only 700.0 MiB is free; lower --gpu-memory-utilization to 0.70",
 		},
 		"no room for a block": {
 			cfg: plugin.Config{MemoryUtilization: 0.125}, scratch: 30,
-			err: "not enough memory: budget 125.0 MiB (0.125 of 1000.0 MiB), weights 100.0 MiB, activations 50.0 MiB, KV cache 4.0 MiB for 64 tokens, so a shortfall of 29.0 MiB; raise --gpu-memory-utilization, or lower --max-model-len, --max-num-batched-tokens or --max-num-seqs",
+			err: "not enough memory: budget 125.0 MiB (0.125 of 1000.0 MiB), weights 100.0 MiB, activations 50.0 MiB, KV cache 1.0 MiB, so a shortfall of 26.0 MiB; raise --gpu-memory-utilization, or lower --max-model-len, --max-num-batched-tokens or --max-num-seqs",
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -142,6 +140,59 @@ func TestAWorkerThatCannotStartTakesNothing(t *testing.T) {
 	s.memory.FreeAtOpen = mib
 	require.Error(t, errorOf(s.platform().NewWorker(plugin.Config{})))
 	assert.Equal(t, 1, s.closes)
+}
+
+func TestThePoolHasNoMoreSlotsThanAnInt32CanNumber(t *testing.T) {
+	s := newScripted()
+	s.layout.PageBytes, s.layout.SpareBlocks = 1, 3
+	got, err := availableMemory(s.platform(), plugin.Config{})
+	require.NoError(t, err)
+	assert.EqualValues(t, 2*(1<<27-1-3), got)
+
+	_, err = availableMemory(s.platform(), plugin.Config{KVCacheBytes: 300 * mib})
+	assert.ErrorContains(t, err, "lower --kv-cache-memory-bytes to 268435448")
+}
+
+// sizedOpener is a [QuantizingPlatform].
+type sizedOpener struct {
+	opener
+	bits int
+}
+
+func (o sizedOpener) WeightBits(string) int { return o.bits }
+
+// The model has 128 Mi weights, and the budget is 108 MiB.
+func TestTheEarlyMemoryCheckUsesTheDeclaredWeightSize(t *testing.T) {
+	for name, c := range map[string]struct {
+		declares bool
+		bits     int
+		err      string
+	}{
+		"four bits fit":         {declares: true, bits: 4},
+		"eight bits do not":     {declares: true, bits: 8, err: "weights 128.0 MiB, so a shortfall of 20.0 MiB"},
+		"an unknown scheme":     {declares: true},
+		"no sizes are declared": {},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScripted()
+			s.description.Capabilities = []plugin.Capability{plugin.Quantizes("int4")}
+			s.memory, s.checkpoint.Parameters = device.Memory{Total: 120 * mib, FreeAtOpen: 120 * mib}, 128*mib
+			p := s.platform().(*platform[device.Device])
+			if c.declares {
+				p.Platform = sizedOpener{opener{s, s}, c.bits}
+			}
+			setup, err := p.Configure(plugin.Config{Quantization: "int4"})
+			require.NoError(t, err)
+			assert.Equal(t, c.bits, setup.Model.WeightBits)
+			w, err := p.NewWorker(setup.Config)
+			require.NoError(t, err)
+			if _, err = w.LoadModel(); c.err == "" {
+				assert.NoError(t, err)
+			} else {
+				assert.ErrorContains(t, err, c.err)
+			}
+		})
+	}
 }
 
 // spy records the extremes of the steps that are staged, by state.

@@ -187,7 +187,7 @@ func TestBadInputGetsOneClearLine(t *testing.T) {
 			require.NoError(t, os.Rename(m.Path("model.safetensors"), m.Path("model.gguf")))
 		}, want: "GGUF"},
 		"no memory for the weights": {args: []string{"--gpu-memory-utilization", "0.000000001"}, want: "memory.*--gpu-memory-utilization"},
-		"no memory for a request":   {args: []string{"--kv-cache-memory-bytes", "1M"}, want: `holds \d+ tokens.*--max-model-len`},
+		"no memory for a request":   {args: []string{"--kv-cache-memory-bytes", "1M", "--max-model-len", "4096"}, want: `holds \d+ tokens.*--max-model-len`},
 		"more memory than there is": {args: []string{"--kv-cache-memory-bytes", "2000G"}, want: "memory.*--kv-cache-memory-bytes"},
 		"over-long prompt":          {args: []string{"--max-model-len", "2"}, want: "maximum context length is 2 tokens"},
 		"context beyond the model":  {args: []string{"--max-model-len", "32K"}, want: "32768.*4096"},

@@ -30,7 +30,7 @@ type engineFlags struct {
 	GenerationConfig             string `default:"auto" help:"Source of sampling defaults: auto (the checkpoint), vllm (none), or a folder with a generation_config.json."`
 	OverrideGenerationConfig     string `placeholder:"JSON" help:"Values that replace those defaults, such as {\"temperature\":0.5}."`
 
-	MaxModelLen          contextLength `placeholder:"N" help:"Most tokens in a request, prompt and output together (default: the model's). 32k is 32000, 32K is 32768."`
+	MaxModelLen          contextLength `placeholder:"N" help:"Most tokens in a request, prompt and output together (default: auto, or -1: the model's, or the longest that fits in memory). 32k is 32000, 32K is 32768."`
 	MaxNumSeqs           size          `placeholder:"N" help:"Most requests in a step (default: 256)."`
 	MaxNumBatchedTokens  size          `placeholder:"N" help:"Most tokens in a step (default: 2048)."`
 	BlockSize            size          `placeholder:"N" help:"Tokens in a KV block (default: the platform's)."`

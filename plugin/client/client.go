@@ -121,9 +121,9 @@ func (c *Client) AvailableMemory(ctx context.Context) (int64, error) {
 	return bytes, c.explain(ctx, err)
 }
 
-// InitCache calls [plugin.Worker.InitCache]. Keep the batch's sizes as they were
-// in InitWorker: a revision that sets the batch up there refuses larger ones,
-// and the worker does not learn of smaller ones.
+// InitCache calls [plugin.Worker.InitCache]. The batch's sizes must not exceed
+// those of InitWorker. Under a revision that sets the batch up there, the worker
+// does not learn of smaller ones.
 func (c *Client) InitCache(ctx context.Context, cfg plugin.CacheConfig) (plugin.Limits, error) {
 	limits, err := c.host.InitCache(ctx, cfg)
 	return limits, c.explain(ctx, err)

@@ -27,7 +27,7 @@ func setup() plugin.Setup {
 			Threads: 7, EnforceEager: true, CompilationConfig: `{"a":1}`, AdditionalConfig: `{"b":2}`,
 		},
 		Changes: []plugin.Change{{Setting: "block-size", Old: "5", New: "4", Reason: "a power of two"}},
-		Model:   plugin.Model{Architecture: "LlamaForCausalLM", VocabSize: 64},
+		Model:   plugin.Model{Architecture: "LlamaForCausalLM", VocabSize: 64, WeightBits: 8},
 	}
 }
 

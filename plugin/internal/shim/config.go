@@ -73,6 +73,7 @@ func encodeSetup(s plugin.Setup) *commonv1.ConfigureResponse {
 		}),
 		Architecture: s.Model.Architecture,
 		VocabSize:    int64(s.Model.VocabSize),
+		WeightBits:   int64(s.Model.WeightBits),
 	}
 }
 
@@ -86,7 +87,7 @@ func decodeSetup(s *commonv1.ConfigureResponse) (plugin.Setup, error) {
 		Changes: Map(s.GetChanges(), func(c *commonv1.Change) plugin.Change {
 			return plugin.Change{Setting: c.GetSetting(), Old: c.GetOld(), New: c.GetNew(), Reason: c.GetReason()}
 		}),
-		Model: plugin.Model{Architecture: s.GetArchitecture(), VocabSize: int(s.GetVocabSize())},
+		Model: plugin.Model{Architecture: s.GetArchitecture(), VocabSize: int(s.GetVocabSize()), WeightBits: int(s.GetWeightBits())},
 	}, nil
 }
 

@@ -62,18 +62,21 @@ func TestCostCountsTheOutputHeadOnce(t *testing.T) {
 	const tied = `"__metadata__":{"format":"pt"},"model.embed_tokens.weight":{"shape":[10,4]},"model.layers.0.w":{"shape":[4,3]}`
 	for name, c := range map[string]struct {
 		tensors, quantization string
+		bits                  int
 		want                  Cost
 	}{
-		"tied":   {tied, "", Cost{StepBytes: 104, TokenFLOPs: 24}},
-		"untied": {tied + `,"lm_head.weight":{"shape":[10,4]}`, "", Cost{StepBytes: 104, TokenFLOPs: 24}},
-		"an MLP": {tied + `,"model.layers.0.mlp.w":{"shape":[5,4]}`, "", Cost{StepBytes: 144, TokenFLOPs: 24}},
-		"int16":  {tied, "int16", Cost{StepBytes: 104, TokenFLOPs: 24}},
-		"int8":   {tied, "int8", Cost{StepBytes: 52, TokenFLOPs: 24}},
+		"tied":       {tied, "", 0, Cost{StepBytes: 104, TokenFLOPs: 24}},
+		"untied":     {tied + `,"lm_head.weight":{"shape":[10,4]}`, "", 0, Cost{StepBytes: 104, TokenFLOPs: 24}},
+		"an MLP":     {tied + `,"model.layers.0.mlp.w":{"shape":[5,4]}`, "", 0, Cost{StepBytes: 144, TokenFLOPs: 24}},
+		"int16":      {tied, "int16", 16, Cost{StepBytes: 104, TokenFLOPs: 24}},
+		"int8":       {tied, "int8", 8, Cost{StepBytes: 52, TokenFLOPs: 24}},
+		"int4":       {tied, "int4", 4, Cost{StepBytes: 26, TokenFLOPs: 24}},
+		"undeclared": {tied, "int4", 0, Cost{TokenFLOPs: 24}},
 	} {
 		dir, header := t.TempDir(), "{"+c.tensors+"}"
 		file := append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header...)
 		require.NoError(t, os.WriteFile(filepath.Join(dir, "model.safetensors"), file, 0o600))
-		cost, err := CostOf(plugin.Config{ModelDir: dir, DType: plugin.BFloat16, Quantization: c.quantization})
+		cost, err := CostOf(plugin.Config{ModelDir: dir, DType: plugin.BFloat16, Quantization: c.quantization}, plugin.Model{WeightBits: c.bits})
 		require.NoError(t, err, name)
 		assert.Equal(t, c.want, cost, name)
 	}

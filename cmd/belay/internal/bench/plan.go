@@ -64,7 +64,7 @@ func (p Plan) report(info host.Info, rates [][]Rates, limits []Limits) (r Report
 		DType: string(info.Config.DType), Quantization: info.Config.Quantization, Threads: info.Config.Threads, Rounds: p.Rounds,
 	}
 	if len(limits) > 0 {
-		if r.Cost, err = CostOf(info.Config); err != nil {
+		if r.Cost, err = CostOf(info.Config, info.Model); err != nil {
 			return Report{}, err
 		}
 	}

@@ -51,7 +51,11 @@ func (r Report) String() string {
 	for _, result := range r.Results {
 		row := fmt.Sprintf("%d\t%d\t%d\t%v\t%v", result.Streams, result.InputLen, result.OutputLen, result.Prefill, result.Decode)
 		if probed {
-			row += fmt.Sprintf("\t%v\t%v", result.OfPeak, result.OfBandwidth)
+			ofBandwidth := "unknown"
+			if r.Cost.StepBytes > 0 {
+				ofBandwidth = result.OfBandwidth.String()
+			}
+			row += fmt.Sprintf("\t%v\t%s", result.OfPeak, ofBandwidth)
 		}
 		lines = append(lines, row)
 	}

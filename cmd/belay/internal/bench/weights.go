@@ -16,15 +16,16 @@ import (
 // Cost is the least work that a model's weights demand. It leaves out attention
 // and a quantized model's scales, so a share of a limit is never overstated.
 type Cost struct {
-	// StepBytes is what a decode step reads: the layers and the output head.
+	// StepBytes is what a decode step reads: the layers and the output head. It is
+	// zero if the platform does not say how large its quantized weights are.
 	StepBytes int64 `json:"weight_bytes_per_step"`
 	// TokenFLOPs is what the layers' matmuls do for a prompt token, which need
 	// not go through the last MLP.
 	TokenFLOPs int64 `json:"flops_per_prompt_token"`
 }
 
-// CostOf returns the cost of the checkpoint that cfg runs.
-func CostOf(cfg plugin.Config) (Cost, error) {
+// CostOf returns the cost of the model that cfg runs.
+func CostOf(cfg plugin.Config, model plugin.Model) (Cost, error) {
 	entries, err := os.ReadDir(cfg.ModelDir)
 	if err != nil {
 		return Cost{}, err
@@ -49,8 +50,11 @@ func CostOf(cfg plugin.Config) (Cost, error) {
 			firstMLP += size // It is as large as the last.
 		}
 	}
-	width := int64(cfg.WeightSize())
-	return Cost{StepBytes: width * (layers + head), TokenFLOPs: 2 * (layers - firstMLP)}, nil
+	bits := model.WeightBits
+	if cfg.Quantization == "" {
+		bits = 8 * cfg.DType.Size()
+	}
+	return Cost{StepBytes: int64(bits) * (layers + head) / 8, TokenFLOPs: 2 * (layers - firstMLP)}, nil
 }
 
 // addTensorSizes notes the number of elements in each tensor of a safetensors file.

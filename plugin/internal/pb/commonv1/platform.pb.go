@@ -640,10 +640,12 @@ func (x *ConfigureRequest) GetConfig() *Config {
 type ConfigureResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required.
-	Config        *Config   `protobuf:"bytes,1,opt,name=config,proto3" json:"config,omitempty"`
-	Changes       []*Change `protobuf:"bytes,2,rep,name=changes,proto3" json:"changes,omitempty"`
-	Architecture  string    `protobuf:"bytes,3,opt,name=architecture,proto3" json:"architecture,omitempty"`
-	VocabSize     int64     `protobuf:"varint,4,opt,name=vocab_size,json=vocabSize,proto3" json:"vocab_size,omitempty"`
+	Config       *Config   `protobuf:"bytes,1,opt,name=config,proto3" json:"config,omitempty"`
+	Changes      []*Change `protobuf:"bytes,2,rep,name=changes,proto3" json:"changes,omitempty"`
+	Architecture string    `protobuf:"bytes,3,opt,name=architecture,proto3" json:"architecture,omitempty"`
+	VocabSize    int64     `protobuf:"varint,4,opt,name=vocab_size,json=vocabSize,proto3" json:"vocab_size,omitempty"`
+	// The fewest bits in a weight under config.quantization, or zero if unknown.
+	WeightBits    int64 `protobuf:"varint,5,opt,name=weight_bits,json=weightBits,proto3" json:"weight_bits,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -702,6 +704,13 @@ func (x *ConfigureResponse) GetArchitecture() string {
 func (x *ConfigureResponse) GetVocabSize() int64 {
 	if x != nil {
 		return x.VocabSize
+	}
+	return 0
+}
+
+func (x *ConfigureResponse) GetWeightBits() int64 {
+	if x != nil {
+		return x.WeightBits
 	}
 	return 0
 }
@@ -1170,13 +1179,15 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\x0ekv_cache_bytes\x18\x04 \x01(\x03R\fkvCacheBytes\x12-\n" +
 	"\x12memory_utilization\x18\x05 \x01(\x01R\x11memoryUtilization\"C\n" +
 	"\x10ConfigureRequest\x12/\n" +
-	"\x06config\x18\x01 \x01(\v2\x17.belay.common.v1.ConfigR\x06config\"\xba\x01\n" +
+	"\x06config\x18\x01 \x01(\v2\x17.belay.common.v1.ConfigR\x06config\"\xdb\x01\n" +
 	"\x11ConfigureResponse\x12/\n" +
 	"\x06config\x18\x01 \x01(\v2\x17.belay.common.v1.ConfigR\x06config\x121\n" +
 	"\achanges\x18\x02 \x03(\v2\x17.belay.common.v1.ChangeR\achanges\x12\"\n" +
 	"\farchitecture\x18\x03 \x01(\tR\farchitecture\x12\x1d\n" +
 	"\n" +
-	"vocab_size\x18\x04 \x01(\x03R\tvocabSize\"^\n" +
+	"vocab_size\x18\x04 \x01(\x03R\tvocabSize\x12\x1f\n" +
+	"\vweight_bits\x18\x05 \x01(\x03R\n" +
+	"weightBits\"^\n" +
 	"\x06Change\x12\x18\n" +
 	"\asetting\x18\x01 \x01(\tR\asetting\x12\x10\n" +
 	"\x03old\x18\x02 \x01(\tR\x03old\x12\x10\n" +

@@ -1,0 +1,124 @@
+package platform
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/belay-engine/belay/plugin"
+)
+
+// Setup is a plugin's answer to the user's settings.
+type Setup struct {
+	plugin.Setup
+	asked plugin.Config
+}
+
+// Negotiate has the plugin decide the settings, and checks its answer.
+func (p *Plugin) Negotiate(ctx context.Context, cfg plugin.Config) (Setup, error) {
+	if err := checkOffered(p.Description, cfg); err != nil {
+		return Setup{}, err
+	}
+	answer, err := p.Configure(ctx, cfg)
+	if err != nil {
+		return Setup{}, err
+	}
+	setup, got := Setup{Setup: answer, asked: cfg}, answer.Config
+	if min(got.MaxModelLen, got.MaxNumSeqs, got.MaxNumBatchedTokens, got.BlockSize, setup.Model.VocabSize) < 1 {
+		return Setup{}, fmt.Errorf("plugin %s left a size undecided: %+v, %+v", p.Candidate.Path, got, setup.Model)
+	}
+	if err := setup.checkHonoured(p.Description.Name); err != nil {
+		return Setup{}, err
+	}
+	if !got.ChunkedPrefill && got.MaxNumBatchedTokens < got.MaxModelLen {
+		return Setup{}, fmt.Errorf("without chunked prefill, --max-num-batched-tokens (%d) must be at least --max-model-len (%d)", got.MaxNumBatchedTokens, got.MaxModelLen)
+	}
+	return setup, nil
+}
+
+// checkOffered refuses a setting that the platform does not declare. A plugin
+// older than the setting would ignore it.
+func checkOffered(d plugin.Description, cfg plugin.Config) error {
+	switch {
+	case cfg.DType != "" && len(d.DTypes) > 0 && !slices.Contains(d.DTypes, cfg.DType):
+		return fmt.Errorf("%s cannot run in %s; it has %v. Use --dtype %s", d.Devices[0].Name, cfg.DType, d.DTypes, d.DTypes[0])
+	case cfg.Quantization != "" && !d.Has(plugin.Quantizes(cfg.Quantization)):
+		var schemes []string
+		for _, c := range d.Capabilities {
+			if scheme, ok := strings.CutPrefix(string(c), string(plugin.Quantizes(""))); ok {
+				schemes = append(schemes, scheme)
+			}
+		}
+		return fmt.Errorf("--quantization %s is not a scheme of the %s platform, which has: %s", cfg.Quantization, d.Name, orNone(schemes))
+	case cfg.TensorParallelSize > 1 && !d.Has(plugin.TensorParallel):
+		return fmt.Errorf("--tensor-parallel-size is %d, but the %s platform has no tensor parallelism", cfg.TensorParallelSize, d.Name)
+	case cfg.NumSpeculativeTokens > 0 && (!d.Has(plugin.PromptLookup) || !d.Has(plugin.VerifyDrafts)):
+		return fmt.Errorf("--speculative-config needs the capabilities %s and %s, which the %s platform lacks", plugin.PromptLookup, plugin.VerifyDrafts, d.Name)
+	}
+	return nil
+}
+
+// setting compares what the user gave for a flag with what the plugin decided.
+type setting struct {
+	flag       string
+	asked, got any
+	// given is false if the user left the setting to the plugin.
+	given bool
+	// binding is true if the setting decides results or limits, not only speed.
+	binding bool
+}
+
+func compare[T comparable](flag string, asked, got T, binding bool) setting {
+	var open T
+	return setting{flag: flag, asked: asked, got: got, given: asked != open, binding: binding}
+}
+
+func (s Setup) settings() []setting {
+	asked, got := s.asked, s.Config
+	return []setting{
+		compare("dtype", asked.DType, got.DType, true),
+		compare("quantization", asked.Quantization, got.Quantization, true),
+		compare("tensor-parallel-size", asked.TensorParallelSize, max(got.TensorParallelSize, 1), true),
+		compare("max-model-len", asked.MaxModelLen, got.MaxModelLen, true),
+		compare("max-num-seqs", asked.MaxNumSeqs, got.MaxNumSeqs, true),
+		compare("max-num-batched-tokens", asked.MaxNumBatchedTokens, got.MaxNumBatchedTokens, true),
+		// A pool that is given in blocks changes its size with theirs.
+		compare("block-size", asked.BlockSize, got.BlockSize, asked.NumBlocks > 0),
+		compare("num-gpu-blocks-override", asked.NumBlocks, got.NumBlocks, true),
+		compare("kv-cache-memory-bytes", asked.KVCacheBytes, got.KVCacheBytes, true),
+		compare("gpu-memory-utilization", asked.MemoryUtilization, got.MemoryUtilization, true),
+		compare("no-enable-prefix-caching", !asked.PrefixCaching, !got.PrefixCaching, true),
+		compare("no-enable-chunked-prefill", !asked.ChunkedPrefill, !got.ChunkedPrefill, true),
+		compare("enforce-eager", asked.EnforceEager, got.EnforceEager, true),
+		compare("threads", asked.Threads, got.Threads, false),
+		compare("speculative-config", asked.NumSpeculativeTokens, got.NumSpeculativeTokens, false),
+		compare("compilation-config", asked.CompilationConfig, got.CompilationConfig, false),
+		compare("additional-config", asked.AdditionalConfig, got.AdditionalConfig, false),
+	}
+}
+
+// checkHonoured refuses an answer that replaces a binding value of the user's. It
+// compares the values, since a plugin may not list every change.
+func (s Setup) checkHonoured(platform string) error {
+	for _, v := range s.settings() {
+		if !v.given || !v.binding || v.asked == v.got {
+			continue
+		}
+		why := ""
+		if i := slices.IndexFunc(s.Changes, func(c plugin.Change) bool { return c.Setting == strings.TrimPrefix(v.flag, "no-") }); i >= 0 {
+			why = " (" + s.Changes[i].Reason + ")"
+		}
+		if v.asked == true {
+			return fmt.Errorf("the %s platform cannot run with --%s%s. Leave the flag out", platform, v.flag, why)
+		}
+		return fmt.Errorf("--%s is %v, but the %s platform would use %#v%s. Set it to that, or leave it out", v.flag, v.asked, platform, v.got, why)
+	}
+	return nil
+}
+
+// Surprising reports whether a change deserves a warning: it replaces a value that
+// the user gave, or shortens the model's context.
+func (s Setup) Surprising(c plugin.Change) bool {
+	return c.Setting == "max-model-len" || slices.ContainsFunc(s.settings(), func(v setting) bool { return v.given && v.flag == c.Setting })
+}

@@ -1,0 +1,71 @@
+//go:build release
+
+package release
+
+import (
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/internal/testing/fixture"
+)
+
+// generate has one tree's host run a model on another's CPU plugin.
+func generate(t *testing.T, host, plugins, model string, flags ...string) (string, error) {
+	return run(t, nil, program(host, "belay"), slices.Concat([]string{
+		"generate", fixture.Load(t, model).Dir, "--prompt", "Hello", "--max-tokens", "2", "--log-level", "info",
+		"--device", "cpu", "--plugin-dir", filepath.Join(plugins, "bin"),
+	}, flags)...)
+}
+
+func TestEachHostRefusesWhatTheOthersPluginCannotMeet(t *testing.T) {
+	for name, c := range map[string]struct {
+		model string
+		flags []string
+		want  string
+	}{
+		"a pool below the context":  {"llama", []string{"--num-gpu-blocks-override", "4", "--max-model-len", "65"}, "holds 64 tokens, but one request may need 65"},
+		"a pool below one block":    {"llama", []string{"--kv-cache-memory-bytes", "100"}, "--kv-cache-memory-bytes"},
+		"too many blocks":           {"llama", []string{"--num-gpu-blocks-override", "2g"}, "--num-gpu-blocks-override"},
+		"too many bytes":            {"llama", []string{"--kv-cache-memory-bytes", "500T"}, "--kv-cache-memory-bytes"},
+		"a context past a window":   {"mistral-head16", []string{"--max-model-len", "256"}, "--max-model-len is 256.* 128"},
+		"more requests than tokens": {"llama", []string{"--max-num-seqs", "9", "--max-num-batched-tokens", "8"}, "--max-num-seqs is 9.* 8"},
+	} {
+		for side, trees := range map[string][2]string{"today's host": {*today, *released}, "released host": {*released, *today}} {
+			t.Run(name+"/"+side, func(t *testing.T) {
+				t.Parallel()
+				log, err := generate(t, trees[0], trees[1], c.model, c.flags...)
+				require.Error(t, err, log)
+				assert.Regexp(t, "belay: .*"+c.want, log)
+			})
+		}
+	}
+}
+
+func TestAPoolInBytesHasTheSameSizeWithEitherHostAndPlugin(t *testing.T) {
+	t.Parallel()
+	var sizes []string
+	for _, trees := range [][2]string{{*released, *released}, {*today, *released}, {*released, *today}, {*today, *today}} {
+		log, err := generate(t, trees[0], trees[1], "llama", "--kv-cache-memory-bytes", "1m", "--max-model-len", "64")
+		require.NoError(t, err, log)
+		sizes = append(sizes, regexp.MustCompile(`kv_tokens=\d+`).FindString(log))
+	}
+	assert.NotEmpty(t, sizes[0])
+	assert.Len(t, slices.Compact(sizes), 1)
+}
+
+func TestTodaysHostFitsTheContextOnAReleasedPlugin(t *testing.T) {
+	for revision := 1; revision <= releasedRevisions; revision++ {
+		t.Run(strconv.Itoa(revision), func(t *testing.T) {
+			t.Parallel()
+			log, err := generate(t, *today, *released, "llama", "--num-gpu-blocks-override", "4", "--max-model-len", "-1", "--plugin-revision", strconv.Itoa(revision))
+			require.NoError(t, err, log)
+			assert.Regexp(t, `shortened the context.* max_model_len=64`, log)
+		})
+	}
+}
