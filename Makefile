@@ -35,7 +35,7 @@ run: host ## Download a small model and answer a prompt on the CPU
 	$(GENERATE) --device cpu
 
 run-ascend-sim: host ascend sim ## The same through the Ascend plugin, on the stand-in
-	ASCEND_HOME_PATH=bin/cann-sim $(GENERATE) --device ascend
+	ASCEND_HOME_PATH=bin/cann-sim $(GENERATE) --device ascend --max-num-seqs 4
 
 # The slowest packages start first, and a third runs while others wait for
 # processes. `make lint` runs vet.

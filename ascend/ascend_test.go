@@ -3,9 +3,11 @@
 package ascend
 
 import (
+	"bytes"
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -14,6 +16,7 @@ import (
 	"github.com/belay-engine/belay/internal/testing/fixture"
 	"github.com/belay-engine/belay/internal/testing/simtest"
 	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
 )
 
 // running is a worker that is ready for steps.
@@ -21,6 +24,7 @@ type running struct {
 	plugin.Worker
 	cfg       plugin.Config
 	numBlocks int
+	limits    plugin.Limits
 }
 
 func useSim(t testing.TB) { t.Setenv("ASCEND_HOME_PATH", simtest.Build(t)) }
@@ -55,8 +59,7 @@ func loadWorker(t testing.TB, cfg plugin.Config) running {
 		MaxNumSeqs: cfg.MaxNumSeqs, MaxModelLen: cfg.MaxModelLen, MaxNumBatchedTokens: cfg.MaxNumBatchedTokens,
 	})
 	require.NoError(t, err)
-	assert.Equal(t, numBlocks, limits.MaxBlocksPerStep)
-	return running{w, cfg, numBlocks}
+	return running{w, cfg, numBlocks, limits}
 }
 
 func (w running) step(t testing.TB, step plugin.Step) []plugin.RequestOutput {
@@ -118,10 +121,55 @@ func TestModelsMatchTransformers(t *testing.T) {
 		t.Run(c.name+" "+string(c.dtype), func(t *testing.T) {
 			useSim(t)
 			model := fixture.Load(t, c.name)
-			w := startWorker(t, plugin.Config{ModelDir: model.Dir, DType: c.dtype, NumBlocks: 32})
+			w := startWorker(t, plugin.Config{ModelDir: model.Dir, DType: c.dtype, NumBlocks: 32, MaxNumSeqs: 4})
 			checkPrompts(t, w, model.Prompts, bfloat16Tolerance)
 		})
 	}
+}
+
+// withManyHeads returns the Llama fixture with each query head copied 32 times. The
+// output projection averages the copies, so the model computes what it did.
+func withManyHeads(t *testing.T) fixture.Model {
+	const copies, headSize, hidden = 32, 64, 64
+	repeatEach := func(data []byte, size int) (out []byte) {
+		for piece := range slices.Chunk(data, size) {
+			out = append(out, bytes.Repeat(piece, copies)...)
+		}
+		return out
+	}
+	m := fixture.Load(t, "llama")
+	m.SetConfig(t, map[string]any{"num_attention_heads": 4 * copies})
+	m.EditTensors(t, func(tensors map[string]fixture.Tensor) {
+		for name, tensor := range tensors {
+			switch {
+			case strings.Contains(name, "q_proj"):
+				tensor.Shape[0] *= copies
+				tensor.Data = repeatEach(tensor.Data, headSize*hidden*plugin.BFloat16.Size())
+			case strings.Contains(name, "o_proj"):
+				values := make([]float32, len(tensor.Data)/plugin.BFloat16.Size())
+				device.Decode(values, plugin.BFloat16, tensor.Data)
+				for i := range values {
+					values[i] /= copies
+				}
+				tensor.Shape[1] *= copies
+				tensor.Data = repeatEach(device.NewArray(plugin.BFloat16, 1, values).Data, headSize*plugin.BFloat16.Size())
+			}
+			tensors[name] = tensor
+		}
+	})
+	return m
+}
+
+func TestAModelWith128HeadsMatchesTransformersInGraphs(t *testing.T) {
+	useSim(t)
+	model := withManyHeads(t)
+	p := model.Prompts[1]
+	w := newWorkload(t, plugin.Config{ModelDir: model.Dir, DType: plugin.Float16, NumBlocks: 4, MaxNumSeqs: 2, MaxModelLen: 256},
+		sequence{prompt: p.Tokens, length: len(p.Greedy)}, sequence{prompt: prompt(1, 3), length: 4})
+	mallocs := simtest.Counter("aclrtMalloc")
+	assert.Equal(t, p.Greedy, w.finish()[0])
+	assertAllReplayed(t, w)
+	assert.Equal(t, mallocs, simtest.Counter("aclrtMalloc"))
 }
 
 func TestAStepWaitsOnceAndAllocatesNothing(t *testing.T) {

@@ -20,6 +20,9 @@ type backend struct {
 	spec        attention.Spec
 	pagedDecode bool
 	mask        cann.Tensor
+	// countsSharedBlocks says that an operator refuses a step whose requests read
+	// more blocks than the cache has, counting a shared one for each request.
+	countsSharedBlocks bool
 	// graphSizes lists the batch sizes that are to have graphs.
 	graphSizes []int
 	// spareBlocks follow the numBlocks of the host's pool. Padding writes and
@@ -34,8 +37,8 @@ type kvCache struct{ keys, values device.Tensor }
 // metadata is a step as the attention operators take it.
 type metadata struct {
 	decodeOnly bool
-	// phantom says that the step is only measured, and may not fit the cache.
-	phantom bool
+	// measured says that the step will not run, and may not fit the cache.
+	measured bool
 	// slots has a row per token; table and the lengths have one per request.
 	slots, table      device.Tensor
 	queryEnds, kvLens []int64
@@ -54,10 +57,31 @@ func newBackend(d *dev, spec attention.Spec, cfg plugin.Config) (attention.Backe
 	if err != nil {
 		return nil, err
 	}
-	return &backend{
-		dev: d, spec: spec, pagedDecode: opts.decodeAttention == decodePaged, mask: mask,
-		graphSizes: sizes, spareBlocks: min(max(1, mostPadding(sizes)), maxSpareBlocks),
-	}, nil
+	b := &backend{dev: d, spec: spec, pagedDecode: opts.decodeAttention == decodePaged, mask: mask, graphSizes: sizes, spareBlocks: 1}
+	if b.countsSharedBlocks = b.pagedDecode || !b.fusedTakesSharedBlocks(); b.countsSharedBlocks {
+		b.spareBlocks = min(max(1, mostPadding(sizes)), maxSpareBlocks)
+	}
+	return b, nil
+}
+
+// fusedTakesSharedBlocks offers the fused operator two requests that each read the
+// whole cache. CANN's documents forbid that, but only some releases check. The check
+// depends on the kernel, so the model's own heads are tried, decoding and not.
+func (b *backend) fusedTakesSharedBlocks() bool {
+	const requests, blocks, length = 2, 2, 2 * blockSize
+	// The operator reads no memory here, so the mask's address serves for all.
+	shape := func(dtype plugin.DType, rows, cols int) device.Tensor {
+		return device.Tensor{Storage: b.mask.Addr(), DType: dtype, Rows: rows, Cols: cols}
+	}
+	kv := shape(b.dev.dtype, length, b.spec.KVHeads*b.spec.HeadSize)
+	return b.dev.stream.Accepts(func() {
+		for _, tokens := range []int64{1, blockSize} {
+			q := shape(b.dev.dtype, requests*int(tokens), b.spec.Heads*b.spec.HeadSize)
+			b.forwardFused(q, q, &kvCache{kv, kv}, &metadata{
+				table: shape(plugin.Int32, requests, blocks), queryEnds: []int64{tokens, 2 * tokens}, kvLens: []int64{length, length},
+			})
+		}
+	})
 }
 
 func newCausalMask(d *dev) (cann.Tensor, error) {
@@ -78,7 +102,7 @@ func (b *backend) Layout() attention.Layout {
 		PageBytes:          int64(2 * blockSize * b.spec.KVHeads * b.spec.HeadSize * b.dev.dtype.Size()),
 		SpareBlocks:        b.spareBlocks,
 		RoundingBytes:      hugePage,
-		CountsSharedBlocks: true,
+		CountsSharedBlocks: b.countsSharedBlocks,
 	}
 }
 
@@ -97,9 +121,12 @@ func (b *backend) NewCache(numBlocks int) (attention.Cache, error) {
 	return &kvCache{keys: t.Slice(0, slots), values: t.Slice(slots, 2*slots)}, nil
 }
 
-// hasRoom reports whether a step can take so many padding requests. The operators
-// count a block for each, and refuse more blocks than the cache has.
+// hasRoom reports whether a step can take so many padding requests. They share one
+// spare block, which the operator may count for each.
 func (b *backend) hasRoom(step *attention.CommonMetadata, padding int) bool {
+	if !b.countsSharedBlocks {
+		return true
+	}
 	blocks := padding
 	for _, length := range step.SeqLens[:step.NumActualReqs] {
 		blocks += ceilDiv(int(length), blockSize)
@@ -124,8 +151,8 @@ func (b *backend) Plan(common *attention.CommonMetadata) attention.Metadata {
 func (b *backend) Forward(out, q, k, v device.Tensor, cache attention.Cache, step attention.Metadata) {
 	m := step.(*metadata)
 	kv, ok := cache.(*kvCache)
-	if !ok || m.phantom {
-		kv = phantomCache(k, m)
+	if !ok || m.measured {
+		kv = placeholderCache(k, m)
 	}
 	b.dev.stream.Scatter(matrix(kv.keys), matrix(m.slots), matrix(k))
 	b.dev.stream.Scatter(matrix(kv.values), matrix(m.slots), matrix(v))
@@ -136,9 +163,9 @@ func (b *backend) Forward(out, q, k, v device.Tensor, cache attention.Cache, ste
 	}
 }
 
-// phantomCache has room for a step that is being profiled. Profiling touches no
+// placeholderCache has room for a step that is being profiled. Profiling touches no
 // tensor's memory, so the cache is only a shape, at k's address.
-func phantomCache(k device.Tensor, m *metadata) *kvCache {
+func placeholderCache(k device.Tensor, m *metadata) *kvCache {
 	k.Rows = m.table.Len() * blockSize
 	return &kvCache{keys: k, values: k}
 }

@@ -33,6 +33,23 @@ func TestAttentionMatchesTheReferenceInEveryState(t *testing.T) {
 	}
 }
 
+func TestSharedBlocksAreLimitedOnlyWhereTheOperatorCountsThem(t *testing.T) {
+	for _, c := range []struct {
+		lateOperators, decode string
+		most                  int
+	}{{"0", decodeFused, 8}, {"1", decodeFused, 0}, {"1", decodePaged, 8}} {
+		t.Run(fmt.Sprint(c), func(t *testing.T) {
+			t.Setenv("BELAY_SIM_LATE_OPERATORS", c.lateOperators)
+			t.Run("limit", func(t *testing.T) {
+				cfg := llama(t, 4, 8)
+				cfg.AdditionalConfig = options{decodeAttention: c.decode}.String()
+				assert.Equal(t, c.most, loadWorker(t, cfg).limits.MaxBlocksPerStep)
+			})
+			checkSharedBlocks(newBench(t, plugin.BFloat16).trial)
+		})
+	}
+}
+
 func TestChunksPastTheMaskSize(t *testing.T) {
 	l := newLayer(newBench(t, plugin.BFloat16).trial, 1, 1, 64, 79, decodeFused)
 	var blocks []int32

@@ -26,6 +26,7 @@ type dev struct {
 	total, freeAtOpen int64
 	workspace, rstd   scratch
 	rounded           roundedInput
+	rope              ropeScratch
 
 	reader   reader
 	selector selector
@@ -74,8 +75,15 @@ func (d *dev) drain() error {
 	return nil
 }
 
-// Close takes every step even if one fails, and returns the first error.
+// Close takes every step even if one fails, and returns the first error. If a replay
+// may still be running it frees nothing: the driver does, when the process ends.
 func (d *dev) Close() (err error) {
+	if d.stream != nil && d.stream.MayOutliveAbort() {
+		d.lib.Abandon()
+		d.undo = nil
+		runtime.UnlockOSThread()
+		return nil
+	}
 	for _, step := range slices.Backward(d.undo) {
 		err = cmp.Or(err, step())
 	}

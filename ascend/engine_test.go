@@ -65,6 +65,9 @@ func requests(n, maxTokens int, prefix host.Tokens) (all []host.Request) {
 // surviveFaults checks that each fault costs one restart and no token, and returns
 // the statistics of those runs.
 func surviveFaults(t *testing.T, cfg host.Config, faults ...string) (all []host.Stats) {
+	if testing.Short() {
+		faults = faults[:1]
+	}
 	work := requests(3, 60, nil)
 	want, _ := generate(t, cfg, work)
 	for _, fault := range faults {
@@ -81,21 +84,33 @@ func surviveFaults(t *testing.T, cfg host.Config, faults ...string) (all []host.
 }
 
 func TestADeviceFaultMidStreamCostsNoRequest(t *testing.T) {
-	// Start-up takes some 20 waits and 100 launches.
-	for _, stats := range surviveFaults(t, host.Config{MaxNumSeqs: 4, NumBlocks: 8}, "sync:45", "launch:250") {
+	// Start-up takes some 25 waits and 190 launches.
+	for _, stats := range surviveFaults(t, host.Config{MaxNumSeqs: 4, NumBlocks: 8}, "sync:45", "launch:330") {
 		assert.Positive(t, stats.Counters["graph_replays"])
 	}
 }
 
 func TestOneRanksFaultCostsNoRequest(t *testing.T) {
 	// The counts are over all devices, so the fault strikes whichever gets there.
-	surviveFaults(t, host.Config{MaxNumSeqs: 4, NumBlocks: 8, TensorParallelSize: 4}, "sync:181", "launch:1001")
+	surviveFaults(t, host.Config{MaxNumSeqs: 4, NumBlocks: 8, TensorParallelSize: 4}, "sync:181", "launch:1401")
 }
 
-func TestAFullPoolOfRequestsThatShareAPrefixRuns(t *testing.T) {
-	_, stats := generate(t, host.Config{MaxNumSeqs: 20, NumBlocks: 16}, requests(14, 4, slices.Repeat(host.Tokens{5, 9}, 128)))
-	assert.Positive(t, stats.PrefixHits)
-	assert.Positive(t, stats.Steps["DecodeOnly"])
-	assert.Equal(t, stats.Steps["DecodeOnly"], stats.Counters["graph_replays"])
-	assert.Contains(t, stats.Counters, "graph_fallbacks")
+func TestASharedPrefixMakesRoomForMoreRequestsWhereCANNAllows(t *testing.T) {
+	// Each request reads two shared blocks and one of its own. With the shared ones
+	// counted for each, five requests fill the pool; otherwise all fourteen fit.
+	const maxTokens = 20
+	run := func(lateOperators string) ([][]int32, host.Stats) {
+		t.Setenv("BELAY_SIM_LATE_OPERATORS", lateOperators)
+		return generate(t, host.Config{MaxNumSeqs: 20, NumBlocks: 16}, requests(14, maxTokens, slices.Repeat(host.Tokens{5, 9}, 128)))
+	}
+	want, counted := run("0")
+	got, shared := run("1")
+	assert.Equal(t, want, got)
+	assert.Greater(t, counted.Steps["DecodeOnly"], uint64(2*maxTokens))
+	assert.Less(t, shared.Steps["DecodeOnly"], uint64(2*maxTokens))
+	for _, stats := range []host.Stats{counted, shared} {
+		assert.Positive(t, stats.PrefixHits)
+		assert.Equal(t, stats.Steps["DecodeOnly"], stats.Counters["graph_replays"])
+		assert.Contains(t, stats.Counters, "graph_fallbacks")
+	}
 }

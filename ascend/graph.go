@@ -30,19 +30,29 @@ type graphRunner struct {
 	replays, fallbacks uint64
 }
 
+// newGraphRunner returns nil if graphs are off. The worker then sends only the
+// tokens that need logits through the last MLP.
 func newGraphRunner(d *dev, b attention.Backend, _ plugin.Config) (worker.Executor, error) {
+	if b.(*backend).graphSizes == nil {
+		return nil, nil
+	}
 	return &graphRunner{stream: d.stream, backend: b.(*backend)}, nil
 }
 
+// dummyStep runs a decode step of size padding requests, which forward enqueues.
+type dummyStep func(size int, forward func(m *metadata, eager func())) error
+
 func (g *graphRunner) WarmUp(dummy func(numReqs int) error) error {
-	if g.sizes = usableSizes(g.backend.graphSizes, g.backend.numBlocks); len(g.sizes) == 0 {
-		return nil
-	}
-	err := g.captureAll(func(size int, forward func(*metadata, func())) error {
+	g.sizes = usableSizes(g.backend.graphSizes, g.backend.numBlocks)
+	run := func(size int, forward func(*metadata, func())) error {
 		g.warming = forward
+		defer func() { g.warming = nil }()
 		return dummy(size)
-	})
-	g.warming = nil
+	}
+	if err := g.prepareCaptures(run); err != nil {
+		return err
+	}
+	err := g.captureAll(run)
 	log := slog.Default()
 	if g.backend.dev.place.Rank > 0 {
 		log = slog.New(slog.DiscardHandler) // The first rank speaks for all.
@@ -70,14 +80,22 @@ func usableSizes(sizes []int, numBlocks int) []int {
 	return sizes
 }
 
-// captureAll has run enqueue dummy steps with the function that it is given.
-func (g *graphRunner) captureAll(run func(size int, forward func(*metadata, func())) error) error {
-	// A graph keeps its workspace's address, so that reaches its full size first.
+// prepareCaptures does for each size what must not happen in a capture. A graph keeps
+// its workspace's address, so that reaches its full size. And CANN loads a kernel,
+// or sets up a large collective, at its first use, so the step runs once eagerly.
+func (g *graphRunner) prepareCaptures(run dummyStep) error {
 	for _, size := range g.sizes {
 		if err := run(size, g.measure); err != nil {
 			return err
 		}
+		if err := run(size, func(_ *metadata, eager func()) { eager() }); err != nil {
+			return err
+		}
 	}
+	return nil
+}
+
+func (g *graphRunner) captureAll(run dummyStep) error {
 	for _, size := range g.sizes {
 		var graph *cann.Graph
 		if err := run(size, func(_ *metadata, eager func()) { graph = g.stream.Capture(eager) }); err != nil {
@@ -91,7 +109,7 @@ func (g *graphRunner) captureAll(run func(size int, forward func(*metadata, func
 
 // measure sizes the workspace for a step whose requests all have the longest context.
 func (g *graphRunner) measure(m *metadata, eager func()) {
-	m.phantom = true
+	m.measured = true
 	for i := range m.kvLens {
 		m.kvLens[i] = int64(g.backend.spec.MaxModelLen)
 	}
@@ -100,7 +118,7 @@ func (g *graphRunner) measure(m *metadata, eager func()) {
 
 func (g *graphRunner) Pad(step *attention.CommonMetadata) int {
 	g.chosen = nil
-	if step.State != attention.DecodeOnly || len(g.sizes) == 0 {
+	if step.State != attention.DecodeOnly {
 		return step.NumActualReqs
 	}
 	i, _ := slices.BinarySearch(g.sizes, step.NumActualReqs)

@@ -33,11 +33,12 @@ func againstEager(t *testing.T, cfg plugin.Config, play func(w *workload)) *work
 		play(w)
 		want = w.finish()
 		assert.Zero(t, simtest.Counter("aclmdlRICaptureBegin"))
-		assert.Equal(t, map[string]int{"graph_replays": 0, "graph_fallbacks": 0}, w.counters)
+		assert.Empty(t, w.counters)
 	})
 	w := newWorkload(t, cfg)
 	play(w)
 	assert.Equal(t, want, w.finish())
+	assert.Zero(t, simtest.Counter("cold_captures"), "an eager step of its size precedes each capture")
 	for _, s := range w.sequences {
 		assert.Empty(t, s.failure)
 	}
@@ -131,13 +132,15 @@ func TestDraftsUseTheFusedOperatorEvenIfDecodesDoNot(t *testing.T) {
 
 func TestPaddingInAFullPool(t *testing.T) {
 	for name, c := range map[string]struct {
-		sizes     string
-		fallbacks int
+		sizes, lateOperators string
+		fallbacks            int
 	}{
-		"has spare blocks":          {`{}`, 0},
-		"beyond them, runs eagerly": {`{"cudagraph_capture_sizes":[1]}`, 2},
+		"has spare blocks":                            {`{}`, "0", 0},
+		"beyond them, runs eagerly":                   {`{"cudagraph_capture_sizes":[1]}`, "0", 2},
+		"needs none if shared blocks are not counted": {`{"cudagraph_capture_sizes":[1]}`, "1", 0},
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Setenv("BELAY_SIM_LATE_OPERATORS", c.lateOperators)
 			// Each of 17 requests reads a shared block and its own: all 34 there are.
 			cfg := llama(t, 34, 34)
 			cfg.CompilationConfig = c.sizes
@@ -150,6 +153,25 @@ func TestPaddingInAFullPool(t *testing.T) {
 			})
 			assert.Equal(t, []int{17, 17}, w.decodeSizes)
 			assert.Equal(t, map[string]int{"graph_replays": 2 - c.fallbacks, "graph_fallbacks": c.fallbacks}, w.counters)
+		})
+	}
+}
+
+// Only without an executor does the worker spare a prompt's other tokens the last MLP.
+func TestWithoutGraphsThereIsNoExecutor(t *testing.T) {
+	for name, cfg := range map[string]plugin.Config{
+		"enforce eager": {EnforceEager: true},
+		"mode NONE":     {CompilationConfig: `{"cudagraph_mode":"NONE"}`},
+		"two ranks":     {EnforceEager: true, TensorParallelSize: 2},
+	} {
+		t.Run(name, func(t *testing.T) {
+			useSim(t)
+			model := fixture.Load(t, "llama")
+			cfg.ModelDir, cfg.DType, cfg.NumBlocks, cfg.MaxNumSeqs = model.Dir, plugin.Float16, 32, 4
+			p := model.Prompts[1]
+			w := newWorkload(t, cfg, sequence{prompt: p.Tokens, length: len(p.Greedy)})
+			assert.Equal(t, p.Greedy, w.finish()[0])
+			assert.Empty(t, w.counters, "only an executor has any")
 		})
 	}
 }
@@ -186,13 +208,18 @@ func TestAFailedLaunchEndsACaptureOrAReplayCleanly(t *testing.T) {
 		startWorker(t, llama(t, 1, 4))
 		launches = simtest.Counter("launches")
 	})
-	// The ninth launch is the first in a task group, and the last two are updates.
-	for _, n := range []int64{1, 8, 9, 10, launches - 1, launches} {
+	// The eager step and the capture launch the same operators, of which the ninth is
+	// the first attention. The last two launches are updates.
+	step := (launches - 2) / 2
+	for n, attention := range map[int64]bool{
+		1: false, step + 1: false, step + 8: false, step + 9: true, step + 10: false, launches - 1: true, launches: true,
+	} {
 		t.Run(fmt.Sprint(n), func(t *testing.T) {
 			t.Setenv("BELAY_SIM_FAULT", fmt.Sprint("launch:", n))
 			err := loadWorker(t, llama(t, 1, 4)).WarmUp()
-			assert.ErrorContains(t, err, "fault injected")
-			assert.Equal(t, n == 9 || n >= launches-1, strings.Contains(err.Error(), "aclnnFusedInferAttentionScoreV3"))
+			require.ErrorContains(t, err, "fault injected")
+			assert.Equal(t, attention, strings.Contains(err.Error(), "aclnnFusedInferAttentionScoreV3"))
+			assert.Equal(t, n > step, strings.Contains(err.Error(), "--enforce-eager"))
 		})
 	}
 }

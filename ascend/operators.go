@@ -44,10 +44,6 @@ func (d *dev) rstdFor(x device.Tensor) cann.Tensor {
 	return matrix(d.borrow(&d.rstd, plugin.Float32, x.Rows, 1))
 }
 
-func (d *dev) RoPE(qOut, kOut, q, k, positions, table device.Tensor) {
-	d.stream.RoPE(matrix(qOut), matrix(kOut), matrix(q), matrix(k), vector(positions), matrix(table))
-}
-
 func (d *dev) SwiGLU(out, x device.Tensor) {
 	d.stream.SwiGLU(matrix(out), matrix(x))
 }

@@ -3,6 +3,7 @@
 package ascend
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -12,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/attention"
+	"github.com/belay-engine/belay/internal/testing/simtest"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 )
@@ -50,6 +52,22 @@ func TestOperatorsMatchPlainGo(t *testing.T) {
 			continue // It has tests of its own.
 		}
 		t.Run(c.name, func(t *testing.T) { inEachDType(t, func(b bench) { c.try(b.trial) }) })
+	}
+}
+
+// The stand-in takes 85 heads of size 64 in a row, 42 of 128 and 28 of 192.
+func TestRoPETakesAnyNumberOfHeads(t *testing.T) {
+	for _, c := range []struct{ heads, kvHeads, size, calls int }{
+		{85, 5, 64, 1}, {86, 2, 64, 1}, {87, 29, 64, 1}, {89, 89, 64, 1}, {256, 4, 64, 1},
+		{42, 1, 128, 1}, {43, 1, 128, 2}, {43, 43, 128, 1}, {64, 8, 128, 1}, {64, 1, 128, 2}, {128, 2, 128, 2}, {256, 256, 128, 1},
+		{28, 1, 192, 1}, {29, 1, 192, 2}, {45, 3, 192, 1}, {255, 5, 192, 2},
+	} {
+		for name, enqueue := range map[string]enqueuer{"eager": enqueueEagerly, "graph": enqueueAsGraph} {
+			t.Run(fmt.Sprintf("%d and %d heads of %d, %s", c.heads, c.kvHeads, c.size, name), func(t *testing.T) {
+				checkRoPE(newBench(t, plugin.BFloat16).trial, c.heads, c.kvHeads, c.size, enqueue)
+				assert.EqualValues(t, c.calls, simtest.Counter("aclnnRopeWithSinCosCache"))
+			})
+		}
 	}
 }
 

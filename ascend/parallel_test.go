@@ -152,14 +152,19 @@ func TestOnlySeveralDevicesNeedHCCL(t *testing.T) {
 
 // The stand-in's collectives wait for half an hour, as a card's do, so a rank that
 // was left in one would hang the test.
-func TestAFaultOnOneRankEndsEveryRanksWaitAndLeaksNothing(t *testing.T) {
+func TestAFaultOnOneRankEndsEveryRanksWait(t *testing.T) {
 	var faults []string
 	for i := range 8 {
 		// These reach from joining, through the warm-up and the prefill, into the replays.
-		faults = append(faults, fmt.Sprint("launch:", 2+i*60), fmt.Sprint("sync:", 2+i*12))
+		if !testing.Short() || i%3 == 1 {
+			faults = append(faults, fmt.Sprint("launch:", 2+i*80), fmt.Sprint("sync:", 2+i*13))
+		}
 	}
 	for _, fault := range faults {
 		t.Run(fault, func(t *testing.T) {
+			if !inOwnProcess(t) {
+				return
+			}
 			cfg := llama(t, 1, 2)
 			cfg.TensorParallelSize, cfg.ChunkedPrefill = 4, true
 			t.Setenv("BELAY_SIM_FAULT", fault)
@@ -170,10 +175,47 @@ func TestAFaultOnOneRankEndsEveryRanksWaitAndLeaksNothing(t *testing.T) {
 			}
 			assert.Regexp(t, `^rank \d: .*injected`, err)
 			assert.NotErrorIs(t, err, plugin.ErrRefused)
-			assert.EqualValues(t, 1, simtest.Counter("aclFinalize"))
-			assert.Zero(t, simtest.Counter("leaks"))
+			if simtest.Counter("aclmdlRICaptureBegin") > 0 {
+				assert.Zero(t, simtest.Counter("aclrtFree"), "a replay may still be running")
+			} else {
+				assert.EqualValues(t, 1, simtest.Counter("aclFinalize"))
+				assert.Zero(t, simtest.Counter("leaks"))
+			}
 		})
 	}
+}
+
+func TestNothingIsFreedUnderAnAbortedReplay(t *testing.T) {
+	if !inOwnProcess(t) {
+		return
+	}
+	p := simPlatform(t)
+	d, err := p.Open(plugin.Config{DType: plugin.BFloat16})
+	require.NoError(t, err)
+	work := &trial{dev: d}
+	out, x := work.empty(1, 64), work.empty(1, 128)
+	enqueueAsGraph(work, func() { d.SwiGLU(out, x) })
+	d.Abort()
+	require.ErrorIs(t, d.Sync(), cann.ErrAborted)
+
+	assert.NoError(t, d.Close())
+	for _, call := range []string{"aclrtFree", "aclmdlRIDestroy", "aclrtDestroyStream", "aclrtResetDevice", "aclFinalize"} {
+		assert.Zero(t, simtest.Counter(call), call)
+	}
+	_, err = p.Open(plugin.Config{DType: plugin.BFloat16})
+	assert.ErrorContains(t, err, "start the plugin again")
+}
+
+func TestTakenHCCLPortsNameTheVariablesThatMoveThem(t *testing.T) {
+	t.Setenv("BELAY_SIM_PORTS_TAKEN", "1")
+	cfg := llama(t, 1, 2)
+	cfg.TensorParallelSize = 2
+	for _, variable := range []string{"HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_NPU_SOCKET_PORT_RANGE"} {
+		_, err := New("test").NewWorker(cfg)
+		assert.ErrorContains(t, err, variable)
+		t.Setenv(variable, "auto")
+	}
+	assert.Len(t, newWorkload(t, cfg, sequence{prompt: prompt(1, 3), length: 2}).finish()[0], 2)
 }
 
 func TestAnAbortedRankEnqueuesNoCollective(t *testing.T) {

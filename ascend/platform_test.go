@@ -5,7 +5,9 @@ package ascend
 import (
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -35,7 +37,7 @@ func closeCleanly(t testing.TB, closeDevice func() error) {
 }
 
 // inOwnProcess runs the calling test again in a new process, where it reports
-// true. A process can load only one set of libraries.
+// true. A process can load only one set of libraries, and only once.
 func inOwnProcess(t *testing.T) bool {
 	if os.Getenv("BELAY_TEST_CHILD") == t.Name() {
 		return true
@@ -153,6 +155,9 @@ func TestSplitLayoutIsNotMixedWithTheCombinedOne(t *testing.T) {
 }
 
 func TestLegacyLayoutAtARelativePathRunsAModel(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it builds the stand-in again, in the other layout")
+	}
 	if !inOwnProcess(t) {
 		return
 	}
@@ -160,6 +165,35 @@ func TestLegacyLayoutAtARelativePathRunsAModel(t *testing.T) {
 	t.Chdir(filepath.Dir(home))
 	t.Setenv("ASCEND_HOME_PATH", filepath.Base(home))
 	checkPrompts(t, startWorker(t, plugin.Config{ModelDir: model.Dir, NumBlocks: 32}), model.Prompts[:2], bfloat16Tolerance)
+}
+
+func TestLoadingCANNLeavesGoItsSignals(t *testing.T) {
+	if !inOwnProcess(t) {
+		return
+	}
+	t.Setenv("ASCEND_COREDUMP_SIGNAL", "")
+	require.Empty(t, simPlatform(t).Describe().Unavailable)
+	var missing *plugin.Config
+	assert.Panics(t, func() { t.Log(missing.MaxNumSeqs) })
+
+	ctx, stop := signal.NotifyContext(t.Context(), syscall.SIGTERM)
+	defer stop()
+	require.NoError(t, syscall.Kill(os.Getpid(), syscall.SIGTERM))
+	<-ctx.Done()
+}
+
+func TestTheUserMayAskForCANNsSignalHandlers(t *testing.T) {
+	require.Empty(t, simPlatform(t).Describe().Unavailable) // Once loaded, the libraries install nothing more.
+	t.Setenv("ASCEND_COREDUMP_SIGNAL", "all")
+	require.Empty(t, simPlatform(t).Describe().Unavailable)
+	assert.Equal(t, "all", os.Getenv("ASCEND_COREDUMP_SIGNAL"))
+}
+
+// The stand-in's RoPE needs a symbol of the math library, to which it has no link.
+func TestOperatorLibrariesFindTheMathLibrary(t *testing.T) {
+	if inOwnProcess(t) {
+		checkRoPE(newBench(t, plugin.BFloat16).trial, 1, 1, 64, enqueueEagerly)
+	}
 }
 
 func TestDeviceFaultCarriesCallCodeTextAndRemedy(t *testing.T) {

@@ -59,6 +59,9 @@ func (r *report) runAll(p *platform, devices int) error {
 		if err := r.runOn(p, dtype, checks(), check.run); err != nil {
 			return err
 		}
+	}
+	// These come last, as a device cannot be opened again after a graph was aborted.
+	for _, dtype := range p.Describe().DTypes {
 		for _, c := range pairChecks() {
 			if devices < 2 {
 				r.say("%-42s %-9s skipped: it takes two visible devices", c.name, dtype)

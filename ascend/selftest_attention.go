@@ -5,6 +5,7 @@ package ascend
 import (
 	"errors"
 	"math"
+	"slices"
 
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
@@ -150,6 +151,28 @@ func (l *layer) everyState() {
 
 func checkAttention(t *trial, headSize int, decode string) {
 	newLayer(t, 6, 2, headSize, 9, decode).everyState()
+}
+
+// checkSharedBlocks has requests read one prefix. Where CANN allows it, their
+// blocks add up to more than the cache has.
+func checkSharedBlocks(t *trial) {
+	const numBlocks, prefixLength = 8, 2 * blockSize
+	l := newLayer(t, 6, 2, 128, numBlocks, decodeFused)
+	if t.err != nil {
+		return
+	}
+	prefix, count := []int32{1, 0}, 6
+	if l.backend.Layout().CountsSharedBlocks {
+		count = 2
+	}
+	l.step(attention.PrefillNoCache, 0, request{0, prefixLength, prefix})
+	var prompts, decodes []request
+	for i := range count {
+		blocks := append(slices.Clone(prefix), int32(len(prefix)+i))
+		prompts, decodes = append(prompts, request{prefixLength, 3, blocks}), append(decodes, request{prefixLength + 3, 1, blocks})
+	}
+	l.step(attention.PrefillCacheHit, 0, prompts...)
+	l.step(attention.DecodeOnly, 0, decodes...)
 }
 
 // checkGraph replays padded and full graphs while requests cross into a new block.

@@ -24,12 +24,15 @@ func checks() []check {
 		{"InplaceAdd", 2, checkAddBias},
 		{"RmsNorm", 4, checkRMSNorm},
 		{"AddRmsNorm", 4, checkAddRMSNorm},
-		{"RopeWithSinCosCache, head size 64", 4, func(t *trial) { checkRoPE(t, 64) }},
-		{"RopeWithSinCosCache, head size 128", 4, func(t *trial) { checkRoPE(t, 128) }},
+		{"RopeWithSinCosCache, head size 64", 4, func(t *trial) { checkRoPE(t, 4, 2, 64, enqueueEagerly) }},
+		{"RopeWithSinCosCache, head size 128", 4, func(t *trial) { checkRoPE(t, 4, 2, 128, enqueueEagerly) }},
+		{"RopeWithSinCosCache, 64 heads", 4, func(t *trial) { checkRoPE(t, 64, 8, 128, enqueueEagerly) }},
+		{"RopeWithSinCosCache, 45 heads to one", 4, func(t *trial) { checkRoPE(t, 45, 1, 128, enqueueEagerly) }},
 		{"SwiGlu", 4, checkSwiGLU},
 		{"ScatterNdUpdate", 0, checkScatter},
 		{"FusedInferAttentionScoreV3, head size 64", 4, func(t *trial) { checkAttention(t, 64, decodeFused) }},
 		{"FusedInferAttentionScoreV3, head size 128", 4, func(t *trial) { checkAttention(t, 128, decodeFused) }},
+		{"FusedInferAttentionScoreV3, shared blocks", 4, checkSharedBlocks},
 		{"IncreFlashAttentionV4, head size 64", 4, func(t *trial) { checkAttention(t, 64, decodePaged) }},
 		{"IncreFlashAttentionV4, head size 128", 4, func(t *trial) { checkAttention(t, 128, decodePaged) }},
 		{"ArgMax, first of equals", 0, checkArgMax},
@@ -126,8 +129,18 @@ func rmsNorm(x, weight []float32) (out []float32) {
 	return out
 }
 
-func checkRoPE(t *trial, size int) {
-	const qHeads, kHeads = 4, 2
+// An enqueuer is a way to run a check's operators: as they come, or in a graph.
+type enqueuer func(t *trial, operators func())
+
+func enqueueEagerly(_ *trial, operators func()) { operators() }
+
+// enqueueAsGraph computes nothing eagerly, so that only the replay can give the results.
+func enqueueAsGraph(t *trial, operators func()) {
+	t.dev.stream.Measure(operators)
+	t.dev.stream.Replay(t.dev.stream.Capture(operators))
+}
+
+func checkRoPE(t *trial, qHeads, kHeads, size int, enqueue enqueuer) {
 	positions, half := []int64{4, 0, 9}, size/2
 	table, q, k := t.random(10*size), t.random(3*qHeads*size), t.random(3*kHeads*size)
 	rotate := func(x []float32, heads int) []float32 {
@@ -142,7 +155,8 @@ func checkRoPE(t *trial, size int) {
 		return out
 	}
 	qOut, kOut := t.empty(3, qHeads*size), t.empty(3, kHeads*size)
-	t.dev.RoPE(qOut, kOut, t.upload(qHeads*size, q), t.upload(kHeads*size, k), indices(t, plugin.Int64, positions...), t.upload(size, table))
+	qIn, kIn, at, angles := t.upload(qHeads*size, q), t.upload(kHeads*size, k), indices(t, plugin.Int64, positions...), t.upload(size, table)
+	enqueue(t, func() { t.dev.RoPE(qOut, kOut, qIn, kIn, at, angles) })
 	t.compare(rotate(q, qHeads), t.read(qOut))
 	t.compare(rotate(k, kHeads), t.read(kOut))
 }

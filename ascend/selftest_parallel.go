@@ -15,11 +15,9 @@ import (
 // pairChecks lists the checks that two ranks make together.
 func pairChecks() []check {
 	return []check{
-		{"HcclAllReduce", 2, func(t *trial) { checkAllReduce(t, func(enqueue func()) { enqueue() }) }},
+		{"HcclAllReduce", 2, func(t *trial) { checkAllReduce(t, enqueueEagerly) }},
 		{"HcclAllGather and InplaceCopy", 0, checkAllGather},
-		{"HcclAllReduce in a graph", 2, func(t *trial) {
-			checkAllReduce(t, func(enqueue func()) { t.dev.stream.Replay(t.dev.stream.Capture(enqueue)) })
-		}},
+		{"HcclAllReduce in a graph", 2, func(t *trial) { checkAllReduce(t, enqueueAsGraph) }},
 	}
 }
 
@@ -76,10 +74,10 @@ func (t *trial) operandsOfRanks() (values [2][]float32, own device.Tensor) {
 	return values, t.upload(checkCols, values[t.dev.place.Rank])
 }
 
-func checkAllReduce(t *trial, run func(enqueue func())) {
+func checkAllReduce(t *trial, enqueue enqueuer) {
 	values, own := t.operandsOfRanks()
 	out := t.empty(checkRows, checkCols)
-	run(func() { t.dev.AllReduce(out, own) })
+	enqueue(t, func() { t.dev.AllReduce(out, own) })
 	for i, v := range values[1] {
 		values[0][i] += v
 	}

@@ -90,7 +90,6 @@ func (w *workload) advance() {
 		s := w.sequences[r.ID]
 		s.output, s.failure = append(s.output, r.Tokens...), r.Failure
 	}
-	require.Len(w.t, out.Counters, 2)
 	for _, c := range out.Counters {
 		w.counters[c.Name] += int(c.Delta)
 	}

@@ -10,9 +10,10 @@ LIB     := $(OUT)/lib64
 HEADERS := $(wildcard */*.h) exports.map Makefile
 COMPILE  = $(CC) -std=c11 -D_GNU_SOURCE -Wall -Wextra -Werror -Iinclude -pthread $(CFLAGS)
 # nodelete: the runtime keeps pointers into the other libraries, so none may be unloaded.
+# lazy: libopapi_transformer.so calls libopapi_math.so without a link to it, as in early CANN 8.5.
 LINK     = mkdir -p $(LIB) && $(COMPILE) -ffp-contract=fast -fno-trapping-math -fPIC -shared -o $@ \
            $(filter %.c %.so,$^) -lm $(LDFLAGS) \
-           -Wl,-soname,$(@F),-rpath,'$$ORIGIN',--version-script,exports.map,-z,nodelete,-Bsymbolic,--enable-new-dtags
+           -Wl,-soname,$(@F),-rpath,'$$ORIGIN',--version-script,exports.map,-z,nodelete,-z,lazy,-Bsymbolic,--enable-new-dtags
 
 ifeq ($(LAYOUT),split)
 RUNTIME   := $(LIB)/libacl_rt.so

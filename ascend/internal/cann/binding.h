@@ -22,9 +22,10 @@ typedef struct {
 #define CANN_REQUIRE(result, name, parameters) \
   if (!api->name) return #name;
 
-// Loads a library and takes from it the functions that api still lacks. Returns
-// dlopen's reason on failure, else NULL.
-const char *cann_load(cann_api *api, const char *path, bool *simulated);
+// Loads a library and takes from it the functions that api still lacks. The
+// symbols of a global one serve the libraries loaded later. Returns dlopen's
+// reason on failure, else NULL.
+const char *cann_load(cann_api *api, const char *path, bool global, bool *simulated);
 // Returns the name of the first function that api lacks, or NULL.
 const char *cann_missing(const cann_api *api);
 
@@ -150,6 +151,7 @@ cann_result cann_scatter(const cann_stream *s, cann_tensor target, cann_tensor i
                          cann_tensor updates);
 // Reads the vector x in the shape of out, with a stride for each of its dims.
 cann_result cann_copy(const cann_stream *s, cann_tensor out, cann_tensor x, cann_strides strides);
+cann_result cann_broadcast(const cann_stream *s, cann_tensor out, cann_tensor x);
 cann_result cann_mul(const cann_stream *s, cann_tensor out, cann_tensor a, cann_tensor b);
 cann_result cann_arg_max(const cann_stream *s, cann_tensor out, cann_tensor x);
 cann_result cann_top_k(const cann_stream *s, cann_tensor values, cann_tensor indices, cann_tensor x);

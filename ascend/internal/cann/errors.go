@@ -49,7 +49,8 @@ func (e *Error) remedy() string {
 	case "aclInit", "aclrtGetSocName", "aclrtGetDeviceCount", "aclrtSetDevice":
 		return "check that `npu-smi info` lists the card, and that ASCEND_RT_VISIBLE_DEVICES includes it"
 	case "HcclGetRootInfo", "HcclCommInitRootInfo":
-		return "check that the cards are free and linked (`npu-smi info -t topo`), and name an interface that is up in HCCL_SOCKET_IFNAME"
+		return "check that the cards are free and linked (`npu-smi info -t topo`), and name an interface that is up in HCCL_SOCKET_IFNAME; " +
+			"if another program uses these cards, set HCCL_HOST_SOCKET_PORT_RANGE and HCCL_NPU_SOCKET_PORT_RANGE to auto"
 	case "aclrtMallocHost":
 		return "free some of the host's memory, or lower --max-num-seqs"
 	}

@@ -26,6 +26,7 @@ type task struct {
 func (s *Stream) Capture(enqueue func()) *Graph {
 	g := &Graph{}
 	s.graphs = append(s.graphs, g)
+	s.lib.graphs.Add(1)
 	if s.err == nil && s.c.update_handle == nil {
 		s.ok("aclrtCreateStream", C.cann_create_update_stream(s.c))
 	}
@@ -76,6 +77,7 @@ func (s *Stream) Replay(g *Graph) {
 
 // destroyGraphs takes every step even if one fails, and returns the first error.
 func (s *Stream) destroyGraphs() error {
+	defer s.lib.graphs.Add(-int64(len(s.graphs)))
 	err := s.lib.check("aclrtSynchronizeStream", C.cann_synchronize_update_stream(s.c))
 	for _, g := range s.graphs {
 		if g.handle != 0 {

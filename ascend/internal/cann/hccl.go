@@ -19,8 +19,10 @@ func (l *Library) loadHCCL() (*C.hccl_api, error) {
 		return nil, fmt.Errorf("%s has no libhccl.so, which tensor parallelism needs; install CANN's operator package for this chip", dir)
 	}
 	api := new(C.hccl_api)
-	if err := loadEach(l.Root, names, func(path *C.char) *C.char { return C.hccl_load(api, path) }); err != nil {
-		return nil, err
+	for _, name := range names {
+		if err := loadLibrary(l.Root, name, func(path *C.char) *C.char { return C.hccl_load(api, path) }); err != nil {
+			return nil, err
+		}
 	}
 	if name := C.hccl_missing(api); name != nil {
 		return nil, lacks(dir, name)

@@ -22,6 +22,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 )
 
@@ -41,9 +42,13 @@ type Library struct {
 	api  *C.cann_api
 	hccl func() (*C.hccl_api, error)
 
+	// graphs counts those of all streams.
+	graphs atomic.Int64
+
 	mu sync.Mutex
 	// users counts the calls of Init that Finalize has not undone.
-	users int
+	users     int
+	abandoned bool
 }
 
 // Roots returns the folders where CANN may be installed, in order of preference.
@@ -73,19 +78,27 @@ func Load(roots []string) (*Library, error) {
 }
 
 func load(root, dir string, runtimeLibs []string) (*Library, error) {
+	const baseLib, mathLib = "libnnopbase.so", "libopapi_math.so"
 	// The split operator libraries and the combined one must not share a process.
 	operatorLibs := firstPresent(dir,
-		[]string{"libopapi_math.so", "libopapi_nn.so", "libopapi_transformer.so"}, []string{"libopapi.so"})
+		[]string{mathLib, "libopapi_nn.so", "libopapi_transformer.so"}, []string{"libopapi.so"})
 	if operatorLibs == nil {
 		return nil, fmt.Errorf("%s has neither libopapi_{math,nn,transformer}.so nor libopapi.so; "+
 			"install CANN's operator package for this chip", dir)
 	}
+	if err := keepSignals(); err != nil {
+		return nil, err
+	}
 
 	var api C.cann_api
 	var simulated C.bool
-	names := slices.Concat(runtimeLibs, []string{"libnnopbase.so"}, operatorLibs)
-	if err := loadEach(root, names, func(path *C.char) *C.char { return C.cann_load(&api, path, &simulated) }); err != nil {
-		return nil, err
+	for _, name := range slices.Concat(runtimeLibs, []string{baseLib}, operatorLibs) {
+		// In early CANN 8.5 the other operator libraries call the math library
+		// without a link to it, so it and those below it must be global.
+		global := C.bool(name == mathLib || !slices.Contains(operatorLibs, name))
+		if err := loadLibrary(root, name, func(path *C.char) *C.char { return C.cann_load(&api, path, global, &simulated) }); err != nil {
+			return nil, err
+		}
 	}
 	if name := C.cann_missing(&api); name != nil {
 		return nil, lacks(dir, name)
@@ -96,19 +109,27 @@ func load(root, dir string, runtimeLibs []string) (*Library, error) {
 	return l, nil
 }
 
-// loadEach calls open, which returns dlopen's reason or nil, for the named libraries.
-func loadEach(root string, names []string, open func(path *C.char) *C.char) error {
+// keepSignals stops CANN from installing signal handlers as it loads, unless the
+// user has asked for them. They would run on a goroutine's small stack, and turn
+// a recoverable panic or a SIGTERM into a crash.
+func keepSignals() error {
+	const variable = "ASCEND_COREDUMP_SIGNAL"
+	if os.Getenv(variable) != "" {
+		return nil
+	}
+	return os.Setenv(variable, "none")
+}
+
+// loadLibrary calls open, which returns dlopen's reason or nil, for the named library.
+func loadLibrary(root, name string, open func(path *C.char) *C.char) error {
 	runtime.LockOSThread() // dlopen's reason is per thread.
 	defer runtime.UnlockOSThread()
-	for _, name := range names {
-		path := filepath.Join(root, "lib64", name)
-		cPath := C.CString(path)
-		reason := open(cPath)
-		C.free(unsafe.Pointer(cPath))
-		if reason != nil {
-			return fmt.Errorf("cannot load %s: %s; check that the NPU driver is installed, and source %s first",
-				path, strings.TrimPrefix(C.GoString(reason), path+": "), filepath.Join(root, "set_env.sh"))
-		}
+	path := filepath.Join(root, "lib64", name)
+	cPath := C.CString(path)
+	defer C.free(unsafe.Pointer(cPath))
+	if reason := open(cPath); reason != nil {
+		return fmt.Errorf("cannot load %s: %s; check that the NPU driver is installed, and source %s first",
+			path, strings.TrimPrefix(C.GoString(reason), path+": "), filepath.Join(root, "set_env.sh"))
 	}
 	return nil
 }

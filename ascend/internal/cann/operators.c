@@ -238,6 +238,11 @@ cann_result cann_copy(const cann_stream *s, cann_tensor out, cann_tensor x, cann
   return RUN(c, aclnnInplaceCopy, tensor(c, out), source);
 }
 
+cann_result cann_broadcast(const cann_stream *s, cann_tensor out, cann_tensor x) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnInplaceCopy, tensor(c, out), tensor(c, x));
+}
+
 cann_result cann_mul(const cann_stream *s, cann_tensor out, cann_tensor a, cann_tensor b) {
   call *c = &(call){.stream = s};
   return RUN(c, aclnnMul, tensor(c, a), tensor(c, b), tensor(c, out));

@@ -30,6 +30,9 @@ func NewTensor(addr Addr, dtype DType, dims ...int) Tensor {
 	return Tensor{t}
 }
 
+// Addr returns the address of the first element.
+func (t Tensor) Addr() Addr { return Addr(t.c.addr) }
+
 // Embedding sets out [T,H] to the rows of weight [V,H] at indices [T].
 func (s *Stream) Embedding(out, weight, indices Tensor) {
 	s.launch("aclnnEmbedding", func() C.cann_result { return C.cann_embedding(s.c, out.c, weight.c, indices.c) })
@@ -100,6 +103,11 @@ func (s *Stream) SwiGLU(out, x Tensor) {
 	s.launch("aclnnSwiGlu", func() C.cann_result { return C.cann_swi_glu(s.c, out.c, x.c) })
 }
 
+// MaxRoPEWidth bounds the rows of RoPE's q and k. Early CANN 8.5 keeps 36 bytes for
+// each element of a row in a vector core's 192 KiB. Past that it divides by zero,
+// so the limit cannot be found by trying.
+const MaxRoPEWidth = (192 << 10) / 36
+
 // RoPE rotates the heads of q and k [T,heads·D] by the rows of cosSin [P,D] at
 // positions, an int64 [T]. It pairs a head's halves.
 func (s *Stream) RoPE(qOut, kOut, q, k, positions, cosSin Tensor) {
@@ -122,6 +130,11 @@ func (s *Stream) Copy(out, x Tensor, strides ...int) {
 		steps.of[i] = C.int64_t(stride)
 	}
 	s.launch("aclnnInplaceCopy", func() C.cann_result { return C.cann_copy(s.c, out.c, x.c, steps) })
+}
+
+// Broadcast fills each row of out [T,N] with that row's one element of x [T,1].
+func (s *Stream) Broadcast(out, x Tensor) {
+	s.launch("aclnnInplaceCopy", func() C.cann_result { return C.cann_broadcast(s.c, out.c, x.c) })
 }
 
 // Mul sets out [T,N] to x [T,N] with each row multiplied by one of factors [T,1].

@@ -4,9 +4,9 @@
 
 #include "binding.h"
 
-const char *cann_load(cann_api *api, const char *path, bool *simulated) {
+const char *cann_load(cann_api *api, const char *path, bool global, bool *simulated) {
   // Never closed: CANN starts threads and registers exit handlers.
-  void *library = dlopen(path, RTLD_LAZY | RTLD_LOCAL);
+  void *library = dlopen(path, RTLD_LAZY | (global ? RTLD_GLOBAL : RTLD_LOCAL));
   if (!library) return dlerror();
   CANN_FUNCTIONS(CANN_RESOLVE)
   if (dlsym(library, "belaySimMarker")) *simulated = true;

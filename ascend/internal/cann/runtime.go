@@ -5,7 +5,10 @@ package cann
 // #include "binding.h"
 import "C"
 
-import "unsafe"
+import (
+	"errors"
+	"unsafe"
+)
 
 // Addr is an address in device memory.
 type Addr uintptr
@@ -36,6 +39,9 @@ func (l *Library) Version(pkg string) (string, error) {
 func (l *Library) Init() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if l.abandoned {
+		return errors.New("an aborted graph may still be running on a device, which only the end of this process frees; start the plugin again")
+	}
 	if l.users == 0 {
 		if status := C.cann_init(l.api); status != 0 && status != C.ACL_ERROR_REPEAT_INITIALIZE {
 			return l.failure("aclInit", status)
@@ -53,6 +59,14 @@ func (l *Library) Finalize() error {
 		return nil
 	}
 	return l.check("aclFinalize", C.cann_finalize(l.api))
+}
+
+// Abandon takes the place of Finalize for a user that cannot free what it holds.
+// The runtime then stays up until the process ends, and Init fails.
+func (l *Library) Abandon() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.abandoned = true
 }
 
 // SocName returns the chip's name, such as "Ascend910B3".

@@ -66,7 +66,8 @@ func (s *Stream) Synchronize() error {
 }
 
 // Abort drops the enqueued work, and ends a wait for it. Any goroutine may call it,
-// until Destroy. If CANN refuses, the wait ends at HCCL's own timeout.
+// until Destroy. If CANN refuses, the wait ends at HCCL's own timeout. It does not
+// stop a replay; see [Stream.MayOutliveAbort].
 func (s *Stream) Abort() {
 	s.aborted.Store(true)
 	done := make(chan struct{})
@@ -78,6 +79,11 @@ func (s *Stream) Abort() {
 	}()
 	<-done
 }
+
+// MayOutliveAbort reports whether the stream was aborted while it or a peer has graphs.
+// A replay runs on its graph's own streams, which CANN cannot abort. It may go on
+// waiting in a collective, and may still use the memory of any rank.
+func (s *Stream) MayOutliveAbort() bool { return s.aborted.Load() && s.lib.graphs.Load() > 0 }
 
 // Err returns the first error since the last wait, as far as it is known without one.
 func (s *Stream) Err() error { return s.err }
@@ -120,6 +126,19 @@ func (s *Stream) Measure(run func()) {
 	if s.err == nil && s.measured > int(s.c.workspace_size) {
 		s.growWorkspace(s.measured)
 	}
+}
+
+// Accepts reports whether CANN takes the arguments of the operators that run calls.
+// They neither run nor touch their tensors, and a refusal does not fail the stream.
+func (s *Stream) Accepts(run func()) bool {
+	if s.err != nil {
+		return false
+	}
+	s.c.measuring = true
+	run()
+	accepted := s.err == nil
+	s.c.measuring, s.err = false, nil
+	return accepted
 }
 
 func (s *Stream) growWorkspace(size int) {

@@ -112,6 +112,7 @@ static aclError enqueue(Collective call, HcclDataType type, aclrtStream stream) 
                 comm->member->device, device);
     call.captured = sim_capturing(stream) ? ++comm->member->captured : 0;
     call.head.fault = ERR_COLLECTIVE;
+    call.head.shape = sim_hash((uintptr_t)call.head.name, call.count);
     call.head.ready = arrive;
     call.head.run = leave;
     Collective *kept = memcpy(sim_alloc(sizeof call), &call, sizeof call);

@@ -1,11 +1,17 @@
 // Making and ending communicators. The root info holds a group's handle, and no socket is opened.
 #include "group.h"
 
+static aclError take_port(const char *range_variable) {
+    SIM_REQUIRE(!sim_ports_taken() || getenv(range_variable), HCCL_E_RUNTIME, "another process holds the default port");
+    return ACL_OK;
+}
+
 HcclResult HcclGetRootInfo(HcclRootInfo *rootInfo) {
     SIM_ENTER();
     SIM_REQUIRE(rootInfo, HCCL_E_PTR, "rootInfo is NULL");
     if (sim_require_context() != ACL_OK)
         return HCCL_E_RUNTIME;
+    SIM_TRY(take_port("HCCL_HOST_SOCKET_PORT_RANGE"));
     void *handle = sim_handle_new(SIM_GROUP, sim_alloc(sizeof(Group)));
     memset(rootInfo, 0, sizeof *rootInfo);
     memcpy(rootInfo->internal + sizeof *rootInfo - sizeof handle, &handle, sizeof handle);
@@ -37,6 +43,7 @@ HcclResult HcclCommInitRootInfo(uint32_t nRanks, const HcclRootInfo *rootInfo, u
     memcpy(&handle, rootInfo->internal + sizeof *rootInfo - sizeof handle, sizeof handle);
     Group *group = sim_handle_get(SIM_GROUP, handle);
     SIM_REQUIRE(group, HCCL_E_PARA, "rootInfo is not a whole copy of one from HcclGetRootInfo");
+    SIM_TRY(take_port("HCCL_NPU_SOCKET_PORT_RANGE"));
     SIM_TRY(join(group, nRanks, rank, device));
     for (struct timespec deadline = sim_deadline(sim_connect_timeout_ms()); group->joined < nRanks;) {
         bool in_time = sim_yield(&deadline);

@@ -169,6 +169,11 @@ static inline aclnnStatus sim_op_finish(const Op *op, uint64_t *workspaceSize, a
     return sim_op_finish_with(op, SIM_EXECUTOR, NULL, NULL, workspaceSize, executor);
 }
 
+// math/copy.c
+
+// Has an operand that was declared STRIDED reach the kernel as a dense copy.
+void sim_op_contiguous(Op *op, int i);
+
 // Defines an operator's phase 2.
 #define SIM_PHASE_2(name)                                                                                    \
     aclnnStatus name(void *workspace, uint64_t workspaceSize, aclOpExecutor *executor, aclrtStream stream) { \

@@ -56,6 +56,8 @@ static inline uint64_t sim_align(uint64_t n, uint64_t to) { return (n + to - 1) 
 static inline int64_t sim_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t sim_max(int64_t a, int64_t b) { return a > b ? a : b; }
 
+static inline uint64_t sim_hash(uint64_t hash, uint64_t value) { return (hash + value + 1) * 0x9e3779b97f4a7c15; }
+
 // The bytes that CANN's kernels may touch for a buffer of n bytes.
 static inline uint64_t sim_padded(uint64_t n) { return sim_align(n, 32) + 32; }
 
@@ -88,6 +90,7 @@ void *sim_handle_take(const void *handle);
 // The head of a launch: one block from sim_alloc that holds all of its arguments by value.
 typedef struct SimKernel {
     const char *name;
+    uint64_t shape; // a hash of the operator and its operands' sizes
     aclError fault; // what a synchronisation reports if run fails
     aclError (*run)(const struct SimKernel *kernel, int device);
     bool (*ready)(const struct SimKernel *kernel); // if set, the stream waits at the kernel until this holds
@@ -101,6 +104,10 @@ bool sim_capturing(aclrtStream stream);
 // Finds the storage behind size bytes of live memory on a device.
 aclError sim_device_storage(int device, uintptr_t address, size_t size, char **storage);
 
+// Whether the operators are those of 2026, rather than those of early CANN 8.5.
+bool sim_late_operators(void);
+// Whether another process on the cards holds HCCL's default ports.
+bool sim_ports_taken(void);
 bool sim_no_math(void);
 bool sim_batch_rounding(void);
 int64_t sim_connect_timeout_ms(void);

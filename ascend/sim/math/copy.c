@@ -9,6 +9,8 @@ static aclError copy(const Op *op, const Tensor *t) {
     return ACL_OK;
 }
 
+void sim_op_contiguous(Op *op, int i) { op->operands[i].use &= ~(unsigned)STRIDED; }
+
 aclnnStatus aclnnInplaceCopyGetWorkspaceSize(aclTensor *selfRef, const aclTensor *src, uint64_t *workspaceSize,
                                              aclOpExecutor **executor) {
     SIM_ENTER();

@@ -124,6 +124,14 @@ static aclnnStatus check_launch(const Op *op, const char *name, uint64_t workspa
     return check_addresses(op);
 }
 
+static uint64_t shape_of(const Op *op) {
+    uint64_t hash = (uintptr_t)op->head.name;
+    for (int i = 0; i < op->count; i++)
+        for (int dim = 0; dim < op->tensors[i].rank; dim++)
+            hash = sim_hash(hash, (uint64_t)op->tensors[i].dims[dim]);
+    return hash;
+}
+
 aclnnStatus sim_op_launch(const char *name, void *workspace, uint64_t workspaceSize, aclOpExecutor *executor,
                           aclrtStream stream) {
     Op *op;
@@ -132,6 +140,7 @@ aclnnStatus sim_op_launch(const char *name, void *workspace, uint64_t workspaceS
     op = op->repeatable ? memcpy(sim_alloc(size), op, size) : sim_handle_take(executor);
     op->workspace = (uintptr_t)workspace;
     op->head.run = run;
+    op->head.shape = shape_of(op);
     op->head.fault = op->cube ? ERR_CUBE_FAULT : ERR_VECTOR_FAULT;
     aclnnStatus code = check_launch(op, name, workspaceSize);
     if (code == ACL_OK)

@@ -12,7 +12,7 @@ uint64_t totals[TOTALS];
 static const char *const total_names[TOTALS] = {
     [TOTAL_SYNCS] = "syncs",     [TOTAL_MALLOCS] = "mallocs",     [TOTAL_LAUNCHES] = "launches",
     [TOTAL_REPLAYS] = "replays", [TOTAL_H2D_BYTES] = "h2d_bytes", [TOTAL_D2H_BYTES] = "d2h_bytes",
-    [TOTAL_LEAKS] = "leaks",
+    [TOTAL_LEAKS] = "leaks",     [TOTAL_COLD_CAPTURES] = "cold_captures",
 };
 
 static SimCounter *calls;

@@ -173,10 +173,17 @@ aclError aclmdlRIExecuteAsync(aclmdlRI handle, aclrtStream stream_handle) {
     return ACL_OK;
 }
 
+aclError require_no_stray_replay(const Context *context) {
+    SIM_REQUIRE(!devices[context->device].stray_replay, ERR_GRAPH_RUNNING,
+                "an abort does not stop a replay, which may still use the device's graphs and memory");
+    return ACL_OK;
+}
+
 aclError aclmdlRIDestroy(aclmdlRI handle) {
     SIM_ENTER();
     Graph *graph;
     SIM_TRY(find_finished(handle, &graph));
+    SIM_TRY(require_no_stray_replay(graph->context));
     size_t cursor = 0;
     for (Stream *stream; devices[graph->context->device].fault && (stream = object_next(SIM_STREAM, &cursor));)
         if (stream->context == graph->context)

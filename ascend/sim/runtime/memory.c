@@ -199,7 +199,9 @@ aclError aclrtMalloc(void **pointer, size_t size, aclrtMemMallocPolicy policy) {
 
 aclError aclrtFree(void *pointer) {
     SIM_ENTER();
-    SIM_TRY(sim_require_context());
+    Context *context;
+    SIM_TRY(context_current(&context));
+    SIM_TRY(require_no_stray_replay(context));
     return release_pointer(pointer, false);
 }
 

@@ -8,7 +8,7 @@
 
 #include "sim.h"
 
-enum { MAX_DEVICES = 64, TEXT_SIZE = 512 };
+enum { MAX_DEVICES = 64, TEXT_SIZE = 512, SHAPE_BITS = 16 };
 
 // settings.c
 
@@ -21,7 +21,7 @@ typedef struct {
     const char *no_device; // why there are none
     uint64_t memory, occupied, streams;
     uint64_t connect_seconds, collective_seconds; // how long a rank waits for the others
-    bool no_capture, no_update, no_math, batch_rounding;
+    bool no_capture, no_update, no_math, batch_rounding, late_operators, ports_taken;
     FaultSite fault_site;
     uint64_t fault_at;
     aclError fault_code;
@@ -47,6 +47,7 @@ typedef enum {
     TOTAL_MALLOCS,
     TOTAL_LAUNCHES,
     TOTAL_REPLAYS,
+    TOTAL_COLD_CAPTURES,
     TOTAL_H2D_BYTES,
     TOTAL_D2H_BYTES,
     TOTAL_LEAKS,
@@ -86,6 +87,8 @@ typedef struct {
     int references, contexts;
     uint64_t memory, streams; // in use
     aclError fault;           // injected; lasts until the device's last context has gone
+    bool stray_replay;        // a replay has outlived the abort of its stream; lasts as long
+    uint8_t launched[(1 << SHAPE_BITS) / 8]; // a bit for the shape of each kernel that was launched eagerly
 } Device;
 
 extern Device devices[MAX_DEVICES];
@@ -221,6 +224,8 @@ aclError capture_forbid(Context *context, aclError code, const char *what);
 // Likewise for calls that the capture mode may permit.
 aclError capture_forbid_unsafe(void);
 aclError capture_admit(Stream *stream, TaskKind kind);
+// Fails if an aborted replay may still be running on the context's device.
+aclError require_no_stray_replay(const Context *context);
 void graphs_reclaim(const Context *context);
 
 // update.c

@@ -8,6 +8,8 @@
 
 Settings settings;
 
+bool sim_late_operators(void) { return settings.late_operators; }
+bool sim_ports_taken(void) { return settings.ports_taken; }
 bool sim_no_math(void) { return settings.no_math; }
 bool sim_batch_rounding(void) { return settings.batch_rounding; }
 int64_t sim_connect_timeout_ms(void) { return (int64_t)settings.connect_seconds * 1000; }
@@ -118,6 +120,8 @@ aclError settings_load(void) {
     SIM_TRY(number("HCCL_EXEC_TIMEOUT", "1836", INT32_MAX, &settings.collective_seconds));
     if (settings.collective_seconds == 0)
         settings.collective_seconds = INT32_MAX;
+    SIM_TRY(flag("BELAY_SIM_LATE_OPERATORS", &settings.late_operators));
+    SIM_TRY(flag("BELAY_SIM_PORTS_TAKEN", &settings.ports_taken));
     SIM_TRY(flag("BELAY_SIM_NO_MATH", &settings.no_math));
     SIM_TRY(flag("BELAY_SIM_BATCH_ROUNDING", &settings.batch_rounding));
     settings.no_update = strcmp(text("BELAY_SIM_NO_CAPTURE", ""), "update") == 0;

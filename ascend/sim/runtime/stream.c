@@ -92,6 +92,10 @@ aclError aclrtStreamAbort(aclrtStream handle) {
     Stream *stream;
     SIM_REQUIRE(handle, ERR_PARAM, "the default stream cannot be aborted");
     SIM_TRY(stream_find(handle, &stream));
+    // On a card a replay runs on its graph's own streams, which cannot be aborted.
+    for (size_t i = stream->next; i < stream->queue.count; i++)
+        if (stream->queue.items[i]->graph)
+            devices[stream->context->device].stray_replay = true;
     bool stopped = stream->stopped;
     tasks_drop(stream);
     stream->stopped = stopped;

@@ -51,6 +51,16 @@ aclError task_submit(Stream *stream, Task task) {
     return ACL_OK;
 }
 
+// CANN loads a kernel at its first launch, and does not say that a capture is a safe place for that.
+static void note_launch(const Stream *stream, const SimKernel *kernel) {
+    uint64_t bit = kernel->shape >> (64 - SHAPE_BITS);
+    uint8_t *launched = &devices[stream->context->device].launched[bit / 8], mask = (uint8_t)(1 << bit % 8);
+    if (stream->capture)
+        totals[TOTAL_COLD_CAPTURES] += !(*launched & mask);
+    else if (!stream->updating)
+        *launched |= mask;
+}
+
 aclError sim_launch(SimKernel *kernel, aclrtStream handle) {
     Stream *stream;
     aclError code = count_or_inject(FAULT_LAUNCH);
@@ -60,6 +70,7 @@ aclError sim_launch(SimKernel *kernel, aclrtStream handle) {
         free(kernel);
         return code;
     }
+    note_launch(stream, kernel);
     code = task_submit(stream, (Task){.kind = TASK_KERNEL, .kernel = kernel});
     SIM_REQUIRE(code == ACL_OK, ERR_RUNTIME, "runtime error %d: %s", code, sim_error_text());
     return ACL_OK;

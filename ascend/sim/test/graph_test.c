@@ -256,3 +256,16 @@ TEST(an_old_driver_cannot_capture_or_cannot_update) {
     REFUSED(207000, "25.0.RC1", aclmdlRICaptureTaskUpdateBegin(stream, capture_group(number(0), number(1), NULL)));
     OK(aclmdlRIDestroy(graph));
 }
+
+TEST(a_capture_is_cold_unless_its_kernels_have_run_in_the_same_shapes) {
+    aclTensor *x = number(2), *one = number(1), *out = number(0);
+    for (int i = 0; i < 2; i++) {
+        begin();
+        scale(out, x, one, 10);
+        OK(end());
+        OK(aclmdlRIDestroy(graph));
+        CHECK(belaySimCounter("cold_captures") == 1);
+        scale(out, x, one, 10);
+        OK(sync_stream());
+    }
+}

@@ -58,3 +58,20 @@ TEST(rope_keeps_its_limits) {
     OK(LAUNCH(aclnnRopeWithSinCosCache));
     REFUSED(507035, "position 2 is outside", sync_stream());
 }
+
+static aclnnStatus plan_heads(int64_t heads, int64_t size) {
+    aclTensor *q = blank(ACL_FLOAT16, INTS(1, heads * size)), *k = blank(ACL_FLOAT16, INTS(1, size));
+    aclnnStatus status = PLAN(aclnnRopeWithSinCosCache, blank(ACL_INT64, INTS(1)), q, k,
+                              blank(ACL_FLOAT16, INTS(1, size)), int_array(INTS(0, 0, 0)), size, true, q, k);
+    return status ? status : aclDestroyAclOpExecutor(executor);
+}
+
+TEST(only_early_rope_has_a_limit_on_heads) {
+    const int64_t sizes[] = {64, 128, 192}, most[] = {85, 42, 28};
+    for (int i = 0; i < 3; i++) {
+        OK(plan_heads(most[i], sizes[i]));
+        REFUSED(561002, "divides by zero", plan_heads(most[i] + 1, sizes[i]));
+    }
+    restart_with("BELAY_SIM_LATE_OPERATORS", "1");
+    OK(plan_heads(256, 192));
+}

@@ -28,8 +28,10 @@ aclnnStatus attention_begin(Op *op, const char *name, const AttentionArguments *
 aclnnStatus attention_absent(const void *const *features, size_t count);
 // Checks the caches against the normalised query, and makes the views of them.
 aclnnStatus attention_page(Op *op, bool allow_4d);
-// Checks KV lengths against the block table and the cache, and gives the longest.
+// Checks KV lengths against the block table, and gives the longest.
 aclnnStatus attention_check_lengths(const Op *op, const IntArray *lengths, int64_t *longest);
+// Checks that the cache has as many blocks as the sequences would take if they shared none.
+aclnnStatus attention_check_blocks(const Op *op, const IntArray *lengths);
 // The workspace that a batch needs when its longest sequence has this length.
 uint64_t attention_scratch(const Op *op, int64_t longest);
 

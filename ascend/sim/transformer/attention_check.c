@@ -75,19 +75,24 @@ aclnnStatus attention_page(Op *op, bool allow_4d) {
 
 aclnnStatus attention_check_lengths(const Op *op, const IntArray *lengths, int64_t *longest) {
     const Tensor *t = op->tensors;
-    int64_t total = 0;
     *longest = 0;
     for (int64_t i = 0; i < lengths->count; i++) {
         int64_t length = lengths->values[i], blocks = sim_ceil_div(length, op->ints[BLOCK_SIZE]);
         SIM_REQUIRE(length >= 0 && blocks <= t[TABLE].dims[1], ERR_TILING,
                     "sequence %" PRId64 " has KV length %" PRId64 ", but blockTable has room for 0 to %" PRId64, i,
                     length, t[TABLE].dims[1] * op->ints[BLOCK_SIZE]);
-        total += blocks;
         *longest = sim_max(*longest, length);
     }
-    SIM_REQUIRE(total <= t[KEY].dims[0], ERR_TILING,
+    return ACL_OK;
+}
+
+aclnnStatus attention_check_blocks(const Op *op, const IntArray *lengths) {
+    int64_t total = 0, blocks = op->tensors[KEY].dims[0];
+    for (int64_t i = 0; i < lengths->count; i++)
+        total += sim_ceil_div(lengths->values[i], op->ints[BLOCK_SIZE]);
+    SIM_REQUIRE(total <= blocks, ERR_TILING,
                 "the sequences take %" PRId64 " blocks, a shared one counted each time, but the cache has %" PRId64,
-                total, t[KEY].dims[0]);
+                total, blocks);
     return ACL_OK;
 }
 

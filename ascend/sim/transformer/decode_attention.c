@@ -58,6 +58,7 @@ aclnnStatus aclnnIncreFlashAttentionV4GetWorkspaceSize(
                 "actualSeqLengths has %" PRId64 " entries for %" PRId64 " sequences", keys->count, op.ints[SEQUENCES]);
     int64_t longest;
     SIM_TRY(attention_check_lengths(&op, keys, &longest));
+    SIM_TRY(attention_check_blocks(&op, keys));
     op.scratch = attention_scratch(&op, longest);
     return sim_op_finish_with(&op, SIM_EXECUTOR, keys, NULL, workspaceSize, executor);
 }

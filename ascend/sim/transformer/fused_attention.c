@@ -1,4 +1,4 @@
-// FusedInferAttentionScoreV3 in layout TND. Where the vendor's releases differ, a limit is the narrowest from 8.5 on.
+// FusedInferAttentionScoreV3 in layout TND. By default, each limit is the narrowest that CANN has from 8.5 on.
 #include "attention.h"
 
 enum { MAX_SEQUENCES = 4096, MAX_TOKENS = 1 << 20, SPARSE_NONE = 0, SPARSE_CAUSAL = 3 };
@@ -63,6 +63,8 @@ static aclnnStatus check_lengths(const Op *op, const IntArray *tokens, const Int
     SIM_TRY(check_totals("actualSeqLengths", tokens, op->tensors[QUERY].dims[0], &longest_query));
     SIM_TRY(paged ? attention_check_lengths(op, keys, longest)
                   : check_totals("actualSeqLengthsKv", keys, op->tensors[KEY].dims[1], longest));
+    if (paged && !sim_late_operators())
+        SIM_TRY(attention_check_blocks(op, keys));
     for (int64_t i = 0; i < tokens->count && op->operands[MASK].handle; i++) {
         int64_t q = tokens->values[i] - (i ? tokens->values[i - 1] : 0);
         int64_t kv = keys->values[i] - (i && !paged ? keys->values[i - 1] : 0);

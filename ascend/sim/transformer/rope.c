@@ -56,6 +56,19 @@ static aclnnStatus check_shapes(const Op *op) {
     return ACL_OK;
 }
 
+// Early operators hold all of a token's heads in a vector core's memory, in several float32 copies. CANN does not check
+// that they fit: its tiling code divides by zero.
+static aclnnStatus check_room(const Op *op) {
+    enum { CORE_BYTES = 196608 };
+    const Tensor *t = op->tensors;
+    int64_t head = op->ints[HEAD_SIZE], heads = sim_max(t[QUERY].dims[1], t[KEY].dims[1]) / head;
+    int64_t head_bytes = 4 * (head + (op->ints[NEOX] ? 8 : 10) * t[CACHE].dims[1]);
+    SIM_REQUIRE(sim_late_operators() || heads * head_bytes <= CORE_BYTES, ERR_TILING,
+                "a row has %" PRId64 " heads, and above %" PRId64 " early CANN 8.5 divides by zero", heads,
+                CORE_BYTES / head_bytes);
+    return ACL_OK;
+}
+
 aclnnStatus aclnnRopeWithSinCosCacheGetWorkspaceSize(const aclTensor *positions, const aclTensor *query,
                                                      const aclTensor *key, const aclTensor *cosSinCache,
                                                      const aclIntArray *mropeSection, int64_t headSize, bool neox,
@@ -67,11 +80,12 @@ aclnnStatus aclnnRopeWithSinCosCacheGetWorkspaceSize(const aclTensor *positions,
         {"positions", positions, IN | DENSE, DTYPE(INT64)},
         {"query", query, IN | STRIDED, FLOATS},
         {"key", key, IN | STRIDED, FLOATS},
-        {"cosSinCache", cosSinCache, IN, FLOATS},
+        {"cosSinCache", cosSinCache, IN | STRIDED, FLOATS},
         {"queryOut", queryOut, OUT | DENSE, FLOATS},
         {"keyOut", keyOut, OUT | DENSE, FLOATS},
     };
     SIM_TRY(sim_op_begin(&op, "aclnnRopeWithSinCosCache", operands, SIM_COUNT(operands)));
+    sim_op_contiguous(&op, CACHE); // CANN too has its math library do this.
     for (int i = KEY; i <= KEY_OUT; i++)
         SIM_TRY(sim_op_dtype(&op, i, QUERY));
     // The documents allow NULL, but CANN's tiling code reads three entries regardless.
@@ -82,6 +96,7 @@ aclnnStatus aclnnRopeWithSinCosCacheGetWorkspaceSize(const aclTensor *positions,
     for (int64_t i = 0; i < sections->count; i++)
         SIM_REQUIRE(sections->values[i] == 0, ERR_INVALID, "multimodal sections are not simulated");
     SIM_TRY(check_shapes(&op));
+    SIM_TRY(check_room(&op));
     return sim_op_finish(&op, workspaceSize, executor);
 }
 SIM_PHASE_2(aclnnRopeWithSinCosCache)

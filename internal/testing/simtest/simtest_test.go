@@ -14,6 +14,9 @@ import (
 )
 
 func TestCTestsPassUnderTheSanitizers(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it builds the stand-in again, with the sanitizers")
+	}
 	t.Parallel()
 	_, err := hashSources(sourceDir()) // so that go test sees what this test depends on
 	require.NoError(t, err)
@@ -24,7 +27,11 @@ func TestCTestsPassUnderTheSanitizers(t *testing.T) {
 
 func TestEachSymbolIsInTheLibraryWhereCANNHasIt(t *testing.T) {
 	t.Parallel()
-	split, legacy := exporters(t, Build(t)), exporters(t, BuildLegacy(t))
+	split := exporters(t, Build(t))
+	var legacy map[string][]string
+	if !testing.Short() {
+		legacy = exporters(t, BuildLegacy(t))
+	}
 	for _, tc := range []struct {
 		split, legacy string
 		symbols       []string
@@ -38,9 +45,24 @@ func TestEachSymbolIsInTheLibraryWhereCANNHasIt(t *testing.T) {
 	} {
 		for _, symbol := range tc.symbols {
 			assert.Equal(t, []string{tc.split}, split[symbol], symbol)
-			assert.Equal(t, []string{tc.legacy}, legacy[symbol], symbol)
+			if legacy != nil {
+				assert.Equal(t, []string{tc.legacy}, legacy[symbol], symbol)
+			}
 		}
 	}
+}
+
+func TestTheTransformerLibraryNeedsTheMathLibraryButHasNoLinkToIt(t *testing.T) {
+	t.Parallel()
+	library, err := elf.Open(filepath.Join(Build(t), "lib64", "libopapi_transformer.so"))
+	require.NoError(t, err)
+	defer func() { assert.NoError(t, library.Close()) }()
+	links, err := library.ImportedLibraries()
+	require.NoError(t, err)
+	assert.NotContains(t, links, "libopapi_math.so")
+	imports, err := library.ImportedSymbols()
+	require.NoError(t, err)
+	assert.Contains(t, imports, elf.ImportedSymbol{Name: "sim_op_contiguous"})
 }
 
 // exporters lists the libraries that define each symbol, and checks that each looks for the others beside itself.
