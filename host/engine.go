@@ -49,7 +49,7 @@ func New(ctx context.Context, cfg Config) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	p, modelDir, err := startAndFetch(ctx, cfg)
+	p, modelDir, err := startAndFetch(ctx, cfg, wanted)
 	if err != nil {
 		return nil, err
 	}
@@ -75,6 +75,7 @@ func New(ctx context.Context, cfg Config) (*Engine, error) {
 	}
 	runCtx, stop := context.WithCancelCause(context.Background())
 	e.stop = stop
+	go layout.Checkpoint.HashLargeFiles(runCtx)
 	l := newLoop(e, p, layout)
 	go func() {
 		defer close(e.done)

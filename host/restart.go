@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,39 +10,41 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/belay-engine/belay/host/internal/fingerprint"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/client"
 )
 
+// docs/deployment.md states these figures under "Recovery".
 const (
-	// maxRestarts is how many restarts may pass without a completed step.
+	// maxRestarts is how many plugins in a row may load and yet complete no step.
 	maxRestarts = 5
 	// restartDeadline bounds the time from a fault until a plugin is ready again.
 	restartDeadline = 10 * time.Minute
-	// firstBackoff is the pause before the second restart with no token since the
-	// first. It doubles up to maxBackoff.
+	// The first attempt to restart is made at once. The pause before the second is
+	// firstBackoff, and it doubles up to maxBackoff until a token is produced.
 	firstBackoff = 50 * time.Millisecond
 	maxBackoff   = 10 * time.Second
-	// maxBlameless is how many restarts may pass without a token before a signal
+	// maxExternalKills is how many restarts may pass without a token before a signal
 	// no longer counts as from outside. The kernel's OOM killer sends SIGKILL too,
 	// and would end the same long prefill for ever.
-	maxBlameless = 5
+	maxExternalKills = 5
 )
 
 // completedStep notes that the plugin works, and whether it produced a token.
 func (s *supervisor) completedStep(token bool) {
-	s.restarts = 0
+	s.restartsSinceStep = 0
 	if token {
 		s.restartsSinceToken = 0
 	}
 }
 
-// backoff returns the pause before the next restart.
-func (s *supervisor) backoff() time.Duration {
-	if s.restartsSinceToken == 0 {
+// backoff returns the pause that follows so many attempts to restart.
+func backoff(attempts int) time.Duration {
+	if attempts == 0 {
 		return 0
 	}
-	return min(firstBackoff<<min(s.restartsSinceToken-1, 16), maxBackoff)
+	return min(firstBackoff<<min(attempts-1, 16), maxBackoff)
 }
 
 // killPlugin ends the faulted plugin, and reports whether a request may have caused
@@ -58,7 +61,7 @@ func (s *supervisor) killPlugin(fault error) (blame bool) {
 	s.log.Warn("lost the plugin", attrs...)
 	s.plugin.Kill()
 	_ = s.plugin.Close() // It is already known to be broken.
-	return !outside || s.restartsSinceToken >= maxBlameless
+	return !outside || s.restartsSinceToken >= maxExternalKills
 }
 
 // isStopped reports whether a signal has stopped a process, where /proc can tell.
@@ -68,45 +71,65 @@ func isStopped(pid int) bool {
 	return err == nil && strings.HasPrefix(string(stat[strings.LastIndexByte(string(stat), ')')+1:]), " T")
 }
 
-// restart starts the plugin again, calling started with the id of the process
+// restart replaces the plugin, and calls started with the id of the new process
 // once it is ready. It returns an error when the engine must give up.
 //
-// With prove, the plugin must first complete a step of the host's own. That is
-// for when no request will show it to work: otherwise a few bad requests in a
+// With checkHealth, the plugin must first complete a step of the host's own. That
+// is for when no request will show it to work: otherwise a few bad requests in a
 // row, or a few kills while idle, would count as a plugin that never does.
-func (s *supervisor) restart(ctx context.Context, fault error, prove bool, started func(pid int)) error {
-	attempt, cancel := context.WithTimeout(ctx, restartDeadline)
+func (s *supervisor) restart(ctx context.Context, fault error, checkHealth bool, started func(pid int)) error {
+	if s.attached {
+		return s.giveUp(ctx, "an attached plugin cannot be restarted", fault)
+	}
+	deadline, cancel := context.WithTimeout(ctx, restartDeadline)
 	defer cancel()
-	for !s.attached && s.restarts < maxRestarts && attempt.Err() == nil {
-		pause := s.backoff()
-		select {
-		case <-time.After(pause):
-		case <-attempt.Done():
-			continue
+	for s.restartsSinceStep < maxRestarts {
+		switch err := s.respawn(deadline); {
+		case errors.Is(err, fingerprint.ErrChanged):
+			return s.giveUp(ctx, "the plugin cannot be restarted with the same model", err)
+		case err != nil:
+			return s.giveUp(ctx, fmt.Sprintf("the plugin was not ready again within %v", restartDeadline), err)
 		}
-		s.restarts++
-		s.restartsSinceToken++
-		fresh, err := s.plugin.Respawn(attempt, s.layout)
-		if err != nil {
-			s.log.Warn("could not restart the plugin", "attempt", s.restarts, "error", err)
-			fault = err
-			continue
-		}
-		s.plugin = fresh
-		s.log.Info("restarted the plugin", "attempt", s.restarts, "pause", pause, "pid", fresh.PID())
-		if prove {
+		if checkHealth {
 			if fault = s.healthCheck(ctx); fault != nil {
 				s.killPlugin(fault)
 				continue
 			}
 		}
-		started(fresh.PID())
+		started(s.plugin.PID())
 		return nil
 	}
-	if ctx.Err() != nil {
-		return context.Cause(ctx)
+	return s.giveUp(ctx, fmt.Sprintf("the plugin completed no step after %d restarts", maxRestarts), fault)
+}
+
+// respawn tries to load a new plugin until ctx ends or the checkpoint proves to
+// have changed. Most reasons for a failure to start go away by themselves: a lack
+// of descriptors, a mount that is absent, or a device that is being reset.
+func (s *supervisor) respawn(ctx context.Context) error {
+	var lastErr error
+	for failures := 0; ; failures++ {
+		pause := backoff(s.restartsSinceToken + failures)
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return cmp.Or(lastErr, ctx.Err())
+		}
+		fresh, err := s.plugin.Respawn(ctx, s.layout)
+		switch {
+		case err == nil:
+			s.plugin = fresh
+			s.restartsSinceStep++
+			s.restartsSinceToken++
+			s.log.Info("restarted the plugin", "attempt", failures+1, "pause", pause, "pid", fresh.PID())
+			return nil
+		case errors.Is(err, fingerprint.ErrChanged):
+			return err
+		case ctx.Err() != nil:
+			return cmp.Or(lastErr, err)
+		}
+		s.log.Warn("could not restart the plugin; trying again", "attempt", failures+1, "error", err)
+		lastErr = err
 	}
-	return s.giveUp(fault, attempt.Err() != nil)
 }
 
 // healthCheck runs a one-token request, under an id that no real one has, on a
@@ -122,18 +145,15 @@ func (s *supervisor) healthCheck(ctx context.Context) error {
 	return nil
 }
 
-func (s *supervisor) giveUp(fault error, late bool) error {
-	why := fmt.Sprintf("the plugin completed no step after %d restarts", s.restarts)
-	switch {
-	case s.attached:
-		why = "an attached plugin cannot be restarted"
-	case late:
-		why = fmt.Sprintf("the plugin was not ready again within %v", restartDeadline)
+// giveUp returns the error that ends the engine, which is ctx's if it was closed.
+func (s *supervisor) giveUp(ctx context.Context, why string, fault error) error {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
 	}
 	stderr := s.plugin.StderrTail()
 	if exit := (*client.ExitError)(nil); errors.As(fault, &exit) {
 		stderr = exit.Stderr
 	}
-	s.log.Error("giving up: "+why, "plugin_stderr", stderr)
+	s.log.Error("giving up: "+why, "error", fault, "plugin_stderr", stderr)
 	return fmt.Errorf("%w: %s: %w", ErrEngineFailed, why, fault)
 }

@@ -145,6 +145,32 @@ func TestAnIdlePluginThatDiesIsReplacedAtOnce(t *testing.T) {
 	generate(t, engine, seeded(1, 2))
 }
 
+func TestAFailureToStartIsRetriedUntilItPasses(t *testing.T) {
+	t.Parallel()
+	for _, absent := range []string{"the folder", "the weights", "the plugin"} {
+		t.Run(absent, func(t *testing.T) {
+			t.Parallel()
+			var log syncBuffer
+			cfg := scriptedConfig(t, scripted.Script{})
+			executable := filepath.Join(t.TempDir(), "plugin")
+			require.NoError(t, os.Symlink(cfg.Plugins.CPUCommand[0], executable))
+			cfg.Plugins.CPUCommand[0], cfg.Logger = executable, log.logger()
+			engine := start(t, cfg)
+			want := generate(t, engine, seeded(1, 5))
+
+			path := map[string]string{"the folder": cfg.Model, "the weights": filepath.Join(cfg.Model, "model.safetensors"), "the plugin": executable}[absent]
+			require.NoError(t, os.Rename(path, path+".away"))
+			require.NoError(t, syscall.Kill(engine.Stats().PluginPID, syscall.SIGKILL))
+			require.Eventually(t, func() bool { return strings.Contains(log.String(), "attempt=6") }, 30*time.Second, time.Millisecond)
+			require.NoError(t, os.Rename(path+".away", path))
+
+			assert.Equal(t, want, generate(t, engine, seeded(1, 5)))
+			assert.EqualValues(t, 1, engine.Stats().PluginRestarts)
+			assert.Contains(t, log.String(), path)
+		})
+	}
+}
+
 func TestFiveRestartsWithoutAStepFailTheEngine(t *testing.T) {
 	t.Parallel()
 	var log syncBuffer

@@ -24,9 +24,9 @@ type supervisor struct {
 	// debugger: its steps have no deadline, and it cannot be restarted.
 	attached bool
 	log      *slog.Logger
-	// restarts counts those since the last completed step, and restartsSinceToken those
-	// since the last token: a step may only compute again what was lost.
-	restarts, restartsSinceToken int
+	// These count the plugins that were loaded since the last completed step and
+	// since the last token. They differ because a step may only recompute lost work.
+	restartsSinceStep, restartsSinceToken int
 }
 
 func newSupervisor(cfg Config, p *platform.Plugin, layout platform.Layout) *supervisor {

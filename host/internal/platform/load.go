@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"reflect"
 
+	"github.com/belay-engine/belay/host/internal/fingerprint"
 	"github.com/belay-engine/belay/plugin"
 )
 
@@ -15,6 +16,8 @@ type Layout struct {
 	Model      plugin.Model
 	Limits     plugin.Limits
 	BlockBytes int64
+	// Checkpoint records the files that were loaded. The caller of Load sets it.
+	Checkpoint *fingerprint.Fingerprint
 }
 
 // Load takes the plugin through the rest of its life cycle, up to the first step.
@@ -63,18 +66,22 @@ func (p *Plugin) Load(ctx context.Context, setup Setup) (Layout, error) {
 	return layout, p.WarmUp(ctx)
 }
 
-// Respawn starts the same plugin afresh, with the same revision, settings and
-// block count. The process of p must have ended.
+// Respawn starts the same plugin afresh, with the same revision, settings, block
+// count and checkpoint. The process of p must have ended. An error that matches
+// [fingerprint.ErrChanged] is final; after any other, a later try may succeed.
 func (p *Plugin) Respawn(ctx context.Context, want Layout) (*Plugin, error) {
 	options := p.options
 	options.Revisions = []int{p.Revision()}
-	fresh := probe(ctx, p.Candidate, options, namedTimeout)
-	if fresh.Err == nil {
-		fresh.Err = fresh.Plugin.reload(ctx, want)
-	}
-	if fresh.Err != nil {
+	var fresh Probe
+	err := want.Checkpoint.Guard(ctx, func() error {
+		if fresh = probe(ctx, p.Candidate, options, namedTimeout); fresh.Err != nil {
+			return fresh.Err
+		}
+		return fresh.Plugin.reload(ctx, want)
+	})
+	if err != nil {
 		fresh.Close()
-		return nil, fresh.Err
+		return nil, err
 	}
 	return fresh.Plugin, nil
 }
@@ -85,6 +92,7 @@ func (p *Plugin) reload(ctx context.Context, want Layout) error {
 		return err
 	}
 	got, err := p.Load(ctx, setup)
+	want.Checkpoint = nil // Respawn compares the files.
 	if err == nil && !reflect.DeepEqual(got, want) {
 		err = fmt.Errorf("plugin %s came back with other settings: %+v, not %+v", p.Candidate.Path, got, want)
 	}

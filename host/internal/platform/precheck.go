@@ -1,0 +1,56 @@
+package platform
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/belay-engine/belay/plugin"
+)
+
+// Precheck reports why the plugin will refuse a checkpoint whose weights are not
+// in its folder yet. Nil only means that no reason is known so far.
+//
+// No revision of the protocol has a call for this, so it asks the plugin to
+// configure the folder as it is, and believes only a refusal that the weights
+// cannot cure.
+func (p *Plugin) Precheck(ctx context.Context, cfg plugin.Config) error {
+	if err := checkOffered(p.Description, cfg); err != nil {
+		return err
+	}
+	switch _, err := p.Configure(ctx, cfg); {
+	case err == nil:
+		return nil
+	case errors.Is(err, plugin.ErrRefused) && blamesConfig(err, cfg.ModelDir):
+		return err
+	}
+	return checkArchitecture(p.Description, filepath.Join(cfg.ModelDir, "config.json"))
+}
+
+// blamesConfig reports whether an error is about a JSON file in dir other than the
+// weights' index. Package worker begins such an error with the file's path.
+func blamesConfig(err error, dir string) bool {
+	rest, inDir := strings.CutPrefix(err.Error(), dir+string(filepath.Separator))
+	name, _, _ := strings.Cut(rest, ": ")
+	return inDir && strings.HasSuffix(name, ".json") && !strings.HasSuffix(name, ".index.json")
+}
+
+// checkArchitecture serves for a plugin that words its errors in another way, or
+// looks for the weights first.
+func checkArchitecture(d plugin.Description, path string) error {
+	var config struct {
+		Architectures []string `json:"architectures"`
+	}
+	data, _ := os.ReadFile(path)
+	_ = json.Unmarshal(data, &config) // A bad file is the plugin's to report.
+	listed := func(name string) bool { return slices.Contains(d.Architectures, name) }
+	if len(d.Architectures) == 0 || len(config.Architectures) == 0 || slices.ContainsFunc(config.Architectures, listed) {
+		return nil
+	}
+	return fmt.Errorf("%s: architecture %q is not supported; the %s platform has %s", path, config.Architectures[0], d.Name, strings.Join(d.Architectures, ", "))
+}
