@@ -139,10 +139,20 @@ func pluginEnv(env []string) []string {
 		env = os.Environ()
 	}
 	return slices.DeleteFunc(slices.Clone(env), func(entry string) bool {
-		name, _, _ := strings.Cut(entry, "=")
-		return strings.HasPrefix(name, "PLUGIN_") ||
-			slices.Contains([]string{"VLLM_API_KEY", "BELAY_API_KEY", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}, name)
+		name, value, _ := strings.Cut(entry, "=")
+		return strings.HasPrefix(name, "PLUGIN_") || isCredential(name, value)
 	})
+}
+
+// isCredential reports whether a variable holds, or leads to, a secret of the
+// host's. A plugin gets its model as a folder, and so needs nothing of the hub.
+func isCredential(name, value string) bool {
+	switch name {
+	case "VLLM_API_KEY", "BELAY_API_KEY", "BELAY_PLUGIN_ATTACH", "HF_ENDPOINT", "HF_TOKEN", "HF_TOKEN_PATH", "HF_OIDC_ID_TOKEN", "HUGGING_FACE_HUB_TOKEN":
+		return true
+	}
+	// A proxy's address need not parse as a URL, but a login always ends with "@".
+	return strings.HasSuffix(strings.ToUpper(name), "_PROXY") && strings.Contains(value, "@")
 }
 
 // start runs the plugin and waits for its handshake.

@@ -118,8 +118,12 @@ func TestHighestCommonRevisionWins(t *testing.T) {
 }
 
 func TestPluginInheritsAllButSecretsAndGoPluginSettings(t *testing.T) {
-	kept := []string{roleEnv + "=plugin", "GORACE=atexit_sleep_ms=0", "LD_LIBRARY_PATH=/vendor/lib", "ASCEND_RT_VISIBLE_DEVICES=2", "ACME_MODE=x=y"}
-	withheld := []string{"VLLM_API_KEY=s", "BELAY_API_KEY=s", "HF_TOKEN=s", "HUGGING_FACE_HUB_TOKEN=s", "PLUGIN_MULTIPLEX_GRPC=true"}
+	kept := []string{roleEnv + "=plugin", "GORACE=atexit_sleep_ms=0", "LD_LIBRARY_PATH=/vendor/lib", "ASCEND_RT_VISIBLE_DEVICES=2", "ftp_proxy=http://127.0.0.1:1", "ACME_MODE=x=y"}
+	withheld := []string{
+		"VLLM_API_KEY=s", "BELAY_API_KEY=s", "BELAY_PLUGIN_ATTACH=s", "HF_TOKEN=s", "HUGGING_FACE_HUB_TOKEN=s", "HF_TOKEN_PATH=/s",
+		"HF_ENDPOINT=http://user:s@127.0.0.1:1", "HTTPS_PROXY=http://user:s@127.0.0.1:1", "http_proxy=user:s@127.0.0.1:1", "ALL_PROXY=socks5://s@127.0.0.1:1",
+		"PLUGIN_MULTIPLEX_GRPC=true",
+	}
 	for _, entry := range append(withheld, kept...) {
 		name, value, _ := strings.Cut(entry, "=")
 		t.Setenv(name, value)
@@ -131,7 +135,7 @@ func TestPluginInheritsAllButSecretsAndGoPluginSettings(t *testing.T) {
 		description, err := start(t, client.Options{Env: c.env}).Describe(t.Context())
 		require.NoError(t, err)
 		got := description.Architectures // where the fake puts its environment
-		assert.Subset(t, got, append(kept[:4:4], "ACME_MODE="+c.mode))
+		assert.Subset(t, got, append(kept[:5:5], "ACME_MODE="+c.mode))
 		for _, entry := range withheld {
 			assert.NotContains(t, got, entry)
 		}
