@@ -27,6 +27,8 @@ func TestMain(m *testing.M) {
 		server.Main(cpu.New("test"))
 	case "belay-platform-ascend":
 		server.Main(ascend.New("test"))
+	case faultyDecodePlugin:
+		server.Main(faultyDecode{cpu.New("test")})
 	}
 	// The race detector would otherwise hold every plugin's exit for a second.
 	_ = os.Setenv("GORACE", "atexit_sleep_ms=0") // The name and value are valid.
