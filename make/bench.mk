@@ -1,10 +1,10 @@
-# docs/performance.md explains these variables.
+# scripts/bench/README.md explains these variables.
 BENCH_DIR ?= bin/bench
 BENCH_SHAPE = $(BENCH_DIR)/Qwen2.5-0.5B-shape
 
 # $(call compare,MODEL) passes on whichever of the variables are set.
 compare = $(PYTHON) scripts/bench/compare.py '$(1)' --belay bin/belay \
-	--converter '$(or $(CONVERTER),$(error Set CONVERTER to a convert_hf_to_gguf.py; see docs/performance.md))' \
+	--converter '$(or $(CONVERTER),$(error Set CONVERTER to a convert_hf_to_gguf.py; see scripts/bench/README.md))' \
 	--cache '$(BENCH_DIR)' --out '$(BENCH_DIR)/$(notdir $(1:%/=%))' \
 	$(if $(IK_LLAMA),--ik-llama '$(IK_LLAMA)') $(if $(LLAMA),--llama '$(LLAMA)') \
 	$(if $(LLAMA_PYTHON),--llama-python '$(LLAMA_PYTHON)') \

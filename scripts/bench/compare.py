@@ -88,10 +88,9 @@ def save(
 ) -> str:
     """Write the table, its data and the chart, and return the table."""
     found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    rounds = len(results[0].rates[BELAY])
     caption = (
         f"{Path(args.model).name}, {args.threads} threads of "
-        f"{found[1] if found else os.uname().machine}, {rounds} rounds."
+        f"{found[1] if found else os.uname().machine}."
     )
     cells = [
         asdict(r) | {"best_peer": r.best_peer, "ratio": median(r.ratios), "ratios": r.ratios}

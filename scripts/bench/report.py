@@ -50,9 +50,7 @@ def markdown(caption: str, results: list[Result]) -> str:
 
 
 def _rate(result: Result, engine: str) -> str:
-    text, rounds = f"{median(result.rates[engine]):.1f}", len(result.rates[engine])
-    if rounds < len(result.rates[BELAY]):
-        return f"{text} ({rounds} rounds)"
+    text = f"{median(result.rates[engine]):.1f}"
     return f"*{text}*" if engine == result.best_peer else text
 
 
@@ -63,8 +61,9 @@ def _table(rows: list[list[str]]) -> str:
 
 def chart(caption: str, results: list[Result]) -> str:
     """Return an SVG with a bar for each median ratio, and a line for its range."""
-    left, span, top, pitch = 210, 400, 50, 24
-    scale = span / max(1, *(max(r.ratios) for r in results))
+    left, span, top, pitch = 210, 440, 50, 24
+    most = max(1, *(max(r.ratios) for r in results))
+    scale = span / most
     bottom = top + pitch * len(results)
     colours = dict(zip(WIDTHS, ("#4c8fd6", "#58b08a", "#e8a33d"), strict=True))
     rows = ""
@@ -75,7 +74,13 @@ def chart(caption: str, results: list[Result]) -> str:
 <text x="{left - 8}" y="{y + 13}" text-anchor="end">{r.title}, {r.width}</text>
 <rect x="{left}" y="{y}" width="{scale * ratio:.1f}" height="18" fill="{colours[r.width]}"/>
 <path d="M{low:.1f} {y + 9}H{high:.1f}" stroke="#222"/>
-<text x="{max(high, left + scale) + 6:.1f}" y="{y + 13}">{ratio:.2f}x</text>
+"""
+    for tick in range(int(most) + 1):
+        x = left + scale * tick
+        label, ink = ("best peer", "#222") if tick == 1 else (f"{tick}x", "#bbb")
+        rows += f"""\
+<path d="M{x:.1f} {top - 4}V{bottom}" stroke="{ink}" stroke-dasharray="3"/>
+<text x="{x:.1f}" y="{bottom + 16}" text-anchor="middle">{label}</text>
 """
     return f"""\
 <svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 680 {bottom + 28}" width="680"
@@ -83,7 +88,5 @@ def chart(caption: str, results: list[Result]) -> str:
 <rect width="100%" height="100%" fill="#fff"/>
 <text x="12" y="20" font-size="14" font-weight="bold">Belay's rate over the best peer's</text>
 <text x="12" y="37" fill="#666">{escape(caption)}</text>
-{rows}<path d="M{left + scale:.1f} {top - 4}V{bottom}" stroke="#222" stroke-dasharray="3"/>
-<text x="{left + scale:.1f}" y="{bottom + 16}" text-anchor="middle">best peer</text>
-</svg>
+{rows}</svg>
 """

@@ -6,7 +6,7 @@ import unittest
 from belay import rates_of
 from cells import Rates, Workload
 from commands import BenchError
-from report import BELAY, Result
+from report import BELAY, Result, markdown
 
 
 def chunk(seconds: float, index: int, tokens: int) -> tuple[float, bytes]:
@@ -34,3 +34,13 @@ class RatesTest(unittest.TestCase):
         flags = {name: "" for name in rates if name != BELAY}
         result = Result("", "", flags, rates)
         self.assertEqual((result.best_peer, result.ratios), ("steady", [2, 2, 4]))
+
+    def test_a_row_has_medians_and_marks_the_best_peer(self) -> None:
+        rates: dict[str, list[float]] = {
+            BELAY: [60, 90, 80],
+            "steady": [30, 45, 20],
+            "pruned": [10, 20],
+        }
+        result = Result("Work", "int8", {"steady": "", "pruned": ""}, rates)
+        row = "| Work | int8 | **2.00x** (2.00-4.00) | 80.0 | *30.0* | 15.0 |"
+        self.assertIn(row, markdown("", [result]).splitlines())
