@@ -139,7 +139,7 @@ func (o option) refusal() error {
 		what = "can only be " + strings.Join(o.neutral, " or ")
 	}
 	if o.feature.Advice != "" {
-		advice = "; " + o.feature.Advice
+		advice = " (" + o.feature.Advice + ")"
 	}
 	return o.errorf("%s: Belay has no %s%s", what, o.feature.Name, advice)
 }
