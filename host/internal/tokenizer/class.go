@@ -8,7 +8,8 @@ import (
 )
 
 // For these classes, transformers' AutoTokenizer takes only the vocabulary, the merges and the
-// post-processor from tokenizer.json, and builds the rest of the pipeline itself.
+// post-processor from tokenizer.json, and builds the rest of the pipeline itself. It does so for
+// GPT2Tokenizer too, but that is not followed: it loses steps such as SmolLM2's split at digits.
 const (
 	llamaClass = "LlamaTokenizer"
 	qwen2Class = "Qwen2Tokenizer"

@@ -1,5 +1,6 @@
-// Package tokenizer turns text into token ids and back, as transformers' AutoTokenizer does with
-// the same files. It covers BPE with any pre-tokenizer, and refuses other components at load.
+// Package tokenizer turns text into token ids and back, as Hugging Face tokenizers does with the
+// same tokenizer.json, and as transformers does for the Llama and Qwen2 classes. It covers BPE with
+// any pre-tokenizer, and refuses other components at load.
 //
 // Encoding has five stages: cut out added tokens, normalize, pre-tokenize into words, merge each
 // word, and wrap the result in the post-processor's tokens.
