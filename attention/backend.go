@@ -33,7 +33,8 @@ type Backend interface {
 	NewCache(numBlocks int) (Cache, error)
 
 	// Plan derives the backend's own view of a step, once for all layers. The
-	// view is valid until the next call, and common until the step ends.
+	// view must stay valid until the next call. common stays valid until the
+	// step ends.
 	Plan(common *CommonMetadata) Metadata
 
 	// Forward stores k and v in the cache at the step's slots, then writes to

@@ -34,7 +34,7 @@ type Row struct {
 // Classify returns a step's state: the first of these that holds.
 //
 //  1. PrefillNoCache: no request has a token in the cache.
-//  2. DecodeOnly: every request has one token, be it the last of a prompt.
+//  2. DecodeOnly: every request has one token, even if that ends a prompt.
 //  3. SpecDecoding: every request has one token besides its drafts.
 //  4. ChunkedPrefill: chunked prefill is on.
 //  5. PrefillCacheHit.

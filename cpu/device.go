@@ -62,7 +62,8 @@ func (d *dev) Upload(a device.Array) (device.Tensor, error) {
 	return t, err
 }
 
-// allocateWeights refuses what would end with the kernel killing the process.
+// allocateWeights refuses to exceed the available memory, since the kernel would
+// otherwise kill the process when the pages are written.
 func (d *dev) allocateWeights(n int) ([]byte, error) {
 	if need := d.weights.Used() + int64(n); need > d.available {
 		format := cmp.Or(d.quantization, fmt.Sprint(d.dtype))

@@ -28,8 +28,9 @@ type Platform interface {
 }
 
 // Worker runs one model on one device. Its methods are called in the order
-// listed, the first four once each, then Execute and Sample in turns. Close may
-// come at any point.
+// listed: the first four until each has succeeded once, then Execute and Sample in
+// turns. Close comes once, at any point, and is the only call that follows an error
+// other than a refusal. The server enforces all this, so a Worker need not check it.
 type Worker interface {
 	// LoadModel puts the weights on the device and reports the KV cache's shape.
 	LoadModel() ([]CacheGroup, error)

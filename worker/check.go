@@ -10,7 +10,7 @@ import (
 	"github.com/belay-engine/belay/worker/internal/sampler"
 )
 
-// bounds are what a step must keep to.
+// bounds are the limits that every step is checked against.
 type bounds struct {
 	vocabSize, numBlocks                          int
 	maxNumSeqs, maxTokens, maxModelLen, maxDrafts int

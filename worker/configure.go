@@ -46,60 +46,61 @@ func checkRanges(cfg *plugin.Config) error {
 	return nil
 }
 
-// settle decides every open setting, with the platform's say in the middle.
-func (p *plan) settle(adjust func(*plugin.Config, ModelShape) ([]plugin.Change, error)) error {
-	if err := p.settleDType(); err != nil {
+// resolve decides every setting that was left at zero. The platform adjusts them
+// after the model's needs are known, and before the batch's defaults apply.
+func (s *settings) resolve(adjust func(*plugin.Config, ModelShape) ([]plugin.Change, error)) error {
+	if err := s.resolveDType(); err != nil {
 		return err
 	}
-	if err := p.settleContext(); err != nil {
+	if err := s.resolveContext(); err != nil {
 		return err
 	}
-	if err := p.settleQuantization(); err != nil {
+	if err := s.resolveQuantization(); err != nil {
 		return err
 	}
-	if err := p.settleRanks(); err != nil {
+	if err := s.resolveRanks(); err != nil {
 		return err
 	}
-	m := p.model
-	changes, err := adjust(&p.cfg, ModelShape{
+	m := s.model
+	changes, err := adjust(&s.cfg, ModelShape{
 		Layers: m.Layers, Heads: m.Heads, KVHeads: m.KVHeads, HeadSize: m.HeadSize,
 		HiddenSize: m.HiddenSize, VocabSize: m.VocabSize,
 	})
 	if err != nil {
 		return err
 	}
-	p.changes = append(p.changes, changes...)
-	if err := p.settleBatch(); err != nil {
+	s.changes = append(s.changes, changes...)
+	if err := s.resolveBatch(); err != nil {
 		return err
 	}
-	return checkRanges(&p.cfg)
+	return checkRanges(&s.cfg)
 }
 
-func (p *plan) settleDType() error {
-	d, stored := &p.description, p.model.DType
+func (s *settings) resolveDType() error {
+	d, stored := &s.description, s.model.DType
 	deviceName := fmt.Sprintf("%s (%s)", d.Name, d.Devices[0].Name)
-	switch auto := p.cfg.DType == "" || p.cfg.DType == "auto"; {
+	switch auto := s.cfg.DType == "" || s.cfg.DType == "auto"; {
 	case auto && slices.Contains(d.DTypes, stored):
-		p.cfg.DType = stored
+		s.cfg.DType = stored
 	case auto:
-		p.cfg.DType = d.DTypes[0]
-		p.changes = append(p.changes, plugin.Change{
-			Setting: "dtype", Old: "auto", New: string(p.cfg.DType),
+		s.cfg.DType = d.DTypes[0]
+		s.changes = append(s.changes, plugin.Change{
+			Setting: "dtype", Old: "auto", New: string(s.cfg.DType),
 			Reason: fmt.Sprintf("the checkpoint is in %s, which %s lacks, so its weights are converted", stored, deviceName),
 		})
-	case !slices.Contains(d.DTypes, p.cfg.DType):
+	case !slices.Contains(d.DTypes, s.cfg.DType):
 		var flags []string
 		for _, t := range d.DTypes {
 			flags = append(flags, "--dtype "+string(t))
 		}
-		return fmt.Errorf("%s cannot run a model in %s; use %s", deviceName, p.cfg.DType, strings.Join(flags, " or "))
+		return fmt.Errorf("%s cannot run a model in %s; use %s", deviceName, s.cfg.DType, strings.Join(flags, " or "))
 	}
 	return nil
 }
 
-func (p *plan) settleContext() error {
+func (s *settings) resolveContext() error {
 	const windowLimit = "Belay does not slide the window, so the context must fit in it"
-	asked, most, window := p.cfg.MaxModelLen, p.model.MaxPositions, p.model.SlidingWindow
+	asked, most, window := s.cfg.MaxModelLen, s.model.MaxPositions, s.model.SlidingWindow
 	windowed := window > 0 && window < most
 	switch {
 	case windowed && asked > window:
@@ -107,32 +108,32 @@ func (p *plan) settleContext() error {
 	case asked > most:
 		return fmt.Errorf("--max-model-len is %d, but the model's config.json allows at most %d", asked, most)
 	case asked == 0 && windowed:
-		p.cfg.MaxModelLen = window
-		p.changes = append(p.changes, plugin.Change{
+		s.cfg.MaxModelLen = window
+		s.changes = append(s.changes, plugin.Change{
 			Setting: "max-model-len", Old: strconv.Itoa(most), New: strconv.Itoa(window),
 			Reason: "the model has a sliding window of that size, and " + windowLimit,
 		})
 	case asked == 0:
-		p.cfg.MaxModelLen = most
+		s.cfg.MaxModelLen = most
 	}
 	return nil
 }
 
-// settleQuantization matches the setting with the checkpoint. Any scheme that is
-// applied at load is the platform's own affair.
-func (p *plan) settleQuantization() error {
-	stored, asked := p.model.Quantization, p.cfg.Quantization
+// resolveQuantization matches the setting with the checkpoint. A scheme that is
+// applied at load is left for the platform to check.
+func (s *settings) resolveQuantization() error {
+	stored, asked := s.model.Quantization, s.cfg.Quantization
 	switch {
-	case stored == "" && asked == model.ModelSlim && p.description.Has(plugin.Quantizes(asked)):
+	case stored == "" && asked == model.ModelSlim && s.description.Has(plugin.Quantizes(asked)):
 		return fmt.Errorf("--quantization %s runs a checkpoint from ModelSlim, but this one has no %s; leave the flag out, or name a scheme that quantizes at load",
 			asked, checkpoint.DescriptionFile)
 	case stored == "":
-	case !p.description.Has(plugin.Quantizes(stored)):
+	case !s.description.Has(plugin.Quantizes(stored)):
 		return fmt.Errorf("the checkpoint was quantized by ModelSlim (--quantization %s), which the %s platform cannot run; use the model's bf16, f16 or f32 release",
-			stored, p.description.Name)
+			stored, s.description.Name)
 	case asked == "":
-		p.cfg.Quantization = stored
-		p.changes = append(p.changes, plugin.Change{
+		s.cfg.Quantization = stored
+		s.changes = append(s.changes, plugin.Change{
 			Setting: "quantization", Old: "none", New: stored, Reason: "the checkpoint was quantized by ModelSlim",
 		})
 	case asked != stored:
@@ -141,9 +142,9 @@ func (p *plan) settleQuantization() error {
 	return nil
 }
 
-// settleRanks leaves one device's share of the model in the plan.
-func (p *plan) settleRanks() (err error) {
-	switch d, size := &p.description, p.cfg.TensorParallelSize; {
+// resolveRanks replaces the model's sizes with those of one rank's shard.
+func (s *settings) resolveRanks() (err error) {
+	switch d, size := &s.description, s.cfg.TensorParallelSize; {
 	case size <= 1:
 		return nil
 	case !d.Has(plugin.TensorParallel):
@@ -151,16 +152,16 @@ func (p *plan) settleRanks() (err error) {
 	case size > len(d.Devices):
 		err = fmt.Errorf("the %s platform has only %d visible; make more devices visible, or lower it", d.Name, len(d.Devices))
 	default:
-		p.model, err = p.model.PerRank(size)
+		s.model, err = s.model.PerRank(size)
 	}
 	if err != nil {
-		return fmt.Errorf("--tensor-parallel-size is %d, but %w", p.cfg.TensorParallelSize, err)
+		return fmt.Errorf("--tensor-parallel-size is %d, but %w", s.cfg.TensorParallelSize, err)
 	}
 	return nil
 }
 
-func (p *plan) settleBatch() error {
-	cfg := &p.cfg
+func (s *settings) resolveBatch() error {
+	cfg := &s.cfg
 	cfg.BlockSize = cmp.Or(cfg.BlockSize, defaultBlockSize)
 	wholePrompt := 0
 	if !cfg.ChunkedPrefill {

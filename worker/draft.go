@@ -22,7 +22,7 @@ type draftingWorker struct {
 
 // withDrafts returns w as a [plugin.Drafter], if its settings ask for drafts.
 func withDrafts(w *deviceWorker) plugin.Worker {
-	if w.cfg.NumSpeculativeTokens == 0 {
+	if w.settings.cfg.NumSpeculativeTokens == 0 {
 		return w
 	}
 	return &draftingWorker{deviceWorker: w, drafters: map[plugin.RequestID]*ngram.Drafter{}}
@@ -40,26 +40,24 @@ func (w *draftingWorker) Execute(step *plugin.Step) error {
 
 func (w *draftingWorker) TakeDrafts() ([]plugin.Draft, error) {
 	w.drafts = w.drafts[:0]
-	err := w.advance(dueExecute, dueExecute, func() error {
-		rows := w.runner.batch.Rows()
-		for _, req := range rows {
-			if req.NumComputed < len(req.Tokens)-1 || len(req.Tokens) == req.NumPrompt {
-				continue // It is still in prefill.
-			}
-			limit := min(w.cfg.NumSpeculativeTokens, w.runner.bounds.maxModelLen-len(req.Tokens))
-			if tokens := w.drafter(req.ID).Propose(req.Tokens, max(limit, 0), breakEven(len(rows))); len(tokens) > 0 {
-				w.drafts = append(w.drafts, plugin.Draft{ID: req.ID, Tokens: tokens})
-			}
+	states := w.runner.states
+	rows := states.batch.Rows()
+	for _, req := range rows {
+		if req.NumComputed < len(req.Tokens)-1 || len(req.Tokens) == req.NumPrompt {
+			continue // It is still in prefill.
 		}
-		return nil
-	})
-	return w.drafts, err
+		limit := min(states.bounds.maxDrafts, states.bounds.maxModelLen-len(req.Tokens))
+		if tokens := w.drafter(req.ID).Propose(req.Tokens, max(limit, 0), breakEven(len(rows))); len(tokens) > 0 {
+			w.drafts = append(w.drafts, plugin.Draft{ID: req.ID, Tokens: tokens})
+		}
+	}
+	return w.drafts, nil
 }
 
 func (w *draftingWorker) drafter(id plugin.RequestID) *ngram.Drafter {
 	d, ok := w.drafters[id]
 	if !ok {
-		shortest, longest := max(w.cfg.PromptLookupMin, 0), max(w.cfg.PromptLookupMax, 0)
+		shortest, longest := max(w.settings.cfg.PromptLookupMin, 0), max(w.settings.cfg.PromptLookupMax, 0)
 		shortest = cmp.Or(shortest, min(defaultLookupMin, cmp.Or(longest, math.MaxInt)))
 		d = ngram.New(shortest, max(shortest, cmp.Or(longest, defaultLookupMax)))
 		w.drafters[id] = d

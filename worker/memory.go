@@ -43,25 +43,25 @@ func newBudget(dev device.Device, cfg plugin.Config) (budget, error) {
 
 // weightBytes returns a lower bound on the size of the loaded weights. It is zero
 // for a scheme whose size the platform does not declare.
-func (p *plan) weightBytes() int64 {
-	m := &p.model
-	if p.cfg.Quantization != m.Quantization {
-		return m.Parameters * int64(p.weightBits) / 8
+func (s *settings) weightBytes() int64 {
+	m := &s.model
+	if s.cfg.Quantization != m.Quantization {
+		return m.Parameters * int64(s.weightBits) / 8
 	}
-	return m.Int8Parameters + (m.Parameters-m.Int8Parameters)*int64(p.cfg.DType.Size())
+	return m.Int8Parameters + (m.Parameters-m.Int8Parameters)*int64(s.cfg.DType.Size())
 }
 
 // checkWeightsFit refuses a model before any of it is read.
 func (w *deviceWorker) checkWeightsFit() error {
-	weights, b := w.weightBytes(), w.budget
+	weights, b := w.settings.weightBytes(), w.budget
 	if weights <= b.bytes {
 		return nil
 	}
 	smaller := "a smaller model"
-	if w.description.Has(plugin.TensorParallel) {
+	if w.settings.description.Has(plugin.TensorParallel) {
 		smaller = "a larger --tensor-parallel-size or " + smaller
 	}
-	if w.cfg.Quantization == "" && w.cfg.DType.Size() > 2 {
+	if w.settings.cfg.Quantization == "" && w.settings.cfg.DType.Size() > 2 {
 		smaller += " or a 16-bit --dtype"
 	}
 	return plugin.Refuse("not enough memory: budget %s (%s), weights %s, so a shortfall of %s before any activations or KV cache; %s, or use %s",
@@ -69,17 +69,19 @@ func (w *deviceWorker) checkWeightsFit() error {
 }
 
 // blockBytes returns the size of one block in all layers.
-func (w *deviceWorker) blockBytes() int64 { return w.layout.PageBytes * int64(w.model.Layers) }
+func (w *deviceWorker) blockBytes() int64 {
+	return w.layout().PageBytes * int64(w.settings.model.Layers)
+}
 
 // poolOverhead returns what the KV cache takes besides the host's blocks.
 func (w *deviceWorker) poolOverhead() int64 {
-	return int64(w.layout.SpareBlocks)*w.blockBytes() + int64(w.model.Layers)*w.layout.RoundingBytes
+	return int64(w.layout().SpareBlocks)*w.blockBytes() + int64(w.settings.model.Layers)*w.layout().RoundingBytes
 }
 
 // usable returns how much of so many bytes the host's blocks can fill, given the
 // pool's overhead and that a slot's number must fit in an int32.
 func (w *deviceWorker) usable(bytes int64) int64 {
-	addressable := int64(math.MaxInt32/w.cfg.BlockSize - w.layout.SpareBlocks)
+	addressable := int64(math.MaxInt32/w.settings.cfg.BlockSize - w.layout().SpareBlocks)
 	return min((bytes-w.poolOverhead())/w.blockBytes(), addressable) * w.blockBytes()
 }
 
@@ -87,7 +89,7 @@ func (w *deviceWorker) usable(bytes int64) int64 {
 // everything else in place. The host turns that into blocks, and decides whether
 // they are enough.
 func (w *deviceWorker) poolBytes(m device.Memory) (int64, error) {
-	cfg, block := w.cfg, w.blockBytes()
+	cfg, block := w.settings.cfg, w.blockBytes()
 	room := w.usable(w.budget.bytes - m.Used)
 	switch {
 	case room <= 0:
@@ -100,7 +102,7 @@ func (w *deviceWorker) poolBytes(m device.Memory) (int64, error) {
 	case cfg.KVCacheBytes > 0:
 		return cfg.KVCacheBytes, nil
 	case cfg.MemoryUtilization == 0 && m.DefaultKV > 0:
-		oneRequest := int64(shapeOf(cfg, w.layout).BlocksFor(cfg.MaxModelLen)) * block
+		oneRequest := int64(shapeOf(cfg, w.layout()).BlocksFor(cfg.MaxModelLen)) * block
 		return min(max(m.DefaultKV, oneRequest), room), nil
 	}
 	return room, nil
@@ -115,7 +117,7 @@ func (w *deviceWorker) shortfall(m device.Memory, pool int64, flag string) error
 		return plugin.Refuse("a KV cache of %s has more slots than an int32 can number; lower %s to %d", size(pool), flag, w.usable(b.bytes-m.Used))
 	}
 	used := "weights and activations " + size(m.Used)
-	if weights := min(w.weightBytes(), m.Used); weights > 0 {
+	if weights := min(w.settings.weightBytes(), m.Used); weights > 0 {
 		used = fmt.Sprintf("weights %s, activations %s", size(weights), size(m.Used-weights))
 	}
 	return plugin.Refuse("not enough memory: budget %s (%s), %s, KV cache %s, so a shortfall of %s; %s, or lower %s, --max-num-batched-tokens or --max-num-seqs",

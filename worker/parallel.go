@@ -2,7 +2,6 @@ package worker
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -11,20 +10,20 @@ import (
 	"github.com/belay-engine/belay/plugin/device"
 )
 
-// parallelWorker runs a model on several devices. Each has a whole worker of its
-// own, with a share of the model, and gets every call. Only the first picks
-// tokens: two devices' sums over the same logits may differ in the last bit, and
-// so might their draws.
+// parallelWorker runs a model with tensor parallelism. Each rank has its own
+// deviceWorker with a shard of the model, and receives every call. Only rank 0
+// samples: two devices' sums over the same logits may differ in the last bit, and
+// so might the tokens that they draw.
 type parallelWorker struct {
 	ranks *ranks
-	// These are by rank. A device is nil if it did not open.
+	// devices and workers are indexed by rank. A device is nil if it did not open.
 	devices []rankDevice
 	workers []*deviceWorker
-	// front is rank 0's worker with its drafter, if it has one.
-	front plugin.Worker
-
-	failure error
-	closed  bool
+	// driver is rank 0's worker, with its drafter if it has one. It is nil until
+	// every rank has started.
+	driver plugin.Worker
+	// aborted is set once the devices' waits have been ended by a rank's failure.
+	aborted bool
 }
 
 type rankDevice interface {
@@ -32,24 +31,25 @@ type rankDevice interface {
 	device.Rank
 }
 
-func (p *platform[D]) newParallelWorker(plan plan) (plugin.Worker, error) {
+func (p *platform[D]) newParallelWorker(s settings) (plugin.Worker, error) {
 	if _, ok := p.Platform.(ParallelPlatform[D]); !ok {
 		return nil, fmt.Errorf("the plugin declares %s, but its Platform is not a ParallelPlatform", plugin.TensorParallel)
 	}
-	size := plan.cfg.TensorParallelSize
+	size := s.cfg.TensorParallelSize
 	w := &parallelWorker{ranks: startRanks(size), devices: make([]rankDevice, size), workers: make([]*deviceWorker, size)}
-	if err := p.openRanks(w, plan); err != nil {
+	if err := p.openRanks(w, s); err != nil {
 		return nil, withClosing(err, w.Close())
 	}
-	w.front = withDrafts(w.workers[0])
+	w.driver = withDrafts(w.workers[0])
 	return w, nil
 }
 
-// openRanks opens every device before any waits for the others.
-func (p *platform[D]) openRanks(w *parallelWorker, plan plan) error {
+// openRanks opens every device before any joins the group, where it would wait for
+// one that failed to open.
+func (p *platform[D]) openRanks(w *parallelWorker, s settings) error {
 	var id []byte
 	if err := w.ranks.each(func(rank int) error {
-		dev, err := p.Platform.(ParallelPlatform[D]).OpenRank(plan.cfg, rank)
+		dev, err := p.Platform.(ParallelPlatform[D]).OpenRank(s.cfg, rank)
 		if err != nil {
 			return err
 		}
@@ -65,7 +65,7 @@ func (p *platform[D]) openRanks(w *parallelWorker, plan plan) error {
 		return err
 	}
 	return w.each(func(rank int) (err error) {
-		dev, own := w.devices[rank], plan
+		dev, own := w.devices[rank], s
 		own.rank = rank
 		if err = dev.Join(id, device.Place{Rank: rank, Size: len(w.devices)}); err == nil {
 			w.workers[rank], err = p.newDeviceWorker(own, dev.(D))
@@ -77,35 +77,26 @@ func (p *platform[D]) openRanks(w *parallelWorker, plan plan) error {
 // worker returns the worker that takes a rank's steps.
 func (w *parallelWorker) worker(rank int) plugin.Worker {
 	if rank == 0 {
-		return w.front
+		return w.driver
 	}
 	return w.workers[rank]
 }
 
-// each makes a call on every rank. If one fails, it frees the others from waiting for it.
-func (w *parallelWorker) each(call func(rank int) error) error {
-	switch {
-	case w.closed:
-		return plugin.Refuse("the worker was called after Close")
-	case w.failure != nil:
-		return fmt.Errorf("the worker has failed: %w", w.failure)
-	}
-	err := w.ranks.each(call, w.abort)
-	if !errors.Is(err, plugin.ErrRefused) {
-		w.failure = err
-	}
-	return err
-}
+// each makes a call on every rank. If one rank fails, the others are aborted, since
+// they may be waiting for it in a collective.
+func (w *parallelWorker) each(call func(rank int) error) error { return w.ranks.each(call, w.abort) }
 
-// abort logs its cause, which the host never gets if a device stays stuck.
+// abort ends every device's wait. It logs the cause, because the host never receives
+// the error if a device stays stuck.
 func (w *parallelWorker) abort(cause error) {
+	w.aborted = true
 	slog.Warn("stopping the other ranks", "reason", cause)
 	for _, dev := range w.devices {
 		dev.Abort()
 	}
 }
 
-// collect is each for a call with a result, of which it returns every rank's.
+// collect makes a call on every rank, and returns the results by rank.
 func collect[T any](w *parallelWorker, call func(*deviceWorker) (T, error)) ([]T, error) {
 	results := make([]T, len(w.workers))
 	err := w.each(func(rank int) (err error) {
@@ -115,7 +106,8 @@ func collect[T any](w *parallelWorker, call func(*deviceWorker) (T, error)) ([]T
 	return results, err
 }
 
-// LoadModel reports one device's share of a block, as AvailableMemory does of the pool.
+// LoadModel reports the size of a block on one device. AvailableMemory likewise
+// reports one device's bytes.
 func (w *parallelWorker) LoadModel() ([]plugin.CacheGroup, error) {
 	groups, err := collect(w, (*deviceWorker).LoadModel)
 	return groups[0], err
@@ -131,15 +123,10 @@ func (w *parallelWorker) InitCache(cfg plugin.CacheConfig) (plugin.Limits, error
 	return limits[0], err
 }
 
+// WarmUp treats a refusal as a failure. A rank that gives up, such as for lack of
+// streams, leaves the others waiting in a collective.
 func (w *parallelWorker) WarmUp() error {
-	return w.each(func(rank int) error {
-		d := w.workers[rank]
-		if d.phase != dueWarmUp {
-			return d.WarmUp()
-		}
-		// A rank that gives up, such as for lack of streams, leaves the others in a collective.
-		return fatal(d.WarmUp())
-	})
+	return w.each(func(rank int) error { return asFailure(w.workers[rank].WarmUp()) })
 }
 
 func (w *parallelWorker) Execute(step *plugin.Step) error {
@@ -152,29 +139,25 @@ func (w *parallelWorker) Sample(masks []plugin.Mask) (*plugin.Output, error) {
 		return nil, err
 	}
 	for _, other := range w.workers[1:] {
-		other.runner.follow(outputs[0])
+		other.runner.acceptTokens(outputs[0])
 	}
 	return outputs[0], nil
 }
 
-// TakeDrafts needs no device, and no rank but the first.
+// TakeDrafts uses no device, so it asks rank 0 directly.
 func (w *parallelWorker) TakeDrafts() ([]plugin.Draft, error) {
-	if drafter, ok := w.front.(plugin.Drafter); ok && w.failure == nil && !w.closed {
+	if drafter, ok := w.driver.(plugin.Drafter); ok {
 		return drafter.TakeDrafts()
 	}
-	return nil, w.failure
+	return nil, nil
 }
 
 func (w *parallelWorker) Close() error {
-	if w.closed {
-		return nil
-	}
 	var err error
-	if w.front != nil && w.failure == nil {
+	if w.driver != nil && !w.aborted {
 		// A step may be under way, and a rank that fails in it must not hold up the others.
 		err = w.each(func(rank int) error { return w.devices[rank].Sync() })
 	}
-	w.closed = true
 	defer w.ranks.stop()
 	return cmp.Or(err, w.ranks.each(func(rank int) error {
 		if w.devices[rank] == nil {

@@ -122,7 +122,7 @@ func TestEveryRankGoesOnFromTheFirstRanksTokens(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, []int32{5}, out.Requests[0].Tokens)
 	for _, rank := range w.(*parallelWorker).workers {
-		req := rank.runner.batch.Rows()[0]
+		req := rank.runner.states.batch.Rows()[0]
 		assert.Equal(t, []int32{1, 5}, req.Tokens)
 		assert.Equal(t, 1, req.NumComputed)
 	}
@@ -131,7 +131,7 @@ func TestEveryRankGoesOnFromTheFirstRanksTokens(t *testing.T) {
 func TestAStepThatOneRankAloneRefusesAbortsTheOthers(t *testing.T) {
 	p := newPair()
 	w := p.start(t)
-	w.(*parallelWorker).workers[1].runner.bounds.numBlocks = 0
+	w.(*parallelWorker).workers[1].runner.states.bounds.numBlocks = 0
 	assert.ErrorContains(t, w.Execute(oneToken(0)), "rank 1: ")
 	select {
 	case <-p.ranks[0].aborted:

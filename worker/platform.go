@@ -54,16 +54,16 @@ func (p *platform[D]) Describe() plugin.Description {
 }
 
 func (p *platform[D]) Configure(cfg plugin.Config) (plugin.Setup, error) {
-	plan, err := p.plan(cfg)
+	s, err := p.resolve(cfg)
 	return plugin.Setup{
-		Config:  plan.cfg,
-		Changes: plan.changes,
-		Model:   plugin.Model{Architecture: plan.model.Architecture, VocabSize: plan.model.VocabSize, WeightBits: plan.weightBits},
+		Config:  s.cfg,
+		Changes: s.changes,
+		Model:   plugin.Model{Architecture: s.model.Architecture, VocabSize: s.model.VocabSize, WeightBits: s.weightBits},
 	}, err
 }
 
-// plan is all that is decided before a device is opened.
-type plan struct {
+// settings holds all that is decided before a device is opened.
+type settings struct {
 	cfg         plugin.Config
 	changes     []plugin.Change
 	description plugin.Description
@@ -71,24 +71,24 @@ type plan struct {
 	load        loader
 	// weightBits is as in [plugin.Model].
 	weightBits int
-	// rank is that of the device which this copy of the plan is for.
+	// rank is the tensor-parallel rank that this copy is for.
 	rank int
 }
 
-func (p *platform[D]) plan(cfg plugin.Config) (plan, error) {
-	s := plan{cfg: cfg, description: p.Describe()}
+func (p *platform[D]) resolve(cfg plugin.Config) (settings, error) {
+	s := settings{cfg: cfg, description: p.Describe()}
 	if err := checkRanges(&cfg); err != nil {
-		return plan{}, plugin.Refuse("%w", err)
+		return settings{}, plugin.Refuse("%w", err)
 	}
 	if len(s.description.Devices) == 0 || len(s.description.DTypes) == 0 {
-		return plan{}, plugin.Refuse("%s has no usable device: %s", s.description.Name, s.description.Unavailable)
+		return settings{}, plugin.Refuse("%s has no usable device: %s", s.description.Name, s.description.Unavailable)
 	}
 	var err error
 	if s.model, s.load, err = p.inspect(cfg.ModelDir); err == nil {
-		err = s.settle(p.Platform.Configure)
+		err = s.resolve(p.Platform.Configure)
 	}
 	if err != nil {
-		return plan{}, plugin.Refuse("%w", err)
+		return settings{}, plugin.Refuse("%w", err)
 	}
 	if q, ok := p.Platform.(QuantizingPlatform); ok && s.cfg.Quantization != "" {
 		s.weightBits = max(q.WeightBits(s.cfg.Quantization), 0)
@@ -97,32 +97,32 @@ func (p *platform[D]) plan(cfg plugin.Config) (plan, error) {
 }
 
 func (p *platform[D]) NewWorker(cfg plugin.Config) (plugin.Worker, error) {
-	plan, err := p.plan(cfg)
+	s, err := p.resolve(cfg)
 	if err != nil {
 		return nil, err
 	}
-	if plan.cfg.TensorParallelSize > 1 {
-		return p.newParallelWorker(plan)
+	if s.cfg.TensorParallelSize > 1 {
+		return p.newParallelWorker(s)
 	}
-	dev, err := p.Platform.Open(plan.cfg)
+	dev, err := p.Platform.Open(s.cfg)
 	if err != nil {
 		return nil, err
 	}
-	w, err := p.newDeviceWorker(plan, dev)
+	w, err := p.newDeviceWorker(s, dev)
 	if err != nil {
 		return nil, withClosing(err, dev.Close())
 	}
 	return withDrafts(w), nil
 }
 
-func (p *platform[D]) newDeviceWorker(plan plan, dev D) (w *deviceWorker, err error) {
-	w = &deviceWorker{plan: plan, dev: dev, phase: dueLoadModel}
-	w.newParts = func(spec attention.Spec) (parts, error) { return p.newParts(dev, spec, plan.cfg) }
-	w.budget, err = newBudget(dev, plan.cfg)
+func (p *platform[D]) newDeviceWorker(s settings, dev D) (w *deviceWorker, err error) {
+	w = &deviceWorker{settings: s, dev: dev}
+	w.newParts = func(spec attention.Spec) (parts, error) { return p.newParts(dev, spec, s.cfg) }
+	w.budget, err = newBudget(dev, s.cfg)
 	return w, err
 }
 
-// withClosing adds to err the error, if any, of closing a device because of it.
+// withClosing combines err with any error from closing the device afterwards.
 func withClosing(err, closeErr error) error {
 	if closeErr != nil {
 		return fmt.Errorf("%w; and closing the device: %w", err, closeErr)
@@ -130,7 +130,7 @@ func withClosing(err, closeErr error) error {
 	return err
 }
 
-// parts are what a registration makes for an open device.
+// parts are the objects that a [Registration] makes for an open device.
 type parts struct {
 	backend  attention.Backend
 	layout   attention.Layout

@@ -46,9 +46,9 @@ func (b *inputBuilder) prepare(requests *batch.InputBatch) {
 	b.finish(requests.Table())
 }
 
-// prepareBlank lays out rows of token 0 that store nothing and read block 0. The
-// table must be vacant.
-func (b *inputBuilder) prepareBlank(rows []attention.Row, table *batch.BlockTable) {
+// prepareDummy lays out a step for profiling. Every token is 0, stores nothing in
+// the cache and reads block 0. The table must be empty.
+func (b *inputBuilder) prepareDummy(rows []attention.Row, table *batch.BlockTable) {
 	b.reset()
 	m := &b.Attention
 	m.SlotMapping = table.SlotMapping(nil, nil)

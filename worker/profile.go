@@ -6,18 +6,18 @@ import (
 	"github.com/belay-engine/belay/plugin/device"
 )
 
-// runLargestSteps runs the model eagerly on blank inputs, before there is a KV
+// runLargestSteps runs the model eagerly on dummy inputs, before there is a KV
 // cache, so that a [device.Profiler] sees every operator at its largest.
 func (r *runner) runLargestSteps() error {
 	var tallest device.Tensor
 	for _, rows := range largestSteps(r.cfg) {
-		r.inputs.prepareBlank(rows, r.batch.Table())
+		r.inputs.prepareDummy(rows, r.states.batch.Table())
 		r.stage()
 		r.runEagerly()
-		if r.held.logits.Rows > tallest.Rows {
-			tallest = r.held.logits
+		if r.forward.results.logits.Rows > tallest.Rows {
+			tallest = r.forward.results.logits
 		}
-		r.model.Logits(r.held.hidden.Slice(0, min(promptSliceRows(r.cfg), r.held.hidden.Rows)))
+		r.model.Logits(r.forward.results.hidden.Slice(0, min(promptSliceRows(r.cfg), r.forward.results.hidden.Rows)))
 		if err := r.dev.Sync(); err != nil {
 			return err
 		}
@@ -29,7 +29,7 @@ func (r *runner) runLargestSteps() error {
 // in the fewest requests and in the most, at both ends of the context.
 func largestSteps(cfg plugin.Config) [][]attention.Row {
 	seqs, length := cfg.MaxNumSeqs, cfg.MaxModelLen
-	// spread shares out up to tokens among reqs requests, at most each apiece.
+	// spread divides the tokens evenly among reqs requests. None gets more than each.
 	spread := func(tokens, reqs, each int, row func(n int) attention.Row) []attention.Row {
 		tokens = min(tokens, reqs*each)
 		rows := make([]attention.Row, reqs)

@@ -39,16 +39,16 @@ func startRanks(size int) *ranks {
 }
 
 // each runs job on every rank at once, and waits for all. It returns a refusal
-// only if all refuse. With any other error it calls rescue, unless that is nil,
+// only if all refuse. With any other error it calls abort, unless that is nil,
 // since the other ranks may be waiting for the one that failed.
-func (r *ranks) each(job func(rank int) error, rescue func(error)) (err error) {
+func (r *ranks) each(job func(rank int) error, abort func(error)) (err error) {
 	for _, jobs := range r.jobs {
 		jobs <- job
 	}
 	fail := func(o outcome) {
-		err = fmt.Errorf("rank %d: %w", o.rank, fatal(o.err))
-		if rescue != nil {
-			rescue(err)
+		err = fmt.Errorf("rank %d: %w", o.rank, asFailure(o.err))
+		if abort != nil {
+			abort(err)
 		}
 	}
 	var refused outcome
@@ -76,8 +76,8 @@ func (r *ranks) stop() {
 	r.running.Wait()
 }
 
-// fatal returns err without the mark of a refusal.
-func fatal(err error) error {
+// asFailure returns an error with the text of err that is not a refusal.
+func asFailure(err error) error {
 	if !errors.Is(err, plugin.ErrRefused) {
 		return err
 	}

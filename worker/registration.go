@@ -18,9 +18,9 @@ type Registration[D device.Device] struct {
 	// Platform finds, configures and opens the device.
 	Platform Platform[D]
 
-	// NewExecutor returns the platform's share of the model runner, given the
-	// backend that NewAttention made. It may be nil or return nil: every step
-	// then runs eagerly and unpadded.
+	// NewExecutor returns the platform's part of the model runner, given the
+	// backend that NewAttention made. If it is nil or returns nil, every step
+	// runs eagerly and unpadded.
 	NewExecutor func(dev D, backend attention.Backend, cfg plugin.Config) (Executor, error)
 
 	// NewAttention returns the attention backend.
@@ -30,7 +30,7 @@ type Registration[D device.Device] struct {
 	NewAdapter func(dev D, backend attention.Backend, shape BatchShape) (BatchAdapter, error)
 }
 
-// Platform is the part of a plugin that comes before there is a device.
+// Platform is the part of a plugin that finds, configures and opens its device.
 type Platform[D device.Device] interface {
 	// Describe reports the name, version, devices, dtypes and the platform's
 	// own capabilities. The parts, the architectures and the common runner's
@@ -40,7 +40,8 @@ type Platform[D device.Device] interface {
 	// Configure adjusts cfg for the device and lists the changes, or refuses a
 	// model or a setting that the device cannot honour. DType and MaxModelLen
 	// are decided before the call, and settings still at zero after it get the
-	// common defaults.
+	// common defaults. The host refuses a change to a value that the user gave,
+	// unless it affects only speed.
 	Configure(cfg *plugin.Config, model ModelShape) ([]plugin.Change, error)
 
 	// Open takes the device.
@@ -50,9 +51,9 @@ type Platform[D device.Device] interface {
 // ParallelPlatform is a [Platform] whose devices are each a [device.Rank]. It gets
 // the capability [plugin.TensorParallel].
 type ParallelPlatform[D device.Device] interface {
-	// OpenRank takes the device that Describe lists at that index. The ranks
-	// call it at once, each on the goroutine that will use its device, and the
-	// Registration's functions likewise.
+	// OpenRank takes the device that Describe lists at that index. All ranks
+	// call it concurrently, each on the goroutine that will use its device. They
+	// call the Registration's functions in the same way.
 	OpenRank(cfg plugin.Config, rank int) (D, error)
 }
 
@@ -78,8 +79,8 @@ type ModelShape struct {
 // BatchAdapter puts a step's arrays where and how the device wants them.
 type BatchAdapter interface {
 	// Stage makes the step's inputs available to the operators enqueued after
-	// it, and fills in in.Attention.Device. The previous step has been waited
-	// for, and in stays unchanged until this one has.
+	// it, and fills in in.Attention.Device. The device has finished the
+	// previous step, and in stays unchanged until it has finished this one.
 	Stage(in *Inputs) Staged
 }
 
@@ -124,10 +125,11 @@ type Executor interface {
 	// step.NumActualReqs, and within the [BatchShape].
 	Pad(step *attention.CommonMetadata) int
 
-	// Forward enqueues the model for a staged step, whose view by the backend
-	// is plan. Calling eager does so operator by operator, from the embedding
-	// to the logits. Steps of one size always use the same buffers, so
-	// replaying what eager once enqueued does too.
+	// Forward enqueues the model for a staged step. plan is what the attention
+	// backend's Plan returned for it. Calling eager enqueues the model operator
+	// by operator, from the embedding to the logits. Steps of the same size
+	// always use the same buffers, so a graph captured from eager can be
+	// replayed for any of them.
 	Forward(step *attention.CommonMetadata, plan attention.Metadata, eager func())
 
 	// Counters appends the last step's increments of the platform's metrics.

@@ -14,59 +14,62 @@ import (
 // runner is the common model runner. A step has four stages, each in its own
 // file: update states, prepare inputs, execute and sample.
 type runner struct {
-	dev   device.Device
-	model model.Model
-	parts
 	cfg    plugin.Config
+	dev    device.Device
+	model  model.Model
+	parts  parts
 	caches []attention.Cache
-	// follows says that another rank picks the tokens, and each sample needs a follow.
-	follows bool
+	// samples is true on rank 0 only. The other ranks receive its tokens through
+	// acceptTokens.
+	samples bool
 
-	*states
-	inputs *inputBuilder
-	forward
-	selection
-	sampler *sampler.Sampler
-	output  outputBuilder
+	states    *states
+	inputs    *inputBuilder
+	forward   forwardPass
+	selection selection
+	sampler   *sampler.Sampler
+	output    outputBuilder
 }
 
-func newRunner(dev device.Device, m model.Model, made parts, p *plan) *runner {
-	shape := shapeOf(p.cfg, made.layout)
+func newRunner(dev device.Device, m model.Model, made parts, s *settings) *runner {
+	shape := shapeOf(s.cfg, made.layout)
 	r := &runner{
-		dev: dev, model: m, parts: made, cfg: p.cfg, follows: p.rank > 0,
+		dev: dev, model: m, parts: made, cfg: s.cfg, samples: s.rank == 0,
 		states: newStates(shape, bounds{
-			vocabSize:    p.model.VocabSize,
-			maxDrafts:    p.cfg.NumSpeculativeTokens,
-			capabilities: p.description.Capabilities,
+			vocabSize:    s.model.VocabSize,
+			maxDrafts:    s.cfg.NumSpeculativeTokens,
+			capabilities: s.description.Capabilities,
 		}),
-		inputs:    newInputBuilder(shape, p.cfg.ChunkedPrefill),
+		inputs:    newInputBuilder(shape, s.cfg.ChunkedPrefill),
 		selection: newSelection(dev),
-		sampler:   sampler.New(p.model.VocabSize),
+		sampler:   sampler.New(s.model.VocabSize),
 	}
-	r.forward = forward{eager: r.runEagerly, hiddenByRows: map[int]device.Tensor{}, logitsByRows: map[int]device.Tensor{}}
+	r.forward = forwardPass{eager: r.runEagerly, hiddenByRows: map[int]device.Tensor{}, logitsByRows: map[int]device.Tensor{}}
 	return r
 }
 
-// attach hands over the KV pool, and the bounds that the host will keep to.
-func (r *runner) attach(caches []attention.Cache, cfg plugin.CacheConfig) {
+// setCache gives the runner the KV pool and the host's bounds on a step. It returns
+// the further limits that the attention backend needs.
+func (r *runner) setCache(caches []attention.Cache, cfg plugin.CacheConfig) plugin.Limits {
 	r.caches = caches
-	b := &r.bounds
+	b := &r.states.bounds
 	b.numBlocks, b.maxNumSeqs, b.maxTokens, b.maxModelLen = cfg.NumBlocks, cfg.MaxNumSeqs, cfg.MaxNumBatchedTokens, cfg.MaxModelLen
-	if r.layout.CountsSharedBlocks {
+	if r.parts.layout.CountsSharedBlocks {
 		b.maxBlocksPerStep = cfg.NumBlocks
 	}
+	return plugin.Limits{MaxBlocksPerStep: b.maxBlocksPerStep}
 }
 
-// start runs the first three stages, and holds the logits for sample.
-func (r *runner) start(step *plugin.Step) error {
-	if err := r.update(step); err != nil {
+// launch runs the first three stages, and leaves the logits on the device for sample.
+func (r *runner) launch(step *plugin.Step) error {
+	if err := r.states.update(step); err != nil {
 		return plugin.Refuse("step %d: %w", step.ID, err)
 	}
 	if step.Empty() {
 		return nil
 	}
 	r.output.reset(step.ID)
-	r.inputs.prepare(r.batch)
+	r.inputs.prepare(r.states.batch)
 	if err := r.execute(); err != nil {
 		return fmt.Errorf("step %d: %w", step.ID, err)
 	}
@@ -85,5 +88,5 @@ func maxLogitsRows(cfg plugin.Config) int {
 	return min(cfg.MaxNumSeqs*(1+cfg.NumSpeculativeTokens), cfg.MaxNumBatchedTokens)
 }
 
-// promptSliceRows returns how many prompt positions have logits at a time.
+// promptSliceRows returns how many positions of a prompt are scored at once.
 func promptSliceRows(cfg plugin.Config) int { return min(64, cfg.MaxNumBatchedTokens) }

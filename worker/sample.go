@@ -12,11 +12,11 @@ import (
 	"github.com/belay-engine/belay/worker/internal/sampler"
 )
 
-// sample is the fourth stage: it waits for the held logits, and picks each
+// sample is the fourth stage: it waits for the logits, and picks each
 // request's tokens. That is the step's one wait, unless it scores a prompt or
 // has to go back for whole rows.
 func (r *runner) sample(masks []plugin.Mask) (*plugin.Output, error) {
-	out, rows, m := &r.output, r.batch.Rows(), &r.inputs.Attention
+	out, rows, m := &r.output, r.states.batch.Rows(), &r.inputs.Attention
 	if err := r.placeMasks(masks); err != nil {
 		return nil, plugin.Refuse("step %d: %w", out.StepID, err)
 	}
@@ -24,7 +24,7 @@ func (r *runner) sample(masks []plugin.Mask) (*plugin.Output, error) {
 	for _, req := range rows {
 		out.Requests = append(out.Requests, plugin.RequestOutput{ID: req.ID})
 	}
-	if err := r.pickAll(); err != nil {
+	if err := r.sampleTokens(); err != nil {
 		return nil, fmt.Errorf("step %d: %w", out.StepID, err)
 	}
 	// This comes after all the picks, because it overwrites the logits.
@@ -33,39 +33,39 @@ func (r *runner) sample(masks []plugin.Mask) (*plugin.Output, error) {
 			return nil, fmt.Errorf("step %d: prompt logprobs: %w", out.StepID, err)
 		}
 	}
-	if !r.follows {
+	if r.samples {
 		r.markComputed()
 	}
 	out.AttentionState = m.State.String()
-	if r.executor != nil {
-		out.Counters = r.executor.Counters(out.Counters)
+	if r.parts.executor != nil {
+		out.Counters = r.parts.executor.Counters(out.Counters)
 	}
 	return &out.Output, nil
 }
 
-// follow ends the step of a runner that picks no tokens, with those that another picked.
-func (r *runner) follow(picked *plugin.Output) {
-	for row, req := range r.batch.Rows() {
+// acceptTokens ends the step on a rank that does not sample, with rank 0's tokens.
+func (r *runner) acceptTokens(picked *plugin.Output) {
+	for row, req := range r.states.batch.Rows() {
 		req.Tokens = append(req.Tokens, picked.Requests[row].Tokens...)
 	}
 	r.markComputed()
 }
 
 func (r *runner) markComputed() {
-	for _, req := range r.batch.Rows() {
+	for _, req := range r.states.batch.Rows() {
 		// The last token, sampled or standing in for a rejected draft, has no KV yet.
 		req.NumComputed = min(req.NumComputed+req.NumScheduled, len(req.Tokens)-1)
 	}
 }
 
-// placeMasks checks the masks and files them by row.
+// placeMasks checks the masks and indexes them by batch row.
 func (r *runner) placeMasks(masks []plugin.Mask) error {
-	rows, words := r.batch.Rows(), sampler.MaskWords(r.bounds.vocabSize)
+	rows, words := r.states.batch.Rows(), sampler.MaskWords(r.states.bounds.vocabSize)
 	byRow := slices.Grow(r.output.masks[:0], len(rows))[:len(rows)]
 	clear(byRow)
 	r.output.masks = byRow
 	for _, mask := range masks {
-		row, ok := r.batch.Row(mask.ID)
+		row, ok := r.states.batch.Row(mask.ID)
 		var err error
 		switch {
 		case !ok:
@@ -86,7 +86,7 @@ func (r *runner) placeMasks(masks []plugin.Mask) error {
 // pickTokens extends a request by one token, and by one more for as long as each
 // equals its draft. So drafts never change what a request generates.
 func (r *runner) pickTokens(result *plugin.RequestOutput, req *batch.Request, rows []device.Selection, masks []uint32) {
-	out, words := &r.output, sampler.MaskWords(r.bounds.vocabSize)
+	out, words := &r.output, sampler.MaskWords(r.states.bounds.vocabSize)
 	firstToken, firstScore := len(out.tokens), len(out.scores)
 	for i := 0; ; i++ {
 		var mask []uint32
@@ -114,9 +114,10 @@ func (r *runner) pickTokens(result *plugin.RequestOutput, req *batch.Request, ro
 	result.Tokens, result.Logprobs = since(out.tokens, firstToken), since(out.scores, firstScore)
 }
 
-// scorePrompt reports the prompt's positions that the step has hidden states for
-// and no earlier step reported. The request's tokens start at row first.
-// The head is a collective, so it runs even if the pick failed, which only one rank knows.
+// scorePrompt computes the prompt logprobs that this step has hidden states for and
+// no earlier step reported. The request's tokens start at row first. It runs even
+// if sampling failed for the request: only rank 0 knows that, and every rank must
+// join the output head's collective.
 func (r *runner) scorePrompt(result *plugin.RequestOutput, req *batch.Request, first int) error {
 	// The hidden state at one position scores the token at the next.
 	start := max(req.NumComputed+1, req.NextPromptLogprob)
@@ -124,11 +125,11 @@ func (r *runner) scorePrompt(result *plugin.RequestOutput, req *batch.Request, f
 	if !req.PromptLogprobs.Wanted || start >= end {
 		return nil
 	}
-	vocab, slice, firstScore := r.bounds.vocabSize, promptSliceRows(r.cfg), len(r.output.scores)
+	vocab, slice, firstScore := r.states.bounds.vocabSize, promptSliceRows(r.cfg), len(r.output.scores)
 	for from := start; from < end; from += slice {
 		tokens := req.Tokens[from:min(from+slice, end)]
 		row := first + from - 1 - req.NumComputed
-		logits, err := r.dev.Read(r.model.Logits(r.held.hidden.Slice(row, row+len(tokens))))
+		logits, err := r.dev.Read(r.model.Logits(r.forward.results.hidden.Slice(row, row+len(tokens))))
 		if err != nil {
 			return err
 		}

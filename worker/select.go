@@ -8,74 +8,76 @@ import (
 	"github.com/belay-engine/belay/worker/internal/batch"
 )
 
-// selection is how a runner gets at its logits.
+// selection reads from the device what the sampler needs of a step's logits.
 type selection struct {
 	selector device.Selector
-	// reduces says that the selector is the device's own, not a [rowReader].
-	reduces bool
-	wants   []device.Want // by row of logits
+	// onDevice is true if the device reduces the logits itself, and false if
+	// selector is a [rowReader].
+	onDevice bool
+	wants    []device.Want // by row of logits
 }
 
 func newSelection(dev device.Device) selection {
 	if selector, ok := dev.(device.Selector); ok {
-		return selection{selector: selector, reduces: true}
+		return selection{selector: selector, onDevice: true}
 	}
 	return selection{selector: &rowReader{dev: dev}}
 }
 
-// pickAll waits for the logits, and picks the tokens of each request that yields.
-// It waits again, for whole rows, if what the device selected leaves a pick open.
-func (r *runner) pickAll() error {
-	if r.follows {
+// sampleTokens waits for the logits, and picks tokens for each request that has
+// finished its prefill. If the device's selection is not enough to decide a token,
+// it reads that request's whole rows in a second wait.
+func (r *runner) sampleTokens() error {
+	if !r.samples {
 		return r.dev.Sync()
 	}
-	r.planWants()
-	logits := r.held.logits.Slice(0, len(r.wants))
-	for open := true; open; {
-		selected, err := r.selector.Select(logits, r.wants)
+	r.chooseWants()
+	logits := r.forward.results.logits.Slice(0, len(r.selection.wants))
+	for undecided := true; undecided; {
+		selected, err := r.selection.selector.Select(logits, r.selection.wants)
 		if err != nil {
 			return err
 		}
-		open = false
+		undecided = false
 		end := 0
-		for row, req := range r.batch.Rows() {
+		for row, req := range r.states.batch.Rows() {
 			start := end
 			end += 1 + len(req.Drafts)
 			result, next := &r.output.Requests[row], device.WantNothing
-			switch r.wants[start].Kind {
+			switch r.selection.wants[start].Kind {
 			case device.WantNothing:
 			case device.WantRow:
 				r.pickTokens(result, req, selected[start:end], r.output.masks[row])
 			default:
 				if !r.pickSelected(result, req, selected[start:end]) {
-					next, open = device.WantRow, true
+					next, undecided = device.WantRow, true
 				}
 			}
 			for i := start; i < end; i++ {
-				r.wants[i] = device.Want{Kind: next}
+				r.selection.wants[i] = device.Want{Kind: next}
 			}
 		}
 	}
 	return nil
 }
 
-func (r *runner) planWants() {
-	r.wants = r.wants[:0]
-	for row, req := range r.batch.Rows() {
+func (r *runner) chooseWants() {
+	r.selection.wants = r.selection.wants[:0]
+	for row, req := range r.states.batch.Rows() {
 		want := device.Want{Kind: device.WantRow}
 		if !req.Yields() {
 			want.Kind = device.WantNothing
-		} else if r.reduces {
+		} else if r.selection.onDevice {
 			want = req.Controls.Want(len(req.Tokens), r.output.masks[row] != nil)
 		}
 		for range 1 + len(req.Drafts) {
-			r.wants = append(r.wants, want)
+			r.selection.wants = append(r.selection.wants, want)
 		}
 	}
 }
 
-// pickSelected is pickTokens on less than whole rows. If that is too little, it
-// changes nothing and reports false.
+// pickSelected does what pickTokens does, from the device's selection instead of
+// whole rows. If that is not enough, it changes nothing and reports false.
 func (r *runner) pickSelected(result *plugin.RequestOutput, req *batch.Request, rows []device.Selection) bool {
 	out := &r.output
 	first := len(out.tokens)
@@ -95,20 +97,22 @@ func (r *runner) pickSelected(result *plugin.RequestOutput, req *batch.Request, 
 	return true
 }
 
-// profileSelection shows a [device.Profiler] each reduction on the given logits.
+// profileSelection runs each kind of reduction once, so that a [device.Profiler]
+// can size its scratch memory.
 func (r *runner) profileSelection(logits device.Tensor) error {
-	if !r.reduces {
+	if !r.selection.onDevice {
 		return nil
 	}
 	for _, want := range []device.Want{{Kind: device.WantBest}, {Kind: device.WantLikeliest, Temperature: 1}} {
-		if _, err := r.selector.Select(logits, slices.Repeat([]device.Want{want}, logits.Rows)); err != nil {
+		if _, err := r.selection.selector.Select(logits, slices.Repeat([]device.Want{want}, logits.Rows)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// rowReader gives whole rows, whatever is wanted.
+// rowReader is the [device.Selector] of a device that has none. It always returns
+// whole rows.
 type rowReader struct {
 	dev  device.Device
 	rows []device.Selection

@@ -86,8 +86,8 @@ func keptTokens(r *batch.Request, c *plugin.CachedRequest) int {
 	return r.NumPrompt + min(c.NumOutput, len(r.Tokens)-r.NumPrompt)
 }
 
-// vacate takes every request out of the batch. Each returns when it is scheduled.
-func (s *states) vacate() {
+// clearBatch takes every request out of the batch. Each returns when it is scheduled.
+func (s *states) clearBatch() {
 	for _, r := range s.batch.Rows() {
 		s.batch.Remove(r.ID)
 	}

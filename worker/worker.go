@@ -1,7 +1,6 @@
 package worker
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 
@@ -11,128 +10,77 @@ import (
 	"github.com/belay-engine/belay/worker/internal/model"
 )
 
-// phase is a point in a worker's life, named for the call that is due.
-type phase string
-
-const (
-	dueLoadModel       phase = "LoadModel"
-	dueAvailableMemory phase = "AvailableMemory"
-	dueInitCache       phase = "InitCache"
-	dueWarmUp          phase = "WarmUp"
-	dueExecute         phase = "Execute"
-	dueSample          phase = "Sample"
-	// failed follows an error that left the device in an unknown state.
-	failed phase = "Close"
-	closed phase = "closed"
-)
-
-// deviceWorker is the life cycle of a [plugin.Worker]. Its steps are the runner's.
+// deviceWorker is the [plugin.Worker] of one device. It loads the model and
+// allocates the KV pool, and leaves the steps to its runner.
 type deviceWorker struct {
-	plan
+	settings settings
 	dev      device.Device
 	budget   budget
 	newParts func(attention.Spec) (parts, error)
 
-	phase phase
-	parts
+	// runner is set by LoadModel.
 	runner *runner
-	// memory is the device's account before the KV pool is allocated.
+	// memory is the device's memory just before the KV pool is allocated.
 	memory device.Memory
 }
 
-// advance runs the call that is due and moves on to next, unless it is refused.
-func (w *deviceWorker) advance(call, next phase, run func() error) error {
-	switch w.phase {
-	case call:
-	case closed:
-		return plugin.Refuse("%s was called after Close", call)
-	case failed:
-		return fmt.Errorf("%s was called on a worker that has failed", call)
-	default:
-		return plugin.Refuse("%s was called out of order: %s is due", call, w.phase)
-	}
-	err := run()
-	if err == nil {
-		w.phase = next
-	} else if !errors.Is(err, plugin.ErrRefused) {
-		w.phase = failed
-	}
-	return err
-}
-
 func (w *deviceWorker) LoadModel() ([]plugin.CacheGroup, error) {
-	if err := w.advance(dueLoadModel, dueAvailableMemory, w.loadModel); err != nil {
+	if err := w.checkWeightsFit(); err != nil {
 		return nil, err
 	}
-	return []plugin.CacheGroup{{
-		Kind:            plugin.FullAttention,
-		Layers:          w.model.Layers,
-		BlockSize:       w.cfg.BlockSize,
-		KernelBlockSize: w.layout.KernelBlockSize,
-		PageBytes:       w.layout.PageBytes,
-	}}, nil
-}
-
-func (w *deviceWorker) loadModel() error {
-	if err := w.checkWeightsFit(); err != nil {
-		return err
-	}
-	cfg, m := w.cfg, w.model
-	var err error
-	w.parts, err = w.newParts(attention.Spec{
+	cfg, m := w.settings.cfg, w.settings.model
+	parts, err := w.newParts(attention.Spec{
 		Heads: m.Heads, KVHeads: m.KVHeads, HeadSize: m.HeadSize, Layers: m.Layers, Scale: m.Scale,
 		BlockSize: cfg.BlockSize, MaxNumSeqs: cfg.MaxNumSeqs,
 		MaxNumBatchedTokens: cfg.MaxNumBatchedTokens, MaxModelLen: cfg.MaxModelLen,
 	})
 	if err != nil {
-		return err
+		return nil, err
 	}
-	loaded, err := w.load(w.dev, model.Limits{
+	loaded, err := w.settings.load(w.dev, model.Limits{
 		MaxTokens:     cfg.MaxNumBatchedTokens,
 		MaxLogitsRows: max(maxLogitsRows(cfg), promptSliceRows(cfg)),
 		MaxPositions:  cfg.MaxModelLen,
 	})
 	if err != nil {
-		return err
+		return nil, err
 	}
-	w.runner = newRunner(w.dev, loaded, w.parts, &w.plan)
-	return w.dev.Sync()
+	w.runner = newRunner(w.dev, loaded, parts, &w.settings)
+	if err := w.dev.Sync(); err != nil {
+		return nil, err
+	}
+	return []plugin.CacheGroup{{
+		Kind:            plugin.FullAttention,
+		Layers:          m.Layers,
+		BlockSize:       cfg.BlockSize,
+		KernelBlockSize: parts.layout.KernelBlockSize,
+		PageBytes:       parts.layout.PageBytes,
+	}}, nil
 }
 
-func (w *deviceWorker) AvailableMemory() (int64, error) {
-	var bytes int64
-	err := w.advance(dueAvailableMemory, dueInitCache, func() (err error) {
-		if profiler, ok := w.dev.(device.Profiler); ok {
-			if err := profiler.Profile(w.runner.runLargestSteps); err != nil {
-				return fmt.Errorf("profiling the largest steps, which --max-num-batched-tokens and --max-num-seqs bound: %w", err)
-			}
+func (w *deviceWorker) AvailableMemory() (_ int64, err error) {
+	if profiler, ok := w.dev.(device.Profiler); ok {
+		if err := profiler.Profile(w.runner.runLargestSteps); err != nil {
+			return 0, fmt.Errorf("profiling the largest steps, which --max-num-batched-tokens and --max-num-seqs bound: %w", err)
 		}
-		if w.memory, err = w.dev.Memory(); err == nil {
-			bytes, err = w.poolBytes(w.memory)
-		}
-		return err
-	})
-	return bytes, err
+	}
+	if w.memory, err = w.dev.Memory(); err != nil {
+		return 0, err
+	}
+	return w.poolBytes(w.memory)
 }
 
-func (w *deviceWorker) InitCache(cfg plugin.CacheConfig) (plugin.Limits, error) {
-	err := w.advance(dueInitCache, dueWarmUp, func() (err error) {
-		if err := w.checkCacheConfig(cfg); err != nil {
-			return err
-		}
-		caches := make([]attention.Cache, w.model.Layers)
-		for layer := range caches {
-			if caches[layer], err = w.backend.NewCache(cfg.NumBlocks); err != nil {
-				return fmt.Errorf("allocating %d KV blocks for layer %d: %w", cfg.NumBlocks, layer, err)
-			}
-		}
-		w.runner.attach(caches, cfg)
-		return nil
-	})
-	if err != nil {
+func (w *deviceWorker) InitCache(cfg plugin.CacheConfig) (_ plugin.Limits, err error) {
+	if err := w.checkCacheConfig(cfg); err != nil {
 		return plugin.Limits{}, err
 	}
-	return plugin.Limits{MaxBlocksPerStep: w.runner.bounds.maxBlocksPerStep}, nil
+	caches := make([]attention.Cache, w.settings.model.Layers)
+	for layer := range caches {
+		if caches[layer], err = w.runner.parts.backend.NewCache(cfg.NumBlocks); err != nil {
+			return plugin.Limits{}, fmt.Errorf("allocating %d KV blocks for layer %d: %w", cfg.NumBlocks, layer, err)
+		}
+	}
+	return w.runner.setCache(caches, cfg), nil
 }
 
 // checkCacheConfig lets the host ask for less than the buffers were sized for.
@@ -143,55 +91,39 @@ func (w *deviceWorker) checkCacheConfig(cfg plugin.CacheConfig) error {
 		value, most int
 	}{
 		{"NumBlocks", cfg.NumBlocks, int(room)},
-		{"MaxNumSeqs", cfg.MaxNumSeqs, w.cfg.MaxNumSeqs},
-		{"MaxModelLen", cfg.MaxModelLen, w.cfg.MaxModelLen},
-		{"MaxNumBatchedTokens", cfg.MaxNumBatchedTokens, w.cfg.MaxNumBatchedTokens},
+		{"MaxNumSeqs", cfg.MaxNumSeqs, w.settings.cfg.MaxNumSeqs},
+		{"MaxModelLen", cfg.MaxModelLen, w.settings.cfg.MaxModelLen},
+		{"MaxNumBatchedTokens", cfg.MaxNumBatchedTokens, w.settings.cfg.MaxNumBatchedTokens},
 	} {
 		if s.value < 1 || s.value > s.most {
 			return plugin.Refuse("InitCache: %s is %d, but this worker takes from 1 to %d", s.name, s.value, s.most)
 		}
 	}
-	if want := []int{w.cfg.BlockSize}; !slices.Equal(cfg.BlockSizes, want) {
+	if want := []int{w.settings.cfg.BlockSize}; !slices.Equal(cfg.BlockSizes, want) {
 		return plugin.Refuse("InitCache: BlockSizes is %v, but the cache groups have %v", cfg.BlockSizes, want)
 	}
-	if want := []int{w.layout.KernelBlockSize}; len(cfg.KernelBlockSizes) > 0 && !slices.Equal(cfg.KernelBlockSizes, want) {
+	if want := []int{w.layout().KernelBlockSize}; len(cfg.KernelBlockSizes) > 0 && !slices.Equal(cfg.KernelBlockSizes, want) {
 		return plugin.Refuse("InitCache: KernelBlockSizes is %v, but the cache groups have %v", cfg.KernelBlockSizes, want)
 	}
 	return nil
 }
 
 func (w *deviceWorker) WarmUp() error {
-	return w.advance(dueWarmUp, dueExecute, func() error {
-		if w.executor != nil {
-			if err := w.executor.WarmUp(w.runner.runDummy); err != nil {
-				return err
-			}
+	if executor := w.runner.parts.executor; executor != nil {
+		if err := executor.WarmUp(w.runner.runDummy); err != nil {
+			return err
 		}
-		return w.dev.Sync()
-	})
+	}
+	return w.dev.Sync()
 }
 
-func (w *deviceWorker) Execute(step *plugin.Step) error {
-	next := dueSample
-	if step.Empty() {
-		next = dueExecute
-	}
-	return w.advance(dueExecute, next, func() error { return w.runner.start(step) })
-}
+func (w *deviceWorker) Execute(step *plugin.Step) error { return w.runner.launch(step) }
 
 func (w *deviceWorker) Sample(masks []plugin.Mask) (*plugin.Output, error) {
-	var out *plugin.Output
-	err := w.advance(dueSample, dueExecute, func() (err error) {
-		out, err = w.runner.sample(masks)
-		return err
-	})
-	return out, err
+	return w.runner.sample(masks)
 }
 
-func (w *deviceWorker) Close() error {
-	if w.phase == closed {
-		return nil
-	}
-	w.phase = closed
-	return w.dev.Close()
-}
+func (w *deviceWorker) Close() error { return w.dev.Close() }
+
+// layout returns how the attention backend keeps its cache.
+func (w *deviceWorker) layout() attention.Layout { return w.runner.parts.layout }

@@ -15,51 +15,13 @@ import (
 
 func errorOf[T any](_ T, err error) error { return err }
 
-func TestOnlyTheCallThatIsDueIsAccepted(t *testing.T) {
-	s, cfg := newScripted(), smallConfig()
-	w, err := s.platform().NewWorker(cfg)
-	require.NoError(t, err)
-	calls := []func() error{
-		func() error { return errorOf(w.LoadModel()) },
-		func() error { return errorOf(w.AvailableMemory()) },
-		func() error { return errorOf(w.InitCache(cacheConfig(cfg))) },
-		w.WarmUp,
-		func() error { return w.Execute(stepOf(1, fresh(1, sequence(0, 3), plugin.Sampling{}, 0))) },
-		func() error { return errorOf(w.Sample(nil)) },
-	}
-	for _, due := range []int{0, 1, 2, 3, 4, 5, 4, 5} {
-		for i, call := range calls {
-			if i != due {
-				err := call()
-				require.ErrorIs(t, err, plugin.ErrRefused, "call %d before call %d", i, due)
-				require.ErrorContains(t, err, "out of order")
-			}
-		}
-		require.NoError(t, calls[due]())
-	}
-	require.NoError(t, w.Execute(stepOf(1)))
-	assert.ErrorContains(t, errorOf(w.Sample(nil)), "Execute is due", "an empty step has nothing to sample")
-
-	require.NoError(t, w.Close())
-	require.NoError(t, w.Close())
-	assert.Equal(t, 1, s.closes)
-	for _, call := range calls {
-		assert.ErrorContains(t, call(), "after Close")
-	}
-}
-
-func TestADeviceFaultEndsTheWorker(t *testing.T) {
+func TestADeviceFaultIsNotARefusal(t *testing.T) {
 	s := newScripted()
 	h := start(t, s, smallConfig())
 	require.NoError(t, h.Execute(stepOf(fresh(1, sequence(0, 3), plugin.Sampling{}, 0))))
 	s.fault = errors.New("on fire")
 	_, err := h.Sample(nil)
 	assert.ErrorIs(t, err, s.fault)
-	assert.NotErrorIs(t, err, plugin.ErrRefused)
-
-	s.fault = nil
-	err = h.Execute(stepOf())
-	assert.ErrorContains(t, err, "has failed")
 	assert.NotErrorIs(t, err, plugin.ErrRefused)
 	require.NoError(t, h.Close())
 	assert.Equal(t, 1, s.closes)
@@ -229,7 +191,7 @@ func TestProfilingReachesEveryBoundInEveryState(t *testing.T) {
 		require.NoError(t, err)
 		require.NoError(t, errorOf(w.LoadModel()))
 		seen := &spy{s, map[attention.State][5]int{}}
-		w.(*draftingWorker).runner.adapter = seen
+		w.(*draftingWorker).runner.parts.adapter = seen
 		require.NoError(t, errorOf(w.AvailableMemory()))
 		assert.Equal(t, want, seen.largest)
 	}

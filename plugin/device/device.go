@@ -13,9 +13,9 @@ type Device interface {
 	// since the last wait.
 	Sync() error
 
-	// Read waits as Sync does, and returns t's elements row by row. The caller
-	// may change them, and with them t; they are valid until the next call of
-	// Read or of an operator.
+	// Read waits as Sync does, and returns t's elements row by row. The result
+	// may be t's own memory, and the caller may overwrite it. It is valid until
+	// the next call of Read or of an operator.
 	Read(t Tensor) ([]float32, error)
 
 	// Close frees everything that was made on the device.
@@ -23,7 +23,7 @@ type Device interface {
 }
 
 // Allocator makes the tensors and weights of a model, all before its first step.
-// What it makes lives until the device is closed.
+// They live until the device is closed.
 type Allocator interface {
 	// NewTensor returns a tensor of undefined contents, in the floating-point
 	// type that the device keeps activations in.
@@ -36,7 +36,7 @@ type Allocator interface {
 	// layout suit the device.
 	NewLinear(spec LinearSpec) (Linear, error)
 
-	// Memory reports the device's memory as it stands.
+	// Memory reports the device's memory at the time of the call.
 	Memory() (Memory, error)
 }
 
@@ -86,16 +86,16 @@ type Linear any
 
 // LinearSpec describes a linear layer, or several that read the same input.
 type LinearSpec struct {
-	// Parts have the same number of columns.
+	// Parts holds the weight matrices, which all have the same number of columns.
 	Parts []LinearPart
 	// Split gives each part's result a tensor of its own.
 	Split bool
-	// Embedding says that Embed will read the one part's rows.
+	// Embedding is true if the layer will be passed to Embed. It then has one part.
 	Embedding bool
-	// Head says that the result is the logits.
+	// Head is true for the output head, whose result is the logits.
 	Head bool
-	// Vocab is set if the one part is a [Rank]'s share of an embedding. Embed
-	// gives zeros for any other token.
+	// Vocab is set if the layer is one [Rank]'s shard of an embedding. Embed must
+	// then write a row of zeros for a token outside the shard.
 	Vocab VocabShard
 }
 
@@ -107,11 +107,11 @@ type LinearPart struct {
 	Weight Array
 	// Int8, if not nil, takes the place of Weight. Only a [W8A8] device gets one.
 	Int8 *Int8Weight
-	// Bias is one row with a column per output, or has no Data.
+	// Bias is one row with a column per output. Without a bias its Data is empty.
 	Bias Array
 }
 
-// Memory is an account of a device's memory, in bytes.
+// Memory describes a device's memory, in bytes.
 type Memory struct {
 	// Total is the amount that [plugin.Config.MemoryUtilization] is a share of.
 	Total int64
@@ -119,9 +119,9 @@ type Memory struct {
 	FreeAtOpen int64
 	// Used is what this process has taken since.
 	Used int64
-	// DefaultKV, if positive, is how much the KV pool takes when no setting
-	// sizes it, unless one request needs more or the budget has less. It suits
-	// memory that other programs share.
+	// DefaultKV, if positive, is the size of the KV pool when no setting chooses
+	// one. The pool grows if the longest request needs more, and shrinks if less
+	// is available. Set it for memory that is shared with other programs.
 	DefaultKV int64
 }
 

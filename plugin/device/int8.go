@@ -3,8 +3,10 @@ package device
 // W8A8 is a [Device] that runs checkpoints whose linear layers are stored in
 // int8, and round their inputs to int8 too.
 type W8A8 interface {
-	// NewInt8Linear is NewLinear for a spec in which some part has Int8 weights.
-	// Unless it is Split, all have, with the same Input. It is no Embedding.
+	// NewInt8Linear is called instead of NewLinear when at least one part of spec
+	// has Int8 weights. If spec.Split is false, every part has Int8 weights and
+	// the same Input. If it is true, int8 and floating-point parts may be mixed.
+	// spec.Embedding is always false.
 	NewInt8Linear(spec LinearSpec) (Linear, error)
 
 	// AddBias enqueues the addition of bias, which is one row, to each row of x.
@@ -12,25 +14,27 @@ type W8A8 interface {
 	AddBias(x, bias Tensor)
 }
 
-// Int8Weight is a matrix with a row per output, and how to multiply by it. For an
-// input x that is rounded to q, output i is
+// Int8Weight is an int8 weight matrix, with a row per output, and the values that
+// dequantize its products. An input row x is first quantized to q. Output i is then
 //
 //	(Σⱼ qⱼ·Data[i,j] + Offsets[i]) · Scales[i] · t + the part's Bias[i].
 //
-// With a static Input, t is 1 and the part has no Bias. Otherwise each token has
-// t = max|x|/127 and q = round(x/t), and there are no Offsets.
+// With static quantization, Input defines q, t is 1, and the part has no Bias. With
+// dynamic quantization, each token has t = max|x|/127 and q = round(x/t), and
+// Offsets is empty.
 type Int8Weight struct {
 	Rows, Cols int
-	// Data is row-major, and valid as an [Array]'s is.
+	// Data is row-major. Like an [Array]'s, it may be read-only, and is valid only
+	// during the call that it is passed to.
 	Data    []byte
 	Scales  []float32
 	Offsets []int32
-	// Input is static unless it is zero.
+	// Input holds the parameters of static quantization. The zero value means dynamic.
 	Input StaticInput
 }
 
-// StaticInput rounds every token alike: q = round(x/Scale + ZeroPoint), within
-// the range of int8.
+// StaticInput quantizes every token with the same parameters:
+// q = round(x/Scale + ZeroPoint), clamped to the range of int8.
 type StaticInput struct {
 	Scale     float32
 	ZeroPoint int8

@@ -1,9 +1,9 @@
 package device
 
-// Selector is a [Device] whose logits are costly to read. It reduces them where
-// they are, and the sampler asks for a whole row only if it has to.
+// Selector is a [Device] whose logits are costly to read. It reduces them on
+// the device, and the sampler asks for a whole row only if it has to.
 type Selector interface {
-	// Select waits as Sync does, and returns what is wanted of each row of
+	// Select waits as Sync does, and answers wants[i] for row i of
 	// logits, which it leaves unchanged. The caller may change the results;
 	// they are valid until the next call of Select or Read.
 	Select(logits Tensor, wants []Want) ([]Selection, error)
@@ -22,7 +22,7 @@ type WantKind int
 const (
 	// WantNothing leaves the selection undefined.
 	WantNothing WantKind = iota
-	// WantBest puts in Tokens the first token with the highest logit, and sets
+	// WantBest puts the argmax in Tokens, the lowest id among ties, and sets
 	// LogSum for a temperature of 1.
 	WantBest
 	// WantLikeliest puts some of the highest logits in Logits and their tokens

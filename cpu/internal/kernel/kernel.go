@@ -30,10 +30,10 @@ type Set interface {
 	// Name names the instruction set.
 	Name() string
 
-	// MatMul sets out to bias + x·w, each element as one chain of multiply-adds
+	// MatMul sets out to bias + x·w, each element by sequential multiply-adds
 	// in k order. out has PanelCols columns per panel, and so has bias, unless
-	// it is nil. If w is quantized, the rows of x come from QuantizeRow, and the
-	// chain has one link for each group's exact dot product.
+	// it is nil. If w is quantized, the rows of x come from QuantizeRow, and each
+	// multiply-add takes one group's exact dot product.
 	//
 	// One call does only panels from to to-1, counted in an order that the set
 	// chooses for the shape: calls whose ranges cover the panels fill out.
@@ -56,7 +56,7 @@ type Set interface {
 	Scores(out, q Matrix, keys Pages)
 
 	// Values adds weights·values to out, which has up to TileRows rows, by
-	// continuing each element's chain. Each page supplies the next PanelCols rows
+	// continuing each element's sum. Each page supplies the next PanelCols rows
 	// of values, as one panel after another for each PanelCols columns of out.
 	// Rows past weights.Cols are not read.
 	Values(out, weights Matrix, values Pages)

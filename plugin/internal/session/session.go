@@ -1,5 +1,5 @@
 // Package session is the plugin's side of the contract, beneath the shims. It
-// keeps the order of calls, and makes every call on one goroutine.
+// enforces the order of calls, and makes every call on one goroutine.
 package session
 
 import (
@@ -10,30 +10,14 @@ import (
 	"github.com/belay-engine/belay/plugin"
 )
 
-// stage is the call that the life cycle is waiting for.
-type stage int32
-
-const (
-	initWorker stage = iota
-	loadModel
-	availableMemory
-	initCache
-	warmUp
-	steps
-)
-
-func (s stage) String() string {
-	return [...]string{"InitWorker", "LoadModel", "AvailableMemory", "InitCache", "WarmUp", "a step"}[s]
-}
-
 // Session holds a platform and its worker. Its methods may be called from any
 // goroutine, and wait for [Session.Run].
 type Session struct {
 	jobs chan func()
 
-	// The step stream occupies the device goroutine, so these two let a
-	// life-cycle call be answered without it.
-	next        atomic.Int32
+	order order
+	// description is cached so that Describe can be answered while the step
+	// stream occupies the device goroutine.
 	description atomic.Pointer[plugin.Description]
 
 	// The device goroutine owns the rest.
@@ -43,7 +27,9 @@ type Session struct {
 
 // New returns a session that has no worker yet.
 func New(p plugin.Platform) *Session {
-	return &Session{platform: p, jobs: make(chan func())}
+	s := &Session{platform: p, jobs: make(chan func())}
+	s.runner.order = &s.order
+	return s
 }
 
 // Run makes its caller the device goroutine until ctx ends, and then closes the
@@ -70,27 +56,21 @@ func (s *Session) do(ctx context.Context, f func() error) error {
 	}
 }
 
-func (s *Session) expect(call string, want stage) error {
-	if next := stage(s.next.Load()); next != want {
-		return plugin.Refuse("%s is out of order: the plugin expects %s", call, next)
-	}
-	return nil
-}
-
-// advance makes the life-cycle call of one stage, and moves on if it succeeds.
-func (s *Session) advance(ctx context.Context, at stage, call func() error) error {
-	if err := s.expect(at.String(), at); err != nil {
+// advance makes the life-cycle call that the state at waits for, and moves on
+// if it succeeds.
+func (s *Session) advance(ctx context.Context, at state, call func() error) error {
+	if err := s.order.expect(at.String(), at); err != nil {
 		return err
 	}
 	return s.do(ctx, func() error {
 		// Another call may have gone first.
-		if err := s.expect(at.String(), at); err != nil {
+		if err := s.order.expect(at.String(), at); err != nil {
 			return err
 		}
-		if err := s.runner.guard(call); err != nil {
+		if err := s.order.guard(call); err != nil {
 			return err
 		}
-		s.next.Add(1)
+		s.order.enter(at + 1)
 		return nil
 	})
 }
@@ -113,7 +93,7 @@ func (s *Session) describe() {
 
 // Configure calls [plugin.Platform.Configure], unless there is a worker.
 func (s *Session) Configure(ctx context.Context, cfg plugin.Config) (setup plugin.Setup, err error) {
-	if err := s.expect("Configure", initWorker); err != nil {
+	if err := s.order.expect("Configure", initWorker); err != nil {
 		return setup, err
 	}
 	err = s.do(ctx, func() (err error) {
@@ -129,7 +109,7 @@ func (s *Session) InitWorker(ctx context.Context, cfg plugin.Config) error {
 		s.describe()
 		worker, err := s.platform.NewWorker(cfg)
 		if err == nil {
-			s.runner = Runner{worker: worker, speculative: cfg.NumSpeculativeTokens > 0}
+			s.runner = Runner{order: &s.order, worker: worker, speculative: cfg.NumSpeculativeTokens > 0}
 		}
 		return err
 	})
@@ -175,8 +155,8 @@ func (s *Session) CloseWorker(ctx context.Context) error {
 
 func (s *Session) closeWorker() error {
 	worker := s.runner.worker
-	s.runner = Runner{}
-	s.next.Store(int32(initWorker))
+	s.runner = Runner{order: &s.order}
+	s.order.reset()
 	if worker == nil {
 		return nil
 	}

@@ -18,9 +18,8 @@ type Stream[Request, Response any] interface {
 // Until then it stays free for the life-cycle calls.
 func Serve[Request, Response any](s *Session, stream Stream[Request, Response], answer func(*Runner, *Request) *Response) error {
 	serveFrom := func(req *Request) (err error) {
-		s.runner.notReady = s.expect("a step", steps)
 		for {
-			if err := stream.Send(answer(&s.runner, req)); err != nil || s.runner.notReady != nil {
+			if err := stream.Send(answer(&s.runner, req)); err != nil || !s.order.takesSteps() {
 				return err
 			}
 			if req, err = stream.Recv(); err != nil {

@@ -65,5 +65,6 @@ func (r *Request) Truncate(n int) {
 // Decodes reports whether the step has one token of the request besides drafts.
 func (r *Request) Decodes() bool { return r.NumScheduled == 1+len(r.Drafts) }
 
-// Yields reports whether the step reaches the last known token.
+// Yields reports whether the step samples a token for the request, which it does
+// once it reaches the last known token.
 func (r *Request) Yields() bool { return r.NumComputed+r.NumScheduled >= len(r.Tokens) }

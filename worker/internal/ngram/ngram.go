@@ -11,9 +11,9 @@ const (
 	learningRate = 0.25
 )
 
-// Drafter follows one sequence. It guesses after every step, and keeps score of
-// its guesses whether or not they are used. So it falls silent where they are
-// rarely right, and notices at no cost when they become so again.
+// Drafter proposes tokens for one sequence. It computes a guess after every step,
+// and tracks how often its guesses are right even when they are not proposed. It
+// thus stops proposing while they are mostly wrong, and resumes when they improve.
 type Drafter struct {
 	minMatch, maxMatch int
 

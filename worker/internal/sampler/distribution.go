@@ -14,7 +14,7 @@ const (
 	bucketsPerNat = 8
 	fineBits      = 12
 	depthsPerNat  = bucketsPerNat << fineBits
-	// maxDepth is 32 nats, and weighs nothing.
+	// maxDepth is 32 nats. A token at that depth has a weight of zero.
 	maxDepth = numBuckets<<fineBits - 1
 
 	// fullWeight is the weight at depth 0. It leaves room for 2²³ tokens.
@@ -23,7 +23,7 @@ const (
 	fineScaleBits = 23
 )
 
-// tally sums a set of tokens.
+// tally holds the count and the total weight of a set of tokens.
 type tally struct {
 	weight uint64
 	count  int
@@ -60,7 +60,7 @@ type distribution struct {
 
 type candidate struct{ key, weight uint64 }
 
-// ruler measures depths.
+// ruler converts logits to depths.
 type ruler struct {
 	highest, scale float32
 	// Depths past cutoff count as maxDepth.
