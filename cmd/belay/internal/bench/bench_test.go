@@ -1,7 +1,7 @@
 package bench
 
 import (
-	"encoding/binary"
+	"maps"
 	"os"
 	"path/filepath"
 	"testing"
@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/internal/safetensors"
 	"github.com/belay-engine/belay/plugin"
 )
 
@@ -59,23 +60,27 @@ func TestSharesCompareEachRoundWithItsOwnLimits(t *testing.T) {
 }
 
 func TestCostCountsTheOutputHeadOnce(t *testing.T) {
-	const tied = `"__metadata__":{"format":"pt"},"model.embed_tokens.weight":{"shape":[10,4]},"model.layers.0.w":{"shape":[4,3]}`
+	matrix := func(rows, cols uint64) safetensors.Tensor {
+		return safetensors.Tensor{DType: safetensors.BF16, Shape: []uint64{rows, cols}, Data: make([]byte, 2*rows*cols)}
+	}
+	type tensors = map[string]safetensors.Tensor
 	for name, c := range map[string]struct {
-		tensors, quantization string
-		bits                  int
-		want                  Cost
+		more         tensors
+		quantization string
+		bits         int
+		want         Cost
 	}{
-		"tied":       {tied, "", 0, Cost{StepBytes: 104, TokenFLOPs: 24}},
-		"untied":     {tied + `,"lm_head.weight":{"shape":[10,4]}`, "", 0, Cost{StepBytes: 104, TokenFLOPs: 24}},
-		"an MLP":     {tied + `,"model.layers.0.mlp.w":{"shape":[5,4]}`, "", 0, Cost{StepBytes: 144, TokenFLOPs: 24}},
-		"int16":      {tied, "int16", 16, Cost{StepBytes: 104, TokenFLOPs: 24}},
-		"int8":       {tied, "int8", 8, Cost{StepBytes: 52, TokenFLOPs: 24}},
-		"int4":       {tied, "int4", 4, Cost{StepBytes: 26, TokenFLOPs: 24}},
-		"undeclared": {tied, "int4", 0, Cost{TokenFLOPs: 24}},
+		"tied":       {nil, "", 0, Cost{StepBytes: 104, TokenFLOPs: 24}},
+		"untied":     {tensors{"lm_head.weight": matrix(10, 4)}, "", 0, Cost{StepBytes: 104, TokenFLOPs: 24}},
+		"an MLP":     {tensors{"model.layers.0.mlp.w": matrix(5, 4)}, "", 0, Cost{StepBytes: 144, TokenFLOPs: 24}},
+		"int16":      {nil, "int16", 16, Cost{StepBytes: 104, TokenFLOPs: 24}},
+		"int8":       {nil, "int8", 8, Cost{StepBytes: 52, TokenFLOPs: 24}},
+		"int4":       {nil, "int4", 4, Cost{StepBytes: 26, TokenFLOPs: 24}},
+		"undeclared": {nil, "int4", 0, Cost{TokenFLOPs: 24}},
 	} {
-		dir, header := t.TempDir(), "{"+c.tensors+"}"
-		file := append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header...)
-		require.NoError(t, os.WriteFile(filepath.Join(dir, "model.safetensors"), file, 0o600))
+		dir, all := t.TempDir(), tensors{"model.embed_tokens.weight": matrix(10, 4), "model.layers.0.w": matrix(4, 3)}
+		maps.Copy(all, c.more)
+		require.NoError(t, os.WriteFile(filepath.Join(dir, "model.safetensors"), safetensors.Encode(all), 0o600))
 		cost, err := CostOf(plugin.Config{ModelDir: dir, DType: plugin.BFloat16, Quantization: c.quantization}, plugin.Model{WeightBits: c.bits})
 		require.NoError(t, err, name)
 		assert.Equal(t, c.want, cost, name)

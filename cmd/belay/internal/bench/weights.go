@@ -2,14 +2,12 @@ package bench
 
 import (
 	"cmp"
-	"encoding/binary"
-	"encoding/json"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"strings"
 
+	"github.com/belay-engine/belay/internal/safetensors"
 	"github.com/belay-engine/belay/plugin"
 )
 
@@ -64,20 +62,16 @@ func addTensorSizes(sizes map[string]int64, path string) error {
 		return err
 	}
 	defer func() { _ = file.Close() }()
-	var length int64
-	if err := binary.Read(file, binary.LittleEndian, &length); err != nil {
+	info, err := file.Stat()
+	if err != nil {
 		return err
 	}
-	var header map[string]struct{ Shape []int64 }
-	if err := json.NewDecoder(io.LimitReader(file, length)).Decode(&header); err != nil {
-		return err
-	}
-	delete(header, "__metadata__")
-	for name, tensor := range header {
-		sizes[name] = 1
+	entries, err := safetensors.ReadHeader(file, info.Size())
+	for _, tensor := range entries {
+		sizes[tensor.Name] = 1
 		for _, extent := range tensor.Shape {
-			sizes[name] *= extent
+			sizes[tensor.Name] *= int64(extent)
 		}
 	}
-	return nil
+	return err
 }
