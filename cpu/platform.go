@@ -1,8 +1,3 @@
-// Package cpu is the platform that runs models on the machine's own processor.
-//
-// A request's results are bit-identical however it is batched, chunked or cached,
-// and at any thread count. The kernels use AVX-512, AVX2 or NEON where the processor
-// has it; BELAY_CPU_ISA=generic in the environment selects their pure-Go twins.
 package cpu
 
 import (

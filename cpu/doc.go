@@ -1,0 +1,73 @@
+// Package cpu is the platform that runs models on the machine's own processor.
+// docs/cpu.md describes its settings, and this comment how it works.
+//
+// # Layout
+//
+// Weights are packed at load into panels. A panel holds the weights of 16 outputs,
+// contiguous along the input dimension k. A tile is the kernel that multiplies up
+// to 6 rows of activations by one panel. With up to 3 rows a tile takes several
+// panels at once, because one core reads several streams of memory faster than
+// one. A tied embedding is packed once, and serves both the lookup and the logits.
+//
+// With AVX-512 a panel is one vector wide, so the kernel multiplies up to 8 rows by
+// 3 panels instead. It prefetches the panels that its thread will need next, even
+// those of the next operator.
+//
+// The KV cache is made of pages. A page holds one KV head's keys and values for 16
+// slots, also as panels. The same tiles therefore compute attention, and up to 6
+// queries, from grouped heads and neighbouring tokens, share each load.
+//
+// # Quantization
+//
+// Quantized weights and activations have one scale for each group of 64 inputs. A
+// group's dot product is an exact 32-bit integer, which is then scaled and added
+// in float32. The magnitudes of a group's int16 weights add up to less than 2¹⁶, so
+// the product cannot overflow. That leaves an average weight 9 or 10 bits, and
+// since the scale is a power of two, most bfloat16 weights stay exact.
+//
+// Activations are int16. Bytes would be twice as fast with VNNI, but would lose
+// the small activations that share a group with an outlier.
+//
+// # The same bits every time
+//
+// For one build and instruction set, a token's results do not depend on the batch,
+// chunking, block size, block placement or thread count. Four rules keep that true:
+//
+//   - Each matmul output is summed in order of k, a group at a time if the weights
+//     are quantized. Work is split by rows and by panels, never along k.
+//   - Attention reads keys and values only from the cache, in spans of 256
+//     positions that are fixed by absolute position. Each span gives a partial
+//     result, and these are merged from first to last, so threads can share one
+//     long sequence.
+//   - No value beyond a query's position enters its sums, not even with a weight of
+//     zero, so stale contents of the cache cannot change a result.
+//   - The last few elements of a row use the same vector arithmetic as the rest,
+//     under a mask, and every sum has a fixed order.
+//
+// # Threads and memory
+//
+// The goroutine that runs the step is worker 0. Each worker is offered a run of
+// neighbouring tasks, and then steals what others have left, so an operator never
+// waits for a worker that has not started a task. An idle worker spins for 30 µs,
+// yields its core between polls until 1 ms has passed, and then sleeps. Small
+// operators run on worker 0 alone.
+//
+// Large buffers are anonymous mappings. Weights ask for transparent huge pages.
+// Activations and the KV pool decline them, because they are seldom filled.
+//
+// # Working on the kernels
+//
+// Package internal/kernel has one Set of kernels per instruction set, each tested
+// against the generic one, which is pure Go. A new instruction set embeds the
+// generic set and overrides what it speeds up. A new weight format is a new kind of
+// Panels.
+//
+// Go's arm64 assembler lacks most floating-point vector instructions. The generator
+// encodes them from a table, and writes each one's syntax beside its word.
+//
+//	go generate ./cpu/...                # rebuild the assembly from internal/kernel/_generate
+//	make test-cpu-arm64                  # the tests on arm64; needs qemu-aarch64
+//	go test ./cpu -run '^$' -bench Step  # SmolLM2-135M's shape, against the machine's limits
+//
+// Package roofline measures those limits: memory read bandwidth and the FMA peak.
+package cpu
