@@ -2,10 +2,13 @@ package host
 
 import (
 	"encoding/json"
+	"errors"
 	"slices"
+	"time"
 
+	"github.com/belay-engine/belay/host/internal/budget"
 	"github.com/belay-engine/belay/host/internal/grammar"
-	"github.com/belay-engine/belay/host/internal/guide"
+	"github.com/belay-engine/belay/host/internal/matcher"
 	"github.com/belay-engine/belay/plugin"
 )
 
@@ -23,30 +26,74 @@ type Constraint struct {
 	After string
 }
 
-// grammarCacheBytes bounds the compiled grammars and masks that an engine keeps.
-const grammarCacheBytes = 256 << 20
+const (
+	// constraintField is a constraint's name in a [RequestError].
+	constraintField = "structured_outputs"
+	// grammarCacheBytes bounds the compiled grammars and masks that an engine keeps.
+	grammarCacheBytes = 256 << 20
+	// slowCompile is about the longest that compiling a grammar takes.
+	slowCompile = 500 * time.Millisecond
+)
 
-// compile returns the start of a request's constraint, or nil if it has none.
-// It runs on the caller's goroutine, so a slow one delays no step.
-func (e *Engine) compile(p Params, stopTokens []int32) (*guide.Guide, error) {
-	const field = "structured_outputs"
-	c := p.Constraint
+// textBytes returns the size of a constraint, which may be nil.
+func (c *Constraint) textBytes() int {
+	if c == nil {
+		return 0
+	}
+	n := len(c.JSONSchema) + len(c.Regex)
+	for _, choice := range c.Choices {
+		n += len(choice) + 1
+	}
+	return n
+}
+
+// constrain puts a request's first sample at the start of its constraint, with
+// the mask of its first token. It ends the turn.
+func (c *call) constrain(s *sample, p Params, turn *budget.Turn) error {
+	e := c.engine
 	switch {
-	case c == nil:
-		return nil, nil
 	case !e.info.Platform.Has(plugin.GrammarMasks):
-		return nil, badRequest(field, "structured output needs the capability %s, which the %s platform lacks", plugin.GrammarMasks, e.info.Platform.Name)
+		return badRequest(constraintField, "structured output needs the capability %s, which the %s platform lacks", plugin.GrammarMasks, e.info.Platform.Name)
 	case len(p.AllowedTokens) > 0:
-		return nil, badRequest("allowed_token_ids", "allowed_token_ids cannot be combined with structured output")
+		return badRequest("allowed_token_ids", "allowed_token_ids cannot be combined with structured output")
 	}
-	compiled, err := e.text.grammars().Compile(grammar.Spec{JSONSchema: c.JSONSchema, Regex: c.Regex, Choices: c.Choices})
+	spec := grammar.Spec{JSONSchema: p.Constraint.JSONSchema, Regex: p.Constraint.Regex, Choices: p.Constraint.Choices}
+	compiled, err := e.text.grammars().CompileQuickly(spec)
+	if errors.Is(err, grammar.ErrWorkLimit) {
+		if err := turn.Renew(c.stream.work, slowCompile); err != nil {
+			return err
+		}
+		compiled, err = e.text.grammars().Compile(spec)
+	}
+	turn.End()
 	if err != nil {
-		return nil, badRequest(field, "%v", err)
+		return badRequest(constraintField, "%v", err)
 	}
-	return new(guide.Start(guide.Config{
-		Grammar: compiled, After: c.After, EOS: e.text.eos, StopTokens: stopTokens,
+	if err := c.stream.account.HoldShared(compiled, compiled.Bytes(), "its compiled grammar"); err != nil {
+		return err
+	}
+
+	s.masker = c.masker
+	s.matcher = matcher.Start(matcher.Config{
+		Grammar: compiled, Masker: c.masker, After: p.Constraint.After, EOS: e.text.eos, StopTokens: s.request.Sampling.StopTokens,
 		VocabSize: e.info.Model.VocabSize, TokenBytes: e.text.tokenizer.TokenBytes,
-	})), nil
+	})
+	err = c.masker.Do(func() (err error) {
+		s.masks, err = s.matcher.Mask()
+		return err
+	})
+	if err == nil && s.masks == nil {
+		return badRequest(constraintField, "the constraint allows only the empty text with this model's tokens, so there is nothing to generate")
+	}
+	return blameConstraint(err)
+}
+
+// blameConstraint turns an error for passing a limit on masks into a [RequestError].
+func blameConstraint(err error) error {
+	if errors.Is(err, matcher.ErrTooCostly) || errors.Is(err, matcher.ErrTooDeep) {
+		return badRequest(constraintField, "%s cannot be enforced: %v", constraintField, err)
+	}
+	return err
 }
 
 // newCompiler returns a compiler whose grammars allow no special or EOS token.

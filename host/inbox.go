@@ -8,17 +8,23 @@ import (
 	"github.com/belay-engine/belay/plugin"
 )
 
-// inbox carries new and aborted samples from any goroutine to the engine's
+// inbox carries new, aborted and masked samples from any goroutine to the engine's
 // loop, without ever making the sender wait for a step.
 type inbox struct {
 	changed chan struct{} // holds a signal while there may be news
 	limit   int           // on open
 
-	mu             sync.Mutex
+	mu     sync.Mutex
+	mail   mail
+	lastID plugin.RequestID
+	open   int   // samples added and not yet released
+	err    error // why no more can be added
+}
+
+// mail is what an inbox holds.
+type mail struct {
 	added, aborted []*sample
-	lastID         plugin.RequestID
-	open           int   // samples added and not yet released
-	err            error // why no more can be added
+	masked         []maskResult
 }
 
 func newInbox(maxRunning, maxWaiting int) *inbox {
@@ -60,7 +66,7 @@ func (b *inbox) add(samples []*sample) error {
 		b.lastID++
 		s.request.ID = b.lastID
 	}
-	b.added = append(b.added, samples...)
+	b.mail.added = append(b.mail.added, samples...)
 	b.open += len(samples)
 	signal(b.changed)
 	return nil
@@ -71,17 +77,25 @@ func (b *inbox) abort(samples []*sample) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.err == nil {
-		b.aborted = append(b.aborted, samples...)
+		b.mail.aborted = append(b.mail.aborted, samples...)
 		signal(b.changed)
 	}
 }
 
-// take empties the inbox.
-func (b *inbox) take() (added, aborted []*sample) {
+// returnMasked gives a sample back to the loop, with the result of its masking.
+func (b *inbox) returnMasked(result maskResult) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	added, aborted, b.added, b.aborted = b.added, b.aborted, nil, nil
-	return added, aborted
+	b.mail.masked = append(b.mail.masked, result)
+	signal(b.changed)
+}
+
+// take empties the inbox.
+func (b *inbox) take() (m mail) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	m, b.mail = b.mail, mail{}
+	return m
 }
 
 // release notes that a sample has ended.

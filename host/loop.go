@@ -23,8 +23,9 @@ type loop struct {
 	undelivered []scheduler.Progress
 	// began and ended are that step's times.
 	began, ended time.Time
-	// maskWords is the buffer behind a step's masks.
-	maskWords []uint32
+	masking      masking
+	// maskWords is the length of one token's mask.
+	maskWords int
 }
 
 func newLoop(e *Engine, p *platform.Plugin, layout platform.Layout) *loop {
@@ -34,6 +35,8 @@ func newLoop(e *Engine, p *platform.Plugin, layout platform.Layout) *loop {
 		stats:      e.stats,
 		supervisor: newSupervisor(e.cfg, p, layout),
 		samples:    map[plugin.RequestID]*sample{},
+		masking:    masking{awaited: map[*sample]bool{}},
+		maskWords:  (layout.Model.VocabSize + 31) / 32,
 		scheduler: scheduler.New(scheduler.Config{
 			MaxNumSeqs:          cfg.MaxNumSeqs,
 			MaxNumBatchedTokens: cfg.MaxNumBatchedTokens,
@@ -68,6 +71,7 @@ func (l *loop) run(ctx context.Context) error {
 		s.stream.fail(err)
 		l.release(id)
 	}
+	l.masking.goroutines.Wait()
 	l.stats.setLoad(l.scheduler.Stats())
 	return err
 }
@@ -75,6 +79,7 @@ func (l *loop) run(ctx context.Context) error {
 // step runs one step, or waits if there is none. An error means that the plugin
 // can no longer be trusted.
 func (l *loop) step(ctx context.Context) error {
+	l.awaitMasks()
 	l.receive()
 	step := l.scheduler.Schedule()
 	l.stats.setLoad(l.scheduler.Stats())
@@ -98,46 +103,36 @@ func (l *loop) step(ctx context.Context) error {
 		l.supervisor.completedStep(slices.ContainsFunc(l.undelivered, func(p scheduler.Progress) bool { return len(p.Tokens) > 0 }))
 		l.stats.countStep(out, l.undelivered)
 	}
+	l.undelivered = slices.DeleteFunc(l.undelivered, l.takeUrgent)
 	return nil
 }
 
-// masks returns a function that builds the step's grammar masks, or nil if it
-// needs none.
-func (l *loop) masks(step *plugin.Step) func() []plugin.Mask {
-	constrained := false
-	for id := range step.Scheduled() {
-		if constrained = l.samples[id].guide != nil; constrained {
-			break
-		}
+// takeUrgent does what cannot wait for the next step to begin, and reports whether
+// that has dealt with all of a sample's progress.
+func (l *loop) takeUrgent(progress scheduler.Progress) bool {
+	s := l.samples[progress.ID]
+	if s.scores != nil {
+		s.scores.logprobs = append(s.scores.logprobs, progress.PromptLogprobs...)
 	}
-	if !constrained {
-		return nil
+	if s.masker == nil || len(progress.Tokens) == 0 {
+		return false
 	}
-	step.Requires = append(step.Requires, plugin.GrammarMasks)
-	return func() (masks []plugin.Mask) {
-		l.deliver() // The masks follow from the last step's tokens.
-		l.maskWords = l.maskWords[:0]
-		for id, work := range step.Scheduled() {
-			s, ok := l.samples[id]
-			if ok && s.guide != nil && work.NumComputed+work.NumScheduled >= len(s.request.Prompt)+s.generated {
-				start := len(l.maskWords)
-				l.maskWords = s.guide.AppendMasks(l.maskWords, work.Drafts)
-				masks = append(masks, plugin.Mask{ID: id, Words: l.maskWords[start:]})
-			}
-		}
-		return masks
-	}
+	l.lend(s, progress)
+	return true
 }
 
 // receive applies what the inbox holds.
 func (l *loop) receive() {
-	added, aborted := l.inbox.take()
-	for _, s := range added {
+	mail := l.inbox.take()
+	for _, s := range mail.added {
 		l.samples[s.request.ID] = s
 		l.scheduler.Add(s.request)
 	}
-	for _, s := range aborted {
+	for _, s := range mail.aborted {
 		l.release(s.request.ID)
+	}
+	for _, result := range mail.masked {
+		l.takeBack(result)
 	}
 }
 
@@ -161,13 +156,20 @@ func (l *loop) send(s *sample, out Output) {
 	if out.FinishReason != "" {
 		l.release(s.request.ID)
 	}
-	s.stream.push(out)
+	if s.scores == nil {
+		s.stream.push(out)
+		return
+	}
+	for _, ready := range s.scores.pass(out, s.request.Sampling.SampleIndex == 0) {
+		s.stream.push(ready)
+	}
 }
 
 // release forgets a sample, unless that has been done.
 func (l *loop) release(id plugin.RequestID) {
-	if _, ok := l.samples[id]; ok {
+	if s, ok := l.samples[id]; ok {
 		delete(l.samples, id)
+		delete(l.masking.awaited, s)
 		l.scheduler.Abort(id)
 		l.inbox.release()
 	}

@@ -3,13 +3,10 @@ package host
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
-	"math"
+	"strings"
 	"time"
 
-	"github.com/belay-engine/belay/host/internal/guide"
-	"github.com/belay-engine/belay/host/internal/scheduler"
 	"github.com/belay-engine/belay/plugin"
 )
 
@@ -47,7 +44,8 @@ type Output struct {
 	// Logprobs has an entry per token, if they were asked for.
 	Logprobs []plugin.Logprobs
 	// PromptLogprobs has an entry per prompt token after the first, if they
-	// were asked for. They all come with the first piece.
+	// were asked for. They all come with the first piece, and a request's samples
+	// share them. They are incomplete if its first sample has failed.
 	PromptLogprobs []plugin.Logprobs
 
 	// FinishReason is empty until the sample's last piece.
@@ -79,7 +77,9 @@ func (o *Output) Append(piece Output) {
 	piece.Text = o.Text + piece.Text
 	piece.Tokens = append(o.Tokens, piece.Tokens...)
 	piece.Logprobs = append(o.Logprobs, piece.Logprobs...)
-	piece.PromptLogprobs = append(o.PromptLogprobs, piece.PromptLogprobs...)
+	if o.PromptLogprobs != nil {
+		piece.PromptLogprobs = o.PromptLogprobs
+	}
 	*o = piece
 }
 
@@ -93,6 +93,8 @@ func (e *Engine) Generate(ctx context.Context, requests ...Request) ([]Output, e
 	defer stream.Close()
 
 	outputs := make([]Output, stream.Samples())
+	// Joining the texts piece by piece would take quadratic time.
+	texts := make([]strings.Builder, len(outputs))
 	var failure error
 	for {
 		piece, err := stream.Recv()
@@ -102,80 +104,13 @@ func (e *Engine) Generate(ctx context.Context, requests ...Request) ([]Output, e
 		if err != nil {
 			return outputs, err
 		}
-		outputs[piece.Index].Append(piece)
+		out, text := &outputs[piece.Index], &texts[piece.Index]
+		text.WriteString(piece.Text)
+		out.Text = ""
+		out.Append(piece)
+		out.Text = text.String()
 		if failure == nil {
 			failure = piece.Err
 		}
 	}
-}
-
-// Stream starts the requests: all of them, or none if one is wrong, which is a
-// [RequestError]. They are aborted when ctx ends or the stream is closed.
-func (e *Engine) Stream(ctx context.Context, requests ...Request) (*Stream, error) {
-	arrived, count := time.Now(), 0
-	for _, request := range requests {
-		count += min(max(request.Params.N, 1), math.MaxInt32)
-	}
-	if err := e.inbox.room(count); err != nil {
-		return nil, err
-	}
-	var samples []*sample
-	for i, request := range requests {
-		first, constraint, err := e.prepare(ctx, request)
-		if err != nil {
-			if len(requests) > 1 {
-				err = fmt.Errorf("prompt %d of %d: %w", i+1, len(requests), err)
-			}
-			return nil, err
-		}
-		for n := range max(request.Params.N, 1) {
-			first.Sampling.SampleIndex = n
-			s := newSample(first, request.Params, e.text, constraint)
-			s.index, s.timing.Arrived = len(samples), arrived
-			samples = append(samples, s)
-		}
-	}
-	return openStream(ctx, e.inbox, samples)
-}
-
-// prepare checks and tokenizes a request. It returns its first sample, and the
-// start of its constraint if it has one.
-func (e *Engine) prepare(ctx context.Context, r Request) (first scheduler.Request, constraint *guide.Guide, err error) {
-	first.CacheSalt = r.Params.CacheSalt
-	if first.Sampling, err = e.sampling(r.Params); err != nil {
-		return first, nil, err
-	}
-	if first.Prompt, err = e.encodePrompt(ctx, r.Prompt); err != nil {
-		return first, nil, err
-	}
-	if first.MaxTokens, err = e.maxTokens(r.Params, len(first.Prompt)); err != nil {
-		return first, nil, err
-	}
-	constraint, err = e.compile(r.Params, first.Sampling.StopTokens)
-	return first, constraint, err
-}
-
-// encodePrompt returns the tokens of a prompt that leaves room for one more.
-func (e *Engine) encodePrompt(ctx context.Context, prompt Prompt) ([]int32, error) {
-	if prompt == nil {
-		return nil, badRequest("prompt", "the request has no prompt")
-	}
-	field := "prompt"
-	if _, ok := prompt.(Chat); ok {
-		field = "messages"
-	}
-	contextLen := e.info.Config.MaxModelLen
-	// Twice the context is cheap to count, and lets most errors give the length.
-	tokens, complete, err := prompt.encode(ctx, e.text, 2*contextLen)
-	switch {
-	case err != nil:
-		return nil, err
-	case !complete:
-		return nil, tooLong(field, contextLen, "the prompt has more than %d. Shorten the prompt", 2*contextLen)
-	case len(tokens) >= contextLen:
-		return nil, tooLong(field, contextLen, "the prompt has %d and the output needs at least 1. Shorten the prompt", len(tokens))
-	case len(tokens) == 0:
-		return nil, badRequest(field, "the prompt is empty, and this model's tokenizer adds no token to begin with")
-	}
-	return tokens, e.checkTokens(field, tokens)
 }

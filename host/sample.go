@@ -5,15 +5,14 @@ import (
 	"slices"
 	"time"
 
-	"github.com/belay-engine/belay/host/internal/guide"
+	"github.com/belay-engine/belay/host/internal/matcher"
 	"github.com/belay-engine/belay/host/internal/scheduler"
 	"github.com/belay-engine/belay/host/internal/stop"
 	"github.com/belay-engine/belay/host/internal/tokenizer"
-	"github.com/belay-engine/belay/plugin"
 )
 
-// sample turns one sequence's tokens into outputs. Once it is in the inbox,
-// only the engine's loop changes it.
+// sample turns one sequence's tokens into outputs. Once it is in the inbox, only
+// the engine's loop changes it, or the goroutine that the loop has lent it to.
 type sample struct {
 	index   int
 	request scheduler.Request
@@ -23,22 +22,26 @@ type sample struct {
 	stops       *stop.Matcher
 	stopTokens  []int32 // the request's own, without EOS
 	includeStop bool
-	guide       *guide.Guide // nil without a constraint
+	scores      *promptScores // nil unless the request asks for them
 
-	generated      int
-	timing         Timing
-	promptLogprobs []plugin.Logprobs // held for the first output
+	// masker is nil without a constraint. With one, matcher is the sample's place in
+	// it, and masks holds the mask of the next token and one more for each draft.
+	masker  *matcher.Masker
+	matcher matcher.Matcher
+	masks   []uint32
+
+	generated int
+	timing    Timing
 }
 
-func newSample(request scheduler.Request, p Params, text *textModel, constraint *guide.Guide) *sample {
-	return &sample{
-		request:     request,
-		detokenizer: text.tokenizer.NewDetokenizer(request.Prompt, !p.KeepSpecialTokens),
-		stops:       stop.NewMatcher(slices.Clone(p.Stop), p.IncludeStop),
-		stopTokens:  slices.Clone(p.StopTokens),
-		includeStop: p.IncludeStop,
-		guide:       constraint,
-	}
+// sibling returns the nth sample of the request whose first is s, which has not
+// begun. They share all that does not change.
+func (s *sample) sibling(n int, stops *stop.Set) *sample {
+	sibling := *s
+	sibling.detokenizer, sibling.stops = s.detokenizer.Clone(), stops.NewMatcher()
+	sampling := &sibling.request.Sampling
+	sampling.SampleIndex, sampling.PromptLogprobs, sampling.TopPromptLogprobs = n, false, 0
+	return &sibling
 }
 
 // advance returns the output for the progress of a step that ran from began to
@@ -50,7 +53,6 @@ func (s *sample) advance(p scheduler.Progress, began, ended time.Time) (Output, 
 	if p.Finish == scheduler.Failed {
 		return s.failure(errors.New("the request failed on the device: " + p.Failure)), true
 	}
-	s.promptLogprobs = append(s.promptLogprobs, p.PromptLogprobs...)
 	if len(p.Tokens) == 0 {
 		return Output{}, false
 	}
@@ -58,8 +60,7 @@ func (s *sample) advance(p scheduler.Progress, began, ended time.Time) (Output, 
 		s.timing.FirstToken = ended
 	}
 	s.timing.LastToken = ended
-	out := Output{Index: s.index, PromptTokens: s.request.Prompt, PromptLogprobs: s.promptLogprobs, CachedTokens: p.CachedTokens, Timing: s.timing}
-	s.promptLogprobs = nil
+	out := Output{Index: s.index, PromptTokens: s.request.Prompt, CachedTokens: p.CachedTokens, Timing: s.timing}
 
 	for i := 0; i < len(p.Tokens) && out.FinishReason == ""; i++ {
 		out.Tokens = p.Tokens[:i+1]
@@ -89,16 +90,18 @@ func (s *sample) add(out *Output, token int32, finish scheduler.Finish) error {
 		}
 		return nil
 	}
-	if s.guide != nil {
-		next, err := s.guide.Next(token)
-		if err != nil {
-			return err
+	if s.masker != nil {
+		var err error
+		if s.matcher, err = s.matcher.Next(token); err == nil {
+			s.masks, err = s.matcher.Mask()
 		}
-		s.guide = &next
+		if err != nil {
+			return blameConstraint(err)
+		}
 	}
 	s.emit(out, s.detokenizer.Add(token))
 	switch {
-	case s.guide != nil && s.guide.Finished():
+	case s.masker != nil && s.masks == nil:
 		s.end(out, FinishStop)
 	case finish == scheduler.MaxTokens:
 		s.end(out, FinishLength)

@@ -4,16 +4,21 @@ import (
 	"context"
 	"io"
 	"sync"
+
+	"github.com/belay-engine/belay/host/internal/budget"
 )
 
 // Stream delivers the outputs of running requests, a piece per sample and step.
 // It holds whatever its reader has not taken, so a slow reader delays nobody.
 type Stream struct {
-	ctx     context.Context
-	cancel  context.CancelFunc
-	samples int
-	// stopAbort keeps the end of ctx from aborting the samples.
+	// ctx ends when the caller leaves, and work also when the stream has failed.
+	ctx, work        context.Context
+	cancel, stopWork context.CancelFunc
+	// stopAbort keeps the end of work from aborting the samples.
 	stopAbort func() bool
+	account   *budget.Account
+	// promptLens holds the length of each sample's prompt.
+	promptLens []int
 
 	mu         sync.Mutex
 	pieces     []Output
@@ -22,24 +27,36 @@ type Stream struct {
 	changed    chan struct{} // holds a signal while there may be news
 }
 
-func openStream(ctx context.Context, inbox *inbox, samples []*sample) (*Stream, error) {
-	if err := ctx.Err(); err != nil {
-		return nil, err
+func newStream(ctx context.Context) *Stream {
+	s := &Stream{account: budget.FromContext(ctx), changed: make(chan struct{}, 1)}
+	s.ctx, s.cancel = context.WithCancel(ctx)
+	s.work, s.stopWork = context.WithCancel(s.ctx)
+	return s
+}
+
+// start hands the stream's samples to the engine.
+func (s *Stream) start(inbox *inbox, samples []*sample) error {
+	if err := s.ctx.Err(); err != nil {
+		return err
 	}
-	s := &Stream{samples: len(samples), unfinished: len(samples), changed: make(chan struct{}, 1)}
-	for _, sample := range samples {
-		sample.stream = s
+	s.unfinished = len(samples)
+	for i, sample := range samples {
+		sample.index, sample.stream = i, s
+		s.promptLens = append(s.promptLens, len(sample.request.Prompt))
 	}
 	if err := inbox.add(samples); err != nil {
-		return nil, err
+		return err
 	}
-	s.ctx, s.cancel = context.WithCancel(ctx)
-	s.stopAbort = context.AfterFunc(s.ctx, func() { inbox.abort(samples) })
-	return s, nil
+	s.stopAbort = context.AfterFunc(s.work, func() { inbox.abort(samples) })
+	return nil
 }
 
 // Samples returns the number of samples, which bounds [Output.Index].
-func (s *Stream) Samples() int { return s.samples }
+func (s *Stream) Samples() int { return len(s.promptLens) }
+
+// PromptLen returns the number of tokens in the prompt of the sample with the
+// given [Output.Index].
+func (s *Stream) PromptLen(index int) int { return s.promptLens[index] }
 
 // Recv waits for the next piece of any sample, and returns [io.EOF] once every
 // sample has ended. Any other error is the context's or the engine's, and ends
@@ -74,6 +91,7 @@ func (s *Stream) pop() (piece Output, ok bool, err error) {
 	case len(s.pieces) > 0:
 		piece, s.pieces[0] = s.pieces[0], Output{}
 		s.pieces = s.pieces[1:]
+		s.account.Release(unreadBytes(piece))
 		return piece, true, nil
 	case s.unfinished == 0:
 		return piece, false, io.EOF
@@ -81,21 +99,48 @@ func (s *Stream) pop() (piece Output, ok bool, err error) {
 	return piece, false, s.err
 }
 
+// push queues a piece for the reader. If the budget has no room for it, the
+// stream fails and gives up what it holds.
 func (s *Stream) push(piece Output) {
 	s.mu.Lock()
+	defer s.mu.Unlock()
+	defer signal(s.changed)
+	if s.err != nil {
+		return
+	}
+	if s.err = s.account.Hold(unreadBytes(piece), "the output that its client has not read"); s.err != nil {
+		for _, unread := range s.pieces {
+			s.account.Release(unreadBytes(unread))
+		}
+		s.pieces = nil
+		s.stopWork()
+		return
+	}
 	s.pieces = append(s.pieces, piece)
 	if piece.FinishReason != "" {
 		s.unfinished--
 	}
+}
+
+// fail ends the stream with err, after the pieces that it holds.
+func (s *Stream) fail(err error) {
+	s.mu.Lock()
+	if s.err == nil {
+		s.err = err
+	}
 	s.mu.Unlock()
+	s.stopWork()
 	signal(s.changed)
 }
 
-func (s *Stream) fail(err error) {
-	s.mu.Lock()
-	s.err = err
-	s.mu.Unlock()
-	signal(s.changed)
+// unreadBytes is the memory that a piece takes in a stream's queue. Its prompt's
+// tokens and logprobs were counted when the request began.
+func unreadBytes(piece Output) int64 {
+	n := pieceBytes + int64(len(piece.Text))
+	for _, scores := range piece.Logprobs {
+		n += budget.LogprobBytes(len(scores.Top))
+	}
+	return n
 }
 
 // signal leaves a signal in a channel of capacity 1, unless one is there.

@@ -33,29 +33,43 @@ func newSupervisor(cfg Config, p *platform.Plugin, layout platform.Layout) *supe
 	return &supervisor{plugin: p, layout: layout, stepTimeout: cfg.StepTimeout, attached: cfg.Plugins.Attach != "", log: cfg.Logger}
 }
 
-// step runs a step on the plugin, and calls meanwhile once it is under way. If
-// masks is not nil, it is called before that, as late as the revision allows.
-func (s *supervisor) step(ctx context.Context, step *plugin.Step, masks func() []plugin.Mask, meanwhile func()) (*plugin.Output, error) {
+// step runs a step on the plugin, and calls meanwhile once it is under way. The
+// plugin has its allowance to take the step and as much again to answer, so the
+// time that meanwhile takes does not count against it.
+func (s *supervisor) step(ctx context.Context, step *plugin.Step, masks []plugin.Mask, meanwhile func()) (out *plugin.Output, err error) {
+	var giveMasks func() []plugin.Mask
+	if len(masks) > 0 {
+		giveMasks = func() []plugin.Mask { return masks }
+	}
 	allowed := s.allowance(step)
-	if !s.attached {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, allowed, errHung)
-		defer cancel()
+	err = s.within(ctx, step, allowed, func(ctx context.Context) error {
+		// A large step to a plugin that has stopped reading would block for ever.
+		defer context.AfterFunc(ctx, s.plugin.Kill)()
+		return s.plugin.Submit(step, giveMasks)
+	})
+	if err != nil {
+		return nil, err
 	}
-	// A large step to a plugin that has stopped reading would block for ever.
-	stopWatching := context.AfterFunc(ctx, s.plugin.Kill)
-	err := s.plugin.Submit(step, masks)
-	stopWatching()
-
-	var out *plugin.Output
-	if err == nil {
-		meanwhile()
+	meanwhile()
+	err = s.within(ctx, step, allowed, func(ctx context.Context) (err error) {
 		out, err = s.plugin.Receive(ctx)
-	}
-	if err != nil && errors.Is(context.Cause(ctx), errHung) {
-		err = fmt.Errorf("%w: step %d took more than %v (see --step-timeout)", errHung, step.ID, allowed.Round(time.Millisecond))
-	}
+		return err
+	})
 	return out, err
+}
+
+// within makes a call to the plugin, and reports a hang if it takes too long.
+func (s *supervisor) within(ctx context.Context, step *plugin.Step, allowed time.Duration, call func(context.Context) error) error {
+	if s.attached {
+		return call(ctx)
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, allowed, errHung)
+	defer cancel()
+	err := call(ctx)
+	if err != nil && errors.Is(context.Cause(ctx), errHung) {
+		return fmt.Errorf("%w: step %d took more than %v (see --step-timeout)", errHung, step.ID, allowed.Round(time.Millisecond))
+	}
+	return err
 }
 
 // allowance returns the time that a step may take: the step timeout, and as much

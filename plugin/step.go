@@ -1,6 +1,9 @@
 package plugin
 
-import "iter"
+import (
+	"iter"
+	"slices"
+)
 
 // RequestID names one sequence. An id may be used again once it has finished.
 type RequestID uint64
@@ -23,6 +26,13 @@ type Step struct {
 	New []NewRequest
 	// Cached lists the scheduled requests that it knows.
 	Cached []CachedRequest
+}
+
+// Require adds a capability to those that the step requires, unless it is there.
+func (s *Step) Require(c Capability) {
+	if !slices.Contains(s.Requires, c) {
+		s.Requires = append(s.Requires, c)
+	}
 }
 
 // Empty reports whether the step schedules no request.

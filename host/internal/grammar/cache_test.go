@@ -33,7 +33,7 @@ func TestCountersAndDepthAddNoMasks(t *testing.T) {
 			for _, b := range []byte(strings.Repeat(test[2], repeats)) {
 				var ok bool
 				s, ok = s.NextBytes([]byte{b})
-				require.True(t, ok && s.Mask(mask))
+				require.True(t, ok && fill(t, s, mask))
 			}
 			return len(c.cache.entries)
 		}

@@ -63,7 +63,7 @@ func BenchmarkRealMask(b *testing.B) {
 				s := g.Start()
 				for i, id := range ids {
 					start := time.Now()
-					some := s.Mask(mask)
+					some := fill(b, s, mask)
 					next, ok := s.Next(id)
 					totals[i] += time.Since(start)
 					require.True(b, some && ok)

@@ -12,14 +12,20 @@ import (
 	"fmt"
 	"sync"
 	"unicode/utf8"
-
-	"golang.org/x/sync/singleflight"
+	"unsafe"
 
 	"github.com/belay-engine/belay/host/internal/grammar/dfa"
 	"github.com/belay-engine/belay/host/internal/grammar/schema"
 )
 
-const maxChoiceBytes = 256 << 10
+const (
+	maxChoiceBytes = 256 << 10
+	// quickSteps of compiling take about ten milliseconds.
+	quickSteps = 200_000
+)
+
+// ErrWorkLimit is the error of work that was given up at the limit that its caller set.
+var ErrWorkLimit = errors.New("the work passes its limit")
 
 // Spec says what the output must be. Exactly one field is set.
 type Spec struct {
@@ -31,11 +37,10 @@ type Spec struct {
 
 // Compiler compiles grammars for one vocabulary. It is safe for concurrent use.
 type Compiler struct {
-	tokens    [][]byte
-	trie      func() *trie
-	cache     *cache
-	compiling singleflight.Group
-	walkers   sync.Pool
+	tokens  [][]byte
+	trie    func() *trie
+	cache   *cache
+	walkers sync.Pool
 }
 
 // NewCompiler returns a Compiler that keeps up to cacheBytes of grammars and masks. tokens holds
@@ -55,33 +60,45 @@ type Grammar struct {
 	// eviction of their grammar.
 	digest  [sha256.Size]byte
 	machine machine
+	bytes   int64
 	start   *frame
 }
 
+// Bytes returns the memory that the grammar takes.
+func (g *Grammar) Bytes() int64 { return g.bytes }
+
 // Compile returns the grammar of spec. It refuses a spec that cannot be enforced, that passes a
 // limit, or that no text but the empty one satisfies.
-func (c *Compiler) Compile(spec Spec) (*Grammar, error) {
+func (c *Compiler) Compile(spec Spec) (*Grammar, error) { return c.compile(spec, new(dfa.Budget)) }
+
+// CompileQuickly is like Compile, but returns [ErrWorkLimit] if that would take long.
+func (c *Compiler) CompileQuickly(spec Spec) (*Grammar, error) {
+	budget := &dfa.Budget{Limit: quickSteps}
+	g, err := c.compile(spec, budget)
+	if err != nil && budget.Passed() {
+		return nil, ErrWorkLimit
+	}
+	return g, err
+}
+
+func (c *Compiler) compile(spec Spec, budget *dfa.Budget) (*Grammar, error) {
 	digest, err := spec.digest()
 	if err != nil {
 		return nil, err
 	}
-	g, err, _ := c.compiling.Do(string(digest[:]), func() (any, error) {
-		if g := c.cache.get(digest[:]); g != nil {
-			return g, nil
-		}
-		table, start, err := spec.compile()
-		if err != nil {
-			return nil, err
-		}
-		c.trie() // Built here, so that the first Mask does not hold up a step.
-		g := &Grammar{compiler: c, digest: digest, machine: machine{table}, start: start}
-		c.cache.put(digest[:], g, table.Bytes())
+	if g, ok := c.cache.get(digest[:]).(*Grammar); ok {
 		return g, nil
-	})
+	}
+	table, start, err := spec.compile(budget)
+	if err == nil {
+		err = budget.Spend(0) // No grammar depends on how much budget there was.
+	}
 	if err != nil {
 		return nil, err
 	}
-	return g.(*Grammar), nil
+	g := &Grammar{compiler: c, digest: digest, machine: machine{table}, bytes: table.Bytes(), start: start}
+	c.cache.put(digest[:], g, g.bytes)
+	return g, nil
 }
 
 func (s Spec) digest() (digest [sha256.Size]byte, err error) {
@@ -100,10 +117,10 @@ func (s Spec) digest() (digest [sha256.Size]byte, err error) {
 	return digest, nil
 }
 
-func (s Spec) compile() (*schema.Table, *frame, error) {
+func (s Spec) compile(budget *dfa.Budget) (*schema.Table, *frame, error) {
 	switch {
 	case s.Regex != "":
-		d, err := dfa.Regex(new(dfa.Budget), s.Regex)
+		d, err := dfa.Regex(budget, s.Regex)
 		if err != nil {
 			return nil, nil, fmt.Errorf("regex: %w", err)
 		}
@@ -112,20 +129,20 @@ func (s Spec) compile() (*schema.Table, *frame, error) {
 		}
 		return plainText(d)
 	case len(s.Choices) > 0:
-		d, err := choices(s.Choices)
+		d, err := choices(budget, s.Choices)
 		if err != nil {
 			return nil, nil, fmt.Errorf("choices: %w", err)
 		}
 		return plainText(d)
 	}
-	table, err := schema.Compile(s.JSONSchema)
+	table, err := schema.Compile(budget, s.JSONSchema)
 	if err != nil {
 		return nil, nil, fmt.Errorf("JSON schema: %w", err)
 	}
 	return table, &frame{kind: inDocument}, nil
 }
 
-func choices(texts []string) (*dfa.DFA, error) {
+func choices(budget *dfa.Budget, texts []string) (*dfa.DFA, error) {
 	size := 0
 	for i, text := range texts {
 		if size += len(text) + 1; size > maxChoiceBytes {
@@ -135,7 +152,7 @@ func choices(texts []string) (*dfa.DFA, error) {
 			return nil, fmt.Errorf("choice %d is not valid UTF-8", i)
 		}
 	}
-	return dfa.Literals(new(dfa.Budget), texts...)
+	return dfa.Literals(budget, texts...)
 }
 
 func plainText(d *dfa.DFA) (*schema.Table, *frame, error) {
@@ -174,6 +191,14 @@ func (s State) NextBytes(b []byte) (State, bool) {
 		}
 	}
 	return State{s.grammar, f}, true
+}
+
+// Bytes returns the memory that s takes besides its grammar, which grows with the text's nesting.
+func (s State) Bytes() (n int) {
+	for f := s.top; f != nil; f = f.parent {
+		n += int(unsafe.Sizeof(*f)) + cap(f.items)*int(unsafe.Sizeof(item{}))
+	}
+	return n
 }
 
 // Accepting reports whether the text may end here.

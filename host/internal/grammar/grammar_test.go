@@ -1,6 +1,7 @@
 package grammar
 
 import (
+	"math"
 	"math/rand/v2"
 	"regexp"
 	"strings"
@@ -36,6 +37,15 @@ func compile(t testing.TB, c *Compiler, spec Spec) *Grammar {
 	return g
 }
 
+// fill computes a mask with no limit on the work.
+func fill(t testing.TB, s State, mask []uint32) bool {
+	some, err := s.Mask(mask, &Meter{Left: math.MaxInt64})
+	if err != nil {
+		t.Error(err)
+	}
+	return some
+}
+
 func accepts(g *Grammar, text string) bool {
 	s, ok := g.Start().NextBytes([]byte(text))
 	return ok && s.Accepting()
@@ -50,7 +60,7 @@ func walk(t testing.TB, g *Grammar, rng *rand.Rand, maxTokens int, check bool) (
 	var allowed []int32
 	s := g.Start()
 	for range maxTokens {
-		some := s.Mask(mask)
+		some := fill(t, s, mask)
 		allowed = allowed[:0]
 		for id := range int32(len(tokens)) {
 			set := mask[id/32]>>(id%32)&1 == 1

@@ -30,7 +30,7 @@ type crashRecord struct {
 // last crash. Recover ends and returns a request that has proved to be the cause.
 func (s *Scheduler) Recover(blame bool) (culprits []plugin.RequestID) {
 	for _, a := range s.inFlight {
-		if blame && a.seq.status == running && s.accuse(a) {
+		if blame && a.seq.status == running && s.recordCrash(a) {
 			s.finish(a.seq)
 			culprits = append(culprits, a.seq.ID)
 		}
@@ -53,8 +53,9 @@ func (s *Scheduler) Recover(blame bool) (culprits []plugin.RequestID) {
 	return culprits
 }
 
-// accuse records a crash, and reports whether that convicts the sequence.
-func (s *Scheduler) accuse(a assignment) bool {
+// recordCrash counts a crash against a sequence, and reports whether the sequence
+// has now proved to be the cause.
+func (s *Scheduler) recordCrash(a assignment) bool {
 	record := &a.seq.record
 	record.crashes++
 	record.end = a.NumComputed + a.NumScheduled - len(a.Drafts)
@@ -67,8 +68,8 @@ func (s *Scheduler) accuse(a assignment) bool {
 	return record.alone >= crashesToFail
 }
 
-// acquit clears the record of a sequence that has got past its last crash.
-func (s *Scheduler) acquit(seq *sequence) {
+// clearCrashes clears the record of a sequence that has got past its last crash.
+func (s *Scheduler) clearCrashes(seq *sequence) {
 	if seq.record.crashes == 0 || seq.computed < seq.record.end {
 		return
 	}

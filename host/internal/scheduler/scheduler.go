@@ -16,6 +16,12 @@ import (
 // to be preempted in the next step.
 const lookahead = 16
 
+// maxAdmittedValues closes a step to further sequences once those that have joined
+// it have this many tokens and entries in their sampling lists. The host hashes
+// and sends them all, even tokens that hit the prefix cache and so take none of
+// the token budget.
+const maxAdmittedValues = 1 << 18
+
 // Config bounds a step.
 type Config struct {
 	MaxNumSeqs, MaxNumBatchedTokens int
@@ -93,12 +99,25 @@ func (s *Scheduler) Abort(id plugin.RequestID) {
 	}
 }
 
+// Pause keeps a request out of every step until [Scheduler.Resume]. It keeps
+// its blocks unless it is preempted. An unknown id is ignored.
+func (s *Scheduler) Pause(id plugin.RequestID) {
+	if seq, ok := s.sequences[id]; ok {
+		seq.paused = true
+	}
+}
+
+// Resume ends a pause, and drops all but the first maxDrafts of the request's
+// drafts. An unknown id is ignored.
+func (s *Scheduler) Resume(id plugin.RequestID, maxDrafts int) {
+	if seq, ok := s.sequences[id]; ok {
+		seq.paused, seq.drafts = false, seq.drafts[:min(len(seq.drafts), maxDrafts)]
+	}
+}
+
 // Schedule returns the next step, valid until the next call, or nil if there
 // is nothing to tell the worker.
 func (s *Scheduler) Schedule() *plugin.Step {
-	if len(s.sequences) == 0 && len(s.finished) == 0 {
-		return nil
-	}
 	clear(s.inFlight)
 	clear(s.step.New)
 	clear(s.step.Cached)
@@ -110,6 +129,10 @@ func (s *Scheduler) Schedule() *plugin.Step {
 	if s.stats.Preemptions == preemptions {
 		s.admitWaiting(budget)
 	}
+	if s.step.Empty() && len(s.step.Finished) == 0 {
+		s.step.ID--
+		return nil
+	}
 	return &s.step
 }
 
@@ -119,6 +142,9 @@ func (s *Scheduler) Schedule() *plugin.Step {
 func (s *Scheduler) continueRunning(budget int) int {
 	for i := 0; i < len(s.running) && budget > 0; i++ {
 		seq := s.running[i]
+		if seq.paused {
+			continue
+		}
 		for !s.pool.Grow(&seq.table, len(seq.tokens)) {
 			victim := s.running[len(s.running)-1]
 			s.requeue(victim)
@@ -152,7 +178,7 @@ func (s *Scheduler) admitWaiting(budget int) {
 	for _, seq := range s.running {
 		reserve += s.pool.Shortfall(&seq.table, seq.horizon())
 	}
-	for budget > 0 && len(s.running) < s.cfg.MaxNumSeqs {
+	for values := 0; budget > 0 && len(s.running) < s.cfg.MaxNumSeqs && values < maxAdmittedValues; {
 		seq := s.nextWaiting()
 		if seq == nil {
 			return
@@ -167,16 +193,23 @@ func (s *Scheduler) admitWaiting(budget int) {
 			return
 		}
 		s.start(seq, hit)
+		values += seq.values()
 		budget -= s.assign(seq, budget, nil, true)
 	}
 }
 
+// nextWaiting returns the sequence to admit next, or nil.
 func (s *Scheduler) nextWaiting() *sequence {
-	switch {
-	case len(s.suspects) > 0 && len(s.running) == 0:
+	if len(s.suspects) > 0 {
+		if len(s.running) > 0 || s.suspects[0].paused {
+			return nil
+		}
 		return s.suspects[0]
-	case len(s.suspects) == 0 && s.waiting.Len() > 0:
-		return s.waiting.Front().Value.(*sequence)
+	}
+	for e := s.waiting.Front(); e != nil; e = e.Next() {
+		if seq := e.Value.(*sequence); !seq.paused {
+			return seq
+		}
 	}
 	return nil
 }
@@ -208,7 +241,7 @@ func (s *Scheduler) assign(seq *sequence, budget int, drafts []int32, starting b
 		seq.sentBlocks += len(unsent)
 	}
 	if len(drafts) > 0 {
-		s.step.Requires = []plugin.Capability{plugin.VerifyDrafts}
+		s.step.Require(plugin.VerifyDrafts)
 	}
 	if seq.introduced {
 		s.step.Cached = append(s.step.Cached, plugin.CachedRequest{

@@ -13,6 +13,7 @@ type Request struct {
 	// ID is unique, and rises with the order of arrival.
 	ID plugin.RequestID
 	// Prompt has at least one token, and fits in the pool with MaxTokens more.
+	// Nobody may change it.
 	Prompt []int32
 	// MaxTokens bounds the output; it is at least 1.
 	MaxTokens int
@@ -34,6 +35,7 @@ const (
 type sequence struct {
 	Request
 	status status
+	paused bool
 	queued *list.Element // its place in the waiting queue
 
 	tokens   []int32 // the prompt, then the output
@@ -51,7 +53,8 @@ type sequence struct {
 }
 
 func newSequence(req Request) *sequence {
-	seq := &sequence{Request: req, tokens: slices.Clone(req.Prompt), scored: len(req.Prompt)}
+	// The samples of a request share its prompt until each appends its first token.
+	seq := &sequence{Request: req, tokens: slices.Clip(req.Prompt), scored: len(req.Prompt)}
 	seq.table.ExtraKey = req.CacheSalt
 	if req.Sampling.PromptLogprobs {
 		seq.scored = 1
@@ -60,6 +63,12 @@ func newSequence(req Request) *sequence {
 }
 
 func (s *sequence) output() []int32 { return s.tokens[len(s.Prompt):] }
+
+// values counts the numbers that introduce the sequence to a worker.
+func (s *sequence) values() int {
+	const biasWeight = 8 // A map's entry takes about this much longer to encode than a list's.
+	return len(s.tokens) + len(s.Sampling.AllowedTokens) + len(s.Sampling.StopTokens) + biasWeight*len(s.Sampling.LogitBias)
+}
 
 // remaining returns how many more tokens the sequence may generate.
 func (s *sequence) remaining() int { return s.MaxTokens - len(s.output()) }

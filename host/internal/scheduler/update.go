@@ -30,6 +30,8 @@ type Progress struct {
 	PromptLogprobs []plugin.Logprobs
 	// Drafted counts the drafts that the step verified, and Accepted those that held.
 	Drafted, Accepted int
+	// NextDrafts are the drafts for its next step.
+	NextDrafts []int32
 	// CachedTokens counts the prompt tokens that its first step found cached.
 	CachedTokens int
 	Finish       Finish
@@ -44,6 +46,7 @@ func (s *Scheduler) Update(progress []Progress, out *plugin.Output) ([]Progress,
 	if err := s.check(out); err != nil {
 		return progress, err
 	}
+	first := len(progress)
 	for i := range out.Requests {
 		result := &out.Requests[i]
 		if a := s.inFlight[result.ID]; a.seq.status == running {
@@ -54,6 +57,9 @@ func (s *Scheduler) Update(progress []Progress, out *plugin.Output) ([]Progress,
 		if seq := s.inFlight[draft.ID].seq; seq.status == running && seq.computed == len(seq.tokens)-1 {
 			seq.drafts = draft.Tokens[:min(len(draft.Tokens), s.cfg.MaxDrafts)]
 		}
+	}
+	for i := first; i < len(progress); i++ {
+		progress[i].NextDrafts = s.inFlight[progress[i].ID].seq.drafts
 	}
 	clear(s.inFlight)
 	return progress, nil
@@ -90,7 +96,7 @@ func (s *Scheduler) advance(a assignment, result *plugin.RequestOutput) Progress
 	if progress.Finish != Unfinished {
 		s.finish(seq)
 	} else {
-		s.acquit(seq)
+		s.clearCrashes(seq)
 	}
 	return progress
 }

@@ -3,26 +3,47 @@ package stop
 
 import "unicode/utf8"
 
+// Set is a list of stop strings, ready for matching. It is immutable, so any number of streams can
+// share it.
+type Set struct {
+	stops   []pattern
+	include bool
+}
+
+// NewSet returns the Set of stops. If include is set, the output keeps the stop string. Stops that
+// are empty or not valid UTF-8 never match.
+func NewSet(stops []string, include bool) *Set {
+	s := &Set{include: include}
+	for _, text := range stops {
+		if text != "" && utf8.ValidString(text) {
+			s.stops = append(s.stops, newPattern(text))
+		}
+	}
+	return s
+}
+
+// Bytes returns the memory that the set takes.
+func (s *Set) Bytes() (n int) {
+	for _, stop := range s.stops {
+		n += 64 + len(stop.text) + 4*len(stop.border)
+	}
+	return n
+}
+
 // Matcher watches one stream of whole characters. The stop that is completed first wins, and of
 // those that end together the longest, so the result does not depend on how the text is cut into
 // pieces. Each byte costs amortized constant time per stop. It is not safe for concurrent use.
 type Matcher struct {
-	stops   []pattern
-	include bool
-	held    []byte
-	matched string
+	set *Set
+	// progress holds, for each stop, the length of its longest proper prefix that ends the stream.
+	progress []int32
+	held     []byte
+	matched  string
 }
 
-// NewMatcher returns a Matcher for stops. If include is set, the output keeps the stop string.
-// Stops that are empty or not valid UTF-8 never match.
-func NewMatcher(stops []string, include bool) *Matcher {
-	m := &Matcher{include: include}
-	for _, text := range stops {
-		if text != "" && utf8.ValidString(text) {
-			m.stops = append(m.stops, newPattern(text))
-		}
-	}
-	return m
+// NewMatcher returns a Matcher for a stream that is about to begin.
+func (s *Set) NewMatcher() *Matcher {
+	return &Matcher{set: s, progress: make([]int32, len(s.stops))}
 }
 
 // Add takes the next piece and returns the text that is now certain to be output. It holds back
@@ -37,7 +58,7 @@ func (m *Matcher) Add(text string) (emit string, matched string, stopped bool) {
 			continue
 		}
 		emit, m.held = string(m.held)+text[:i+1], nil
-		if !m.include {
+		if !m.set.include {
 			emit = emit[:len(emit)-len(m.matched)]
 		}
 		return emit, m.matched, true
@@ -61,18 +82,21 @@ func (m *Matcher) Pass(text string) string {
 func (m *Matcher) Flush() string {
 	emit := string(m.held)
 	m.held = nil
-	for i := range m.stops {
-		m.stops[i].progress = 0
-	}
+	clear(m.progress)
 	return emit
 }
 
 // advance returns the longest stop that ends with b, or "".
 func (m *Matcher) advance(b byte) (longest string) {
-	for i := range m.stops {
-		if stop := &m.stops[i]; stop.advance(b) && len(stop.text) > len(longest) {
-			longest = stop.text
+	for i := range m.set.stops {
+		stop := &m.set.stops[i]
+		n := stop.extend(m.progress[i], b)
+		if int(n) == len(stop.text) {
+			if n = stop.border[n]; len(stop.text) > len(longest) {
+				longest = stop.text
+			}
 		}
+		m.progress[i] = n
 	}
 	return longest
 }
@@ -81,9 +105,9 @@ func (m *Matcher) advance(b byte) (longest string) {
 // so the cut is between two characters.
 func (m *Matcher) release(text string) string {
 	keep := 0
-	if !m.include {
-		for _, stop := range m.stops {
-			keep = max(keep, stop.progress)
+	if !m.set.include {
+		for _, n := range m.progress {
+			keep = max(keep, int(n))
 		}
 	}
 	if keep == 0 && len(m.held) == 0 {
@@ -98,13 +122,12 @@ func (m *Matcher) release(text string) string {
 
 // pattern is a Knuth-Morris-Pratt automaton for one stop.
 type pattern struct {
-	text     string
-	border   []int // border[n] is the length of the longest proper prefix of text[:n] that also ends it
-	progress int   // the length of the longest proper prefix of text that ends the stream
+	text   string
+	border []int32 // border[n] is the length of the longest proper prefix of text[:n] that also ends it
 }
 
 func newPattern(text string) pattern {
-	p := pattern{text: text, border: make([]int, len(text)+1)}
+	p := pattern{text: text, border: make([]int32, len(text)+1)}
 	for n := 1; n < len(text); n++ {
 		p.border[n+1] = p.extend(p.border[n], text[n])
 	}
@@ -112,7 +135,7 @@ func newPattern(text string) pattern {
 }
 
 // extend returns the length of the longest prefix that ends text[:n] followed by b.
-func (p *pattern) extend(n int, b byte) int {
+func (p *pattern) extend(n int32, b byte) int32 {
 	for n > 0 && p.text[n] != b {
 		n = p.border[n]
 	}
@@ -120,13 +143,4 @@ func (p *pattern) extend(n int, b byte) int {
 		n++
 	}
 	return n
-}
-
-// advance reports whether b completes the stop.
-func (p *pattern) advance(b byte) bool {
-	if p.progress = p.extend(p.progress, b); p.progress < len(p.text) {
-		return false
-	}
-	p.progress = p.border[p.progress]
-	return true
 }

@@ -51,7 +51,7 @@ func TestMatcher(t *testing.T) {
 		},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			m := NewMatcher(c.stops, c.include)
+			m := NewSet(c.stops, c.include).NewMatcher()
 			var got []string
 			var emit, matched string
 			var stopped bool
@@ -102,7 +102,7 @@ func TestMatcherEqualsNaiveModel(t *testing.T) {
 		pieces := rapid.SliceOfN(rapid.StringOfN(letter, 0, 4, -1), 0, 20).Draw(t, "pieces")
 		include, toPass := rapid.Bool().Draw(t, "include"), rapid.IntRange(0, 6).Draw(t, "passed pieces")
 
-		m := NewMatcher(stops, include)
+		m := NewSet(stops, include).NewMatcher()
 		var text, got, emit, matched string
 		passed := 0
 		for i, piece := range pieces {

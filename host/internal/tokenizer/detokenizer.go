@@ -46,6 +46,13 @@ func (t *Tokenizer) NewDetokenizer(prompt []int32, skipSpecial bool) *Detokenize
 	return d
 }
 
+// Clone returns a Detokenizer that goes on from the same place as d, independently.
+func (d *Detokenizer) Clone() *Detokenizer {
+	clone := *d
+	clone.held, clone.text = bytes.Clone(d.held), nil
+	return &clone
+}
+
 // Add returns the whole characters that id completes.
 func (d *Detokenizer) Add(id int32) string {
 	d.add(id)

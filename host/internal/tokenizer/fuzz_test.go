@@ -65,7 +65,7 @@ func FuzzDetokenizerWithStop(f *testing.F) {
 			want, _, wantStopped = strings.Cut(want, stopText)
 		}
 
-		matcher := stop.NewMatcher([]string{stopText}, false)
+		matcher := stop.NewSet([]string{stopText}, false).NewMatcher()
 		var got, emit string
 		var stopped bool
 		for _, chunk := range chunks(tok, nil, ids, skipSpecial) {

@@ -3,6 +3,7 @@
 package dfa
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"sort"
@@ -20,12 +21,19 @@ const (
 )
 
 // Budget bounds the time and memory of one compilation. The zero value is a full budget.
-type Budget struct{ spent int }
+type Budget struct {
+	// Limit is the most steps, if it is not zero.
+	Limit int
+	spent int
+}
+
+// Passed reports whether more steps have been spent than the budget has.
+func (b *Budget) Passed() bool { return b.spent > cmp.Or(b.Limit, maxSteps) }
 
 // Spend charges for n steps of work, and fails from the moment that the budget is passed.
 func (b *Budget) Spend(n int) error {
-	if b.spent += n; b.spent > maxSteps {
-		return fmt.Errorf("compiling passes the limit of %d steps", maxSteps)
+	if b.spent += n; b.Passed() {
+		return fmt.Errorf("compiling passes the limit of %d steps", cmp.Or(b.Limit, maxSteps))
 	}
 	return nil
 }

@@ -16,7 +16,7 @@ const (
 )
 
 type builder struct {
-	budget    dfa.Budget
+	budget    *dfa.Budget
 	nodes     map[*value]*node
 	nodeCount int
 	shapes    []Shape
@@ -36,13 +36,13 @@ type container struct {
 }
 
 // Compile returns the shapes of a JSON Schema. Equal input gives an equal table.
-func Compile(data []byte) (*Table, error) {
+func Compile(budget *dfa.Budget, data []byte) (*Table, error) {
 	document, err := decode(data)
 	if err != nil {
 		return nil, err
 	}
 	b := &builder{
-		nodes: map[*value]*node{}, unions: map[string]Union{}, scalars: map[string]Union{}, automata: map[string]*dfa.DFA{},
+		budget: budget, nodes: map[*value]*node{}, unions: map[string]Union{}, scalars: map[string]Union{}, automata: map[string]*dfa.DFA{},
 	}
 	n, err := b.parse(document)
 	if err != nil {

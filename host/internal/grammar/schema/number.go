@@ -32,7 +32,7 @@ func (b *builder) bare(description string, build func() (*dfa.DFA, error)) (Unio
 }
 
 func (b *builder) literals(spellings []string) (Union, error) {
-	return b.bare(fmt.Sprint("literals", spellings), func() (*dfa.DFA, error) { return dfa.Literals(&b.budget, spellings...) })
+	return b.bare(fmt.Sprint("literals", spellings), func() (*dfa.DFA, error) { return dfa.Literals(b.budget, spellings...) })
 }
 
 // words returns the shape of null, true and false.
@@ -57,13 +57,13 @@ func (b *builder) numbers(r *rules) (Union, error) {
 	}
 	if r.types&fraction != 0 && r.lower.at == nil && r.upper.at == nil && step == nil {
 		expr := fmt.Sprintf(`-?(0|[1-9]\d{0,%d})(\.\d{1,%d})?([eE][+-]?\d\d?)?`, wholeDigits-1, fractionDigits)
-		return b.bare("number", func() (*dfa.DFA, error) { return dfa.Regex(&b.budget, expr) })
+		return b.bare("number", func() (*dfa.DFA, error) { return dfa.Regex(b.budget, expr) })
 	}
 	n, err := newNumberRange(r, step)
 	if err != nil {
 		return nil, err
 	}
-	return b.bare(fmt.Sprint("range", *n), func() (*dfa.DFA, error) { return dfa.Build(&b.budget, numeral{}, n.visit) })
+	return b.bare(fmt.Sprint("range", *n), func() (*dfa.DFA, error) { return dfa.Build(b.budget, numeral{}, n.visit) })
 }
 
 func (b *builder) listedNumbers(r *rules, step *big.Rat) (Union, error) {

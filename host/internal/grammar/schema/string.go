@@ -58,7 +58,7 @@ func (b *builder) stringsExcept(r *rules, except []string) (Union, error) {
 			return s, err
 		}
 		if s.Text = dfa.Unmeasured(d); length != (span{0, Unbounded}) {
-			if s.Text, err = dfa.Measure(&b.budget, d, length.min); err != nil {
+			if s.Text, err = dfa.Measure(b.budget, d, length.min); err != nil {
 				return s, fmt.Errorf("a \"minLength\" of %d on a string with other constraints: %w", length.min, err)
 			}
 		}
@@ -70,27 +70,27 @@ func (b *builder) stringsExcept(r *rules, except []string) (Union, error) {
 // are, less the exceptions.
 func (b *builder) content(parts []*dfa.DFA, listed, except []string) (d *dfa.DFA, err error) {
 	if d = dfa.Any(); listed != nil {
-		if d, err = dfa.Literals(&b.budget, listed...); err != nil {
+		if d, err = dfa.Literals(b.budget, listed...); err != nil {
 			return nil, err
 		}
 	}
 	for _, part := range parts {
-		if d, err = dfa.Intersect(&b.budget, d, part); err != nil {
+		if d, err = dfa.Intersect(b.budget, d, part); err != nil {
 			return nil, err
 		}
 	}
-	excepted, err := dfa.Literals(&b.budget, except...)
+	excepted, err := dfa.Literals(b.budget, except...)
 	if err != nil {
 		return nil, err
 	}
-	return dfa.Subtract(&b.budget, d, excepted)
+	return dfa.Subtract(b.budget, d, excepted)
 }
 
 // stringAutomata returns the automata of r's patterns and formats, and the lengths they allow.
 func (b *builder) stringAutomata(r *rules) (parts []*dfa.DFA, length span, err error) {
 	length = r.length
 	for _, v := range r.patterns {
-		d, err := b.automaton(v, func(expr string) (*dfa.DFA, error) { return pattern(&b.budget, expr) })
+		d, err := b.automaton(v, func(expr string) (*dfa.DFA, error) { return pattern(b.budget, expr) })
 		if err != nil {
 			return nil, length, err
 		}
@@ -105,7 +105,7 @@ func (b *builder) stringAutomata(r *rules) (parts []*dfa.DFA, length span, err e
 			}
 			return nil, length, v.errorf("is %.80q, which is not supported", name)
 		}
-		d, err := b.automaton(v, func(string) (*dfa.DFA, error) { return f.automaton(&b.budget) })
+		d, err := b.automaton(v, func(string) (*dfa.DFA, error) { return f.automaton(b.budget) })
 		if err != nil {
 			return nil, length, err
 		}

@@ -1,0 +1,173 @@
+package host
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/belay-engine/belay/host/internal/budget"
+	"github.com/belay-engine/belay/host/internal/matcher"
+	"github.com/belay-engine/belay/host/internal/scheduler"
+	"github.com/belay-engine/belay/host/internal/stop"
+)
+
+// The memory that the engine keeps, rounded up.
+const (
+	// sampleBytes is for a sample, here and in the scheduler.
+	sampleBytes = 1536
+	// pieceBytes is for an [Output] in a queue that has room to grow.
+	pieceBytes = 512
+	// Room is reserved for this many unread pieces of each call and of each sample, so
+	// that a reader who keeps up does not depend on what others leave of the budget.
+	callPieces, samplePieces = 64, 4
+)
+
+// Stream starts the requests: all of them, or none if one is wrong, which is a
+// [RequestError]. They are aborted when ctx ends or the stream is closed.
+func (e *Engine) Stream(ctx context.Context, requests ...Request) (*Stream, error) {
+	c := &call{engine: e, stream: newStream(ctx), arrived: time.Now()}
+	c.masker = matcher.NewMasker(c.stream.work)
+	if err := c.start(requests); err != nil {
+		c.stream.cancel()
+		return nil, err
+	}
+	return c.stream, nil
+}
+
+// call turns the requests of one [Engine.Stream] into samples. It runs on the
+// caller's goroutine, so that a slow request delays no step.
+type call struct {
+	engine  *Engine
+	stream  *Stream
+	masker  *matcher.Masker
+	arrived time.Time
+	samples []*sample
+	// held is the memory of the samples so far.
+	held int64
+}
+
+func (c *call) start(requests []Request) error {
+	count := 0
+	for _, request := range requests {
+		count += min(max(request.Params.N, 1), math.MaxInt32)
+	}
+	if err := c.engine.inbox.room(count); err != nil {
+		return err
+	}
+	for i, request := range requests {
+		if err := c.add(request); err != nil {
+			if len(requests) > 1 {
+				err = fmt.Errorf("prompt %d of %d: %w", i+1, len(requests), err)
+			}
+			return err
+		}
+	}
+	if err := c.stream.account.Reserve(c.held+pieceBytes*int64(callPieces+samplePieces*count), "its output"); err != nil {
+		return err
+	}
+	return c.stream.start(c.engine.inbox, c.samples)
+}
+
+// add checks and tokenizes a request, and appends its samples.
+func (c *call) add(r Request) error {
+	e, p, ctx := c.engine, r.Params, c.stream.work
+	turn, err := c.stream.account.Turn(ctx, budget.TextCost(promptBytes(r.Prompt)+p.Constraint.textBytes()+len(p.AllowedTokens)))
+	if err != nil {
+		return err
+	}
+	defer turn.End()
+
+	request := scheduler.Request{CacheSalt: p.CacheSalt}
+	if request.Sampling, err = e.sampling(p); err != nil {
+		return err
+	}
+	if request.Prompt, err = e.encodePrompt(ctx, r.Prompt); err != nil {
+		return err
+	}
+	if request.MaxTokens, err = e.maxTokens(p, len(request.Prompt)); err != nil {
+		return err
+	}
+	stops := stop.NewSet(p.Stop, p.IncludeStop)
+	first := &sample{
+		request: request, timing: Timing{Arrived: c.arrived},
+		detokenizer: e.text.tokenizer.NewDetokenizer(request.Prompt, !p.KeepSpecialTokens),
+		stops:       stops.NewMatcher(), stopTokens: slices.Clone(p.StopTokens), includeStop: p.IncludeStop,
+	}
+	if request.Sampling.PromptLogprobs {
+		first.scores = &promptScores{told: map[int]bool{}}
+	}
+	if p.Constraint != nil {
+		if err := c.constrain(first, p, turn); err != nil {
+			return err
+		}
+	}
+	if err := c.hold(first, stops, max(p.N, 1)); err != nil {
+		return err
+	}
+	c.samples = append(c.samples, first)
+	for n := 1; n < p.N; n++ {
+		c.samples = append(c.samples, first.sibling(n, stops))
+	}
+	return nil
+}
+
+// hold counts the memory of a request with n samples. What a sample takes while it
+// runs, its own copy of the tokens and its masks, is bounded by --max-num-seqs.
+func (c *call) hold(first *sample, stops *stop.Set, n int) error {
+	r := &first.request
+	lists := cap(r.Prompt) + cap(r.Sampling.AllowedTokens) + 2*cap(r.Sampling.StopTokens) + 4*len(r.Sampling.LogitBias) + len(first.masks)
+	bytes, what := int64(n*sampleBytes+4*lists+stops.Bytes()+len(r.CacheSalt)), "its prompts and samples"
+	if r.Sampling.PromptLogprobs {
+		bytes += int64(len(r.Prompt)) * budget.LogprobBytes(r.Sampling.TopPromptLogprobs)
+		what = "the logprobs of its prompts"
+	}
+	c.held += bytes
+	return c.stream.account.Hold(bytes, what)
+}
+
+// promptBytes returns the size of the text that is about as much work as a prompt.
+func promptBytes(prompt Prompt) int {
+	const messageBytes = 128 // A template's work on an empty message is like this much text.
+	switch p := prompt.(type) {
+	case Text:
+		return len(p)
+	case RawText:
+		return len(p)
+	case Tokens:
+		return len(p) / 4
+	case Chat:
+		n := len(p.Tools) + len(p.TemplateArgs)
+		for _, m := range p.Messages {
+			n += messageBytes + len(m.Content) + len(m.Extra)
+		}
+		return n
+	}
+	return 0
+}
+
+// encodePrompt returns the tokens of a prompt that leaves room for one more.
+func (e *Engine) encodePrompt(ctx context.Context, prompt Prompt) ([]int32, error) {
+	if prompt == nil {
+		return nil, badRequest("prompt", "the request has no prompt")
+	}
+	field := "prompt"
+	if _, ok := prompt.(Chat); ok {
+		field = "messages"
+	}
+	contextLen := e.info.Config.MaxModelLen
+	// Twice the context is cheap to count, and lets most errors give the length.
+	tokens, complete, err := prompt.encode(ctx, e.text, 2*contextLen)
+	switch {
+	case err != nil:
+		return nil, err
+	case !complete:
+		return nil, tooLong(field, contextLen, "the prompt has more than %d. Shorten the prompt", 2*contextLen)
+	case len(tokens) >= contextLen:
+		return nil, tooLong(field, contextLen, "the prompt has %d and the output needs at least 1. Shorten the prompt", len(tokens))
+	case len(tokens) == 0:
+		return nil, badRequest(field, "the prompt is empty, and this model's tokenizer adds no token to begin with")
+	}
+	return tokens, e.checkTokens(field, tokens)
+}
