@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"slices"
 
+	"github.com/belay-engine/belay/host/internal/budget"
 	"github.com/belay-engine/belay/host/internal/chat"
 	"github.com/belay-engine/belay/host/internal/literal"
 	"github.com/belay-engine/belay/host/internal/tokenizer"
@@ -66,6 +67,11 @@ func (e *Engine) TokenizeContext(ctx context.Context, prompt Prompt) ([]int32, e
 	if prompt == nil {
 		return nil, badRequest("prompt", "the request has no prompt")
 	}
+	turn, err := budget.FromContext(ctx).Turn(ctx, budget.TextCost(promptBytes(prompt)))
+	if err != nil {
+		return nil, err
+	}
+	defer turn.End()
 	tokens, _, err := prompt.encode(ctx, e.text, 0)
 	return tokens, err
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -18,6 +19,7 @@ type apiFlags struct {
 	ToolCallParser       string   `placeholder:"NAME" help:"Form of the model's tool calls: hermes, llama3_json or llama4_json (default: the form that the chat template writes)."`
 	ReasoningParser      string   `placeholder:"NAME" help:"Form of the model's reasoning, to separate it from the answer: qwen3 or deepseek_r1."`
 	Seed                 *int64   `placeholder:"N" help:"Make the seeds of requests without one repeatable (default: random)."`
+	MaxRequestMemory     size     `default:"1G" help:"Most memory that open requests may make the host hold. One request may take half."`
 
 	DefaultChatTemplateKwargs string `placeholder:"JSON" help:"Template variables for requests that do not set them, such as {\"enable_thinking\":false}."`
 }
@@ -28,19 +30,21 @@ type apiConfig struct {
 	api    openai.Config
 }
 
-func (f apiFlags) config(model string, engine engineFlags, keys []string, log *slog.Logger, con console) (apiConfig, error) {
+func (f apiFlags) config(model string, engine engineFlags, keys, origins []string, log *slog.Logger, con console) (apiConfig, error) {
 	if model == "" {
 		return apiConfig{}, errors.New("no model: give a checkpoint's folder or hub name before the flags, or with --model")
 	}
 	api := openai.Config{
-		ModelNames:      f.ServedModelName,
-		Root:            model,
-		APIKeys:         keys,
-		ToolCallParser:  f.ToolCallParser,
-		ReasoningParser: f.ReasoningParser,
-		TemplateArgs:    f.DefaultChatTemplateKwargs,
-		Version:         buildinfo.Version(),
-		Logger:          log,
+		ModelNames:       f.ServedModelName,
+		Root:             model,
+		APIKeys:          keys,
+		ToolCallParser:   f.ToolCallParser,
+		ReasoningParser:  f.ReasoningParser,
+		TemplateArgs:     f.DefaultChatTemplateKwargs,
+		MaxRequestMemory: int64(f.MaxRequestMemory),
+		AllowedOrigins:   origins,
+		Version:          buildinfo.Version(),
+		Logger:           log,
 	}
 	if err := api.Validate(); err != nil {
 		return apiConfig{}, err
@@ -52,6 +56,7 @@ func (f apiFlags) config(model string, engine engineFlags, keys []string, log *s
 
 // start loads the model. The caller closes the engine.
 func (c apiConfig) start(ctx context.Context) (*host.Engine, http.Handler, error) {
+	limitHeap(cmp.Or(c.api.MaxRequestMemory, openai.DefaultRequestMemory))
 	engine, err := host.New(ctx, c.engine)
 	if err != nil {
 		return nil, nil, err

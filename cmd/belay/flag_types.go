@@ -1,6 +1,8 @@
 package main
 
 import (
+	"bytes"
+	"encoding/json"
 	"fmt"
 	"math"
 	"strconv"
@@ -68,5 +70,17 @@ func (w *wait) UnmarshalText(text []byte) error {
 		return fmt.Errorf("expected a time, such as 0, 30s or 2m, but got %q", text)
 	}
 	*w = wait(value)
+	return nil
+}
+
+// originList is a JSON array of web origins, as vLLM takes them, or a single one.
+type originList struct{ origins []string }
+
+func (l *originList) UnmarshalText(text []byte) error {
+	if !bytes.HasPrefix(bytes.TrimSpace(text), []byte("[")) {
+		l.origins = []string{string(text)}
+	} else if json.Unmarshal(text, &l.origins) != nil {
+		return fmt.Errorf(`expected a JSON array such as ["http://localhost:3000"], but got %s`, text)
+	}
 	return nil
 }

@@ -25,7 +25,7 @@ type runBatchCmd struct {
 func (c *runBatchCmd) Run(con console) (err error) {
 	ctx, stop := untilSignal()
 	defer stop()
-	cfg, err := c.API.config(c.Model, c.Engine, nil, c.Log.timedLogger(con.err), con)
+	cfg, err := c.API.config(c.Model, c.Engine, nil, nil, c.Log.timedLogger(con.err), con)
 	if err != nil {
 		return err
 	}

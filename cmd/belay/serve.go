@@ -18,15 +18,20 @@ import (
 	"github.com/belay-engine/belay/host/openai"
 )
 
-// farewellTimeout is how long clients get to take the error that ends their requests.
-const farewellTimeout = 3 * time.Second
+const (
+	// farewellTimeout is how long clients get to take the error that ends their requests.
+	farewellTimeout = 400 * time.Millisecond
+	// stopTime is the end of --shutdown-timeout that is kept for stopping: the plugin may
+	// take 1.5 s, and then comes the farewell. A short timeout keeps a quarter.
+	stopTime = 2 * time.Second
+)
 
 type serveCmd struct {
 	Model string `arg:"" optional:"" help:"A checkpoint's folder or hub name; --model gives it too."`
 
 	Listen          listenFlags `embed:"" group:"Server:"`
 	MaxWaiting      size        `default:"4096" group:"Server:" help:"Most samples that may wait beyond --max-num-seqs; further requests get a 429."`
-	ShutdownTimeout wait        `default:"25s" group:"Server:" help:"Time that open requests get to finish after SIGTERM or Ctrl-C."`
+	ShutdownTimeout wait        `default:"25s" group:"Server:" help:"Time from SIGTERM or Ctrl-C to the exit. Open requests get all but its last 2 s to finish."`
 
 	API    apiFlags    `embed:"" group:"API:"`
 	Engine engineFlags `embed:"" group:"Engine:"`
@@ -41,7 +46,7 @@ func (c *serveCmd) Run(con console) error {
 	defer stop()
 
 	log := c.Log.timedLogger(con.err)
-	cfg, err := c.API.config(c.Model, c.Engine, c.Listen.keys(), log, con)
+	cfg, err := c.API.config(c.Model, c.Engine, c.Listen.keys(), c.Listen.AllowedOrigins.origins, log, con)
 	if err != nil {
 		return err
 	}
@@ -57,6 +62,7 @@ func (c *serveCmd) Run(con console) error {
 
 	var gate loadingGate
 	server := openai.NewServer(&gate, log)
+	openai.LimitConnections(server, connectionLimit(int(c.Listen.MaxConnections), log))
 	defer func() { _ = server.Close() }() // Only clients that have stopped reading are left.
 	broken := make(chan error, 1)
 	go func() { broken <- server.Serve(listener) }()
@@ -91,7 +97,7 @@ func (c *serveCmd) Run(con console) error {
 func (c *serveCmd) drain(server *http.Server, engine *host.Engine, signals <-chan os.Signal, log *slog.Logger) {
 	timeout := time.Duration(c.ShutdownTimeout)
 	log.Info("draining; a second signal ends the open requests", "timeout", timeout.String())
-	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	ctx, cancel := context.WithTimeout(context.Background(), timeout-min(stopTime, timeout/4))
 	defer cancel()
 	go func() {
 		select {

@@ -40,8 +40,18 @@ type served struct {
 
 // startServer returns once the server listens, which is before it is ready.
 func startServer(t *testing.T, env []string, args ...string) *served {
+	cmd := serveCommand(t, args...)
+	cmd.Env = append(cmd.Env, env...)
+	return startCommand(t, cmd)
+}
+
+func serveCommand(t *testing.T, args ...string) *exec.Cmd {
 	cmd := belayCommand(t, append([]string{"serve", "--port=0", "--log-format=json", "--threads=1", "--num-gpu-blocks-override=256"}, args...)...)
-	cmd.Env = append(append(cmd.Env, "VLLM_API_KEY="), env...)
+	cmd.Env = append(cmd.Env, "VLLM_API_KEY=")
+	return cmd
+}
+
+func startCommand(t *testing.T, cmd *exec.Cmd) *served {
 	stderr, err := cmd.StderrPipe()
 	require.NoError(t, err)
 	require.NoError(t, cmd.Start())
@@ -299,4 +309,32 @@ func TestServeSpeaksTLSAndChecksClients(t *testing.T) {
 		_, err := refused.Get(s.url + "/health")
 		assert.Error(t, err)
 	}
+}
+
+func TestIdleConnectionsLeaveTheDescriptorsToRestartThePlugin(t *testing.T) {
+	t.Parallel()
+	m := fixture.Load(t, "llama")
+	m.WriteFile(t, "serve.yaml", []byte("allowed-origins:\n  - http://localhost:3000\n"))
+	cmd := serveCommand(t, m.Dir, "--config", m.Path("serve.yaml"))
+	cmd.Path, cmd.Args = "/bin/sh", append([]string{"sh", "-c", `ulimit -n 256 && exec "$@"`, "sh", cmd.Path}, cmd.Args[1:]...)
+	s := startCommand(t, cmd)
+	reply, plugin := s.frozenStream(t, 100)
+	for range 260 {
+		conn, err := net.Dial("tcp", strings.TrimPrefix(s.url, "http://"))
+		require.NoError(t, err)
+		t.Cleanup(func() { _ = conn.Close() })
+	}
+	// The server has taken all of them once it answers on a later one.
+	request, err := http.NewRequest(http.MethodGet, s.url+"/health", nil)
+	require.NoError(t, err)
+	request.Header.Set("Origin", "http://localhost:3000")
+	health, err := s.client.Do(request)
+	require.NoError(t, err)
+	require.NoError(t, health.Body.Close())
+	assert.Equal(t, "http://localhost:3000", health.Header.Get("Access-Control-Allow-Origin"))
+
+	require.NoError(t, syscall.Kill(plugin, syscall.SIGKILL))
+	assert.Regexp(t, `"finish_reason":"length".*\n\ndata: \[DONE\]\n\n$`, bodyOf(t, reply))
+	s.await(t, "restarted the plugin")
+	assert.NotContains(t, s.log, "too many open files")
 }

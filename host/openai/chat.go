@@ -16,30 +16,31 @@ type chatRequest struct {
 }
 
 func (a *api) chat(x *exchange) error {
-	body, err := a.readRequest(x, maxBodyBytes)
+	var r chatRequest
+	if err := a.readRequest(x, bodyLimit{maxBodyBytes, maxChatValues}, func(body object) { r.decode(body, a.dialect.calls, a.templateArgs) }); err != nil {
+		return err
+	}
+	thinking, err := a.dialect.inspect(x, &r)
 	if err != nil {
 		return err
 	}
-	r, err := decodeChat(body, a.dialect.calls, a.templateArgs)
-	if err != nil {
-		return err
-	}
-	thinking := a.dialect.thinking(r.chat)
 	if r.params.Constraint != nil {
-		if thinking = a.dialect.settle(thinking); thinking == reply.Thinks {
+		if thinking = a.dialect.forConstraint(thinking); thinking == reply.Thinks {
 			r.params.Constraint.After = reply.ThinkClose
 		}
 	}
-	f := &chatFormat{chatRequest: r, base: a.newCompletion(x, "chatcmpl-"), vocabulary: vocabulary{a.engine, r.tokensAsIDs}}
+	f := &chatFormat{chatRequest: &r, base: a.newCompletion(x, "chatcmpl-"), vocabulary: vocabulary{a.engine, r.tokensAsIDs}}
 	for range r.params.N {
 		f.samples = append(f.samples, chatSample{parser: reply.NewParser(thinking, r.calls)})
 	}
-	return a.generate(x, &r.options, f, r.chat)
+	prompt := r.chat
+	r.chat = host.Chat{} // Its texts are parts of the body.
+	return a.generate(x, &r.options, f, prompt)
 }
 
-// decodeChat reads a request to a model that writes tool calls in the given form.
-func decodeChat(body object, native reply.CallFormat, defaults templateArgs) (*chatRequest, error) {
-	r := &chatRequest{options: decodeOptions(body), includeReasoning: body.get("include_reasoning").boolean(true)}
+// decode reads a request to a model that writes tool calls in the given form.
+func (r *chatRequest) decode(body object, native reply.CallFormat, defaults templateArgs) {
+	r.options, r.includeReasoning = decodeOptions(body), body.get("include_reasoning").boolean(true)
 	var tools []tool
 	r.chat, tools = decodeConversation(body, defaults)
 	r.decodeToolChoice(body, tools, native)
@@ -54,7 +55,6 @@ func decodeChat(body object, native reply.CallFormat, defaults templateArgs) (*c
 	if echo := body.get("echo"); echo.boolean(false) {
 		echo.fail("is not supported in a chat: use /v1/completions")
 	}
-	return r, body.err()
 }
 
 type chatChoice struct {
@@ -108,23 +108,31 @@ type chatSample struct {
 
 func (f *chatFormat) emptyChunk() completion { return f.base.with(chatChunk) }
 
-func (f *chatFormat) whole(outputs []host.Output) (completion, error) {
+// promptBytes counts the prompt once in a whole response, and in each sample's first chunk.
+func (f *chatFormat) promptBytes(index, promptLen int) int {
+	if index > 0 && !f.stream {
+		return 0
+	}
+	return f.promptDetailBytes(promptLen)
+}
+
+func (f *chatFormat) whole(outputs []host.Output) completion {
 	response := f.base.with("chat.completion")
 	response.promptDetails = f.promptDetails(f.vocabulary, outputs[0])
-	for _, out := range outputs {
+	response.Choices = listOf(outputs, func(out host.Output) any {
 		c, content, extras := f.read(out)
 		c.Message = &chatMessage{Role: "assistant", Content: &content, chatExtras: extras}
 		if content == "" && (extras.Reasoning != "" || len(extras.ToolCalls) > 0) {
 			c.Message.Content = nil
 		}
-		response.Choices = append(response.Choices, c)
-	}
-	return response, nil
+		return c
+	})
+	return response
 }
 
 // chunks announces the role only with the first token, since benchmarks take
 // the first chunk for it.
-func (f *chatFormat) chunks(piece host.Output, first bool) (chunks []completion, err error) {
+func (f *chatFormat) chunks(piece host.Output, first bool) (chunks []completion) {
 	if first {
 		opening := f.base.with(chatChunk, chatChoice{choice: choice{Index: piece.Index}, Delta: &chatDelta{Role: "assistant", Content: new("")}})
 		opening.promptDetails = f.promptDetails(f.vocabulary, piece)
@@ -136,7 +144,7 @@ func (f *chatFormat) chunks(piece host.Output, first bool) (chunks []completion,
 	if content == "" && !f.samples[piece.Index].parser.Plain() {
 		c.Delta.Content = nil
 	}
-	return append(chunks, f.base.with(chatChunk, c)), nil
+	return append(chunks, f.base.with(chatChunk, c))
 }
 
 // read takes a sample's next piece, or all of it.

@@ -177,7 +177,7 @@ func TestARequestsTemplateArgumentsBeatTheServers(t *testing.T) {
 func TestLlamaCallsAndThinkingThatThePromptOpens(t *testing.T) {
 	t.Parallel()
 	s := apitest.Start(t, apitest.Options{
-		Engine: host.Config{MaxModelLen: 256, ChatTemplate: `{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}` +
+		Engine: host.Config{MaxModelLen: 512, ChatTemplate: `{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}` +
 			`{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}{% endfor %}{% endfor %}<think>` + "\n\n"},
 		API:    openai.Config{ReasoningParser: "qwen3"},
 		Script: scripted.Script{Replies: replies{1: apitest.Say(`Hm</think>{"name": "paint", "parameters": {"c": "red"}}`)}},

@@ -18,51 +18,46 @@ const (
 type textRequest struct {
 	options
 	prompts []host.Prompt
-	echo    bool
 }
 
 func (a *api) complete(x *exchange) error {
-	body, err := a.readRequest(x, maxBodyBytes)
-	if err != nil {
+	var r textRequest
+	if err := a.readRequest(x, bodyLimit{maxBodyBytes, math.MaxInt}, r.decode); err != nil {
 		return err
 	}
-	r, err := decodeText(body)
-	if err != nil {
-		return err
+	prompts := r.prompts
+	if !r.echo {
+		r.prompts = nil // They are parts of the body.
 	}
 	return a.generate(x, &r.options, &textFormat{
-		textRequest: r, base: a.newCompletion(x, "cmpl-"), vocabulary: vocabulary{a.engine, r.tokensAsIDs},
-		offsets: make([]int, len(r.prompts)*r.params.N),
-	}, r.prompts...)
+		textRequest: &r, base: a.newCompletion(x, "cmpl-"), vocabulary: vocabulary{a.engine, r.tokensAsIDs},
+		offsets: make([]int, len(prompts)*r.params.N),
+	}, prompts...)
 }
 
-func decodeText(body object) (*textRequest, error) {
-	r := &textRequest{
-		options: decodeOptions(body),
-		prompts: decodePrompts(body.get("prompt"), body.get("add_special_tokens").boolean(true)),
-		echo:    body.get("echo").boolean(false),
-	}
+func (r *textRequest) decode(body object) {
+	r.options = decodeOptions(body)
+	r.prompts = decodePrompts(body.get("prompt"), body.get("add_special_tokens").boolean(true))
 	if samples := len(r.prompts) * r.params.N; samples > maxSamples {
 		body.get("n").fail("is %d for each of %d prompts, but a request may have at most %d choices", r.params.N, len(r.prompts), maxSamples)
 	}
 	r.params.Logprobs = body.get("logprobs").integer()
-	if !r.echo {
+	if r.echo = body.get("echo").boolean(false); !r.echo {
 		r.decodeMaxTokens(body, defaultMaxTokens, 1)
-		return r, body.err()
+		return
 	}
 
 	if len(body.get("prompt").Raw)*r.params.N > maxEchoBytes {
 		body.get("echo").fail("would repeat more than %d MiB of prompts: lower n", maxEchoBytes>>20)
 	}
 	r.decodeMaxTokens(body, defaultMaxTokens, 0)
-	if r.promptOnly = r.params.MaxTokens == 0; r.promptOnly {
+	if r.promptOnly = r.params.MaxTokens == 0 && !r.fillContext; r.promptOnly {
 		body.get("min_tokens").is(r.params.MinTokens == 0, "0, as max_tokens is")
 		r.params.MaxTokens = 1
 	}
 	if top := r.params.Logprobs; top != nil && or(r.promptLogprobs, 0) >= 0 {
 		r.params.PromptLogprobs = new(max(*top, or(r.promptLogprobs, 0)))
 	}
-	return r, body.err()
 }
 
 func decodePrompts(v value, addSpecialTokens bool) (prompts []host.Prompt) {
@@ -107,51 +102,46 @@ type textFormat struct {
 
 func (f *textFormat) emptyChunk() completion { return f.base.with(textCompletion) }
 
-func (f *textFormat) whole(outputs []host.Output) (completion, error) {
-	response := f.base.with(textCompletion)
-	for _, out := range outputs {
-		c, err := f.choice(out, true)
-		if err != nil {
-			return response, err
-		}
-		response.Choices = append(response.Choices, c)
+func (f *textFormat) promptBytes(_, promptLen int) int {
+	n := f.promptDetailBytes(promptLen)
+	if f.echo && f.params.Logprobs != nil {
+		n += promptLen * (1 + *f.params.Logprobs) * logprobJSONBytes
 	}
-	return response, nil
+	return n
 }
 
-func (f *textFormat) chunks(piece host.Output, first bool) ([]completion, error) {
-	c, err := f.choice(piece, first)
-	return []completion{f.base.with(textCompletion, c)}, err
+func (f *textFormat) whole(outputs []host.Output) completion {
+	response := f.base.with(textCompletion)
+	response.Choices = listOf(outputs, func(out host.Output) any { return f.choice(out, true) })
+	return response
 }
 
-func (f *textFormat) choice(out host.Output, first bool) (textChoice, error) {
+func (f *textFormat) chunks(piece host.Output, first bool) []completion {
+	return []completion{f.base.with(textCompletion, f.choice(piece, first))}
+}
+
+func (f *textFormat) choice(out host.Output, first bool) textChoice {
 	c := textChoice{choice: f.newChoice(out), Text: out.Text}
 	if first {
 		c.promptDetails = f.promptDetails(f.vocabulary, out)
 	}
 	echo := first && f.echo
+	if echo {
+		c.Text = f.promptText(out) + c.Text
+	}
 	if f.params.Logprobs != nil {
-		c.Logprobs = &textLogprobs{vocabulary: f.vocabulary, top: *f.params.Logprobs, offset: &f.offsets[out.Index]}
-		if echo {
-			c.Logprobs.add(out.PromptTokens[0], nil, nil) // Nothing predicts the first token.
-			c.Logprobs.addScored(out.PromptLogprobs)
-		}
-		c.Logprobs.addScored(out.Logprobs)
+		c.Logprobs = f.vocabulary.textLogprobs(out, echo, *f.params.Logprobs, &f.offsets[out.Index])
 	}
-	if !echo {
-		return c, nil
-	}
-	prompt, err := f.promptText(out)
-	c.Text = prompt + c.Text
-	return c, err
+	return c
 }
 
-func (f *textFormat) promptText(out host.Output) (string, error) {
+func (f *textFormat) promptText(out host.Output) string {
 	switch prompt := f.prompts[out.Index/f.params.N].(type) {
 	case host.Text:
-		return string(prompt), nil
+		return string(prompt)
 	case host.RawText:
-		return string(prompt), nil
+		return string(prompt)
 	}
-	return f.vocabulary.engine.Detokenize(out.PromptTokens)
+	text, _ := f.vocabulary.engine.Detokenize(out.PromptTokens) // The engine has checked them.
+	return text
 }

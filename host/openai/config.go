@@ -37,12 +37,25 @@ type Config struct {
 	// TemplateArgs, if set, is a JSON object of variables for the chat template,
 	// such as {"enable_thinking": false}. A request's own take precedence.
 	TemplateArgs string
+	// AllowedOrigins lists the web origins, such as "http://localhost:3000", whose
+	// pages may use the API; "*" is all. Without API keys, a request that any other
+	// foreign page makes a browser send gets a 403.
+	AllowedOrigins []string
+	// MaxRequestMemory bounds the bytes that all open requests make the process
+	// hold, and half of it those of any one; [DefaultRequestMemory] by default.
+	MaxRequestMemory int64
 	// Version is what /version reports.
 	Version string
 	// Logger receives a line per request, never with a prompt or a key in it. By
 	// default nobody does.
 	Logger *slog.Logger
 }
+
+// DefaultRequestMemory is the default of [Config.MaxRequestMemory].
+const DefaultRequestMemory = 1 << 30
+
+// minRequestMemory is the least that leaves room for ordinary requests.
+const minRequestMemory = 1 << 20
 
 // The reasoning parsers. Both read <think> blocks, but DeepSeek-R1 thinks even
 // when nothing has opened one.
@@ -66,6 +79,12 @@ func (c Config) Validate() error {
 	}
 	if _, err := c.templateArgs(); err != nil {
 		return err
+	}
+	if _, err := parseOrigins(c.AllowedOrigins); err != nil {
+		return err
+	}
+	if c.MaxRequestMemory != 0 && c.MaxRequestMemory < minRequestMemory {
+		return fmt.Errorf("--max-request-memory is %d bytes, but must be at least 1M", c.MaxRequestMemory)
 	}
 	for _, name := range c.ModelNames {
 		if name == "" || !utf8.ValidString(name) {

@@ -1,7 +1,6 @@
 package openai
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -21,8 +20,15 @@ import (
 // zero, and allocate a list before its length could be refused.
 type value struct {
 	gjson.Result
-	path  string
-	fault *error
+	path string
+	*document
+}
+
+// document is what the values of one request share.
+type document struct {
+	fault error
+	// maxValues bounds values, which counts those of the body and of the JSON in its strings.
+	values, maxValues int
 }
 
 // object is a value whose members can be looked up.
@@ -31,50 +37,61 @@ type object struct {
 	members map[string]gjson.Result
 }
 
-func parseBody(data []byte) (object, error) {
-	data = bytes.TrimPrefix(data, []byte("\ufeff"))
-	if err := checkJSON(data); err != nil {
+func parseBody(text string, maxValues int) (object, error) {
+	text = strings.TrimPrefix(text, "\ufeff")
+	d := &document{maxValues: maxValues}
+	if err := d.check(text); err != nil {
 		return object{}, newError(http.StatusBadRequest, "", "the request's body %v", err)
 	}
-	root := value{Result: gjson.ParseBytes(data), fault: new(error)}
+	root := value{Result: gjson.Parse(text), document: d}
 	if !root.IsObject() {
 		return object{}, newError(http.StatusBadRequest, "", "the request's body must be a JSON object")
 	}
 	return root.object(), nil
 }
 
-// checkJSON returns an error that completes a sentence about data.
-func checkJSON(data []byte) error {
+// check counts a JSON text's values, and returns an error that completes a
+// sentence about the text.
+func (d *document) check(text string) error {
+	depth, values := measure(text)
+	d.values += values
 	switch {
-	case !utf8.Valid(data):
+	case !utf8.ValidString(text):
 		return errors.New("is not UTF-8")
-	case nestsBeyond(data, maxJSONDepth):
+	case depth > maxJSONDepth:
 		return fmt.Errorf("nests more than %d levels deep", maxJSONDepth)
-	case gjson.ValidBytes(data):
+	case d.values > d.maxValues:
+		return fmt.Errorf("passes the limit of %d JSON values in a request", d.maxValues)
+	case gjson.Valid(text):
 		return nil
 	}
-	if syntax, ok := errors.AsType[*json.SyntaxError](json.Unmarshal(data, new(struct{}))); ok {
+	if syntax, ok := errors.AsType[*json.SyntaxError](json.Unmarshal([]byte(text), new(struct{}))); ok {
 		return fmt.Errorf("is not valid JSON: %w, at byte %d", syntax, syntax.Offset)
 	}
 	return errors.New("is not valid JSON")
 }
 
-func nestsBeyond(data []byte, limit int) bool {
+// measure returns how deep a JSON text nests, and how many values it has. An
+// empty array or object counts as if it held one.
+func measure(text string) (deepest, values int) {
 	depth, quoted := 0, false
-	for i := 0; i < len(data) && depth <= limit; i++ {
-		switch c := data[i]; {
+	for i := 0; i < len(text); i++ {
+		switch c := text[i]; {
 		case c == '\\':
 			i++
 		case c == '"':
 			quoted = !quoted
 		case quoted:
+		case c == ',':
+			values++
 		case c == '{' || c == '[':
-			depth++
+			depth, values = depth+1, values+1
+			deepest = max(deepest, depth)
 		case c == '}' || c == ']':
 			depth--
 		}
 	}
-	return depth > limit
+	return deepest, values + 1
 }
 
 func (o object) get(key string) value {
@@ -86,22 +103,22 @@ func (v value) part(r gjson.Result, path string) value {
 	if strings.ContainsRune(r.Str, utf8.RuneError) {
 		_ = json.Unmarshal([]byte(r.Raw), &r.Str) // The body is valid JSON.
 	}
-	return value{r, path, v.fault}
+	return value{r, path, v.document}
 }
 
 // err returns the first fault found anywhere in the request.
-func (o object) err() error { return *o.fault }
+func (o object) err() error { return o.fault }
 
 func (v value) present() bool { return v.Type != gjson.Null }
 
 // fail records a fault, in words that follow the value's name.
 func (v value) fail(format string, args ...any) {
-	if *v.fault == nil {
+	if v.fault == nil {
 		name := v.path
 		if name == "" {
 			name = "the request's body"
 		}
-		*v.fault = newError(http.StatusBadRequest, v.path, "%s %s", name, fmt.Sprintf(format, args...))
+		v.fault = newError(http.StatusBadRequest, v.path, "%s %s", name, fmt.Sprintf(format, args...))
 	}
 }
 
@@ -127,8 +144,10 @@ func (v value) text() string {
 }
 
 // name reads a short string, into memory that does not keep the body alive.
-func (v value) name() string {
-	v.is(len(v.text()) <= maxNameBytes, fmt.Sprintf("at most %d bytes long", maxNameBytes))
+func (v value) name(limit int) string {
+	if !v.is(len(v.text()) <= limit, fmt.Sprintf("at most %d bytes long", limit)) {
+		return ""
+	}
 	return strings.Clone(v.Str)
 }
 
@@ -180,7 +199,7 @@ func (v value) each(limit int, visit func(key, entry gjson.Result)) {
 		} else {
 			visit(key, entry)
 		}
-		return *v.fault == nil
+		return v.fault == nil
 	})
 }
 

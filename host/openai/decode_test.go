@@ -56,22 +56,24 @@ func FuzzDecodeRequest(f *testing.F) {
 			}
 		}
 
-		body, err := parseBody(data)
+		body, err := parseBody(string(data), maxChatValues)
 		if !accepted(err) {
 			return
 		}
 		valid(bytes.TrimPrefix(data, []byte("\ufeff")))
 		parsed := body.err()
-		if r, err := decodeText(body); accepted(err) {
-			bounded(r.options, len(r.prompts))
+		var text textRequest
+		if text.decode(body); accepted(body.err()) {
+			bounded(text.options, len(text.prompts))
 		}
-		*body.fault = parsed
-		if r, err := decodeChat(body, reply.Tagged, nil); accepted(err) {
+		body.fault = parsed
+		var r chatRequest
+		if r.decode(body, reply.Tagged, nil); accepted(body.err()) {
 			bounded(r.options, 1)
 			require.NotEmpty(t, r.chat.Messages)
 			valid(r.chat.Tools, r.chat.TemplateArgs, r.chat.Messages[0].Extra)
 		}
-		*body.fault = parsed
+		body.fault = parsed
 		require.NotNil(t, decodeTokenize(body, nil))
 		accepted(body.err())
 	})

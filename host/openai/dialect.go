@@ -1,13 +1,20 @@
 package openai
 
 import (
+	"context"
 	"encoding/json"
+	"net/http"
 	"regexp"
 	"strings"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/internal/budget"
 	"github.com/belay-engine/belay/host/openai/internal/reply"
 )
+
+// probeTools is a tool whose name no template prints by itself.
+const probeTools = `[{"type":"function","function":{"name":"probe","description":"A probe.",` +
+	`"parameters":{"type":"object","properties":{"depth":{"type":"integer","description":"How deep."}},"required":["depth"]}}}]`
 
 // dialect is how a model writes its tool calls and its reasoning. What the
 // settings leave open, it learns by rendering small conversations.
@@ -25,14 +32,13 @@ func newDialect(engine *host.Engine, cfg Config) dialect {
 	if d.calls == reply.NoCalls {
 		d.calls = d.detectCalls()
 	}
-	d.hybrid = strings.HasSuffix(d.opening(host.Chat{TemplateArgs: json.RawMessage(`{"enable_thinking":false}`)}), reply.ThinkClose)
+	d.hybrid = strings.HasSuffix(d.opening(context.Background(), host.Chat{TemplateArgs: json.RawMessage(`{"enable_thinking":false}`)}), reply.ThinkClose)
 	return d
 }
 
 func (d dialect) detectCalls() reply.CallFormat {
-	text := d.render(host.Chat{
-		Tools: json.RawMessage(`[{"type":"function","function":{"name":"probe","description":"A probe.",` +
-			`"parameters":{"type":"object","properties":{"depth":{"type":"integer","description":"How deep."}},"required":["depth"]}}}]`),
+	text := d.render(context.Background(), host.Chat{
+		Tools: json.RawMessage(probeTools),
 		Messages: []host.Message{
 			{Role: "user", Content: "?"},
 			{Role: "assistant", Extra: json.RawMessage(`{"tool_calls":[{"id":"123456789","type":"function","function":{"name":"probe","arguments":{"depth":1}}}]}`)},
@@ -48,8 +54,35 @@ func (d dialect) detectCalls() reply.CallFormat {
 	return reply.NoCalls
 }
 
+// inspect learns what the template will do with a request. It refuses tools that
+// the model would never see, and says whether the reply begins with reasoning.
+func (d dialect) inspect(x *exchange, r *chatRequest) (reply.Thinking, error) {
+	ctx := x.r.Context()
+	turn, err := x.account.Turn(ctx, budget.TextCost(2*len(r.chat.TemplateArgs)))
+	if err != nil {
+		return 0, err
+	}
+	defer turn.End()
+	if r.auto && d.dropsTools(ctx, r.chat) {
+		return 0, newError(http.StatusBadRequest, "tools", `tools cannot be used with tool_choice "auto": the chat template does not show them to the model. `+
+			"Force a call with tool_choice, or start the server with a --chat-template that prints tools")
+	}
+	return d.thinking(ctx, r.chat), nil
+}
+
+// dropsTools reports whether the template leaves the tools out of a conversation
+// that begins as chat does. Some print them only within a system message.
+func (d dialect) dropsTools(ctx context.Context, chat host.Chat) bool {
+	probe := host.Chat{Messages: []host.Message{{Role: "user", Content: "?"}}, Tools: json.RawMessage(probeTools), TemplateArgs: chat.TemplateArgs}
+	if chat.Messages[0].Role == "system" {
+		probe.Messages = append([]host.Message{{Role: "system", Content: "!"}}, probe.Messages...)
+	}
+	text := d.render(ctx, probe)
+	return text != "" && !strings.Contains(text, "probe")
+}
+
 // thinking says whether the reply to a conversation begins with reasoning.
-func (d dialect) thinking(chat host.Chat) reply.Thinking {
+func (d dialect) thinking(ctx context.Context, chat host.Chat) reply.Thinking {
 	if d.reasoning == "" {
 		return reply.DoesNotThink
 	}
@@ -60,7 +93,7 @@ func (d dialect) thinking(chat host.Chat) reply.Thinking {
 		}
 		return reply.DoesNotThink
 	}
-	switch opening := d.opening(chat); {
+	switch opening := d.opening(ctx, chat); {
 	case strings.HasSuffix(opening, reply.ThinkClose):
 		return reply.DoesNotThink
 	case strings.HasSuffix(opening, reply.ThinkOpen), d.reasoning == deepSeekR1:
@@ -69,9 +102,9 @@ func (d dialect) thinking(chat host.Chat) reply.Thinking {
 	return reply.MayThink
 }
 
-// settle decides beforehand what a constraint cannot leave to the model. One
+// forConstraint decides beforehand what a constraint cannot leave to the model. One
 // that waited for thinking that never came would never apply.
-func (d dialect) settle(thinking reply.Thinking) reply.Thinking {
+func (d dialect) forConstraint(thinking reply.Thinking) reply.Thinking {
 	switch {
 	case thinking != reply.MayThink:
 		return thinking
@@ -83,19 +116,15 @@ func (d dialect) settle(thinking reply.Thinking) reply.Thinking {
 
 // opening returns a prompt that ends as chat's does. The conversation itself is
 // left out: it may be far too long, which only the engine finds out cheaply.
-func (d dialect) opening(chat host.Chat) string {
-	return strings.TrimSpace(d.render(host.Chat{
+func (d dialect) opening(ctx context.Context, chat host.Chat) string {
+	return strings.TrimSpace(d.render(ctx, host.Chat{
 		Messages:     []host.Message{{Role: "user", Content: "?"}},
 		TemplateArgs: chat.TemplateArgs, NoGenerationPrompt: chat.NoGenerationPrompt,
 	}))
 }
 
 // render returns "" if the template fails, which a real request then reports.
-func (d dialect) render(chat host.Chat) string {
-	tokens, err := d.engine.Tokenize(chat)
-	if err != nil {
-		return ""
-	}
-	text, _ := d.engine.Detokenize(tokens)
+func (d dialect) render(ctx context.Context, chat host.Chat) string {
+	text, _ := d.engine.RenderChat(ctx, chat)
 	return text
 }

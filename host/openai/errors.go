@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/internal/budget"
 )
 
 // statusClientLeft is nginx's status for a request whose client went away.
@@ -35,7 +36,9 @@ func toAPIError(err error) *apiError {
 	switch {
 	case wrong:
 		e.status, e.param = http.StatusBadRequest, request.Field
-	case errors.Is(err, host.ErrQueueFull):
+	case errors.Is(err, budget.ErrTooLarge):
+		e.status = http.StatusBadRequest
+	case errors.Is(err, host.ErrQueueFull), errors.Is(err, budget.ErrFull):
 		e.status = http.StatusTooManyRequests
 	case errors.Is(err, host.ErrEngineFailed), errors.Is(err, host.ErrClosed):
 		e.status = http.StatusServiceUnavailable
@@ -65,6 +68,8 @@ func (e *apiError) body() any {
 	switch e.status {
 	case http.StatusUnauthorized:
 		kind = "AuthenticationError"
+	case http.StatusForbidden:
+		kind = "PermissionDeniedError"
 	case http.StatusNotFound:
 		kind = "NotFoundError"
 	case http.StatusTooManyRequests:

@@ -3,14 +3,19 @@ package openai
 import (
 	"bytes"
 	"crypto/rand"
-	"encoding/json"
 	"errors"
-	"io"
+	"fmt"
 	"net/http"
-	"os"
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/belay-engine/belay/host/internal/budget"
+)
+
+const (
+	idHeader = "X-Request-Id"
+	jsonType = "application/json"
 )
 
 // exchange is one request and its response, be that a JSON value or a stream of
@@ -21,49 +26,46 @@ type exchange struct {
 	id    string
 	began time.Time
 	usage usage // so far
+	// account is the request's share of the budget, of which its body holds bodyBytes.
+	account   *budget.Account
+	bodyBytes int64
 
 	committed, streaming bool
 	unsent               bytes.Buffer
 }
 
 func newExchange(w http.ResponseWriter, r *http.Request) *exchange {
-	id := r.Header.Get("X-Request-Id")
-	if id == "" || len(id) > maxRequestIDBytes || strings.ContainsFunc(id, func(c rune) bool { return c < ' ' || c > '~' }) {
+	id := r.Header.Get(idHeader)
+	if id == "" || !validID(id) {
 		id = randomID()
 	}
-	w.Header().Set("X-Request-Id", id)
-	return &exchange{w: w, r: r, id: id, began: time.Now()}
+	w.Header().Set(idHeader, id)
+	return &exchange{w: w, r: r, id: id, began: time.Now(), account: budget.FromContext(r.Context())}
 }
 
 func randomID() string { return strings.ToLower(rand.Text()) }
 
-func (x *exchange) readBody(limit int64) ([]byte, error) {
-	tooLarge := func() error {
-		return newError(http.StatusRequestEntityTooLarge, "", "the request's body is larger than %d MiB, the limit of this route", limit>>20)
+func validID(id string) bool {
+	return len(id) <= maxRequestIDBytes && !strings.ContainsFunc(id, func(c rune) bool { return c < ' ' || c > '~' })
+}
+
+// adoptID takes the id that a body gives, unless a header has given one.
+func (x *exchange) adoptID(v value) {
+	if v.is(validID(v.text()), fmt.Sprintf("printable ASCII of at most %d bytes", maxRequestIDBytes)) && v.Str != "" && x.id != x.r.Header.Get(idHeader) {
+		x.id = strings.Clone(v.Str)
+		x.w.Header().Set(idHeader, x.id)
 	}
-	if x.r.ContentLength > limit {
-		return nil, tooLarge()
-	}
-	data, err := io.ReadAll(http.MaxBytesReader(x.w, x.r.Body, limit))
-	if _, over := errors.AsType[*http.MaxBytesError](err); over {
-		return nil, tooLarge()
-	}
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		return nil, newError(http.StatusRequestTimeout, "", "the request's body did not arrive in time")
-	}
-	if err != nil {
-		return nil, newError(http.StatusBadRequest, "", "cannot read the request's body: %v", err)
-	}
-	return data, nil
 }
 
 // respond sends value as the whole response.
 func (x *exchange) respond(status int, value any) error {
-	if err := x.encode(value); err != nil {
+	if err := x.encode(status, value); err != nil {
 		return err
 	}
-	x.w.Header().Set("Content-Length", strconv.Itoa(x.unsent.Len()))
-	x.commit(status, "application/json")
+	if !x.committed {
+		x.w.Header().Set("Content-Length", strconv.Itoa(x.unsent.Len()))
+	}
+	x.commit(status, jsonType)
 	return x.flush()
 }
 
@@ -80,7 +82,7 @@ func (x *exchange) startStream() error {
 func (x *exchange) send(events ...any) error {
 	for _, event := range events {
 		x.unsent.WriteString("data: ")
-		if err := x.encode(event); err != nil {
+		if err := x.encode(http.StatusOK, event); err != nil {
 			return err
 		}
 		x.unsent.WriteByte('\n')
@@ -107,17 +109,14 @@ func (x *exchange) fail(e *apiError) {
 	}
 }
 
+// commit sends the header, unless it has gone.
 func (x *exchange) commit(status int, contentType string) {
+	if x.committed {
+		return
+	}
 	x.w.Header().Set("Content-Type", contentType)
 	x.w.WriteHeader(status)
 	x.committed = true
-}
-
-// encode appends value and a newline to what is unsent.
-func (x *exchange) encode(value any) error {
-	encoder := json.NewEncoder(&x.unsent)
-	encoder.SetEscapeHTML(false)
-	return encoder.Encode(value)
 }
 
 // flush writes what is unsent. The deadline lasts for this write alone, so that

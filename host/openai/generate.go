@@ -4,26 +4,29 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"slices"
+	"strings"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/internal/budget"
 )
 
 // completion is a response of either completion route, or a chunk of one.
 type completion struct {
-	ID      string `json:"id"`
-	Object  string `json:"object"`
-	Created int64  `json:"created"`
-	Model   string `json:"model"`
-	Choices []any  `json:"choices"`
-	Usage   *usage `json:"usage,omitempty"`
+	ID      string    `json:"id"`
+	Object  string    `json:"object"`
+	Created int64     `json:"created"`
+	Model   string    `json:"model"`
+	Choices list[any] `json:"choices"`
+	Usage   *usage    `json:"usage,omitempty"`
 	// vLLM puts these here for a chat, and in the choices otherwise.
 	promptDetails
 }
 
 // promptDetails holds what a request can ask to be told about its prompt.
 type promptDetails struct {
-	PromptTokenIDs []int32                   `json:"prompt_token_ids,omitempty"`
-	PromptLogprobs []map[int32]rankedLogprob `json:"prompt_logprobs,omitempty"`
+	PromptTokenIDs []int32                       `json:"prompt_token_ids,omitempty"`
+	PromptLogprobs list[map[int32]rankedLogprob] `json:"prompt_logprobs,omitzero"`
 }
 
 // choice holds what the choices of both routes have.
@@ -55,10 +58,12 @@ func (u *usage) add(piece host.Output, withPrompt bool) {
 
 // format puts the engine's outputs into a route's form.
 type format interface {
+	// promptBytes returns the size of the lists about a sample's prompt in the response.
+	promptBytes(index, promptLen int) int
 	// whole returns the response, but for its usage.
-	whole(outputs []host.Output) (completion, error)
+	whole(outputs []host.Output) completion
 	// chunks returns the chunks for a sample's next piece, but for their usage.
-	chunks(piece host.Output, first bool) ([]completion, error)
+	chunks(piece host.Output, first bool) []completion
 	// emptyChunk returns a chunk without choices.
 	emptyChunk() completion
 }
@@ -69,7 +74,7 @@ func (a *api) newCompletion(x *exchange, idPrefix string) completion {
 
 // with returns a copy of c that has the given object type and choices.
 func (c completion) with(object string, choices ...any) completion {
-	c.Object, c.Choices = object, append([]any{}, choices...)
+	c.Object, c.Choices = object, list[any](slices.Values(choices))
 	return c
 }
 
@@ -96,6 +101,28 @@ func (o *options) promptDetails(v vocabulary, out host.Output) (d promptDetails)
 	return d
 }
 
+// promptDetailBytes returns the size in JSON of a prompt's [promptDetails].
+func (o *options) promptDetailBytes(promptLen int) (n int) {
+	if o.tokenIDs {
+		n += promptLen * tokenJSONBytes
+	}
+	if o.promptLogprobs != nil {
+		n += promptLen * (1 + *o.promptLogprobs) * logprobJSONBytes
+	}
+	return n
+}
+
+// tokenBytes returns the size in JSON of what is listed about a generated token.
+func (o *options) tokenBytes() (n int) {
+	if o.tokenIDs {
+		n += tokenJSONBytes
+	}
+	if o.params.Logprobs != nil {
+		n += (1 + *o.params.Logprobs) * logprobJSONBytes
+	}
+	return n
+}
+
 // generation is a request's run on the engine.
 type generation struct {
 	*options
@@ -103,6 +130,7 @@ type generation struct {
 	stream  *host.Stream
 	watch   *stopwatch
 	samples []usage
+	size    responseSize
 }
 
 // generate runs the prompts and sends their completions.
@@ -116,15 +144,39 @@ func (a *api) generate(x *exchange, o *options, f format, prompts ...host.Prompt
 		return o.spellings.translate(err)
 	}
 	defer stream.Close()
+	if o.params.Constraint = nil; !o.echo { // A constraint's texts are parts of the body.
+		x.releaseBody()
+	}
 	g := &generation{
 		options: o, x: x, stream: stream,
 		watch: a.metrics.newStopwatch(x.began, stream.Samples()), samples: make([]usage, stream.Samples()),
 	}
 	defer g.watch.stop()
+	if err := g.checkSize(f); err != nil {
+		return err
+	}
 	if o.stream {
 		return g.sendStream(f)
 	}
 	return g.sendWhole(f)
+}
+
+// checkSize refuses at once a response that is certain to pass its limit.
+func (g *generation) checkSize(f format) error {
+	for i := range g.samples {
+		if err := g.size.add(f.promptBytes(i, g.stream.PromptLen(i))); err != nil {
+			return err
+		}
+	}
+	if g.options.stream {
+		return nil
+	}
+	p, least := g.params, g.params.MinTokens
+	if p.IgnoreEOS && len(p.Stop)+len(p.StopTokens) == 0 {
+		least = max(least, p.MaxTokens)
+	}
+	certain := g.size
+	return certain.add(len(g.samples) * least * g.tokenBytes())
 }
 
 // each accounts for every piece of every sample, and passes it to take. One
@@ -139,7 +191,9 @@ func (g *generation) each(take func(piece host.Output, first bool) error) error 
 			return err
 		}
 		g.watch.observe(piece)
-		if piece.Err != nil {
+		if _, wrong := errors.AsType[*host.RequestError](piece.Err); wrong {
+			return g.spellings.translate(piece.Err)
+		} else if piece.Err != nil {
 			return newError(http.StatusInternalServerError, "", "%v", piece.Err)
 		}
 		if g.promptOnly {
@@ -159,19 +213,38 @@ func (g *generation) each(take func(piece host.Output, first bool) error) error 
 }
 
 func (g *generation) sendWhole(f format) error {
-	outputs := make([]host.Output, len(g.samples))
+	// Joining the texts piece by piece would take quadratic time.
+	outputs, texts := make([]host.Output, len(g.samples)), make([]strings.Builder, len(g.samples))
 	if err := g.each(func(piece host.Output, _ bool) error {
+		if err := g.keep(piece); err != nil {
+			return err
+		}
+		texts[piece.Index].WriteString(piece.Text)
+		piece.Text = ""
 		outputs[piece.Index].Append(piece)
 		return nil
 	}); err != nil {
 		return err
 	}
-	response, err := f.whole(outputs)
-	if err != nil {
-		return err
+	for i := range outputs {
+		outputs[i].Text = texts[i].String()
 	}
+	response := f.whole(outputs)
 	response.Usage = &g.x.usage
 	return g.x.respond(http.StatusOK, response)
+}
+
+// keep counts a piece that is kept until the response is whole.
+func (g *generation) keep(piece host.Output) error {
+	if err := g.size.add(len(piece.Tokens) * g.tokenBytes()); err != nil {
+		return err
+	}
+	// Both lists grow by doubling.
+	bytes := 2 * int64(len(piece.Text)+4*len(piece.Tokens))
+	for _, scores := range piece.Logprobs {
+		bytes += budget.LogprobBytes(len(scores.Top))
+	}
+	return g.x.account.Hold(bytes, "its output")
 }
 
 func (g *generation) sendStream(f format) error {
@@ -179,10 +252,7 @@ func (g *generation) sendStream(f format) error {
 		return err
 	}
 	if err := g.each(func(piece host.Output, first bool) error {
-		chunks, err := f.chunks(piece, first)
-		if err != nil {
-			return err
-		}
+		chunks := f.chunks(piece, first)
 		events := make([]any, len(chunks))
 		for i, chunk := range chunks {
 			if g.continuousUsage {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/internal/budget"
 )
 
 // api holds what the routes share.
@@ -19,6 +20,8 @@ type api struct {
 	names         []string
 	root, version string
 	keyHashes     [][sha256.Size]byte
+	origins       origins
+	budget        *budget.Budget
 	dialect       dialect
 	templateArgs  templateArgs
 	metrics       *metrics
@@ -41,13 +44,15 @@ func NewHandler(engine *host.Engine, cfg Config) (http.Handler, error) {
 	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
-	names := cfg.names()
+	names, shared := cfg.names(), budget.New(cmp.Or(cfg.MaxRequestMemory, DefaultRequestMemory))
 	a := &api{
 		engine: engine, names: names, root: cmp.Or(cfg.Root, names[0]), version: cfg.Version,
-		dialect: newDialect(engine, cfg), metrics: newMetrics(engine, names[0]),
+		dialect: newDialect(engine, cfg), metrics: newMetrics(engine, shared, names[0]), budget: shared,
 		log: orDiscard(cfg.Logger), started: time.Now(),
 	}
-	a.templateArgs, _ = cfg.templateArgs() // Validate has read them.
+	// Validate has read these two.
+	a.templateArgs, _ = cfg.templateArgs()
+	a.origins, _ = parseOrigins(cfg.AllowedOrigins)
 	for _, key := range cfg.APIKeys {
 		a.keyHashes = append(a.keyHashes, sha256.Sum256([]byte(key)))
 	}
@@ -67,12 +72,15 @@ func NewHandler(engine *host.Engine, cfg Config) (http.Handler, error) {
 		{pattern: "/metrics", methods: get, serve: a.metrics.serve, probe: true},
 		{pattern: "/", serve: notFound},
 	} {
-		mux.HandleFunc(rt.pattern, func(w http.ResponseWriter, r *http.Request) { a.handle(rt, newExchange(w, r)) })
+		mux.HandleFunc(rt.pattern, func(w http.ResponseWriter, r *http.Request) { a.handle(rt, w, r) })
 	}
 	return mux, nil
 }
 
-func (a *api) handle(rt route, x *exchange) {
+func (a *api) handle(rt route, w http.ResponseWriter, r *http.Request) {
+	ctx, account := a.budget.Open(r.Context())
+	defer account.Close()
+	x := newExchange(w, r.WithContext(ctx))
 	var failure *apiError
 	if err := a.dispatch(rt, x); err != nil {
 		failure = toAPIError(err)
@@ -82,6 +90,15 @@ func (a *api) handle(rt route, x *exchange) {
 }
 
 func (a *api) dispatch(rt route, x *exchange) error {
+	if a.origins.grant(x) {
+		return nil
+	}
+	// A foreign page has no key, so a server that wants one is safe from it.
+	if len(a.keyHashes) == 0 {
+		if err := a.origins.check(x.r); err != nil {
+			return err
+		}
+	}
 	if !rt.probe && !a.authorized(x.r) {
 		x.w.Header().Set("WWW-Authenticate", "Bearer")
 		return newError(http.StatusUnauthorized, "", "the API key is missing or wrong: send it as Authorization: Bearer KEY")
@@ -90,7 +107,22 @@ func (a *api) dispatch(rt route, x *exchange) error {
 		x.w.Header().Set("Allow", strings.Join(rt.methods, ", "))
 		return newError(http.StatusMethodNotAllowed, "", "%s takes %s, not %s", rt.pattern, rt.methods[0], excerpt(x.r.Method))
 	}
+	if !rt.probe {
+		if err := x.account.Hold(exchangeBytes+headerBytes(x.r), "its connection"); err != nil {
+			return err
+		}
+	}
 	return rt.serve(x)
+}
+
+func headerBytes(r *http.Request) int64 {
+	n := len(r.RequestURI)
+	for name, values := range r.Header {
+		for _, v := range values {
+			n += 64 + len(name) + len(v)
+		}
+	}
+	return int64(n)
 }
 
 // authorized compares hashes, so that its time does not tell a key's length either.

@@ -24,6 +24,8 @@ func TestValidateNamesTheFlag(t *testing.T) {
 		`--reasoning-parser is "granite", but must be qwen3 or deepseek_r1`:                    {ReasoningParser: "granite"},
 		"--api-key cannot be empty":                            {APIKeys: []string{"k", ""}},
 		"--default-chat-template-kwargs must be a JSON object": {TemplateArgs: "[1]"},
+		`--allowed-origins has "localhost:3000"`:               {AllowedOrigins: []string{"localhost:3000"}},
+		"--max-request-memory is 100 bytes":                    {MaxRequestMemory: 100},
 		"--served-model-name":                                  {ModelNames: []string{""}},
 	} {
 		assert.ErrorContains(t, cfg.Validate(), want)

@@ -1,6 +1,7 @@
 package openai
 
 import (
+	"iter"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -39,46 +40,76 @@ func (v vocabulary) name(token int32) string {
 
 // textLogprobs is the logprobs of a text completion: four lists of one length.
 type textLogprobs struct {
-	Tokens        []string             `json:"tokens"`
-	TokenLogprobs []*float32           `json:"token_logprobs"`
-	TopLogprobs   []map[string]float32 `json:"top_logprobs"`
-	TextOffset    []int                `json:"text_offset"`
-
-	vocabulary vocabulary
-	top        int
-	offset     *int // carried from chunk to chunk
+	Tokens        list[string]             `json:"tokens"`
+	TokenLogprobs list[*float32]           `json:"token_logprobs"`
+	TopLogprobs   list[map[string]float32] `json:"top_logprobs"`
+	TextOffset    list[int]                `json:"text_offset"`
 }
 
-func (l *textLogprobs) add(token int32, logprob *float32, top map[string]float32) {
-	l.Tokens = append(l.Tokens, l.vocabulary.name(token))
-	l.TokenLogprobs = append(l.TokenLogprobs, logprob)
-	l.TopLogprobs = append(l.TopLogprobs, top)
-	l.TextOffset = append(l.TextOffset, *l.offset)
-	for _, b := range l.vocabulary.engine.TokenBytes(token) {
-		if utf8.RuneStart(b) {
-			*l.offset++
+// textLogprobs lists an output's tokens, after its prompt's with echo. offset counts
+// the characters of the tokens so far, and advances as the lists are written.
+func (v vocabulary) textLogprobs(out host.Output, echo bool, top int, offset *int) *textLogprobs {
+	positions := func(yield func(token int32, scores *plugin.Logprobs) bool) {
+		scored := [][]plugin.Logprobs{out.Logprobs}
+		if echo {
+			if !yield(out.PromptTokens[0], nil) { // Nothing predicts the first token.
+				return
+			}
+			scored = [][]plugin.Logprobs{out.PromptLogprobs, out.Logprobs}
 		}
-	}
-}
-
-// addScored keeps the larger value where two tokens have one name:
-// lm-evaluation-harness calls a token greedy if it equals the map's largest.
-func (l *textLogprobs) addScored(positions []plugin.Logprobs) {
-	for _, scores := range positions {
-		own := floored(scores.Logprob)
-		top := map[string]float32{l.vocabulary.name(scores.Token): own}
-		for _, other := range likeliest(scores, l.top) {
-			name, logprob := l.vocabulary.name(other.Token), floored(other.Logprob)
-			if known, ok := top[name]; !ok || logprob > known {
-				top[name] = logprob
+		for _, part := range scored {
+			for i := range part {
+				if !yield(part[i].Token, &part[i]) {
+					return
+				}
 			}
 		}
-		l.add(scores.Token, &own, top)
 	}
+	return &textLogprobs{
+		Tokens: column(positions, func(token int32, _ *plugin.Logprobs) string { return v.name(token) }),
+		TokenLogprobs: column(positions, func(_ int32, scores *plugin.Logprobs) *float32 {
+			if scores == nil {
+				return nil
+			}
+			return new(floored(scores.Logprob))
+		}),
+		TopLogprobs: column(positions, func(_ int32, scores *plugin.Logprobs) map[string]float32 { return v.byName(scores, top) }),
+		TextOffset: column(positions, func(token int32, _ *plugin.Logprobs) int {
+			start := *offset
+			for _, b := range v.engine.TokenBytes(token) {
+				if utf8.RuneStart(b) {
+					*offset++
+				}
+			}
+			return start
+		}),
+	}
+}
+
+func column[T any](positions iter.Seq2[int32, *plugin.Logprobs], cell func(int32, *plugin.Logprobs) T) list[T] {
+	return func(yield func(T) bool) {
+		positions(func(token int32, scores *plugin.Logprobs) bool { return yield(cell(token, scores)) })
+	}
+}
+
+// byName keeps the larger value where two tokens have one name:
+// lm-evaluation-harness calls a token greedy if it equals the map's largest.
+func (v vocabulary) byName(scores *plugin.Logprobs, top int) map[string]float32 {
+	if scores == nil {
+		return nil
+	}
+	named := map[string]float32{v.name(scores.Token): floored(scores.Logprob)}
+	for _, other := range likeliest(*scores, top) {
+		name, logprob := v.name(other.Token), floored(other.Logprob)
+		if known, ok := named[name]; !ok || logprob > known {
+			named[name] = logprob
+		}
+	}
+	return named
 }
 
 type chatLogprobs struct {
-	Content []chatPosition `json:"content"`
+	Content list[chatPosition] `json:"content"`
 }
 
 type chatPosition struct {
@@ -93,14 +124,13 @@ type chatLogprob struct {
 }
 
 func (v vocabulary) chatLogprobs(positions []plugin.Logprobs) *chatLogprobs {
-	content := make([]chatPosition, len(positions))
-	for i, scores := range positions {
-		content[i] = chatPosition{v.chatLogprob(scores.TokenLogprob), make([]chatLogprob, len(scores.Top))}
+	return &chatLogprobs{listOf(positions, func(scores plugin.Logprobs) chatPosition {
+		position := chatPosition{v.chatLogprob(scores.TokenLogprob), make([]chatLogprob, len(scores.Top))}
 		for rank, other := range scores.Top {
-			content[i].TopLogprobs[rank] = v.chatLogprob(other)
+			position.TopLogprobs[rank] = v.chatLogprob(other)
 		}
-	}
-	return &chatLogprobs{content}
+		return position
+	})}
 }
 
 func (v vocabulary) chatLogprob(t plugin.TokenLogprob) chatLogprob {
@@ -119,14 +149,17 @@ type rankedLogprob struct {
 }
 
 // promptLogprobs begins with null, for the prompt's first token.
-func (v vocabulary) promptLogprobs(positions []plugin.Logprobs, top int) []map[int32]rankedLogprob {
-	all := make([]map[int32]rankedLogprob, 1, 1+len(positions))
-	for _, scores := range positions {
+func (v vocabulary) promptLogprobs(positions []plugin.Logprobs, top int) list[map[int32]rankedLogprob] {
+	rest := listOf(positions, func(scores plugin.Logprobs) map[int32]rankedLogprob {
 		ranked := map[int32]rankedLogprob{scores.Token: {floored(scores.Logprob), scores.Rank, v.name(scores.Token)}}
 		for i, other := range likeliest(scores, top) {
 			ranked[other.Token] = rankedLogprob{floored(other.Logprob), i + 1, v.name(other.Token)}
 		}
-		all = append(all, ranked)
+		return ranked
+	})
+	return func(yield func(map[int32]rankedLogprob) bool) {
+		if yield(nil) {
+			rest(yield)
+		}
 	}
-	return all
 }

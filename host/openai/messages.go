@@ -48,7 +48,7 @@ func decodeTemplateArgs(body object, defaults templateArgs) json.RawMessage {
 	}
 	args := templateArgs{}
 	maps.Copy(args, defaults)
-	if effort := body.get("reasoning_effort"); effort.name() != "" {
+	if effort := body.get("reasoning_effort"); effort.name(maxNameBytes) != "" {
 		args["reasoning_effort"] = json.RawMessage(effort.Raw)
 		args["enable_thinking"] = strconv.AppendBool(nil, effort.Str != "none")
 	}
@@ -147,7 +147,7 @@ func decodePastCall(o object) pastCall {
 func (v value) embeddedObject() value {
 	if v.Type == gjson.String {
 		text := cmp.Or(strings.TrimSpace(v.Str), "null")
-		if err := checkJSON([]byte(text)); err != nil {
+		if err := v.check(text); err != nil {
 			v.fail("%v", err)
 			text = "null"
 		}

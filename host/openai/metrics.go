@@ -11,6 +11,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/internal/budget"
 )
 
 // finishAbort is the finish reason of a sample whose request ended before it did.
@@ -27,13 +28,15 @@ type metrics struct {
 	promptTokens, outputTokens                      prometheus.Observer
 }
 
-func newMetrics(engine *host.Engine, model string) *metrics {
+func newMetrics(engine *host.Engine, shared *budget.Budget, model string) *metrics {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"model_name": model, "engine": "0"}, registry)
 	labelled.MustRegister(newEngineCollector(engine))
 
 	factory := promauto.With(labelled)
+	factory.NewGaugeFunc(prometheus.GaugeOpts{Name: "belay_request_memory_bytes", Help: "Memory that open requests hold, of --max-request-memory."},
+		func() float64 { return float64(shared.Used()) })
 	histogram := func(name, help string, buckets []float64) prometheus.Observer {
 		return factory.NewHistogram(prometheus.HistogramOpts{Name: "vllm:" + name, Help: help, Buckets: buckets})
 	}

@@ -48,16 +48,3 @@ func (a *api) checkModel(name string) error {
 	}
 	return newError(http.StatusNotFound, "model", "The model `%s` does not exist. This server has: %s", excerpt(name), strings.Join(a.names, ", "))
 }
-
-// readRequest returns the body of a request, if it is for this model.
-func (a *api) readRequest(x *exchange, limit int64) (object, error) {
-	data, err := x.readBody(limit)
-	if err != nil {
-		return object{}, err
-	}
-	body, err := parseBody(data)
-	if err != nil {
-		return object{}, err
-	}
-	return body, a.checkModel(body.get("model").text())
-}

@@ -1,12 +1,12 @@
 package openai
 
 import (
+	"cmp"
 	"fmt"
 	"strconv"
 	"strings"
 
 	"github.com/tidwall/gjson"
-	"github.com/tidwall/pretty"
 
 	"github.com/belay-engine/belay/host"
 )
@@ -23,6 +23,10 @@ type options struct {
 	tokensAsIDs    bool
 	// promptOnly discards the one token that the engine must generate.
 	promptOnly bool
+	// fillContext says that a MaxTokens of 0 means no bound, not the prompt alone.
+	fillContext bool
+	// echo repeats the prompt, and so needs the body until the response is written.
+	echo bool
 }
 
 func decodeOptions(body object) options {
@@ -45,6 +49,9 @@ func decodeOptions(body object) options {
 	if bestOf := body.get("best_of"); or(bestOf.integer(), 1) != 1 {
 		bestOf.is(bestOf.Int() == int64(o.params.N), "equal to n: Belay does not rank samples")
 	}
+	if !body.get("repetition_penalty").present() && body.get("repeat_penalty").present() {
+		o.spellings["repetition_penalty"] = "repeat_penalty"
+	}
 	o.decodeConstraint(body)
 	return o
 }
@@ -57,7 +64,7 @@ func decodeParams(body object) host.Params {
 		TopP:              body.get("top_p").number(),
 		TopK:              body.get("top_k").integer(),
 		MinP:              body.get("min_p").number(),
-		RepetitionPenalty: body.get("repetition_penalty").number(),
+		RepetitionPenalty: cmp.Or(body.get("repetition_penalty").number(), body.get("repeat_penalty").number()),
 		FrequencyPenalty:  or(body.get("frequency_penalty").number(), 0),
 		PresencePenalty:   or(body.get("presence_penalty").number(), 0),
 		LogitBias:         decodeLogitBias(body.get("logit_bias")),
@@ -67,7 +74,7 @@ func decodeParams(body object) host.Params {
 		StopTokens:        body.get("stop_token_ids").tokens(maxStopTokens),
 		IgnoreEOS:         body.get("ignore_eos").boolean(false),
 		KeepSpecialTokens: !body.get("skip_special_tokens").boolean(true),
-		CacheSalt:         body.get("cache_salt").name(),
+		CacheSalt:         body.get("cache_salt").name(maxSaltBytes),
 	}
 	body.get("n").is(p.N >= 1 && p.N <= maxN, fmt.Sprintf("from 1 to %d", maxN))
 	body.get("allowed_token_ids").is(len(p.AllowedTokens) > 0, "a list of at least one token id")
@@ -77,11 +84,17 @@ func decodeParams(body object) host.Params {
 	return p
 }
 
-// decodeMaxTokens reads the bound on the output, under either of its names.
+// decodeMaxTokens reads the bound on the output, under any of its names.
 func (o *options) decodeMaxTokens(body object, absent, least int) {
 	field := body.get("max_tokens")
 	if newer := body.get("max_completion_tokens"); newer.present() {
 		field, o.spellings["max_tokens"] = newer, newer.path
+	} else if llama := body.get("n_predict"); !field.present() && llama.present() {
+		if llama.Num == -1 { // For llama.cpp that is as many as the context holds.
+			o.fillContext = true
+			return
+		}
+		field, o.spellings["max_tokens"] = llama, llama.path
 	}
 	o.params.MaxTokens = or(field.integer(), absent)
 	field.is(o.params.MaxTokens >= least, fmt.Sprintf("at least %d", least))
@@ -117,36 +130,4 @@ func decodeLogitBias(v value) map[int32]float64 {
 		biases[int32(id)] = bias.Num
 	})
 	return biases
-}
-
-// refuseUnsupported fails a request with a field of OpenAI's or vLLM's that
-// would change the answer, unless its value asks for nothing.
-func refuseUnsupported(body object) {
-	for _, f := range []struct{ field, neutral, why string }{
-		{"audio", "", "Belay generates only text"},
-		{"bad_words", "[]", "use logit_bias"},
-		{"chat_template", "", "a request cannot supply a template; start the server with --chat-template"},
-		{"documents", "[]", "pass them in chat_template_kwargs"},
-		{"function_call", `"none"`, "use tool_choice"},
-		{"functions", "[]", "use tools"},
-		{"guided_grammar", "", "use a JSON schema, a regex or a list of choices"},
-		{"guided_whitespace_pattern", "", "the white space in JSON is bounded already"},
-		{"kv_transfer_params", "{}", "Belay has no disaggregated prefill"},
-		{"logits_processors", "[]", "Belay runs no code from a request"},
-		{"mm_processor_kwargs", "{}", "Belay reads only text"},
-		{"modalities", `["text"]`, "Belay generates only text"},
-		{"priority", "0", "requests are served in order of arrival"},
-		{"prompt_embeds", "", "send text or token ids"},
-		{"structural_tag", "", "use a JSON schema, a regex or a list of choices"},
-		{"suffix", `""`, "write the model's fill-in-the-middle tokens into the prompt"},
-		{"thinking_token_budget", "", "max_tokens bounds the thinking and the answer together"},
-		{"truncate_prompt_tokens", "", "Belay never drops input; shorten the prompt"},
-		{"use_beam_search", "false", "Belay has no beam search"},
-		{"vllm_xargs", "{}", "Belay has no custom sampling arguments"},
-		{"web_search_options", "", "Belay has no built-in tools"},
-	} {
-		if v := body.get(f.field); v.present() && string(pretty.Ugly([]byte(v.Raw))) != f.neutral {
-			v.fail("is not supported: %s", f.why)
-		}
-	}
 }

@@ -10,12 +10,13 @@ import (
 // and to stay idle, but not the time to answer. log may be nil.
 func NewServer(handler http.Handler, log *slog.Logger) *http.Server {
 	return &http.Server{
-		Handler:           handler,
-		ReadHeaderTimeout: headerTimeout,
-		ReadTimeout:       readTimeout, // net/http lifts it once the body has been read.
-		IdleTimeout:       idleTimeout,
-		MaxHeaderBytes:    maxHeaderBytes,
-		ErrorLog:          slog.NewLogLogger(orDiscard(log).Handler(), slog.LevelWarn),
+		Handler:             handler,
+		ReadHeaderTimeout:   headerTimeout,
+		ReadTimeout:         readTimeout, // net/http lifts it once the body has been read.
+		IdleTimeout:         idleTimeout,
+		MaxHeaderBytes:      maxHeaderBytes,
+		MaxHeaderValueCount: maxHeaderValues,
+		ErrorLog:            slog.NewLogLogger(orDiscard(log).Handler(), slog.LevelWarn),
 	}
 }
 

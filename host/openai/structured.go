@@ -20,12 +20,19 @@ func (o *options) decodeConstraint(body object) {
 	format := body.get("response_format").object()
 	switch kind := format.get("type"); {
 	case !format.present(), kind.Str == "text":
-	case kind.Str == "json_object":
+	case (kind.Str == "json_object" || kind.Str == "json_schema") && !format.get("json_schema").present() && format.get("schema").present():
+		// llama.cpp's clients put the schema beside the type.
+		o.constrain(format.value, schemaConstraint(format.get("schema")))
+	case kind.Str == "json_object" && !format.get("json_schema").present():
 		o.constrain(format.value, host.Constraint{JSONSchema: json.RawMessage(anyObject)})
-	case kind.Str == "json_schema":
+	case kind.Str == "json_object", kind.Str == "json_schema":
 		o.constrain(format.value, schemaConstraint(format.get("json_schema").object().get("schema")))
 	default:
 		kind.mustBe(`"text", "json_object" or "json_schema"`)
+	}
+
+	if field := body.get("json_schema"); field.present() { // This is llama.cpp's too.
+		o.constrain(field, schemaConstraint(field))
 	}
 
 	structured := body.get("structured_outputs").object()

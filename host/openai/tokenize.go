@@ -1,39 +1,44 @@
 package openai
 
 import (
+	"math"
 	"net/http"
 
 	"github.com/tidwall/gjson"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/internal/budget"
 )
 
 type tokenized struct {
-	Count       int      `json:"count"`
-	MaxModelLen int      `json:"max_model_len"`
-	Tokens      []int32  `json:"tokens"`
-	TokenStrs   []string `json:"token_strs"`
+	Count       int     `json:"count"`
+	MaxModelLen int     `json:"max_model_len"`
+	Tokens      []int32 `json:"tokens"`
+	// TokenStrs is a list of strings, or null.
+	TokenStrs any `json:"token_strs"`
 }
 
 func (a *api) tokenize(x *exchange) error {
-	body, err := a.readRequest(x, maxTokenizeBytes)
+	var prompt host.Prompt
+	var withText bool
+	if err := a.readRequest(x, bodyLimit{maxTokenizeBytes, maxChatValues}, func(body object) {
+		prompt, withText = decodeTokenize(body, a.templateArgs), body.get("return_token_strs").boolean(false)
+	}); err != nil {
+		return err
+	}
+	tokens, err := a.engine.TokenizeContext(x.r.Context(), prompt)
 	if err != nil {
 		return err
 	}
-	prompt, withText := decodeTokenize(body, a.templateArgs), body.get("return_token_strs").boolean(false)
-	if err := body.err(); err != nil {
+	if err := x.account.Hold(4*int64(cap(tokens)), "its tokens"); err != nil {
 		return err
 	}
-	tokens, err := a.engine.Tokenize(prompt)
-	if err != nil {
-		return err
+	response := tokenized{Count: len(tokens), MaxModelLen: a.engine.Info().Config.MaxModelLen, Tokens: tokens}
+	if tokens == nil {
+		response.Tokens = []int32{}
 	}
-	response := tokenized{Count: len(tokens), MaxModelLen: a.engine.Info().Config.MaxModelLen, Tokens: append([]int32{}, tokens...)}
 	if withText {
-		response.TokenStrs = make([]string, len(tokens))
-		for i, token := range tokens {
-			response.TokenStrs[i] = vocabulary{engine: a.engine}.name(token)
-		}
+		response.TokenStrs = listOf(tokens, vocabulary{engine: a.engine}.name)
 	}
 	return x.respond(http.StatusOK, response)
 }
@@ -53,19 +58,31 @@ func decodeTokenize(body object, defaults templateArgs) host.Prompt {
 }
 
 func (a *api) detokenize(x *exchange) error {
-	body, err := a.readRequest(x, maxBodyBytes)
+	var tokens []int32
+	var size int
+	if err := a.readRequest(x, bodyLimit{maxBodyBytes, math.MaxInt}, func(body object) {
+		field := body.get("tokens")
+		if !field.present() {
+			field.mustBe("an array of token ids")
+		}
+		tokens = field.tokens(maxDetokenizeTokens)
+		for _, token := range tokens {
+			size += len(a.engine.TokenBytes(token))
+		}
+	}); err != nil {
+		return err
+	}
+	// The text is in memory as a string, and in JSON until its client has read it.
+	// There a control character takes six bytes.
+	if err := x.account.Hold(8*int64(size), "its text"); err != nil {
+		return err
+	}
+	turn, err := x.account.Turn(x.r.Context(), budget.TextCost(len(tokens)+size/8))
 	if err != nil {
 		return err
 	}
-	field := body.get("tokens")
-	if !field.present() {
-		field.mustBe("an array of token ids")
-	}
-	tokens := field.tokens(maxDetokenizeTokens)
-	if err := body.err(); err != nil {
-		return err
-	}
 	text, err := a.engine.Detokenize(tokens)
+	turn.End()
 	if err != nil {
 		return err
 	}

@@ -20,6 +20,8 @@ type toolChoice struct {
 	// named means that the request chose the tool. OpenAI then gives "stop" as
 	// the finish reason.
 	named bool
+	// auto means that the request has tools and leaves the choice to the model.
+	auto bool
 }
 
 func decodeTools(v value) (tools []tool) {
@@ -35,7 +37,7 @@ func decodeTools(v value) (tools []tool) {
 }
 
 func decodeFunctionName(function object) string {
-	name := function.get("name").name()
+	name := function.get("name").name(maxNameBytes)
 	if name == "" {
 		function.get("name").mustBe("a function's name")
 	}
@@ -48,7 +50,7 @@ func (r *chatRequest) decodeToolChoice(body object, tools []tool, native reply.C
 	switch {
 	case field.Str == "none":
 	case !field.present() || field.Str == "auto":
-		if len(tools) == 0 || r.params.Constraint != nil {
+		if r.auto = len(tools) > 0; !r.auto || r.params.Constraint != nil {
 			return
 		}
 		if native == reply.NoCalls {
@@ -82,6 +84,14 @@ func (r *chatRequest) decodeToolChoice(body object, tools []tool, native reply.C
 // forceCalls constrains the output to calls of the given tools, in place of any
 // response format.
 func (r *chatRequest) forceCalls(field value, tools []tool, many bool) {
+	size := 0
+	for _, t := range tools {
+		size += len(t.parameters.Raw)
+	}
+	if size > maxForcedToolBytes {
+		field.fail("forces a call of tools whose parameters pass the limit of %d MiB", maxForcedToolBytes>>20)
+		return
+	}
 	r.calls = reply.Bare
 	r.setConstraint(field, host.Constraint{JSONSchema: field.marshal(callSchema(tools, many))}, "tools")
 }

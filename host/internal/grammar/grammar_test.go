@@ -171,3 +171,36 @@ func TestBadSpecsAreRefused(t *testing.T) {
 		assert.NotContains(t, err.Error(), "\n")
 	}
 }
+
+// With this many alternatives open, a walker's table fills up early.
+func TestMasksAreExactBeyondTheWalkersTable(t *testing.T) {
+	tokens := testTokens()
+	for i := range 20 * 20 * 20 {
+		tokens = append(tokens, []byte{'a' + byte(i/400), 'a' + byte(i/20%20), 'a' + byte(i%20), "a\"b,"[i%4]})
+	}
+	var branches []string
+	for c := 'a'; c < 'a'+20; c++ {
+		branches = append(branches, `{"type":"string","pattern":"`+string(c)+`.{3}$"}`)
+	}
+	g := compile(t, NewCompiler(tokens, 1<<20), Spec{JSONSchema: []byte(`{"type":"array","minItems":1,"items":{"anyOf":[` + strings.Join(branches, ",") + `]}}`)})
+	s, ok := g.Start().NextBytes([]byte(`["abcd`))
+	require.True(t, ok)
+	mask := make([]uint32, (len(tokens)+31)/32)
+	fill(t, s, mask)
+	for id := range int32(len(tokens)) {
+		_, allowed := s.Next(id)
+		require.Equal(t, allowed, mask[id/32]>>(id%32)&1 == 1, "%q", tokens[id])
+	}
+}
+
+func TestOnlyASlowGrammarCannotBeCompiledQuickly(t *testing.T) {
+	c, slow := NewCompiler(testTokens(), 64<<20), Spec{Regex: `[ab]*a[ab]{13}`}
+	_, err := c.CompileQuickly(slow)
+	assert.ErrorIs(t, err, ErrWorkLimit)
+	compiled := compile(t, c, slow)
+	cached, err := c.CompileQuickly(slow)
+	require.NoError(t, err)
+	assert.Same(t, compiled, cached)
+	_, err = c.CompileQuickly(Spec{Regex: `(`})
+	assert.ErrorContains(t, err, "missing closing")
+}

@@ -70,7 +70,7 @@ func TestAnyWorkloadFinishesWithSoloTokensAndNoBlockAstray(t *testing.T) {
 
 		h := newHarness(t, cfg)
 		var requests []Request
-		ended := map[plugin.RequestID]bool{}
+		ended, paused := map[plugin.RequestID]bool{}, map[plugin.RequestID]bool{}
 		add := func(t *rapid.T) {
 			r := Request{ID: plugin.RequestID(len(requests) + 1), Prompt: rapid.SliceOfN(rapid.Int32Range(0, 1), 1, 12).Draw(t, "prompt")}
 			r.MaxTokens = maxLen - len(r.Prompt) - rapid.IntRange(0, 11).Draw(t, "slack")
@@ -83,8 +83,12 @@ func TestAnyWorkloadFinishesWithSoloTokensAndNoBlockAstray(t *testing.T) {
 		}
 		steps := func(t *rapid.T) {
 			for range rapid.IntRange(1, 8).Draw(t, "steps") {
-				if step := h.Schedule(); step != nil {
-					require.True(t, !step.Empty() || len(h.sequences) == 0, "requests wait, but nothing runs")
+				step := h.Schedule()
+				require.True(t, step != nil && !step.Empty() || len(h.sequences) == 0 || len(paused) > 0, "requests wait, but nothing runs")
+				if step != nil {
+					for id := range step.Scheduled() {
+						require.False(t, paused[id], "a paused request runs")
+					}
 					h.complete(step)
 				}
 			}
@@ -100,6 +104,15 @@ func TestAnyWorkloadFinishesWithSoloTokensAndNoBlockAstray(t *testing.T) {
 					h.complete(step)
 				}
 			},
+			"pause or resume": func(t *rapid.T) {
+				if id := plugin.RequestID(rapid.IntRange(0, len(requests)).Draw(t, "id")); paused[id] {
+					delete(paused, id)
+					h.Resume(id, rapid.IntRange(0, 3).Draw(t, "drafts"))
+				} else {
+					paused[id] = true
+					h.Pause(id)
+				}
+			},
 			"crash within a step": func(t *rapid.T) {
 				h.Schedule()
 				for _, id := range h.crash(rapid.Bool().Draw(t, "blame")) {
@@ -107,6 +120,9 @@ func TestAnyWorkloadFinishesWithSoloTokensAndNoBlockAstray(t *testing.T) {
 				}
 			},
 		})
+		for id := range paused {
+			h.Resume(id, 0)
+		}
 		h.drain()
 
 		for _, r := range requests {
@@ -175,6 +191,16 @@ func TestSamplesOfOnePromptShareItsBlocksWithinAStep(t *testing.T) {
 	}
 	h.expect(t, []string{"1:0+35", "2:32+3", "3:32+3"})
 	assert.Equal(t, 2+3, h.Stats().BlocksInUse)
+}
+
+func TestSamplesOfALongCachedPromptJoinOverSeveralSteps(t *testing.T) {
+	const promptLen = maxAdmittedValues / 4
+	s := New(Config{MaxNumSeqs: 16, MaxNumBatchedTokens: 2 * promptLen, Cache: kvcache.Config{NumBlocks: promptLen, BlockSize: 16, PrefixCaching: true}})
+	r := request(1, promptLen, 1)
+	for r.ID = 1; r.ID <= 16; r.ID++ {
+		s.Add(r)
+	}
+	assert.Len(t, s.Schedule().New, 4)
 }
 
 func TestAPoolOfOneContextFinishesEveryRequestByPreemption(t *testing.T) {

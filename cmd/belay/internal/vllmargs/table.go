@@ -89,7 +89,7 @@ func Table() []Feature {
 		{"templates in requests", "use --chat-template", flags("trust-request-chat-template")},
 		{"other forms of request and response", "", flags(`chat-template-content-format=auto|string response-role=assistant
 			logprobs-mode=raw_logprobs return-tokens-as-token-ids enable-force-include-usage exclude-tools-when-tool-choice-none`)},
-		{"CORS, path prefixes or other listeners", "put a reverse proxy in front", flags(`allowed-origins= allowed-methods= allowed-headers=
+		{"finer CORS rules, path prefixes or other listeners", "put a reverse proxy in front", flags(`allowed-methods= allowed-headers=
 			allow-credentials root-path= uds= grpc`)},
 		{"further TLS settings", "put a reverse proxy in front", flags("ssl-ciphers= enable-ssl-refresh")},
 		{"metrics for a batch", "", flags("enable-metrics")},

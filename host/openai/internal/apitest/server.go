@@ -3,6 +3,7 @@
 package apitest
 
 import (
+	"cmp"
 	"io"
 	"net/http"
 	"net/http/httptest"
@@ -82,6 +83,7 @@ func (s *Server) Do(t *testing.T, method, path, body string, header ...string) R
 	for i := 0; i < len(header); i += 2 {
 		request.Header.Set(header[i], header[i+1])
 	}
+	request.Host = cmp.Or(request.Header.Get("Host"), request.Host)
 	response, err := s.Client().Do(request)
 	require.NoError(t, err)
 	data, err := io.ReadAll(response.Body)

@@ -1,0 +1,65 @@
+package openai
+
+import (
+	"github.com/tidwall/gjson"
+	"github.com/tidwall/pretty"
+)
+
+// refuseUnsupported fails a request with a field of OpenAI's, vLLM's or llama.cpp's
+// that would change the answer, unless its value asks for nothing.
+func refuseUnsupported(body object) {
+	const noSampler = "Belay lacks this sampler; it has temperature, top_p, top_k, min_p and the penalties"
+	for _, f := range []struct{ field, neutral, why string }{
+		{"audio", "", "Belay generates only text"},
+		{"bad_words", "[]", "use logit_bias"},
+		{"chat_template", "", "a request cannot supply a template; start the server with --chat-template"},
+		{"documents", "[]", "pass them in chat_template_kwargs"},
+		{"ec_transfer_params", "{}", "Belay has no disaggregated encoder"},
+		{"function_call", `"none"`, "use tool_choice"},
+		{"functions", "[]", "use tools"},
+		{"guided_grammar", "", "use a JSON schema, a regex or a list of choices"},
+		{"guided_whitespace_pattern", "", "the white space in JSON is bounded already"},
+		{"kv_transfer_params", "{}", "Belay has no disaggregated prefill"},
+		{"logits_processors", "[]", "Belay runs no code from a request"},
+		{"logprob_token_ids", "[]", "use logprobs, or allowed_token_ids"},
+		{"mm_processor_kwargs", "{}", "Belay reads only text"},
+		{"modalities", `["text"]`, "Belay generates only text"},
+		{"moderation", "false", "Belay has no moderation model"},
+		{"priority", "0", "requests are served in order of arrival"},
+		{"prompt_embeds", "", "send text or token ids"},
+		{"repetition_detection", "{}", "bound the output with max_tokens, or use repetition_penalty"},
+		{"return_prompt_text", "false", "use return_token_ids, and /detokenize"},
+		{"structural_tag", "", "use a JSON schema, a regex or a list of choices"},
+		{"suffix", `""`, "write the model's fill-in-the-middle tokens into the prompt"},
+		{"thinking_token_budget", "", "max_tokens bounds the thinking and the answer together"},
+		{"truncate_prompt_tokens", "", "Belay never drops input; shorten the prompt"},
+		{"use_beam_search", "false", "Belay has no beam search"},
+		{"vllm_xargs", "{}", "Belay has no custom sampling arguments"},
+		{"watermarking", "false", "Belay adds no watermark"},
+		{"web_search_options", "", "Belay has no built-in tools"},
+
+		// These are llama.cpp's.
+		{"dry_multiplier", "0", noSampler},
+		{"dynatemp_range", "0", noSampler},
+		{"grammar", `""`, "use a JSON schema, a regex or a list of choices"},
+		{"lora", "[]", "Belay loads no adapters"},
+		{"mirostat", "0", noSampler},
+		{"n_probs", "0", "use logprobs"},
+		{"tfs_z", "1", noSampler},
+		{"top_n_sigma", "-1", noSampler},
+		{"typical_p", "1", noSampler},
+		{"xtc_probability", "0", noSampler},
+	} {
+		if v := body.get(f.field); v.present() && !v.equals(f.neutral) {
+			v.fail("is not supported: %s", f.why)
+		}
+	}
+}
+
+// equals reports whether v is the value that a compact JSON text spells.
+func (v value) equals(text string) bool {
+	if other := gjson.Parse(text); v.Type == gjson.Number {
+		return other.Type == gjson.Number && v.Num == other.Num
+	}
+	return string(pretty.Ugly([]byte(v.Raw))) == text
+}
