@@ -121,6 +121,10 @@ func parseOptions(text string) (options, error) {
 	if err := json.Unmarshal([]byte(text), &fields); err != nil {
 		return opts, plugin.Refuse("--additional-config is not a JSON object: %w", err)
 	}
+	if key := repeatabilityKey(fields); key != "" {
+		return opts, plugin.Refuse("--additional-config: %s asks for repeatable results, but on Ascend a request's results "+
+			"may vary with the rest of its batch; remove the key, or use --device cpu", key)
+	}
 	for _, key := range slices.Sorted(maps.Keys(fields)) {
 		switch value := fields[key]; {
 		case key != decodeKey:
@@ -133,6 +137,23 @@ func parseOptions(text string) (options, error) {
 		}
 	}
 	return opts, nil
+}
+
+// repeatabilityKey returns a key with which vllm-ascend's users ask for the same bits
+// in every batch, or for a trainer's, or "" if none is on. Such a key cannot be dropped
+// as a tuning key is. It is looked for at the top too, where it would be misplaced.
+func repeatabilityKey(fields map[string]any) string {
+	rl, _ := fields["rl_config"].(map[string]any)
+	on := func(value any) bool { return value != nil && value != false }
+	for _, key := range []string{"enable_batch_invariant", "enable_training_consistency"} {
+		switch {
+		case on(fields[key]):
+			return key
+		case on(rl[key]) && rl["enabled"] != false:
+			return "rl_config." + key
+		}
+	}
+	return ""
 }
 
 // String returns the known options as JSON.

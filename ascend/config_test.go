@@ -13,6 +13,7 @@ import (
 )
 
 func TestConfigureReportsEachChangeOnce(t *testing.T) {
+	const repeatabilityOff = `{"enable_batch_invariant":false,"rl_config":{"enabled":false,"enable_batch_invariant":true}}`
 	for _, c := range []struct {
 		name   string
 		cfg    plugin.Config
@@ -32,6 +33,10 @@ func TestConfigureReportsEachChangeOnce(t *testing.T) {
 				Setting: "additional-config", Old: `{"z":1,"decode_attention":"paged","a":{}}`,
 				New: `{"decode_attention":"paged"}`, Reason: `"a", "z"`,
 			},
+		},
+		{
+			name: "repeatability turned off", cfg: plugin.Config{AdditionalConfig: repeatabilityOff},
+			want: plugin.Change{Setting: "additional-config", Old: repeatabilityOff, New: `{"decode_attention":"fused"}`, Reason: `"rl_config"`},
 		},
 		{name: "graph sizes", cfg: plugin.Config{CompilationConfig: `{"mode":3,"cudagraph_capture_sizes":[1,4]}`}, silent: true},
 		{
@@ -93,6 +98,9 @@ func TestConfigureRefusesByName(t *testing.T) {
 		{plugin.Config{CompilationConfig: `{"cudagraph_mode":"ALL"}`}, fine, `cudagraph_mode is "ALL"`},
 		{plugin.Config{CompilationConfig: `{"mode":4}`}, fine, "mode is 4; use a number from 0 to 3"},
 		{plugin.Config{CompilationConfig: `3`}, fine, "--compilation-config is not a JSON object"},
+		{plugin.Config{AdditionalConfig: `{"rl_config":{"enabled":true,"enable_batch_invariant":true}}`}, fine, "rl_config.enable_batch_invariant asks for repeatable"},
+		{plugin.Config{AdditionalConfig: `{"rl_config":{"enable_training_consistency":1}}`}, fine, "rl_config.enable_training_consistency asks"},
+		{plugin.Config{AdditionalConfig: `{"enable_batch_invariant":{}}`}, fine, ": enable_batch_invariant asks"},
 		{plugin.Config{AdditionalConfig: `[]`}, fine, "not a JSON object"},
 		{plugin.Config{AdditionalConfig: `{`}, fine, "not a JSON object"},
 	} {

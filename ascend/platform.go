@@ -6,7 +6,9 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"os"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 
@@ -21,6 +23,8 @@ const deviceID = 0
 // platform finds CANN and its devices.
 type platform struct {
 	version string
+	// driverFiles are paths of which any shows that the machine has an NPU or its driver.
+	driverFiles []string
 	// discover runs once: it stops the runtime, which an open device needs.
 	discover func() (installation, error)
 }
@@ -32,7 +36,11 @@ type installation struct {
 }
 
 func newPlatform(version string, roots []string) *platform {
-	return &platform{version, sync.OnceValues(func() (installation, error) { return discover(roots) })}
+	return &platform{
+		version:     version,
+		driverFiles: []string{"/dev/davinci_manager", "/usr/local/Ascend/driver"},
+		discover:    sync.OnceValues(func() (installation, error) { return discover(roots) }),
+	}
 }
 
 func (p *platform) Describe() plugin.Description {
@@ -43,12 +51,19 @@ func (p *platform) Describe() plugin.Description {
 		DTypes:       []plugin.DType{plugin.BFloat16, plugin.Float16},
 		Capabilities: []plugin.Capability{plugin.Quantizes(schemeModelSlim), plugin.Quantizes(schemeInt8)},
 	}
-	if found, err := p.discover(); err != nil {
+	found, err := p.discover()
+	if err != nil {
 		d.Unavailable = err.Error()
 	} else {
 		d.Devices = found.devices
 	}
+	d.Installed = !errors.Is(err, cann.ErrNotFound) || slices.ContainsFunc(p.driverFiles, exists)
 	return d
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
 }
 
 func (p *platform) Open(cfg plugin.Config) (*dev, error) { return p.OpenRank(cfg, 0) }

@@ -70,7 +70,7 @@ func TestDescribeMarksTheStandIn(t *testing.T) {
 	t.Setenv("BELAY_SIM_MEMORY", "1000000000")
 	t.Setenv("ASCEND_RT_VISIBLE_DEVICES", "2,5")
 	assert.Equal(t, plugin.Description{
-		Name: "ascend", Version: "1.2.3", Accelerator: true,
+		Name: "ascend", Version: "1.2.3", Accelerator: true, Installed: true,
 		DTypes:       []plugin.DType{plugin.BFloat16, plugin.Float16},
 		Capabilities: []plugin.Capability{"quantization:ascend", "quantization:int8"},
 		Devices: []plugin.Device{
@@ -107,6 +107,7 @@ func TestChipsAndReleases(t *testing.T) {
 				return
 			}
 			assert.Contains(t, d.Unavailable, c.refusal)
+			assert.True(t, d.Installed)
 			assert.Empty(t, d.Devices)
 			_, err := p.Open(plugin.Config{})
 			assert.EqualError(t, err, d.Unavailable)
@@ -137,7 +138,10 @@ func TestMissingOrBrokenCANNIsOneLineWithARemedy(t *testing.T) {
 		"lacks functions": {[]string{hollow}, []string{"lack aclnnEmbeddingGetWorkspaceSize", "8.5 or later"}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			d := newPlatform("", c.roots).Describe()
+			p := newPlatform("", c.roots)
+			p.driverFiles = []string{filepath.Join(empty, "driver")}
+			d := p.Describe()
+			assert.Equal(t, name != "absent", d.Installed)
 			assert.Empty(t, d.Devices)
 			assert.NotContains(t, d.Unavailable, "\n")
 			for _, want := range c.want {
@@ -145,6 +149,12 @@ func TestMissingOrBrokenCANNIsOneLineWithARemedy(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestADriverWithoutCANNCountsAsInstalled(t *testing.T) {
+	p := newPlatform("", []string{t.TempDir()})
+	p.driverFiles = []string{t.TempDir()}
+	assert.True(t, p.Describe().Installed)
 }
 
 func TestSplitLayoutIsNotMixedWithTheCombinedOne(t *testing.T) {

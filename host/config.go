@@ -24,7 +24,8 @@ type Config struct {
 
 	// Device is "auto" (the default), or the name of a platform plugin, such as
 	// "cpu" or "ascend". "npu" means "ascend". With "auto" the engine takes an
-	// accelerator that reports a device, else the CPU.
+	// accelerator that reports a device, else the CPU, but fails if an accelerator
+	// is installed and cannot be used.
 	Device string
 	// Plugins says where plugins are, and which to trust.
 	Plugins PluginConfig

@@ -36,10 +36,14 @@ func startAndFetch(ctx context.Context, cfg Config, wanted plugin.Config) (p *pl
 	}
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() (err error) {
-		if p, why, err = cfg.Plugins.start(ctx, cfg.Device, cfg.Logger); err == nil {
-			close(started)
+		if p, why, err = cfg.Plugins.start(ctx, cfg.Device, cfg.Logger); err != nil {
+			return err
 		}
-		return err
+		if err := p.CheckInvariance(); err != nil {
+			return err
+		}
+		close(started)
+		return nil
 	})
 	group.Go(func() (err error) {
 		dir, err := hub.Resolve(ctx, cfg.Model, hub.Options{Revision: cfg.Revision, Progress: cfg.Progress, Logger: cfg.Logger, BeforeWeights: precheck})

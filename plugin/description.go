@@ -16,6 +16,10 @@ type Description struct {
 	Devices []Device
 	// Unavailable says why Devices is empty, and what to do about it.
 	Unavailable string
+	// Installed says that the machine has the platform's hardware or its vendor's
+	// software, usable or not. If such an accelerator has no devices, --device auto
+	// stops with Unavailable instead of taking the CPU.
+	Installed bool
 	// DTypes lists the types that a model can run in, the preferred first.
 	DTypes []DType
 	// Architectures lists the loadable models, as config.json names them.

@@ -15,6 +15,7 @@ package cann
 import "C"
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -31,6 +32,9 @@ const (
 	MinMajor = 8
 	MinMinor = 5
 )
+
+// ErrNotFound is the error of [Load] if none of the roots has a CANN runtime.
+var ErrNotFound = errors.New("CANN was not found")
 
 // Library is a loaded CANN installation. It stays loaded until the process ends.
 type Library struct {
@@ -72,9 +76,9 @@ func Load(roots []string) (*Library, error) {
 		}
 		tried = append(tried, dir)
 	}
-	return nil, fmt.Errorf("CANN was not found: there is no libacl_rt.so or libascendcl.so in %s; "+
+	return nil, fmt.Errorf("%w: there is no libacl_rt.so or libascendcl.so in %s; "+
 		"install CANN %d.%d or later and source its set_env.sh, or set ASCEND_HOME_PATH to its folder",
-		strings.Join(tried, ", "), MinMajor, MinMinor)
+		ErrNotFound, strings.Join(tried, ", "), MinMajor, MinMinor)
 }
 
 func load(root, dir string, runtimeLibs []string) (*Library, error) {

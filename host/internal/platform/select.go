@@ -4,9 +4,7 @@ package platform
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"log/slog"
 	"slices"
 	"strings"
 	"sync"
@@ -39,6 +37,8 @@ type Probe struct {
 	Plugin *Plugin
 	// Err says why the candidate cannot be used.
 	Err error
+	// started says that it completed the handshake, and late that it ran out of time.
+	started, late bool
 }
 
 // Close ends the candidate's process, if it has one.
@@ -61,20 +61,22 @@ func Survey(ctx context.Context, candidates []client.Candidate, options client.O
 
 func probe(ctx context.Context, candidate client.Candidate, options client.Options, timeout time.Duration) Probe {
 	result := Probe{Candidate: candidate}
-	deadline := time.Now().Add(timeout)
+	begun := time.Now()
 	options.StartTimeout = min(timeout, 30*time.Second)
 	c, err := client.Start(ctx, candidate, options)
 	if err != nil {
-		result.Err = err
+		result.Err, result.late = err, ctx.Err() == nil && time.Since(begun) >= options.StartTimeout
 		return result
 	}
-	describeCtx, cancel := context.WithDeadline(ctx, deadline)
+	result.started = true
+	describeCtx, cancel := context.WithDeadline(ctx, begun.Add(timeout))
 	defer cancel()
 	description, err := c.Describe(describeCtx)
 	if err != nil {
+		result.late = ctx.Err() == nil && time.Since(begun) >= timeout
 		c.Kill()
 		_ = c.Close() // Its failure to describe itself is the news.
-		if ctx.Err() == nil && describeCtx.Err() != nil {
+		if result.late {
 			err = fmt.Errorf("plugin %s hangs: it did not list its devices within %v", candidate.Path, timeout)
 		}
 		result.Err = err
@@ -133,48 +135,6 @@ func Attached(ctx context.Context, name string, options client.Options) (*Plugin
 		return nil, result.Err
 	}
 	return result.Plugin, nil
-}
-
-// Auto starts the first accelerator that reports a device, else the first
-// usable candidate called fallback. It also returns why it chose as it did.
-func Auto(ctx context.Context, fallback string, candidates []client.Candidate, options client.Options) (*Plugin, string, error) {
-	probes := Survey(ctx, candidates, options)
-	why := "it is an accelerator and reports a device"
-	chosen := slices.IndexFunc(probes, func(p Probe) bool { return p.Err == nil && p.Plugin.Description.Accelerator })
-	if chosen < 0 {
-		why = "no accelerator reports a device"
-		chosen = slices.IndexFunc(probes, func(p Probe) bool { return p.Err == nil && p.Candidate.Name == fallback })
-	}
-
-	var failures []string
-	for i, p := range probes {
-		if i != chosen {
-			p.Close()
-		}
-		if p.Err != nil {
-			failures = append(failures, p.Err.Error())
-			logSkipped(ctx, options.Logger, p, chosen >= 0)
-		}
-	}
-	switch {
-	case chosen >= 0:
-		return probes[chosen].Plugin, why, nil
-	case ctx.Err() != nil:
-		return nil, "", context.Cause(ctx)
-	case len(failures) > 0:
-		return nil, "", errors.New("no usable platform plugin: " + strings.Join(failures, "; "))
-	}
-	return nil, "", fmt.Errorf("no usable platform plugin: put belay-platform-%s beside this program or in a folder of BELAY_PLUGIN_PATH", fallback)
-}
-
-// logSkipped warns of a broken plugin. One that merely has no device here is
-// ordinary, and `belay plugins` gives its reason.
-func logSkipped(ctx context.Context, log *slog.Logger, p Probe, goingOn bool) {
-	level := slog.LevelDebug
-	if p.Plugin == nil && goingOn {
-		level = slog.LevelWarn
-	}
-	log.Log(ctx, level, "skipped a plugin", "reason", p.Err)
 }
 
 func orNone(names []string) string {

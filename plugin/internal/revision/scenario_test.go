@@ -10,6 +10,7 @@ func description() plugin.Description {
 		Parts:         plugin.Parts{Platform: "P", ModelRunner: "R", AttentionBackend: "A", BatchAdapter: "B"},
 		Devices:       []plugin.Device{{Name: "chip", MemoryBytes: 64 << 30, Simulated: true}},
 		Unavailable:   "one card is down",
+		Installed:     true,
 		DTypes:        []plugin.DType{plugin.BFloat16, plugin.Float16},
 		Architectures: []string{"LlamaForCausalLM"},
 		Capabilities:  []plugin.Capability{plugin.GrammarMasks, plugin.VerifyDrafts},

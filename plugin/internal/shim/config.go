@@ -136,6 +136,7 @@ func encodeDescription(d plugin.Description) *commonv1.DescribeResponse {
 			return &commonv1.Device{Name: text(d.Name), MemoryBytes: d.MemoryBytes, Simulated: d.Simulated}
 		}),
 		Unavailable:   text(d.Unavailable),
+		Installed:     d.Installed,
 		Dtypes:        Strings[string](d.DTypes),
 		Architectures: d.Architectures,
 		Capabilities:  Strings[string](d.Capabilities),
@@ -157,6 +158,7 @@ func decodeDescription(d *commonv1.DescribeResponse) plugin.Description {
 			return plugin.Device{Name: d.GetName(), MemoryBytes: d.GetMemoryBytes(), Simulated: d.GetSimulated()}
 		}),
 		Unavailable:   d.GetUnavailable(),
+		Installed:     d.GetInstalled(),
 		DTypes:        Strings[plugin.DType](d.GetDtypes()),
 		Architectures: d.GetArchitectures(),
 		Capabilities:  Strings[plugin.Capability](d.GetCapabilities()),

@@ -73,6 +73,8 @@ type DescribeResponse struct {
 	Dtypes        []string `protobuf:"bytes,7,rep,name=dtypes,proto3" json:"dtypes,omitempty"`
 	Architectures []string `protobuf:"bytes,8,rep,name=architectures,proto3" json:"architectures,omitempty"`
 	Capabilities  []string `protobuf:"bytes,9,rep,name=capabilities,proto3" json:"capabilities,omitempty"`
+	// The machine has the platform's hardware or software, usable or not.
+	Installed     bool `protobuf:"varint,10,opt,name=installed,proto3" json:"installed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -168,6 +170,13 @@ func (x *DescribeResponse) GetCapabilities() []string {
 		return x.Capabilities
 	}
 	return nil
+}
+
+func (x *DescribeResponse) GetInstalled() bool {
+	if x != nil {
+		return x.Installed
+	}
+	return false
 }
 
 // Parts names what the plugin registered.
@@ -1129,7 +1138,7 @@ var File_belay_common_v1_platform_proto protoreflect.FileDescriptor
 const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\n" +
 	"\x1ebelay/common/v1/platform.proto\x12\x0fbelay.common.v1\"\x11\n" +
-	"\x0fDescribeRequest\"\xc7\x02\n" +
+	"\x0fDescribeRequest\"\xe5\x02\n" +
 	"\x10DescribeResponse\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\x12 \n" +
@@ -1139,7 +1148,9 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\vunavailable\x18\x06 \x01(\tR\vunavailable\x12\x16\n" +
 	"\x06dtypes\x18\a \x03(\tR\x06dtypes\x12$\n" +
 	"\rarchitectures\x18\b \x03(\tR\rarchitectures\x12\"\n" +
-	"\fcapabilities\x18\t \x03(\tR\fcapabilities\"\x98\x01\n" +
+	"\fcapabilities\x18\t \x03(\tR\fcapabilities\x12\x1c\n" +
+	"\tinstalled\x18\n" +
+	" \x01(\bR\tinstalled\"\x98\x01\n" +
 	"\x05Parts\x12\x1a\n" +
 	"\bplatform\x18\x01 \x01(\tR\bplatform\x12!\n" +
 	"\fmodel_runner\x18\x02 \x01(\tR\vmodelRunner\x12+\n" +
