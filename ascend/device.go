@@ -67,7 +67,8 @@ func (d *dev) open() (err error) {
 	return err
 }
 
-// drain waits for the stream. Whoever aborted it knows why.
+// drain waits for the stream. An abort is no error here: its cause is reported by
+// the rank that failed.
 func (d *dev) drain() error {
 	if err := d.Sync(); !errors.Is(err, cann.ErrAborted) {
 		return err

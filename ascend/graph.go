@@ -23,7 +23,7 @@ type graphRunner struct {
 	sizes  []int
 	graphs []*cann.Graph
 
-	// warming stands in for Forward during the warm-up.
+	// warming, if set, enqueues the warm-up's steps in place of Forward.
 	warming func(m *metadata, eager func())
 	// chosen is the graph for the step that was last padded, or nil.
 	chosen             *cann.Graph
@@ -72,7 +72,8 @@ func (g *graphRunner) WarmUp(dummy func(numReqs int) error) error {
 	return nil
 }
 
-// usableSizes cuts sizes off at the pool's: a step has a block for each request.
+// usableSizes ends the list at numBlocks. Each request writes to a block of its own,
+// so no batch is larger.
 func usableSizes(sizes []int, numBlocks int) []int {
 	if i, _ := slices.BinarySearch(sizes, numBlocks); i < len(sizes) {
 		return append(sizes[:i:i], numBlocks)

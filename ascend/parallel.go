@@ -50,7 +50,8 @@ func (d *dev) connect() error {
 	return d.Sync()
 }
 
-// leave follows the stream's end, as the stream's graphs use the communicator.
+// leave destroys the communicator. It runs after the stream is destroyed, as the
+// stream's graphs use it.
 func (d *dev) leave() error {
 	if d.comm == nil {
 		return nil
