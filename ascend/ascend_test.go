@@ -29,6 +29,14 @@ type running struct {
 
 func useSim(t testing.TB) { t.Setenv("ASCEND_HOME_PATH", simtest.Build(t)) }
 
+// lastIfShort returns the cases of a wide matrix, or under -short only the last.
+func lastIfShort[T any](cases ...T) []T {
+	if testing.Short() {
+		return cases[len(cases)-1:]
+	}
+	return cases
+}
+
 func startWorker(t testing.TB, cfg plugin.Config) running {
 	w := loadWorker(t, cfg)
 	require.NoError(t, w.WarmUp())
@@ -111,13 +119,13 @@ func checkPrompts(t *testing.T, w running, prompts []fixture.Prompt, within tole
 }
 
 func TestModelsMatchTransformers(t *testing.T) {
-	for _, c := range []struct {
+	for _, c := range lastIfShort([]struct {
 		name  string
 		dtype plugin.DType
 	}{
-		{"llama", plugin.BFloat16}, {"mistral", plugin.BFloat16}, {"qwen2", plugin.BFloat16}, {"qwen3", plugin.BFloat16},
 		{"qwen2", plugin.Float16},
-	} {
+		{"llama", plugin.BFloat16}, {"mistral", plugin.BFloat16}, {"qwen2", plugin.BFloat16}, {"qwen3", plugin.BFloat16},
+	}...) {
 		t.Run(c.name+" "+string(c.dtype), func(t *testing.T) {
 			useSim(t)
 			model := fixture.Load(t, c.name)
@@ -218,7 +226,7 @@ func TestANeighbourOnTheCardCostsNoBlocks(t *testing.T) {
 
 func TestThePoolCanTakeAllOfTheCard(t *testing.T) {
 	// Each size leaves another remainder after the last whole page.
-	for mib := 60; mib < 66; mib++ {
+	for _, mib := range lastIfShort(60, 61, 62, 63, 64, 65) {
 		t.Run(fmt.Sprint(mib), func(t *testing.T) {
 			t.Setenv("BELAY_SIM_MEMORY", fmt.Sprint(mib<<20))
 			cfg := llama(t, 4, 0)

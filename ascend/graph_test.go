@@ -51,7 +51,7 @@ func assertAllReplayed(t *testing.T, w *workload) {
 }
 
 func TestGraphsGiveEagersTokensAtEveryBatchSize(t *testing.T) {
-	for _, most := range []int{3, 8, 20} {
+	for _, most := range lastIfShort(3, 20, 8) {
 		t.Run(fmt.Sprint(most), func(t *testing.T) {
 			// One joins every other step, and then they leave one by one. The
 			// last joins in the very step that another has left.

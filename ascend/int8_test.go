@@ -28,8 +28,8 @@ func int8Tolerance(m fixture.Model, cfg plugin.Config) tolerance {
 
 func TestModelSlimCheckpointsMatchNumPy(t *testing.T) {
 	for name, sizes := range map[string][]int{"static": {1, 4}, "dynamic": {1, 2}, "mixed": {1, 2, 4}} {
-		for _, ranks := range sizes {
-			for _, dtype := range []plugin.DType{plugin.BFloat16, plugin.Float16} {
+		for _, ranks := range lastIfShort(sizes...) {
+			for _, dtype := range lastIfShort(plugin.Float16, plugin.BFloat16) {
 				t.Run(fmt.Sprint(name, "/", ranks, "/", dtype), func(t *testing.T) {
 					useSim(t)
 					m := fixture.ModelSlim(t, name)

@@ -26,7 +26,7 @@ type bench struct {
 }
 
 func inEachDType(t *testing.T, test func(b bench)) {
-	for _, dtype := range []plugin.DType{plugin.BFloat16, plugin.Float16} {
+	for _, dtype := range lastIfShort(plugin.Float16, plugin.BFloat16) {
 		t.Run(string(dtype), func(t *testing.T) { test(newBench(t, dtype)) })
 	}
 }

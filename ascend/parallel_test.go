@@ -64,7 +64,7 @@ func weightMemory(t *testing.T, cfg plugin.Config) (bytes []float64) {
 
 func TestEachRankHoldsOnlyItsShareOfTheWeights(t *testing.T) {
 	dir, whole := wideLlama(t)
-	for _, ranks := range []int{2, 4} {
+	for _, ranks := range lastIfShort(4, 2) {
 		for rank, bytes := range weightMemory(t, plugin.Config{ModelDir: dir, TensorParallelSize: ranks}) {
 			t.Logf("rank %d of %d holds %.1f%% of the checkpoint's bytes", rank, ranks, 100*bytes/whole)
 			assert.InEpsilon(t, whole/float64(ranks), bytes, 0.1)
@@ -73,7 +73,7 @@ func TestEachRankHoldsOnlyItsShareOfTheWeights(t *testing.T) {
 }
 
 func TestRanksReplayGraphsToEagersTokens(t *testing.T) {
-	for _, ranks := range []int{2, 4} {
+	for _, ranks := range lastIfShort(4, 2) {
 		t.Run(fmt.Sprint(ranks), func(t *testing.T) {
 			cfg := llama(t, 5, 12)
 			cfg.TensorParallelSize = ranks
