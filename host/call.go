@@ -27,10 +27,18 @@ const (
 // Stream starts the requests: all of them, or none if one is wrong, which is a
 // [RequestError]. They are aborted when ctx ends or the stream is closed.
 func (e *Engine) Stream(ctx context.Context, requests ...Request) (*Stream, error) {
+	count := 0
+	for _, request := range requests {
+		count += min(max(request.Params.N, 1), math.MaxInt32)
+	}
+	if err := e.inbox.reserve(count); err != nil {
+		return nil, err
+	}
 	c := &call{engine: e, stream: newStream(ctx), arrived: time.Now()}
 	c.masker = matcher.NewMasker(c.stream.work)
 	if err := c.start(requests); err != nil {
 		c.stream.cancel()
+		e.inbox.release(count)
 		return nil, err
 	}
 	return c.stream, nil
@@ -49,13 +57,6 @@ type call struct {
 }
 
 func (c *call) start(requests []Request) error {
-	count := 0
-	for _, request := range requests {
-		count += min(max(request.Params.N, 1), math.MaxInt32)
-	}
-	if err := c.engine.inbox.room(count); err != nil {
-		return err
-	}
 	for i, request := range requests {
 		if err := c.add(request); err != nil {
 			if len(requests) > 1 {
@@ -64,7 +65,7 @@ func (c *call) start(requests []Request) error {
 			return err
 		}
 	}
-	if err := c.stream.account.Reserve(c.held+pieceBytes*int64(callPieces+samplePieces*count), "its output"); err != nil {
+	if err := c.stream.account.Reserve(c.held+pieceBytes*int64(callPieces+samplePieces*len(c.samples)), "its output"); err != nil {
 		return err
 	}
 	return c.stream.start(c.engine.inbox, c.samples)

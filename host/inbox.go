@@ -17,7 +17,7 @@ type inbox struct {
 	mu     sync.Mutex
 	mail   mail
 	lastID plugin.RequestID
-	open   int   // samples added and not yet released
+	open   int   // places reserved and not yet released
 	err    error // why no more can be added
 }
 
@@ -35,15 +35,11 @@ func newInbox(maxRunning, maxWaiting int) *inbox {
 	return b
 }
 
-// room returns an error unless n more samples could be added now. It lets a
-// caller be turned away before its prompts are tokenized.
-func (b *inbox) room(n int) error {
+// reserve takes the places of n samples, so that a call is turned away before its
+// prompts are tokenized. The caller then adds the samples, or releases the places.
+func (b *inbox) reserve(n int) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return b.roomLocked(n)
-}
-
-func (b *inbox) roomLocked(n int) error {
 	switch {
 	case b.err != nil:
 		return b.err
@@ -52,22 +48,22 @@ func (b *inbox) roomLocked(n int) error {
 	case n > b.limit-b.open:
 		return fmt.Errorf("%w: %d samples are unfinished, of at most %d. Try again shortly", ErrQueueFull, b.open, b.limit)
 	}
+	b.open += n
 	return nil
 }
 
-// add numbers the samples and queues them.
+// add numbers samples that have places, and queues them.
 func (b *inbox) add(samples []*sample) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if err := b.roomLocked(len(samples)); err != nil {
-		return err
+	if b.err != nil {
+		return b.err
 	}
 	for _, s := range samples {
 		b.lastID++
 		s.request.ID = b.lastID
 	}
 	b.mail.added = append(b.mail.added, samples...)
-	b.open += len(samples)
 	signal(b.changed)
 	return nil
 }
@@ -98,11 +94,11 @@ func (b *inbox) take() (m mail) {
 	return m
 }
 
-// release notes that a sample has ended.
-func (b *inbox) release() {
+// release frees the places of n samples.
+func (b *inbox) release(n int) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.open--
+	b.open -= n
 }
 
 // openSamples counts the samples that have not ended.

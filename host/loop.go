@@ -171,7 +171,7 @@ func (l *loop) release(id plugin.RequestID) {
 		delete(l.samples, id)
 		delete(l.masking.awaited, s)
 		l.scheduler.Abort(id)
-		l.inbox.release()
+		l.inbox.release(1)
 	}
 }
 

@@ -1,13 +1,16 @@
 CLIENTS_VENV = bin/tools/clients-venv
 SOAK ?= 10m
 
-.PHONY: clients soak
+.PHONY: clients soak stress
 
 clients: host $(CLIENTS_VENV)/installed ## Drive the real model with vLLM's clients, benchmark and router; needs promtool
 	$(CLIENTS_VENV)/bin/pytest scripts/clients -v -raP --show-capture=stdout -p no:cacheprovider --belay bin/belay --model '$(MODEL)' $(PYTEST_FLAGS)
 
 soak: ## Hold a tiny model's server under 256 clients and plugin kills, for SOAK=10m
 	go test -count=1 -timeout 0 -v ./test/soak -soak $(SOAK)
+
+stress: host ## Send the heaviest legal requests, 100 at once, beside ordinary streams; needs a quiet machine
+	go test -tags stress -count=1 -timeout 30m -v ./test/stress -belay '$(CURDIR)/bin/belay' $(STRESS_FLAGS)
 
 $(CLIENTS_VENV)/installed: scripts/clients/requirements.txt
 	$(PYTHON) -m venv $(CLIENTS_VENV)

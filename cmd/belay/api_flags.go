@@ -19,7 +19,7 @@ type apiFlags struct {
 	ToolCallParser       string   `placeholder:"NAME" help:"Form of the model's tool calls: hermes, llama3_json or llama4_json (default: the form that the chat template writes)."`
 	ReasoningParser      string   `placeholder:"NAME" help:"Form of the model's reasoning, to separate it from the answer: qwen3 or deepseek_r1."`
 	Seed                 *int64   `placeholder:"N" help:"Make the seeds of requests without one repeatable (default: random)."`
-	MaxRequestMemory     size     `default:"1G" help:"Most memory that open requests may make the host hold. One request may take half."`
+	MaxRequestMemory     size     `default:"768M" help:"Most memory that open requests may make the host hold. One request may take half."`
 
 	DefaultChatTemplateKwargs string `placeholder:"JSON" help:"Template variables for requests that do not set them, such as {\"enable_thinking\":false}."`
 }

@@ -10,7 +10,7 @@ import (
 const (
 	// otherMemory covers what the host holds outside --max-request-memory: the
 	// tokenizer, the cache of grammars, and the work in progress on a large request.
-	otherMemory = 640 << 20
+	otherMemory = 512 << 20
 	// otherDescriptors covers the files that are not connections within the limit: the
 	// spare connections, a download's, and those that start a plugin.
 	otherDescriptors = 96

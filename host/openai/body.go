@@ -10,23 +10,33 @@ import (
 	"github.com/belay-engine/belay/host/internal/budget"
 )
 
-// bodyCopies is how many times over a body counts against the budget: once as it
-// came, and twice for the strings and token ids that are decoded from it.
-const bodyCopies = 3
+const (
+	// bodyCopies is how many times over a body counts against the budget: once as it
+	// came, and twice for the strings and token ids that are decoded from it.
+	bodyCopies = 3
+	// A body is read in chunks that double between these sizes. One growing buffer would
+	// have to be copied outside a turn, and would leave large holes in the heap.
+	minChunkBytes, maxChunkBytes = 1 << 10, 32 << 10
+)
 
 // readRequest reads a request's JSON body and, if it is for this model, passes it
 // to decode. That runs in a turn, and reports faults through the body's values.
 func (a *api) readRequest(x *exchange, limit bodyLimit, decode func(body object)) error {
-	text, err := x.readBody(limit.bytes)
+	chunks, size, err := x.readBody(limit.bytes)
 	if err != nil {
 		return err
 	}
-	turn, err := x.account.Turn(x.r.Context(), budget.TextCost(len(text)))
+	turn, err := x.account.Turn(x.r.Context(), budget.TextCost(size))
 	if err != nil {
 		return err
 	}
 	defer turn.End()
-	body, err := parseBody(text, limit.values)
+	var text strings.Builder
+	text.Grow(size)
+	for _, chunk := range chunks {
+		text.Write(chunk)
+	}
+	body, err := parseBody(text.String(), limit.values)
 	if err != nil {
 		return err
 	}
@@ -38,40 +48,35 @@ func (a *api) readRequest(x *exchange, limit bodyLimit, decode func(body object)
 	return body.err()
 }
 
-func (x *exchange) readBody(limit int64) (string, error) {
+// readBody returns the body in chunks. It counts them as they arrive, so that a
+// length that is only announced holds little.
+func (x *exchange) readBody(limit int64) (chunks [][]byte, size int, err error) {
 	if x.r.ContentLength > limit {
-		return "", bodyError(&http.MaxBytesError{Limit: limit})
+		return nil, 0, bodyError(&http.MaxBytesError{Limit: limit})
 	}
 	source := http.MaxBytesReader(x.w, x.r.Body, limit)
-	body := &bodyBuffer{exchange: x}
-	_, err := io.CopyBuffer(body, source, make([]byte, 4<<10))
-	if errors.Is(err, budget.ErrFull) || errors.Is(err, budget.ErrTooLarge) {
-		body.text.Reset()
-		x.releaseBody()
-		// Most clients read no answer until they have sent the whole request.
-		_, _ = io.Copy(io.Discard, source)
+	for err == nil {
+		room := min(max(size, minChunkBytes), maxChunkBytes)
+		if err := x.account.Hold(bodyCopies*int64(room), "its body"); err != nil {
+			clear(chunks)
+			x.releaseBody()
+			// Most clients read no answer until they have sent the whole request.
+			_, _ = io.Copy(io.Discard, source)
+			return nil, 0, bodyError(err)
+		}
+		x.bodyBytes += bodyCopies * int64(room)
+		chunk := make([]byte, 0, room)
+		for len(chunk) < room && err == nil {
+			var n int
+			n, err = source.Read(chunk[len(chunk):room])
+			chunk = chunk[:len(chunk)+n]
+		}
+		chunks, size = append(chunks, chunk), size+len(chunk)
 	}
-	if err != nil {
-		return "", bodyError(err)
+	if !errors.Is(err, io.EOF) {
+		return nil, 0, bodyError(err)
 	}
-	return body.text.String(), nil
-}
-
-// bodyBuffer counts a body against the budget as it arrives, so that a length that
-// is only announced holds nothing.
-type bodyBuffer struct {
-	*exchange
-	text strings.Builder
-}
-
-func (b *bodyBuffer) Write(p []byte) (int, error) {
-	n := bodyCopies * int64(len(p))
-	if err := b.account.Hold(n, "its body"); err != nil {
-		return 0, err
-	}
-	b.bodyBytes += n
-	b.text.Grow(len(p)) // This doubles the capacity, where Write would add a quarter.
-	return b.text.Write(p)
+	return chunks, size, nil
 }
 
 // releaseBody stops counting the body. Nothing may still refer to any part of it.

@@ -52,7 +52,7 @@ type Config struct {
 }
 
 // DefaultRequestMemory is the default of [Config.MaxRequestMemory].
-const DefaultRequestMemory = 1 << 30
+const DefaultRequestMemory = 768 << 20
 
 // minRequestMemory is the least that leaves room for ordinary requests.
 const minRequestMemory = 1 << 20

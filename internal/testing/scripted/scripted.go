@@ -32,6 +32,8 @@ type Script struct {
 	// the sample index, drawn from Alphabet. A token that a grammar mask bars
 	// gives way to the next id that it allows.
 	Replies map[uint64][]int32
+	// Vocab is the size of the vocabulary, if it is not [VocabSize].
+	Vocab int
 	// Alphabet defaults to the upper half of the vocabulary.
 	Alphabet []int32
 	// StepTime is how long a step takes, and TokenTime what each token adds.
@@ -100,10 +102,17 @@ func (platform) Configure(cfg plugin.Config) (plugin.Setup, error) {
 	cfg.BlockSize = cmp.Or(cfg.BlockSize, BlockSize)
 	cfg.MaxNumSeqs = cmp.Or(cfg.MaxNumSeqs, 256)
 	cfg.MaxNumBatchedTokens = cmp.Or(cfg.MaxNumBatchedTokens, 2048)
-	return plugin.Setup{Config: cfg, Model: plugin.Model{Architecture: "Scripted", VocabSize: VocabSize}}, nil
+	script, err := readScript(cfg)
+	return plugin.Setup{Config: cfg, Model: plugin.Model{Architecture: "Scripted", VocabSize: script.Vocab}}, err
+}
+
+func readScript(cfg plugin.Config) (s Script, err error) {
+	err = json.Unmarshal([]byte(cmp.Or(cfg.AdditionalConfig, "{}")), &s)
+	s.Vocab = cmp.Or(s.Vocab, VocabSize)
+	return s, err
 }
 
 func (platform) NewWorker(cfg plugin.Config) (plugin.Worker, error) {
-	w := &worker{cfg: cfg, requests: map[plugin.RequestID]*request{}}
-	return w, json.Unmarshal([]byte(cmp.Or(cfg.AdditionalConfig, "{}")), &w.script)
+	script, err := readScript(cfg)
+	return &worker{cfg: cfg, script: script, requests: map[plugin.RequestID]*request{}}, err
 }

@@ -27,6 +27,9 @@ type request struct {
 	prompt, scored int
 	sampling       plugin.Sampling
 	work           plugin.Work
+	// hash is that of the seed, the sample index and the first hashed tokens.
+	hash   uint64
+	hashed int
 }
 
 func (w *worker) LoadModel() ([]plugin.CacheGroup, error) {
@@ -49,7 +52,10 @@ func (w *worker) Execute(step *plugin.Step) error {
 		w.step = append(w.step, w.requests[c.ID])
 	}
 	for _, n := range step.New {
-		w.requests[n.ID] = &request{n.ID, slices.Concat(n.Prompt, n.Output), len(n.Prompt), 1, n.Sampling, n.Work}
+		w.requests[n.ID] = &request{
+			id: n.ID, tokens: slices.Concat(n.Prompt, n.Output), prompt: len(n.Prompt), scored: 1, sampling: n.Sampling, work: n.Work,
+			hash: n.Sampling.Seed*31 + uint64(n.Sampling.SampleIndex),
+		}
 		w.step = append(w.step, w.requests[n.ID])
 		if err := w.record(n.Sampling); err != nil {
 			return err
@@ -91,7 +97,7 @@ func (w *worker) Sample(masks []plugin.Mask) (*plugin.Output, error) {
 		case DeviceError:
 			return nil, errors.New("scripted: device error")
 		case BadToken:
-			result.Tokens = []int32{VocabSize}
+			result.Tokens = []int32{int32(w.script.Vocab)}
 		case NotANumber:
 			result = plugin.RequestOutput{ID: r.id, Failure: "its logits are NaN"}
 		case Impossible:
@@ -122,15 +128,15 @@ func (w *worker) advance(r *request, masks []plugin.Mask) plugin.RequestOutput {
 	if r.sampling.PromptLogprobs {
 		result.PromptLogprobsStart = max(r.scored, r.work.NumComputed+1)
 		for pos := result.PromptLogprobsStart; pos < min(end+1, r.prompt); pos++ {
-			result.PromptLogprobs = append(result.PromptLogprobs, score(r.tokens[pos], r.sampling.TopPromptLogprobs))
+			result.PromptLogprobs = append(result.PromptLogprobs, w.score(r.tokens[pos], r.sampling.TopPromptLogprobs))
 			r.scored = pos + 1
 		}
 	}
 	if end >= len(r.tokens) {
-		token := allowed(w.pick(r), r.id, masks)
+		token := w.allowed(w.pick(r), r.id, masks)
 		r.tokens, result.Tokens = append(r.tokens, token), []int32{token}
 		if r.sampling.Logprobs {
-			result.Logprobs = []plugin.Logprobs{score(token, r.sampling.TopLogprobs)}
+			result.Logprobs = []plugin.Logprobs{w.score(token, r.sampling.TopLogprobs)}
 		}
 	}
 	return result
@@ -140,30 +146,30 @@ func (w *worker) pick(r *request) int32 {
 	if reply, i := w.script.Replies[r.sampling.Seed], len(r.tokens)-r.prompt; i < len(reply) {
 		return reply[i]
 	}
-	h := r.sampling.Seed*31 + uint64(r.sampling.SampleIndex)
-	for _, token := range r.tokens {
-		h = (h ^ h>>29 + uint64(token)) * 0x9e3779b97f4a7c15
+	for ; r.hashed < len(r.tokens); r.hashed++ {
+		r.hash = (r.hash ^ r.hash>>29 + uint64(r.tokens[r.hashed])) * 0x9e3779b97f4a7c15
 	}
-	if h >>= 32; len(w.script.Alphabet) > 0 {
+	h, half := r.hash>>32, uint64(w.script.Vocab/2)
+	if len(w.script.Alphabet) > 0 {
 		return w.script.Alphabet[h%uint64(len(w.script.Alphabet))]
 	}
-	return int32(VocabSize/2 + h%(VocabSize/2))
+	return int32(half + h%half)
 }
 
 // allowed returns the first id from token on, going round, that the request's mask allows.
-func allowed(token int32, id plugin.RequestID, masks []plugin.Mask) int32 {
+func (w *worker) allowed(token int32, id plugin.RequestID, masks []plugin.Mask) int32 {
 	i := slices.IndexFunc(masks, func(m plugin.Mask) bool { return m.ID == id })
-	for tries := 0; i >= 0 && tries < VocabSize && masks[i].Words[token/32]>>(token%32)&1 == 0; tries++ {
-		token = (token + 1) % VocabSize
+	for tries := 0; i >= 0 && tries < w.script.Vocab && masks[i].Words[token/32]>>(token%32)&1 == 0; tries++ {
+		token = (token + 1) % int32(w.script.Vocab)
 	}
 	return token
 }
 
 // score gives token the logprob -1, the next id -2, and so on.
-func score(token int32, top int) plugin.Logprobs {
+func (w *worker) score(token int32, top int) plugin.Logprobs {
 	scores := plugin.Logprobs{TokenLogprob: plugin.TokenLogprob{Token: token, Logprob: -1}, Rank: 1}
 	for i := range int32(top) {
-		scores.Top = append(scores.Top, plugin.TokenLogprob{Token: (token + i) % VocabSize, Logprob: float32(-1 - i)})
+		scores.Top = append(scores.Top, plugin.TokenLogprob{Token: (token + i) % int32(w.script.Vocab), Logprob: float32(-1 - i)})
 	}
 	return scores
 }

@@ -1,0 +1,121 @@
+//go:build stress && linux
+
+package stress
+
+import (
+	"fmt"
+	"strings"
+)
+
+const (
+	textRoute = "/v1/completions"
+	chatRoute = "/v1/chat/completions"
+	hi        = `"messages":[{"role":"user","content":"hi"}]`
+	// largest is as much of a 16 MiB body as one field can have.
+	largest = 16<<20 - 4096
+)
+
+// manner is how a client behaves.
+type manner int
+
+const (
+	reads        manner = iota // It sends the request and reads the whole response.
+	neverReads                 // It sends the request and reads nothing.
+	stopsSending               // It sends all but the last byte.
+)
+
+// kind is a form of request. Its body is head, which differs between clients so that
+// no cache serves them all, and then tail.
+type kind struct {
+	name, route string
+	head        func(client int) string
+	tail        string
+	manner      manner
+}
+
+func seeded(client int) string { return fmt.Sprintf(`{"seed":%d,"cache_salt":"%d",`, client, client) }
+
+// array returns a JSON array of n items.
+func array(n int, item func(i int) string) string { return "[" + joined(n, item) + "]" }
+
+func joined(n int, item func(i int) string) string {
+	items := make([]string, n)
+	for i := range items {
+		items[i] = item(i)
+	}
+	return strings.Join(items, ",")
+}
+
+func each(item string) func(int) string { return func(int) string { return item } }
+
+func numbered(format string) func(int) string {
+	return func(i int) string { return fmt.Sprintf(format, i) }
+}
+
+// text returns a JSON string of about n bytes of piece.
+func text(piece string, n int) string { return `"` + strings.Repeat(piece, n/len(piece)) + `"` }
+
+func userSays(content string) string { return `"messages":[{"role":"user","content":` + content + `}]` }
+
+func tool(name, parameters string) string {
+	return `{"type":"function","function":{"name":"` + name + `","parameters":` + parameters + `}}`
+}
+
+// patterns returns the head of a request for a string that matches any of n patterns.
+func patterns(n int) func(int) string {
+	return func(client int) string {
+		branches := array(n, func(i int) string {
+			return fmt.Sprintf(`{"type":"string","pattern":"%c.{%d}$"}`, 'a'+i%26, 3+i/26%2)
+		})
+		if n > 52 {
+			branches = array(n, func(i int) string {
+				return fmt.Sprintf(`{"type":"string","pattern":"[%c%c].{3}$"}`, 'a'+i%26, 'a'+i/26)
+			})
+		}
+		return seeded(client) + fmt.Sprintf(`"guided_json":{"title":"%d","anyOf":%s},`, client, branches)
+	}
+}
+
+// heaviest returns the heaviest form of each kind of request that is within the limits
+// on single fields.
+func heaviest() []kind {
+	longTokens := array(contextLen-64, each("500"))
+	stops := `"stop":` + array(64, numbered(`"%0256d"`))
+	lists := `"allowed_token_ids":` + array(16384, func(i int) string { return fmt.Sprint(2000 + i) }) + `,"stop_token_ids":` + array(1024, numbered("%d")) +
+		`,"logit_bias":{` + joined(1024, numbered(`"%d":1`)) + `}`
+	call := `{"role":"assistant","tool_calls":[{"function":{"name":"f","arguments":"{\"a\":[1,2,3]}"}}]}`
+	nested := strings.Repeat(`{"items":`, 120) + `{"title":` + text("a", 1000_000) + `}` + strings.Repeat(`}`, 120)
+	plain := func(name, route, fields string) kind { return kind{name, route, seeded, fields + "}", reads} }
+	return []kind{
+		plain("prompt logprobs for 1,024 samples", textRoute, `"prompt":`+array(8, each(array(500, each("500"))))+`,"n":128,"echo":true,"logprobs":20,"prompt_logprobs":20`),
+		plain("the largest response", textRoute, `"prompt":`+array(1500, each("500"))+`,"n":128,"echo":true,"logprobs":20,"max_tokens":1`),
+		plain("prompt logprobs of a whole context", textRoute, `"prompt":`+longTokens+`,"prompt_logprobs":20,"max_tokens":1`),
+		plain("128 samples of a whole context", textRoute, `"prompt":`+longTokens+`,"n":128,"return_token_ids":true`),
+		plain("output logprobs for 1,024 samples", textRoute, `"prompt":`+array(8, each("[500]"))+`,"n":128,"logprobs":20,"max_tokens":100000`),
+		plain("stops and token lists for 1,024 prompts", textRoute, `"prompt":`+array(1024, each("[500]"))+`,`+stops+`,`+lists),
+		plain("16 MB of token ids", textRoute, `"prompt":`+array(64, each(array(contextLen-64, each("5"))))),
+		plain("16 MB of prompts", textRoute, `"prompt":`+array(64, each(text("word ", largest/64)))),
+		plain("16 MB of one word", textRoute, `"prompt":`+text("a", largest)),
+		plain("16 MB of spaces", textRoute, `"prompt":`+text(" ", largest)),
+		plain("16 MB of padding on a long generation", chatRoute, hi+`,"stream":true,"ignore_eos":true,"guided_regex":"[a-z]+","user":`+text("a", largest)),
+		plain("16 MB of special tokens", chatRoute, userSays(text("<|im_start|>", largest))),
+		plain("16 MB of escapes", chatRoute, `"messages":[{"role":"assistant","name":`+text("<", largest/2)+`,"content":`+text(`\u0001`, largest/2)+`}]`),
+		plain("16 MB of empty objects", chatRoute, hi+`,"tools":[`+tool("f", `{"anyOf":`+array(largest/3, each("{}"))+`}`)+`]`),
+		plain("the most JSON values", chatRoute, hi+`,"tools":[`+tool("f", `{"anyOf":`+array(249_000, each("{}"))+`}`)+`]`),
+		plain("the most messages", chatRoute, `"messages":`+array(16384, each(call))),
+		plain("1 MB of template arguments", chatRoute, hi+`,"tools":[`+tool("f", "{}")+`],"chat_template_kwargs":{"notes":`+array(240_000, each("[]"))+`}`),
+		plain("a forced call of a deep schema", chatRoute, hi+`,"tool_choice":"required","tools":[`+tool("f", nested)+`]`),
+		plain("tokenizing 4 MB", "/tokenize", `"return_token_strs":true,"prompt":`+text("q7#", 4<<20-200)),
+		plain("detokenizing a million tokens", "/detokenize", `"tokens":`+array(1<<20, each("49151"))),
+		{"20 patterns", chatRoute, patterns(20), hi + `,"n":128,"max_tokens":1000}`, reads},
+		{"200 patterns", chatRoute, patterns(200), hi + `,"n":128,"max_tokens":1000}`, reads},
+		{"20 patterns, one sample each", chatRoute, patterns(20), hi + `,"max_tokens":1000}`, reads},
+		{"the slowest regex to compile", chatRoute, func(client int) string {
+			return seeded(client) + fmt.Sprintf(`"guided_regex":"%d[ab]*a[ab]{15}",`, client)
+		}, hi + `}`, reads},
+		{"streams that are never read", chatRoute, seeded, hi + `,"n":128,"stream":true,"logprobs":true,"top_logprobs":20,"ignore_eos":true}`, neverReads},
+		{"finished streams that are never read", chatRoute, seeded, hi + `,"n":40,"stream":true,"logprobs":true,"top_logprobs":20,"max_tokens":400}`, neverReads},
+		{"responses that are never read", textRoute, seeded, `"prompt":` + longTokens + `,"echo":true,"logprobs":20,"max_tokens":1}`, neverReads},
+		{"bodies that never end", textRoute, seeded, `"prompt":` + text("a", largest) + `}`, stopsSending},
+	}
+}

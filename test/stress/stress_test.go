@@ -1,0 +1,181 @@
+//go:build stress && linux
+
+package stress
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+const (
+	clients  = 100
+	stepTime = 5 * time.Millisecond
+	maxGap   = 250 * time.Millisecond
+	// loadTime is how long the clients wait for their answers before they leave.
+	loadTime = 12 * time.Second
+)
+
+// One server takes every kind in turn, so that what one leaves behind adds to the next.
+func TestTheHeaviestRequestsHarmNoStream(t *testing.T) {
+	s, kinds := startServer(t, stepTime), heaviest()
+	for _, k := range kinds {
+		t.Run(k.name, func(t *testing.T) {
+			s.endure(t, func(ctx context.Context) string { return s.load(ctx, t, []kind{k}) })
+		})
+	}
+	t.Run("all kinds at once", func(t *testing.T) {
+		s.endure(t, func(ctx context.Context) string { return s.load(ctx, t, kinds) })
+	})
+	t.Run("headers that never end", func(t *testing.T) {
+		s.endure(t, func(ctx context.Context) string { return s.holdConnections(ctx, t) })
+	})
+	assert.Zero(t, s.metric(t, "belay_plugin_restarts_total"))
+
+	t.Run("SIGTERM under all kinds", func(t *testing.T) {
+		ctx, leave := context.WithCancel(t.Context())
+		var load sync.WaitGroup
+		defer load.Wait()
+		defer leave()
+		load.Go(func() { s.load(ctx, t, kinds) })
+		time.Sleep(loadTime / 3)
+		began := time.Now()
+		require.NoError(t, s.cmd.Process.Signal(syscall.SIGTERM))
+		select {
+		case <-s.exited:
+			t.Logf("exited after %.2f s, of %v", time.Since(began).Seconds(), shutdownTimeout)
+			assert.Zero(t, s.cmd.ProcessState.ExitCode())
+		case <-time.After(shutdownTimeout):
+			t.Error("the server outlived --shutdown-timeout")
+		}
+	})
+}
+
+// endure runs a load beside two ordinary streams, one of them constrained.
+func (s *server) endure(t *testing.T, load func(context.Context) string) {
+	s.peakMemory(t)
+	plain, constrained := s.watch(t, ""), s.watch(t, `,"guided_regex":"[a-z ]+"`)
+	ctx, leave := context.WithTimeout(t.Context(), loadTime)
+	defer leave()
+	outcome := load(ctx)
+	time.Sleep(maxGap) // Cleaning up after the clients is the host's work too.
+	gaps := []time.Duration{plain(), constrained()}
+	s.awaitRest(t)
+	peak := s.peakMemory(t)
+	t.Logf("longest gaps %3d and %3d ms, peak %4.0f MB; %s", gaps[0].Milliseconds(), gaps[1].Milliseconds(), peak/1e6, outcome)
+	assert.Less(t, max(gaps[0], gaps[1]), maxGap)
+	assert.Less(t, peak, float64(memoryCap))
+}
+
+// watch starts a stream. It returns a function that ends it, and gives the longest
+// that it waited for a token, beyond the plugin's own step.
+func (s *server) watch(t *testing.T, fields string) (stop func() time.Duration) {
+	response, err := http.Post(s.url+chatRoute, "application/json", strings.NewReader(`{`+hi+`,"stream":true,"ignore_eos":true`+fields+`}`))
+	require.NoError(t, err)
+	require.Equal(t, http.StatusOK, response.StatusCode)
+	events := bufio.NewScanner(response.Body)
+	require.True(t, events.Scan())
+	longest := make(chan time.Duration)
+	go func() {
+		last, gap := time.Now(), time.Duration(0)
+		for events.Scan() {
+			if strings.HasPrefix(events.Text(), `data: {"error"`) {
+				t.Errorf("an ordinary stream got %s", events.Text())
+			}
+			last, gap = time.Now(), max(gap, time.Since(last))
+		}
+		longest <- max(gap, time.Since(last)) - stepTime
+	}()
+	return func() time.Duration {
+		_ = response.Body.Close()
+		return <-longest
+	}
+}
+
+// load sends 100 requests at once, of the kinds in turn, and sums up the answers.
+func (s *server) load(ctx context.Context, t *testing.T, kinds []kind) string {
+	var mu sync.Mutex
+	outcomes := map[string]int{}
+	var running sync.WaitGroup
+	for client := range clients {
+		running.Go(func() {
+			outcome := s.send(ctx, t, kinds[client%len(kinds)], client)
+			mu.Lock()
+			defer mu.Unlock()
+			outcomes[outcome]++
+		})
+	}
+	running.Wait()
+	return fmt.Sprint(outcomes)
+}
+
+// send makes one request, and returns its status, or "left" if it had none in time.
+func (s *server) send(ctx context.Context, t *testing.T, k kind, client int) string {
+	conn, err := s.dial(ctx)
+	if !assert.NoError(t, err) {
+		return "no connection"
+	}
+	defer func() { _ = conn.Close() }()
+	head, tail := k.head(client), k.tail
+	_, _ = fmt.Fprintf(conn, "POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s", k.route, len(head)+len(tail), head)
+	if k.manner == stopsSending {
+		tail = tail[:len(tail)-1]
+	}
+	_, _ = io.Copy(conn, struct{ io.Reader }{strings.NewReader(tail)}) // Reading the answer shows any fault.
+	if k.manner != reads {
+		<-ctx.Done()
+		return "left"
+	}
+	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
+	if err != nil {
+		return "left"
+	}
+	var start [300]byte
+	n, _ := io.ReadFull(response.Body, start[:])
+	switch response.StatusCode {
+	case http.StatusOK, http.StatusServiceUnavailable:
+	case http.StatusBadRequest, http.StatusRequestEntityTooLarge, http.StatusTooManyRequests:
+		assert.Regexp(t, `limit|--max-|at most|maximum context`, string(start[:n]), "a refusal names its limit")
+	default:
+		t.Errorf("%s: %s", response.Status, start[:n])
+	}
+	if _, err := io.Copy(io.Discard, response.Body); err != nil {
+		return "left"
+	}
+	return fmt.Sprint(response.StatusCode)
+}
+
+// dial opens a connection that is closed when ctx ends.
+func (s *server) dial(ctx context.Context) (net.Conn, error) {
+	conn, err := net.Dial("tcp", strings.TrimPrefix(s.url, "http://"))
+	if err == nil {
+		context.AfterFunc(ctx, func() { _ = conn.Close() })
+	}
+	return conn, err
+}
+
+// holdConnections opens more connections than the server keeps, each with the
+// largest header, and never ends one.
+func (s *server) holdConnections(ctx context.Context, t *testing.T) string {
+	const count = 9000
+	header := "POST " + textRoute + " HTTP/1.1\r\nHost: localhost\r\nX-Padding: " + strings.Repeat("a", 63<<10)
+	opened := 0
+	for ; opened < count && ctx.Err() == nil; opened++ {
+		conn, err := s.dial(ctx)
+		require.NoError(t, err, "this needs ulimit -n above %d", count)
+		_, _ = io.WriteString(conn, header) // The server may have closed it.
+	}
+	<-ctx.Done()
+	return fmt.Sprintf("%d connections", opened)
+}
