@@ -1,6 +1,6 @@
-//go:build e2e && linux && cgo
+//go:build e2e && linux
 
-package test
+package bench_test
 
 import (
 	"bytes"
@@ -24,9 +24,15 @@ import (
 	"github.com/belay-engine/belay/cpu/roofline"
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/server"
 )
 
 const (
+	model      = "HuggingFaceTB/SmolLM2-135M-Instruct"
+	fourDrafts = `{"method": "ngram", "num_speculative_tokens": 4}`
+	// pluginArg makes the test binary the CPU plugin.
+	pluginArg = "platform-cpu"
+
 	// Runs are short, so that the machine's speed is nearly the same for a pair.
 	benchSteps = 48
 	freePrompt = "Write a story about a lighthouse keeper."
@@ -37,6 +43,24 @@ The town libary will close early on Tuesday so that workers can repair the roof 
 		`The story hour for childern moves to the school hall across the road, where parents are welcome to stay for tea. ` +
 		`Normal opening hours resume the next morning at nine o'clock.`
 )
+
+func TestMain(m *testing.M) {
+	if len(os.Args) > 1 && os.Args[1] == pluginArg {
+		os.Args = slices.Delete(os.Args, 1, 2)
+		server.Main(cpu.New("test"))
+	}
+	m.Run()
+}
+
+func startReal(b *testing.B, cfg host.Config) *host.Engine {
+	self, err := os.Executable()
+	require.NoError(b, err)
+	cfg.Model, cfg.Plugins.CPUCommand = model, []string{self, pluginArg}
+	engine, err := host.New(b.Context(), cfg)
+	require.NoError(b, err)
+	b.Cleanup(func() { assert.NoError(b, engine.Close()) })
+	return engine
+}
 
 // interleave runs two ways of decoding in turn, the first of a pair alternating.
 // It reports the median of figure over the pairs, its quartiles, and base's rate.
@@ -91,9 +115,9 @@ func story() host.Request {
 // BenchmarkDecodeAgainstBandwidth compares the bytes of weights that one stream
 // reads in a second with the machine's limit.
 func BenchmarkDecodeAgainstBandwidth(b *testing.B) {
-	engine, _ := startReal(b, host.Config{Device: "cpu"})
+	engine := startReal(b, host.Config{Device: "cpu"})
 	cfg := engine.Info().Config
-	cost, err := bench.CostOf(cfg)
+	cost, err := bench.CostOf(cfg, engine.Info().Model)
 	require.NoError(b, err)
 	limit := func() float64 {
 		bandwidth, err := roofline.ReadBandwidth(cfg.Threads)
@@ -107,7 +131,7 @@ func BenchmarkDecodeAgainstBandwidth(b *testing.B) {
 // BenchmarkBusyProcess decodes on every core, alone and beside a process that
 // never sleeps.
 func BenchmarkBusyProcess(b *testing.B) {
-	engine, _ := startReal(b, host.Config{Device: "cpu"})
+	engine := startReal(b, host.Config{Device: "cpu"})
 	alone := decodeRate(b, engine, story())
 	interleave(b, "%-kept", func(alone, beside float64) float64 { return 100 * beside / alone }, alone, func() float64 {
 		busy := exec.CommandContext(b.Context(), "sh", "-c", "while :; do :; done")
@@ -122,7 +146,7 @@ func BenchmarkBusyProcess(b *testing.B) {
 // BenchmarkHostAndRPC compares the engine with a bare worker in this process, so
 // the share includes what the host and gRPC take from the compute threads.
 func BenchmarkHostAndRPC(b *testing.B) {
-	engine, _ := startReal(b, host.Config{Device: "cpu"})
+	engine := startReal(b, host.Config{Device: "cpu"})
 	request := story()
 	prompt, err := engine.Tokenize(request.Prompt)
 	require.NoError(b, err)
@@ -169,14 +193,14 @@ func bareDecodeRate(b *testing.B, cfg plugin.Config, prompt []int32) func() floa
 }
 
 func BenchmarkSampling(b *testing.B) {
-	engine, _ := startReal(b, host.Config{Device: "cpu"})
+	engine := startReal(b, host.Config{Device: "cpu"})
 	greedy, sampled := story(), story()
 	sampled.Params.Temperature, sampled.Params.TopP = new(0.7), new(0.9)
 	interleave(b, "%-slower", percentSlower, decodeRate(b, engine, greedy), decodeRate(b, engine, sampled))
 }
 
 func BenchmarkJSONSchema(b *testing.B) {
-	engine, _ := startReal(b, host.Config{Device: "cpu"})
+	engine := startReal(b, host.Config{Device: "cpu"})
 	constrained := greedyChat("List three people as JSON, with the name, age, city and hobbies of each.", benchSteps)
 	constrained.Params.Constraint = &host.Constraint{JSONSchema: json.RawMessage(`{
 		"type": "array", "minItems": 3,
@@ -194,8 +218,8 @@ func BenchmarkJSONSchema(b *testing.B) {
 }
 
 func BenchmarkSpeculation(b *testing.B) {
-	plain, _ := startReal(b, host.Config{Device: "cpu"})
-	drafting, _ := startReal(b, host.Config{Device: "cpu", SpeculativeConfig: `{"method":"ngram","num_speculative_tokens":4}`})
+	plain := startReal(b, host.Config{Device: "cpu"})
+	drafting := startReal(b, host.Config{Device: "cpu", SpeculativeConfig: `{"method":"ngram","num_speculative_tokens":4}`})
 	for _, c := range []struct {
 		name, prompt, unit string
 		figure             func(base, other float64) float64
@@ -222,12 +246,12 @@ func BenchmarkSpeculation(b *testing.B) {
 
 // BenchmarkCommand watches the real belay generate, from a warm page cache.
 func BenchmarkCommand(b *testing.B) {
-	engine, want := startReal(b, host.Config{Device: "cpu"})
+	engine := startReal(b, host.Config{Device: "cpu"})
 	weights, err := os.Stat(filepath.Join(engine.Info().Config.ModelDir, "model.safetensors"))
 	require.NoError(b, err)
 	require.NoError(b, engine.Close())
 	belay := filepath.Join(b.TempDir(), "belay")
-	build := exec.Command("go", "build", "-o", belay, "../cmd/belay")
+	build := exec.Command("go", "build", "-o", belay, "../..")
 	build.Env, build.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
 	require.NoError(b, build.Run())
 
@@ -235,7 +259,7 @@ func BenchmarkCommand(b *testing.B) {
 		var times []float64
 		for b.Loop() {
 			start := time.Now()
-			atFirstToken(b, belay, want.Model, "What is the capital of France?", func(int) { times = append(times, time.Since(start).Seconds()) })
+			atFirstToken(b, belay, "What is the capital of France?", func(int) { times = append(times, time.Since(start).Seconds()) })
 		}
 		b.ReportMetric(bench.Summarize(times).Median, "s")
 		b.ReportMetric(slices.Max(times), "worst-s")
@@ -251,7 +275,7 @@ func BenchmarkCommand(b *testing.B) {
 				if peak > 0 {
 					continue // Memory does not vary as time does, so one run is enough.
 				}
-				atFirstToken(b, belay, want.Model, strings.Repeat(" the", tokens), func(pid int) {
+				atFirstToken(b, belay, strings.Repeat(" the", tokens), func(pid int) {
 					child, err := exec.Command("pgrep", "-P", strconv.Itoa(pid)).Output()
 					require.NoError(b, err)
 					hostPID, pluginPID := strconv.Itoa(pid), string(bytes.TrimSpace(child))
@@ -269,7 +293,7 @@ func BenchmarkCommand(b *testing.B) {
 }
 
 // atFirstToken starts belay generate, and calls observe once it has printed.
-func atFirstToken(b *testing.B, belay, model, prompt string, observe func(pid int)) {
+func atFirstToken(b *testing.B, belay, prompt string, observe func(pid int)) {
 	var stderr bytes.Buffer
 	cmd := exec.CommandContext(b.Context(), belay, "generate", model, "--temperature=0", "--ignore-eos", "--prompt", prompt)
 	cmd.Stderr = &stderr
