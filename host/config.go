@@ -64,8 +64,9 @@ type Config struct {
 	// ChatTemplate is Jinja source to use in place of the checkpoint's template.
 	ChatTemplate string
 	// AllowSpecialTokensInMessages lets the spelling of a special token, such as
-	// <|im_end|>, be that token within user and tool messages. By default what
-	// a user types stays text.
+	// <|im_end|>, be that token anywhere in a [Chat]: in messages of any role,
+	// tools and template variables. By default it stays text, and only the
+	// template writes special tokens.
 	AllowSpecialTokensInMessages bool
 	// GenerationConfig says where the sampling defaults come from: "auto" (the
 	// default) is the checkpoint's generation_config.json, "vllm" is nowhere,

@@ -1,14 +1,12 @@
 package host
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"slices"
 
 	"github.com/belay-engine/belay/host/internal/budget"
 	"github.com/belay-engine/belay/host/internal/chat"
-	"github.com/belay-engine/belay/host/internal/literal"
 	"github.com/belay-engine/belay/host/internal/tokenizer"
 )
 
@@ -29,6 +27,8 @@ type RawText string
 type Tokens []int32
 
 // Chat is a conversation, which the checkpoint's chat template turns into text.
+// Only the template writes special tokens: where the conversation spells one, it
+// stays text, unless [Config.AllowSpecialTokensInMessages] is set.
 type Chat struct {
 	Messages []Message
 	// Tools is a JSON array of tool definitions, in OpenAI's form.
@@ -128,12 +128,12 @@ func (c Chat) render(ctx context.Context, m *textModel) (string, []tokenizer.Spa
 		return "", nil, badRequest("messages", "this model cannot chat: %v", m.templateErr)
 	}
 	marker := m.guard.NewMarker()
-	messages, err := marshalMessages(c.Messages, marker)
-	if err != nil {
-		return "", nil, err
+	messages := make([]chat.Message, len(c.Messages))
+	for i, message := range c.Messages {
+		messages[i] = chat.Message{Role: message.Role, Content: message.Content, Extra: message.Extra}
 	}
 	text, err := m.template.Render(ctx, chat.Input{
-		Messages: messages, Tools: c.Tools, Kwargs: c.TemplateArgs,
+		Messages: messages, Tools: c.Tools, Kwargs: c.TemplateArgs, Marker: marker,
 		AddGenerationPrompt:  !c.NoGenerationPrompt && !c.ContinueFinalMessage,
 		ContinueFinalMessage: c.ContinueFinalMessage,
 	})
@@ -145,33 +145,4 @@ func (c Chat) render(ctx context.Context, m *textModel) (string, []tokenizer.Spa
 	}
 	text, spans := marker.Unmark(text)
 	return text, spans, nil
-}
-
-func marshalMessages(messages []Message, marker *literal.Marker) (json.RawMessage, error) {
-	if len(messages) == 0 {
-		return nil, badRequest("messages", "messages is empty: a chat needs at least one")
-	}
-	objects := make([][]byte, len(messages))
-	for i, message := range messages {
-		if message.Role != "system" && message.Role != "developer" && message.Role != "assistant" {
-			message = Message{Role: marker.Mark(message.Role), Content: marker.Mark(message.Content), Extra: marker.MarkJSON(message.Extra)}
-		}
-		object, err := json.Marshal(struct {
-			Role    string `json:"role"`
-			Content string `json:"content"`
-		}{message.Role, message.Content})
-		if err != nil {
-			return nil, err
-		}
-		if extra := bytes.TrimSpace(message.Extra); len(extra) > 0 {
-			if extra[0] != '{' || !json.Valid(extra) {
-				return nil, badRequest("messages", "the extra members of message %d are not a JSON object", i)
-			}
-			if members := bytes.TrimSpace(extra[1 : len(extra)-1]); len(members) > 0 {
-				object = slices.Concat(object[:len(object)-1], []byte(","), members, []byte("}"))
-			}
-		}
-		objects[i] = object
-	}
-	return slices.Concat([]byte("["), bytes.Join(objects, []byte(",")), []byte("]")), nil
 }

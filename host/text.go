@@ -19,7 +19,7 @@ type textModel struct {
 	// template is nil if the checkpoint has no usable one; templateErr says why.
 	template    *chat.Template
 	templateErr error
-	// guard keeps special tokens out of what users type; nil lets them in.
+	// guard keeps special tokens out of a chat's own text; nil lets them in.
 	guard    *literal.Guard
 	defaults generation.Config
 	// eos lists every token that ends a text.
@@ -43,7 +43,7 @@ func loadTextModel(dir string, vocabSize int, cfg Config) (*textModel, error) {
 	m := &textModel{tokenizer: tok}
 	m.grammars = sync.OnceValue(func() *grammar.Compiler { return m.newCompiler(vocabSize) })
 	if !cfg.AllowSpecialTokensInMessages {
-		m.guard = literal.NewGuard(specialSpellings(tok))
+		m.guard = literal.NewGuard(tok.SpecialSpellings())
 	}
 	if cfg.ChatTemplate != "" {
 		if m.template, err = chat.Parse(cfg.ChatTemplate, tok.SpecialTokens()); err != nil {
@@ -65,14 +65,4 @@ func loadTextModel(dir string, vocabSize int, cfg Config) (*textModel, error) {
 	slices.Sort(m.eos)
 	m.eos = slices.Compact(m.eos)
 	return m, nil
-}
-
-func specialSpellings(tok *tokenizer.Tokenizer) []string {
-	var spellings []string
-	for id := range int32(tok.VocabSize()) {
-		if tok.IsSpecial(id) {
-			spellings = append(spellings, string(tok.TokenBytes(id)))
-		}
-	}
-	return spellings
 }

@@ -26,7 +26,7 @@ type engineFlags struct {
 	SpeculativeConfig  string `placeholder:"JSON" help:"Speculative decoding, such as {\"method\":\"ngram\",\"num_speculative_tokens\":4}."`
 
 	ChatTemplate                 string `placeholder:"FILE" help:"Jinja template to use in place of the checkpoint's: a file, or the template itself."`
-	AllowSpecialTokensInMessages bool   `help:"Read the spelling of a special token in a user's or tool's message as that token."`
+	AllowSpecialTokensInMessages bool   `help:"Read the spelling of a special token in a chat's messages, tools or template variables as that token. By default only the template writes special tokens."`
 	GenerationConfig             string `default:"auto" help:"Source of sampling defaults: auto (the checkpoint), vllm (none), or a folder with a generation_config.json."`
 	OverrideGenerationConfig     string `placeholder:"JSON" help:"Values that replace those defaults, such as {\"temperature\":0.5}."`
 

@@ -2,69 +2,66 @@ package chat
 
 import (
 	"bytes"
-	"encoding/json"
+	"encoding/json/jsontext"
 	"errors"
 	"fmt"
 	"io"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/ardanlabs/jinja"
 )
 
-// continueMarker follows the final message through the template, to show where
-// to cut. If its space is lost, the template trims messages.
-const continueMarker = "CONTINUE_FINAL_MESSAGE_TAG "
+// continueTag follows the final message through the template, to show where to
+// cut. If its space is lost, the template trims messages.
+const continueTag = "CONTINUE_FINAL_MESSAGE_TAG "
 
-// conversation is an Input as template values.
-type conversation struct {
-	messages, tools, kwargs value
-	addGenerationPrompt     bool
-	finalText               string // of the message to continue
-}
-
-func readConversation(in Input) (*conversation, error) {
-	if in.AddGenerationPrompt && in.ContinueFinalMessage {
-		return nil, errors.New("add_generation_prompt and continue_final_message exclude each other; set only one")
+// readConversation returns an Input as the template's variables, with its text
+// marked. What it reads adds to the budget.
+func (r *renderer) readConversation(in Input) map[string]value {
+	var messages []value
+	for i, message := range in.Messages {
+		messages = append(messages, r.readMessage(message, "message "+strconv.Itoa(i)))
 	}
-	c := &conversation{addGenerationPrompt: in.AddGenerationPrompt}
-	var err error
-	if c.messages, err = decodeJSON(in.Messages); err != nil {
-		return nil, fmt.Errorf("messages: %w", err)
-	}
-	if c.tools, err = decodeJSON(in.Tools); err != nil {
-		return nil, fmt.Errorf("tools: %w", err)
-	}
-	if c.kwargs, err = decodeJSON(in.Kwargs); err != nil {
-		return nil, fmt.Errorf("chat_template_kwargs: %w", err)
-	}
+	tools, kwargs := r.decodeJSON(in.Tools, "tools"), r.decodeJSON(in.Kwargs, "chat_template_kwargs")
 	switch {
-	case !isListOfDicts(c.messages) || !c.messages.IsTruthy():
-		return nil, errors.New("messages must be an array of at least one object")
-	case !isListOfDicts(c.tools) && !c.tools.IsNone():
-		return nil, errors.New("tools must be an array of objects")
-	case !c.kwargs.IsDict() && !c.kwargs.IsNone():
-		return nil, errors.New("chat_template_kwargs must be an object")
+	case len(messages) == 0:
+		r.fail("messages is empty: a chat needs at least one")
+	case in.AddGenerationPrompt && in.ContinueFinalMessage:
+		r.fail("add_generation_prompt and continue_final_message exclude each other; set only one")
+	case !tools.IsNone() && (!tools.IsList() || slices.ContainsFunc(tools.AsList().Items, func(v value) bool { return !v.IsDict() })):
+		r.fail("tools must be an array of objects")
+	case !kwargs.IsNone() && !kwargs.IsDict():
+		r.fail("chat_template_kwargs must be an object")
+	case !tools.IsTruthy():
+		tools = jinja.None()
 	}
-	if !c.tools.IsTruthy() {
-		c.tools = jinja.None()
+	variables := map[string]value{"documents": jinja.None()}
+	for name, token := range r.specialTokens {
+		variables[name] = jinja.NewString(token)
 	}
-	messages := c.messages.AsList().Items
-	for _, message := range messages {
-		normalizeMessage(message.AsDict())
+	if kwargs.IsDict() {
+		maps.Copy(variables, kwargs.AsDict().Data)
 	}
-	if in.ContinueFinalMessage {
-		return c, c.markFinalMessage(messages[len(messages)-1].AsDict())
-	}
-	return c, nil
+	variables["messages"], variables["tools"] = jinja.NewList(messages), tools
+	variables["add_generation_prompt"] = jinja.NewBool(in.AddGenerationPrompt)
+	return variables
 }
 
-func isListOfDicts(v value) bool {
-	return v.IsList() && !slices.ContainsFunc(v.AsList().Items, func(item value) bool { return !item.IsDict() })
-}
-
-func normalizeMessage(message *jinja.Dict) {
+func (r *renderer) readMessage(m Message, name string) value {
+	v := jinja.NewDict()
+	message := v.AsDict()
+	message.Set("role", r.readString(m.Role))
+	message.Set("content", r.readString(m.Content))
+	if extra := r.decodeJSON(m.Extra, name); extra.IsDict() {
+		for _, key := range extra.AsDict().Keys {
+			message.Set(key, extra.AsDict().Data[key])
+		}
+	} else if !extra.IsNone() {
+		r.fail("the extra members of %s are not a JSON object", name)
+	}
 	maps.DeleteFunc(message.Data, func(_ string, v value) bool { return v.IsNone() })
 	message.Keys = slices.DeleteFunc(message.Keys, func(key string) bool { return !message.Has(key) })
 	for _, key := range []string{"reasoning_content", "thinking", "reasoning"} {
@@ -73,24 +70,81 @@ func normalizeMessage(message *jinja.Dict) {
 				message.Set("thinking", reasoning)
 			}
 			message.Set("reasoning_content", reasoning)
-			return
+			break
 		}
 	}
+	return v
 }
 
-func (c *conversation) bind(variables map[string]value) {
-	variables["documents"] = jinja.None()
-	if c.kwargs.IsDict() {
-		maps.Copy(variables, c.kwargs.AsDict().Data)
+func (r *renderer) readString(text string) value {
+	text = r.marker.Mark(strings.ToValidUTF8(text, "\uFFFD"))
+	r.budget += budgetPerInputByte * (len(text) + valueCost)
+	return jinja.NewString(text)
+}
+
+// decodeJSON keeps the order of keys, and integers apart from floats. No data is None.
+func (r *renderer) decodeJSON(data []byte, name string) value {
+	if len(bytes.TrimSpace(data)) == 0 || !r.spend(1, 1) {
+		return jinja.None()
 	}
-	variables["messages"] = c.messages
-	variables["tools"] = c.tools
-	variables["add_generation_prompt"] = jinja.NewBool(c.addGenerationPrompt)
+	decoder := jsontext.NewDecoder(bytes.NewBuffer(data), jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
+	v, err := r.decodeValue(decoder)
+	if err != nil {
+		return r.fail("%s: invalid JSON: %w", name, err)
+	} else if _, err := decoder.ReadToken(); !errors.Is(err, io.EOF) {
+		return r.fail("%s: invalid JSON: more data follows the value", name)
+	}
+	return v
 }
 
-func (c *conversation) markFinalMessage(message *jinja.Dict) error {
-	holder, key := message, "content"
-	if content := message.Data[key]; content.IsList() {
+func (r *renderer) decodeValue(decoder *jsontext.Decoder) (v value, err error) {
+	token, err := decoder.ReadToken()
+	switch kind := token.Kind(); {
+	case err != nil:
+		return v, err
+	case decoder.StackDepth() > maxValueDepth:
+		return v, fmt.Errorf("nested more than %d deep", maxValueDepth)
+	case kind == '"':
+		return r.readString(token.String()), nil
+	case kind == '0':
+		return decodeNumber(token.String()), nil
+	case kind == 'n':
+		return jinja.None(), nil
+	case kind == 't', kind == 'f':
+		return jinja.NewBool(token.Bool()), nil
+	}
+	isList := token.Kind() == '['
+	var items []value
+	for ; err == nil && decoder.PeekKind() != ']' && decoder.PeekKind() != '}'; items = append(items, v) {
+		v, err = r.decodeValue(decoder)
+	}
+	if err == nil {
+		_, err = decoder.ReadToken()
+	}
+	if isList || err != nil {
+		return jinja.NewList(items), err
+	}
+	v = jinja.NewDict()
+	for pair := range slices.Chunk(items, 2) {
+		v.AsDict().Set(pair[0].AsString(), pair[1])
+	}
+	return v, nil
+}
+
+func decodeNumber(number string) value {
+	if n, err := strconv.ParseInt(number, 10, 64); err == nil {
+		return jinja.NewInt(n)
+	} else if !strings.ContainsAny(number, ".eE") {
+		return jinja.NewString(bigIntPrefix + number)
+	}
+	f, _ := strconv.ParseFloat(number, 64) // Out of range is infinite, as in Python.
+	return jinja.NewFloat(f)
+}
+
+// tagFinalMessage adds continueTag to the last text of a message, and returns that text.
+func (r *renderer) tagFinalMessage(holder *jinja.Dict) string {
+	key := "content"
+	if content := holder.Data[key]; content.IsList() {
 		for _, part := range content.AsList().Items {
 			if part.IsDict() && part.AsDict().Has("text") {
 				holder, key = part.AsDict(), "text"
@@ -98,96 +152,20 @@ func (c *conversation) markFinalMessage(message *jinja.Dict) error {
 		}
 	}
 	if !holder.Data[key].IsString() {
-		return errors.New("continue_final_message is set, but the final message has no text to continue")
+		r.fail("continue_final_message is set, but the final message has no text to continue")
 	}
-	c.finalText = holder.Data[key].AsString()
-	holder.Set(key, jinja.NewString(c.finalText+continueMarker))
-	return nil
+	text := r.text(holder.Data[key])
+	holder.Set(key, jinja.NewString(text+continueTag))
+	return text
 }
 
-func (c *conversation) cutAfterFinalMessage(prompt string) (string, error) {
-	end := strings.LastIndex(prompt, strings.TrimSpace(continueMarker))
-	if end < 0 || !strings.Contains(prompt, strings.TrimFunc(c.finalText, isSpace)) {
+func (r *renderer) cutAfterFinalMessage(prompt, finalText string) (string, error) {
+	end := strings.LastIndex(prompt, strings.TrimSpace(continueTag))
+	if end < 0 || !strings.Contains(r.marker.Plain(prompt), strings.TrimFunc(r.marker.Plain(finalText), isSpace)) {
 		return "", errors.New("continue_final_message is set, but the chat template drops or alters the final message")
 	}
-	if strings.HasPrefix(prompt[end:], continueMarker) {
+	if strings.HasPrefix(prompt[end:], continueTag) {
 		return prompt[:end], nil
 	}
 	return strings.TrimRightFunc(prompt[:end], isSpace), nil
 }
-
-// decodeJSON keeps the order of keys, and integers apart from floats. No data
-// is None.
-func decodeJSON(data []byte) (value, error) {
-	if len(bytes.TrimSpace(data)) == 0 {
-		return jinja.None(), nil
-	}
-	decoder := json.NewDecoder(bytes.NewReader(data))
-	decoder.UseNumber()
-	v, err := decodeValue(decoder, 0)
-	if err != nil {
-		return v, fmt.Errorf("invalid JSON: %w", err)
-	}
-	if _, err := decoder.Token(); err != io.EOF {
-		return v, errors.New("invalid JSON: more data follows the value")
-	}
-	return v, nil
-}
-
-func decodeValue(decoder *json.Decoder, depth int) (value, error) {
-	if depth > maxValueDepth {
-		return value{}, fmt.Errorf("nested more than %d deep", maxValueDepth)
-	}
-	token, err := decoder.Token()
-	if err != nil {
-		return value{}, err
-	}
-	var container value
-	switch token {
-	case json.Delim('['):
-		container = jinja.NewList(nil)
-	case json.Delim('{'):
-		container = jinja.NewDict()
-	default:
-		if number, ok := token.(json.Number); ok {
-			return decodeNumber(number), nil
-		}
-		return jinja.FromGoValue(token), nil
-	}
-	for decoder.More() {
-		var key json.Token
-		if container.IsDict() {
-			if key, err = decoder.Token(); err != nil {
-				return value{}, err
-			}
-		}
-		item, err := decodeValue(decoder, depth+1)
-		if err != nil {
-			return value{}, err
-		}
-		if name, ok := key.(string); ok {
-			container.AsDict().Set(name, item)
-		} else {
-			container.AsList().Append(item)
-		}
-	}
-	_, err = decoder.Token()
-	return container, err
-}
-
-func decodeNumber(number json.Number) value {
-	if strings.ContainsAny(string(number), ".eE") {
-		f, _ := number.Float64() // out of range is infinite, as in Python
-		return jinja.NewFloat(f)
-	}
-	if n, err := number.Int64(); err == nil {
-		return jinja.NewInt(n)
-	}
-	return newBigInt(string(number))
-}
-
-// newBigInt holds an integer beyond int64, such as a tool schema's maximum of
-// 2^64-1. It can only be printed.
-func newBigInt(digits string) value { return jinja.NewCallable(digits, nil) }
-
-func isBigInt(v value) bool { return v.IsCallable() && v.AsCallable().Fn == nil }

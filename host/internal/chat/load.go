@@ -14,29 +14,34 @@ type sources map[string]string
 
 // Load parses the chat template of the checkpoint in dir, from the first of
 // chat_template.jinja, chat_template.json and tokenizer_config.json that has
-// one. Of named templates, "tool_use" serves input with tools and "default"
-// the rest.
+// one. Of named templates, "tool_use" serves input with tools and "default" the
+// rest. additional_chat_templates/tool_use.jinja goes with chat_template.jinja.
 func Load(dir string, specialTokens map[string]string) (*Template, error) {
-	for _, name := range []string{"chat_template.jinja", "chat_template.json", "tokenizer_config.json"} {
-		path := filepath.Join(dir, name)
-		found, err := readSources(path)
-		if err != nil {
-			return nil, err
+	t := newTemplate(specialTokens)
+	toolUse := filepath.Join("additional_chat_templates", "tool_use.jinja")
+	for _, names := range [][]string{{"chat_template.jinja", toolUse}, {"chat_template.json"}, {"tokenizer_config.json"}} {
+		for _, name := range names {
+			path := filepath.Join(dir, name)
+			found, err := readSources(path)
+			if err != nil {
+				return nil, err
+			}
+			if name == toolUse {
+				found = sources{"tool_use": found["default"]}
+			}
+			if source := found["default"]; source != "" {
+				t.standard, err = compile(source)
+			}
+			if source := found["tool_use"]; source != "" && err == nil {
+				t.toolUse, err = compile(source)
+			}
+			if err != nil {
+				return nil, fmt.Errorf("chat template in %s: %w", path, err)
+			}
 		}
-		if found["default"] == "" && found["tool_use"] == "" {
-			continue
+		if t.standard != nil || t.toolUse != nil {
+			return t, nil
 		}
-		t := newTemplate(specialTokens)
-		if source := found["default"]; source != "" {
-			t.standard, err = compile(source)
-		}
-		if source := found["tool_use"]; source != "" && err == nil {
-			t.toolUse, err = compile(source)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("chat template in %s: %w", path, err)
-		}
-		return t, nil
 	}
 	return nil, fmt.Errorf("%w in %s; use an instruction-tuned model, or add a chat_template.jinja", ErrNoTemplate, dir)
 }

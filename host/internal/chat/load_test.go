@@ -12,6 +12,7 @@ import (
 const (
 	jinjaFile  = "chat_template.jinja"
 	jsonFile   = "chat_template.json"
+	toolsFile  = "additional_chat_templates/tool_use.jinja"
 	configFile = "tokenizer_config.json"
 )
 
@@ -20,6 +21,7 @@ type files = map[string]string
 func loadFiles(t *testing.T, contents files) (*Template, error) {
 	dir := t.TempDir()
 	for name, content := range contents {
+		require.NoError(t, os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o700))
 		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(content), 0o600))
 	}
 	return Load(dir, map[string]string{"bos_token": "<s>"})
@@ -39,13 +41,15 @@ func TestLoadChoosesAmongTemplates(t *testing.T) {
 		"jinja beats both":  {files{configFile: inConfig, jsonFile: inJSON, jinjaFile: "jinja\n"}, new("jinja"), new("jinja")},
 		"named": {files{configFile: `{"chat_template":[{"name":"rag","template":"{%"},
 			{"name":"tool_use","template":"tools"},{"name":"default","template":"plain"}]}`}, new("plain"), new("tools")},
-		"only for tools": {files{configFile: `{"chat_template":[{"name":"tool_use","template":"tools"}]}`}, nil, new("tools")},
+		"a file for tools":      {files{configFile: inConfig, jinjaFile: "plain", toolsFile: "tools"}, new("plain"), new("tools")},
+		"only a file for tools": {files{configFile: inConfig, toolsFile: "tools"}, nil, new("tools")},
+		"only for tools":        {files{configFile: `{"chat_template":[{"name":"tool_use","template":"tools"}]}`}, nil, new("tools")},
 	} {
 		t.Run(name, func(t *testing.T) {
 			template, err := loadFiles(t, tc.files)
 			require.NoError(t, err)
-			assertRenders(t, template, Input{Messages: []byte(oneMessage)}, tc.want)
-			assertRenders(t, template, Input{Messages: []byte(oneMessage), Tools: []byte(`[{}]`)}, tc.wantWithTools)
+			assertRenders(t, template, Input{Messages: oneMessage()}, tc.want)
+			assertRenders(t, template, Input{Messages: oneMessage(), Tools: []byte(`[{}]`)}, tc.wantWithTools)
 		})
 	}
 }
@@ -55,7 +59,7 @@ func TestTemplateInItsOwnFileUsesPythonMethods(t *testing.T) {
 		jinjaFile: `{% for m in messages[::-1] %}{% generation %}{{ m.content.split('|')[-1].strip() }}{% endgeneration %}{% endfor %}`,
 	})
 	require.NoError(t, err)
-	assertRenders(t, template, Input{Messages: []byte(`[{"content":"a| oak "},{"content":"b| elm"}]`)}, new("elmoak"))
+	assertRenders(t, template, Input{Messages: []Message{{Content: "a| oak "}, {Content: "b| elm"}}}, new("elmoak"))
 }
 
 func TestMissingTemplateIsErrNoTemplate(t *testing.T) {
@@ -68,6 +72,7 @@ func TestMissingTemplateIsErrNoTemplate(t *testing.T) {
 func TestBrokenTemplateIsReportedAtLoadWithItsFile(t *testing.T) {
 	for want, contents := range map[string]files{
 		"chat_template.jinja: line 1":           {jinjaFile: "{% if", configFile: `{"chat_template":"fine"}`},
+		"tool_use.jinja: line 1":                {jinjaFile: "fine", toolsFile: "{{"},
 		"tokenizer_config.json: line 1":         {configFile: `{"chat_template":[{"name":"tool_use","template":"{{"}]}`},
 		"tokenizer_config.json: unexpected end": {configFile: `{"chat_template":`},
 		"neither a string nor a list":           {jsonFile: `{"chat_template":7}`},

@@ -1,7 +1,6 @@
 package chat
 
 import (
-	"cmp"
 	"math"
 	"slices"
 	"strings"
@@ -9,202 +8,170 @@ import (
 	"github.com/ardanlabs/jinja"
 )
 
-// asInt counts booleans as integers, as Python does.
-func asInt(v value) (int64, bool) {
-	switch {
-	case v.IsInt():
-		return v.AsInt(), true
-	case v.IsBool() && v.AsBool():
-		return 1, true
-	}
-	return 0, v.IsBool()
-}
+// Where Python raises a TypeError, the library makes up a result. So operators
+// check their operands here.
 
-func asFloat(v value) (float64, bool) {
-	if v.IsFloat() {
-		return v.AsFloat(), true
+func isNumber(v value) bool { return v.IsNumber() || v.IsBool() }
+
+// operate takes operands with operators between them. Only comparisons chain.
+func (r *renderer) operate(a arguments) (result value) {
+	for i := 1; i == 1 || i < len(a.positional) && result.IsTruthy(); i += 2 {
+		result = r.binary(a.at(i-1), r.text(a.at(i)), a.at(i+1))
 	}
-	n, ok := asInt(v)
-	return float64(n), ok
+	return result
 }
 
 func (r *renderer) binary(left value, operator string, right value) value {
-	switch {
-	case operator == "~":
-		return jinja.NewString(r.str(left) + r.str(right))
-	case operator == "+" && left.IsString() && right.IsString():
-		return jinja.NewString(r.text(left) + r.text(right))
-	case operator == "+" && left.IsList() && right.IsList():
-		return jinja.NewList(slices.Concat(r.walk(left), r.walk(right)))
-	case operator == "*" && (left.IsString() || left.IsList()):
-		return r.repeat(left, right)
-	case operator == "*" && (right.IsString() || right.IsList()):
-		return r.repeat(right, left)
+	texts, lists := left.IsString() && right.IsString(), left.IsList() && right.IsList()
+	switch level := precedence(operator); {
+	case operator == "~", operator == "+" && texts:
+		return r.concatenate(left, right)
+	case operator == "+" && lists:
+		return r.extend(left.AsList().Items, right.AsList().Items)
+	case operator == "==", operator == "!=":
+		return jinja.NewBool(r.equal(left, right) == (operator == "=="))
+	case operator == "in", operator == "not in":
+		return jinja.NewBool(r.contains(right, left) == (operator == "in"))
 	case operator == "%" && left.IsString():
-		return r.percentFormat(r.text(left), right)
+		return r.percentFormat(left.AsString(), right)
+	case operator == "*" && isNumber(left) && !isNumber(right):
+		return r.binary(right, operator, left)
+	case operator == "*" && left.IsString() && isNumber(right):
+		r.spend(r.integer(right), len(left.AsString()))
+	case operator == "*" && left.IsList() && isNumber(right):
+		r.spend(r.integer(right), left.AsList().Len()*valueCost)
+	case level == comparison && texts:
+		left, right = jinja.NewString(r.plain(left)), jinja.NewString(r.plain(right))
+	case level == bracket || !isNumber(left) || !isNumber(right):
+		return r.fail("cannot apply %.6s to %s and %s", operator, typeName(left), typeName(right))
+	case level == product && operator != "*" && !right.IsTruthy():
+		return r.fail("it divides by zero")
 	}
-	return r.arithmetic(left, operator, right)
+	return r.library("a "+operator+" b", left, right)
 }
 
-func (r *renderer) repeat(sequence, times value) value {
-	count := max(r.integer(times, 0), 0)
-	switch {
-	case sequence.IsString() && r.spend(count, len(sequence.AsString())):
-		return jinja.NewString(strings.Repeat(sequence.AsString(), count))
-	case sequence.IsList() && r.spend(count, sequence.AsList().Len()*valueCost):
-		return jinja.NewList(slices.Repeat(sequence.AsList().Items, count))
+// concatenate appends in place if left is the whole of an earlier result, so
+// that a template which gathers its output in a variable takes linear time.
+func (r *renderer) concatenate(left, right value) value {
+	if !left.IsString() {
+		left = jinja.NewString(r.str(left))
 	}
-	return jinja.Undefined()
-}
-
-func (r *renderer) arithmetic(left value, operator string, right value) value {
-	x, leftOK := asFloat(left)
-	y, rightOK := asFloat(right)
-	var result float64
-	switch operator {
-	case "+":
-		result = x + y
-	case "-":
-		result = x - y
-	case "*":
-		result = x * y
-	case "/":
-		result = x / y
-	case "//":
-		result = math.Floor(x / y)
-	case "%":
-		result = x - y*math.Floor(x/y)
-	case "**":
-		result = math.Pow(x, y)
+	head, tail := left.AsString(), r.str(right)
+	if r.marker.Opens(head) {
+		tail = r.marker.Splice(tail)
 	}
-	switch {
-	case !leftOK || !rightOK:
-		return r.fail("cannot apply %s to %s and %s", operator, typeName(left), typeName(right))
-	case math.IsNaN(result) || math.IsInf(result, 0):
-		return r.fail("%v %s %v is not a number", x, operator, y)
-	case left.IsFloat() || right.IsFloat() || operator == "/" || operator == "**" && y < 0:
-		return jinja.NewFloat(result)
-	case max(math.Abs(x), math.Abs(y), math.Abs(result)) >= 1<<53: // below that, float64 is exact
-		return r.fail("%v %s %v needs integers over 53 bits", x, operator, y)
-	}
-	return jinja.NewInt(int64(result))
-}
-
-// compareChain takes operands with operators between them, as in a < b <= c.
-func (r *renderer) compareChain(a arguments) value {
-	for i := 1; i < len(a.positional); i += 2 {
-		if !r.test(a.at(i).AsString(), a.at(i-1), a.at(i+1)) {
-			return jinja.NewBool(false)
+	builder := r.textTails[len(head)]
+	if builder == nil || builder.String() != head {
+		if builder = new(strings.Builder); !r.spend(len(head), 1) {
+			return jinja.Undefined()
 		}
+		builder.Grow(len(head) + len(tail) + min(len(head)+len(tail), 64))
+		builder.WriteString(head)
 	}
-	return jinja.NewBool(true)
+	if r.spend(len(tail)+valueCost, 1) {
+		builder.Grow(len(tail))
+		builder.WriteString(tail)
+	}
+	if delete(r.textTails, len(head)); builder.Len() >= 256 {
+		r.textTails[builder.Len()] = builder
+	}
+	return jinja.NewString(builder.String())
 }
 
-// test applies a comparison operator, or one of the tests that follow "is".
-func (r *renderer) test(name string, v, other value) bool {
-	switch name {
-	case "==", "eq", "equalto":
-		return r.equal(v, other, 0)
-	case "!=", "ne":
-		return !r.equal(v, other, 0)
-	case "<", "lt", "lessthan":
-		return r.order(v, other) < 0
-	case "<=", "le":
-		return r.order(v, other) <= 0
-	case ">", "gt", "greaterthan":
-		return r.order(v, other) > 0
-	case ">=", "ge":
-		return r.order(v, other) >= 0
-	case "in":
-		return r.contains(other, v)
-	case "not in":
-		return !r.contains(other, v)
-	case "sameas":
-		return v.IsBool() == other.IsBool() && r.equal(v, other, 0)
-	case "odd":
-		return r.arithmetic(v, "%", jinja.NewInt(2)).IsTruthy()
-	case "even":
-		return !r.arithmetic(v, "%", jinja.NewInt(2)).IsTruthy()
-	case "divisibleby":
-		return !r.arithmetic(v, "%", other).IsTruthy()
+// extend is concatenate for lists.
+func (r *renderer) extend(head, tail []value) value {
+	if len(head) > 0 && r.listTails[&head[0]] == len(head) {
+		delete(r.listTails, &head[0])
+	} else if head = slices.Clip(head); len(tail) > 0 {
+		r.spend(len(head), valueCost)
 	}
-	return r.testType(name, v)
+	if len(tail) > 0 && r.spend(len(tail), 2*valueCost) {
+		head = append(head, tail...)
+		r.listTails[&head[0]] = len(head)
+	}
+	return jinja.NewList(head)
 }
 
-func (r *renderer) testType(name string, v value) bool {
-	switch name {
-	case "defined":
-		return !v.IsUndefined()
-	case "undefined":
-		return v.IsUndefined()
-	case "none":
-		return v.IsNone()
-	case "boolean":
-		return v.IsBool()
-	case "true", "false":
-		return v.IsBool() && v.AsBool() == (name == "true")
-	case "integer":
-		return v.IsInt() || isBigInt(v)
-	case "float":
-		return v.IsFloat()
-	case "number":
-		return v.IsNumber() || v.IsBool() || isBigInt(v)
-	case "string":
-		return v.IsString()
-	case "mapping":
-		return v.IsDict()
-	case "iterable", "sequence":
-		return v.IsList() || v.IsDict() || v.IsString() || v.IsUndefined()
-	case "callable":
-		return v.IsCallable() && !isBigInt(v)
-	}
-	r.fail("the test %.40q is not supported", name)
-	return false
-}
-
-func (r *renderer) equal(a, b value, depth int) bool {
+func (r *renderer) equal(a, b value) bool {
 	switch {
-	case !r.descend(depth):
-		return false
 	case a.IsString() && b.IsString():
-		return len(a.AsString()) == len(b.AsString()) && r.text(a) == b.AsString()
-	case a.IsList() && b.IsList():
-		return slices.EqualFunc(a.AsList().Items, b.AsList().Items, func(x, y value) bool { return r.equal(x, y, depth+1) })
-	case a.IsDict() && b.IsDict():
-		x, y := a.AsDict(), b.AsDict()
-		return x == y || x.Len() == y.Len() && !slices.ContainsFunc(x.Keys, func(key string) bool {
-			return !r.spend(len(key), 1) || !r.equal(x.Data[key], y.Data[key], depth+1)
-		})
+		// A mark takes at most four times the bytes that it stands for.
+		x, y := len(a.AsString()), len(b.AsString())
+		return x <= 4*y && y <= 4*x && r.plain(a) == r.plain(b)
+	case a.IsDict() && b.IsDict() && a.AsDict() == b.AsDict():
+		return true
+	case a.IsDict() && b.IsDict(), a.IsList() && b.IsList():
+		r.weigh(a, 0)
 	}
-	x, aIsNumber := asFloat(a)
-	y, bIsNumber := asFloat(b)
-	if aIsNumber && bIsNumber && a.IsInt() != b.IsInt() {
-		return x == y
-	}
-	return a.Equals(b)
-}
-
-func (r *renderer) order(a, b value) int {
-	if !r.spend(1, valueCost) {
-		return 0
-	}
-	if a.IsString() && b.IsString() {
-		return strings.Compare(r.text(a), b.AsString())
-	}
-	x, aIsNumber := asFloat(a)
-	y, bIsNumber := asFloat(b)
-	if !aIsNumber || !bIsNumber {
-		r.fail("cannot order %s and %s", typeName(a), typeName(b))
-	}
-	return cmp.Compare(x, y)
+	return r.spend(1, tokenCost) && a.Equals(b)
 }
 
 func (r *renderer) contains(container, v value) bool {
 	switch {
 	case container.IsString():
-		return strings.Contains(r.text(container), r.text(v))
+		return strings.Contains(r.plain(container), r.plain(v))
 	case container.IsDict():
-		return !v.IsUndefined() && container.AsDict().Has(r.str(v))
+		_, ok := r.lookUp(container, r.str(v))
+		return ok && !v.IsUndefined()
 	}
-	return slices.ContainsFunc(r.elements(container), func(element value) bool { return r.equal(element, v, 0) })
+	return slices.ContainsFunc(r.elements(container), func(item value) bool { return r.equal(item, v) || r.err != nil })
+}
+
+// applyTest takes a value, a test's name, whether it is negated, and its argument.
+func (r *renderer) applyTest(a arguments) value {
+	return jinja.NewBool(r.test(a.at(1).AsString(), a.at(0), a.at(3)) != a.at(2).AsBool())
+}
+
+// test applies a test, as in "v is name(other)".
+func (r *renderer) test(name string, v, other value) bool {
+	switch name {
+	case "defined", "undefined":
+		return v.IsUndefined() == (name == "undefined")
+	case "none":
+		return v.IsNone()
+	case "string":
+		return v.IsString() && !isBigInt(v)
+	case "number":
+		return isNumber(v) || isBigInt(v)
+	case "iterable", "sequence":
+		return v.IsList() || v.IsDict() || v.IsUndefined() || v.IsString() && !isBigInt(v)
+	case "eq", "equalto", "==", "ne", "!=":
+		return r.equal(v, other) == (name != "ne" && name != "!=")
+	case "in":
+		return r.contains(other, v)
+	case "mapping":
+		return v.IsDict() && !r.namespaces[v.AsDict()]
+	case "boolean", "true", "false", "integer", "float", "callable":
+	default:
+		r.weigh(v, 0)
+		r.weigh(other, 0)
+	}
+	return r.library("[a]|select(b, c)", v, jinja.NewString(name), other).IsTruthy()
+}
+
+// integer returns an integer argument, which is 0 if none was given.
+func (r *renderer) integer(v value) int {
+	switch {
+	case v.IsInt():
+		return int(max(v.AsInt(), -math.MaxInt))
+	case v.IsBool() && v.AsBool():
+		return 1
+	case given(v) && !v.IsBool():
+		r.fail("expected an integer, got %s", typeName(v))
+	}
+	return 0
+}
+
+func typeName(v value) string {
+	switch {
+	case v.IsUndefined():
+		return "an undefined value"
+	case v.IsString():
+		return "a string"
+	case v.IsList():
+		return "a list"
+	case v.IsDict():
+		return "a dict"
+	}
+	return v.String()
 }

@@ -2,42 +2,53 @@ package chat
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"maps"
-	"slices"
-	"time"
+	"strings"
 
 	"github.com/ardanlabs/jinja"
+
+	"github.com/belay-engine/belay/host/internal/literal"
 )
 
-// A render pays from one budget, counted in bytes, for the text and values that
-// it reads or builds and for the code that it runs. That bounds its memory and
-// its time alike, and by the same amount on every machine.
+// A render pays from one budget, counted in bytes, for what it builds, reads
+// and runs. That bounds its memory and its time, alike on every machine.
 const (
 	baseBudget         = 64 << 20
-	budgetPerInputByte = 32
-	valueCost          = 48
-	stepCost           = 16 // a token of the template
+	budgetPerInputByte = 16
+	budgetPerMessage   = 256 << 10 // Some templates look at all earlier messages for each one.
+	maxBudget          = 512 << 20
+
+	valueCost    = 48
+	dictCost     = 512 // Go allocates map slots eight at a time.
+	tokenCost    = 8
+	blockCost    = 32
+	readDiscount = 8 // Reading this many bytes costs as much as writing one.
 
 	maxCallDepth  = 64
 	maxValueDepth = 200
 	maxRange      = 100_000 // as in jinja2's sandbox
 )
 
-var errOverBudget = errors.New("it does too much work or builds too much text; it may loop without end")
-
 type value = jinja.Value
 
 // renderer is the state of one render. Its methods record the first error and
 // return a harmless result; the render stops when control is back in the library.
 type renderer struct {
-	ctx        context.Context
-	budget     int
-	callDepth  int
+	*Template
+	ctx               context.Context
+	marker            *literal.Marker
+	budget, callDepth int
+	lastAttribute     string // names a missing method in an error
+	err               error
+
 	namespaces map[*jinja.Dict]bool
-	now        func() time.Time
-	err        error
+	// keys holds the keys that are not strings, which the library's dicts cannot.
+	keys map[dictKey]value
+	// generator is the latest list that in jinja2 would be a generator.
+	generator *jinja.List
+	// textTails and listTails let a sum grow in place; see concatenate.
+	textTails map[int]*strings.Builder
+	listTails map[*value]int
 }
 
 // arguments are those of a call from the template.
@@ -46,21 +57,15 @@ type arguments struct {
 	keyword    map[string]value
 }
 
-// at returns a positional argument, or Undefined.
-func (a arguments) at(i int) value {
-	if i < len(a.positional) {
-		return a.positional[i]
-	}
-	return jinja.Undefined()
-}
-
 // get returns an argument given by position or by name, or Undefined.
 func (a arguments) get(i int, name string) value {
-	if v, ok := a.keyword[name]; ok {
+	if v, ok := a.keyword[name]; ok || i >= len(a.positional) {
 		return v
 	}
-	return a.at(i)
+	return a.positional[i]
 }
+
+func (a arguments) at(i int) value { return arguments{positional: a.positional}.get(i, "") }
 
 // from drops the first n positional arguments.
 func (a arguments) from(n int) arguments {
@@ -69,8 +74,40 @@ func (a arguments) from(n int) arguments {
 
 func given(v value) bool { return !v.IsUndefined() && !v.IsNone() }
 
-func (r *renderer) function(body func(arguments) value) value {
-	return jinja.NewCallable("function", func(positional []value, keyword map[string]value) (value, error) {
+// hooks returns the functions that an instrumented template calls, and those
+// that transformers gives to any template.
+func (r *renderer) hooks() map[string]value {
+	variables := map[string]value{"cycler": jinja.Undefined()}
+	for name, body := range map[string]func(arguments) value{
+		"__step":          func(a arguments) value { r.spend(r.integer(a.at(0)), 1); return jinja.None() },
+		"__weigh":         func(a arguments) value { r.weigh(a.at(0), 0); return a.at(0) },
+		"__print":         func(a arguments) value { return r.newString(r.marker.Splice(r.str(a.at(0)))) },
+		"__iterate":       func(a arguments) value { return r.iterate(a.at(0), r.integer(a.at(1))) },
+		"__assign":        r.assign,
+		"__attribute":     func(a arguments) value { return r.attribute(a.at(0), a.at(1).AsString()) },
+		"__filter":        func(a arguments) value { return r.filter(a.at(1).AsString(), a.at(0), a.from(2)) },
+		"__test":          r.applyTest,
+		"__item":          r.subscript,
+		"__operate":       r.operate,
+		"__call":          r.call,
+		"__mapping":       func(a arguments) value { return r.newDict(a.positional) },
+		"__dict":          r.copyDict,
+		"namespace":       func(a arguments) value { v := r.copyDict(a); r.namespaces[v.AsDict()] = true; return v },
+		"range":           r.rangeOf,
+		"joiner":          func(a arguments) value { return r.library("joiner(a)", r.newString(r.strOr(a.get(0, "sep"), ", "))) },
+		"raise_exception": func(a arguments) value { return r.fail("%s", r.marker.Plain(r.str(a.at(0)))) },
+		"strftime_now":    func(a arguments) value { return r.strftime(r.text(a.at(0))) },
+	} {
+		// The library keeps the order of keywords for a function named "dict".
+		variables[name] = r.function(strings.TrimPrefix(name, "__"), body)
+	}
+	variables["dict"] = variables["__dict"]
+	return variables
+}
+
+func (r *renderer) function(name string, body func(arguments) value) value {
+	return jinja.NewCallable(name, func(positional []value, keyword map[string]value) (value, error) {
+		r.spend(len(keyword), 2*valueCost)
 		result := body(arguments{positional, keyword})
 		return result, r.err
 	})
@@ -88,193 +125,106 @@ func (r *renderer) spend(count, size int) bool {
 	if err := r.ctx.Err(); err != nil {
 		r.fail("%w", err)
 	} else if size > 0 && count > r.budget/size {
-		r.fail("%w", errOverBudget)
-	} else if count > 0 {
+		r.fail("it does too much work or builds too much text: the conversation is too long for it, or it loops without end")
+	} else if size > 0 && count > 0 {
 		r.budget -= count * size
 	}
 	return r.err == nil
 }
 
-// descend pays for a visit to a value at some depth inside another. A namespace
-// can hold itself, and a list can hold the same list twice at every level.
-func (r *renderer) descend(depth int) bool {
-	if depth > maxValueDepth {
-		r.fail("a value contains itself, or is nested more than %d deep", maxValueDepth)
-	}
-	return r.spend(1, valueCost)
-}
-
-// weigh pays for the whole of v, before the library walks it.
-func (r *renderer) weigh(v value, depth int) {
+// weigh pays for the whole of v before the library walks it, and returns the sum
+// of its parts' depths. A namespace can hold itself, and a list can hold the same
+// list twice at every level, so the walk could be endless.
+func (r *renderer) weigh(v value, depth int) (levels int) {
 	switch {
-	case !r.descend(depth):
+	case depth > maxValueDepth:
+		r.fail("a value contains itself, or is nested more than %d deep", maxValueDepth)
+	case !r.spend(1, valueCost):
 	case v.IsString():
-		r.text(v)
+		r.spend(len(v.AsString()), 1)
 	case v.IsList():
 		for _, item := range v.AsList().Items {
-			r.weigh(item, depth+1)
+			if levels += r.weigh(item, depth+1); r.err != nil {
+				break
+			}
 		}
 	case v.IsDict():
 		for key, item := range v.AsDict().Data {
-			r.spend(len(key), 1)
-			r.weigh(item, depth+1)
+			if levels += r.weigh(item, depth+1); !r.spend(len(key), 1) {
+				break
+			}
 		}
-	case v.IsCallable():
-		r.spend(len(v.AsCallable().Name), 1)
 	}
+	return levels + depth + 1
 }
 
-// text returns a string value, paying to read or copy it once.
-func (r *renderer) text(v value) string {
-	if !v.IsString() {
-		r.fail("expected a string, got %s", typeName(v))
-	} else if r.spend(len(v.AsString()), 1) {
-		return v.AsString()
+// library has the library evaluate an expression of the operands a to e, and pays
+// for the result. The caller has paid for the work, and for any result that can
+// be far larger than the operands.
+func (r *renderer) library(expression string, operands ...value) (result value) {
+	compiled, ok := r.expressions.Load(expression)
+	if !ok {
+		template, err := jinja.Compile("{{ result(" + expression + ") }}")
+		if err != nil {
+			return r.fail("%w", err)
+		}
+		compiled, _ = r.expressions.LoadOrStore(expression, template)
 	}
-	return ""
+	variables := map[string]value{"result": r.function("result", func(a arguments) value { result = a.at(0); return jinja.Undefined() })}
+	for i, operand := range operands[:min(len(operands), 5)] {
+		variables["abcde"[i:i+1]] = operand
+	}
+	if !r.spend(1, blockCost) {
+		return result
+	}
+	if _, err := compiled.(*jinja.Template).RenderValues(variables); err != nil {
+		return r.fail("%w", err)
+	}
+	if result.IsString() {
+		r.spend(len(result.AsString()), 1)
+	} else if result.IsList() {
+		r.spend(result.AsList().Len(), valueCost)
+	}
+	return result
 }
 
-// integer returns an integer argument, or fallback if none was given.
-func (r *renderer) integer(v value, fallback int) int {
-	if n, ok := asInt(v); ok {
-		return int(n)
-	}
-	if given(v) {
-		r.fail("expected an integer, got %s", typeName(v))
-	}
-	return fallback
-}
-
-// bindPrimitives adds the functions that a rewritten template calls.
-func (r *renderer) bindPrimitives(variables map[string]value) {
-	for name, body := range map[string]func(arguments) value{
-		"step":      func(a arguments) value { r.spend(r.integer(a.at(0), 0), stepCost); return jinja.Undefined() },
-		"weigh":     func(a arguments) value { r.weigh(a.at(0), 0); return a.at(0) },
-		"print":     func(a arguments) value { return jinja.NewString(r.str(a.at(0))) },
-		"iterate":   func(a arguments) value { return jinja.NewList(r.elements(a.at(0))) },
-		"unpack":    func(a arguments) value { return r.unpack(a.at(0), r.integer(a.at(1), 0)) },
-		"attribute": func(a arguments) value { return r.attribute(a.at(0), a.at(1).AsString()) },
-		"item":      func(a arguments) value { return r.item(a.at(0), a.at(1)) },
-		"slice":     func(a arguments) value { return r.slice(a.at(0), a.at(1), a.at(2), a.at(3)) },
-		"binary":    func(a arguments) value { return r.binary(a.at(0), a.at(1).AsString(), a.at(2)) },
-		"filter":    func(a arguments) value { return r.filter(a.at(0).AsString(), a.at(1), a.from(2)) },
-		"test":      func(a arguments) value { return jinja.NewBool(r.test(a.at(0).AsString(), a.at(1), a.at(2))) },
-		"compare":   r.compareChain,
-		"dict":      r.dictLiteral,
-		"call":      r.call,
-	} {
-		variables[reservedPrefix+name] = r.function(body)
-	}
-}
-
+// call takes a function and its arguments.
 func (r *renderer) call(a arguments) value {
 	function := a.at(0)
-	if !function.IsCallable() || isBigInt(function) {
-		return r.fail("it calls %s, which is not a function that templates may use", typeName(function))
+	if spread := r.elements(a.keyword["__spread"]); r.spend(len(spread), valueCost) {
+		a.positional = append(a.positional, spread...)
+		delete(a.keyword, "__spread")
 	}
-	if r.callDepth == maxCallDepth {
+	switch {
+	case !function.IsCallable():
+		return r.fail("it calls %s, which is not a function or method that templates may use (the last attribute read was %.40q)",
+			typeName(function), r.lastAttribute)
+	case r.callDepth == maxCallDepth:
 		return r.fail("its macros call each other more than %d deep; it may recurse without end", maxCallDepth)
+	case function.AsCallable().Name == "loop.changed":
+		r.weigh(jinja.NewList(a.positional[1:]), 0)
+	}
+	if !r.spend(1, dictCost) {
+		return jinja.Undefined()
 	}
 	r.callDepth++
-	result, err := function.AsCallable().Fn(a.from(1).positional, a.keyword)
-	r.callDepth--
-	if err != nil {
+	result, err := function.AsCallable().Fn(a.positional[1:], a.keyword)
+	if r.callDepth--; err != nil {
 		return r.fail("%w", err)
 	}
 	return result
 }
 
-// globals returns the functions that transformers gives to a template.
-func (r *renderer) globals() map[string]value {
-	r.namespaces = map[*jinja.Dict]bool{}
-	return map[string]value{
-		"dict":            r.function(r.mergeDicts),
-		"joiner":          r.function(r.joiner),
-		"range":           r.function(r.rangeOf),
-		"raise_exception": r.function(func(a arguments) value { return r.fail("%s", r.str(a.at(0))) }),
-		"strftime_now":    r.function(func(a arguments) value { return r.strftime(r.text(a.at(0))) }),
-		"namespace": r.function(func(a arguments) value {
-			namespace := r.mergeDicts(a)
-			r.namespaces[namespace.AsDict()] = true
-			return namespace
-		}),
-	}
-}
-
-func (r *renderer) newDict() value {
-	r.spend(10, valueCost) // Go allocates map slots eight at a time
-	return jinja.NewDict()
-}
-
-func (r *renderer) dictLiteral(a arguments) value {
-	dict := r.newDict()
-	for i := 0; i < len(a.positional) && r.spend(2, valueCost); i += 2 {
-		dict.AsDict().Set(r.str(a.at(i)), a.at(i+1))
-	}
-	return dict
-}
-
-func (r *renderer) mergeDicts(a arguments) value {
-	merged := r.newDict()
-	for _, source := range a.positional {
-		if source.IsDict() {
-			source = r.pairs(source)
-		}
-		for _, pair := range r.elements(source) {
-			if pair = r.unpack(pair, 2); r.err == nil {
-				merged.AsDict().Set(r.str(pair.AsList().Get(0)), pair.AsList().Get(1))
-			}
-		}
-	}
-	for _, key := range slices.Sorted(maps.Keys(a.keyword)) {
-		merged.AsDict().Set(key, a.keyword[key])
-	}
-	return merged
-}
-
-func (r *renderer) joiner(a arguments) value {
-	separator, next := a.get(0, "sep"), jinja.NewString("")
-	if separator.IsUndefined() {
-		separator = jinja.NewString(", ")
-	}
-	return r.function(func(arguments) value {
-		result := next
-		next = separator
-		return result
-	})
-}
-
 func (r *renderer) rangeOf(a arguments) value {
-	start, stop, step := r.integer(a.at(0), 0), r.integer(a.at(1), 0), r.integer(a.at(2), 1)
-	if len(a.positional) == 1 {
-		start, stop = 0, start
+	start, stop, step := 0, r.integer(a.at(0)), 1
+	if len(a.positional) > 1 {
+		start, stop = stop, r.integer(a.at(1))
 	}
-	var items []value
-	for i := start; (step >= 0 && i < stop || step < 0 && i > stop) && r.spend(1, valueCost); i += step {
-		if len(items) == maxRange {
-			return r.fail("a range has more than %d numbers", maxRange)
-		}
-		items = append(items, jinja.NewInt(int64(i)))
+	if len(a.positional) > 2 {
+		step = r.integer(a.at(2))
 	}
-	return jinja.NewList(items)
-}
-
-func typeName(v value) string {
-	switch {
-	case v.IsUndefined():
-		return "an undefined value"
-	case v.IsNone():
-		return "None"
-	case v.IsBool():
-		return "a boolean"
-	case v.IsNumber(), isBigInt(v):
-		return "a number"
-	case v.IsString():
-		return "a string"
-	case v.IsList():
-		return "a list"
-	case v.IsDict():
-		return "a dict"
+	if step == 0 || (float64(stop)-float64(start))/float64(step) > maxRange || max(start, stop, -start, -stop) > 1<<53 {
+		return r.fail("a range has more than %d numbers", maxRange)
 	}
-	return "a function"
+	return r.library("range(a, b, c)", jinja.FromGoValue(start), jinja.FromGoValue(stop), jinja.FromGoValue(step))
 }

@@ -1,9 +1,12 @@
 package chat
 
 import (
+	"context"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -31,6 +34,16 @@ func runaways() []runaway {
 		{"recursion in a default", "{% macro f(a=f()) %}{% endmacro %}{{ f() }}", recursion},
 		{"recursion in a deep expression", "{% macro f() %}{{ " + strings.Repeat("not ", 1000) + "f() }}{% endmacro %}{{ f() }}", recursion + "|" + work},
 		{"branching recursion", "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}", work},
+		{"recursion through a namespace", "{% set ns = namespace() %}{% macro f() %}{{ ns.f() }}{% endmacro %}{% set ns.f = f %}{{ f() }}", recursion},
+		{"macros in a loop", many + "{% for i in many %}{% macro f() %}" + strings.Repeat("{{ a }}", 5000) + "{% endmacro %}{% endfor %}", work},
+		{"long elif chains", many + "{% for i in many %}{% if a %}" + strings.Repeat("{% elif a %}", 5000) + "{% endif %}{% endfor %}", work},
+		{"doubled block", "{% set ns = namespace(x='a') %}{% for i in range(99) %}{% set ns.x %}{{ ns.x }}{{ ns.x }}{% endset %}{% endfor %}", work},
+		{"padded batch", "{{ [1] | batch(9000000000000, 0) }}", work},
+		{"mapped filter", long + "{{ [long] | map('replace', 'a', long) | list }}", work},
+		{"bound method", long + "{% set f = long.replace %}{{ f('a', long) }}", work},
+		{"list that holds itself", "{% set a = [] %}{{ a.append(a) }}", "not a function"},
+		{"cycle in a test", cycle + "{{ [ns] is gt([ns]) }}", nesting},
+		{"cycle in a loop's memory", cycle + "{% for i in 'ab' %}{{ loop.changed(ns) }}{% endfor %}", nesting},
 		{"much output", many + "{% for i in many %}" + strings.Repeat("a", 50000) + "{% endfor %}", work},
 		{"repeated string", "{{ 'ab' * 9000000000000000000 }}", work},
 		{"repeated list", "{{ [1] * 9000000000000000000 }}", work},
@@ -63,7 +76,7 @@ func TestRunawayTemplateIsStoppedInBoundedMemory(t *testing.T) {
 			template.baseBudget = budget
 			var before, after runtime.MemStats
 			runtime.ReadMemStats(&before)
-			_, err := template.Render(t.Context(), Input{Messages: []byte(oneMessage)})
+			_, err := template.Render(t.Context(), Input{Messages: oneMessage()})
 			runtime.ReadMemStats(&after)
 
 			require.Error(t, err)
@@ -76,9 +89,31 @@ func TestRunawayTemplateIsStoppedInBoundedMemory(t *testing.T) {
 func TestBudgetGrowsWithTheInput(t *testing.T) {
 	template := mustParse(t, readTestdata(t, "templates/reasoning.jinja"))
 	template.baseBudget = 1 << 14
-	content := strings.Repeat("a", 100_000)
-	in := Input{Messages: []byte(`[{"role":"user","content":"` + content + `"}]`)}
+	content := strings.Repeat("a", 1<<20)
+	in := Input{Messages: []Message{{Role: "user", Content: content}}}
 	assertRenders(t, template, in, new("<user>\n"+content+"</>\n"))
+}
+
+// If each sum copied its operands, this would need a hundred times the budget.
+func TestGatheringOutputInAVariableTakesLinearWork(t *testing.T) {
+	t.Parallel()
+	const count = 16_384
+	template := mustParse(t, "{% set ns = namespace(text='', seen=[]) %}{% for m in messages %}"+
+		"{% set ns.text = ns.text + ('<' + m.content) + '>' %}{% set ns.seen = ns.seen + [m] %}{% endfor %}{{ ns.text }}{{ ns.seen | length }}")
+	content := strings.Repeat("a", 300)
+	got, err := template.Render(t.Context(), Input{Messages: slices.Repeat([]Message{{Role: "user", Content: content}}, count)})
+	require.NoError(t, err)
+	assert.Equal(t, strings.Repeat("<"+content+">", count)+"16384", got)
+}
+
+func TestARenderEndsWithItsContext(t *testing.T) {
+	t.Parallel()
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	template := mustParse(t, "{{ strftime_now('') }}{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}")
+	template.now = func() time.Time { cancel(); return time.Time{} }
+	_, err := template.Render(ctx, Input{Messages: oneMessage()})
+	assert.ErrorIs(t, err, context.Canceled)
 }
 
 // BenchmarkRunaway shows how long the full budget lets a template run.
@@ -87,7 +122,7 @@ func BenchmarkRunaway(b *testing.B) {
 		b.Run(tc.name, func(b *testing.B) {
 			template := mustParse(b, tc.source)
 			for b.Loop() {
-				_, err := template.Render(b.Context(), Input{Messages: []byte(oneMessage)})
+				_, err := template.Render(b.Context(), Input{Messages: oneMessage()})
 				require.Error(b, err)
 			}
 		})

@@ -1,11 +1,10 @@
-// Package chat renders a checkpoint's Jinja chat template to the bytes that
+// Package chat renders a checkpoint's Jinja chat template to the text that
 // transformers' apply_chat_template gives.
 //
-// A template is not trusted, and the Jinja library has no limits and departs
-// from jinja2 in whitespace, scoping and operators. So Parse rewrites the
-// source: the library keeps control flow, variables and macros, and whatever
-// reads or builds a value becomes a call to a renderer, which follows Python
-// and pays for the work from a budget.
+// The Jinja library parses and runs the template. A template is not trusted, and
+// the library has no limits, so Parse first replaces the tokens of operators, calls
+// and filters with calls to hooks. A hook checks the types as Python would, pays
+// for the work from a budget, and then leaves what it can to the library.
 package chat
 
 import (
@@ -14,9 +13,13 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"strings"
+	"sync"
 	"time"
 
 	"github.com/ardanlabs/jinja"
+
+	"github.com/belay-engine/belay/host/internal/literal"
 )
 
 // ErrNoTemplate is wrapped by Load when a checkpoint has no chat template.
@@ -26,25 +29,31 @@ var ErrNoTemplate = errors.New("the model has no chat template")
 type Template struct {
 	standard      *jinja.Template // nil if the checkpoint has only toolUse
 	toolUse       *jinja.Template // nil unless the checkpoint has one apart
+	expressions   sync.Map        // of the small templates that hooks have compiled, by source
 	specialTokens map[string]string
 	baseBudget    int
 	now           func() time.Time
 }
 
+// Message is one turn of a conversation. Extra is a JSON object of its other
+// members. As in transformers, a member whose value is null is dropped, and
+// "reasoning" or "thinking" also sets "reasoning_content".
+type Message struct {
+	Role, Content string
+	Extra         json.RawMessage
+}
+
 // Input is a conversation to render. The order of JSON keys is kept.
 type Input struct {
-	// Messages is an array of at least one object. As in transformers, a key
-	// whose value is null is dropped, and "reasoning" or "thinking" also sets
-	// "reasoning_content".
-	Messages json.RawMessage
-	// Tools is an array. Empty, null and [] all mean none.
-	Tools json.RawMessage
-	// Kwargs is an object of further variables, such as enable_thinking. It
-	// cannot replace the other fields.
-	Kwargs json.RawMessage
+	Messages []Message
+	// Tools is an array; empty, null and [] all mean none. Kwargs is an object of
+	// further variables, which cannot replace the other fields.
+	Tools, Kwargs json.RawMessage
 	// AddGenerationPrompt opens an assistant turn; ContinueFinalMessage instead
 	// ends the prompt inside the last message.
 	AddGenerationPrompt, ContinueFinalMessage bool
+	// Marker, if set, marks all the text above. The caller unmarks the result.
+	Marker *literal.Marker
 }
 
 // Parse parses a template. It sees specialTokens, such as "bos_token", as variables.
@@ -63,51 +72,41 @@ func newTemplate(specialTokens map[string]string) *Template {
 
 func compile(source string) (_ *jinja.Template, err error) {
 	defer recoverAsError(&err)
-	rewritten, err := rewrite(source)
-	if err != nil {
+	if source, err = instrument(source); err != nil {
 		return nil, err
 	}
-	return jinja.Compile(rewritten)
+	return jinja.Compile(source)
 }
 
 // Render returns the prompt for a conversation. It fails if the input is
-// malformed, if the template raises an exception, or if the template does far
-// more work than an input of that size can need, or when ctx ends.
-func (t *Template) Render(ctx context.Context, in Input) (string, error) {
-	conversation, err := readConversation(in)
-	if err != nil {
-		return "", err
+// malformed, if the template raises an exception, if the template does far more
+// work than an input of that size can need, or when ctx ends.
+func (t *Template) Render(ctx context.Context, in Input) (prompt string, err error) {
+	defer recoverAsError(&err)
+	r := &renderer{
+		Template: t, ctx: ctx, marker: in.Marker, budget: t.baseBudget,
+		namespaces: map[*jinja.Dict]bool{}, keys: map[dictKey]value{}, textTails: map[int]*strings.Builder{}, listTails: map[*value]int{},
 	}
-	compiled := t.standard
-	if t.toolUse != nil && !conversation.tools.IsNone() {
+	variables, compiled, finalText := r.readConversation(in), t.standard, ""
+	r.budget = min(r.budget+budgetPerMessage*len(in.Messages), maxBudget)
+	if t.toolUse != nil && !variables["tools"].IsNone() {
 		compiled = t.toolUse
+	} else if compiled == nil {
+		r.fail("the model's only chat template is for tool use; send tools with the messages")
 	}
-	if compiled == nil {
-		return "", errors.New("the model's only chat template is for tool use; send tools with the messages")
+	if in.ContinueFinalMessage && r.err == nil {
+		finalText = r.tagFinalMessage(variables["messages"].AsList().Get(len(in.Messages) - 1).AsDict())
 	}
-
-	inputSize := len(in.Messages) + len(in.Tools) + len(in.Kwargs)
-	r := &renderer{ctx: ctx, budget: t.baseBudget + budgetPerInputByte*inputSize, now: t.now}
-	variables := r.globals()
-	for name, token := range t.specialTokens {
-		variables[name] = jinja.NewString(token)
+	if r.err != nil {
+		return "", r.err
 	}
-	conversation.bind(variables)
-	r.bindPrimitives(variables)
-
-	prompt, err := execute(compiled, variables)
-	if err != nil {
+	maps.Copy(variables, r.hooks())
+	if prompt, err = compiled.RenderValues(variables); err != nil {
 		return "", fmt.Errorf("chat template: %w", err)
-	}
-	if in.ContinueFinalMessage {
-		return conversation.cutAfterFinalMessage(prompt)
+	} else if in.ContinueFinalMessage {
+		return r.cutAfterFinalMessage(prompt, finalText)
 	}
 	return prompt, nil
-}
-
-func execute(compiled *jinja.Template, variables map[string]value) (_ string, err error) {
-	defer recoverAsError(&err)
-	return compiled.RenderValues(variables)
 }
 
 func recoverAsError(err *error) {

@@ -9,23 +9,34 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ardanlabs/jinja"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/host/internal/literal"
 )
 
-const oneMessage = `[{"role":"user","content":"hi"}]`
+func oneMessage() []Message { return []Message{{Role: "user", Content: "hi"}} }
 
 // fixture is written by scripts/fixtures/chat.py. A nil prompt means that
 // transformers raised an exception.
 type fixture struct {
 	Inputs map[string]struct {
-		Messages, Tools, Kwargs json.RawMessage
-		AddGenerationPrompt     bool `json:"add_generation_prompt"`
-		ContinueFinalMessage    bool `json:"continue_final_message"`
+		Messages             []json.RawMessage
+		Tools, Kwargs        json.RawMessage
+		AddGenerationPrompt  bool `json:"add_generation_prompt"`
+		ContinueFinalMessage bool `json:"continue_final_message"`
 	}
 	Templates map[string]map[string]*string
 	Snippets  map[string]*string
+}
+
+func (f fixture) input(name string) Input {
+	c := f.Inputs[name]
+	in := Input{Tools: c.Tools, Kwargs: c.Kwargs, AddGenerationPrompt: c.AddGenerationPrompt, ContinueFinalMessage: c.ContinueFinalMessage}
+	for _, message := range c.Messages {
+		in.Messages = append(in.Messages, Message{Extra: message})
+	}
+	return in
 }
 
 func readFixture(t testing.TB) fixture {
@@ -51,16 +62,20 @@ func mustParse(t testing.TB, source string) *Template {
 	return template
 }
 
+// assertRenders also checks that marks change nothing that a template can see.
 func assertRenders(t *testing.T, template *Template, in Input, want *string) {
 	t.Helper()
-	got, err := template.Render(t.Context(), in)
-	if want == nil {
-		require.Error(t, err, "rendered %q", got)
-		assert.NotContains(t, err.Error(), "engine failed")
-		return
+	guard := literal.NewGuard([]string{"<s>", "</s>", "<think>", "</think>", "<oak>", "[a]", "｜b｜"})
+	for _, in.Marker = range []*literal.Marker{nil, guard.NewMarker()} {
+		got, err := template.Render(t.Context(), in)
+		if want == nil {
+			require.Error(t, err, "rendered %q", got)
+			assert.NotContains(t, err.Error(), "engine failed")
+			continue
+		}
+		require.NoError(t, err)
+		assert.Equal(t, *want, in.Marker.Plain(got))
 	}
-	require.NoError(t, err)
-	assert.Equal(t, *want, got)
 }
 
 func TestTemplatesRenderAsInTransformers(t *testing.T) {
@@ -69,7 +84,7 @@ func TestTemplatesRenderAsInTransformers(t *testing.T) {
 		t.Run(file, func(t *testing.T) {
 			template := mustParse(t, readTestdata(t, "templates/"+file))
 			for name, want := range prompts {
-				t.Run(name, func(t *testing.T) { assertRenders(t, template, Input(f.Inputs[name]), want) })
+				t.Run(name, func(t *testing.T) { assertRenders(t, template, f.input(name), want) })
 			}
 		})
 	}
@@ -78,14 +93,14 @@ func TestTemplatesRenderAsInTransformers(t *testing.T) {
 func TestSnippetsRenderAsInTransformers(t *testing.T) {
 	f := readFixture(t)
 	for source, want := range f.Snippets {
-		t.Run(source, func(t *testing.T) { assertRenders(t, mustParse(t, source), Input(f.Inputs["snippet"]), want) })
+		t.Run(source, func(t *testing.T) { assertRenders(t, mustParse(t, source), f.input("snippet"), want) })
 	}
 }
 
 func TestToolsKeepTheirOrderAndCharactersInConcurrentRenders(t *testing.T) {
 	template := mustParse(t, "{{ tools[0] | tojson }}")
 	in := Input{
-		Messages: []byte(oneMessage),
+		Messages: oneMessage(),
 		Tools:    []byte(`[{"description":"w \u003c 9 \u0026 é","properties":{"width":{},"depth":{},"angle":{}}}]`),
 	}
 	var group sync.WaitGroup
@@ -101,34 +116,33 @@ func TestToolsKeepTheirOrderAndCharactersInConcurrentRenders(t *testing.T) {
 
 func TestEmptyToolsMeanNone(t *testing.T) {
 	for _, tools := range []string{"", "null", " [ ] "} {
-		assertRenders(t, mustParse(t, "{{ tools }}"), Input{Messages: []byte(oneMessage), Tools: []byte(tools)}, new("None"))
+		assertRenders(t, mustParse(t, "{{ tools }}"), Input{Messages: oneMessage(), Tools: []byte(tools)}, new("None"))
 	}
 }
 
 func TestKwargsReplaceOnlySpecialTokens(t *testing.T) {
 	template := mustParse(t, "{{ bos_token }} {{ messages[0].content }} {{ tools }} {{ add_generation_prompt }}")
 	kwargs := `{"bos_token":"B","messages":[],"tools":[1],"add_generation_prompt":true,"__print":0}`
-	assertRenders(t, template, Input{Messages: []byte(oneMessage), Kwargs: []byte(kwargs)}, new("B hi None False"))
+	assertRenders(t, template, Input{Messages: oneMessage(), Kwargs: []byte(kwargs)}, new("B hi None False"))
 }
 
 func TestBadInputIsRefusedByName(t *testing.T) {
 	template := mustParse(t, "{{ raise_exception('no ' ~ mood) if mood }}")
-	messages := []byte(oneMessage)
+	messages := oneMessage()
 	for want, in := range map[string]Input{
-		"messages must be an array":      {},
-		"at least one":                   {Messages: []byte(`[]`)},
-		"one object":                     {Messages: []byte(`["hi"]`)},
-		"messages: invalid JSON":         {Messages: []byte(`[{"role"`)},
-		"more data follows":              {Messages: []byte(oneMessage + "[]")},
-		"nested more than 200 deep":      {Messages: []byte(strings.Repeat("[", 1<<20))},
-		"tools must be an array":         {Messages: messages, Tools: []byte(`{}`)},
-		"tools: invalid JSON":            {Messages: messages, Tools: []byte(`[,]`)},
-		"chat_template_kwargs must be":   {Messages: messages, Kwargs: []byte(`[]`)},
-		"chat_template_kwargs: invalid":  {Messages: messages, Kwargs: []byte(`{1}`)},
-		"exclude each other":             {Messages: messages, AddGenerationPrompt: true, ContinueFinalMessage: true},
-		"has no text to continue":        {Messages: []byte(`[{"content":null}]`), ContinueFinalMessage: true},
-		"drops or alters the final":      {Messages: messages, ContinueFinalMessage: true},
-		"chat template: no complaining!": {Messages: messages, Kwargs: []byte(`{"mood":"complaining!"}`)},
+		"messages is empty":               {},
+		"message 0 are not a JSON object": {Messages: []Message{{Extra: []byte(`["hi"]`)}}},
+		"message 1: invalid JSON":         {Messages: []Message{{}, {Extra: []byte(`{"role"`)}}},
+		"more data follows":               {Messages: []Message{{Extra: []byte(`{}[]`)}}},
+		"nested more than 200 deep":       {Messages: messages, Tools: []byte(strings.Repeat("[", 1<<20))},
+		"tools must be an array":          {Messages: messages, Tools: []byte(`{}`)},
+		"tools: invalid JSON":             {Messages: messages, Tools: []byte(`[,]`)},
+		"chat_template_kwargs must be":    {Messages: messages, Kwargs: []byte(`[]`)},
+		"chat_template_kwargs: invalid":   {Messages: messages, Kwargs: []byte(`{1}`)},
+		"exclude each other":              {Messages: messages, AddGenerationPrompt: true, ContinueFinalMessage: true},
+		"has no text to continue":         {Messages: []Message{{Extra: []byte(`{"content":null}`)}}, ContinueFinalMessage: true},
+		"drops or alters the final":       {Messages: messages, ContinueFinalMessage: true},
+		"chat template: no complaining!":  {Messages: messages, Kwargs: []byte(`{"mood":"complaining!"}`)},
 	} {
 		_, err := template.Render(t.Context(), in)
 		assert.ErrorContains(t, err, want)
@@ -137,20 +151,25 @@ func TestBadInputIsRefusedByName(t *testing.T) {
 
 func TestMalformedTemplateIsRefusedWithItsLine(t *testing.T) {
 	for _, tc := range []struct{ source, want string }{
-		{"a\n{% if x %}", "line 2: expected endif, found the end of the template"},
-		{"\n\n{{ a b }}", `line 3: expected the end of the tag, found "b"`},
-		{"{{ }}", "expected an expression"},
-		{"{{ a[] }}", "expected an expression"},
-		{"{{ 'a }}", "expected }}"},
-		{"{{ (a }}", "expected )"},
-		{"{# a", "comment is not closed"},
-		{"{% raw %}", "raw block is not closed"},
+		{"a\n{% if x %}", "unclosed if block"},
+		{"{% set a = [\n1] %}\n{{ a b }}", `line 3: expected ")" but got "b"`},
+		{"\n{{ }}", "line 2: the tag is malformed"},
+		{"{{ 'a }}", "the tag is malformed"},
+		{"{{ (a }}", "the tag is malformed"},
+		{"{{ a $ b }}", "the tag is malformed"},
+		{"{# a", "comment or raw block is not closed"},
+		{"{% raw %}", `statement "raw"`},
 		{"{% endfor %}", `statement "endfor"`},
 		{"{% include 'secrets' %}", `statement "include"`},
-		{"{% for a in b %}{% macro f() %}{% break %}{% endmacro %}{% endfor %}", "break is outside a loop"},
+		{"{% call f() %}{% endcall %}", `statement "call"`},
+		{"{% for a in b recursive %}{{ loop(b) }}{% endfor %}", "recursive loops are not supported"},
+		{"{{ 99999999999999999999 }}", "out of range"},
+		// The library would run these without the hooks.
 		{"{% set __step = 0 %}", "reserved"},
-		{"{{ 99999999999999999999 }}", "too large"},
-		{"{{ " + strings.Repeat("(", 10_000) + " }}", "more than 1024 names and operators"},
+		{"{% macro else() %}{{ else() }}{% endmacro %}", `expected an expression, found "else"`},
+		{"{{ in * 60000000 }}", `expected an expression, found "in"`},
+		{"{% raw %}{%--endraw%}{{ f() }}{% endraw %}", "raw block is not closed"},
+		{"{{ " + strings.Repeat("(", 10_000) + " }}", "more than 2048 tokens"},
 		{strings.Repeat("{% if a %}", 100), "nested more than 64 deep"},
 		{strings.Repeat("a", maxSourceSize+1), "over the limit"},
 	} {
@@ -159,11 +178,10 @@ func TestMalformedTemplateIsRefusedWithItsLine(t *testing.T) {
 	}
 }
 
-func TestPanicInTheLibraryIsAnError(t *testing.T) {
-	compiled, err := jinja.Compile("{{ f() }}")
-	require.NoError(t, err)
-	f := jinja.NewCallable("f", func([]value, map[string]value) (value, error) { panic("broken") })
-	_, err = execute(compiled, map[string]value{"f": f})
+func TestAPanicWhileRenderingIsAnError(t *testing.T) {
+	template := mustParse(t, "{{ strftime_now('%Y') }}")
+	template.now = func() time.Time { panic("broken") }
+	_, err := template.Render(t.Context(), Input{Messages: oneMessage()})
 	assert.ErrorContains(t, err, "broken")
 }
 
@@ -176,7 +194,7 @@ func FuzzTemplate(f *testing.F) {
 		template, err := Parse(source, nil)
 		if err == nil {
 			template.baseBudget = 1 << 20
-			_, err = template.Render(t.Context(), Input(fixture.Inputs["snippet"]))
+			_, err = template.Render(t.Context(), fixture.input("snippet"))
 		}
 		if err != nil && !strings.Contains(source, "engine failed") {
 			assert.NotContains(t, err.Error(), "engine failed")
@@ -186,7 +204,7 @@ func FuzzTemplate(f *testing.F) {
 
 func BenchmarkRender(b *testing.B) {
 	template := mustParse(b, readTestdata(b, "templates/reasoning.jinja"))
-	in := Input(readFixture(b).Inputs["tools"])
+	in := readFixture(b).input("tools")
 	for b.Loop() {
 		_, err := template.Render(b.Context(), in)
 		require.NoError(b, err)

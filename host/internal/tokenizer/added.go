@@ -61,6 +61,17 @@ func newAddedVocabulary(specs []addedTokenSpec, vocab map[string]int32, n normal
 	return v
 }
 
+// SpecialSpellings returns the spellings of the added tokens that are marked special, in no order.
+func (t *Tokenizer) SpecialSpellings() []string {
+	var spellings []string
+	for content, token := range t.added.byContent {
+		if token.Special {
+			spellings = append(spellings, content)
+		}
+	}
+	return spellings
+}
+
 // addedTrie finds added tokens in text, leftmost first and then longest.
 type addedTrie struct {
 	roots [256]*trieNode
@@ -112,16 +123,22 @@ func (t *addedTrie) find(text string, from int) (token *addedToken, start int) {
 }
 
 // split reports the added tokens of s, and the non-empty text between them, in order. It stops and
-// returns false when a callback does.
-func (t *addedTrie) split(s segment, onText func(segment) bool, onToken func(int32) bool) bool {
+// returns false when a callback does. Text full of spellings that are not tokens is slow to search,
+// so split also stops if tooLong is true of the text that it has passed over so far.
+func (t *addedTrie) split(s segment, tooLong func(string) bool, onText func(segment) bool, onToken func(int32) bool) bool {
 	done := 0 // everything before this offset has been reported
-	for from := 0; ; {
+	for from, probe := 0, firstProbe; ; {
 		token, start := t.find(s.text, from)
 		if token == nil {
 			return done == len(s.text) || onText(s.slice(done, len(s.text)))
 		}
 		from = start + len(token.pattern)
 		if !token.appliesAt(s, start, from) {
+			if from-done > probe {
+				if probe *= 2; tooLong(s.text[done:from]) {
+					return false
+				}
+			}
 			continue
 		}
 		if token.LStrip && done < start {

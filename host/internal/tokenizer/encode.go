@@ -42,7 +42,7 @@ func (t *Tokenizer) EncodeLimit(text string, opts EncodeOptions) (ids []int32, c
 		e.limit = opts.MaxTokens - len(wrap.suffix)
 	}
 	e.ids = append([]int32{}, wrap.prefix...)
-	complete = e.room() >= 0 && t.added.raw.split(newSegment(text, opts.Literal), e.rawText, e.token)
+	complete = e.room() >= 0 && t.added.raw.split(newSegment(text, opts.Literal), e.prefixExceeds, e.rawText, e.token)
 	if cap(e.merger.links) <= maxPooledSymbols {
 		t.mergers.Put(e.merger)
 	}
@@ -66,13 +66,13 @@ func (e *encoder) room() int {
 
 func (e *encoder) rawText(s segment) bool {
 	return !e.prefixExceeds(s.text) &&
-		e.added.normalized.split(e.normalizer.apply(s), e.normalizedText, e.token)
+		e.added.normalized.split(e.normalizer.apply(s), e.exceeds, e.normalizedText, e.token)
 }
 
 // prefixExceeds looks for a prefix of text that alone passes the limit, which saves normalizing the
 // whole of a huge text. The floor does not hold for text that may still contain added tokens.
 func (e *encoder) prefixExceeds(text string) bool {
-	if len(text) <= e.room() || len(e.normalizer) == 0 || !e.added.normalized.empty() {
+	if len(text) <= e.room() || !e.added.normalized.empty() {
 		return false
 	}
 	for size := firstProbe; size < len(text)/2; size *= 2 {
@@ -86,8 +86,13 @@ func (e *encoder) prefixExceeds(text string) bool {
 	return false
 }
 
+// exceeds reports whether normalized text without added tokens is certain to pass the limit.
+func (e *encoder) exceeds(text string) bool {
+	return e.floor.exceeds(text, e.room())
+}
+
 func (e *encoder) normalizedText(s segment) bool {
-	return !e.floor.exceeds(s.text, e.room()) && e.preTokenizer.words(s, e.word)
+	return !e.exceeds(s.text) && e.preTokenizer.words(s, e.word)
 }
 
 func (e *encoder) word(word string) bool {
