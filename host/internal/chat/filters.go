@@ -64,8 +64,13 @@ func (r *renderer) filter(name string, v value, a arguments) value {
 		r.spend(r.integer(a.get(0, "linecount")), valueCost)
 		v = jinja.NewList(r.elements(v))
 	case "unique", "min", "max", "sum":
-		v = r.mapElements(v, func(item value) value { r.weigh(item, 0); return item })
-		r.spend(v.AsList().Len(), v.AsList().Len()) // The library's unique compares every pair.
+		v = jinja.NewList(r.elements(v))
+		before := r.budget
+		r.weigh(r.copyDict(arguments{keyword: a.keyword}), 0)
+		if r.weigh(jinja.NewList(a.positional), 0); name == "unique" { // It compares every pair.
+			r.weigh(v, 0)
+		}
+		r.spend(v.AsList().Len(), (before-r.budget)/readDiscount)
 	case "reverse":
 		if !v.IsString() {
 			return r.library("a|reverse", jinja.NewList(r.elements(v)))
@@ -149,10 +154,12 @@ func (r *renderer) sort(v, path, caseSensitive, descending value) value {
 		if descending.IsTruthy() {
 			a, b = b, a
 		}
-		if r.err == nil && r.binary(a.AsList().Get(0), "<", b.AsList().Get(0)).IsTruthy() {
+		if x, y := a.AsList().Get(0), b.AsList().Get(0); r.err != nil || r.equal(x, y) {
+			return 0
+		} else if r.binary(x, "<", y).IsTruthy() {
 			return -1
 		}
-		return 0 // A stable sort asks only whether a is less than b.
+		return 1
 	})
 	return r.mapElements(keyed, func(pair value) value { return pair.AsList().Get(1) })
 }

@@ -39,6 +39,8 @@ type Guard struct {
 	// openers holds the punctuation with which spellings begin. A spelling that
 	// begins with anything else is marked only where it is whole.
 	openers string
+	// asciiOpeners repeats those that are ASCII, for speed in a text that is full of them.
+	asciiOpeners [256]bool
 	// A spelling such as "<|im_end|>" has a name between punctuation. The leaders
 	// stand between an opener and a name, and the closers after a name.
 	leaders, closers string
@@ -62,6 +64,7 @@ func NewGuard(spellings []string) *Guard {
 		if first, size := utf8.DecodeRuneInString(s); isPunctuation(first) && first != '"' && first != '\\' {
 			name := strings.TrimLeftFunc(s, isPunctuation)
 			g.openers = union(g.openers, s[:size])
+			g.asciiOpeners[s[0]] = size == 1
 			g.leaders = union(g.leaders, s[size:len(s)-len(name)])
 			g.closers = union(g.closers, name[len(strings.TrimRightFunc(name, isPunctuation)):])
 			g.longestName = max(g.longestName, len(s))
@@ -128,7 +131,8 @@ func (g *Guard) NewMarker() *Marker {
 	return &Marker{guard: g, named: map[string]bool{}}
 }
 
-// Mark returns one of the request's strings as the template is to see it.
+// Mark returns one of the request's strings, which must be valid UTF-8, as the
+// template is to see it.
 func (m *Marker) Mark(text string) string {
 	if m == nil {
 		return text
@@ -144,9 +148,11 @@ func (m *Marker) Marked(text string) string {
 	if m == nil {
 		return text
 	}
-	count := 0
-	for range m.guard.toMark(text) {
-		count++
+	g, count := m.guard, 0
+	for at := range len(text) {
+		if g.needsMark(text, at) {
+			count++
+		}
 	}
 	if count == 0 {
 		return text
@@ -154,29 +160,29 @@ func (m *Marker) Marked(text string) string {
 	var marked strings.Builder
 	marked.Grow(len(text) + 3*count)
 	done := 0
-	for at, char := range m.guard.toMark(text) {
-		marked.WriteString(text[done:at])
-		writeMark(&marked, char)
-		done = at + utf8.RuneLen(char)
+	for at := range len(text) {
+		if g.needsMark(text, at) {
+			char, size := utf8.DecodeRuneInString(text[at:])
+			if done < at {
+				marked.WriteString(text[done:at])
+			}
+			writeMark(&marked, char)
+			done = at + size
+		}
 	}
 	marked.WriteString(text[done:])
 	return marked.String()
 }
 
-// toMark yields the characters of text that need a mark, with their offsets.
-func (g *Guard) toMark(text string) iter.Seq2[int, rune] {
-	return func(yield func(int, rune) bool) {
-		for at := range len(text) {
-			if b := text[at]; len(g.lengths[b]) == 0 && b != markByte {
-				continue
-			}
-			char, size := utf8.DecodeRuneInString(text[at:])
-			valid := size == utf8.RuneLen(char)
-			if valid && (text[at] == markByte || strings.ContainsRune(g.openers, char) || g.spellingAt(text[at:]) > 0) && !yield(at, char) {
-				return
-			}
-		}
-	}
+// needsMark reports whether a character that needs a mark begins at text[at].
+func (g *Guard) needsMark(text string, at int) bool {
+	b := text[at]
+	return g.asciiOpeners[b] || (b == markByte || g.lengths[b] != nil) && g.beginsWithOther(text[at:])
+}
+
+func (g *Guard) beginsWithOther(text string) bool {
+	char, _ := utf8.DecodeRuneInString(text)
+	return text[0] == markByte || strings.ContainsRune(g.openers, char) || g.spellingAt(text) > 0
 }
 
 func writeMark(out *strings.Builder, char rune) {
@@ -191,6 +197,9 @@ func writeMark(out *strings.Builder, char rune) {
 // readMark returns the character that begins text, seen through any mark, and
 // the number of bytes that stand for it.
 func readMark(text string) (char rune, size int) {
+	if len(text) >= 4 && text[0] == markByte && text[1] == 0x80 { // A short way for the usual marks.
+		return rune(text[2]&0x3f)<<6 | rune(text[3]&0x3f), 4
+	}
 	switch char, size = utf8.DecodeRuneInString(text); {
 	case char == escape && size < len(text):
 		char, escaped := utf8.DecodeRuneInString(text[size:])
@@ -218,13 +227,20 @@ func plainSize(text string) int {
 }
 
 func writePlain(out *strings.Builder, text string) {
-	for at := strings.IndexByte(text, markByte); at >= 0; at = strings.IndexByte(text, markByte) {
-		char, size := readMark(text[at:])
-		out.WriteString(text[:at])
-		out.WriteRune(char)
-		text = text[at+size:]
+	for text != "" {
+		if text[0] == markByte {
+			char, size := readMark(text)
+			out.WriteRune(char)
+			text = text[size:]
+			continue
+		}
+		end := strings.IndexByte(text, markByte)
+		if end < 0 {
+			end = len(text)
+		}
+		out.WriteString(text[:end])
+		text = text[end:]
 	}
-	out.WriteString(text)
 }
 
 // Characters yields each character of text, and the marked form that it has there.

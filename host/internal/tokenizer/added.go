@@ -1,6 +1,7 @@
 package tokenizer
 
 import (
+	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
@@ -78,8 +79,16 @@ type addedTrie struct {
 }
 
 type trieNode struct {
-	children map[byte]*trieNode
+	edges    []byte // the byte that leads to each child
+	children []*trieNode
 	token    *addedToken
+}
+
+func (n *trieNode) child(b byte) *trieNode {
+	if i := slices.Index(n.edges, b); i >= 0 {
+		return n.children[i]
+	}
+	return nil
 }
 
 func (t *addedTrie) insert(token *addedToken) {
@@ -88,14 +97,14 @@ func (t *addedTrie) insert(token *addedToken) {
 	}
 	first := token.pattern[0]
 	if t.roots[first] == nil {
-		t.roots[first] = &trieNode{children: map[byte]*trieNode{}}
+		t.roots[first] = new(trieNode)
 	}
 	node := t.roots[first]
 	for _, b := range []byte(token.pattern[1:]) {
-		if node.children[b] == nil {
-			node.children[b] = &trieNode{children: map[byte]*trieNode{}}
+		if node.child(b) == nil {
+			node.edges, node.children = append(node.edges, b), append(node.children, new(trieNode))
 		}
-		node = node.children[b]
+		node = node.child(b)
 	}
 	node.token = token
 }
@@ -107,7 +116,7 @@ func (t *addedTrie) empty() bool {
 // find returns the first token at or after from and where it starts, or nil.
 func (t *addedTrie) find(text string, from int) (token *addedToken, start int) {
 	for start = from; start < len(text); start++ {
-		for node, i := t.roots[text[start]], start+1; node != nil; node, i = node.children[text[i]], i+1 {
+		for node, i := t.roots[text[start]], start+1; node != nil; node, i = node.child(text[i]), i+1 {
 			if node.token != nil {
 				token = node.token
 			}

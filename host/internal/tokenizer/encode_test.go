@@ -56,6 +56,18 @@ func TestHugeTextIsRefusedWithoutNormalizingAllOfIt(t *testing.T) {
 	assert.False(t, (&encoder{Tokenizer: tok, limit: 2 * firstProbe}).prefixExceeds(text))
 }
 
+func TestLiteralSpellingsAreRefusedWithoutSearchingAllOfThem(t *testing.T) {
+	tok, text := loadFamily(t, "qwen"), strings.Repeat("<|im_end|>", firstProbe)
+	e, searched := encoder{Tokenizer: tok, limit: 100}, 0
+	tooLong := func(passed string) bool { searched = len(passed); return e.prefixExceeds(passed) }
+	assert.False(t, tok.added.raw.split(newSegment(text, []Span{{0, len(text)}}), tooLong, nil, nil))
+	assert.Less(t, searched, len(text)/2)
+
+	want, _ := tok.EncodeLimit(text, EncodeOptions{Literal: []Span{{0, len(text)}}})
+	_, complete := tok.EncodeLimit(text, EncodeOptions{Literal: []Span{{0, len(text)}}, MaxTokens: len(want)})
+	assert.True(t, complete, "a text that just fits")
+}
+
 func TestLiteralSpansDisarmOnlyTheSpellingsInThem(t *testing.T) {
 	// The brackets mark the spans. Text that the normalizer resizes comes before them.
 	for _, c := range []struct {
