@@ -130,7 +130,8 @@ func (c *call) hold(first *sample, stops *stop.Set, n int) error {
 
 // promptBytes returns the size of the text that is about as much work as a prompt.
 func promptBytes(prompt Prompt) int {
-	const messageBytes = 128 // A template's work on an empty message is like this much text.
+	// A message counts as this much more text, since some templates compare each with all the others.
+	const messageBytes = 512
 	switch p := prompt.(type) {
 	case Text:
 		return len(p)

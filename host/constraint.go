@@ -73,6 +73,10 @@ func (c *call) constrain(s *sample, p Params, turn *budget.Turn) error {
 		return err
 	}
 
+	if p.Constraint.After == "" {
+		// The text begins with a whole character, so it cannot finish one of the prompt's.
+		s.detokenizer.Flush()
+	}
 	s.masker = c.masker
 	s.matcher = matcher.Start(matcher.Config{
 		Grammar: compiled, Masker: c.masker, After: p.Constraint.After, EOS: e.text.eos, StopTokens: s.request.Sampling.StopTokens,

@@ -69,6 +69,15 @@ func TestALateMaskDelaysOnlyItsSampleAndIsNotThePluginsHang(t *testing.T) {
 	}
 }
 
+func TestAPromptThatEndsWithinACharacterAddsNothingToAConstrainedText(t *testing.T) {
+	t.Parallel()
+	prompt := byteTokens(t, "茶")[:2]
+	engine := start(t, scriptedConfig(t, scripted.Script{}))
+	for _, out := range generate(t, engine, host.Request{Prompt: host.Tokens(prompt), Params: host.Params{N: 2, Constraint: &host.Constraint{Choices: []string{"tea"}}}}) {
+		assert.Equal(t, "tea", out.Text)
+	}
+}
+
 func TestAPromptIsScoredOnceWhateverNIs(t *testing.T) {
 	t.Parallel()
 	record := filepath.Join(t.TempDir(), "record")

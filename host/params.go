@@ -82,17 +82,17 @@ func (e *Engine) sampling(p Params) (plugin.Sampling, error) {
 
 	// Each condition is written so that NaN fails it.
 	err := cmp.Or(
-		require(p.N >= 0, "n", p.N, "at least 1"),
-		require(p.MaxTokens >= 0, "max_tokens", p.MaxTokens, "at least 1"),
-		require(p.MinTokens >= 0, "min_tokens", p.MinTokens, "at least 0"),
-		require(temperature >= 0 && temperature <= math.MaxFloat32, "temperature", temperature, "a finite number, at least 0"),
-		require(float32(topP) > 0 && topP <= 1, "top_p", topP, "above 0 and at most 1"),
-		require(topK >= -1, "top_k", topK, "at least 1, or 0 or -1 for all tokens"),
-		require(minP >= 0 && minP <= 1, "min_p", minP, "from 0 to 1"),
-		require(float32(repetition) > 0 && repetition <= math.MaxFloat32, "repetition_penalty", repetition, "a finite number above 0"),
-		require(math.Abs(p.FrequencyPenalty) <= 2, "frequency_penalty", p.FrequencyPenalty, "from -2 to 2"),
-		require(math.Abs(p.PresencePenalty) <= 2, "presence_penalty", p.PresencePenalty, "from -2 to 2"),
-		require(!slices.Contains(p.Stop, ""), "stop", `""`, "a list of strings that are not empty"),
+		check(p.N >= 0, "n", p.N, "at least 1"),
+		check(p.MaxTokens >= 0, "max_tokens", p.MaxTokens, "at least 1"),
+		check(p.MinTokens >= 0, "min_tokens", p.MinTokens, "at least 0"),
+		check(temperature >= 0 && temperature <= math.MaxFloat32, "temperature", temperature, "a finite number, at least 0"),
+		check(float32(topP) > 0 && topP <= 1, "top_p", topP, "above 0 and at most 1"),
+		check(topK >= -1, "top_k", topK, "at least 1, or 0 or -1 for all tokens"),
+		check(minP >= 0 && minP <= 1, "min_p", minP, "from 0 to 1"),
+		check(float32(repetition) > 0 && repetition <= math.MaxFloat32, "repetition_penalty", repetition, "a finite number above 0"),
+		check(math.Abs(p.FrequencyPenalty) <= 2, "frequency_penalty", p.FrequencyPenalty, "from -2 to 2"),
+		check(math.Abs(p.PresencePenalty) <= 2, "presence_penalty", p.PresencePenalty, "from -2 to 2"),
+		check(!slices.Contains(p.Stop, ""), "stop", `""`, "a list of strings that are not empty"),
 		e.checkLogprobs("logprobs", logprobs),
 		e.checkLogprobs("prompt_logprobs", promptLogprobs),
 		e.checkTokens("stop_token_ids", p.StopTokens),
@@ -149,7 +149,7 @@ func (e *Engine) logitBias(biases map[int32]float64) (map[int32]float32, error) 
 	}
 	clamped := make(map[int32]float32, len(biases))
 	for token, bias := range biases {
-		if err := cmp.Or(e.checkTokens("logit_bias", []int32{token}), require(!math.IsNaN(bias), "logit_bias", bias, "a number")); err != nil {
+		if err := cmp.Or(e.checkTokens("logit_bias", []int32{token}), check(!math.IsNaN(bias), "logit_bias", bias, "a number")); err != nil {
 			return nil, err
 		}
 		clamped[token] = float32(min(max(bias, -100), 100))
@@ -193,7 +193,7 @@ func (e *Engine) checkTokens(field string, tokens []int32) error {
 	return nil
 }
 
-func require(ok bool, field string, value any, want string) error {
+func check(ok bool, field string, value any, want string) error {
 	if ok {
 		return nil
 	}

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
-	must "github.com/stretchr/testify/require"
+	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/internal/testing/fixture"
 	"github.com/belay-engine/belay/internal/testing/scripted"
@@ -23,20 +23,20 @@ func TestAFileThatStaysAbsentFailsTheEngineAtTheDeadline(t *testing.T) {
 	t.Parallel()
 	var log bytes.Buffer
 	cfg, err := Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu", Plugins: PluginConfig{CPUCommand: scripted.Command(t)}}.withDefaults()
-	must.NoError(t, err)
+	require.NoError(t, err)
 	p, dir, err := startAndFetch(t.Context(), cfg, plugin.Config{})
-	must.NoError(t, err)
+	require.NoError(t, err)
 	layout, _, err := load(t.Context(), cfg, p, plugin.Config{ModelDir: dir})
-	must.NoError(t, errors.Join(err, p.Close()))
+	require.NoError(t, errors.Join(err, p.Close()))
 	weights := filepath.Join(dir, "model.safetensors")
-	must.NoError(t, os.Remove(weights))
+	require.NoError(t, os.Remove(weights))
 
 	// No process is started without the file, so the clock can be a fake one.
 	synctest.Test(t, func(t *testing.T) {
 		cfg.Logger = slog.New(slog.NewTextHandler(&log, nil))
 		began := time.Now()
 		err := newSupervisor(cfg, p, layout).restart(t.Context(), errors.New("crash"), false, nil)
-		must.ErrorIs(t, err, ErrEngineFailed)
+		require.ErrorIs(t, err, ErrEngineFailed)
 		assert.ErrorContains(t, err, "not ready again within 10m0s: "+weights+": no such file")
 		assert.Equal(t, 10*time.Minute, time.Since(began))
 		// Nine attempts take 12.75 s, and one follows every 10 s after that.

@@ -265,9 +265,9 @@ func TestAFailedEngineAnswersOpenRequestsAndEndsTheServer(t *testing.T) {
 	m := fixture.Load(t, "llama")
 	s := startServer(t, nil, m.Dir)
 	reply, plugin := s.frozenStream(t, 4000)
-	require.NoError(t, os.Remove(m.Path("model.safetensors")))
+	m.WriteFile(t, "model.safetensors", []byte("other weights"))
 	require.NoError(t, syscall.Kill(plugin, syscall.SIGKILL))
-	assert.Regexp(t, `data: \{"error":.*engine has failed.*\n\ndata: \[DONE\]\n\n$`, bodyOf(t, reply))
+	assert.Regexp(t, `data: \{"error":.*engine has failed.*model.safetensors.*\n\ndata: \[DONE\]\n\n$`, bodyOf(t, reply))
 	assert.Equal(t, exitFailure, s.wait())
 	assert.Regexp(t, `\nbelay: the engine has failed.*model.safetensors.*\n$`, s.log)
 }
