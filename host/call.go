@@ -2,6 +2,7 @@ package host
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -162,6 +163,8 @@ func (e *Engine) encodePrompt(ctx context.Context, prompt Prompt) ([]int32, erro
 	// Twice the context is cheap to count, and lets most errors give the length.
 	tokens, complete, err := prompt.encode(ctx, e.text, 2*contextLen)
 	switch {
+	case errors.Is(err, errTextTooLong):
+		return nil, tooLong(field, contextLen, "the prompt's text passes the limit of %d bytes for it. Shorten the prompt", maxTextBytes(2*contextLen))
 	case err != nil:
 		return nil, err
 	case !complete:

@@ -3,6 +3,7 @@ package host
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"slices"
 
 	"github.com/belay-engine/belay/host/internal/budget"
@@ -61,8 +62,8 @@ func (e *Engine) Tokenize(prompt Prompt) ([]int32, error) {
 	return e.TokenizeContext(context.Background(), prompt)
 }
 
-// TokenizeContext is like [Engine.Tokenize], but stops rendering a [Chat] and
-// returns the context's error when ctx ends.
+// TokenizeContext is like [Engine.Tokenize], but returns the context's error as
+// soon as ctx ends.
 func (e *Engine) TokenizeContext(ctx context.Context, prompt Prompt) ([]int32, error) {
 	if prompt == nil {
 		return nil, badRequest("prompt", "the request has no prompt")
@@ -98,14 +99,12 @@ func (e *Engine) TokenBytes(token int32) []byte {
 	return slices.Clone(e.text.tokenizer.TokenBytes(token))
 }
 
-func (t Text) encode(_ context.Context, m *textModel, limit int) ([]int32, bool, error) {
-	tokens, complete := m.tokenizer.EncodeLimit(string(t), tokenizer.EncodeOptions{AddSpecial: true, MaxTokens: limit})
-	return tokens, complete, nil
+func (t Text) encode(ctx context.Context, m *textModel, limit int) ([]int32, bool, error) {
+	return m.encode(ctx, string(t), tokenizer.EncodeOptions{AddSpecial: true, MaxTokens: limit})
 }
 
-func (t RawText) encode(_ context.Context, m *textModel, limit int) ([]int32, bool, error) {
-	tokens, complete := m.tokenizer.EncodeLimit(string(t), tokenizer.EncodeOptions{MaxTokens: limit})
-	return tokens, complete, nil
+func (t RawText) encode(ctx context.Context, m *textModel, limit int) ([]int32, bool, error) {
+	return m.encode(ctx, string(t), tokenizer.EncodeOptions{MaxTokens: limit})
 }
 
 func (t Tokens) encode(context.Context, *textModel, int) ([]int32, bool, error) {
@@ -117,8 +116,24 @@ func (c Chat) encode(ctx context.Context, m *textModel, limit int) ([]int32, boo
 	if err != nil {
 		return nil, false, err
 	}
-	tokens, complete := m.tokenizer.EncodeLimit(text, tokenizer.EncodeOptions{AddSpecial: c.AddSpecialTokens, MaxTokens: limit, Literal: spans})
-	return tokens, complete, nil
+	return m.encode(ctx, text, tokenizer.EncodeOptions{AddSpecial: c.AddSpecialTokens, MaxTokens: limit, Literal: spans})
+}
+
+// errTextTooLong is the error of a text that passes [maxTextBytes].
+var errTextTooLong = errors.New("the text is too long")
+
+// maxTextBytes bounds a text that may have limit tokens. Counting tokens does not
+// bound the work: megabytes of spaces are few tokens, and take seconds to merge.
+func maxTextBytes(limit int) int { return max(1<<20, 8*limit) }
+
+// encode tokenizes a prompt's text, until ctx ends.
+func (m *textModel) encode(ctx context.Context, text string, options tokenizer.EncodeOptions) ([]int32, bool, error) {
+	if options.MaxTokens > 0 && len(text) > maxTextBytes(options.MaxTokens) {
+		return nil, false, errTextTooLong
+	}
+	options.Stop = ctx.Done()
+	tokens, complete := m.tokenizer.EncodeLimit(text, options)
+	return tokens, complete, ctx.Err()
 }
 
 // render returns the chat's text, and the spans of it that must not become

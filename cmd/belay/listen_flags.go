@@ -27,7 +27,7 @@ type listenFlags struct {
 	APIKey []string `name:"api-key" nargs:"+" sep:"none" placeholder:"KEY" help:"Keys of which a request must bear one (default: VLLM_API_KEY, else none)."`
 
 	AllowedOrigins originList `placeholder:"JSON" help:"Web origins whose pages may use the server, such as [\"http://localhost:3000\"], or [\"*\"] for all (default: none)."`
-	MaxConnections size       `default:"8192" help:"Most open connections, if the limit on open files allows them."`
+	MaxConnections size       `default:"5000" help:"Most open connections, if the limit on open files allows them."`
 
 	SSLCertfile string `name:"ssl-certfile" placeholder:"FILE" help:"PEM certificate chain; turns TLS on."`
 	SSLKeyfile  string `name:"ssl-keyfile" placeholder:"FILE" help:"PEM private key (default: in the certificate's file)."`

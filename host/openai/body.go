@@ -5,6 +5,7 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"runtime"
 	"strings"
 
 	"github.com/belay-engine/belay/host/internal/budget"
@@ -54,7 +55,7 @@ func (x *exchange) readBody(limit int64) (chunks [][]byte, size int, err error) 
 	if x.r.ContentLength > limit {
 		return nil, 0, bodyError(&http.MaxBytesError{Limit: limit})
 	}
-	source := http.MaxBytesReader(x.w, x.r.Body, limit)
+	source := yieldingReader{http.MaxBytesReader(x.w, x.r.Body, limit)}
 	for err == nil {
 		room := min(max(size, minChunkBytes), maxChunkBytes)
 		if err := x.account.Hold(bodyCopies*int64(room), "its body"); err != nil {
@@ -77,6 +78,16 @@ func (x *exchange) readBody(limit int64) (chunks [][]byte, size int, err error) 
 		return nil, 0, bodyError(err)
 	}
 	return chunks, size, nil
+}
+
+// yieldingReader lets other goroutines run before each read. A read may wait for the
+// client, so it cannot be in a turn, and a fast upload would keep its processor for
+// 10 ms at a time.
+type yieldingReader struct{ io.Reader }
+
+func (r yieldingReader) Read(p []byte) (int, error) {
+	runtime.Gosched()
+	return r.Reader.Read(p)
 }
 
 // releaseBody stops counting the body. Nothing may still refer to any part of it.

@@ -65,13 +65,8 @@ func tool(name, parameters string) string {
 func patterns(n int) func(int) string {
 	return func(client int) string {
 		branches := array(n, func(i int) string {
-			return fmt.Sprintf(`{"type":"string","pattern":"%c.{%d}$"}`, 'a'+i%26, 3+i/26%2)
+			return fmt.Sprintf(`{"type":"string","pattern":"[%c%c].{3}$"}`, 'a'+i%26, 'A'+i/26)
 		})
-		if n > 52 {
-			branches = array(n, func(i int) string {
-				return fmt.Sprintf(`{"type":"string","pattern":"[%c%c].{3}$"}`, 'a'+i%26, 'a'+i/26)
-			})
-		}
 		return seeded(client) + fmt.Sprintf(`"guided_json":{"title":"%d","anyOf":%s},`, client, branches)
 	}
 }
@@ -96,7 +91,7 @@ func heaviest() []kind {
 		plain("16 MB of token ids", textRoute, `"prompt":`+array(64, each(array(contextLen-64, each("5"))))),
 		plain("16 MB of prompts", textRoute, `"prompt":`+array(64, each(text("word ", largest/64)))),
 		plain("16 MB of one word", textRoute, `"prompt":`+text("a", largest)),
-		plain("16 MB of spaces", textRoute, `"prompt":`+text(" ", largest)),
+		plain("16 MB of spaces", textRoute, `"prompt":`+array(8, each(text(" ", largest/8)))),
 		plain("16 MB of padding on a long generation", chatRoute, hi+`,"stream":true,"ignore_eos":true,"guided_regex":"[a-z]+","user":`+text("a", largest)),
 		plain("16 MB of special tokens", chatRoute, userSays(text("<|im_start|>", largest))),
 		plain("16 MB of escapes", chatRoute, `"messages":[{"role":"assistant","name":`+text("<", largest/2)+`,"content":`+text(`\u0001`, largest/2)+`}]`),

@@ -11,6 +11,7 @@ import (
 	"flag"
 	"fmt"
 	"io"
+	"log"
 	"net/http"
 	"os"
 	"os/exec"
@@ -46,6 +47,12 @@ const (
 
 func TestMain(m *testing.M) {
 	scripted.ServeIfPlugin()
+	if len(os.Args) == 4 && os.Args[1] == watchArg {
+		if err := runWatcher(os.Args[2], os.Args[3]); err != nil {
+			log.Fatal(err)
+		}
+		return
+	}
 	m.Run()
 }
 

@@ -35,11 +35,13 @@ func TestTheHeaviestRequestsHarmNoStream(t *testing.T) {
 			s.endure(t, func(ctx context.Context) string { return s.load(ctx, t, []kind{k}) })
 		})
 	}
-	t.Run("all kinds at once", func(t *testing.T) {
-		s.endure(t, func(ctx context.Context) string { return s.load(ctx, t, kinds) })
-	})
-	t.Run("headers that never end", func(t *testing.T) {
-		s.endure(t, func(ctx context.Context) string { return s.holdConnections(ctx, t) })
+	t.Run("all kinds at once, then headers that never end", func(t *testing.T) {
+		s.endure(t, func(ctx context.Context) string {
+			outcome := make(chan string)
+			go func() { outcome <- s.load(ctx, t, kinds) }()
+			time.Sleep(loadTime / 3)
+			return s.holdConnections(ctx, t) + ", " + <-outcome
+		})
 	})
 	assert.Zero(t, s.metric(t, "belay_plugin_restarts_total"))
 
@@ -76,31 +78,6 @@ func (s *server) endure(t *testing.T, load func(context.Context) string) {
 	t.Logf("longest gaps %3d and %3d ms, peak %4.0f MB; %s", gaps[0].Milliseconds(), gaps[1].Milliseconds(), peak/1e6, outcome)
 	assert.Less(t, max(gaps[0], gaps[1]), maxGap)
 	assert.Less(t, peak, float64(memoryCap))
-}
-
-// watch starts a stream. It returns a function that ends it, and gives the longest
-// that it waited for a token, beyond the plugin's own step.
-func (s *server) watch(t *testing.T, fields string) (stop func() time.Duration) {
-	response, err := http.Post(s.url+chatRoute, "application/json", strings.NewReader(`{`+hi+`,"stream":true,"ignore_eos":true`+fields+`}`))
-	require.NoError(t, err)
-	require.Equal(t, http.StatusOK, response.StatusCode)
-	events := bufio.NewScanner(response.Body)
-	require.True(t, events.Scan())
-	longest := make(chan time.Duration)
-	go func() {
-		last, gap := time.Now(), time.Duration(0)
-		for events.Scan() {
-			if strings.HasPrefix(events.Text(), `data: {"error"`) {
-				t.Errorf("an ordinary stream got %s", events.Text())
-			}
-			last, gap = time.Now(), max(gap, time.Since(last))
-		}
-		longest <- max(gap, time.Since(last)) - stepTime
-	}()
-	return func() time.Duration {
-		_ = response.Body.Close()
-		return <-longest
-	}
 }
 
 // load sends 100 requests at once, of the kinds in turn, and sums up the answers.
@@ -168,7 +145,7 @@ func (s *server) dial(ctx context.Context) (net.Conn, error) {
 // holdConnections opens more connections than the server keeps, each with the
 // largest header, and never ends one.
 func (s *server) holdConnections(ctx context.Context, t *testing.T) string {
-	const count = 9000
+	const count = 6000
 	header := "POST " + textRoute + " HTTP/1.1\r\nHost: localhost\r\nX-Padding: " + strings.Repeat("a", 63<<10)
 	opened := 0
 	for ; opened < count && ctx.Err() == nil; opened++ {

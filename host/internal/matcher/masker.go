@@ -37,8 +37,9 @@ type Masker struct {
 	mu   sync.Mutex
 	turn *budget.Turn
 	left int64
-	// spent is the work of the present or the last Do.
-	spent int64
+	// spent is the work of the present or the last Do, and total that of all the
+	// tokens so far.
+	spent, total, tokens int64
 }
 
 // NewMasker returns a Masker that works on the account in ctx, until ctx ends.
@@ -55,12 +56,15 @@ func (m *Masker) Slow() bool { return m.slow.Load() }
 func (m *Masker) Do(work func() error) (err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.turn, err = m.account.Turn(m.ctx, time.Duration(min(m.spent, tokenWork))*unitTime); err != nil {
+	// The mean so far predicts the cost, and a request that is new counts as costly.
+	expected := min((m.total+tokenWork)/(m.tokens+1), tokenWork)
+	if m.turn, err = m.account.Turn(m.ctx, time.Duration(expected)*unitTime); err != nil {
 		return err
 	}
 	defer m.turn.End()
 	m.left, m.spent = min(m.left+tokenWork, maxWork), 0
 	err = work()
+	m.total, m.tokens = m.total+m.spent, m.tokens+1
 	m.slow.Store(m.spent > tokenWork)
 	return err
 }

@@ -21,6 +21,8 @@ type EncodeOptions struct {
 	// Literal lists the parts of the text, in any order, that cannot spell a special token. A
 	// spelling that overlaps one of them is encoded as ordinary text.
 	Literal []Span
+	// Stop, once it is closed, makes the call give up as if the text passed MaxTokens.
+	Stop <-chan struct{}
 }
 
 // Encode returns the ids of text, with the post-processor's tokens if addSpecial is set. Each byte
@@ -31,7 +33,7 @@ func (t *Tokenizer) Encode(text string, addSpecial bool) []int32 {
 }
 
 // EncodeLimit is Encode with options. It returns nil and false if, and only if, the text has more
-// than opts.MaxTokens ids, and gives up as soon as that is certain.
+// than opts.MaxTokens ids, and gives up as soon as that is certain or opts.Stop is closed.
 func (t *Tokenizer) EncodeLimit(text string, opts EncodeOptions) (ids []int32, complete bool) {
 	var wrap template
 	if opts.AddSpecial {
@@ -41,7 +43,7 @@ func (t *Tokenizer) EncodeLimit(text string, opts EncodeOptions) (ids []int32, c
 	if opts.MaxTokens > 0 {
 		e.limit = opts.MaxTokens - len(wrap.suffix)
 	}
-	e.ids = append([]int32{}, wrap.prefix...)
+	e.ids, e.merger.stop = append([]int32{}, wrap.prefix...), opts.Stop
 	complete = e.room() >= 0 && t.added.raw.split(newSegment(text, opts.Literal), e.prefixExceeds, e.rawText, e.token)
 	if cap(e.merger.links) <= maxPooledSymbols {
 		t.mergers.Put(e.merger)
@@ -100,7 +102,7 @@ func (e *encoder) word(word string) bool {
 		return false
 	}
 	e.ids = e.merger.appendWord(e.ids, word)
-	return e.room() >= 0
+	return e.room() >= 0 && !e.merger.stopped()
 }
 
 func (e *encoder) token(id int32) bool {

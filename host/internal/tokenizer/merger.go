@@ -10,6 +10,8 @@ const (
 	maxCachedWordBytes = 48
 	// maxPooledSymbols keeps the buffers of one huge word from staying in the pool.
 	maxPooledSymbols = 1 << 16
+	// stopInterval is how many merges pass between looks at stop. No cached word has as many.
+	stopInterval = 1 << 12
 )
 
 // merger applies a model's merges to words, in O(n log n). It belongs to one goroutine at a time.
@@ -19,6 +21,8 @@ type merger struct {
 	piece []byte
 	links []link
 	queue mergeQueue
+	// stop, once it is closed, leaves a long word partly merged.
+	stop <-chan struct{}
 }
 
 // link places a symbol in a doubly linked list. Its ends are -1 and the number of symbols.
@@ -73,7 +77,11 @@ func (m *merger) merge(symbols []int32) int {
 		m.links = append(m.links, link{i - 1, i + 1})
 		m.offer(symbols, i)
 	}
-	for len(m.queue) > 0 {
+	for n := 1; len(m.queue) > 0; n++ {
+		if n%stopInterval == 0 && m.stopped() {
+			m.queue = m.queue[:0]
+			break
+		}
 		rank, left := m.queue.pop()
 		rule, ok := m.ruleAt(symbols, left)
 		if !ok || rule.rank != rank {
@@ -90,6 +98,15 @@ func (m *merger) merge(symbols []int32) int {
 		m.offer(symbols, left)
 	}
 	return len(slices.DeleteFunc(symbols, func(id int32) bool { return id == noToken }))
+}
+
+func (m *merger) stopped() bool {
+	select {
+	case <-m.stop:
+		return true
+	default:
+		return false
+	}
 }
 
 // ruleAt returns the merge of the symbol at left with the one after it.
