@@ -75,7 +75,7 @@ func (c *call) start(requests []Request) error {
 // add checks and tokenizes a request, and appends its samples.
 func (c *call) add(r Request) error {
 	e, p, ctx := c.engine, r.Params, c.stream.work
-	turn, err := c.stream.account.Turn(ctx, budget.TextCost(promptBytes(r.Prompt)+p.Constraint.textBytes()+len(p.AllowedTokens)))
+	turn, err := c.stream.account.Turn(ctx, budget.TextCost(promptBytes(r.Prompt)+len(p.AllowedTokens))+p.Constraint.cost())
 	if err != nil {
 		return err
 	}

@@ -31,12 +31,12 @@ const (
 	constraintField = "structured_outputs"
 	// grammarCacheBytes bounds the compiled grammars and masks that an engine keeps.
 	grammarCacheBytes = 256 << 20
-	// slowCompile is about the longest that compiling a grammar takes.
-	slowCompile = 500 * time.Millisecond
+	// These are about the longest that the quick and the full attempt to compile take.
+	quickCompile, slowCompile = 6 * time.Millisecond, 500 * time.Millisecond
 )
 
-// textBytes returns the size of a constraint, which may be nil.
-func (c *Constraint) textBytes() int {
+// cost estimates the time of the quick attempt to compile c, which may be nil.
+func (c *Constraint) cost() time.Duration {
 	if c == nil {
 		return 0
 	}
@@ -44,7 +44,7 @@ func (c *Constraint) textBytes() int {
 	for _, choice := range c.Choices {
 		n += len(choice) + 1
 	}
-	return n
+	return quickCompile + budget.TextCost(n)
 }
 
 // constrain puts a request's first sample at the start of its constraint, with

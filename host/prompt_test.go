@@ -102,6 +102,15 @@ func TestAFloodOfSpecialSpellingsIsRefusedInLittleMemory(t *testing.T) {
 	}
 }
 
+func TestAPromptsTextIsBoundedWhateverItsTokens(t *testing.T) {
+	t.Parallel()
+	cfg := scriptedConfig(t, scripted.Script{})
+	cfg.MaxModelLen, cfg.KVCacheBytes = 1<<17, 1<<13
+	_, err := start(t, cfg).Generate(t.Context(), host.Request{Prompt: host.Text(strings.Repeat(" ", 2<<20+1))})
+	assert.ErrorIs(t, err, host.ErrContextLength)
+	assert.ErrorContains(t, err, "limit of 2097152 bytes")
+}
+
 func TestATemplateSeesAMessagesExtraMembersInOrder(t *testing.T) {
 	t.Parallel()
 	cfg := scriptedConfig(t, scripted.Script{})

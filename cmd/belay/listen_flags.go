@@ -6,11 +6,15 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
+	"net/http"
 	"os"
 	"strconv"
 	"strings"
 	"syscall"
+
+	"github.com/belay-engine/belay/host/openai"
 )
 
 // Python's values for --ssl-cert-reqs.
@@ -20,6 +24,8 @@ const (
 	certRequired
 )
 
+const defaultConnections = 5000
+
 // listenFlags say where the server is, and who may use it.
 type listenFlags struct {
 	Host   string   `default:"127.0.0.1" help:"Address to listen on; 0.0.0.0 is every interface."`
@@ -27,7 +33,7 @@ type listenFlags struct {
 	APIKey []string `name:"api-key" nargs:"+" sep:"none" placeholder:"KEY" help:"Keys of which a request must bear one (default: VLLM_API_KEY, else none)."`
 
 	AllowedOrigins originList `placeholder:"JSON" help:"Web origins whose pages may use the server, such as [\"http://localhost:3000\"], or [\"*\"] for all (default: none)."`
-	MaxConnections size       `default:"5000" help:"Most open connections, if the limit on open files allows them."`
+	MaxConnections size       `placeholder:"N" help:"Most open connections, if the limit on open files allows them (default: 5000)."`
 
 	SSLCertfile string `name:"ssl-certfile" placeholder:"FILE" help:"PEM certificate chain; turns TLS on."`
 	SSLKeyfile  string `name:"ssl-keyfile" placeholder:"FILE" help:"PEM private key (default: in the certificate's file)."`
@@ -47,8 +53,8 @@ func (f listenFlags) isOpen(addr *net.TCPAddr) bool {
 	return !addr.IP.IsLoopback() && len(f.keys()) == 0 && f.SSLCertReqs != certRequired
 }
 
-// listen returns the listener and its URL.
-func (f listenFlags) listen() (net.Listener, string, error) {
+// listen returns the listener for a server, and its URL.
+func (f listenFlags) listen(server *http.Server, log *slog.Logger) (net.Listener, string, error) {
 	if f.Port < 0 || f.Port > 65535 {
 		return nil, "", fmt.Errorf("--port is %d, but must be from 0 to 65535", f.Port)
 	}
@@ -63,7 +69,9 @@ func (f listenFlags) listen() (net.Listener, string, error) {
 		return nil, "", fmt.Errorf("%s is in use; stop the program that has it, or choose another --port", address)
 	case err != nil:
 		return nil, "", fmt.Errorf("cannot listen at --host %s --port %d: %w", f.Host, f.Port, err)
-	case secure != nil:
+	}
+	listener = openai.LimitConnections(server, listener, connectionLimit(cmp.Or(int(f.MaxConnections), defaultConnections), log))
+	if secure != nil {
 		return tls.NewListener(listener, secure), "https://" + listener.Addr().String(), nil
 	}
 	return listener, "http://" + listener.Addr().String(), nil

@@ -51,7 +51,9 @@ func (c *serveCmd) Run(con console) error {
 		return err
 	}
 	cfg.engine.MaxWaiting, cfg.engine.Progress = int(c.MaxWaiting), c.Log.progress(log, con.err)
-	listener, url, err := c.Listen.listen()
+	var gate loadingGate
+	server := openai.NewServer(&gate, log)
+	listener, url, err := c.Listen.listen(server, log)
 	if err != nil {
 		return err
 	}
@@ -60,9 +62,6 @@ func (c *serveCmd) Run(con console) error {
 		log.Warn("anybody who can reach this address can use the model; set --api-key or VLLM_API_KEY", "url", url)
 	}
 
-	var gate loadingGate
-	server := openai.NewServer(&gate, log)
-	openai.LimitConnections(server, connectionLimit(int(c.Listen.MaxConnections), log))
 	defer func() { _ = server.Close() }() // Only clients that have stopped reading are left.
 	broken := make(chan error, 1)
 	go func() { broken <- server.Serve(listener) }()

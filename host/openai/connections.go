@@ -4,6 +4,7 @@ import (
 	linked "container/list"
 	"context"
 	"crypto/tls"
+	"errors"
 	"net"
 	"net/http"
 	"sync"
@@ -16,23 +17,30 @@ const (
 	// quietTime is how long a connection must have been without a request before it
 	// is closed to make room. A younger one may have a request on its way.
 	quietTime = time.Second
+	// A header is not yet on any request's account while it arrives. So only
+	// maxLargeHeaders connections at a time may read on past largeHeaderBytes of one.
+	largeHeaderBytes, maxLargeHeaders = 16 << 10, 128
 )
 
-// LimitConnections keeps a server to limit open connections, and 16 spare ones. A
-// connection beyond the limit takes the place of the one that has been idle for
+// LimitConnections returns a listener that keeps server to limit open connections, and
+// 16 spare ones. The server must serve it, with any TLS on top.
+//
+// A connection beyond the limit takes the place of the one that has been idle for
 // longest. If all are busy it is a spare one: it may make one GET, such as a health
-// probe, and gets a 429 for anything else. Call it before the server starts.
-func LimitConnections(server *http.Server, limit int) {
-	l := &connectionLimit{limit: limit, open: map[net.Conn]*connection{}, closed: make(chan struct{}, 1)}
+// probe, and gets a 429 for anything else.
+func LimitConnections(server *http.Server, listener net.Listener, limit int) net.Listener {
 	handler, connState, connContext := server.Handler, server.ConnState, server.ConnContext
 	server.ConnContext = func(ctx context.Context, conn net.Conn) context.Context {
 		if connContext != nil {
 			ctx = connContext(ctx, conn)
 		}
-		return context.WithValue(ctx, spareKey{}, l.admit(conn))
+		c, limited := unwrap(conn)
+		return context.WithValue(ctx, spareKey{}, limited && c.spare)
 	}
 	server.ConnState = func(conn net.Conn, state http.ConnState) {
-		l.track(conn, state)
+		if c, limited := unwrap(conn); limited {
+			c.setIdle(state == http.StateNew || state == http.StateIdle)
+		}
 		if connState != nil {
 			connState(conn, state)
 		}
@@ -50,101 +58,155 @@ func LimitConnections(server *http.Server, limit int) {
 		}
 		handler.ServeHTTP(w, r)
 	})
+	return &limitedListener{Listener: listener, limit: limit, freed: make(chan struct{}, 1), largeHeaders: make(chan struct{}, maxLargeHeaders)}
 }
 
 // spareKey is the context key that says whether a connection is beyond the limit.
 type spareKey struct{}
 
-type connectionLimit struct {
-	limit  int
-	closed chan struct{} // holds a signal after a connection has closed
+func unwrap(conn net.Conn) (c *connection, limited bool) {
+	if secure, ok := conn.(*tls.Conn); ok {
+		conn = secure.NetConn()
+	}
+	c, limited = conn.(*connection)
+	return c, limited
+}
 
-	mu     sync.Mutex
-	open   map[net.Conn]*connection
-	spares int
-	idle   linked.List // of the *connection that have no request, longest idle first
+type limitedListener struct {
+	net.Listener
+	limit        int
+	freed        chan struct{} // holds a signal after a connection has closed
+	largeHeaders chan struct{} // a semaphore
+
+	// mu also guards the state of every connection.
+	mu             sync.Mutex
+	within, spares int
+	idle           linked.List // of the *connection that have no request, longest idle first
+}
+
+// Accept returns the next connection once there is room for it.
+func (l *limitedListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	c := &connection{Conn: conn, listener: l, closed: make(chan struct{})}
+	for {
+		admitted, quiet := l.admit(c)
+		switch {
+		case admitted:
+			return c, nil
+		case quiet != nil:
+			_ = quiet.Close() // It has no request to lose.
+			continue
+		}
+		select {
+		case <-l.freed:
+		case <-time.After(quietTime / 10):
+		}
+	}
+}
+
+// admit counts c if there is room. If not, it may name a connection to close.
+func (l *limitedListener) admit(c *connection) (admitted bool, quiet *connection) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.within < l.limit {
+		l.within++
+		return true, nil
+	}
+	if front := l.idle.Front(); front != nil && time.Since(front.Value.(*connection).idleSince) >= quietTime {
+		return false, front.Value.(*connection)
+	}
+	if c.spare = l.spares < spareConnections; c.spare {
+		l.spares++
+	}
+	return c.spare, nil
 }
 
 type connection struct {
 	net.Conn
+	listener  *limitedListener
 	spare     bool
-	idleSince time.Time
+	closed    chan struct{}
+	closeOnce sync.Once
+
 	place     *linked.Element // among the idle, or nil
+	idleSince time.Time
+	// headerBytes counts what was read since then, and large says that the connection
+	// holds a place in largeHeaders.
+	headerBytes int
+	large       bool
 }
 
-// admit makes room for a new connection, and reports whether it is a spare one.
-// While it waits, the server accepts no other.
-func (l *connectionLimit) admit(conn net.Conn) (spare bool) {
+func (c *connection) setIdle(idle bool) {
+	l := c.listener
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for len(l.open)-l.spares >= l.limit {
-		if l.closeIdle() {
-			continue
-		}
-		if spare = l.spares < spareConnections; spare {
-			l.spares++
-			break
-		}
-		l.mu.Unlock()
-		select {
-		case <-l.closed:
-		case <-time.After(quietTime / 10):
-		}
-		l.mu.Lock()
-	}
-	l.open[conn] = &connection{Conn: conn, spare: spare}
-	return spare
-}
-
-// closeIdle closes the connection that has been idle for longest, if it is quiet.
-func (l *connectionLimit) closeIdle() bool {
-	if l.idle.Len() == 0 {
-		return false
-	}
-	c := l.idle.Front().Value.(*connection)
-	if time.Since(c.idleSince) < quietTime {
-		return false
-	}
-	l.forget(c)
-	socket := c.Conn
-	if secure, ok := socket.(*tls.Conn); ok {
-		socket = secure.NetConn() // TLS would wait to say goodbye.
-	}
-	_ = socket.Close() // It has no request to lose.
-	return true
-}
-
-func (l *connectionLimit) track(conn net.Conn, state http.ConnState) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	c, ok := l.open[conn]
-	if !ok {
-		return
-	}
-	l.setBusy(c)
-	switch state {
-	case http.StateNew, http.StateIdle:
-		c.idleSince, c.place = time.Now(), l.idle.PushBack(c)
-	case http.StateClosed, http.StateHijacked:
-		l.forget(c)
-		select {
-		case l.closed <- struct{}{}:
-		default:
-		}
-	}
-}
-
-func (l *connectionLimit) setBusy(c *connection) {
 	if c.place != nil {
 		l.idle.Remove(c.place)
-		c.place = nil
+	}
+	if c.large {
+		<-l.largeHeaders
+	}
+	c.place, c.headerBytes, c.large = nil, 0, false
+	select {
+	case <-c.closed:
+	default:
+		if idle {
+			c.place, c.idleSince = l.idle.PushBack(c), time.Now()
+		}
 	}
 }
 
-func (l *connectionLimit) forget(c *connection) {
-	l.setBusy(c)
-	delete(l.open, c.Conn)
-	if c.spare {
-		l.spares--
+func (c *connection) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	l := c.listener
+	l.mu.Lock()
+	if c.place != nil {
+		c.headerBytes += n
 	}
+	grown := c.headerBytes > largeHeaderBytes && !c.large
+	l.mu.Unlock()
+	if grown {
+		select {
+		case l.largeHeaders <- struct{}{}:
+			// The server reports the connection's next state, which gives the place back.
+			l.mu.Lock()
+			c.large = true
+			l.mu.Unlock()
+		case <-c.closed:
+			return 0, net.ErrClosed
+		}
+	}
+	return n, err
+}
+
+// CloseWrite lets the server end a response while a body that it has refused still arrives.
+func (c *connection) CloseWrite() error {
+	if socket, ok := c.Conn.(*net.TCPConn); ok {
+		return socket.CloseWrite()
+	}
+	return errors.ErrUnsupported
+}
+
+func (c *connection) Close() error {
+	err := c.Conn.Close()
+	c.closeOnce.Do(func() {
+		l := c.listener
+		close(c.closed)
+		c.setIdle(false)
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if c.spare {
+			l.spares--
+		} else {
+			l.within--
+		}
+		select {
+		case l.freed <- struct{}{}:
+		default:
+		}
+	})
+	return err
 }

@@ -1,9 +1,12 @@
 package openai_test
 
 import (
+	"errors"
 	"io"
 	"net"
 	"net/http"
+	"net/http/httptest"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -18,7 +21,7 @@ import (
 func limitedServer(t *testing.T, limit int) *apitest.Server {
 	return apitest.Start(t, apitest.Options{
 		Script: scripted.Script{Faults: map[uint64]scripted.Fault{1: scripted.Hang}},
-		Tune:   func(server *http.Server) { openai.LimitConnections(server, limit) },
+		Tune:   func(s *httptest.Server) { s.Listener = openai.LimitConnections(s.Config, s.Listener, limit) },
 	})
 }
 
@@ -51,5 +54,17 @@ func TestWithAllConnectionsBusyOnlyProbesAreServed(t *testing.T) {
 		assert.Equal(t, http.StatusTooManyRequests, busy.Status)
 		assert.Contains(t, busy.Body, "2 connections (--max-connections)")
 		assert.Equal(t, http.StatusOK, s.Do(t, http.MethodGet, "/health", "").Status)
+	}
+}
+
+func TestLargeHeadersGiveTheirPlacesBack(t *testing.T) {
+	t.Parallel()
+	s, padding := limitedServer(t, 1000), strings.Repeat("a", 40<<10)
+	for range 150 {
+		conn, err := net.Dial("tcp", s.Listener.Addr().String())
+		require.NoError(t, err)
+		_, err = io.WriteString(conn, "GET /health HTTP/1.1\r\nX-Padding: "+padding)
+		require.NoError(t, errors.Join(err, conn.Close()))
+		require.Equal(t, http.StatusOK, s.Do(t, http.MethodGet, "/health", "", "X-Padding", padding).Status)
 	}
 }

@@ -169,7 +169,8 @@ func TestTimeoutsSpareLiveStreamsAndIdleConnections(t *testing.T) {
 
 	const timeout = 300 * time.Millisecond
 	var connections atomic.Int32
-	s := apitest.Start(t, apitest.Options{Script: scripted.Script{StepTime: timeout / 4}, Tune: func(server *http.Server) {
+	s := apitest.Start(t, apitest.Options{Script: scripted.Script{StepTime: timeout / 4}, Tune: func(s *httptest.Server) {
+		server := s.Config
 		server.ReadHeaderTimeout, server.ReadTimeout = timeout, timeout
 		server.ConnState = func(_ net.Conn, state http.ConnState) {
 			if state == http.StateNew {

@@ -20,7 +20,7 @@ import (
 
 const (
 	maxChoiceBytes = 256 << 10
-	// quickSteps of compiling take about ten milliseconds.
+	// quickSteps of compiling take some milliseconds.
 	quickSteps = 200_000
 )
 

@@ -28,6 +28,18 @@ func TestLimitRefusesExactlyTheTextsThatExceedIt(t *testing.T) {
 	})
 }
 
+func TestAStoppedEncodingLeavesNothingBehind(t *testing.T) {
+	stop := make(chan struct{})
+	close(stop)
+	text := strings.Repeat("the", 1<<14)
+	forEachFamily(t, func(t *testing.T, _ string, tok *Tokenizer) {
+		want := tok.Encode(text, false)
+		_, complete := tok.EncodeLimit(text, EncodeOptions{Stop: stop})
+		assert.False(t, complete)
+		assert.Equal(t, want, tok.Encode(text, false))
+	})
+}
+
 func checkLimit(t *testing.T, tok *Tokenizer, texts []string) {
 	for _, text := range texts {
 		want := tok.Encode(text, true)

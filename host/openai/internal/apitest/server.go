@@ -32,7 +32,7 @@ type Options struct {
 	// Files holds further files of the checkpoint.
 	Files map[string]string
 	// Tune changes the server before it starts.
-	Tune func(*http.Server)
+	Tune func(*httptest.Server)
 }
 
 // Server is a running server, which lasts as long as the test.
@@ -58,7 +58,7 @@ func Start(t *testing.T, o Options) *Server {
 	server := httptest.NewUnstartedServer(nil)
 	server.Config = openai.NewServer(handler, nil)
 	if o.Tune != nil {
-		o.Tune(server.Config)
+		o.Tune(server)
 	}
 	server.Start()
 	t.Cleanup(server.Close)
