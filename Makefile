@@ -16,7 +16,7 @@ GOLANGCI_LINT_VERSION = v2.15.0
 GOLANGCI_LINT = bin/tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 LINT_VENV = bin/tools/lint-venv
 
-.PHONY: build host ascend sim run run-ascend-sim test e2e bench lint generate clean help
+.PHONY: build host ascend sim run run-ascend-sim test test-all e2e bench lint generate clean help
 
 build: host $(if $(filter linux,$(shell go env GOOS)),ascend) ## Build the host and the plugins into bin/
 
@@ -39,8 +39,13 @@ run-ascend-sim: host ascend sim ## The same through the Ascend plugin, on the st
 
 # The slowest packages start first, and a third runs while others wait for
 # processes. `make lint` runs vet.
-test: ## Run the tests; they need neither a network nor Python
-	GORACE=atexit_sleep_ms=0 go test -race -vet=off -p 3 ./test ./plugin/conformance ./...
+GO_TEST = go test -vet=off -p 3 $(1) ./test ./plugin/conformance ./host ./ascend ./...
+
+test: ## Run the quick tests; they need neither a network nor Python
+	$(call GO_TEST,-short)
+
+test-all: ## Run every test, over the whole matrix and with the race detector
+	GORACE=atexit_sleep_ms=0 $(call GO_TEST,-race -timeout 30m)
 
 e2e: ## Check the real model against transformers, and kill the plugin 100 times
 	go test -tags e2e -count=1 -timeout 30m -p 1 -v -run '^Test(Real|Fifty)' ./host/internal/tokenizer ./test
@@ -51,6 +56,7 @@ bench: ## Measure decoding of the real model, and what the engine's features cos
 
 lint: $(GOLANGCI_LINT) $(LINT_VENV)/installed ## Run the linters and type checkers
 	$(GOLANGCI_LINT) run --allow-parallel-runners ./...
+	cd scripts/release/apicheck && '$(CURDIR)/$(GOLANGCI_LINT)' run --allow-parallel-runners ./...
 	CGO_ENABLED=0 GOOS=darwin GOARCH=arm64 go build ./...
 	$(LINT_VENV)/bin/ruff check scripts
 	$(LINT_VENV)/bin/ruff format --check scripts
