@@ -18,6 +18,9 @@ import (
 func TestTensorParallelismMatchesTransformers(t *testing.T) {
 	useStandIn(t)
 	for name, sizes := range map[string][]int{"llama": {2, 4}, "mistral": {4}, "qwen2": {2, 6}, "qwen3": {2}} {
+		if testing.Short() {
+			sizes = sizes[len(sizes)-1:]
+		}
 		for _, size := range sizes {
 			t.Run(fmt.Sprint(name, "/", size), func(t *testing.T) {
 				cfg := host.Config{Device: "ascend", DType: "bfloat16", MaxNumSeqs: 4, NumBlocks: 32, TensorParallelSize: size}

@@ -3,6 +3,7 @@
 package conformance_test
 
 import (
+	"fmt"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -25,14 +26,23 @@ func ascendNamed(name string) plugin.Platform {
 
 func TestAscendConformsOnTheStandIn(t *testing.T) {
 	t.Parallel()
-	report := runAttached(t, "ascend", options(""), "ASCEND_HOME_PATH="+simtest.Build(t))
-	assert.Subset(t, withStatus(report, conformance.Passed), []string{"1 dtype/bfloat16", "2 dtype/bfloat16", "3 dtype/bfloat16"})
+	revisions := []int{1, 2, 3}
+	if testing.Short() {
+		revisions = revisions[2:]
+	}
+	report := runAttached(t, "ascend", options("", revisions...), "ASCEND_HOME_PATH="+simtest.Build(t))
+	for _, revision := range revisions {
+		assert.Contains(t, withStatus(report, conformance.Passed), fmt.Sprint(revision, " dtype/bfloat16"))
+	}
 }
 
 // The coarsest type, rounded differently in each batch, is the hardest case for the tolerances.
 func TestDeviceThatRoundsByBatchConforms(t *testing.T) {
 	t.Parallel()
 	opts := options("", 3)
+	if testing.Short() {
+		opts = options("^(batch|invariance)/", 3)
+	}
 	opts.Progress = func(r conformance.Result) { t.Log(r) }
 	report := runAttached(t, "ascend-bfloat16", opts, "ASCEND_HOME_PATH="+simtest.Build(t), "BELAY_SIM_BATCH_ROUNDING=1")
 	assert.Contains(t, withStatus(report, conformance.Skipped), "3 invariance/mixed_against_alone")
@@ -41,6 +51,9 @@ func TestDeviceThatRoundsByBatchConforms(t *testing.T) {
 func TestAscendConformsOnSeveralDevices(t *testing.T) {
 	t.Parallel()
 	for size, match := range map[int]string{2: "^(dtype|architecture|capability)/", 4: ""} {
+		if testing.Short() && match == "" {
+			continue
+		}
 		opts := options(match, 3)
 		opts.TensorParallelSize = size
 		report := runAttached(t, "ascend", opts, "ASCEND_HOME_PATH="+simtest.Build(t))

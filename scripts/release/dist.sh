@@ -34,7 +34,7 @@ for target in linux/amd64 linux/arm64 darwin/amd64 darwin/arm64; do
 		esac
 		CGO_ENABLED=1 CC=$cc build ./cmd/belay-platform-ascend
 	fi
-	cp -R LICENSE README.md docs "$stage"
+	cp -R LICENSE README.md CHANGELOG.md CONTRIBUTING.md docs "$stage"
 	copy_licenses
 	tar -C dist --sort=name --owner=0 --group=0 --numeric-owner -czf "$stage.tar.gz" "$name"
 	rm -r "$stage"
