@@ -2,7 +2,6 @@ package host
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -37,11 +36,17 @@ func (e *Engine) Stream(ctx context.Context, requests ...Request) (*Stream, erro
 	}
 	c := &call{engine: e, stream: newStream(ctx), arrived: time.Now()}
 	c.masker = matcher.NewMasker(c.stream.work)
+	started := false
+	defer func() {
+		if !started {
+			c.stream.cancel()
+			e.inbox.release(count)
+		}
+	}()
 	if err := c.start(requests); err != nil {
-		c.stream.cancel()
-		e.inbox.release(count)
 		return nil, err
 	}
+	started = true
 	return c.stream, nil
 }
 
@@ -53,8 +58,6 @@ type call struct {
 	masker  *matcher.Masker
 	arrived time.Time
 	samples []*sample
-	// held is the memory of the samples so far.
-	held int64
 }
 
 func (c *call) start(requests []Request) error {
@@ -66,7 +69,7 @@ func (c *call) start(requests []Request) error {
 			return err
 		}
 	}
-	if err := c.stream.account.Reserve(c.held+pieceBytes*int64(callPieces+samplePieces*len(c.samples)), "its output"); err != nil {
+	if err := c.stream.account.ReserveOutput(pieceBytes * int64(callPieces+samplePieces*len(c.samples))); err != nil {
 		return err
 	}
 	return c.stream.start(c.engine.inbox, c.samples)
@@ -75,7 +78,10 @@ func (c *call) start(requests []Request) error {
 // add checks and tokenizes a request, and appends its samples.
 func (c *call) add(r Request) error {
 	e, p, ctx := c.engine, r.Params, c.stream.work
-	turn, err := c.stream.account.Turn(ctx, budget.TextCost(promptBytes(r.Prompt)+len(p.AllowedTokens))+p.Constraint.cost())
+	if r.Prompt == nil {
+		return errNoPrompt()
+	}
+	turn, err := c.stream.account.Turn(ctx, budget.TextCost(r.Prompt.size()+len(p.AllowedTokens))+p.Constraint.cost())
 	if err != nil {
 		return err
 	}
@@ -85,7 +91,7 @@ func (c *call) add(r Request) error {
 	if request.Sampling, err = e.sampling(p); err != nil {
 		return err
 	}
-	if request.Prompt, err = e.encodePrompt(ctx, r.Prompt); err != nil {
+	if request.Prompt, err = e.encodePrompt(ctx, turn, r.Prompt); err != nil {
 		return err
 	}
 	if request.MaxTokens, err = e.maxTokens(p, len(request.Prompt)); err != nil {
@@ -125,54 +131,5 @@ func (c *call) hold(first *sample, stops *stop.Set, n int) error {
 		bytes += int64(len(r.Prompt)) * budget.LogprobBytes(r.Sampling.TopPromptLogprobs)
 		what = "the logprobs of its prompts"
 	}
-	c.held += bytes
 	return c.stream.account.Hold(bytes, what)
-}
-
-// promptBytes returns the size of the text that is about as much work as a prompt.
-func promptBytes(prompt Prompt) int {
-	// A message counts as this much more text, since some templates compare each with all the others.
-	const messageBytes = 512
-	switch p := prompt.(type) {
-	case Text:
-		return len(p)
-	case RawText:
-		return len(p)
-	case Tokens:
-		return len(p) / 4
-	case Chat:
-		n := len(p.Tools) + len(p.TemplateArgs)
-		for _, m := range p.Messages {
-			n += messageBytes + len(m.Content) + len(m.Extra)
-		}
-		return n
-	}
-	return 0
-}
-
-// encodePrompt returns the tokens of a prompt that leaves room for one more.
-func (e *Engine) encodePrompt(ctx context.Context, prompt Prompt) ([]int32, error) {
-	if prompt == nil {
-		return nil, badRequest("prompt", "the request has no prompt")
-	}
-	field := "prompt"
-	if _, ok := prompt.(Chat); ok {
-		field = "messages"
-	}
-	contextLen := e.info.Config.MaxModelLen
-	// Twice the context is cheap to count, and lets most errors give the length.
-	tokens, complete, err := prompt.encode(ctx, e.text, 2*contextLen)
-	switch {
-	case errors.Is(err, errTextTooLong):
-		return nil, tooLong(field, contextLen, "the prompt's text passes the limit of %d bytes for it. Shorten the prompt", maxTextBytes(2*contextLen))
-	case err != nil:
-		return nil, err
-	case !complete:
-		return nil, tooLong(field, contextLen, "the prompt has more than %d. Shorten the prompt", 2*contextLen)
-	case len(tokens) >= contextLen:
-		return nil, tooLong(field, contextLen, "the prompt has %d and the output needs at least 1. Shorten the prompt", len(tokens))
-	case len(tokens) == 0:
-		return nil, badRequest(field, "the prompt is empty, and this model's tokenizer adds no token to begin with")
-	}
-	return tokens, e.checkTokens(field, tokens)
 }

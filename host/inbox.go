@@ -3,6 +3,7 @@ package host
 import (
 	"fmt"
 	"math"
+	"slices"
 	"sync"
 
 	"github.com/belay-engine/belay/plugin"
@@ -68,11 +69,16 @@ func (b *inbox) add(samples []*sample) error {
 	return nil
 }
 
-// abort asks for the end of those of the samples that still run.
-func (b *inbox) abort(samples []*sample) {
+// abort asks for the end of those of a stream's samples that still run. If the loop
+// has yet to take them they end at once, since a step or a restart may take minutes.
+func (b *inbox) abort(stream *Stream, samples []*sample) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.err == nil {
+	waiting := len(b.mail.added)
+	b.mail.added = slices.DeleteFunc(b.mail.added, func(s *sample) bool { return s.stream == stream })
+	if dropped := waiting - len(b.mail.added); dropped > 0 {
+		b.open -= dropped
+	} else if b.err == nil {
 		b.mail.aborted = append(b.mail.aborted, samples...)
 		signal(b.changed)
 	}

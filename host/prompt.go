@@ -3,19 +3,15 @@ package host
 import (
 	"context"
 	"encoding/json"
-	"errors"
-	"slices"
-
-	"github.com/belay-engine/belay/host/internal/budget"
-	"github.com/belay-engine/belay/host/internal/chat"
-	"github.com/belay-engine/belay/host/internal/tokenizer"
 )
 
 // Prompt is what the model continues: a [Text], [RawText], [Tokens] or [Chat].
 type Prompt interface {
-	// encode returns the prompt's tokens. If limit is positive and there are
-	// more than that, it may stop early and report that they are incomplete.
-	encode(ctx context.Context, m *textModel, limit int) (tokens []int32, complete bool, err error)
+	// encode returns the prompt's tokens. If there are more than the encoding
+	// allows, it may stop early and report that they are incomplete.
+	encode(ctx context.Context, e encoding) (tokens []int32, complete bool, err error)
+	// size returns the bytes of a text that is about as much work to encode.
+	size() int
 }
 
 // Text is a prompt to which the tokenizer adds its usual tokens, such as BOS.
@@ -57,107 +53,15 @@ type Message struct {
 	Extra json.RawMessage
 }
 
-// Tokenize returns the tokens that the model would see for a prompt, however long.
-func (e *Engine) Tokenize(prompt Prompt) ([]int32, error) {
-	return e.TokenizeContext(context.Background(), prompt)
-}
+func (t Text) size() int    { return len(t) }
+func (t RawText) size() int { return len(t) }
+func (t Tokens) size() int  { return len(t) / 4 }
 
-// TokenizeContext is like [Engine.Tokenize], but returns the context's error as
-// soon as ctx ends.
-func (e *Engine) TokenizeContext(ctx context.Context, prompt Prompt) ([]int32, error) {
-	if prompt == nil {
-		return nil, badRequest("prompt", "the request has no prompt")
+func (c Chat) size() int {
+	const messageBytes = 128 // A template's work on an empty message is like this much text.
+	n := len(c.Tools) + len(c.TemplateArgs)
+	for _, m := range c.Messages {
+		n += messageBytes + len(m.Content) + len(m.Extra)
 	}
-	turn, err := budget.FromContext(ctx).Turn(ctx, budget.TextCost(promptBytes(prompt)))
-	if err != nil {
-		return nil, err
-	}
-	defer turn.End()
-	tokens, _, err := prompt.encode(ctx, e.text, 0)
-	return tokens, err
-}
-
-// RenderChat returns the text that the chat template makes of a conversation.
-// The text does not show which spellings of special tokens came from the
-// messages, so generate from the Chat itself, not from this text.
-func (e *Engine) RenderChat(ctx context.Context, c Chat) (string, error) {
-	text, _, err := c.render(ctx, e.text)
-	return text, err
-}
-
-// Detokenize returns the text of tokens, special ones included.
-func (e *Engine) Detokenize(tokens []int32) (string, error) {
-	if err := e.checkTokens("tokens", tokens); err != nil {
-		return "", err
-	}
-	return e.text.tokenizer.Decode(tokens, false), nil
-}
-
-// TokenBytes returns what a token adds in the middle of a text, which may be
-// part of a character.
-func (e *Engine) TokenBytes(token int32) []byte {
-	return slices.Clone(e.text.tokenizer.TokenBytes(token))
-}
-
-func (t Text) encode(ctx context.Context, m *textModel, limit int) ([]int32, bool, error) {
-	return m.encode(ctx, string(t), tokenizer.EncodeOptions{AddSpecial: true, MaxTokens: limit})
-}
-
-func (t RawText) encode(ctx context.Context, m *textModel, limit int) ([]int32, bool, error) {
-	return m.encode(ctx, string(t), tokenizer.EncodeOptions{MaxTokens: limit})
-}
-
-func (t Tokens) encode(context.Context, *textModel, int) ([]int32, bool, error) {
-	return slices.Clone([]int32(t)), true, nil
-}
-
-func (c Chat) encode(ctx context.Context, m *textModel, limit int) ([]int32, bool, error) {
-	text, spans, err := c.render(ctx, m)
-	if err != nil {
-		return nil, false, err
-	}
-	return m.encode(ctx, text, tokenizer.EncodeOptions{AddSpecial: c.AddSpecialTokens, MaxTokens: limit, Literal: spans})
-}
-
-// errTextTooLong is the error of a text that passes [maxTextBytes].
-var errTextTooLong = errors.New("the text is too long")
-
-// maxTextBytes bounds a text that may have limit tokens. Counting tokens does not
-// bound the work: megabytes of spaces are few tokens, and take seconds to merge.
-func maxTextBytes(limit int) int { return max(1<<20, 8*limit) }
-
-// encode tokenizes a prompt's text, until ctx ends.
-func (m *textModel) encode(ctx context.Context, text string, options tokenizer.EncodeOptions) ([]int32, bool, error) {
-	if options.MaxTokens > 0 && len(text) > maxTextBytes(options.MaxTokens) {
-		return nil, false, errTextTooLong
-	}
-	options.Stop = ctx.Done()
-	tokens, complete := m.tokenizer.EncodeLimit(text, options)
-	return tokens, complete, ctx.Err()
-}
-
-// render returns the chat's text, and the spans of it that must not become
-// special tokens.
-func (c Chat) render(ctx context.Context, m *textModel) (string, []tokenizer.Span, error) {
-	if m.template == nil {
-		return "", nil, badRequest("messages", "this model cannot chat: %v", m.templateErr)
-	}
-	marker := m.guard.NewMarker()
-	messages := make([]chat.Message, len(c.Messages))
-	for i, message := range c.Messages {
-		messages[i] = chat.Message{Role: message.Role, Content: message.Content, Extra: message.Extra}
-	}
-	text, err := m.template.Render(ctx, chat.Input{
-		Messages: messages, Tools: c.Tools, Kwargs: c.TemplateArgs, Marker: marker,
-		AddGenerationPrompt:  !c.NoGenerationPrompt && !c.ContinueFinalMessage,
-		ContinueFinalMessage: c.ContinueFinalMessage,
-	})
-	if ctx.Err() != nil {
-		return "", nil, ctx.Err()
-	}
-	if err != nil {
-		return "", nil, badRequest("messages", "%v", err)
-	}
-	text, spans := marker.Unmark(text)
-	return text, spans, nil
+	return n
 }

@@ -47,7 +47,7 @@ func (s *Stream) start(inbox *inbox, samples []*sample) error {
 	if err := inbox.add(samples); err != nil {
 		return err
 	}
-	s.stopAbort = context.AfterFunc(s.work, func() { inbox.abort(samples) })
+	s.stopAbort = context.AfterFunc(s.work, func() { inbox.abort(s, samples) })
 	return nil
 }
 
@@ -91,7 +91,7 @@ func (s *Stream) pop() (piece Output, ok bool, err error) {
 	case len(s.pieces) > 0:
 		piece, s.pieces[0] = s.pieces[0], Output{}
 		s.pieces = s.pieces[1:]
-		s.account.Release(unreadBytes(piece))
+		s.account.ReleaseOutput(unreadBytes(piece))
 		return piece, true, nil
 	case s.unfinished == 0:
 		return piece, false, io.EOF
@@ -108,9 +108,9 @@ func (s *Stream) push(piece Output) {
 	if s.err != nil {
 		return
 	}
-	if s.err = s.account.Hold(unreadBytes(piece), "the output that its client has not read"); s.err != nil {
+	if s.err = s.account.HoldOutput(unreadBytes(piece), "the output that its client has not read"); s.err != nil {
 		for _, unread := range s.pieces {
-			s.account.Release(unreadBytes(unread))
+			s.account.ReleaseOutput(unreadBytes(unread))
 		}
 		s.pieces = nil
 		s.stopWork()

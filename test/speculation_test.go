@@ -95,3 +95,24 @@ func TestASpeculativeConfigIsCheckedBeforeAnythingStarts(t *testing.T) {
 		assert.ErrorContains(t, err, want)
 	}
 }
+
+// A preempted sample is computed again in chunks, and one of those may end just before its last token.
+func TestConstrainedDraftsSurvivePreemption(t *testing.T) {
+	const pattern = `([ab]{2}c[ab]{3}d){10}`
+	engine := start(t, host.Config{
+		Model: fixture.Load(t, "llama").Dir, Device: "cpu", SpeculativeConfig: fourDrafts,
+		MaxNumSeqs: 4, MaxNumBatchedTokens: 6, MaxModelLen: 128, BlockSize: 4, NumBlocks: 36,
+	})
+	var requests []host.Request
+	for i := range int32(100) {
+		requests = append(requests, host.Request{
+			Prompt: host.Tokens{5, 6 + i}, Params: host.Params{Constraint: &host.Constraint{Regex: pattern}, Seed: new(int64(i))},
+		})
+	}
+	outputs, err := engine.Generate(t.Context(), requests...)
+	require.NoError(t, err)
+	for _, out := range outputs {
+		assert.Regexp(t, "^"+pattern+"$", out.Text)
+	}
+	assert.Positive(t, min(engine.Stats().Preemptions, engine.Stats().Drafts))
+}

@@ -20,7 +20,7 @@ func (a *api) chat(x *exchange) error {
 	if err := a.readRequest(x, bodyLimit{maxBodyBytes, maxChatValues}, func(body object) { r.decode(body, a.dialect.calls, a.templateArgs) }); err != nil {
 		return err
 	}
-	thinking, err := a.dialect.inspect(x, &r)
+	thinking, err := a.dialect.inspect(x.r.Context(), &r)
 	if err != nil {
 		return err
 	}

@@ -22,7 +22,15 @@ type textRequest struct {
 
 func (a *api) complete(x *exchange) error {
 	var r textRequest
-	if err := a.readRequest(x, bodyLimit{maxBodyBytes, math.MaxInt}, r.decode); err != nil {
+	var longestEcho int
+	if err := a.readRequest(x, bodyLimit{maxBodyBytes, math.MaxInt}, func(body object) {
+		if r.decode(body); r.echo && body.err() == nil {
+			longestEcho = a.measureEcho(body, &r)
+		}
+	}); err != nil {
+		return err
+	}
+	if err := x.holdText(longestEcho); err != nil {
 		return err
 	}
 	prompts := r.prompts
@@ -47,9 +55,6 @@ func (r *textRequest) decode(body object) {
 		return
 	}
 
-	if len(body.get("prompt").Raw)*r.params.N > maxEchoBytes {
-		body.get("echo").fail("would repeat more than %d MiB of prompts: lower n", maxEchoBytes>>20)
-	}
 	r.decodeMaxTokens(body, defaultMaxTokens, 0)
 	if r.promptOnly = r.params.MaxTokens == 0 && !r.fillContext; r.promptOnly {
 		body.get("min_tokens").is(r.params.MinTokens == 0, "0, as max_tokens is")
@@ -58,6 +63,22 @@ func (r *textRequest) decode(body object) {
 	if top := r.params.Logprobs; top != nil && or(r.promptLogprobs, 0) >= 0 {
 		r.params.PromptLogprobs = new(max(*top, or(r.promptLogprobs, 0)))
 	}
+}
+
+// measureEcho fails a request that would repeat too much, and returns the size of the
+// longest text that must be made from token ids. One such is in memory at a time.
+func (a *api) measureEcho(body object, r *textRequest) (longest int) {
+	spelled := 0
+	for _, prompt := range r.prompts {
+		if tokens, ok := prompt.(host.Tokens); ok {
+			n := a.textBytes(tokens)
+			longest, spelled = max(longest, n), spelled+n
+		}
+	}
+	if max(len(body.get("prompt").Raw), spelled)*r.params.N > maxEchoBytes {
+		body.get("echo").fail("would repeat more than the limit of %d MiB of prompts: lower n", maxEchoBytes>>20)
+	}
+	return longest
 }
 
 func decodePrompts(v value, addSpecialTokens bool) (prompts []host.Prompt) {

@@ -3,12 +3,12 @@ package openai
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"net/http"
 	"regexp"
 	"strings"
 
 	"github.com/belay-engine/belay/host"
-	"github.com/belay-engine/belay/host/internal/budget"
 	"github.com/belay-engine/belay/host/openai/internal/reply"
 )
 
@@ -32,12 +32,14 @@ func newDialect(engine *host.Engine, cfg Config) dialect {
 	if d.calls == reply.NoCalls {
 		d.calls = d.detectCalls()
 	}
-	d.hybrid = strings.HasSuffix(d.opening(context.Background(), host.Chat{TemplateArgs: json.RawMessage(`{"enable_thinking":false}`)}), reply.ThinkClose)
+	// With no deadline and no budget, rendering gives no error.
+	opening, _ := d.opening(context.Background(), host.Chat{TemplateArgs: json.RawMessage(`{"enable_thinking":false}`)})
+	d.hybrid = strings.HasSuffix(opening, reply.ThinkClose)
 	return d
 }
 
 func (d dialect) detectCalls() reply.CallFormat {
-	text := d.render(context.Background(), host.Chat{
+	text, _ := d.render(context.Background(), host.Chat{
 		Tools: json.RawMessage(probeTools),
 		Messages: []host.Message{
 			{Role: "user", Content: "?"},
@@ -56,50 +58,50 @@ func (d dialect) detectCalls() reply.CallFormat {
 
 // inspect learns what the template will do with a request. It refuses tools that
 // the model would never see, and says whether the reply begins with reasoning.
-func (d dialect) inspect(x *exchange, r *chatRequest) (reply.Thinking, error) {
-	ctx := x.r.Context()
-	turn, err := x.account.Turn(ctx, budget.TextCost(2*len(r.chat.TemplateArgs)))
-	if err != nil {
-		return 0, err
+func (d dialect) inspect(ctx context.Context, r *chatRequest) (reply.Thinking, error) {
+	if r.auto {
+		if err := d.checkToolsShow(ctx, r.chat); err != nil {
+			return 0, err
+		}
 	}
-	defer turn.End()
-	if r.auto && d.dropsTools(ctx, r.chat) {
-		return 0, newError(http.StatusBadRequest, "tools", `tools cannot be used with tool_choice "auto": the chat template does not show them to the model. `+
-			"Force a call with tool_choice, or start the server with a --chat-template that prints tools")
-	}
-	return d.thinking(ctx, r.chat), nil
+	return d.thinking(ctx, r.chat)
 }
 
-// dropsTools reports whether the template leaves the tools out of a conversation
-// that begins as chat does. Some print them only within a system message.
-func (d dialect) dropsTools(ctx context.Context, chat host.Chat) bool {
+// checkToolsShow fails if the template leaves the tools out of a conversation that
+// begins as chat does. Some print them only within a system message.
+func (d dialect) checkToolsShow(ctx context.Context, chat host.Chat) error {
 	probe := host.Chat{Messages: []host.Message{{Role: "user", Content: "?"}}, Tools: json.RawMessage(probeTools), TemplateArgs: chat.TemplateArgs}
 	if chat.Messages[0].Role == "system" {
 		probe.Messages = append([]host.Message{{Role: "system", Content: "!"}}, probe.Messages...)
 	}
-	text := d.render(ctx, probe)
-	return text != "" && !strings.Contains(text, "probe")
+	text, err := d.render(ctx, probe)
+	if text == "" || strings.Contains(text, "probe") {
+		return err
+	}
+	return newError(http.StatusBadRequest, "tools", `tools cannot be used with tool_choice "auto": the chat template does not show them to the model. `+
+		"Force a call with tool_choice, or start the server with a --chat-template that prints tools")
 }
 
 // thinking says whether the reply to a conversation begins with reasoning.
-func (d dialect) thinking(ctx context.Context, chat host.Chat) reply.Thinking {
+func (d dialect) thinking(ctx context.Context, chat host.Chat) (reply.Thinking, error) {
 	if d.reasoning == "" {
-		return reply.DoesNotThink
+		return reply.DoesNotThink, nil
 	}
 	if chat.ContinueFinalMessage {
 		begun := chat.Messages[len(chat.Messages)-1].Content
 		if strings.LastIndex(begun, reply.ThinkOpen) > strings.LastIndex(begun, reply.ThinkClose) {
-			return reply.Thinks
+			return reply.Thinks, nil
 		}
-		return reply.DoesNotThink
+		return reply.DoesNotThink, nil
 	}
-	switch opening := d.opening(ctx, chat); {
+	opening, err := d.opening(ctx, chat)
+	switch {
 	case strings.HasSuffix(opening, reply.ThinkClose):
-		return reply.DoesNotThink
+		return reply.DoesNotThink, nil
 	case strings.HasSuffix(opening, reply.ThinkOpen), d.reasoning == deepSeekR1:
-		return reply.Thinks
+		return reply.Thinks, err
 	}
-	return reply.MayThink
+	return reply.MayThink, err
 }
 
 // forConstraint decides beforehand what a constraint cannot leave to the model. One
@@ -116,15 +118,20 @@ func (d dialect) forConstraint(thinking reply.Thinking) reply.Thinking {
 
 // opening returns a prompt that ends as chat's does. The conversation itself is
 // left out: it may be far too long, which only the engine finds out cheaply.
-func (d dialect) opening(ctx context.Context, chat host.Chat) string {
-	return strings.TrimSpace(d.render(ctx, host.Chat{
+func (d dialect) opening(ctx context.Context, chat host.Chat) (string, error) {
+	text, err := d.render(ctx, host.Chat{
 		Messages:     []host.Message{{Role: "user", Content: "?"}},
 		TemplateArgs: chat.TemplateArgs, NoGenerationPrompt: chat.NoGenerationPrompt,
-	}))
+	})
+	return strings.TrimSpace(text), err
 }
 
-// render returns "" if the template fails, which a real request then reports.
-func (d dialect) render(ctx context.Context, chat host.Chat) string {
-	text, _ := d.engine.RenderChat(ctx, chat)
-	return text
+// render returns "" if the template fails, which a real request then reports. Its
+// errors are those of the request's context and budget.
+func (d dialect) render(ctx context.Context, chat host.Chat) (string, error) {
+	text, err := d.engine.RenderChat(ctx, chat)
+	if _, wrong := errors.AsType[*host.RequestError](err); wrong {
+		return "", nil
+	}
+	return text, err
 }

@@ -244,7 +244,7 @@ func (g *generation) keep(piece host.Output) error {
 	for _, scores := range piece.Logprobs {
 		bytes += budget.LogprobBytes(len(scores.Top))
 	}
-	return g.x.account.Hold(bytes, "its output")
+	return g.x.account.HoldOutput(bytes, "its output")
 }
 
 func (g *generation) sendStream(f format) error {

@@ -136,3 +136,29 @@ func TestOutputCountsAgainstTheBudgetUntilItIsRead(t *testing.T) {
 	assert.Regexp(t, `data: \{"error":.*its client has not read.*\n\ndata: \[DONE\]\n\n$`, stalled.Body.String())
 	awaitMemory(t, s, none)
 }
+
+func TestWhatATemplateOrEchoMultipliesIsBounded(t *testing.T) {
+	t.Parallel()
+	s := apitest.Start(t, apitest.Options{
+		Pieces: []string{strings.Repeat(" ", 256)},
+		Engine: host.Config{MaxModelLen: 4096, ChatTemplate: `{% for tool in tools or [] %}{{ tool | tojson(indent=4) }}{% endfor %}`},
+	})
+	deep := func(values int) string {
+		return `{` + hi + `,"tool_choice":"none","tools":[{"type":"function","function":{"name":"f","parameters":{"a":` +
+			strings.Repeat("[", 118) + repeated("0", values) + strings.Repeat("]", 118) + `}}}]}`
+	}
+	assert.Contains(t, refused(t, s, chatRoute, deep(40_000), "messages"), "indentation passes the limit of 16 MiB")
+	assert.Contains(t, refused(t, s, "/tokenize", deep(11_000), "prompt"), "limit of 5242880 bytes")
+	assert.Contains(t, refused(t, s, textRoute, `{"echo":true,"n":128,"prompt":`+repeated(fmt.Sprint(apitest.FirstPiece), 4000)+`}`, "echo"), "limit of 64 MiB")
+}
+
+func TestAClientThatLeavesDuringALongStepHoldsNothing(t *testing.T) {
+	t.Parallel()
+	s := apitest.Start(t, apitest.Options{Script: scripted.Script{Faults: map[uint64]scripted.Fault{1: scripted.Hang}}})
+	defer begin(t, s, `{"prompt":"a","seed":1}`)()
+	await(t, s, func(s host.Stats) bool { return s.Running == 1 })
+	leave := begin(t, s, `{"prompt":"a","n":100}`)
+	await(t, s, func(s host.Stats) bool { return s.Waiting == 100 })
+	leave()
+	await(t, s, func(s host.Stats) bool { return s.Waiting == 0 })
+}

@@ -66,25 +66,34 @@ func (a *api) detokenize(x *exchange) error {
 			field.mustBe("an array of token ids")
 		}
 		tokens = field.tokens(maxDetokenizeTokens)
-		for _, token := range tokens {
-			size += len(a.engine.TokenBytes(token))
-		}
+		size = a.textBytes(tokens)
 	}); err != nil {
 		return err
 	}
-	// The text is in memory as a string, and in JSON until its client has read it.
-	// There a control character takes six bytes.
-	if err := x.account.Hold(8*int64(size), "its text"); err != nil {
+	if err := x.holdText(size); err != nil {
 		return err
 	}
 	turn, err := x.account.Turn(x.r.Context(), budget.TextCost(len(tokens)+size/8))
 	if err != nil {
 		return err
 	}
+	defer turn.End()
 	text, err := a.engine.Detokenize(tokens)
-	turn.End()
+	turn.End() // The response waits for the client.
 	if err != nil {
 		return err
 	}
 	return x.respond(http.StatusOK, map[string]string{"prompt": text})
 }
+
+// textBytes returns about the size of the text of tokens.
+func (a *api) textBytes(tokens []int32) (n int) {
+	for _, token := range tokens {
+		n += len(a.engine.TokenBytes(token))
+	}
+	return n
+}
+
+// holdText counts a text that is made from tokens for the response. It is in memory
+// as a string and in JSON, where a control character takes six bytes, until it is read.
+func (x *exchange) holdText(bytes int) error { return x.account.Hold(8*int64(bytes), "its text") }

@@ -80,6 +80,9 @@ func heaviest() []kind {
 		`,"logit_bias":{` + joined(1024, numbered(`"%d":1`)) + `}`
 	call := `{"role":"assistant","tool_calls":[{"function":{"name":"f","arguments":"{\"a\":[1,2,3]}"}}]}`
 	nested := strings.Repeat(`{"items":`, 120) + `{"title":` + text("a", 1000_000) + `}` + strings.Repeat(`}`, 120)
+	indented := func(n int) string {
+		return `{"a":` + strings.Repeat("[", 118) + array(n, each("0")) + strings.Repeat("]", 118) + `}`
+	}
 	plain := func(name, route, fields string) kind { return kind{name, route, seeded, fields + "}", reads} }
 	return []kind{
 		plain("prompt logprobs for 1,024 samples", textRoute, `"prompt":`+array(8, each(array(500, each("500"))))+`,"n":128,"echo":true,"logprobs":20,"prompt_logprobs":20`),
@@ -99,6 +102,8 @@ func heaviest() []kind {
 		plain("the most JSON values", chatRoute, hi+`,"tools":[`+tool("f", `{"anyOf":`+array(249_000, each("{}"))+`}`)+`]`),
 		plain("the most messages", chatRoute, `"messages":`+array(16384, each(call))),
 		plain("1 MB of template arguments", chatRoute, hi+`,"tools":[`+tool("f", "{}")+`],"chat_template_kwargs":{"notes":`+array(240_000, each("[]"))+`}`),
+		plain("a small tool that indents to megabytes", "/tokenize", hi+`,"tools":[`+tool("f", indented(10_000))+`]`),
+		plain("the most indentation", chatRoute, hi+`,"tools":[`+tool("f", indented(33_000))+`]`),
 		plain("a forced call of a deep schema", chatRoute, hi+`,"tool_choice":"required","tools":[`+tool("f", nested)+`]`),
 		plain("tokenizing 4 MB", "/tokenize", `"return_token_strs":true,"prompt":`+text("q7#", 4<<20-200)),
 		plain("detokenizing a million tokens", "/detokenize", `"tokens":`+array(1<<20, each("49151"))),

@@ -38,7 +38,7 @@ const (
 
 	shutdownTimeout = 10 * time.Second
 
-	template = `{% for tool in tools or [] %}{{ tool | tojson }}
+	template = `{% for tool in tools or [] %}{{ tool | tojson(indent=4) }}
 {% endfor %}{{ notes | tojson if notes is defined else '' }}{% for m in messages %}<|im_start|>{{ m.role }}
 {{ m.content }}{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>
 {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant

@@ -66,12 +66,17 @@ func (b *Budget) Used() int64 {
 type Account struct {
 	budget *Budget
 
-	// The budget's mutex guards these. The account counts as the larger of held
-	// and reserved.
-	held, reserved int64
-	shared         map[any]struct{}
-	closed         bool
+	// The budget's mutex guards these.
+	holdings
+	shared map[any]struct{}
+	closed bool
 }
+
+// holdings is what an account counts. Output is apart from the rest, so that
+// nothing else can use up the room that is reserved for it.
+type holdings struct{ output, reserved, other int64 }
+
+func (h holdings) total() int64 { return h.other + max(h.output, h.reserved) }
 
 type contextKey struct{}
 
@@ -89,29 +94,23 @@ func FromContext(ctx context.Context) *Account {
 
 // Hold counts n more bytes, or returns an error that wraps [ErrFull] or
 // [ErrTooLarge] and says that they were for what.
-func (a *Account) Hold(n int64, what string) error {
-	if a == nil {
-		return nil
-	}
-	a.budget.mu.Lock()
-	defer a.budget.mu.Unlock()
-	return a.set(a.held+n, a.reserved, what)
-}
+func (a *Account) Hold(n int64, what string) error { return a.add(holdings{other: n}, what) }
 
 // Release gives back n bytes that Hold counted.
 func (a *Account) Release(n int64) {
 	_ = a.Hold(-n, "") // Holding less cannot fail.
 }
 
-// Reserve sets n bytes aside until the account is closed: Hold cannot fail while
-// the total that it holds is within them.
-func (a *Account) Reserve(n int64, what string) error {
-	if a == nil {
-		return nil
-	}
-	a.budget.mu.Lock()
-	defer a.budget.mu.Unlock()
-	return a.set(a.held, n, what)
+// ReserveOutput sets n more bytes aside until the account is closed. HoldOutput
+// cannot fail while the output fits in them.
+func (a *Account) ReserveOutput(n int64) error { return a.add(holdings{reserved: n}, "its output") }
+
+// HoldOutput is like [Account.Hold], for output that the client has yet to get.
+func (a *Account) HoldOutput(n int64, what string) error { return a.add(holdings{output: n}, what) }
+
+// ReleaseOutput gives back n bytes that HoldOutput counted.
+func (a *Account) ReleaseOutput(n int64) {
+	_ = a.HoldOutput(-n, "") // Holding less cannot fail.
 }
 
 // HoldShared counts a value of n bytes that many requests may use at once. It
@@ -153,20 +152,23 @@ func (a *Account) Close() {
 			delete(b.shared, value)
 		}
 	}
-	a.held, a.reserved, a.shared, a.closed = 0, 0, nil, true
+	a.holdings, a.shared, a.closed = holdings{}, nil, true
 }
 
-func (a *Account) total() int64 { return max(a.held, a.reserved) }
-
-func (a *Account) set(held, reserved int64, what string) error {
+func (a *Account) add(more holdings, what string) error {
+	if a == nil {
+		return nil
+	}
+	a.budget.mu.Lock()
+	defer a.budget.mu.Unlock()
 	if a.closed {
 		return nil
 	}
-	total := max(held, reserved)
-	if err := a.budget.take(total-a.total(), total, what); err != nil {
+	sum := holdings{a.output + more.output, a.reserved + more.reserved, a.other + more.other}
+	if err := a.budget.take(sum.total()-a.total(), sum.total(), what); err != nil {
 		return err
 	}
-	a.held, a.reserved = held, reserved
+	a.holdings = sum
 	return nil
 }
 

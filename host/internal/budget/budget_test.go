@@ -43,11 +43,13 @@ func TestLargeRequestsLeaveAQuarterToSmallOnes(t *testing.T) {
 func TestReservedMemoryOutlastsAFullBudget(t *testing.T) {
 	b := New(8 * mib)
 	a := open(t, b)
-	require.NoError(t, a.Reserve(2*mib, ""))
+	require.NoError(t, a.Hold(mib, ""))
+	require.NoError(t, a.ReserveOutput(mib))
 	require.NoError(t, open(t, b).Hold(4*mib, ""))
-	require.NoError(t, a.Hold(2*mib, ""))
-	assert.ErrorIs(t, a.Hold(1, ""), ErrFull)
-	a.Release(2 * mib)
+	assert.ErrorIs(t, a.Hold(1, ""), ErrFull, "the reserve is for output alone")
+	require.NoError(t, a.HoldOutput(mib, ""))
+	assert.ErrorIs(t, a.HoldOutput(1, ""), ErrFull)
+	a.ReleaseOutput(mib)
 	assert.EqualValues(t, 6*mib, b.Used())
 }
 

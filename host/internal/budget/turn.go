@@ -49,6 +49,19 @@ func (t *Turn) Renew(ctx context.Context, cost time.Duration) error {
 	return nil
 }
 
+// Lengthen makes the turn a long one, if it is short and the work that is now
+// expected is not. While it waits, it counts the bytes that the work so far keeps.
+func (t *Turn) Lengthen(ctx context.Context, cost time.Duration, bytes int64) error {
+	if t.account == nil || cost <= shortTurn || t.queue == t.account.budget.long {
+		return nil
+	}
+	if err := t.account.Hold(bytes, "its prompt"); err != nil {
+		return err
+	}
+	defer t.account.Release(bytes)
+	return t.Renew(ctx, cost)
+}
+
 // End gives the processor up, unless that has been done.
 func (t *Turn) End() {
 	if t.queue != nil {

@@ -24,10 +24,16 @@ const (
 	blockCost    = 32
 	readDiscount = 8 // Reading this many bytes costs as much as writing one.
 
-	maxCallDepth  = 64
-	maxValueDepth = 200
-	maxRange      = 100_000 // as in jinja2's sandbox
+	// maxIndentation bounds the white space that tojson adds in a render. It grows with
+	// the depth of each value, and is copied several times.
+	maxIndentation = 16 << 20
+	maxCallDepth   = 64
+	maxValueDepth  = 200
+	maxRange       = 100_000 // as in jinja2's sandbox
 )
+
+// QuickBudget is the part of the budget that takes about ten milliseconds to spend.
+const QuickBudget = 1 << 20
 
 type value = jinja.Value
 
@@ -35,11 +41,12 @@ type value = jinja.Value
 // return a harmless result; the render stops when control is back in the library.
 type renderer struct {
 	*Template
-	ctx               context.Context
-	marker            *literal.Marker
-	budget, callDepth int
-	lastAttribute     string // names a missing method in an error
-	err               error
+	ctx                                   context.Context
+	marker                                *literal.Marker
+	slow                                  func() error // nil once it has been called
+	budget, spent, indentation, callDepth int
+	lastAttribute                         string // names a missing method in an error
+	err                                   error
 
 	namespaces map[*jinja.Dict]bool
 	// keys holds the keys that are not strings, which the library's dicts cannot.
@@ -127,7 +134,10 @@ func (r *renderer) spend(count, size int) bool {
 	} else if size > 0 && count > r.budget/size {
 		r.fail("it does too much work or builds too much text: the conversation is too long for it, or it loops without end")
 	} else if size > 0 && count > 0 {
-		r.budget -= count * size
+		r.budget, r.spent = r.budget-count*size, r.spent+count*size
+	}
+	if slow := r.slow; slow != nil && r.err == nil && r.spent > QuickBudget {
+		r.slow, r.err = nil, slow()
 	}
 	return r.err == nil
 }

@@ -54,6 +54,8 @@ type Input struct {
 	AddGenerationPrompt, ContinueFinalMessage bool
 	// Marker, if set, marks all the text above. The caller unmarks the result.
 	Marker *literal.Marker
+	// Slow, if set, is called before the work passes [QuickBudget]. An error ends the render.
+	Slow func() error
 }
 
 // Parse parses a template. It sees specialTokens, such as "bos_token", as variables.
@@ -84,7 +86,7 @@ func compile(source string) (_ *jinja.Template, err error) {
 func (t *Template) Render(ctx context.Context, in Input) (prompt string, err error) {
 	defer recoverAsError(&err)
 	r := &renderer{
-		Template: t, ctx: ctx, marker: in.Marker, budget: t.baseBudget,
+		Template: t, ctx: ctx, marker: in.Marker, slow: in.Slow, budget: t.baseBudget,
 		namespaces: map[*jinja.Dict]bool{}, keys: map[dictKey]value{}, textTails: map[int]*strings.Builder{}, listTails: map[*value]int{},
 	}
 	variables, compiled, finalText := r.readConversation(in), t.standard, ""

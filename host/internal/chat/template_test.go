@@ -210,3 +210,15 @@ func BenchmarkRender(b *testing.B) {
 		require.NoError(b, err)
 	}
 }
+
+func TestOnlyARenderThatPassesTheQuickBudgetSaysThatItIsSlow(t *testing.T) {
+	t.Parallel()
+	template, err := Parse(`{{ 'a' * (messages[0].content | int) }}`, nil)
+	require.NoError(t, err)
+	render := func(length string) error {
+		_, err := template.Render(t.Context(), Input{Messages: []Message{{Role: "user", Content: length}}, Slow: func() error { return assert.AnError }})
+		return err
+	}
+	assert.NoError(t, render("1000"))
+	assert.ErrorContains(t, render("2000000"), assert.AnError.Error())
+}

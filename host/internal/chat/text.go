@@ -76,7 +76,11 @@ func (r *renderer) toJSON(v value, a arguments) value {
 	}
 	indent, separators := a.get(1, "indent"), a.get(2, "separators")
 	levels := r.weigh(v, 0)
-	r.spend(levels, r.width(indent))
+	if width := r.width(indent); r.spend(levels, width) {
+		if r.indentation += levels * width; r.indentation > maxIndentation {
+			return r.fail("its JSON's indentation passes the limit of %d MiB: the tools or arguments nest too deeply", maxIndentation>>20)
+		}
+	}
 	r.spend(levels, len(r.strOr(separators, "")))
 	text := r.library("a|tojson(false, b, c or none, d)", v, indent, separators, a.get(3, "sort_keys"))
 	ascii := a.get(0, "ensure_ascii").IsTruthy()

@@ -23,9 +23,14 @@ func modelFiles(dir string) ([]string, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot open the model folder: %w", err)
 	}
+	// Beside safetensors, PyTorch's files are leftovers of training or second copies.
+	safetensors := slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return matchesAny(e.Name(), "*.safetensors") })
 	var names []string
 	for _, entry := range entries {
 		name := entry.Name()
+		if safetensors && matchesAny(name, "*.bin", "*.bin.index.json", "*.pt", "*.pth", "*.ckpt") {
+			continue
+		}
 		if isModelFile(name) {
 			names = append(names, name)
 		}

@@ -185,3 +185,13 @@ func TestAChangeDuringTheLoadFailsItEvenIfUndone(t *testing.T) {
 	c := newCheckpoint(t)
 	assert.NoError(t, c.take().Guard(t.Context(), func() error { c.create("out.jsonl"); return nil }))
 }
+
+func TestLeftoversOfTrainingMayBeDeleted(t *testing.T) {
+	t.Parallel()
+	c := newCheckpoint(t)
+	require.NoError(t, os.WriteFile(c.path("optimizer.pt"), []byte("state"), 0o600))
+	f, err := Take(t.Context(), c.dir)
+	require.NoError(t, err)
+	require.NoError(t, os.Remove(c.path("optimizer.pt")))
+	assert.NoError(t, f.Guard(t.Context(), func() error { return nil }))
+}

@@ -72,7 +72,7 @@ func (m *Masker) Do(work func() error) (err error) {
 // mask is [grammar.State.Mask] within Do. Nobody knows a mask's cost beforehand,
 // so it is tried in the short turn, and begun again in a long one if need be.
 func (m *Masker) mask(state grammar.State, dst []uint32) (bool, error) {
-	if some, err := m.try(state, dst, tokenWork-m.spent); err == nil {
+	if some, err := m.quickMask(state, dst); err == nil {
 		return some, nil
 	}
 	m.slow.Store(true)
@@ -88,6 +88,11 @@ func (m *Masker) mask(state grammar.State, dst []uint32) (bool, error) {
 		return false, m.ctx.Err()
 	}
 	return false, ErrTooCostly
+}
+
+// quickMask is like mask, but gives up when the token's own share of work is spent.
+func (m *Masker) quickMask(state grammar.State, dst []uint32) (bool, error) {
+	return m.try(state, dst, tokenWork-m.spent)
 }
 
 func (m *Masker) try(state grammar.State, dst []uint32, limit int64) (bool, error) {

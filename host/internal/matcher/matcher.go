@@ -75,7 +75,9 @@ func (m Matcher) Next(token int32) (Matcher, error) {
 
 // Mask returns the mask of the next token, in the form of a plugin's, or nil if
 // the text is whole and nothing can be added to it.
-func (m Matcher) Mask() ([]uint32, error) {
+func (m Matcher) Mask() ([]uint32, error) { return m.mask(m.cfg.Masker.mask) }
+
+func (m Matcher) mask(compute func(grammar.State, []uint32) (bool, error)) ([]uint32, error) {
 	mask := make([]uint32, (m.cfg.VocabSize+31)/32)
 	if m.free {
 		for i := range mask {
@@ -87,7 +89,7 @@ func (m Matcher) Mask() ([]uint32, error) {
 		}
 		return mask, nil
 	}
-	some, err := m.cfg.Masker.mask(m.state, mask)
+	some, err := compute(m.state, mask)
 	switch {
 	case err != nil:
 		return nil, err
@@ -104,13 +106,14 @@ func (m Matcher) Mask() ([]uint32, error) {
 
 // AppendDraftMasks appends the mask of the token after each draft, and returns
 // how many drafts that covers. It stops at a draft that the grammar bars or that
-// ends the text, since nothing after such a draft is used.
+// ends the text, since nothing after such a draft is used, and at one whose mask
+// would take long.
 func (m Matcher) AppendDraftMasks(masks []uint32, drafts []int32) ([]uint32, int) {
 	for i, draft := range drafts {
 		var mask []uint32
 		var err error
 		if m, err = m.Next(draft); err == nil {
-			mask, _ = m.Mask() // The sample meets any error itself, if it gets here.
+			mask, _ = m.mask(m.cfg.Masker.quickMask)
 		}
 		if mask == nil {
 			return masks, i

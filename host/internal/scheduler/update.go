@@ -54,12 +54,15 @@ func (s *Scheduler) Update(progress []Progress, out *plugin.Output) ([]Progress,
 		}
 	}
 	for _, draft := range out.Drafts {
-		if seq := s.inFlight[draft.ID].seq; seq.status == running && seq.computed == len(seq.tokens)-1 {
-			seq.drafts = draft.Tokens[:min(len(draft.Tokens), s.cfg.MaxDrafts)]
-		}
+		s.inFlight[draft.ID].seq.drafts = draft.Tokens[:min(len(draft.Tokens), s.cfg.MaxDrafts)]
 	}
+	// Drafts count only if they come with a token, since their masks are made with its text.
 	for i := first; i < len(progress); i++ {
-		progress[i].NextDrafts = s.inFlight[progress[i].ID].seq.drafts
+		seq := s.inFlight[progress[i].ID].seq
+		if seq.status != running || len(progress[i].Tokens) == 0 {
+			seq.drafts = nil
+		}
+		progress[i].NextDrafts = seq.drafts
 	}
 	clear(s.inFlight)
 	return progress, nil

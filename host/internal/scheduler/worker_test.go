@@ -150,17 +150,29 @@ type harness struct {
 	outputs  map[plugin.RequestID][]int32
 	scores   map[plugin.RequestID][]plugin.Logprobs
 	finished []plugin.RequestID
+	// announced holds the drafts that came with each request's last token.
+	announced map[plugin.RequestID][]int32
 }
 
 func newHarness(t require.TestingT, cfg Config) *harness {
 	cfg.VocabSize = testVocab
-	return &harness{Scheduler: New(cfg), worker: newStrictWorker(t, cfg), outputs: map[plugin.RequestID][]int32{}, scores: map[plugin.RequestID][]plugin.Logprobs{}}
+	return &harness{
+		Scheduler: New(cfg), worker: newStrictWorker(t, cfg),
+		outputs: map[plugin.RequestID][]int32{}, scores: map[plugin.RequestID][]plugin.Logprobs{}, announced: map[plugin.RequestID][]int32{},
+	}
 }
 
 func (h *harness) complete(step *plugin.Step) {
+	for id, work := range step.Scheduled() {
+		require.True(h.worker.t, len(work.Drafts) <= len(h.announced[id]) && slices.Equal(work.Drafts, h.announced[id][:len(work.Drafts)]),
+			"request %d has drafts that did not come with its last token", id)
+	}
 	progress, err := h.Update(nil, h.worker.run(step))
 	require.NoError(h.worker.t, err)
 	for _, p := range progress {
+		if h.announced[p.ID] = nil; len(p.Tokens) > 0 {
+			h.announced[p.ID] = p.NextDrafts
+		}
 		h.outputs[p.ID] = append(h.outputs[p.ID], p.Tokens...)
 		h.scores[p.ID] = append(h.scores[p.ID], p.PromptLogprobs...)
 		if p.Finish != Unfinished {
