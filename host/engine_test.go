@@ -336,3 +336,20 @@ func TestCloseEndsOpenRequests(t *testing.T) {
 	_, err = engine.Generate(t.Context(), seeded(2, 5))
 	assert.ErrorIs(t, err, host.ErrClosed)
 }
+
+func TestACallThatFillsTheBatchLetsALaterOneIn(t *testing.T) {
+	t.Parallel()
+	cfg := scriptedConfig(t, scripted.Script{StepTime: 5 * time.Millisecond})
+	cfg.MaxModelLen, cfg.MaxNumSeqs = 4096, 8
+	engine := start(t, cfg)
+	many := seeded(1, 4000)
+	many.Params.N = 32
+	stream, err := engine.Stream(t.Context(), many)
+	require.NoError(t, err)
+	defer stream.Close()
+	_, err = stream.Recv()
+	require.NoError(t, err)
+	generate(t, engine, seeded(2, 1))
+	stats := engine.Stats()
+	assert.Equal(t, 32, stats.Running+stats.Waiting, "none of the many had to end first")
+}

@@ -63,6 +63,7 @@ func (b *inbox) add(samples []*sample) error {
 	for _, s := range samples {
 		b.lastID++
 		s.request.ID = b.lastID
+		s.request.Call = samples[0].request.ID
 	}
 	b.mail.added = append(b.mail.added, samples...)
 	signal(b.changed)

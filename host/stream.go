@@ -108,7 +108,7 @@ func (s *Stream) push(piece Output) {
 	if s.err != nil {
 		return
 	}
-	if s.err = s.account.HoldOutput(unreadBytes(piece), "the output that its client has not read"); s.err != nil {
+	if s.err = s.account.HoldOutput(unreadBytes(piece), "the output that it has yet to send"); s.err != nil {
 		for _, unread := range s.pieces {
 			s.account.ReleaseOutput(unreadBytes(unread))
 		}

@@ -67,7 +67,7 @@ func runJob(ctx context.Context, job *batch.Job, cfg apiConfig, con console) (er
 		return err
 	}
 	counts := job.Counts()
-	advice := fmt.Sprintf("stopped after %d of %d requests; --resume goes on from there", counts.Done, counts.Total)
+	advice := fmt.Sprintf("stopped after %d of %d requests; --resume runs those that the output lacks", counts.Done, counts.Total)
 	if errors.Is(err, context.Canceled) {
 		con.note("%s", advice)
 	}

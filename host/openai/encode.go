@@ -98,7 +98,7 @@ type responseSize int64
 func (s *responseSize) add(bytes int) error {
 	if *s += responseSize(bytes); *s > maxResponseBytes {
 		return newError(http.StatusBadRequest, "", "the response's logprobs and token ids pass the limit of %d MiB: "+
-			"ask for fewer logprobs, prompts or samples, or stream the output", maxResponseBytes>>20)
+			"ask for fewer logprobs, prompts, samples or tokens", maxResponseBytes>>20)
 	}
 	return nil
 }

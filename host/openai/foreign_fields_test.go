@@ -17,6 +17,7 @@ func TestNoFieldThatChangesTheAnswerIsIgnored(t *testing.T) {
 	s := apitest.Start(t, apitest.Options{})
 	for field, value := range map[string]string{
 		"grammar": `"root ::= \"a\""`, "mirostat": "2", "typical_p": "0.9", "dry_multiplier": "0.8", "n_probs": "3", "repeat_penalty": "0", "n_predict": "0",
+		"regex": `"a"`, "ebnf": `"a"`,
 		"repetition_detection": `{"max_pattern_size":4}`, "logprob_token_ids": "[5]", "watermarking": "true", "return_prompt_text": "true",
 		"moderation": `{"model":"m"}`, "cache_salt": `"` + strings.Repeat("a", 1025) + `"`, "request_id": `"a\nb"`,
 	} {
@@ -24,6 +25,7 @@ func TestNoFieldThatChangesTheAnswerIsIgnored(t *testing.T) {
 	}
 	s.Post(t, chatRoute, `{`+hi+`,"grammar":"","mirostat":0,"typical_p":1.0,"top_n_sigma":-1.0,"lora":[],"watermarking":false,"cache_salt":"`+strings.Repeat("a", 1024)+`"}`)
 
+	refused(t, s, chatRoute, `{`+hi+`,"response_format":{"type":"text","schema":{}}}`, "response_format.schema")
 	const schema = `{"enum":["fig"]}`
 	for _, fields := range []string{
 		`"json_schema":` + schema,

@@ -161,7 +161,11 @@ func (a *api) generate(x *exchange, o *options, f format, prompts ...host.Prompt
 	return g.sendWhole(f)
 }
 
-// checkSize refuses at once a response that is certain to pass its limit.
+// keptTextBytes is what keep counts for the text and id of a usual token.
+const keptTextBytes = 24
+
+// checkSize refuses at once a response that is certain to pass its limit, and
+// reserves the memory of the logprobs that are certain to come.
 func (g *generation) checkSize(f format) error {
 	for i := range g.samples {
 		if err := g.size.add(f.promptBytes(i, g.stream.PromptLen(i))); err != nil {
@@ -176,7 +180,10 @@ func (g *generation) checkSize(f format) error {
 		least = max(least, p.MaxTokens)
 	}
 	certain := g.size
-	return certain.add(len(g.samples) * least * g.tokenBytes())
+	if err := certain.add(len(g.samples) * least * g.tokenBytes()); err != nil || p.Logprobs == nil {
+		return err
+	}
+	return g.x.account.ReserveOutput(int64(len(g.samples)*least) * (keptTextBytes + budget.LogprobBytes(*p.Logprobs)))
 }
 
 // each accounts for every piece of every sample, and passes it to take. One

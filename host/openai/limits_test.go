@@ -133,7 +133,7 @@ func TestOutputCountsAgainstTheBudgetUntilItIsRead(t *testing.T) {
 	awaitMemory(t, s, func(bytes float64) bool { return bytes < 256<<10 })
 	close(stalled.resume)
 	serving.Wait()
-	assert.Regexp(t, `data: \{"error":.*its client has not read.*\n\ndata: \[DONE\]\n\n$`, stalled.Body.String())
+	assert.Regexp(t, `data: \{"error":.*yet to send.*\n\ndata: \[DONE\]\n\n$`, stalled.Body.String())
 	awaitMemory(t, s, none)
 }
 

@@ -19,7 +19,9 @@ const (
 func (o *options) decodeConstraint(body object) {
 	format := body.get("response_format").object()
 	switch kind := format.get("type"); {
-	case !format.present(), kind.Str == "text":
+	case !format.present():
+	case kind.Str == "text":
+		format.get("schema").is(false, `absent, or the type must be "json_schema"`)
 	case (kind.Str == "json_object" || kind.Str == "json_schema") && !format.get("json_schema").present() && format.get("schema").present():
 		// llama.cpp's clients put the schema beside the type.
 		o.constrain(format.value, schemaConstraint(format.get("schema")))

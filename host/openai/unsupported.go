@@ -5,7 +5,7 @@ import (
 	"github.com/tidwall/pretty"
 )
 
-// refuseUnsupported fails a request with a field of OpenAI's, vLLM's or llama.cpp's
+// refuseUnsupported fails a request with a field of OpenAI's or another server's
 // that would change the answer, unless its value asks for nothing.
 func refuseUnsupported(body object) {
 	const noSampler = "Belay lacks this sampler; it has temperature, top_p, top_k, min_p and the penalties"
@@ -49,6 +49,10 @@ func refuseUnsupported(body object) {
 		{"top_n_sigma", "-1", noSampler},
 		{"typical_p", "1", noSampler},
 		{"xtc_probability", "0", noSampler},
+
+		// These are SGLang's.
+		{"ebnf", `""`, "use a JSON schema, a regex or a list of choices"},
+		{"regex", `""`, "put it in structured_outputs"},
 	} {
 		if v := body.get(f.field); v.present() && !v.equals(f.neutral) {
 			v.fail("is not supported: %s", f.why)

@@ -23,12 +23,12 @@ func modelFiles(dir string) ([]string, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot open the model folder: %w", err)
 	}
-	// Beside safetensors, PyTorch's files are leftovers of training or second copies.
+	// Beside safetensors, what transformers' trainer leaves is state or a second copy.
 	safetensors := slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return matchesAny(e.Name(), "*.safetensors") })
 	var names []string
 	for _, entry := range entries {
 		name := entry.Name()
-		if safetensors && matchesAny(name, "*.bin", "*.bin.index.json", "*.pt", "*.pth", "*.ckpt") {
+		if safetensors && matchesAny(name, "pytorch_model*", "training_args.bin", "optimizer*", "scheduler.*", "scaler.pt", "rng_state*") {
 			continue
 		}
 		if isModelFile(name) {

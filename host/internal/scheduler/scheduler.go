@@ -1,10 +1,9 @@
 // Package scheduler decides which tokens each step computes: continuous
-// batching, first come first served, with chunked prefill under a token budget,
+// batching, first come first served within a share for each call, with chunked prefill under a token budget,
 // prefix caching, and preemption by recompute.
 package scheduler
 
 import (
-	"container/list"
 	"slices"
 
 	"github.com/belay-engine/belay/host/internal/kvcache"
@@ -42,10 +41,12 @@ type Scheduler struct {
 	pool *kvcache.Pool
 
 	sequences map[plugin.RequestID]*sequence
-	waiting   list.List   // of *sequence, oldest first
+	waiting   queue
 	running   []*sequence // in order of admission
 	suspects  []*sequence // each to run alone, in turn; see Recover
 	finished  []plugin.RequestID
+	// shutOut says that the last step had no room for a call that runs less than its share.
+	shutOut bool
 
 	step     plugin.Step
 	inFlight map[plugin.RequestID]assignment
@@ -72,6 +73,7 @@ func New(cfg Config) *Scheduler {
 	return &Scheduler{
 		cfg:       cfg,
 		pool:      kvcache.NewPool(cfg.Cache),
+		waiting:   queue{share: max(1, cfg.MaxNumSeqs/4), calls: map[plugin.RequestID]*call{}},
 		sequences: map[plugin.RequestID]*sequence{},
 		inFlight:  map[plugin.RequestID]assignment{},
 	}
@@ -88,7 +90,7 @@ func (s *Scheduler) Stats() Stats {
 func (s *Scheduler) Add(req Request) {
 	seq := newSequence(req)
 	s.sequences[req.ID] = seq
-	seq.queued = s.waiting.PushBack(seq)
+	s.waiting.add(seq)
 }
 
 // Abort ends a request and frees its blocks, even while it is in a step: no
@@ -124,6 +126,7 @@ func (s *Scheduler) Schedule() *plugin.Step {
 	s.step = plugin.Step{ID: s.step.ID + 1, Finished: s.finished, New: s.step.New[:0], Cached: s.step.Cached[:0]}
 	s.finished = nil
 
+	s.makeRoom()
 	preemptions := s.stats.Preemptions
 	budget := s.continueRunning(s.cfg.MaxNumBatchedTokens)
 	if s.stats.Preemptions == preemptions {
@@ -134,6 +137,22 @@ func (s *Scheduler) Schedule() *plugin.Step {
 		return nil
 	}
 	return &s.step
+}
+
+// makeRoom preempts the youngest sequence of a call that runs more than its share,
+// if another call was shut out.
+func (s *Scheduler) makeRoom() {
+	if !s.shutOut {
+		return
+	}
+	s.shutOut = false
+	for _, seq := range slices.Backward(s.running) {
+		if seq.call.running > s.waiting.share {
+			s.requeue(seq)
+			s.stats.Preemptions++
+			return
+		}
+	}
 }
 
 // continueRunning schedules the running sequences, oldest first, and returns
@@ -178,14 +197,18 @@ func (s *Scheduler) admitWaiting(budget int) {
 	for _, seq := range s.running {
 		reserve += s.pool.Shortfall(&seq.table, seq.horizon())
 	}
-	for values := 0; budget > 0 && len(s.running) < s.cfg.MaxNumSeqs && values < maxAdmittedValues; {
+	for values := 0; budget > 0 && values < maxAdmittedValues; {
 		seq := s.nextWaiting()
 		if seq == nil {
 			return
 		}
 		reserve += s.pool.Shortfall(&seq.table, seq.horizon()) - s.pool.Shortfall(&seq.table, len(seq.tokens))
-		hit, ok := s.pool.Admit(&seq.table, seq.tokens, seq.maxHit(), reserve)
+		hit, ok := 0, len(s.running) < s.cfg.MaxNumSeqs
+		if ok {
+			hit, ok = s.pool.Admit(&seq.table, seq.tokens, seq.maxHit(), reserve)
+		}
 		if !ok {
+			s.shutOut = seq.call.running < s.waiting.share
 			return
 		}
 		if !s.cfg.ChunkedPrefill && len(seq.tokens)-hit > budget {
@@ -206,17 +229,13 @@ func (s *Scheduler) nextWaiting() *sequence {
 		}
 		return s.suspects[0]
 	}
-	for e := s.waiting.Front(); e != nil; e = e.Next() {
-		if seq := e.Value.(*sequence); !seq.paused {
-			return seq
-		}
-	}
-	return nil
+	return s.waiting.next()
 }
 
 func (s *Scheduler) start(seq *sequence, hit int) {
-	s.dequeue(seq)
+	s.waiting.start(seq)
 	seq.status, seq.computed = running, hit
+	seq.call.running++
 	s.running = append(s.running, seq)
 	if !seq.admitted && s.cfg.Cache.PrefixCaching {
 		s.stats.PrefixQueries += uint64(len(seq.tokens))
@@ -264,20 +283,12 @@ func (s *Scheduler) assign(seq *sequence, budget int, drafts []int32, starting b
 // in its order of arrival.
 func (s *Scheduler) requeue(seq *sequence) {
 	s.evict(seq)
-	next := s.waiting.Front()
-	for next != nil && next.Value.(*sequence).ID < seq.ID {
-		next = next.Next()
-	}
-	if next == nil {
-		seq.queued = s.waiting.PushBack(seq)
-	} else {
-		seq.queued = s.waiting.InsertBefore(seq, next)
-	}
+	s.waiting.putBack(seq)
 }
 
 func (s *Scheduler) finish(seq *sequence) {
 	s.evict(seq)
-	s.dequeue(seq)
+	s.waiting.finish(seq)
 	s.suspects = remove(s.suspects, seq)
 	seq.status = finished
 	delete(s.sequences, seq.ID)
@@ -292,15 +303,9 @@ func (s *Scheduler) evict(seq *sequence) {
 		return
 	}
 	s.running = remove(s.running, seq)
+	seq.call.running--
 	s.pool.Release(&seq.table)
 	seq.status, seq.computed, seq.sentBlocks, seq.drafts = waiting, 0, 0, nil
-}
-
-func (s *Scheduler) dequeue(seq *sequence) {
-	if seq.queued != nil {
-		s.waiting.Remove(seq.queued)
-		seq.queued = nil
-	}
 }
 
 func remove(seqs []*sequence, seq *sequence) []*sequence {

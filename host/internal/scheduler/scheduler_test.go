@@ -74,6 +74,9 @@ func TestAnyWorkloadFinishesWithSoloTokensAndNoBlockAstray(t *testing.T) {
 		add := func(t *rapid.T) {
 			r := Request{ID: plugin.RequestID(len(requests) + 1), Prompt: rapid.SliceOfN(rapid.Int32Range(0, 1), 1, 12).Draw(t, "prompt")}
 			r.MaxTokens = maxLen - len(r.Prompt) - rapid.IntRange(0, 11).Draw(t, "slack")
+			if r.Call = r.ID; len(requests) > 0 && rapid.Bool().Draw(t, "same call") {
+				r.Call = requests[len(requests)-1].Call
+			}
 			r.Sampling.PromptLogprobs = rapid.Bool().Draw(t, "prompt logprobs")
 			if rapid.IntRange(0, 3).Draw(t, "stops") == 3 {
 				r.Sampling.StopTokens = []int32{3}
@@ -201,6 +204,33 @@ func TestSamplesOfALongCachedPromptJoinOverSeveralSteps(t *testing.T) {
 		s.Add(r)
 	}
 	assert.Len(t, s.Schedule().New, 4)
+}
+
+func TestACallWithManySamplesGivesWayToALaterOne(t *testing.T) {
+	for name, c := range map[string]struct{ blocks, promptLen, maxTokens, steps int }{
+		"it fills the batch":             {blocks: 512, promptLen: 4, maxTokens: 200, steps: 2},
+		"its long prompts fill the pool": {blocks: 5, promptLen: 50, maxTokens: 10, steps: 20},
+	} {
+		t.Run(name, func(t *testing.T) {
+			cfg := roomy()
+			cfg.Cache.NumBlocks, cfg.Cache.PrefixCaching = c.blocks, false
+			h := newHarness(t, cfg)
+			many := request(1, c.promptLen, c.maxTokens)
+			for many.Call = 1; many.ID <= 40; many.ID++ {
+				h.Add(many)
+			}
+			h.complete(h.Schedule())
+			later := request(41, c.promptLen, 1)
+			h.Add(later)
+			for range c.steps {
+				h.complete(h.Schedule())
+			}
+			assert.Equal(t, solo(later), h.outputs[41])
+			h.drain()
+			assert.Equal(t, solo(many), h.outputs[8])
+			assert.Empty(t, h.waiting.calls)
+		})
+	}
 }
 
 func TestAPoolOfOneContextFinishesEveryRequestByPreemption(t *testing.T) {

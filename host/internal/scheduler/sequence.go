@@ -12,6 +12,9 @@ import (
 type Request struct {
 	// ID is unique, and rises with the order of arrival.
 	ID plugin.RequestID
+	// Call is the ID of the first request of those that were asked for together,
+	// or zero for one that is alone.
+	Call plugin.RequestID
 	// Prompt has at least one token, and fits in the pool with MaxTokens more.
 	// Nobody may change it.
 	Prompt []int32
@@ -36,7 +39,8 @@ type sequence struct {
 	Request
 	status status
 	paused bool
-	queued *list.Element // its place in the waiting queue
+	call   *call
+	queued *list.Element // its place among its call's waiting
 
 	tokens   []int32 // the prompt, then the output
 	computed int     // leading tokens whose KV is in its blocks
