@@ -132,7 +132,8 @@ func (r *renderer) spend(count, size int) bool {
 	if err := r.ctx.Err(); err != nil {
 		r.fail("%w", err)
 	} else if size > 0 && count > r.budget/size {
-		r.fail("it does too much work or builds too much text: the conversation is too long for it, or it loops without end")
+		r.fail("it does too much work or builds too much text for its limit of %d MiB: the conversation is too long for it, or it loops without end",
+			(r.spent+r.budget)>>20)
 	} else if size > 0 && count > 0 {
 		r.budget, r.spent = r.budget-count*size, r.spent+count*size
 	}
