@@ -3,6 +3,8 @@ package openai
 import (
 	"cmp"
 	"encoding/json"
+	"encoding/json/jsontext"
+	jsonv2 "encoding/json/v2"
 	"maps"
 	"strconv"
 	"strings"
@@ -161,7 +163,8 @@ func (v value) embeddedObject() value {
 
 // marshal returns the JSON of something that was built from v.
 func (v value) marshal(built any) json.RawMessage {
-	data, err := json.Marshal(built)
+	// Escaping HTML would make a text of "<" six times as long.
+	data, err := jsonv2.Marshal(built, json.DefaultOptionsV1(), jsontext.EscapeForHTML(false))
 	if err != nil {
 		v.fail("is not valid: %v", err)
 	}
