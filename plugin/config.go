@@ -11,6 +11,9 @@ type Config struct {
 
 	// ModelDir is the absolute path of the checkpoint's folder.
 	ModelDir string
+	// HFOverrides is a JSON object whose members replace those of the checkpoint's
+	// config.json, or is empty. It needs [HFOverrides].
+	HFOverrides string
 	// DType is the type that the model runs in.
 	DType DType
 	// MaxModelLen is the most tokens in a request, prompt and output together.
@@ -46,6 +49,10 @@ type Config struct {
 	// TensorParallelSize is the number of devices that share the model. Above 1
 	// it needs [TensorParallel].
 	TensorParallelSize int
+	// ExpertParallel gives each of those devices whole experts, instead of a slice
+	// of every expert. It changes nothing on one device, or for a dense model. With
+	// several devices it needs [ExpertParallel].
+	ExpertParallel bool
 	// Threads is the number of compute threads, on a platform that has them.
 	Threads int
 	// EnforceEager forbids captured graphs.

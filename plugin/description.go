@@ -63,6 +63,10 @@ const (
 	PromptLookup Capability = "prompt_lookup"
 	// TensorParallel promises that [Config.TensorParallelSize] is honoured.
 	TensorParallel Capability = "tensor_parallel"
+	// ExpertParallel promises that [Config.ExpertParallel] is honoured.
+	ExpertParallel Capability = "expert_parallel"
+	// HFOverrides promises that [Config.HFOverrides] is honoured.
+	HFOverrides Capability = "hf_overrides"
 )
 
 // Quantizes returns the capability that promises a [Config.Quantization] scheme.

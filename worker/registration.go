@@ -67,6 +67,14 @@ type QuantizingPlatform interface {
 	WeightBits(scheme string) int
 }
 
+// PaddingPlatform is a [Platform] whose attention takes only some head sizes. The
+// worker pads a model's heads with zeros as it loads the weights, which changes no result.
+type PaddingPlatform interface {
+	// PaddedHeadSize returns the even size to run heads of that size in, which
+	// is no smaller. [ModelShape] and [attention.Spec] then have that size.
+	PaddedHeadSize(size int) int
+}
+
 // ModelShape holds the sizes that decide whether a device can run a model. Under
 // tensor parallelism the heads are one device's.
 type ModelShape struct {
@@ -74,6 +82,8 @@ type ModelShape struct {
 
 	Layers, Heads, KVHeads, HeadSize int
 	HiddenSize, VocabSize            int
+	// Experts lists the distinct shapes of the model's mixtures of experts, over all ranks.
+	Experts []device.ExpertsShape
 }
 
 // BatchAdapter puts a step's arrays where and how the device wants them.

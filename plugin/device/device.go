@@ -1,5 +1,6 @@
 // Package device is the operator interface that a vendor implements. A model is
-// written once against it, and runs on every platform.
+// written once against it, and runs on every platform. [Device] is required. The
+// other interfaces are optional, and are found on the device's type.
 package device
 
 import "github.com/belay-engine/belay/plugin"

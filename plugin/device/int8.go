@@ -31,6 +31,10 @@ type Int8Weight struct {
 	Offsets []int32
 	// Input holds the parameters of static quantization. The zero value means dynamic.
 	Input StaticInput
+	// Bits is 4 if every element of Data, still a byte each, is from -8 to 7, so
+	// that the device may store two in a byte. The result is the same if it does
+	// not. Otherwise Bits is zero.
+	Bits int
 }
 
 // StaticInput quantizes every token with the same parameters:

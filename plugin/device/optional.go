@@ -1,0 +1,25 @@
+package device
+
+// Writer is a [Device] whose tensors can be filled between operators. With it, the
+// worker computes any optional operator that the device lacks, [Elementwise] or
+// [MoE], in package portable. That waits for the device, so steps then run eagerly.
+type Writer interface {
+	// Write sets t's elements, row by row, after the work enqueued so far and
+	// before any that follows. values is valid only during the call. An error
+	// surfaces at the next Sync or Read.
+	Write(t Tensor, values []float32)
+}
+
+// Elementwise is a [Device] with the small operators that some models put between
+// their layers. The rules of [Operators] apply to them.
+type Elementwise interface {
+	// Combine sets out to a·x + b·y. If y has no rows, it sets out to a·x.
+	Combine(out, x, y Tensor, a, b float32)
+
+	// SigmoidGate sets out to x·sigmoid(gate). gate has the shape of x, or one
+	// column, whose value then serves the whole row.
+	SigmoidGate(out, x, gate Tensor)
+
+	// SliceColumns sets out to the out.Cols columns of x that start at first.
+	SliceColumns(out, x Tensor, first int)
+}
