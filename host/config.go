@@ -21,6 +21,12 @@ type Config struct {
 	Model string
 	// Revision is the hub branch, tag or commit; "main" by default.
 	Revision string
+	// HFOverrides is a JSON object whose members replace those of the checkpoint's
+	// config.json, such as {"rope_parameters": {"rope_type": "yarn", "factor": 4}}.
+	HFOverrides string
+	// Tokenizer is a folder, or a name on the hub, whose tokenizer and chat
+	// template are used in place of the checkpoint's.
+	Tokenizer string
 
 	// Device is "auto" (the default), or the name of a platform plugin, such as
 	// "cpu" or "ascend". "npu" means "ascend". With "auto" the engine takes an
@@ -54,6 +60,9 @@ type Config struct {
 	Quantization string
 	// TensorParallelSize is the number of devices that share the model.
 	TensorParallelSize int
+	// ExpertParallel gives each of those devices whole experts, instead of a slice
+	// of every expert. It changes nothing on one device, or for a dense model.
+	ExpertParallel bool
 	// SpeculativeConfig turns speculative decoding on. It is a JSON object in
 	// vLLM's form: {"method": "ngram", "num_speculative_tokens": 4}, optionally
 	// with "prompt_lookup_min" and "prompt_lookup_max".
@@ -115,6 +124,7 @@ func (c Config) withDefaults() (Config, error) {
 		return c, fmt.Errorf("--gpu-memory-utilization is %g, but must be above 0 and at most 1", c.MemoryUtilization)
 	}
 	if err := cmp.Or(
+		checkObject("hf-overrides", c.HFOverrides),
 		checkObject("compilation-config", c.CompilationConfig),
 		checkObject("additional-config", c.AdditionalConfig),
 		checkObject("speculative-config", c.SpeculativeConfig),
@@ -160,6 +170,8 @@ func (c Config) forPlugin() (plugin.Config, error) {
 	cfg := plugin.Config{
 		Quantization:        c.Quantization,
 		TensorParallelSize:  c.TensorParallelSize,
+		ExpertParallel:      c.ExpertParallel && c.TensorParallelSize > 1,
+		HFOverrides:         c.HFOverrides,
 		DType:               plugin.DType(c.DType),
 		MaxModelLen:         c.MaxModelLen,
 		MaxNumSeqs:          c.MaxNumSeqs,

@@ -53,6 +53,10 @@ func checkOffered(d plugin.Description, cfg plugin.Config) error {
 		return fmt.Errorf("--quantization %s is not a scheme of the %s platform, which has: %s", cfg.Quantization, d.Name, orNone(schemes))
 	case cfg.TensorParallelSize > 1 && !d.Has(plugin.TensorParallel):
 		return fmt.Errorf("--tensor-parallel-size is %d, but the %s platform has no tensor parallelism", cfg.TensorParallelSize, d.Name)
+	case cfg.ExpertParallel && !d.Has(plugin.ExpertParallel):
+		return fmt.Errorf("--enable-expert-parallel needs the capability %s, which the %s platform lacks. Upgrade its plugin, or leave the flag out", plugin.ExpertParallel, d.Name)
+	case cfg.HFOverrides != "" && !d.Has(plugin.HFOverrides):
+		return fmt.Errorf("--hf-overrides needs the capability %s, which the %s platform lacks. Upgrade its plugin, or edit a copy of config.json", plugin.HFOverrides, d.Name)
 	case cfg.NumSpeculativeTokens > 0 && (!d.Has(plugin.PromptLookup) || !d.Has(plugin.VerifyDrafts)):
 		return fmt.Errorf("--speculative-config needs the capabilities %s and %s, which the %s platform lacks", plugin.PromptLookup, plugin.VerifyDrafts, d.Name)
 	}

@@ -32,6 +32,8 @@ func EncodeConfig(c plugin.Config) *commonv1.Config {
 		AdditionalConfig:   c.AdditionalConfig,
 		Quantization:       c.Quantization,
 		TensorParallelSize: int64(c.TensorParallelSize),
+		HfOverrides:        c.HFOverrides,
+		ExpertParallel:     c.ExpertParallel,
 	}
 }
 
@@ -62,6 +64,8 @@ func DecodeConfig(c *commonv1.Config) (plugin.Config, error) {
 		AdditionalConfig:     c.GetAdditionalConfig(),
 		Quantization:         c.GetQuantization(),
 		TensorParallelSize:   int(c.GetTensorParallelSize()),
+		HFOverrides:          c.GetHfOverrides(),
+		ExpertParallel:       c.GetExpertParallel(),
 	}, nil
 }
 

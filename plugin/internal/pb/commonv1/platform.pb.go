@@ -326,8 +326,13 @@ type Config struct {
 	Quantization string `protobuf:"bytes,9,opt,name=quantization,proto3" json:"quantization,omitempty"`
 	// Above 1 only for a platform with the capability "tensor_parallel".
 	TensorParallelSize int64 `protobuf:"varint,10,opt,name=tensor_parallel_size,json=tensorParallelSize,proto3" json:"tensor_parallel_size,omitempty"`
-	unknownFields      protoimpl.UnknownFields
-	sizeCache          protoimpl.SizeCache
+	// A JSON object whose members replace those of config.json. Set only for a
+	// platform with the capability "hf_overrides".
+	HfOverrides string `protobuf:"bytes,11,opt,name=hf_overrides,json=hfOverrides,proto3" json:"hf_overrides,omitempty"`
+	// Set only for a platform with the capability "expert_parallel".
+	ExpertParallel bool `protobuf:"varint,12,opt,name=expert_parallel,json=expertParallel,proto3" json:"expert_parallel,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Config) Reset() {
@@ -428,6 +433,20 @@ func (x *Config) GetTensorParallelSize() int64 {
 		return x.TensorParallelSize
 	}
 	return 0
+}
+
+func (x *Config) GetHfOverrides() string {
+	if x != nil {
+		return x.HfOverrides
+	}
+	return ""
+}
+
+func (x *Config) GetExpertParallel() bool {
+	if x != nil {
+		return x.ExpertParallel
+	}
+	return false
 }
 
 // SchedulerConfig bounds the host's steps.
@@ -1159,7 +1178,7 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\x06Device\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x03R\vmemoryBytes\x12\x1c\n" +
-	"\tsimulated\x18\x03 \x01(\bR\tsimulated\"\xa2\x03\n" +
+	"\tsimulated\x18\x03 \x01(\bR\tsimulated\"\xee\x03\n" +
 	"\x06Config\x12\x1b\n" +
 	"\tmodel_dir\x18\x01 \x01(\fR\bmodelDir\x12\x14\n" +
 	"\x05dtype\x18\x02 \x01(\tR\x05dtype\x12>\n" +
@@ -1171,7 +1190,9 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\x11additional_config\x18\b \x01(\tR\x10additionalConfig\x12\"\n" +
 	"\fquantization\x18\t \x01(\tR\fquantization\x120\n" +
 	"\x14tensor_parallel_size\x18\n" +
-	" \x01(\x03R\x12tensorParallelSize\"\xc3\x02\n" +
+	" \x01(\x03R\x12tensorParallelSize\x12!\n" +
+	"\fhf_overrides\x18\v \x01(\tR\vhfOverrides\x12'\n" +
+	"\x0fexpert_parallel\x18\f \x01(\bR\x0eexpertParallel\"\xc3\x02\n" +
 	"\x0fSchedulerConfig\x12\"\n" +
 	"\rmax_model_len\x18\x01 \x01(\x03R\vmaxModelLen\x12 \n" +
 	"\fmax_num_seqs\x18\x02 \x01(\x03R\n" +
