@@ -18,15 +18,29 @@ func TestTheEngineRunsAModelSlimCheckpointWithOrWithoutTheFlag(t *testing.T) {
 	for scheme, ranks := range map[string]int{"": 1, "ascend": 2} {
 		engine := start(t, host.Config{Model: m.Dir, Device: "ascend", Quantization: scheme, TensorParallelSize: ranks, MaxNumSeqs: 4, MaxModelLen: 128})
 		assert.Equal(t, "ascend", engine.Info().Config.Quantization)
-		var d deviation
-		for _, p := range m.Prompts {
-			outputs, err := engine.Generate(t.Context(), host.Request{Prompt: host.Tokens(p.Tokens), Params: host.Params{MaxTokens: 3, PromptLogprobs: new(0)}})
-			require.NoError(t, err)
-			d.add(t, p.Logprobs, outputs[0].PromptLogprobs)
-		}
-		assert.LessOrEqual(t, d.worst, bfloat16Tolerance.worst)
-		assert.LessOrEqual(t, d.mean(), bfloat16Tolerance.mean)
+		bfloat16Tolerance.check(t, "prefill", scorePrompts(t, engine, m.Prompts))
 	}
+}
+
+func TestAModelSlimCheckpointLoadsByItsNameOnTheHub(t *testing.T) {
+	useStandIn(t)
+	for _, name := range []string{"static", "mixed"} { // One file under an older name, and shards.
+		m := fixture.ModelSlim(t, name)
+		m.WriteFile(t, "model.safetensors.index.json", []byte(`{"weight_map": {"lm_head.weight": "the-original.safetensors"}}`))
+		useHub(t, m)
+		engine := start(t, host.Config{Model: fixture.HubName, Device: "ascend", MaxNumSeqs: 4, MaxModelLen: 128})
+		bfloat16Tolerance.check(t, name, scorePrompts(t, engine, m.Prompts))
+	}
+}
+
+// scorePrompts compares the prompts' logprobs with NumPy's.
+func scorePrompts(t *testing.T, engine *host.Engine, prompts []fixture.Prompt) (d deviation) {
+	for _, p := range prompts {
+		outputs, err := engine.Generate(t.Context(), host.Request{Prompt: host.Tokens(p.Tokens), Params: host.Params{MaxTokens: 3, PromptLogprobs: new(0)}})
+		require.NoError(t, err)
+		d.add(t, p.Logprobs, outputs[0].PromptLogprobs)
+	}
+	return d
 }
 
 func TestASchemeThatTheDeviceLacksIsRefusedByName(t *testing.T) {

@@ -27,7 +27,7 @@ const (
 func optionalFiles() []string {
 	return []string{
 		"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-		"chat_template.jinja", "chat_template.json", templatesDir + "/tool_use.jinja",
+		"chat_template.jinja", "chat_template.json", templatesDir + "/tool_use.jinja", descriptionFile,
 	}
 }
 
@@ -80,11 +80,8 @@ func (c cache) usable(commit string) bool {
 	if commit == "" || !c.has(commit, configFile) || !c.has(commit, tokenizerFile) {
 		return false
 	}
-	if c.has(commit, weightsFile) {
-		return true
-	}
-	shards, err := c.shards(commit)
-	return err == nil && !slices.ContainsFunc(shards, func(name string) bool { return !c.has(commit, name) })
+	weights, err := c.weights(commit, c.checkpoint(commit))
+	return err == nil && len(weights) > 0 && !slices.ContainsFunc(weights, func(name string) bool { return !c.has(commit, name) })
 }
 
 // complete reports whether the hub has nothing to add to a snapshot. One that
@@ -95,9 +92,32 @@ func (c cache) complete(commit string) bool {
 	})
 }
 
-// shards returns the files that a snapshot's index names.
-func (c cache) shards(commit string) ([]string, error) {
-	data, err := os.ReadFile(filepath.Join(c.snapshot(commit), indexFile))
+// checkpoint finds the checkpoint among the files that a snapshot has so far.
+func (c cache) checkpoint(commit string) checkpoint {
+	entries, _ := os.ReadDir(c.snapshot(commit)) // An unreadable snapshot is a cache miss.
+	var files []string
+	for _, entry := range entries {
+		if c.has(commit, entry.Name()) {
+			files = append(files, entry.Name())
+		}
+	}
+	return findCheckpoint(files)
+}
+
+// weights returns a checkpoint's safetensors files. Its index must be in the snapshot.
+func (c cache) weights(commit string, ckpt checkpoint) ([]string, error) {
+	if len(ckpt.indexes) == 0 {
+		return ckpt.weights, nil
+	}
+	if len(ckpt.indexes) > 1 {
+		return nil, fmt.Errorf("%s and %s are two checkpoints; download one of them and give its folder", ckpt.indexes[0], ckpt.indexes[1])
+	}
+	return c.shards(commit, ckpt.indexes[0])
+}
+
+// shards returns the files that an index in a snapshot names.
+func (c cache) shards(commit, indexName string) ([]string, error) {
+	data, err := os.ReadFile(filepath.Join(c.snapshot(commit), indexName))
 	if err != nil {
 		return nil, err
 	}
@@ -105,15 +125,15 @@ func (c cache) shards(commit string) ([]string, error) {
 		WeightMap map[string]string `json:"weight_map"`
 	}
 	if err := json.Unmarshal(data, &index); err != nil {
-		return nil, fmt.Errorf("%s is malformed: %w", indexFile, err)
+		return nil, fmt.Errorf("%s is malformed: %w", indexName, err)
 	}
 	names := slices.Compact(slices.Sorted(maps.Values(index.WeightMap)))
 	if len(names) == 0 {
-		return nil, fmt.Errorf("%s names no weights", indexFile)
+		return nil, fmt.Errorf("%s names no weights", indexName)
 	}
 	for _, name := range names {
 		if !fs.ValidPath(name) || !isWeights(name) {
-			return nil, fmt.Errorf("%s names %q, which is not a safetensors file inside the repository", indexFile, name)
+			return nil, fmt.Errorf("%s names %q, which is not a safetensors file inside the repository", indexName, name)
 		}
 	}
 	return names, nil

@@ -108,8 +108,12 @@ func (r *repository) statConfig(ctx context.Context, haveFallback bool) (remoteF
 // cannot mix two versions.
 func (r *repository) fetchSnapshot(ctx context.Context, config remoteFile) error {
 	commit := config.commit
-	optional := r.withTemplates(ctx, commit, optionalFiles())
-	found, err := r.statAll(ctx, commit, append([]string{tokenizerFile, weightsFile}, optional...))
+	files, err := r.listFiles(ctx, commit)
+	if err != nil {
+		return err
+	}
+	optional := withTemplates(optionalFiles(), files)
+	found, err := r.statAll(ctx, commit, append([]string{tokenizerFile, weightsFile, indexFile}, optional...))
 	if err != nil {
 		return err
 	}
@@ -117,17 +121,24 @@ func (r *repository) fetchSnapshot(ctx context.Context, config remoteFile) error
 	progress := newProgress(r.progress, r.name)
 	defer progress.close()
 
-	required, weights := []string{configFile, tokenizerFile}, []string{weightsFile}
-	if _, ok := found[weightsFile]; !ok {
-		if weights, err = r.fetchIndex(ctx, commit, progress); err != nil {
-			return err
-		}
-		shards, err := r.statAll(ctx, commit, weights)
-		if err != nil {
-			return err
-		}
-		maps.Copy(found, shards)
+	ckpt := findCheckpoint(slices.AppendSeq(files, maps.Keys(found)))
+	if err := r.statMore(ctx, commit, slices.Concat(ckpt.descriptions, ckpt.indexes), found); err != nil {
+		return err
 	}
+	if err := r.fetchAll(ctx, commit, ckpt.indexes, found, progress); err != nil {
+		return err
+	}
+	weights, err := r.cache.weights(commit, ckpt)
+	if err != nil {
+		return fmt.Errorf("%s: %w", r.name, err)
+	}
+	if len(weights) == 0 {
+		return r.explainNoWeights(ctx, commit, ckpt, files)
+	}
+	if err := r.statMore(ctx, commit, weights, found); err != nil {
+		return err
+	}
+	required := append([]string{configFile, tokenizerFile}, ckpt.descriptions...)
 	for _, name := range slices.Concat(required, weights) {
 		if _, ok := found[name]; !ok {
 			return fmt.Errorf("%s has no %s, which Belay needs; use a complete copy of the model", r.name, name)
@@ -144,9 +155,22 @@ func (r *repository) fetchSnapshot(ctx context.Context, config remoteFile) error
 	return r.fetchAll(ctx, commit, weights, found, progress)
 }
 
-// withTemplates adds to names the named chat templates that the hub lists.
-func (r *repository) withTemplates(ctx context.Context, commit string, names []string) []string {
-	for _, name := range r.client.list(ctx, commit) {
+// listFiles returns the commit's files. Where the hub does not list them, it returns
+// only ModelSlim's, as far as they have their usual names.
+func (r *repository) listFiles(ctx context.Context, commit string) ([]string, error) {
+	if files := r.client.list(ctx, commit); files != nil {
+		return files, nil
+	}
+	found, err := r.statAll(ctx, commit, usualDescriptions())
+	if len(found) > 0 {
+		err = r.statMore(ctx, commit, usualModelSlimWeights(), found)
+	}
+	return slices.Collect(maps.Keys(found)), err
+}
+
+// withTemplates adds to names the named chat templates among files.
+func withTemplates(names, files []string) []string {
+	for _, name := range files {
 		if dir, _ := path.Split(name); dir == templatesDir+"/" && path.Ext(name) == ".jinja" && !slices.Contains(names, name) {
 			names = append(names, name)
 		}
@@ -174,27 +198,26 @@ func (r *repository) checkBeforeWeights(ctx context.Context, commit string, weig
 	return r.beforeWeights(ctx, r.cache.snapshot(commit))
 }
 
-// fetchIndex downloads the index of a sharded checkpoint and returns its shards.
-func (r *repository) fetchIndex(ctx context.Context, commit string, progress *progress) ([]string, error) {
-	names := []string{indexFile}
-	found, err := r.statAll(ctx, commit, names)
-	if err != nil {
-		return nil, err
+// explainNoWeights says why none of a commit's files will do as its weights.
+func (r *repository) explainNoWeights(ctx context.Context, commit string, ckpt checkpoint, files []string) error {
+	if len(ckpt.descriptions) > 0 {
+		return fmt.Errorf("%s has %s, but %s shows no %s and no index of them; download the model and give its folder",
+			r.name, ckpt.descriptions[0], r.client.endpoint.Host, modelSlimPattern)
 	}
-	if len(found) == 0 {
-		if err := r.checkFormat(ctx, commit); err != nil {
-			return nil, err
-		}
-		return nil, fmt.Errorf("%s has neither %s nor %s; use a repository with safetensors weights, or for a ModelSlim checkpoint a folder", r.name, weightsFile, indexFile)
+	if weights := matching(files, modelSlimPattern); len(weights) > 0 {
+		return fmt.Errorf("%s has %s but no %s, which Belay needs; use a complete copy of the model", r.name, weights[0], descriptionFile)
 	}
-	if err := r.fetchAll(ctx, commit, names, found, progress); err != nil {
-		return nil, err
+	if err := r.checkFormat(ctx, commit); err != nil {
+		return err
 	}
-	shards, err := r.cache.shards(commit)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", r.name, err)
-	}
-	return shards, nil
+	return fmt.Errorf("%s has neither %s nor %s; use a repository with safetensors weights", r.name, weightsFile, indexFile)
+}
+
+// statMore adds to found those of names that it lacks and the commit has.
+func (r *repository) statMore(ctx context.Context, commit string, names []string, found map[string]remoteFile) error {
+	more, err := r.statAll(ctx, commit, slices.DeleteFunc(slices.Clone(names), func(name string) bool { return found[name].name != "" }))
+	maps.Copy(found, more)
+	return err
 }
 
 // statAll describes those of names that the commit has, and records the rest.

@@ -23,13 +23,14 @@ func (c cache) firstTruncated(commit string) string {
 	if commit == "" {
 		return ""
 	}
-	names := append(optionalFiles(), configFile, tokenizerFile, weightsFile, indexFile)
-	shards, _ := c.shards(commit) // Most checkpoints have no index.
+	ckpt := c.checkpoint(commit)
+	names := append(optionalFiles(), configFile, tokenizerFile)
+	weights, _ := c.weights(commit, ckpt) // An index that ends early is found below.
 	templates, _ := os.ReadDir(filepath.Join(c.snapshot(commit), templatesDir))
 	for _, template := range templates {
 		names = append(names, templatesDir+"/"+template.Name())
 	}
-	for _, name := range slices.Concat(names, shards) {
+	for _, name := range slices.Concat(names, ckpt.descriptions, ckpt.indexes, weights) {
 		if seemsTruncated(filepath.Join(c.snapshot(commit), name)) {
 			return name
 		}
