@@ -34,15 +34,23 @@ type dev struct {
 	// The jobs are kept here so that a step allocates nothing.
 	rows   rowJob
 	matmul matmulJob
+	moe    moeState
 }
+
+var (
+	_ device.Elementwise = (*dev)(nil)
+	_ device.MoE         = (*dev)(nil)
+)
 
 func newDevice(kernels kernel.Set, dtype plugin.DType, threads int, available int64) *dev {
 	workers := pool.New(threads)
+	shared := &multiplier{kernels: kernels, pool: workers, edges: make([]edge, threads)}
 	return &dev{
 		kernels: kernels, pool: workers, dtype: dtype, available: available,
 		weights: arena.Arena{Huge: true},
 		rows:    rowJob{kernels: kernels},
-		matmul:  matmulJob{kernels: kernels, pool: workers, scratch: make([]matmulScratch, threads)},
+		matmul:  matmulJob{multiplier: shared, scratch: make([]matmulScratch, threads)},
+		moe:     moeState{matmul: groupedJob{multiplier: shared, inputs: make([]groupedInput, threads)}},
 	}
 }
 
@@ -115,6 +123,11 @@ func (d *dev) inRange(what string, indices []int32, limit int) bool {
 func matrix(t device.Tensor) kernel.Matrix {
 	end := t.Offset + t.Len()
 	return kernel.Matrix{Data: t.Storage.([]float32)[t.Offset:end:end], Rows: t.Rows, Cols: t.Cols, Stride: t.Cols}
+}
+
+// dense returns the start of data as a matrix.
+func dense(data []float32, rows, cols int) kernel.Matrix {
+	return kernel.Matrix{Data: data[:rows*cols], Rows: rows, Cols: cols, Stride: cols}
 }
 
 func ceilDiv(a, b int) int { return (a + b - 1) / b }

@@ -56,15 +56,15 @@ func (p *matmulPlan) weights(task int) []byte {
 
 // matmulJob runs the tasks of a Linear.
 type matmulJob struct {
-	kernels kernel.Set
-	pool    *pool.Pool
+	*multiplier
 	scratch []matmulScratch
 
-	// serial counts the Linears, of which layer is the latest.
+	// serial counts the Linears.
 	serial int
-	layer  *linear
-	x      kernel.Matrix
-	outs   []kernel.Matrix
+	// successor is where the latest layer notes which one follows it.
+	successor **linear
+	x         kernel.Matrix
+	outs      []kernel.Matrix
 	// following is a guess at the next Linear's plan.
 	plan, following matmulPlan
 }
@@ -75,8 +75,6 @@ type matmulScratch struct {
 	// that serial. Each worker quantizes the rows it needs, which saves a barrier.
 	quantized   []float32
 	serial, top int
-	// edge holds the results for a panel with padding.
-	edge [groupRows * kernel.PanelCols]float32
 }
 
 // reserve makes room to quantize rows of that many inputs.
@@ -92,15 +90,8 @@ func (d *dev) Linear(out []device.Tensor, x device.Tensor, w device.Linear) {
 	if x.Rows == 0 {
 		return
 	}
-	l, j := w.(*linear), &d.matmul
-	if j.layer != nil {
-		j.layer.next = l
-	}
-	j.layer, j.x, j.outs = l, matrix(x), j.outs[:0]
-	j.plan, j.following = planMatmul(j.kernels, l, x.Rows), planMatmul(j.kernels, cmp.Or(l.next, l), x.Rows)
-	j.serial++
-
-	cols := 0
+	l, j, cols := w.(*linear), &d.matmul, 0
+	j.outs = j.outs[:0]
 	for i, p := range l.parts {
 		if l.split {
 			j.outs = append(j.outs, matrix(out[i]))
@@ -109,11 +100,23 @@ func (d *dev) Linear(out []device.Tensor, x device.Tensor, w device.Linear) {
 		}
 		cols += p.cols
 	}
-	if x.Len()*cols <= inlineMACs {
-		pool.Inline(j, j.plan.tasks)
-	} else {
-		d.pool.Run(j, j.plan.tasks)
+	j.run(matrix(x), l)
+}
+
+// run multiplies x by each part of l, into j.outs.
+func (j *matmulJob) run(x kernel.Matrix, l *linear) {
+	if j.successor != nil {
+		*j.successor = l
 	}
+	j.successor, j.x = &l.next, x
+	j.plan, j.following = planMatmul(j.kernels, l, x.Rows), planMatmul(j.kernels, cmp.Or(l.next, l), x.Rows)
+	j.serial++
+
+	cols := 0
+	for _, out := range j.outs {
+		cols += out.Cols
+	}
+	j.share(j, j.plan.tasks, x.Rows*x.Cols*cols)
 }
 
 func (j *matmulJob) Do(worker, task int) {
@@ -128,7 +131,7 @@ func (j *matmulJob) Do(worker, task int) {
 // next returns the weights that a worker is likely to need after a task: those of
 // the following one while its own share lasts, and then its first of the next Linear.
 func (j *matmulJob) next(worker, task int) []byte {
-	if n := j.plan.tasks; j.pool.First(worker, n) <= task && task+1 < j.pool.First(worker+1, n) {
+	if j.continues(worker, task, j.plan.tasks) {
 		return j.plan.weights(task + 1)
 	}
 	return j.following.weights(j.pool.First(worker, j.following.tasks))
@@ -151,20 +154,45 @@ func (j *matmulJob) input(worker, top, bottom int) kernel.Matrix {
 	return quantized
 }
 
+// multiplier is what plain and grouped matmuls share.
+type multiplier struct {
+	kernels kernel.Set
+	pool    *pool.Pool
+	// edges has one for each worker.
+	edges []edge
+}
+
+// edge holds the results for a panel with padding.
+type edge [groupRows * kernel.PanelCols]float32
+
+// share runs a job of that many multiply-adds, on every worker if that is worthwhile.
+func (m *multiplier) share(job pool.Job, tasks, macs int) {
+	if macs <= inlineMACs {
+		pool.Inline(job, tasks)
+	} else {
+		m.pool.Run(job, tasks)
+	}
+}
+
+// continues reports whether a worker is offered both a task and the next, out of n.
+func (m *multiplier) continues(worker, task, n int) bool {
+	return m.pool.First(worker, n) <= task && task+1 < m.pool.First(worker+1, n)
+}
+
 // multiply does panels from to to-1 of a part, in the kernels' order. A panel with
 // padding comes last.
-func (j *matmulJob) multiply(worker int, out, x kernel.Matrix, p *part, from, to int) {
+func (m *multiplier) multiply(worker int, out, x kernel.Matrix, p *part, from, to int) {
 	const width = kernel.PanelCols
 	whole := p.cols / width
 	if from < whole {
-		j.kernels.MatMul(out.Columns(0, whole*width), x, p.weight, p.bias, from, min(to, whole))
+		m.kernels.MatMul(out.Columns(0, whole*width), x, p.weight, p.bias, from, min(to, whole))
 	}
 	if whole < to {
-		edge, bias := kernel.Matrix{Data: j.scratch[worker].edge[:], Rows: x.Rows, Cols: width, Stride: width}, p.bias
+		edge, bias := dense(m.edges[worker][:], x.Rows, width), p.bias
 		if bias != nil {
 			bias = bias[whole*width:]
 		}
-		j.kernels.MatMul(edge, x, p.weight.Slice(whole, to), bias, 0, 1)
+		m.kernels.MatMul(edge, x, p.weight.Slice(whole, to), bias, 0, 1)
 		for i := range x.Rows {
 			copy(out.Row(i)[whole*width:p.cols], edge.Row(i))
 		}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/belay-engine/belay/cpu/internal/kernel"
+	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 )
 
@@ -17,7 +18,7 @@ func quantizations() map[string]kernel.Quantization {
 type linear struct {
 	parts []part
 	split bool
-	// next is the layer that ran after this one the last time.
+	// next is the layer that ran after this one the last time, which may be a router.
 	next *linear
 }
 
@@ -35,7 +36,7 @@ func (p *part) panels() int { return ceilDiv(p.cols, kernel.PanelCols) }
 func (d *dev) NewLinear(spec device.LinearSpec) (device.Linear, error) {
 	l := &linear{split: spec.Split}
 	for _, src := range spec.Parts {
-		p, err := d.pack(src)
+		p, err := d.pack(src, d.dtype, quantizations()[d.quantization])
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", src.Name, err)
 		}
@@ -44,8 +45,9 @@ func (d *dev) NewLinear(spec device.LinearSpec) (device.Linear, error) {
 	return l, nil
 }
 
-func (d *dev) pack(src device.LinearPart) (part, error) {
-	p := part{weight: kernel.Panels{DType: d.dtype, K: src.Weight.Cols, Quantization: quantizations()[d.quantization]}, cols: src.Weight.Rows}
+// pack copies src into panels of dtype, or of the quantization if there is one.
+func (d *dev) pack(src device.LinearPart, dtype plugin.DType, q kernel.Quantization) (part, error) {
+	p := part{weight: kernel.Panels{DType: dtype, K: src.Weight.Cols, Quantization: q}, cols: src.Weight.Rows}
 	var err error
 	if p.weight.Data, err = d.allocateWeights(p.panels() * p.weight.PanelBytes()); err != nil {
 		return part{}, err

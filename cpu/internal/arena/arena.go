@@ -57,6 +57,19 @@ func (a *Arena) Float32s(n int) ([]float32, error) {
 	return View[float32](buffer), err
 }
 
+// Grow replaces *buffer by one of n elements, unless it has that many already. T
+// must hold no pointers. The old buffer stays in the arena.
+func Grow[T any](a *Arena, buffer *[]T, n int) error {
+	if n <= len(*buffer) {
+		return nil
+	}
+	data, err := a.Bytes(n * int(unsafe.Sizeof((*buffer)[0])))
+	if err == nil {
+		*buffer = unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(data))), n)
+	}
+	return err
+}
+
 // Used returns the bytes handed out, whether or not they have been written.
 func (a *Arena) Used() int64 { return a.used }
 
