@@ -35,7 +35,7 @@ func (c classSpec) choose(spec *tokenizerSpec) string {
 	class := strings.TrimSuffix(c.Class, "Fast")
 	switch c.ModelType {
 	case "llama", "":
-	case "qwen3":
+	case "qwen3", "qwen2_moe", "qwen3_moe":
 		class = cmp.Or(class, qwen2Class)
 	case "qwen2":
 		class = qwen2Class
