@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/belay-engine/belay/internal/configjson"
 	"github.com/belay-engine/belay/plugin"
 )
 
@@ -27,6 +28,8 @@ type Config struct {
 	// Tokenizer is a folder, or a name on the hub, whose tokenizer and chat
 	// template are used in place of the checkpoint's.
 	Tokenizer string
+	// TokenizerRevision is the tokenizer's branch, tag or commit; Revision by default.
+	TokenizerRevision string
 
 	// Device is "auto" (the default), or the name of a platform plugin, such as
 	// "cpu" or "ascend". "npu" means "ascend". With "auto" the engine takes an
@@ -133,6 +136,13 @@ func (c Config) withDefaults() (Config, error) {
 		return c, err
 	}
 
+	// Overrides that contradict each other do so whatever the file holds.
+	if overridden, err := configjson.Override([]byte("{}"), c.HFOverrides); err != nil {
+		return c, err
+	} else if string(overridden) == "{}" {
+		c.HFOverrides = "" // They ask for nothing, and so need no capability.
+	}
+
 	switch c.DType {
 	case "", "auto":
 		c.DType = ""
@@ -170,7 +180,7 @@ func (c Config) forPlugin() (plugin.Config, error) {
 	cfg := plugin.Config{
 		Quantization:        c.Quantization,
 		TensorParallelSize:  c.TensorParallelSize,
-		ExpertParallel:      c.ExpertParallel && c.TensorParallelSize > 1,
+		ExpertParallel:      c.ExpertParallel,
 		HFOverrides:         c.HFOverrides,
 		DType:               plugin.DType(c.DType),
 		MaxModelLen:         c.MaxModelLen,

@@ -36,6 +36,9 @@ type Info struct {
 	Model plugin.Model
 	// Config holds the settings in force, with the KV pool's size in NumBlocks.
 	Config plugin.Config
+	// TokenizerDir is the folder of the tokenizer and the chat template. It is the
+	// model's, unless [Config.Tokenizer] or [Config.TokenizerRevision] names another.
+	TokenizerDir string
 }
 
 // New starts a plugin, downloads the model if need be, and loads it. ctx bounds
@@ -49,12 +52,12 @@ func New(ctx context.Context, cfg Config) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	p, modelDir, err := startAndFetch(ctx, cfg, wanted)
+	p, dirs, err := startAndFetch(ctx, cfg, wanted)
 	if err != nil {
 		return nil, err
 	}
-	wanted.ModelDir = modelDir
-	layout, text, err := load(ctx, cfg, p, wanted)
+	wanted.ModelDir = dirs.model
+	layout, text, err := load(ctx, cfg, p, wanted, dirs)
 	if err != nil {
 		_ = p.Close() // The reason for giving up is the better error.
 		return nil, err
@@ -62,7 +65,7 @@ func New(ctx context.Context, cfg Config) (*Engine, error) {
 
 	e := &Engine{
 		cfg:   cfg,
-		info:  Info{Platform: p.Description, Revision: p.Revision(), Model: layout.Model, Config: layout.Config},
+		info:  Info{Platform: p.Description, Revision: p.Revision(), Model: layout.Model, Config: layout.Config, TokenizerDir: dirs.tokenizer},
 		text:  text,
 		inbox: newInbox(layout.Config.MaxNumSeqs, cfg.MaxWaiting),
 		seeds: newSeedSource(cfg.Seed),

@@ -24,11 +24,11 @@ func TestAFileThatStaysAbsentFailsTheEngineAtTheDeadline(t *testing.T) {
 	var log bytes.Buffer
 	cfg, err := Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu", Plugins: PluginConfig{CPUCommand: scripted.Command(t)}}.withDefaults()
 	require.NoError(t, err)
-	p, dir, err := startAndFetch(t.Context(), cfg, plugin.Config{})
+	p, dirs, err := startAndFetch(t.Context(), cfg, plugin.Config{})
 	require.NoError(t, err)
-	layout, _, err := load(t.Context(), cfg, p, plugin.Config{ModelDir: dir})
+	layout, _, err := load(t.Context(), cfg, p, plugin.Config{ModelDir: dirs.model}, dirs)
 	require.NoError(t, errors.Join(err, p.Close()))
-	weights := filepath.Join(dir, "model.safetensors")
+	weights := filepath.Join(dirs.model, "model.safetensors")
 	require.NoError(t, os.Remove(weights))
 
 	// No process is started without the file, so the clock can be a fake one.

@@ -4,35 +4,33 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"path/filepath"
+	"strings"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/belay-engine/belay/host/internal/fingerprint"
-	"github.com/belay-engine/belay/host/internal/hub"
 	"github.com/belay-engine/belay/host/internal/platform"
-	"github.com/belay-engine/belay/host/internal/tokenizer"
+	"github.com/belay-engine/belay/internal/configjson"
 	"github.com/belay-engine/belay/plugin"
 )
 
 // startAndFetch starts the plugin while it finds the model, so that a missing
 // device does not wait for a download to be reported. Weights are downloaded only
 // if the rest of the checkpoint gives no reason to refuse it.
-func startAndFetch(ctx context.Context, cfg Config, wanted plugin.Config) (p *platform.Plugin, modelDir string, err error) {
+func startAndFetch(ctx context.Context, cfg Config, wanted plugin.Config) (p *platform.Plugin, dirs folders, err error) {
 	var why string
 	started := make(chan struct{})
-	precheck := func(ctx context.Context, dir string) error {
+	precheck := func(ctx context.Context, dirs folders) error {
 		select {
 		case <-started:
 		case <-ctx.Done():
 			return ctx.Err()
 		}
-		wanted.ModelDir = dir
+		wanted.ModelDir = dirs.model
 		if err := p.Precheck(ctx, wanted); err != nil {
 			return err
 		}
-		_, err := tokenizer.Load(dir)
-		return err
+		return precheckTokenizer(dirs, cfg)
 	}
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() (err error) {
@@ -46,18 +44,14 @@ func startAndFetch(ctx context.Context, cfg Config, wanted plugin.Config) (p *pl
 		return nil
 	})
 	group.Go(func() (err error) {
-		dir, err := hub.Resolve(ctx, cfg.Model, hub.Options{Revision: cfg.Revision, Progress: cfg.Progress, Logger: cfg.Logger, BeforeWeights: precheck})
-		if err == nil {
-			// A link to the folder may point at another model by the time of a restart.
-			modelDir, err = filepath.EvalSymlinks(dir)
-		}
+		dirs, err = fetch(ctx, cfg, precheck)
 		return err
 	})
 	if err := group.Wait(); err != nil {
 		if p != nil {
 			_ = p.Close() // The reason for giving up is the better error.
 		}
-		return nil, "", err
+		return nil, dirs, err
 	}
 	device := p.Description.Devices[0]
 	attrs := []any{"device", p.Description.Name, "why", why, "chip", device.Name, "plugin", p.Candidate.Path, "revision", p.Revision()}
@@ -65,33 +59,46 @@ func startAndFetch(ctx context.Context, cfg Config, wanted plugin.Config) (p *pl
 		attrs = append(attrs, "simulated", true)
 	}
 	cfg.Logger.Info("chose a device", attrs...)
-	return p, modelDir, nil
+	return p, dirs, nil
 }
 
 // load loads the model, and records its files for a restart to compare.
-func load(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Config) (layout platform.Layout, text *textModel, err error) {
+func load(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Config, dirs folders) (layout platform.Layout, text *textModel, err error) {
 	checkpoint, err := fingerprint.Take(ctx, wanted.ModelDir)
 	if err != nil {
 		return layout, nil, err
 	}
 	if err := checkpoint.Guard(ctx, func() (err error) {
-		layout, text, err = loadWeightsAndText(ctx, cfg, p, wanted)
+		layout, text, err = loadWeightsAndText(ctx, cfg, p, wanted, dirs)
 		return err
 	}); err != nil {
 		return layout, nil, err
 	}
 	layout.Checkpoint = checkpoint
-	cfg.Logger.Info("loaded the model", "architecture", layout.Model.Architecture, "dtype", layout.Config.DType,
-		"max_model_len", layout.Config.MaxModelLen, "kv_tokens", layout.Config.NumBlocks*layout.Config.BlockSize,
-		"kv_size", fmt.Sprintf("%.1fMiB", float64(layout.BlockBytes)*float64(layout.Config.NumBlocks)/(1<<20)))
+	attrs := []any{"architecture", layout.Model.Architecture, "dtype", layout.Config.DType,
+		"max_model_len", layout.Config.MaxModelLen, "kv_tokens", layout.Config.NumBlocks * layout.Config.BlockSize,
+		"kv_size", fmt.Sprintf("%.1fMiB", float64(layout.BlockBytes)*float64(layout.Config.NumBlocks)/(1<<20))}
+	if cfg.HFOverrides != "" {
+		attrs = append(attrs, "hf_overrides", cfg.HFOverrides)
+	}
+	if dirs.tokenizer != dirs.model {
+		attrs = append(attrs, "tokenizer", dirs.tokenizer)
+	}
+	if cfg.ExpertParallel {
+		attrs = append(attrs, "expert_parallel", layout.Config.ExpertParallel)
+	}
+	cfg.Logger.Info("loaded the model", attrs...)
 	return layout, text, nil
 }
 
 // loadWeightsAndText has the plugin load the weights while the host reads the tokenizer.
-func loadWeightsAndText(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Config) (layout platform.Layout, text *textModel, err error) {
+func loadWeightsAndText(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Config, dirs folders) (layout platform.Layout, text *textModel, err error) {
 	setup, err := p.Negotiate(ctx, wanted)
 	if err != nil {
 		return layout, nil, err
+	}
+	if keys := configjson.NewKeys(dirs.model, cfg.HFOverrides); len(keys) > 0 {
+		cfg.Logger.Warn("--hf-overrides has keys that config.json lacks; they count only if the model reads them", "keys", strings.Join(keys, " "))
 	}
 	for _, change := range setup.Changes {
 		level := slog.LevelInfo
@@ -106,7 +113,7 @@ func loadWeightsAndText(ctx context.Context, cfg Config, p *platform.Plugin, wan
 		return err
 	})
 	group.Go(func() (err error) {
-		text, err = loadTextModel(wanted.ModelDir, setup.Model.VocabSize, cfg)
+		text, err = loadTextModel(dirs, setup.Model.VocabSize, cfg)
 		return err
 	})
 	if err := group.Wait(); err != nil {

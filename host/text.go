@@ -3,6 +3,7 @@ package host
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"slices"
 	"sync"
 
@@ -11,6 +12,7 @@ import (
 	"github.com/belay-engine/belay/host/internal/grammar"
 	"github.com/belay-engine/belay/host/internal/literal"
 	"github.com/belay-engine/belay/host/internal/tokenizer"
+	"github.com/belay-engine/belay/internal/configjson"
 )
 
 // textModel is the part of a checkpoint that the host reads itself.
@@ -28,18 +30,45 @@ type textModel struct {
 	grammars func() *grammar.Compiler
 }
 
-func loadTextModel(dir string, vocabSize int, cfg Config) (*textModel, error) {
-	tok, err := tokenizer.Load(dir)
-	if err != nil {
+// loadTokenizer refuses a tokenizer with ordinary tokens that the model has no rows
+// for, unless vocabSize is zero.
+func loadTokenizer(dirs folders, vocabSize int, cfg Config) (*tokenizer.Tokenizer, error) {
+	overrides := cfg.HFOverrides
+	if dirs.tokenizer != dirs.model {
+		overrides = "" // A config.json beside that tokenizer is another model's.
+	}
+	tok, err := tokenizer.LoadWithOverrides(dirs.tokenizer, overrides)
+	if errors.Is(err, fs.ErrNotExist) && cfg.Tokenizer == "" {
+		return nil, fmt.Errorf("%w. Use --tokenizer to take one from elsewhere", err)
+	} else if err != nil {
 		return nil, err
 	}
 	// Fine-tuning often adds a padding token that the model never sees.
-	for id := vocabSize; id < tok.VocabSize(); id++ {
+	for id := vocabSize; vocabSize > 0 && id < tok.VocabSize(); id++ {
 		if !tok.IsSpecial(int32(id)) {
-			return nil, fmt.Errorf("tokenizer.json in %s has %d tokens, but the model has %d: they belong to different models", dir, tok.VocabSize(), vocabSize)
+			return nil, fmt.Errorf("tokenizer.json in %s has %d tokens, but the model has %d: they belong to different models. Name the model's own with --tokenizer",
+				dirs.tokenizer, tok.VocabSize(), vocabSize)
 		}
 	}
+	return tok, nil
+}
 
+// precheckTokenizer checks the tokenizer before the plugin can say how many tokens
+// the model has.
+func precheckTokenizer(dirs folders, cfg Config) error {
+	var model struct {
+		VocabSize int `json:"vocab_size"`
+	}
+	_ = configjson.ReadModel(dirs.model, cfg.HFOverrides, &model) // A bad file is the plugin's to report.
+	_, err := loadTokenizer(dirs, model.VocabSize, cfg)
+	return err
+}
+
+func loadTextModel(dirs folders, vocabSize int, cfg Config) (*textModel, error) {
+	tok, err := loadTokenizer(dirs, vocabSize, cfg)
+	if err != nil {
+		return nil, err
+	}
 	m := &textModel{tokenizer: tok}
 	m.grammars = sync.OnceValue(func() *grammar.Compiler { return m.newCompiler(vocabSize) })
 	if !cfg.AllowSpecialTokensInMessages {
@@ -49,10 +78,10 @@ func loadTextModel(dir string, vocabSize int, cfg Config) (*textModel, error) {
 		if m.template, err = chat.Parse(cfg.ChatTemplate, tok.SpecialTokens()); err != nil {
 			return nil, fmt.Errorf("--chat-template: %w", err)
 		}
-	} else if m.template, m.templateErr = chat.Load(dir, tok.SpecialTokens()); m.templateErr != nil && !errors.Is(m.templateErr, chat.ErrNoTemplate) {
+	} else if m.template, m.templateErr = chat.Load(dirs.tokenizer, tok.SpecialTokens()); m.templateErr != nil && !errors.Is(m.templateErr, chat.ErrNoTemplate) {
 		cfg.Logger.Warn("chat requests will fail", "error", m.templateErr)
 	}
-	if m.defaults, err = generation.Load(dir, cfg.GenerationConfig, cfg.OverrideGenerationConfig); err != nil {
+	if m.defaults, err = generation.Load(dirs.model, cfg.HFOverrides, cfg.GenerationConfig, cfg.OverrideGenerationConfig); err != nil {
 		return nil, err
 	}
 

@@ -21,9 +21,14 @@ type engineFlags struct {
 	Revision string `placeholder:"REF" help:"Branch, tag or commit of a hub model (default: main)."`
 	DType    string `name:"dtype" default:"auto" help:"auto, bfloat16, float16 or float32."`
 
-	Quantization       string `short:"q" placeholder:"SCHEME" help:"A scheme of the platform's, such as ascend, int8 or int16 (default: the checkpoint's)."`
-	TensorParallelSize size   `placeholder:"N" help:"Devices that share the model, also as -tp (default: 1)."`
-	SpeculativeConfig  string `placeholder:"JSON" help:"Speculative decoding, such as {\"method\":\"ngram\",\"num_speculative_tokens\":4}."`
+	HFOverrides       string `name:"hf-overrides" placeholder:"JSON" help:"Values that replace those of config.json, such as {\"rope_theta\":1000000}."`
+	Tokenizer         string `placeholder:"NAME" help:"Folder or hub name to take the tokenizer and chat template from (default: the model)."`
+	TokenizerRevision string `placeholder:"REF" help:"Branch, tag or commit of a hub tokenizer (default: as --revision)."`
+
+	Quantization         string `short:"q" placeholder:"SCHEME" help:"A scheme of the platform's, such as ascend, int8 or int16 (default: the checkpoint's)."`
+	TensorParallelSize   size   `placeholder:"N" help:"Devices that share the model, also as -tp (default: 1)."`
+	EnableExpertParallel bool   `negatable:"" help:"Give each of those devices whole experts, instead of a slice of every expert; also as -ep."`
+	SpeculativeConfig    string `placeholder:"JSON" help:"Speculative decoding, such as {\"method\":\"ngram\",\"num_speculative_tokens\":4}."`
 
 	ChatTemplate                 string `placeholder:"FILE" help:"Jinja template to use in place of the checkpoint's: a file, or the template itself."`
 	AllowSpecialTokensInMessages bool   `help:"Read the spelling of a special token in a chat's messages, tools or template variables as that token. By default only the template writes special tokens."`
@@ -95,8 +100,13 @@ func (f engineFlags) config(model string, log *slog.Logger, con console) (host.C
 		MaxLogprobs:           int(f.MaxLogprobs),
 		StepTimeout:           time.Duration(f.StepTimeout),
 
+		HFOverrides:       f.HFOverrides,
+		Tokenizer:         f.Tokenizer,
+		TokenizerRevision: f.TokenizerRevision,
+
 		Quantization:       f.Quantization,
 		TensorParallelSize: int(f.TensorParallelSize),
+		ExpertParallel:     f.EnableExpertParallel,
 		SpeculativeConfig:  f.SpeculativeConfig,
 
 		ChatTemplate:                 template,

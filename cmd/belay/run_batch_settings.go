@@ -32,6 +32,7 @@ func answerSettings(ctx context.Context, cfg apiConfig, info host.Info) (map[str
 		"default-chat-template-kwargs": digestText(canonicalJSON(cfg.api.TemplateArgs)),
 		"chat-template":                digestText(cfg.engine.ChatTemplate),
 		"override-generation-config":   canonicalJSON(cfg.engine.OverrideGenerationConfig),
+		"hf-overrides":                 canonicalJSON(cfg.engine.HFOverrides),
 	}
 	// The length in force would not do: it can depend on the memory that is free.
 	if cfg.engine.MaxModelLen > 0 {
@@ -44,11 +45,15 @@ func answerSettings(ctx context.Context, cfg apiConfig, info host.Info) (map[str
 		settings["allow-special-tokens-in-messages"] = "true"
 	}
 
-	var weightsErr, filesErr, defaultsErr error
+	var weightsErr, filesErr, tokenizerErr, defaultsErr error
 	settings["weights"], weightsErr = digestFiles(ctx, info.Config.ModelDir, "*.safetensors")
+	tokenizerFiles := []string{"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*.jinja"}
 	settings["model-files"], filesErr = digestFiles(ctx, info.Config.ModelDir,
-		"config.json", "generation_config.json", "quant_model_description*.json", "tokenizer.json", "tokenizer_config.json",
-		"special_tokens_map.json", "chat_template.*", "additional_chat_templates/*.jinja")
+		append([]string{"config.json", "generation_config.json", "quant_model_description*.json"}, tokenizerFiles...)...)
+	if info.TokenizerDir != info.Config.ModelDir {
+		// The model_type in a tokenizer's config.json can choose its class.
+		settings["tokenizer"], tokenizerErr = digestFiles(ctx, info.TokenizerDir, append(tokenizerFiles, "config.json")...)
+	}
 	switch source := cfg.engine.GenerationConfig; source {
 	case "", "auto":
 	case "vllm":
@@ -57,7 +62,7 @@ func answerSettings(ctx context.Context, cfg apiConfig, info host.Info) (map[str
 		settings["generation-config"], defaultsErr = digestFiles(ctx, source, "generation_config.json")
 	}
 	maps.DeleteFunc(settings, func(_, value string) bool { return value == "" })
-	return settings, errors.Join(weightsErr, filesErr, defaultsErr)
+	return settings, errors.Join(weightsErr, filesErr, tokenizerErr, defaultsErr)
 }
 
 // canonicalJSON spells an object with sorted keys and no spaces, and an empty one as "".

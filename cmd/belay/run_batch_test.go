@@ -112,6 +112,7 @@ func TestABatchsSettingsChangeWithItsAnswers(t *testing.T) {
 	settings := func(change func(*setup)) map[string]string {
 		s := setup{model: fixture.Load(t, "llama")}
 		s.Config = plugin.Config{ModelDir: s.model.Dir, DType: "float32"}
+		s.TokenizerDir = s.model.Dir
 		s.engine.OverrideGenerationConfig = `{"top_k":1,"top_p":1}`
 		change(&s)
 		values, err := answerSettings(t.Context(), s.apiConfig, s.Info)
@@ -122,11 +123,14 @@ func TestABatchsSettingsChangeWithItsAnswers(t *testing.T) {
 	assert.Equal(t, base, settings(func(s *setup) {
 		s.Config.MaxNumSeqs, s.Config.Threads, s.Config.MaxModelLen = 3, 1, 64
 		s.engine.OverrideGenerationConfig, s.engine.GenerationConfig, s.api.TemplateArgs = `{"top_p": 1.0, "top_k": 1}`, "auto", "{}"
+		s.engine.HFOverrides, s.Config.ExpertParallel = "{}", true
 		s.model.WriteFile(t, "results.json", nil)
 	}))
 	for name, change := range map[string]func(*setup){
 		"weights":                          func(s *setup) { flipLastWeight(t, s.model) },
 		"model-files":                      func(s *setup) { s.model.SetConfig(t, map[string]any{"rope_theta": 5}) },
+		"hf-overrides":                     func(s *setup) { s.engine.HFOverrides = `{"rope_theta": 5}` },
+		"tokenizer":                        func(s *setup) { s.TokenizerDir = fixture.Load(t, "llama").Dir },
 		"device":                           func(s *setup) { s.Platform.Name = "other" },
 		"dtype":                            func(s *setup) { s.Config.DType = "bfloat16" },
 		"quantization":                     func(s *setup) { s.Config.Quantization = "int8" },

@@ -1,7 +1,6 @@
 package configjson
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
 	"reflect"
@@ -43,12 +42,12 @@ func Override(config []byte, overrides string) ([]byte, error) {
 // override applies changes to config. If merge is set, an object among them is
 // merged into the one that it would replace.
 func override(config, changes object, merge bool) error {
-	if err := cmp.Or(
-		spellEveryWay(changes, expertCountKeys()...),
-		spellEveryWay(changes, "num_nextn_predict_layers", "num_mtp_layers"),
-		spellEveryWay(changes, "dtype", "torch_dtype"),
-		overrideRoPE(config, changes, merge),
-	); err != nil {
+	for _, keys := range synonyms() {
+		if err := spellEveryWay(changes, keys...); err != nil {
+			return err
+		}
+	}
+	if err := overrideRoPE(config, changes, merge); err != nil {
 		return err
 	}
 	// Transformers 5 derives layer_types from these two, saves it, and then reads only it.
@@ -67,9 +66,13 @@ func override(config, changes object, merge bool) error {
 	return nil
 }
 
-// expertCountKeys returns the names that families give the number of routed experts.
-func expertCountKeys() []string {
-	return []string{"num_experts", "num_local_experts", "n_routed_experts"}
+// synonyms returns the sets of keys that transformers reads as one setting.
+func synonyms() [][]string {
+	return [][]string{
+		{"num_experts", "num_local_experts", "n_routed_experts"},
+		{"num_nextn_predict_layers", "num_mtp_layers"},
+		{"dtype", "torch_dtype"},
+	}
 }
 
 // isSubConfig reports whether a key holds the config of a part of the model.

@@ -1,6 +1,8 @@
 package configjson
 
 import (
+	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -50,8 +52,8 @@ func TestAnOverrideWinsOverEverySpellingInTheFile(t *testing.T) {
 			`{"head_dim": 128, "rotary_dim": 32, "partial_rotary_factor": 0.25, "rope_parameters": {}}`,
 		},
 		"one type of layer": {
-			`{"rope_parameters": {"full_attention": {"rope_theta": 9}, "sliding_attention": {"rope_theta": 1}}}`, `{"rope_scaling": {"full_attention": {"factor": 8}}}`,
-			`{"rope_parameters": {"full_attention": {"rope_theta": 9, "factor": 8}, "sliding_attention": {"rope_theta": 1}}}`,
+			`{"rope_parameters": {"full_attention": {"rope_theta": 9}, "sliding_attention": {"rope_theta": 1}}}`, `{"rope_scaling": {"full_attention": {"type": "yarn"}}}`,
+			`{"rope_parameters": {"full_attention": {"rope_theta": 9, "type": "yarn", "rope_type": "yarn"}, "sliding_attention": {"rope_theta": 1}}}`,
 		},
 		"experts":     {`{"num_local_experts": 8}`, `{"num_experts": 4}`, `{"num_experts": 4, "num_local_experts": 4, "n_routed_experts": 4}`},
 		"dtype":       {`{"dtype": "bfloat16"}`, `{"torch_dtype": "float16"}`, `{"dtype": "float16", "torch_dtype": "float16"}`},
@@ -61,6 +63,14 @@ func TestAnOverrideWinsOverEverySpellingInTheFile(t *testing.T) {
 		require.NoError(t, err, name)
 		assert.JSONEq(t, c.want, string(got), name)
 	}
+}
+
+func TestNewKeysAreThoseThatMayBeMisspelled(t *testing.T) {
+	dir := t.TempDir()
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "config.json"), []byte(`{"head_dim": 8}`), 0o600))
+	assert.Equal(t, []string{"max_model_len", "rope_scalling"},
+		NewKeys(dir, `{"rope_scalling": {}, "rope_scaling": {}, "rope_theta": 1, "num_experts": 2, "head_dim": 4, "max_model_len": 9}`))
+	assert.Empty(t, NewKeys(dir, ""))
 }
 
 func TestAnOverrideThatWouldBeLostIsRefused(t *testing.T) {

@@ -30,6 +30,12 @@ func overrideRoPE(config, changes object, merge bool) error {
 		if replaced && !perLayerType(given) || slices.ContainsFunc(ropeKeysBeside(), func(key string) bool { return has(changes, key) }) {
 			return errors.New(`the model has RoPE parameters for each type of layer. Name the type, as in {"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}`)
 		}
+		for _, value := range given {
+			members, _ := value.(object)
+			if err := spellEveryWay(members, "rope_type", "type"); err != nil {
+				return err
+			}
+		}
 		return override(rope, given, true)
 	}
 	if err := spellEveryWay(given, "rope_type", "type"); err != nil {

@@ -45,8 +45,9 @@ func (t *TokenIDs) UnmarshalJSON(data []byte) error {
 // The sampling defaults come from source, which is "" or "auto" for the
 // checkpoint's own file, "vllm" for none, or a folder with such a file. The JSON
 // object override, if any, then replaces some. The end-of-text tokens do not
-// depend on source: they are the checkpoint file's, else config.json's.
-func Load(dir, source, override string) (Config, error) {
+// depend on source: they are those of hfOverrides, which is for config.json, else
+// the checkpoint file's, else config.json's.
+func Load(dir, hfOverrides, source, override string) (Config, error) {
 	var own, model Config
 	if err := read(filepath.Join(dir, fileName), &own); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return own, err
@@ -56,6 +57,15 @@ func Load(dir, source, override string) (Config, error) {
 			return own, err
 		}
 		own.EOS = model.EOS
+	}
+	if hfOverrides != "" {
+		ends := struct {
+			EOS TokenIDs `json:"eos_token_id"`
+		}{own.EOS}
+		if err := configjson.Unmarshal([]byte(hfOverrides), &ends); err != nil {
+			return own, fmt.Errorf("--hf-overrides: %w", err)
+		}
+		own.EOS = ends.EOS
 	}
 
 	var cfg Config

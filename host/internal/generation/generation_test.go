@@ -17,13 +17,22 @@ func folder(t *testing.T, generation, config string) string {
 }
 
 func TestWholeNumbersMayBeSpelledAsFloats(t *testing.T) {
-	got, err := Load(folder(t, `{"top_k": 20.0, "max_new_tokens": 2e3, "eos_token_id": [1.0, 2]}`, `{}`), "", "")
+	got, err := Load(folder(t, `{"top_k": 20.0, "max_new_tokens": 2e3, "eos_token_id": [1.0, 2]}`, `{}`), "", "", "")
 	require.NoError(t, err)
 	assert.Equal(t, Config{TopK: new(20), MaxNewTokens: new(2000), EOS: TokenIDs{1, 2}}, got)
 
-	got, err = Load(folder(t, `{}`, `{"eos_token_id": 7.0}`), "", `{"top_k": 5.0}`)
+	got, err = Load(folder(t, `{}`, `{"eos_token_id": 7.0}`), "", "", `{"top_k": 5.0}`)
 	require.NoError(t, err)
 	assert.Equal(t, Config{TopK: new(5), EOS: TokenIDs{7}}, got)
+}
+
+func TestAnOverrideOfConfigJSONReplacesTheEndTokensOfBothFiles(t *testing.T) {
+	dir := folder(t, `{"eos_token_id": [1, 2], "top_k": 3}`, `{"eos_token_id": 1}`)
+	for overrides, want := range map[string]TokenIDs{`{"eos_token_id": 7}`: {7}, `{"eos_token_id": null}`: nil, `{"top_k": 9}`: {1, 2}} {
+		got, err := Load(dir, overrides, "", "")
+		require.NoError(t, err)
+		assert.Equal(t, Config{TopK: new(3), EOS: want}, got, overrides)
+	}
 }
 
 func TestAFractionIsRefusedByFileAndKey(t *testing.T) {
@@ -32,7 +41,7 @@ func TestAFractionIsRefusedByFileAndKey(t *testing.T) {
 		`{"max_new_tokens": 0.5}`: "max_new_tokens must be a whole number",
 		`{"eos_token_id": 2.5}`:   "eos_token_id must be a token id or a list of them",
 	} {
-		_, err := Load(folder(t, text, `{}`), "", "")
+		_, err := Load(folder(t, text, `{}`), "", "", "")
 		assert.ErrorContains(t, err, fileName+": "+want)
 	}
 }

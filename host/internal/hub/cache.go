@@ -22,15 +22,6 @@ const (
 	templatesDir  = "additional_chat_templates"
 )
 
-// optionalFiles lists the files that are asked for by name, and may be absent.
-// The template for tools is among them because a mirror may not list files.
-func optionalFiles() []string {
-	return []string{
-		"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-		"chat_template.jinja", "chat_template.json", templatesDir + "/tool_use.jinja", descriptionFile,
-	}
-}
-
 var commitPattern = regexp.MustCompile(`^[0-9a-f]{40}$`)
 
 // cache is one repository's part of the Hugging Face cache:
@@ -42,11 +33,13 @@ var commitPattern = regexp.MustCompile(`^[0-9a-f]{40}$`)
 //	.locks/models--owner--name/<hash>.lock
 type cache struct {
 	dir, locks string
+	// part is what a snapshot must hold to count as usable.
+	part Part
 }
 
-func newCache(root, repo string) cache {
+func newCache(root, repo string, part Part) cache {
 	folder := "models--" + strings.ReplaceAll(repo, "/", "--")
-	return cache{dir: filepath.Join(root, folder), locks: filepath.Join(root, ".locks", folder)}
+	return cache{dir: filepath.Join(root, folder), locks: filepath.Join(root, ".locks", folder), part: part}
 }
 
 func (c cache) blob(hash string) string       { return filepath.Join(c.dir, "blobs", hash) }
@@ -74,20 +67,28 @@ func (c cache) has(commit, name string) bool {
 	return exists(filepath.Join(c.snapshot(commit), name))
 }
 
+// hasAll reports whether a snapshot has every one of names.
+func (c cache) hasAll(commit string, names []string) bool {
+	return !slices.ContainsFunc(names, func(name string) bool { return !c.has(commit, name) })
+}
+
 // usable reports whether a snapshot holds every required file. Those are linked
 // after the optional ones, so an interrupted download is never usable.
 func (c cache) usable(commit string) bool {
-	if commit == "" || !c.has(commit, configFile) || !c.has(commit, tokenizerFile) {
+	if commit == "" || !c.hasAll(commit, c.part.requiredFiles()) {
 		return false
 	}
+	if c.part == TokenizerOnly {
+		return true
+	}
 	weights, err := c.weights(commit, c.checkpoint(commit))
-	return err == nil && len(weights) > 0 && !slices.ContainsFunc(weights, func(name string) bool { return !c.has(commit, name) })
+	return err == nil && len(weights) > 0 && c.hasAll(commit, weights)
 }
 
 // complete reports whether the hub has nothing to add to a snapshot. One that
 // another program made may be usable, yet silent about an optional file.
 func (c cache) complete(commit string) bool {
-	return c.usable(commit) && !slices.ContainsFunc(optionalFiles(), func(name string) bool {
+	return c.usable(commit) && !slices.ContainsFunc(c.part.optionalFiles(), func(name string) bool {
 		return !c.has(commit, name) && !exists(c.absenceMarker(commit, name))
 	})
 }

@@ -24,6 +24,8 @@ var ErrUnavailable = errors.New("the model hub is unavailable")
 type Options struct {
 	// Revision is a branch, tag or commit hash. The default is "main".
 	Revision string
+	// Part says what is wanted. The default is a model with its tokenizer.
+	Part Part
 	// Getenv reads the HF_* settings. Nil means os.Getenv.
 	Getenv func(string) string
 	// Progress gets bars if it is a terminal, and a few plain lines otherwise.
@@ -44,22 +46,26 @@ var (
 // Resolve returns the absolute path of the folder that holds model. An existing
 // folder is returned as it is. Anything else is a repository name, whose
 // configuration, tokenizer, chat template and safetensors weights are
-// downloaded unless they are cached. Processes may resolve one model at once.
+// downloaded, as far as opts.Part wants them, unless they are cached. Processes
+// may resolve one model at once.
 func Resolve(ctx context.Context, model string, opts Options) (dir string, err error) {
 	return resolve(ctx, model, opts, defaultTiming())
 }
 
 func resolve(ctx context.Context, model string, opts Options, timing timing) (string, error) {
 	info, err := os.Stat(model)
+	noun := opts.Part.noun()
 	switch {
+	case err == nil && opts.Part == TokenizerOnly:
+		return resolveLocalTokenizer(model, info)
 	case err == nil:
 		return resolveLocal(model, info)
 	case errors.Is(err, fs.ErrPermission):
-		return "", fmt.Errorf("cannot open the model folder: %w", err)
+		return "", fmt.Errorf("cannot open the %s folder: %w", noun, err)
 	case looksLikePath(model):
-		return "", fmt.Errorf("model folder %q does not exist; give an existing folder or a hub name such as owner/model", model)
+		return "", fmt.Errorf("%s folder %q does not exist; give an existing folder or a hub name such as owner/model", noun, model)
 	case !validRepoName(model):
-		return "", fmt.Errorf("model %q is neither a folder nor a hub name; a name looks like owner/model, in letters, digits, '-', '_' and '.'", model)
+		return "", fmt.Errorf("%s %q is neither a folder nor a hub name; a name looks like owner/model, in letters, digits, '-', '_' and '.'", noun, model)
 	}
 
 	revision := cmp.Or(opts.Revision, "main")
@@ -71,7 +77,7 @@ func resolve(ctx context.Context, model string, opts Options, timing timing) (st
 		return "", err
 	}
 	if env.modelScope {
-		return "", fmt.Errorf("VLLM_USE_MODELSCOPE is set, but Belay cannot download from ModelScope; run `modelscope download --model %s --local_dir DIR` and give DIR as the model, or unset it to use the Hugging Face hub", model)
+		return "", fmt.Errorf("VLLM_USE_MODELSCOPE is set, but Belay cannot download from ModelScope; run `modelscope download --model %s --local_dir DIR` and give DIR as the %s, or unset it to use the Hugging Face hub", model, noun)
 	}
 	timing.stall = cmp.Or(env.stallTimeout, timing.stall)
 	logger := cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
@@ -80,7 +86,7 @@ func resolve(ctx context.Context, model string, opts Options, timing timing) (st
 		revision:      revision,
 		offline:       env.offline,
 		beforeWeights: opts.BeforeWeights,
-		cache:         newCache(env.cacheDir, model),
+		cache:         newCache(env.cacheDir, model, opts.Part),
 		client:        newClient(env, model, timing, logger),
 		progress:      opts.Progress,
 		logger:        logger,

@@ -38,6 +38,14 @@ func resolveLocal(path string, info fs.FileInfo) (string, error) {
 	return filepath.Abs(path)
 }
 
+// resolveLocalTokenizer takes any folder, whatever weights it holds.
+func resolveLocalTokenizer(path string, info fs.FileInfo) (string, error) {
+	if !info.IsDir() {
+		return "", fmt.Errorf("%s is a file; give the folder that holds %s", path, tokenizerFile)
+	}
+	return filepath.Abs(path)
+}
+
 func isGGUF(path string) bool {
 	if hasExtension(".gguf")(path) {
 		return true

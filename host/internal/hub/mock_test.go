@@ -38,6 +38,7 @@ type mockHub struct {
 	env    map[string]string
 	timing timing
 	log    bytes.Buffer
+	part   Part
 
 	mu        sync.Mutex
 	commit    string
@@ -147,7 +148,7 @@ func (m *mockHub) takeRequests(prefix string) []string {
 }
 
 func (m *mockHub) options() Options {
-	return Options{Getenv: func(key string) string { return m.env[key] }}
+	return Options{Part: m.part, Getenv: func(key string) string { return m.env[key] }}
 }
 
 func (m *mockHub) resolve() (string, error) {

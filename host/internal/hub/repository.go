@@ -47,17 +47,17 @@ func (r *repository) resolve(ctx context.Context) (string, error) {
 		return r.cache.snapshot(cached), nil
 	}
 
-	config, err := r.statConfig(ctx, usable)
-	if err == nil && (config.commit != cached || !complete) {
-		err = r.update(ctx, config)
+	first, err := r.statFirst(ctx, usable)
+	if err == nil && (first.commit != cached || !complete) {
+		err = r.update(ctx, first)
 	}
 	switch {
 	case err == nil:
-		return r.cache.snapshot(config.commit), nil
+		return r.cache.snapshot(first.commit), nil
 	case ctx.Err() != nil:
 		return "", fmt.Errorf("downloading %s: %w", r.name, ctx.Err())
 	case usable:
-		r.logger.Warn("cannot update from the hub; using the cached model", "model", r.name, "commit", cached, "error", err)
+		r.logger.Warn("cannot update from the hub; using the cached "+r.cache.part.noun(), "model", r.name, "commit", cached, "error", err)
 		return r.cache.snapshot(cached), nil
 	case truncated != "":
 		return "", fmt.Errorf("%s, and %w", r.describeTruncated(cached, truncated), r.explain(err))
@@ -75,33 +75,37 @@ func (r *repository) describeTruncated(commit, name string) string {
 	return file + " is truncated"
 }
 
-// update completes the snapshot of config's commit, and points the revision at it.
-func (r *repository) update(ctx context.Context, config remoteFile) error {
-	if err := r.fetchSnapshot(ctx, config); err != nil {
+// update completes the snapshot of first's commit, and points the revision at it.
+func (r *repository) update(ctx context.Context, first remoteFile) error {
+	if r.cache.part == TokenizerOnly {
+		return r.updateTokenizer(ctx, first)
+	}
+	if err := r.fetchSnapshot(ctx, first); err != nil {
 		return err
 	}
-	return r.cache.setRef(r.revision, config.commit)
+	return r.cache.setRef(r.revision, first.commit)
 }
 
-// statConfig learns the revision's commit from the one file every model has.
-func (r *repository) statConfig(ctx context.Context, haveFallback bool) (remoteFile, error) {
+// statFirst learns the revision's commit from the first file that is required.
+func (r *repository) statFirst(ctx context.Context, haveFallback bool) (remoteFile, error) {
+	name := r.cache.part.requiredFiles()[0]
 	if haveFallback {
 		ctx, cancel := context.WithTimeout(ctx, r.client.timing.check)
 		defer cancel()
-		return r.client.statOnce(ctx, r.revision, configFile)
+		return r.client.statOnce(ctx, r.revision, name)
 	}
-	config, err := r.client.stat(ctx, r.revision, configFile)
+	file, err := r.client.stat(ctx, r.revision, name)
 	if answer, ok := errors.AsType[*statusError](err); ok && answer.status == http.StatusNotFound {
-		if answer.code == "" || answer.code == "EntryNotFound" {
+		if r.cache.part != TokenizerOnly && (answer.code == "" || answer.code == "EntryNotFound") {
 			if err := r.checkFormat(ctx, r.revision); err != nil {
-				return config, err
+				return file, err
 			}
 		}
 		if answer.code == "EntryNotFound" {
-			return config, fmt.Errorf("%s has no %s; use a repository that transformers can load", r.name, configFile)
+			return file, fmt.Errorf("%s has no %s; use a repository that has one", r.name, name)
 		}
 	}
-	return config, err
+	return file, err
 }
 
 // fetchSnapshot asks for every file by commit, so that a push in the meantime
@@ -112,8 +116,8 @@ func (r *repository) fetchSnapshot(ctx context.Context, config remoteFile) error
 	if err != nil {
 		return err
 	}
-	optional := withTemplates(optionalFiles(), files)
-	found, err := r.statAll(ctx, commit, append([]string{tokenizerFile, weightsFile, indexFile}, optional...))
+	optional := withTemplates(r.cache.part.optionalFiles(), files)
+	found, err := r.statAll(ctx, commit, slices.Concat(r.cache.part.requiredFiles()[1:], []string{weightsFile, indexFile}, optional))
 	if err != nil {
 		return err
 	}
@@ -138,9 +142,12 @@ func (r *repository) fetchSnapshot(ctx context.Context, config remoteFile) error
 	if err := r.statMore(ctx, commit, weights, found); err != nil {
 		return err
 	}
-	required := append([]string{configFile, tokenizerFile}, ckpt.descriptions...)
+	required := append(r.cache.part.requiredFiles(), ckpt.descriptions...)
 	for _, name := range slices.Concat(required, weights) {
-		if _, ok := found[name]; !ok {
+		switch _, ok := found[name]; {
+		case !ok && name == tokenizerFile:
+			return fmt.Errorf("%s has no %s, which Belay needs; use --tokenizer to take one from elsewhere", r.name, name)
+		case !ok:
 			return fmt.Errorf("%s has no %s, which Belay needs; use a complete copy of the model", r.name, name)
 		}
 	}

@@ -23,14 +23,17 @@ func (c cache) firstTruncated(commit string) string {
 	if commit == "" {
 		return ""
 	}
-	ckpt := c.checkpoint(commit)
-	names := append(optionalFiles(), configFile, tokenizerFile)
-	weights, _ := c.weights(commit, ckpt) // An index that ends early is found below.
+	names := slices.Concat(c.part.optionalFiles(), c.part.requiredFiles())
 	templates, _ := os.ReadDir(filepath.Join(c.snapshot(commit), templatesDir))
 	for _, template := range templates {
 		names = append(names, templatesDir+"/"+template.Name())
 	}
-	for _, name := range slices.Concat(names, ckpt.descriptions, ckpt.indexes, weights) {
+	if c.part != TokenizerOnly {
+		ckpt := c.checkpoint(commit)
+		weights, _ := c.weights(commit, ckpt) // An index that ends early is found below.
+		names = slices.Concat(names, ckpt.descriptions, ckpt.indexes, weights)
+	}
+	for _, name := range names {
 		if seemsTruncated(filepath.Join(c.snapshot(commit), name)) {
 			return name
 		}

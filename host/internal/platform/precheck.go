@@ -2,12 +2,9 @@ package platform
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/belay-engine/belay/plugin"
@@ -20,6 +17,7 @@ import (
 // configure the folder as it is, and believes only a refusal that the weights
 // cannot cure.
 func (p *Plugin) Precheck(ctx context.Context, cfg plugin.Config) error {
+	cfg = withoutIdleExpertParallel(cfg)
 	if err := checkOffered(p.Description, cfg); err != nil {
 		return err
 	}
@@ -27,9 +25,9 @@ func (p *Plugin) Precheck(ctx context.Context, cfg plugin.Config) error {
 	case err == nil:
 		return nil
 	case errors.Is(err, plugin.ErrRefused) && blamesConfig(err, cfg.ModelDir):
-		return err
+		return namePlatform(err, p.Description, cfg)
 	}
-	return checkArchitecture(p.Description, filepath.Join(cfg.ModelDir, "config.json"))
+	return checkArchitecture(p.Description, cfg)
 }
 
 // blamesConfig reports whether an error is about a JSON file in dir other than the
@@ -42,15 +40,11 @@ func blamesConfig(err error, dir string) bool {
 
 // checkArchitecture serves for a plugin that words its errors in another way, or
 // looks for the weights first.
-func checkArchitecture(d plugin.Description, path string) error {
-	var config struct {
-		Architectures []string `json:"architectures"`
-	}
-	data, _ := os.ReadFile(path)
-	_ = json.Unmarshal(data, &config) // A bad file is the plugin's to report.
-	listed := func(name string) bool { return slices.Contains(d.Architectures, name) }
-	if len(d.Architectures) == 0 || len(config.Architectures) == 0 || slices.ContainsFunc(config.Architectures, listed) {
+func checkArchitecture(d plugin.Description, cfg plugin.Config) error {
+	name := unlistedArchitecture(d, cfg)
+	if name == "" {
 		return nil
 	}
-	return fmt.Errorf("%s: architecture %q is not supported; the %s platform has %s", path, config.Architectures[0], d.Name, strings.Join(d.Architectures, ", "))
+	return fmt.Errorf("%s: architecture %q is not supported; the %s platform has %s",
+		filepath.Join(cfg.ModelDir, "config.json"), name, d.Name, strings.Join(d.Architectures, ", "))
 }

@@ -29,7 +29,7 @@ func TestAnArchitectureIsRefusedOnlyIfThePluginListsOthers(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "config.json")
 	check := func(config string, listed ...string) error {
 		require.NoError(t, os.WriteFile(path, []byte(config), 0o600))
-		return checkArchitecture(plugin.Description{Name: "toy", Architectures: listed}, path)
+		return checkArchitecture(plugin.Description{Name: "toy", Architectures: listed}, plugin.Config{ModelDir: filepath.Dir(path)})
 	}
 	assert.EqualError(t, check(`{"architectures": ["C"]}`, "A", "B"), path+`: architecture "C" is not supported; the toy platform has A, B`)
 	assert.NoError(t, check(`{"architectures": ["C", "B"]}`, "A", "B"))

@@ -2,6 +2,7 @@ package platform
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -17,11 +18,14 @@ type Setup struct {
 
 // Negotiate has the plugin decide the settings, and checks its answer.
 func (p *Plugin) Negotiate(ctx context.Context, cfg plugin.Config) (Setup, error) {
+	cfg = withoutIdleExpertParallel(cfg)
 	if err := checkOffered(p.Description, cfg); err != nil {
 		return Setup{}, err
 	}
 	answer, err := p.Configure(ctx, cfg)
-	if err != nil {
+	if errors.Is(err, plugin.ErrRefused) {
+		return Setup{}, namePlatform(err, p.Description, cfg)
+	} else if err != nil {
 		return Setup{}, err
 	}
 	setup, got := Setup{Setup: answer, asked: cfg}, answer.Config
@@ -84,6 +88,8 @@ func (s Setup) settings() []setting {
 		compare("dtype", asked.DType, got.DType, true),
 		compare("quantization", asked.Quantization, got.Quantization, true),
 		compare("tensor-parallel-size", asked.TensorParallelSize, max(got.TensorParallelSize, 1), true),
+		compare("enable-expert-parallel", asked.ExpertParallel, got.ExpertParallel, true),
+		compare("hf-overrides", asked.HFOverrides, got.HFOverrides, true),
 		compare("max-model-len", asked.MaxModelLen, got.MaxModelLen, true),
 		compare("max-num-seqs", asked.MaxNumSeqs, got.MaxNumSeqs, true),
 		compare("max-num-batched-tokens", asked.MaxNumBatchedTokens, got.MaxNumBatchedTokens, true),

@@ -25,6 +25,8 @@ func TestOnlyASettingThatAffectsSpeedMayBeReplaced(t *testing.T) {
 		"dtype":                      {config{DType: plugin.Float32}, config{DType: plugin.Float16}, `--dtype is float32, but the toy platform would use "float16".`},
 		"quantization":               {config{Quantization: "int8"}, config{}, "--quantization is int8"},
 		"devices":                    {config{TensorParallelSize: 2}, config{}, "--tensor-parallel-size is 2"},
+		"whole experts":              {config{ExpertParallel: true}, config{}, "cannot run with --enable-expert-parallel"},
+		"overrides":                  {config{HFOverrides: `{"a":1}`}, config{}, `--hf-overrides is {"a":1}`},
 		"requests":                   {config{MaxNumSeqs: 8}, config{MaxNumSeqs: 7}, "--max-num-seqs is 8"},
 		"tokens":                     {config{MaxNumBatchedTokens: 8}, config{MaxNumBatchedTokens: 16}, "--max-num-batched-tokens is 8"},
 		"blocks":                     {config{NumBlocks: 8}, config{}, "--num-gpu-blocks-override is 8"},

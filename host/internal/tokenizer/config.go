@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/belay-engine/belay/internal/configjson"
 )
 
 // config is what a folder's other files add to tokenizer.json.
@@ -24,7 +26,7 @@ type config struct {
 	options  classSpec
 }
 
-func loadConfig(dir string, spec *tokenizerSpec) (*config, error) {
+func loadConfig(dir, overrides string, spec *tokenizerSpec) (*config, error) {
 	path := filepath.Join(dir, "tokenizer_config.json")
 	c := &config{named: map[string]string{}}
 	fields := map[string]json.RawMessage{}
@@ -32,7 +34,11 @@ func loadConfig(dir string, spec *tokenizerSpec) (*config, error) {
 	if err := cmp.Or(readOptional(path, &fields), readOptional(path, &c.options), readOptional(filepath.Join(dir, "config.json"), &model)); err != nil {
 		return nil, err
 	}
-	c.class = classSpec{ModelType: model.ModelType, Class: cmp.Or(c.options.Class, model.Class)}.choose(spec)
+	model.Class = cmp.Or(c.options.Class, model.Class)
+	if err := configjson.Unmarshal([]byte(cmp.Or(overrides, "{}")), &model); err != nil {
+		return nil, fmt.Errorf("--hf-overrides: %w", err)
+	}
+	c.class = model.choose(spec)
 	if raw, ok := fields["added_tokens_decoder"]; ok {
 		var byID map[int32]addedTokenSpec
 		if err := json.Unmarshal(raw, &byID); err != nil {

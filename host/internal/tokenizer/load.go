@@ -28,7 +28,10 @@ type patternSpec struct {
 
 // Load reads tokenizer.json from a model folder, with tokenizer_config.json,
 // special_tokens_map.json and config.json when they are present.
-func Load(dir string) (*Tokenizer, error) {
+func Load(dir string) (*Tokenizer, error) { return LoadWithOverrides(dir, "") }
+
+// LoadWithOverrides is [Load] for a model whose config.json is overridden by a JSON object.
+func LoadWithOverrides(dir, overrides string) (*Tokenizer, error) {
 	path := filepath.Join(dir, "tokenizer.json")
 	var spec tokenizerSpec
 	err := readJSON(path, &spec)
@@ -41,7 +44,7 @@ func Load(dir string) (*Tokenizer, error) {
 	case err != nil:
 		return nil, err
 	}
-	config, err := loadConfig(dir, &spec)
+	config, err := loadConfig(dir, overrides, &spec)
 	if err != nil {
 		return nil, err
 	}

@@ -107,6 +107,22 @@ func TestTextAfterASpecialTokenGetsASpaceMarkOnlyIfLegacy(t *testing.T) {
 	}
 }
 
+func TestOverridesChooseTheClass(t *testing.T) {
+	dir := folder(t, map[string]string{
+		"tokenizer.json":        string(readFixture(t, "llama2_legacy.tokenizer")),
+		"tokenizer_config.json": `{"tokenizer_class":"LlamaTokenizer"}`,
+		"config.json":           `{"model_type":"llama"}`,
+	})
+	// The file itself puts a space mark after a special token, and the class does not.
+	for overrides, want := range map[string]string{
+		`{"rope_theta":5}`: "</s>tea", `{"model_type":"mistral"}`: "</s> tea", `{"tokenizer_class":"TokenizersBackend"}`: "</s> tea",
+	} {
+		tok, err := LoadWithOverrides(dir, overrides)
+		require.NoError(t, err)
+		assert.Equal(t, want, tok.Decode(tok.Encode("</s>tea", false), false), overrides)
+	}
+}
+
 func TestQwen2KeepsAVocabularyThatIsNotByteLevel(t *testing.T) {
 	tok := load(t, map[string]string{
 		"tokenizer.json": string(readFixture(t, "mistral.tokenizer")),

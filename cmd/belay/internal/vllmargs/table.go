@@ -40,7 +40,8 @@ func Table() []Feature {
 		{"", "the platform picks its own kernels and graphs", flags(`optimization-level= performance-mode= attention-backend=
 			attention-config= kernel-config= moe-backend= linear-backend= all2all-backend= cudagraph-capture-sizes... cuda-graph-sizes...
 			max-cudagraph-capture-size= max-seq-len-to-capture= disable-cascade-attn disable-custom-all-reduce
-			enable-flashinfer-autotune model-impl= guided-decoding-backend=`)},
+			enable-flashinfer-autotune model-impl= guided-decoding-backend= enable-dbo dbo-decode-token-threshold=
+			dbo-prefill-token-threshold= ubatch-size=`)},
 		{"", "they arrange vLLM's own processes", flags(`distributed-executor-backend= distributed-timeout-seconds= api-server-count=
 			renderer-num-workers= max-parallel-loading-workers= disable-frontend-multiprocessing worker-use-ray numa-bind master-addr=
 			master-port= data-parallel-address= data-parallel-rpc-port= data-parallel-backend= fail-on-environ-validation`)},
@@ -48,7 +49,7 @@ func Table() []Feature {
 			num-scheduler-steps= use-v2-block-manager long-prefill-token-threshold= max-num-partial-prefills= max-long-partial-prefills=
 			scheduler-reserve-full-isl stream-interval= prefix-caching-hash-algo= disable-hybrid-kv-cache-manager`)},
 		{"", "they tune vLLM's loader", flags(`safetensors-load-strategy= model-loader-extra-config= use-tqdm-on-load ignore-patterns...
-			output-tmp-dir=`)},
+			output-tmp-dir= enable-ep-weight-filter`)},
 		{"", "--log-level and --log-format set the log, which never holds a prompt", flags(`disable-log-requests enable-log-requests
 			enable-log-outputs enable-log-deltas max-log-len= disable-log-stats aggregate-engine-logging uvicorn-log-level=
 			disable-uvicorn-access-log disable-access-log-for-endpoints= log-config-file= logging-config= log-error-stack`)},
@@ -63,16 +64,15 @@ func Table() []Feature {
 			data-parallel-start-rank=0 data-parallel-hybrid-lb data-parallel-external-lb headless nnodes=1 node-rank=0`)},
 		{"pipeline or context parallelism", "use --tensor-parallel-size", flags(`pipeline-parallel-size=1 decode-context-parallel-size=1
 			prefill-context-parallel-size=1 cp-kv-cache-interleave-size=1`)},
-		{"expert parallelism", "", flags("enable-expert-parallel enable-eplb eplb-config= enable-elastic-ep enable-dbo")},
+		{"load balancing or other placement of experts", "each device keeps one run of consecutive experts", flags(`enable-eplb eplb-config=
+			expert-placement-strategy=linear num-redundant-experts=0 enable-elastic-ep`)},
 		{"KV transfer or KV events", "", flags("kv-transfer-config= kv-events-config= ec-transfer-config=")},
 		{"offloading", "", flags("cpu-offload-gb=0 offload-group-size=0 kv-offloading-size=0")},
 		{"choice of the KV cache's type", "it follows --dtype", flags("kv-cache-dtype=auto calculate-kv-scales")},
 		{"LoRA", "merge the adapter into the checkpoint", flags(`enable-lora lora-modules... max-loras=1 max-lora-rank=16 max-cpu-loras=
 			lora-dtype=auto fully-sharded-loras`)},
-		{"overrides of config.json", "edit a copy of the checkpoint's file", flags(`hf-overrides= hf-config-path= rope-scaling= rope-theta=
-			disable-sliding-window`)},
-		{"other tokenizer than the checkpoint's tokenizer.json", "", flags(`tokenizer= tokenizer-revision= tokenizer-mode=auto|hf
-			skip-tokenizer-init tokens-only`)},
+		{"other ways to change config.json", "use --hf-overrides", flags("hf-config-path= rope-scaling= rope-theta= disable-sliding-window")},
+		{"other tokenizer than a tokenizer.json", "", flags("tokenizer-mode=auto|hf skip-tokenizer-init tokens-only")},
 		{"other format than Hugging Face's safetensors", "", flags("load-format=auto|hf|safetensors config-format=auto|hf quantization-config=")},
 		{"flags for the hub", "set HF_HUB_CACHE or HF_TOKEN", flags("download-dir= hf-token=")},
 		{"embedding or pooling models", "", flags(`runner=auto|generate task=auto|generate convert=auto pooler-config=
@@ -88,7 +88,8 @@ func Table() []Feature {
 		{"settings for structured output or reasoning", "use --reasoning-parser", flags("structured-outputs-config= reasoning-config=")},
 		{"templates in requests", "use --chat-template", flags("trust-request-chat-template")},
 		{"other forms of request and response", "", flags(`chat-template-content-format=auto|string response-role=assistant
-			logprobs-mode=raw_logprobs return-tokens-as-token-ids enable-force-include-usage exclude-tools-when-tool-choice-none`)},
+			logprobs-mode=raw_logprobs return-tokens-as-token-ids enable-force-include-usage exclude-tools-when-tool-choice-none
+			enable-return-routed-experts`)},
 		{"finer CORS rules, path prefixes or other listeners", "put a reverse proxy in front", flags(`allowed-methods= allowed-headers=
 			allow-credentials root-path= uds= grpc`)},
 		{"further TLS settings", "put a reverse proxy in front", flags("ssl-ciphers= enable-ssl-refresh")},

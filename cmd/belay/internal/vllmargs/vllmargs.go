@@ -89,6 +89,11 @@ func (s spec) isJSON() bool {
 	return s.arity == oneValue && s.name != modelFlag && (s.own == nil || s.own.PlaceHolder == "JSON")
 }
 
+// takesNone reports whether the flag is the command's own, and Python's None leaves it unset.
+func (s spec) takesNone() bool {
+	return s.own != nil && (s.isJSON() || slices.Contains([]string{"quantization", "tokenizer", "tokenizer-revision"}, s.name))
+}
+
 // accumulates reports whether a repeat adds to the flag's earlier values.
 func (s spec) accumulates() bool {
 	return s.own != nil && (s.own.IsCumulative() && s.arity == oneValue || s.own.Tag.Has("repeatable"))
@@ -183,7 +188,7 @@ func resolveRepeats(options []option) ([]option, error) {
 				continue
 			}
 			o.values = []string{object}
-		} else if o.own != nil && (o.isJSON() || o.name == "quantization") && o.values[0] == "None" {
+		} else if o.takesNone() && (o.values[0] == "None" || o.isJSON() && o.values[0] == "none") {
 			o.values = []string{""}
 		}
 		resolved = append(resolved, o)

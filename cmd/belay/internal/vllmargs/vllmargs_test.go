@@ -14,15 +14,18 @@ import (
 )
 
 type serve struct {
-	Model              string `arg:"" optional:""`
-	Config             string
-	MaxModelLen        int
-	TensorParallelSize int
-	Quantization       string `short:"q"`
-	EnforceEager       bool
-	APIKey             []string `name:"api-key" nargs:"+" sep:"none"`
-	PluginDir          []string `sep:"none"`
-	CompilationConfig  string   `placeholder:"JSON"`
+	Model                string `arg:"" optional:""`
+	Config               string
+	MaxModelLen          int
+	TensorParallelSize   int
+	Quantization         string `short:"q"`
+	EnforceEager         bool
+	APIKey               []string `name:"api-key" nargs:"+" sep:"none"`
+	PluginDir            []string `sep:"none"`
+	CompilationConfig    string   `placeholder:"JSON"`
+	HFOverrides          string   `name:"hf-overrides" placeholder:"JSON"`
+	Tokenizer            string
+	EnableExpertParallel bool
 }
 
 // parse reads a command line, with file as its --config unless that is empty.
@@ -47,21 +50,23 @@ func parse(t *testing.T, line, file string) (serve, []string, error) {
 
 func TestCommandLinesFollowVLLMsRules(t *testing.T) {
 	for line, want := range map[string]serve{
-		"a_b --max_model_len 7 --quantization=x_y=z":     {Model: "a_b", MaxModelLen: 7, Quantization: "x_y=z"},
-		"--max-model-len -1 --model m":                   {Model: "m", MaxModelLen: -1},
-		"--enforce-eager m":                              {Model: "m", EnforceEager: true},
-		"--api-key a -- -m":                              {Model: "-m", APIKey: []string{"a"}},
-		"-tp 2 -q int8":                                  {TensorParallelSize: 2, Quantization: "int8"},
-		"-tp=4 -qint8":                                   {TensorParallelSize: 4, Quantization: "int8"},
-		"-q int8 -q None":                                {},
-		"--max-model-len 1 --max_model_len 2":            {MaxModelLen: 2},
-		"--enforce-eager --no_enforce_eager":             {},
-		"--api-key a b --api-key c,d e -tp 1":            {APIKey: []string{"c,d", "e"}, TensorParallelSize: 1},
-		"--plugin-dir a --plugin-dir b m":                {Model: "m", PluginDir: []string{"a", "b"}},
-		"-cc.a_b=FULL --compilation-config.c.d False":    {CompilationConfig: `{"a_b":"FULL","c":{"d":false}}`},
-		`-cc {"z":[1]} -cc.z+ 2,x`:                       {CompilationConfig: `{"z":[1,2,"x"]}`},
-		"-pp 1 --cpu-offload-gb 0.0 --no-enable-lora":    {},
-		"-dp 2 -dp 1 --hf-overrides {} --tokenizer None": {},
+		"a_b --max_model_len 7 --quantization=x_y=z":       {Model: "a_b", MaxModelLen: 7, Quantization: "x_y=z"},
+		"--max-model-len -1 --model m":                     {Model: "m", MaxModelLen: -1},
+		"--enforce-eager m":                                {Model: "m", EnforceEager: true},
+		"--api-key a -- -m":                                {Model: "-m", APIKey: []string{"a"}},
+		"-tp 2 -q int8":                                    {TensorParallelSize: 2, Quantization: "int8"},
+		"-tp=4 -qint8":                                     {TensorParallelSize: 4, Quantization: "int8"},
+		"-q int8 -q None":                                  {},
+		"--max-model-len 1 --max_model_len 2":              {MaxModelLen: 2},
+		"--enforce-eager --no_enforce_eager":               {},
+		"--api-key a b --api-key c,d e -tp 1":              {APIKey: []string{"c,d", "e"}, TensorParallelSize: 1},
+		"--plugin-dir a --plugin-dir b m":                  {Model: "m", PluginDir: []string{"a", "b"}},
+		"-cc.a_b=FULL --compilation-config.c.d False":      {CompilationConfig: `{"a_b":"FULL","c":{"d":false}}`},
+		`-cc {"z":[1]} -cc.z+ 2,x`:                         {CompilationConfig: `{"z":[1,2,"x"]}`},
+		"-pp 1 --cpu-offload-gb 0.0 --no-enable-lora":      {},
+		"-dp 2 -dp 1 --hf-overrides none --tokenizer None": {},
+		"-ep --hf_overrides.rope_scaling.factor 4":         {EnableExpertParallel: true, HFOverrides: `{"rope_scaling":{"factor":4}}`},
+		"-ep --no-enable-expert-parallel --expert-placement-strategy linear --no-enable-eplb": {},
 	} {
 		got, ignored, err := parse(t, line, "")
 		require.NoError(t, err, line)
@@ -81,7 +86,9 @@ func TestMistakesAreNamed(t *testing.T) {
 	for _, c := range []struct{ line, file, want string }{
 		{line: "-pp 2", want: "--pipeline-parallel-size can only be 1: Belay has no pipeline"},
 		{line: "--enable_lora", want: "--enable-lora is not supported: Belay has no LoRA"},
-		{line: "--hf-overrides.rope_theta 5", want: "--hf-overrides is not supported"},
+		{line: "--eplb-config.window_size 5", want: "--eplb-config is not supported"},
+		{line: "--expert-placement-strategy round_robin", want: "--expert-placement-strategy can only be linear"},
+		{line: "--rope-theta 5", want: "--rope-theta is not supported.*use --hf-overrides"},
 		{line: "--hf-token secret", want: "--hf-token is not supported.*HF_TOKEN"},
 		{line: "--api_keys=secret", want: `unknown flag --api-keys, did you mean "--api-key"`},
 		{line: "--no-quantization", want: "unknown flag --no-quantization"},
@@ -112,7 +119,7 @@ func TestMistakesAreNamed(t *testing.T) {
 }
 
 func TestEveryBadFlagIsNamedAtOnce(t *testing.T) {
-	_, _, err := parse(t, "--enable-lora --api-keys -secret secret --model m -pp 2 --bogus -ep --bogus=secret --enforce-eager=maybe",
+	_, _, err := parse(t, "--enable-lora --api-keys -secret secret --model m -pp 2 --bogus -dcp 2 --bogus=secret --enforce-eager=maybe",
 		"max_len: 3\nhf-token: secret\ndata-parallel-size: 2\nother: 1")
 	require.Error(t, err)
 	want := []string{
@@ -123,7 +130,7 @@ func TestEveryBadFlagIsNamedAtOnce(t *testing.T) {
 		"c.yaml:3: --data-parallel-size can only be 1",
 		"--enable-lora is not supported",
 		"--pipeline-parallel-size can only be 1",
-		"--enable-expert-parallel is not supported",
+		"--decode-context-parallel-size can only be 1",
 		`unknown flag --api-keys, did you mean "--api-key"`,
 		"unknown flag --bogus",
 	}

@@ -1,0 +1,67 @@
+package platform
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/belay-engine/belay/internal/configjson"
+	"github.com/belay-engine/belay/plugin"
+)
+
+// A config.json that cannot be read is the plugin's to report, so the functions of
+// this file treat it as empty.
+
+// unlistedArchitecture returns the checkpoint's architecture if the platform lists
+// only others, and otherwise "".
+func unlistedArchitecture(d plugin.Description, cfg plugin.Config) string {
+	var config struct {
+		Architectures []string `json:"architectures"`
+	}
+	_ = configjson.ReadModel(cfg.ModelDir, cfg.HFOverrides, &config)
+	listed := func(name string) bool { return slices.Contains(d.Architectures, name) }
+	if len(d.Architectures) == 0 || len(config.Architectures) == 0 || slices.ContainsFunc(config.Architectures, listed) {
+		return ""
+	}
+	return config.Architectures[0]
+}
+
+// namePlatform adds the platform's name to its refusal of an architecture, since
+// another platform may run the same model.
+func namePlatform(refusal error, d plugin.Description, cfg plugin.Config) error {
+	platform := "the " + d.Name + " platform"
+	if unlistedArchitecture(d, cfg) == "" || strings.Contains(refusal.Error(), platform) {
+		return refusal
+	}
+	return fmt.Errorf("%s cannot run this model: %w", platform, refusal)
+}
+
+// withoutIdleExpertParallel turns expert parallelism off where it changes nothing,
+// so that a platform that lacks it is not refused.
+func withoutIdleExpertParallel(cfg plugin.Config) plugin.Config {
+	if cfg.ExpertParallel {
+		var config map[string]any
+		_ = configjson.ReadModel(cfg.ModelDir, cfg.HFOverrides, &config)
+		cfg.ExpertParallel = cfg.TensorParallelSize > 1 && countsExperts(config)
+	}
+	return cfg
+}
+
+// countsExperts reports whether a config, at any depth, has a positive number of
+// anything to do with experts. A plugin may run families whose keys the host has
+// never seen, and those must not pass for dense.
+func countsExperts(config map[string]any) bool {
+	for key, value := range config {
+		switch value := value.(type) {
+		case float64:
+			if value > 0 && (strings.Contains(key, "expert") || strings.Contains(key, "moe")) {
+				return true
+			}
+		case map[string]any:
+			if countsExperts(value) {
+				return true
+			}
+		}
+	}
+	return false
+}
