@@ -43,6 +43,9 @@ func (p *platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plu
 	if err != nil {
 		return nil, err
 	}
+	if err := checkPlacement(cfg, model); err != nil {
+		return nil, err
+	}
 	graphs, err := parseGraphOptions(cfg.CompilationConfig)
 	if err != nil {
 		return nil, err
