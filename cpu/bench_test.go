@@ -2,8 +2,11 @@ package cpu
 
 import (
 	"cmp"
+	"fmt"
 	"runtime"
+	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -66,6 +69,42 @@ func benchmarkSteps(b *testing.B, quantization string) {
 			b.ReportMetric(peak/1e9, "limit-GFLOP/s")
 			b.ReportMetric(100*steps*float64(bytes)/bandwidth, "%bandwidth")
 			b.ReportMetric(100*steps*float64(flops)/peak, "%FMA")
+		})
+	}
+}
+
+// BenchmarkExperts runs layers of Granite 3.1 1B-A400M's experts, in turn with dense
+// MLPs of as many weights as a token meets. It reports the median ratio of their speeds.
+func BenchmarkExperts(b *testing.B) { eachWidth(b, benchmarkExperts) }
+
+func benchmarkExperts(b *testing.B, quantization string) {
+	// There are enough layers that no cache holds their weights.
+	const layers, hidden, size, topK, maxTokens = 8, 1024, 512, 8, 512
+	d, spec := openAs(b, fastest(), plugin.BFloat16, benchThreads(), quantization), randomExperts(softmaxRouting(32, topK), hidden, size, maxTokens)
+	expert, err := spec.Expert(0)
+	require.NoError(b, err)
+	spec.Expert = func(int) (device.Expert, error) { return expert, nil }
+	up, down := randomPart(1, topK*size, hidden, false), randomPart(2, hidden, topK*size, false)
+	var mixtures [layers]*experts
+	var gateUps, downs [layers]device.Linear
+	for i := range layers {
+		mixtures[i], gateUps[i], downs[i] = newExperts(b, d, spec), newLinear(b, d, false, up, up), newLinear(b, d, false, down)
+	}
+	for _, tokens := range []int{1, 16, maxTokens} {
+		b.Run(fmt.Sprint(tokens), func(b *testing.B) {
+			x, both, act, out := tensor(hidden, random(3, tokens*hidden)...), blank(tokens, 2*topK*size), blank(tokens, topK*size), blank(tokens, hidden)
+			var shares []float64
+			for b.Loop() {
+				i, start := len(shares)%layers, time.Now()
+				d.Experts(out, x, mixtures[i])
+				between := time.Now()
+				d.Linear([]device.Tensor{both}, x, gateUps[i])
+				d.SwiGLU(act, both)
+				d.Linear([]device.Tensor{out}, act, downs[i])
+				shares = append(shares, 100*time.Since(between).Seconds()/between.Sub(start).Seconds())
+			}
+			slices.Sort(shares)
+			b.ReportMetric(shares[len(shares)/2], "%-of-dense")
 		})
 	}
 }

@@ -17,6 +17,18 @@
 // slots, also as panels. The same tiles therefore compute attention, and up to 6
 // queries, from grouped heads and neighbouring tokens, share each load.
 //
+// # Mixtures of experts
+//
+// The router is a linear layer in its stored type. Each of a token's choices is one
+// row of the experts' matmuls, and a counting sort groups those rows by expert. Two
+// grouped matmuls follow, gate and up and then down, each one job with tasks for
+// all the chosen experts. A worker prepares its own input rows, by gathering tokens
+// or by SwiGLU, and a last job adds up each token's weighted results.
+//
+// A step whose intermediate results would exceed 16 MiB is cut into passes. The
+// sorted rows are cut, not the tokens, so that an expert still gets all its tokens
+// together.
+//
 // # Quantization
 //
 // Quantized weights and activations have one scale for each group of 64 inputs. A
@@ -31,7 +43,7 @@
 // # The same bits every time
 //
 // For one build and instruction set, a token's results do not depend on the batch,
-// chunking, block size, block placement or thread count. Four rules keep that true:
+// chunking, block size, block placement or thread count. Five rules keep that true:
 //
 //   - Each matmul output is summed in order of k, a group at a time if the weights
 //     are quantized. Work is split by rows and by panels, never along k.
@@ -41,6 +53,7 @@
 //     long sequence.
 //   - No value beyond a query's position enters its sums, not even with a weight of
 //     zero, so stale contents of the cache cannot change a result.
+//   - A token's experts are added in order of their indices.
 //   - The last few elements of a row use the same vector arithmetic as the rest,
 //     under a mask, and every sum has a fixed order.
 //
@@ -65,9 +78,10 @@
 // Go's arm64 assembler lacks most floating-point vector instructions. The generator
 // encodes them from a table, and writes each one's syntax beside its word.
 //
-//	go generate ./cpu/...                # rebuild the assembly from internal/kernel/_generate
-//	make test-cpu-arm64                  # the tests on arm64; needs qemu-aarch64
-//	go test ./cpu -run '^$' -bench Step  # SmolLM2-135M's shape, against the machine's limits
+//	go generate ./cpu/...                   # rebuild the assembly from internal/kernel/_generate
+//	make test-cpu-arm64                     # the tests on arm64; needs qemu-aarch64
+//	go test ./cpu -run '^$' -bench Step     # SmolLM2-135M's shape, against the machine's limits
+//	go test ./cpu -run '^$' -bench Experts  # experts, against dense MLPs
 //
 // Package roofline measures those limits: memory read bandwidth and the FMA peak.
 package cpu

@@ -29,7 +29,9 @@ type stack struct {
 
 type stackLayer struct {
 	qkv, output, gateUp, down device.Linear
-	cache                     attention.Cache
+	// experts, unless it is nil, takes the place of gateUp and down.
+	experts device.Experts
+	cache   attention.Cache
 }
 
 func newStack(t testing.TB, d *dev, spec attention.Spec, mlp, vocabulary, numBlocks int) *stack {
@@ -68,6 +70,14 @@ func newStack(t testing.TB, d *dev, spec attention.Spec, mlp, vocabulary, numBlo
 	return s
 }
 
+// withExperts turns every other layer's MLP into a mixture of experts, from the first on.
+func (s *stack) withExperts(t testing.TB, routing device.Routing, size int) *stack {
+	for i := 0; i < len(s.layers); i += 2 {
+		s.layers[i].experts = newExperts(t, s.dev, randomExperts(routing, s.x.Cols, size, s.x.Rows))
+	}
+	return s
+}
+
 // inputs returns a step of that many requests alike.
 func (s *stack) inputs(requests int, r attention.Row) *worker.Inputs {
 	stride := ceilDiv(r.Computed+r.Scheduled, s.spec.BlockSize)
@@ -97,9 +107,17 @@ func (s *stack) step(in *worker.Inputs) error {
 		s.backend.Forward(h, qr, kr, v, l.cache, plan)
 		s.Linear([]device.Tensor{x}, h, l.output)
 		s.AddRMSNorm(h, sumB, x, sumA, s.norm, eps)
-		s.Linear([]device.Tensor{both}, h, l.gateUp)
-		s.SwiGLU(act, both)
-		s.Linear([]device.Tensor{x}, act, l.down)
+		if l.experts != nil {
+			s.Experts(q, h, l.experts)
+			// The rest is no model's formula, but runs each elementwise operator.
+			s.SliceColumns(k, h, 1)
+			s.SigmoidGate(v, k, kr)
+			s.Combine(x, q, h, 0.5, 0.25)
+		} else {
+			s.Linear([]device.Tensor{both}, h, l.gateUp)
+			s.SwiGLU(act, both)
+			s.Linear([]device.Tensor{x}, act, l.down)
+		}
 		s.AddRMSNorm(h, sumA, x, sumB, s.norm, eps)
 	}
 	last, logits := x.Slice(0, len(in.LogitsIndices)), s.out.Slice(0, len(in.LogitsIndices))
@@ -111,9 +129,9 @@ func (s *stack) step(in *worker.Inputs) error {
 
 func TestSteadyStepAllocatesNothing(t *testing.T) {
 	spec := newSpec(4, 2, 16, 16)
-	spec.Layers, spec.MaxNumBatchedTokens, spec.MaxModelLen = 1, 64, 600
+	spec.Layers, spec.MaxNumBatchedTokens, spec.MaxModelLen = 2, 64, 600
 	for _, quantization := range weightForms() {
-		s := newStack(t, openAs(t, fastest(), plugin.BFloat16, 2, quantization), spec, 100, 600, 40)
+		s := newStack(t, openAs(t, fastest(), plugin.BFloat16, 2, quantization), spec, 100, 600, 40).withExperts(t, softmaxRouting(8, 3), 40)
 		for _, in := range []*worker.Inputs{s.inputs(1, row(590, 1)), s.inputs(2, row(3, 30))} {
 			var err error
 			assert.Zero(t, testing.AllocsPerRun(5, func() { err = s.step(in) }))
