@@ -11,7 +11,10 @@ compare = $(PYTHON) scripts/bench/compare.py '$(1)' --belay bin/belay \
 	$(if $(CELLS),--cells $(CELLS)) $(if $(WIDTHS),--widths $(WIDTHS)) \
 	$(if $(ROUNDS),--rounds $(ROUNDS)) $(if $(THREADS),--threads $(THREADS)) $(if $(PRUNE),--prune)
 
-.PHONY: bench-peers bench-peers-05b
+.PHONY: bench-experts bench-peers bench-peers-05b
+
+bench-experts: ## Compare a mixture of experts with a dense model; downloads 3.4 GB
+	go test -tags e2e -run '^$$' -bench Experts -benchtime 9x ./cmd/belay/internal/bench
 
 bench-peers: host ## Compare speed with llama.cpp and its kin, built elsewhere
 	@$(call compare,$(MODEL))

@@ -59,28 +59,85 @@ func TestSharesCompareEachRoundWithItsOwnLimits(t *testing.T) {
 	assert.Equal(t, Summary{Median: 65, Min: 50, Max: 80}, result.OfBandwidth)
 }
 
-func TestCostCountsTheOutputHeadOnce(t *testing.T) {
-	matrix := func(rows, cols uint64) safetensors.Tensor {
-		return safetensors.Tensor{DType: safetensors.BF16, Shape: []uint64{rows, cols}, Data: make([]byte, 2*rows*cols)}
+func TestBandwidthOfExpertsIsKnownOnlyForOneStream(t *testing.T) {
+	cost := Cost{StepBytes: 10, TokenFLOPs: 4, Experts: true}
+	run := func(streams int) Result {
+		return newResult(Workload{Streams: streams}, []Rates{{Prefill: 100, Decode: 10}}, []Limits{{FLOPS: 1000, BytesPerSecond: 200}}, cost)
 	}
-	type tensors = map[string]safetensors.Tensor
+	text := Report{Bandwidth: Summary{Median: 1}, Cost: cost, Results: []Result{run(1), run(2)}}.String()
+	assert.Regexp(t, `\n1 .* 40\.0 \S+ +50\.0 \S+\n2 .* 40\.0 \S+ +unknown\n`, text)
+}
+
+// shapes lists a checkpoint's tensors.
+type shapes = map[string][]uint64
+
+// writeCheckpoint returns a folder with that config.json, an embedding of 40
+// weights and the given tensors.
+func writeCheckpoint(t *testing.T, config string, more shapes) string {
+	dir, all, tensors := t.TempDir(), shapes{"model.embed_tokens.weight": {10, 4}}, map[string]safetensors.Tensor{}
+	maps.Copy(all, more)
+	for name, shape := range all {
+		tensors[name] = safetensors.Tensor{DType: safetensors.BF16, Shape: shape, Data: make([]byte, 2*elements(shape))}
+	}
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "model.safetensors"), safetensors.Encode(tensors), 0o600))
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "config.json"), []byte(config), 0o600))
+	return dir
+}
+
+// In each case a token meets 20 weights of the experts in the first of two layers.
+func TestCostCountsOnlyTheChosenExperts(t *testing.T) {
+	const first, last = "model.layers.0.", "model.layers.1."
 	for name, c := range map[string]struct {
-		more         tensors
+		config, overrides string
+		tensors           shapes
+		stepBytes, flops  int64
+	}{
+		"one by one": {
+			`"num_experts": 2, "num_experts_per_tok": 1`, "",
+			shapes{first + "mlp.experts.0.up_proj.weight": {5, 4}, first + "mlp.experts.1.up_proj.weight": {5, 4}}, 120, 40,
+		},
+		"stacked": {
+			`"num_local_experts": 8, "num_experts_per_tok": 2`, "",
+			shapes{first + "block_sparse_moe.input_linear.weight": {8, 5, 2}}, 120, 40,
+		},
+		"overridden": {
+			`"num_experts": 8, "num_experts_per_tok": 4`, `{"num_experts_per_tok": 2}`,
+			shapes{first + "mlp.experts.down_proj": {8, 5, 2}}, 120, 40,
+		},
+		"the router and a shared expert count in full": {
+			`"n_routed_experts": 8, "num_experts_per_tok": 2`, "",
+			shapes{first + "mlp.experts.down_proj": {8, 5, 2}, first + "mlp.gate.weight": {8, 4}, first + "mlp.shared_experts.w": {2, 4}}, 200, 120,
+		},
+		"a prompt skips the last experts, and nothing runs a layer after them": {
+			`"num_local_experts": 8, "num_experts_per_tok": 2`, "",
+			shapes{first + "mlp.experts.w": {8, 5, 2}, last + "block_sparse_moe.experts.w": {8, 5, 2}, "model.layers.2.w": {9, 9}}, 160, 40,
+		},
+	} {
+		dir := writeCheckpoint(t, `{"num_hidden_layers": 2, `+c.config+`}`, c.tensors)
+		cost, err := CostOf(plugin.Config{ModelDir: dir, DType: plugin.BFloat16, HFOverrides: c.overrides}, plugin.Model{})
+		require.NoError(t, err, name)
+		assert.Equal(t, Cost{StepBytes: c.stepBytes, TokenFLOPs: c.flops, Experts: true}, cost, name)
+	}
+}
+
+func TestCostCountsTheOutputHeadOnce(t *testing.T) {
+	for name, c := range map[string]struct {
+		more         shapes
 		quantization string
 		bits         int
 		want         Cost
 	}{
 		"tied":       {nil, "", 0, Cost{StepBytes: 104, TokenFLOPs: 24}},
-		"untied":     {tensors{"lm_head.weight": matrix(10, 4)}, "", 0, Cost{StepBytes: 104, TokenFLOPs: 24}},
-		"an MLP":     {tensors{"model.layers.0.mlp.w": matrix(5, 4)}, "", 0, Cost{StepBytes: 144, TokenFLOPs: 24}},
+		"untied":     {shapes{"lm_head.weight": {10, 4}}, "", 0, Cost{StepBytes: 104, TokenFLOPs: 24}},
+		"an MLP":     {shapes{"model.layers.0.mlp.w": {5, 4}}, "", 0, Cost{StepBytes: 144, TokenFLOPs: 24}},
 		"int16":      {nil, "int16", 16, Cost{StepBytes: 104, TokenFLOPs: 24}},
 		"int8":       {nil, "int8", 8, Cost{StepBytes: 52, TokenFLOPs: 24}},
 		"int4":       {nil, "int4", 4, Cost{StepBytes: 26, TokenFLOPs: 24}},
 		"undeclared": {nil, "int4", 0, Cost{TokenFLOPs: 24}},
 	} {
-		dir, all := t.TempDir(), tensors{"model.embed_tokens.weight": matrix(10, 4), "model.layers.0.w": matrix(4, 3)}
+		all := shapes{"model.layers.0.w": {4, 3}}
 		maps.Copy(all, c.more)
-		require.NoError(t, os.WriteFile(filepath.Join(dir, "model.safetensors"), safetensors.Encode(all), 0o600))
+		dir := writeCheckpoint(t, `{"num_hidden_layers": 1}`, all)
 		cost, err := CostOf(plugin.Config{ModelDir: dir, DType: plugin.BFloat16, Quantization: c.quantization}, plugin.Model{WeightBits: c.bits})
 		require.NoError(t, err, name)
 		assert.Equal(t, c.want, cost, name)

@@ -4,6 +4,7 @@ package bench_test
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -52,10 +53,11 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
+// startReal starts an engine on cfg's model, or by default on the small one.
 func startReal(b *testing.B, cfg host.Config) *host.Engine {
 	self, err := os.Executable()
 	require.NoError(b, err)
-	cfg.Model, cfg.Plugins.CPUCommand = model, []string{self, pluginArg}
+	cfg.Model, cfg.Plugins.CPUCommand = cmp.Or(cfg.Model, model), []string{self, pluginArg}
 	engine, err := host.New(b.Context(), cfg)
 	require.NoError(b, err)
 	b.Cleanup(func() { assert.NoError(b, engine.Close()) })
@@ -246,36 +248,54 @@ func BenchmarkSpeculation(b *testing.B) {
 
 // BenchmarkCommand watches the real belay generate, from a warm page cache.
 func BenchmarkCommand(b *testing.B) {
-	engine := startReal(b, host.Config{Device: "cpu"})
-	weights, err := os.Stat(filepath.Join(engine.Info().Config.ModelDir, "model.safetensors"))
-	require.NoError(b, err)
-	require.NoError(b, engine.Close())
-	belay := filepath.Join(b.TempDir(), "belay")
-	build := exec.Command("go", "build", "-o", belay, "../..")
-	build.Env, build.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
-	require.NoError(b, build.Run())
-
+	belay, weights := buildBelay(b), checkpointBytes(b, model)
 	b.Run("first-token", func(b *testing.B) {
 		var times []float64
 		for b.Loop() {
 			start := time.Now()
-			atFirstToken(b, belay, "What is the capital of France?", func(int) { times = append(times, time.Since(start).Seconds()) })
+			atFirstToken(b, belay, model, "What is the capital of France?", func(int) { times = append(times, time.Since(start).Seconds()) })
 		}
 		b.ReportMetric(bench.Summarize(times).Median, "s")
 		b.ReportMetric(slices.Max(times), "worst-s")
 		b.ReportMetric(0, "ns/op")
 	})
+	benchmarkMemory(b, belay, model, weights, 30*2*3*64*2) // Layers, K and V, heads, head size, float16.
+}
+
+func buildBelay(b *testing.B) string {
+	belay := filepath.Join(b.TempDir(), "belay")
+	build := exec.Command("go", "build", "-o", belay, "../..")
+	build.Env, build.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
+	require.NoError(b, build.Run())
+	return belay
+}
+
+// checkpointBytes fetches a model, and returns the size of its weights.
+func checkpointBytes(b *testing.B, model string) (sum int64) {
+	engine := startReal(b, host.Config{Device: "cpu", Model: model})
+	files, err := filepath.Glob(filepath.Join(engine.Info().Config.ModelDir, "model*.safetensors"))
+	require.NoError(b, err)
+	require.NoError(b, engine.Close())
+	for _, file := range files {
+		info, err := os.Stat(file)
+		require.NoError(b, err)
+		sum += info.Size()
+	}
+	return sum
+}
+
+// benchmarkMemory reports what belay generate keeps resident at its first token.
+func benchmarkMemory(b *testing.B, belay, model string, weightBytes int64, kvBytesPerToken int) {
 	// The longer prompt fills a step, which touches every activation buffer.
 	for _, tokens := range []int{16, 2048} {
 		b.Run(fmt.Sprintf("memory-%d-tokens", tokens), func(b *testing.B) {
-			const kvBytesPerToken = 30 * 2 * 3 * 64 * 2 // Layers, K and V, heads, head size, float16.
-			needed := float64(weights.Size()) + float64(tokens*kvBytesPerToken)
+			needed := float64(weightBytes) + float64(tokens*kvBytesPerToken)
 			var hostRSS, pluginRSS, peak float64
 			for b.Loop() {
 				if peak > 0 {
 					continue // Memory does not vary as time does, so one run is enough.
 				}
-				atFirstToken(b, belay, strings.Repeat(" the", tokens), func(pid int) {
+				atFirstToken(b, belay, model, strings.Repeat(" the", tokens), func(pid int) {
 					child, err := exec.Command("pgrep", "-P", strconv.Itoa(pid)).Output()
 					require.NoError(b, err)
 					hostPID, pluginPID := strconv.Itoa(pid), string(bytes.TrimSpace(child))
@@ -293,7 +313,7 @@ func BenchmarkCommand(b *testing.B) {
 }
 
 // atFirstToken starts belay generate, and calls observe once it has printed.
-func atFirstToken(b *testing.B, belay, prompt string, observe func(pid int)) {
+func atFirstToken(b *testing.B, belay, model, prompt string, observe func(pid int)) {
 	var stderr bytes.Buffer
 	cmd := exec.CommandContext(b.Context(), belay, "generate", model, "--temperature=0", "--ignore-eos", "--prompt", prompt)
 	cmd.Stderr = &stderr

@@ -78,6 +78,9 @@ func (p Plan) report(info host.Info, rates [][]Rates, limits []Limits) (r Report
 
 // newResult compares each round's rates with that round's limits, if there are any.
 func newResult(w Workload, rates []Rates, limits []Limits, cost Cost) Result {
+	if cost.Experts && w.Streams > 1 {
+		cost.StepBytes = 0 // Only the plugin knows how many experts the streams chose.
+	}
 	return Result{
 		Workload: w,
 		Prefill:  summarizeBy(len(rates), func(i int) float64 { return rates[i].Prefill }),

@@ -52,7 +52,7 @@ func (r Report) String() string {
 		row := fmt.Sprintf("%d\t%d\t%d\t%v\t%v", result.Streams, result.InputLen, result.OutputLen, result.Prefill, result.Decode)
 		if probed {
 			ofBandwidth := "unknown"
-			if r.Cost.StepBytes > 0 {
+			if result.OfBandwidth != (Summary{}) {
 				ofBandwidth = result.OfBandwidth.String()
 			}
 			row += fmt.Sprintf("\t%v\t%s", result.OfPeak, ofBandwidth)

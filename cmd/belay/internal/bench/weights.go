@@ -5,58 +5,117 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
+	"strconv"
 	"strings"
 
+	"github.com/belay-engine/belay/internal/configjson"
 	"github.com/belay-engine/belay/internal/safetensors"
 	"github.com/belay-engine/belay/plugin"
 )
 
 // Cost is the least work that a model's weights demand. It leaves out attention
-// and a quantized model's scales, so a share of a limit is never overstated.
+// and a quantized model's scales, so a share of a limit is never overstated. Of a
+// mixture of experts, it counts as many as one token chooses.
 type Cost struct {
 	// StepBytes is what a decode step reads: the layers and the output head. It is
 	// zero if the platform does not say how large its quantized weights are.
 	StepBytes int64 `json:"weight_bytes_per_step"`
 	// TokenFLOPs is what the layers' matmuls do for a prompt token, which need
-	// not go through the last MLP.
+	// not go beyond the last layer's attention.
 	TokenFLOPs int64 `json:"flops_per_prompt_token"`
+	// Experts is true for a mixture of experts. StepBytes then holds only for one
+	// stream, since each further one may choose others.
+	Experts bool `json:"mixture_of_experts,omitzero"`
 }
+
+var (
+	layerName      = regexp.MustCompile(`^model\.layers\.(\d+)\.`)
+	afterAttention = regexp.MustCompile(`\.(self_attn\.o_proj|mlp|block_sparse_moe)\.`)
+)
 
 // CostOf returns the cost of the model that cfg runs.
 func CostOf(cfg plugin.Config, model plugin.Model) (Cost, error) {
-	entries, err := os.ReadDir(cfg.ModelDir)
+	c, err := readConfig(cfg)
 	if err != nil {
 		return Cost{}, err
 	}
-	sizes := map[string]int64{}
-	for _, entry := range entries {
-		if strings.HasPrefix(entry.Name(), "model") && filepath.Ext(entry.Name()) == ".safetensors" {
-			if err := addTensorSizes(sizes, filepath.Join(cfg.ModelDir, entry.Name())); err != nil {
-				return Cost{}, fmt.Errorf("counting the weights in %s: %w", entry.Name(), err)
-			}
-		}
+	shapes, err := readShapes(cfg.ModelDir)
+	if err != nil {
+		return Cost{}, err
 	}
 	// An embedding is read whole only where it is also the output head.
-	const embedding, output = "model.embed_tokens.weight", "lm_head.weight"
-	head := cmp.Or(sizes[output], sizes[embedding])
-	var layers, firstMLP int64
-	for name, size := range sizes {
-		if name != embedding && name != output {
-			layers += size
+	step := cmp.Or(elements(shapes["lm_head.weight"]), elements(shapes["model.embed_tokens.weight"]))
+	var prompt int64
+	for name, shape := range shapes {
+		match := layerName.FindStringSubmatch(name)
+		if match == nil {
+			continue
 		}
-		if strings.HasPrefix(name, "model.layers.0.mlp.") {
-			firstMLP += size // It is as large as the last.
+		// Layers past the configured ones predict further tokens, and are not run.
+		layer, err := strconv.Atoi(match[1])
+		if err != nil || layer >= c.Layers {
+			continue
+		}
+		size := elements(shape)
+		// Experts are stored one by one, or stacked along a third dimension.
+		if c.experts() > 0 && (strings.Contains(name, ".experts.") || len(shape) == 3) {
+			size = size * int64(c.TopK) / int64(c.experts())
+		}
+		step += size
+		if layer < c.Layers-1 || !afterAttention.MatchString(name) {
+			prompt += size
 		}
 	}
 	bits := model.WeightBits
 	if cfg.Quantization == "" {
 		bits = 8 * cfg.DType.Size()
 	}
-	return Cost{StepBytes: int64(bits) * (layers + head) / 8, TokenFLOPs: 2 * (layers - firstMLP)}, nil
+	return Cost{StepBytes: int64(bits) * step / 8, TokenFLOPs: 2 * prompt, Experts: c.experts() > 0}, nil
 }
 
-// addTensorSizes notes the number of elements in each tensor of a safetensors file.
-func addTensorSizes(sizes map[string]int64, path string) error {
+// modelConfig is the part of config.json that says which weights a token meets.
+type modelConfig struct {
+	Layers int `json:"num_hidden_layers"`
+	TopK   int `json:"num_experts_per_tok"`
+	// Families differ in their name for the number of experts.
+	Experts       int `json:"num_experts"`
+	LocalExperts  int `json:"num_local_experts"`
+	RoutedExperts int `json:"n_routed_experts"`
+}
+
+func (c modelConfig) experts() int { return cmp.Or(c.Experts, c.LocalExperts, c.RoutedExperts) }
+
+func readConfig(cfg plugin.Config) (c modelConfig, err error) {
+	text, err := os.ReadFile(filepath.Join(cfg.ModelDir, "config.json"))
+	if err != nil {
+		return c, err
+	}
+	if text, err = configjson.Override(text, cfg.HFOverrides); err != nil {
+		return c, err
+	}
+	err = configjson.Unmarshal(text, &c)
+	return c, err
+}
+
+// readShapes returns the shape of each tensor of a checkpoint.
+func readShapes(dir string) (map[string][]uint64, error) {
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return nil, err
+	}
+	shapes := map[string][]uint64{}
+	for _, entry := range entries {
+		if strings.HasPrefix(entry.Name(), "model") && filepath.Ext(entry.Name()) == ".safetensors" {
+			if err := addShapes(shapes, filepath.Join(dir, entry.Name())); err != nil {
+				return nil, fmt.Errorf("counting the weights in %s: %w", entry.Name(), err)
+			}
+		}
+	}
+	return shapes, nil
+}
+
+func addShapes(shapes map[string][]uint64, path string) error {
 	file, err := os.Open(path)
 	if err != nil {
 		return err
@@ -68,10 +127,16 @@ func addTensorSizes(sizes map[string]int64, path string) error {
 	}
 	entries, err := safetensors.ReadHeader(file, info.Size())
 	for _, tensor := range entries {
-		sizes[tensor.Name] = 1
-		for _, extent := range tensor.Shape {
-			sizes[tensor.Name] *= int64(extent)
-		}
+		shapes[tensor.Name] = tensor.Shape
 	}
 	return err
+}
+
+// elements returns the size of a tensor, or zero for a scalar or a missing one.
+func elements(shape []uint64) int64 {
+	size := int64(min(len(shape), 1))
+	for _, extent := range shape {
+		size *= int64(extent)
+	}
+	return size
 }
