@@ -14,20 +14,29 @@
 #include <aclnnop/aclnn_dynamic_quant.h>
 #include <aclnnop/aclnn_embedding.h>
 #include <aclnnop/aclnn_fused_infer_attention_score_v3.h>
+#include <aclnnop/aclnn_grouped_matmul_v5.h>
 #include <aclnnop/aclnn_incre_flash_attention_v4.h>
 #include <aclnnop/aclnn_index_select.h>
 #include <aclnnop/aclnn_logsoftmax.h>
 #include <aclnnop/aclnn_logsumexp.h>
+#include <aclnnop/aclnn_lt_scalar.h>
+#include <aclnnop/aclnn_masked_fill_scalar.h>
 #include <aclnnop/aclnn_matmul.h>
+#include <aclnnop/aclnn_moe_gating_top_k.h>
+#include <aclnnop/aclnn_moe_gating_top_k_softmax_v2.h>
+#include <aclnnop/aclnn_moe_init_routing_v3.h>
+#include <aclnnop/aclnn_moe_token_unpermute.h>
 #include <aclnnop/aclnn_mul.h>
 #include <aclnnop/aclnn_quant_matmul_v5.h>
 #include <aclnnop/aclnn_quantize.h>
 #include <aclnnop/aclnn_rms_norm.h>
 #include <aclnnop/aclnn_rope_with_sin_cos_cache.h>
 #include <aclnnop/aclnn_scatter_nd_update.h>
+#include <aclnnop/aclnn_sigmoid.h>
 #include <aclnnop/aclnn_softmax.h>
 #include <aclnnop/aclnn_swi_glu.h>
 #include <aclnnop/aclnn_topk.h>
+#include <aclnnop/aclnn_zero.h>
 #include <hccl/hccl.h>
 
 // A type without const at any level: no call depends on it, and releases differ in it.

@@ -53,8 +53,13 @@ aclnnStatus aclSetOutputTensorAddr(aclOpExecutor *executor, size_t index, aclTen
 // libopapi_math.so
 ACLNN_OPERATOR(aclnnInplaceCopy, aclTensor *selfRef, const aclTensor *src);
 ACLNN_OPERATOR(aclnnCast, const aclTensor *self, aclDataType dtype, aclTensor *out);
+ACLNN_OPERATOR(aclnnAdd, const aclTensor *self, const aclTensor *other, const aclScalar *alpha, aclTensor *out);
 ACLNN_OPERATOR(aclnnInplaceAdd, const aclTensor *selfRef, const aclTensor *other, const aclScalar *alpha);
 ACLNN_OPERATOR(aclnnMul, const aclTensor *self, const aclTensor *other, aclTensor *out);
+ACLNN_OPERATOR(aclnnMuls, const aclTensor *self, const aclScalar *other, aclTensor *out);
+ACLNN_OPERATOR(aclnnLtScalar, const aclTensor *self, const aclScalar *other, aclTensor *out);
+ACLNN_OPERATOR(aclnnInplaceMaskedFillScalar, aclTensor *selfRef, const aclTensor *mask, const aclScalar *value);
+ACLNN_OPERATOR(aclnnInplaceZero, aclTensor *selfRef);
 ACLNN_OPERATOR(aclnnArgMax, const aclTensor *self, int64_t dim, bool keepDim, aclTensor *out);
 ACLNN_OPERATOR(aclnnTopk, const aclTensor *self, int64_t k, int64_t dim, bool largest, bool sorted, aclTensor *values,
                aclTensor *indices);
@@ -79,6 +84,7 @@ ACLNN_OPERATOR(aclnnQuantMatmulV5, const aclTensor *x1, const aclTensor *x2, con
                const aclTensor *x2Scale, const aclTensor *yScale, const aclTensor *x1Offset, const aclTensor *x2Offset,
                const aclTensor *yOffset, const aclTensor *bias, bool transposeX1, bool transposeX2, int64_t groupSize,
                aclTensor *out);
+ACLNN_OPERATOR(aclnnSigmoid, const aclTensor *self, aclTensor *out);
 ACLNN_OPERATOR(aclnnSwiGlu, const aclTensor *x, int64_t dim, const aclTensor *out);
 ACLNN_OPERATOR(aclnnSoftmax, const aclTensor *self, int64_t dim, aclTensor *out);
 ACLNN_OPERATOR(aclnnLogSoftmax, const aclTensor *self, int64_t dim, aclTensor *out);
@@ -87,6 +93,28 @@ ACLNN_OPERATOR(aclnnLogSoftmax, const aclTensor *self, int64_t dim, aclTensor *o
 ACLNN_OPERATOR(aclnnRopeWithSinCosCache, const aclTensor *positions, const aclTensor *query, const aclTensor *key,
                const aclTensor *cosSinCache, const aclIntArray *mropeSection, int64_t headSize, bool neox,
                aclTensor *queryOut, aclTensor *keyOut);
+ACLNN_OPERATOR(aclnnMoeGatingTopKSoftmaxV2, const aclTensor *x, const aclTensor *finished, int64_t k, int64_t renorm,
+               bool outputSoftmaxResultFlag, const aclTensor *yOut, const aclTensor *expertIdxOut,
+               const aclTensor *softmaxResultOut);
+ACLNN_OPERATOR(aclnnMoeGatingTopK, const aclTensor *x, const aclTensor *bias, int64_t k, int64_t kGroup,
+               int64_t groupCount, int64_t groupSelectMode, int64_t renorm, int64_t normType, bool outFlag,
+               double routedScalingFactor, double eps, const aclTensor *yOut, const aclTensor *expertIdxOut,
+               const aclTensor *outOut);
+ACLNN_OPERATOR(aclnnMoeInitRoutingV3, const aclTensor *x, const aclTensor *expertIdx, const aclTensor *scale,
+               const aclTensor *offset, int64_t activeNum, int64_t expertCapacity, int64_t expertNum,
+               int64_t dropPadMode, int64_t expertTokensNumType, bool expertTokensNumFlag, int64_t quantMode,
+               const aclIntArray *activeExpertRange, int64_t rowIdxType, const aclTensor *expandedXOut,
+               const aclTensor *expandedRowIdxOut, const aclTensor *expertTokensCountOut,
+               const aclTensor *expandedScaleOut);
+ACLNN_OPERATOR(aclnnGroupedMatmulV5, const aclTensorList *x, const aclTensorList *weight, const aclTensorList *bias,
+               const aclTensorList *scale, const aclTensorList *offset, const aclTensorList *antiquantScale,
+               const aclTensorList *antiquantOffset, const aclTensorList *perTokenScale, const aclTensor *groupList,
+               const aclTensorList *activationInput, const aclTensorList *activationQuantScale,
+               const aclTensorList *activationQuantOffset, int64_t splitItem, int64_t groupType, int64_t groupListType,
+               int64_t actType, aclIntArray *tuningConfig, aclTensorList *out, aclTensorList *activationFeatureOut,
+               aclTensorList *dynQuantScaleOut);
+ACLNN_OPERATOR(aclnnMoeTokenUnpermute, const aclTensor *permutedTokens, const aclTensor *sortedIndices,
+               const aclTensor *probs, bool paddedMode, const aclIntArray *restoreShape, aclTensor *out);
 ACLNN_OPERATOR(aclnnIncreFlashAttentionV4, const aclTensor *query, const aclTensorList *key, const aclTensorList *value,
                const aclTensor *pseShift, const aclTensor *attenMask, const aclIntArray *actualSeqLengths,
                const aclTensor *dequantScale1, const aclTensor *quantScale1, const aclTensor *dequantScale2,

@@ -29,6 +29,7 @@ typedef float Lanes __attribute__((vector_size(LANES * sizeof(float)), aligned(s
 #define HALVES (DTYPE(FLOAT16) | DTYPE(BF16))
 #define FLOATS (HALVES | DTYPE(FLOAT))
 #define INDICES (DTYPE(INT32) | DTYPE(INT64))
+#define PACKED_SCALES (DTYPE(INT64) | DTYPE(UINT64))
 #define ANY_DTYPE (~0u)
 
 // Returns 0 for a dtype that is not simulated.
@@ -57,6 +58,9 @@ typedef struct {
     char text[MAX_RANK * 21 + 3];
 } Shape;
 
+// A tensor with only dims, to compare others with.
+#define DIMS(...) (&(Tensor){.rank = SIM_COUNT(((int64_t[]){__VA_ARGS__})), .dims = {__VA_ARGS__}})
+
 // The product of dims from..to-1.
 int64_t sim_product(const Tensor *t, int from, int to);
 // The elements from the first to the last, with the gaps between them.
@@ -77,6 +81,7 @@ void sim_copy(const Tensor *dst, const Tensor *src);
 static inline int64_t sim_elements(const Tensor *t) { return sim_product(t, 0, t->rank); }
 static inline int64_t sim_last_dim(const Tensor *t) { return t->rank ? t->dims[t->rank - 1] : 1; }
 static inline int64_t sim_rows(const Tensor *t) { return sim_product(t, 0, t->rank - 1); }
+static inline size_t sim_bytes(const Tensor *t) { return (size_t)sim_elements(t) * sim_dtype_size(t->dtype); }
 static inline float *sim_floats(int64_t n) { return sim_alloc((size_t)n * sizeof(float)); }
 
 // Reads element i of a dense tensor of INDICES.
@@ -105,8 +110,29 @@ typedef struct {
 
 // Replaces each x by exp(x - the largest), and returns their sum.
 float sim_exp_shifted(float *x, int64_t n, float *largest);
+// Sets chosen to the indices of the k largest or smallest of n values, best first.
+// Equal values come in the order of their indices, and NaN counts as the largest.
+void sim_top_k(int64_t *chosen, int64_t k, const float *row, int64_t n, bool largest);
+// Quantizes a row so that its largest magnitude becomes 127, and returns the scale, which is NaN if any value is.
+float sim_quantize_row(int8_t *dst, const float *row, int64_t n);
 // Under BELAY_SIM_BATCH_ROUNDING, moves values by up to an eighth of dtype's last place, as the seed decides.
 void sim_jitter(float *values, int64_t n, aclDataType dtype, uint64_t seed);
+
+// Ties round to even, and the ends saturate. NaN has no documented result; it gets the worst.
+static inline int8_t sim_to_int8(float value) { return (int8_t)fminf(fmaxf(rintf(value), INT8_MIN), INT8_MAX); }
+static inline float sim_sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+// product.c. A weight w is a view [n,k] of memory that is dense as [n,k] or as [k,n].
+
+// The most rows that should share one pass over a weight.
+enum { BAND = 48 };
+
+// Sets out, which is [rows,n], to the products of w with rows first..first+rows-1 of x, which is dense.
+void sim_multiply(float *out, const Tensor *x, int64_t first, int64_t rows, const Tensor *w);
+// Sets n sums to the products of an int8 w with one row.
+void sim_multiply_int8(int32_t *sums, const int8_t *x, const Tensor *w);
+// Like sim_load, but also for PACKED_SCALES.
+void sim_load_scales(float *dst, const Tensor *t, int64_t first, int64_t n);
 
 // op.c and executor.c
 
@@ -139,7 +165,7 @@ struct Op {
     int count;
     Operand operands[MAX_OPERANDS];
     Tensor tensors[MAX_OPERANDS];
-    const void *others[4]; // the other descriptors, which must also live until phase 2
+    const void *others[MAX_OPERANDS]; // the other descriptors, which must also live until phase 2
     int64_t ints[6];
     double reals[2];
     uint64_t scratch; // workspace bytes beyond those that every operator takes
@@ -154,6 +180,11 @@ struct Op {
 aclnnStatus sim_op_begin(Op *op, const char *name, const Operand *operands, size_t count);
 // Looks up a descriptor other than a tensor. On failure it returns NULL, with the text set for ERR_NULL.
 const void *sim_op_use(Op *op, SimKind kind, const char *name, const void *handle);
+// Reads a scalar that must have one of these dtypes.
+aclnnStatus sim_op_scalar(Op *op, const char *name, const aclScalar *handle, unsigned dtypes, double *value);
+// Finds the tensor of a list that must hold exactly one. Any other length fails with code.
+aclnnStatus sim_op_only_tensor(Op *op, const char *name, const aclTensorList *handle, aclnnStatus code,
+                               const aclTensor **tensor);
 // Checks that operand i has these dims, or the dtype of operand j.
 aclnnStatus sim_op_dims(const Op *op, int i, const Tensor *want, aclnnStatus code);
 aclnnStatus sim_op_dtype(const Op *op, int i, int j);

@@ -1,8 +1,32 @@
-// SwiGlu, Softmax and LogSoftmax.
+// Sigmoid, SwiGlu, Softmax and LogSoftmax.
 #include "op.h"
 
 enum { X, RESULT };
 enum { AXIS, LOGARITHM }; // ints
+
+static aclError sigmoid(const Op *op, const Tensor *t) {
+    (void)op;
+    int64_t n = sim_elements(&t[X]);
+    float *values = sim_floats(n);
+    sim_load(values, t[X].data, t[X].dtype, 0, n);
+    for (int64_t i = 0; i < n; i++)
+        values[i] = sim_sigmoid(values[i]);
+    sim_round(values, t[X].dtype, n);
+    sim_store(t[RESULT].data, t[RESULT].dtype, 0, values, n);
+    free(values);
+    return ACL_OK;
+}
+
+aclnnStatus aclnnSigmoidGetWorkspaceSize(const aclTensor *self, aclTensor *out, uint64_t *workspaceSize,
+                                         aclOpExecutor **executor) {
+    SIM_ENTER();
+    Op op = {.compute = sigmoid};
+    const Operand operands[] = {{"self", self, IN, FLOATS}, {"out", out, OUT, FLOATS}};
+    SIM_TRY(sim_op_begin(&op, "aclnnSigmoid", operands, SIM_COUNT(operands)));
+    SIM_TRY(sim_op_dims(&op, RESULT, &op.tensors[X], ERR_INVALID));
+    return sim_op_finish(&op, workspaceSize, executor);
+}
+SIM_PHASE_2(aclnnSigmoid)
 
 static aclError swiglu(const Op *op, const Tensor *t) {
     int dim = (int)op->ints[AXIS];

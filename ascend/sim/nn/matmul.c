@@ -2,41 +2,9 @@
 #include "op.h"
 
 enum { BETA, ALPHA }; // reals
-enum { COLUMNS = 4, ROWS = 3, BAND = 16 * ROWS };
 
 // Addmm has its bias first; the last three tensors are the same in both.
 enum { LEFT = -3, RIGHT = -2, RESULT = -1 };
-
-// Sets out[r * n + c] to the dot product of row r of x and row c of w. Both have k floats, a multiple of LANES.
-static inline __attribute__((always_inline)) void dot_tile(float *out, int64_t n, const float *x, const float *w,
-                                                           int64_t k, int rows) {
-    Lanes sums[ROWS][COLUMNS] = {0};
-    for (int64_t i = 0; i < k; i += LANES)
-        for (int c = 0; c < COLUMNS; c++)
-            for (int r = 0; r < rows; r++)
-                sums[r][c] += *(const Lanes *)(x + r * k + i) * *(const Lanes *)(w + c * k + i);
-    for (int r = 0; r < rows; r++) {
-        for (int c = 0; c < COLUMNS; c++) {
-            Lanes s = sums[r][c];
-            out[r * n + c] = ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
-        }
-    }
-}
-
-SIM_ALSO_FOR("fma") static void dot_band(float *out, int64_t n, const float *x, const float *w, int64_t k, int64_t m) {
-    int64_t r = 0;
-    for (; r + ROWS <= m; r += ROWS)
-        dot_tile(out + r * n, n, x + r * k, w, k, ROWS);
-    for (; r < m; r++)
-        dot_tile(out + r * n, n, x + r * k, w, k, 1);
-}
-
-// Widens rows first..first+count-1, each to a multiple of LANES; the rest of each stays zero.
-static void load_rows(float *dst, const Tensor *t, int64_t first, int64_t count) {
-    int64_t k = sim_last_dim(t);
-    for (int64_t r = 0; r < count; r++)
-        sim_load(dst + r * (int64_t)sim_align((uint64_t)k, LANES), t->data, t->dtype, (first + r) * k, k);
-}
 
 static void add_bias(const Op *op, const Tensor *bias, int64_t r, float *row, float *scratch) {
     Tensor from = *bias, to = {.dtype = ACL_FLOAT, .rank = 2, .dims = {1, bias->dims[1]}, .strides = {0, 1}};
@@ -56,27 +24,21 @@ static aclDataType product_dtype(const Tensor *end) {
 static aclError multiply(const Op *op, const Tensor *t) {
     const Tensor *end = t + op->count;
     int64_t m = sim_rows(&end[LEFT]), n = end[RIGHT].dims[0], band = sim_min(m, BAND);
-    int64_t k = (int64_t)sim_align((uint64_t)end[RIGHT].dims[1], LANES), width = n + COLUMNS;
-    float *memory = sim_floats(LANES + (COLUMNS + band) * k + (band + 1) * width);
-    float *w = (float *)sim_align((uintptr_t)memory, sizeof(Lanes)), *x = w + COLUMNS * k, *out = x + band * k;
+    float *out = sim_floats((band + 1) * n);
     for (int64_t first = 0; first < m; first += BAND) {
         int64_t rows = sim_min(BAND, m - first);
-        load_rows(x, &end[LEFT], first, rows);
-        for (int64_t c = 0; c < n; c += COLUMNS) {
-            load_rows(w, &end[RIGHT], c, sim_min(COLUMNS, n - c));
-            dot_band(out + c, width, x, w, k, rows);
-        }
+        sim_multiply(out, &end[LEFT], first, rows, &end[RIGHT]);
         for (int64_t r = 0; r < rows; r++) {
-            float *row = out + r * width;
+            float *row = out + r * n;
             if (end + LEFT != t)
-                add_bias(op, t, first + r, row, out + band * width);
+                add_bias(op, t, first + r, row, out + band * n);
             sim_jitter(row, n, product_dtype(end), (uint64_t)(m << 24 | (first + r)));
             if (end[RESULT].dtype != product_dtype(end))
                 sim_round(row, product_dtype(end), n);
             sim_store(end[RESULT].data, end[RESULT].dtype, (first + r) * n, row, n);
         }
     }
-    free(memory);
+    free(out);
     return ACL_OK;
 }
 
@@ -107,17 +69,6 @@ aclnnStatus aclnnMatmulGetWorkspaceSize(const aclTensor *self, const aclTensor *
 }
 SIM_PHASE_2(aclnnMatmul)
 
-static aclnnStatus read_scalar(Op *op, const char *name, const aclScalar *handle, double *value) {
-    const Scalar *scalar = sim_op_use(op, SIM_SCALAR, name, handle);
-    if (!scalar)
-        return ERR_NULL;
-    const unsigned listed =
-        DTYPE(FLOAT) | DTYPE(FLOAT16) | DTYPE(DOUBLE) | INDICES | DTYPE(INT16) | DTYPE(INT8) | DTYPE(UINT8);
-    SIM_REQUIRE(1u << scalar->dtype & listed, ERR_INVALID, "%s cannot be %s", name, sim_dtype_name(scalar->dtype));
-    *value = scalar->value;
-    return ACL_OK;
-}
-
 aclnnStatus aclnnAddmmGetWorkspaceSize(const aclTensor *bias, const aclTensor *mat1, const aclTensor *mat2,
                                        const aclScalar *beta, const aclScalar *alpha, aclTensor *out,
                                        int8_t cubeMathType, uint64_t *workspaceSize, aclOpExecutor **executor) {
@@ -128,8 +79,10 @@ aclnnStatus aclnnAddmmGetWorkspaceSize(const aclTensor *bias, const aclTensor *m
                                 {"mat2", mat2, IN, FLOATS},
                                 {"out", out, OUT | DENSE, FLOATS}};
     SIM_TRY(sim_op_begin(&op, "aclnnAddmm", operands, SIM_COUNT(operands)));
-    SIM_TRY(read_scalar(&op, "beta", beta, &op.reals[BETA]));
-    SIM_TRY(read_scalar(&op, "alpha", alpha, &op.reals[ALPHA]));
+    const unsigned scalars =
+        DTYPE(FLOAT) | DTYPE(FLOAT16) | DTYPE(DOUBLE) | INDICES | DTYPE(INT16) | DTYPE(INT8) | DTYPE(UINT8);
+    SIM_TRY(sim_op_scalar(&op, "beta", beta, scalars, &op.reals[BETA]));
+    SIM_TRY(sim_op_scalar(&op, "alpha", alpha, scalars, &op.reals[ALPHA]));
     Tensor *end = op.tensors + op.count;
     SIM_REQUIRE(op.tensors[0].rank >= 1 && end[LEFT].rank == 2, ERR_INVALID, "self needs 1 or 2 dims, and mat1 2");
     for (int i = 1; i < op.count; i++)

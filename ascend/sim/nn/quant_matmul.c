@@ -4,42 +4,18 @@
 enum { X1, X2, X2_SCALE, RESULT, X1_SCALE, BIAS };
 enum { MOST_IN_LAST_DIM = 65535 };
 
-#define PACKED (DTYPE(INT64) | DTYPE(UINT64))
-
-SIM_ALSO_FOR("avx2") static void dot_rows(int32_t *out, const int16_t *x, const int8_t *w, int64_t n, int64_t k) {
-    for (int64_t c = 0; c < n; c++) {
-        int32_t sum = 0;
-        for (int64_t i = 0; i < k; i++)
-            sum += x[i] * (int16_t)w[c * k + i];
-        out[c] = sum;
-    }
-}
-
-// A 64-bit scale is a float32 in the low word, of which the hardware reads the top 19 bits.
-static void load_scales(float *dst, const Tensor *t, int64_t n) {
-    if (!(1u << t->dtype & PACKED)) {
-        sim_load(dst, t->data, t->dtype, 0, n);
-        return;
-    }
-    for (int64_t i = 0; i < n; i++)
-        memcpy(&dst[i], &(uint32_t){(uint32_t)((const uint64_t *)t->data)[i] & 0xffffe000}, sizeof *dst);
-}
-
 // An int32 bias is added before the scales, and any other after them.
 static aclError multiply(const Op *op, const Tensor *t) {
-    int64_t m = t[X1].dims[0], k = t[X1].dims[1], n = t[X2].dims[0];
+    int64_t m = t[X1].dims[0], n = t[X2].dims[0];
     bool biased = op->operands[BIAS].handle, early = biased && t[BIAS].dtype == ACL_INT32;
     float *scales = sim_floats(3 * n), *late = scales + n, *row = late + n;
     int32_t *sums = sim_alloc((size_t)n * sizeof *sums);
-    int16_t *x = sim_alloc((size_t)k * sizeof *x);
-    load_scales(scales, &t[X2_SCALE], n);
+    sim_load_scales(scales, &t[X2_SCALE], 0, n);
     if (biased && !early)
         sim_load(late, t[BIAS].data, t[BIAS].dtype, 0, n);
     for (int64_t r = 0; r < m; r++) {
         float token = op->operands[X1_SCALE].handle ? ((const float *)t[X1_SCALE].data)[r] : 1;
-        for (int64_t i = 0; i < k; i++)
-            x[i] = ((const int8_t *)t[X1].data)[r * k + i];
-        dot_rows(sums, x, (const int8_t *)t[X2].data, n, k);
+        sim_multiply_int8(sums, (const int8_t *)t[X1].data + r * t[X1].dims[1], &t[X2]);
         for (int64_t c = 0; c < n; c++) {
             int64_t sum = (int64_t)sums[c] + (early ? ((const int32_t *)t[BIAS].data)[c] : 0);
             row[c] = (float)sum * scales[c] * token + late[c];
@@ -48,7 +24,6 @@ static aclError multiply(const Op *op, const Tensor *t) {
     }
     free(scales);
     free(sums);
-    free(x);
     return ACL_OK;
 }
 
@@ -59,7 +34,7 @@ static aclnnStatus check_dtypes(const Op *op) {
     if (out == ACL_FLOAT16 && op->operands[X1_SCALE].handle) {
         scales = DTYPE(FLOAT);
     } else if (out == ACL_FLOAT16) {
-        scales = PACKED;
+        scales = PACKED_SCALES;
         biases = DTYPE(INT32);
     }
     const char *with = op->operands[X1_SCALE].handle ? "with" : "without";
@@ -100,7 +75,7 @@ aclnnStatus aclnnQuantMatmulV5GetWorkspaceSize(const aclTensor *x1, const aclTen
     Op op = {.compute = multiply, .cube = true};
     const Operand operands[] = {{"x1", x1, IN | DENSE, DTYPE(INT8)},
                                 {"x2", x2, IN | DENSE, DTYPE(INT8)},
-                                {"x2Scale", x2Scale, IN | DENSE, PACKED | DTYPE(FLOAT) | DTYPE(BF16)},
+                                {"x2Scale", x2Scale, IN | DENSE, PACKED_SCALES | DTYPE(FLOAT) | DTYPE(BF16)},
                                 {"out", out, OUT | DENSE, HALVES},
                                 {"x1Scale", x1Scale, IN | DENSE | OPTIONAL, DTYPE(FLOAT)},
                                 {"bias", bias, IN | DENSE | OPTIONAL, FLOATS | DTYPE(INT32)}};

@@ -5,9 +5,6 @@ enum { X, RESULT, SCALES, ZERO_POINTS };
 
 #define ZERO_POINT_DTYPES (DTYPE(INT32) | DTYPE(INT8) | DTYPE(UINT8) | DTYPE(BF16))
 
-// Ties round to even, and the ends saturate. NaN has no documented result; it gets the worst.
-static int8_t to_int8(float value) { return (int8_t)fminf(fmaxf(rintf(value), INT8_MIN), INT8_MAX); }
-
 static aclError quantize(const Op *op, const Tensor *t) {
     int64_t n = sim_last_dim(&t[X]);
     float scale, zero_point = 0, *row = sim_floats(n);
@@ -17,7 +14,7 @@ static aclError quantize(const Op *op, const Tensor *t) {
     for (int64_t r = 0; r < sim_rows(&t[X]); r++) {
         sim_load(row, t[X].data, t[X].dtype, r * n, n);
         for (int64_t i = 0; i < n; i++)
-            ((int8_t *)t[RESULT].data)[r * n + i] = to_int8(row[i] / scale + zero_point);
+            ((int8_t *)t[RESULT].data)[r * n + i] = sim_to_int8(row[i] / scale + zero_point);
     }
     free(row);
     return ACL_OK;
@@ -51,19 +48,13 @@ aclnnStatus aclnnQuantizeGetWorkspaceSize(const aclTensor *x, const aclTensor *s
 }
 SIM_PHASE_2(aclnnQuantize)
 
-// A row with a NaN gets a scale of NaN.
 static aclError quantize_rows(const Op *op, const Tensor *t) {
     (void)op;
     int64_t n = sim_last_dim(&t[X]);
     float *row = sim_floats(n), *scales = (float *)t[SCALES].data;
     for (int64_t r = 0; r < sim_rows(&t[X]); r++) {
         sim_load(row, t[X].data, t[X].dtype, r * n, n);
-        float largest = 0;
-        for (int64_t i = 0; i < n; i++)
-            largest = fabsf(row[i]) > largest || isnan(row[i]) ? fabsf(row[i]) : largest;
-        scales[r] = largest / INT8_MAX;
-        for (int64_t i = 0; i < n; i++)
-            ((int8_t *)t[RESULT].data)[r * n + i] = to_int8(row[i] / scales[r]);
+        scales[r] = sim_quantize_row((int8_t *)t[RESULT].data + r * n, row, n);
     }
     free(row);
     return ACL_OK;

@@ -42,6 +42,25 @@ const void *sim_op_use(Op *op, SimKind kind, const char *name, const void *handl
     return object;
 }
 
+aclnnStatus sim_op_scalar(Op *op, const char *name, const aclScalar *handle, unsigned dtypes, double *value) {
+    const Scalar *scalar = sim_op_use(op, SIM_SCALAR, name, handle);
+    if (!scalar)
+        return ERR_NULL;
+    SIM_REQUIRE(1u << scalar->dtype & dtypes, ERR_INVALID, "%s cannot be %s", name, sim_dtype_name(scalar->dtype));
+    *value = scalar->value;
+    return ACL_OK;
+}
+
+aclnnStatus sim_op_only_tensor(Op *op, const char *name, const aclTensorList *handle, aclnnStatus code,
+                               const aclTensor **tensor) {
+    const TensorList *list = sim_op_use(op, SIM_TENSOR_LIST, name, handle);
+    if (!list)
+        return ERR_NULL;
+    SIM_REQUIRE(list->count == 1, code, "%s must hold one tensor, not %" PRIu64, name, list->count);
+    *tensor = list->items[0];
+    return ACL_OK;
+}
+
 aclnnStatus sim_op_dims(const Op *op, int i, const Tensor *want, aclnnStatus code) {
     SIM_REQUIRE(sim_same_dims(&op->tensors[i], want), code, "%s is %s, but must be %s", op->operands[i].name,
                 sim_shape(&op->tensors[i]).text, sim_shape(want).text);
@@ -59,7 +78,7 @@ uint64_t sim_op_staging(const Op *op, int i) {
     const Tensor *t = &op->tensors[i];
     if (op->operands[i].use & STRIDED || sim_dense_from(t, 0))
         return 0;
-    return sim_align((uint64_t)sim_elements(t) * sim_dtype_size(t->dtype), 64);
+    return sim_align(sim_bytes(t), 64);
 }
 
 static void append_lengths(Op *op, const IntArray *array) {

@@ -48,6 +48,51 @@ SIM_ALSO_FOR("avx2") static float exp_shifted(float *x, int64_t n, float *larges
 
 float sim_exp_shifted(float *x, int64_t n, float *largest) { return exp_shifted(x, n, largest); }
 
+// A value's place in the result: the lower key comes first.
+static uint64_t key_of(float value, int64_t index, bool largest) {
+    uint32_t bits;
+    memcpy(&bits, &(float){value == 0 ? 0 : value}, sizeof bits);
+    uint32_t ascending = isnan(value) ? UINT32_MAX : bits >> 31 ? ~bits : bits | 1u << 31;
+    return (uint64_t)(largest ? ~ascending : ascending) << 32 | (uint64_t)index;
+}
+
+// Replaces the root of a max-heap.
+static void replace_root(uint64_t *heap, int64_t n, uint64_t key) {
+    int64_t at = 0;
+    for (int64_t child; (child = 2 * at + 1) < n; at = child) {
+        child += child + 1 < n && heap[child + 1] > heap[child];
+        if (heap[child] <= key)
+            break;
+        heap[at] = heap[child];
+    }
+    heap[at] = key;
+}
+
+// The heap lives in chosen, and each key that leaves it frees the place where its index belongs.
+void sim_top_k(int64_t *chosen, int64_t k, const float *row, int64_t n, bool largest) {
+    uint64_t *heap = memset(chosen, 0xff, (size_t)k * sizeof *heap);
+    for (int64_t i = 0; i < n && k > 0; i++) {
+        uint64_t key = key_of(row[i], i, largest);
+        if (key < heap[0])
+            replace_root(heap, k, key);
+    }
+    for (int64_t i = k - 1; i >= 0; i--) {
+        uint32_t index = (uint32_t)heap[0];
+        replace_root(heap, i, heap[i]);
+        chosen[i] = index;
+    }
+}
+
+float sim_quantize_row(int8_t *dst, const float *row, int64_t n) {
+    float largest = 0;
+    for (int64_t i = 0; i < n; i++)
+        largest = fabsf(row[i]) > largest || isnan(row[i]) ? fabsf(row[i]) : largest;
+    float scale = largest / INT8_MAX;
+    for (int64_t i = 0; i < n; i++)
+        dst[i] = sim_to_int8(row[i] / scale);
+    return scale;
+}
+
 void sim_jitter(float *values, int64_t n, aclDataType dtype, uint64_t seed) {
     if (!sim_batch_rounding())
         return;

@@ -60,10 +60,11 @@ aclTensor *blank(aclDataType dtype, Ints dims);
 aclTensor *tensor(aclDataType dtype, Ints dims, Values values);
 aclTensor *tensor_at(aclDataType dtype, Ints dims, void *address);
 aclTensor *view(const aclTensor *storage, Ints dims, Ints strides, int64_t offset);
-// A list of a second descriptor of a dense tensor.
+// A list of a second descriptor of a tensor, or NULL for NULL.
 aclTensorList *list_of(const aclTensor *t);
 aclIntArray *int_array(Ints values);
 aclScalar *scalar(float value);
+aclScalar *integer(int64_t value);
 char *address_of(const aclTensor *t);
 // Write and read a dense tensor at once, without a synchronisation.
 void put(const aclTensor *t, int64_t first, Values values);

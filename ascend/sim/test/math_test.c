@@ -87,3 +87,50 @@ TEST(mul_broadcasts_and_promotes) {
     REFUSED(161002, "out is", PLAN(aclnnMul, x, x, blank(ACL_FLOAT, INTS(4))));
     REFUSED(161002, "other cannot be", PLAN(aclnnMul, x, blank(ACL_UINT16, INTS(2)), out));
 }
+
+TEST(add_scales_its_second_term) {
+    aclTensor *x = tensor(ACL_FLOAT16, INTS(2, 2), VALUES(1, 2, 3, 4)), *out = blank(ACL_FLOAT16, INTS(2, 2));
+    RUN(aclnnAdd, x, tensor(ACL_FLOAT16, INTS(2), VALUES(8, -2)), scalar(0.25), out);
+    EXPECT(out, 0, 3, 1.5, 5, 3.5);
+    REFUSED(161001, "alpha is NULL", PLAN(aclnnAdd, x, x, NULL, out));
+    REFUSED(161002, "out is", PLAN(aclnnAdd, x, x, scalar(1), blank(ACL_FLOAT16, INTS(4))));
+}
+
+// In bfloat16, 0.22 is 225/1024. Three times that is 675/1024, which rounds to 676/1024.
+TEST(add_rounds_alpha_and_the_product_in_bfloat16) {
+    aclTensor *x = tensor(ACL_BF16, INTS(2), VALUES(-225, -0.65625)), *y = tensor(ACL_BF16, INTS(2), VALUES(1024, 3));
+    RUN(aclnnInplaceAdd, x, y, scalar(0.22f));
+    EXPECT(x, 0, 0, 4.0 / 1024);
+}
+
+// The factor is 1 + 2^-11 - 2^-20, which is 1 in float16. Times 2047 it would round to 2048.
+TEST(muls_rounds_its_factor_only_for_float16) {
+    aclTensor *half = blank(ACL_FLOAT16, INTS(1)), *out = blank(ACL_BF16, INTS(2));
+    RUN(aclnnMuls, tensor(ACL_FLOAT16, INTS(1), VALUES(2047)), scalar(1 + 0x1p-11f - 0x1p-20f), half);
+    EXPECT(half, 0, 2047);
+    RUN(aclnnMuls, tensor(ACL_BF16, INTS(2), VALUES(255, -2)), scalar(1.003f), out);
+    EXPECT(out, 0, 256, -2); // 255.77 and -2.006
+    REFUSED(161002, "must be [1]", PLAN(aclnnMuls, half, scalar(2), out));
+}
+
+TEST(a_mask_selects_what_is_filled) {
+    aclTensor *ids = tensor(ACL_INT32, INTS(2, 2), VALUES(-1, 0, 3, -1)), *mask = blank(ACL_BOOL, INTS(2, 2));
+    aclTensor *x = tensor(ACL_BF16, INTS(2, 2), VALUES(NAN, 2, 3, 4));
+    RUN(aclnnLtScalar, ids, integer(0), mask);
+    RUN(aclnnInplaceMaskedFillScalar, ids, mask, integer(7));
+    RUN(aclnnInplaceMaskedFillScalar, x, mask, integer(0));
+    EXPECT(mask, 0, 1, 0, 0, 1);
+    EXPECT(ids, 0, 7, 0, 3, 7);
+    EXPECT(x, 0, 0, 2, 3, 0);
+    RUN(aclnnInplaceMaskedFillScalar, x, tensor(ACL_BOOL, INTS(2, 1), VALUES(0, 1)), scalar(0.5));
+    EXPECT(x, 0, 0, 2, 0.5, 0.5);
+    REFUSED(161002, "value cannot be float32", PLAN(aclnnInplaceMaskedFillScalar, ids, mask, scalar(1)));
+    REFUSED(161002, "mask cannot be int32", PLAN(aclnnInplaceMaskedFillScalar, x, ids, scalar(1)));
+    REFUSED(161002, "must be [2,2]", PLAN(aclnnLtScalar, ids, integer(0), blank(ACL_BOOL, INTS(4))));
+}
+
+TEST(inplace_zero_clears_only_its_view) {
+    aclTensor *x = blank(ACL_BF16, INTS(2, 2));
+    RUN(aclnnInplaceZero, view(x, INTS(2), INTS(2), 1));
+    EXPECT(x, 0, NAN, 0, NAN, 0);
+}

@@ -177,3 +177,10 @@ TEST(softmax_and_its_logarithm_work_along_any_dim) {
     REFUSED(161002, "no dim -3", PLAN(aclnnLogSoftmax, x, -3, out));
     REFUSED(161002, "must be [2,2]", PLAN(aclnnSoftmax, x, 1, blank(ACL_FLOAT, INTS(4))));
 }
+
+TEST(sigmoid_saturates) {
+    aclTensor *x = tensor(ACL_FLOAT, INTS(4), VALUES(0, log(3), -200, 200)), *out = blank(ACL_FLOAT, INTS(4));
+    RUN(aclnnSigmoid, x, out);
+    EXPECT(out, 1e-7, 0.5, 0.75, 0, 1);
+    REFUSED(161002, "must be [4]", PLAN(aclnnSigmoid, x, blank(ACL_FLOAT, INTS(2, 2))));
+}

@@ -9,7 +9,7 @@ typedef struct {
     aclTensor *handle;
     aclDataType dtype;
     uint64_t rank;
-    int64_t dims[8], count;
+    int64_t dims[8], strides[8], offset, count;
     char *address;
 } Made;
 
@@ -33,15 +33,23 @@ void release_descriptors(void) {
         OK(aclDestroyScalar(scalars[--scalar_count]));
 }
 
-static const Made *made(const aclTensor *t) {
-    const Made *m = tensors;
+static Made *made(const aclTensor *t) {
+    Made *m = tensors;
     while (m->handle != t)
         m++;
     return m;
 }
 
 static size_t size_of(aclDataType dtype) {
-    return dtype == ACL_INT64 ? 8 : dtype == ACL_FLOAT || dtype == ACL_INT32 ? 4 : dtype == ACL_INT8 ? 1 : 2;
+    switch (dtype) {
+    case ACL_INT64:
+    case ACL_UINT64: return 8;
+    case ACL_FLOAT:
+    case ACL_INT32: return 4;
+    case ACL_INT8:
+    case ACL_BOOL: return 1;
+    default: return 2;
+    }
 }
 
 static int64_t product(Ints dims) {
@@ -56,6 +64,8 @@ static aclTensor *keep(aclTensor *handle, aclDataType dtype, Ints dims, void *ad
     Made *m = &tensors[tensor_count++];
     *m = (Made){.handle = handle, .dtype = dtype, .rank = dims.count, .count = product(dims), .address = address};
     memcpy(m->dims, dims.at, dims.count * sizeof *dims.at);
+    for (int64_t i = (int64_t)dims.count - 1, stride = 1; i >= 0; stride *= dims.at[i--])
+        m->strides[i] = stride;
     return handle;
 }
 
@@ -70,21 +80,28 @@ aclTensor *blank(aclDataType dtype, Ints dims) {
 
 aclTensor *view(const aclTensor *storage, Ints dims, Ints strides, int64_t offset) {
     const Made *m = made(storage);
-    return keep(
+    aclTensor *t = keep(
         aclCreateTensor(dims.at, dims.count, m->dtype, strides.at, offset, ACL_FORMAT_ND, m->dims, m->rank, m->address),
         m->dtype, dims, m->address);
+    memcpy(made(t)->strides, strides.at, dims.count * sizeof *strides.at);
+    made(t)->offset = offset;
+    return t;
 }
 
 aclTensorList *list_of(const aclTensor *t) {
+    if (!t)
+        return NULL;
     const Made *m = made(t);
-    const aclTensor *item =
-        aclCreateTensor(m->dims, m->rank, m->dtype, NULL, 0, ACL_FORMAT_ND, m->dims, m->rank, m->address);
+    const aclTensor *item = aclCreateTensor(m->dims, m->rank, m->dtype, m->strides, m->offset, ACL_FORMAT_ND,
+                                            &(int64_t){INT64_MAX}, 1, m->address);
     return lists[list_count++] = aclCreateTensorList(&item, 1);
 }
 
 aclIntArray *int_array(Ints values) { return arrays[array_count++] = aclCreateIntArray(values.at, values.count); }
 
 aclScalar *scalar(float value) { return scalars[scalar_count++] = aclCreateScalar(&value, ACL_FLOAT); }
+
+aclScalar *integer(int64_t value) { return scalars[scalar_count++] = aclCreateScalar(&value, ACL_INT64); }
 
 char *address_of(const aclTensor *t) { return made(t)->address; }
 

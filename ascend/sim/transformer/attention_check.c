@@ -1,19 +1,10 @@
 // The limits that the two attention operators share.
 #include "attention.h"
 
-static aclnnStatus only_tensor(Op *op, const char *name, const aclTensorList *handle, const aclTensor **tensor) {
-    const TensorList *list = sim_op_use(op, SIM_TENSOR_LIST, name, handle);
-    if (!list)
-        return ERR_NULL;
-    SIM_REQUIRE(list->count == 1, ERR_TILING, "%s must hold one tensor, not %" PRIu64, name, list->count);
-    *tensor = list->items[0];
-    return ACL_OK;
-}
-
 aclnnStatus attention_begin(Op *op, const char *name, const AttentionArguments *a) {
     const aclTensor *key = NULL, *value = NULL;
-    SIM_TRY(only_tensor(op, "key", a->key, &key));
-    SIM_TRY(only_tensor(op, "value", a->value, &value));
+    SIM_TRY(sim_op_only_tensor(op, "key", a->key, ERR_TILING, &key));
+    SIM_TRY(sim_op_only_tensor(op, "value", a->value, ERR_TILING, &value));
     const Operand operands[] = {
         {"query", a->query, IN | DENSE, HALVES},
         {"key", key, IN | DENSE | STRIDED, HALVES},
