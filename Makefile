@@ -48,7 +48,7 @@ test-all: ## Run every test, over the whole matrix and with the race detector
 	GORACE=atexit_sleep_ms=0 $(call GO_TEST,-race -timeout 30m)
 
 e2e: ## Check the real model against transformers, and kill the plugin 100 times
-	go test -tags e2e -count=1 -timeout 30m -p 1 -v -run '^Test(Real|Fifty)' ./host/internal/tokenizer ./test
+	go test -tags e2e -count=1 -timeout 30m -p 1 -v -run '^Test(Real|Fifty)' ./host/internal/tokenizer ./host/internal/chat ./test
 
 bench: ## Measure decoding of the real model, and what the engine's features cost
 	go test -tags e2e -run '^$$' -bench . -skip Experts -benchtime 30x ./cmd/belay/internal/bench
