@@ -5,7 +5,6 @@ package ascend
 import (
 	"fmt"
 	"math/rand/v2"
-	"slices"
 	"strings"
 	"testing"
 
@@ -16,6 +15,7 @@ import (
 	"github.com/belay-engine/belay/internal/testing/simtest"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/plugin/device/devicetest"
 )
 
 // bench is a trial that fails its test if it has an error, or one of more than
@@ -40,19 +40,37 @@ func newBench(t *testing.T, dtype plugin.DType) bench {
 	return b
 }
 
-func (b bench) linear(spec device.LinearSpec) device.Linear {
-	l, err := b.dev.NewLinear(spec)
-	require.NoError(b, err)
-	return l
-}
-
 func TestOperatorsMatchPlainGo(t *testing.T) {
+	inEachDType(t, func(b bench) { devicetest.Run(b, b.dev.testTarget()) })
 	for _, c := range checks() {
 		if strings.Contains(c.name, "Attention") {
 			continue // It has tests of its own.
 		}
 		t.Run(c.name, func(t *testing.T) { inEachDType(t, func(b bench) { c.try(b.trial) }) })
 	}
+}
+
+func checkRoPE(t *trial, qHeads, kHeads, size int, enqueue enqueuer) {
+	positions, half := []int32{4, 0, 9}, size/2
+	table, q, k := t.random(10*size), t.random(3*qHeads*size), t.random(3*kHeads*size)
+	rotate := func(x []float32, heads int) []float32 {
+		out := make([]float32, len(x))
+		for head := range len(x) / size {
+			angles := table[int(positions[head/heads])*size:]
+			for j := range half {
+				at, cos, sin := head*size+j, angles[j], angles[half+j]
+				out[at], out[at+half] = x[at]*cos-x[at+half]*sin, x[at+half]*cos+x[at]*sin
+			}
+		}
+		return out
+	}
+	qOut, kOut := t.empty(3, qHeads*size), t.empty(3, kHeads*size)
+	qIn, kIn, angles := t.upload(qHeads*size, q), t.upload(kHeads*size, k), t.upload(size, table)
+	at, err := t.dev.testTarget().Positions(positions)
+	t.note(err)
+	enqueue(t.dev, func() { t.dev.RoPE(qOut, kOut, qIn, kIn, at, angles) })
+	t.compare(rotate(q, qHeads), t.read(qOut))
+	t.compare(rotate(k, kHeads), t.read(kOut))
 }
 
 // The stand-in takes 85 heads of size 64 in a row, 42 of 128 and 28 of 192.
@@ -69,33 +87,6 @@ func TestRoPETakesAnyNumberOfHeads(t *testing.T) {
 			})
 		}
 	}
-}
-
-func TestLinearJoinsOrSplitsItsParts(t *testing.T) {
-	inEachDType(t, func(b bench) {
-		const rows, cols = 5, 48
-		x, w1, w2, bias := b.random(rows*cols), b.random(7*cols), b.random(16*cols), b.random(16)
-		parts := []device.LinearPart{{Weight: array(cols, w1)}, {Weight: array(cols, w2), Bias: array(16, bias)}}
-
-		joined, split := b.empty(rows, 23), []device.Tensor{b.empty(rows, 7), b.empty(rows, 16)}
-		b.dev.Linear([]device.Tensor{joined}, b.upload(cols, x), b.linear(device.LinearSpec{Parts: parts}))
-		b.dev.Linear(split, b.upload(cols, x), b.linear(device.LinearSpec{Parts: parts, Split: true}))
-
-		none := make([]float32, 7)
-		b.compare(project(x, slices.Concat(w1, w2), slices.Concat(none, bias), cols), b.read(joined))
-		b.compare(project(x, w1, none, cols), b.read(split[0]))
-		b.compare(project(x, w2, bias, cols), b.read(split[1]))
-	})
-}
-
-func TestSwiGLUOnUnalignedSlices(t *testing.T) {
-	inEachDType(t, func(b bench) {
-		const cols = 21
-		x := b.random(4 * 2 * cols)
-		out := b.empty(5, cols).Slice(2, 5)
-		b.dev.SwiGLU(out, b.upload(2*cols, x).Slice(1, 4))
-		b.compare(swiGLU(x[2*cols:], cols), b.read(out))
-	})
 }
 
 func TestUploadInPiecesKeepsEveryRow(t *testing.T) {

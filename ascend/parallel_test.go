@@ -194,7 +194,7 @@ func TestNothingIsFreedUnderAnAbortedReplay(t *testing.T) {
 	require.NoError(t, err)
 	work := &trial{dev: d}
 	out, x := work.empty(1, 64), work.empty(1, 128)
-	enqueueAsGraph(work, func() { d.SwiGLU(out, x) })
+	enqueueAsGraph(work.dev, func() { d.SwiGLU(out, x) })
 	d.Abort()
 	require.ErrorIs(t, d.Sync(), cann.ErrAborted)
 

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"iter"
 	"math"
 	"math/rand/v2"
 	"runtime"
@@ -14,12 +15,12 @@ import (
 	"github.com/belay-engine/belay/ascend/internal/cann"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/plugin/device/devicetest"
 )
 
-// SelfTest runs each operator and a graph on the first visible device, and each
-// collective on the first two, in each type, and compares the results with plain
-// Go. It writes a report to w, line by line, and returns an error unless
-// everything passed.
+// SelfTest runs each operator on the first visible device, eagerly and in a graph, and
+// each collective on the first two, in each type, and compares the results with plain
+// Go. It writes a report to w, line by line, and returns an error unless everything passed.
 func SelfTest(w io.Writer, version string) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -43,7 +44,7 @@ func SelfTest(w io.Writer, version string) error {
 	if found.lib.Simulated {
 		say("This is the stand-in for CANN, which computes on the CPU. No NPU is tested.")
 	}
-	say("\nAn error is the largest |got - want| / max(1, |want|).\n\n%-42s %-9s %-8s %-8s %s", "CHECK", "TYPE", "ERROR", "BOUND", "RESULT")
+	say("\nAn error is the largest |got - want| / max(1, |want|).\n\n"+columns+"%-8s %-8s %s", "CHECK", "TYPE", "ERROR", "BOUND", "RESULT")
 
 	// The runtime stays up from one device to the next.
 	if err := found.lib.Init(); err != nil {
@@ -56,7 +57,7 @@ func SelfTest(w io.Writer, version string) error {
 
 func (r *report) runAll(p *platform, devices int) error {
 	for _, dtype := range p.Describe().DTypes {
-		if err := r.runOn(p, dtype, checks(), check.run); err != nil {
+		if err := r.runOn(p, dtype, checkDevice); err != nil {
 			return err
 		}
 	}
@@ -64,8 +65,10 @@ func (r *report) runAll(p *platform, devices int) error {
 	for _, dtype := range p.Describe().DTypes {
 		for _, c := range pairChecks() {
 			if devices < 2 {
-				r.say("%-42s %-9s skipped: it takes two visible devices", c.name, dtype)
-			} else if err := r.runOn(p, dtype, []check{c}, check.withPeer); err != nil {
+				r.say(columns+"skipped: it takes two visible devices", c.name, dtype)
+			} else if err := r.runOn(p, dtype, func(d *dev) iter.Seq[devicetest.Result] {
+				return slices.Values([]devicetest.Result{c.withPeer(d)})
+			}); err != nil {
 				return err
 			}
 		}
@@ -79,6 +82,9 @@ func (r *report) runAll(p *platform, devices int) error {
 	return r.closeErr
 }
 
+// columns formats the start of a line of the report: a check and a type.
+const columns = "%-50s %-9s "
+
 // report is the self-test's tally.
 type report struct {
 	say         func(format string, args ...any)
@@ -87,23 +93,27 @@ type report struct {
 }
 
 // runOn opens the first device for some checks.
-func (r *report) runOn(p *platform, dtype plugin.DType, checks []check, run func(check, *dev) (string, bool)) error {
+func (r *report) runOn(p *platform, dtype plugin.DType, run func(*dev) iter.Seq[devicetest.Result]) error {
 	d, err := p.Open(plugin.Config{DType: dtype})
 	if err != nil {
 		return err
 	}
-	for _, c := range checks {
-		line, passed := run(c, d)
-		r.say("%s", line)
-		if r.ran++; !passed {
+	for result := range run(d) {
+		distance, verdict := fmt.Sprintf("%.1e", result.Distance), "ok"
+		if r.ran++; !result.Passed() {
 			r.failed++
+			verdict = "FAILED"
 		}
+		if result.Err != nil {
+			distance, verdict = "-", "FAILED: "+result.Err.Error()
+		}
+		r.say(columns+"%-8s %-8.1e %s", result.Name, dtype, distance, result.Bound, verdict)
 	}
 	r.closeErr = cmp.Or(r.closeErr, d.Close())
 	return nil
 }
 
-// check is one line of the report.
+// check is a line of the report that is particular to CANN.
 type check struct {
 	name string
 	// roundings is the error allowed, in roundings to the device's type.
@@ -111,21 +121,14 @@ type check struct {
 	try       func(t *trial)
 }
 
-func (c check) run(d *dev) (line string, passed bool) {
+func (c check) run(d *dev) devicetest.Result {
 	t := &trial{dev: d, rng: rand.New(rand.NewPCG(1, 2))}
 	c.try(t)
-	t.err = cmp.Or(t.err, d.Sync())
 	bound := c.roundings * 0x1p-8
 	if d.dtype == plugin.Float16 {
 		bound /= 8
 	}
-	worst, result := fmt.Sprintf("%.1e", t.worst), "ok"
-	if t.err != nil {
-		worst, result = "-", "FAILED: "+t.err.Error()
-	} else if !(t.worst <= bound) {
-		result = "FAILED"
-	}
-	return fmt.Sprintf("%-42s %-9s %-8s %-8.1e %s", c.name, d.dtype, worst, bound, result), result == "ok"
+	return devicetest.Result{Name: c.name, Distance: t.worst, Bound: bound, Err: cmp.Or(t.err, d.Sync())}
 }
 
 // trial is one run of a check. After an error its methods return harmless values.
@@ -168,14 +171,6 @@ func (t *trial) empty(rows, cols int) device.Tensor {
 	tensor, err := t.dev.NewTensor(rows, cols)
 	t.note(err)
 	return tensor
-}
-
-func indices[T int32 | int64](t *trial, dtype plugin.DType, values ...T) device.Tensor {
-	var m mirror[T]
-	if t.note(m.reserve(t.dev, dtype, len(values))); t.err != nil {
-		return t.empty(len(values), 1)
-	}
-	return m.send(copy(m.host, values))
 }
 
 func (t *trial) read(tensor device.Tensor) []float32 {

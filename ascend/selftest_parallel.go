@@ -10,6 +10,7 @@ import (
 
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/plugin/device/devicetest"
 )
 
 // pairChecks lists the checks that two ranks make together.
@@ -23,27 +24,25 @@ func pairChecks() []check {
 
 // withPeer runs a check on d and on the next device, which gets a goroutine of its
 // own. It reports the rank that failed first, or else d.
-func (c check) withPeer(d *dev) (line string, passed bool) {
-	failure := func(err error) (string, bool) {
-		return check{c.name, c.roundings, func(t *trial) { t.note(err) }}.run(d)
-	}
+func (c check) withPeer(d *dev) (result devicetest.Result) {
+	failure := func(err error) devicetest.Result { return devicetest.Result{Name: c.name, Err: err} }
 	id, err := d.NewGroup()
 	if err != nil {
 		return failure(err)
 	}
 	devs, opened, done := [2]*dev{d}, make(chan error), make(chan struct{})
 	var firstFailure sync.Once
-	var failed string
-	play := func(rank int) string {
-		line, passed := check{c.name, c.roundings, func(t *trial) {
+	var failed *devicetest.Result
+	play := func(rank int) devicetest.Result {
+		r := check{c.name, c.roundings, func(t *trial) {
 			if t.note(t.dev.Join(id, device.Place{Rank: rank, Size: len(devs)})); t.err == nil {
 				c.try(t)
 			}
 		}}.run(devs[rank])
-		if !passed {
-			firstFailure.Do(func() { failed = line; devs[1-rank].Abort() })
+		if !r.Passed() {
+			firstFailure.Do(func() { failed = &r; devs[1-rank].Abort() })
 		}
-		return line
+		return r
 	}
 	var peer sync.WaitGroup
 	var closeErr error
@@ -57,14 +56,14 @@ func (c check) withPeer(d *dev) (line string, passed bool) {
 		}
 	})
 	if err = <-opened; err == nil {
-		line = play(0)
+		result = play(0)
 	}
 	close(done)
 	peer.Wait()
-	if err := cmp.Or(err, closeErr); err != nil && failed == "" {
+	if err := cmp.Or(err, closeErr); err != nil && failed == nil {
 		return failure(fmt.Errorf("device %d: %w", d.id+1, err))
 	}
-	return cmp.Or(failed, line), failed == ""
+	return *cmp.Or(failed, &result)
 }
 
 // operandsOfRanks returns both ranks' values, and the trial's own on its device.
@@ -77,7 +76,7 @@ func (t *trial) operandsOfRanks() (values [2][]float32, own device.Tensor) {
 func checkAllReduce(t *trial, enqueue enqueuer) {
 	values, own := t.operandsOfRanks()
 	out := t.empty(checkRows, checkCols)
-	enqueue(t, func() { t.dev.AllReduce(out, own) })
+	enqueue(t.dev, func() { t.dev.AllReduce(out, own) })
 	for i, v := range values[1] {
 		values[0][i] += v
 	}

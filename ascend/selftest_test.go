@@ -25,32 +25,31 @@ func TestSelfTestReportsTheSystemAndEachOperator(t *testing.T) {
 	for _, operator := range strings.Fields("Embedding IndexSelect Matmul Addmm RmsNorm AddRmsNorm SwiGlu RopeWithSinCosCache " +
 		"ScatterNdUpdate FusedInferAttentionScoreV3 IncreFlashAttentionV4 Mul ArgMax Topk LogSumExp InplaceCopy " +
 		"Quantize DynamicQuant QuantMatmulV5 InplaceAdd") {
-		assert.Contains(t, report.String(), operator)
 		assert.Positive(t, simtest.Counter("aclnn"+operator), operator)
 	}
 	for _, collective := range []string{"HcclAllReduce", "HcclAllGather"} {
 		assert.Regexp(t, collective+`.* float16 .* ok\n`, report.String())
 		assert.Positive(t, simtest.Counter(collective), collective)
 	}
-	assert.EqualValues(t, 2*(6+2), simtest.Counter("replays"))
+	assert.Regexp(t, `\nLinear, static W8A8, in a graph +bfloat16 .* ok\n`, report.String())
+	assert.GreaterOrEqual(t, simtest.Counter("replays"), int64(strings.Count(report.String(), "in a graph")))
 	assert.Zero(t, simtest.Counter("leaks"))
 }
 
 func TestACheckSaysWhyItFailed(t *testing.T) {
-	for _, c := range []struct {
-		setting, value string
-		try            func(*trial)
-		want           string
-	}{
-		{"NO_MATH", "1", checkSwiGLU, `float16 +1.0e\+00 +2.0e-03 +FAILED$`},
-		{"FAULT", "malloc:1", checkEmbedding, `float16 +- .*FAILED: allocating .*aclrtMalloc failed with code 207001`},
-		{"NO_CAPTURE", "update", checkGraph, `FAILED: the driver cannot`},
+	for _, c := range []struct{ setting, value, want string }{
+		{"NO_MATH", "1", `SwiGLU +float16 +1.0e\+00 +2.0e-03 +FAILED\n`},
+		{"FAULT", "malloc:1", `Embed +float16 +- .*FAILED: allocating .*aclrtMalloc failed with code 207001`},
+		{"NO_CAPTURE", "update", `Graph replay.*FAILED: the driver cannot`},
 	} {
 		t.Run(c.setting, func(t *testing.T) {
+			useSim(t)
 			t.Setenv("BELAY_SIM_"+c.setting, c.value)
-			line, passed := check{"", 4, c.try}.run(openSim(t, plugin.Float16))
-			assert.False(t, passed)
-			assert.Regexp(t, c.want, line)
+			var text strings.Builder
+			r := report{say: func(format string, args ...any) { fmt.Fprintf(&text, format+"\n", args...) }}
+			require.NoError(t, r.runOn(simPlatform(t), plugin.Float16, checkDevice))
+			assert.Positive(t, r.failed)
+			assert.Regexp(t, c.want, text.String())
 		})
 	}
 }
@@ -60,16 +59,17 @@ func TestSelfTestReportsEveryCheckOnAFaultyDevice(t *testing.T) {
 	t.Setenv("BELAY_SIM_FAULT", "sync:1")
 	t.Setenv("BELAY_SIM_DEVICES", "1")
 	var report strings.Builder
-	assert.ErrorContains(t, SelfTest(&report, ""), fmt.Sprintf("%d of %d checks failed", len(checks()), 2*len(checks())))
-	assert.Equal(t, len(checks()), strings.Count(report.String(), "aclrtSynchronizeStream failed with code 507015"), "%s", &report)
+	err := SelfTest(&report, "")
+	failed := strings.Count(report.String(), "aclrtSynchronizeStream failed with code 507015")
+	assert.ErrorContains(t, err, fmt.Sprintf("%d of %d checks failed", failed, failed+strings.Count(report.String(), " ok\n")))
+	assert.NotRegexp(t, ` bfloat16 .* ok\n`, report.String())
+	assert.Regexp(t, `Graph replay.* float16 .* ok\n`, report.String())
 	assert.Equal(t, 2*len(pairChecks()), strings.Count(report.String(), "skipped: it takes two visible devices"))
 }
 
 func TestACheckOfTwoDevicesEndsWhenEitherFails(t *testing.T) {
 	t.Setenv("BELAY_SIM_FAULT", "launch:1")
-	line, passed := pairChecks()[0].withPeer(openSim(t, plugin.Float16))
-	assert.False(t, passed)
-	assert.Contains(t, line, "FAILED: HcclAllReduce failed with code 15")
+	assert.ErrorContains(t, pairChecks()[0].withPeer(openSim(t, plugin.Float16)).Err, "HcclAllReduce failed with code 15")
 }
 
 func TestSelfTestRefusesAnotherChip(t *testing.T) {
@@ -79,6 +79,6 @@ func TestSelfTestRefusesAnotherChip(t *testing.T) {
 }
 
 func TestSelfTestFailsAResultOfNaN(t *testing.T) {
-	line, passed := check{"NaN", 4, func(t *trial) { t.compare([]float32{1, 1}, []float32{float32(math.NaN()), 1}) }}.run(openSim(t, plugin.Float16))
-	assert.False(t, passed, line)
+	result := check{"NaN", 4, func(t *trial) { t.compare([]float32{1, 1}, []float32{float32(math.NaN()), 1}) }}.run(openSim(t, plugin.Float16))
+	assert.False(t, result.Passed())
 }

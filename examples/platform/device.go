@@ -70,4 +70,8 @@ func (*dev) Sync() error { return nil }
 
 func (*dev) Read(t device.Tensor) ([]float32, error) { return values(t), nil }
 
+// Write makes the device a [device.Writer]. That is all it takes to run the models
+// with optional operators, such as mixtures of experts.
+func (*dev) Write(t device.Tensor, data []float32) { copy(values(t), data) }
+
 func (*dev) Close() error { return nil }

@@ -1,0 +1,122 @@
+package devicetest_test
+
+import (
+	"errors"
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/internal/testing/plain"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/plugin/device/devicetest"
+	"github.com/belay-engine/belay/plugin/device/portable"
+)
+
+func target(dev device.Device, dtype plugin.DType) devicetest.Target {
+	return devicetest.Target{Device: dev, DType: dtype, Indices: func(ids []int32) (device.Tensor, error) { return plain.Indices(ids), nil }}
+}
+
+func names(target devicetest.Target) (all []string) {
+	for r := range devicetest.Check(target) {
+		all = append(all, r.Name)
+	}
+	return all
+}
+
+func TestPortableMatchesTheDefinitions(t *testing.T) {
+	t.Parallel()
+	devicetest.Run(t, target(plain.Device{}, plugin.Float32))
+}
+
+func TestOnlyWhatADeviceHasIsChecked(t *testing.T) {
+	t.Parallel()
+	required := names(target(struct{ device.Device }{plain.Device{}}, plugin.Float32))
+	assert.Contains(t, required, "SwiGLU")
+	assert.NotRegexp(t, "Write|Combine|Experts|W8A8|Select", required)
+
+	writer := names(target(struct{ portable.Device }{plain.Device{}}, plugin.Float32))
+	assert.Subset(t, writer, append(required, "Write", "Combine, in portable", "Experts, softmax, in portable"))
+	assert.NotRegexp(t, "W8A8", writer)
+}
+
+// Each fault must show at the loosest bounds, in the check that is named for it.
+func TestEachFaultIsCaught(t *testing.T) {
+	for fault, check := range map[string]string{
+		"none":                      "",
+		"offset ignored":            "Gather",
+		"bias dropped":              "Linear, split parts with a bias",
+		"epsilon dropped":           "RMSNorm",
+		"queries taken for keys":    "RoPE, head size 64",
+		"NaN":                       "SwiGLU",
+		"write runs past its rows":  "Write",
+		"factors swapped":           "Combine",
+		"first gate for all rows":   "SigmoidGate, one gate a row",
+		"slice from column 0":       "SliceColumns",
+		"always normalized":         "Experts, softmax",
+		"never normalized":          "Experts, normalized softmax",
+		"correction bias dropped":   "Experts, sigmoid with a bias",
+		"groups ignored":            "Experts, normalized sigmoid in groups",
+		"scale ignored":             "Experts, normalized sigmoid in groups",
+		"last of equals":            "Experts, first of equals",
+		"first expert ignored":      "Experts, in shares",
+		"foreign tokens not zeroed": "Experts, in shares",
+		"zero point dropped":        "Linear, static W8A8",
+		"gate's scales for up":      "Experts, W8A8",
+		"4 bits without a sign":     "Experts, W4A8",
+		"last token of equals":      "Select, first of equals",
+		"temperature ignored":       "Select, LogSum in float32",
+	} {
+		t.Run(fault, func(t *testing.T) {
+			t.Parallel()
+			for r := range devicetest.Check(target(newFaulty(fault), plugin.BFloat16)) {
+				if r.Name == check {
+					assert.False(t, r.Passed(), "%+v", r)
+					return
+				}
+				require.True(t, check != "" || r.Passed(), "%+v", r)
+			}
+			assert.Empty(t, check, "no check has that name")
+		})
+	}
+}
+
+// recorder keeps the failures of a test.
+type recorder []string
+
+func (*recorder) Helper() {}
+
+func (r *recorder) Errorf(format string, args ...any) { *r = append(*r, fmt.Sprintf(format, args...)) }
+
+// full has no memory for a result, so an operator would panic.
+type full struct{ *faulty }
+
+func (full) NewTensor(int, int) (device.Tensor, error) {
+	return device.Tensor{}, errors.New("out of memory")
+}
+
+func TestRunSaysWhatFailed(t *testing.T) {
+	t.Parallel()
+	var r recorder
+	devicetest.Run(&r, target(struct{ device.Device }{newFaulty("NaN")}, plugin.Float16))
+	assert.Contains(t, r, "SwiGLU: off by +Inf, and the bound for float16 is 0.002")
+
+	devicetest.Run(&r, target(full{newFaulty("none")}, plugin.Float16))
+	assert.Subset(t, r, []string{"Embed: out of memory", "Experts, W4A8: out of memory"})
+
+	devicetest.Run(&r, target(plain.Device{}, "auto"))
+	assert.Contains(t, r, `Embed: the Target needs Indices and a floating-point DType; its DType is "auto"`)
+}
+
+func TestOperatorsGoThroughEnqueue(t *testing.T) {
+	t.Parallel()
+	idle := target(newFaulty("none"), plugin.BFloat16)
+	idle.Enqueue = func(func()) {}
+	for r := range devicetest.Check(idle) {
+		if r.Passed() {
+			assert.Regexp(t, "^(Write|Select)", r.Name)
+		}
+	}
+}

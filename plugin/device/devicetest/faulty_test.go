@@ -1,0 +1,155 @@
+package devicetest_test
+
+import (
+	"math"
+	"slices"
+
+	"github.com/belay-engine/belay/internal/testing/plain"
+	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/plugin/device/portable"
+)
+
+// faulty has every optional operator, and the fault that it is named for.
+type faulty struct {
+	plain.Device
+	*portable.Fallback
+	fault string
+}
+
+func newFaulty(fault string) *faulty {
+	return &faulty{Fallback: portable.New(plain.Device{}), fault: fault}
+}
+
+func (f *faulty) Gather(out, x, rows device.Tensor) {
+	if f.fault == "offset ignored" {
+		x.Offset = 0
+	}
+	f.Device.Gather(out, x, rows)
+}
+
+func (f *faulty) NewLinear(spec device.LinearSpec) (device.Linear, error) {
+	if f.fault == "bias dropped" {
+		spec.Parts[len(spec.Parts)-1].Bias = device.Array{}
+	}
+	return f.Device.NewLinear(spec)
+}
+
+func (f *faulty) NewInt8Linear(spec device.LinearSpec) (device.Linear, error) {
+	if f.fault == "zero point dropped" {
+		spec.Parts[0].Int8.Input.ZeroPoint = 0
+	}
+	return f.Device.NewInt8Linear(spec)
+}
+
+func (f *faulty) RMSNorm(out, x, weight device.Tensor, eps float32) {
+	if f.fault == "epsilon dropped" {
+		eps = 0
+	}
+	f.Device.RMSNorm(out, x, weight, eps)
+}
+
+func (f *faulty) RoPE(qOut, kOut, q, k, positions, table device.Tensor) {
+	f.Device.RoPE(qOut, kOut, q, k, positions, table)
+	if f.fault == "queries taken for keys" {
+		copy(plain.Values(kOut), plain.Values(qOut))
+	}
+}
+
+func (f *faulty) SwiGLU(out, x device.Tensor) {
+	f.Device.SwiGLU(out, x)
+	if f.fault == "NaN" {
+		plain.Values(out)[7] = float32(math.NaN())
+	}
+}
+
+func (f *faulty) Write(t device.Tensor, values []float32) {
+	if f.fault == "write runs past its rows" {
+		clear(plain.Values(t)[:cap(plain.Values(t))])
+	}
+	f.Device.Write(t, values)
+}
+
+func (f *faulty) Combine(out, x, y device.Tensor, a, b float32) {
+	if f.fault == "factors swapped" {
+		a, b = b, a
+	}
+	f.Fallback.Combine(out, x, y, a, b)
+}
+
+func (f *faulty) SigmoidGate(out, x, gate device.Tensor) {
+	if f.fault == "first gate for all rows" && gate.Cols == 1 {
+		gate = plain.Tensor(1, slices.Repeat(plain.Row(gate, 0), gate.Rows)...)
+	}
+	f.Fallback.SigmoidGate(out, x, gate)
+}
+
+func (f *faulty) SliceColumns(out, x device.Tensor, first int) {
+	if f.fault == "slice from column 0" {
+		first = 0
+	}
+	f.Fallback.SliceColumns(out, x, first)
+}
+
+func (f *faulty) NewExperts(spec device.ExpertsSpec) (device.Experts, error) {
+	read := spec.Expert
+	spec.Expert = func(i int) (device.Expert, error) {
+		if f.fault == "last of equals" {
+			i = spec.Count - 1 - i
+		}
+		e, err := read(i)
+		switch w := e.Up.Int8; {
+		case f.fault == "gate's scales for up" && w != nil:
+			w.Scales = e.Gate.Int8.Scales
+		case f.fault == "4 bits without a sign" && w != nil && w.Bits == 4:
+			for j := range w.Data {
+				w.Data[j] &= 0xf
+			}
+		}
+		return e, err
+	}
+	switch f.fault {
+	case "last of equals": // The router is mirrored, as the experts are.
+		rows := slices.Collect(slices.Chunk(spec.Router.Data, 4*spec.HiddenSize))
+		slices.Reverse(rows)
+		spec.Router.Data = slices.Concat(rows...)
+	case "always normalized":
+		spec.Routing.Normalize = true
+	case "never normalized":
+		spec.Routing.Normalize = false
+	case "correction bias dropped":
+		spec.CorrectionBias = device.Array{}
+	case "groups ignored":
+		spec.Routing.TopGroups = spec.Routing.Groups
+	case "scale ignored":
+		spec.Routing.Scale = 1
+	case "first expert ignored":
+		spec.First = 0
+	}
+	return f.Fallback.NewExperts(spec)
+}
+
+func (f *faulty) Experts(out, x device.Tensor, e device.Experts) {
+	before := slices.Clone(plain.Values(out))
+	f.Fallback.Experts(out, x, e)
+	for i, v := range plain.Values(out) {
+		// Fresh memory is often zero, so only an earlier result may show.
+		if f.fault == "foreign tokens not zeroed" && v == 0 && !math.IsNaN(float64(before[i])) {
+			plain.Values(out)[i] = before[i]
+		}
+	}
+}
+
+// Select lists only the best token.
+func (f *faulty) Select(logits device.Tensor, wants []device.Want) ([]device.Selection, error) {
+	row, temperature, best, sum := plain.Values(logits), wants[0].Temperature, 0, 0.0
+	if temperature == 0 || f.fault == "temperature ignored" {
+		temperature = 1
+	}
+	for i, logit := range row {
+		if logit > row[best] || logit == row[best] && f.fault == "last token of equals" {
+			best = i
+		}
+		sum += math.Exp(float64(logit / temperature))
+	}
+	return []device.Selection{{Tokens: []int32{int32(best)}, Logits: row[best : best+1], LogSum: float32(math.Log(sum))}}, nil
+}
