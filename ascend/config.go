@@ -17,7 +17,10 @@ import (
 // The attention operators' limits.
 const (
 	// blockSize is the one size that every CANN release accepts.
-	blockSize     = 128
+	blockSize = 128
+	// A head's size is a multiple of headSizeUnit.
+	headSizeUnit  = 64
+	maxHeadSize   = 192
 	maxHeads      = 256
 	maxGroupSize  = 64
 	maxStepSeqs   = 4096
@@ -30,6 +33,11 @@ const (
 	schemeModelSlim = "ascend"
 	// schemeInt8 quantizes an ordinary checkpoint as it loads.
 	schemeInt8 = "int8"
+)
+
+var (
+	_ worker.QuantizingPlatform = (*platform)(nil)
+	_ worker.PaddingPlatform    = (*platform)(nil)
 )
 
 func (p *platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plugin.Change, error) {
@@ -76,16 +84,32 @@ func (p *platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plu
 	return changes, nil
 }
 
-// WeightBits is 8 in both schemes.
-func (*platform) WeightBits(string) int { return 8 }
+// WeightBits allows for a ModelSlim checkpoint whose experts have 4 bits.
+func (*platform) WeightBits(scheme string) int {
+	if scheme == schemeModelSlim {
+		return 4
+	}
+	return 8
+}
+
+// PaddedHeadSize returns the next size that fused attention takes. If there is
+// none it returns size, which Configure refuses.
+func (*platform) PaddedHeadSize(size int) int {
+	if size > maxHeadSize {
+		return size
+	}
+	return roundUp(size, headSizeUnit)
+}
+
+// otherDevice ends the refusal of a model.
+const otherDevice = "; use --device cpu"
 
 // checkShapes refuses what an operator would, before any weight is loaded.
 func checkShapes(cfg *plugin.Config, m worker.ModelShape) error {
-	const otherDevice = "; use --device cpu"
 	switch {
-	case m.HeadSize != 64 && m.HeadSize != 128 && m.HeadSize != 192:
-		return plugin.Refuse("the model's head size is %d, and Ascend's fused attention takes 64, 128 or 192"+otherDevice,
-			m.HeadSize)
+	case m.HeadSize > maxHeadSize:
+		return plugin.Refuse("the model's head size is %d, and Ascend's fused attention takes %d at most"+otherDevice,
+			m.HeadSize, maxHeadSize)
 	case m.Heads > maxHeads:
 		return plugin.Refuse("the model has %d attention heads, and Ascend's attention takes %d at most"+otherDevice,
 			m.Heads, maxHeads)
@@ -97,6 +121,11 @@ func checkShapes(cfg *plugin.Config, m worker.ModelShape) error {
 	case cfg.MaxNumBatchedTokens > maxStepTokens:
 		return plugin.Refuse("--max-num-batched-tokens is %d, and Ascend's attention takes %d at most",
 			cfg.MaxNumBatchedTokens, maxStepTokens)
+	}
+	for _, shape := range m.Experts {
+		if err := checkExperts(shape); err != nil {
+			return err
+		}
 	}
 	return nil
 }

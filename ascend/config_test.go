@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker"
 )
 
@@ -83,7 +84,6 @@ func TestConfigureRefusesByName(t *testing.T) {
 		model worker.ModelShape
 		want  string
 	}{
-		{model: worker.ModelShape{Heads: 4, KVHeads: 2, HeadSize: 96}, want: "head size is 96"},
 		{model: worker.ModelShape{Heads: 4, KVHeads: 2, HeadSize: 256}, want: "head size is 256"},
 		{model: worker.ModelShape{Heads: 65, KVHeads: 1, HeadSize: 64}, want: "65 query heads per KV head"},
 		{model: worker.ModelShape{Heads: 264, KVHeads: 8, HeadSize: 64}, want: "264 attention heads"},
@@ -109,5 +109,51 @@ func TestConfigureRefusesByName(t *testing.T) {
 			require.ErrorIs(t, err, plugin.ErrRefused)
 			assert.ErrorContains(t, err, c.want)
 		})
+	}
+}
+
+func TestHeadsArePaddedToTheNextSizeThatAttentionTakes(t *testing.T) {
+	for size, want := range map[int]int{2: 64, 32: 64, 64: 64, 72: 128, 80: 128, 96: 128, 128: 128, 160: 192, 192: 192, 200: 200, 256: 256} {
+		assert.Equal(t, want, newPlatform("", nil).PaddedHeadSize(size), "size %d", size)
+	}
+}
+
+func TestConfigureRefusesExpertsThatCANNCannotRun(t *testing.T) {
+	shape := func(scoring device.Scoring, experts, topK, groups, topGroups int) device.ExpertsShape {
+		return device.ExpertsShape{
+			Routing: device.Routing{Experts: experts, TopK: topK, Scoring: scoring, Groups: groups, TopGroups: topGroups, Scale: 1},
+			Count:   min(experts, 1024), HiddenSize: 65535, Size: 65535,
+		}
+	}
+	fine := shape(device.Softmax, 10240, 512, 1, 1)
+	with := func(edit func(*device.ExpertsShape)) device.ExpertsShape {
+		s := fine
+		edit(&s)
+		return s
+	}
+	for _, c := range []struct {
+		shape device.ExpertsShape
+		want  string // It is empty for a shape at a limit.
+	}{
+		{shape: shape(device.Softmax, 2, 1, 1, 1)},
+		{shape: shape(device.Sigmoid, 2048, 8, 64, 4)},
+		{shape: shape(device.Sigmoid, 12, 2, 4, 2)},
+		{shape: shape(device.Sigmoid, 8, 2, 4, 4)},
+		{shape(device.Softmax, 10241, 2, 1, 1), "10241 experts in a layer"},
+		{shape(device.Softmax, 1024, 513, 1, 1), "chooses 513 experts"},
+		{shape(device.Sigmoid, 8, 2, 4, 2), "groups of 2 experts"},
+		{shape(device.Sigmoid, 2049, 2, 1, 1), "has 2049 experts"},
+		{shape(device.Sigmoid, 260, 2, 65, 2), "260 experts, or 2080 with each group padded"},
+		{with(func(s *device.ExpertsShape) { s.Count++ }), "1025 experts of a layer"},
+		{with(func(s *device.ExpertsShape) { s.HiddenSize++ }), "hidden size is 65536"},
+		{with(func(s *device.ExpertsShape) { s.Size++ }), "intermediate size on a device is 65536"},
+	} {
+		model := worker.ModelShape{Heads: 4, KVHeads: 2, HeadSize: 128, Experts: []device.ExpertsShape{fine, c.shape}}
+		_, err := newPlatform("", nil).Configure(&plugin.Config{}, model)
+		if c.want == "" {
+			assert.NoError(t, err)
+		} else if assert.ErrorContains(t, err, c.want) {
+			assert.ErrorIs(t, err, plugin.ErrRefused)
+		}
 	}
 }

@@ -19,14 +19,18 @@ type dev struct {
 	stream *cann.Stream
 	id     int
 	dtype  plugin.DType
-	// quantize has NewLinear round weights to int8.
+	// quantize has NewLinear and NewExperts round weights to int8.
 	quantize bool
+	// widenedInt4 says that the log has told of int4 weights that are stored as int8.
+	widenedInt4 bool
 
 	arena             arena
 	total, freeAtOpen int64
 	workspace, rstd   scratch
 	rounded           roundedInput
 	rope              ropeScratch
+	gates             scratch
+	moe               moeScratch
 
 	reader   reader
 	selector selector
@@ -119,6 +123,13 @@ func (d *dev) borrow(s *scratch, dtype plugin.DType, rows, cols int) device.Tens
 	return device.Tensor{Storage: s.storage, Rows: rows, Cols: cols, DType: dtype}
 }
 
+// borrowBytes is borrow for the types of one byte, which only CANN has names for.
+func (d *dev) borrowBytes(s *scratch, dtype cann.DType, rows, cols int) cann.Tensor {
+	b, err := s.reserve(&d.arena, rows*cols)
+	d.stream.Fail(err)
+	return cann.NewTensor(b.Addr, dtype, rows, cols)
+}
+
 func address(t device.Tensor) cann.Addr {
 	base, _ := t.Storage.(cann.Addr) // A tensor that could not be had has none.
 	return base + cann.Addr(t.Offset*t.DType.Size())
@@ -126,20 +137,22 @@ func address(t device.Tensor) cann.Addr {
 
 // view describes t's elements to CANN in the given shape.
 func view(t device.Tensor, dims ...int) cann.Tensor {
-	var dtype cann.DType
-	switch t.DType {
+	return cann.NewTensor(address(t), elementType(t.DType), dims...)
+}
+
+func elementType(dtype plugin.DType) cann.DType {
+	switch dtype {
 	case plugin.BFloat16:
-		dtype = cann.BFloat16
+		return cann.BFloat16
 	case plugin.Float16:
-		dtype = cann.Float16
-	case plugin.Float32:
-		dtype = cann.Float32
+		return cann.Float16
 	case plugin.Int32:
-		dtype = cann.Int32
+		return cann.Int32
 	case plugin.Int64:
-		dtype = cann.Int64
+		return cann.Int64
+	default:
+		return cann.Float32
 	}
-	return cann.NewTensor(address(t), dtype, dims...)
 }
 
 func matrix(t device.Tensor) cann.Tensor { return view(t, t.Rows, t.Cols) }

@@ -31,7 +31,7 @@ var _ device.W8A8 = (*dev)(nil)
 
 func (d *dev) NewInt8Linear(spec device.LinearSpec) (device.Linear, error) { return d.NewLinear(spec) }
 
-func (d *dev) AddBias(x, bias device.Tensor) { d.stream.Add(matrix(x), vector(bias)) }
+func (d *dev) AddBias(x, bias device.Tensor) { d.stream.AddTo(matrix(x), vector(bias), 1) }
 
 func (d *dev) newInt8Projection(parts []device.LinearPart) (*int8Projection, error) {
 	p := &int8Projection{input: parts[0].Int8.Input}
@@ -111,9 +111,7 @@ func uploadVector[T int32 | int64 | float32](d *dev, dtype plugin.DType, values 
 
 // multiplyInt8 rounds x, unless the last projection has just done so in the same way.
 func (d *dev) multiplyInt8(out, x device.Tensor, p, last *int8Projection) {
-	b, err := d.rounded.values.reserve(&d.arena, x.Len())
-	d.stream.Fail(err)
-	rounded, fresh := cann.NewTensor(b.Addr, cann.Int8, x.Rows, x.Cols), last == nil || last.input != p.input
+	rounded, fresh := d.borrowBytes(&d.rounded.values, cann.Int8, x.Rows, x.Cols), last == nil || last.input != p.input
 	var tokenScales cann.Tensor
 	if p.input == (device.StaticInput{}) {
 		tokenScales = vector(d.borrow(&d.rounded.tokenScales, plugin.Float32, x.Rows, 1))

@@ -17,6 +17,9 @@
   X(ACL_INT8, 2)                              \
   X(ACL_INT32, 3)                             \
   X(ACL_INT64, 9)                             \
+  X(ACL_UINT64, 10)                           \
+  X(ACL_DOUBLE, 11)                           \
+  X(ACL_BOOL, 12)                             \
   X(ACL_BF16, 27)                             \
   X(ACL_FORMAT_ND, 2)                         \
   X(ACL_MEMCPY_HOST_TO_DEVICE, 1)             \
@@ -118,6 +121,40 @@
                 const aclTensor *updates)                                                        \
   CANN_OPERATOR(X, aclnnInplaceCopy, aclTensor *target, const aclTensor *source)                 \
   CANN_OPERATOR(X, aclnnMul, const aclTensor *a, const aclTensor *b, aclTensor *out)             \
+  CANN_OPERATOR(X, aclnnMuls, const aclTensor *x, const aclScalar *factor, aclTensor *out)       \
+  CANN_OPERATOR(X, aclnnAdd, const aclTensor *x, const aclTensor *term, const aclScalar *alpha,  \
+                aclTensor *out)                                                                  \
+  CANN_OPERATOR(X, aclnnSigmoid, const aclTensor *x, aclTensor *out)                             \
+  CANN_OPERATOR(X, aclnnCast, const aclTensor *x, aclDataType, aclTensor *out)                   \
+  CANN_OPERATOR(X, aclnnInplaceZero, aclTensor *target)                                          \
+  CANN_OPERATOR(X, aclnnLtScalar, const aclTensor *x, const aclScalar *bound, aclTensor *out)    \
+  CANN_OPERATOR(X, aclnnInplaceMaskedFillScalar, aclTensor *target, const aclTensor *mask,       \
+                const aclScalar *value)                                                          \
+  CANN_OPERATOR(X, aclnnMoeGatingTopKSoftmaxV2, const aclTensor *logits,                         \
+                const aclTensor *finished, int64_t k, int64_t renorm, bool wantScores,           \
+                const aclTensor *weights, const aclTensor *experts, const aclTensor *scores)     \
+  CANN_OPERATOR(X, aclnnMoeGatingTopK, const aclTensor *logits, const aclTensor *bias,           \
+                int64_t k, int64_t topGroups, int64_t groups, int64_t groupSelectMode,           \
+                int64_t renorm, int64_t normType, bool wantScores, double scale, double epsilon, \
+                const aclTensor *weights, const aclTensor *experts, const aclTensor *scores)     \
+  CANN_OPERATOR(X, aclnnMoeInitRoutingV3, const aclTensor *x, const aclTensor *experts,          \
+                const aclTensor *scale, const aclTensor *offset, int64_t activeNum,              \
+                int64_t capacity, int64_t numExperts, int64_t dropPadMode, int64_t countType,    \
+                bool wantCounts, int64_t quantMode, const aclIntArray *expertRange,              \
+                int64_t rowIdxType, const aclTensor *rows, const aclTensor *rowIdx,              \
+                const aclTensor *counts, const aclTensor *rowScales)                             \
+  CANN_OPERATOR(X, aclnnGroupedMatmulV5, const aclTensorList *x, const aclTensorList *weight,    \
+                const aclTensorList *bias, const aclTensorList *scale,                           \
+                const aclTensorList *offset, const aclTensorList *antiquantScale,                \
+                const aclTensorList *antiquantOffset, const aclTensorList *perTokenScale,        \
+                const aclTensor *groupList, const aclTensorList *activationInput,                \
+                const aclTensorList *activationQuantScale,                                       \
+                const aclTensorList *activationQuantOffset, int64_t splitItem,                   \
+                int64_t groupType, int64_t groupListType, int64_t actType, aclIntArray *tuning,  \
+                aclTensorList *out, aclTensorList *activationOut, aclTensorList *scaleOut)       \
+  CANN_OPERATOR(X, aclnnMoeTokenUnpermute, const aclTensor *rows, const aclTensor *rowIdx,       \
+                const aclTensor *weights, bool padded, const aclIntArray *restoreShape,          \
+                aclTensor *out)                                                                  \
   CANN_OPERATOR(X, aclnnArgMax, const aclTensor *x, int64_t dim, bool keepDim, aclTensor *out)   \
   CANN_OPERATOR(X, aclnnTopk, const aclTensor *x, int64_t k, int64_t dim, bool largest,          \
                 bool sorted, aclTensor *values, aclTensor *indices)                              \

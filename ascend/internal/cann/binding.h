@@ -138,7 +138,15 @@ cann_result cann_dynamic_quant(const cann_stream *s, cann_tensor out, cann_tenso
 cann_result cann_quant_matmul(const cann_stream *s, cann_tensor out, cann_tensor x,
                               cann_tensor weight, cann_tensor token_scales, cann_tensor scales,
                               cann_tensor bias);
-cann_result cann_add(const cann_stream *s, cann_tensor x, cann_tensor term);
+cann_result cann_add_to(const cann_stream *s, cann_tensor x, cann_tensor term, float alpha);
+cann_result cann_add(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor term,
+                     float alpha);
+cann_result cann_scale(const cann_stream *s, cann_tensor out, cann_tensor x, double factor);
+cann_result cann_sigmoid(const cann_stream *s, cann_tensor out, cann_tensor x);
+cann_result cann_cast(const cann_stream *s, cann_tensor out, cann_tensor x);
+cann_result cann_clear(const cann_stream *s, cann_tensor x);
+cann_result cann_less(const cann_stream *s, cann_tensor out, cann_tensor x, int64_t bound);
+cann_result cann_masked_fill(const cann_stream *s, cann_tensor x, cann_tensor mask, int64_t value);
 cann_result cann_rms_norm(const cann_stream *s, cann_tensor out, cann_tensor rstd, cann_tensor x,
                           cann_tensor gamma, double eps);
 cann_result cann_add_rms_norm(const cann_stream *s, cann_tensor out, cann_tensor sum,
@@ -160,6 +168,26 @@ cann_result cann_log_sum_exp(const cann_stream *s, cann_tensor out, cann_tensor 
 cann_result cann_fused_attention(const cann_stream *s, cann_attention a, cann_tensor mask,
                                  const int64_t *query_ends, const int64_t *kv_lens);
 cann_result cann_paged_attention(const cann_stream *s, cann_attention a, const int64_t *kv_lens);
+
+// The arguments that both gating operators take.
+typedef struct {
+  cann_tensor weights, experts, scores, logits;
+} cann_gating;
+
+// Rows that are sorted by expert.
+typedef struct {
+  cann_tensor rows, scales, counts;
+} cann_grouped_rows;
+
+cann_result cann_softmax_gating(const cann_stream *s, cann_gating g, bool normalize);
+cann_result cann_sigmoid_gating(const cann_stream *s, cann_gating g, cann_tensor bias,
+                                int64_t groups, int64_t top_groups, double scale, double eps);
+cann_result cann_permute(const cann_stream *s, cann_grouped_rows out, cann_tensor row_of,
+                         cann_tensor x, cann_tensor experts, int64_t first, int64_t total);
+cann_result cann_grouped_matmul(const cann_stream *s, cann_tensor out, cann_grouped_rows x,
+                                cann_tensor weight, cann_tensor scales, cann_tensor bias);
+cann_result cann_unpermute(const cann_stream *s, cann_tensor out, cann_tensor rows,
+                           cann_tensor row_of, cann_tensor weights);
 
 const char *hccl_load(hccl_api *api, const char *path);
 const char *hccl_missing(const hccl_api *api);

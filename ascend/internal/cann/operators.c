@@ -1,146 +1,14 @@
 //go:build linux && cgo
 
-#include "binding.h"
+#include "call.h"
 
 enum {
-  TENSOR_ALIGNMENT = 32,
   KEEP_DTYPE = 0,           // cubeMathType
   CAUSAL_BOTTOM_RIGHT = 3,  // sparseMode
   HIGH_PRECISION = 0,       // innerPrecise
-  // The status of a null argument. A descriptor that could not be made would
-  // otherwise pass for an optional argument left out.
-  NULL_ARGUMENT = 161001,
 };
 
 #define NO_QUANTIZATION NULL, NULL, NULL, NULL, NULL, NULL, NULL
-
-// One use of an operator, with the descriptors made for it.
-typedef struct {
-  const cann_stream *stream;
-  const aclTensor *tensors[6];
-  const aclTensorList *lists[2];
-  const aclIntArray *arrays[2];
-  const aclScalar *one;
-  int num_tensors, num_lists, num_arrays;
-  bool incomplete;
-  uint64_t workspace_size;
-  aclOpExecutor *executor;
-} call;
-
-static void *made(call *c, void *descriptor) {
-  if (!descriptor) c->incomplete = true;
-  return descriptor;
-}
-
-static int64_t element_size(aclDataType dtype) {
-  switch (dtype) {
-    case ACL_INT8: return 1;
-    case ACL_FLOAT16: case ACL_BF16: return 2;
-    case ACL_INT64: return 8;
-    default: return 4;
-  }
-}
-
-static aclTensor *describe(call *c, const cann_tensor *t) {
-  int64_t strides[CANN_MAX_RANK], len = 1;
-  for (int i = t->rank - 1; i >= 0; i--) {
-    strides[i] = len;
-    len *= t->dims[i];
-  }
-  // Storage must be aligned, so a slice that is not becomes an offset into flat
-  // storage that starts a little earlier.
-  cann_addr skew = t->addr % TENSOR_ALIGNMENT;
-  int64_t offset = (int64_t)skew / element_size(t->dtype), flat = offset + len;
-  return made(c, c->stream->api->aclCreateTensor(t->dims, t->rank, t->dtype, strides, offset,
-                                                 ACL_FORMAT_ND, skew ? &flat : t->dims,
-                                                 skew ? 1 : t->rank, (void *)(t->addr - skew)));
-}
-
-static aclTensor *own(call *c, aclTensor *descriptor) {
-  if (descriptor) c->tensors[c->num_tensors++] = descriptor;
-  return descriptor;
-}
-
-static aclTensor *tensor(call *c, cann_tensor t) { return own(c, describe(c, &t)); }
-
-static aclTensor *optional(call *c, cann_tensor t) { return t.rank ? tensor(c, t) : NULL; }
-
-// Views a matrix at an aligned address as its transpose.
-static aclTensor *transposed(call *c, cann_tensor t) {
-  int64_t dims[] = {t.dims[1], t.dims[0]}, strides[] = {1, t.dims[1]};
-  return own(c, made(c, c->stream->api->aclCreateTensor(dims, 2, t.dtype, strides, 0, ACL_FORMAT_ND,
-                                                        t.dims, 2, (void *)t.addr)));
-}
-
-// A list owns its tensors.
-static aclTensorList *list_of(call *c, cann_tensor t) {
-  aclTensor *item = describe(c, &t);
-  if (!item) return NULL;
-  const aclTensor *items[] = {item};
-  aclTensorList *list = made(c, c->stream->api->aclCreateTensorList(items, 1));
-  if (list) {
-    c->lists[c->num_lists++] = list;
-  } else {
-    own(c, item);
-  }
-  return list;
-}
-
-static aclIntArray *int_array(call *c, const int64_t *values, int64_t count) {
-  aclIntArray *array = made(c, c->stream->api->aclCreateIntArray(values, count));
-  if (array) c->arrays[c->num_arrays++] = array;
-  return array;
-}
-
-static const aclScalar *one(call *c) {
-  if (!c->one) c->one = made(c, c->stream->api->aclCreateScalar(&(float){1}, ACL_FLOAT));
-  return c->one;
-}
-
-static void release(const call *c) {
-  const cann_api *api = c->stream->api;
-  for (int i = 0; i < c->num_tensors; i++) api->aclDestroyTensor(c->tensors[i]);
-  for (int i = 0; i < c->num_lists; i++) api->aclDestroyTensorList(c->lists[i]);
-  for (int i = 0; i < c->num_arrays; i++) api->aclDestroyIntArray(c->arrays[i]);
-  if (c->one) api->aclDestroyScalar(c->one);
-}
-
-// Frees an executor without running it. CANN documents that only for one marked
-// repeatable. Some cannot be marked, and its implementation frees those too.
-static void discard(const call *c) {
-  const cann_api *api = c->stream->api;
-  if (api->aclSetAclOpExecutorRepeatable(c->executor) != 0) api->aclGetRecentErrMsg();
-  api->aclDestroyAclOpExecutor(c->executor);
-}
-
-typedef aclnnStatus phase2(void *, uint64_t, aclOpExecutor *, aclrtStream);
-
-// Takes a call on from the status of its phase 1.
-static cann_result finish(const call *c, aclnnStatus status, phase2 *launch) {
-  const cann_stream *s = c->stream;
-  cann_result result = {CANN_LAUNCHED, status, c->workspace_size};
-  if (status != 0) {
-    result.outcome = CANN_PHASE1_FAILED;
-  } else if (c->incomplete) {
-    discard(c);
-    result = (cann_result){CANN_PHASE1_FAILED, NULL_ARGUMENT, 0};
-  } else if (s->measuring || c->workspace_size > s->workspace_size) {
-    discard(c);
-    result.outcome = CANN_MEASURED;
-  } else {
-    void *workspace = c->workspace_size ? (void *)s->workspace : NULL;
-    aclrtStream handle = s->updating ? s->update_handle : s->handle;
-    result.status = launch(workspace, c->workspace_size, c->executor, handle);
-    if (result.status != 0) result.outcome = CANN_PHASE2_FAILED;
-  }
-  release(c);
-  return result;
-}
-
-// Runs both phases of the operator op.
-#define RUN(c, op, ...)                                                                            \
-  finish(c, (c)->stream->api->op##GetWorkspaceSize(__VA_ARGS__, &(c)->workspace_size, &(c)->executor), \
-         (c)->stream->api->op)
 
 cann_result cann_embedding(const cann_stream *s, cann_tensor out, cann_tensor weight,
                            cann_tensor indices) {
@@ -162,7 +30,8 @@ cann_result cann_matmul(const cann_stream *s, cann_tensor out, cann_tensor x, ca
 cann_result cann_addmm(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor weight,
                        cann_tensor bias) {
   call *c = &(call){.stream = s};
-  return RUN(c, aclnnAddmm, tensor(c, bias), tensor(c, x), transposed(c, weight), one(c), one(c),
+  const aclScalar *one = scalar(c, &(float){1}, ACL_FLOAT);
+  return RUN(c, aclnnAddmm, tensor(c, bias), tensor(c, x), transposed(c, weight), one, one,
              tensor(c, out), KEEP_DTYPE);
 }
 
@@ -190,9 +59,48 @@ cann_result cann_quant_matmul(const cann_stream *s, cann_tensor out, cann_tensor
              tensor(c, out));
 }
 
-cann_result cann_add(const cann_stream *s, cann_tensor x, cann_tensor term) {
+cann_result cann_add_to(const cann_stream *s, cann_tensor x, cann_tensor term, float alpha) {
   call *c = &(call){.stream = s};
-  return RUN(c, aclnnInplaceAdd, tensor(c, x), tensor(c, term), one(c));
+  return RUN(c, aclnnInplaceAdd, tensor(c, x), tensor(c, term), scalar(c, &alpha, ACL_FLOAT));
+}
+
+cann_result cann_add(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor term,
+                     float alpha) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnAdd, tensor(c, x), tensor(c, term), scalar(c, &alpha, ACL_FLOAT),
+             tensor(c, out));
+}
+
+cann_result cann_scale(const cann_stream *s, cann_tensor out, cann_tensor x, double factor) {
+  call *c = &(call){.stream = s};
+  // With a float for the factor, CANN would cast a bfloat16 x to float32 and back.
+  return RUN(c, aclnnMuls, tensor(c, x), scalar(c, &factor, ACL_DOUBLE), tensor(c, out));
+}
+
+cann_result cann_sigmoid(const cann_stream *s, cann_tensor out, cann_tensor x) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnSigmoid, tensor(c, x), tensor(c, out));
+}
+
+cann_result cann_cast(const cann_stream *s, cann_tensor out, cann_tensor x) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnCast, tensor(c, x), out.dtype, tensor(c, out));
+}
+
+cann_result cann_clear(const cann_stream *s, cann_tensor x) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnInplaceZero, tensor(c, x));
+}
+
+cann_result cann_less(const cann_stream *s, cann_tensor out, cann_tensor x, int64_t bound) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnLtScalar, tensor(c, x), scalar(c, &bound, ACL_INT64), tensor(c, out));
+}
+
+cann_result cann_masked_fill(const cann_stream *s, cann_tensor x, cann_tensor mask, int64_t value) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnInplaceMaskedFillScalar, tensor(c, x), tensor(c, mask),
+             scalar(c, &value, ACL_INT64));
 }
 
 cann_result cann_rms_norm(const cann_stream *s, cann_tensor out, cann_tensor rstd, cann_tensor x,
@@ -233,8 +141,7 @@ cann_result cann_scatter(const cann_stream *s, cann_tensor target, cann_tensor i
 
 cann_result cann_copy(const cann_stream *s, cann_tensor out, cann_tensor x, cann_strides strides) {
   call *c = &(call){.stream = s};
-  aclTensor *source = own(c, made(c, s->api->aclCreateTensor(out.dims, out.rank, x.dtype, strides.of, 0,
-                                                             ACL_FORMAT_ND, x.dims, 1, (void *)x.addr)));
+  aclTensor *source = own(c, describe(c, &x, out.dims, strides.of, out.rank));
   return RUN(c, aclnnInplaceCopy, tensor(c, out), source);
 }
 

@@ -16,6 +16,8 @@ const (
 	Int8     DType = C.ACL_INT8
 	Int32    DType = C.ACL_INT32
 	Int64    DType = C.ACL_INT64
+	Uint64   DType = C.ACL_UINT64
+	Bool     DType = C.ACL_BOOL
 )
 
 // Tensor describes a dense, row-major array in device memory. It owns nothing.
@@ -43,8 +45,7 @@ func (s *Stream) IndexSelect(out, x, indices Tensor) {
 	s.launch("aclnnIndexSelect", func() C.cann_result { return C.cann_index_select(s.c, out.c, x.c, indices.c) })
 }
 
-// Matmul sets out [T,N] to x [T,K] times the transpose of weight [N,K], which
-// starts an allocation.
+// Matmul sets out [T,N] to x [T,K] times the transpose of weight [N,K].
 func (s *Stream) Matmul(out, x, weight Tensor) {
 	s.launch("aclnnMatmul", func() C.cann_result { return C.cann_matmul(s.c, out.c, x.c, weight.c) })
 }
@@ -78,9 +79,46 @@ func (s *Stream) QuantMatmul(out, x, weight, tokenScales, scales, bias Tensor) {
 	})
 }
 
-// Add adds row [N] to each row of x [T,N].
-func (s *Stream) Add(x, row Tensor) {
-	s.launch("aclnnInplaceAdd", func() C.cann_result { return C.cann_add(s.c, x.c, row.c) })
+// AddTo adds alpha·term to x [T,N]. The term is [T,N], or [N] for the same in each row.
+func (s *Stream) AddTo(x, term Tensor, alpha float32) {
+	s.launch("aclnnInplaceAdd", func() C.cann_result { return C.cann_add_to(s.c, x.c, term.c, C.float(alpha)) })
+}
+
+// Add sets out to x + alpha·term.
+func (s *Stream) Add(out, x, term Tensor, alpha float32) {
+	s.launch("aclnnAdd", func() C.cann_result { return C.cann_add(s.c, out.c, x.c, term.c, C.float(alpha)) })
+}
+
+// Scale sets out to factor·x.
+func (s *Stream) Scale(out, x Tensor, factor float32) {
+	s.launch("aclnnMuls", func() C.cann_result { return C.cann_scale(s.c, out.c, x.c, C.double(factor)) })
+}
+
+// Sigmoid sets out to 1/(1 + exp(-x)).
+func (s *Stream) Sigmoid(out, x Tensor) {
+	s.launch("aclnnSigmoid", func() C.cann_result { return C.cann_sigmoid(s.c, out.c, x.c) })
+}
+
+// Cast converts x to the type of out.
+func (s *Stream) Cast(out, x Tensor) {
+	s.launch("aclnnCast", func() C.cann_result { return C.cann_cast(s.c, out.c, x.c) })
+}
+
+// Clear sets x to zero.
+func (s *Stream) Clear(x Tensor) {
+	s.launch("aclnnInplaceZero", func() C.cann_result { return C.cann_clear(s.c, x.c) })
+}
+
+// Less sets out, of type Bool, to x < bound.
+func (s *Stream) Less(out, x Tensor, bound int) {
+	s.launch("aclnnLtScalar", func() C.cann_result { return C.cann_less(s.c, out.c, x.c, C.int64_t(bound)) })
+}
+
+// MaskedFill sets x to value wherever mask, of type Bool, is true.
+func (s *Stream) MaskedFill(x, mask Tensor, value int) {
+	s.launch("aclnnInplaceMaskedFillScalar", func() C.cann_result {
+		return C.cann_masked_fill(s.c, x.c, mask.c, C.int64_t(value))
+	})
 }
 
 // RMSNorm normalizes the rows of x [T,H] and scales them by gamma [H]. The
@@ -122,8 +160,8 @@ func (s *Stream) Scatter(target, indices, updates Tensor) {
 	s.launch("aclnnScatterNdUpdate", func() C.cann_result { return C.cann_scatter(s.c, target.c, indices.c, updates.c) })
 }
 
-// Copy fills out from the vector x, which starts an allocation. A step along each
-// dimension of out is a step of that many elements in x.
+// Copy fills out from the vector x. A step along each dimension of out is a step of
+// that many elements in x.
 func (s *Stream) Copy(out, x Tensor, strides ...int) {
 	var steps C.cann_strides
 	for i, stride := range strides {
@@ -137,7 +175,7 @@ func (s *Stream) Broadcast(out, x Tensor) {
 	s.launch("aclnnInplaceCopy", func() C.cann_result { return C.cann_broadcast(s.c, out.c, x.c) })
 }
 
-// Mul sets out [T,N] to x [T,N] with each row multiplied by one of factors [T,1].
+// Mul sets out [T,N] to x [T,N] times factors, which is [T,N], or [T,1] for one a row.
 // If the two differ in type, the product has the wider one.
 func (s *Stream) Mul(out, x, factors Tensor) {
 	s.launch("aclnnMul", func() C.cann_result { return C.cann_mul(s.c, out.c, x.c, factors.c) })
