@@ -3,13 +3,14 @@
 
 // Addresses are looked up when a task runs, since the memory may have been freed while it was queued.
 aclError copy_run(const Task *task) {
-    Memory dst, src;
-    SIM_TRY(memory_find(task->dst, task->size, &dst));
+    Memory dst, src = {0};
+    if (task->kind != TASK_FILL)
+        SIM_TRY(memory_use(task->src, task->size, false, &src));
+    SIM_TRY(memory_use(task->dst, task->size, true, &dst));
     if (task->kind == TASK_FILL) {
         memory_fill(&dst, task->value, task->size);
         return ACL_OK;
     }
-    SIM_TRY(memory_find(task->src, task->size, &src));
     memmove(dst.storage, src.storage, task->size);
     if ((dst.kind == MEMORY_DEVICE) != (src.kind == MEMORY_DEVICE))
         totals[dst.kind == MEMORY_DEVICE ? TOTAL_H2D_BYTES : TOTAL_D2H_BYTES] += task->size;

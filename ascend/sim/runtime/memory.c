@@ -1,6 +1,7 @@
 // Device and pinned memory.
 //
 // A device address lies in a reservation that the host cannot touch; the bytes are in a separate mapping.
+// Those bytes are poisoned piece by piece at first use, so that memory which is only reserved costs nothing.
 // Freed addresses stay reserved until aclFinalize, so a late use is never taken for a newer allocation.
 #include <errno.h>
 #include <inttypes.h>
@@ -21,6 +22,7 @@ typedef struct {
     size_t length, size;
     uint64_t charge; // taken from the device's memory
     int device;      // or HOST
+    bool *used;      // for each piece of POISON_SIZE bytes, whether it has been poisoned or written
     bool freed;
 } Allocation;
 
@@ -43,18 +45,18 @@ static int poison_file(void) {
     return file;
 }
 
+// Poisons the unused pieces that size bytes at an offset touch, but not those that are about to be overwritten whole.
 // Private mappings of the poison file read as poison, and take real memory only where they are written.
-static char *map_storage(size_t length) {
-    char *storage = mmap(NULL, length, PROT_READ | PROT_WRITE, UNBACKED, -1, 0);
-    for (size_t at = 0; storage != MAP_FAILED && at < length && !settings.no_math; at += POISON_SIZE) {
-        size_t n = length - at < POISON_SIZE ? length - at : POISON_SIZE;
-        if (mmap(storage + at, n, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, poison_file(), 0) ==
-            MAP_FAILED) {
-            munmap(storage, length);
-            storage = MAP_FAILED;
-        }
+static aclError use_pieces(const Allocation *a, size_t offset, size_t size, bool overwrite) {
+    for (size_t i = offset / POISON_SIZE; i * POISON_SIZE < offset + size && !settings.no_math; i++) {
+        size_t at = i * POISON_SIZE, n = a->length - at < POISON_SIZE ? a->length - at : POISON_SIZE;
+        bool needless = a->used[i] || (overwrite && at >= offset && at + n <= offset + size);
+        SIM_REQUIRE(needless || mmap(a->storage + at, n, PROT_READ | PROT_WRITE,
+                                     MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, poison_file(), 0) != MAP_FAILED,
+                    ERR_OUT_OF_MEMORY, "the host cannot map %zu bytes: %s", n, strerror(errno));
+        a->used[i] = true;
     }
-    return storage;
+    return ACL_OK;
 }
 
 // Returns how many reservations start at or before the address.
@@ -79,7 +81,7 @@ static Allocation *allocation_at(uintptr_t address) {
 static aclError allocate(void **pointer, size_t size, int device, uint64_t charge) {
     Allocation a = {.size = size, .device = device, .charge = charge};
     a.length = sim_align(ALIGNMENT + sim_padded(size), (uint64_t)sysconf(_SC_PAGESIZE));
-    a.reservation = a.storage = map_storage(a.length);
+    a.reservation = a.storage = mmap(NULL, a.length, PROT_READ | PROT_WRITE, UNBACKED, -1, 0);
     if (a.storage != MAP_FAILED && device != HOST) {
         a.reservation = mmap(NULL, a.length, PROT_NONE, UNBACKED, -1, 0);
         if (a.reservation == MAP_FAILED)
@@ -87,6 +89,7 @@ static aclError allocate(void **pointer, size_t size, int device, uint64_t charg
     }
     SIM_REQUIRE(a.reservation != MAP_FAILED, ERR_OUT_OF_MEMORY, "the host cannot map %zu bytes: %s", size,
                 strerror(errno));
+    a.used = sim_alloc((a.length / POISON_SIZE + 1) * sizeof *a.used);
     size_t rank = rank_of((uintptr_t)a.reservation);
     allocations = grow(allocations, count, &capacity, sizeof a);
     memmove(&allocations[rank + 1], &allocations[rank], (count++ - rank) * sizeof a);
@@ -94,11 +97,13 @@ static aclError allocate(void **pointer, size_t size, int device, uint64_t charg
     if (device != HOST)
         devices[device].memory += charge;
     *pointer = a.reservation + ALIGNMENT;
-    return ACL_OK;
+    // The host uses pinned memory without telling us.
+    return device == HOST ? use_pieces(&a, 0, a.length, false) : ACL_OK;
 }
 
 static void release(Allocation *a) {
     a->freed = true;
+    free(a->used);
     if (a->device == HOST) {
         mmap(a->storage, a->length, PROT_NONE, UNBACKED | MAP_FIXED, -1, 0);
         return;
@@ -144,6 +149,14 @@ aclError memory_find(uintptr_t address, size_t size, Memory *memory) {
     return ACL_OK;
 }
 
+aclError memory_use(uintptr_t address, size_t size, bool overwrite, Memory *memory) {
+    SIM_TRY(memory_find(address, size, memory));
+    if (memory->kind != MEMORY_DEVICE)
+        return ACL_OK;
+    const Allocation *a = allocation_at(address);
+    return use_pieces(a, address - (uintptr_t)a->reservation, size, overwrite);
+}
+
 void memory_fill(const Memory *memory, int value, size_t size) {
     size_t page = (size_t)sysconf(_SC_PAGESIZE), head = -(uintptr_t)memory->storage % page;
     size_t whole = size > head ? (size - head) / page * page : 0;
@@ -156,7 +169,7 @@ void memory_fill(const Memory *memory, int value, size_t size) {
 
 aclError sim_device_storage(int device, uintptr_t address, size_t size, char **storage) {
     Memory memory;
-    SIM_TRY(memory_find(address, size, &memory));
+    SIM_TRY(memory_use(address, size, false, &memory));
     SIM_REQUIRE(memory.device == device, ERR_RT_PARAM, "%#" PRIxPTR " is not memory of device %d", address, device);
     *storage = memory.storage;
     return ACL_OK;

@@ -109,6 +109,8 @@ enum { HOST = -1 };
 
 // Says what size bytes at an address are. It fails if they are freed or leave their allocation.
 aclError memory_find(uintptr_t address, size_t size, Memory *memory);
+// Like memory_find, for a caller that will touch the storage. With overwrite, it promises to write all of it.
+aclError memory_use(uintptr_t address, size_t size, bool overwrite, Memory *memory);
 // Sets size bytes. Zeros on a device take none of the host's memory.
 void memory_fill(const Memory *memory, int value, size_t size);
 // Frees, as leaks, the allocations of a device or of HOST.

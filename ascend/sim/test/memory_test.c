@@ -134,3 +134,38 @@ TEST(free_does_not_wait_for_queued_work) {
     REFUSED(507013, "has been freed", sync_stream());
     OK(sync_stream());
 }
+
+TEST(a_large_allocation_is_poisoned_wherever_it_is_not_written) {
+    const size_t mib = 1 << 20;
+    char *device = device_bytes(64 * mib);
+    OK(aclrtMemset(device + 3 * mib, 30 * mib, 7, 30 * mib));
+    OK(aclrtMemcpy(device + 40 * mib, 20 * mib, device + 20 * mib, 20 * mib, ACL_MEMCPY_DEVICE_TO_DEVICE));
+    for (size_t at = 0; at < 64; at++) {
+        char want = (at >= 3 && at < 33) || (at >= 40 && at < 53) ? 7 : (char)0xff;
+        CHECK(first_byte(device + at * mib) == want && first_byte(device + (at + 1) * mib - 1) == want);
+    }
+}
+
+// Poisoning all of this at once would take more mappings than Linux allows a process.
+TEST(eight_devices_of_64_gib_can_be_filled) {
+    restart_with("BELAY_SIM_MEMORY", "68719476736");
+    const size_t size = ((size_t)32 << 30) - 64;
+    char *weights[8], *cache[8];
+    for (int i = 0; i < 8; i++) {
+        OK(aclrtSetDevice(i));
+        OK(aclrtMalloc((void **)&weights[i], size, ACL_MEM_MALLOC_HUGE_FIRST));
+        OK(aclrtMalloc((void **)&cache[i], size, ACL_MEM_MALLOC_HUGE_FIRST));
+        OK(aclrtMemsetAsync(cache[i], size, 0, size, NULL));
+    }
+    for (int i = 7; i >= 0; i--) {
+        OK(aclrtSetDevice(i));
+        OK(aclrtSynchronizeDevice());
+        CHECK(first_byte(weights[i] + size / 2) == (char)0xff && first_byte(cache[i] + size / 2) == 0);
+        OK(aclrtFree(weights[i]));
+        OK(aclrtFree(cache[i]));
+        OK(aclrtResetDevice(i));
+        OK(aclrtResetDevice(i));
+    }
+    OK(aclrtSetDevice(0));
+    OK(aclrtResetDevice(0));
+}
