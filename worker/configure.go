@@ -9,8 +9,7 @@ import (
 	"strings"
 
 	"github.com/belay-engine/belay/plugin"
-	"github.com/belay-engine/belay/worker/internal/checkpoint"
-	"github.com/belay-engine/belay/worker/internal/model"
+	"github.com/belay-engine/belay/worker/internal/quant"
 )
 
 const (
@@ -58,13 +57,10 @@ func (s *settings) resolve(adjust func(*plugin.Config, ModelShape) ([]plugin.Cha
 	if err := s.resolveQuantization(); err != nil {
 		return err
 	}
-	if err := s.resolveRanks(); err != nil {
-		return err
-	}
 	m := s.model
 	changes, err := adjust(&s.cfg, ModelShape{
 		Layers: m.Layers, Heads: m.Heads, KVHeads: m.KVHeads, HeadSize: m.HeadSize,
-		HiddenSize: m.HiddenSize, VocabSize: m.VocabSize,
+		HiddenSize: m.HiddenSize, VocabSize: m.VocabSize, Experts: m.Experts,
 	})
 	if err != nil {
 		return err
@@ -122,40 +118,33 @@ func (s *settings) resolveContext() error {
 // resolveQuantization matches the setting with the checkpoint. A scheme that is
 // applied at load is left for the platform to check.
 func (s *settings) resolveQuantization() error {
-	stored, asked := s.model.Quantization, s.cfg.Quantization
-	switch {
-	case stored == "" && asked == model.ModelSlim && s.description.Has(plugin.Quantizes(asked)):
-		return fmt.Errorf("--quantization %s runs a checkpoint from ModelSlim, but this one has no %s; leave the flag out, or name a scheme that quantizes at load",
-			asked, checkpoint.DescriptionFile)
-	case stored == "":
-	case !s.description.Has(plugin.Quantizes(stored)):
-		return fmt.Errorf("the checkpoint was quantized by ModelSlim (--quantization %s), which the %s platform cannot run; use the model's bf16, f16 or f32 release",
-			stored, s.description.Name)
+	stored, asked := s.model.Scheme, s.cfg.Quantization
+	switch wanted, inFiles := quant.FindScheme(asked); {
+	case stored.Name == "" && inFiles && s.description.Has(plugin.Quantizes(asked)):
+		return fmt.Errorf("--quantization %s runs a checkpoint from %s, but this one has no %s; leave the flag out, or name a scheme that quantizes at load",
+			asked, wanted.Producer, wanted.File)
+	case stored.Name == "":
+	case !s.description.Has(plugin.Quantizes(stored.Name)):
+		return fmt.Errorf("the checkpoint was quantized by %s (--quantization %s), which the %s platform cannot run; use the model's bf16, f16 or f32 release",
+			stored.Producer, stored.Name, s.description.Name)
 	case asked == "":
-		s.cfg.Quantization = stored
+		s.cfg.Quantization = stored.Name
 		s.changes = append(s.changes, plugin.Change{
-			Setting: "quantization", Old: "none", New: stored, Reason: "the checkpoint was quantized by ModelSlim",
+			Setting: "quantization", Old: "none", New: stored.Name, Reason: "the checkpoint was quantized by " + stored.Producer,
 		})
-	case asked != stored:
-		return fmt.Errorf("--quantization is %s, but ModelSlim has quantized the checkpoint already; leave the flag out, or use %s", asked, stored)
+	case asked != stored.Name:
+		return fmt.Errorf("--quantization is %s, but %s has quantized the checkpoint already; leave the flag out, or use %s", asked, stored.Producer, stored.Name)
 	}
 	return nil
 }
 
-// resolveRanks replaces the model's sizes with those of one rank's shard.
-func (s *settings) resolveRanks() (err error) {
+// checkRanks refuses more ranks than the platform can give.
+func (s *settings) checkRanks() error {
 	switch d, size := &s.description, s.cfg.TensorParallelSize; {
-	case size <= 1:
-		return nil
-	case !d.Has(plugin.TensorParallel):
-		err = fmt.Errorf("the %s platform has no tensor parallelism", d.Name)
+	case size > 1 && !d.Has(plugin.TensorParallel):
+		return fmt.Errorf("--tensor-parallel-size is %d, but the %s platform has no tensor parallelism", size, d.Name)
 	case size > len(d.Devices):
-		err = fmt.Errorf("the %s platform has only %d visible; make more devices visible, or lower it", d.Name, len(d.Devices))
-	default:
-		s.model, err = s.model.PerRank(size)
-	}
-	if err != nil {
-		return fmt.Errorf("--tensor-parallel-size is %d, but %w", s.cfg.TensorParallelSize, err)
+		return fmt.Errorf("--tensor-parallel-size is %d, but the %s platform has only %d visible; make more devices visible, or lower it", size, d.Name, len(d.Devices))
 	}
 	return nil
 }

@@ -1,13 +1,14 @@
 package worker
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/batch"
-	"github.com/belay-engine/belay/worker/internal/model"
+	"github.com/belay-engine/belay/worker/internal/nn"
 )
 
 // forwardPass holds the inputs and results of the model's run on the current step.
@@ -53,8 +54,8 @@ func (r *runner) stage() {
 	r.forward.metadata = r.parts.backend.Plan(&r.inputs.Attention)
 }
 
-func (r *runner) modelBatch() model.Batch {
-	return model.Batch{
+func (r *runner) modelBatch() nn.Batch {
+	return nn.Batch{
 		Tokens: r.forward.staged.Tokens, Positions: r.forward.staged.Positions,
 		Attention: r.parts.backend, Caches: r.caches, Metadata: r.forward.metadata,
 	}
@@ -106,5 +107,5 @@ func (r *runner) runDummy(numReqs int) error {
 	if err := r.runWithExecutor(); err != nil {
 		return err
 	}
-	return r.dev.Sync()
+	return cmp.Or(r.model.Err(), r.dev.Sync())
 }

@@ -45,10 +45,10 @@ func newBudget(dev device.Device, cfg plugin.Config) (budget, error) {
 // for a scheme whose size the platform does not declare.
 func (s *settings) weightBytes() int64 {
 	m := &s.model
-	if s.cfg.Quantization != m.Quantization {
+	if s.cfg.Quantization != m.Scheme.Name {
 		return m.Parameters * int64(s.weightBits) / 8
 	}
-	return m.Int8Parameters + (m.Parameters-m.Int8Parameters)*int64(s.cfg.DType.Size())
+	return m.QuantizedBytes + (m.Parameters-m.QuantizedParameters)*int64(s.cfg.DType.Size())
 }
 
 // checkWeightsFit refuses a model before any of it is read.

@@ -10,7 +10,8 @@ import (
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/model"
+	"github.com/belay-engine/belay/worker/internal/models"
+	"github.com/belay-engine/belay/worker/internal/nn"
 )
 
 // scriptedRank is a scripted device in a group. Its model calls no collective.
@@ -39,7 +40,6 @@ func newPair() *pair {
 	for i := range p.ranks {
 		s := newScripted()
 		s.description.Devices = []plugin.Device{{Name: "Toy 1"}, {Name: "Toy 2"}}
-		s.checkpoint.Heads, s.checkpoint.KVHeads, s.checkpoint.MLPSize = 2, 1, 2
 		p.ranks[i] = &scriptedRank{scripted: s, aborted: make(chan struct{})}
 	}
 	p.opener = opener{scripted: p.ranks[0].scripted}
@@ -58,8 +58,10 @@ func (p *pair) newWorker(t *testing.T) plugin.Worker {
 				return own(dev).NewAdapter(dev, b, shape)
 			},
 		},
-		inspect: func(string) (model.Config, loader, error) {
-			return p.checkpoint, func(dev device.Device, l model.Limits) (model.Model, error) { return dev.(*scriptedRank).load(dev, l) }, nil
+		inspect: func(plugin.Config, nn.Layout) (models.Summary, loader, error) {
+			return p.checkpoint, func(dev device.Device, rank int, l nn.Limits) (model, error) {
+				return dev.(*scriptedRank).load(dev, rank, l)
+			}, nil
 		},
 	}).NewWorker(plugin.Config{TensorParallelSize: 2, MaxModelLen: 16, MaxNumSeqs: 1})
 	require.NoError(t, err)

@@ -8,42 +8,33 @@ import (
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/model"
+	"github.com/belay-engine/belay/worker/internal/models"
+	"github.com/belay-engine/belay/worker/internal/nn"
 )
 
 // New returns the platform that r describes, ready to serve.
 func New[D device.Device](r Registration[D]) plugin.Platform {
-	return &platform[D]{Registration: r, inspect: inspect}
+	return &platform[D]{Registration: r, architectures: architectures[D](), inspect: inspect}
 }
 
 type platform[D device.Device] struct {
 	Registration[D]
-	inspect func(dir string) (model.Config, loader, error)
-}
-
-// loader puts an inspected checkpoint on a device.
-type loader func(device.Device, model.Limits) (model.Model, error)
-
-func inspect(dir string) (model.Config, loader, error) {
-	spec, err := model.Inspect(dir)
-	if err != nil {
-		return model.Config{}, nil, err
-	}
-	return spec.Config, spec.Load, nil
+	architectures []string
+	inspect       func(plugin.Config, nn.Layout) (models.Summary, loader, error)
 }
 
 // runnerCapabilities lists what the common runner adds to every platform.
 func runnerCapabilities() []plugin.Capability {
-	return []plugin.Capability{plugin.GrammarMasks, plugin.VerifyDrafts, plugin.PromptLookup}
+	return []plugin.Capability{plugin.GrammarMasks, plugin.VerifyDrafts, plugin.PromptLookup, plugin.HFOverrides}
 }
 
 func (p *platform[D]) Describe() plugin.Description {
 	d := p.Platform.Describe()
-	d.Parts, d.Architectures = p.Names, model.Architectures()
+	d.Parts, d.Architectures = p.Names, slices.Clone(p.architectures)
 	d.Capabilities = slices.Clone(d.Capabilities)
 	added := runnerCapabilities()
 	if _, ok := p.Platform.(ParallelPlatform[D]); ok {
-		added = append(added, plugin.TensorParallel)
+		added = append(added, plugin.TensorParallel, plugin.ExpertParallel)
 	}
 	for _, c := range added {
 		if !d.Has(c) {
@@ -67,8 +58,10 @@ type settings struct {
 	cfg         plugin.Config
 	changes     []plugin.Change
 	description plugin.Description
-	model       model.Config
+	model       models.Summary
 	load        loader
+	// fallbacks lists the optional operators that the model needs and the device lacks.
+	fallbacks []nn.Optional
 	// weightBits is as in [plugin.Model].
 	weightBits int
 	// rank is the tensor-parallel rank that this copy is for.
@@ -83,8 +76,8 @@ func (p *platform[D]) resolve(cfg plugin.Config) (settings, error) {
 	if len(s.description.Devices) == 0 || len(s.description.DTypes) == 0 {
 		return settings{}, plugin.Refuse("%s has no usable device: %s", s.description.Name, s.description.Unavailable)
 	}
-	var err error
-	if s.model, s.load, err = p.inspect(cfg.ModelDir); err == nil {
+	err := p.inspectModel(&s)
+	if err == nil {
 		err = s.resolve(p.Platform.Configure)
 	}
 	if err != nil {

@@ -1,6 +1,8 @@
 package worker
 
 import (
+	"cmp"
+
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
@@ -18,7 +20,7 @@ func (r *runner) runLargestSteps() error {
 			tallest = r.forward.results.logits
 		}
 		r.model.Logits(r.forward.results.hidden.Slice(0, min(promptSliceRows(r.cfg), r.forward.results.hidden.Rows)))
-		if err := r.dev.Sync(); err != nil {
+		if err := cmp.Or(r.model.Err(), r.dev.Sync()); err != nil {
 			return err
 		}
 	}

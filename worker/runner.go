@@ -1,13 +1,13 @@
 package worker
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/batch"
-	"github.com/belay-engine/belay/worker/internal/model"
 	"github.com/belay-engine/belay/worker/internal/sampler"
 )
 
@@ -16,7 +16,7 @@ import (
 type runner struct {
 	cfg    plugin.Config
 	dev    device.Device
-	model  model.Model
+	model  model
 	parts  parts
 	caches []attention.Cache
 	// samples is true on rank 0 only. The other ranks receive its tokens through
@@ -31,7 +31,7 @@ type runner struct {
 	output    outputBuilder
 }
 
-func newRunner(dev device.Device, m model.Model, made parts, s *settings) *runner {
+func newRunner(dev device.Device, m model, made parts, s *settings) *runner {
 	shape := shapeOf(s.cfg, made.layout)
 	r := &runner{
 		dev: dev, model: m, parts: made, cfg: s.cfg, samples: s.rank == 0,
@@ -70,7 +70,7 @@ func (r *runner) launch(step *plugin.Step) error {
 	}
 	r.output.reset(step.ID)
 	r.inputs.prepare(r.states.batch)
-	if err := r.execute(); err != nil {
+	if err := cmp.Or(r.execute(), r.model.Err()); err != nil {
 		return fmt.Errorf("step %d: %w", step.ID, err)
 	}
 	return nil

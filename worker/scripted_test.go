@@ -7,7 +7,8 @@ import (
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/model"
+	"github.com/belay-engine/belay/worker/internal/models"
+	"github.com/belay-engine/belay/worker/internal/nn"
 )
 
 const (
@@ -41,7 +42,7 @@ type scripted struct {
 	device.Device // The model calls no operator.
 
 	description plugin.Description
-	checkpoint  model.Config
+	checkpoint  models.Summary
 	layout      attention.Layout
 	memory      device.Memory
 	// activations is what loading takes besides the weights.
@@ -53,7 +54,7 @@ type scripted struct {
 	fault error
 
 	shape            BatchShape
-	limits           model.Limits
+	limits           nn.Limits
 	in               *Inputs
 	cache            []int32
 	hidden, gathered []uint32
@@ -69,9 +70,10 @@ func newScripted() *scripted {
 			Name: "toy", Devices: []plugin.Device{{Name: "Toy 1"}},
 			DTypes: []plugin.DType{plugin.Float16, plugin.BFloat16},
 		},
-		checkpoint: model.Config{
-			Architecture: "Toy", DType: plugin.BFloat16, VocabSize: vocab, Layers: 2,
-			MaxPositions: 4096, Parameters: 50 * mib,
+		checkpoint: models.Summary{
+			Architecture: "Toy",
+			Shape:        nn.Shape{VocabSize: vocab, Layers: 2, MaxPositions: 4096},
+			Weights:      nn.Weights{DType: plugin.BFloat16, Parameters: 50 * mib},
 		},
 		layout:      attention.Layout{PageBytes: mib / 2},
 		memory:      device.Memory{Total: 1000 * mib, FreeAtOpen: 1000 * mib},
@@ -128,11 +130,11 @@ func (s *scripted) platform() plugin.Platform { return s.platformOn(s) }
 func (s *scripted) platformOn(dev device.Device) plugin.Platform {
 	return &platform[device.Device]{
 		Registration: s.registration(dev),
-		inspect:      func(string) (model.Config, loader, error) { return s.checkpoint, s.load, nil },
+		inspect:      func(plugin.Config, nn.Layout) (models.Summary, loader, error) { return s.checkpoint, s.load, nil },
 	}
 }
 
-func (s *scripted) load(_ device.Device, limits model.Limits) (model.Model, error) {
+func (s *scripted) load(_ device.Device, _ int, limits nn.Limits) (model, error) {
 	s.limits = limits
 	s.memory.Used += 2*s.checkpoint.Parameters + s.activations
 	s.hidden, s.gathered = make([]uint32, limits.MaxTokens), make([]uint32, limits.MaxLogitsRows)
@@ -204,7 +206,9 @@ func (scriptedBackend) Forward(_, _, _, _ device.Tensor, _ attention.Cache, _ at
 
 type scriptedModel struct{ *scripted }
 
-func (s scriptedModel) Forward(b model.Batch) device.Tensor {
+func (scriptedModel) Err() error { return nil }
+
+func (s scriptedModel) Forward(b nn.Batch) device.Tensor {
 	m := b.Metadata.(*attention.CommonMetadata)
 	for t, slot := range m.SlotMapping {
 		if slot != attention.PaddingSlot {
@@ -280,7 +284,7 @@ func (e *replayer) Forward(step *attention.CommonMetadata, plan attention.Metada
 	}
 	e.replays = 1
 	rows := device.Tensor{Rows: step.NumReqs}
-	e.model.Logits(e.model.Gather(e.model.Forward(model.Batch{Tokens: rows, Caches: []attention.Cache{}, Metadata: plan}), rows))
+	e.model.Logits(e.model.Gather(e.model.Forward(nn.Batch{Tokens: rows, Caches: []attention.Cache{}, Metadata: plan}), rows))
 }
 
 func (e *replayer) Counters(dst []plugin.Counter) []plugin.Counter {

@@ -7,7 +7,7 @@ import (
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/model"
+	"github.com/belay-engine/belay/worker/internal/nn"
 )
 
 // deviceWorker is the [plugin.Worker] of one device. It loads the model and
@@ -28,6 +28,9 @@ func (w *deviceWorker) LoadModel() ([]plugin.CacheGroup, error) {
 	if err := w.checkWeightsFit(); err != nil {
 		return nil, err
 	}
+	if w.settings.rank == 0 {
+		w.settings.logModel()
+	}
 	cfg, m := w.settings.cfg, w.settings.model
 	parts, err := w.newParts(attention.Spec{
 		Heads: m.Heads, KVHeads: m.KVHeads, HeadSize: m.HeadSize, Layers: m.Layers, Scale: m.Scale,
@@ -37,7 +40,7 @@ func (w *deviceWorker) LoadModel() ([]plugin.CacheGroup, error) {
 	if err != nil {
 		return nil, err
 	}
-	loaded, err := w.settings.load(w.dev, model.Limits{
+	loaded, err := w.settings.load(w.dev, w.settings.rank, nn.Limits{
 		MaxTokens:     cfg.MaxNumBatchedTokens,
 		MaxLogitsRows: max(maxLogitsRows(cfg), promptSliceRows(cfg)),
 		MaxPositions:  cfg.MaxModelLen,

@@ -1,6 +1,6 @@
-// Package checkpoint reads the files of a model saved by transformers or by
-// ModelSlim: config.json, and weights in one or several safetensors files. Each
-// error is one line that names the file and the cause.
+// Package checkpoint reads the files of a model saved by transformers:
+// config.json, and named tensors in one or several safetensors files. Each error is
+// one line that names the file and the cause.
 package checkpoint
 
 import (
@@ -12,31 +12,39 @@ import (
 	"strings"
 
 	"github.com/belay-engine/belay/internal/configjson"
+	"github.com/belay-engine/belay/plugin/device"
 )
 
-// Weights is the memory-mapped tensors of a checkpoint.
+// Weights is the memory-mapped tensors of a checkpoint. It keeps track of those
+// that a model has taken.
 type Weights struct {
 	// Path is the file that lists the tensors: the index, or else the first.
 	Path string
+	// Description names, for errors, the files that say which tensors to expect.
+	Description string
 
 	shards  []*shard
 	tensors map[string]Tensor
+	used    map[string]bool
+	// held lists the tensors taken since the last Release.
+	held []Tensor
 }
 
 // Open maps the weights in dir, and reads only their headers.
 func Open(dir string) (*Weights, error) {
-	paths, err := findModelSlimWeights(dir)
-	if len(paths) == 0 {
-		paths = make([]string, 1)
-		paths[0], err = findWeights(dir)
-	}
+	path, err := findWeights(dir)
 	if err != nil {
 		return nil, err
 	}
-	w := &Weights{Path: paths[0], tensors: map[string]Tensor{}}
+	return OpenFiles(path)
+}
+
+// OpenFiles is [Open] for the named indexes and safetensors files.
+func OpenFiles(paths ...string) (*Weights, error) {
+	w := &Weights{Path: paths[0], Description: ConfigFile, tensors: map[string]Tensor{}, used: map[string]bool{}}
 	for _, path := range paths {
 		add := w.addShard
-		if strings.HasSuffix(path, indexSuffix) {
+		if strings.HasSuffix(path, IndexSuffix) {
 			add = w.addIndex
 		}
 		if err := add(path); err != nil {
@@ -56,13 +64,61 @@ func (w *Weights) Tensor(name string) (Tensor, bool) {
 	return t, ok
 }
 
+// Has reports whether the checkpoint holds the named tensor.
+func (w *Weights) Has(name string) bool {
+	_, ok := w.tensors[name]
+	return ok
+}
+
+// Take returns a tensor that the model needs.
+func (w *Weights) Take(name string) (Tensor, error) {
+	t, ok := w.tensors[name]
+	if !ok {
+		return t, fmt.Errorf("%s: tensor %q is missing, and %s calls for it", w.Path, name, w.Description)
+	}
+	w.used[name], w.held = true, append(w.held, t)
+	return t, nil
+}
+
+// Floats takes a tensor, as [Tensor.Array] returns it.
+func (w *Weights) Floats(name string, shape ...int) (device.Array, error) {
+	t, err := w.Take(name)
+	if err != nil {
+		return device.Array{}, err
+	}
+	return t.Array(shape...)
+}
+
+// Skip lets the named tensor, if there is one, go unused.
+func (w *Weights) Skip(name string) { w.used[name] = true }
+
+// Release frees the memory that reading the taken tensors took, so that a
+// checkpoint is never in memory twice. They stay readable.
+func (w *Weights) Release() {
+	for _, t := range w.held {
+		t.Release()
+	}
+	w.held = w.held[:0]
+}
+
+// CheckUsed refuses a tensor that was neither taken nor skipped: it belongs to
+// mathematics that the model lacks.
+func (w *Weights) CheckUsed() error {
+	for _, name := range w.Names() {
+		if !w.used[name] {
+			return fmt.Errorf("%s: tensor %q has no place in the model that %s describes", w.tensors[name].Path(), name, w.Description)
+		}
+	}
+	return nil
+}
+
 // Close unmaps the files.
 func (w *Weights) Close() error {
 	var err error
 	for _, s := range w.shards {
 		err = errors.Join(err, s.data.Unmap())
 	}
-	w.shards, w.tensors = nil, nil
+	w.shards, w.tensors, w.held = nil, nil, nil
 	return err
 }
 
@@ -70,7 +126,7 @@ func (w *Weights) addIndex(path string) error {
 	var index struct {
 		WeightMap map[string]string `json:"weight_map"`
 	}
-	data, err := readFile(path)
+	data, err := ReadFile(path)
 	if err != nil {
 		return err
 	}

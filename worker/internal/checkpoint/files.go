@@ -14,10 +14,12 @@ import (
 // ConfigFile is the name of the file that describes the model.
 const ConfigFile = "config.json"
 
+// IndexSuffix ends the name of a file that lists a checkpoint's shards.
+const IndexSuffix = ".safetensors.index.json"
+
 const (
-	singleFile  = "model.safetensors"
-	indexSuffix = ".safetensors.index.json"
-	indexFile   = "model" + indexSuffix
+	singleFile = "model.safetensors"
+	indexFile  = "model" + IndexSuffix
 
 	maxJSONBytes = 64 << 20
 	lfsMagic     = "version https://git-lfs"
@@ -40,7 +42,7 @@ func ReadConfig(dir string) ([]byte, error) {
 	case !info.IsDir():
 		return nil, fmt.Errorf("%s: not a folder; name the folder that holds %s and the weights", dir, ConfigFile)
 	}
-	data, err := readFile(filepath.Join(dir, ConfigFile))
+	data, err := ReadFile(filepath.Join(dir, ConfigFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		// A GGUF release has no config.json, and its format is the real cause.
 		if _, cause := findWeights(dir); errors.Is(cause, errGGUF) {
@@ -97,8 +99,8 @@ func openFile(path string) (*os.File, int64, error) {
 	return f, info.Size(), nil
 }
 
-// readFile returns the contents of a JSON file.
-func readFile(path string) ([]byte, error) {
+// ReadFile returns the contents of a JSON file.
+func ReadFile(path string) ([]byte, error) {
 	f, size, err := openFile(path)
 	if err != nil {
 		return nil, err

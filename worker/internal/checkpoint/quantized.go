@@ -12,7 +12,7 @@ import (
 // Int8s returns the bytes of an int8 matrix, without copying or reading them.
 func (t Tensor) Int8s(rows, cols int) ([]byte, error) {
 	if t.dtype != safetensors.I8 {
-		return nil, fmt.Errorf("%s: tensor %q has type %s, but its label in %s calls for I8", t.Path(), t.name, t.dtype, DescriptionFile)
+		return nil, fmt.Errorf("%s: tensor %q has type %s, but its quantization scheme calls for I8", t.Path(), t.name, t.dtype)
 	}
 	return t.data(), t.checkShape(rows, cols)
 }

@@ -1,0 +1,62 @@
+// Package models holds the families that Belay runs, a file for each. A family
+// reads its config.json, and writes its formula with package nn.
+package models
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/belay-engine/belay/worker/internal/nn"
+)
+
+// family is one model class of transformers.
+type family struct {
+	// class is its name under "architectures", and modelType under "model_type".
+	class, modelType string
+	// describe adds the layers of the model that a config.json describes. A key
+	// that the file omits has the class's default.
+	describe func(m *nn.Model, file configFile) error
+}
+
+func families() []family {
+	return []family{
+		{"LlamaForCausalLM", "llama", llama},
+		{"MistralForCausalLM", "mistral", mistral},
+		{"Qwen2ForCausalLM", "qwen2", qwen2},
+		{"Qwen3ForCausalLM", "qwen3", qwen3},
+	}
+}
+
+// Architectures lists the families, as config.json names them, whose optional
+// operators are ones that runs accepts.
+func Architectures(runs func([]nn.Optional) bool) []string {
+	var classes []string
+	for _, f := range families() {
+		if _, shape, err := f.build(configFile("{}"), nn.Layout{}); err == nil && runs(shape.Optional) {
+			classes = append(classes, f.class)
+		}
+	}
+	return classes
+}
+
+// findFamily goes by the first class named, or else by the model type.
+func findFamily(classes []string, modelType string) (family, error) {
+	var all []string
+	for _, f := range families() {
+		switch {
+		case len(classes) == 0 && modelType == f.modelType:
+			return f, nil
+		case len(classes) == 0 || classes[0] != f.class:
+			all = append(all, f.class)
+		case modelType != "" && modelType != f.modelType:
+			return f, fmt.Errorf("model_type %q contradicts architecture %s, whose type is %q", modelType, f.class, f.modelType)
+		default:
+			return f, nil
+		}
+	}
+	known := strings.Join(all, ", ")
+	if len(classes) == 0 {
+		return family{}, fmt.Errorf("no architecture is named, and model_type %q is not supported; the known architectures are %s", modelType, known)
+	}
+	return family{}, fmt.Errorf("architecture %q is not supported; the known ones are %s", classes[0], known)
+}

@@ -1,0 +1,98 @@
+package models
+
+import (
+	"math"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/attention"
+	"github.com/belay-engine/belay/internal/testing/fixture"
+	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/nn"
+)
+
+// maxLen fits a short prompt and its continuation.
+const maxLen = 80
+
+var testLimits = nn.Limits{MaxTokens: maxLen, MaxLogitsRows: 8, MaxPositions: maxLen}
+
+// session runs one sequence at a time on a naiveDevice, in one KV block.
+type session struct {
+	*Spec
+	dev    *naiveDevice
+	model  *nn.Program
+	caches []attention.Cache
+}
+
+func inspect(dir string) (*Spec, error) { return Inspect(dir, "", nn.Layout{}) }
+
+func open(t *testing.T, m fixture.Model) *session {
+	t.Helper()
+	spec, err := inspect(m.Dir)
+	require.NoError(t, err)
+	s := &session{Spec: spec, dev: &naiveDevice{t: t}}
+	s.model, err = spec.Load(s.dev, 0, testLimits)
+	require.NoError(t, err)
+	shape := attention.Spec{Heads: s.Heads, KVHeads: s.KVHeads, HeadSize: s.HeadSize, Scale: s.Scale, BlockSize: maxLen}
+	for range s.Layers {
+		s.caches = append(s.caches, attention.NewReference(shape, 1))
+	}
+	return s
+}
+
+// forward computes tokens from position start on, for the rows to keep, or for all.
+func (s *session) forward(start int, tokens []int32, keep ...int32) device.Tensor {
+	positions := make([]int32, len(tokens))
+	for i := range positions {
+		positions[i] = int32(start + i)
+	}
+	return s.model.Forward(nn.Batch{
+		Tokens: indexTensor(tokens), Positions: indexTensor(positions), Keep: indexTensor(keep),
+		Attention: referenceBackend{dev: s.dev}, Caches: s.caches,
+		Metadata: &attention.CommonMetadata{
+			NumActualReqs: 1, QueryStartLoc: []int32{0, int32(len(tokens))}, Positions: positions, SlotMapping: positions,
+			BlockSize: maxLen, BlockTable: []int32{0}, BlockTableStride: 1,
+		},
+	})
+}
+
+// logprobs scores tokens[1:], and also returns the hidden states.
+func (s *session) logprobs(tokens []int32) ([]float32, device.Tensor) {
+	hidden := s.forward(0, tokens)
+	var scores []float32
+	for from, last := 0, len(tokens)-1; from < last; from += testLimits.MaxLogitsRows {
+		logits := s.model.Logits(hidden.Slice(from, min(from+testLimits.MaxLogitsRows, last)))
+		for i := range logits.Rows {
+			row, total := rowOf(logits, i), 0.0
+			for _, logit := range row {
+				total += math.Exp(float64(logit))
+			}
+			scores = append(scores, row[tokens[from+i+1]]-float32(math.Log(total)))
+		}
+	}
+	return scores, hidden
+}
+
+// deviation returns the worst and the mean distance of got from want.
+func deviation(want, got []float32) (worst, mean float64) {
+	for i := range want {
+		distance := math.Abs(float64(got[i] - want[i]))
+		worst, mean = max(worst, distance), mean+distance/float64(len(want))
+	}
+	return worst, mean
+}
+
+func (s *session) deviation(p fixture.Prompt) (worst, mean float64) {
+	got, _ := s.logprobs(p.Tokens)
+	return deviation(p.Logprobs, got)
+}
+
+// requireMatch checks a checkpoint against the expected values of its first prompt.
+func requireMatch(t *testing.T, m fixture.Model) *session {
+	t.Helper()
+	s := open(t, m)
+	worst, _ := s.deviation(m.Prompts[0])
+	require.Less(t, worst, 1e-3)
+	return s
+}

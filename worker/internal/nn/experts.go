@@ -1,0 +1,150 @@
+package nn
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/quant"
+)
+
+// Experts describes a mixture of experts. The checkpoint may hold them singly, as
+// experts.N.gate_proj, up_proj and down_proj, or stacked, as experts.gate_up_proj
+// and experts.down_proj.
+type Experts struct {
+	Routing device.Routing
+	// Size is the width between an expert's matmuls.
+	Size int
+	// Router names the router's layer. CorrectionBias names the tensor of
+	// [device.ExpertsSpec.CorrectionBias], or is empty.
+	Router, CorrectionBias string
+}
+
+// Experts adds a mixture of experts, and needs [MoE]. Every rank routes every token,
+// and has either some of the experts or a slice of each.
+func (s Scope) Experts(name string, x *Value, c Experts) *Value {
+	m, place := s.m, s.m.layout.Place
+	op := &experts{
+		Experts: c, name: s.prefix + name,
+		shape: device.ExpertsShape{Routing: c.Routing, Count: c.Routing.Experts, HiddenSize: x.cols},
+	}
+	if m.layout.ExpertParallel {
+		if c.Routing.Experts < place.Size {
+			m.failToSplit("with --enable-expert-parallel the model's %d experts would leave a device with none", c.Routing.Experts)
+		}
+		op.shape.First, op.shape.Count = share(place, c.Routing.Experts)
+		op.inner = whole(c.Size)
+	} else {
+		op.inner = m.slice(c.Size)
+	}
+	op.shape.Size = op.inner.size()
+	if !slices.Contains(m.shape.Experts, op.shape) {
+		m.shape.Experts = append(m.shape.Experts, op.shape)
+	}
+	y := m.apply(op, x.cols, x)
+	y.partial = place.Size > 1
+	return y
+}
+
+type experts struct {
+	Experts
+	name  string
+	shape device.ExpertsShape
+	// inner is the rank's share of Size.
+	inner axis
+
+	weights device.Experts
+}
+
+func (op *experts) run(s *step, out, in []device.Tensor) { s.moe.Experts(out[0], in[0], op.weights) }
+
+func (op *experts) load(l *loader) (err error) {
+	spec := device.ExpertsSpec{ExpertsShape: op.shape, Name: l.name(op.name), MaxTokens: l.limits.MaxTokens}
+	if spec.Router, err = l.floats(l.name(op.name+"."+op.Router+".weight"), op.Routing.Experts, op.shape.HiddenSize); err != nil {
+		return err
+	}
+	if op.CorrectionBias != "" {
+		if spec.CorrectionBias, err = l.floats(l.name(op.name+"."+op.CorrectionBias), op.Routing.Experts); err != nil {
+			return err
+		}
+	}
+	if err := op.check(l); err != nil || l.dev == nil {
+		return err
+	}
+	spec.Expert = func(i int) (device.Expert, error) {
+		l.file.Release()
+		return op.read(l, op.shape.First+i)
+	}
+	op.weights, err = l.moe.NewExperts(spec)
+	return loading(spec.Name, err)
+}
+
+// expertMatrix is a stored matrix, and what the rank takes of it.
+type expertMatrix struct {
+	quant.Matrix
+	layer      string
+	rows, cols axis
+}
+
+// matrices returns an expert's gate, up and down.
+func (op *experts) matrices(l *loader, expert int) (all [3]expertMatrix, err error) {
+	prefix, hidden := op.name+".experts.", whole(op.shape.HiddenSize)
+	gateUp, down := l.name(prefix+"gate_up_proj"), l.name(prefix+"down_proj")
+	parts, stacked := append(fuse(gateUp, part{rows: op.inner}, part{rows: op.inner}), part{down, hidden}), true
+	if !l.file.Has(gateUp) && !l.file.Has(down) {
+		single := func(layer string) string { return l.name(fmt.Sprintf("%s%d.%s", prefix, expert, layer)) }
+		parts, stacked = []part{{single("gate_proj"), op.inner}, {single("up_proj"), op.inner}, {single("down_proj"), hidden}}, false
+	}
+	for i, cols := range [...]axis{hidden, hidden, op.inner} {
+		m := &all[i]
+		m.layer, m.rows, m.cols = parts[i].layer, parts[i].rows, cols
+		if stacked {
+			m.Matrix, err = l.file.Stacked(m.layer, expert, op.Routing.Experts, m.rows.total, cols.total)
+		} else {
+			m.Matrix, err = l.file.Matrix(m.layer, m.rows.total, cols.total, false)
+		}
+		if err != nil {
+			break
+		}
+	}
+	return all, err
+}
+
+// check goes through the experts of all ranks, and counts this one's. It refuses
+// the forms that [device.MoE] is promised not to get.
+func (op *experts) check(l *loader) error {
+	var first [3]expertMatrix
+	for expert := range op.Routing.Experts {
+		all, err := op.matrices(l, expert)
+		if err != nil {
+			return err
+		}
+		if expert == 0 {
+			first = [...]expertMatrix{all[0], all[0], all[2]}
+		}
+		for i, m := range all {
+			switch {
+			case m.HasBias || m.Input != (device.StaticInput{}):
+				return fmt.Errorf("%s: the expert layer %s has a bias or a static input scale, which is not supported", l.file.Path, m.layer)
+			case m.Form != first[i].Form:
+				return differentForms(l, first[i].layer, m.layer)
+			case expert >= op.shape.First && expert < op.shape.First+op.shape.Count:
+				l.count(m.Matrix, m.rows, m.cols)
+			}
+		}
+	}
+	return nil
+}
+
+func (op *experts) read(l *loader, expert int) (device.Expert, error) {
+	all, err := op.matrices(l, expert)
+	if err != nil {
+		return device.Expert{}, err
+	}
+	var parts [3]device.LinearPart
+	for i, m := range all {
+		parts[i] = cutPart(m.Read(), m.rows, m.cols)
+	}
+	unifyTypes(parts[:2])
+	return device.Expert{Gate: parts[0], Up: parts[1], Down: parts[2]}, nil
+}

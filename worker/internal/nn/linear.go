@@ -1,0 +1,152 @@
+package nn
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/quant"
+)
+
+// Linear adds a linear layer without a bias, which every rank holds whole.
+func (s Scope) Linear(name string, x *Value, outputs int) *Value {
+	return s.m.apply(&linear{parts: []part{{s.prefix + name, whole(outputs)}}, cols: whole(x.cols)}, outputs, x)
+}
+
+// columnParallel adds layers that read the same input, and of which each rank has
+// some outputs. If split, each has a result of its own.
+func (s Scope) columnParallel(x *Value, split, bias bool, parts ...part) []*Value {
+	var widths []int
+	for _, p := range parts {
+		if split || widths == nil {
+			widths = append(widths, 0)
+		}
+		widths[len(widths)-1] += p.rows.size()
+	}
+	return s.m.applyAll(&linear{spec: device.LinearSpec{Split: split}, parts: parts, cols: whole(x.cols), bias: bias}, widths, x)
+}
+
+// rowParallel adds a layer that is split by input: each rank computes a partial
+// sum, and an all-reduce adds them.
+func (s Scope) rowParallel(name string, x *Value, cols axis, outputs int, bias bool) *Value {
+	op := &linear{parts: []part{{s.prefix + name, whole(outputs)}}, cols: cols, bias: bias, partial: s.m.layout.Place.Size > 1}
+	y := s.m.apply(op, outputs, x)
+	y.partial = op.partial
+	return y
+}
+
+// part is some rows of a stored matrix.
+type part struct {
+	layer string
+	rows  axis
+}
+
+// fuse returns the parts as they are found in one stored matrix, each below the last.
+func fuse(layer string, parts ...part) []part {
+	total := 0
+	for _, p := range parts {
+		total += p.rows.total
+	}
+	fused, offset := make([]part, len(parts)), 0
+	for i, p := range parts {
+		fused[i], offset = part{layer, p.rows.within(offset, total)}, offset+p.rows.total
+	}
+	return fused
+}
+
+type linear struct {
+	// spec lacks its Parts.
+	spec          device.LinearSpec
+	parts         []part
+	cols          axis
+	bias, partial bool
+
+	weights device.Linear
+}
+
+func (op *linear) run(s *step, out, in []device.Tensor) { s.dev.Linear(out, in[0], op.weights) }
+
+func (op *linear) load(l *loader) (err error) {
+	matrices := make([]quant.Matrix, len(op.parts))
+	for i, p := range op.parts {
+		if matrices[i], err = l.file.Matrix(l.name(p.layer), p.rows.total, op.cols.total, op.bias); err != nil {
+			return err
+		}
+		l.count(matrices[i], p.rows, op.cols)
+	}
+	if err := op.checkForms(l, matrices); err != nil || l.dev == nil {
+		return err
+	}
+	spec := op.spec
+	for i, m := range matrices {
+		stored := m.Read()
+		own := cutPart(stored, op.parts[i].rows, op.cols)
+		if op.partial {
+			shareBias(&own, stored, l.place.Rank)
+		}
+		spec.Parts = append(spec.Parts, own)
+	}
+	if slices.ContainsFunc(matrices, func(m quant.Matrix) bool { return m.Bits > 0 }) {
+		op.weights, err = l.w8a8.NewInt8Linear(spec)
+	} else {
+		unifyTypes(spec.Parts)
+		op.weights, err = l.dev.NewLinear(spec)
+	}
+	return loading(spec.Parts[0].Name, err)
+}
+
+// checkForms refuses the specs that [device.W8A8] is promised not to get.
+func (op *linear) checkForms(l *loader, matrices []quant.Matrix) error {
+	first := l.name(op.parts[0].layer)
+	if op.spec.Embedding && (matrices[0].Bits > 0 || matrices[0].HasBias) {
+		return fmt.Errorf("%s: the checkpoint quantizes the embedding %s or gives it a bias, which is not supported", l.file.Path, first)
+	}
+	for i, m := range matrices {
+		if !op.spec.Split && m.Form != matrices[0].Form {
+			return differentForms(l, first, l.name(op.parts[i].layer))
+		}
+	}
+	return nil
+}
+
+func differentForms(l *loader, a, b string) error {
+	return fmt.Errorf("%s: %s and %s run as one matmul, so they need the same quantization scheme, and the same input scale and offset", l.file.Path, a, b)
+}
+
+// shareBias leaves a row-parallel layer's bias to rank 0, so that the sum has it once.
+//
+// With static quantization, an offset is the bias less the zero point times the
+// row's sum. Each rank takes off its own columns' part of that: left to rank 0, it
+// would be a large term in the others' results, which are rounded before they are added.
+func shareBias(own *device.LinearPart, stored device.LinearPart, rank int) {
+	if rank > 0 {
+		own.Bias = device.Array{}
+	}
+	w := own.Int8
+	if w == nil || w.Offsets == nil {
+		return
+	}
+	shift := func(w *device.Int8Weight, row int) (sum int32) {
+		for _, b := range w.Data[row*w.Cols:][:w.Cols] {
+			sum += int32(int8(b))
+		}
+		return sum * int32(w.Input.ZeroPoint)
+	}
+	w.Offsets = make([]int32, w.Rows)
+	for i := range w.Offsets {
+		if w.Offsets[i] = -shift(w, i); rank == 0 {
+			w.Offsets[i] += stored.Int8.Offsets[i] + shift(stored.Int8, i)
+		}
+	}
+}
+
+// unifyTypes widens weights of differing types to float32, which holds them all
+// exactly, so that a device can pack them as one matrix.
+func unifyTypes(parts []device.LinearPart) {
+	if slices.ContainsFunc(parts, func(p device.LinearPart) bool { return p.Weight.DType != parts[0].Weight.DType }) {
+		for i := range parts {
+			parts[i].Weight = parts[i].Weight.As(plugin.Float32)
+		}
+	}
+}

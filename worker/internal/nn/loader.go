@@ -1,0 +1,149 @@
+package nn
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/quant"
+)
+
+// Weights describes one rank's share of a checkpoint.
+type Weights struct {
+	// DType is the type that most of the floating-point weights are stored in.
+	DType plugin.DType
+	// Parameters counts the elements that will be loaded, a tied head once.
+	Parameters int64
+	// Scheme is the zero value unless the checkpoint is quantized. Then
+	// QuantizedParameters of the Parameters are, and take QuantizedBytes.
+	Scheme                              quant.Scheme
+	QuantizedParameters, QuantizedBytes int64
+}
+
+// Check checks the presence, shape and type of every tensor, on all ranks, and
+// refuses one that is left over. It reads no weights except a quantizer's
+// parameters, and a tied head that is stored twice.
+func (m *Model) Check(file *quant.Checkpoint) (Weights, error) {
+	l := m.newLoader(file)
+	if err := m.loadWeights(l); err != nil {
+		return Weights{}, err
+	}
+	for _, dtype := range []plugin.DType{plugin.Float32, plugin.BFloat16, plugin.Float16} {
+		if l.elements[dtype] > l.elements[l.counted.DType] {
+			l.counted.DType = dtype
+		}
+	}
+	return l.counted, nil
+}
+
+// loader hands a checkpoint's tensors to a device. Without a device it only checks them.
+type loader struct {
+	operators
+	file   *quant.Checkpoint
+	place  device.Place
+	limits Limits
+	// aliases holds the model's aliases that this checkpoint uses.
+	aliases    []alias
+	ropeTables map[ropeTable]device.Tensor
+
+	counted  Weights
+	elements map[plugin.DType]int64
+}
+
+// alias is another spelling for some parts of a name.
+type alias struct{ name, other string }
+
+// dotted lets the parts at a name's ends be matched like the rest.
+func dotted(name string) string { return "." + name + "." }
+
+func (m *Model) newLoader(file *quant.Checkpoint) *loader {
+	l := &loader{
+		file: file, place: m.layout.Place, ropeTables: map[ropeTable]device.Tensor{},
+		counted: Weights{Scheme: file.Scheme()}, elements: map[plugin.DType]int64{},
+	}
+	names := file.Names()
+	for _, a := range m.aliases {
+		if slices.ContainsFunc(names, func(name string) bool { return strings.Contains(dotted(name), dotted(a.other)) }) {
+			l.aliases = append(l.aliases, a)
+		}
+	}
+	for _, name := range names {
+		if isRoPECache(name) || slices.ContainsFunc(m.skipped, func(prefix string) bool { return strings.HasPrefix(name, prefix) }) {
+			file.Skip(name)
+		}
+	}
+	return l
+}
+
+// isRoPECache recognises what older checkpoints store although config.json
+// determines it.
+func isRoPECache(name string) bool {
+	_, buffer, _ := strings.Cut(name, ".rotary_emb.")
+	return buffer == "inv_freq" || buffer == "cos_cached" || buffer == "sin_cached"
+}
+
+func (m *Model) loadWeights(l *loader) error {
+	if err := m.loadVocabulary(l); err != nil {
+		return err
+	}
+	for _, n := range m.nodes {
+		if op, ok := n.op.(weighted); ok {
+			if err := l.load(op); err != nil {
+				return err
+			}
+		}
+	}
+	return l.file.CheckUsed()
+}
+
+// load loads each operator, and then releases the tensors that the device has copied.
+func (l *loader) load(ops ...weighted) error {
+	for _, op := range ops {
+		if err := op.load(l); err != nil {
+			return err
+		}
+		l.file.Release()
+	}
+	return nil
+}
+
+// name returns a layer's or a tensor's name as the checkpoint spells it.
+func (l *loader) name(name string) string {
+	name = dotted(name)
+	for _, a := range l.aliases {
+		name = strings.Replace(name, dotted(a.name), dotted(a.other), 1)
+	}
+	return name[1 : len(name)-1]
+}
+
+// floats takes and counts a tensor that every rank holds.
+func (l *loader) floats(name string, shape ...int) (device.Array, error) {
+	a, err := l.file.Floats(name, shape...)
+	l.count(quant.Matrix{DType: a.DType}, whole(a.Rows), whole(a.Cols))
+	return a, err
+}
+
+// count adds what the rank takes of a matrix to its weights.
+func (l *loader) count(m quant.Matrix, rows, cols axis) {
+	n := int64(rows.size()) * int64(cols.size())
+	l.counted.Parameters += n
+	if m.HasBias {
+		l.counted.Parameters += int64(rows.size())
+	}
+	if m.Bits == 0 {
+		l.elements[m.DType] += n
+		return
+	}
+	l.counted.QuantizedParameters += n
+	l.counted.QuantizedBytes += n * int64(m.Bits) / 8
+}
+
+// loading says what a device's error, if there is one, was about.
+func loading(what string, err error) error {
+	if err != nil {
+		return fmt.Errorf("loading %s: %w", what, err)
+	}
+	return nil
+}

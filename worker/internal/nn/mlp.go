@@ -1,0 +1,37 @@
+package nn
+
+import "github.com/belay-engine/belay/plugin/device"
+
+// MLP describes down_proj(silu(gate_proj(x))·up_proj(x)).
+type MLP struct {
+	// Size is the width between the matmuls.
+	Size int
+	Bias bool
+	// Fused says that gate_up_proj holds the rows of gate_proj and then of up_proj.
+	Fused bool
+}
+
+// MLP adds an MLP, of which each rank has a slice.
+func (s Scope) MLP(name string, x *Value, c MLP) *Value {
+	s = s.In(name)
+	inner := s.m.slice(c.Size)
+	parts := []part{{s.prefix + "gate_proj", inner}, {s.prefix + "up_proj", inner}}
+	if c.Fused {
+		parts = fuse(s.prefix+"gate_up_proj", parts...)
+	}
+	gateUp := s.columnParallel(x, false, c.Bias, parts...)[0]
+	return s.rowParallel("down_proj", s.m.apply(swiGLU{}, inner.size(), gateUp), inner, x.cols, c.Bias)
+}
+
+// slice returns the rank's share of the width between an MLP's matmuls.
+func (m *Model) slice(size int) axis {
+	if size < m.layout.Place.Size {
+		m.failToSplit("an MLP of %d would leave a device with no share", size)
+	}
+	first, count := share(m.layout.Place, size)
+	return span(first, count, size)
+}
+
+type swiGLU struct{}
+
+func (swiGLU) run(s *step, out, in []device.Tensor) { s.dev.SwiGLU(out[0], in[0]) }

@@ -1,0 +1,74 @@
+package nn
+
+import "github.com/belay-engine/belay/plugin/device"
+
+// Embed adds the embedding of a step's tokens. It comes first, and once.
+func (s Scope) Embed(name string, vocabSize, hiddenSize int) *Value {
+	m, place := s.m, s.m.layout.Place
+	m.shape.VocabSize, m.shape.HiddenSize = vocabSize, hiddenSize
+
+	// Every rank has as many rows, since AllGather takes as many logits from each.
+	perRank := (vocabSize + place.Size - 1) / place.Size
+	if (place.Size-1)*perRank >= vocabSize {
+		m.failToSplit("a vocabulary of %d would leave a device with no share", vocabSize)
+	}
+	m.embedding = &embed{linear{
+		spec:  device.LinearSpec{Embedding: true},
+		parts: []part{{s.prefix + name, span(place.Rank*perRank, perRank, vocabSize)}}, cols: whole(hiddenSize),
+	}}
+	x := m.apply(m.embedding, hiddenSize)
+	if x.partial = place.Size > 1; x.partial {
+		m.embedding.table.spec.Vocab = device.VocabShard{First: place.Rank * perRank, Total: vocabSize}
+	}
+	return x
+}
+
+// Head ends the model with the layer that turns hidden states into logits. If tied,
+// that is the embedding's matrix.
+func (s Scope) Head(name string, hidden *Value, tied bool) {
+	m, table := s.m, &s.m.embedding.table
+	m.head = &head{tied: tied, own: linear{
+		spec:  device.LinearSpec{Head: true},
+		parts: []part{{s.prefix + name, table.parts[0].rows}}, cols: table.cols,
+	}}
+	m.applyAll(result{}, nil, hidden)
+}
+
+type embed struct{ table linear }
+
+func (op *embed) run(s *step, out, _ []device.Tensor) {
+	s.dev.Embed(out[0], op.table.weights, s.Tokens)
+}
+
+// result reads the hidden states, and so keeps them whole and in their buffer.
+type result struct{}
+
+func (result) run(s *step, _, in []device.Tensor) { s.hidden = in[0] }
+
+// head is not in the list, because the runner chooses the rows that get logits.
+type head struct {
+	own  linear
+	tied bool
+}
+
+// loadVocabulary loads the embedding and the head.
+func (m *Model) loadVocabulary(l *loader) error {
+	table, head := &m.embedding.table, &m.head.own
+	headWeight := l.name(head.parts[0].layer + ".weight")
+	storedTable, hasTable := l.file.Tensor(l.name(table.parts[0].layer + ".weight"))
+	storedHead, hasHead := l.file.Tensor(headWeight)
+
+	// As in transformers 5, a stored head that differs beats config.json.
+	if !m.head.tied || hasTable && hasHead && !storedTable.Equal(storedHead) {
+		return l.load(table, head)
+	}
+	// Either name may hold a tied matrix.
+	if hasHead && !hasTable {
+		table.parts = head.parts
+	}
+	l.file.Skip(headWeight)
+	table.spec.Head = true
+	err := l.load(table)
+	head.weights = table.weights
+	return err
+}

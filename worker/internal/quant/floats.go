@@ -1,0 +1,35 @@
+package quant
+
+import (
+	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/checkpoint"
+)
+
+// floats is the format that transformers saves: a floating-point weight, and perhaps a bias.
+type floats struct{ weights *checkpoint.Weights }
+
+func (floats) Scheme() Scheme { return Scheme{} }
+
+func (f floats) Matrix(layer string, rows, cols int, bias bool) (_ Matrix, err error) {
+	part := device.LinearPart{Name: layer}
+	if part.Weight, err = f.weights.Floats(layer+".weight", rows, cols); err == nil && bias {
+		part.Bias, err = f.weights.Floats(layer+".bias", rows)
+	}
+	return floatMatrix(part), err
+}
+
+func (floats) NormBias(string, int) (device.Array, error) { return device.Array{}, nil }
+
+func floatMatrix(part device.LinearPart) Matrix {
+	return Matrix{DType: part.Weight.DType, HasBias: part.Bias.Data != nil, Read: func() device.LinearPart { return part }}
+}
+
+// Stacked is [Format.Matrix] for matrix i of the n that one floating-point tensor
+// holds, as transformers 5 keeps a layer's experts.
+func (c *Checkpoint) Stacked(tensor string, i, n, rows, cols int) (Matrix, error) {
+	all, err := c.Floats(tensor, n, rows, cols)
+	if err != nil {
+		return Matrix{}, err
+	}
+	return floatMatrix(device.LinearPart{Name: tensor, Weight: all.Slice(i*rows, (i+1)*rows)}), nil
+}
