@@ -47,7 +47,7 @@ func TestWhatModelSlimCanDoAndBelayCannotIsRefusedByName(t *testing.T) {
 		tensors tensors
 		want    string
 	}{
-		{labels: object{q + "weight": "W4A8_DYNAMIC"}, want: "has the scheme W4A8_DYNAMIC, which is not supported"},
+		{labels: object{q + "weight": "W4A4_DYNAMIC"}, want: "has the scheme W4A4_DYNAMIC, which is not supported"},
 		{labels: object{"kv_cache_type": "C8"}, want: `kv_cache_type "C8" is not supported`},
 		{labels: object{"fa_quant_type": "FAQuant"}, want: `fa_quant_type "FAQuant" is not supported`},
 		{labels: object{q + "weight": "FLOAT"}, want: "has type I8; only BF16"},

@@ -15,6 +15,7 @@ const (
 	labelFloat       = "FLOAT"
 	labelStaticW8A8  = "W8A8"
 	labelDynamicW8A8 = "W8A8_DYNAMIC"
+	labelDynamicW4A8 = "W4A8_DYNAMIC"
 )
 
 // modelSlim is the format of Huawei's quantizer. A description labels each tensor
@@ -40,27 +41,33 @@ func (f *modelSlim) Matrix(layer string, rows, cols int, bias bool) (Matrix, err
 	case labelStaticW8A8:
 		return f.static(layer, rows, cols)
 	case labelDynamicW8A8:
-		return f.dynamic(layer, rows, cols, bias)
+		return f.dynamic(layer, rows, cols, 8, bias)
+	case labelDynamicW4A8:
+		return f.dynamic(layer, rows, cols, 4, bias)
 	default:
-		return Matrix{}, fmt.Errorf("%s: tensor %q has the scheme %s, which is not supported, only %s and %s",
-			f.description, layer+".weight", label, labelStaticW8A8, labelDynamicW8A8)
+		return Matrix{}, fmt.Errorf("%s: tensor %q has the scheme %s, which is not supported, only %s, %s and %s",
+			f.description, layer+".weight", label, labelStaticW8A8, labelDynamicW8A8, labelDynamicW4A8)
 	}
 }
 
-func (f *modelSlim) dynamic(layer string, rows, cols int, bias bool) (Matrix, error) {
-	w, err := f.int8Weight(layer, rows, cols, ".weight_scale")
+func (f *modelSlim) dynamic(layer string, rows, cols, bits int, bias bool) (Matrix, error) {
+	w, err := f.integers(layer, rows, cols, bits, ".weight_scale")
 	part := device.LinearPart{Name: layer, Int8: w}
 	if err == nil && bias {
 		part.Bias, err = f.weights.Floats(layer+".bias", rows)
 	}
-	return Matrix{Form: Form{Bits: 8}, HasBias: bias, Read: func() device.LinearPart { return part }}, err
+	m := Matrix{Form: Form{Bits: bits}, HasBias: bias, Read: func() device.LinearPart { return part }}
+	if bits == 4 {
+		m.Read = func() device.LinearPart { return unpackInt4(part) }
+	}
+	return m, err
 }
 
 func (f *modelSlim) static(layer string, rows, cols int) (Matrix, error) {
 	// deq_scale has the weight's scale in it, and quant_bias the bias.
 	f.weights.Skip(layer + ".weight_scale")
 	f.weights.Skip(layer + ".bias")
-	w, err := f.int8Weight(layer, rows, cols, ".deq_scale")
+	w, err := f.integers(layer, rows, cols, 8, ".deq_scale")
 	offsets, errOffsets := numbers[int32](f.weights, layer+".quant_bias", rows, integerIn(math.MinInt32, math.MaxInt32))
 	scale, errScale := numbers[float32](f.weights, layer+".input_scale", 1, scaleFrom(0x1p-24))
 	zeroPoint, errZero := numbers[int8](f.weights, layer+".input_offset", 1, integerIn(math.MinInt8, math.MaxInt8))
@@ -71,14 +78,20 @@ func (f *modelSlim) static(layer string, rows, cols int) (Matrix, error) {
 	return Matrix{Form: Form{Bits: 8, Input: w.Input}, Read: func() device.LinearPart { return device.LinearPart{Name: layer, Int8: w} }}, nil
 }
 
-// int8Weight takes a layer's weights, and the scales with that suffix.
-func (f *modelSlim) int8Weight(layer string, rows, cols int, scales string) (*device.Int8Weight, error) {
+// integers takes a layer's weights, and the scales with that suffix. Weights of 4 bits
+// are left packed.
+func (f *modelSlim) integers(layer string, rows, cols, bits int, scales string) (*device.Int8Weight, error) {
 	t, err := f.weights.Take(layer + ".weight")
 	if err != nil {
 		return nil, err
 	}
 	w := &device.Int8Weight{Rows: rows, Cols: cols}
-	if w.Data, err = t.Int8s(rows, cols); err != nil {
+	if bits == 4 {
+		w.Data, err = f.packedInt4(t, layer, rows, cols)
+	} else {
+		w.Data, err = t.Int8s(rows, cols)
+	}
+	if err != nil {
 		return nil, err
 	}
 	if name := layer + ".weight_offset"; f.weights.Has(name) {
