@@ -2,9 +2,12 @@ package models
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"math"
+	"slices"
 
 	"github.com/belay-engine/belay/internal/configjson"
 	"github.com/belay-engine/belay/worker/internal/nn"
@@ -32,6 +35,29 @@ func (f configFile) read(c config) error {
 		return err
 	}
 	return c.resolve()
+}
+
+// settings holds keys of config.json with their values.
+type settings map[string]any
+
+// require refuses a file that gives one of the keys another value, unless that is null.
+func (f configFile) require(fixed settings) error {
+	var given settings
+	if err := configjson.Unmarshal(f, &given); err != nil {
+		return err
+	}
+	for _, key := range slices.Sorted(maps.Keys(fixed)) {
+		if got, want := spell(given[key]), spell(fixed[key]); given[key] != nil && got != want {
+			return fmt.Errorf("%s %s is not supported in this architecture, only %s", key, got, want)
+		}
+	}
+	return nil
+}
+
+// spell returns a setting as JSON, in which numbers of any type look the same.
+func spell(value any) string {
+	text, _ := json.Marshal(value)
+	return string(text)
 }
 
 // decoderConfig holds the keys that every decoder has. A pointer is for a key where
@@ -167,6 +193,25 @@ func (c *decoderConfig) checkWindow() error {
 func checkSize(key string, n, most int) error {
 	if n < 1 || n > most {
 		return fmt.Errorf("%s is %d, and must be from 1 to %d", key, n, most)
+	}
+	return nil
+}
+
+func checkFactor(key string, x float32) error {
+	if x < 0x1p-24 || x > 0x1p24 {
+		return fmt.Errorf("%s is %g, and must be a positive number from 2^-24 to 2^24", key, x)
+	}
+	return nil
+}
+
+// skipMTP lets a checkpoint hold n layers for multi-token prediction, which are
+// numbered after the model's own. key is the setting that n comes from.
+func (c *decoderConfig) skipMTP(m *nn.Model, key string, n int) error {
+	if n < 0 || n > maxCount {
+		return fmt.Errorf("%s is %d, and must be from 0 to %d", key, n, maxCount)
+	}
+	for i := range n {
+		m.Skip(fmt.Sprint("model.layers.", c.Layers+i))
 	}
 	return nil
 }

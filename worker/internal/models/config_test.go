@@ -95,7 +95,7 @@ func TestWholeNumbersMayBeSpelledAsFloats(t *testing.T) {
 
 // refusals maps members of a Llama's config.json to the error that they cause.
 var refusals = map[string]string{
-	`"architectures":["GPT2LMHeadModel"]`:    `"GPT2LMHeadModel" is not supported; the known ones are LlamaForCausalLM, MistralForCausalLM, Qwen2`,
+	`"architectures":["GPT2LMHeadModel"]`:    `"GPT2LMHeadModel" is not supported; the known ones are Glm4MoeForCausalLM, GraniteForCausalLM, `,
 	`"architectures":[],"model_type":"gpt2"`: `model_type "gpt2" is not supported`,
 	`"model_type":"qwen2"`:                   `model_type "qwen2" contradicts architecture LlamaForCausalLM`,
 

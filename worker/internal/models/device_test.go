@@ -47,6 +47,8 @@ func (*naiveDevice) Memory() (device.Memory, error) { return device.Memory{}, ni
 
 func (*naiveDevice) Read(t device.Tensor) ([]float32, error) { return values(t), nil }
 
+func (*naiveDevice) Write(t device.Tensor, v []float32) { copy(values(t), v) }
+
 func (d *naiveDevice) allocate() error {
 	if d.made++; d.made == d.failAt {
 		return errOutOfMemory

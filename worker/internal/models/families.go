@@ -20,10 +20,17 @@ type family struct {
 
 func families() []family {
 	return []family{
+		{"Glm4MoeForCausalLM", "glm4_moe", glm4MoE},
+		{"GraniteForCausalLM", "granite", granite},
+		{"GraniteMoeForCausalLM", "granitemoe", graniteMoE},
 		{"LlamaForCausalLM", "llama", llama},
 		{"MistralForCausalLM", "mistral", mistral},
+		{"MixtralForCausalLM", "mixtral", mixtral},
+		{"Phi3ForCausalLM", "phi3", phi3},
 		{"Qwen2ForCausalLM", "qwen2", qwen2},
+		{"Qwen2MoeForCausalLM", "qwen2_moe", qwen2MoE},
 		{"Qwen3ForCausalLM", "qwen3", qwen3},
+		{"Qwen3MoeForCausalLM", "qwen3_moe", qwen3MoE},
 	}
 }
 
