@@ -24,6 +24,7 @@ func families() []family {
 		{"GraniteForCausalLM", "granite", granite},
 		{"GraniteMoeForCausalLM", "granitemoe", graniteMoE},
 		{"LlamaForCausalLM", "llama", llama},
+		{"MiniMaxM2ForCausalLM", "minimax_m2", miniMaxM2},
 		{"MistralForCausalLM", "mistral", mistral},
 		{"MixtralForCausalLM", "mixtral", mixtral},
 		{"Phi3ForCausalLM", "phi3", phi3},
