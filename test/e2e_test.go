@@ -17,11 +17,12 @@ import (
 	"github.com/belay-engine/belay/host"
 )
 
-// realModel is what transformers makes of the real model in float32.
+// realModel is what transformers makes of a real model in float32.
 type realModel struct {
 	Model string
 	Cases []realCase
-	Chat  realCase
+	// Chat is nil if the model's template holds today's date.
+	Chat *realCase
 }
 
 type realCase struct {
@@ -33,9 +34,20 @@ type realCase struct {
 	Logprobs     []float32
 }
 
-// startReal starts an engine on the real model. Only an outage of the hub skips.
+// realModels name files in testdata: a dense model, and a mixture of experts.
+var realModels = []string{"smollm2", "granite"}
+
+// realContext holds every case, and keeps the memory that a start sets aside small.
+const realContext = 256
+
+// startReal starts an engine on the dense real model.
 func startReal(t testing.TB, cfg host.Config) (*host.Engine, realModel) {
-	data, err := os.ReadFile("../testdata/smollm2.json")
+	return startRealModel(t, "smollm2", cfg)
+}
+
+// startRealModel starts an engine on one of realModels. Only an outage of the hub skips.
+func startRealModel(t testing.TB, name string, cfg host.Config) (*host.Engine, realModel) {
+	data, err := os.ReadFile("../testdata/" + name + ".json")
 	require.NoError(t, err)
 	var want realModel
 	require.NoError(t, json.Unmarshal(data, &want))
@@ -52,18 +64,29 @@ func startReal(t testing.TB, cfg host.Config) (*host.Engine, realModel) {
 }
 
 func TestRealModelInFloat32EqualsTransformers(t *testing.T) {
-	engine, want := startReal(t, host.Config{Device: "cpu", DType: "float32"})
+	for _, name := range realModels {
+		t.Run(name, func(t *testing.T) { checkGreedyInFloat32(t, name) })
+	}
+}
+
+func checkGreedyInFloat32(t *testing.T, name string) {
+	engine, want := startRealModel(t, name, host.Config{Device: "cpu", DType: "float32", MaxModelLen: realContext})
 	greedy := host.Params{Temperature: new(0.0), MaxTokens: 64, IgnoreEOS: true, KeepSpecialTokens: true, Logprobs: new(0)}
 	var requests []host.Request
 	for _, c := range want.Cases {
 		requests = append(requests, host.Request{Prompt: host.Text(c.Prompt), Params: greedy})
 	}
-	greedy.MaxTokens = len(want.Chat.Tokens)
-	outputs, err := engine.Generate(t.Context(), append(requests, host.Request{Prompt: host.Chat{Messages: want.Chat.Messages}, Params: greedy})...)
+	cases := want.Cases
+	if want.Chat != nil {
+		greedy.MaxTokens = len(want.Chat.Tokens)
+		requests = append(requests, host.Request{Prompt: host.Chat{Messages: want.Chat.Messages}, Params: greedy})
+		cases = append(cases, *want.Chat)
+	}
+	outputs, err := engine.Generate(t.Context(), requests...)
 	require.NoError(t, err)
 
 	var d deviation
-	for i, c := range append(want.Cases, want.Chat) {
+	for i, c := range cases {
 		assert.Equal(t, c.PromptTokens, outputs[i].PromptTokens)
 		assert.Equal(t, c.Tokens, outputs[i].Tokens)
 		if c.Prompt != "" {
@@ -77,28 +100,33 @@ func TestRealModelInFloat32EqualsTransformers(t *testing.T) {
 
 func TestRealModelTeacherForcedAgreesWithTransformers(t *testing.T) {
 	useStandIn(t)
-	for _, device := range []string{"cpu", "ascend"} {
-		t.Run(device, func(t *testing.T) {
-			engine, want := startReal(t, host.Config{Device: device, MaxNumSeqs: 4})
-			agreed, positions := 0, 0
-			for _, c := range want.Cases {
-				outputs, err := engine.Generate(t.Context(), host.Request{
-					Prompt: host.Tokens(slices.Concat(c.PromptTokens, c.Tokens)), Params: host.Params{MaxTokens: 1, PromptLogprobs: new(1)},
-				})
-				require.NoError(t, err)
-				for _, scores := range outputs[0].PromptLogprobs[len(c.PromptTokens)-1:] {
-					if positions++; scores.Top[0].Token == scores.Token {
-						agreed++
-					}
-				}
-			}
-			t.Logf("the first choice agrees at %d of %d positions", agreed, positions)
-			assert.GreaterOrEqual(t, float64(agreed), 0.95*float64(positions))
-		})
+	t.Setenv("BELAY_SIM_MEMORY", "4294967296")
+	for _, name := range realModels {
+		for _, device := range []string{"cpu", "ascend"} {
+			t.Run(name+"/"+device, func(t *testing.T) { checkFirstChoices(t, name, device) })
+		}
 	}
 }
 
+func checkFirstChoices(t *testing.T, name, device string) {
+	engine, want := startRealModel(t, name, host.Config{Device: device, MaxNumSeqs: 4, MaxModelLen: realContext, MaxNumBatchedTokens: realContext})
+	agreed, positions := 0, 0
+	for _, c := range want.Cases {
+		outputs, err := engine.Generate(t.Context(), host.Request{
+			Prompt: host.Tokens(slices.Concat(c.PromptTokens, c.Tokens)), Params: host.Params{MaxTokens: 1, PromptLogprobs: new(1)},
+		})
+		require.NoError(t, err)
+		for _, scores := range outputs[0].PromptLogprobs[len(c.PromptTokens)-1:] {
+			if positions++; scores.Top[0].Token == scores.Token {
+				agreed++
+			}
+		}
+	}
+	t.Logf("the first choice agrees at %d of %d positions", agreed, positions)
+	assert.GreaterOrEqual(t, float64(agreed), 0.95*float64(positions))
+}
+
 func TestFiftySignalsLoseNothing(t *testing.T) {
-	t.Run("SIGKILL", func(t *testing.T) { signalAtRandom(t, syscall.SIGKILL, 50) })
-	t.Run("SIGSTOP", func(t *testing.T) { signalAtRandom(t, syscall.SIGSTOP, 50) })
+	t.Run("SIGKILL", func(t *testing.T) { signalAtRandom(t, "llama", syscall.SIGKILL, 50) })
+	t.Run("SIGSTOP", func(t *testing.T) { signalAtRandom(t, "llama", syscall.SIGSTOP, 50) })
 }

@@ -71,11 +71,23 @@ func workloads() *rapid.Generator[[]host.Request] {
 	})
 }
 
-// TestAnyScheduleGivesTheBitsOfASoloRun draws a few engines, since each is a
-// process, and many workloads, each run on one of them. An engine's prefix cache
-// carries over between workloads.
 func TestAnyScheduleGivesTheBitsOfASoloRun(t *testing.T) {
-	base := host.Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu", MaxModelLen: invarianceContext}
+	names := []string{"llama", "glm4-moe", "qwen2-moe-odd", "minimax-m2", "granite-moe"}
+	if testing.Short() {
+		names = names[:2]
+	}
+	for _, name := range names {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			checkAnySchedule(t, name)
+		})
+	}
+}
+
+// checkAnySchedule draws a few engines, since each is a process, and many workloads,
+// each run on one of them. An engine's prefix cache carries over between workloads.
+func checkAnySchedule(t *testing.T, name string) {
+	base := host.Config{Model: fixture.Load(t, name).Dir, Device: "cpu", MaxModelLen: invarianceContext}
 	alone := base
 	alone.MaxNumSeqs, alone.Threads, alone.DisablePrefixCaching, alone.DisableChunkedPrefill = 1, 1, true, true
 	solo := start(t, alone)
@@ -145,8 +157,8 @@ func TestOneWorkloadGivesTheSameTokensUnderEveryRevision(t *testing.T) {
 
 // signalAtRandom runs 16 streams, sends the plugin that many signals at random
 // moments, and checks that the streams equal an undisturbed run's.
-func signalAtRandom(t *testing.T, signal syscall.Signal, signals int) {
-	cfg := host.Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu", MaxNumBatchedTokens: 256}
+func signalAtRandom(t *testing.T, name string, signal syscall.Signal, signals int) {
+	cfg := host.Config{Model: fixture.Load(t, name).Dir, Device: "cpu", MaxNumBatchedTokens: 256}
 	requests := make([]host.Request, 16)
 	for i := range requests {
 		requests[i] = host.Request{Prompt: host.Tokens{5, 6, int32(7 + i)}, Params: host.Params{
@@ -191,6 +203,7 @@ func signalAtRandom(t *testing.T, signal syscall.Signal, signals int) {
 
 // The e2e tests send 50 of each.
 func TestKillingOrStoppingThePluginLosesNothing(t *testing.T) {
-	t.Run("SIGKILL", func(t *testing.T) { signalAtRandom(t, syscall.SIGKILL, 8) })
-	t.Run("SIGSTOP", func(t *testing.T) { signalAtRandom(t, syscall.SIGSTOP, 2) })
+	t.Run("SIGKILL", func(t *testing.T) { signalAtRandom(t, "llama", syscall.SIGKILL, 8) })
+	t.Run("SIGSTOP", func(t *testing.T) { signalAtRandom(t, "llama", syscall.SIGSTOP, 2) })
+	t.Run("SIGKILL with experts", func(t *testing.T) { signalAtRandom(t, "glm4-moe", syscall.SIGKILL, 3) })
 }

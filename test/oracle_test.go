@@ -104,7 +104,11 @@ func (within tolerance) check(t *testing.T, phase string, d deviation) {
 }
 
 func matchTransformers(t *testing.T, cfg host.Config, name string, within tolerance) {
-	m := fixture.Load(t, name)
+	matchModel(t, cfg, fixture.Load(t, name), within)
+}
+
+// matchModel is matchTransformers for a fixture that the test may have changed.
+func matchModel(t *testing.T, cfg host.Config, m fixture.Model, within tolerance) {
 	cfg.Model = m.Dir
 	engine := start(t, cfg)
 	outputs := scoreOn(t, engine, m.Prompts)
@@ -115,19 +119,45 @@ func matchTransformers(t *testing.T, cfg host.Config, name string, within tolera
 	}
 }
 
+// wholeDeviation covers prefill and decode: the tokens of [fixture.Model.BF16Mean].
+func wholeDeviation(t *testing.T, cfg host.Config, m fixture.Model) deviation {
+	cfg.Model = m.Dir
+	engine := start(t, cfg)
+	p, d := prefillDeviation(t, m.Prompts, scoreOn(t, engine, m.Prompts)), decodeDeviation(t, engine, m.Prompts)
+	d = deviation{max(p.worst, d.worst), p.sum + d.sum, p.count + d.count}
+	t.Logf("%d logprobs: worst %.2g, mean %.2g, which is %.2f times transformers' in bfloat16", d.count, d.worst, d.mean(), d.mean()/m.BF16Mean)
+	return d
+}
+
+// matchIn16Bits checks a CPU engine whose KV cache is float16. That rounding can
+// already change a token's experts, so a mixture is held to its mean error alone,
+// but to a lower one than a dense model.
+func matchIn16Bits(t *testing.T, cfg host.Config, m fixture.Model) {
+	if !m.HasExperts {
+		matchModel(t, cfg, m, cpuTolerance)
+		return
+	}
+	d := wholeDeviation(t, cfg, m)
+	assert.LessOrEqual(t, d.mean(), m.BF16Mean/2)
+}
+
 func TestCPUMatchesTransformers(t *testing.T) {
 	for _, m := range fixture.Models(t) {
-		for dtype, within := range map[string]tolerance{"float32": float32Tolerance, "auto": cpuTolerance} {
-			t.Run(m.Name+"/"+dtype, func(t *testing.T) {
-				matchTransformers(t, host.Config{Device: "cpu", DType: dtype}, m.Name, within)
-			})
-		}
+		t.Run(m.Name+"/float32", func(t *testing.T) {
+			t.Parallel()
+			matchModel(t, host.Config{Device: "cpu", DType: "float32"}, m, float32Tolerance)
+		})
+		t.Run(m.Name+"/auto", func(t *testing.T) {
+			t.Parallel()
+			matchIn16Bits(t, host.Config{Device: "cpu"}, m)
+		})
 	}
 }
 
 func TestPureGoKernelsMatchTransformers(t *testing.T) {
 	t.Setenv("BELAY_CPU_ISA", "generic")
 	matchTransformers(t, host.Config{Device: "cpu"}, "mistral-head12", cpuTolerance)
+	matchTransformers(t, host.Config{Device: "cpu", DType: "float32"}, "qwen2-moe-odd", float32Tolerance)
 }
 
 func TestAscendStandInMatchesTransformers(t *testing.T) {

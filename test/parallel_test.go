@@ -32,9 +32,16 @@ func TestTensorParallelismMatchesTransformers(t *testing.T) {
 
 func TestRanksTakeGrammarsAndDrafts(t *testing.T) {
 	useStandIn(t)
+	for _, name := range []string{"llama", "glm4-moe"} {
+		t.Run(name, func(t *testing.T) { checkGrammarsAndDrafts(t, name) })
+	}
+}
+
+// checkGrammarsAndDrafts asks for expert parallelism, which a dense model must accept too.
+func checkGrammarsAndDrafts(t *testing.T, name string) {
 	engine := start(t, host.Config{
-		Model: fixture.Load(t, "llama").Dir, Device: "ascend", MaxNumSeqs: 2, MaxModelLen: 128,
-		TensorParallelSize: 4, SpeculativeConfig: fourDrafts,
+		Model: fixture.Load(t, name).Dir, Device: "ascend", MaxNumSeqs: 2, MaxModelLen: 128,
+		TensorParallelSize: 4, ExpertParallel: true, SpeculativeConfig: fourDrafts,
 	})
 	const text = "ab ab ab ab ab ab ab ab cab ab ab ab ab"
 	outputs, err := engine.Generate(t.Context(),

@@ -32,10 +32,25 @@ func TestInt8StaysCloseToTransformers(t *testing.T) {
 	}
 }
 
+func TestInt8ExpertsStayCloseToTransformers(t *testing.T) {
+	for _, m := range fixture.Models(t) {
+		if !m.HasExperts {
+			continue
+		}
+		t.Run(m.Name, func(t *testing.T) {
+			t.Parallel()
+			d := wholeDeviation(t, host.Config{Device: "cpu", Quantization: "int8"}, m)
+			assert.LessOrEqual(t, d.mean(), bfloat16Bound(m))
+			assert.Greater(t, d.worst, cpuTolerance.worst, "the weights were not quantized")
+		})
+	}
+}
+
 func TestInt16KeepsTheBoundOfUnquantizedWeights(t *testing.T) {
 	for _, m := range fixture.Models(t) {
 		t.Run(m.Name, func(t *testing.T) {
-			matchTransformers(t, host.Config{Device: "cpu", Quantization: "int16"}, m.Name, cpuTolerance)
+			t.Parallel()
+			matchIn16Bits(t, host.Config{Device: "cpu", Quantization: "int16"}, m)
 		})
 	}
 }
@@ -55,22 +70,31 @@ func TestARefusalCountsQuantizedWeightsAtTheirOwnWidth(t *testing.T) {
 
 func TestQuantizedWeightsGiveTheBitsOfASoloRun(t *testing.T) {
 	for _, quantization := range []string{"int8", "int16"} {
-		t.Run(quantization, func(t *testing.T) { matchSoloRun(t, quantization) })
+		for _, name := range []string{"llama", "glm4-moe", "qwen2-moe-odd"} {
+			t.Run(name+"/"+quantization, func(t *testing.T) {
+				t.Parallel()
+				matchSoloRun(t, name, quantization)
+			})
+		}
 	}
 }
 
-func matchSoloRun(t *testing.T, quantization string) {
-	alone := host.Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu", Quantization: quantization, MaxModelLen: invarianceContext}
+func matchSoloRun(t *testing.T, name, quantization string) {
+	alone := host.Config{Model: fixture.Load(t, name).Dir, Device: "cpu", Quantization: quantization, MaxModelLen: invarianceContext}
 	together := alone
 	alone.MaxNumSeqs, alone.Threads, alone.DisablePrefixCaching, alone.DisableChunkedPrefill = 1, 1, true, true
 	together.MaxNumSeqs, together.Threads, together.MaxNumBatchedTokens = 8, 3, 13
+	together.SpeculativeConfig, together.BlockSize, together.NumBlocks = fourDrafts, 4, 32
 	var requests []host.Request
 	for seed := range 4 {
 		requests = append(requests, workloads().Example(seed)...)
 	}
 	want, err := start(t, alone).Generate(t.Context(), requests...)
 	require.NoError(t, err)
-	got, err := start(t, together).Generate(t.Context(), requests...)
+	engine := start(t, together)
+	got, err := engine.Generate(t.Context(), requests...)
 	require.NoError(t, err)
 	assert.Equal(t, bitsOf(want), bitsOf(got))
+	s := engine.Stats()
+	assert.Positive(t, min(s.Preemptions, s.PrefixHits, s.Drafts, s.Steps["ChunkedPrefill"]))
 }
