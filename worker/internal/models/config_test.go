@@ -38,6 +38,10 @@ func TestAbsentKeysTakeTheClassDefaults(t *testing.T) {
 	}
 }
 
+func TestADeviceWithEveryOperatorRunsEveryFamily(t *testing.T) {
+	assert.Len(t, Architectures(func([]nn.Optional) bool { return true }), len(families()))
+}
+
 func TestNullSizesAreDerived(t *testing.T) {
 	s, err := parseConfig(configOf("Mistral", `"hidden_size":48,"num_attention_heads":4,"head_dim":null,"num_key_value_heads":null`))
 	require.NoError(t, err)

@@ -38,9 +38,11 @@ func families() []family {
 // Architectures lists the families, as config.json names them, whose optional
 // operators are ones that runs accepts.
 func Architectures(runs func([]nn.Optional) bool) []string {
+	// GLM's defaults give a head size that RoPE cannot turn half of.
+	const defaults = `{"head_dim": 128}`
 	var classes []string
 	for _, f := range families() {
-		if _, shape, err := f.build(configFile("{}"), nn.Layout{}); err == nil && runs(shape.Optional) {
+		if _, shape, err := f.build(configFile(defaults), nn.Layout{}); err == nil && runs(shape.Optional) {
 			classes = append(classes, f.class)
 		}
 	}
