@@ -15,7 +15,7 @@ import (
 
 var quantizedExpertsTolerance = tolerance{1, 0.02}
 
-func onStandIn(model string, layout fixture.Layout) host.Config {
+func inLayout(model string, layout fixture.Layout) host.Config {
 	return host.Config{
 		Model: model, Device: "ascend", MaxNumSeqs: 4, MaxModelLen: 128, NumBlocks: 8,
 		TensorParallelSize: layout.Ranks, ExpertParallel: layout.ExpertParallel,
@@ -31,7 +31,7 @@ func TestModelSlimExpertsMatchNumPy(t *testing.T) {
 		}
 		for _, layout := range m.Layouts {
 			t.Run(fmt.Sprintf("%s/%d/expert_parallel=%t", name, layout.Ranks, layout.ExpertParallel), func(t *testing.T) {
-				engine := start(t, onStandIn(m.Dir, layout))
+				engine := start(t, inLayout(m.Dir, layout))
 				quantizedExpertsTolerance.check(t, "prefill", scorePrompts(t, engine, layout.Prompts))
 				quantizedExpertsTolerance.check(t, "decode", decodeDeviation(t, engine, layout.Prompts))
 			})
@@ -43,7 +43,7 @@ func TestW4A8ExpertsLoadByTheirNameOnTheHub(t *testing.T) {
 	useStandIn(t)
 	m := fixture.ModelSlimExperts(t, "qwen3-moe-w4a8")
 	useHub(t, m.Model)
-	engine := start(t, onStandIn(fixture.HubName, m.Layouts[0]))
+	engine := start(t, inLayout(fixture.HubName, m.Layouts[0]))
 	quantizedExpertsTolerance.check(t, "prefill", scorePrompts(t, engine, m.Prompts))
 }
 
@@ -72,7 +72,7 @@ func TestMisreadQuantizedExpertsFailTheTolerance(t *testing.T) {
 					}
 				}
 			})
-			d := scorePrompts(t, start(t, onStandIn(m.Dir, m.Layouts[0])), m.Prompts)
+			d := scorePrompts(t, start(t, inLayout(m.Dir, m.Layouts[0])), m.Prompts)
 			t.Logf("worst %.2g, mean %.2g", d.worst, d.mean())
 			assert.Greater(t, d.mean(), 2*quantizedExpertsTolerance.mean)
 		})
