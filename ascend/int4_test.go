@@ -44,9 +44,8 @@ func TestW4A8ExpertsStayAtFourBitsOnEveryRank(t *testing.T) {
 	for _, whole := range []bool{false, true} {
 		t.Run(fmt.Sprint("expert_parallel=", whole), func(t *testing.T) {
 			for _, bytes := range weightMemory(t, plugin.Config{ModelDir: dir, TensorParallelSize: 4, ExpertParallel: whole}) {
-				t.Log(bytes / (packed / 4))
 				// Rows this short have a quarter as much again in scales and biases.
-				assert.InEpsilon(t, 1.25*packed/4, bytes, 0.15)
+				assert.InEpsilon(t, 1.25*packed/4, bytes, 0.1)
 			}
 		})
 	}

@@ -13,13 +13,14 @@ import (
 	"github.com/belay-engine/belay/internal/testing/fixture"
 )
 
-var quantizedExpertsTolerance = tolerance{1, 0.02}
+// quantizedExpertsTolerance relies on NumPy rounding where the stand-in does. Its mean is
+// below the 0.02 to 0.2 by which quantizing moves the fixtures' logprobs.
+var quantizedExpertsTolerance = tolerance{0.1, 0.01}
 
-func inLayout(model string, layout fixture.Layout) host.Config {
-	return host.Config{
-		Model: model, Device: "ascend", MaxNumSeqs: 4, MaxModelLen: 128, NumBlocks: 8,
-		TensorParallelSize: layout.Ranks, ExpertParallel: layout.ExpertParallel,
-	}
+func startInLayout(t *testing.T, model string, layout fixture.Layout) *host.Engine {
+	cfg := onStandIn(layout.Ranks, layout.ExpertParallel)
+	cfg.Model = model
+	return start(t, cfg)
 }
 
 func TestModelSlimExpertsMatchNumPy(t *testing.T) {
@@ -31,7 +32,8 @@ func TestModelSlimExpertsMatchNumPy(t *testing.T) {
 		}
 		for _, layout := range m.Layouts {
 			t.Run(fmt.Sprintf("%s/%d/expert_parallel=%t", name, layout.Ranks, layout.ExpertParallel), func(t *testing.T) {
-				engine := start(t, inLayout(m.Dir, layout))
+				t.Parallel()
+				engine := startInLayout(t, m.Dir, layout)
 				quantizedExpertsTolerance.check(t, "prefill", scorePrompts(t, engine, layout.Prompts))
 				quantizedExpertsTolerance.check(t, "decode", decodeDeviation(t, engine, layout.Prompts))
 			})
@@ -43,7 +45,7 @@ func TestW4A8ExpertsLoadByTheirNameOnTheHub(t *testing.T) {
 	useStandIn(t)
 	m := fixture.ModelSlimExperts(t, "qwen3-moe-w4a8")
 	useHub(t, m.Model)
-	engine := start(t, inLayout(fixture.HubName, m.Layouts[0]))
+	engine := startInLayout(t, fixture.HubName, m.Layouts[0])
 	quantizedExpertsTolerance.check(t, "prefill", scorePrompts(t, engine, m.Prompts))
 }
 
@@ -72,9 +74,10 @@ func TestMisreadQuantizedExpertsFailTheTolerance(t *testing.T) {
 					}
 				}
 			})
-			d := scorePrompts(t, start(t, inLayout(m.Dir, m.Layouts[0])), m.Prompts)
+			d := scorePrompts(t, startInLayout(t, m.Dir, m.Layouts[0]), m.Prompts)
 			t.Logf("worst %.2g, mean %.2g", d.worst, d.mean())
-			assert.Greater(t, d.mean(), 2*quantizedExpertsTolerance.mean)
+			assert.Greater(t, d.worst, quantizedExpertsTolerance.worst)
+			assert.Greater(t, d.mean(), quantizedExpertsTolerance.mean)
 		})
 	}
 }

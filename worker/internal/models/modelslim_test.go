@@ -1,6 +1,7 @@
 package models
 
 import (
+	"maps"
 	"os"
 	"testing"
 
@@ -90,4 +91,32 @@ func TestAQuantizationConfigWithoutLabelsIsRefused(t *testing.T) {
 	m.SetConfig(t, object{"quantization_config": object{"quant_method": "ascend"}})
 	_, err := inspect(m.Dir)
 	assert.ErrorContains(t, err, "quant_model_description.json: file does not exist")
+}
+
+func TestQuantizedExpertsThatCannotRunAreRefusedByName(t *testing.T) {
+	const mlp = "model.layers.1.mlp."
+	const up = mlp + "experts.7.up_proj."
+	int8s := func(rows, cols uint64) fixture.Tensor {
+		return fixture.Tensor{DType: "I8", Shape: []uint64{rows, cols}, Data: make([]byte, rows*cols)}
+	}
+	row := fixture.Tensor{DType: "F32", Shape: []uint64{64}, Data: make([]byte, 4*64)}
+	for _, c := range []struct {
+		labels  object
+		tensors tensors
+		want    string
+	}{
+		{tensors: tensors{up + "weight": int8s(16, 64)}, want: `experts.7.up_proj.weight" has shape [16 64], but config.json implies [32 64]`},
+		{tensors: tensors{up + "weight_scale_second": row}, want: `experts.7.up_proj.weight_scale_second" has a scale per group`},
+		{tensors: tensors{up + "bias": row}, want: "experts.7.up_proj has a bias"},
+		{tensors: tensors{mlp + "gate.weight": int8s(8, 64)}, want: `mlp.gate.weight" has type I8`},
+		{labels: object{up + "weight": "W8A8_DYNAMIC"}, tensors: tensors{up + "weight": int8s(64, 64)}, want: "experts.7.up_proj run as one matmul"},
+	} {
+		t.Run(c.want, func(t *testing.T) {
+			m := fixture.ModelSlimExperts(t, "qwen3-moe-w4a8")
+			m.SetDescription(t, c.labels)
+			m.EditTensors(t, func(all tensors) { maps.Copy(all, c.tensors) })
+			_, err := inspect(m.Dir)
+			assert.ErrorContains(t, err, c.want)
+		})
+	}
 }
