@@ -32,6 +32,7 @@ func TestInt8StaysCloseToTransformers(t *testing.T) {
 	}
 }
 
+// The bound is that of dense models, but only on the mean: a near tie picks another expert.
 func TestInt8ExpertsStayCloseToTransformers(t *testing.T) {
 	for _, m := range fixture.Models(t) {
 		if !m.HasExperts {
@@ -40,7 +41,7 @@ func TestInt8ExpertsStayCloseToTransformers(t *testing.T) {
 		t.Run(m.Name, func(t *testing.T) {
 			t.Parallel()
 			d := wholeDeviation(t, host.Config{Device: "cpu", Quantization: "int8"}, m)
-			assert.LessOrEqual(t, d.mean(), bfloat16Bound(m))
+			assert.LessOrEqual(t, d.mean(), bfloat16Tolerance.mean)
 			assert.Greater(t, d.worst, cpuTolerance.worst, "the weights were not quantized")
 		})
 	}
@@ -84,7 +85,7 @@ func matchSoloRun(t *testing.T, name, quantization string) {
 	together := alone
 	alone.MaxNumSeqs, alone.Threads, alone.DisablePrefixCaching, alone.DisableChunkedPrefill = 1, 1, true, true
 	together.MaxNumSeqs, together.Threads, together.MaxNumBatchedTokens = 8, 3, 13
-	together.SpeculativeConfig, together.BlockSize, together.NumBlocks = fourDrafts, 4, 32
+	together.SpeculativeConfig, together.BlockSize, together.NumBlocks = fourDrafts, 4, invarianceContext/4+4
 	var requests []host.Request
 	for seed := range 4 {
 		requests = append(requests, workloads().Example(seed)...)
@@ -96,5 +97,5 @@ func matchSoloRun(t *testing.T, name, quantization string) {
 	require.NoError(t, err)
 	assert.Equal(t, bitsOf(want), bitsOf(got))
 	s := engine.Stats()
-	assert.Positive(t, min(s.Preemptions, s.PrefixHits, s.Drafts, s.Steps["ChunkedPrefill"]))
+	assert.Positive(t, min(s.Preemptions, s.PrefixHits, s.Drafts, s.Steps["ChunkedPrefill"]), "%+v", s)
 }

@@ -154,6 +154,9 @@ func FuzzParseConfig(f *testing.F) {
 	for members := range refusals {
 		f.Add(configOf("Llama", members))
 	}
+	for _, c := range familyRefusals {
+		f.Add(configOf(c.family, c.members))
+	}
 	f.Add([]byte(`{"model_type":"qwen3","rope_scaling":{"type":"yarn","factor":4,"beta_fast":8,"mscale":1,"mscale_all_dim":2}}`))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		s, err := parseConfig(data)
