@@ -8,8 +8,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/internal/testing/fixture"
 	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/models"
+	"github.com/belay-engine/belay/worker/internal/nn"
 )
 
 func float16Only(s *scripted) { s.description.DTypes = []plugin.DType{plugin.Float16} }
@@ -142,4 +146,34 @@ func TestNewDescribesTheCommonPartsAndInspectsCheckpoints(t *testing.T) {
 
 	_, err = p.Configure(plugin.Config{ModelDir: t.TempDir()})
 	assert.ErrorContains(t, err, "config.json")
+}
+
+// writable is a device that the fallback can serve.
+type writable struct{ *scripted }
+
+func (writable) Write(device.Tensor, []float32) {}
+
+type writableOpener struct{ opener }
+
+func (o writableOpener) Open(plugin.Config) (writable, error) { return writable{o.scripted}, nil }
+
+func TestTheFallbackNeedsAWriterAndTurnsGraphsOff(t *testing.T) {
+	s := newScripted()
+	s.checkpoint.Optional = []nn.Optional{nn.MoE}
+	_, err := s.platform().Configure(plugin.Config{ChunkedPrefill: true})
+	require.ErrorContains(t, err, "the toy platform cannot run Toy: its device implements neither device.MoE nor device.Writer")
+
+	p := &platform[writable]{
+		Registration: Registration[writable]{
+			Platform:    writableOpener{opener{scripted: s}},
+			NewExecutor: func(writable, attention.Backend, plugin.Config) (Executor, error) { return s.executor, nil },
+		},
+		inspect: func(plugin.Config, nn.Layout) (models.Summary, loader, error) { return s.checkpoint, s.load, nil },
+	}
+	setup, err := p.Configure(plugin.Config{ChunkedPrefill: true})
+	require.NoError(t, err)
+	assert.True(t, setup.Config.EnforceEager)
+	assert.Equal(t, []plugin.Change{{
+		Setting: "enforce-eager", Old: "false", New: "true", Reason: "the device lacks [device.MoE], and a graph cannot hold the fallback",
+	}}, setup.Changes)
 }
