@@ -2,6 +2,7 @@ package conformance
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/belay-engine/belay/plugin"
 )
@@ -149,21 +150,27 @@ func promptLookup(d *driver) {
 	d.require(proposed > 0, "the worker proposed nothing in 10 steps, although the request repeats itself: %v", r.tokens)
 }
 
-// untested lists a skip for each declared capability that no check covers.
-func untested(d plugin.Description) (checks []check) {
+// capabilityChecks cover the capabilities that are settings. They list a skip for
+// each declared capability that no check covers.
+func capabilityChecks(d plugin.Description) []check {
+	checks := []check{
+		{needs: plugin.HFOverrides, settings: settings{overridden: true}, run: shortRun,
+			suspect: "a model that is built from config.json as it is stored: Config.HFOverrides changes rope_theta"},
+		{needs: plugin.TensorParallel, settings: settings{shared: true}, run: func(d *driver) { d.mixedWorkload() }},
+		{needs: plugin.ExpertParallel, settings: settings{architecture: qwen3MoE, shared: true, expertParallel: true}, run: longRun,
+			suspect: "ExpertsShape.First, or a token whose experts are all on other devices, and whose row must be zero"},
+	}
+	covered := []plugin.Capability{
+		plugin.HFOverrides, plugin.TensorParallel, plugin.ExpertParallel,
+		plugin.BatchInvariant, plugin.GrammarMasks, plugin.VerifyDrafts, plugin.PromptLookup,
+	}
 	for _, c := range d.Capabilities {
-		if !slices.Contains([]plugin.Capability{plugin.BatchInvariant, plugin.GrammarMasks, plugin.VerifyDrafts, plugin.PromptLookup}, c) {
-			checks = append(checks, check{name: "capability/" + string(c), bare: true, once: true, run: func(d *driver) {
-				switch {
-				case c != plugin.TensorParallel:
-					d.skipf("the suite has no check for this capability")
-				case d.opts.TensorParallelSize < 2:
-					d.skipf("run the suite with a tensor-parallel size above 1")
-				}
-				d.use(settings{})
-				d.mixedWorkload()
-			}})
+		if !slices.Contains(covered, c) && !strings.HasPrefix(string(c), string(plugin.Quantizes(""))) {
+			checks = append(checks, check{needs: c, bare: true, run: func(d *driver) { d.skipf("the suite has no check for this capability") }})
 		}
+	}
+	for i := range checks {
+		checks[i].name, checks[i].once = "capability/"+string(checks[i].needs), true
 	}
 	return checks
 }

@@ -1,9 +1,5 @@
 package conformance
 
-import (
-	"github.com/belay-engine/belay/plugin/conformance/internal/reference"
-)
-
 // settingChecks each take a worker of their own.
 func settingChecks() []check {
 	mixed := func(d *driver) { d.mixedWorkload() }
@@ -19,18 +15,6 @@ func settingChecks() []check {
 			d.step(r.chunk(2))
 			d.generate(3, r)
 		}},
-	}
-	for _, config := range reference.Configs() {
-		class := config.Architectures[0]
-		checks = append(checks, check{
-			name: "architecture/" + class, settings: settings{architecture: class}, once: true,
-			suspect: "what sets this model apart: biases, norms of Q and K, the head size or the number of heads in a group",
-			run: func(d *driver) {
-				a, b := d.add(d.text(0, 20), scored()), d.add(d.text(1, 5), scored())
-				d.step(a.chunk(9), b.rest())
-				d.generate(3, a, b)
-			},
-		})
 	}
 	for _, dtype := range dtypes() {
 		checks = append(checks, check{

@@ -179,5 +179,6 @@ func allChecks(d plugin.Description) []check {
 	return slices.Concat(
 		lifeCycleChecks(), modelChecks(), attentionChecks(), blockChecks(), batchChecks(), resumeChecks(),
 		logprobChecks(), samplingChecks(), drawChecks(), seedChecks(), grammarChecks(), refusalChecks(),
-		draftChecks(), settingChecks(), invarianceChecks(), untested(d))
+		draftChecks(), settingChecks(), operatorChecks(), architectureChecks(), invarianceChecks(),
+		quantizationChecks(d), capabilityChecks(d))
 }

@@ -115,7 +115,7 @@ func (v verdict) judgeLogprobs(position int, token int32, got plugin.Logprobs, t
 		v.require(!v.outsideVocabulary(t.Token), "a top logprob at position %d is for token %d", position, t.Token)
 		v.require(v.near(t.Logprob, want.Logprobs[t.Token]),
 			"at position %d token %d has the logprob %.4f, but %.4f in the reference, and %s may be off by %g",
-			position, t.Token, t.Logprob, want.Logprobs[t.Token], v.config.DType, v.tolerance())
+			position, t.Token, t.Logprob, want.Logprobs[t.Token], v.precision(), v.tolerance())
 	}
 	v.require(v.mayRank(want, token, got.Rank), "at position %d token %d has rank %d, but %d in the reference",
 		position, token, got.Rank, 1+slices.Index(want.Ranked, token))

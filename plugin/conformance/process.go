@@ -31,6 +31,14 @@ type settings struct {
 	smallPool bool
 	// long takes requests of longContext tokens, on one layer to keep that quick.
 	long bool
+	// overridden replaces a key of config.json through HFOverrides.
+	overridden bool
+	// shared skips the check unless several devices share the model.
+	shared         bool
+	expertParallel bool
+	// quantization names a scheme, and label the kind of ModelSlim checkpoint if it needs one.
+	quantization string
+	label        reference.Label
 }
 
 // process is a running plugin, and the host's account of it.
@@ -42,6 +50,8 @@ type process struct {
 	config plugin.Config
 	groups []plugin.CacheGroup
 	limits plugin.Limits
+	// quantizationError is what the scheme adds to the tolerance.
+	quantizationError float64
 
 	// holders counts each block's requests. The search for a free one starts at nextBlock.
 	holders   []int
@@ -57,11 +67,17 @@ type checkpoint struct {
 	dir   string
 }
 
+type checkpointKey struct {
+	reference.Config
+	label reference.Label
+}
+
 // modelConfig returns the model of an architecture that the plugin declares: the
-// named one, or else the first.
+// named one, or else the first dense one.
 func (s *suite) modelConfig(architecture string) (reference.Config, bool) {
 	for _, c := range reference.Configs() {
-		if class := c.Architectures[0]; class == cmp.Or(architecture, class) && slices.Contains(s.description.Architectures, class) {
+		class := c.Architectures[0]
+		if (class == architecture || architecture == "" && c.NumExperts() == 0) && slices.Contains(s.description.Architectures, class) {
 			return c, true
 		}
 	}
@@ -74,16 +90,19 @@ func (d *driver) checkpoint(s settings) checkpoint {
 		config.Layers = 1
 	}
 	config = shareable(config, max(d.opts.TensorParallelSize, 1))
-	if _, ok := d.checkpoints[config]; !ok {
+	key := checkpointKey{config, s.label}
+	if _, ok := d.checkpoints[key]; !ok {
 		model := reference.Generate(config)
 		dir, err := os.MkdirTemp(d.dir, config.ModelType+"-")
-		if err == nil {
+		if err == nil && s.label != "" {
+			model, err = model.SaveModelSlim(dir, s.label)
+		} else if err == nil {
 			err = model.Save(dir)
 		}
 		d.require(err == nil, "the suite cannot write its checkpoint: %v", err)
-		d.checkpoints[config] = checkpoint{model, dir}
+		d.checkpoints[key] = checkpoint{model, dir}
 	}
-	return d.checkpoints[config]
+	return d.checkpoints[key]
 }
 
 // shareable adds heads until so many devices can share them.
@@ -102,6 +121,12 @@ func (d *driver) complete(s settings) settings {
 	config, ok := d.modelConfig(s.architecture)
 	if !ok {
 		d.skipf("the plugin does not declare %s", s.architecture)
+	}
+	if s.shared && d.opts.TensorParallelSize < 2 {
+		d.skipf("run the suite with a tensor-parallel size above 1")
+	}
+	if s.expertParallel && d.opts.TensorParallelSize > config.NumExperts() {
+		d.skipf("the suite's model has only %d experts", config.NumExperts())
 	}
 	s.revision, s.architecture, s.dtype = cmp.Or(s.revision, d.revision), config.Architectures[0], cmp.Or(s.dtype, d.finestDType())
 	if !slices.Contains(d.description.DTypes, s.dtype) {
@@ -146,7 +171,15 @@ func (d *driver) launch(s settings) {
 	want := plugin.Config{
 		ModelDir: checkpoint.dir, DType: s.dtype, BlockSize: s.blockSize, MaxNumSeqs: maxNumSeqs, MaxModelLen: 1024,
 		ChunkedPrefill: !s.unchunked, PrefixCaching: true, NumSpeculativeTokens: s.drafts, EnforceEager: s.eager,
-		TensorParallelSize: d.opts.TensorParallelSize,
+		TensorParallelSize: d.opts.TensorParallelSize, ExpertParallel: s.expertParallel, Quantization: s.quantization,
+	}
+	if s.overridden {
+		config := d.model.Config
+		config.RoPETheta, want.HFOverrides = 50, `{"rope_theta": 50}`
+		d.model = reference.Generate(config)
+	}
+	if s.quantization != "" {
+		d.quantizationError = d.errorOfScheme(want)
 	}
 	size := d.configure(want).Config.BlockSize
 	d.require(size > 0, "Configure left the block size at %d", size)
@@ -163,6 +196,7 @@ func (d *driver) launch(s settings) {
 	got := d.config
 	d.require(got.DType == want.DType && got.BlockSize == size && got.MaxModelLen == want.MaxModelLen &&
 		got.NumSpeculativeTokens == s.drafts && got.MaxNumBatchedTokens >= got.MaxModelLen && got.NumBlocks == want.NumBlocks &&
+		got.ExpertParallel == want.ExpertParallel && got.Quantization == want.Quantization &&
 		max(got.TensorParallelSize, 1) == max(want.TensorParallelSize, 1),
 		"the suite needs the settings %+v, but Configure made them %+v", want, got)
 	d.holders = make([]int, got.NumBlocks)

@@ -11,7 +11,6 @@ import (
 
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/client"
-	"github.com/belay-engine/belay/plugin/conformance/internal/reference"
 )
 
 // suite is what lasts from one check to the next.
@@ -22,7 +21,7 @@ type suite struct {
 
 	description plugin.Description
 	revisions   []int
-	checkpoints map[reference.Config]checkpoint
+	checkpoints map[checkpointKey]checkpoint
 	// failedStarts keeps a plugin that never comes up from costing a timeout per check.
 	failedStarts map[settings][]string
 	// process is nil while no plugin runs.
@@ -32,7 +31,7 @@ type suite struct {
 func newSuite(candidate client.Candidate, opts Options, dir string) *suite {
 	return &suite{
 		candidate: candidate, opts: opts, dir: dir,
-		checkpoints: map[reference.Config]checkpoint{}, failedStarts: map[settings][]string{},
+		checkpoints: map[checkpointKey]checkpoint{}, failedStarts: map[settings][]string{},
 	}
 }
 
@@ -67,7 +66,7 @@ func (s *suite) survey(ctx context.Context) error {
 	case s.finestDType() == "":
 		return fmt.Errorf("plugin %s declares the dtypes %v, and the suite needs one of %v", d.Name, d.DTypes, dtypes())
 	case !knownModel:
-		return fmt.Errorf("plugin %s declares the architectures %v, and the suite has a reference for none of them", d.Name, d.Architectures)
+		return fmt.Errorf("plugin %s declares the architectures %v, and the suite needs a dense one that it has a reference for", d.Name, d.Architectures)
 	}
 	return nil
 }
@@ -205,11 +204,19 @@ func (s *suite) finestDType() plugin.DType {
 func (d *driver) tolerance() float64 {
 	switch d.config.DType {
 	case plugin.Float32:
-		return 0.002
+		return 0.002 + d.quantizationError
 	case plugin.Float16:
-		return 0.04
+		return 0.04 + d.quantizationError
 	}
-	return 0.3
+	return 0.3 + d.quantizationError
+}
+
+// precision names what sets the tolerance.
+func (d *driver) precision() string {
+	if d.config.Quantization != "" {
+		return fmt.Sprintf("%s with the quantization %s", d.config.DType, d.config.Quantization)
+	}
+	return string(d.config.DType)
 }
 
 // near reports whether a plugin's logprob is within the tolerance of the reference's.

@@ -8,50 +8,13 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"github.com/belay-engine/belay/internal/safetensors"
 )
-
-// Config is a checkpoint's config.json.
-type Config struct {
-	Architectures [1]string `json:"architectures"`
-	ModelType     string    `json:"model_type"`
-	VocabSize     int       `json:"vocab_size"`
-	HiddenSize    int       `json:"hidden_size"`
-	MLPSize       int       `json:"intermediate_size"`
-	Layers        int       `json:"num_hidden_layers"`
-	Heads         int       `json:"num_attention_heads"`
-	KVHeads       int       `json:"num_key_value_heads"`
-	HeadSize      int       `json:"head_dim"`
-	MaxPositions  int       `json:"max_position_embeddings"`
-	NormEps       float64   `json:"rms_norm_eps"`
-	RoPETheta     float64   `json:"rope_theta"`
-	Tied          bool      `json:"tie_word_embeddings"`
-	SlidingWindow *int      `json:"sliding_window"`
-	DType         string    `json:"torch_dtype"`
-}
-
-// Configs returns a small model of each architecture that the package knows.
-func Configs() []Config {
-	config := func(class, modelType string, heads, headSize int) Config {
-		return Config{
-			Architectures: [1]string{class}, ModelType: modelType,
-			// The vocabulary ends within a word of a mask.
-			VocabSize: 300, HiddenSize: 64, MLPSize: 96, Layers: 2,
-			Heads: heads, KVHeads: 2, HeadSize: headSize,
-			MaxPositions: 1 << 15, NormEps: 1e-5, RoPETheta: 10000, DType: "bfloat16",
-		}
-	}
-	return []Config{
-		config("LlamaForCausalLM", "llama", 4, 64),
-		config("MistralForCausalLM", "mistral", 4, 128),
-		config("Qwen2ForCausalLM", "qwen2", 6, 64),
-		config("Qwen3ForCausalLM", "qwen3", 4, 128),
-	}
-}
 
 // Tensor is a row-major array.
 type Tensor struct {
@@ -59,76 +22,82 @@ type Tensor struct {
 	Values []float64
 }
 
-// Generate returns a model with random weights, the same at every call. Each is
-// exact in bfloat16.
-//
-// Scores and logits have a standard deviation of about 2. Less would let a wrong
-// key hide within the tolerance; more would amplify a correct device's rounding.
-func Generate(c Config) *Model {
-	const scoreGain, logitGain = math.Sqrt2, 2
-	rng := rand.New(rand.NewPCG(1, 2))
-	weights := map[string]Tensor{}
-	add := func(name string, mean, deviation float64, shape ...int) {
-		t, size := Tensor{}, 1
-		for _, n := range shape {
-			t.Shape, size = append(t.Shape, uint64(n)), size*n
-		}
-		for range size {
-			bits := math.Float32bits(float32(mean + deviation*rng.NormFloat64()))
-			t.Values = append(t.Values, float64(math.Float32frombits(bits&^0xffff)))
-		}
-		weights[name] = t
-	}
-	linear := func(name string, gain float64, out, in int) {
-		add(name+".weight", 0, gain/math.Sqrt(float64(in)), out, in)
-	}
-	norm := func(name string, gain float64, size int) { add(name+".weight", gain, 0.1, size) }
-
-	q, kv := c.Heads*c.HeadSize, c.KVHeads*c.HeadSize
-	add("model.embed_tokens.weight", 0, 1, c.VocabSize, c.HiddenSize)
-	for i := range c.Layers {
-		layer := layerName(i)
-		norm(layer+"input_layernorm", 1, c.HiddenSize)
-		linear(layer+"self_attn.q_proj", scoreGain, q, c.HiddenSize)
-		linear(layer+"self_attn.k_proj", scoreGain, kv, c.HiddenSize)
-		linear(layer+"self_attn.v_proj", 1, kv, c.HiddenSize)
-		linear(layer+"self_attn.o_proj", 1, c.HiddenSize, q)
-		switch c.ModelType {
-		case "qwen2":
-			add(layer+"self_attn.q_proj.bias", 0, 0.3, q)
-			add(layer+"self_attn.k_proj.bias", 0, 0.3, kv)
-			add(layer+"self_attn.v_proj.bias", 0, 0.3, kv)
-		case "qwen3":
-			norm(layer+"self_attn.q_norm", scoreGain, c.HeadSize)
-			norm(layer+"self_attn.k_norm", scoreGain, c.HeadSize)
-		}
-		norm(layer+"post_attention_layernorm", 1, c.HiddenSize)
-		linear(layer+"mlp.gate_proj", 1, c.MLPSize, c.HiddenSize)
-		linear(layer+"mlp.up_proj", 1, c.MLPSize, c.HiddenSize)
-		linear(layer+"mlp.down_proj", 1, c.HiddenSize, c.MLPSize)
-	}
-	norm("model.norm", 1, c.HiddenSize)
-	linear("lm_head", logitGain, c.VocabSize, c.HiddenSize)
-	return New(c, weights)
-}
-
 func layerName(i int) string { return fmt.Sprintf("model.layers.%d.", i) }
 
-// Save writes config.json and the weights, in bfloat16, into dir.
-func (m *Model) Save(dir string) error {
-	tensors := map[string]safetensors.Tensor{}
-	for name, t := range m.weights {
-		var data []byte
-		for _, v := range t.Values {
-			data = binary.LittleEndian.AppendUint16(data, uint16(math.Float32bits(float32(v))>>16))
-		}
-		tensors[name] = safetensors.Tensor{DType: safetensors.BF16, Shape: t.Shape, Data: data}
+func expertName(block string, i int) string { return fmt.Sprintf("%sexperts.%d.", block, i) }
+
+// unpack gives each matrix of a checkpoint an entry of its own, named as in Qwen's models.
+func (c Config) unpack(stored map[string]Tensor) map[string][]float64 {
+	weights := map[string][]float64{}
+	rename := strings.NewReplacer("block_sparse_moe.", "mlp.", "router.layer.", "gate.", "gate.e_score", "e_score",
+		"shared_experts.", "shared_expert.", "w1.", "gate_proj.", "w3.", "up_proj.", "w2.", "down_proj.")
+	gateUp := func(mlp string, v []float64) {
+		weights[mlp+"gate_proj.weight"], weights[mlp+"up_proj.weight"] = v[:len(v)/2], v[len(v)/2:]
 	}
-	config, err := json.Marshal(m.Config)
+	for name, t := range stored {
+		name, v := rename.Replace(name), t.Values
+		if at, ok := strings.CutSuffix(name, "qkv_proj.weight"); ok {
+			q, kv := c.Heads*c.HeadSize*c.HiddenSize, c.KVHeads*c.HeadSize*c.HiddenSize
+			weights[at+"q_proj.weight"], weights[at+"k_proj.weight"], weights[at+"v_proj.weight"] = v[:q], v[q:q+kv], v[q+kv:]
+		} else if at, ok := strings.CutSuffix(name, "gate_up_proj.weight"); ok {
+			gateUp(at, v)
+		} else if at, ok := strings.CutSuffix(name, "input_linear.weight"); ok {
+			for i, expert := range split(v, c.NumExperts()) {
+				gateUp(expertName(at, i), expert)
+			}
+		} else if at, ok := strings.CutSuffix(name, "output_linear.weight"); ok {
+			for i, expert := range split(v, c.NumExperts()) {
+				weights[expertName(at, i)+"down_proj.weight"] = expert
+			}
+		} else {
+			weights[name] = v
+		}
+	}
+	return weights
+}
+
+// split cuts values into n equal runs.
+func split(values []float64, n int) [][]float64 {
+	return slices.Collect(slices.Chunk(values, len(values)/n))
+}
+
+// Save writes config.json and the weights, in bfloat16, into dir.
+func (m *Model) Save(dir string) error { return m.save(dir, "model.safetensors", m.encode()) }
+
+func (m *Model) encode() map[string]safetensors.Tensor {
+	tensors := map[string]safetensors.Tensor{}
+	for name, t := range m.stored {
+		tensors[name] = encode(safetensors.BF16, t.Values, t.Shape...)
+	}
+	return tensors
+}
+
+// encode stores values that the type holds exactly.
+func encode(dtype safetensors.DType, values []float64, shape ...uint64) safetensors.Tensor {
+	var data []byte
+	for _, v := range values {
+		switch dtype {
+		case safetensors.BF16:
+			data = binary.LittleEndian.AppendUint16(data, uint16(math.Float32bits(float32(v))>>16))
+		case safetensors.I8:
+			data = append(data, byte(int8(v)))
+		case safetensors.I32:
+			data = binary.LittleEndian.AppendUint32(data, uint32(int32(v)))
+		default:
+			data = binary.LittleEndian.AppendUint32(data, math.Float32bits(float32(v)))
+		}
+	}
+	return safetensors.Tensor{DType: dtype, Shape: shape, Data: data}
+}
+
+func (m *Model) save(dir, file string, tensors map[string]safetensors.Tensor) error {
+	return errors.Join(writeJSON(dir, "config.json", m.Config), os.WriteFile(filepath.Join(dir, file), safetensors.Encode(tensors), 0o644))
+}
+
+func writeJSON(dir, file string, value any) error {
+	data, err := json.Marshal(value)
 	if err != nil {
 		return err
 	}
-	return errors.Join(
-		os.WriteFile(filepath.Join(dir, "config.json"), config, 0o644),
-		os.WriteFile(filepath.Join(dir, "model.safetensors"), safetensors.Encode(tensors), 0o644))
+	return os.WriteFile(filepath.Join(dir, file), data, 0o644)
 }

@@ -10,13 +10,15 @@ import (
 // that it has seen, and is for one goroutine.
 type Model struct {
 	Config
-	weights map[string]Tensor
+	// stored is as in the checkpoint, and weights is what unpack makes of it.
+	stored  map[string]Tensor
+	weights map[string][]float64
 	root    prefix
 }
 
-// New returns the model with the given weights, named as transformers names them.
+// New returns the model with the given weights, named as in a checkpoint.
 func New(c Config, weights map[string]Tensor) *Model {
-	return &Model{Config: c, weights: weights, root: prefix{position: -1}}
+	return &Model{Config: c, stored: weights, weights: c.unpack(weights), root: prefix{position: -1}}
 }
 
 // Prediction is a model's view of the token after a sequence. It is read-only.
@@ -38,10 +40,26 @@ type prefix struct {
 	// so it is left until a prediction does.
 	hidden     []float64
 	prediction *Prediction
+	// routerLogits is by the name of a mixture of experts.
+	routerLogits map[string][]float64
 }
 
 // Predict returns what follows tokens, of which there is at least one.
 func (m *Model) Predict(tokens []int32) *Prediction {
+	p := m.find(tokens)
+	if p.prediction == nil {
+		head := "lm_head"
+		if m.Tied {
+			head = "model.embed_tokens"
+		}
+		logits := m.linear(head, m.norm("model.norm", m.layer(m.Layers-1, p)))
+		p.prediction = newPrediction(scaled(1/cmp.Or(m.LogitsDivisor, 1), logits))
+	}
+	return p.prediction
+}
+
+// find returns the node of a sequence, and adds those that are missing.
+func (m *Model) find(tokens []int32) *prefix {
 	p := &m.root
 	for _, token := range tokens {
 		if p.children == nil {
@@ -52,14 +70,7 @@ func (m *Model) Predict(tokens []int32) *Prediction {
 		}
 		p = p.children[token]
 	}
-	if p.prediction == nil {
-		head := "lm_head"
-		if m.Tied {
-			head = "model.embed_tokens"
-		}
-		p.prediction = newPrediction(m.linear(head, m.norm("model.norm", m.layer(m.Layers-1, p))))
-	}
-	return p.prediction
+	return p
 }
 
 func newPrediction(logits []float64) *Prediction {
@@ -85,8 +96,8 @@ func LogSoftmax(x []float64) []float64 {
 }
 
 func (m *Model) extend(parent *prefix, token int32) *prefix {
-	p := &prefix{parent: parent, position: parent.position + 1}
-	p.hidden = m.weights["model.embed_tokens.weight"].Values[int(token)*m.HiddenSize:][:m.HiddenSize]
+	p := &prefix{parent: parent, position: parent.position + 1, routerLogits: map[string][]float64{}}
+	p.hidden = scaled(cmp.Or(m.Embedding, 1), m.weights["model.embed_tokens.weight"][int(token)*m.HiddenSize:][:m.HiddenSize])
 	for i := range m.Layers {
 		if i > 0 {
 			p.hidden = m.layer(i-1, p)
@@ -103,26 +114,35 @@ func (m *Model) extend(parent *prefix, token int32) *prefix {
 func (m *Model) layer(i int, p *prefix) []float64 {
 	name := layerName(i)
 	q := m.rotated(name+"self_attn.q", m.norm(name+"input_layernorm", p.hidden), p.position)
-	hidden := m.linear(name+"self_attn.o_proj", m.attend(i, p, q))
-	addScaled(hidden, 1, p.hidden)
+	hidden, residual := slices.Clone(p.hidden), cmp.Or(m.Residual, 1)
+	addScaled(hidden, residual, m.linear(name+"self_attn.o_proj", m.attend(i, p, q)))
 
 	x := m.norm(name+"post_attention_layernorm", hidden)
-	gate, up := m.linear(name+"mlp.gate_proj", x), m.linear(name+"mlp.up_proj", x)
-	for j, g := range gate {
-		up[j] *= g / (1 + math.Exp(-g))
+	if m.weights[name+"mlp.gate.weight"] != nil {
+		addScaled(hidden, residual, m.mixture(name+"mlp.", p, x))
+	} else {
+		addScaled(hidden, residual, m.mlp(name+"mlp.", x))
 	}
-	addScaled(hidden, 1, m.linear(name+"mlp.down_proj", up))
 	return hidden
+}
+
+func (m *Model) mlp(name string, x []float64) []float64 {
+	gate, up := m.linear(name+"gate_proj", x), m.linear(name+"up_proj", x)
+	for j, g := range gate {
+		up[j] *= g * sigmoid(g)
+	}
+	return m.linear(name+"down_proj", up)
 }
 
 func (m *Model) attend(layer int, last *prefix, q []float64) []float64 {
 	size, out := m.HeadSize, make([]float64, len(q))
+	scale := cmp.Or(m.Scores, 1/math.Sqrt(float64(size)))
 	for h := range m.Heads {
 		kv, total := h/(m.Heads/m.KVHeads)*size, 0.0
 		head := out[h*size:][:size]
 		// In float64 these scores cannot overflow, so the highest is not subtracted.
 		for p := last; p.position >= 0; p = p.parent {
-			weight := math.Exp(dot(q[h*size:][:size], p.keys[layer][kv:]) / math.Sqrt(float64(size)))
+			weight := math.Exp(dot(q[h*size:][:size], p.keys[layer][kv:]) * scale)
 			addScaled(head, weight, p.values[layer][kv:])
 			total += weight
 		}
@@ -135,10 +155,11 @@ func (m *Model) attend(layer int, last *prefix, q []float64) []float64 {
 
 // rotated returns the queries or the keys of x at a position.
 func (m *Model) rotated(name string, x []float64, position int) []float64 {
-	heads, half := m.linear(name+"_proj", x), m.HeadSize/2
-	if _, ok := m.weights[name+"_norm.weight"]; ok {
-		for head := range slices.Chunk(heads, m.HeadSize) {
-			copy(head, m.norm(name+"_norm", head))
+	heads, half := m.linear(name+"_proj", x), int(float64(m.HeadSize)*cmp.Or(m.Rotary, 1))/2
+	// A norm is as wide as one head, or in MiniMax-M2 as all of them.
+	if gain := m.weights[name+"_norm.weight"]; gain != nil {
+		for part := range slices.Chunk(heads, len(gain)) {
+			copy(part, m.norm(name+"_norm", part))
 		}
 	}
 	for j := range half {
@@ -151,7 +172,7 @@ func (m *Model) rotated(name string, x []float64, position int) []float64 {
 }
 
 func (m *Model) norm(name string, x []float64) []float64 {
-	out := slices.Clone(m.weights[name+".weight"].Values)
+	out := slices.Clone(m.weights[name+".weight"])
 	rms := math.Sqrt(dot(x, x)/float64(len(x)) + m.NormEps)
 	for j, v := range x {
 		out[j] *= v / rms
@@ -160,12 +181,18 @@ func (m *Model) norm(name string, x []float64) []float64 {
 }
 
 func (m *Model) linear(name string, x []float64) []float64 {
-	weight := m.weights[name+".weight"].Values
+	weight := m.weights[name+".weight"]
 	out := make([]float64, len(weight)/len(x))
-	copy(out, m.weights[name+".bias"].Values)
+	copy(out, m.weights[name+".bias"])
 	for j := range out {
 		out[j] += dot(x, weight[j*len(x):])
 	}
+	return out
+}
+
+func scaled(scale float64, x []float64) []float64 {
+	out := make([]float64, len(x))
+	addScaled(out, scale, x)
 	return out
 }
 
