@@ -41,7 +41,7 @@ func TestDeviceThatRoundsByBatchConforms(t *testing.T) {
 	t.Parallel()
 	opts := options("", 3)
 	if testing.Short() {
-		opts = options("^(batch|invariance)/", 3)
+		opts = options("^(batch|invariance)/|grouped_sigmoid", 3)
 	}
 	opts.Progress = func(r conformance.Result) { t.Log(r) }
 	report := runAttached(t, "ascend-bfloat16", opts, "ASCEND_HOME_PATH="+simtest.Build(t), "BELAY_SIM_BATCH_ROUNDING=1")
@@ -50,7 +50,7 @@ func TestDeviceThatRoundsByBatchConforms(t *testing.T) {
 
 func TestAscendConformsOnSeveralDevices(t *testing.T) {
 	t.Parallel()
-	for size, match := range map[int]string{2: "^(dtype|architecture|capability)/", 4: ""} {
+	for size, match := range map[int]string{2: "^(dtype|capability)/|/Qwen2For|slice_columns|w4a8", 4: ""} {
 		if testing.Short() && match == "" {
 			continue
 		}
@@ -58,6 +58,9 @@ func TestAscendConformsOnSeveralDevices(t *testing.T) {
 		opts.TensorParallelSize = size
 		report := runAttached(t, "ascend", opts, "ASCEND_HOME_PATH="+simtest.Build(t))
 		assert.Subset(t, withStatus(report, conformance.Passed),
-			[]string{"3 dtype/bfloat16", "3 architecture/Qwen2ForCausalLM", "3 capability/tensor_parallel"})
+			[]string{
+				"3 dtype/bfloat16", "3 architecture/Qwen2ForCausalLM", "3 capability/tensor_parallel",
+				"3 capability/expert_parallel", "3 operator/slice_columns", "3 quantization/ascend/w4a8_experts",
+			})
 	}
 }

@@ -13,7 +13,7 @@ import (
 const modelSlim = "ascend"
 
 // What rounding weights and inputs to integers of 8 and of 16 bits may add to a logprob's error.
-const errorOf8Bits, errorOf16Bits = 0.5, 0.01
+const errorOf8Bits, errorOf16Bits = 0.4, 0.01
 
 // quantizationChecks cover ModelSlim's checkpoints, and each declared scheme that
 // quantizes an ordinary one at load.

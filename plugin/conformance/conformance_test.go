@@ -4,10 +4,13 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -96,7 +99,7 @@ func TestCPUConforms(t *testing.T) {
 	t.Parallel()
 	report := runAttached(t, "cpu", options(""))
 	for _, name := range withStatus(report, conformance.Skipped) {
-		assert.Regexp(t, "^[12] resume/output_truncated$|^3 capability/", name)
+		assert.Regexp(t, "^[12] resume/output_truncated$|^3 (capability/.*_parallel|operator/slice_columns|quantization/ascend/.*)$", name)
 	}
 	assert.Contains(t, withStatus(report, conformance.Passed), "3 invariance/across_revisions")
 	names := map[int]map[string]bool{1: {}, 2: {}, 3: {}}
@@ -118,13 +121,38 @@ func TestOnlyServedRevisionsAreTested(t *testing.T) {
 
 func TestSuiteKeepsToWhatAPluginDeclares(t *testing.T) {
 	t.Parallel()
-	report := runAttached(t, modest, options("^(limits|architecture|capability)/|drain|^state/|grammar/masks|float32", 3))
+	report := runAttached(t, modest, options("^(limits|capability)/|/(Llama|Qwen2)For|drain|^state/|grammar/masks|float32", 3))
 	assert.Equal(t, []string{
 		"3 grammar/masks", "3 state/spec_decoding",
-		"3 architecture/LlamaForCausalLM", "3 architecture/MistralForCausalLM", "3 architecture/Qwen3ForCausalLM",
-		"3 capability/levitation",
+		"3 architecture/LlamaForCausalLM",
+		"3 capability/hf_overrides", "3 capability/tensor_parallel", "3 capability/expert_parallel", "3 capability/levitation",
 	}, withStatus(report, conformance.Skipped))
 	assert.Subset(t, withStatus(report, conformance.Passed), []string{"3 limits/shared_blocks", "3 batch/fill_and_drain"})
+}
+
+func TestChecksThatDoNotApplyAreSkippedByName(t *testing.T) {
+	for name, want := range map[string]map[string]string{
+		sevenOnly: {
+			"operator/combine":         "the plugin does not declare GraniteForCausalLM",
+			"operator/experts_softmax": "the plugin does not declare Qwen3MoeForCausalLM",
+			"invariance/experts":       "the plugin does not declare Qwen3MoeForCausalLM",
+			"quantization/ascend/w8a8": "the plugin does not declare quantization:ascend",
+		},
+		correct: {
+			"capability/expert_parallel": "run the suite with a tensor-parallel size above 1",
+			"quantization/int2/dense":    "the suite has no tolerance for weights of 2 bits",
+			"quantization/unsized/dense": "the plugin does not declare the scheme's WeightBits, which set the tolerance",
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			report := runAttached(t, name, options("^("+strings.Join(slices.Collect(maps.Keys(want)), "|")+")$", 3))
+			assert.Equal(t, len(want), report.Skipped)
+			for _, r := range report.Checks {
+				assert.Equal(t, want[r.Name], r.Detail)
+			}
+		})
+	}
 }
 
 func TestSuiteGoesOnAfterACrashOrAHang(t *testing.T) {

@@ -17,15 +17,25 @@ type plain struct {
 	spec attention.Spec
 }
 
-func newPlain(f fault) plugin.Platform {
-	return worker.New(worker.Registration[*plain]{
+// parts is a device that is its own attention backend and adapter.
+type parts interface {
+	device.Device
+	attention.Backend
+	worker.BatchAdapter
+	setSpec(attention.Spec)
+}
+
+func (p *plain) setSpec(spec attention.Spec) { p.spec = spec }
+
+func register[D parts](platform worker.Platform[D]) plugin.Platform {
+	return worker.New(worker.Registration[D]{
 		Names:    plugin.Parts{Platform: "plain", ModelRunner: "plain", AttentionBackend: "plain", BatchAdapter: "plain"},
-		Platform: &plain{fault: f},
-		NewAttention: func(p *plain, spec attention.Spec, _ plugin.Config) (attention.Backend, error) {
-			p.spec = spec
+		Platform: platform,
+		NewAttention: func(p D, spec attention.Spec, _ plugin.Config) (attention.Backend, error) {
+			p.setSpec(spec)
 			return p, nil
 		},
-		NewAdapter: func(p *plain, _ attention.Backend, _ worker.BatchShape) (worker.BatchAdapter, error) { return p, nil },
+		NewAdapter: func(p D, _ attention.Backend, _ worker.BatchShape) (worker.BatchAdapter, error) { return p, nil },
 	})
 }
 

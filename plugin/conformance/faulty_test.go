@@ -10,7 +10,7 @@ import (
 	"github.com/belay-engine/belay/plugin/device"
 )
 
-// fault is how a plugin departs from [plain]. Each hook may be nil.
+// fault is how a plugin departs from [plain] or [full]. Each hook may be nil.
 type fault struct {
 	// These act beneath the common runner.
 	configure    func(*plugin.Config)
@@ -19,8 +19,18 @@ type fault struct {
 	attended     func(out device.Tensor)
 	countsShared bool
 
+	// These act in the optional operators.
+	combine  func(a, b *float32)
+	gate     func(*device.Tensor)
+	slice    func(first *int)
+	experts  func(*device.ExpertsSpec)
+	mixed    func(out device.Tensor)
+	stored   func(layer string, w *device.Int8Weight)
+	overflow string // Quantizing at load overflows in the layers whose names hold this.
+
 	// These act around it.
 	describe func(*plugin.Description)
+	settle   func(*plugin.Config)
 	load     error
 	step     func(*plugin.Step)
 	added    func(*plugin.NewRequest)
@@ -36,6 +46,7 @@ type fault struct {
 const (
 	correct    = "correct"
 	modest     = "modest"
+	sevenOnly  = "seven operators"
 	crashes    = "crashes"
 	hangs      = "hangs"
 	neverLoads = "never loads"
@@ -67,7 +78,11 @@ func newFaulty(name string) plugin.Platform {
 		faults[m.name] = m.fault
 	}
 	f := faults[name]
-	return redescribed{faultyPlatform{newPlain(f), f}, f.describe}
+	platform := register[*full](&full{plain: &plain{fault: f}, links: new(links)})
+	if name == sevenOnly {
+		platform = register[*plain](&plain{})
+	}
+	return redescribed{faultyPlatform{platform, f}, f.describe}
 }
 
 type redescribed struct {
@@ -89,6 +104,7 @@ type faultyPlatform struct {
 }
 
 func (p faultyPlatform) NewWorker(cfg plugin.Config) (plugin.Worker, error) {
+	call(p.fault.settle, &cfg)
 	w, err := p.Platform.NewWorker(cfg)
 	return faultyWorker{w, p.fault}, err
 }
@@ -96,6 +112,12 @@ func (p faultyPlatform) NewWorker(cfg plugin.Config) (plugin.Worker, error) {
 type faultyWorker struct {
 	plugin.Worker
 	fault
+}
+
+func call[T any](hook func(T), arg T) {
+	if hook != nil {
+		hook(arg)
+	}
 }
 
 func each[T any](items []T, hook func(*T)) {

@@ -24,7 +24,17 @@ type mutant struct {
 
 const wrongLogprob = `has the logprob -?[\d.]+, but -?[\d.]+ in the reference.*Suspect .*`
 
-func mutants() []mutant { return slices.Concat(attentionMutants(), runnerMutants(), samplerMutants()) }
+func mutants() []mutant {
+	return slices.Concat(attentionMutants(), runnerMutants(), samplerMutants(), operatorMutants(), settingMutants())
+}
+
+// devices returns the tensor-parallel size that a check needs.
+func devices(check string) int {
+	if check == "operator/slice_columns" || check == "capability/expert_parallel" {
+		return 2
+	}
+	return 1
+}
 
 // eachToken calls f with each token's index in the step, and its request's.
 func eachToken(m *attention.CommonMetadata, f func(token, request int)) {
@@ -150,6 +160,58 @@ func samplerMutants() []mutant {
 	}
 }
 
+func operatorMutants() []mutant {
+	const softmax, sigmoid, gated = "operator/experts_softmax", "operator/experts_grouped_sigmoid", "operator/sigmoid_gate"
+	routing := func(edit func(*device.Routing)) fault {
+		return fault{experts: func(s *device.ExpertsSpec) { edit(&s.Routing) }}
+	}
+	return []mutant{
+		{"factor ignored", "operator/combine", wrongLogprob + "Combine", fault{combine: func(a, _ *float32) { *a = 1 }}},
+		{"weights not normalized", softmax, wrongLogprob + "Routing.Normalize", routing(func(r *device.Routing) { r.Normalize = false })},
+		{"one expert too many", softmax, wrongLogprob + "TopK", routing(func(r *device.Routing) { r.TopK++ })},
+		{"softmax for sigmoid", sigmoid, wrongLogprob, routing(func(r *device.Routing) { r.Scoring = device.Softmax })},
+		{"groups ignored", sigmoid, wrongLogprob + "the groups", routing(func(r *device.Routing) { r.TopGroups = r.Groups })},
+		{"routing scale ignored", sigmoid, wrongLogprob + "Routing.Scale", routing(func(r *device.Routing) { r.Scale = 1 })},
+		{"correction bias dropped", sigmoid, wrongLogprob + "the correction bias", fault{experts: func(s *device.ExpertsSpec) { s.CorrectionBias = device.Array{} }}},
+		{"shared expert dropped", sigmoid, wrongLogprob + "the shared expert", fault{combine: func(_, b *float32) { *b = 0 }}},
+		{"weights always normalized", gated, wrongLogprob + "without Routing.Normalize", routing(func(r *device.Routing) { r.Normalize = true })},
+		{"first token's gate for all", gated, wrongLogprob + "SigmoidGate", fault{gate: func(gate *device.Tensor) {
+			*gate = tensor(1, slices.Repeat(at(*gate, 0), gate.Rows))
+		}}},
+		{"slice starts at zero", "operator/slice_columns", wrongLogprob + "SliceColumns", fault{slice: func(first *int) { *first = 0 }}},
+		{"experts round by batch", "invariance/experts", "other logprobs in a batch than alone", fault{mixed: func(out device.Tensor) {
+			each(all(out), func(v *float32) { *v *= 1 + 1e-6*float32(min(out.Rows, 2)) })
+		}}},
+	}
+}
+
+func settingMutants() []mutant {
+	oneScaleIn := func(layers string) fault {
+		return fault{stored: func(layer string, w *device.Int8Weight) {
+			if strings.Contains(layer, layers) {
+				w.Scales = slices.Repeat(w.Scales[:1], w.Rows)
+			}
+		}}
+	}
+	const modelSlim = "quantization/ascend/"
+	return []mutant{
+		{"overrides ignored", "capability/hf_overrides", wrongLogprob + "HFOverrides", fault{settle: func(cfg *plugin.Config) { cfg.HFOverrides = "" }}},
+		{"every rank starts at expert 0", "capability/expert_parallel", wrongLogprob + "First", fault{experts: func(s *device.ExpertsSpec) { s.First = 0 }}},
+		{"expert parallelism turned off", "capability/expert_parallel", "ExpertParallel:true.*but Configure made them", fault{configure: func(cfg *plugin.Config) { cfg.ExpertParallel = false }}},
+		{"quantization turned off", "quantization/int8/dense", "Quantization:int8.*but Configure made them", fault{configure: func(cfg *plugin.Config) { cfg.Quantization = "" }}},
+		{"code overflows", "quantization/int8/dense", "float32 with the quantization int8 may be off by 0.402.*overflows", fault{overflow: "_proj"}},
+		{"expert's code overflows", "quantization/int8/experts", wrongLogprob, fault{overflow: "experts"}},
+		{"one scale for a matrix", modelSlim + "w8a8_dynamic", wrongLogprob + "Scales", oneScaleIn("_proj")},
+		{"one scale for an expert", modelSlim + "w8a8_experts", wrongLogprob + "scales", oneScaleIn("experts")},
+		{"offsets dropped", modelSlim + "w8a8", wrongLogprob + "Offsets", fault{stored: func(_ string, w *device.Int8Weight) { w.Offsets = nil }}},
+		{"4-bit codes lose their sign", modelSlim + "w4a8_experts", wrongLogprob + "their sign", fault{stored: func(_ string, w *device.Int8Weight) {
+			if w.Bits == 4 {
+				each(w.Data, func(code *byte) { *code &= 15 })
+			}
+		}}},
+	}
+}
+
 func TestEachFaultIsCaughtAndNamed(t *testing.T) {
 	for _, m := range mutants() {
 		t.Run(m.name, func(t *testing.T) {
@@ -158,7 +220,9 @@ func TestEachFaultIsCaughtAndNamed(t *testing.T) {
 			if strings.Contains(m.name, "echo") {
 				revision = 1
 			}
-			report, err := checkAttached(t, m.name, options("^"+m.check+"$", revision))
+			opts := options("^"+m.check+"$", revision)
+			opts.TensorParallelSize = devices(m.check)
+			report, err := checkAttached(t, m.name, opts)
 			require.NoError(t, err)
 			require.Len(t, report.Checks, 1)
 			assert.Equal(t, conformance.Failed, report.Checks[0].Status)
@@ -169,11 +233,14 @@ func TestEachFaultIsCaughtAndNamed(t *testing.T) {
 
 func TestTheSameChecksPassWithoutTheFaults(t *testing.T) {
 	t.Parallel()
-	var names []string
+	bySize := map[int][]string{}
 	for _, m := range mutants() {
-		names = append(names, m.check)
+		bySize[devices(m.check)] = append(bySize[devices(m.check)], m.check)
 	}
-	names = slices.Compact(slices.Sorted(slices.Values(names)))
-	report := runAttached(t, correct, options("^("+strings.Join(names, "|")+")$", 3))
-	assert.Equal(t, len(names), report.Passed)
+	for size, names := range bySize {
+		names = slices.Compact(slices.Sorted(slices.Values(names)))
+		opts := options("^("+strings.Join(names, "|")+")$", 3)
+		opts.TensorParallelSize = size
+		assert.Equal(t, len(names), runAttached(t, correct, opts).Passed)
+	}
 }

@@ -46,7 +46,7 @@ func (m *Model) SaveModelSlim(dir string, scheme Label) (*Model, error) {
 		if label := scheme.of(layer); label != "" {
 			q := quantize(t, label)
 			rounded[name] = Tensor{t.Shape, q.values}
-			for suffix, tensor := range q.tensors(label, t.Shape[0], t.Shape[1]) {
+			for suffix, tensor := range q.tensors(layer, label, t.Shape[0], t.Shape[1]) {
 				tensors[layer+"."+suffix], description[layer+"."+suffix] = tensor, label
 			}
 		}
@@ -55,9 +55,8 @@ func (m *Model) SaveModelSlim(dir string, scheme Label) (*Model, error) {
 		m.save(dir, "quant_model_weights.safetensors", tensors), writeJSON(dir, "quant_model_description.json", description))
 }
 
-// quantized is a matrix whose values are its codes times a scale for each row. sums
-// holds the sum of each row's codes.
-type quantized struct{ codes, values, scales, sums []float64 }
+// quantized is a matrix whose values are its codes times a scale for each row.
+type quantized struct{ codes, values, scales []float64 }
 
 func quantize(t Tensor, label Label) (q quantized) {
 	most := 127.0
@@ -65,24 +64,18 @@ func quantize(t Tensor, label Label) (q quantized) {
 		most = 7
 	}
 	for row := range slices.Chunk(t.Values, int(t.Shape[1])) {
-		scale, sum := toBFloat16(max(slices.Max(row), -slices.Min(row))/most), 0.0
+		scale := toBFloat16(max(slices.Max(row), -slices.Min(row)) / most)
 		for _, v := range row {
 			code := max(-most, min(most, math.Round(v/scale)))
-			q.codes, q.values, sum = append(q.codes, code), append(q.values, code*scale), sum+code
+			q.codes, q.values = append(q.codes, code), append(q.values, code*scale)
 		}
-		q.scales, q.sums = append(q.scales, scale), append(q.sums, sum)
+		q.scales = append(q.scales, scale)
 	}
 	return q
 }
 
 // tensors returns what ModelSlim stores for a layer, by the ends of their names.
-func (q quantized) tensors(label Label, rows, cols uint64) map[string]safetensors.Tensor {
-	byRow := func(f func(scale, sum float64) float64) (column []float64) {
-		for i, scale := range q.scales {
-			column = append(column, f(scale, q.sums[i]))
-		}
-		return column
-	}
+func (q quantized) tensors(layer string, label Label, rows, cols uint64) map[string]safetensors.Tensor {
 	all := map[string]safetensors.Tensor{
 		"weight":        encode(safetensors.I8, q.codes, rows, cols),
 		"weight_scale":  encode(safetensors.F32, q.scales, rows, 1),
@@ -92,8 +85,8 @@ func (q quantized) tensors(label Label, rows, cols uint64) map[string]safetensor
 	case W8A8:
 		all["input_scale"] = encode(safetensors.BF16, []float64{inputScale}, 1)
 		all["input_offset"] = encode(safetensors.BF16, []float64{inputOffset}, 1)
-		all["deq_scale"] = encode(safetensors.F32, byRow(func(scale, _ float64) float64 { return scale * inputScale }), rows)
-		all["quant_bias"] = encode(safetensors.I32, byRow(func(_, sum float64) float64 { return -inputOffset * sum }), rows)
+		all["deq_scale"] = encode(safetensors.F32, scaled(inputScale, q.scales), rows)
+		all["quant_bias"] = encode(safetensors.I32, scaled(-inputOffset, sums(q.codes, cols)), rows)
 	case W4A8Dynamic:
 		// A byte holds one input's codes for two neighbouring outputs, the first in its low half.
 		var packed []float64
@@ -103,7 +96,20 @@ func (q quantized) tensors(label Label, rows, cols uint64) map[string]safetensor
 			}
 		}
 		all["weight"] = encode(safetensors.I8, packed, rows/2, cols)
-		all["scale_bias"] = encode(safetensors.F32, byRow(func(scale, sum float64) float64 { return 8 * scale * sum }), rows, 1)
+		parts := uint64(1)
+		if strings.HasSuffix(layer, "down_proj") {
+			parts = 16 // Up to so many ranks may share the columns.
+		}
+		all["scale_bias"] = encode(safetensors.F32, scaled(8, sums(q.values, cols/parts)), rows, parts)
 	}
 	return all
+}
+
+// sums adds up each run of n values.
+func sums(values []float64, n uint64) []float64 {
+	totals := make([]float64, len(values)/int(n))
+	for i, v := range values {
+		totals[i/int(n)] += v
+	}
+	return totals
 }
