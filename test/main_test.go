@@ -54,7 +54,7 @@ func useStandIn(t *testing.T) {
 
 func start(t testing.TB, cfg host.Config) *host.Engine {
 	t.Helper()
-	cfg.Plugins.Dirs = []string{pluginDir(t)}
+	cfg.Plugins.Dirs = append(cfg.Plugins.Dirs, pluginDir(t))
 	engine, err := host.New(t.Context(), cfg)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, engine.Close()) })

@@ -49,9 +49,11 @@ func (d *driver) errorOfScheme(cfg plugin.Config) float64 {
 		return err
 	}})
 	if errors.Is(err, plugin.ErrRefused) {
-		d.skipf("the plugin refuses the scheme for an ordinary checkpoint: %v", err)
+		d.skipf("the plugin refuses the scheme for this unquantized checkpoint: %v", err)
 	}
-	switch bits := d.configure(cfg).Model.WeightBits; {
+	setup := d.configure(cfg)
+	d.require(setup.Config.Quantization == cfg.Quantization, "Configure changed the quantization from %q to %q", cfg.Quantization, setup.Config.Quantization)
+	switch bits := setup.Model.WeightBits; {
 	case bits >= 16:
 		return errorOf16Bits
 	case bits == 0:

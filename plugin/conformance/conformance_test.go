@@ -141,6 +141,7 @@ func TestChecksThatDoNotApplyAreSkippedByName(t *testing.T) {
 		correct: {
 			"capability/expert_parallel": "run the suite with a tensor-parallel size above 1",
 			"quantization/int2/dense":    "the suite has no tolerance for weights of 2 bits",
+			"quantization/stored/dense":  "the plugin refuses the scheme for this unquantized checkpoint: run the quantizer first",
 			"quantization/unsized/dense": "the plugin does not declare the scheme's WeightBits, which set the tolerance",
 		},
 	} {

@@ -198,7 +198,7 @@ func settingMutants() []mutant {
 		{"overrides ignored", "capability/hf_overrides", wrongLogprob + "HFOverrides", fault{settle: func(cfg *plugin.Config) { cfg.HFOverrides = "" }}},
 		{"every rank starts at expert 0", "capability/expert_parallel", wrongLogprob + "First", fault{experts: func(s *device.ExpertsSpec) { s.First = 0 }}},
 		{"expert parallelism turned off", "capability/expert_parallel", "ExpertParallel:true.*but Configure made them", fault{configure: func(cfg *plugin.Config) { cfg.ExpertParallel = false }}},
-		{"quantization turned off", "quantization/int8/dense", "Quantization:int8.*but Configure made them", fault{configure: func(cfg *plugin.Config) { cfg.Quantization = "" }}},
+		{"quantization turned off", "quantization/int8/dense", `changed the quantization from "int8" to ""`, fault{configure: func(cfg *plugin.Config) { cfg.Quantization = "" }}},
 		{"code overflows", "quantization/int8/dense", "float32 with the quantization int8 may be off by 0.402.*overflows", fault{overflow: "_proj"}},
 		{"expert's code overflows", "quantization/int8/experts", wrongLogprob, fault{overflow: "experts"}},
 		{"one scale for a matrix", modelSlim + "w8a8_dynamic", wrongLogprob + "Scales", oneScaleIn("_proj")},

@@ -10,6 +10,7 @@ import (
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/plugin/device/portable"
+	"github.com/belay-engine/belay/worker"
 )
 
 // full is [plain] with the optional operators, quantization and a second device.
@@ -24,10 +25,17 @@ type full struct {
 func (f *full) Describe() plugin.Description {
 	d := f.plain.Describe()
 	d.Devices = slices.Repeat(d.Devices, 2)
-	for _, scheme := range []string{"ascend", "int8", "int2", "unsized"} {
+	for _, scheme := range []string{"ascend", "int8", "int2", "unsized", "stored"} {
 		d.Capabilities = append(d.Capabilities, plugin.Quantizes(scheme))
 	}
 	return d
+}
+
+func (f *full) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plugin.Change, error) {
+	if cfg.Quantization == "stored" {
+		return nil, errors.New("run the quantizer first")
+	}
+	return f.plain.Configure(cfg, model)
 }
 
 func (*full) WeightBits(scheme string) int { return map[string]int{"int8": 8, "int2": 2}[scheme] }
