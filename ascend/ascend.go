@@ -9,7 +9,9 @@ import (
 )
 
 // New returns the Ascend platform, which reports version as its own.
-func New(version string) plugin.Platform {
+func New(version string) plugin.Platform { return register(newPlatform(version, cann.Roots())) }
+
+func register(p *platform) plugin.Platform {
 	return worker.New(worker.Registration[*dev]{
 		Names: plugin.Parts{
 			Platform:         "AscendPlatform",
@@ -17,7 +19,7 @@ func New(version string) plugin.Platform {
 			AttentionBackend: "AscendAttentionBackend",
 			BatchAdapter:     "AscendBatchAdapter",
 		},
-		Platform:     newPlatform(version, cann.Roots()),
+		Platform:     p,
 		NewExecutor:  newGraphRunner,
 		NewAttention: newBackend,
 		NewAdapter:   newAdapter,
