@@ -164,7 +164,7 @@ func TestQwen235BIsPlannedWithoutReadingItsWeights(t *testing.T) {
 				return
 			}
 			assert.ErrorIs(t, err, plugin.ErrRefused)
-			assert.ErrorContains(t, err, c.refusal)
+			assert.ErrorContains(t, err, c.refusal+" before any activations or KV cache; use a larger --tensor-parallel-size")
 			assert.Less(t, simtest.Counter("h2d_bytes"), int64(1024), "only the first collectives' input is uploaded")
 		})
 	}

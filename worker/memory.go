@@ -14,6 +14,8 @@ const defaultMemoryUtilization = 0.9
 // budget is the device memory for weights, activations and the KV pool together.
 type budget struct {
 	bytes int64
+	// total is all of the device's memory, which no remedy can pass.
+	total int64
 	// source says where the figure comes from, and remedy how to raise it.
 	source, remedy string
 }
@@ -26,11 +28,12 @@ func newBudget(dev device.Device, cfg plugin.Config) (budget, error) {
 		return budget{}, err
 	}
 	if cfg.NumBlocks > 0 || cfg.KVCacheBytes > 0 {
-		return budget{m.FreeAtOpen, "all that is free", "free some of the device's memory"}, nil
+		return budget{m.FreeAtOpen, m.Total, "all that is free", "free some of the device's memory"}, nil
 	}
 	share := cmp.Or(cfg.MemoryUtilization, defaultMemoryUtilization)
 	b := budget{
 		bytes:  int64(float64(m.Total) * share),
+		total:  m.Total,
 		source: fmt.Sprintf("%v of %s", share, size(m.Total)),
 		remedy: "raise --gpu-memory-utilization",
 	}
@@ -64,8 +67,12 @@ func (w *deviceWorker) checkWeightsFit() error {
 	if w.settings.cfg.Quantization == "" && w.settings.cfg.DType.Size() > 2 {
 		smaller += " or a 16-bit --dtype"
 	}
-	return plugin.Refuse("not enough memory: budget %s (%s), weights %s, so a shortfall of %s before any activations or KV cache; %s, or use %s",
-		size(b.bytes), b.source, size(weights), size(weights-b.bytes), b.remedy, smaller)
+	remedy := "use " + smaller
+	if weights < b.total {
+		remedy = b.remedy + ", or " + remedy
+	}
+	return plugin.Refuse("not enough memory: budget %s (%s), weights %s, so a shortfall of %s before any activations or KV cache; %s",
+		size(b.bytes), b.source, size(weights), size(weights-b.bytes), remedy)
 }
 
 // blockBytes returns the size of one block in all layers.

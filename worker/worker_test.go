@@ -96,7 +96,7 @@ func TestThePoolGetsWhatTheBudgetLeaves(t *testing.T) {
 func TestAWorkerThatCannotStartTakesNothing(t *testing.T) {
 	s := newScripted()
 	_, err := availableMemory(s.platform(), plugin.Config{MemoryUtilization: 0.06})
-	assert.ErrorContains(t, err, "budget 60.0 MiB (0.06 of 1000.0 MiB), weights 100.0 MiB, so a shortfall of 40.0 MiB before any activations")
+	assert.ErrorContains(t, err, "budget 60.0 MiB (0.06 of 1000.0 MiB), weights 100.0 MiB, so a shortfall of 40.0 MiB before any activations or KV cache; raise --gpu-memory-utilization, or use")
 	assert.Zero(t, s.memory.Used, "nothing is loaded")
 
 	s.memory.FreeAtOpen = mib
