@@ -2,6 +2,7 @@ package worker
 
 import (
 	"fmt"
+	"runtime/debug"
 	"slices"
 
 	"github.com/belay-engine/belay/attention"
@@ -117,6 +118,8 @@ func (w *deviceWorker) WarmUp() error {
 			return err
 		}
 	}
+	// Steps allocate too little to start a collection, so the loader's garbage would stay.
+	debug.FreeOSMemory()
 	return w.dev.Sync()
 }
 

@@ -37,7 +37,8 @@ func (a *Arena) Bytes(n int) ([]byte, error) {
 		a.free = align(a.free, smallPage)
 	}
 	if n > len(a.free) {
-		mapping, err := unix.Mmap(-1, 0, max(n, chunk)+hugePage, unix.PROT_READ|unix.PROT_WRITE,
+		// Each mapping wastes a part of its last huge page, so they grow.
+		mapping, err := unix.Mmap(-1, 0, max(n, chunk*(1+len(a.mappings)))+hugePage, unix.PROT_READ|unix.PROT_WRITE,
 			unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_NORESERVE)
 		if err != nil {
 			return nil, fmt.Errorf("cannot map %d MiB of memory: %w", n>>20, err)
