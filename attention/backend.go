@@ -1,18 +1,19 @@
 // Package attention defines what a model runner and an attention backend share:
-// the state of a step, its common metadata, the backend interface, and a plain
-// reference that says what every backend must compute.
+// the state of a step, its common metadata, and for each kind of attention a
+// backend interface and a plain reference that says what it must compute.
 package attention
 
 import "github.com/belay-engine/belay/plugin/device"
 
-// Spec is the shape of a model's attention, and the bounds on a step.
+// Spec is the shape of the ordinary attention in a cache group's layers, and the
+// bounds on a step.
 type Spec struct {
 	_ [0]func() // Not comparable, so that it can gain a slice.
 
 	// Heads is a multiple of KVHeads. Query head h reads KV head
 	// h / (Heads/KVHeads).
 	Heads, KVHeads, HeadSize int
-	// Layers is the number of attention layers.
+	// Layers is the number of layers in the group.
 	Layers int
 	// Scale multiplies q·k before the softmax.
 	Scale float32
@@ -21,10 +22,36 @@ type Spec struct {
 	// MaxNumSeqs, MaxNumBatchedTokens and MaxModelLen bound a step's requests,
 	// its tokens and a request's length.
 	MaxNumSeqs, MaxNumBatchedTokens, MaxModelLen int
+
+	// Window, unless it is 0, is the most tokens that a token attends to, itself
+	// included. Blocks before it may belong to other requests by now. It is set only
+	// with the feature [SlidingWindow].
+	Window int
+	// Sinks says that the layers have sinks, and the backend must be a [SinkBackend].
+	// It is set only with the feature [Sinks].
+	Sinks bool
 }
 
-// Backend computes causal attention over a paged KV cache.
-type Backend interface {
+// FirstVisible returns the first position that a token at a position attends to.
+func (s *Spec) FirstVisible(position int) int {
+	if s.Window == 0 {
+		return 0
+	}
+	return max(0, position+1-s.Window)
+}
+
+// Feature is a part of a spec that a platform must declare before it is given it.
+type Feature string
+
+// The features, and the fields that they allow.
+const (
+	SlidingWindow Feature = "sliding window"   // [Spec.Window]
+	Sinks         Feature = "attention sinks"  // [Spec.Sinks]
+	Sparse        Feature = "sparse attention" // [LatentSpec.TopK]
+)
+
+// Group is what a backend of any kind does for the layers of its cache group.
+type Group interface {
 	// Layout reports how the backend keeps its cache.
 	Layout() Layout
 
@@ -34,8 +61,14 @@ type Backend interface {
 
 	// Plan derives the backend's own view of a step, once for all layers. The
 	// view must stay valid until the next call. common stays valid until the
-	// step ends.
+	// step ends. The previous step has finished, and no graph is being captured, so
+	// Plan may enqueue copies of its own.
 	Plan(common *CommonMetadata) Metadata
+}
+
+// Backend computes causal attention over a paged KV cache.
+type Backend interface {
+	Group
 
 	// Forward stores k and v in the cache at the step's slots, then writes to
 	// each row of out the attention of that row of q over its request's keys,
@@ -44,6 +77,21 @@ type Backend interface {
 	// [device.Profiler.Profile], where out may be left undefined.
 	Forward(out, q, k, v device.Tensor, cache Cache, step Metadata)
 }
+
+// SinkBackend is a [Backend] whose softmax has one more logit for each head, which
+// takes its share of the weight and has no value.
+type SinkBackend interface {
+	Backend
+
+	// NewSinks copies a layer's logits: one row, with a column per head.
+	NewSinks(logits device.Array) (Weights, error)
+
+	// ForwardWithSinks takes the place of Forward.
+	ForwardWithSinks(out, q, k, v device.Tensor, sinks Weights, cache Cache, step Metadata)
+}
+
+// Weights is a backend's own handle on the parameters of one layer.
+type Weights any
 
 // Cache is a backend's own handle on the KV memory of one layer.
 type Cache any

@@ -5,7 +5,7 @@ import "github.com/belay-engine/belay/plugin/device"
 // PaddingSlot is the slot of a token whose keys and values must not be stored.
 const PaddingSlot = -1
 
-// CommonMetadata describes one step to any backend.
+// CommonMetadata describes one step to the backend of one cache group.
 //
 // Real requests come first. Padding requests follow them, each with one token
 // at position 0, a [PaddingSlot], a sequence length of 0 and a table row of
@@ -35,13 +35,19 @@ type CommonMetadata struct {
 	// Positions holds each token's position in its request.
 	Positions []int32
 	// SlotMapping holds each token's place in the cache: its block's id times
-	// BlockSize, plus its position modulo BlockSize.
+	// BlockSize, plus its position modulo BlockSize. For a [DeltaBackend] it is the
+	// block that gets the state after the token. There only a request's last token
+	// before any drafts has one, and so does each draft.
 	SlotMapping []int32
+	// InitialStates is for a [DeltaBackend], which has no block table. It holds the
+	// block with each request's state before the step, or [PaddingSlot] for a state of
+	// zeros. The request's first slot may be that block, and no other slot of the step is.
+	InitialStates []int32
 
 	// BlockSize is the kernel block size, which BlockTable's ids are in.
 	BlockSize int
 	// BlockTable has NumReqs rows of BlockTableStride block ids. Entries past
-	// a request's length are valid ids, and mean nothing.
+	// a request's length or before its window are valid ids, and mean nothing.
 	BlockTable       []int32
 	BlockTableStride int
 

@@ -16,6 +16,9 @@ type Config struct {
 	HFOverrides string
 	// DType is the type that the model runs in.
 	DType DType
+	// StateDType is the type that a [RecurrentState] group keeps its states in. It
+	// changes nothing for a model without one.
+	StateDType DType
 	// MaxModelLen is the most tokens in a request, prompt and output together.
 	MaxModelLen int
 	// MaxNumSeqs is the most requests in a step.
@@ -60,6 +63,10 @@ type Config struct {
 	// CompilationConfig and AdditionalConfig are JSON objects for the
 	// platform. The host passes them on unread.
 	CompilationConfig, AdditionalConfig string
+
+	// HostCapabilities lists what the host can do under the revision in use, such as
+	// [CacheGroups]. A plugin asks for nothing else.
+	HostCapabilities []Capability
 }
 
 // Setup is the result of [Platform.Configure].
@@ -94,50 +101,4 @@ type Model struct {
 	// [Config.Quantization]. It is zero without a scheme, or if the platform does
 	// not declare the scheme's size.
 	WeightBits int
-}
-
-// CacheKind says which of a request's blocks a group of layers reads.
-type CacheKind string
-
-// FullAttention layers read every block of a request.
-const FullAttention CacheKind = "full_attention"
-
-// CacheGroup is a set of layers that share one block table.
-type CacheGroup struct {
-	_ extensible
-
-	Kind CacheKind
-	// Layers is the number of layers in the group.
-	Layers int
-	// BlockSize is the tokens in a block.
-	BlockSize int
-	// KernelBlockSize divides BlockSize, and is the block size that the
-	// attention kernels see. Zero means BlockSize.
-	KernelBlockSize int
-	// PageBytes is the size of one block in one layer.
-	PageBytes int64
-}
-
-// CacheConfig sizes the KV pool and the persistent batch.
-type CacheConfig struct {
-	// NumBlocks is the size of the pool: block ids run from 0 to NumBlocks-1.
-	NumBlocks int
-	// MaxNumSeqs, MaxModelLen and MaxNumBatchedTokens are as in [Config], or
-	// lower: the host shortens the context to fit the pool if the user chose none.
-	MaxNumSeqs, MaxModelLen, MaxNumBatchedTokens int
-	// BlockSizes holds each group's block size.
-	BlockSizes []int
-	// KernelBlockSizes holds each group's kernel block size. It is empty under
-	// a revision that does not carry it; the worker then uses its own.
-	KernelBlockSizes []int
-}
-
-// Limits are further bounds on a step, which the scheduler keeps to.
-type Limits struct {
-	_ extensible
-
-	// MaxBlocksPerStep bounds the sum, over a step's requests, of the blocks
-	// that each one reads: a shared block counts once per request. Zero means
-	// no bound.
-	MaxBlocksPerStep int
 }

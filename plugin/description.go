@@ -69,6 +69,10 @@ const (
 	HFOverrides Capability = "hf_overrides"
 )
 
+// CacheGroups is a capability of the host, in [Config.HostCapabilities]. It promises
+// to schedule several cache groups, of every [CacheKind].
+const CacheGroups Capability = "cache_groups"
+
 // Quantizes returns the capability that promises a [Config.Quantization] scheme.
 func Quantizes(scheme string) Capability { return Capability("quantization:" + scheme) }
 

@@ -37,7 +37,8 @@ type Worker interface {
 
 	// AvailableMemory returns the bytes that the KV pool may take, which the
 	// host divides into blocks. If [Config.KVCacheBytes] decides the size, it
-	// returns that, or refuses if so much does not fit.
+	// returns that, or refuses if so much does not fit. With several cache groups
+	// and [Config.NumBlocks], it returns all that there is room for.
 	AvailableMemory() (int64, error)
 
 	// InitCache allocates the KV pool and the persistent batch.

@@ -88,7 +88,8 @@ type CachedRequest struct {
 	// Resumed marks the first step after a preemption.
 	Resumed bool
 	// Blocks holds block ids per cache group, to append to the request's or,
-	// if Resumed, to replace them. It is empty when there are none.
+	// if Resumed, to replace them. It is empty when no group has any. A
+	// [RecurrentState] group's always replace them.
 	Blocks [][]int32
 	// Tokens holds known tokens from position TokenStart on. The host passes
 	// them all, and a worker gets the part that the revision carries, often

@@ -23,11 +23,28 @@ type Registration[D device.Device] struct {
 	// runs eagerly and unpadded.
 	NewExecutor func(dev D, backend attention.Backend, cfg plugin.Config) (Executor, error)
 
-	// NewAttention returns the attention backend.
+	// NewGroupExecutor takes the place of NewExecutor, and gets the backend of every
+	// cache group. Without it, a model runs eagerly unless it has one group, of
+	// ordinary attention.
+	NewGroupExecutor func(dev D, groups []attention.Group, cfg plugin.Config) (Executor, error)
+
+	// NewAttention returns the backend of a cache group with ordinary attention.
 	NewAttention func(dev D, spec attention.Spec, cfg plugin.Config) (attention.Backend, error)
 
-	// NewAdapter returns the InputBatch adapter, given that same backend.
+	// NewAdapter returns the InputBatch adapter of each backend that NewAttention
+	// made. If it made none, there is one adapter, whose backend is nil. That takes
+	// a [device.Writer] or one of the fields below.
 	NewAdapter func(dev D, backend attention.Backend, shape BatchShape) (BatchAdapter, error)
+
+	// AttentionFeatures lists what the backends honour besides plain causal attention.
+	// Without [attention.SlidingWindow], a model's context ends at its window.
+	AttentionFeatures []attention.Feature
+
+	// NewLatent and NewDelta return the backends of other kinds of attention. These
+	// have no adapter, and copy what they need in Plan. If one is nil, or a feature
+	// is not listed, a [device.Writer] runs those layers in plain Go.
+	NewLatent func(dev D, spec attention.LatentSpec, cfg plugin.Config) (attention.LatentBackend, error)
+	NewDelta  func(dev D, spec attention.DeltaSpec, cfg plugin.Config) (attention.DeltaBackend, error)
 }
 
 // Platform is the part of a plugin that finds, configures and opens its device.
@@ -80,8 +97,14 @@ type PaddingPlatform interface {
 type ModelShape struct {
 	_ [0]func() // Not comparable, so that it can gain a slice.
 
+	// Heads, KVHeads and HeadSize are those of the ordinary attention, or 0 if there is none.
 	Layers, Heads, KVHeads, HeadSize int
 	HiddenSize, VocabSize            int
+	// Attention, Latent and Delta list the cache groups that the platform's backends
+	// will run. The bounds on a step are not yet set in them.
+	Attention []attention.Spec
+	Latent    []attention.LatentSpec
+	Delta     []attention.DeltaSpec
 	// Experts lists the distinct shapes of the model's mixtures of experts, over all ranks.
 	Experts []device.ExpertsShape
 }
@@ -90,7 +113,8 @@ type ModelShape struct {
 type BatchAdapter interface {
 	// Stage makes the step's inputs available to the operators enqueued after
 	// it, and fills in in.Attention.Device. The device has finished the
-	// previous step, and in stays unchanged until it has finished this one.
+	// previous step, and in stays unchanged until it has finished this one. With
+	// several adapters, only the result of the first is used.
 	Stage(in *Inputs) Staged
 }
 
@@ -105,6 +129,9 @@ type BatchShape struct {
 	MaxLogitsRows int
 	// BlockTableStride is the width of the block table.
 	BlockTableStride int
+	// AttentionOnly is set for each adapter but the first. It need stage only
+	// [Inputs.Attention].
+	AttentionOnly bool
 }
 
 // Inputs are a step's arrays, in the process's own memory.
@@ -136,7 +163,8 @@ type Executor interface {
 	Pad(step *attention.CommonMetadata) int
 
 	// Forward enqueues the model for a staged step. plan is what the attention
-	// backend's Plan returned for it. Calling eager enqueues the model operator
+	// backend's Plan returned for it. With several cache groups, step and plan
+	// are the first one's, here and in Pad. Calling eager enqueues the model operator
 	// by operator, from the embedding to the logits. Steps of the same size
 	// always use the same buffers, so a graph captured from eager can be
 	// replayed for any of them.

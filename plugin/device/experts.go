@@ -10,7 +10,7 @@ type MoE interface {
 
 	// Experts routes each row of x, and sets that row of out to the weighted sum
 	// of down(silu(gate(x))·up(x)) over the chosen experts that the device holds.
-	// If it holds none of them, the row is zero.
+	// If it holds none of them, the row is zero. [Clipping] changes the activation.
 	Experts(out, x Tensor, e Experts)
 }
 
@@ -30,6 +30,8 @@ type ExpertsSpec struct {
 	// per input. Its product with a token is the logits. They decide between
 	// experts, so keep them in float32, and never quantize the router.
 	Router Array
+	// RouterBias is one row that is added to the logits, if the shape is Biased.
+	RouterBias Array
 	// CorrectionBias is one row with a column per expert, or has no Data. It is
 	// added to the scores to choose the experts, but not to weigh them. Only
 	// [Sigmoid] scores have one.
@@ -51,12 +53,21 @@ type ExpertsShape struct {
 	// HiddenSize is the width of the input and the output. Size is the width
 	// between an expert's matmuls, which tensor parallelism divides.
 	HiddenSize, Size int
+	// Biased says that the router and all matrices of the experts have a bias.
+	Biased bool
+	// Clipping is the zero value for plain SwiGLU.
+	Clipping Clipping
 }
 
-// Expert is the weights of one expert, which have no Bias. Gate and Up have Size
-// rows and HiddenSize columns, and Down the reverse.
+// Clipping describes the activation g·sigmoid(Alpha·g)·(u+1). There g is the gate,
+// cut off above Limit, and u is up, cut off above Limit and below -Limit.
+type Clipping struct{ Alpha, Limit float32 }
+
+// Expert is the weights of one expert. Gate and Up have Size rows and HiddenSize
+// columns, and Down the reverse. Each has a Bias if the shape is Biased. Where ranks
+// have slices of an expert, that of Down is zeros on all but one.
 //
-// A [W8A8] device may get Int8 weights, always with dynamic quantization. All of a
+// A [W8A8] device may get Int8 weights, always with dynamic quantization and no Bias. All of a
 // layer's Gate and Up matrices are then in the same form, as are all its Down matrices.
 type Expert struct{ Gate, Up, Down LinearPart }
 
@@ -67,8 +78,8 @@ type Routing struct {
 	Experts, TopK int
 	Scoring       Scoring
 	// The experts form Groups equal runs, and only the best TopGroups of those
-	// are chosen from. A group's score is the sum of its best two. Both are 1 for
-	// a router without groups, as they always are with [Softmax].
+	// are chosen from. A group's score is the sum of its best two with [Sigmoid],
+	// and its best with [Softmax]. Both are 1 for a router without groups.
 	Groups, TopGroups int
 	// An expert's weight is its score. Normalize divides it by the sum of the
 	// chosen experts' scores, and then it is multiplied by Scale.

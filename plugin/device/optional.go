@@ -1,8 +1,8 @@
 package device
 
 // Writer is a [Device] whose tensors can be filled between operators. With it, the
-// worker computes any optional operator that the device lacks, [Elementwise] or
-// [MoE], in package portable. That waits for the device, so steps then run eagerly.
+// worker computes in plain Go any optional operator that the device lacks, and any
+// kind of attention. That waits for the device, so steps then run eagerly.
 type Writer interface {
 	// Write sets t's elements, row by row, after the work enqueued so far and
 	// before any that follows. values is valid only during the call. An error
@@ -22,4 +22,19 @@ type Elementwise interface {
 
 	// SliceColumns sets out to the out.Cols columns of x that start at first.
 	SliceColumns(out, x Tensor, first int)
+}
+
+// Activations is a [Device] with the activations and the norm that some models have
+// in place of SwiGLU and RMSNorm. The rules of [Operators] apply to them.
+type Activations interface {
+	// GeGLU is [Operators.SwiGLU] with GELU, in its tanh approximation, for SiLU.
+	GeGLU(out, x Tensor)
+
+	// SiLUGate sets out to x·silu(gate). All three have the same shape.
+	SiLUGate(out, x, gate Tensor)
+
+	// LayerNorm takes the mean off each row of x, and divides it by
+	// sqrt(variance + eps). It then multiplies it by weight and adds bias, which are
+	// one row each.
+	LayerNorm(out, x, weight, bias Tensor, eps float32)
 }

@@ -16,9 +16,9 @@ type experts struct {
 	device.ExpertsShape
 	router *Router
 	// routerWeight has a row per expert.
-	routerWeight []float32
-	gateUp, down []device.Linear
-	staging      *staging
+	routerWeight, routerBias []float32
+	gateUp, down             []device.Linear
+	staging                  *staging
 }
 
 type stagingShape struct{ rows, hidden, size int }
@@ -40,6 +40,7 @@ func (f *Fallback) NewExperts(spec device.ExpertsSpec) (_ device.Experts, err er
 		ExpertsShape: spec.ExpertsShape,
 		router:       NewRouter(spec.Routing, spec.CorrectionBias.Float32s()),
 		routerWeight: spec.Router.Float32s(),
+		routerBias:   spec.RouterBias.Float32s(),
 		gateUp:       make([]device.Linear, spec.Count),
 		down:         make([]device.Linear, spec.Count),
 	}
@@ -118,7 +119,9 @@ func (e *experts) route(tokens []float32) {
 			for j, w := range e.routerWeight[i*hidden:][:hidden] {
 				sum += float64(w) * float64(tokens[t*hidden+j])
 			}
-			logits[i] = float32(sum)
+			if logits[i] = float32(sum); e.Biased {
+				logits[i] += e.routerBias[i]
+			}
 		}
 		e.router.Route(choices[t*k:][:k], logits)
 	}
@@ -135,7 +138,11 @@ func (f *Fallback) addExpert(sums, tokens []float32, e *experts, i int, chosen [
 	x, gateUp, gated, y := s.x.Slice(0, n), s.gateUp.Slice(0, n), s.gated.Slice(0, n), s.y.Slice(0, n)
 	f.dev.Write(x, rows)
 	f.dev.Linear([]device.Tensor{gateUp}, x, e.gateUp[i])
-	f.dev.SwiGLU(gated, gateUp)
+	if e.Clipping == (device.Clipping{}) {
+		f.dev.SwiGLU(gated, gateUp)
+	} else {
+		f.clippedSwiGLU(gated, gateUp, e.Clipping)
+	}
 	f.dev.Linear([]device.Tensor{y}, gated, e.down[i])
 	rows = f.read(&f.y, y)
 	for row, at := range chosen {

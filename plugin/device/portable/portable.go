@@ -29,6 +29,7 @@ type Fallback struct {
 
 var (
 	_ device.Elementwise = (*Fallback)(nil)
+	_ device.Activations = (*Fallback)(nil)
 	_ device.MoE         = (*Fallback)(nil)
 )
 

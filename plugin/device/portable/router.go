@@ -81,7 +81,9 @@ func (r *Router) maskGroups() {
 	for g := range r.groupScores {
 		var two [2]Choice
 		best(two[:], r.biased[g*size:][:size])
-		r.groupScores[g] = two[0].Weight + two[1].Weight
+		if r.groupScores[g] = two[0].Weight; r.rule.Scoring == device.Sigmoid {
+			r.groupScores[g] += two[1].Weight
+		}
 	}
 	best(r.groups, r.groupScores)
 	for i := range r.biased {
