@@ -4,6 +4,7 @@ package ascend
 
 import (
 	"github.com/belay-engine/belay/ascend/internal/cann"
+	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/worker"
 )
@@ -19,9 +20,12 @@ func register(p *platform) plugin.Platform {
 			AttentionBackend: "AscendAttentionBackend",
 			BatchAdapter:     "AscendBatchAdapter",
 		},
-		Platform:     p,
-		NewExecutor:  newGraphRunner,
-		NewAttention: newBackend,
-		NewAdapter:   newAdapter,
+		Platform: p,
+		NewExecutor: func(d *dev, b attention.Backend, cfg plugin.Config) (worker.Executor, error) {
+			return newGraphRunner(d, []attention.Group{b}, cfg)
+		},
+		NewGroupExecutor: newGraphRunner,
+		NewAttention:     newBackend,
+		NewAdapter:       newAdapter,
 	})
 }

@@ -11,24 +11,13 @@ import (
 	"github.com/belay-engine/belay/plugin/device"
 )
 
-// maxSpareBlocks is enough for the gaps between the default graph sizes.
-const maxSpareBlocks = 15
-
 // backend computes attention with CANN's operators, always from the cache.
 type backend struct {
-	dev         *dev
+	pool
 	spec        attention.Spec
 	pagedDecode bool
 	mask        cann.Tensor
-	// countsSharedBlocks says that an operator refuses a step whose requests read
-	// more blocks than the cache has, counting a shared one for each request.
-	countsSharedBlocks bool
-	// graphSizes lists the batch sizes that are to have graphs.
-	graphSizes []int
-	// spareBlocks follow the numBlocks of the host's pool. Padding writes and
-	// reads only the first; see hasRoom for the others.
-	numBlocks, spareBlocks int
-	step                   metadata
+	step        metadata
 }
 
 // kvCache has a row per slot in both tensors.
@@ -49,18 +38,12 @@ func newBackend(d *dev, spec attention.Spec, cfg plugin.Config) (attention.Backe
 	if err != nil {
 		return nil, err
 	}
-	sizes, err := graphSizes(cfg)
+	mask, err := d.causalMask()
 	if err != nil {
 		return nil, err
 	}
-	mask, err := newCausalMask(d)
-	if err != nil {
-		return nil, err
-	}
-	b := &backend{dev: d, spec: spec, pagedDecode: opts.decodeAttention == decodePaged, mask: mask, graphSizes: sizes, spareBlocks: 1}
-	if b.countsSharedBlocks = b.pagedDecode || !b.fusedTakesSharedBlocks(); b.countsSharedBlocks {
-		b.spareBlocks = min(max(1, mostPadding(sizes)), maxSpareBlocks)
-	}
+	b := &backend{pool: pool{dev: d}, spec: spec, pagedDecode: opts.decodeAttention == decodePaged, mask: mask}
+	b.pool = newPool(d, b.pagedDecode || !b.fusedTakesSharedBlocks())
 	return b, nil
 }
 
@@ -84,8 +67,12 @@ func (b *backend) fusedTakesSharedBlocks() bool {
 	})
 }
 
-func newCausalMask(d *dev) (cann.Tensor, error) {
+// causalMask returns the fused operator's mask, which all cache groups share.
+func (d *dev) causalMask() (cann.Tensor, error) {
 	const side = cann.MaskSize
+	if d.mask.Addr() != 0 {
+		return d.mask, nil
+	}
 	hidden, ones := make([]byte, side*side), bytes.Repeat([]byte{1}, side)
 	for row := range side {
 		copy(hidden[row*side+row+1:(row+1)*side], ones)
@@ -94,44 +81,22 @@ func newCausalMask(d *dev) (cann.Tensor, error) {
 	if err != nil {
 		return cann.Tensor{}, err
 	}
-	return cann.NewTensor(b.Addr, cann.Int8, side, side), d.lib.Upload(b.Addr, hidden)
+	if err := d.lib.Upload(b.Addr, hidden); err != nil {
+		return cann.Tensor{}, err
+	}
+	d.mask = cann.NewTensor(b.Addr, cann.Int8, side, side)
+	return d.mask, nil
 }
 
-func (b *backend) Layout() attention.Layout {
-	return attention.Layout{
-		PageBytes:          int64(2 * blockSize * b.spec.KVHeads * b.spec.HeadSize * b.dev.dtype.Size()),
-		SpareBlocks:        b.spareBlocks,
-		RoundingBytes:      hugePage,
-		CountsSharedBlocks: b.countsSharedBlocks,
-	}
-}
+func (b *backend) Layout() attention.Layout { return b.layout(2 * b.spec.KVHeads * b.spec.HeadSize) }
 
 func (b *backend) NewCache(numBlocks int) (attention.Cache, error) {
-	b.numBlocks = numBlocks
-	slots := (numBlocks + b.spareBlocks) * blockSize
-	t, err := b.dev.NewTensor(2*slots, b.spec.KVHeads*b.spec.HeadSize)
+	width := b.spec.KVHeads * b.spec.HeadSize
+	parts, err := b.newCache(numBlocks, width, width)
 	if err != nil {
 		return nil, err
 	}
-	// A kernel may read a block past a request's end, and a weight of zero does
-	// not cancel a NaN that was left there.
-	if err := b.dev.lib.Zero(cann.Buffer{Addr: address(t), Size: t.Len() * t.DType.Size()}); err != nil {
-		return nil, err
-	}
-	return &kvCache{keys: t.Slice(0, slots), values: t.Slice(slots, 2*slots)}, nil
-}
-
-// hasRoom reports whether a step can take so many padding requests. They share one
-// spare block, which the operator may count for each.
-func (b *backend) hasRoom(step *attention.CommonMetadata, padding int) bool {
-	if !b.countsSharedBlocks {
-		return true
-	}
-	blocks := padding
-	for _, length := range step.SeqLens[:step.NumActualReqs] {
-		blocks += ceilDiv(int(length), blockSize)
-	}
-	return blocks <= b.numBlocks+b.spareBlocks
+	return &kvCache{keys: parts[0], values: parts[1]}, nil
 }
 
 func (b *backend) Plan(common *attention.CommonMetadata) attention.Metadata {
@@ -146,6 +111,13 @@ func (b *backend) Plan(common *attention.CommonMetadata) attention.Metadata {
 		m.kvLens = append(m.kvLens, int64(max(1, length))) // Padding reads one slot of the spare block.
 	}
 	return m
+}
+
+func (b *backend) planLongest() {
+	b.step.measured = true
+	for i := range b.step.kvLens {
+		b.step.kvLens[i] = int64(b.spec.MaxModelLen)
+	}
 }
 
 func (b *backend) Forward(out, q, k, v device.Tensor, cache attention.Cache, step attention.Metadata) {

@@ -35,11 +35,11 @@ func TestAttentionMatchesTheReferenceInEveryState(t *testing.T) {
 
 func TestSharedBlocksAreLimitedOnlyWhereTheOperatorCountsThem(t *testing.T) {
 	for _, c := range []struct {
-		lateOperators, decode string
-		most                  int
-	}{{"0", decodeFused, 8}, {"1", decodeFused, 0}, {"1", decodePaged, 8}} {
+		release, decode string
+		most            int
+	}{{"8.5.0", decodeFused, 8}, {"9.1.0", decodeFused, 0}, {"9.1.0", decodePaged, 8}} {
 		t.Run(fmt.Sprint(c), func(t *testing.T) {
-			t.Setenv("BELAY_SIM_LATE_OPERATORS", c.lateOperators)
+			t.Setenv("BELAY_SIM_VERSION", c.release)
 			t.Run("limit", func(t *testing.T) {
 				cfg := llama(t, 4, 8)
 				cfg.AdditionalConfig = options{decodeAttention: c.decode}.String()
@@ -100,6 +100,6 @@ func TestTheStagedTableIsNarrowUnlessAGraphMayReadIt(t *testing.T) {
 		l.adapter.Stage(in)
 		table := in.Attention.Device.BlockTable
 		assert.Equal(t, 3, table.Rows)
-		assert.Equal(t, want, l.adapter.(*adapter).table.host[:table.Len()])
+		assert.Equal(t, want, l.adapter.(*adapter).pool.table.host[:table.Len()])
 	}
 }

@@ -157,3 +157,10 @@ func TestConfigureRefusesExpertsThatCANNCannotRun(t *testing.T) {
 		}
 	}
 }
+
+func TestAModelWithoutOrdinaryAttentionIsAccepted(t *testing.T) {
+	cfg := plugin.Config{DType: plugin.BFloat16}
+	_, err := new(platform).Configure(&cfg, worker.ModelShape{Layers: 2, HiddenSize: 64, VocabSize: 256})
+	require.NoError(t, err)
+	assert.Equal(t, blockSize, cfg.BlockSize)
+}

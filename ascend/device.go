@@ -23,6 +23,10 @@ type dev struct {
 	quantize bool
 	// widenedInt4 says that the log has told of int4 weights that are stored as int8.
 	widenedInt4 bool
+	// graphSizes lists the batch sizes that are to have graphs.
+	graphSizes []int
+	// mask is made by causalMask.
+	mask cann.Tensor
 
 	arena             arena
 	total, freeAtOpen int64
@@ -45,7 +49,11 @@ var _ device.Profiler = (*dev)(nil)
 // openDevice takes the device for the calling goroutine, which stays locked to
 // its thread until Close.
 func openDevice(lib *cann.Library, id int, cfg plugin.Config) (*dev, error) {
-	d := &dev{lib: lib, id: id, dtype: cfg.DType, quantize: cfg.Quantization == schemeInt8, arena: arena{lib: lib}}
+	sizes, err := graphSizes(cfg)
+	if err != nil {
+		return nil, err
+	}
+	d := &dev{lib: lib, id: id, dtype: cfg.DType, quantize: cfg.Quantization == schemeInt8, graphSizes: sizes, arena: arena{lib: lib}}
 	if err := d.open(); err != nil {
 		return nil, cmp.Or(err, d.Close())
 	}

@@ -99,12 +99,12 @@ func TestASharedPrefixMakesRoomForMoreRequestsWhereCANNAllows(t *testing.T) {
 	// Each request reads two shared blocks and one of its own. With the shared ones
 	// counted for each, five requests fill the pool; otherwise all fourteen fit.
 	const maxTokens = 20
-	run := func(lateOperators string) ([][]int32, host.Stats) {
-		t.Setenv("BELAY_SIM_LATE_OPERATORS", lateOperators)
+	run := func(release string) ([][]int32, host.Stats) {
+		t.Setenv("BELAY_SIM_VERSION", release)
 		return generate(t, host.Config{MaxNumSeqs: 20, NumBlocks: 16}, requests(14, maxTokens, slices.Repeat(host.Tokens{5, 9}, 128)))
 	}
-	want, counted := run("0")
-	got, shared := run("1")
+	want, counted := run("8.5.0")
+	got, shared := run("9.1.0")
 	assert.Equal(t, want, got)
 	assert.Greater(t, counted.Steps["DecodeOnly"], uint64(2*maxTokens))
 	assert.Less(t, shared.Steps["DecodeOnly"], uint64(2*maxTokens))

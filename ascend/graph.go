@@ -13,18 +13,34 @@ import (
 	"github.com/belay-engine/belay/worker"
 )
 
+// graphBackend is what the graph runner needs of the backend of each cache group.
+type graphBackend interface {
+	attention.Group
+
+	// maxBatch returns the most requests that the group's cache can hold at once.
+	maxBatch() int
+
+	// hasRoom reports whether a DecodeOnly step can take so many padding requests. The
+	// step may be another group's, so only its counts and lengths apply.
+	hasRoom(step *attention.CommonMetadata, padding int) bool
+
+	// planLongest gives every request of the DecodeOnly step that was planned last the
+	// longest context. That step is only measured, and need not fit the cache.
+	planLongest()
+}
+
 // graphRunner replays a captured graph for each DecodeOnly step, padded to the
 // next size that has one, and runs all other steps eagerly. A one-token prompt
 // or last chunk is a decode like any other: attention always reads the cache.
 type graphRunner struct {
-	stream  *cann.Stream
-	backend *backend
+	dev      *dev
+	backends []graphBackend
 	// graphs has an entry for each of sizes, or none if capturing failed.
 	sizes  []int
 	graphs []*cann.Graph
 
 	// warming, if set, enqueues the warm-up's steps in place of Forward.
-	warming func(m *metadata, eager func())
+	warming func(eager func())
 	// chosen is the graph for the step that was last padded, or nil.
 	chosen             *cann.Graph
 	replays, fallbacks uint64
@@ -32,19 +48,26 @@ type graphRunner struct {
 
 // newGraphRunner returns nil if graphs are off. The worker then sends only the
 // tokens that need logits through the last MLP.
-func newGraphRunner(d *dev, b attention.Backend, _ plugin.Config) (worker.Executor, error) {
-	if b.(*backend).graphSizes == nil {
+func newGraphRunner(d *dev, groups []attention.Group, _ plugin.Config) (worker.Executor, error) {
+	if d.graphSizes == nil {
 		return nil, nil
 	}
-	return &graphRunner{stream: d.stream, backend: b.(*backend)}, nil
+	g := &graphRunner{dev: d}
+	for _, group := range groups {
+		g.backends = append(g.backends, group.(graphBackend))
+	}
+	return g, nil
 }
 
 // dummyStep runs a decode step of size padding requests, which forward enqueues.
-type dummyStep func(size int, forward func(m *metadata, eager func())) error
+type dummyStep func(size int, forward func(eager func())) error
 
 func (g *graphRunner) WarmUp(dummy func(numReqs int) error) error {
-	g.sizes = usableSizes(g.backend.graphSizes, g.backend.numBlocks)
-	run := func(size int, forward func(*metadata, func())) error {
+	g.sizes = g.dev.graphSizes
+	for _, b := range g.backends {
+		g.sizes = usableSizes(g.sizes, b.maxBatch())
+	}
+	run := func(size int, forward func(func())) error {
 		g.warming = forward
 		defer func() { g.warming = nil }()
 		return dummy(size)
@@ -54,7 +77,7 @@ func (g *graphRunner) WarmUp(dummy func(numReqs int) error) error {
 	}
 	err := g.captureAll(run)
 	log := slog.Default()
-	if g.backend.dev.place.Rank > 0 {
+	if g.dev.place.Rank > 0 {
 		log = slog.New(slog.DiscardHandler) // The first rank speaks for all.
 	}
 	switch {
@@ -72,11 +95,10 @@ func (g *graphRunner) WarmUp(dummy func(numReqs int) error) error {
 	return nil
 }
 
-// usableSizes ends the list at numBlocks. Each request writes to a block of its own,
-// so no batch is larger.
-func usableSizes(sizes []int, numBlocks int) []int {
-	if i, _ := slices.BinarySearch(sizes, numBlocks); i < len(sizes) {
-		return append(sizes[:i:i], numBlocks)
+// usableSizes ends the list at the largest batch.
+func usableSizes(sizes []int, maxBatch int) []int {
+	if i, _ := slices.BinarySearch(sizes, maxBatch); i < len(sizes) {
+		return append(sizes[:i:i], maxBatch)
 	}
 	return sizes
 }
@@ -89,7 +111,7 @@ func (g *graphRunner) prepareCaptures(run dummyStep) error {
 		if err := run(size, g.measure); err != nil {
 			return err
 		}
-		if err := run(size, func(_ *metadata, eager func()) { eager() }); err != nil {
+		if err := run(size, func(eager func()) { eager() }); err != nil {
 			return err
 		}
 	}
@@ -99,22 +121,21 @@ func (g *graphRunner) prepareCaptures(run dummyStep) error {
 func (g *graphRunner) captureAll(run dummyStep) error {
 	for _, size := range g.sizes {
 		var graph *cann.Graph
-		if err := run(size, func(_ *metadata, eager func()) { graph = g.stream.Capture(eager) }); err != nil {
+		if err := run(size, func(eager func()) { graph = g.dev.stream.Capture(eager) }); err != nil {
 			return err
 		}
 		g.graphs = append(g.graphs, graph)
 	}
 	// Only an update shows whether the driver can make one.
-	return run(g.sizes[0], func(*metadata, func()) { g.stream.Replay(g.graphs[0]) })
+	return run(g.sizes[0], func(func()) { g.dev.stream.Replay(g.graphs[0]) })
 }
 
 // measure sizes the workspace for a step whose requests all have the longest context.
-func (g *graphRunner) measure(m *metadata, eager func()) {
-	m.measured = true
-	for i := range m.kvLens {
-		m.kvLens[i] = int64(g.backend.spec.MaxModelLen)
+func (g *graphRunner) measure(eager func()) {
+	for _, b := range g.backends {
+		b.planLongest()
 	}
-	g.stream.Measure(eager)
+	g.dev.stream.Measure(eager)
 }
 
 func (g *graphRunner) Pad(step *attention.CommonMetadata) int {
@@ -123,7 +144,7 @@ func (g *graphRunner) Pad(step *attention.CommonMetadata) int {
 		return step.NumActualReqs
 	}
 	i, _ := slices.BinarySearch(g.sizes, step.NumActualReqs)
-	if i >= len(g.graphs) || !g.backend.hasRoom(step, g.sizes[i]-step.NumActualReqs) {
+	if i >= len(g.graphs) || !g.hasRoom(step, g.sizes[i]-step.NumActualReqs) {
 		g.fallbacks++
 		return step.NumActualReqs
 	}
@@ -131,12 +152,16 @@ func (g *graphRunner) Pad(step *attention.CommonMetadata) int {
 	return g.sizes[i]
 }
 
-func (g *graphRunner) Forward(_ *attention.CommonMetadata, plan attention.Metadata, eager func()) {
+func (g *graphRunner) hasRoom(step *attention.CommonMetadata, padding int) bool {
+	return !slices.ContainsFunc(g.backends, func(b graphBackend) bool { return !b.hasRoom(step, padding) })
+}
+
+func (g *graphRunner) Forward(_ *attention.CommonMetadata, _ attention.Metadata, eager func()) {
 	switch {
 	case g.warming != nil:
-		g.warming(plan.(*metadata), eager)
+		g.warming(eager)
 	case g.chosen != nil:
-		g.stream.Replay(g.chosen)
+		g.dev.stream.Replay(g.chosen)
 		g.replays++
 	default:
 		eager()

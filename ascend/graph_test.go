@@ -132,15 +132,15 @@ func TestDraftsUseTheFusedOperatorEvenIfDecodesDoNot(t *testing.T) {
 
 func TestPaddingInAFullPool(t *testing.T) {
 	for name, c := range map[string]struct {
-		sizes, lateOperators string
-		fallbacks            int
+		sizes, release string
+		fallbacks      int
 	}{
-		"has spare blocks":                            {`{}`, "0", 0},
-		"beyond them, runs eagerly":                   {`{"cudagraph_capture_sizes":[1]}`, "0", 2},
-		"needs none if shared blocks are not counted": {`{"cudagraph_capture_sizes":[1]}`, "1", 0},
+		"has spare blocks":                            {`{}`, "8.5.0", 0},
+		"beyond them, runs eagerly":                   {`{"cudagraph_capture_sizes":[1]}`, "8.5.0", 2},
+		"needs none if shared blocks are not counted": {`{"cudagraph_capture_sizes":[1]}`, "9.1.0", 0},
 	} {
 		t.Run(name, func(t *testing.T) {
-			t.Setenv("BELAY_SIM_LATE_OPERATORS", c.lateOperators)
+			t.Setenv("BELAY_SIM_VERSION", c.release)
 			// Each of 17 requests reads a shared block and its own: all 34 there are.
 			cfg := llama(t, 34, 34)
 			cfg.CompilationConfig = c.sizes

@@ -24,7 +24,7 @@ func simPlatform(t *testing.T) *platform { return newPlatform("1.2.3", []string{
 
 // openSim opens a device on the stand-in, and fails the test if it leaks.
 func openSim(t *testing.T, dtype plugin.DType) *dev {
-	d, err := simPlatform(t).Open(plugin.Config{DType: dtype})
+	d, err := simPlatform(t).Open(plugin.Config{DType: dtype, MaxNumSeqs: trialSeqs})
 	require.NoError(t, err)
 	t.Cleanup(func() { closeCleanly(t, d.Close) })
 	return d

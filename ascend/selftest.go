@@ -82,6 +82,9 @@ func (r *report) runAll(p *platform, devices int) error {
 	return r.closeErr
 }
 
+// trialSeqs bounds the requests in a step of the self-test.
+const trialSeqs = 8
+
 // columns formats the start of a line of the report: a check and a type.
 const columns = "%-50s %-9s "
 
@@ -94,7 +97,7 @@ type report struct {
 
 // runOn opens the first device for some checks.
 func (r *report) runOn(p *platform, dtype plugin.DType, run func(*dev) iter.Seq[devicetest.Result]) error {
-	d, err := p.Open(plugin.Config{DType: dtype})
+	d, err := p.Open(plugin.Config{DType: dtype, MaxNumSeqs: trialSeqs})
 	if err != nil {
 		return err
 	}

@@ -25,14 +25,14 @@ type layer struct {
 
 // newLayer returns a layer that is of no use if the trial has an error.
 func newLayer(t *trial, heads, kvHeads, headSize, numBlocks int, decode string) *layer {
-	const seqs, tokens = 8, 4096
+	const seqs, tokens = trialSeqs, 4096
 	l := &layer{trial: t, spec: attention.Spec{
 		Heads: heads, KVHeads: kvHeads, HeadSize: headSize, Layers: 1, Scale: float32(1 / math.Sqrt(float64(headSize))),
 		BlockSize: blockSize, MaxNumSeqs: seqs, MaxNumBatchedTokens: tokens, MaxModelLen: numBlocks * blockSize,
 	}}
 	l.reference = attention.NewReference(l.spec, numBlocks)
 	var err error
-	l.backend, err = newBackend(t.dev, l.spec, plugin.Config{MaxNumSeqs: seqs, AdditionalConfig: options{decodeAttention: decode}.String()})
+	l.backend, err = newBackend(t.dev, l.spec, plugin.Config{AdditionalConfig: options{decodeAttention: decode}.String()})
 	if err == nil {
 		l.adapter, err = newAdapter(t.dev, l.backend, worker.BatchShape{
 			MaxNumSeqs: seqs, MaxNumBatchedTokens: tokens, MaxLogitsRows: seqs, BlockTableStride: numBlocks,
@@ -182,7 +182,7 @@ func checkGraph(t *trial) {
 	if t.err != nil {
 		return
 	}
-	g := &graphRunner{stream: t.dev.stream, backend: l.backend.(*backend)}
+	g := &graphRunner{dev: t.dev, backends: []graphBackend{l.backend.(*backend)}}
 	t.note(g.WarmUp(func(size int) error {
 		in := l.describe(attention.DecodeOnly, size)
 		l.adapter.Stage(in)

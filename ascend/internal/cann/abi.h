@@ -190,6 +190,9 @@
   X(HcclResult, HcclAllGather,                                                                   \
     (void *send, void *out, uint64_t count, HcclDataType, HcclComm, aclrtStream))
 
+// The operators that only some releases have. Stream.Accepts tells whether a call can be made.
+#define CANN_OPTIONAL_FUNCTIONS(X)
+
 // An operator is two functions. Phase 1 checks the arguments and makes an
 // executor; phase 2 enqueues the executor's work and frees it.
 #define CANN_OPERATOR(X, name, ...)                                                             \

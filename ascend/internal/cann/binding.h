@@ -10,6 +10,7 @@
 typedef struct {
 #define CANN_POINTER(result, name, parameters) result(*name) parameters;
   CANN_FUNCTIONS(CANN_POINTER)
+  CANN_OPTIONAL_FUNCTIONS(CANN_POINTER)
 } cann_api;
 
 typedef struct {
@@ -107,6 +108,7 @@ typedef struct {
 typedef enum {
   CANN_LAUNCHED,
   CANN_MEASURED,  // Not launched: the stream is measuring, or its workspace is too small.
+  CANN_ABSENT,    // This release lacks the operator.
   CANN_PHASE1_FAILED,
   CANN_PHASE2_FAILED,
 } cann_outcome;

@@ -151,9 +151,18 @@ static inline cann_result finish(const call *c, aclnnStatus status, phase2 *laun
   return result;
 }
 
-// Runs both phases of the operator op.
-#define RUN(c, op, ...)                                                                            \
-  finish(c, (c)->stream->api->op##GetWorkspaceSize(__VA_ARGS__, &(c)->workspace_size, &(c)->executor), \
-         (c)->stream->api->op)
+static inline cann_result absent(const call *c) {
+  release(c);
+  return (cann_result){.outcome = CANN_ABSENT};
+}
+
+// Runs both phases of the operator op, if the libraries have it.
+#define RUN(c, op, ...)                                                                       \
+  ((c)->stream->api->op##GetWorkspaceSize && (c)->stream->api->op                             \
+       ? finish(c,                                                                            \
+                (c)->stream->api->op##GetWorkspaceSize(__VA_ARGS__, &(c)->workspace_size,     \
+                                                       &(c)->executor),                       \
+                (c)->stream->api->op)                                                         \
+       : absent(c))
 
 #endif

@@ -9,6 +9,7 @@ const char *cann_load(cann_api *api, const char *path, bool global, bool *simula
   void *library = dlopen(path, RTLD_LAZY | (global ? RTLD_GLOBAL : RTLD_LOCAL));
   if (!library) return dlerror();
   CANN_FUNCTIONS(CANN_RESOLVE)
+  CANN_OPTIONAL_FUNCTIONS(CANN_RESOLVE)
   if (dlsym(library, "belaySimMarker")) *simulated = true;
   return NULL;
 }

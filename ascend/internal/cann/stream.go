@@ -9,6 +9,7 @@ import "C"
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"runtime"
 	"sync/atomic"
 	"unsafe"
@@ -154,6 +155,8 @@ func (s *Stream) launch(name string, operator func() C.cann_result) {
 		switch r := operator(); {
 		case r.outcome == C.CANN_LAUNCHED:
 			return
+		case r.outcome == C.CANN_ABSENT:
+			s.err = fmt.Errorf("the CANN in %s lacks %s; install a later release", s.lib.Root, name)
 		case r.outcome == C.CANN_PHASE1_FAILED:
 			s.err = s.lib.failure(name+"GetWorkspaceSize", r.status)
 		case r.outcome == C.CANN_PHASE2_FAILED:

@@ -104,8 +104,19 @@ bool sim_capturing(aclrtStream stream);
 // Finds the storage behind size bytes of live memory on a device.
 aclError sim_device_storage(int device, uintptr_t address, size_t size, char **storage);
 
-// Whether the operators are those of 2026, rather than those of early CANN 8.5.
-bool sim_late_operators(void);
+// The CANN release that the stand-in plays, as 100 * major + minor. Before 9.1, the operators are those of early 8.5.
+enum { CANN_9_1 = 901 };
+int sim_release(void);
+// Is sim_release for use before aclInit.
+int sim_installed_release(void);
+
+// Goes before the definition of a function that older releases lack. There dlsym does not find it: the exported symbol
+// is an indirect function, which the dynamic loader resolves at each look-up.
+#define SIM_SINCE(release, name)                                                                            \
+    __typeof__(name) name __asm__("body_of_" #name);                                                        \
+    static __typeof__(name) *find_##name(void) { return sim_installed_release() >= (release) ? name : NULL; } \
+    __typeof__(name) exported_##name __asm__(#name) __attribute__((ifunc("find_" #name)));
+
 // Whether another process on the cards holds HCCL's default ports.
 bool sim_ports_taken(void);
 bool sim_no_math(void);

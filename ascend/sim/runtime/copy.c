@@ -52,7 +52,7 @@ aclError aclrtMemcpyAsync(void *dst, size_t dstMax, const void *src, size_t n, a
     SIM_REQUIRE(actual != ACL_MEMCPY_HOST_TO_HOST, ERR_UNSUPPORTED, "there is no asynchronous host-to-host copy");
     SIM_REQUIRE(kind == actual || kind == ACL_MEMCPY_DEFAULT, ERR_RT_PARAM,
                 "the kind is %d, but the pointers make it %d", kind, actual);
-    SIM_REQUIRE(!settings.aligned_copies || (task.dst | task.src) % 64 == 0, ERR_UNALIGNED,
+    SIM_REQUIRE(settings.release >= CANN_9_1 || (task.dst | task.src) % 64 == 0, ERR_UNALIGNED,
                 "%p and %p must both be 64-byte aligned", dst, src);
     if (to.kind != MEMORY_PAGEABLE && from.kind != MEMORY_PAGEABLE)
         return task_submit(stream, task);

@@ -16,12 +16,12 @@ typedef enum { FAULT_NONE, FAULT_SYNC, FAULT_MALLOC, FAULT_LAUNCH } FaultSite;
 
 typedef struct {
     char soc[64], version[128];
-    bool aligned_copies;   // asynchronous copies need 64-byte addresses, as before CANN 9.1
+    int release;           // as sim_release gives it
     uint32_t devices;      // the visible ones
     const char *no_device; // why there are none
     uint64_t memory, occupied, streams;
     uint64_t connect_seconds, collective_seconds; // how long a rank waits for the others
-    bool no_capture, no_update, no_math, batch_rounding, late_operators, ports_taken;
+    bool no_capture, no_update, no_math, batch_rounding, ports_taken;
     FaultSite fault_site;
     uint64_t fault_at;
     aclError fault_code;

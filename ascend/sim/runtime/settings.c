@@ -8,7 +8,7 @@
 
 Settings settings;
 
-bool sim_late_operators(void) { return settings.late_operators; }
+int sim_release(void) { return settings.release; }
 bool sim_ports_taken(void) { return settings.ports_taken; }
 bool sim_no_math(void) { return settings.no_math; }
 bool sim_batch_rounding(void) { return settings.batch_rounding; }
@@ -44,11 +44,11 @@ static aclError flag(const char *name, bool *value) {
     return ACL_OK;
 }
 
-static void load_version(void) {
-    const char *version = text("BELAY_SIM_VERSION", "8.5.0");
-    snprintf(settings.version, sizeof settings.version, "%s", version);
+static const char *version_text(void) { return text("BELAY_SIM_VERSION", "8.5.0"); }
+
+int sim_installed_release(void) {
     unsigned major = 0, minor = 0;
-    settings.aligned_copies = sscanf(version, "%4u.%4u", &major, &minor) != 2 || major * 100 + minor < 901;
+    return sscanf(version_text(), "%4u.%2u", &major, &minor) == 2 ? (int)(major * 100 + minor) : 0;
 }
 
 // CANN stops at the first entry that is no device's number, but finds no device at all if the order is wrong.
@@ -109,7 +109,8 @@ static aclError load_fault(void) {
 aclError settings_load(void) {
     settings = (Settings){0};
     snprintf(settings.soc, sizeof settings.soc, "%s", text("BELAY_SIM_SOC", "Ascend910B4"));
-    load_version();
+    snprintf(settings.version, sizeof settings.version, "%s", version_text());
+    settings.release = sim_installed_release();
     uint64_t installed = 0;
     SIM_TRY(number("BELAY_SIM_DEVICES", "8", MAX_DEVICES, &installed));
     load_visible(installed);
@@ -120,7 +121,6 @@ aclError settings_load(void) {
     SIM_TRY(number("HCCL_EXEC_TIMEOUT", "1836", INT32_MAX, &settings.collective_seconds));
     if (settings.collective_seconds == 0)
         settings.collective_seconds = INT32_MAX;
-    SIM_TRY(flag("BELAY_SIM_LATE_OPERATORS", &settings.late_operators));
     SIM_TRY(flag("BELAY_SIM_PORTS_TAKEN", &settings.ports_taken));
     SIM_TRY(flag("BELAY_SIM_NO_MATH", &settings.no_math));
     SIM_TRY(flag("BELAY_SIM_BATCH_ROUNDING", &settings.batch_rounding));

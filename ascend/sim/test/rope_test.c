@@ -72,6 +72,6 @@ TEST(only_early_rope_has_a_limit_on_heads) {
         OK(plan_heads(most[i], sizes[i]));
         REFUSED(561002, "divides by zero", plan_heads(most[i] + 1, sizes[i]));
     }
-    restart_with("BELAY_SIM_LATE_OPERATORS", "1");
+    restart_with("BELAY_SIM_VERSION", "9.1.0");
     OK(plan_heads(256, 192));
 }

@@ -63,7 +63,7 @@ static aclnnStatus check_lengths(const Op *op, const IntArray *tokens, const Int
     SIM_TRY(check_totals("actualSeqLengths", tokens, op->tensors[QUERY].dims[0], &longest_query));
     SIM_TRY(paged ? attention_check_lengths(op, keys, longest)
                   : check_totals("actualSeqLengthsKv", keys, op->tensors[KEY].dims[1], longest));
-    if (paged && !sim_late_operators())
+    if (paged && sim_release() < CANN_9_1)
         SIM_TRY(attention_check_blocks(op, keys));
     for (int64_t i = 0; i < tokens->count && op->operands[MASK].handle; i++) {
         int64_t q = tokens->values[i] - (i ? tokens->values[i - 1] : 0);

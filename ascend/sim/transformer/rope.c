@@ -63,7 +63,7 @@ static aclnnStatus check_room(const Op *op) {
     const Tensor *t = op->tensors;
     int64_t head = op->ints[HEAD_SIZE], heads = sim_max(t[QUERY].dims[1], t[KEY].dims[1]) / head;
     int64_t head_bytes = 4 * (head + (op->ints[NEOX] ? 8 : 10) * t[CACHE].dims[1]);
-    SIM_REQUIRE(sim_late_operators() || heads * head_bytes <= CORE_BYTES, ERR_TILING,
+    SIM_REQUIRE(sim_release() >= CANN_9_1 || heads * head_bytes <= CORE_BYTES, ERR_TILING,
                 "a row has %" PRId64 " heads, and above %" PRId64 " early CANN 8.5 divides by zero", heads,
                 CORE_BYTES / head_bytes);
     return ACL_OK;

@@ -1,0 +1,124 @@
+//go:build linux && cgo
+
+package ascend
+
+import (
+	"cmp"
+
+	"github.com/belay-engine/belay/ascend/internal/cann"
+	"github.com/belay-engine/belay/attention"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+)
+
+// maxSpareBlocks is enough for the gaps between the default graph sizes.
+const maxSpareBlocks = 15
+
+// pool is the blocks of a cache group that has a row for each token. It stages a step's
+// slots and block table in device buffers whose addresses never change.
+type pool struct {
+	dev *dev
+	// countsSharedBlocks says that an operator refuses a step whose requests read
+	// more blocks than the cache has, counting a shared one for each request.
+	countsSharedBlocks bool
+	// spareBlocks follow the numBlocks of the host's pool. Padding writes and
+	// reads only the first; see hasRoom for the others.
+	numBlocks, spareBlocks int
+	slots, table           mirror[int32]
+}
+
+func newPool(d *dev, countsSharedBlocks bool) pool {
+	p := pool{dev: d, countsSharedBlocks: countsSharedBlocks, spareBlocks: 1}
+	if countsSharedBlocks {
+		p.spareBlocks = min(max(1, mostPadding(d.graphSizes)), maxSpareBlocks)
+	}
+	return p
+}
+
+// reserve makes room to stage steps within these bounds. stride is the width of the block table.
+func (p *pool) reserve(tokens, requests, stride int) error {
+	return cmp.Or(p.slots.reserve(p.dev, plugin.Int32, tokens), p.table.reserve(p.dev, plugin.Int32, requests*stride))
+}
+
+// layout describes a cache of one allocation a layer, with so many elements for each token.
+func (p *pool) layout(elements int) attention.Layout {
+	return attention.Layout{
+		PageBytes:          int64(blockSize * elements * p.dev.dtype.Size()),
+		SpareBlocks:        p.spareBlocks,
+		RoundingBytes:      hugePage,
+		CountsSharedBlocks: p.countsSharedBlocks,
+	}
+}
+
+// newCache returns one layer's tensors, of the given widths and with a row per slot.
+func (p *pool) newCache(numBlocks int, widths ...int) ([]device.Tensor, error) {
+	p.numBlocks = numBlocks
+	slots, elements := (numBlocks+p.spareBlocks)*blockSize, 0
+	for _, width := range widths {
+		elements += width
+	}
+	all, err := p.dev.NewTensor(slots*elements, 1)
+	if err != nil {
+		return nil, err
+	}
+	var parts []device.Tensor
+	start := 0
+	for _, width := range widths {
+		parts = append(parts, all.Slice(start, start+slots*width).Reshape(width))
+		start += slots * width
+	}
+	// A kernel may read a block past a request's end, and a weight of zero does
+	// not cancel a NaN that was left there.
+	return parts, p.dev.lib.Zero(cann.Buffer{Addr: address(all), Size: all.Len() * all.DType.Size()})
+}
+
+// maxBatch is the pool's size, as each request writes to a block of its own.
+func (p *pool) maxBatch() int { return p.numBlocks }
+
+// hasRoom allows for padding requests sharing one spare block, which the operator
+// may count for each.
+func (p *pool) hasRoom(step *attention.CommonMetadata, padding int) bool {
+	if !p.countsSharedBlocks {
+		return true
+	}
+	blocks := padding
+	for _, length := range step.SeqLens[:step.NumActualReqs] {
+		blocks += ceilDiv(int(length), blockSize)
+	}
+	return blocks <= p.numBlocks+p.spareBlocks
+}
+
+// stage enqueues copies of a step's slots and block table.
+func (p *pool) stage(step *attention.CommonMetadata) attention.DeviceMetadata {
+	return attention.DeviceMetadata{SlotMapping: p.stageSlots(step), BlockTable: p.stageTable(step)}
+}
+
+// stageSlots sends padding to the spare block: the scatter operator cannot skip a row.
+func (p *pool) stageSlots(step *attention.CommonMetadata) device.Tensor {
+	padding := 0
+	for i, slot := range step.SlotMapping {
+		if slot == attention.PaddingSlot {
+			slot = int32(p.numBlocks*blockSize + padding%blockSize)
+			padding++
+		}
+		p.slots.host[i] = slot
+	}
+	return p.slots.send(len(step.SlotMapping))
+}
+
+// stageTable packs the table to the width that the longest request needs, unless
+// the step may be a graph's, whose shapes are fixed.
+func (p *pool) stageTable(step *attention.CommonMetadata) device.Tensor {
+	width := max(1, ceilDiv(step.MaxSeqLen, blockSize))
+	if p.dev.graphSizes != nil && step.State == attention.DecodeOnly {
+		width = step.BlockTableStride
+	}
+	for i := range step.NumReqs {
+		row := p.table.host[i*width : (i+1)*width]
+		copy(row, step.Blocks(i))
+		if i >= step.NumActualReqs {
+			row[0] = int32(p.numBlocks)
+		}
+	}
+	return p.table.send(step.NumReqs * width).Reshape(width)
+}
