@@ -6,6 +6,7 @@ import (
 	"iter"
 	"slices"
 
+	"github.com/belay-engine/belay/ascend/internal/cann"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/plugin/device/devicetest"
@@ -70,6 +71,7 @@ func enqueueAsGraph(d *dev, operators func()) {
 func checks() []check {
 	return []check{
 		{"ScatterNdUpdate", 0, checkScatter},
+		{"BatchMatMul", 2, checkBatchMatmul},
 		{"FusedInferAttentionScoreV3, head size 64", 4, func(t *trial) { checkAttention(t, 64, decodeFused) }},
 		{"FusedInferAttentionScoreV3, head size 128", 4, func(t *trial) { checkAttention(t, 128, decodeFused) }},
 		{"FusedInferAttentionScoreV3, shared blocks", 4, checkSharedBlocks},
@@ -95,4 +97,28 @@ func checkScatter(t *trial) {
 	t.note(err)
 	t.dev.stream.Scatter(matrix(target), matrix(rows), matrix(t.upload(checkCols, updates)))
 	t.compare(rowsOf(slices.Concat(old, updates), checkCols, 0, 5, 2, 4), t.read(target))
+}
+
+// checkBatchMatmul has square matrices, so that either factor can be transposed.
+func checkBatchMatmul(t *trial) {
+	const batch, side = 3, 48
+	a, b := t.random(batch*side*side), t.random(batch*side*side)
+	at := func(values []float32, transposed bool, m, row, col int) float32 {
+		if transposed {
+			row, col = col, row
+		}
+		return values[(m*side+row)*side+col]
+	}
+	stack := func(x device.Tensor) cann.Tensor { return view(x, batch, side, side) }
+	for _, transpose := range []cann.Transpose{{}, {A: true}, {B: true}} {
+		out, want := t.empty(batch*side, side), make([]float32, len(a))
+		for i := range want {
+			m, row, col := i/(side*side), i/side%side, i%side
+			for k := range side {
+				want[i] += at(a, transpose.A, m, row, k) * at(b, transpose.B, m, k, col)
+			}
+		}
+		t.dev.stream.BatchMatmul(stack(out), stack(t.upload(side, a)), stack(t.upload(side, b)), transpose)
+		t.compare(want, t.read(out))
+	}
 }

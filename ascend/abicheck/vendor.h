@@ -9,6 +9,7 @@
 #include <aclnnop/aclnn_add_rms_norm.h>
 #include <aclnnop/aclnn_addmm.h>
 #include <aclnnop/aclnn_argmax.h>
+#include <aclnnop/aclnn_batch_matmul.h>
 #include <aclnnop/aclnn_cast.h>
 #include <aclnnop/aclnn_copy.h>
 #include <aclnnop/aclnn_dynamic_quant.h>

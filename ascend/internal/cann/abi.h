@@ -94,6 +94,8 @@
                 aclTensor *out)                                                                  \
   CANN_OPERATOR(X, aclnnMatmul, const aclTensor *a, const aclTensor *b, aclTensor *out,          \
                 int8_t cubeMathType)                                                             \
+  CANN_OPERATOR(X, aclnnBatchMatMul, const aclTensor *a, const aclTensor *b, aclTensor *out,     \
+                int8_t cubeMathType)                                                             \
   CANN_OPERATOR(X, aclnnAddmm, const aclTensor *bias, const aclTensor *a, const aclTensor *b,    \
                 const aclScalar *beta, const aclScalar *alpha, aclTensor *out,                   \
                 int8_t cubeMathType)                                                             \

@@ -133,6 +133,8 @@ cann_result cann_index_select(const cann_stream *s, cann_tensor out, cann_tensor
 cann_result cann_matmul(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor weight);
 cann_result cann_addmm(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor weight,
                        cann_tensor bias);
+cann_result cann_batch_matmul(const cann_stream *s, cann_tensor out, cann_tensor a, cann_tensor b,
+                              bool transpose_a, bool transpose_b);
 cann_result cann_quantize(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor scale,
                           cann_tensor zero_point);
 cann_result cann_dynamic_quant(const cann_stream *s, cann_tensor out, cann_tensor scales,

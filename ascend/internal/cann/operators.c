@@ -35,6 +35,13 @@ cann_result cann_addmm(const cann_stream *s, cann_tensor out, cann_tensor x, can
              tensor(c, out), KEEP_DTYPE);
 }
 
+cann_result cann_batch_matmul(const cann_stream *s, cann_tensor out, cann_tensor a, cann_tensor b,
+                              bool transpose_a, bool transpose_b) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnBatchMatMul, own(c, describe_dense(c, a, transpose_a)),
+             own(c, describe_dense(c, b, transpose_b)), tensor(c, out), KEEP_DTYPE);
+}
+
 cann_result cann_quantize(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor scale,
                           cann_tensor zero_point) {
   call *c = &(call){.stream = s};

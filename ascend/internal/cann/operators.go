@@ -55,6 +55,18 @@ func (s *Stream) Addmm(out, x, weight, bias Tensor) {
 	s.launch("aclnnAddmm", func() C.cann_result { return C.cann_addmm(s.c, out.c, x.c, weight.c, bias.c) })
 }
 
+// Transpose says which factors of BatchMatmul are stored with their last two
+// dimensions exchanged.
+type Transpose struct{ A, B bool }
+
+// BatchMatmul sets each matrix of out [B,M,N] to that of a [B,M,K] times that of
+// b [B,K,N]. A factor with one matrix serves the whole batch. All have one type.
+func (s *Stream) BatchMatmul(out, a, b Tensor, t Transpose) {
+	s.launch("aclnnBatchMatMul", func() C.cann_result {
+		return C.cann_batch_matmul(s.c, out.c, a.c, b.c, C.bool(t.A), C.bool(t.B))
+	})
+}
+
 // Quantize sets out, an int8 [T,K], to round(x/scale + zeroPoint). The scale is a
 // [1] of x's type, and so is the zero point for bfloat16; else it is an int32 [1].
 func (s *Stream) Quantize(out, x, scale, zeroPoint Tensor) {

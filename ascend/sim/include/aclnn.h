@@ -74,6 +74,7 @@ ACLNN_OPERATOR(aclnnRmsNorm, const aclTensor *x, const aclTensor *gamma, double 
 ACLNN_OPERATOR(aclnnAddRmsNorm, const aclTensor *x1, const aclTensor *x2, const aclTensor *gamma, double epsilon,
                aclTensor *y, aclTensor *rstd, aclTensor *xOut);
 ACLNN_OPERATOR(aclnnMatmul, const aclTensor *self, const aclTensor *mat2, aclTensor *out, int8_t cubeMathType);
+ACLNN_OPERATOR(aclnnBatchMatMul, const aclTensor *self, const aclTensor *mat2, aclTensor *out, int8_t cubeMathType);
 ACLNN_OPERATOR(aclnnAddmm, const aclTensor *bias, const aclTensor *mat1, const aclTensor *mat2, const aclScalar *beta,
                const aclScalar *alpha, aclTensor *out, int8_t cubeMathType);
 ACLNN_OPERATOR(aclnnQuantize, const aclTensor *x, const aclTensor *scales, const aclTensor *zeroPoints,
