@@ -119,6 +119,12 @@ func (s *settings) resolveContext() error {
 // applied at load is left for the platform to check.
 func (s *settings) resolveQuantization() error {
 	stored, asked := s.model.Scheme, s.cfg.Quantization
+	if stored.Widened != "" {
+		s.changes = append(s.changes, plugin.Change{
+			Setting: "quantization", Old: stored.Widened, New: cmp.Or(asked, "none"),
+			Reason: fmt.Sprintf("the checkpoint's %s weights are widened as they load, and take as much memory as any in %s", stored.Widened, cmp.Or(asked, string(s.cfg.DType))),
+		})
+	}
 	switch wanted, inFiles := quant.FindScheme(asked); {
 	case stored.Name == "" && inFiles && s.description.Has(plugin.Quantizes(asked)):
 		return fmt.Errorf("--quantization %s runs a checkpoint from %s, but this one has no %s; leave the flag out, or name a scheme that quantizes at load",

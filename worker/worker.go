@@ -45,6 +45,7 @@ func (w *deviceWorker) LoadModel() ([]plugin.CacheGroup, error) {
 		MaxTokens:     cfg.MaxNumBatchedTokens,
 		MaxLogitsRows: max(maxLogitsRows(cfg), promptSliceRows(cfg)),
 		MaxPositions:  cfg.MaxModelLen,
+		DType:         cfg.DType,
 	})
 	if err != nil {
 		return nil, err

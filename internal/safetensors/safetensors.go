@@ -38,13 +38,17 @@ const (
 	I8   DType = "I8"
 	I32  DType = "I32"
 	I64  DType = "I64"
+	U8   DType = "U8"
 	U64  DType = "U64"
+
+	F8E4M3 DType = "F8_E4M3"
+	F8E8M0 DType = "F8_E8M0"
 )
 
 // size returns the bytes in an element, or 0 for a type that Belay does not read.
 func (t DType) size() uint64 {
 	switch t {
-	case I8:
+	case I8, U8, F8E4M3, F8E8M0:
 		return 1
 	case BF16, F16:
 		return 2

@@ -47,6 +47,24 @@ func withoutIdleExpertParallel(cfg plugin.Config) plugin.Config {
 	return cfg
 }
 
+// withoutCheckpointsScheme drops a --quantization that only repeats config.json, as
+// vLLM's users pass it, unless the platform declares it. Whether the plugin can read
+// such a checkpoint is then for it to say.
+func withoutCheckpointsScheme(d plugin.Description, cfg plugin.Config) plugin.Config {
+	if cfg.Quantization != "" && !d.Has(plugin.Quantizes(cfg.Quantization)) {
+		var config struct {
+			Quantization struct {
+				Method string `json:"quant_method"`
+			} `json:"quantization_config"`
+		}
+		_ = configjson.ReadModel(cfg.ModelDir, cfg.HFOverrides, &config)
+		if config.Quantization.Method == cfg.Quantization {
+			cfg.Quantization = ""
+		}
+	}
+	return cfg
+}
+
 // countsExperts reports whether a config, at any depth, has a positive number of
 // anything to do with experts. A plugin may run families whose keys the host has
 // never seen, and those must not pass for dense.

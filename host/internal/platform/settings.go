@@ -18,7 +18,7 @@ type Setup struct {
 
 // Negotiate has the plugin decide the settings, and checks its answer.
 func (p *Plugin) Negotiate(ctx context.Context, cfg plugin.Config) (Setup, error) {
-	cfg = withoutIdleExpertParallel(cfg)
+	cfg = withoutCheckpointsScheme(p.Description, withoutIdleExpertParallel(cfg))
 	if err := checkOffered(p.Description, cfg); err != nil {
 		return Setup{}, err
 	}

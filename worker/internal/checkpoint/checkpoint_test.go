@@ -65,6 +65,15 @@ func TestShardsMayBeLinksAsInTheHubCache(t *testing.T) {
 	assert.ErrorContains(t, err, `tensor "b" has shape [2], but config.json implies [1 2]`)
 }
 
+func TestAConvolutionHasARowPerChannel(t *testing.T) {
+	header := `{"conv":{"dtype":"BF16","shape":[3,1,2],"data_offsets":[0,12]}}`
+	w := mustOpen(t, folder(t, files{singleFile: safetensorsFile(header, "aabbccddeeff")}))
+	a, err := w.Floats("conv", 3, 1, 2)
+	require.NoError(t, err)
+	assert.Equal(t, [2]int{3, 2}, [2]int{a.Rows, a.Cols})
+	assert.Equal(t, "ccdd", string(a.Slice(1, 2).Data))
+}
+
 func TestTensorsAreComparedByValue(t *testing.T) {
 	w := mustOpen(t, folder(t, files{singleFile: safetensorsFile(`{
 		"bf16":    {"dtype":"BF16","shape":[2],  "data_offsets":[0,4]},

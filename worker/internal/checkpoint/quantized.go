@@ -9,12 +9,36 @@ import (
 	"github.com/belay-engine/belay/internal/safetensors"
 )
 
-// Int8s returns the bytes of an int8 matrix, without copying or reading them.
-func (t Tensor) Int8s(rows, cols int) ([]byte, error) {
-	if t.dtype != safetensors.I8 {
-		return nil, fmt.Errorf("%s: tensor %q has type %s, but its quantization scheme calls for I8", t.Path(), t.name, t.dtype)
+// Bytes returns a quantized tensor's bytes, without copying or reading them.
+func (t Tensor) Bytes(dtype safetensors.DType, shape ...int) ([]byte, error) {
+	if t.dtype != dtype {
+		return nil, fmt.Errorf("%s: tensor %q has type %s, but its quantization scheme calls for %s", t.Path(), t.name, t.dtype, dtype)
 	}
-	return t.data(), t.checkShape(rows, cols)
+	return t.data(), t.checkShape(shape...)
+}
+
+// Int8s is [Tensor.Bytes] for an int8 matrix.
+func (t Tensor) Int8s(rows, cols int) ([]byte, error) { return t.Bytes(safetensors.I8, rows, cols) }
+
+// Scales returns a matrix of floats, or of UE8M0 bytes. Such a byte stands for a power
+// of two, and holds its exponent plus 127.
+func (t Tensor) Scales(rows, cols int) ([]float32, error) {
+	if err := t.checkShape(rows, cols); err != nil {
+		return nil, err
+	}
+	if t.IsFloat() {
+		return t.elements(0, rows*cols).Float32s(), nil
+	}
+	if t.dtype != safetensors.U8 && t.dtype != safetensors.F8E8M0 {
+		return nil, fmt.Errorf("%s: tensor %q has type %s, but its quantization scheme calls for floats or UE8M0 bytes", t.Path(), t.name, t.dtype)
+	}
+	scales := make([]float32, rows*cols)
+	for i, exponent := range t.data() {
+		if scales[i] = float32(math.NaN()); exponent != 255 {
+			scales[i] = float32(math.Ldexp(1, int(exponent)-127))
+		}
+	}
+	return scales, nil
 }
 
 // Numbers returns the n parameters of a quantizer, which are a vector or one

@@ -22,9 +22,12 @@ type Tensor struct {
 // Path returns the file that holds the tensor.
 func (t Tensor) Path() string { return t.shard.path }
 
+// IsFloat reports whether the tensor has a type that [Tensor.Array] takes.
+func (t Tensor) IsFloat() bool { return t.floatType() != "" }
+
 // Array returns the tensor without copying or reading it, if it holds
-// floating-point numbers in the shape that config.json implies. A vector is one
-// row.
+// floating-point numbers in the shape that config.json implies. The last
+// dimension gives the columns, so a vector is one row.
 func (t Tensor) Array(shape ...int) (device.Array, error) {
 	dtype := t.floatType()
 	if dtype == "" {

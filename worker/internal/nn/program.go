@@ -5,6 +5,7 @@ import (
 	"reflect"
 
 	"github.com/belay-engine/belay/attention"
+	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/quant"
 	"github.com/belay-engine/belay/worker/internal/rope"
@@ -15,6 +16,8 @@ type Limits struct {
 	// MaxTokens bounds a batch, MaxLogitsRows the rows of one call of Gather or
 	// Logits, and MaxPositions the length of a request.
 	MaxTokens, MaxLogitsRows, MaxPositions int
+	// DType is the type that the model runs in, as for [quant.Checkpoint.WidenTo].
+	DType plugin.DType
 }
 
 // Batch is the input of one run of a model.
@@ -62,6 +65,7 @@ func (m *Model) Load(file *quant.Checkpoint, dev device.Device, limits Limits) (
 	if _, err := Fallbacks(reflect.TypeOf(dev), m.shape.Optional); err != nil {
 		return nil, fmt.Errorf("the plugin cannot run the model: %w", err)
 	}
+	file.WidenTo(limits.DType)
 	l := m.newLoader(file)
 	l.operators, l.limits = newOperators(dev), limits
 	if file.Scheme().Name != "" && l.w8a8 == nil {

@@ -23,13 +23,3 @@ func (floats) NormBias(string, int) (device.Array, error) { return device.Array{
 func floatMatrix(part device.LinearPart) Matrix {
 	return Matrix{DType: part.Weight.DType, HasBias: part.Bias.Data != nil, Read: func() device.LinearPart { return part }}
 }
-
-// Stacked is [Format.Matrix] for matrix i of the n that one floating-point tensor
-// holds, as transformers 5 keeps a layer's experts.
-func (c *Checkpoint) Stacked(tensor string, i, n, rows, cols int) (Matrix, error) {
-	all, err := c.Floats(tensor, n, rows, cols)
-	if err != nil {
-		return Matrix{}, err
-	}
-	return floatMatrix(device.LinearPart{Name: tensor, Weight: all.Slice(i*rows, (i+1)*rows)}), nil
-}

@@ -13,6 +13,14 @@ type rule struct {
 	text  string
 }
 
+// check refuses a value of the named tensor that breaks the rule.
+func (r rule) check(t checkpoint.Tensor, name string, v float64) error {
+	if !r.holds(v) {
+		return fmt.Errorf("%s: tensor %q holds %v, but each value must be %s", t.Path(), name, v, r.text)
+	}
+	return nil
+}
+
 func integerIn(least, most float64) rule {
 	return rule{
 		func(v float64) bool { return v == math.Trunc(v) && v >= least && v <= most },
@@ -36,8 +44,8 @@ func numbers[T float32 | int32 | int8](weights *checkpoint.Weights, name string,
 	}
 	converted := make([]T, n)
 	for i, v := range values {
-		if !r.holds(v) {
-			return nil, fmt.Errorf("%s: tensor %q holds %v, but each value must be %s", t.Path(), name, v, r.text)
+		if err := r.check(t, name, v); err != nil {
+			return nil, err
 		}
 		converted[i] = T(v)
 	}

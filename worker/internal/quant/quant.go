@@ -38,7 +38,8 @@ type Matrix struct {
 	// DType is the type of floating-point weights, and empty for quantized ones.
 	DType   plugin.DType
 	HasBias bool
-	// Read returns the whole layer, which is valid until the checkpoint is closed.
+	// Read returns the whole layer, which is valid until the checkpoint is closed. Each
+	// call may convert the weights anew.
 	Read func() device.LinearPart
 }
 
@@ -57,6 +58,9 @@ type Scheme struct {
 	Name string
 	// Producer is the program that writes such checkpoints, and File marks them.
 	Producer, File string
+	// Widened is the quant_method of a checkpoint whose weights become floats as they
+	// load. A device then needs no scheme, and the other fields are empty.
+	Widened string
 }
 
 func schemes() []Scheme { return []Scheme{modelSlimScheme()} }
@@ -73,21 +77,31 @@ func FindScheme(name string) (Scheme, bool) {
 // Config is the quantization_config of config.json.
 type Config map[string]any
 
+func (c Config) method() string {
+	method, _ := c["quant_method"].(string)
+	return method
+}
+
 // Check refuses a method that no format reads. ModelSlim may name none.
 func (c Config) Check() error {
-	method, _ := c["quant_method"].(string)
-	if _, ok := FindScheme(method); !ok && method != "" {
-		return fmt.Errorf("quantization_config (method %q) is not supported; use the model's bf16, f16 or f32 release, or one from ModelSlim", method)
+	switch c.method() {
+	case methodFP8:
+		_, err := c.fp8Block()
+		return err
+	case methodMXFP4, modelSlimScheme().Name, "":
+		return nil
 	}
-	return nil
+	return fmt.Errorf("quantization_config (method %q) is not supported; use the model's bf16, f16, f32 or block-wise FP8 release, or one from ModelSlim", c.method())
 }
 
 // Open maps the checkpoint in dir, whose config has passed [Config.Check].
 func Open(dir string, config Config) (*Checkpoint, error) {
+	// ModelSlim may have copied the config of an FP8 original.
 	if c, err := openModelSlim(dir); c != nil || err != nil {
 		return c, err
 	}
-	if len(config) > 0 {
+	method := config.method()
+	if len(config) > 0 && method != methodFP8 && method != methodMXFP4 {
 		return nil, fmt.Errorf("%s: file does not exist, and the quantization_config in %s needs it",
 			filepath.Join(dir, descriptionFile), checkpoint.ConfigFile)
 	}
@@ -95,5 +109,21 @@ func Open(dir string, config Config) (*Checkpoint, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Checkpoint{Weights: weights, Format: floats{weights}}, nil
+	c := &Checkpoint{Weights: weights, Format: floats{weights}}
+	switch method {
+	case methodFP8:
+		block, _ := config.fp8Block() // Check has seen any error.
+		c.Format = &fp8{floats{weights}, block, plugin.BFloat16}
+	case methodMXFP4:
+		c.Format = mxfp4{floats{weights}}
+	}
+	return c, nil
+}
+
+// WidenTo names the type that the model runs in, so that weights which must be
+// computed are rounded only once. Until then, or if it is empty, that is bfloat16.
+func (c *Checkpoint) WidenTo(dtype plugin.DType) {
+	if f, ok := c.Format.(*fp8); ok && dtype != "" {
+		f.dtype = dtype
+	}
 }
