@@ -12,11 +12,11 @@ import (
 
 // bounds are the limits that every step is checked against.
 type bounds struct {
-	vocabSize, numBlocks                          int
+	vocabSize                                     int
 	maxNumSeqs, maxTokens, maxModelLen, maxDrafts int
-	// maxBlocksPerStep is [plugin.Limits.MaxBlocksPerStep].
-	maxBlocksPerStep int
-	capabilities     []plugin.Capability
+	// These have an entry per cache group. The second is as in [plugin.Limits].
+	numBlocks, maxBlocksPerStep []int
+	capabilities                []plugin.Capability
 }
 
 // check finds a step's first fault. Later stages, and the device's operators,
@@ -35,11 +35,10 @@ func (s *states) check(step *plugin.Step) error {
 	for _, id := range step.Finished {
 		s.finished[id] = true
 	}
-	var tokens, blocks int
+	tokens := 0
 	count := func(id plugin.RequestID, w plugin.Work) {
 		s.scheduled[id] = true
 		tokens += w.NumScheduled
-		blocks += s.shape.BlocksFor(w.NumComputed + w.NumScheduled)
 	}
 	for i := range step.New {
 		n := &step.New[i]
@@ -58,10 +57,7 @@ func (s *states) check(step *plugin.Step) error {
 	if tokens > s.bounds.maxTokens {
 		return fmt.Errorf("it schedules %d tokens, but --max-num-batched-tokens is %d", tokens, s.bounds.maxTokens)
 	}
-	if most := s.bounds.maxBlocksPerStep; most > 0 && blocks > most {
-		return fmt.Errorf("its requests read %d blocks in sum, but MaxBlocksPerStep is %d", blocks, most)
-	}
-	return nil
+	return s.checkBlocksRead(step)
 }
 
 var errScheduledTwice = errors.New("it is scheduled twice")
@@ -87,7 +83,7 @@ func (s *states) checkNew(n *plugin.NewRequest) error {
 	if err := s.checkWork(n.Work, len(n.Prompt)+len(n.Output)); err != nil {
 		return err
 	}
-	return s.checkBlocks(0, n.Blocks, n.Work)
+	return s.checkBlocks(nil, n.Blocks, n.Work)
 }
 
 func (s *states) checkCached(c *plugin.CachedRequest) error {
@@ -110,12 +106,12 @@ func (s *states) checkCached(c *plugin.CachedRequest) error {
 		return err
 	}
 	if c.Resumed {
-		return s.checkBlocks(0, c.Blocks, c.Work)
+		return s.checkBlocks(nil, c.Blocks, c.Work)
 	}
 	if valid := min(r.NumComputed, keptTokens(r, c)); c.NumComputed > valid {
 		return fmt.Errorf("the host counts %d computed tokens, but only %d were computed", c.NumComputed, valid)
 	}
-	return s.checkBlocks(len(r.Blocks), c.Blocks, c.Work)
+	return s.checkBlocks(r.Blocks, c.Blocks, c.Work)
 }
 
 // checkKnownTokens compares the host's tokens with the worker's, and returns how
@@ -160,27 +156,4 @@ func (s *states) checkWork(w plugin.Work, known int) error {
 		return fmt.Errorf("its drafts reach %d tokens, but --max-model-len is %d", known+drafts, s.bounds.maxModelLen)
 	}
 	return sampler.CheckTokens("the drafts", w.Drafts, s.bounds.vocabSize)
-}
-
-// checkBlocks checks the blocks that are added to those that a request holds.
-func (s *states) checkBlocks(held int, groups [][]int32, w plugin.Work) error {
-	if len(groups) > 1 {
-		return fmt.Errorf("it has blocks for %d cache groups, but the model has 1", len(groups))
-	}
-	for _, added := range groups {
-		for _, id := range added {
-			if id < 0 || int(id) >= s.bounds.numBlocks {
-				return fmt.Errorf("block %d is outside the pool of %d", id, s.bounds.numBlocks)
-			}
-		}
-		held += len(added)
-	}
-	length := w.NumComputed + w.NumScheduled
-	if need := s.shape.BlocksFor(length); held < need {
-		return fmt.Errorf("it has %d blocks, but %d tokens need %d", held, length, need)
-	}
-	if most := s.shape.BlocksFor(s.bounds.maxModelLen); held > most {
-		return fmt.Errorf("it has %d blocks, but --max-model-len %d needs only %d", held, s.bounds.maxModelLen, most)
-	}
-	return nil
 }

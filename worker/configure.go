@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/belay-engine/belay/plugin"
@@ -51,17 +50,10 @@ func (s *settings) resolve(adjust func(*plugin.Config, ModelShape) ([]plugin.Cha
 	if err := s.resolveDType(); err != nil {
 		return err
 	}
-	if err := s.resolveContext(); err != nil {
-		return err
-	}
 	if err := s.resolveQuantization(); err != nil {
 		return err
 	}
-	m := s.model
-	changes, err := adjust(&s.cfg, ModelShape{
-		Layers: m.Layers, Heads: m.Heads, KVHeads: m.KVHeads, HeadSize: m.HeadSize,
-		HiddenSize: m.HiddenSize, VocabSize: m.VocabSize, Experts: m.Experts,
-	})
+	changes, err := adjust(&s.cfg, s.modelShape())
 	if err != nil {
 		return err
 	}
@@ -90,27 +82,6 @@ func (s *settings) resolveDType() error {
 			flags = append(flags, "--dtype "+string(t))
 		}
 		return fmt.Errorf("%s cannot run a model in %s; use %s", deviceName, s.cfg.DType, strings.Join(flags, " or "))
-	}
-	return nil
-}
-
-func (s *settings) resolveContext() error {
-	const windowLimit = "Belay does not slide the window, so the context must fit in it"
-	asked, most, window := s.cfg.MaxModelLen, s.model.MaxPositions, s.model.SlidingWindow
-	windowed := window > 0 && window < most
-	switch {
-	case windowed && asked > window:
-		return fmt.Errorf("--max-model-len is %d, but the model has a sliding window of %d, and %s; lower it to %[2]d, or leave it out", asked, window, windowLimit)
-	case asked > most:
-		return fmt.Errorf("--max-model-len is %d, but the model's config.json allows at most %d", asked, most)
-	case asked == 0 && windowed:
-		s.cfg.MaxModelLen = window
-		s.changes = append(s.changes, plugin.Change{
-			Setting: "max-model-len", Old: strconv.Itoa(most), New: strconv.Itoa(window),
-			Reason: "the model has a sliding window of that size, and " + windowLimit,
-		})
-	case asked == 0:
-		s.cfg.MaxModelLen = most
 	}
 	return nil
 }

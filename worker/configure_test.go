@@ -18,8 +18,13 @@ import (
 
 func float16Only(s *scripted) { s.description.DTypes = []plugin.DType{plugin.Float16} }
 
+// withWindow gives the first of the model's two layers a window.
+func withWindow(window int) func(*scripted) {
+	return func(s *scripted) { s.checkpoint.Mixers[0].Attention = &attention.Spec{Window: window} }
+}
+
 func TestConfigureDecidesOpenSettingsOnce(t *testing.T) {
-	window := func(s *scripted) { s.checkpoint.SlidingWindow = 100 }
+	window := withWindow(100)
 	for name, c := range map[string]struct {
 		given   plugin.Config
 		whole   bool
@@ -97,7 +102,7 @@ func TestConfigureRefusesByFlagName(t *testing.T) {
 		{plugin.Config{DType: plugin.BFloat16}, float16Only, "toy (Toy 1) cannot run a model in bfloat16; use --dtype float16"},
 		{plugin.Config{DType: plugin.Int32}, nil, "use --dtype float16 or --dtype bfloat16"},
 		{plugin.Config{MaxModelLen: 4097}, nil, "--max-model-len is 4097, but the model's config.json allows at most 4096"},
-		{plugin.Config{MaxModelLen: 101}, func(s *scripted) { s.checkpoint.SlidingWindow = 100 }, "--max-model-len is 101, but the model has a sliding window of 100"},
+		{plugin.Config{MaxModelLen: 101}, withWindow(100), "--max-model-len is 101, but the model has a sliding window of 100"},
 		{plugin.Config{MaxModelLen: 4, MaxNumBatchedTokens: 7, MaxNumSeqs: 8}, nil, "--max-num-seqs is 8, but each request takes at least one of --max-num-batched-tokens, which is 7"},
 		{plugin.Config{MaxModelLen: -1}, nil, "--max-model-len is -1"},
 		{plugin.Config{MaxNumBatchedTokens: 4095}, nil, "--max-num-batched-tokens is 4095, but without chunked prefill"},

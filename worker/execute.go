@@ -13,8 +13,9 @@ import (
 
 // forwardPass holds the inputs and results of the model's run on the current step.
 type forwardPass struct {
-	staged   Staged
-	metadata attention.Metadata
+	staged Staged
+	// metadata holds, for each layer, its group's plan.
+	metadata []attention.Metadata
 	results  results
 
 	// eager is runEagerly, bound once so that a step allocates nothing.
@@ -39,26 +40,34 @@ func (r *runner) execute() error {
 		}
 		return nil
 	}
-	m := &r.inputs.Attention
+	m := &r.inputs.groups[0].Attention
 	numReqs := r.parts.executor.Pad(m)
 	most := min(r.cfg.MaxNumSeqs, m.NumReqs+r.cfg.MaxNumBatchedTokens-m.NumInputTokens)
 	if numReqs < m.NumReqs || numReqs > most {
 		return fmt.Errorf("the executor pads the step to %d requests, but it must have from %d to %d", numReqs, m.NumReqs, most)
 	}
-	r.inputs.pad(numReqs, r.states.batch.Table())
+	r.inputs.pad(numReqs, r.states.batch)
 	return r.runWithExecutor()
 }
 
 func (r *runner) stage() {
-	r.forward.staged = r.parts.adapter.Stage(&r.inputs.Inputs)
-	r.forward.metadata = r.parts.backend.Plan(&r.inputs.Attention)
+	first := true
+	for i, g := range r.parts.groups {
+		in := &r.inputs.groups[i]
+		if g.adapter != nil {
+			if staged := g.adapter.Stage(in); first {
+				r.forward.staged, first = staged, false
+			}
+		}
+		plan := g.backend.Plan(&in.Attention)
+		for _, layer := range g.layers {
+			r.forward.metadata[layer] = plan
+		}
+	}
 }
 
 func (r *runner) modelBatch() nn.Batch {
-	return nn.Batch{
-		Tokens: r.forward.staged.Tokens, Positions: r.forward.staged.Positions,
-		Attention: r.parts.backend, Caches: r.caches, Metadata: r.forward.metadata,
-	}
+	return nn.Batch{Tokens: r.forward.staged.Tokens, Positions: r.forward.staged.Positions, Caches: r.caches, Metadata: r.forward.metadata}
 }
 
 func (r *runner) runEagerly() {
@@ -87,7 +96,7 @@ func (r *runner) runWithExecutor() error {
 	r.stage()
 	tokens, sampled := len(r.inputs.Tokens), len(r.inputs.LogitsIndices)
 	r.forward.results = results{r.forward.hiddenByRows[tokens], r.forward.logitsByRows[sampled]}
-	r.parts.executor.Forward(&r.inputs.Attention, r.forward.metadata, r.forward.eager)
+	r.parts.executor.Forward(&r.inputs.groups[0].Attention, r.forward.metadata[0], r.forward.eager)
 	if r.forward.results.hidden.Rows == 0 || r.forward.results.logits.Rows == 0 {
 		return fmt.Errorf("the executor did not run the model, and never has on a step of %d tokens", tokens)
 	}
@@ -103,9 +112,9 @@ func (r *runner) runDummy(numReqs int) error {
 	r.states.clearBatch()
 	r.inputs.prepare(r.states.batch)
 	r.inputs.Attention.State = attention.DecodeOnly
-	r.inputs.pad(numReqs, r.states.batch.Table())
+	r.inputs.pad(numReqs, r.states.batch)
 	if err := r.runWithExecutor(); err != nil {
 		return err
 	}
-	return cmp.Or(r.model.Err(), r.dev.Sync())
+	return cmp.Or(r.fallbackErr(), r.dev.Sync())
 }

@@ -75,21 +75,66 @@ func (w *deviceWorker) checkWeightsFit() error {
 		size(b.bytes), b.source, size(weights), size(weights-b.bytes), remedy)
 }
 
-// blockBytes returns the size of one block in all layers.
-func (w *deviceWorker) blockBytes() int64 {
-	return w.layout().PageBytes * int64(w.settings.model.Layers)
+// blockBytes returns the size of one block in all layers of all groups.
+func (w *deviceWorker) blockBytes() (bytes int64) {
+	for _, g := range w.groups() {
+		bytes += g.blockBytes()
+	}
+	return bytes
 }
 
 // poolOverhead returns what the KV cache takes besides the host's blocks.
-func (w *deviceWorker) poolOverhead() int64 {
-	return int64(w.layout().SpareBlocks)*w.blockBytes() + int64(w.settings.model.Layers)*w.layout().RoundingBytes
+func (w *deviceWorker) poolOverhead() (bytes int64) {
+	for _, g := range w.groups() {
+		bytes += int64(g.layout.SpareBlocks)*g.blockBytes() + int64(len(g.layers))*g.layout.RoundingBytes
+	}
+	return bytes
+}
+
+// addressable returns the most blocks of a group whose slots an int32 can number.
+func (w *deviceWorker) addressable(g group) int64 {
+	return int64(math.MaxInt32/w.settings.cfg.BlockSize - g.layout.SpareBlocks)
 }
 
 // usable returns how much of so many bytes the host's blocks can fill, given the
 // pool's overhead and that a slot's number must fit in an int32.
 func (w *deviceWorker) usable(bytes int64) int64 {
-	addressable := int64(math.MaxInt32/w.settings.cfg.BlockSize - w.layout().SpareBlocks)
-	return min((bytes-w.poolOverhead())/w.blockBytes(), addressable) * w.blockBytes()
+	bytes -= w.poolOverhead()
+	for _, g := range w.groups() {
+		if bytes/g.blockBytes() > w.addressable(g) {
+			bytes = w.addressable(g) * g.blockBytes()
+		}
+	}
+	if len(w.groups()) == 1 {
+		bytes -= bytes % w.blockBytes()
+	}
+	return bytes
+}
+
+// checkPools refuses pools that do not fit in the device's free memory.
+func (w *deviceWorker) checkPools(blocks []int) error {
+	if len(blocks) != len(w.groups()) {
+		return plugin.Refuse("InitCache: it sizes %d pools, but the model has %d cache groups", len(blocks), len(w.groups()))
+	}
+	room := w.usable(w.memory.FreeAtOpen - w.memory.Used)
+	for i, g := range w.groups() {
+		if most := room / g.blockBytes(); blocks[i] < 1 || int64(blocks[i]) > most {
+			return plugin.Refuse("InitCache: NumBlocks is %d, but this worker takes from 1 to %d in cache group %d", blocks[i], most, i)
+		}
+		room -= int64(blocks[i]) * g.blockBytes()
+	}
+	return nil
+}
+
+// defaultPool gives each group an equal share of so many bytes, or what one request
+// needs if that is more.
+func (w *deviceWorker) defaultPool(bytes int64) (sum int64) {
+	cfg := w.settings.cfg
+	for i, g := range w.groups() {
+		oneRequest := int64(w.runner.parts.shape.Groups[i].PeakBlocks(cfg.MaxModelLen, cfg.MaxNumBatchedTokens)) * g.blockBytes()
+		sum += max(bytes/int64(len(w.groups())), oneRequest)
+	}
+	return sum
 }
 
 // poolBytes returns what the KV pool may take, given the device's memory with
@@ -101,16 +146,17 @@ func (w *deviceWorker) poolBytes(m device.Memory) (int64, error) {
 	switch {
 	case room <= 0:
 		return 0, w.shortfall(m, block, "--max-model-len")
+	case cfg.NumBlocks > 0 && len(w.groups()) > 1:
+		return room, nil
 	case cfg.NumBlocks > 0:
 		return min(int64(cfg.NumBlocks)*block, room), nil
-	case cfg.KVCacheBytes >= room+block:
+	case cfg.KVCacheBytes >= room+block, cfg.KVCacheBytes > room && len(w.groups()) > 1:
 		// Any smaller answer would pass for the size that was asked for.
 		return 0, w.shortfall(m, cfg.KVCacheBytes, "--kv-cache-memory-bytes")
 	case cfg.KVCacheBytes > 0:
 		return cfg.KVCacheBytes, nil
 	case cfg.MemoryUtilization == 0 && m.DefaultKV > 0:
-		oneRequest := int64(shapeOf(cfg, w.layout()).BlocksFor(cfg.MaxModelLen)) * block
-		return min(max(m.DefaultKV, oneRequest), room), nil
+		return min(w.defaultPool(m.DefaultKV), room), nil
 	}
 	return room, nil
 }

@@ -3,8 +3,8 @@ package worker
 import (
 	"fmt"
 	"log/slog"
-	"reflect"
 
+	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/models"
@@ -20,23 +20,22 @@ type model interface {
 }
 
 // loader puts a rank's share of an inspected checkpoint on a device.
-type loader func(dev device.Device, rank int, limits nn.Limits) (model, error)
+type loader func(dev device.Device, rank int, backends []attention.Group, limits nn.Limits) (model, error)
 
 func inspect(cfg plugin.Config, layout nn.Layout) (models.Summary, loader, error) {
 	spec, err := models.Inspect(cfg.ModelDir, cfg.HFOverrides, layout)
 	if err != nil {
 		return models.Summary{}, nil, err
 	}
-	return spec.Summary, func(dev device.Device, rank int, limits nn.Limits) (model, error) {
-		return spec.Load(dev, rank, limits)
+	return spec.Summary, func(dev device.Device, rank int, backends []attention.Group, limits nn.Limits) (model, error) {
+		return spec.Load(dev, rank, backends, limits)
 	}, nil
 }
 
-// architectures lists the families whose operators a device of type D has, or can
-// be given by the fallback.
-func architectures[D device.Device]() []string {
-	return models.Architectures(func(needed []nn.Optional) bool {
-		_, err := nn.Fallbacks(reflect.TypeFor[D](), needed)
+// architectures lists the families that the platform can run, with the fallback's help.
+func (r *Registration[D]) architectures() []string {
+	return models.Architectures(func(shape *nn.Shape) bool {
+		_, err := r.fallbacks(shape)
 		return err == nil
 	})
 }
@@ -53,15 +52,15 @@ func (p *platform[D]) inspectModel(s *settings) (err error) {
 	if s.model, s.load, err = p.inspect(s.cfg, layout); err != nil {
 		return err
 	}
-	if s.fallbacks, err = nn.Fallbacks(reflect.TypeFor[D](), s.model.Optional); err != nil {
+	if s.fallbacks, err = p.fallbacks(&s.model.Shape); err != nil {
 		return fmt.Errorf("the %s platform cannot run %s: %w", s.description.Name, s.model.Architecture, err)
 	}
-	if len(s.fallbacks) > 0 && p.NewExecutor != nil && !s.cfg.EnforceEager {
+	if err := p.planGroups(s); err != nil {
+		return err
+	}
+	if reason := p.mustRunEagerly(s); reason != "" && !s.cfg.EnforceEager {
 		s.cfg.EnforceEager = true
-		s.changes = append(s.changes, plugin.Change{
-			Setting: "enforce-eager", Old: "false", New: "true",
-			Reason: fmt.Sprintf("the device lacks %v, and a graph cannot hold the fallback", s.fallbacks),
-		})
+		s.changes = append(s.changes, plugin.Change{Setting: "enforce-eager", Old: "false", New: "true", Reason: reason})
 	}
 	return nil
 }

@@ -59,8 +59,8 @@ func (p *pair) newWorker(t *testing.T) plugin.Worker {
 			},
 		},
 		inspect: func(plugin.Config, nn.Layout) (models.Summary, loader, error) {
-			return p.checkpoint, func(dev device.Device, rank int, l nn.Limits) (model, error) {
-				return dev.(*scriptedRank).load(dev, rank, l)
+			return p.checkpoint, func(dev device.Device, rank int, backends []attention.Group, l nn.Limits) (model, error) {
+				return dev.(*scriptedRank).load(dev, rank, backends, l)
 			}, nil
 		},
 	}).NewWorker(plugin.Config{TensorParallelSize: 2, MaxModelLen: 16, MaxNumSeqs: 1})
@@ -133,7 +133,7 @@ func TestEveryRankGoesOnFromTheFirstRanksTokens(t *testing.T) {
 func TestAStepThatOneRankAloneRefusesAbortsTheOthers(t *testing.T) {
 	p := newPair()
 	w := p.start(t)
-	w.(*parallelWorker).workers[1].runner.states.bounds.numBlocks = 0
+	w.(*parallelWorker).workers[1].runner.states.bounds.numBlocks[0] = 0
 	assert.ErrorContains(t, w.Execute(oneToken(0)), "rank 1: ")
 	select {
 	case <-p.ranks[0].aborted:

@@ -1,11 +1,9 @@
 package worker
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 
-	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/models"
@@ -14,7 +12,7 @@ import (
 
 // New returns the platform that r describes, ready to serve.
 func New[D device.Device](r Registration[D]) plugin.Platform {
-	return &platform[D]{Registration: r, architectures: architectures[D](), inspect: inspect}
+	return &platform[D]{Registration: r, architectures: r.architectures(), inspect: inspect}
 }
 
 type platform[D device.Device] struct {
@@ -60,8 +58,9 @@ type settings struct {
 	description plugin.Description
 	model       models.Summary
 	load        loader
-	// fallbacks lists the optional operators that the model needs and the device lacks.
-	fallbacks []nn.Optional
+	groups      []groupSpec
+	// fallbacks lists what the model needs and the platform lacks.
+	fallbacks []string
 	// weightBits is as in [plugin.Model].
 	weightBits int
 	// rank is the tensor-parallel rank that this copy is for.
@@ -110,7 +109,7 @@ func (p *platform[D]) NewWorker(cfg plugin.Config) (plugin.Worker, error) {
 
 func (p *platform[D]) newDeviceWorker(s settings, dev D) (w *deviceWorker, err error) {
 	w = &deviceWorker{settings: s, dev: dev}
-	w.newParts = func(spec attention.Spec) (parts, error) { return p.newParts(dev, spec, s.cfg) }
+	w.newParts = func() (parts, error) { return p.newParts(dev, &s) }
 	w.budget, err = newBudget(dev, s.cfg)
 	return w, err
 }
@@ -121,45 +120,4 @@ func withClosing(err, closeErr error) error {
 		return fmt.Errorf("%w; and closing the device: %w", err, closeErr)
 	}
 	return err
-}
-
-// parts are the objects that a [Registration] makes for an open device.
-type parts struct {
-	backend  attention.Backend
-	layout   attention.Layout
-	adapter  BatchAdapter
-	executor Executor // nil if there is none
-}
-
-func (p *platform[D]) newParts(dev D, spec attention.Spec, cfg plugin.Config) (parts, error) {
-	if p.NewAttention == nil || p.NewAdapter == nil {
-		return parts{}, errors.New("the plugin's Registration needs both NewAttention and NewAdapter")
-	}
-	backend, err := p.NewAttention(dev, spec, cfg)
-	if err != nil {
-		return parts{}, fmt.Errorf("attention backend: %w", err)
-	}
-	made := parts{backend: backend, layout: backend.Layout()}
-	l := &made.layout
-	if l.KernelBlockSize == 0 {
-		l.KernelBlockSize = cfg.BlockSize
-	}
-	if l.PageBytes <= 0 || l.SpareBlocks < 0 || l.KernelBlockSize < 0 || cfg.BlockSize%l.KernelBlockSize != 0 {
-		return parts{}, fmt.Errorf("attention backend: its layout %+v needs positive PageBytes, and a KernelBlockSize that divides --block-size %d", *l, cfg.BlockSize)
-	}
-	made.adapter, err = p.NewAdapter(dev, backend, BatchShape{
-		MaxNumSeqs:          cfg.MaxNumSeqs,
-		MaxNumBatchedTokens: cfg.MaxNumBatchedTokens,
-		MaxLogitsRows:       maxLogitsRows(cfg),
-		BlockTableStride:    shapeOf(cfg, *l).Stride(),
-	})
-	if err != nil {
-		return parts{}, fmt.Errorf("InputBatch adapter: %w", err)
-	}
-	if p.NewExecutor != nil {
-		if made.executor, err = p.NewExecutor(dev, backend, cfg); err != nil {
-			return parts{}, fmt.Errorf("model runner: %w", err)
-		}
-	}
-	return made, nil
 }

@@ -13,11 +13,11 @@ import (
 
 // workedExample has A decoding, B on top of A's first block, and C's first chunk.
 func workedExample() (*inputBuilder, *batch.InputBatch) {
-	shape := batch.Shape{MaxNumSeqs: 5, MaxNumBatchedTokens: 16, MaxModelLen: 12, BlockSize: 4, KernelBlockSize: 4}
+	shape := batch.Shape{MaxNumSeqs: 5, MaxNumBatchedTokens: 16, MaxModelLen: 12, BlockSize: 4, Groups: []plugin.CacheGroup{{KernelBlockSize: 4}}}
 	b := batch.New(shape)
-	b.Add(&batch.Request{ID: 'A', Tokens: sequence(10, 7), NumPrompt: 5, Blocks: []int32{3, 7}, Work: plugin.Work{NumComputed: 6, NumScheduled: 1}})
-	b.Add(&batch.Request{ID: 'B', Tokens: sequence(10, 9), NumPrompt: 9, Blocks: []int32{3, 5, 9}, Work: plugin.Work{NumComputed: 4, NumScheduled: 5}})
-	b.Add(&batch.Request{ID: 'C', Tokens: sequence(30, 10), NumPrompt: 10, Blocks: []int32{2}, Work: plugin.Work{NumScheduled: 3}})
+	b.Add(&batch.Request{ID: 'A', Tokens: sequence(10, 7), NumPrompt: 5, Blocks: [][]int32{{3, 7}}, Work: plugin.Work{NumComputed: 6, NumScheduled: 1}})
+	b.Add(&batch.Request{ID: 'B', Tokens: sequence(10, 9), NumPrompt: 9, Blocks: [][]int32{{3, 5, 9}}, Work: plugin.Work{NumComputed: 4, NumScheduled: 5}})
+	b.Add(&batch.Request{ID: 'C', Tokens: sequence(30, 10), NumPrompt: 10, Blocks: [][]int32{{2}}, Work: plugin.Work{NumScheduled: 3}})
 	return newInputBuilder(shape, true), b
 }
 
@@ -39,7 +39,7 @@ func TestPrepareInputsOfAMixedStep(t *testing.T) {
 			BlockSize:     4, BlockTableStride: 3,
 			BlockTable: []int32{3, 7, 0, 3, 5, 9, 2, 0, 0},
 		},
-	}, inputs.Inputs)
+	}, inputs.groups[0])
 	for row, want := range []bool{true, true, false} {
 		assert.Equal(t, want, b.Rows()[row].Yields())
 	}
@@ -54,15 +54,15 @@ func TestDraftsFollowTheKnownTokensAndEachNeedsLogits(t *testing.T) {
 	assert.Equal(t, attention.SpecDecoding, inputs.Attention.State)
 	assert.Equal(t, []int32{16, 18, 1, 2}, inputs.Tokens)
 	assert.Equal(t, []int32{0, 1, 2, 3}, inputs.LogitsIndices)
-	assert.Equal(t, []int32{30, 36, 37, 38}, inputs.Attention.SlotMapping)
+	assert.Equal(t, []int32{30, 36, 37, 38}, inputs.groups[0].Attention.SlotMapping)
 }
 
 func TestPaddingHoldsNothingOfAnEarlierStep(t *testing.T) {
 	inputs, b := workedExample()
 	inputs.prepare(b)
-	inputs.pad(3, b.Table())
+	inputs.pad(3, b)
 	assert.Equal(t, []int32{0, 1, 6, 9}, inputs.Attention.QueryStartLoc, "an exact fit gets no padding")
-	inputs.pad(5, b.Table())
+	inputs.pad(5, b)
 	assert.Equal(t, []int32{0, 1, 6, 9, 10, 11}, inputs.Attention.QueryStartLoc)
 	assert.Equal(t, []int32{0, 5, 8, 9, 10}, inputs.LogitsIndices)
 
@@ -70,7 +70,7 @@ func TestPaddingHoldsNothingOfAnEarlierStep(t *testing.T) {
 	b.Remove('C')
 	b.Condense()
 	inputs.prepare(b)
-	inputs.pad(4, b.Table())
+	inputs.pad(4, b)
 	assert.Equal(t, Inputs{
 		Tokens:        []int32{16, 0, 0, 0},
 		LogitsIndices: []int32{0, 1, 2, 3},
@@ -86,5 +86,25 @@ func TestPaddingHoldsNothingOfAnEarlierStep(t *testing.T) {
 			BlockSize:     4, BlockTableStride: 3,
 			BlockTable: slices.Concat([]int32{3, 7, 0}, make([]int32, 9)),
 		},
-	}, inputs.Inputs)
+	}, inputs.groups[0])
+}
+
+func TestEachGroupHasItsOwnSlots(t *testing.T) {
+	shape := batch.Shape{MaxNumSeqs: 3, MaxNumBatchedTokens: 16, MaxModelLen: 12, BlockSize: 4, Groups: []plugin.CacheGroup{
+		{Kind: plugin.SlidingWindow, Window: 3, KernelBlockSize: 4}, {Kind: plugin.RecurrentState, KernelBlockSize: 4},
+	}}
+	inputs, b := newInputBuilder(shape, true), batch.New(shape)
+	b.Add(&batch.Request{
+		ID: 'A', Tokens: sequence(10, 8), NumPrompt: 5, Blocks: [][]int32{{plugin.NoBlock, 7, 2}, {4, 4, 1}},
+		Work: plugin.Work{NumComputed: 7, NumScheduled: 2, Drafts: []int32{9}},
+	})
+	b.Add(&batch.Request{ID: 'B', Tokens: sequence(10, 9), NumPrompt: 9, Blocks: [][]int32{{5}, {plugin.NoBlock, 6}}, Work: plugin.Work{NumScheduled: 3}})
+	inputs.prepare(b)
+	inputs.pad(3, b)
+	window, state := &inputs.groups[0].Attention, &inputs.groups[1].Attention
+	assert.Equal(t, []int32{31, 8, 20, 21, 22, -1}, window.SlotMapping)
+	assert.Equal(t, []int32{0, 7, 2, 5, 0, 0, 0, 0, 0}, window.BlockTable)
+	assert.Equal(t, []int32{4, 1, -1, -1, 6, -1}, state.SlotMapping)
+	assert.Equal(t, []int32{4, -1, -1}, state.InitialStates)
+	assert.Equal(t, window.Positions, state.Positions)
 }

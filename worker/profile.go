@@ -13,14 +13,14 @@ import (
 func (r *runner) runLargestSteps() error {
 	var tallest device.Tensor
 	for _, rows := range largestSteps(r.cfg) {
-		r.inputs.prepareDummy(rows, r.states.batch.Table())
+		r.inputs.prepareDummy(rows, r.states.batch)
 		r.stage()
 		r.runEagerly()
 		if r.forward.results.logits.Rows > tallest.Rows {
 			tallest = r.forward.results.logits
 		}
 		r.model.Logits(r.forward.results.hidden.Slice(0, min(promptSliceRows(r.cfg), r.forward.results.hidden.Rows)))
-		if err := cmp.Or(r.model.Err(), r.dev.Sync()); err != nil {
+		if err := cmp.Or(r.fallbackErr(), r.dev.Sync()); err != nil {
 			return err
 		}
 	}

@@ -3,21 +3,22 @@ package worker
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/batch"
 	"github.com/belay-engine/belay/worker/internal/sampler"
 )
 
 // runner is the common model runner. A step has four stages, each in its own
 // file: update states, prepare inputs, execute and sample.
 type runner struct {
-	cfg    plugin.Config
-	dev    device.Device
-	model  model
-	parts  parts
+	cfg   plugin.Config
+	dev   device.Device
+	model model
+	parts parts
+	// caches has an entry per layer, which is nil until the pool exists.
 	caches []attention.Cache
 	// samples is true on rank 0 only. The other ranks receive its tokens through
 	// acceptTokens.
@@ -32,9 +33,9 @@ type runner struct {
 }
 
 func newRunner(dev device.Device, m model, made parts, s *settings) *runner {
-	shape := shapeOf(s.cfg, made.layout)
+	shape, layers := made.shape, len(s.model.Mixers)
 	r := &runner{
-		dev: dev, model: m, parts: made, cfg: s.cfg, samples: s.rank == 0,
+		dev: dev, model: m, parts: made, cfg: s.cfg, samples: s.rank == 0, caches: make([]attention.Cache, layers),
 		states: newStates(shape, bounds{
 			vocabSize:    s.model.VocabSize,
 			maxDrafts:    s.cfg.NumSpeculativeTokens,
@@ -44,21 +45,33 @@ func newRunner(dev device.Device, m model, made parts, s *settings) *runner {
 		selection: newSelection(dev),
 		sampler:   sampler.New(s.model.VocabSize),
 	}
-	r.forward = forwardPass{eager: r.runEagerly, hiddenByRows: map[int]device.Tensor{}, logitsByRows: map[int]device.Tensor{}}
+	r.forward = forwardPass{
+		metadata: make([]attention.Metadata, layers), eager: r.runEagerly,
+		hiddenByRows: map[int]device.Tensor{}, logitsByRows: map[int]device.Tensor{},
+	}
 	return r
 }
 
-// setCache gives the runner the KV pool and the host's bounds on a step. It returns
-// the further limits that the attention backend needs.
-func (r *runner) setCache(caches []attention.Cache, cfg plugin.CacheConfig) plugin.Limits {
-	r.caches = caches
+// setBounds gives the runner the host's bounds on a step. It returns the further
+// limits that the attention backends need.
+func (r *runner) setBounds(cfg plugin.CacheConfig) plugin.Limits {
 	b := &r.states.bounds
-	b.numBlocks, b.maxNumSeqs, b.maxTokens, b.maxModelLen = cfg.NumBlocks, cfg.MaxNumSeqs, cfg.MaxNumBatchedTokens, cfg.MaxModelLen
-	if r.parts.layout.CountsSharedBlocks {
-		b.maxBlocksPerStep = cfg.NumBlocks
+	b.numBlocks, b.maxNumSeqs, b.maxTokens, b.maxModelLen = slices.Clone(cfg.GroupBlocks), cfg.MaxNumSeqs, cfg.MaxNumBatchedTokens, cfg.MaxModelLen
+	b.maxBlocksPerStep = make([]int, len(r.parts.groups))
+	for i, g := range r.parts.groups {
+		if g.layout.CountsSharedBlocks {
+			b.maxBlocksPerStep[i] = b.numBlocks[i]
+		}
 	}
-	return plugin.Limits{MaxBlocksPerStep: b.maxBlocksPerStep}
+	if len(b.maxBlocksPerStep) == 1 {
+		return plugin.Limits{MaxBlocksPerStep: b.maxBlocksPerStep[0]}
+	}
+	return plugin.Limits{GroupMaxBlocks: slices.Clone(b.maxBlocksPerStep)}
 }
+
+// fallbackErr returns any error that the device reported to a fallback, and so
+// will not repeat at its next wait.
+func (r *runner) fallbackErr() error { return cmp.Or(r.model.Err(), r.parts.fallback.Err()) }
 
 // launch runs the first three stages, and leaves the logits on the device for sample.
 func (r *runner) launch(step *plugin.Step) error {
@@ -70,17 +83,10 @@ func (r *runner) launch(step *plugin.Step) error {
 	}
 	r.output.reset(step.ID)
 	r.inputs.prepare(r.states.batch)
-	if err := cmp.Or(r.execute(), r.model.Err()); err != nil {
+	if err := cmp.Or(r.execute(), r.fallbackErr()); err != nil {
 		return fmt.Errorf("step %d: %w", step.ID, err)
 	}
 	return nil
-}
-
-func shapeOf(cfg plugin.Config, layout attention.Layout) batch.Shape {
-	return batch.Shape{
-		MaxNumSeqs: cfg.MaxNumSeqs, MaxNumBatchedTokens: cfg.MaxNumBatchedTokens, MaxModelLen: cfg.MaxModelLen,
-		BlockSize: cfg.BlockSize, KernelBlockSize: layout.KernelBlockSize,
-	}
 }
 
 // maxLogitsRows returns the most tokens of one step that are sampled from.

@@ -72,7 +72,7 @@ func newScripted() *scripted {
 		},
 		checkpoint: models.Summary{
 			Architecture: "Toy",
-			Shape:        nn.Shape{VocabSize: vocab, Layers: 2, MaxPositions: 4096},
+			Shape:        nn.Shape{VocabSize: vocab, Mixers: slices.Repeat([]nn.Mixer{{Attention: &attention.Spec{}}}, 2), MaxPositions: 4096},
 			Weights:      nn.Weights{DType: plugin.BFloat16, Parameters: 50 * mib},
 		},
 		layout:      attention.Layout{PageBytes: mib / 2},
@@ -134,7 +134,7 @@ func (s *scripted) platformOn(dev device.Device) plugin.Platform {
 	}
 }
 
-func (s *scripted) load(_ device.Device, _ int, limits nn.Limits) (model, error) {
+func (s *scripted) load(_ device.Device, _ int, _ []attention.Group, limits nn.Limits) (model, error) {
 	s.limits = limits
 	s.memory.Used += 2*s.checkpoint.Parameters + s.activations
 	s.hidden, s.gathered = make([]uint32, limits.MaxTokens), make([]uint32, limits.MaxLogitsRows)
@@ -209,13 +209,13 @@ type scriptedModel struct{ *scripted }
 func (scriptedModel) Err() error { return nil }
 
 func (s scriptedModel) Forward(b nn.Batch) device.Tensor {
-	m := b.Metadata.(*attention.CommonMetadata)
+	m := b.Metadata[0].(*attention.CommonMetadata)
 	for t, slot := range m.SlotMapping {
 		if slot != attention.PaddingSlot {
 			s.cache[slot] = s.in.Tokens[t]
 		}
 	}
-	for i := 0; i < m.NumActualReqs && b.Caches != nil; i++ {
+	for i := 0; i < m.NumActualReqs && b.Caches[0] != nil; i++ {
 		for t := m.QueryStartLoc[i]; t < m.QueryStartLoc[i+1]; t++ {
 			s.hidden[t] = 0
 			for p := range int(m.Positions[t]) + 1 {
@@ -284,7 +284,7 @@ func (e *replayer) Forward(step *attention.CommonMetadata, plan attention.Metada
 	}
 	e.replays = 1
 	rows := device.Tensor{Rows: step.NumReqs}
-	e.model.Logits(e.model.Gather(e.model.Forward(nn.Batch{Tokens: rows, Caches: []attention.Cache{}, Metadata: plan}), rows))
+	e.model.Logits(e.model.Gather(e.model.Forward(nn.Batch{Tokens: rows, Caches: []attention.Cache{true}, Metadata: []attention.Metadata{plan}}), rows))
 }
 
 func (e *replayer) Counters(dst []plugin.Counter) []plugin.Counter {

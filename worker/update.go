@@ -53,11 +53,11 @@ func (s *states) update(step *plugin.Step) error {
 }
 
 func (s *states) admit(n *plugin.NewRequest) {
-	r := batch.NewRequest(n, s.bounds.vocabSize)
+	r := batch.NewRequest(n, s.bounds.vocabSize, len(s.shape.Groups))
 	r.Schedule(n.Work)
 	s.requests[r.ID] = r
 	s.batch.Add(r)
-	s.batch.AppendBlocks(r, n.Blocks[0])
+	s.batch.GiveBlocks(r, n.Blocks)
 }
 
 func (s *states) advance(c *plugin.CachedRequest) {
@@ -70,9 +70,7 @@ func (s *states) advance(c *plugin.CachedRequest) {
 	if c.Resumed {
 		s.batch.DropBlocks(r)
 	}
-	if len(c.Blocks) > 0 {
-		s.batch.AppendBlocks(r, c.Blocks[0])
-	}
+	s.batch.GiveBlocks(r, c.Blocks)
 	if _, ok := s.batch.Row(r.ID); !ok {
 		s.batch.Add(r)
 	}

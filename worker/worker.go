@@ -1,11 +1,11 @@
 package worker
 
 import (
+	"cmp"
 	"fmt"
 	"runtime/debug"
 	"slices"
 
-	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/nn"
@@ -17,7 +17,7 @@ type deviceWorker struct {
 	settings settings
 	dev      device.Device
 	budget   budget
-	newParts func(attention.Spec) (parts, error)
+	newParts func() (parts, error)
 
 	// runner is set by LoadModel.
 	runner *runner
@@ -32,16 +32,12 @@ func (w *deviceWorker) LoadModel() ([]plugin.CacheGroup, error) {
 	if w.settings.rank == 0 {
 		w.settings.logModel()
 	}
-	cfg, m := w.settings.cfg, w.settings.model
-	parts, err := w.newParts(attention.Spec{
-		Heads: m.Heads, KVHeads: m.KVHeads, HeadSize: m.HeadSize, Layers: m.Layers, Scale: m.Scale,
-		BlockSize: cfg.BlockSize, MaxNumSeqs: cfg.MaxNumSeqs,
-		MaxNumBatchedTokens: cfg.MaxNumBatchedTokens, MaxModelLen: cfg.MaxModelLen,
-	})
+	cfg := w.settings.cfg
+	parts, err := w.newParts()
 	if err != nil {
 		return nil, err
 	}
-	loaded, err := w.settings.load(w.dev, w.settings.rank, nn.Limits{
+	loaded, err := w.settings.load(w.dev, w.settings.rank, parts.perLayer(len(w.settings.model.Mixers)), nn.Limits{
 		MaxTokens:     cfg.MaxNumBatchedTokens,
 		MaxLogitsRows: max(maxLogitsRows(cfg), promptSliceRows(cfg)),
 		MaxPositions:  cfg.MaxModelLen,
@@ -54,13 +50,7 @@ func (w *deviceWorker) LoadModel() ([]plugin.CacheGroup, error) {
 	if err := w.dev.Sync(); err != nil {
 		return nil, err
 	}
-	return []plugin.CacheGroup{{
-		Kind:            plugin.FullAttention,
-		Layers:          m.Layers,
-		BlockSize:       cfg.BlockSize,
-		KernelBlockSize: parts.layout.KernelBlockSize,
-		PageBytes:       parts.layout.PageBytes,
-	}}, nil
+	return slices.Clone(parts.shape.Groups), nil
 }
 
 func (w *deviceWorker) AvailableMemory() (_ int64, err error) {
@@ -76,26 +66,28 @@ func (w *deviceWorker) AvailableMemory() (_ int64, err error) {
 }
 
 func (w *deviceWorker) InitCache(cfg plugin.CacheConfig) (_ plugin.Limits, err error) {
-	if err := w.checkCacheConfig(cfg); err != nil {
+	if len(cfg.GroupBlocks) == 0 {
+		cfg.GroupBlocks = []int{cfg.NumBlocks}
+	}
+	if err := cmp.Or(w.checkPools(cfg.GroupBlocks), w.checkCacheConfig(cfg)); err != nil {
 		return plugin.Limits{}, err
 	}
-	caches := make([]attention.Cache, w.settings.model.Layers)
-	for layer := range caches {
-		if caches[layer], err = w.runner.parts.backend.NewCache(cfg.NumBlocks); err != nil {
-			return plugin.Limits{}, fmt.Errorf("allocating %d KV blocks for layer %d: %w", cfg.NumBlocks, layer, err)
+	for i, g := range w.groups() {
+		for _, layer := range g.layers {
+			if w.runner.caches[layer], err = g.backend.NewCache(cfg.GroupBlocks[i]); err != nil {
+				return plugin.Limits{}, fmt.Errorf("allocating %d KV blocks for layer %d: %w", cfg.GroupBlocks[i], layer, err)
+			}
 		}
 	}
-	return w.runner.setCache(caches, cfg), nil
+	return w.runner.setBounds(cfg), nil
 }
 
 // checkCacheConfig lets the host ask for less than the buffers were sized for.
 func (w *deviceWorker) checkCacheConfig(cfg plugin.CacheConfig) error {
-	room := w.usable(w.memory.FreeAtOpen-w.memory.Used) / w.blockBytes()
 	for _, s := range [...]struct {
 		name        string
 		value, most int
 	}{
-		{"NumBlocks", cfg.NumBlocks, int(room)},
 		{"MaxNumSeqs", cfg.MaxNumSeqs, w.settings.cfg.MaxNumSeqs},
 		{"MaxModelLen", cfg.MaxModelLen, w.settings.cfg.MaxModelLen},
 		{"MaxNumBatchedTokens", cfg.MaxNumBatchedTokens, w.settings.cfg.MaxNumBatchedTokens},
@@ -104,11 +96,15 @@ func (w *deviceWorker) checkCacheConfig(cfg plugin.CacheConfig) error {
 			return plugin.Refuse("InitCache: %s is %d, but this worker takes from 1 to %d", s.name, s.value, s.most)
 		}
 	}
-	if want := []int{w.settings.cfg.BlockSize}; !slices.Equal(cfg.BlockSizes, want) {
-		return plugin.Refuse("InitCache: BlockSizes is %v, but the cache groups have %v", cfg.BlockSizes, want)
+	var sizes, kernelSizes []int
+	for _, g := range w.runner.parts.shape.Groups {
+		sizes, kernelSizes = append(sizes, g.BlockSize), append(kernelSizes, g.KernelBlockSize)
 	}
-	if want := []int{w.layout().KernelBlockSize}; len(cfg.KernelBlockSizes) > 0 && !slices.Equal(cfg.KernelBlockSizes, want) {
-		return plugin.Refuse("InitCache: KernelBlockSizes is %v, but the cache groups have %v", cfg.KernelBlockSizes, want)
+	if !slices.Equal(cfg.BlockSizes, sizes) {
+		return plugin.Refuse("InitCache: BlockSizes is %v, but the cache groups have %v", cfg.BlockSizes, sizes)
+	}
+	if len(cfg.KernelBlockSizes) > 0 && !slices.Equal(cfg.KernelBlockSizes, kernelSizes) {
+		return plugin.Refuse("InitCache: KernelBlockSizes is %v, but the cache groups have %v", cfg.KernelBlockSizes, kernelSizes)
 	}
 	return nil
 }
@@ -132,5 +128,4 @@ func (w *deviceWorker) Sample(masks []plugin.Mask) (*plugin.Output, error) {
 
 func (w *deviceWorker) Close() error { return w.dev.Close() }
 
-// layout returns how the attention backend keeps its cache.
-func (w *deviceWorker) layout() attention.Layout { return w.runner.parts.layout }
+func (w *deviceWorker) groups() []group { return w.runner.parts.groups }

@@ -12,30 +12,49 @@ import (
 // Shape bounds a batch.
 type Shape struct {
 	MaxNumSeqs, MaxNumBatchedTokens, MaxModelLen int
-	// BlockSize is the host's, and a multiple of KernelBlockSize.
-	BlockSize, KernelBlockSize int
+	// BlockSize is the host's, and a multiple of each group's KernelBlockSize.
+	BlockSize int
+	Groups    []plugin.CacheGroup
 }
 
 // BlocksFor returns how many of the host's blocks hold numTokens tokens.
 func (s Shape) BlocksFor(numTokens int) int { return (numTokens + s.BlockSize - 1) / s.BlockSize }
 
-// Stride returns the width of the block table, in kernel blocks.
-func (s Shape) Stride() int { return s.BlocksFor(s.MaxModelLen) * (s.BlockSize / s.KernelBlockSize) }
+// Stride returns the width of a group's block table, in kernel blocks.
+func (s Shape) Stride(group int) int {
+	return s.BlocksFor(s.MaxModelLen) * (s.BlockSize / s.Groups[group].KernelBlockSize)
+}
+
+// FirstBlockRead returns the first of the host's blocks that a token at a position
+// reads in a group.
+func (s Shape) FirstBlockRead(group, position int) int {
+	if window := s.Groups[group].Window; window > 0 {
+		return max(0, position+1-window) / s.BlockSize
+	}
+	return 0
+}
 
 // InputBatch gives each scheduled request a row. A row is a pointer and a row of
-// the block table, so no setting of one request can stay behind for the next.
+// each block table, so no setting of one request can stay behind for the next.
 type InputBatch struct {
 	rows  []*Request // nil in a hole
 	index map[plugin.RequestID]int
-	table *BlockTable
+	// tables has an entry per cache group, which is nil for a group of states.
+	tables []*BlockTable
 }
 
 // New returns an empty batch.
 func New(s Shape) *InputBatch {
+	tables := make([]*BlockTable, len(s.Groups))
+	for i, g := range s.Groups {
+		if g.Kind != plugin.RecurrentState {
+			tables[i] = newBlockTable(s, i)
+		}
+	}
 	return &InputBatch{
-		rows:  make([]*Request, 0, s.MaxNumSeqs),
-		index: make(map[plugin.RequestID]int, s.MaxNumSeqs),
-		table: newBlockTable(s),
+		rows:   make([]*Request, 0, s.MaxNumSeqs),
+		index:  make(map[plugin.RequestID]int, s.MaxNumSeqs),
+		tables: tables,
 	}
 }
 
@@ -49,8 +68,23 @@ func (b *InputBatch) Row(id plugin.RequestID) (int, bool) {
 	return row, ok
 }
 
-// Table returns the block table.
-func (b *InputBatch) Table() *BlockTable { return b.table }
+// Table returns a group's block table, or nil for a group of states.
+func (b *InputBatch) Table(group int) *BlockTable { return b.tables[group] }
+
+// paged yields the groups that have a table.
+func (b *InputBatch) paged(yield func(int, *BlockTable) bool) {
+	for i, table := range b.tables {
+		if table != nil && !yield(i, table) {
+			return
+		}
+	}
+}
+
+func (b *InputBatch) clear(row int) {
+	for _, table := range b.paged {
+		table.clear(row)
+	}
+}
 
 // Add puts a request that is not in the batch in the lowest hole, or else in a
 // new row. The batch must have room.
@@ -62,7 +96,9 @@ func (b *InputBatch) Add(r *Request) {
 		b.rows = b.rows[:row+1]
 	}
 	b.rows[row], b.index[r.ID] = r, row
-	b.table.append(row, r.Blocks)
+	for i, table := range b.paged {
+		table.append(row, r.Blocks[i])
+	}
 }
 
 // Remove leaves a hole where a request was. It ignores an unknown id.
@@ -70,23 +106,31 @@ func (b *InputBatch) Remove(id plugin.RequestID) {
 	if row, ok := b.index[id]; ok {
 		delete(b.index, id)
 		b.rows[row] = nil
-		b.table.clear(row)
+		b.clear(row)
 	}
 }
 
-// AppendBlocks gives more blocks to a request, in the batch or not.
-func (b *InputBatch) AppendBlocks(r *Request, blocks []int32) {
-	r.Blocks = append(r.Blocks, blocks...)
-	if row, ok := b.index[r.ID]; ok {
-		b.table.append(row, blocks)
+// GiveBlocks gives a step's blocks to a request, in the batch or not. They replace
+// its blocks in a group of states, and follow them in any other.
+func (b *InputBatch) GiveBlocks(r *Request, groups [][]int32) {
+	row, inBatch := b.index[r.ID]
+	for i, blocks := range groups {
+		if b.tables[i] == nil {
+			r.Blocks[i] = r.Blocks[i][:0]
+		} else if inBatch {
+			b.tables[i].append(row, blocks)
+		}
+		r.Blocks[i] = append(r.Blocks[i], blocks...)
 	}
 }
 
 // DropBlocks takes every block from a request, in the batch or not.
 func (b *InputBatch) DropBlocks(r *Request) {
-	r.Blocks = r.Blocks[:0]
+	for i := range r.Blocks {
+		r.Blocks[i] = r.Blocks[i][:0]
+	}
 	if row, ok := b.index[r.ID]; ok {
-		b.table.clear(row)
+		b.clear(row)
 	}
 }
 
@@ -116,7 +160,9 @@ func (b *InputBatch) partition(first func(*Request) bool) {
 // Swap exchanges two rows.
 func (b *InputBatch) Swap(i, j int) {
 	b.rows[i], b.rows[j] = b.rows[j], b.rows[i]
-	b.table.swap(i, j)
+	for _, table := range b.paged {
+		table.swap(i, j)
+	}
 	for _, row := range [...]int{i, j} {
 		if r := b.rows[row]; r != nil {
 			b.index[r.ID] = row

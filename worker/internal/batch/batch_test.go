@@ -11,7 +11,7 @@ import (
 	"github.com/belay-engine/belay/plugin"
 )
 
-var small = Shape{MaxNumSeqs: 6, MaxNumBatchedTokens: 16, MaxModelLen: 10, BlockSize: 4, KernelBlockSize: 4}
+var small = Shape{MaxNumSeqs: 6, MaxNumBatchedTokens: 16, MaxModelLen: 10, BlockSize: 4, Groups: []plugin.CacheGroup{{KernelBlockSize: 4}}}
 
 // letters names each row by its id, and a hole by a dot.
 func letters(b *InputBatch) string {
@@ -29,37 +29,37 @@ func letters(b *InputBatch) string {
 func TestAddFillsTheLowestHoleAndCondenseMovesTheHighestRow(t *testing.T) {
 	b := New(small)
 	for _, id := range "ABCDE" {
-		b.Add(&Request{ID: plugin.RequestID(id), Blocks: []int32{id}})
+		b.Add(&Request{ID: plugin.RequestID(id), Blocks: [][]int32{{id}}})
 	}
 	b.Remove('A')
 	b.Remove('C')
 	b.Remove('Z')
-	b.Add(&Request{ID: 'F', Blocks: []int32{'F', 'f'}})
+	b.Add(&Request{ID: 'F', Blocks: [][]int32{{'F', 'f'}}})
 	assert.Equal(t, "FB.DE", letters(b))
 	b.Condense()
 	assert.Equal(t, "FBED", letters(b))
-	assert.Equal(t, []int32{'F', 'f', 0, 'B', 0, 0, 'E', 0, 0, 'D', 0, 0, 0, 0, 0}, b.Table().Rows(5))
+	assert.Equal(t, []int32{'F', 'f', 0, 'B', 0, 0, 'E', 0, 0, 'D', 0, 0, 0, 0, 0}, b.Table(0).Rows(5))
 }
 
 func TestSwappedRowsKeepTheirOwnBlocks(t *testing.T) {
 	b := New(small)
-	b.Add(&Request{ID: 'A', Blocks: []int32{1, 2, 3}, Work: plugin.Work{NumScheduled: 3}})
-	b.Add(&Request{ID: 'B', Blocks: []int32{4}, Work: plugin.Work{NumScheduled: 3, Drafts: []int32{7, 7}}})
+	b.Add(&Request{ID: 'A', Blocks: [][]int32{{1, 2, 3}}, Work: plugin.Work{NumScheduled: 3}})
+	b.Add(&Request{ID: 'B', Blocks: [][]int32{{4}}, Work: plugin.Work{NumScheduled: 3, Drafts: []int32{7, 7}}})
 	b.Reorder()
 	assert.Equal(t, "BA", letters(b))
-	assert.Equal(t, []int32{4, 0, 0, 1, 2, 3}, b.Table().Rows(2))
+	assert.Equal(t, []int32{4, 0, 0, 1, 2, 3}, b.Table(0).Rows(2))
 	b.Swap(0, 1)
 	assert.Equal(t, "AB", letters(b))
-	assert.Equal(t, []int32{1, 2, 3, 4, 0, 0}, b.Table().Rows(2))
+	assert.Equal(t, []int32{1, 2, 3, 4, 0, 0}, b.Table(0).Rows(2))
 }
 
 func TestKernelBlocksSplitTheHostsBlocksAndKeepTheirSlots(t *testing.T) {
 	shape := small
-	shape.KernelBlockSize = 2
+	shape.Groups = []plugin.CacheGroup{{KernelBlockSize: 2}}
 	b := New(shape)
-	b.Add(&Request{ID: 1, Blocks: []int32{3, 7}})
-	assert.Equal(t, []int32{6, 7, 14, 15, 0, 0}, b.Table().Rows(1))
-	assert.Equal(t, []int32{13, 14, 15, 28, 29, 30}, b.Table().SlotMapping([]int32{0, 6}, []int32{1, 2, 3, 4, 5, 6}))
+	b.Add(&Request{ID: 1, Blocks: [][]int32{{3, 7}}})
+	assert.Equal(t, []int32{6, 7, 14, 15, 0, 0}, b.Table(0).Rows(1))
+	assert.Equal(t, []int32{13, 14, 15, 28, 29, 30}, b.Table(0).AppendSlots(nil, 0, 1, 6))
 }
 
 // naiveBatch is an [InputBatch] with no index and no table.
@@ -89,9 +89,8 @@ func (n *naiveBatch) condense() {
 
 func (n *naiveBatch) check(t *rapid.T, b *InputBatch) {
 	require.True(t, slices.Equal(n.rows, b.Rows()), "rows %q", letters(b))
-	stride, split := n.shape.Stride(), int32(n.shape.BlockSize/n.shape.KernelBlockSize)
+	stride, split := n.shape.Stride(0), int32(n.shape.BlockSize/n.shape.Groups[0].KernelBlockSize)
 	table := make([]int32, n.shape.MaxNumSeqs*stride)
-	starts, positions, slots := []int32{0}, []int32{}, []int32{}
 	for row, r := range n.rows {
 		ids := table[row*stride:][:0]
 		for _, block := range n.blocks[r] {
@@ -101,13 +100,11 @@ func (n *naiveBatch) check(t *rapid.T, b *InputBatch) {
 		}
 		if last := len(n.blocks[r]) - 1; last >= 0 {
 			offset := int32(row % n.shape.BlockSize)
-			positions = append(positions, int32(last*n.shape.BlockSize)+offset)
-			slots = append(slots, n.blocks[r][last]*int32(n.shape.BlockSize)+offset)
+			want := n.blocks[r][last]*int32(n.shape.BlockSize) + offset
+			require.Equal(t, []int32{want}, b.Table(0).AppendSlots(nil, row, last*n.shape.BlockSize+int(offset), 1))
 		}
-		starts = append(starts, int32(len(positions)))
 	}
-	require.Equal(t, table, b.Table().Rows(n.shape.MaxNumSeqs))
-	require.Equal(t, slots, b.Table().SlotMapping(starts, positions))
+	require.Equal(t, table, b.Table(0).Rows(n.shape.MaxNumSeqs))
 	for r := range n.blocks {
 		row, ok := b.Row(r.ID)
 		if !ok {
@@ -120,11 +117,11 @@ func (n *naiveBatch) check(t *rapid.T, b *InputBatch) {
 func TestInputBatchMatchesNaiveModel(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		shape := small
-		shape.KernelBlockSize = rapid.SampledFrom([]int{4, 2, 1}).Draw(t, "kernel block size")
+		shape.Groups = []plugin.CacheGroup{{KernelBlockSize: rapid.SampledFrom([]int{4, 2, 1}).Draw(t, "kernel block size")}}
 		b, n := New(shape), &naiveBatch{shape: shape, blocks: map[*Request][]int32{}}
 		requests := make([]*Request, shape.MaxNumSeqs)
 		for i := range requests {
-			requests[i] = &Request{ID: plugin.RequestID('A' + i), Work: plugin.Work{NumScheduled: 1 + i%2}}
+			requests[i] = &Request{ID: plugin.RequestID('A' + i), Blocks: make([][]int32, 1), Work: plugin.Work{NumScheduled: 1 + i%2}}
 			n.blocks[requests[i]] = nil
 		}
 		some := func(t *rapid.T) *Request { return requests[rapid.IntRange(0, len(requests)-1).Draw(t, "request")] }
@@ -148,7 +145,7 @@ func TestInputBatchMatchesNaiveModel(t *testing.T) {
 			"append blocks": func(t *rapid.T) {
 				r := some(t)
 				blocks := rapid.SliceOfN(rapid.Int32Range(0, 50), 0, 3-len(n.blocks[r])).Draw(t, "blocks")
-				b.AppendBlocks(r, blocks)
+				b.GiveBlocks(r, [][]int32{blocks})
 				n.blocks[r] = slices.Concat(n.blocks[r], blocks)
 			},
 			"drop blocks": func(t *rapid.T) {

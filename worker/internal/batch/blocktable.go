@@ -2,7 +2,7 @@ package batch
 
 // BlockTable holds the block ids of each row of a batch, as the attention
 // kernels see them: a host's block b that is k kernel blocks long appears as
-// b·k to b·k+k-1.
+// b·k to b·k+k-1. A block that the host left out appears as block 0.
 //
 // Entries past a row's count are zero, so a vacant row can serve as padding.
 // Operations touch only counted entries; the rest of the table never becomes
@@ -13,33 +13,26 @@ type BlockTable struct {
 	stride    int
 	ids       []int32
 	counts    []int
-	slots     []int32
 }
 
-func newBlockTable(s Shape) *BlockTable {
+func newBlockTable(s Shape, group int) *BlockTable {
 	return &BlockTable{
-		blockSize: s.KernelBlockSize,
-		split:     s.BlockSize / s.KernelBlockSize,
-		stride:    s.Stride(),
-		ids:       make([]int32, s.MaxNumSeqs*s.Stride()),
+		blockSize: s.Groups[group].KernelBlockSize,
+		split:     s.BlockSize / s.Groups[group].KernelBlockSize,
+		stride:    s.Stride(group),
+		ids:       make([]int32, s.MaxNumSeqs*s.Stride(group)),
 		counts:    make([]int, s.MaxNumSeqs),
-		slots:     make([]int32, s.MaxNumBatchedTokens),
 	}
 }
 
 // Rows returns the first n rows, each [Shape.Stride] wide.
 func (t *BlockTable) Rows(n int) []int32 { return t.ids[:n*t.stride] }
 
-// SlotMapping returns the cache slot of each of a step's positions, where row i
-// has those from queryStartLoc[i] to queryStartLoc[i+1]-1. The result is valid
-// until the next call, and has the capacity for a full step.
-func (t *BlockTable) SlotMapping(queryStartLoc, positions []int32) []int32 {
-	slots, size := t.slots[:len(positions)], int32(t.blockSize)
-	for row := range len(queryStartLoc) - 1 {
-		blocks := t.span(row, t.counts[row])
-		for i := queryStartLoc[row]; i < queryStartLoc[row+1]; i++ {
-			slots[i] = blocks[positions[i]/size]*size + positions[i]%size
-		}
+// AppendSlots appends the cache slots of n positions of a row, from first on.
+func (t *BlockTable) AppendSlots(slots []int32, row, first, n int) []int32 {
+	blocks := t.span(row, t.counts[row])
+	for position := first; position < first+n; position++ {
+		slots = append(slots, blocks[position/t.blockSize]*int32(t.blockSize)+int32(position%t.blockSize))
 	}
 	return slots
 }
@@ -52,7 +45,7 @@ func (t *BlockTable) span(row, n int) []int32 {
 func (t *BlockTable) append(row int, blocks []int32) {
 	added := t.span(row, t.counts[row]+len(blocks)*t.split)[t.counts[row]:]
 	for i := range added {
-		added[i] = blocks[i/t.split]*int32(t.split) + int32(i%t.split)
+		added[i] = max(blocks[i/t.split], 0)*int32(t.split) + int32(i%t.split)
 	}
 	t.counts[row] += len(added)
 }

@@ -11,8 +11,9 @@ type Request struct {
 	// Tokens holds the known tokens: NumPrompt of the prompt, then the output.
 	Tokens    []int32
 	NumPrompt int
-	// Blocks holds the host's block ids. Change it through the [InputBatch].
-	Blocks []int32
+	// Blocks holds the host's block ids for each cache group. Change it through the
+	// [InputBatch].
+	Blocks [][]int32
 
 	// Work is the request's share of the current step. Once that is sampled,
 	// NumComputed counts the tokens whose KV the step left valid.
@@ -35,13 +36,14 @@ type Scoring struct {
 const outputHeadroom = 256
 
 // NewRequest copies a valid request, without its blocks and its work.
-func NewRequest(r *plugin.NewRequest, vocabSize int) *Request {
+func NewRequest(r *plugin.NewRequest, vocabSize, groups int) *Request {
 	s := &r.Sampling
 	tokens := make([]int32, 0, len(r.Prompt)+len(r.Output)+outputHeadroom)
 	return &Request{
 		ID:             r.ID,
 		Tokens:         append(append(tokens, r.Prompt...), r.Output...),
 		NumPrompt:      len(r.Prompt),
+		Blocks:         make([][]int32, groups),
 		Controls:       sampler.NewControls(s, len(r.Prompt), vocabSize),
 		Logprobs:       Scoring{s.Logprobs, min(s.TopLogprobs, vocabSize)},
 		PromptLogprobs: Scoring{s.PromptLogprobs, min(s.TopPromptLogprobs, vocabSize)},

@@ -1,17 +1,12 @@
 package models
 
 import (
-	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
-	"math"
 	"slices"
 
 	"github.com/belay-engine/belay/internal/configjson"
-	"github.com/belay-engine/belay/worker/internal/nn"
-	"github.com/belay-engine/belay/worker/internal/rope"
 )
 
 // Bounds far beyond any real model. They keep products of sizes from overflowing.
@@ -37,6 +32,22 @@ func (f configFile) read(c config) error {
 	return c.resolve()
 }
 
+// text returns the settings of the language model. A checkpoint that also has a
+// vision tower keeps them under text_config, except for tie_word_embeddings.
+func (f configFile) text() configFile {
+	var c struct {
+		Text map[string]json.RawMessage `json:"text_config"`
+		Tied *json.RawMessage           `json:"tie_word_embeddings"`
+	}
+	if configjson.Unmarshal(f, &c) != nil || c.Text == nil {
+		return f
+	}
+	if c.Tied != nil {
+		c.Text["tie_word_embeddings"] = *c.Tied
+	}
+	return configFile(spell(c.Text))
+}
+
 // settings holds keys of config.json with their values.
 type settings map[string]any
 
@@ -60,136 +71,6 @@ func spell(value any) string {
 	return string(text)
 }
 
-// decoderConfig holds the keys that every decoder has. A pointer is for a key where
-// null has a meaning.
-type decoderConfig struct {
-	VocabSize  int     `json:"vocab_size"`
-	HiddenSize int     `json:"hidden_size"`
-	MLPSize    int     `json:"intermediate_size"`
-	Layers     int     `json:"num_hidden_layers"`
-	Heads      int     `json:"num_attention_heads"`
-	KVHeads    *int    `json:"num_key_value_heads"`
-	HeadSize   *int    `json:"head_dim"`
-	NormEps    float32 `json:"rms_norm_eps"`
-	Tied       bool    `json:"tie_word_embeddings"`
-
-	// SlidingWindow counts even in a family whose layers have none, because
-	// transformers' KV cache obeys the key.
-	SlidingWindow *int     `json:"sliding_window"`
-	LayerTypes    []string `json:"layer_types"`
-	rope.Config
-
-	// The rest are read only to be refused.
-	Activation      string         `json:"hidden_act"`
-	Causal          bool           `json:"is_causal"`
-	RoPEInterleaved bool           `json:"rope_interleaved"`
-	PerLayer        map[string]any `json:"per_layer_config"`
-	AttentionChunk  *int           `json:"attention_chunk_size"`
-
-	// slides says which layers have the window if layer_types does not. Nil means all.
-	slides func(layer int) bool
-	rope   *rope.Embedding
-}
-
-// decoderDefaults returns Llama's defaults, which a family changes where its own differ.
-func decoderDefaults() decoderConfig {
-	return decoderConfig{
-		VocabSize: 32000, HiddenSize: 4096, MLPSize: 11008, Layers: 32, Heads: 32, NormEps: 1e-6,
-		Config:     rope.Config{MaxPositions: 2048, Theta: 10000, PartialRotaryFactor: 1},
-		Activation: "silu", Causal: true,
-	}
-}
-
-func (c *decoderConfig) resolve() (err error) {
-	if err := cmp.Or(c.checkSupported(), c.resolveSizes(), c.checkWindow()); err != nil {
-		return err
-	}
-	c.rope, err = rope.New(&c.Config, *c.HeadSize)
-	return err
-}
-
-// attention returns a layer's plain attention, to which a family adds its own.
-func (c *decoderConfig) attention(layer int) nn.Attention {
-	a := nn.Attention{
-		Heads: c.Heads, KVHeads: *c.KVHeads, HeadSize: *c.HeadSize, Scale: float32(1 / math.Sqrt(float64(*c.HeadSize))),
-		RoPE: c.rope, NormEps: c.NormEps,
-	}
-	slides := c.slides == nil || c.slides(layer)
-	if c.LayerTypes != nil {
-		slides = c.LayerTypes[layer] == "sliding_attention"
-	}
-	if slides && c.SlidingWindow != nil {
-		a.Window = *c.SlidingWindow
-	}
-	return a
-}
-
-// checkSupported refuses the settings whose mathematics no family has.
-func (c *decoderConfig) checkSupported() error {
-	switch {
-	case c.Activation != "silu" && c.Activation != "swish":
-		return fmt.Errorf("hidden_act %q is not supported, only silu", c.Activation)
-	case !c.Causal:
-		return errors.New("is_causal false is not supported")
-	case c.RoPEInterleaved:
-		return errors.New("rope_interleaved true is not supported")
-	case len(c.PerLayer) > 0:
-		return errors.New("per_layer_config is not supported")
-	case c.AttentionChunk != nil:
-		return errors.New("attention_chunk_size is not supported")
-	case c.NormEps < 0 || c.NormEps >= 1:
-		return fmt.Errorf("rms_norm_eps is %g, and must be at least 0 and below 1", c.NormEps)
-	}
-	return nil
-}
-
-// resolveSizes checks the sizes, and derives those left at null.
-func (c *decoderConfig) resolveSizes() error {
-	if err := cmp.Or(
-		checkSize("vocab_size", c.VocabSize, maxSize),
-		checkSize("hidden_size", c.HiddenSize, maxSize),
-		checkSize("intermediate_size", c.MLPSize, maxSize),
-		checkSize("max_position_embeddings", c.MaxPositions, rope.MaxContext),
-		checkSize("num_hidden_layers", c.Layers, maxCount),
-		checkSize("num_attention_heads", c.Heads, maxCount),
-	); err != nil {
-		return err
-	}
-	c.KVHeads = cmp.Or(c.KVHeads, new(c.Heads))
-	c.HeadSize = cmp.Or(c.HeadSize, new(c.HiddenSize/c.Heads))
-	if err := cmp.Or(
-		checkSize("num_key_value_heads", *c.KVHeads, maxCount),
-		checkSize("head_dim", *c.HeadSize, maxCount),
-	); err != nil {
-		return err
-	}
-	switch {
-	case c.Heads%*c.KVHeads != 0:
-		return fmt.Errorf("num_attention_heads (%d) is not a multiple of num_key_value_heads (%d)", c.Heads, *c.KVHeads)
-	case *c.HeadSize%2 != 0:
-		return fmt.Errorf("head_dim is %d, and RoPE needs an even one", *c.HeadSize)
-	}
-	return nil
-}
-
-func (c *decoderConfig) checkWindow() error {
-	if c.LayerTypes != nil && len(c.LayerTypes) != c.Layers {
-		return fmt.Errorf("layer_types has %d entries, but num_hidden_layers is %d", len(c.LayerTypes), c.Layers)
-	}
-	for _, kind := range c.LayerTypes {
-		switch {
-		case kind != "full_attention" && kind != "sliding_attention":
-			return fmt.Errorf("layer_types entry %q is not supported, only full_attention and sliding_attention", kind)
-		case kind == "sliding_attention" && c.SlidingWindow == nil:
-			return errors.New("layer_types has sliding_attention, but no sliding_window is in use")
-		}
-	}
-	if c.SlidingWindow == nil {
-		return nil
-	}
-	return checkSize("sliding_window", *c.SlidingWindow, math.MaxInt32)
-}
-
 func checkSize(key string, n, most int) error {
 	if n < 1 || n > most {
 		return fmt.Errorf("%s is %d, and must be from 1 to %d", key, n, most)
@@ -204,14 +85,15 @@ func checkFactor(key string, x float32) error {
 	return nil
 }
 
-// skipMTP lets a checkpoint hold n layers for multi-token prediction, which are
-// numbered after the model's own. key is the setting that n comes from.
-func (c *decoderConfig) skipMTP(m *nn.Model, key string, n int) error {
-	if n < 0 || n > maxCount {
-		return fmt.Errorf("%s is %d, and must be from 0 to %d", key, n, maxCount)
+// checkPerLayer checks a list that, unless it is absent, has one of two kinds for each layer.
+func checkPerLayer(key string, list []string, layers int, a, b string) error {
+	if list != nil && len(list) != layers {
+		return fmt.Errorf("%s has %d entries, but num_hidden_layers is %d", key, len(list), layers)
 	}
-	for i := range n {
-		m.Skip(fmt.Sprint("model.layers.", c.Layers+i))
+	for _, kind := range list {
+		if kind != a && kind != b {
+			return fmt.Errorf("%s entry %q is not supported in this architecture, only %s and %s", key, kind, a, b)
+		}
 	}
 	return nil
 }

@@ -1,11 +1,14 @@
 package models
 
 import (
+	"math"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/worker/internal/nn"
 )
 
@@ -22,30 +25,39 @@ func parseConfig(data []byte) (*Spec, error) {
 	return &s, s.readConfig(data, "")
 }
 
+// windows lists the layers' windows.
+func windows(s *Spec) (all []int) {
+	for _, m := range s.Mixers {
+		all = append(all, m.Attention.Window)
+	}
+	return all
+}
+
 func TestAbsentKeysTakeTheClassDefaults(t *testing.T) {
-	for family, want := range map[string]nn.Shape{
-		"Llama":   {VocabSize: 32000, KVHeads: 64, HeadSize: 64, MaxPositions: 2048},
-		"Mistral": {VocabSize: 32000, KVHeads: 8, HeadSize: 64, MaxPositions: 131072, SlidingWindow: 4096},
-		"Qwen2":   {VocabSize: 151936, KVHeads: 32, HeadSize: 64, MaxPositions: 32768},
-		"Qwen3":   {VocabSize: 151936, KVHeads: 32, HeadSize: 128, MaxPositions: 32768},
+	for family, want := range map[string]struct{ vocab, kvHeads, headSize, positions, window int }{
+		"Llama":   {32000, 64, 64, 2048, 0},
+		"Mistral": {32000, 8, 64, 131072, 4096},
+		"Qwen2":   {151936, 32, 64, 32768, 0},
+		"Qwen3":   {151936, 32, 128, 32768, 0},
 	} {
 		s, err := parseConfig(configOf(family, `"num_attention_heads":64`))
 		require.NoError(t, err)
-		assert.InDelta(t, 1, s.Scale*s.Scale*float32(want.HeadSize), 1e-6)
-		want.HiddenSize, want.Layers, want.Heads, want.Scale = 4096, 32, 64, s.Scale
-		assert.Equal(t, want, s.Shape)
-		assert.Contains(t, Architectures(func(needed []nn.Optional) bool { return len(needed) == 0 }), s.Architecture)
+		layer := nn.Mixer{Attention: &attention.Spec{
+			Heads: 64, KVHeads: want.kvHeads, HeadSize: want.headSize, Window: want.window, Scale: float32(1 / math.Sqrt(float64(want.headSize))),
+		}}
+		assert.Equal(t, nn.Shape{VocabSize: want.vocab, HiddenSize: 4096, MaxPositions: want.positions, Mixers: slices.Repeat([]nn.Mixer{layer}, 32)}, s.Shape)
+		assert.Contains(t, Architectures(func(shape *nn.Shape) bool { return len(shape.Optional) == 0 }), s.Architecture)
 	}
 }
 
 func TestADeviceWithEveryOperatorRunsEveryFamily(t *testing.T) {
-	assert.Len(t, Architectures(func([]nn.Optional) bool { return true }), len(families()))
+	assert.Len(t, Architectures(func(*nn.Shape) bool { return true }), len(families()))
 }
 
 func TestNullSizesAreDerived(t *testing.T) {
 	s, err := parseConfig(configOf("Mistral", `"hidden_size":48,"num_attention_heads":4,"head_dim":null,"num_key_value_heads":null`))
 	require.NoError(t, err)
-	assert.Equal(t, []int{12, 4}, []int{s.HeadSize, s.KVHeads})
+	assert.Equal(t, []int{12, 4}, []int{s.Mixers[0].Attention.HeadSize, s.Mixers[0].Attention.KVHeads})
 }
 
 func TestSlidingWindowCountsOnlyWhenInEffect(t *testing.T) {
@@ -65,7 +77,7 @@ func TestSlidingWindowCountsOnlyWhenInEffect(t *testing.T) {
 	} {
 		s, err := parseConfig(configOf(c.family, c.members))
 		require.NoError(t, err, c)
-		assert.Equal(t, c.want, s.SlidingWindow, c)
+		assert.Equal(t, c.want, slices.Max(windows(s)), c)
 	}
 }
 
@@ -92,14 +104,16 @@ func TestWholeNumbersMayBeSpelledAsFloats(t *testing.T) {
 		"use_sliding_window":true,"sliding_window":128.0,"max_window_layers":1.0,"original_max_position_embeddings":8.0`))
 	require.NoError(t, err)
 	assert.Equal(t, nn.Shape{
-		VocabSize: 320, HiddenSize: 64, Layers: 2,
-		Heads: 4, KVHeads: 2, HeadSize: 16, Scale: 0.25, MaxPositions: 32768, SlidingWindow: 128,
+		VocabSize: 320, HiddenSize: 64, MaxPositions: 32768, Mixers: []nn.Mixer{
+			{Attention: &attention.Spec{Heads: 4, KVHeads: 2, HeadSize: 16, Scale: 0.25}},
+			{Attention: &attention.Spec{Heads: 4, KVHeads: 2, HeadSize: 16, Scale: 0.25, Window: 128}},
+		},
 	}, s.Shape)
 }
 
 // refusals maps members of a Llama's config.json to the error that they cause.
 var refusals = map[string]string{
-	`"architectures":["GPT2LMHeadModel"]`:    `"GPT2LMHeadModel" is not supported; the known ones are Glm4MoeForCausalLM, GraniteForCausalLM, `,
+	`"architectures":["GPT2LMHeadModel"]`:    `"GPT2LMHeadModel" is not supported; the known ones are DeepseekV2ForCausalLM, `,
 	`"architectures":[],"model_type":"gpt2"`: `model_type "gpt2" is not supported`,
 	`"model_type":"qwen2"`:                   `model_type "qwen2" contradicts architecture LlamaForCausalLM`,
 
@@ -164,7 +178,6 @@ func FuzzParseConfig(f *testing.F) {
 			require.NotContains(t, err.Error(), "\n")
 			return
 		}
-		require.Positive(t, min(s.VocabSize, s.HiddenSize, s.Layers, s.Heads, s.KVHeads, s.HeadSize, s.MaxPositions))
-		require.Zero(t, s.Heads%s.KVHeads)
+		require.Positive(t, min(s.VocabSize, s.HiddenSize, len(s.Mixers), s.MaxPositions))
 	})
 }

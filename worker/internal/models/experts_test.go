@@ -154,10 +154,9 @@ func TestRoutedAndSharedExpertsHaveOneAllReduce(t *testing.T) {
 				spec, err := Inspect(fixture.Load(t, name).Dir, "", nn.Layout{Place: device.Place{Size: 2}, ExpertParallel: expertParallel})
 				require.NoError(t, err)
 				dev := &countingRank{idleDevice: idleDevice{&naiveDevice{t: t}}}
-				program, err := spec.Load(dev, 1, testLimits)
+				program, err := spec.Load(dev, 1, idle(spec), testLimits)
 				require.NoError(t, err)
-				rows := indexTensor([]int32{0})
-				program.Forward(nn.Batch{Tokens: rows, Positions: rows, Attention: idleBackend{}})
+				program.Forward(idleBatch(spec, 1))
 				assert.Equal(t, 1+2*2, dev.sums, "one for the embedding, and two for each of two layers")
 			})
 		}

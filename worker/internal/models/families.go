@@ -20,7 +20,14 @@ type family struct {
 
 func families() []family {
 	return []family{
+		{"DeepseekV2ForCausalLM", "deepseek_v2", deepSeekV2},
+		{"DeepseekV32ForCausalLM", "deepseek_v32", deepSeekV32},
+		{"DeepseekV3ForCausalLM", "deepseek_v3", deepSeekV3},
+		{"Gemma3ForCausalLM", "gemma3_text", gemma3},
+		{"Gemma3ForConditionalGeneration", "gemma3", gemma3},
 		{"Glm4MoeForCausalLM", "glm4_moe", glm4MoE},
+		{"GlmMoeDsaForCausalLM", "glm_moe_dsa", glm5},
+		{"GptOssForCausalLM", "gpt_oss", gptOSS},
 		{"GraniteForCausalLM", "granite", granite},
 		{"GraniteMoeForCausalLM", "granitemoe", graniteMoE},
 		{"LlamaForCausalLM", "llama", llama},
@@ -32,17 +39,22 @@ func families() []family {
 		{"Qwen2MoeForCausalLM", "qwen2_moe", qwen2MoE},
 		{"Qwen3ForCausalLM", "qwen3", qwen3},
 		{"Qwen3MoeForCausalLM", "qwen3_moe", qwen3MoE},
+		{"Qwen3NextForCausalLM", "qwen3_next", qwen3Next},
+		{"Qwen3_5ForCausalLM", "qwen3_5_text", qwen35},
+		{"Qwen3_5ForConditionalGeneration", "qwen3_5", qwen35},
+		{"Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", qwen35MoE},
+		{"Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", qwen35MoE},
 	}
 }
 
-// Architectures lists the families, as config.json names them, whose optional
-// operators are ones that runs accepts.
-func Architectures(runs func([]nn.Optional) bool) []string {
+// Architectures lists the families, as config.json names them, whose shape
+// runs accepts. The shape is that of the class's defaults.
+func Architectures(runs func(*nn.Shape) bool) []string {
 	// GLM's defaults give a head size that RoPE cannot turn half of.
 	const defaults = `{"head_dim": 128}`
 	var classes []string
 	for _, f := range families() {
-		if _, shape, err := f.build(configFile(defaults), nn.Layout{}); err == nil && runs(shape.Optional) {
+		if _, shape, err := f.build(configFile(defaults), nn.Layout{}); err == nil && runs(&shape) {
 			classes = append(classes, f.class)
 		}
 	}

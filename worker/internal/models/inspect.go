@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/internal/configjson"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/checkpoint"
@@ -109,7 +110,7 @@ func (s *Spec) summarizeRanks() (first *nn.Model, err error) {
 
 // Load puts a rank's share of the model on dev, as [nn.Model.Load] does. Ranks may
 // load at the same time.
-func (s *Spec) Load(dev device.Device, rank int, limits nn.Limits) (*nn.Program, error) {
+func (s *Spec) Load(dev device.Device, rank int, backends []attention.Group, limits nn.Limits) (*nn.Program, error) {
 	m, _, err := s.build(rank)
 	if err != nil {
 		return nil, err
@@ -119,7 +120,7 @@ func (s *Spec) Load(dev device.Device, rank int, limits nn.Limits) (*nn.Program,
 		return nil, err
 	}
 	defer func() { _ = file.Close() }()
-	return m.Load(file, dev, limits)
+	return m.Load(file, dev, backends, limits)
 }
 
 func (s *Spec) build(rank int) (*nn.Model, nn.Shape, error) {

@@ -30,7 +30,6 @@ func TestFixturesMatchTransformers(t *testing.T) {
 			t.Parallel()
 			s, p := open(t, m), m.Prompts[2]
 			assert.Equal(t, plugin.DType(m.DType), s.DType)
-			assert.Equal(t, m.HeadSize, s.HeadSize)
 
 			got, hidden := s.logprobs(p.Tokens)
 			worst, _ := deviation(p.Logprobs, got)
@@ -90,7 +89,7 @@ func TestTiedEmbeddingsLoadInEveryForm(t *testing.T) {
 			m.EditTensors(t, edit)
 			s := requireMatch(t, m)
 			assert.EqualValues(t, tiedParameters, s.Parameters)
-			assert.Len(t, s.dev.linears, 1+4*s.Layers, "the head is the embedding's handle")
+			assert.Len(t, s.dev.linears, 1+4*len(s.Mixers), "the head is the embedding's handle")
 		})
 	}
 }
@@ -183,7 +182,7 @@ func TestLoadReportsEachFailedAllocation(t *testing.T) {
 	s := open(t, fixture.Load(t, "qwen3-mixed"))
 	for n := 1; n <= s.dev.made; n++ {
 		dev := &naiveDevice{t: t, failAt: n}
-		_, err := s.Load(dev, 0, testLimits)
+		_, err := s.Load(dev, 0, s.backends(), testLimits)
 		require.ErrorIs(t, err, errOutOfMemory)
 		require.Equal(t, n, dev.made, "loading went on after a failure")
 	}
@@ -192,10 +191,10 @@ func TestLoadReportsEachFailedAllocation(t *testing.T) {
 func TestLoadRefusesWhatChangedSinceInspect(t *testing.T) {
 	m := fixture.Load(t, "mistral-head12")
 	s := open(t, m)
-	_, err := s.Load(s.dev, 0, nn.Limits{})
+	_, err := s.Load(s.dev, 0, s.backends(), nn.Limits{})
 	require.ErrorContains(t, err, "cannot size a model for 0 tokens")
 	require.NoError(t, os.Truncate(m.Path("model.safetensors"), 9000))
-	_, err = s.Load(s.dev, 0, testLimits)
+	_, err = s.Load(s.dev, 0, s.backends(), testLimits)
 	require.ErrorContains(t, err, "truncated")
 }
 
@@ -203,10 +202,10 @@ func TestStepWithoutCachesAllocatesNothing(t *testing.T) {
 	spec, err := inspect(fixture.Load(t, "qwen3-mixed").Dir)
 	require.NoError(t, err)
 	dev := idleDevice{&naiveDevice{t: t}}
-	m, err := spec.Load(dev, 0, testLimits)
+	m, err := spec.Load(dev, 0, idle(spec), testLimits)
 	require.NoError(t, err)
 	made, rows := dev.made, indexTensor([]int32{0, 1, 2})
-	batch := nn.Batch{Tokens: rows, Positions: rows, Attention: idleBackend{}}
+	batch := idleBatch(spec, 3)
 	assert.Zero(t, testing.AllocsPerRun(10, func() { m.Logits(m.Gather(m.Forward(batch), rows)) }))
 	assert.Equal(t, made, dev.made)
 }

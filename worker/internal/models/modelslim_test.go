@@ -25,7 +25,7 @@ func TestAModelSlimCheckpointIsDetectedAndCounted(t *testing.T) {
 	assert.EqualValues(t, layers, s.QuantizedParameters)
 	assert.EqualValues(t, layers+2*512*64+5*64, s.Parameters)
 
-	_, err = s.Load(&naiveDevice{t: t}, 0, testLimits)
+	_, err = s.Load(&naiveDevice{t: t}, 0, idle(s), testLimits)
 	assert.ErrorContains(t, err, "is not a device.W8A8")
 }
 

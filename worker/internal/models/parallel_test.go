@@ -16,7 +16,7 @@ func loadRank(t *testing.T, dir string, layout nn.Layout) *naiveDevice {
 	spec, err := Inspect(dir, "", layout)
 	require.NoError(t, err)
 	dev := &naiveDevice{t: t}
-	_, err = spec.Load(dev, layout.Place.Rank, testLimits)
+	_, err = spec.Load(dev, layout.Place.Rank, idle(spec), testLimits)
 	require.NoError(t, err)
 	return dev
 }

@@ -44,7 +44,16 @@ func (c *qwen2MoEConfig) resolve() error {
 	return cmp.Or(c.qwenMoEConfig.resolve(), checkSize("shared_expert_intermediate_size", c.SharedSize, maxSize))
 }
 
-// qwen2MoE has Qwen2's attention, and beside the routed experts a shared one with a gate.
+// feedForward is an MLP, or routed experts beside a shared one with a gate.
+func (c *qwen2MoEConfig) feedForward(layer int, l nn.Scope, x *nn.Value, routing device.Routing) *nn.Value {
+	if !c.hasExperts(layer) {
+		return l.MLP("mlp", x, nn.MLP{Size: c.MLPSize})
+	}
+	shared := l.MLP("mlp.shared_expert", x, nn.MLP{Size: c.SharedSize}).SigmoidGate(l.Linear("mlp.shared_expert_gate", x, 1))
+	return l.Experts("mlp", x, nn.Experts{Routing: routing, Size: c.ExpertSize, Router: "gate"}).Add(shared)
+}
+
+// qwen2MoE is Qwen2 with experts.
 func qwen2MoE(m *nn.Model, file configFile) error {
 	c := qwen2MoEConfig{qwenMoEConfig: qwenMoEDefaults(), QKVBias: true, SharedSize: 5632}
 	c.MLPSize, c.ExpertSize, c.Heads, c.KVHeads = 5632, 1408, 16, new(16)
@@ -54,20 +63,13 @@ func qwen2MoE(m *nn.Model, file configFile) error {
 	if err := cmp.Or(file.read(&c), file.readRouter(&routing, "norm_topk_prob")); err != nil {
 		return err
 	}
-	moe := nn.Experts{Routing: routing, Size: c.ExpertSize, Router: "gate"}
 
 	x := m.Embed("model.embed_tokens", c.VocabSize, c.HiddenSize)
 	for i, l := range m.Layers("model.layers", c.Layers) {
 		attn := c.attention(i)
 		attn.QKVBias = c.QKVBias
 		x = x.Add(l.Attention("self_attn", l.RMSNorm("input_layernorm", x, c.NormEps), attn))
-		h := l.RMSNorm("post_attention_layernorm", x, c.NormEps)
-		if c.hasExperts(i) {
-			shared := l.MLP("mlp.shared_expert", h, nn.MLP{Size: c.SharedSize}).SigmoidGate(l.Linear("mlp.shared_expert_gate", h, 1))
-			x = x.Add(l.Experts("mlp", h, moe).Add(shared))
-		} else {
-			x = x.Add(l.MLP("mlp", h, nn.MLP{Size: c.MLPSize}))
-		}
+		x = x.Add(c.feedForward(i, l, l.RMSNorm("post_attention_layernorm", x, c.NormEps), routing))
 	}
 	m.Head("lm_head", m.RMSNorm("model.norm", x, c.NormEps), c.Tied)
 	return nil

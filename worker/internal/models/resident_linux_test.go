@@ -52,7 +52,7 @@ func TestLoadedWeightsAreNotResidentTwice(t *testing.T) {
 	assert.Equal(t, -1, residentKiB(t, path), "after Inspect")
 
 	resident := -1
-	_, err = spec.Load(watchingDevice{&naiveDevice{t: t}, func() { resident = residentKiB(t, path) }}, 0, testLimits)
+	_, err = spec.Load(watchingDevice{&naiveDevice{t: t}, func() { resident = residentKiB(t, path) }}, 0, idle(spec), testLimits)
 	require.NoError(t, err)
 	assert.GreaterOrEqual(t, resident, 0)
 	assert.Less(t, resident, matrixKiB/2)

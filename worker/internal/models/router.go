@@ -85,8 +85,9 @@ func checkRouting(r device.Routing) error {
 }
 
 var (
-	routerKey   = regexp.MustCompile(`(^|_)(router|routed|routing|topk|score|scoring)(_|$)`)
-	trainingKey = regexp.MustCompile(`loss|jitter|^output_router_logits$`)
+	routerKey = regexp.MustCompile(`(^|_)(router|routed|routing|topk|score|scoring)(_|$)`)
+	// otherKey matches those among them that are for training, a type, or an indexer.
+	otherKey = regexp.MustCompile(`loss|jitter|^output_router_logits$|dtype$|^index`)
 )
 
 // checkRouterKeys refuses a key that by its name is the router's, and is not known.
@@ -97,7 +98,7 @@ func (f configFile) checkRouterKeys(known []string) error {
 		return err
 	}
 	for _, key := range slices.Sorted(maps.Keys(all)) {
-		if all[key] != nil && routerKey.MatchString(key) && !trainingKey.MatchString(key) && !slices.Contains(known, key) {
+		if all[key] != nil && routerKey.MatchString(key) && !otherKey.MatchString(key) && !slices.Contains(known, key) {
 			return fmt.Errorf(`the router setting %q is not supported; if the model runs without it, pass --hf-overrides '{%[1]q: null}'`, key)
 		}
 	}

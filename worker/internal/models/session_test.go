@@ -1,7 +1,9 @@
 package models
 
 import (
+	"cmp"
 	"math"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -9,6 +11,7 @@ import (
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/internal/testing/fixture"
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/fallback"
 	"github.com/belay-engine/belay/worker/internal/nn"
 )
 
@@ -32,13 +35,47 @@ func open(t *testing.T, m fixture.Model) *session {
 	spec, err := inspect(m.Dir)
 	require.NoError(t, err)
 	s := &session{Spec: spec, dev: &naiveDevice{t: t}}
-	s.model, err = spec.Load(s.dev, 0, testLimits)
+	s.model, err = spec.Load(s.dev, 0, s.backends(), testLimits)
 	require.NoError(t, err)
-	shape := attention.Spec{Heads: s.Heads, KVHeads: s.KVHeads, HeadSize: s.HeadSize, Scale: s.Scale, BlockSize: maxLen}
-	for range s.Layers {
-		s.caches = append(s.caches, attention.NewReference(shape, 1))
+	for _, m := range s.Mixers {
+		var cache attention.Cache = true // The fallback keeps its own.
+		if m.Attention != nil {
+			cache = attention.NewReference(*m.Attention, 1)
+		}
+		s.caches = append(s.caches, cache)
 	}
 	return s
+}
+
+// backends returns references, of which the latent layers share one.
+func (s *session) backends() (all []attention.Group) {
+	plain := fallback.New(s.dev, maxLen)
+	var latent attention.Group
+	for _, m := range s.Mixers {
+		switch {
+		case m.Latent != nil:
+			latent = cmp.Or[attention.Group](latent, plain.Latent(*m.Latent))
+			all = append(all, latent)
+		case m.Delta != nil:
+			all = append(all, plain.Delta(*m.Delta))
+		case m.Attention.Sinks:
+			all = append(all, plain.Sinks(*m.Attention))
+		default:
+			all = append(all, referenceBackend{dev: s.dev})
+		}
+	}
+	return all
+}
+
+// idle returns backends that compute nothing, for a model of ordinary attention.
+func idle(s *Spec) []attention.Group {
+	return slices.Repeat([]attention.Group{idleBackend{}}, len(s.Mixers))
+}
+
+// idleBatch has that many tokens, and no cache.
+func idleBatch(s *Spec, tokens int) nn.Batch {
+	rows := indexTensor(make([]int32, tokens))
+	return nn.Batch{Tokens: rows, Positions: rows, Caches: make([]attention.Cache, len(s.Mixers)), Metadata: make([]attention.Metadata, len(s.Mixers))}
 }
 
 // forward computes tokens from position start on, for the rows to keep, or for all.
@@ -47,14 +84,21 @@ func (s *session) forward(start int, tokens []int32, keep ...int32) device.Tenso
 	for i := range positions {
 		positions[i] = int32(start + i)
 	}
-	return s.model.Forward(nn.Batch{
-		Tokens: indexTensor(tokens), Positions: indexTensor(positions), Keep: indexTensor(keep),
-		Attention: referenceBackend{dev: s.dev}, Caches: s.caches,
-		Metadata: &attention.CommonMetadata{
-			NumActualReqs: 1, QueryStartLoc: []int32{0, int32(len(tokens))}, Positions: positions, SlotMapping: positions,
-			BlockSize: maxLen, BlockTable: []int32{0}, BlockTableStride: 1,
-		},
-	})
+	paged := attention.CommonMetadata{
+		NumActualReqs: 1, QueryStartLoc: []int32{0, int32(len(tokens))}, Positions: positions, SlotMapping: positions,
+		BlockSize: maxLen, BlockTable: []int32{0}, BlockTableStride: 1,
+	}
+	// A state's block is named for the position of its last token.
+	state := paged
+	state.InitialStates = []int32{int32(start - 1)}
+	state.SlotMapping = append(slices.Repeat([]int32{attention.PaddingSlot}, len(tokens)-1), positions[len(tokens)-1])
+	b := nn.Batch{Tokens: indexTensor(tokens), Positions: indexTensor(positions), Keep: indexTensor(keep), Caches: s.caches}
+	for i, m := range s.Mixers {
+		if b.Metadata = append(b.Metadata, &paged); m.Delta != nil {
+			b.Metadata[i] = &state
+		}
+	}
+	return s.model.Forward(b)
 }
 
 // logprobs scores tokens[1:], and also returns the hidden states.

@@ -1,9 +1,6 @@
 package nn
 
 import (
-	"cmp"
-	"errors"
-	"fmt"
 	"slices"
 
 	"github.com/belay-engine/belay/attention"
@@ -25,9 +22,17 @@ type Attention struct {
 	QKVBias, OutBias bool
 	// Fused says that qkv_proj holds the rows of q_proj, k_proj and v_proj.
 	Fused bool
-	// QKNorm says how queries and keys are normalised, with NormEps.
-	QKNorm  QKNorm
-	NormEps float32
+	// Gated says that each head of q_proj is followed by a gate of its size, whose
+	// sigmoid multiplies the head's result.
+	Gated bool
+	// Sinks says that the tensor "sinks" holds one more logit for each head's softmax.
+	Sinks bool
+
+	// QKNorm says how queries and keys are normalised, with NormEps. ZeroCentered
+	// makes those norms as [Scope.ZeroCenteredRMSNorm].
+	QKNorm       QKNorm
+	NormEps      float32
+	ZeroCentered bool
 }
 
 // QKNorm is a norm of queries and keys, before RoPE. The zero value is none.
@@ -43,86 +48,100 @@ const (
 // Attention adds self-attention, of which each rank has some heads.
 func (s Scope) Attention(name string, x *Value, c Attention) *Value {
 	s, m := s.In(name), s.m
-	h := m.newHeads(c)
+	m.checkHeadsSplit("attention", c.Heads, c.KVHeads)
+	size, qHeads, kvHeads := m.paddedHeadSize(c.HeadSize), m.heads(c.Heads, c.HeadSize), m.heads(c.KVHeads, c.HeadSize)
+	stored := qHeads
+	if c.Gated {
+		stored.stride *= 2
+	}
 	parts := []part{
-		{s.prefix + "q_proj", h.share(c.Heads, h.rotary)},
-		{s.prefix + "k_proj", h.share(c.KVHeads, h.rotary)},
-		{s.prefix + "v_proj", h.share(c.KVHeads, h.plain)},
+		{s.prefix + "q_proj", stored.rotary(c.RoPE, size).axis()},
+		{s.prefix + "k_proj", kvHeads.rotary(c.RoPE, size).axis()},
+		{s.prefix + "v_proj", kvHeads.padded(size).axis()},
 	}
 	if c.Fused {
 		parts = fuse(s.prefix+"qkv_proj", parts...)
 	}
+	if c.Gated {
+		gate := parts[0]
+		gate.rows.start, gate.rows.runs = gate.rows.start+c.HeadSize, qHeads.padded(size).layout
+		parts = append(parts, gate)
+	}
 	qkv := s.columnParallel(x, true, c.QKVBias, parts...)
-	q, k := s.qkNorm("q_norm", qkv[0], c, h, c.Heads), s.qkNorm("k_norm", qkv[1], c, h, c.KVHeads)
-	rotated := m.applyAll(&rotate{table: ropeTable{c.RoPE, h.padded}}, []int{q.cols, k.cols}, q, k)
-	attended := m.apply(attend{layer: m.shape.Layers}, q.cols, rotated[0], rotated[1], qkv[2])
-	m.recordAttention(c, q.cols/h.padded, k.cols/h.padded, h.padded)
-	return s.rowParallel("o_proj", attended, h.share(c.Heads, h.plain), x.cols, c.OutBias)
+	q, k := m.rotate(s.qkNorm("q_norm", qkv[0], c, qHeads, size), s.qkNorm("k_norm", qkv[1], c, kvHeads, size), c.RoPE, size)
+
+	op := &attend{mixer: m.addMixer(Mixer{Attention: &attention.Spec{
+		Heads: q.cols / size, KVHeads: k.cols / size, HeadSize: size, Scale: c.Scale, Window: c.Window, Sinks: c.Sinks,
+	}})}
+	if c.Sinks {
+		op.sinks = part{s.prefix + "sinks", m.heads(c.Heads, 1).axis()}
+	}
+	y := m.apply(op, q.cols, q, k, qkv[2])
+	if c.Gated {
+		y = y.SigmoidGate(qkv[3])
+	}
+	return s.rowParallel("o_proj", y, qHeads.padded(size).axis(), x.cols, c.OutBias)
 }
 
-// qkNorm normalises x, which is the rank's share of n heads.
-func (s Scope) qkNorm(name string, x *Value, c Attention, h heads, n int) *Value {
-	filled, place := float64(h.size)/float64(h.padded), h.place
-	switch {
-	case c.QKNorm == NormEachHead:
-		return s.rmsNorm(name, x, c.NormEps, h.take(0, 1, 1, h.rotary), filled)
-	case c.QKNorm != NormAllHeads:
+// qkNorm normalises x, which is the rank's share of the heads, each padded to size.
+func (s Scope) qkNorm(name string, x *Value, c Attention, h heads, size int) *Value {
+	place, norm := h.place, rmsNorm{layer: s.prefix + name, eps: c.NormEps, zeroCentered: c.ZeroCentered}
+	h = h.rotary(c.RoPE, size).replicated()
+	switch c.QKNorm {
+	case NormEachHead:
+		h.n = 1
+	case NormAllHeads:
+		// A head that several ranks hold is gathered as often, which leaves the mean as it is.
+		h.layout = slices.Repeat(h.layout, max(place.Size/h.n, 1))
+	default:
 		return x
 	}
-	// A head that several ranks hold is gathered as often, which leaves the mean as it is.
-	weights := h.take(0, n, n, slices.Repeat(h.rotary, max(place.Size/n, 1)))
-	if place.Size == 1 {
-		return s.rmsNorm(name, x, c.NormEps, weights, filled)
+	norm.cols = h.axis()
+	if c.QKNorm == NormEachHead || place.Size == 1 {
+		return s.m.normalize(x, norm)
 	}
-	all := s.rmsNorm(name, s.m.apply(allGather{}, x.cols*place.Size, x), c.NormEps, weights, filled)
+	all := s.m.normalize(s.m.apply(allGather{}, x.cols*place.Size, x), norm)
 	return s.m.apply(sliceColumns{place.Rank * x.cols}, x.cols, all)
 }
 
-// recordAttention adds a layer with the rank's heads to the model's shape.
-func (m *Model) recordAttention(c Attention, heads, kvHeads, headSize int) {
-	s := &m.shape
-	if s.Layers > 0 && (s.Heads != heads || s.KVHeads != kvHeads || s.HeadSize != headSize || s.Scale != c.Scale) {
-		m.fail(errors.New("the model's attention layers differ in their heads or scale, which is not supported"))
+// sinkBackend is the part of an [attention.SinkBackend] that a layer with sinks calls.
+type sinkBackend interface {
+	NewSinks(logits device.Array) (attention.Weights, error)
+	ForwardWithSinks(out, q, k, v device.Tensor, sinks attention.Weights, cache attention.Cache, step attention.Metadata)
+}
+
+type attend struct {
+	mixer
+	// sinks names a vector, if the layer has one.
+	sinks part
+
+	backend     attention.Backend
+	sinkBackend sinkBackend
+	weights     attention.Weights
+}
+
+func (op *attend) run(s *step, out, in []device.Tensor) {
+	cache, plan := s.Caches[op.mixer], s.Metadata[op.mixer]
+	if op.sinkBackend != nil {
+		op.sinkBackend.ForwardWithSinks(out[0], in[0], in[1], in[2], op.weights, cache, plan)
+	} else {
+		op.backend.Forward(out[0], in[0], in[1], in[2], cache, plan)
 	}
-	s.Layers, s.Heads, s.KVHeads, s.HeadSize, s.Scale = s.Layers+1, heads, kvHeads, headSize, c.Scale
-	s.MaxPositions, s.ShortPositions = c.RoPE.MaxPositions, c.RoPE.ShortPositions
-	if c.Window > 0 {
-		s.SlidingWindow = min(c.Window, cmp.Or(s.SlidingWindow, c.Window))
+}
+
+func (op *attend) load(l *loader) (err error) {
+	if op.sinks.layer == "" {
+		if l.dev != nil {
+			op.backend, err = backendOf[attention.Backend](l, op.mixer)
+		}
+		return err
 	}
-}
-
-// ropeTable identifies a table, which layers share.
-type ropeTable struct {
-	embedding *rope.Embedding
-	headSize  int
-}
-
-type rotate struct {
-	table    ropeTable
-	uploaded device.Tensor
-}
-
-func (op *rotate) run(s *step, out, in []device.Tensor) {
-	s.dev.RoPE(out[0], out[1], in[0], in[1], s.Positions, op.uploaded)
-}
-
-func (op *rotate) load(l *loader) (err error) {
-	var ok bool
-	if op.uploaded, ok = l.ropeTables[op.table]; ok || l.dev == nil {
-		return nil
+	logits, err := l.vector(op.sinks.layer, op.sinks.rows)
+	if err != nil || l.dev == nil {
+		return err
 	}
-	op.uploaded, err = l.dev.Upload(op.table.embedding.Table(l.limits.MaxPositions, op.table.headSize))
-	l.ropeTables[op.table] = op.uploaded
-	return loading(fmt.Sprintf("the RoPE table for %d positions", l.limits.MaxPositions), err)
-}
-
-// attend is the one operator that mixes tokens.
-type attend struct{ layer int }
-
-func (op attend) run(s *step, out, in []device.Tensor) {
-	var cache attention.Cache
-	if s.Caches != nil {
-		cache = s.Caches[op.layer]
+	if op.sinkBackend, err = backendOf[sinkBackend](l, op.mixer); err == nil {
+		op.weights, err = op.sinkBackend.NewSinks(logits)
 	}
-	s.Attention.Forward(out[0], in[0], in[1], in[2], cache, s.Metadata)
+	return loading(op.sinks.layer, err)
 }

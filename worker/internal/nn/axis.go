@@ -70,6 +70,16 @@ func (a axis) size() (n int) {
 	return n
 }
 
+// padding counts the zeros among it.
+func (a axis) padding() (n int) {
+	for _, r := range a.runs {
+		if r.from == zeros {
+			n += r.n * a.repeat
+		}
+	}
+	return n
+}
+
 func (a axis) isContiguous() bool { return a.repeat == 1 && len(a.runs) == 1 }
 
 // all yields the runs, counted from the start of the matrix.

@@ -36,11 +36,17 @@ func TestHeadsAreReorderedForPartialRoPEAndPadded(t *testing.T) {
 		6: {"12a34b56c78d", "1234ab5678cd"},
 		8: {"12a\x0034b\x0056c\x0078d\x00", "1234ab\x00\x005678cd\x00\x00"},
 	} {
-		m := New(Layout{PadHead: func(int) int { return padded }})
-		h := m.newHeads(Attention{Heads: 2, KVHeads: 2, HeadSize: 6, RoPE: &rope.Embedding{Size: 4}})
-		assert.Equal(t, want[0], string(pick(stored, h.share(2, h.rotary), 1)))
-		assert.Equal(t, want[1], string(pick(stored, h.share(2, h.plain), 1)))
+		h := New(Layout{}).heads(2, 6)
+		assert.Equal(t, want[0], string(pick(stored, h.rotary(&rope.Embedding{Size: 4}, padded).axis(), 1)))
+		assert.Equal(t, want[1], string(pick(stored, h.padded(padded).axis(), 1)))
 	}
+}
+
+func TestInterleavedPairsOfAPartOfEachHeadBecomeHalves(t *testing.T) {
+	// 1 pairs with 2, and 3 with 4.
+	h := New(Layout{Place: device.Place{Rank: 1, Size: 2}}).heads(2, 6).part(2, 4).rotary(&rope.Embedding{Size: 4, Interleaved: true}, 4)
+	assert.Equal(t, "5768", string(pick([]byte("ab1234"+"cd5678"), h.axis(), 1)))
+	assert.Equal(t, "13245768", string(pick([]byte("ab1234"+"cd5678"), h.replicated().axis(), 1)))
 }
 
 func TestEachRankUndoesTheZeroPointOfItsOwnColumns(t *testing.T) {

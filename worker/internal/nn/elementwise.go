@@ -29,6 +29,10 @@ func (sigmoidGate) run(s *step, out, in []device.Tensor) {
 	s.elementwise.SigmoidGate(out[0], in[0], in[1])
 }
 
+type siluGate struct{}
+
+func (siluGate) run(s *step, out, in []device.Tensor) { s.activations.SiLUGate(out[0], in[0], in[1]) }
+
 type sliceColumns struct{ first int }
 
 func (op sliceColumns) run(s *step, out, in []device.Tensor) {

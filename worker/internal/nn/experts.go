@@ -18,6 +18,11 @@ type Experts struct {
 	// Router names the router's layer. CorrectionBias names the tensor of
 	// [device.ExpertsSpec.CorrectionBias], or is empty.
 	Router, CorrectionBias string
+	// Clipping is the zero value for plain SwiGLU.
+	Clipping device.Clipping
+	// Interleaved says that the experts are stacked as gpt-oss has them: transposed,
+	// with the outputs of gate and up in turns, and with a bias on each matrix and on the router.
+	Interleaved bool
 }
 
 // Experts adds a mixture of experts, and needs [MoE]. Every rank routes every token,
@@ -26,7 +31,7 @@ func (s Scope) Experts(name string, x *Value, c Experts) *Value {
 	m, place := s.m, s.m.layout.Place
 	op := &experts{
 		Experts: c, name: s.prefix + name,
-		shape: device.ExpertsShape{Routing: c.Routing, Count: c.Routing.Experts, HiddenSize: x.cols},
+		shape: device.ExpertsShape{Routing: c.Routing, Count: c.Routing.Experts, HiddenSize: x.cols, Biased: c.Interleaved, Clipping: c.Clipping},
 	}
 	if m.layout.ExpertParallel {
 		if c.Routing.Experts < place.Size {
@@ -63,6 +68,11 @@ func (op *experts) load(l *loader) (err error) {
 	if spec.Router, err = l.floats(l.name(op.name+"."+op.Router+".weight"), op.Routing.Experts, op.shape.HiddenSize); err != nil {
 		return err
 	}
+	if op.shape.Biased {
+		if spec.RouterBias, err = l.floats(l.name(op.name+"."+op.Router+".bias"), op.Routing.Experts); err != nil {
+			return err
+		}
+	}
 	if op.CorrectionBias != "" {
 		if spec.CorrectionBias, err = l.floats(l.name(op.name+"."+op.CorrectionBias), op.Routing.Experts); err != nil {
 			return err
@@ -90,20 +100,31 @@ type expertMatrix struct {
 func (op *experts) matrices(l *loader, expert int) (all [3]expertMatrix, err error) {
 	prefix, hidden := op.name+".experts.", whole(op.shape.HiddenSize)
 	gateUp, down := l.name(prefix+"gate_up_proj"), l.name(prefix+"down_proj")
-	parts, stacked := append(fuse(gateUp, part{rows: op.inner}, part{rows: op.inner}), part{down, hidden}), true
-	if !l.file.Has(gateUp) && !l.file.Has(down) {
+	var parts []part
+	var find func(layer string, rows, cols int) (quant.Matrix, error)
+	switch {
+	case op.Interleaved:
+		gate := axis{total: 2 * op.Size, start: 2 * op.inner.start, stride: 2, repeat: op.inner.size(), runs: []run{{0, 1}}}
+		parts = []part{{gateUp, gate}, {gateUp, gate.within(1, gate.total)}, {down, hidden}}
+		find = func(layer string, rows, cols int) (quant.Matrix, error) {
+			return l.file.Transposed(layer, expert, op.Routing.Experts, rows, cols)
+		}
+	case l.file.Has(gateUp) || l.file.Has(down):
+		parts = append(fuse(gateUp, part{rows: op.inner}, part{rows: op.inner}), part{down, hidden})
+		find = func(layer string, rows, cols int) (quant.Matrix, error) {
+			return l.file.Stacked(layer, expert, op.Routing.Experts, rows, cols)
+		}
+	default:
 		single := func(layer string) string { return l.name(fmt.Sprintf("%s%d.%s", prefix, expert, layer)) }
-		parts, stacked = []part{{single("gate_proj"), op.inner}, {single("up_proj"), op.inner}, {single("down_proj"), hidden}}, false
+		parts = []part{{single("gate_proj"), op.inner}, {single("up_proj"), op.inner}, {single("down_proj"), hidden}}
+		find = func(layer string, rows, cols int) (quant.Matrix, error) {
+			return l.file.Matrix(layer, rows, cols, false)
+		}
 	}
 	for i, cols := range [...]axis{hidden, hidden, op.inner} {
 		m := &all[i]
 		m.layer, m.rows, m.cols = parts[i].layer, parts[i].rows, cols
-		if stacked {
-			m.Matrix, err = l.file.Stacked(m.layer, expert, op.Routing.Experts, m.rows.total, cols.total)
-		} else {
-			m.Matrix, err = l.file.Matrix(m.layer, m.rows.total, cols.total, false)
-		}
-		if err != nil {
+		if m.Matrix, err = find(m.layer, m.rows.total, cols.total); err != nil {
 			break
 		}
 	}
@@ -124,7 +145,7 @@ func (op *experts) check(l *loader) error {
 		}
 		for i, m := range all {
 			switch {
-			case m.HasBias || m.Input != (device.StaticInput{}):
+			case m.HasBias != op.shape.Biased || m.Input != (device.StaticInput{}):
 				return fmt.Errorf("%s: the expert layer %s has a bias or a static input scale, which is not supported", l.file.Path, m.layer)
 			case m.Form != first[i].Form:
 				return differentForms(l, first[i].layer, m.layer)
@@ -142,8 +163,16 @@ func (op *experts) read(l *loader, expert int) (device.Expert, error) {
 		return device.Expert{}, err
 	}
 	var parts [3]device.LinearPart
+	var stored device.LinearPart
 	for i, m := range all {
-		parts[i] = cutPart(m.Read(), m.rows, m.cols)
+		// Reading may convert a matrix, so one that holds both gate and up is read once.
+		if i == 0 || m.layer != all[i-1].layer {
+			stored = m.Read()
+		}
+		parts[i] = cutPart(stored, m.rows, m.cols)
+	}
+	if bias := &parts[2].Bias; op.shape.Biased && op.inner.start > 0 {
+		bias.Data = make([]byte, len(bias.Data))
 	}
 	unifyTypes(parts[:2])
 	return device.Expert{Gate: parts[0], Up: parts[1], Down: parts[2]}, nil

@@ -79,8 +79,12 @@ func (op *linear) load(l *loader) (err error) {
 		return err
 	}
 	spec := op.spec
+	var stored device.LinearPart
 	for i, m := range matrices {
-		stored := m.Read()
+		// Reading may convert a matrix, so one that holds several parts is read once.
+		if i == 0 || op.parts[i].layer != op.parts[i-1].layer {
+			stored = m.Read()
+		}
 		own := cutPart(stored, op.parts[i].rows, op.cols)
 		if op.partial {
 			shareBias(&own, stored, l.place.Rank)

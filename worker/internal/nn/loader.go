@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/quant"
@@ -44,6 +45,8 @@ type loader struct {
 	file   *quant.Checkpoint
 	place  device.Place
 	limits Limits
+	// backends has an entry for each of [Shape.Mixers].
+	backends []attention.Group
 	// aliases holds the model's aliases that this checkpoint uses.
 	aliases    []alias
 	ropeTables map[ropeTable]device.Tensor
@@ -123,6 +126,15 @@ func (l *loader) floats(name string, shape ...int) (device.Array, error) {
 	a, err := l.file.Floats(name, shape...)
 	l.count(quant.Matrix{DType: a.DType}, whole(a.Rows), whole(a.Cols))
 	return a, err
+}
+
+// vector takes a tensor of one dimension by the model's name for it, and selects from it.
+func (l *loader) vector(name string, cols axis) (device.Array, error) {
+	a, err := l.floats(l.name(name), cols.total)
+	if err != nil || l.dev == nil {
+		return a, err
+	}
+	return cutArray(a, whole(1), cols), nil
 }
 
 // count adds what the rank takes of a matrix to its weights.

@@ -9,6 +9,8 @@ type MLP struct {
 	Bias bool
 	// Fused says that gate_up_proj holds the rows of gate_proj and then of up_proj.
 	Fused bool
+	// GELU takes the place of silu, in its tanh approximation. It needs [Activations].
+	GELU bool
 }
 
 // MLP adds an MLP, of which each rank has a slice.
@@ -20,7 +22,11 @@ func (s Scope) MLP(name string, x *Value, c MLP) *Value {
 		parts = fuse(s.prefix+"gate_up_proj", parts...)
 	}
 	gateUp := s.columnParallel(x, false, c.Bias, parts...)[0]
-	return s.rowParallel("down_proj", s.m.apply(swiGLU{}, inner.size(), gateUp), inner, x.cols, c.Bias)
+	var activation operator = swiGLU{}
+	if c.GELU {
+		activation = geGLU{}
+	}
+	return s.rowParallel("down_proj", s.m.apply(activation, inner.size(), gateUp), inner, x.cols, c.Bias)
 }
 
 // slice returns the rank's share of the width between an MLP's matmuls.
@@ -35,3 +41,7 @@ func (m *Model) slice(size int) axis {
 type swiGLU struct{}
 
 func (swiGLU) run(s *step, out, in []device.Tensor) { s.dev.SwiGLU(out[0], in[0]) }
+
+type geGLU struct{}
+
+func (geGLU) run(s *step, out, in []device.Tensor) { s.activations.GeGLU(out[0], in[0]) }

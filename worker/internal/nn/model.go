@@ -45,15 +45,10 @@ type Layout struct {
 // Shape is what the rest of the worker needs to know of one rank's share of a model.
 type Shape struct {
 	VocabSize, HiddenSize int
-	// Layers counts the attention layers. HeadSize includes any padding.
-	Layers, Heads, KVHeads, HeadSize int
-	// Scale multiplies q·k before the softmax.
-	Scale float32
-	// MaxPositions and ShortPositions are those of the model's [rope.Embedding].
+	// Mixers lists the attention layers of every kind, in order. A head's size includes any padding.
+	Mixers []Mixer
+	// MaxPositions and ShortPositions are as in [rope.Embedding], over all of the model's.
 	MaxPositions, ShortPositions int
-	// SlidingWindow is 0 if no layer has one. Otherwise the model is right only
-	// for a context that fits in it.
-	SlidingWindow int
 	// Experts lists the distinct shapes of the mixtures of experts.
 	Experts []device.ExpertsShape
 	// Optional lists the optional operators that the model uses.

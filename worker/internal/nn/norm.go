@@ -1,6 +1,7 @@
 package nn
 
 import (
+	"cmp"
 	"math"
 
 	"github.com/belay-engine/belay/plugin"
@@ -9,22 +10,29 @@ import (
 
 // RMSNorm adds a norm of each row.
 func (s Scope) RMSNorm(name string, x *Value, eps float32) *Value {
-	return s.rmsNorm(name, x, eps, whole(x.cols), 1)
+	return s.m.normalize(x, rmsNorm{layer: s.prefix + name, cols: whole(x.cols), eps: eps})
 }
 
-// rmsNorm normalises each stretch of a row that is as long as the selected weights.
-// filled is the share of such a stretch that is not padding.
-func (s Scope) rmsNorm(name string, x *Value, eps float32, cols axis, filled float64) *Value {
-	// Padding lowers the mean square by that share. The epsilon and the weights make up for it.
-	return s.m.apply(&rmsNorm{layer: s.prefix + name, cols: cols, eps: eps * float32(filled), gain: float32(math.Sqrt(filled))}, x.cols, x)
+// ZeroCenteredRMSNorm is RMSNorm, except that it multiplies by 1 + weight.
+func (s Scope) ZeroCenteredRMSNorm(name string, x *Value, eps float32) *Value {
+	return s.m.normalize(x, rmsNorm{layer: s.prefix + name, cols: whole(x.cols), eps: eps, zeroCentered: true})
+}
+
+// normalize normalises each stretch of a row that is as long as the selected weights.
+func (m *Model) normalize(x *Value, norm rmsNorm) *Value {
+	// Padding lowers the mean square. The epsilon and the weights make up for it.
+	filled := float64(norm.cols.size()-norm.cols.padding()) / float64(norm.cols.size())
+	norm.eps, norm.gain = norm.eps*float32(filled), float32(math.Sqrt(filled))
+	return m.apply(&norm, x.cols, x)
 }
 
 // rmsNorm takes a second input and result, the residual and the sum, once
 // [fuseNorms] has given it an addition.
 type rmsNorm struct {
-	layer     string
-	cols      axis
-	eps, gain float32
+	layer        string
+	cols         axis
+	eps, gain    float32
+	zeroCentered bool
 
 	// bias has rows only if a quantizer gave the norm one.
 	weight, bias device.Tensor
@@ -43,18 +51,20 @@ func (op *rmsNorm) run(s *step, out, in []device.Tensor) {
 }
 
 func (op *rmsNorm) load(l *loader) error {
-	layer := l.name(op.layer)
-	weight, err := l.floats(layer+".weight", op.cols.total)
+	weight, err := l.vector(op.layer+".weight", op.cols)
 	if err != nil {
 		return err
 	}
-	bias, err := l.file.NormBias(layer, op.cols.total)
+	bias, err := l.file.NormBias(l.name(op.layer), op.cols.total)
 	if err != nil || l.dev == nil {
 		return err
 	}
-	if weight = cutArray(weight, whole(1), op.cols); op.gain != 1 {
+	if op.gain != 1 || op.zeroCentered {
 		values := weight.Float32s()
 		for i := range values {
+			if op.zeroCentered {
+				values[i]++
+			}
 			values[i] *= op.gain
 		}
 		weight = device.NewArray(plugin.Float32, len(values), values)
@@ -62,5 +72,30 @@ func (op *rmsNorm) load(l *loader) error {
 	if op.weight, err = l.dev.Upload(weight); err == nil && bias.Data != nil {
 		op.bias, err = l.dev.Upload(cutArray(bias, whole(1), op.cols))
 	}
-	return loading(layer, err)
+	return loading(l.name(op.layer), err)
+}
+
+type layerNorm struct {
+	layer string
+	cols  axis
+	eps   float32
+
+	weight, bias device.Tensor
+}
+
+func (op *layerNorm) run(s *step, out, in []device.Tensor) {
+	s.activations.LayerNorm(out[0], in[0], op.weight, op.bias, op.eps)
+}
+
+func (op *layerNorm) load(l *loader) error {
+	weight, errWeight := l.vector(op.layer+".weight", op.cols)
+	bias, errBias := l.vector(op.layer+".bias", op.cols)
+	err := cmp.Or(errWeight, errBias)
+	if err != nil || l.dev == nil {
+		return err
+	}
+	if op.weight, err = l.dev.Upload(weight); err == nil {
+		op.bias, err = l.dev.Upload(bias)
+	}
+	return loading(l.name(op.layer), err)
 }

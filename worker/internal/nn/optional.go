@@ -15,6 +15,7 @@ type Optional string
 // The optional interfaces that a model can need.
 const (
 	Elementwise Optional = "device.Elementwise"
+	Activations Optional = "device.Activations"
 	MoE         Optional = "device.MoE"
 )
 
@@ -24,6 +25,8 @@ func optionalOperators(nodes []node) []Optional {
 		switch n.op.(type) {
 		case add, scale, sigmoidGate, sliceColumns:
 			needed = append(needed, Elementwise)
+		case geGLU, siluGate, *layerNorm:
+			needed = append(needed, Activations)
 		case *experts:
 			needed = append(needed, MoE)
 		}
@@ -35,7 +38,9 @@ func optionalOperators(nodes []node) []Optional {
 // Fallbacks returns those of the needed interfaces that a device of that type lacks,
 // and that package portable will stand in for. If that cannot be done, the error says why.
 func Fallbacks(dev reflect.Type, needed []Optional) ([]Optional, error) {
-	interfaces := map[Optional]reflect.Type{Elementwise: reflect.TypeFor[device.Elementwise](), MoE: reflect.TypeFor[device.MoE]()}
+	interfaces := map[Optional]reflect.Type{
+		Elementwise: reflect.TypeFor[device.Elementwise](), Activations: reflect.TypeFor[device.Activations](), MoE: reflect.TypeFor[device.MoE](),
+	}
 	missing := slices.DeleteFunc(slices.Clone(needed), func(o Optional) bool { return dev.Implements(interfaces[o]) })
 	if len(missing) > 0 && !dev.Implements(reflect.TypeFor[device.Writer]()) {
 		return nil, fmt.Errorf("its device implements neither %s nor device.Writer", missing[0])
@@ -50,6 +55,7 @@ type operators struct {
 	rank        device.Rank
 	w8a8        device.W8A8
 	elementwise device.Elementwise
+	activations device.Activations
 	moe         device.MoE
 	fallback    *portable.Fallback
 }
@@ -58,11 +64,12 @@ func newOperators(dev device.Device) operators {
 	o := operators{dev: dev}
 	if writer, ok := dev.(portable.Device); ok {
 		o.fallback = portable.New(writer)
-		o.elementwise, o.moe = o.fallback, o.fallback
+		o.elementwise, o.activations, o.moe = o.fallback, o.fallback, o.fallback
 	}
 	preferDevice(&o.rank, dev)
 	preferDevice(&o.w8a8, dev)
 	preferDevice(&o.elementwise, dev)
+	preferDevice(&o.activations, dev)
 	preferDevice(&o.moe, dev)
 	return o
 }

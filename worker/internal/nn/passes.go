@@ -72,7 +72,7 @@ func fuseNorms(nodes []node) (fused []node) {
 func keepRows(nodes []node) []node {
 	end := 0
 	for i, n := range nodes {
-		if _, mixes := n.op.(attend); mixes {
+		if _, mixes := n.op.(interface{ mixesTokens() }); mixes {
 			end = i + 1
 		}
 	}

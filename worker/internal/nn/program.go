@@ -24,10 +24,10 @@ type Limits struct {
 type Batch struct {
 	// Tokens and Positions are index tensors, with a row per token.
 	Tokens, Positions device.Tensor
-	Attention         attention.Backend
-	// Caches has an entry per layer, or is nil while profiling.
+	// Caches and Metadata have an entry for each of [Shape.Mixers]. A cache is nil
+	// while profiling.
 	Caches   []attention.Cache
-	Metadata attention.Metadata
+	Metadata []attention.Metadata
 	// Keep, unless it has no rows, lists the only tokens whose hidden states are
 	// wanted. The others stop after the last attention.
 	Keep device.Tensor
@@ -56,8 +56,9 @@ type Program struct {
 }
 
 // Load copies the rank's weights to dev, and allocates every buffer that the model
-// will use. A model loads once. After an error, closing dev frees what was made.
-func (m *Model) Load(file *quant.Checkpoint, dev device.Device, limits Limits) (*Program, error) {
+// will use. backends has an entry for each of [Shape.Mixers]. A model loads once.
+// After an error, closing dev frees what was made.
+func (m *Model) Load(file *quant.Checkpoint, dev device.Device, backends []attention.Group, limits Limits) (*Program, error) {
 	if min(limits.MaxTokens, limits.MaxLogitsRows, limits.MaxPositions) < 1 || limits.MaxPositions > rope.MaxContext {
 		return nil, fmt.Errorf("cannot size a model for %d tokens a step, %d rows of logits and %d positions (at most %d)",
 			limits.MaxTokens, limits.MaxLogitsRows, limits.MaxPositions, rope.MaxContext)
@@ -67,7 +68,7 @@ func (m *Model) Load(file *quant.Checkpoint, dev device.Device, limits Limits) (
 	}
 	file.WidenTo(limits.DType)
 	l := m.newLoader(file)
-	l.operators, l.limits = newOperators(dev), limits
+	l.operators, l.backends, l.limits = newOperators(dev), backends, limits
 	if file.Scheme().Name != "" && l.w8a8 == nil {
 		return nil, fmt.Errorf("the checkpoint is quantized, but the plugin's device, a %T, is not a device.W8A8", dev)
 	}

@@ -23,6 +23,8 @@ type Config struct {
 
 	// AllowPartial says that the family can rotate only a part of each head.
 	AllowPartial bool `json:"-"`
+	// Interleaved is as in [Embedding].
+	Interleaved bool `json:"-"`
 	// TypeAliases maps the family's older names for RoPE types to today's.
 	TypeAliases map[string]string `json:"-"`
 }
@@ -47,7 +49,7 @@ func New(c *Config, headSize int) (*Embedding, error) {
 		return nil, err
 	}
 	p := parameters{size: size, theta: o.positive("rope_theta", c.Theta)}
-	e := &Embedding{Size: size}
+	e := &Embedding{Size: size, Interleaved: c.Interleaved, ScoreFactor: 1}
 	context, magnitude := float64(c.MaxPositions), 1.0
 	var frequency func(pair int) float32
 	var ownKeys []string
@@ -62,6 +64,7 @@ func New(c *Config, headSize int) (*Embedding, error) {
 		frequency = p.llama3Frequency
 	case "yarn":
 		magnitude = p.readYarn(&o, c)
+		e.ScoreFactor = math.Pow(yarnScale(p.factor, o.number("mscale_all_dim", 0)), 2)
 		frequency, context = p.yarnFrequency, p.originalPositions*p.factor
 	case "longrope":
 		magnitude, ownKeys = p.readLongRoPE(&o, c), []string{"short_factor", "long_factor"}

@@ -19,8 +19,12 @@ import (
 // Embedding is a rotary position embedding.
 type Embedding struct {
 	// Size counts the leading elements of a head that are rotated. Element j pairs
-	// with element j + Size/2.
-	Size int
+	// with element j + Size/2, or if Interleaved, each even one with the next.
+	Size        int
+	Interleaved bool
+	// ScoreFactor is what DeepSeek's families multiply attention's scale by. It is 1
+	// unless YaRN has an mscale_all_dim.
+	ScoreFactor float64
 	// MaxPositions is the context length that config.json allows, with linear
 	// and yarn scaling counted as vLLM counts them.
 	MaxPositions int
@@ -126,9 +130,10 @@ func (p *parameters) scaledFrequencies(factors []float64) func(int) float32 {
 
 // yarnMagnitude returns the magnitude to use when attention_factor is absent.
 func yarnMagnitude(factor, mscale, mscaleAllDim float64) float64 {
-	scale := func(m float64) float64 { return 0.1*m*math.Log(max(factor, 1)) + 1 }
 	if mscale != 0 && mscaleAllDim != 0 {
-		return scale(mscale) / scale(mscaleAllDim)
+		return yarnScale(factor, mscale) / yarnScale(factor, mscaleAllDim)
 	}
-	return scale(1)
+	return yarnScale(factor, 1)
 }
+
+func yarnScale(factor, mscale float64) float64 { return 0.1*mscale*math.Log(max(factor, 1)) + 1 }

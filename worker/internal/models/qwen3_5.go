@@ -1,0 +1,36 @@
+package models
+
+import (
+	"cmp"
+
+	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/nn"
+)
+
+// readQwen35 reads the language model's settings, and finds it among the tensors.
+func readQwen35(m *nn.Model, text configFile, c *qwen3NextConfig) error {
+	acceptTower(m, "visual")
+	return cmp.Or(text.read(c), text.require(settings{"attn_output_gate": true, "output_gate_type": "swish"}))
+}
+
+// qwen35 is the language model of Qwen3.5 and its successors: Qwen3-Next with an MLP.
+func qwen35(m *nn.Model, file configFile) error {
+	c := qwen3NextDefaults()
+	c.VocabSize, c.HiddenSize, c.MLPSize, c.Layers, c.KVHeads = 248320, 4096, 12288, 32, new(4)
+	if err := readQwen35(m, file.text(), &c); err != nil {
+		return err
+	}
+	c.describe(m, false, func(_ int, l nn.Scope, x *nn.Value) *nn.Value { return l.MLP("mlp", x, nn.MLP{Size: c.MLPSize}) })
+	return nil
+}
+
+// qwen35MoE is the same with experts, whose weights always add up to 1.
+func qwen35MoE(m *nn.Model, file configFile) error {
+	c, routing := qwen3NextDefaults(), router(device.Softmax, 256, 8)
+	c.VocabSize, c.Layers = 248320, 40
+	if err := cmp.Or(readQwen35(m, file.text(), &c), file.text().readRouter(&routing)); err != nil {
+		return err
+	}
+	c.describe(m, false, func(layer int, l nn.Scope, x *nn.Value) *nn.Value { return c.feedForward(layer, l, x, routing) })
+	return nil
+}

@@ -1,0 +1,35 @@
+package nn
+
+import (
+	"fmt"
+
+	"github.com/belay-engine/belay/attention"
+)
+
+// Mixer is the shape of a layer that mixes tokens, and so has a cache. One field is
+// set, without the bounds on a step.
+type Mixer struct {
+	Attention *attention.Spec
+	Latent    *attention.LatentSpec
+	Delta     *attention.DeltaSpec
+}
+
+// mixer is the part of such a layer's operator that all kinds have: its index in
+// [Shape.Mixers].
+type mixer int
+
+func (m *Model) addMixer(shape Mixer) mixer {
+	m.shape.Mixers = append(m.shape.Mixers, shape)
+	return mixer(len(m.shape.Mixers) - 1)
+}
+
+func (mixer) mixesTokens() {}
+
+// backendOf returns the backend of a layer, as the interface that its kind needs.
+func backendOf[B any](l *loader, layer mixer) (B, error) {
+	backend, ok := l.backends[layer].(B)
+	if !ok {
+		return backend, fmt.Errorf("the attention backend, a %T, lacks the methods for a feature that its Registration lists", l.backends[layer])
+	}
+	return backend, nil
+}

@@ -1,0 +1,42 @@
+package nn
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/rope"
+)
+
+// rotate applies RoPE to queries and keys whose heads [heads.rotary] has laid out.
+func (m *Model) rotate(q, k *Value, e *rope.Embedding, headSize int) (_, _ *Value) {
+	s := &m.shape
+	s.MaxPositions, s.ShortPositions = min(e.MaxPositions, cmp.Or(s.MaxPositions, e.MaxPositions)), max(s.ShortPositions, e.ShortPositions)
+	rotated := m.applyAll(&rotate{table: ropeTable{e, headSize}}, []int{q.cols, k.cols}, q, k)
+	return rotated[0], rotated[1]
+}
+
+// ropeTable identifies a table, which layers share.
+type ropeTable struct {
+	embedding *rope.Embedding
+	headSize  int
+}
+
+type rotate struct {
+	table    ropeTable
+	uploaded device.Tensor
+}
+
+func (op *rotate) run(s *step, out, in []device.Tensor) {
+	s.dev.RoPE(out[0], out[1], in[0], in[1], s.Positions, op.uploaded)
+}
+
+func (op *rotate) load(l *loader) (err error) {
+	var ok bool
+	if op.uploaded, ok = l.ropeTables[op.table]; ok || l.dev == nil {
+		return nil
+	}
+	op.uploaded, err = l.dev.Upload(op.table.embedding.Table(l.limits.MaxPositions, op.table.headSize))
+	l.ropeTables[op.table] = op.uploaded
+	return loading(fmt.Sprintf("the RoPE table for %d positions", l.limits.MaxPositions), err)
+}
