@@ -24,8 +24,9 @@ func register(p *platform) plugin.Platform {
 		NewExecutor: func(d *dev, b attention.Backend, cfg plugin.Config) (worker.Executor, error) {
 			return newGraphRunner(d, []attention.Group{b}, cfg)
 		},
-		NewGroupExecutor: newGraphRunner,
-		NewAttention:     newBackend,
-		NewAdapter:       newAdapter,
+		NewGroupExecutor:  newGraphRunner,
+		NewAttention:      newBackend,
+		AttentionFeatures: []attention.Feature{attention.SlidingWindow, attention.Sinks},
+		NewAdapter:        newAdapter,
 	})
 }

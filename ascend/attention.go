@@ -16,9 +16,17 @@ type backend struct {
 	pool
 	spec        attention.Spec
 	pagedDecode bool
-	mask        cann.Tensor
-	step        metadata
+	// batched says that this release's fused operator takes the heads only in layout BSH.
+	batched bool
+	// preTokens gives the operator's band the width of the window.
+	preTokens int
+	mask      cann.Tensor
+	// rowMasks holds [metadata.hidden].
+	rowMasks mirror[int32]
+	step     metadata
 }
+
+var _ attention.SinkBackend = (*backend)(nil)
 
 // kvCache has a row per slot in both tensors.
 type kvCache struct{ keys, values device.Tensor }
@@ -28,9 +36,20 @@ type metadata struct {
 	decodeOnly bool
 	// measured says that the step will not run, and may not fit the cache.
 	measured bool
-	// slots has a row per token; table and the lengths have one per request.
+	// slots has a row per token; the rest have one per request.
 	slots, table      device.Tensor
 	queryEnds, kvLens []int64
+	// hidden has a byte for each slot of the table, which is 1 before the window of the
+	// request's last token. It is staged only for the operators that have no band.
+	hidden device.Tensor
+}
+
+// call holds what one layer gives the attention operators.
+type call struct {
+	out, q device.Tensor
+	cache  kvCache
+	// sinks is absent unless the spec has them.
+	sinks cann.Tensor
 }
 
 func newBackend(d *dev, spec attention.Spec, cfg plugin.Config) (attention.Backend, error) {
@@ -42,29 +61,21 @@ func newBackend(d *dev, spec attention.Spec, cfg plugin.Config) (attention.Backe
 	if err != nil {
 		return nil, err
 	}
-	b := &backend{pool: pool{dev: d}, spec: spec, pagedDecode: opts.decodeAttention == decodePaged, mask: mask}
-	b.pool = newPool(d, b.pagedDecode || !b.fusedTakesSharedBlocks())
-	return b, nil
-}
-
-// fusedTakesSharedBlocks offers the fused operator two requests that each read the
-// whole cache. CANN's documents forbid that, but only some releases check. The check
-// depends on the kernel, so the model's own heads are tried, decoding and not.
-func (b *backend) fusedTakesSharedBlocks() bool {
-	const requests, blocks, length = 2, 2, 2 * blockSize
-	// The operator reads no memory here, so the mask's address serves for all.
-	shape := func(dtype plugin.DType, rows, cols int) device.Tensor {
-		return device.Tensor{Storage: b.mask.Addr(), DType: dtype, Rows: rows, Cols: cols}
+	b := &backend{pool: pool{dev: d}, spec: spec, pagedDecode: opts.decodeAttention == decodePaged, mask: mask, preTokens: spec.Window}
+	if err := b.chooseLayout(); err != nil {
+		return nil, err
 	}
-	kv := shape(b.dev.dtype, length, b.spec.KVHeads*b.spec.HeadSize)
-	return b.dev.stream.Accepts(func() {
-		for _, tokens := range []int64{1, blockSize} {
-			q := shape(b.dev.dtype, requests*int(tokens), b.spec.Heads*b.spec.HeadSize)
-			b.forwardFused(q, q, &kvCache{kv, kv}, &metadata{
-				table: shape(plugin.Int32, requests, blocks), queryEnds: []int64{tokens, 2 * tokens}, kvLens: []int64{length, length},
-			})
+	b.pool = newPool(d, b.pagedDecode || !b.fusedTakesSharedBlocks())
+	if b.window = spec.Window; b.window == 0 {
+		return b, nil
+	}
+	if b.batched || b.pagedDecode {
+		slots := roundUp(b.longest(spec.MaxModelLen, spec.MaxNumBatchedTokens), blockSize)
+		if err := b.rowMasks.reserve(d, plugin.Int32, spec.MaxNumSeqs*slots/plugin.Int32.Size()); err != nil {
+			return nil, err
 		}
-	})
+	}
+	return b, b.choosePreTokens()
 }
 
 // causalMask returns the fused operator's mask, which all cache groups share.
@@ -99,6 +110,12 @@ func (b *backend) NewCache(numBlocks int) (attention.Cache, error) {
 	return &kvCache{keys: parts[0], values: parts[1]}, nil
 }
 
+// NewSinks rounds the logits to bfloat16, the one type that the operator takes.
+func (b *backend) NewSinks(logits device.Array) (attention.Weights, error) {
+	t, err := b.dev.uploadBytes(plugin.BFloat16, logits.Cols, logits.As(plugin.BFloat16).Data)
+	return vector(t), err
+}
+
 func (b *backend) Plan(common *attention.CommonMetadata) attention.Metadata {
 	m := &b.step
 	*m = metadata{
@@ -106,76 +123,135 @@ func (b *backend) Plan(common *attention.CommonMetadata) attention.Metadata {
 		slots:      common.Device.SlotMapping, table: common.Device.BlockTable,
 		queryEnds: m.queryEnds[:0], kvLens: m.kvLens[:0],
 	}
-	for i, length := range common.SeqLens {
+	for i := range common.SeqLens {
 		m.queryEnds = append(m.queryEnds, int64(common.QueryStartLoc[i+1]))
-		m.kvLens = append(m.kvLens, int64(max(1, length))) // Padding reads one slot of the spare block.
+		m.kvLens = append(m.kvLens, int64(b.length(common, i)))
+	}
+	if b.window > 0 && (b.batched || b.pagedDecode && m.decodeOnly) {
+		m.hidden = b.stageRowMasks(m)
 	}
 	return m
+}
+
+func (b *backend) stageRowMasks(m *metadata) device.Tensor {
+	slots, word := m.table.Cols*blockSize, plugin.Int32.Size()
+	masks := b.rowMasks.pinned[:len(m.kvLens)*slots]
+	clear(masks)
+	for i, length := range m.kvLens {
+		for slot := range int(length) - b.window {
+			masks[i*slots+slot] = 1
+		}
+	}
+	return b.rowMasks.send(len(masks) / word).Reshape(slots / word)
 }
 
 func (b *backend) planLongest() {
 	b.step.measured = true
 	for i := range b.step.kvLens {
-		b.step.kvLens[i] = int64(b.spec.MaxModelLen)
+		b.step.kvLens[i] = int64(b.longest(b.spec.MaxModelLen, 1))
 	}
 }
 
 func (b *backend) Forward(out, q, k, v device.Tensor, cache attention.Cache, step attention.Metadata) {
-	m := step.(*metadata)
-	kv, ok := cache.(*kvCache)
-	if !ok || m.measured {
-		kv = placeholderCache(k, m)
-	}
-	b.dev.stream.Scatter(matrix(kv.keys), matrix(m.slots), matrix(k))
-	b.dev.stream.Scatter(matrix(kv.values), matrix(m.slots), matrix(v))
-	if m.decodeOnly {
-		b.forwardDecode(out, q, kv, m)
+	b.ForwardWithSinks(out, q, k, v, nil, cache, step)
+}
+
+func (b *backend) ForwardWithSinks(out, q, k, v device.Tensor, sinks attention.Weights, cache attention.Cache, step attention.Metadata) {
+	m, c := step.(*metadata), call{out: out, q: q}
+	c.sinks, _ = sinks.(cann.Tensor)
+	if kv, ok := cache.(*kvCache); ok && !m.measured {
+		c.cache = *kv
 	} else {
-		b.forwardFused(out, q, kv, m)
+		c.cache = placeholderCache(k, m)
+	}
+	b.dev.stream.Scatter(matrix(c.cache.keys), matrix(m.slots), matrix(k))
+	b.dev.stream.Scatter(matrix(c.cache.values), matrix(m.slots), matrix(v))
+	if m.decodeOnly {
+		b.forwardDecode(c, m)
+	} else {
+		b.forwardFused(c, m)
 	}
 }
 
 // placeholderCache has room for a step that is being profiled. Profiling touches no
 // tensor's memory, so the cache is only a shape, at k's address.
-func placeholderCache(k device.Tensor, m *metadata) *kvCache {
+func placeholderCache(k device.Tensor, m *metadata) kvCache {
 	k.Rows = m.table.Len() * blockSize
-	return &kvCache{keys: k, values: k}
+	return kvCache{keys: k, values: k}
 }
 
 // forwardDecode serves DecodeOnly.
-func (b *backend) forwardDecode(out, q device.Tensor, cache *kvCache, m *metadata) {
+func (b *backend) forwardDecode(c call, m *metadata) {
 	switch stream := b.dev.stream; {
 	case b.pagedDecode:
-		stream.PagedAttention(b.arguments(out, q, cache, m, q.Rows, 1, q.Cols))
+		stream.PagedAttention(b.batchArguments(c, m, 0, len(m.kvLens)))
 	case stream.Capturing():
-		b.captureFused(out, q, cache)
+		b.captureFused(c)
 	default:
-		b.forwardFused(out, q, cache, m)
+		b.forwardFused(c, m)
 	}
 }
 
 // captureFused lets each replay bring the lengths of the step planned last.
-func (b *backend) captureFused(out, q device.Tensor, cache *kvCache) {
-	b.dev.stream.Updatable(func() { b.forwardFused(out, q, cache, &b.step) })
+func (b *backend) captureFused(c call) {
+	b.dev.stream.Updatable(func() { b.forwardFused(c, &b.step) })
 }
 
 // forwardFused serves every other state. The operator aligns the causal mask
 // with the end of each request's keys, so whole prompts, chunks, cache hits and
-// drafts are all one case to it.
-func (b *backend) forwardFused(out, q device.Tensor, cache *kvCache, m *metadata) {
-	args := b.arguments(out, q, cache, m, q.Rows, b.spec.Heads, b.spec.HeadSize)
-	b.dev.stream.FusedAttention(args, m.queryEnds, b.mask)
+// drafts are all one case to it. Layout BSH takes a call for each run of requests
+// with equally many tokens, and so just one for a step that only decodes.
+func (b *backend) forwardFused(c call, m *metadata) {
+	if !b.batched {
+		b.dev.stream.FusedAttention(b.arguments(c, m.table, m.kvLens, c.q.Rows, b.spec.Heads, b.spec.HeadSize), m.queryEnds)
+		return
+	}
+	for first, end := 0, 1; first < len(m.kvLens); end++ {
+		if end == len(m.kvLens) || m.tokens(end) != m.tokens(first) {
+			b.dev.stream.BatchedAttention(b.batchArguments(c, m, first, end))
+			first = end
+		}
+	}
 }
 
-func (b *backend) arguments(out, q device.Tensor, cache *kvCache, m *metadata, queryDims ...int) cann.Attention {
-	blocks, width := cache.keys.Rows/blockSize, cache.keys.Cols
+// queryStart returns the row of request i's first token.
+func (m *metadata) queryStart(i int) int {
+	if i == 0 {
+		return 0
+	}
+	return int(m.queryEnds[i-1])
+}
+
+func (m *metadata) tokens(i int) int { return m.queryStart(i+1) - m.queryStart(i) }
+
+// batchArguments describes, in layout BSH, the requests from first to end-1.
+func (b *backend) batchArguments(c call, m *metadata, first, end int) cann.Attention {
+	from, to, tokens := m.queryStart(first), m.queryStart(end), m.tokens(first)
+	c.out, c.q = c.out.Slice(from, to), c.q.Slice(from, to)
+	args := b.arguments(c, m.table.Slice(first, end), m.kvLens[first:end], end-first, tokens, c.q.Cols)
+	switch {
+	case tokens > 1:
+	case m.hidden.Rows > 0:
+		args.Mask = cann.NewTensor(address(m.hidden.Slice(first, end)), cann.Int8, end-first, 1, m.table.Cols*blockSize)
+	default:
+		args.Mask = cann.Tensor{}
+	}
+	return args
+}
+
+func (b *backend) arguments(c call, table device.Tensor, kvLens []int64, queryDims ...int) cann.Attention {
+	blocks, width := c.cache.keys.Rows/blockSize, c.cache.keys.Cols
 	return cann.Attention{
-		Out:        view(out, queryDims...),
-		Query:      view(q, queryDims...),
-		Keys:       view(cache.keys, blocks, blockSize, width),
-		Values:     view(cache.values, blocks, blockSize, width),
-		BlockTable: matrix(m.table),
-		KVLens:     m.kvLens,
+		Out:        view(c.out, queryDims...),
+		Query:      view(c.q, queryDims...),
+		Keys:       view(c.cache.keys, blocks, blockSize, width),
+		Values:     view(c.cache.values, blocks, blockSize, width),
+		BlockTable: matrix(table),
+		KVLens:     kvLens,
+		Mask:       b.mask,
+		Band:       b.spec.Window > 0,
+		PreTokens:  b.preTokens,
+		Sinks:      c.sinks,
 		Heads:      b.spec.Heads,
 		KVHeads:    b.spec.KVHeads,
 		Scale:      float64(b.spec.Scale),

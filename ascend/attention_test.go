@@ -26,7 +26,7 @@ func TestAttentionMatchesTheReferenceInEveryState(t *testing.T) {
 	} {
 		t.Run(fmt.Sprint(c), func(t *testing.T) {
 			inEachDType(t, func(b bench) {
-				newLayer(b.trial, c.heads, c.kvHeads, c.headSize, 9, c.decode).everyState()
+				newLayer(b.trial, heads(c.heads, c.kvHeads, c.headSize), 9, c.decode).everyState()
 				assert.Equal(b, c.decode == decodePaged, simtest.Counter("aclnnIncreFlashAttentionV4") > 0)
 			})
 		})
@@ -51,7 +51,7 @@ func TestSharedBlocksAreLimitedOnlyWhereTheOperatorCountsThem(t *testing.T) {
 }
 
 func TestChunksPastTheMaskSize(t *testing.T) {
-	l := newLayer(newBench(t, plugin.BFloat16).trial, 1, 1, 64, 79, decodeFused)
+	l := newLayer(newBench(t, plugin.BFloat16).trial, heads(1, 1, 64), 79, decodeFused)
 	var blocks []int32
 	for _, id := range l.rng.Perm(79) {
 		blocks = append(blocks, int32(id))
@@ -68,7 +68,7 @@ func TestPaddingWritesOnlyToTheSpareBlock(t *testing.T) {
 	for _, decode := range []string{decodeFused, decodePaged} {
 		t.Run(decode, func(t *testing.T) {
 			const numBlocks, slots = 3, 3 * blockSize
-			l := newLayer(newBench(t, plugin.BFloat16).trial, 2, 1, 64, numBlocks, decode)
+			l := newLayer(newBench(t, plugin.BFloat16).trial, heads(2, 1, 64), numBlocks, decode)
 			cache := l.cache.(*kvCache)
 			pool := func() []float32 {
 				return slices.Concat(l.read(cache.keys.Slice(0, slots)), l.read(cache.values.Slice(0, slots)))
@@ -91,7 +91,7 @@ func TestPaddingWritesOnlyToTheSpareBlock(t *testing.T) {
 }
 
 func TestTheStagedTableIsNarrowUnlessAGraphMayReadIt(t *testing.T) {
-	l := newLayer(newBench(t, plugin.BFloat16).trial, 1, 1, 64, 3, decodeFused)
+	l := newLayer(newBench(t, plugin.BFloat16).trial, heads(1, 1, 64), 3, decodeFused)
 	for state, want := range map[attention.State][]int32{
 		attention.ChunkedPrefill: {1, 0, 2, 1, 3, 0},
 		attention.DecodeOnly:     {1, 0, 0, 2, 1, 0, 3, 0, 0},

@@ -19,12 +19,13 @@ const (
 	// blockSize is the one size that every CANN release accepts.
 	blockSize = 128
 	// A head's size is a multiple of headSizeUnit.
-	headSizeUnit  = 64
-	maxHeadSize   = 192
-	maxHeads      = 256
-	maxGroupSize  = 64
-	maxStepSeqs   = 4096
-	maxStepTokens = 1 << 20
+	headSizeUnit    = 64
+	maxHeadSize     = 256
+	maxSinkHeadSize = 128
+	maxHeads        = 256
+	maxGroupSize    = 64
+	maxStepSeqs     = 4096
+	maxStepTokens   = 1 << 20
 )
 
 // The values of --quantization.
@@ -49,6 +50,9 @@ func (p *platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plu
 	}
 	opts, err := parseOptions(cfg.AdditionalConfig)
 	if err != nil {
+		return nil, err
+	}
+	if err := checkSinks(cfg, opts, model); err != nil {
 		return nil, err
 	}
 	if err := checkPlacement(cfg, model); err != nil {
@@ -125,6 +129,23 @@ func checkShapes(cfg *plugin.Config, m worker.ModelShape) error {
 	for _, shape := range m.Experts {
 		if err := checkExperts(shape); err != nil {
 			return err
+		}
+	}
+	return nil
+}
+
+// checkSinks refuses the settings under which no operator takes attention sinks.
+func checkSinks(cfg *plugin.Config, opts options, m worker.ModelShape) error {
+	for _, spec := range m.Attention {
+		switch {
+		case !spec.Sinks:
+		case spec.HeadSize > maxSinkHeadSize:
+			return plugin.Refuse("the model has attention sinks and a head size of %d, and Ascend's attention takes sinks "+
+				"only up to %d"+otherDevice, spec.HeadSize, maxSinkHeadSize)
+		case cfg.DType != plugin.BFloat16:
+			return plugin.Refuse("the model has attention sinks, which Ascend's attention does not take in %s; use --dtype bfloat16", cfg.DType)
+		case opts.decodeAttention == decodePaged:
+			return plugin.Refuse("the model has attention sinks, which Ascend's paged attention lacks; remove %s from --additional-config", decodeKey)
 		}
 	}
 	return nil

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker"
@@ -79,14 +80,22 @@ func TestConfigureReportsEachChangeOnce(t *testing.T) {
 
 func TestConfigureRefusesByName(t *testing.T) {
 	fine := worker.ModelShape{Heads: 4, KVHeads: 2, HeadSize: 128}
+	sinks := func(headSize int) worker.ModelShape {
+		m := fine
+		m.Attention = []attention.Spec{heads(4, 2, headSize), withSinks(heads(4, 2, headSize))}
+		return m
+	}
 	for _, c := range []struct {
 		cfg   plugin.Config
 		model worker.ModelShape
 		want  string
 	}{
-		{model: worker.ModelShape{Heads: 4, KVHeads: 2, HeadSize: 256}, want: "head size is 256"},
+		{model: worker.ModelShape{Heads: 4, KVHeads: 2, HeadSize: 512}, want: "head size is 512"},
 		{model: worker.ModelShape{Heads: 65, KVHeads: 1, HeadSize: 64}, want: "65 query heads per KV head"},
 		{model: worker.ModelShape{Heads: 264, KVHeads: 8, HeadSize: 64}, want: "264 attention heads"},
+		{plugin.Config{DType: plugin.BFloat16}, sinks(192), "sinks and a head size of 192"},
+		{plugin.Config{DType: plugin.Float16}, sinks(64), "does not take in float16; use --dtype bfloat16"},
+		{plugin.Config{DType: plugin.BFloat16, AdditionalConfig: `{"decode_attention":"paged"}`}, sinks(64), "paged attention lacks"},
 		{plugin.Config{MaxNumSeqs: 4097}, fine, "--max-num-seqs is 4097"},
 		{plugin.Config{MaxNumBatchedTokens: 1<<20 + 1}, fine, "--max-num-batched-tokens is 1048577"},
 		{plugin.Config{AdditionalConfig: `{"decode_attention":"flash"}`}, fine, `decode_attention is "flash"; use "fused" or "paged"`},
@@ -113,7 +122,7 @@ func TestConfigureRefusesByName(t *testing.T) {
 }
 
 func TestHeadsArePaddedToTheNextSizeThatAttentionTakes(t *testing.T) {
-	for size, want := range map[int]int{2: 64, 32: 64, 64: 64, 72: 128, 80: 128, 96: 128, 128: 128, 160: 192, 192: 192, 200: 200, 256: 256} {
+	for size, want := range map[int]int{2: 64, 32: 64, 64: 64, 72: 128, 80: 128, 96: 128, 128: 128, 160: 192, 192: 192, 200: 256, 256: 256, 260: 260} {
 		assert.Equal(t, want, newPlatform("", nil).PaddedHeadSize(size), "size %d", size)
 	}
 }

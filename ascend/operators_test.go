@@ -5,7 +5,6 @@ package ascend
 import (
 	"fmt"
 	"math/rand/v2"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -43,9 +42,6 @@ func newBench(t *testing.T, dtype plugin.DType) bench {
 func TestOperatorsMatchPlainGo(t *testing.T) {
 	inEachDType(t, func(b bench) { devicetest.Run(b, b.dev.testTarget()) })
 	for _, c := range checks() {
-		if strings.Contains(c.name, "Attention") {
-			continue // It has tests of its own.
-		}
 		t.Run(c.name, func(t *testing.T) { inEachDType(t, func(b bench) { c.try(b.trial) }) })
 	}
 }
@@ -117,7 +113,7 @@ func TestFirstErrorSurfacesAtTheNextWait(t *testing.T) {
 }
 
 func TestEnqueuingAllocatesNothingInGo(t *testing.T) {
-	l := newLayer(newBench(t, plugin.BFloat16).trial, 1, 1, 64, 2, decodeFused)
+	l := newLayer(newBench(t, plugin.BFloat16).trial, heads(1, 1, 64), 2, decodeFused)
 	in := l.describe(attention.DecodeOnly, 0, request{3, 1, []int32{1}})
 	x, q, k, out := l.upload(64, l.random(64)), l.empty(1, 64), l.empty(1, 64), []device.Tensor{l.empty(1, 64)}
 	table := l.upload(64, l.random(4*64))

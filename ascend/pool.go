@@ -24,7 +24,10 @@ type pool struct {
 	// spareBlocks follow the numBlocks of the host's pool. Padding writes and
 	// reads only the first; see hasRoom for the others.
 	numBlocks, spareBlocks int
-	slots, table           mirror[int32]
+	// window, unless it is 0, is the most tokens that a token attends to. The operators
+	// are not shown the blocks before it, so their time does not grow with the context.
+	window       int
+	slots, table mirror[int32]
 }
 
 func newPool(d *dev, countsSharedBlocks bool) pool {
@@ -82,10 +85,37 @@ func (p *pool) hasRoom(step *attention.CommonMetadata, padding int) bool {
 		return true
 	}
 	blocks := padding
-	for _, length := range step.SeqLens[:step.NumActualReqs] {
-		blocks += ceilDiv(int(length), blockSize)
+	for i := range step.NumActualReqs {
+		blocks += p.blocksRead(step, i)
 	}
 	return blocks <= p.numBlocks+p.spareBlocks
+}
+
+// firstBlock returns how many blocks lie before the window of request i's first token.
+func (p *pool) firstBlock(step *attention.CommonMetadata, i int) int {
+	if p.window == 0 {
+		return 0
+	}
+	computed := int(step.SeqLens[i] - (step.QueryStartLoc[i+1] - step.QueryStartLoc[i]))
+	return max(0, computed+1-p.window) / blockSize
+}
+
+// length returns request i's length from its first block on. Padding reads one slot
+// of the spare block.
+func (p *pool) length(step *attention.CommonMetadata, i int) int {
+	return max(1, int(step.SeqLens[i])-p.firstBlock(step, i)*blockSize)
+}
+
+func (p *pool) blocksRead(step *attention.CommonMetadata, i int) int {
+	return ceilDiv(p.length(step, i), blockSize)
+}
+
+// longest bounds length, for a request of so many tokens in all and in the step.
+func (p *pool) longest(tokens, scheduled int) int {
+	if p.window == 0 {
+		return tokens
+	}
+	return min(tokens, blockSize-1+p.window-1+scheduled)
 }
 
 // stage enqueues copies of a step's slots and block table.
@@ -109,13 +139,16 @@ func (p *pool) stageSlots(step *attention.CommonMetadata) device.Tensor {
 // stageTable packs the table to the width that the longest request needs, unless
 // the step may be a graph's, whose shapes are fixed.
 func (p *pool) stageTable(step *attention.CommonMetadata) device.Tensor {
-	width := max(1, ceilDiv(step.MaxSeqLen, blockSize))
+	width := 1
+	for i := range step.NumActualReqs {
+		width = max(width, p.blocksRead(step, i))
+	}
 	if p.dev.graphSizes != nil && step.State == attention.DecodeOnly {
-		width = step.BlockTableStride
+		width = ceilDiv(p.longest(step.BlockTableStride*blockSize, 1), blockSize)
 	}
 	for i := range step.NumReqs {
 		row := p.table.host[i*width : (i+1)*width]
-		copy(row, step.Blocks(i))
+		clear(row[copy(row, step.Blocks(i)[p.firstBlock(step, i):]):])
 		if i >= step.NumActualReqs {
 			row[0] = int32(p.numBlocks)
 		}

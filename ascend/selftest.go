@@ -11,6 +11,7 @@ import (
 	"math/rand/v2"
 	"runtime"
 	"slices"
+	"strings"
 
 	"github.com/belay-engine/belay/ascend/internal/cann"
 	"github.com/belay-engine/belay/plugin"
@@ -86,7 +87,7 @@ func (r *report) runAll(p *platform, devices int) error {
 const trialSeqs = 8
 
 // columns formats the start of a line of the report: a check and a type.
-const columns = "%-50s %-9s "
+const columns = "%-54s %-9s "
 
 // report is the self-test's tally.
 type report struct {
@@ -131,6 +132,9 @@ func (c check) run(d *dev) devicetest.Result {
 	if d.dtype == plugin.Float16 {
 		bound /= 8
 	}
+	if t.found != nil {
+		c.name += " (" + strings.Join(t.found, ", ") + ")"
+	}
 	return devicetest.Result{Name: c.name, Distance: t.worst, Bound: bound, Err: cmp.Or(t.err, d.Sync())}
 }
 
@@ -140,6 +144,8 @@ type trial struct {
 	rng   *rand.Rand
 	worst float64
 	err   error
+	// found lists what the plugin chose for this release, for the report.
+	found []string
 }
 
 // note keeps the first error, and stops the stream, as a tensor may have no memory.

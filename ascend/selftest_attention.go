@@ -4,6 +4,7 @@ package ascend
 
 import (
 	"errors"
+	"fmt"
 	"math"
 	"slices"
 
@@ -17,32 +18,63 @@ import (
 type layer struct {
 	*trial
 	spec      attention.Spec
-	backend   attention.Backend
+	backend   *backend
+	sinks     attention.Weights
 	adapter   worker.BatchAdapter
 	cache     attention.Cache
 	reference *attention.Reference
 }
 
-// newLayer returns a layer that is of no use if the trial has an error.
-func newLayer(t *trial, heads, kvHeads, headSize, numBlocks int, decode string) *layer {
-	const seqs, tokens = trialSeqs, 4096
-	l := &layer{trial: t, spec: attention.Spec{
-		Heads: heads, KVHeads: kvHeads, HeadSize: headSize, Layers: 1, Scale: float32(1 / math.Sqrt(float64(headSize))),
-		BlockSize: blockSize, MaxNumSeqs: seqs, MaxNumBatchedTokens: tokens, MaxModelLen: numBlocks * blockSize,
-	}}
-	l.reference = attention.NewReference(l.spec, numBlocks)
-	var err error
-	l.backend, err = newBackend(t.dev, l.spec, plugin.Config{AdditionalConfig: options{decodeAttention: decode}.String()})
-	if err == nil {
-		l.adapter, err = newAdapter(t.dev, l.backend, worker.BatchShape{
-			MaxNumSeqs: seqs, MaxNumBatchedTokens: tokens, MaxLogitsRows: seqs, BlockTableStride: numBlocks,
-		})
-	}
-	if err == nil {
-		l.cache, err = l.backend.NewCache(numBlocks)
-	}
-	t.note(err)
+// heads returns the spec of plain causal attention.
+func heads(heads, kvHeads, headSize int) attention.Spec {
+	return attention.Spec{Heads: heads, KVHeads: kvHeads, HeadSize: headSize}
+}
+
+// windowed returns spec with a sliding window.
+func windowed(spec attention.Spec, window int) attention.Spec {
+	spec.Window = window
+	return spec
+}
+
+func withSinks(spec attention.Spec) attention.Spec {
+	spec.Sinks = true
+	return spec
+}
+
+// newLayer completes spec, and returns a layer that is of no use if the trial has an error.
+func newLayer(t *trial, spec attention.Spec, numBlocks int, decode string) *layer {
+	spec.Layers, spec.Scale, spec.BlockSize = 1, float32(1/math.Sqrt(float64(spec.HeadSize))), blockSize
+	spec.MaxNumSeqs, spec.MaxNumBatchedTokens, spec.MaxModelLen = trialSeqs, 4096, numBlocks*blockSize
+	l := &layer{trial: t, spec: spec, reference: attention.NewReference(spec, numBlocks)}
+	t.note(l.open(numBlocks, decode))
 	return l
+}
+
+func (l *layer) open(numBlocks int, decode string) error {
+	b, err := newBackend(l.dev, l.spec, plugin.Config{AdditionalConfig: options{decodeAttention: decode}.String()})
+	if err != nil {
+		return err
+	}
+	l.backend = b.(*backend)
+	if l.backend.batched {
+		l.found = append(l.found, "BSH")
+	}
+	if l.spec.Window > 0 {
+		l.found = append(l.found, fmt.Sprintf("preTokens W%+d", l.backend.preTokens-l.spec.Window))
+	}
+	if l.spec.Sinks {
+		l.reference.Sinks = l.random(l.spec.Heads)
+		if l.sinks, err = l.backend.NewSinks(array(l.spec.Heads, l.reference.Sinks)); err != nil {
+			return err
+		}
+	}
+	if l.adapter, err = newAdapter(l.dev, b, worker.BatchShape{
+		MaxNumSeqs: trialSeqs, MaxNumBatchedTokens: l.spec.MaxNumBatchedTokens, MaxLogitsRows: trialSeqs, BlockTableStride: numBlocks,
+	}); err != nil {
+		return err
+	}
+	l.cache, err = b.NewCache(numBlocks)
+	return err
 }
 
 // request is one request's share of a step.
@@ -67,6 +99,7 @@ func (l *layer) describe(state attention.State, padding int, requests ...request
 		m.QueryStartLoc, m.SeqLens = append(m.QueryStartLoc, int32(len(m.Positions))), append(m.SeqLens, int32(length))
 		m.MaxSeqLen = max(m.MaxSeqLen, length)
 		copy(m.Blocks(i), r.blocks)
+		clear(m.Blocks(i)[:l.spec.FirstVisible(r.computed)/blockSize]) // The host has taken these back.
 	}
 	m.NumActualTokens, m.NumInputTokens = len(m.Positions), len(m.Positions)+padding
 	for range padding {
@@ -87,7 +120,7 @@ func (l *layer) newOperands(tokens int) operands {
 // eager returns a function that enqueues the layer on the first rows of o.
 func (l *layer) eager(o operands, rows int, plan attention.Metadata) func() {
 	return func() {
-		l.backend.Forward(o.out.Slice(0, rows), o.q.Slice(0, rows), o.k.Slice(0, rows), o.v.Slice(0, rows), l.cache, plan)
+		l.backend.ForwardWithSinks(o.out.Slice(0, rows), o.q.Slice(0, rows), o.k.Slice(0, rows), o.v.Slice(0, rows), l.sinks, l.cache, plan)
 	}
 }
 
@@ -138,7 +171,7 @@ func (l *layer) run(in *worker.Inputs, requests []request, o operands, forward f
 }
 
 // everyState runs steps in all five states, on scattered and shared blocks of a
-// pool of nine.
+// pool of nine. A window must be from 2 to 200.
 func (l *layer) everyState() {
 	long, short, sharing, late := []int32{7, 2}, []int32{4}, []int32{7, 0}, []int32{8}
 	l.step(attention.PrefillNoCache, 0, request{0, 127, long}, request{0, 1, short})
@@ -147,17 +180,53 @@ func (l *layer) everyState() {
 	l.step(attention.PrefillCacheHit, 0, request{128, 9, sharing})
 	l.step(attention.ChunkedPrefill, 0, request{129, 1, long}, request{137, 20, sharing}, request{0, 5, late})
 	l.step(attention.SpecDecoding, 0, request{130, 4, long}, request{3, 1, short}, request{5, 3, late})
+	if l.spec.Window > 0 {
+		// Windows start at the last slot of a block, at the first, and far into a request.
+		w, longer := l.spec.Window, []int32{1, 3, 5, 6}
+		l.step(attention.PrefillNoCache, 0, request{0, blockSize + w - 2, longer})
+		l.step(attention.DecodeOnly, 0, request{blockSize + w - 2, 1, longer})
+		l.step(attention.DecodeOnly, 1, request{4, 1, short}, request{blockSize + w - 1, 1, longer})
+		l.step(attention.ChunkedPrefill, 0, request{5, 1, short}, request{blockSize + w, 150, longer}, request{134, 1, long})
+		l.step(attention.SpecDecoding, 0, request{blockSize + w + 150, 3, longer}, request{135, 3, long})
+	}
 }
 
-func checkAttention(t *trial, headSize int, decode string) {
-	newLayer(t, 6, 2, headSize, 9, decode).everyState()
+// attentionChecks covers each way in which a backend calls CANN in that type.
+func attentionChecks(dtype plugin.DType) []check {
+	const fused, paged, window = "FusedInferAttentionScoreV3", "IncreFlashAttentionV4", 5
+	eager := func(name string, spec attention.Spec, decode string) check {
+		return check{name, 4, func(t *trial) { newLayer(t, spec, 9, decode).everyState() }}
+	}
+	replay := func(name string, spec attention.Spec) check {
+		return check{"Graph replay" + name, 4, func(t *trial) { checkGraph(t, spec) }}
+	}
+	list := []check{
+		eager(fused+", head size 64", heads(6, 2, 64), decodeFused),
+		eager(fused+", head size 128", heads(6, 2, 128), decodeFused),
+		eager(fused+", head size 256", heads(2, 1, 256), decodeFused),
+		{fused + ", shared blocks", 4, checkSharedBlocks},
+		eager(paged+", head size 64", heads(6, 2, 64), decodePaged),
+		eager(paged+", head size 128", heads(6, 2, 128), decodePaged),
+		eager("Window, head size 128", windowed(heads(2, 1, 128), window), decodeFused),
+		eager("Window, one head of 256", windowed(heads(1, 1, 256), window), decodeFused),
+		eager("Window, "+paged, windowed(heads(2, 1, 64), window), decodePaged),
+		replay(" with new lengths", heads(6, 2, 128)),
+		replay(", window, size 256", windowed(heads(2, 1, 256), 2)),
+	}
+	if dtype == plugin.BFloat16 {
+		list = append(list,
+			eager("FusedInferAttentionScoreV4, sinks", withSinks(heads(4, 2, 64)), decodeFused),
+			eager("Window and sinks", withSinks(windowed(heads(4, 2, 64), window)), decodeFused),
+			replay(", window and sinks", withSinks(windowed(heads(4, 2, 64), 2))))
+	}
+	return list
 }
 
 // checkSharedBlocks has requests read one prefix. Where CANN allows it, their
 // blocks add up to more than the cache has.
 func checkSharedBlocks(t *trial) {
 	const numBlocks, prefixLength = 8, 2 * blockSize
-	l := newLayer(t, 6, 2, 128, numBlocks, decodeFused)
+	l := newLayer(t, heads(6, 2, 128), numBlocks, decodeFused)
 	if t.err != nil {
 		return
 	}
@@ -176,13 +245,13 @@ func checkSharedBlocks(t *trial) {
 }
 
 // checkGraph replays padded and full graphs while requests cross into a new block.
-func checkGraph(t *trial) {
-	l := newLayer(t, 6, 2, 128, 9, decodeFused)
+func checkGraph(t *trial, spec attention.Spec) {
+	l := newLayer(t, spec, 9, decodeFused)
 	o := l.newOperands(l.spec.MaxNumSeqs)
 	if t.err != nil {
 		return
 	}
-	g := &graphRunner{dev: t.dev, backends: []graphBackend{l.backend.(*backend)}}
+	g := &graphRunner{dev: t.dev, backends: []graphBackend{l.backend}}
 	t.note(g.WarmUp(func(size int) error {
 		in := l.describe(attention.DecodeOnly, size)
 		l.adapter.Stage(in)

@@ -21,7 +21,7 @@ func checkDevice(d *dev) iter.Seq[devicetest.Result] {
 				return
 			}
 		}
-		for _, c := range checks() {
+		for _, c := range slices.Concat(checks(), attentionChecks(d.dtype)) {
 			if !yield(c.run(d)) {
 				return
 			}
@@ -72,12 +72,6 @@ func checks() []check {
 	return []check{
 		{"ScatterNdUpdate", 0, checkScatter},
 		{"BatchMatMul", 2, checkBatchMatmul},
-		{"FusedInferAttentionScoreV3, head size 64", 4, func(t *trial) { checkAttention(t, 64, decodeFused) }},
-		{"FusedInferAttentionScoreV3, head size 128", 4, func(t *trial) { checkAttention(t, 128, decodeFused) }},
-		{"FusedInferAttentionScoreV3, shared blocks", 4, checkSharedBlocks},
-		{"IncreFlashAttentionV4, head size 64", 4, func(t *trial) { checkAttention(t, 64, decodePaged) }},
-		{"IncreFlashAttentionV4, head size 128", 4, func(t *trial) { checkAttention(t, 128, decodePaged) }},
-		{"Graph replay with new lengths", 4, checkGraph},
 	}
 }
 

@@ -23,7 +23,7 @@ func TestSelfTestReportsTheSystemAndEachOperator(t *testing.T) {
 	require.NoError(t, SelfTest(&report, "1.2.3"), "%s", &report)
 	assert.Regexp(t, `^Plugin  1.2.3, linux/.*\nChip    Ascend910B4 \(simulated\), 4096 MiB.*\nDriver  25.2.0\nCANN    8.5.0, in /`, report.String())
 	for _, operator := range strings.Fields("Embedding IndexSelect Matmul BatchMatMul Addmm RmsNorm AddRmsNorm SwiGlu RopeWithSinCosCache " +
-		"ScatterNdUpdate FusedInferAttentionScoreV3 IncreFlashAttentionV4 Mul ArgMax Topk LogSumExp InplaceCopy " +
+		"ScatterNdUpdate FusedInferAttentionScoreV3 FusedInferAttentionScoreV4 IncreFlashAttentionV4 Mul ArgMax Topk LogSumExp InplaceCopy " +
 		"Quantize DynamicQuant QuantMatmulV5 InplaceAdd") {
 		assert.Positive(t, simtest.Counter("aclnn"+operator), operator)
 	}
@@ -32,6 +32,7 @@ func TestSelfTestReportsTheSystemAndEachOperator(t *testing.T) {
 		assert.Positive(t, simtest.Counter(collective), collective)
 	}
 	assert.Regexp(t, `\nLinear, static W8A8, in a graph +bfloat16 .* ok\n`, report.String())
+	assert.Regexp(t, `\nWindow, one head of 256 \(BSH, preTokens W-1\) +bfloat16 .* ok\n`, report.String())
 	assert.GreaterOrEqual(t, simtest.Counter("replays"), int64(strings.Count(report.String(), "in a graph")))
 	assert.Zero(t, simtest.Counter("leaks"))
 }

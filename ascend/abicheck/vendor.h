@@ -15,6 +15,7 @@
 #include <aclnnop/aclnn_dynamic_quant.h>
 #include <aclnnop/aclnn_embedding.h>
 #include <aclnnop/aclnn_fused_infer_attention_score_v3.h>
+#include <aclnnop/aclnn_fused_infer_attention_score_v4.h>
 #include <aclnnop/aclnn_grouped_matmul_v5.h>
 #include <aclnnop/aclnn_incre_flash_attention_v4.h>
 #include <aclnnop/aclnn_index_select.h>

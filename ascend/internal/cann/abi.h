@@ -162,20 +162,12 @@
                 bool sorted, aclTensor *values, aclTensor *indices)                              \
   CANN_OPERATOR(X, aclnnLogSumExp, const aclTensor *x, const aclIntArray *dims, bool keepDim,    \
                 aclTensor *out)                                                                  \
-  CANN_OPERATOR(X, aclnnFusedInferAttentionScoreV3, const aclTensor *query,                      \
-                const aclTensorList *key, const aclTensorList *value, const aclTensor *pseShift, \
-                const aclTensor *mask, const aclIntArray *queryEnds, const aclIntArray *kvLens,  \
-                CANN_QUANTIZATION, const aclTensor *blockTable,                                  \
-                const aclTensor *queryPaddingSize, const aclTensor *kvPaddingSize,               \
-                const aclTensor *keyAntiquantScale, const aclTensor *keyAntiquantOffset,         \
-                const aclTensor *valueAntiquantScale, const aclTensor *valueAntiquantOffset,     \
-                const aclTensor *keySharedPrefix, const aclTensor *valueSharedPrefix,            \
-                const aclIntArray *sharedPrefixLen, const aclTensor *queryRope,                  \
-                const aclTensor *keyRope, const aclTensor *keyRopeAntiquantScale, int64_t heads, \
-                double scale, int64_t preTokens, int64_t nextTokens, char *layout,               \
-                int64_t kvHeads, int64_t sparseMode, int64_t innerPrecise, int64_t blockSize,    \
-                int64_t antiquantMode, bool softmaxLseFlag, int64_t keyAntiquantMode,            \
-                int64_t valueAntiquantMode, const aclTensor *out, const aclTensor *softmaxLse)   \
+  CANN_OPERATOR(X, aclnnFusedInferAttentionScoreV3, CANN_FUSED_INPUTS, CANN_FUSED_ATTRIBUTES,    \
+                const aclTensor *out, const aclTensor *softmaxLse)                               \
+  CANN_OPERATOR(X, aclnnFusedInferAttentionScoreV4, CANN_FUSED_INPUTS,                           \
+                const aclTensor *queryDequantScale, const aclTensor *sinks,                      \
+                CANN_FUSED_ATTRIBUTES, int64_t queryQuantMode, const aclTensor *out,             \
+                const aclTensor *softmaxLse)                                                     \
   CANN_OPERATOR(X, aclnnIncreFlashAttentionV4, const aclTensor *query, const aclTensorList *key, \
                 const aclTensorList *value, const aclTensor *pseShift, const aclTensor *mask,    \
                 const aclIntArray *kvLens, CANN_QUANTIZATION, const aclTensor *blockTable,       \
@@ -206,6 +198,23 @@
   const aclTensor *deqScale1, const aclTensor *quantScale1, const aclTensor *deqScale2, \
       const aclTensor *quantScale2, const aclTensor *quantOffset2,                      \
       const aclTensor *antiquantScale, const aclTensor *antiquantOffset
+
+// The parameters that both versions of fused attention have.
+#define CANN_FUSED_INPUTS                                                                        \
+  const aclTensor *query, const aclTensorList *key, const aclTensorList *value,                  \
+      const aclTensor *pseShift, const aclTensor *mask, const aclIntArray *queryEnds,            \
+      const aclIntArray *kvLens, CANN_QUANTIZATION, const aclTensor *blockTable,                 \
+      const aclTensor *queryPaddingSize, const aclTensor *kvPaddingSize,                         \
+      const aclTensor *keyAntiquantScale, const aclTensor *keyAntiquantOffset,                   \
+      const aclTensor *valueAntiquantScale, const aclTensor *valueAntiquantOffset,               \
+      const aclTensor *keySharedPrefix, const aclTensor *valueSharedPrefix,                      \
+      const aclIntArray *sharedPrefixLen, const aclTensor *queryRope, const aclTensor *keyRope,  \
+      const aclTensor *keyRopeAntiquantScale
+#define CANN_FUSED_ATTRIBUTES                                                                    \
+  int64_t heads, double scale, int64_t preTokens, int64_t nextTokens, char *layout,              \
+      int64_t kvHeads, int64_t sparseMode, int64_t innerPrecise, int64_t blockSize,              \
+      int64_t antiquantMode, bool softmaxLseFlag, int64_t keyAntiquantMode,                      \
+      int64_t valueAntiquantMode
 
 #ifndef BELAY_VENDOR_HEADERS
 typedef int32_t aclError, aclnnStatus;

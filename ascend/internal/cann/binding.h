@@ -121,8 +121,9 @@ typedef struct {
 
 // The arguments that both attention operators take.
 typedef struct {
-  cann_tensor out, query, keys, values, block_table;
-  int64_t heads, kv_heads;
+  cann_tensor out, query, keys, values, block_table, mask, sinks;
+  int64_t heads, kv_heads, pre_tokens;
+  bool band;
   double scale;
 } cann_attention;
 
@@ -168,9 +169,9 @@ cann_result cann_mul(const cann_stream *s, cann_tensor out, cann_tensor a, cann_
 cann_result cann_arg_max(const cann_stream *s, cann_tensor out, cann_tensor x);
 cann_result cann_top_k(const cann_stream *s, cann_tensor values, cann_tensor indices, cann_tensor x);
 cann_result cann_log_sum_exp(const cann_stream *s, cann_tensor out, cann_tensor x);
-// The arrays have an entry per row of the block table.
-cann_result cann_fused_attention(const cann_stream *s, cann_attention a, cann_tensor mask,
-                                 const int64_t *query_ends, const int64_t *kv_lens);
+// The arrays have an entry per row of the block table. Without query_ends, the layout is BSH.
+cann_result cann_fused_attention(const cann_stream *s, cann_attention a, const int64_t *query_ends,
+                                 const int64_t *kv_lens);
 cann_result cann_paged_attention(const cann_stream *s, cann_attention a, const int64_t *kv_lens);
 
 // The arguments that both gating operators take.

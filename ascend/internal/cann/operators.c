@@ -4,7 +4,9 @@
 
 enum {
   KEEP_DTYPE = 0,           // cubeMathType
+  MASK_AS_GIVEN = 0,        // sparseMode
   CAUSAL_BOTTOM_RIGHT = 3,  // sparseMode
+  BAND = 4,                 // sparseMode
   HIGH_PRECISION = 0,       // innerPrecise
 };
 
@@ -180,29 +182,37 @@ cann_result cann_log_sum_exp(const cann_stream *s, cann_tensor out, cann_tensor 
              tensor(c, out));
 }
 
-cann_result cann_fused_attention(const cann_stream *s, cann_attention a, cann_tensor mask,
-                                 const int64_t *query_ends, const int64_t *kv_lens) {
+cann_result cann_fused_attention(const cann_stream *s, cann_attention a, const int64_t *query_ends,
+                                 const int64_t *kv_lens) {
   call *c = &(call){.stream = s};
   int64_t requests = a.block_table.dims[0], block_size = a.keys.dims[1];
-  return RUN(c, aclnnFusedInferAttentionScoreV3, tensor(c, a.query), list_of(c, a.keys),
-             list_of(c, a.values), /* pseShift */ NULL, tensor(c, mask),
-             int_array(c, query_ends, requests), int_array(c, kv_lens, requests), NO_QUANTIZATION,
-             tensor(c, a.block_table),
-             /* padding */ NULL, NULL,
-             /* key and value antiquantization */ NULL, NULL, NULL, NULL,
-             /* shared prefix */ NULL, NULL, NULL,
-             /* separate RoPE parts */ NULL, NULL, NULL,
-             a.heads, a.scale, /* preTokens, nextTokens */ INT32_MAX, INT32_MAX, "TND", a.kv_heads,
-             CAUSAL_BOTTOM_RIGHT, HIGH_PRECISION, block_size,
-             /* antiquantMode */ 0, /* softmaxLseFlag */ false, /* key and value modes */ 0, 0,
-             tensor(c, a.out), /* softmaxLse */ NULL);
+  bool causal = query_ends || a.query.dims[1] > 1, band = causal && a.band;
+  int64_t mode = band ? BAND : causal ? CAUSAL_BOTTOM_RIGHT : MASK_AS_GIVEN;
+#define INPUTS                                                                                   \
+  tensor(c, a.query), list_of(c, a.keys), list_of(c, a.values), /* pseShift */ NULL,             \
+      optional(c, a.mask), query_ends ? int_array(c, query_ends, requests) : NULL,               \
+      int_array(c, kv_lens, requests), NO_QUANTIZATION, tensor(c, a.block_table),                \
+      /* padding */ NULL, NULL, /* key and value antiquantization */ NULL, NULL, NULL, NULL,     \
+      /* shared prefix */ NULL, NULL, NULL, /* separate RoPE parts */ NULL, NULL, NULL
+#define ATTRIBUTES                                                                               \
+  a.heads, a.scale, band ? a.pre_tokens : INT32_MAX, /* nextTokens */ band ? 0 : INT32_MAX,      \
+      query_ends ? "TND" : "BSH", a.kv_heads, mode, HIGH_PRECISION, block_size,                  \
+      /* antiquantMode */ 0, /* softmaxLseFlag */ false, /* key and value modes */ 0, 0
+  if (!a.sinks.rank) {
+    return RUN(c, aclnnFusedInferAttentionScoreV3, INPUTS, ATTRIBUTES, tensor(c, a.out),
+               /* softmaxLse */ NULL);
+  }
+  return RUN(c, aclnnFusedInferAttentionScoreV4, INPUTS, /* queryDequantScale */ NULL,
+             tensor(c, a.sinks), ATTRIBUTES, /* queryQuantMode */ 0, tensor(c, a.out),
+             /* softmaxLse */ NULL);
 }
 
 cann_result cann_paged_attention(const cann_stream *s, cann_attention a, const int64_t *kv_lens) {
   call *c = &(call){.stream = s};
   int64_t requests = a.block_table.dims[0], block_size = a.keys.dims[1];
   return RUN(c, aclnnIncreFlashAttentionV4, tensor(c, a.query), list_of(c, a.keys),
-             list_of(c, a.values), /* pseShift, mask */ NULL, NULL, int_array(c, kv_lens, requests),
-             NO_QUANTIZATION, tensor(c, a.block_table), /* kvPaddingSize */ NULL, a.heads, a.scale,
-             "BSH", a.kv_heads, block_size, HIGH_PRECISION, tensor(c, a.out));
+             list_of(c, a.values), /* pseShift */ NULL, optional(c, a.mask),
+             int_array(c, kv_lens, requests), NO_QUANTIZATION, tensor(c, a.block_table),
+             /* kvPaddingSize */ NULL, a.heads, a.scale, "BSH", a.kv_heads, block_size,
+             HIGH_PRECISION, tensor(c, a.out));
 }

@@ -220,6 +220,16 @@ type Attention struct {
 	// KVLens holds the B lengths, each with the request's queries.
 	KVLens []int64
 
+	// Mask is in int8, and 1 hides a key. It is the causal mask, except for queries
+	// [B,1,Heads·D]. For those it is zero, or [B,1,the slots of a row of BlockTable].
+	Mask Tensor
+	// Band narrows the causal mask to about PreTokens keys. CANN's documents leave open
+	// whether that counts the query's own key.
+	Band      bool
+	PreTokens int
+	// Sinks is zero, or a bfloat16 [Heads]. Only FusedAttention takes it.
+	Sinks Tensor
+
 	Heads, KVHeads int
 	Scale          float64
 }
@@ -227,20 +237,29 @@ type Attention struct {
 func (a *Attention) c() C.cann_attention {
 	return C.cann_attention{
 		out: a.Out.c, query: a.Query.c, keys: a.Keys.c, values: a.Values.c, block_table: a.BlockTable.c,
+		mask: a.Mask.c, band: C.bool(a.Band), pre_tokens: C.int64_t(a.PreTokens), sinks: a.Sinks.c,
 		heads: C.int64_t(a.Heads), kv_heads: C.int64_t(a.KVHeads), scale: C.double(a.Scale),
 	}
 }
 
-// MaskSize is the side of FusedAttention's mask, whatever the requests' lengths.
+// MaskSize is the side of the causal mask, whatever the requests' lengths. The mask
+// is 1 above its diagonal.
 const MaskSize = 2048
 
 // FusedAttention computes causal attention for queries [T,Heads,D], of which
-// request i's end at row queryEnds[i]. The int8 mask is 1 above its diagonal.
-func (s *Stream) FusedAttention(a Attention, queryEnds []int64, mask Tensor) {
-	ends, lens := (*C.int64_t)(&queryEnds[0]), (*C.int64_t)(&a.KVLens[0])
-	s.launch("aclnnFusedInferAttentionScoreV3", func() C.cann_result {
-		return C.cann_fused_attention(s.c, a.c(), mask.c, ends, lens)
-	})
+// request i's end at row queryEnds[i].
+func (s *Stream) FusedAttention(a Attention, queryEnds []int64) {
+	name, ends, lens := "aclnnFusedInferAttentionScoreV3", (*C.int64_t)(&queryEnds[0]), (*C.int64_t)(&a.KVLens[0])
+	if a.Sinks.c.rank > 0 {
+		name = "aclnnFusedInferAttentionScoreV4"
+	}
+	s.launch(name, func() C.cann_result { return C.cann_fused_attention(s.c, a.c(), ends, lens) })
+}
+
+// BatchedAttention is FusedAttention for queries [B,S,Heads·D]. It takes more head sizes.
+func (s *Stream) BatchedAttention(a Attention) {
+	lens := (*C.int64_t)(&a.KVLens[0])
+	s.launch("aclnnFusedInferAttentionScoreV3", func() C.cann_result { return C.cann_fused_attention(s.c, a.c(), nil, lens) })
 }
 
 // PagedAttention computes attention for queries [B,1,Heads·D].

@@ -129,18 +129,21 @@ func (s *Stream) Measure(run func()) {
 	}
 }
 
-// Accepts reports whether CANN takes the arguments of the operators that run calls.
-// They neither run nor touch their tensors, and a refusal does not fail the stream.
-func (s *Stream) Accepts(run func()) bool {
+// Try returns CANN's reason for refusing the arguments of an operator that run calls, or
+// nil. They neither run nor touch their tensors, and a refusal does not fail the stream.
+func (s *Stream) Try(run func()) error {
 	if s.err != nil {
-		return false
+		return s.err
 	}
 	s.c.measuring = true
 	run()
-	accepted := s.err == nil
+	refusal := s.err
 	s.c.measuring, s.err = false, nil
-	return accepted
+	return refusal
 }
+
+// Accepts reports whether [Stream.Try] returns nil.
+func (s *Stream) Accepts(run func()) bool { return s.Try(run) == nil }
 
 func (s *Stream) growWorkspace(size int) {
 	var b Buffer

@@ -124,7 +124,7 @@ ACLNN_OPERATOR(aclnnIncreFlashAttentionV4, const aclTensor *query, const aclTens
                int64_t numHeads, double scaleValue, char *inputLayout, int64_t numKeyValueHeads, int64_t blockSize,
                int64_t innerPrecise, const aclTensor *attentionOut);
 
-#define FUSED_ATTENTION_PARAMETERS                                                                                     \
+#define FUSED_ATTENTION_INPUTS                                                                                         \
     const aclTensor *query, const aclTensorList *key, const aclTensorList *value, const aclTensor *pseShift,           \
         const aclTensor *attenMask, const aclIntArray *actualSeqLengths, const aclIntArray *actualSeqLengthsKv,        \
         const aclTensor *deqScale1, const aclTensor *quantScale1, const aclTensor *deqScale2,                          \
@@ -133,11 +133,18 @@ ACLNN_OPERATOR(aclnnIncreFlashAttentionV4, const aclTensor *query, const aclTens
         const aclTensor *kvPaddingSize, const aclTensor *keyAntiquantScale, const aclTensor *keyAntiquantOffset,       \
         const aclTensor *valueAntiquantScale, const aclTensor *valueAntiquantOffset, const aclTensor *keySharedPrefix, \
         const aclTensor *valueSharedPrefix, const aclIntArray *actualSharedPrefixLen, const aclTensor *queryRope,      \
-        const aclTensor *keyRope, const aclTensor *keyRopeAntiquantScale, int64_t numHeads, double scaleValue,         \
-        int64_t preTokens, int64_t nextTokens, char *inputLayout, int64_t numKeyValueHeads, int64_t sparseMode,        \
-        int64_t innerPrecise, int64_t blockSize, int64_t antiquantMode, bool softmaxLseFlag, int64_t keyAntiquantMode, \
-        int64_t valueAntiquantMode, const aclTensor *attentionOut, const aclTensor *softmaxLse
+        const aclTensor *keyRope, const aclTensor *keyRopeAntiquantScale
+#define FUSED_ATTENTION_ATTRIBUTES                                                                             \
+    int64_t numHeads, double scaleValue, int64_t preTokens, int64_t nextTokens, char *inputLayout,             \
+        int64_t numKeyValueHeads, int64_t sparseMode, int64_t innerPrecise, int64_t blockSize,                 \
+        int64_t antiquantMode, bool softmaxLseFlag, int64_t keyAntiquantMode, int64_t valueAntiquantMode
+#define FUSED_ATTENTION_PARAMETERS \
+    FUSED_ATTENTION_INPUTS, FUSED_ATTENTION_ATTRIBUTES, const aclTensor *attentionOut, const aclTensor *softmaxLse
+#define FUSED_ATTENTION_V4_PARAMETERS                                                           \
+    FUSED_ATTENTION_INPUTS, const aclTensor *dequantScaleQuery, const aclTensor *learnableSink, \
+        FUSED_ATTENTION_ATTRIBUTES, int64_t queryQuantMode, const aclTensor *attentionOut, const aclTensor *softmaxLse
 
+ACLNN_OPERATOR(aclnnFusedInferAttentionScoreV4, FUSED_ATTENTION_V4_PARAMETERS);
 ACLNN_OPERATOR(aclnnFusedInferAttentionScoreV3, FUSED_ATTENTION_PARAMETERS);
 aclnnStatus aclnnFusedInferAttentionScoreV3GetMaxWorkspaceSize(FUSED_ATTENTION_PARAMETERS, uint64_t *workspaceSize,
                                                                aclOpExecutor **executor);

@@ -119,6 +119,8 @@ int sim_installed_release(void);
 
 // Whether another process on the cards holds HCCL's default ports.
 bool sim_ports_taken(void);
+// How many keys a query sees in a band, beyond preTokens.
+int64_t sim_band_extra(void);
 bool sim_no_math(void);
 bool sim_batch_rounding(void);
 int64_t sim_connect_timeout_ms(void);

@@ -19,7 +19,7 @@ typedef struct {
     int release;           // as sim_release gives it
     uint32_t devices;      // the visible ones
     const char *no_device; // why there are none
-    uint64_t memory, occupied, streams;
+    uint64_t memory, occupied, streams, band_extra;
     uint64_t connect_seconds, collective_seconds; // how long a rank waits for the others
     bool no_capture, no_update, no_math, batch_rounding, ports_taken;
     FaultSite fault_site;

@@ -10,6 +10,7 @@ Settings settings;
 
 int sim_release(void) { return settings.release; }
 bool sim_ports_taken(void) { return settings.ports_taken; }
+int64_t sim_band_extra(void) { return (int64_t)settings.band_extra; }
 bool sim_no_math(void) { return settings.no_math; }
 bool sim_batch_rounding(void) { return settings.batch_rounding; }
 int64_t sim_connect_timeout_ms(void) { return (int64_t)settings.connect_seconds * 1000; }
@@ -117,6 +118,7 @@ aclError settings_load(void) {
     SIM_TRY(number("BELAY_SIM_MEMORY", "4294967296", UINT64_C(1) << 38, &settings.memory));
     SIM_TRY(number("BELAY_SIM_OCCUPIED", "0", settings.memory, &settings.occupied));
     SIM_TRY(number("BELAY_SIM_STREAMS", "1984", UINT16_MAX, &settings.streams));
+    SIM_TRY(number("BELAY_SIM_BAND_EXTRA", "1", 2, &settings.band_extra));
     SIM_TRY(number("HCCL_CONNECT_TIMEOUT", "120", INT32_MAX, &settings.connect_seconds));
     SIM_TRY(number("HCCL_EXEC_TIMEOUT", "1836", INT32_MAX, &settings.collective_seconds));
     if (settings.collective_seconds == 0)

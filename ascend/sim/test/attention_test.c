@@ -4,9 +4,9 @@
 enum { D = 64, BLOCK = 128, MASK = 2048 };
 
 typedef struct {
-    aclTensor *query, *key, *value, *mask, *table, *out, *pse;
+    aclTensor *query, *key, *value, *mask, *table, *out, *pse, *sinks;
     aclIntArray *tokens, *keys;
-    int64_t heads, kv_heads, sparse, precise, block;
+    int64_t heads, kv_heads, sparse, precise, block, pre, next;
     double scale;
     char *layout;
 } Call;
@@ -16,11 +16,18 @@ static aclnnStatus plan_fused(Call c, bool most) {
                  : aclnnFusedInferAttentionScoreV3GetWorkspaceSize)(
         c.query, list_of(c.key), list_of(c.value), c.pse, c.mask, c.tokens, c.keys, NULL, NULL, NULL, NULL, NULL, NULL,
         NULL, c.table, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, c.heads, c.scale,
-        INT32_MAX, INT32_MAX, c.layout, c.kv_heads, c.sparse, c.precise, c.block, 0, false, 0, 0, c.out, NULL,
+        c.pre, c.next, c.layout, c.kv_heads, c.sparse, c.precise, c.block, 0, false, 0, 0, c.out, NULL,
         &workspace_size, &executor);
 }
 
 static aclnnStatus fused(Call c) { return plan_fused(c, false); }
+
+static aclnnStatus fused_v4(Call c) {
+    return PLAN(aclnnFusedInferAttentionScoreV4, c.query, list_of(c.key), list_of(c.value), c.pse, c.mask, c.tokens,
+                c.keys, NULL, NULL, NULL, NULL, NULL, NULL, NULL, c.table, NULL, NULL, NULL, NULL, NULL, NULL, NULL,
+                NULL, NULL, NULL, NULL, NULL, NULL, c.sinks, c.heads, c.scale, c.pre, c.next, c.layout, c.kv_heads,
+                c.sparse, c.precise, c.block, 0, false, 0, 0, 0, c.out, NULL);
+}
 
 static void run_fused(Call c) {
     OK(fused(c));
@@ -210,7 +217,7 @@ TEST(fused_attention_keeps_its_limits) {
     BREAKING(fused, 161002, "key is bfloat16", c.key = blank(ACL_BF16, INTS(2, BLOCK, D)));
     BREAKING(fused, 161002, "blockTable cannot be int64", c.table = blank(ACL_INT64, INTS(1, 4)));
     BREAKING(fused, 161002, "query must be contiguous", c.query = view(c.key, INTS(2, 1, D), INTS(2 * D, D, 1), 0));
-    BREAKING(fused, 561002, "only layout TND", c.layout = "BSH");
+    BREAKING(fused, 561002, "only layouts TND and BSH", c.layout = "BNSD");
     BREAKING(fused, 561002, "not simulated; pass NULL", c.pse = c.query);
     BREAKING(fused, 561002, "attentionOut is [2,64]", c.out = halves(INTS(2, D)));
     BREAKING(fused, 561002, "value is [1,128,64]", c.value = halves(INTS(1, BLOCK, D)));
@@ -221,9 +228,10 @@ TEST(fused_attention_keeps_its_limits) {
     BREAKING(fused, 561002, "1 to 64 times", c.heads = 65, c.kv_heads = 1);
     BREAKING(fused, 561002, "innerPrecise", c.query = c.out = halves(INTS(2, 2, D)), c.heads = 2, c.kv_heads = 1,
              c.precise = 1);
-    BREAKING(fused, 561002, "sparseMode 3 with a mask", c.mask = NULL);
-    BREAKING(fused, 561002, "sparseMode 3 with a mask", c.sparse = 0);
+    BREAKING(fused, 561002, "sparseMode 3 or 4 with a mask", c.mask = NULL);
+    BREAKING(fused, 561002, "sparseMode 3 or 4 with a mask", c.sparse = 0);
     BREAKING(fused, 561002, "must be [2048,2048]", c.mask = blank(ACL_INT8, INTS(2, 3)));
+    BREAKING(fused, 561002, "nextTokens 0", c.sparse = 4, c.next = 1);
     BREAKING(fused, 561002, "blockSize is 16", c.block = 16);
     BREAKING(fused, 561002, "must be [2,512,64]", c.block = 512);
     BREAKING(fused, 561002, "must be [2,1,128,64]", c.key = c.value = halves(INTS(2, BLOCK, 1, D)));
@@ -315,4 +323,77 @@ TEST(decode_attention_keeps_its_limits) {
     BREAKING(decode, 561002, "take 3 blocks", c.keys = int_array(INTS(257)));
     BREAKING(decode, 561002, "above 65535", c.heads = 256, c.query = c.out = halves(INTS(1, 1, 65536)),
              c.key = c.value = halves(INTS(1, BLOCK, 65536)));
+}
+
+TEST(a_band_has_pre_tokens_and_the_query_itself) {
+    Call c = small_call();
+    c.sparse = 4, c.pre = 1;
+    run_fused(c);
+    OK(sync_stream());
+    CHECK(element(c.out, 0) == 4 && element(c.out, D) == 14); // (1+15)/4 and (15+153)/12
+    restart_with("BELAY_SIM_BAND_EXTRA", "0");
+    c = small_call();
+    c.sparse = 4, c.pre = 1;
+    run_fused(c);
+    OK(sync_stream());
+    CHECK(element(c.out, 0) == 5 && element(c.out, D) == 17);
+}
+
+TEST(a_sink_takes_its_share_of_the_weight) {
+    Call good = small_call(), c;
+    good.query = tensor(ACL_BF16, INTS(2, 1, D), VALUES(0)), good.out = blank(ACL_BF16, INTS(2, 1, D));
+    good.key = good.value = tensor(ACL_BF16, INTS(2, BLOCK, D), VALUES(12));
+    good.sinks = tensor(ACL_BF16, INTS(1), VALUES(0));
+    OK(fused_v4(good));
+    OK(LAUNCH(aclnnFusedInferAttentionScoreV4));
+    OK(sync_stream());
+    CHECK(element(good.out, 0) == 8 && element(good.out, D) == 9); // 24/3 and 36/4
+    BREAKING(fused_v4, 161002, "learnableSink cannot be float16", c.sinks = halves(INTS(1)));
+    BREAKING(fused_v4, 161002, "learnableSink is bfloat16", c = small_call(), c.sinks = good.sinks);
+    BREAKING(fused_v4, 561002, "learnableSink is [2]", c.sinks = blank(ACL_BF16, INTS(2)));
+    BREAKING(fused_v4, 561002, "heads of 64 or 128", c.query = c.out = blank(ACL_BF16, INTS(2, 1, 192)),
+             c.key = c.value = blank(ACL_BF16, INTS(2, BLOCK, 192)));
+    BREAKING(fused_v4, 561002, "needs layout TND", c.layout = "BSH", c.tokens = NULL,
+             c.query = c.out = blank(ACL_BF16, INTS(1, 2, D)));
+}
+
+TEST(layout_bsh_has_a_band_only_with_several_queries) {
+    Call good = small_call(), c;
+    good.layout = "BSH", good.tokens = NULL, good.sparse = 4, good.pre = 1;
+    good.query = tensor(ACL_FLOAT16, INTS(1, 2, D), VALUES(1)), good.out = halves(INTS(1, 2, D));
+    run_fused(good);
+    OK(sync_stream());
+    CHECK(element(good.out, 0) == 4 && element(good.out, D) == 14);
+    BREAKING(fused, 561002, "2 queries, but only 1 keys", c.keys = int_array(INTS(1)));
+    BREAKING(fused, 561002, "2 entries for 1", c.keys = int_array(INTS(3, 3)));
+    BREAKING(fused, 561002, "only with a block table", c.table = NULL);
+
+    good.query = tensor(ACL_FLOAT16, INTS(1, 1, D), VALUES(1)), good.out = halves(INTS(1, 1, D));
+    BREAKING(fused, 561002, "needs 1 rows of 512 keys", c.sparse = 4);
+    BREAKING(fused, 561002, "needs 1 rows of 512 keys", c.mask = blank(ACL_INT8, INTS(1, 1, 511)));
+    good.mask = NULL;
+    run_fused(good);
+    EXPECT(good.out, 0, 13);
+    good.mask = tensor(ACL_INT8, INTS(1, 1, 4 * BLOCK), VALUES(1, 0, 0, 0));
+    run_fused(good);
+    EXPECT(good.out, 0, 14);
+    good.out = halves(INTS(1, 1, D));
+    OK(decode(good));
+    OK(LAUNCH(aclnnIncreFlashAttentionV4));
+    EXPECT(good.out, 0, 14);
+}
+
+static Call wide_call(int64_t heads) {
+    Call c = small_call();
+    c.query = c.out = halves(INTS(2, heads, 256)), c.key = c.value = halves(INTS(2, BLOCK, 256));
+    c.heads = heads, c.kv_heads = 1;
+    return c;
+}
+
+TEST(layout_tnd_takes_grouped_heads_of_256_from_release_9_1) {
+    REFUSED(561002, "head size is 256", fused(wide_call(2)));
+    restart_with("BELAY_SIM_VERSION", "9.1.0");
+    REFUSED(561002, "head size is 256", fused(wide_call(1)));
+    OK(fused(wide_call(2)));
+    OK(aclDestroyAclOpExecutor(executor));
 }

@@ -12,6 +12,7 @@ aclnnStatus attention_begin(Op *op, const char *name, const AttentionArguments *
         {"attenMask", a->mask, IN | DENSE | OPTIONAL, DTYPE(BOOL) | DTYPE(INT8) | DTYPE(UINT8)},
         {"blockTable", a->table, IN | DENSE | OPTIONAL, DTYPE(INT32)},
         {"attentionOut", a->out, OUT | DENSE, HALVES},
+        {"learnableSink", a->sinks, IN | DENSE | OPTIONAL, DTYPE(BF16)},
     };
     SIM_TRY(sim_op_begin(op, name, operands, SIM_COUNT(operands)));
     SIM_TRY(sim_op_dtype(op, KEY, QUERY));
@@ -25,6 +26,8 @@ aclnnStatus attention_begin(Op *op, const char *name, const AttentionArguments *
     SIM_REQUIRE(kv_heads > 0 && a->heads % kv_heads == 0 && a->heads / kv_heads <= 64, ERR_TILING,
                 "%" PRId64 " heads must be 1 to 64 times the %" PRId64 " KV heads", a->heads, kv_heads);
     op->compute = attention_compute;
+    // No model has a cache of one block. A caller makes one to see what the operator does, and acts on the result.
+    op->placeholder = a->table && op->tensors[KEY].dims[0] == 1 ? attention_compute : NULL;
     op->cube = true;
     op->ints[HEADS] = a->heads;
     op->ints[KV_HEADS] = kv_heads;
@@ -37,6 +40,42 @@ aclnnStatus attention_absent(const void *const *features, size_t count) {
     for (size_t i = 0; i < count; i++)
         SIM_REQUIRE(!features[i], ERR_TILING,
                     "position shifts, quantisation, padding, shared prefixes and MLA are not simulated; pass NULL");
+    return ACL_OK;
+}
+
+aclnnStatus attention_flatten(Op *op, const char *layout, int64_t tokens) {
+    const Tensor *q = &op->tensors[QUERY];
+    int64_t b = q->dims[0], n = op->ints[HEADS], d = sim_last_dim(q);
+    Tensor want;
+    SIM_REQUIRE(layout, ERR_NULL, "inputLayout is NULL");
+    if (strcmp(layout, "BSH") == 0) {
+        d /= n;
+        want = (Tensor){.rank = 3, .dims = {b, tokens, n * d}};
+    } else if (strcmp(layout, "BSND") == 0) {
+        want = (Tensor){.rank = 4, .dims = {b, tokens, n, d}};
+    } else {
+        SIM_REQUIRE(strcmp(layout, "BNSD") == 0, ERR_TILING, "the layout is %.16s, not BSH, BSND or BNSD", layout);
+        want = (Tensor){.rank = 4, .dims = {b, n, tokens, d}};
+    }
+    SIM_TRY(sim_op_dims(op, QUERY, &want, ERR_TILING));
+    SIM_REQUIRE(b <= 65536 && d >= 1 && d <= 512, ERR_TILING,
+                "query is %s, but the batch is at most 65536 and the head size at most 512", sim_shape(q).text);
+    for (int i = QUERY; i <= RESULT; i += RESULT - QUERY) {
+        op->tensors[i].rank = 3;
+        memcpy(op->tensors[i].dims, (int64_t[]){b * tokens, n, d}, 3 * sizeof(int64_t));
+        sim_make_dense(&op->tensors[i]);
+    }
+    op->ints[SEQUENCES] = b;
+    return ACL_OK;
+}
+
+aclnnStatus attention_check_row_mask(const Op *op) {
+    const Tensor *mask = &op->tensors[MASK];
+    int64_t sequences = op->ints[SEQUENCES], keys = op->tensors[TABLE].dims[1] * op->ints[BLOCK_SIZE];
+    SIM_REQUIRE(!op->operands[MASK].handle || (mask->rank >= 2 && mask->rank <= 4 && mask->dims[0] == sequences &&
+                                               sim_rows(mask) == sequences && sim_last_dim(mask) >= keys),
+                ERR_TILING, "attenMask is %s, but with one query it needs %" PRId64 " rows of %" PRId64 " keys or more",
+                sim_shape(mask).text, sequences, keys);
     return ACL_OK;
 }
 

@@ -7,7 +7,14 @@ typedef struct {
     int64_t first_token, tokens;
     int64_t first_key, keys; // first_key is 0 with a block table
     const int32_t *blocks;   // or NULL
+    const char *hidden;      // a flag for each key, or NULL
 } Sequence;
+
+// A query sees the keys from first to end-1, and has one more logit, with no value.
+typedef struct {
+    int64_t first, end;
+    float sink;
+} Row;
 
 // One KV head of one sequence, widened, and room for a tile of ROWS query rows.
 typedef struct {
@@ -47,40 +54,63 @@ static void gather(const Head *h, const Tensor *t, const Sequence *s, int64_t kv
     }
 }
 
-// Attends with the rows of h->q, of which row r sees the first visible[r] keys; the last row sees the most.
-static void attend_tile(const Head *h, const int64_t *visible, int rows) {
-    int64_t most = visible[rows - 1];
-    float sums[ROWS], largest;
-    for (int64_t j = 0; j < most; j += PANEL)
+// Turns a row's scores into weights, and returns what they must be divided by.
+static float weigh(float *scores, const Row *row, const char *hidden) {
+    if (row->first == row->end)
+        return 1;
+    for (int64_t j = row->first; hidden && j < row->end; j++)
+        scores[j] = hidden[j] ? -INFINITY : scores[j];
+    float largest, sum = sim_exp_shifted(scores + row->first, row->end - row->first, &largest);
+    return sum + expf(row->sink - largest);
+}
+
+// Attends with the rows of h->q. A later row's keys start and end no earlier.
+static void attend_tile(const Head *h, const Row *row, int rows, const char *hidden) {
+    int64_t first = row[0].first / PANEL * PANEL, end = row[rows - 1].end;
+    float sums[ROWS];
+    for (int64_t j = first; j < end; j += PANEL)
         multiply_tile(h->scores + j, h->stride, h->q, h->width, h->keys + j * h->d, h->d);
     for (int r = 0; r < rows; r++) {
         float *scores = h->scores + r * h->stride;
-        sums[r] = visible[r] ? sim_exp_shifted(scores, visible[r], &largest) : 1;
-        memset(scores + visible[r], 0, (size_t)(most - visible[r]) * sizeof *scores);
+        sums[r] = weigh(scores, &row[r], hidden);
+        memset(scores + first, 0, (size_t)(row[r].first - first) * sizeof *scores);
+        memset(scores + row[r].end, 0, (size_t)(end - row[r].end) * sizeof *scores);
     }
     for (int64_t i = 0; i < h->width; i += PANEL)
-        multiply_tile(h->out + i, h->width, h->scores, h->stride, h->values + i * h->stride, most);
+        multiply_tile(h->out + i, h->width, h->scores + first, h->stride, h->values + i * h->stride + first * PANEL,
+                      end - first);
     for (int r = 0; r < rows; r++)
         for (int64_t i = 0; i < h->d; i++)
             h->out[r * h->width + i] /= sums[r];
 }
 
+static Row row_at(const Op *op, const Tensor *t, const Sequence *s, int64_t token, int64_t head) {
+    Row row = {.end = s->keys, .sink = -INFINITY};
+    if (op->ints[CAUSAL]) {
+        row.end = s->keys - s->tokens + token + 1;
+        row.first = sim_max(0, row.end - op->ints[BAND_KEYS]);
+    }
+    if (op->operands[SINKS].handle)
+        sim_load(&row.sink, t[SINKS].data, t[SINKS].dtype, head, 1);
+    return row;
+}
+
 // The rows of one KV head are its query heads for the first token, then for the second, and so on.
 static void attend_head(const Op *op, const Tensor *t, const Sequence *s, const Head *h, int64_t kv_head) {
     int64_t group = op->ints[HEADS] / op->ints[KV_HEADS], total = s->tokens * group;
-    bool causal = op->operands[MASK].handle;
     for (int64_t first = 0; first < total; first += ROWS) {
         int rows = (int)sim_min(ROWS, total - first);
-        int64_t at[ROWS], visible[ROWS];
+        int64_t at[ROWS];
+        Row row[ROWS];
         for (int r = 0; r < rows; r++) {
             int64_t token = (first + r) / group, head = kv_head * group + (first + r) % group;
             at[r] = ((s->first_token + token) * op->ints[HEADS] + head) * h->d;
-            visible[r] = causal ? s->keys - s->tokens + token + 1 : s->keys;
+            row[r] = row_at(op, t, s, token, head);
             sim_load(h->q + r * h->width, t[QUERY].data, t[QUERY].dtype, at[r], h->d);
             for (int64_t i = 0; i < h->d; i++)
                 h->q[r * h->width + i] *= (float)op->reals[SCALE];
         }
-        attend_tile(h, visible, rows);
+        attend_tile(h, row, rows, s->hidden);
         for (int r = 0; r < rows; r++) {
             sim_jitter(h->out + r * h->width, h->d, t[RESULT].dtype, (uint64_t)(t[QUERY].dims[0] << 32 | at[r]));
             sim_store(t[RESULT].data, t[RESULT].dtype, at[r], h->out + r * h->width, h->d);
@@ -119,7 +149,8 @@ static aclError check_mask(const char *mask) {
 
 static Sequence sequence_at(const Op *op, const Tensor *t, int64_t i) {
     const int64_t *keys = op->lengths, *tokens = keys + op->ints[SEQUENCES];
-    Sequence s = {.first_token = i, .tokens = 1};
+    int64_t share = t[QUERY].dims[0] / op->ints[SEQUENCES];
+    Sequence s = {.first_token = i * share, .tokens = share};
     if (op->length_count > op->ints[SEQUENCES]) {
         s.first_token = i ? tokens[i - 1] : 0;
         s.tokens = tokens[i] - s.first_token;
@@ -129,11 +160,13 @@ static Sequence sequence_at(const Op *op, const Tensor *t, int64_t i) {
     else
         s.first_key = i ? keys[i - 1] : 0;
     s.keys = keys[i] - s.first_key;
+    if (op->operands[MASK].handle && !op->ints[CAUSAL])
+        s.hidden = t[MASK].data + i * sim_last_dim(&t[MASK]);
     return s;
 }
 
 aclError attention_compute(const Op *op, const Tensor *t) {
-    if (op->operands[MASK].handle)
+    if (op->ints[CAUSAL])
         SIM_TRY(check_mask(t[MASK].data));
     for (int64_t i = 0; i < op->ints[SEQUENCES]; i++) {
         Sequence s = sequence_at(op, t, i);
