@@ -79,6 +79,12 @@ func newClient(ctx context.Context, l *link, out *output) (*Client, error) {
 // Revision returns the host API revision in use.
 func (c *Client) Revision() int { return c.link.revision.Number }
 
+// HostCapabilities lists what the revision in use can carry, for a caller that has it
+// all to put in [plugin.Config.HostCapabilities].
+func (c *Client) HostCapabilities() []plugin.Capability {
+	return slices.Clone(c.link.revision.HostCapabilities)
+}
+
 // PluginRevisions lists the revisions that the plugin serves.
 func (c *Client) PluginRevisions() []int { return slices.Clone(c.link.served) }
 

@@ -54,7 +54,8 @@ func (h *host) LoadModel(ctx context.Context) ([]plugin.CacheGroup, error) {
 
 func (h *host) InitCache(ctx context.Context, cfg plugin.CacheConfig) (plugin.Limits, error) {
 	resp, err := h.rpc.InitCache(ctx, &pb.InitCacheRequest{
-		NumBlocks: int64(cfg.NumBlocks),
+		NumBlocks:   int64(cfg.NumBlocks),
+		GroupBlocks: shim.Integers[int64](cfg.GroupBlocks),
 		Batch: &pb.BatchSetup{
 			MaxNumSeqs:          int64(cfg.MaxNumSeqs),
 			MaxModelLen:         int64(cfg.MaxModelLen),

@@ -50,6 +50,7 @@ func (s server) InitCache(ctx context.Context, req *pb.InitCacheRequest) (*pb.In
 	}
 	limits, err := s.session.InitCache(ctx, plugin.CacheConfig{
 		NumBlocks:           int(req.GetNumBlocks()),
+		GroupBlocks:         shim.Integers[int](req.GetGroupBlocks()),
 		MaxNumSeqs:          int(batch.GetMaxNumSeqs()),
 		MaxModelLen:         int(batch.GetMaxModelLen()),
 		MaxNumBatchedTokens: int(batch.GetMaxNumBatchedTokens()),

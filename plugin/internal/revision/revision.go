@@ -7,6 +7,7 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/internal/rev1"
 	"github.com/belay-engine/belay/plugin/internal/rev2"
 	"github.com/belay-engine/belay/plugin/internal/rev3"
@@ -21,14 +22,16 @@ type Revision struct {
 	Connect func(ctx context.Context, conn grpc.ClientConnInterface) (shim.Host, error)
 	// Register serves the plugin's end.
 	Register func(grpc.ServiceRegistrar, *session.Session)
+	// HostCapabilities lists the capabilities of a host that the revision can carry.
+	HostCapabilities []plugin.Capability
 }
 
 // All lists the revisions in ascending order.
 func All() []Revision {
 	return []Revision{
-		{1, rev1.Connect, rev1.Register},
-		{2, rev2.Connect, rev2.Register},
-		{3, rev3.Connect, rev3.Register},
+		{1, rev1.Connect, rev1.Register, nil},
+		{2, rev2.Connect, rev2.Register, []plugin.Capability{plugin.CacheGroups}},
+		{3, rev3.Connect, rev3.Register, []plugin.Capability{plugin.CacheGroups}},
 	}
 }
 

@@ -25,6 +25,7 @@ func EncodeConfig(c plugin.Config) *commonv1.Config {
 			NumBlocks:         int64(c.NumBlocks),
 			KvCacheBytes:      c.KVCacheBytes,
 			MemoryUtilization: c.MemoryUtilization,
+			StateDtype:        string(c.StateDType),
 		},
 		Threads:            int64(c.Threads),
 		EnforceEager:       c.EnforceEager,
@@ -34,6 +35,7 @@ func EncodeConfig(c plugin.Config) *commonv1.Config {
 		TensorParallelSize: int64(c.TensorParallelSize),
 		HfOverrides:        c.HFOverrides,
 		ExpertParallel:     c.ExpertParallel,
+		HostCapabilities:   Strings[string](c.HostCapabilities),
 	}
 }
 
@@ -46,6 +48,7 @@ func DecodeConfig(c *commonv1.Config) (plugin.Config, error) {
 	return plugin.Config{
 		ModelDir:             string(c.GetModelDir()),
 		DType:                plugin.DType(c.GetDtype()),
+		StateDType:           plugin.DType(cache.GetStateDtype()),
 		MaxModelLen:          int(scheduler.GetMaxModelLen()),
 		MaxNumSeqs:           int(scheduler.GetMaxNumSeqs()),
 		MaxNumBatchedTokens:  int(scheduler.GetMaxNumBatchedTokens()),
@@ -66,6 +69,7 @@ func DecodeConfig(c *commonv1.Config) (plugin.Config, error) {
 		TensorParallelSize:   int(c.GetTensorParallelSize()),
 		HFOverrides:          c.GetHfOverrides(),
 		ExpertParallel:       c.GetExpertParallel(),
+		HostCapabilities:     Strings[plugin.Capability](c.GetHostCapabilities()),
 	}, nil
 }
 
@@ -102,6 +106,7 @@ func EncodeGroup(g plugin.CacheGroup) *commonv1.CacheGroup {
 		Layers:    int64(g.Layers),
 		BlockSize: int64(g.BlockSize),
 		PageBytes: g.PageBytes,
+		Window:    int64(g.Window),
 	}
 }
 
@@ -112,17 +117,18 @@ func DecodeGroup(g *commonv1.CacheGroup) plugin.CacheGroup {
 		Layers:    int(g.GetLayers()),
 		BlockSize: int(g.GetBlockSize()),
 		PageBytes: g.GetPageBytes(),
+		Window:    int(g.GetWindow()),
 	}
 }
 
 // EncodeLimits returns the wire form of the limits.
 func EncodeLimits(l plugin.Limits) *commonv1.Limits {
-	return &commonv1.Limits{MaxBlocksPerStep: int64(l.MaxBlocksPerStep)}
+	return &commonv1.Limits{MaxBlocksPerStep: int64(l.MaxBlocksPerStep), GroupMaxBlocks: Integers[int64](l.GroupMaxBlocks)}
 }
 
 // DecodeLimits is the inverse of [EncodeLimits].
 func DecodeLimits(l *commonv1.Limits) plugin.Limits {
-	return plugin.Limits{MaxBlocksPerStep: int(l.GetMaxBlocksPerStep())}
+	return plugin.Limits{MaxBlocksPerStep: int(l.GetMaxBlocksPerStep()), GroupMaxBlocks: Integers[int](l.GetGroupMaxBlocks())}
 }
 
 func encodeDescription(d plugin.Description) *commonv1.DescribeResponse {

@@ -331,8 +331,10 @@ type Config struct {
 	HfOverrides string `protobuf:"bytes,11,opt,name=hf_overrides,json=hfOverrides,proto3" json:"hf_overrides,omitempty"`
 	// Set only for a platform with the capability "expert_parallel".
 	ExpertParallel bool `protobuf:"varint,12,opt,name=expert_parallel,json=expertParallel,proto3" json:"expert_parallel,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// What the host can do under the revision in use, such as "cache_groups".
+	HostCapabilities []string `protobuf:"bytes,13,rep,name=host_capabilities,json=hostCapabilities,proto3" json:"host_capabilities,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Config) Reset() {
@@ -449,6 +451,13 @@ func (x *Config) GetExpertParallel() bool {
 	return false
 }
 
+func (x *Config) GetHostCapabilities() []string {
+	if x != nil {
+		return x.HostCapabilities
+	}
+	return nil
+}
+
 // SchedulerConfig bounds the host's steps.
 type SchedulerConfig struct {
 	state                protoimpl.MessageState `protogen:"open.v1"`
@@ -551,8 +560,10 @@ type CacheSettings struct {
 	NumBlocks         int64                  `protobuf:"varint,3,opt,name=num_blocks,json=numBlocks,proto3" json:"num_blocks,omitempty"`
 	KvCacheBytes      int64                  `protobuf:"varint,4,opt,name=kv_cache_bytes,json=kvCacheBytes,proto3" json:"kv_cache_bytes,omitempty"`
 	MemoryUtilization float64                `protobuf:"fixed64,5,opt,name=memory_utilization,json=memoryUtilization,proto3" json:"memory_utilization,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// The type of the states in a group of kind "state".
+	StateDtype    string `protobuf:"bytes,6,opt,name=state_dtype,json=stateDtype,proto3" json:"state_dtype,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CacheSettings) Reset() {
@@ -618,6 +629,13 @@ func (x *CacheSettings) GetMemoryUtilization() float64 {
 		return x.MemoryUtilization
 	}
 	return 0
+}
+
+func (x *CacheSettings) GetStateDtype() string {
+	if x != nil {
+		return x.StateDtype
+	}
+	return ""
 }
 
 type ConfigureRequest struct {
@@ -819,7 +837,9 @@ type CacheGroup struct {
 	Layers    int64                  `protobuf:"varint,2,opt,name=layers,proto3" json:"layers,omitempty"`
 	BlockSize int64                  `protobuf:"varint,3,opt,name=block_size,json=blockSize,proto3" json:"block_size,omitempty"`
 	// The size of one block in one layer.
-	PageBytes     int64 `protobuf:"varint,4,opt,name=page_bytes,json=pageBytes,proto3" json:"page_bytes,omitempty"`
+	PageBytes int64 `protobuf:"varint,4,opt,name=page_bytes,json=pageBytes,proto3" json:"page_bytes,omitempty"`
+	// The most tokens that a token attends to, if the kind is "sliding_window".
+	Window        int64 `protobuf:"varint,5,opt,name=window,proto3" json:"window,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -882,12 +902,21 @@ func (x *CacheGroup) GetPageBytes() int64 {
 	return 0
 }
 
+func (x *CacheGroup) GetWindow() int64 {
+	if x != nil {
+		return x.Window
+	}
+	return 0
+}
+
 // Limits are further bounds on a step. Zero means no bound.
 type Limits struct {
 	state            protoimpl.MessageState `protogen:"open.v1"`
 	MaxBlocksPerStep int64                  `protobuf:"varint,1,opt,name=max_blocks_per_step,json=maxBlocksPerStep,proto3" json:"max_blocks_per_step,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// With several groups, one bound per group in place of the above.
+	GroupMaxBlocks []int64 `protobuf:"varint,2,rep,packed,name=group_max_blocks,json=groupMaxBlocks,proto3" json:"group_max_blocks,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Limits) Reset() {
@@ -925,6 +954,13 @@ func (x *Limits) GetMaxBlocksPerStep() int64 {
 		return x.MaxBlocksPerStep
 	}
 	return 0
+}
+
+func (x *Limits) GetGroupMaxBlocks() []int64 {
+	if x != nil {
+		return x.GroupMaxBlocks
+	}
+	return nil
 }
 
 type AvailableMemoryRequest struct {
@@ -1178,7 +1214,7 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\x06Device\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x03R\vmemoryBytes\x12\x1c\n" +
-	"\tsimulated\x18\x03 \x01(\bR\tsimulated\"\xee\x03\n" +
+	"\tsimulated\x18\x03 \x01(\bR\tsimulated\"\x9b\x04\n" +
 	"\x06Config\x12\x1b\n" +
 	"\tmodel_dir\x18\x01 \x01(\fR\bmodelDir\x12\x14\n" +
 	"\x05dtype\x18\x02 \x01(\tR\x05dtype\x12>\n" +
@@ -1192,7 +1228,8 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\x14tensor_parallel_size\x18\n" +
 	" \x01(\x03R\x12tensorParallelSize\x12!\n" +
 	"\fhf_overrides\x18\v \x01(\tR\vhfOverrides\x12'\n" +
-	"\x0fexpert_parallel\x18\f \x01(\bR\x0eexpertParallel\"\xc3\x02\n" +
+	"\x0fexpert_parallel\x18\f \x01(\bR\x0eexpertParallel\x12+\n" +
+	"\x11host_capabilities\x18\r \x03(\tR\x10hostCapabilities\"\xc3\x02\n" +
 	"\x0fSchedulerConfig\x12\"\n" +
 	"\rmax_model_len\x18\x01 \x01(\x03R\vmaxModelLen\x12 \n" +
 	"\fmax_num_seqs\x18\x02 \x01(\x03R\n" +
@@ -1201,7 +1238,7 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\x0fchunked_prefill\x18\x04 \x01(\bR\x0echunkedPrefill\x124\n" +
 	"\x16num_speculative_tokens\x18\x05 \x01(\x03R\x14numSpeculativeTokens\x12*\n" +
 	"\x11prompt_lookup_min\x18\x06 \x01(\x03R\x0fpromptLookupMin\x12*\n" +
-	"\x11prompt_lookup_max\x18\a \x01(\x03R\x0fpromptLookupMax\"\xc9\x01\n" +
+	"\x11prompt_lookup_max\x18\a \x01(\x03R\x0fpromptLookupMax\"\xea\x01\n" +
 	"\rCacheSettings\x12\x1d\n" +
 	"\n" +
 	"block_size\x18\x01 \x01(\x03R\tblockSize\x12%\n" +
@@ -1209,7 +1246,9 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\n" +
 	"num_blocks\x18\x03 \x01(\x03R\tnumBlocks\x12$\n" +
 	"\x0ekv_cache_bytes\x18\x04 \x01(\x03R\fkvCacheBytes\x12-\n" +
-	"\x12memory_utilization\x18\x05 \x01(\x01R\x11memoryUtilization\"C\n" +
+	"\x12memory_utilization\x18\x05 \x01(\x01R\x11memoryUtilization\x12\x1f\n" +
+	"\vstate_dtype\x18\x06 \x01(\tR\n" +
+	"stateDtype\"C\n" +
 	"\x10ConfigureRequest\x12/\n" +
 	"\x06config\x18\x01 \x01(\v2\x17.belay.common.v1.ConfigR\x06config\"\xdb\x01\n" +
 	"\x11ConfigureResponse\x12/\n" +
@@ -1224,7 +1263,7 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\asetting\x18\x01 \x01(\tR\asetting\x12\x10\n" +
 	"\x03old\x18\x02 \x01(\tR\x03old\x12\x10\n" +
 	"\x03new\x18\x03 \x01(\tR\x03new\x12\x16\n" +
-	"\x06reason\x18\x04 \x01(\tR\x06reason\"v\n" +
+	"\x06reason\x18\x04 \x01(\tR\x06reason\"\x8e\x01\n" +
 	"\n" +
 	"CacheGroup\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x16\n" +
@@ -1232,9 +1271,11 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\n" +
 	"block_size\x18\x03 \x01(\x03R\tblockSize\x12\x1d\n" +
 	"\n" +
-	"page_bytes\x18\x04 \x01(\x03R\tpageBytes\"7\n" +
+	"page_bytes\x18\x04 \x01(\x03R\tpageBytes\x12\x16\n" +
+	"\x06window\x18\x05 \x01(\x03R\x06window\"a\n" +
 	"\x06Limits\x12-\n" +
-	"\x13max_blocks_per_step\x18\x01 \x01(\x03R\x10maxBlocksPerStep\"\x18\n" +
+	"\x13max_blocks_per_step\x18\x01 \x01(\x03R\x10maxBlocksPerStep\x12(\n" +
+	"\x10group_max_blocks\x18\x02 \x03(\x03R\x0egroupMaxBlocks\"\x18\n" +
 	"\x16AvailableMemoryRequest\"/\n" +
 	"\x17AvailableMemoryResponse\x12\x14\n" +
 	"\x05bytes\x18\x01 \x01(\x03R\x05bytes\"\x0f\n" +

@@ -335,7 +335,8 @@ func (x *Ids) GetIds() []int32 {
 	return nil
 }
 
-// Blocks holds block ids per cache group.
+// Blocks holds block ids per cache group. Only a host with the capability
+// "cache_groups" sends -1, which stands for a block that is not needed.
 type Blocks struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Groups        []*Ids                 `protobuf:"bytes,1,rep,name=groups,proto3" json:"groups,omitempty"`

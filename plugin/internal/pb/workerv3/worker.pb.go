@@ -199,7 +199,9 @@ type InitCacheRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	NumBlocks int64                  `protobuf:"varint,1,opt,name=num_blocks,json=numBlocks,proto3" json:"num_blocks,omitempty"`
 	// Required.
-	Batch         *BatchSetup `protobuf:"bytes,2,opt,name=batch,proto3" json:"batch,omitempty"`
+	Batch *BatchSetup `protobuf:"bytes,2,opt,name=batch,proto3" json:"batch,omitempty"`
+	// With several groups, the size of each one's pool in place of num_blocks.
+	GroupBlocks   []int64 `protobuf:"varint,3,rep,packed,name=group_blocks,json=groupBlocks,proto3" json:"group_blocks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -244,6 +246,13 @@ func (x *InitCacheRequest) GetNumBlocks() int64 {
 func (x *InitCacheRequest) GetBatch() *BatchSetup {
 	if x != nil {
 		return x.Batch
+	}
+	return nil
+}
+
+func (x *InitCacheRequest) GetGroupBlocks() []int64 {
+	if x != nil {
+		return x.GroupBlocks
 	}
 	return nil
 }
@@ -836,11 +845,12 @@ const file_belay_worker_v3_worker_proto_rawDesc = "" +
 	"\x10LoadModelRequest\"v\n" +
 	"\x11LoadModelResponse\x123\n" +
 	"\x06groups\x18\x01 \x03(\v2\x1b.belay.common.v1.CacheGroupR\x06groups\x12,\n" +
-	"\x12kernel_block_sizes\x18\x02 \x03(\x03R\x10kernelBlockSizes\"d\n" +
+	"\x12kernel_block_sizes\x18\x02 \x03(\x03R\x10kernelBlockSizes\"\x87\x01\n" +
 	"\x10InitCacheRequest\x12\x1d\n" +
 	"\n" +
 	"num_blocks\x18\x01 \x01(\x03R\tnumBlocks\x121\n" +
-	"\x05batch\x18\x02 \x01(\v2\x1b.belay.worker.v3.BatchSetupR\x05batch\"\xd6\x01\n" +
+	"\x05batch\x18\x02 \x01(\v2\x1b.belay.worker.v3.BatchSetupR\x05batch\x12!\n" +
+	"\fgroup_blocks\x18\x03 \x03(\x03R\vgroupBlocks\"\xd6\x01\n" +
 	"\n" +
 	"BatchSetup\x12 \n" +
 	"\fmax_num_seqs\x18\x01 \x01(\x03R\n" +
