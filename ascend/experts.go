@@ -33,6 +33,8 @@ var _ device.MoE = (*dev)(nil)
 // checkExperts refuses what an operator would.
 func checkExperts(shape device.ExpertsShape) error {
 	switch {
+	case shape.Biased || shape.Clipping != device.Clipping{} || shape.Routing.Scoring == device.Softmax && shape.Routing.TopGroups < shape.Routing.Groups:
+		return plugin.Refuse("the model's experts have biases, clipping or softmax groups, which the Ascend plugin lacks" + otherDevice)
 	case shape.Count > cann.MaxHeldExperts:
 		return plugin.Refuse("a device would hold %d experts of a layer, and Ascend's grouped matmul takes %d at most; "+
 			"use --enable-expert-parallel with more devices", shape.Count, cann.MaxHeldExperts)
