@@ -39,6 +39,7 @@ type dev struct {
 
 var (
 	_ device.Elementwise = (*dev)(nil)
+	_ device.Activations = (*dev)(nil)
 	_ device.MoE         = (*dev)(nil)
 )
 

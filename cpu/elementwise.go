@@ -24,10 +24,8 @@ func (d *dev) SigmoidGate(out, x, gate device.Tensor) {
 		out, x, gate := j.out.Row(row), j.x.Row(row), j.x2.Row(row)
 		if len(gate) == 1 {
 			j.kernels.Scale(out, x, sigmoid(gate[0]))
-			return
-		}
-		for i, g := range gate {
-			out[i] = x[i] * sigmoid(g)
+		} else {
+			j.kernels.SigmoidGate(out, gate, x)
 		}
 	})
 }

@@ -41,7 +41,7 @@ func (d *dev) NewExperts(spec device.ExpertsSpec) (device.Experts, error) {
 
 func (d *dev) packExperts(spec device.ExpertsSpec) (*experts, error) {
 	// The router keeps its stored type, as a rounded logit could choose another expert.
-	router, err := d.pack(device.LinearPart{Weight: spec.Router}, spec.Router.DType, kernel.Unquantized)
+	router, err := d.pack(device.LinearPart{Weight: spec.Router, Bias: spec.RouterBias}, spec.Router.DType, kernel.Unquantized)
 	if err != nil {
 		return nil, err
 	}
@@ -168,7 +168,7 @@ func (m *moeState) sortByExpert(tokens int) int {
 // likely to run next.
 func (m *moeState) multiply(x kernel.Matrix, following matmulPlan) {
 	e, j, rows := m.layer, &m.matmul, m.to-m.from
-	j.x, j.tokens, j.following = x, m.tokenOf[m.from:m.to], following
+	j.x, j.tokens, j.clipping, j.following = x, m.tokenOf[m.from:m.to], e.Clipping, following
 	j.gateUp.reset(dense(m.gateUp, rows, 2*e.Size))
 	j.down.reset(dense(m.results, rows, e.HiddenSize))
 	top := 0

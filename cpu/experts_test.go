@@ -42,6 +42,21 @@ func randomExperts(routing device.Routing, hidden, size, maxTokens int) device.E
 	return spec
 }
 
+// biasedAndClipped gives a layer gpt-oss's form, with a limit that many values reach.
+func biasedAndClipped(plain device.ExpertsSpec) device.ExpertsSpec {
+	spec := plain
+	spec.Biased, spec.Clipping = true, device.Clipping{Alpha: 1.702, Limit: 0.75}
+	spec.RouterBias = randomPart(9, 1, spec.Routing.Experts, false).Weight
+	spec.Expert = func(i int) (device.Expert, error) {
+		e, err := plain.Expert(i)
+		for j, p := range []*device.LinearPart{&e.Gate, &e.Up, &e.Down} {
+			p.Bias = randomPart(uint64(400+3*i+j), 1, p.Weight.Rows, false).Weight
+		}
+		return e, err
+	}
+	return spec
+}
+
 // shareOf returns count of a whole layer's experts, starting at first.
 func shareOf(whole device.ExpertsSpec, first, count int) device.ExpertsSpec {
 	share := whole
@@ -65,7 +80,7 @@ func runExperts(d *dev, e *experts, x device.Tensor) device.Tensor {
 // choose routes one token by float64 logits.
 func choose(spec device.ExpertsSpec, token []float32) []portable.Choice {
 	choices := make([]portable.Choice, spec.Routing.TopK)
-	logits := product(token, device.LinearPart{Weight: spec.Router}, plugin.Float32)
+	logits := product(token, device.LinearPart{Weight: spec.Router, Bias: spec.RouterBias}, plugin.Float32)
 	portable.NewRouter(spec.Routing, spec.CorrectionBias.Float32s()).Route(choices, logits)
 	return choices
 }
@@ -92,7 +107,12 @@ func mixture(t *testing.T, d *dev, spec device.ExpertsSpec, x kernel.Matrix) []f
 			}
 			gated := product(x.Row(row), held[i].Up, plugin.Float32)
 			for j, gate := range product(x.Row(row), held[i].Gate, plugin.Float32) {
-				gated[j] *= gate / float32(1+math.Exp(-float64(gate)))
+				logit := gate
+				if c := spec.Clipping; c.Limit > 0 {
+					gate, gated[j] = min(gate, c.Limit), min(max(gated[j], -c.Limit), c.Limit)+1
+					logit = c.Alpha * gate
+				}
+				gated[j] *= gate / float32(1+math.Exp(-float64(logit)))
 			}
 			for j, v := range product(gated, held[i].Down, plugin.Float32) {
 				sums[row*x.Cols+j] += c.Weight * v
@@ -116,11 +136,15 @@ func TestExpertsMatchFloat64(t *testing.T) {
 	grouped := device.Routing{Experts: 20, TopK: 3, Scoring: device.Sigmoid, Groups: 4, TopGroups: 2, Normalize: true, Scale: 2.5}
 	unnormalized := softmaxRouting(5, 2)
 	unnormalized.Normalize = false
+	softmaxGroups := softmaxRouting(12, 3)
+	softmaxGroups.Groups, softmaxGroups.TopGroups = 4, 2
 	specs := []device.ExpertsSpec{
 		randomExperts(softmaxRouting(2, 2), 16, 32, 55),
 		randomExperts(unnormalized, 70, 67, 9),
 		randomExperts(grouped, 20, 5, 13),
 		shareOf(randomExperts(softmaxRouting(8, 2), 33, 18, 20), 3, 2),
+		biasedAndClipped(randomExperts(softmaxRouting(5, 2), 70, 35, 9)),
+		randomExperts(softmaxGroups, 20, 5, 13),
 	}
 	eachForm(t, func(t *testing.T, d *dev) {
 		tolerance := 1e-5
@@ -152,6 +176,9 @@ func TestExpertsRowsHaveTheBitsOfASoloRun(t *testing.T) {
 		}
 		hidden, size := widths.Draw(t, "hidden"), widths.Draw(t, "size")
 		spec := randomExperts(softmaxRouting(count, rapid.IntRange(1, count).Draw(t, "topK")), hidden, size, rows)
+		if rapid.Bool().Draw(t, "clipped") {
+			spec = biasedAndClipped(spec)
+		}
 		first := rapid.IntRange(0, count-1).Draw(t, "first")
 		spec = shareOf(spec, first, count-first)
 		x := tensor(hidden, random(rapid.Uint64().Draw(t, "seed"), rows*hidden)...)

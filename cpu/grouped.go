@@ -6,6 +6,7 @@ import (
 
 	"github.com/belay-engine/belay/cpu/internal/arena"
 	"github.com/belay-engine/belay/cpu/internal/kernel"
+	"github.com/belay-engine/belay/plugin/device"
 )
 
 // groupedPlan is a grouped matmul: each run of rows has the weights of its own
@@ -51,8 +52,9 @@ type groupedJob struct {
 	inputs []groupedInput
 
 	// tokens has the row of x for each row of the matmuls.
-	x      kernel.Matrix
-	tokens []int32
+	x        kernel.Matrix
+	tokens   []int32
+	clipping device.Clipping
 	// running is gateUp or down, and serial counts the runs.
 	gateUp, down groupedPlan
 	running      *groupedPlan
@@ -133,8 +135,7 @@ func (j *groupedJob) input(worker, top, bottom int, w *kernel.Panels) kernel.Mat
 		if j.running == &j.gateUp {
 			row = j.x.Row(int(j.tokens[top+i]))
 		} else {
-			both := j.gateUp.out.Row(top + i)
-			j.kernels.SwiGLU(row, both[:w.K], both[w.K:])
+			j.activate(row, j.gateUp.out.Row(top+i))
 		}
 		if w.Quantized() {
 			j.kernels.QuantizeRow(rows.Row(i), row)
@@ -143,4 +144,14 @@ func (j *groupedJob) input(worker, top, bottom int, w *kernel.Panels) kernel.Mat
 		}
 	}
 	return rows
+}
+
+// activate joins the two halves of a row of the first matmul.
+func (j *groupedJob) activate(out, both []float32) {
+	gate, up := both[:len(out)], both[len(out):]
+	if c := j.clipping; c == (device.Clipping{}) {
+		j.kernels.SwiGLU(out, gate, up)
+	} else {
+		j.kernels.GLU(out, gate, up, kernel.Activation{Linear: c.Alpha, Limit: c.Limit, Shift: 1})
+	}
 }

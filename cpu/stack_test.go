@@ -112,6 +112,9 @@ func (s *stack) step(in *worker.Inputs) error {
 			// The rest is no model's formula, but runs each elementwise operator.
 			s.SliceColumns(k, h, 1)
 			s.SigmoidGate(v, k, kr)
+			s.SiLUGate(k, v, kr)
+			s.LayerNorm(x, h, s.norm, s.norm, eps)
+			s.GeGLU(act, both)
 			s.Combine(x, q, h, 0.5, 0.25)
 		} else {
 			s.Linear([]device.Tensor{both}, h, l.gateUp)

@@ -70,6 +70,14 @@ func (*avx2) SwiGLU(out, gate, up []float32) {
 	swiGLU(first(out, len(gate)), &gate[0], first(up, len(gate)), len(gate))
 }
 
+func (*avx2) GLU(out, gate, up []float32, a Activation) {
+	glu(first(out, len(gate)), &gate[0], first(up, len(gate)), len(gate), a.Linear, a.Cubic, a.Limit, -a.Limit, a.Shift)
+}
+
+func (*avx2) SigmoidGate(out, gate, x []float32) {
+	sigmoidGate(first(out, len(gate)), &gate[0], first(x, len(gate)), len(gate))
+}
+
 func (*avx2) ToFloat16(out []byte, x []float32) {
 	toFloat16(first(out, 2*((len(x)+7)&^7)), &x[0], len(x))
 }

@@ -93,6 +93,14 @@ func (*avx512) SwiGLU(out, gate, up []float32) {
 	swiGLU512(first(out, len(gate)), &gate[0], first(up, len(gate)), len(gate))
 }
 
+func (*avx512) GLU(out, gate, up []float32, a Activation) {
+	glu512(first(out, len(gate)), &gate[0], first(up, len(gate)), len(gate), a.Linear, a.Cubic, a.Limit, -a.Limit, a.Shift)
+}
+
+func (*avx512) SigmoidGate(out, gate, x []float32) {
+	sigmoidGate512(first(out, len(gate)), &gate[0], first(x, len(gate)), len(gate))
+}
+
 func (*avx512) Burn(rounds int) int {
 	burn512(rounds)
 	return rounds * blockRows * blockPanels * PanelCols * 2

@@ -124,6 +124,20 @@ func (generic) SwiGLU(out, gate, up []float32) {
 	}
 }
 
+func (generic) GLU(out, gate, up []float32, a Activation) {
+	for i, g := range gate {
+		g = min(g, a.Limit)
+		logit := (a.Cubic*g*g + a.Linear) * g
+		out[i] = g / (1 + float32(math.Exp(float64(-logit)))) * (min(max(up[i], -a.Limit), a.Limit) + a.Shift)
+	}
+}
+
+func (generic) SigmoidGate(out, gate, x []float32) {
+	for i, g := range gate {
+		out[i] = x[i] / (1 + float32(math.Exp(float64(-g))))
+	}
+}
+
 func (generic) ToFloat16(out []byte, x []float32) {
 	const largest = 65504
 	for i, v := range x {

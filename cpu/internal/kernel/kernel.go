@@ -71,7 +71,7 @@ type Set interface {
 	// Blend sets out to x + a·y. It may be the same as either.
 	Blend(out, x, y []float32, a float32)
 
-	// RMSNorm sets out to weight · x / sqrt(mean(x²) + eps).
+	// RMSNorm sets out to weight · x / sqrt(mean(x²) + eps). It may be the same as x.
 	RMSNorm(out, x, weight []float32, eps float32)
 
 	// Rotate turns each pair of x, half its length apart, by the cosines and
@@ -80,6 +80,12 @@ type Set interface {
 
 	// SwiGLU sets out to silu(gate)·up.
 	SwiGLU(out, gate, up []float32)
+
+	// GLU is SwiGLU with another activation.
+	GLU(out, gate, up []float32, a Activation)
+
+	// SigmoidGate sets out to sigmoid(gate)·x.
+	SigmoidGate(out, gate, x []float32)
 
 	// ToFloat16 rounds x to float16, saturating at the largest finite value. It
 	// may overwrite out as far as the next multiple of PanelCols elements.
@@ -109,6 +115,10 @@ func Select(name string) (Set, error) {
 	}
 	return nil, fmt.Errorf("this processor has no %q kernels; it can run %s", name, strings.Join(names, " or "))
 }
+
+// Activation is g·sigmoid(Linear·g + Cubic·g³)·(u + Shift). There g is the gate, cut
+// off above Limit, and u is up, cut off at ±Limit.
+type Activation struct{ Linear, Cubic, Limit, Shift float32 }
 
 // Matrix is a view of rows that start Stride elements apart.
 type Matrix struct {

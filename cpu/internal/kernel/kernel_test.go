@@ -125,6 +125,10 @@ func TestElementwiseKernelsMatchTheirTwins(t *testing.T) {
 		"RMSNorm": func(s Set, out, x, y []float32) { s.RMSNorm(out, x, y, 0.01) },
 		"Rotate":  func(s Set, out, x, y []float32) { s.Rotate(out, x[:max(2, len(x)&^1)], y) },
 		"SwiGLU":  func(s Set, out, x, y []float32) { s.SwiGLU(out, x, y) },
+		"GLU": func(s Set, out, x, y []float32) {
+			s.GLU(out, x, y, Activation{Linear: 1.7, Cubic: 0.9, Limit: 0.6, Shift: 1})
+		},
+		"SigmoidGate": func(s Set, out, x, y []float32) { s.SigmoidGate(out, x, y) },
 		"Softmax": func(s Set, out, x, _ []float32) {
 			s.Blend(out, x, slices.Repeat([]float32{1}, len(x)), -200) // Below the zeros of a masked load.
 			peak, sum := s.Softmax(out[:len(x)])
@@ -168,6 +172,17 @@ func TestExpIsAccurateOverItsRange(t *testing.T) {
 		silu := []float32{-1e4, 1e4, 3e38}
 		set.SwiGLU(silu, silu, []float32{1, 1, 1})
 		assert.InDeltaSlice(t, []float32{0, 1e4, 3e38}, silu, 1e-30)
+	}
+}
+
+func TestGatesKeepANaN(t *testing.T) {
+	nan := float32(math.NaN())
+	for _, set := range Available() {
+		out, gate, up := make([]float32, 6), []float32{nan, 1}, []float32{1, nan}
+		set.SwiGLU(out, gate, up)
+		set.GLU(out[2:], gate, up, Activation{Linear: 1, Limit: 7})
+		set.SigmoidGate(out[4:], gate, up)
+		assert.Equal(t, "[NaN NaN NaN NaN NaN NaN]", fmt.Sprint(out), set.Name())
 	}
 }
 

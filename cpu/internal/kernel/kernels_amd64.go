@@ -246,6 +246,12 @@ func rotate(out *float32, x *float32, table *float32, n int)
 func swiGLU(out *float32, gate *float32, up *float32, n int)
 
 //go:noescape
+func glu(out *float32, gate *float32, up *float32, n int, linear float32, cubic float32, limit float32, floor float32, shift float32)
+
+//go:noescape
+func sigmoidGate(out *float32, gate *float32, x *float32, n int)
+
+//go:noescape
 func softmax(x *float32, n int) (peak float32, sum float32)
 
 //go:noescape

@@ -12748,104 +12748,105 @@ loop_end:
 // func swiGLU(out *float32, gate *float32, up *float32, n int)
 // Requires: AVX, AVX2, FMA3
 TEXT ·swiGLU(SB), NOSPLIT, $0-32
-	MOVQ out+0(FP), AX
-	MOVQ gate+8(FP), CX
-	MOVQ up+16(FP), DX
+	MOVQ gate+8(FP), AX
+	MOVQ up+16(FP), CX
+	MOVQ out+0(FP), DX
 	MOVQ n+24(FP), SI
 	XORQ BX, BX
 	CMPQ SI, $0x20
 	JL   loop_4_done
 
 loop_4:
-	VMOVUPS      (CX)(BX*4), Y0
-	VMAXPS       exp_min<>+0(SB), Y0, Y0
-	VMOVUPS      32(CX)(BX*4), Y1
-	VMAXPS       exp_min<>+0(SB), Y1, Y1
-	VMOVUPS      64(CX)(BX*4), Y2
-	VMAXPS       exp_min<>+0(SB), Y2, Y2
-	VMOVUPS      96(CX)(BX*4), Y3
-	VMAXPS       exp_min<>+0(SB), Y3, Y3
-	VMOVUPS      exp_max<>+0(SB), Y4
-	VMINPS       Y0, Y4, Y0
-	VMINPS       Y1, Y4, Y1
-	VMINPS       Y2, Y4, Y2
-	VMINPS       Y3, Y4, Y3
-	VMOVUPS      exp_round<>+0(SB), Y4
-	VFNMADD231PS log2_e<>+0(SB), Y0, Y4
+	VMOVUPS      exp_min<>+0(SB), Y0
+	VMOVUPS      (AX)(BX*4), Y1
+	VMAXPS       Y1, Y0, Y1
+	VMOVUPS      32(AX)(BX*4), Y2
+	VMAXPS       Y2, Y0, Y2
+	VMOVUPS      64(AX)(BX*4), Y3
+	VMAXPS       Y3, Y0, Y3
+	VMOVUPS      96(AX)(BX*4), Y4
+	VMAXPS       Y4, Y0, Y4
+	VMOVUPS      exp_max<>+0(SB), Y0
+	VMINPS       Y1, Y0, Y1
+	VMINPS       Y2, Y0, Y2
+	VMINPS       Y3, Y0, Y3
+	VMINPS       Y4, Y0, Y4
+	VMOVUPS      exp_round<>+0(SB), Y0
+	VFNMADD231PS log2_e<>+0(SB), Y1, Y0
 	VMOVUPS      exp_round<>+0(SB), Y6
-	VFNMADD231PS log2_e<>+0(SB), Y1, Y6
+	VFNMADD231PS log2_e<>+0(SB), Y2, Y6
 	VMOVUPS      exp_round<>+0(SB), Y8
-	VFNMADD231PS log2_e<>+0(SB), Y2, Y8
+	VFNMADD231PS log2_e<>+0(SB), Y3, Y8
 	VMOVUPS      exp_round<>+0(SB), Y10
-	VFNMADD231PS log2_e<>+0(SB), Y3, Y10
-	VSUBPS       exp_round<>+0(SB), Y4, Y5
+	VFNMADD231PS log2_e<>+0(SB), Y4, Y10
+	VSUBPS       exp_round<>+0(SB), Y0, Y5
 	VSUBPS       exp_round<>+0(SB), Y6, Y7
 	VSUBPS       exp_round<>+0(SB), Y8, Y9
 	VSUBPS       exp_round<>+0(SB), Y10, Y11
-	VFMADD231PS  ln2_high<>+0(SB), Y5, Y0
-	VFMADD231PS  ln2_high<>+0(SB), Y7, Y1
-	VFMADD231PS  ln2_high<>+0(SB), Y9, Y2
-	VFMADD231PS  ln2_high<>+0(SB), Y11, Y3
-	VFMADD231PS  ln2_low<>+0(SB), Y5, Y0
-	VPSLLD       $0x17, Y4, Y4
-	VFMADD231PS  ln2_low<>+0(SB), Y7, Y1
+	VFMADD231PS  ln2_high<>+0(SB), Y5, Y1
+	VFMADD231PS  ln2_high<>+0(SB), Y7, Y2
+	VFMADD231PS  ln2_high<>+0(SB), Y9, Y3
+	VFMADD231PS  ln2_high<>+0(SB), Y11, Y4
+	VFMADD231PS  ln2_low<>+0(SB), Y5, Y1
+	VPSLLD       $0x17, Y0, Y0
+	VFMADD231PS  ln2_low<>+0(SB), Y7, Y2
 	VPSLLD       $0x17, Y6, Y6
-	VFMADD231PS  ln2_low<>+0(SB), Y9, Y2
+	VFMADD231PS  ln2_low<>+0(SB), Y9, Y3
 	VPSLLD       $0x17, Y8, Y8
-	VFMADD231PS  ln2_low<>+0(SB), Y11, Y3
+	VFMADD231PS  ln2_low<>+0(SB), Y11, Y4
 	VPSLLD       $0x17, Y10, Y10
 	VMOVUPS      exp_term_5<>+0(SB), Y5
 	VMOVUPS      exp_term_5<>+0(SB), Y7
 	VMOVUPS      exp_term_5<>+0(SB), Y9
 	VMOVUPS      exp_term_5<>+0(SB), Y11
-	VFMADD213PS  exp_term_4<>+0(SB), Y0, Y5
-	VFMADD213PS  exp_term_4<>+0(SB), Y1, Y7
-	VFMADD213PS  exp_term_4<>+0(SB), Y2, Y9
-	VFMADD213PS  exp_term_4<>+0(SB), Y3, Y11
-	VFMADD213PS  exp_term_3<>+0(SB), Y0, Y5
-	VFMADD213PS  exp_term_3<>+0(SB), Y1, Y7
-	VFMADD213PS  exp_term_3<>+0(SB), Y2, Y9
-	VFMADD213PS  exp_term_3<>+0(SB), Y3, Y11
-	VFMADD213PS  exp_term_2<>+0(SB), Y0, Y5
-	VFMADD213PS  exp_term_2<>+0(SB), Y1, Y7
-	VFMADD213PS  exp_term_2<>+0(SB), Y2, Y9
-	VFMADD213PS  exp_term_2<>+0(SB), Y3, Y11
-	VFMADD213PS  exp_term_1<>+0(SB), Y0, Y5
-	VFMADD213PS  exp_term_1<>+0(SB), Y1, Y7
-	VFMADD213PS  exp_term_1<>+0(SB), Y2, Y9
-	VFMADD213PS  exp_term_1<>+0(SB), Y3, Y11
-	VFMADD213PS  exp_term_0<>+0(SB), Y0, Y5
-	VFMADD213PS  exp_term_0<>+0(SB), Y1, Y7
-	VFMADD213PS  exp_term_0<>+0(SB), Y2, Y9
-	VFMADD213PS  exp_term_0<>+0(SB), Y3, Y11
-	VMULPS       Y4, Y5, Y0
-	VMULPS       Y6, Y7, Y1
-	VMULPS       Y8, Y9, Y2
-	VMULPS       Y10, Y11, Y3
-	VMOVUPS      (CX)(BX*4), Y4
-	VADDPS       one<>+0(SB), Y0, Y0
-	VDIVPS       Y0, Y4, Y4
-	VMOVUPS      (DX)(BX*4), Y0
-	VMULPS       Y0, Y4, Y4
-	VMOVUPS      Y4, (AX)(BX*4)
-	VMOVUPS      32(CX)(BX*4), Y0
+	VFMADD213PS  exp_term_4<>+0(SB), Y1, Y5
+	VFMADD213PS  exp_term_4<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_4<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_4<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_3<>+0(SB), Y1, Y5
+	VFMADD213PS  exp_term_3<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_3<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_3<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_2<>+0(SB), Y1, Y5
+	VFMADD213PS  exp_term_2<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_2<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_2<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_1<>+0(SB), Y1, Y5
+	VFMADD213PS  exp_term_1<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_1<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_1<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_0<>+0(SB), Y1, Y5
+	VFMADD213PS  exp_term_0<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_0<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_0<>+0(SB), Y4, Y11
+	VMULPS       Y0, Y5, Y1
+	VMULPS       Y6, Y7, Y2
+	VMULPS       Y8, Y9, Y3
+	VMULPS       Y10, Y11, Y4
 	VADDPS       one<>+0(SB), Y1, Y1
+	VMOVUPS      (AX)(BX*4), Y0
 	VDIVPS       Y1, Y0, Y0
-	VMOVUPS      32(DX)(BX*4), Y1
+	VMOVUPS      (CX)(BX*4), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      Y0, 32(AX)(BX*4)
-	VMOVUPS      64(CX)(BX*4), Y0
+	VMOVUPS      Y0, (DX)(BX*4)
 	VADDPS       one<>+0(SB), Y2, Y2
+	VMOVUPS      32(AX)(BX*4), Y0
 	VDIVPS       Y2, Y0, Y0
-	VMOVUPS      64(DX)(BX*4), Y1
+	VMOVUPS      32(CX)(BX*4), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      Y0, 64(AX)(BX*4)
-	VMOVUPS      96(CX)(BX*4), Y0
+	VMOVUPS      Y0, 32(DX)(BX*4)
 	VADDPS       one<>+0(SB), Y3, Y3
+	VMOVUPS      64(AX)(BX*4), Y0
 	VDIVPS       Y3, Y0, Y0
-	VMOVUPS      96(DX)(BX*4), Y1
+	VMOVUPS      64(CX)(BX*4), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      Y0, 96(AX)(BX*4)
+	VMOVUPS      Y0, 64(DX)(BX*4)
+	VADDPS       one<>+0(SB), Y4, Y4
+	VMOVUPS      96(AX)(BX*4), Y0
+	VDIVPS       Y4, Y0, Y0
+	VMOVUPS      96(CX)(BX*4), Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, 96(DX)(BX*4)
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x20, SI
 	CMPQ         SI, $0x20
@@ -12856,29 +12857,30 @@ loop_4_done:
 	JL   loop_1_done
 
 loop_1:
-	VMOVUPS      (CX)(BX*4), Y0
-	VMAXPS       exp_min<>+0(SB), Y0, Y0
-	VMOVUPS      exp_max<>+0(SB), Y1
-	VMINPS       Y0, Y1, Y0
-	VMOVUPS      exp_round<>+0(SB), Y1
-	VFNMADD231PS log2_e<>+0(SB), Y0, Y1
-	VSUBPS       exp_round<>+0(SB), Y1, Y2
-	VFMADD231PS  ln2_high<>+0(SB), Y2, Y0
-	VFMADD231PS  ln2_low<>+0(SB), Y2, Y0
-	VPSLLD       $0x17, Y1, Y1
+	VMOVUPS      exp_min<>+0(SB), Y0
+	VMOVUPS      (AX)(BX*4), Y1
+	VMAXPS       Y1, Y0, Y1
+	VMOVUPS      exp_max<>+0(SB), Y0
+	VMINPS       Y1, Y0, Y1
+	VMOVUPS      exp_round<>+0(SB), Y0
+	VFNMADD231PS log2_e<>+0(SB), Y1, Y0
+	VSUBPS       exp_round<>+0(SB), Y0, Y2
+	VFMADD231PS  ln2_high<>+0(SB), Y2, Y1
+	VFMADD231PS  ln2_low<>+0(SB), Y2, Y1
+	VPSLLD       $0x17, Y0, Y0
 	VMOVUPS      exp_term_5<>+0(SB), Y2
-	VFMADD213PS  exp_term_4<>+0(SB), Y0, Y2
-	VFMADD213PS  exp_term_3<>+0(SB), Y0, Y2
-	VFMADD213PS  exp_term_2<>+0(SB), Y0, Y2
-	VFMADD213PS  exp_term_1<>+0(SB), Y0, Y2
-	VFMADD213PS  exp_term_0<>+0(SB), Y0, Y2
-	VMULPS       Y1, Y2, Y0
+	VFMADD213PS  exp_term_4<>+0(SB), Y1, Y2
+	VFMADD213PS  exp_term_3<>+0(SB), Y1, Y2
+	VFMADD213PS  exp_term_2<>+0(SB), Y1, Y2
+	VFMADD213PS  exp_term_1<>+0(SB), Y1, Y2
+	VFMADD213PS  exp_term_0<>+0(SB), Y1, Y2
+	VMULPS       Y0, Y2, Y1
+	VADDPS       one<>+0(SB), Y1, Y1
+	VMOVUPS      (AX)(BX*4), Y0
+	VDIVPS       Y1, Y0, Y0
 	VMOVUPS      (CX)(BX*4), Y1
-	VADDPS       one<>+0(SB), Y0, Y0
-	VDIVPS       Y0, Y1, Y1
-	VMOVUPS      (DX)(BX*4), Y0
-	VMULPS       Y0, Y1, Y1
-	VMOVUPS      Y1, (AX)(BX*4)
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(BX*4)
 	ADDQ         $0x00000008, BX
 	SUBQ         $0x08, SI
 	CMPQ         SI, $0x08
@@ -12889,29 +12891,30 @@ loop_1_done:
 	JZ           loop_end
 	LEAQ         tail_masks<>+0(SB), DI
 	VMOVUPS      32(DI)(SI*4), Y0
-	VMASKMOVPS   (CX)(BX*4), Y0, Y1
-	VMAXPS       exp_min<>+0(SB), Y1, Y1
-	VMOVUPS      exp_max<>+0(SB), Y2
-	VMINPS       Y1, Y2, Y1
-	VMOVUPS      exp_round<>+0(SB), Y2
-	VFNMADD231PS log2_e<>+0(SB), Y1, Y2
-	VSUBPS       exp_round<>+0(SB), Y2, Y3
-	VFMADD231PS  ln2_high<>+0(SB), Y3, Y1
-	VFMADD231PS  ln2_low<>+0(SB), Y3, Y1
-	VPSLLD       $0x17, Y2, Y2
+	VMOVUPS      exp_min<>+0(SB), Y1
+	VMASKMOVPS   (AX)(BX*4), Y0, Y2
+	VMAXPS       Y2, Y1, Y2
+	VMOVUPS      exp_max<>+0(SB), Y1
+	VMINPS       Y2, Y1, Y2
+	VMOVUPS      exp_round<>+0(SB), Y1
+	VFNMADD231PS log2_e<>+0(SB), Y2, Y1
+	VSUBPS       exp_round<>+0(SB), Y1, Y3
+	VFMADD231PS  ln2_high<>+0(SB), Y3, Y2
+	VFMADD231PS  ln2_low<>+0(SB), Y3, Y2
+	VPSLLD       $0x17, Y1, Y1
 	VMOVUPS      exp_term_5<>+0(SB), Y3
-	VFMADD213PS  exp_term_4<>+0(SB), Y1, Y3
-	VFMADD213PS  exp_term_3<>+0(SB), Y1, Y3
-	VFMADD213PS  exp_term_2<>+0(SB), Y1, Y3
-	VFMADD213PS  exp_term_1<>+0(SB), Y1, Y3
-	VFMADD213PS  exp_term_0<>+0(SB), Y1, Y3
-	VMULPS       Y2, Y3, Y1
+	VFMADD213PS  exp_term_4<>+0(SB), Y2, Y3
+	VFMADD213PS  exp_term_3<>+0(SB), Y2, Y3
+	VFMADD213PS  exp_term_2<>+0(SB), Y2, Y3
+	VFMADD213PS  exp_term_1<>+0(SB), Y2, Y3
+	VFMADD213PS  exp_term_0<>+0(SB), Y2, Y3
+	VMULPS       Y1, Y3, Y2
+	VADDPS       one<>+0(SB), Y2, Y2
+	VMASKMOVPS   (AX)(BX*4), Y0, Y1
+	VDIVPS       Y2, Y1, Y1
 	VMASKMOVPS   (CX)(BX*4), Y0, Y2
-	VADDPS       one<>+0(SB), Y1, Y1
-	VDIVPS       Y1, Y2, Y2
-	VMASKMOVPS   (DX)(BX*4), Y0, Y1
-	VMULPS       Y1, Y2, Y2
-	VMASKMOVPS   Y2, Y0, (AX)(BX*4)
+	VMULPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(BX*4)
 
 loop_end:
 	VZEROUPPER
@@ -12988,6 +12991,434 @@ DATA exp_min<>+8(SB)/8, $0xc2b00000c2b00000
 DATA exp_min<>+16(SB)/8, $0xc2b00000c2b00000
 DATA exp_min<>+24(SB)/8, $0xc2b00000c2b00000
 GLOBL exp_min<>(SB), RODATA|NOPTR, $32
+
+// func glu(out *float32, gate *float32, up *float32, n int, linear float32, cubic float32, limit float32, floor float32, shift float32)
+// Requires: AVX, AVX2, FMA3
+TEXT ·glu(SB), NOSPLIT, $0-52
+	MOVQ gate+8(FP), AX
+	MOVQ up+16(FP), CX
+	MOVQ out+0(FP), DX
+	MOVQ n+24(FP), SI
+	XORQ BX, BX
+	CMPQ SI, $0x20
+	JL   loop_4_done
+
+loop_4:
+	VMOVUPS      exp_min<>+0(SB), Y0
+	VMOVUPS      (AX)(BX*4), Y1
+	VBROADCASTSS limit+40(FP), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS cubic+36(FP), Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS linear+32(FP), Y3
+	VFMADD213PS  Y3, Y1, Y2
+	VMULPS       Y1, Y2, Y2
+	VMAXPS       Y2, Y0, Y2
+	VMOVUPS      32(AX)(BX*4), Y1
+	VBROADCASTSS limit+40(FP), Y3
+	VMINPS       Y1, Y3, Y1
+	VBROADCASTSS cubic+36(FP), Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS linear+32(FP), Y4
+	VFMADD213PS  Y4, Y1, Y3
+	VMULPS       Y1, Y3, Y3
+	VMAXPS       Y3, Y0, Y3
+	VMOVUPS      64(AX)(BX*4), Y1
+	VBROADCASTSS limit+40(FP), Y4
+	VMINPS       Y1, Y4, Y1
+	VBROADCASTSS cubic+36(FP), Y4
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS linear+32(FP), Y5
+	VFMADD213PS  Y5, Y1, Y4
+	VMULPS       Y1, Y4, Y4
+	VMAXPS       Y4, Y0, Y4
+	VMOVUPS      96(AX)(BX*4), Y1
+	VBROADCASTSS limit+40(FP), Y5
+	VMINPS       Y1, Y5, Y1
+	VBROADCASTSS cubic+36(FP), Y5
+	VMULPS       Y1, Y5, Y5
+	VBROADCASTSS linear+32(FP), Y6
+	VFMADD213PS  Y6, Y1, Y5
+	VMULPS       Y1, Y5, Y5
+	VMAXPS       Y5, Y0, Y5
+	VMOVUPS      exp_max<>+0(SB), Y0
+	VMINPS       Y2, Y0, Y2
+	VMINPS       Y3, Y0, Y3
+	VMINPS       Y4, Y0, Y4
+	VMINPS       Y5, Y0, Y5
+	VMOVUPS      exp_round<>+0(SB), Y0
+	VFNMADD231PS log2_e<>+0(SB), Y2, Y0
+	VMOVUPS      exp_round<>+0(SB), Y6
+	VFNMADD231PS log2_e<>+0(SB), Y3, Y6
+	VMOVUPS      exp_round<>+0(SB), Y8
+	VFNMADD231PS log2_e<>+0(SB), Y4, Y8
+	VMOVUPS      exp_round<>+0(SB), Y10
+	VFNMADD231PS log2_e<>+0(SB), Y5, Y10
+	VSUBPS       exp_round<>+0(SB), Y0, Y1
+	VSUBPS       exp_round<>+0(SB), Y6, Y7
+	VSUBPS       exp_round<>+0(SB), Y8, Y9
+	VSUBPS       exp_round<>+0(SB), Y10, Y11
+	VFMADD231PS  ln2_high<>+0(SB), Y1, Y2
+	VFMADD231PS  ln2_high<>+0(SB), Y7, Y3
+	VFMADD231PS  ln2_high<>+0(SB), Y9, Y4
+	VFMADD231PS  ln2_high<>+0(SB), Y11, Y5
+	VFMADD231PS  ln2_low<>+0(SB), Y1, Y2
+	VPSLLD       $0x17, Y0, Y0
+	VFMADD231PS  ln2_low<>+0(SB), Y7, Y3
+	VPSLLD       $0x17, Y6, Y6
+	VFMADD231PS  ln2_low<>+0(SB), Y9, Y4
+	VPSLLD       $0x17, Y8, Y8
+	VFMADD231PS  ln2_low<>+0(SB), Y11, Y5
+	VPSLLD       $0x17, Y10, Y10
+	VMOVUPS      exp_term_5<>+0(SB), Y1
+	VMOVUPS      exp_term_5<>+0(SB), Y7
+	VMOVUPS      exp_term_5<>+0(SB), Y9
+	VMOVUPS      exp_term_5<>+0(SB), Y11
+	VFMADD213PS  exp_term_4<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_4<>+0(SB), Y3, Y7
+	VFMADD213PS  exp_term_4<>+0(SB), Y4, Y9
+	VFMADD213PS  exp_term_4<>+0(SB), Y5, Y11
+	VFMADD213PS  exp_term_3<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_3<>+0(SB), Y3, Y7
+	VFMADD213PS  exp_term_3<>+0(SB), Y4, Y9
+	VFMADD213PS  exp_term_3<>+0(SB), Y5, Y11
+	VFMADD213PS  exp_term_2<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_2<>+0(SB), Y3, Y7
+	VFMADD213PS  exp_term_2<>+0(SB), Y4, Y9
+	VFMADD213PS  exp_term_2<>+0(SB), Y5, Y11
+	VFMADD213PS  exp_term_1<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_1<>+0(SB), Y3, Y7
+	VFMADD213PS  exp_term_1<>+0(SB), Y4, Y9
+	VFMADD213PS  exp_term_1<>+0(SB), Y5, Y11
+	VFMADD213PS  exp_term_0<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_0<>+0(SB), Y3, Y7
+	VFMADD213PS  exp_term_0<>+0(SB), Y4, Y9
+	VFMADD213PS  exp_term_0<>+0(SB), Y5, Y11
+	VMULPS       Y0, Y1, Y2
+	VMULPS       Y6, Y7, Y3
+	VMULPS       Y8, Y9, Y4
+	VMULPS       Y10, Y11, Y5
+	VADDPS       one<>+0(SB), Y2, Y2
+	VMOVUPS      (AX)(BX*4), Y0
+	VBROADCASTSS limit+40(FP), Y1
+	VMINPS       Y0, Y1, Y0
+	VMOVUPS      (CX)(BX*4), Y1
+	VBROADCASTSS limit+40(FP), Y6
+	VMINPS       Y1, Y6, Y1
+	VBROADCASTSS floor+44(FP), Y6
+	VMAXPS       Y1, Y6, Y1
+	VBROADCASTSS shift+48(FP), Y6
+	VADDPS       Y6, Y1, Y1
+	VDIVPS       Y2, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(BX*4)
+	VADDPS       one<>+0(SB), Y3, Y3
+	VMOVUPS      32(AX)(BX*4), Y0
+	VBROADCASTSS limit+40(FP), Y1
+	VMINPS       Y0, Y1, Y0
+	VMOVUPS      32(CX)(BX*4), Y1
+	VBROADCASTSS limit+40(FP), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS floor+44(FP), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS shift+48(FP), Y2
+	VADDPS       Y2, Y1, Y1
+	VDIVPS       Y3, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, 32(DX)(BX*4)
+	VADDPS       one<>+0(SB), Y4, Y4
+	VMOVUPS      64(AX)(BX*4), Y0
+	VBROADCASTSS limit+40(FP), Y1
+	VMINPS       Y0, Y1, Y0
+	VMOVUPS      64(CX)(BX*4), Y1
+	VBROADCASTSS limit+40(FP), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS floor+44(FP), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS shift+48(FP), Y2
+	VADDPS       Y2, Y1, Y1
+	VDIVPS       Y4, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, 64(DX)(BX*4)
+	VADDPS       one<>+0(SB), Y5, Y5
+	VMOVUPS      96(AX)(BX*4), Y0
+	VBROADCASTSS limit+40(FP), Y1
+	VMINPS       Y0, Y1, Y0
+	VMOVUPS      96(CX)(BX*4), Y1
+	VBROADCASTSS limit+40(FP), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS floor+44(FP), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS shift+48(FP), Y2
+	VADDPS       Y2, Y1, Y1
+	VDIVPS       Y5, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, 96(DX)(BX*4)
+	ADDQ         $0x00000020, BX
+	SUBQ         $0x20, SI
+	CMPQ         SI, $0x20
+	JGE          loop_4
+
+loop_4_done:
+	CMPQ SI, $0x08
+	JL   loop_1_done
+
+loop_1:
+	VMOVUPS      exp_min<>+0(SB), Y0
+	VMOVUPS      (AX)(BX*4), Y1
+	VBROADCASTSS limit+40(FP), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS cubic+36(FP), Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS linear+32(FP), Y3
+	VFMADD213PS  Y3, Y1, Y2
+	VMULPS       Y1, Y2, Y2
+	VMAXPS       Y2, Y0, Y2
+	VMOVUPS      exp_max<>+0(SB), Y0
+	VMINPS       Y2, Y0, Y2
+	VMOVUPS      exp_round<>+0(SB), Y0
+	VFNMADD231PS log2_e<>+0(SB), Y2, Y0
+	VSUBPS       exp_round<>+0(SB), Y0, Y1
+	VFMADD231PS  ln2_high<>+0(SB), Y1, Y2
+	VFMADD231PS  ln2_low<>+0(SB), Y1, Y2
+	VPSLLD       $0x17, Y0, Y0
+	VMOVUPS      exp_term_5<>+0(SB), Y1
+	VFMADD213PS  exp_term_4<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_3<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_2<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_1<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_0<>+0(SB), Y2, Y1
+	VMULPS       Y0, Y1, Y2
+	VADDPS       one<>+0(SB), Y2, Y2
+	VMOVUPS      (AX)(BX*4), Y0
+	VBROADCASTSS limit+40(FP), Y1
+	VMINPS       Y0, Y1, Y0
+	VMOVUPS      (CX)(BX*4), Y1
+	VBROADCASTSS limit+40(FP), Y3
+	VMINPS       Y1, Y3, Y1
+	VBROADCASTSS floor+44(FP), Y3
+	VMAXPS       Y1, Y3, Y1
+	VBROADCASTSS shift+48(FP), Y3
+	VADDPS       Y3, Y1, Y1
+	VDIVPS       Y2, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(BX*4)
+	ADDQ         $0x00000008, BX
+	SUBQ         $0x08, SI
+	CMPQ         SI, $0x08
+	JGE          loop_1
+
+loop_1_done:
+	NEGQ         SI
+	JZ           loop_end
+	LEAQ         tail_masks<>+0(SB), DI
+	VMOVUPS      32(DI)(SI*4), Y0
+	VMOVUPS      exp_min<>+0(SB), Y1
+	VMASKMOVPS   (AX)(BX*4), Y0, Y2
+	VBROADCASTSS limit+40(FP), Y3
+	VMINPS       Y2, Y3, Y2
+	VBROADCASTSS cubic+36(FP), Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS linear+32(FP), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VMULPS       Y2, Y3, Y3
+	VMAXPS       Y3, Y1, Y3
+	VMOVUPS      exp_max<>+0(SB), Y1
+	VMINPS       Y3, Y1, Y3
+	VMOVUPS      exp_round<>+0(SB), Y1
+	VFNMADD231PS log2_e<>+0(SB), Y3, Y1
+	VSUBPS       exp_round<>+0(SB), Y1, Y2
+	VFMADD231PS  ln2_high<>+0(SB), Y2, Y3
+	VFMADD231PS  ln2_low<>+0(SB), Y2, Y3
+	VPSLLD       $0x17, Y1, Y1
+	VMOVUPS      exp_term_5<>+0(SB), Y2
+	VFMADD213PS  exp_term_4<>+0(SB), Y3, Y2
+	VFMADD213PS  exp_term_3<>+0(SB), Y3, Y2
+	VFMADD213PS  exp_term_2<>+0(SB), Y3, Y2
+	VFMADD213PS  exp_term_1<>+0(SB), Y3, Y2
+	VFMADD213PS  exp_term_0<>+0(SB), Y3, Y2
+	VMULPS       Y1, Y2, Y3
+	VADDPS       one<>+0(SB), Y3, Y3
+	VMASKMOVPS   (AX)(BX*4), Y0, Y1
+	VBROADCASTSS limit+40(FP), Y2
+	VMINPS       Y1, Y2, Y1
+	VMASKMOVPS   (CX)(BX*4), Y0, Y2
+	VBROADCASTSS limit+40(FP), Y4
+	VMINPS       Y2, Y4, Y2
+	VBROADCASTSS floor+44(FP), Y4
+	VMAXPS       Y2, Y4, Y2
+	VBROADCASTSS shift+48(FP), Y4
+	VADDPS       Y4, Y2, Y2
+	VDIVPS       Y3, Y1, Y1
+	VMULPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(BX*4)
+
+loop_end:
+	VZEROUPPER
+	RET
+
+// func sigmoidGate(out *float32, gate *float32, x *float32, n int)
+// Requires: AVX, AVX2, FMA3
+TEXT ·sigmoidGate(SB), NOSPLIT, $0-32
+	MOVQ gate+8(FP), AX
+	MOVQ x+16(FP), CX
+	MOVQ out+0(FP), DX
+	MOVQ n+24(FP), SI
+	XORQ BX, BX
+	CMPQ SI, $0x20
+	JL   loop_4_done
+
+loop_4:
+	VMOVUPS      exp_min<>+0(SB), Y0
+	VMOVUPS      (AX)(BX*4), Y1
+	VMAXPS       Y1, Y0, Y1
+	VMOVUPS      32(AX)(BX*4), Y2
+	VMAXPS       Y2, Y0, Y2
+	VMOVUPS      64(AX)(BX*4), Y3
+	VMAXPS       Y3, Y0, Y3
+	VMOVUPS      96(AX)(BX*4), Y4
+	VMAXPS       Y4, Y0, Y4
+	VMOVUPS      exp_max<>+0(SB), Y0
+	VMINPS       Y1, Y0, Y1
+	VMINPS       Y2, Y0, Y2
+	VMINPS       Y3, Y0, Y3
+	VMINPS       Y4, Y0, Y4
+	VMOVUPS      exp_round<>+0(SB), Y0
+	VFNMADD231PS log2_e<>+0(SB), Y1, Y0
+	VMOVUPS      exp_round<>+0(SB), Y6
+	VFNMADD231PS log2_e<>+0(SB), Y2, Y6
+	VMOVUPS      exp_round<>+0(SB), Y8
+	VFNMADD231PS log2_e<>+0(SB), Y3, Y8
+	VMOVUPS      exp_round<>+0(SB), Y10
+	VFNMADD231PS log2_e<>+0(SB), Y4, Y10
+	VSUBPS       exp_round<>+0(SB), Y0, Y5
+	VSUBPS       exp_round<>+0(SB), Y6, Y7
+	VSUBPS       exp_round<>+0(SB), Y8, Y9
+	VSUBPS       exp_round<>+0(SB), Y10, Y11
+	VFMADD231PS  ln2_high<>+0(SB), Y5, Y1
+	VFMADD231PS  ln2_high<>+0(SB), Y7, Y2
+	VFMADD231PS  ln2_high<>+0(SB), Y9, Y3
+	VFMADD231PS  ln2_high<>+0(SB), Y11, Y4
+	VFMADD231PS  ln2_low<>+0(SB), Y5, Y1
+	VPSLLD       $0x17, Y0, Y0
+	VFMADD231PS  ln2_low<>+0(SB), Y7, Y2
+	VPSLLD       $0x17, Y6, Y6
+	VFMADD231PS  ln2_low<>+0(SB), Y9, Y3
+	VPSLLD       $0x17, Y8, Y8
+	VFMADD231PS  ln2_low<>+0(SB), Y11, Y4
+	VPSLLD       $0x17, Y10, Y10
+	VMOVUPS      exp_term_5<>+0(SB), Y5
+	VMOVUPS      exp_term_5<>+0(SB), Y7
+	VMOVUPS      exp_term_5<>+0(SB), Y9
+	VMOVUPS      exp_term_5<>+0(SB), Y11
+	VFMADD213PS  exp_term_4<>+0(SB), Y1, Y5
+	VFMADD213PS  exp_term_4<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_4<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_4<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_3<>+0(SB), Y1, Y5
+	VFMADD213PS  exp_term_3<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_3<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_3<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_2<>+0(SB), Y1, Y5
+	VFMADD213PS  exp_term_2<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_2<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_2<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_1<>+0(SB), Y1, Y5
+	VFMADD213PS  exp_term_1<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_1<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_1<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_0<>+0(SB), Y1, Y5
+	VFMADD213PS  exp_term_0<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_0<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_0<>+0(SB), Y4, Y11
+	VMULPS       Y0, Y5, Y1
+	VMULPS       Y6, Y7, Y2
+	VMULPS       Y8, Y9, Y3
+	VMULPS       Y10, Y11, Y4
+	VADDPS       one<>+0(SB), Y1, Y1
+	VMOVUPS      (CX)(BX*4), Y0
+	VDIVPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(BX*4)
+	VADDPS       one<>+0(SB), Y2, Y2
+	VMOVUPS      32(CX)(BX*4), Y0
+	VDIVPS       Y2, Y0, Y0
+	VMOVUPS      Y0, 32(DX)(BX*4)
+	VADDPS       one<>+0(SB), Y3, Y3
+	VMOVUPS      64(CX)(BX*4), Y0
+	VDIVPS       Y3, Y0, Y0
+	VMOVUPS      Y0, 64(DX)(BX*4)
+	VADDPS       one<>+0(SB), Y4, Y4
+	VMOVUPS      96(CX)(BX*4), Y0
+	VDIVPS       Y4, Y0, Y0
+	VMOVUPS      Y0, 96(DX)(BX*4)
+	ADDQ         $0x00000020, BX
+	SUBQ         $0x20, SI
+	CMPQ         SI, $0x20
+	JGE          loop_4
+
+loop_4_done:
+	CMPQ SI, $0x08
+	JL   loop_1_done
+
+loop_1:
+	VMOVUPS      exp_min<>+0(SB), Y0
+	VMOVUPS      (AX)(BX*4), Y1
+	VMAXPS       Y1, Y0, Y1
+	VMOVUPS      exp_max<>+0(SB), Y0
+	VMINPS       Y1, Y0, Y1
+	VMOVUPS      exp_round<>+0(SB), Y0
+	VFNMADD231PS log2_e<>+0(SB), Y1, Y0
+	VSUBPS       exp_round<>+0(SB), Y0, Y2
+	VFMADD231PS  ln2_high<>+0(SB), Y2, Y1
+	VFMADD231PS  ln2_low<>+0(SB), Y2, Y1
+	VPSLLD       $0x17, Y0, Y0
+	VMOVUPS      exp_term_5<>+0(SB), Y2
+	VFMADD213PS  exp_term_4<>+0(SB), Y1, Y2
+	VFMADD213PS  exp_term_3<>+0(SB), Y1, Y2
+	VFMADD213PS  exp_term_2<>+0(SB), Y1, Y2
+	VFMADD213PS  exp_term_1<>+0(SB), Y1, Y2
+	VFMADD213PS  exp_term_0<>+0(SB), Y1, Y2
+	VMULPS       Y0, Y2, Y1
+	VADDPS       one<>+0(SB), Y1, Y1
+	VMOVUPS      (CX)(BX*4), Y0
+	VDIVPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(BX*4)
+	ADDQ         $0x00000008, BX
+	SUBQ         $0x08, SI
+	CMPQ         SI, $0x08
+	JGE          loop_1
+
+loop_1_done:
+	NEGQ         SI
+	JZ           loop_end
+	LEAQ         tail_masks<>+0(SB), DI
+	VMOVUPS      32(DI)(SI*4), Y0
+	VMOVUPS      exp_min<>+0(SB), Y1
+	VMASKMOVPS   (AX)(BX*4), Y0, Y2
+	VMAXPS       Y2, Y1, Y2
+	VMOVUPS      exp_max<>+0(SB), Y1
+	VMINPS       Y2, Y1, Y2
+	VMOVUPS      exp_round<>+0(SB), Y1
+	VFNMADD231PS log2_e<>+0(SB), Y2, Y1
+	VSUBPS       exp_round<>+0(SB), Y1, Y3
+	VFMADD231PS  ln2_high<>+0(SB), Y3, Y2
+	VFMADD231PS  ln2_low<>+0(SB), Y3, Y2
+	VPSLLD       $0x17, Y1, Y1
+	VMOVUPS      exp_term_5<>+0(SB), Y3
+	VFMADD213PS  exp_term_4<>+0(SB), Y2, Y3
+	VFMADD213PS  exp_term_3<>+0(SB), Y2, Y3
+	VFMADD213PS  exp_term_2<>+0(SB), Y2, Y3
+	VFMADD213PS  exp_term_1<>+0(SB), Y2, Y3
+	VFMADD213PS  exp_term_0<>+0(SB), Y2, Y3
+	VMULPS       Y1, Y3, Y2
+	VADDPS       one<>+0(SB), Y2, Y2
+	VMASKMOVPS   (CX)(BX*4), Y0, Y1
+	VDIVPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(BX*4)
+
+loop_end:
+	VZEROUPPER
+	RET
 
 // func softmax(x *float32, n int) (peak float32, sum float32)
 // Requires: AVX, AVX2, FMA3, SSE

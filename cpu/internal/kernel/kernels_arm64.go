@@ -219,6 +219,12 @@ func expSum(x *float32, n int, peak float32) (sum float32)
 func swiGLU(out, gate, up *float32, n int)
 
 //go:noescape
+func glu(out, gate, up *float32, n int, linear, cubic, limit, floor, shift float32)
+
+//go:noescape
+func sigmoidGate(out, gate, x *float32, n int)
+
+//go:noescape
 func scan(data *byte, gap, n int) (nonzero bool)
 
 //go:noescape

@@ -17628,6 +17628,161 @@ vector_done:
 	ADD $4, R11
 	RET
 
+// func glu(out, gate, up *float32, n int, linear, cubic, limit, floor, shift float32)
+TEXT ·glu(SB), NOSPLIT, $0-52
+	FMOVS linear+32(FP), F4
+	VDUP V4.S[0], V4.S4
+	FMOVS cubic+36(FP), F5
+	VDUP V5.S[0], V5.S4
+	FMOVS limit+40(FP), F6
+	VDUP V6.S[0], V6.S4
+	FMOVS floor+44(FP), F7
+	VDUP V7.S[0], V7.S4
+	FMOVS shift+48(FP), F8
+	VDUP V8.S[0], V8.S4
+	MOVD out+0(FP), R9
+	MOVD gate+8(FP), R0
+	MOVD up+16(FP), R1
+	MOVW $0xc2b00000, R13
+	VDUP R13, V16.S4
+	MOVW $0x42b00000, R13
+	VDUP R13, V17.S4
+	MOVW $0x4b40007f, R13
+	VDUP R13, V18.S4
+	MOVW $0x3fb8aa3b, R13
+	VDUP R13, V19.S4
+	MOVW $0x3f317000, R13
+	VDUP R13, V20.S4
+	MOVW $0x3805fdf4, R13
+	VDUP R13, V21.S4
+	MOVW $0x3f800000, R13
+	VDUP R13, V22.S4
+	MOVW $0x3f800000, R13
+	VDUP R13, V23.S4
+	MOVW $0x3f000000, R13
+	VDUP R13, V24.S4
+	MOVW $0x3e2aaaab, R13
+	VDUP R13, V25.S4
+	MOVW $0x3d2aaaab, R13
+	VDUP R13, V26.S4
+	MOVW $0x3c088889, R13
+	VDUP R13, V27.S4
+	MOVW $0x3ab60b61, R13
+	VDUP R13, V28.S4
+	MOVD n+24(FP), R11
+	SUBS $4, R11
+	BLT vector_done
+vector:
+	FMOVQ.P 16(R0), F0
+	FMOVQ.P 16(R1), F1
+	WORD $0x4ea6f400 // fmin v0.4s, v0.4s, v6.4s
+	WORD $0x4ea6f421 // fmin v1.4s, v1.4s, v6.4s
+	WORD $0x4e27f421 // fmax v1.4s, v1.4s, v7.4s
+	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
+	WORD $0x6e20dca3 // fmul v3.4s, v5.4s, v0.4s
+	WORD $0x6e20dc63 // fmul v3.4s, v3.4s, v0.4s
+	WORD $0x4e24d463 // fadd v3.4s, v3.4s, v4.4s
+	WORD $0x6e20dc63 // fmul v3.4s, v3.4s, v0.4s
+	WORD $0x6ea0f862 // fneg v2.4s, v3.4s
+	WORD $0x4e30f442 // fmax v2.4s, v2.4s, v16.4s
+	WORD $0x4eb1f442 // fmin v2.4s, v2.4s, v17.4s
+	VMOV V18.B16, V12.B16
+	VFMLA V19.S4, V2.S4, V12.S4
+	WORD $0x4eb2d58d // fsub v13.4s, v12.4s, v18.4s
+	VSHL $23, V12.S4, V12.S4
+	VFMLS V20.S4, V13.S4, V2.S4
+	VFMLS V21.S4, V13.S4, V2.S4
+	VMOV V27.B16, V15.B16
+	VFMLA V28.S4, V2.S4, V15.S4
+	VMOV V26.B16, V14.B16
+	VFMLA V15.S4, V2.S4, V14.S4
+	VMOV V25.B16, V15.B16
+	VFMLA V14.S4, V2.S4, V15.S4
+	VMOV V24.B16, V14.B16
+	VFMLA V15.S4, V2.S4, V14.S4
+	VMOV V23.B16, V15.B16
+	VFMLA V14.S4, V2.S4, V15.S4
+	VMOV V22.B16, V14.B16
+	VFMLA V15.S4, V2.S4, V14.S4
+	WORD $0x6e2cddc2 // fmul v2.4s, v14.4s, v12.4s
+	WORD $0x4e36d442 // fadd v2.4s, v2.4s, v22.4s
+	WORD $0x6e22fc00 // fdiv v0.4s, v0.4s, v2.4s
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	FMOVQ.P F0, 16(R9)
+	SUBS $4, R11
+	BGE vector
+vector_done:
+	ADD $4, R11
+	RET
+
+// func sigmoidGate(out, gate, x *float32, n int)
+TEXT ·sigmoidGate(SB), NOSPLIT, $0-32
+	MOVD out+0(FP), R9
+	MOVD gate+8(FP), R0
+	MOVD x+16(FP), R1
+	MOVW $0xc2b00000, R13
+	VDUP R13, V16.S4
+	MOVW $0x42b00000, R13
+	VDUP R13, V17.S4
+	MOVW $0x4b40007f, R13
+	VDUP R13, V18.S4
+	MOVW $0x3fb8aa3b, R13
+	VDUP R13, V19.S4
+	MOVW $0x3f317000, R13
+	VDUP R13, V20.S4
+	MOVW $0x3805fdf4, R13
+	VDUP R13, V21.S4
+	MOVW $0x3f800000, R13
+	VDUP R13, V22.S4
+	MOVW $0x3f800000, R13
+	VDUP R13, V23.S4
+	MOVW $0x3f000000, R13
+	VDUP R13, V24.S4
+	MOVW $0x3e2aaaab, R13
+	VDUP R13, V25.S4
+	MOVW $0x3d2aaaab, R13
+	VDUP R13, V26.S4
+	MOVW $0x3c088889, R13
+	VDUP R13, V27.S4
+	MOVW $0x3ab60b61, R13
+	VDUP R13, V28.S4
+	MOVD n+24(FP), R11
+	SUBS $4, R11
+	BLT vector_done
+vector:
+	FMOVQ.P 16(R0), F0
+	FMOVQ.P 16(R1), F1
+	WORD $0x6ea0f802 // fneg v2.4s, v0.4s
+	WORD $0x4e30f442 // fmax v2.4s, v2.4s, v16.4s
+	WORD $0x4eb1f442 // fmin v2.4s, v2.4s, v17.4s
+	VMOV V18.B16, V12.B16
+	VFMLA V19.S4, V2.S4, V12.S4
+	WORD $0x4eb2d58d // fsub v13.4s, v12.4s, v18.4s
+	VSHL $23, V12.S4, V12.S4
+	VFMLS V20.S4, V13.S4, V2.S4
+	VFMLS V21.S4, V13.S4, V2.S4
+	VMOV V27.B16, V15.B16
+	VFMLA V28.S4, V2.S4, V15.S4
+	VMOV V26.B16, V14.B16
+	VFMLA V15.S4, V2.S4, V14.S4
+	VMOV V25.B16, V15.B16
+	VFMLA V14.S4, V2.S4, V15.S4
+	VMOV V24.B16, V14.B16
+	VFMLA V15.S4, V2.S4, V14.S4
+	VMOV V23.B16, V15.B16
+	VFMLA V14.S4, V2.S4, V15.S4
+	VMOV V22.B16, V14.B16
+	VFMLA V15.S4, V2.S4, V14.S4
+	WORD $0x6e2cddc2 // fmul v2.4s, v14.4s, v12.4s
+	WORD $0x4e36d442 // fadd v2.4s, v2.4s, v22.4s
+	WORD $0x6e22fc20 // fdiv v0.4s, v1.4s, v2.4s
+	FMOVQ.P F0, 16(R9)
+	SUBS $4, R11
+	BGE vector
+vector_done:
+	ADD $4, R11
+	RET
+
 // func scan(data *byte, gap, n int) (nonzero bool)
 TEXT ·scan(SB), NOSPLIT, $0-25
 	MOVD data+0(FP), R0

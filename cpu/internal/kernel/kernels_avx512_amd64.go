@@ -33,6 +33,12 @@ func values512F32(out *float32, outStride int, x *float32, xStride int, rows int
 func swiGLU512(out *float32, gate *float32, up *float32, n int)
 
 //go:noescape
+func glu512(out *float32, gate *float32, up *float32, n int, linear float32, cubic float32, limit float32, floor float32, shift float32)
+
+//go:noescape
+func sigmoidGate512(out *float32, gate *float32, x *float32, n int)
+
+//go:noescape
 func softmax512(x *float32, n int) (peak float32, sum float32)
 
 //go:noescape

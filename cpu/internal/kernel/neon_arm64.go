@@ -23,15 +23,36 @@ func (*neon) Softmax(x []float32) (peak, sum float32) {
 	return peak, sum
 }
 
+// tail holds the elements of two rows that follow their last whole vector, padded.
+type tail struct {
+	x, y  [lanes]float32
+	whole int
+}
+
+func tailOf(x, y []float32) (t tail) {
+	t.whole = len(x) &^ (lanes - 1)
+	copy(t.x[:], x[t.whole:])
+	copy(t.y[:], y[t.whole:len(x)])
+	return t
+}
+
 func (*neon) SwiGLU(out, gate, up []float32) {
-	n := len(gate)
-	whole := n &^ (lanes - 1)
-	swiGLU(first(out, n), &gate[0], first(up, n), whole)
-	if whole < n {
-		var tail, upTail [lanes]float32
-		copy(tail[:], gate[whole:])
-		copy(upTail[:], up[whole:n])
-		swiGLU(&tail[0], &tail[0], &upTail[0], lanes)
-		copy(out[whole:n], tail[:])
-	}
+	t := tailOf(gate, up)
+	swiGLU(first(out, len(gate)), &gate[0], &up[0], t.whole)
+	swiGLU(&t.x[0], &t.x[0], &t.y[0], lanes)
+	copy(out[t.whole:len(gate)], t.x[:])
+}
+
+func (*neon) GLU(out, gate, up []float32, a Activation) {
+	t := tailOf(gate, up)
+	glu(first(out, len(gate)), &gate[0], &up[0], t.whole, a.Linear, a.Cubic, a.Limit, -a.Limit, a.Shift)
+	glu(&t.x[0], &t.x[0], &t.y[0], lanes, a.Linear, a.Cubic, a.Limit, -a.Limit, a.Shift)
+	copy(out[t.whole:len(gate)], t.x[:])
+}
+
+func (*neon) SigmoidGate(out, gate, x []float32) {
+	t := tailOf(gate, x)
+	sigmoidGate(first(out, len(gate)), &gate[0], &x[0], t.whole)
+	sigmoidGate(&t.x[0], &t.x[0], &t.y[0], lanes)
+	copy(out[t.whole:len(gate)], t.x[:])
 }

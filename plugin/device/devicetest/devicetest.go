@@ -7,6 +7,7 @@ package devicetest
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"iter"
 	"math/rand/v2"
@@ -49,13 +50,15 @@ type Result struct {
 func (r Result) Passed() bool { return r.Err == nil && r.Distance <= r.Bound }
 
 // Check runs the checks of the required operators, and of each of [device.Writer],
-// [device.Elementwise], [device.MoE], [device.W8A8] and [device.Selector] that the
-// device implements. What a Writer lacks is checked in package portable, as the
-// worker would run it. Call it on the device's goroutine.
+// [device.Elementwise], [device.Activations], [device.MoE], [device.W8A8] and
+// [device.Selector] that the device implements. What a Writer lacks is checked in
+// package portable, as the worker would run it. A check of experts with biases, clipping
+// or softmax groups is left out if NewExperts answers with [plugin.ErrRefused]. Call
+// Check on the device's goroutine.
 func Check(target Target) iter.Seq[Result] {
 	return func(yield func(Result) bool) {
 		for _, c := range checksFor(target.Device) {
-			if !yield(c.run(target)) {
+			if r := c.run(target); !errors.Is(r.Err, errSkipped) && !yield(r) {
 				return
 			}
 		}
@@ -80,6 +83,9 @@ func Run(t TestingT, target Target) {
 	}
 }
 
+// errSkipped ends a check of something that the device may refuse, and did.
+var errSkipped = errors.New("skipped")
+
 type check struct {
 	name string
 	// roundings is the distance allowed, in roundings to the device's type. Copies
@@ -91,6 +97,7 @@ type check struct {
 func checksFor(dev device.Device) []check {
 	_, writes := dev.(device.Writer)
 	_, elementwise := dev.(device.Elementwise)
+	_, activations := dev.(device.Activations)
 	_, moe := dev.(device.MoE)
 	_, w8a8 := dev.(device.W8A8)
 	_, selects := dev.(device.Selector)
@@ -104,6 +111,7 @@ func checksFor(dev device.Device) []check {
 		requiredChecks(),
 		when(writes, check{"Write", 0, checkWrite}),
 		when(elementwise || writes, elementwiseChecks()...),
+		when(activations || writes, activationChecks()...),
 		when(moe || writes, expertChecks()...),
 		when(w8a8, int8Checks()...),
 		when(w8a8 && (moe || writes), int8ExpertChecks()...),

@@ -35,17 +35,30 @@ func TestOnlyWhatADeviceHasIsChecked(t *testing.T) {
 	t.Parallel()
 	required := names(target(struct{ device.Device }{plain.Device{}}, plugin.Float32))
 	assert.Contains(t, required, "SwiGLU")
-	assert.NotRegexp(t, "Write|Combine|Experts|W8A8|Select", required)
+	assert.NotRegexp(t, "Write|Combine|GeGLU|Experts|W8A8|Select", required)
 
 	writer := names(target(struct{ portable.Device }{plain.Device{}}, plugin.Float32))
-	assert.Subset(t, writer, append(required, "Write", "Combine, in portable", "Experts, softmax, in portable"))
+	assert.Subset(t, writer, append(required, "Write", "Combine, in portable", "GeGLU, in portable", "Experts, softmax, in portable"))
 	assert.NotRegexp(t, "W8A8", writer)
+}
+
+// choosy refuses all experts.
+type choosy struct{ *faulty }
+
+func (choosy) NewExperts(device.ExpertsSpec) (device.Experts, error) { return nil, plugin.Refuse("no") }
+
+func TestOnlyRareExpertsMayBeRefused(t *testing.T) {
+	t.Parallel()
+	var r recorder
+	devicetest.Run(&r, target(choosy{newFaulty("none")}, plugin.Float32))
+	assert.Contains(t, r, "Experts, softmax: no")
+	assert.NotRegexp(t, "biased|clipped|softmax in groups", r)
 }
 
 // Each fault must show at the loosest bounds, in the check that is named for it.
 func TestEachFaultIsCaught(t *testing.T) {
+	devicetest.Run(t, target(newFaulty("none"), plugin.BFloat16))
 	for fault, check := range map[string]string{
-		"none":                      "",
 		"offset ignored":            "Gather",
 		"bias dropped":              "Linear, split parts with a bias",
 		"epsilon dropped":           "RMSNorm",
@@ -55,6 +68,13 @@ func TestEachFaultIsCaught(t *testing.T) {
 		"factors swapped":           "Combine",
 		"first gate for all rows":   "SigmoidGate, one gate a row",
 		"slice from column 0":       "SliceColumns",
+		"SiLU for GELU":             "GeGLU",
+		"sigmoid for SiLU":          "SiLUGate",
+		"mean kept":                 "LayerNorm",
+		"softmax groups ignored":    "Experts, softmax in groups",
+		"router's bias dropped":     "Experts, biased",
+		"down's bias dropped":       "Experts, biased",
+		"no limit":                  "Experts, clipped",
 		"always normalized":         "Experts, softmax",
 		"never normalized":          "Experts, normalized softmax",
 		"correction bias dropped":   "Experts, sigmoid with a bias",
@@ -71,14 +91,9 @@ func TestEachFaultIsCaught(t *testing.T) {
 	} {
 		t.Run(fault, func(t *testing.T) {
 			t.Parallel()
-			for r := range devicetest.Check(target(newFaulty(fault), plugin.BFloat16)) {
-				if r.Name == check {
-					assert.False(t, r.Passed(), "%+v", r)
-					return
-				}
-				require.True(t, check != "" || r.Passed(), "%+v", r)
-			}
-			assert.Empty(t, check, "no check has that name")
+			r, err := devicetest.CheckOne(target(newFaulty(fault), plugin.BFloat16), check)
+			require.NoError(t, err)
+			assert.False(t, r.Passed(), "%+v", r)
 		})
 	}
 }

@@ -1,9 +1,11 @@
 package devicetest
 
 import (
+	"errors"
 	"math"
 	"slices"
 
+	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/plugin/device/portable"
 )
@@ -28,7 +30,14 @@ type mixture struct {
 	// bits is 8 or 4 for quantized experts.
 	bits int
 	// tied gives all the experts the same logit.
-	tied bool
+	tied     bool
+	biased   bool
+	clipping device.Clipping
+}
+
+// refusable reports whether the layer has a part that only a few families need.
+func (m mixture) refusable() bool {
+	return m.biased || m.clipping != device.Clipping{} || m.routing.Scoring == device.Softmax && m.routing.Groups > 1
 }
 
 func softmaxRouting(normalize bool, scale float32) device.Routing {
@@ -43,6 +52,9 @@ func sigmoidRouting(groups int, normalize bool, scale float32) device.Routing {
 }
 
 func expertChecks() []check {
+	// Many values reach this limit.
+	clipping, softmaxGroups := device.Clipping{Alpha: 1.702, Limit: 1}, softmaxRouting(false, 1.5)
+	softmaxGroups.Groups, softmaxGroups.TopGroups = 8, 2
 	return []check{
 		{"Experts, softmax", 8, mixture{routing: softmaxRouting(false, 1.5)}.check},
 		{"Experts, normalized softmax", 8, mixture{routing: softmaxRouting(true, 1)}.check},
@@ -50,6 +62,10 @@ func expertChecks() []check {
 		{"Experts, normalized sigmoid in groups", 12, mixture{routing: sigmoidRouting(4, true, 1.5)}.check},
 		{"Experts, first of equals", 8, mixture{routing: softmaxRouting(true, 1), tied: true}.check},
 		{"Experts, in shares", 8, mixture{routing: softmaxRouting(true, 1), held: 6}.check},
+		{"Experts, softmax in groups", 8, mixture{routing: softmaxGroups}.check},
+		{"Experts, biased", 8, mixture{routing: softmaxRouting(true, 1), biased: true}.check},
+		{"Experts, clipped", 8, mixture{routing: softmaxRouting(true, 1), clipping: clipping}.check},
+		{"Experts, biased and clipped shares", 8, mixture{routing: softmaxRouting(true, 1), biased: true, clipping: clipping, held: 8}.check},
 	}
 }
 
@@ -65,12 +81,15 @@ func int8ExpertChecks() []check {
 // layer is a mixture with its weights.
 type layer struct {
 	mixture
-	routerWeight, bias []float32
-	router             *portable.Router
+	routerWeight, routerBias, bias []float32
+	router                         *portable.Router
 	// experts are for the device, and gateUp and down hold the same as float32.
 	experts      []device.Expert
-	gateUp, down [][]float32
+	gateUp, down []matrix
 }
+
+// matrix is a linear layer. Its bias may be nil.
+type matrix struct{ weight, bias []float32 }
 
 // check runs each share on a batch, and then on fewer tokens with the same output,
 // as the worker does from step to step.
@@ -87,7 +106,12 @@ func (m mixture) check(t *trial) {
 	for first := 0; first < numExperts; first += m.held {
 		spec := l.share(first, min(m.held, numExperts-first))
 		e, err := ops.NewExperts(spec)
-		t.ok(err)
+		if m.refusable() && errors.Is(err, plugin.ErrRefused) {
+			err = errSkipped
+		}
+		if !t.ok(err) {
+			return
+		}
 		want := l.compute(tokens, spec.ExpertsShape)
 		for _, from := range []int{0, maxTokens - 4, maxTokens - 1} {
 			result := out.Slice(0, maxTokens-from)
@@ -106,22 +130,32 @@ func (m mixture) newLayer(t *trial) *layer {
 		l.bias = t.normal(numExperts, 0.25)
 	}
 	l.router = portable.NewRouter(m.routing, l.bias)
-	matrix := func(rows, cols int) (device.LinearPart, []float32) {
-		if m.bits > 0 {
-			w, values := t.int8Weight(rows, cols, m.bits, 1/math.Sqrt(float64(cols)))
-			return device.LinearPart{Int8: w}, values
-		}
-		values := t.weights(rows, cols)
-		return device.LinearPart{Weight: array(cols, values)}, values
+	if m.biased {
+		l.routerBias = t.random(numExperts)
 	}
 	for range numExperts {
-		gatePart, gate := matrix(expertSize, hiddenSize)
-		upPart, up := matrix(expertSize, hiddenSize)
-		downPart, down := matrix(hiddenSize, expertSize)
+		gatePart, gate := m.newMatrix(t, expertSize, hiddenSize)
+		upPart, up := m.newMatrix(t, expertSize, hiddenSize)
+		downPart, down := m.newMatrix(t, hiddenSize, expertSize)
 		l.experts = append(l.experts, device.Expert{Gate: gatePart, Up: upPart, Down: downPart})
-		l.gateUp, l.down = append(l.gateUp, slices.Concat(gate, up)), append(l.down, down)
+		l.gateUp = append(l.gateUp, matrix{slices.Concat(gate.weight, up.weight), slices.Concat(gate.bias, up.bias)})
+		l.down = append(l.down, down)
 	}
 	return l
+}
+
+func (m mixture) newMatrix(t *trial, rows, cols int) (part device.LinearPart, values matrix) {
+	if m.bits > 0 {
+		part.Int8, values.weight = t.int8Weight(rows, cols, m.bits, 1/math.Sqrt(float64(cols)))
+		return part, values
+	}
+	values.weight = t.weights(rows, cols)
+	part.Weight = array(cols, values.weight)
+	if m.biased {
+		values.bias = t.normal(rows, 0.5)
+		part.Bias = array(rows, values.bias)
+	}
+	return part, values
 }
 
 func (l *layer) share(first, count int) device.ExpertsSpec {
@@ -130,6 +164,10 @@ func (l *layer) share(first, count int) device.ExpertsSpec {
 		Name:         "experts", MaxTokens: maxTokens, Router: array(hiddenSize, l.routerWeight),
 		Expert: func(i int) (device.Expert, error) { return l.experts[first+i], nil },
 	}
+	spec.Biased, spec.Clipping = l.biased, l.clipping
+	if l.biased {
+		spec.RouterBias = array(numExperts, l.routerBias)
+	}
 	if l.bias != nil {
 		spec.CorrectionBias = array(numExperts, l.bias)
 	}
@@ -137,7 +175,7 @@ func (l *layer) share(first, count int) device.ExpertsSpec {
 }
 
 func (l *layer) logits(token []float32) []float32 {
-	return project(token, l.routerWeight, nil, hiddenSize)
+	return project(token, l.routerWeight, l.routerBias, hiddenSize)
 }
 
 // route returns the weight of each expert, which is zero unless it is chosen.
@@ -178,17 +216,17 @@ func (l *layer) nearTie(logits []float32) bool {
 
 // compute returns what a share of the layer makes of the tokens.
 func (l *layer) compute(tokens []float32, share device.ExpertsShape) (out []float32) {
-	matmul := func(x, weight []float32) []float32 {
+	matmul := func(x []float32, m matrix) []float32 {
 		if l.bits > 0 {
 			x = roundedToInt8(x)
 		}
-		return project(x, weight, nil, len(x))
+		return project(x, m.weight, m.bias, len(x))
 	}
 	for token := range slices.Chunk(tokens, hiddenSize) {
 		sum := make([]float32, hiddenSize)
 		for e, weight := range l.route(l.logits(token)) {
 			if weight != 0 && e >= share.First && e < share.First+share.Count {
-				for j, v := range matmul(swiGLU(matmul(token, l.gateUp[e]), expertSize), l.down[e]) {
+				for j, v := range matmul(l.activate(matmul(token, l.gateUp[e])), l.down[e]) {
 					sum[j] += weight * v
 				}
 			}
@@ -196,4 +234,15 @@ func (l *layer) compute(tokens []float32, share device.ExpertsShape) (out []floa
 		out = append(out, sum...)
 	}
 	return out
+}
+
+func (l *layer) activate(gateUp []float32) []float32 {
+	c := l.clipping
+	if c == (device.Clipping{}) {
+		return swiGLU(gateUp, expertSize)
+	}
+	return glu(gateUp, expertSize, func(gate, up float32) float32 {
+		gate = min(gate, c.Limit)
+		return gate * sigmoid(c.Alpha*gate) * (min(max(up, -c.Limit), c.Limit) + 1)
+	})
 }

@@ -90,6 +90,27 @@ func (f *faulty) SliceColumns(out, x device.Tensor, first int) {
 	f.Fallback.SliceColumns(out, x, first)
 }
 
+func (f *faulty) GeGLU(out, x device.Tensor) {
+	if f.Fallback.GeGLU(out, x); f.fault == "SiLU for GELU" {
+		f.SwiGLU(out, x)
+	}
+}
+
+func (f *faulty) SiLUGate(out, x, gate device.Tensor) {
+	if f.Fallback.SiLUGate(out, x, gate); f.fault == "sigmoid for SiLU" {
+		f.SigmoidGate(out, x, gate)
+	}
+}
+
+func (f *faulty) LayerNorm(out, x, weight, bias device.Tensor, eps float32) {
+	if f.Fallback.LayerNorm(out, x, weight, bias, eps); f.fault == "mean kept" {
+		f.RMSNorm(out, x, weight, eps)
+		for i := range plain.Values(out) {
+			plain.Values(out)[i] += plain.Values(bias)[i%out.Cols]
+		}
+	}
+}
+
 func (f *faulty) NewExperts(spec device.ExpertsSpec) (device.Experts, error) {
 	read := spec.Expert
 	spec.Expert = func(i int) (device.Expert, error) {
@@ -98,6 +119,8 @@ func (f *faulty) NewExperts(spec device.ExpertsSpec) (device.Experts, error) {
 		}
 		e, err := read(i)
 		switch w := e.Up.Int8; {
+		case f.fault == "down's bias dropped":
+			e.Down.Bias = device.Array{}
 		case f.fault == "gate's scales for up" && w != nil:
 			w.Scales = e.Gate.Int8.Scales
 		case f.fault == "4 bits without a sign" && w != nil && w.Bits == 4:
@@ -118,7 +141,11 @@ func (f *faulty) NewExperts(spec device.ExpertsSpec) (device.Experts, error) {
 		spec.Routing.Normalize = false
 	case "correction bias dropped":
 		spec.CorrectionBias = device.Array{}
-	case "groups ignored":
+	case "router's bias dropped":
+		clear(spec.RouterBias.Data)
+	case "no limit":
+		spec.Clipping.Limit *= 100
+	case "groups ignored", "softmax groups ignored":
 		spec.Routing.TopGroups = spec.Routing.Groups
 	case "scale ignored":
 		spec.Routing.Scale = 1

@@ -164,10 +164,15 @@ func checkSwiGLU(t *trial, cols int) {
 	t.expect(swiGLU(x, cols), out)
 }
 
-func swiGLU(x []float32, cols int) (out []float32) {
+func swiGLU(x []float32, cols int) []float32 {
+	return glu(x, cols, func(gate, up float32) float32 { return gate * sigmoid(gate) * up })
+}
+
+// glu joins the two halves of each row of x.
+func glu(x []float32, cols int, join func(gate, up float32) float32) (out []float32) {
 	for row := range slices.Chunk(x, 2*cols) {
 		for i, gate := range row[:cols] {
-			out = append(out, gate*sigmoid(gate)*row[cols+i])
+			out = append(out, join(gate, row[cols+i]))
 		}
 	}
 	return out

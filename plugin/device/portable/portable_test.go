@@ -52,6 +52,21 @@ func TestElementwiseMatchesHandCalculations(t *testing.T) {
 	assert.Equal(t, []float32{4, 8, -4, 20}, plain.Values(x), "the input is unchanged")
 }
 
+func TestActivationsMatchHandCalculations(t *testing.T) {
+	f, ln3 := portable.New(&strict{}), odds(3)[0]
+	// In its tanh form, gelu(1) is 0.841192 and gelu(-2) is -0.0454023.
+	assert.InDeltaSlice(t, []float32{1.682384, -0.454023, 0, 60}, result(2, 2, func(out device.Tensor) {
+		f.GeGLU(out, plain.Tensor(4, 1, -2, 2, 10, 0, 20, 5, 3))
+	}), 1e-6)
+	assert.InDeltaSlice(t, []float32{3 * ln3, -2 * ln3}, result(1, 2, func(out device.Tensor) {
+		f.SiLUGate(out, plain.Tensor(2, 4, 8), plain.Tensor(2, ln3, -ln3))
+	}), 1e-6)
+	// The variances are 9 and 0; with eps, 25 and 16.
+	assert.InDeltaSlice(t, []float32{-2, 5, 1, -1}, result(2, 2, func(out device.Tensor) {
+		f.LayerNorm(out, plain.Tensor(2, 1001, 1007, 3, 3), plain.Tensor(2, 5, 10), plain.Tensor(2, 1, -1), 16)
+	}), 1e-6)
+}
+
 func matrix(cols int, values ...float32) device.Array {
 	return device.NewArray(plugin.Float32, cols, values)
 }
@@ -93,6 +108,30 @@ func TestSharesOfTheExpertsAddUpToTheLayer(t *testing.T) {
 	} {
 		assert.InDeltaSlice(t, c.want, runExperts(t, f, threeExperts(c.first, c.count, 3), 1, 0, 0, 1, 1, 1), 1e-5)
 	}
+}
+
+// The router's bias alone gives the two experts the weights 1/4 and 3/4. For a token
+// (a, b) both have the gate a+1 and up b-1, and expert e returns v·(1, e) + (0, 8e)
+// for the activation v. Its sigmoid is 3ᵍ/(1+3ᵍ).
+func TestBiasedAndClippedExpertsMatchHandCalculations(t *testing.T) {
+	spec := device.ExpertsSpec{
+		ExpertsShape: device.ExpertsShape{
+			Routing: rule(device.Softmax, 2, 2, false, 1), Count: 2, HiddenSize: 2, Size: 1,
+			Biased: true, Clipping: device.Clipping{Alpha: odds(3)[0], Limit: 2},
+		},
+		MaxTokens: 3, Router: matrix(2, 0, 0, 0, 0), RouterBias: matrix(2, odds(1, 3)...),
+		Expert: func(i int) (device.Expert, error) {
+			return device.Expert{
+				Gate: device.LinearPart{Weight: matrix(2, 1, 0), Bias: matrix(1, 1)},
+				Up:   device.LinearPart{Weight: matrix(2, 0, 1), Bias: matrix(1, -1)},
+				Down: device.LinearPart{Weight: matrix(1, 1, float32(i)), Bias: matrix(2, 0, float32(8*i))},
+			}, nil
+		},
+	}
+	// Nothing is cut off, and v is 1·(3/4)·2. Both are cut off above, and v is 2·(9/10)·3.
+	// Only up is cut off below, and v is -3·(1/28)·(-1).
+	want := []float32{1.5, 6 + 0.75*1.5, 5.4, 6 + 0.75*5.4, 3.0 / 28, 6 + 0.75*3/28}
+	assert.InDeltaSlice(t, want, runExperts(t, portable.New(&strict{}), spec, 0, 2, 9, 9, -4, -9), 1e-5)
 }
 
 func TestAnExpertTakesManyTokensInChunksWithTheSameBits(t *testing.T) {

@@ -52,6 +52,7 @@ func TestRoutingMatchesHandCalculations(t *testing.T) {
 		{"sigmoids that are all zero", rule(sigmoid, 3, 2, true, 1), []float32{-200, -200, -200}, nil, []int32{0, 1}, []float32{0, 0}},
 		{"the bias chooses but does not weigh", rule(sigmoid, 3, 2, false, 1), odds(1, 0.25, 3), []float32{0, 0.6, 0}, []int32{1, 2}, []float32{0.2, 0.75}},
 		{"a group scores its best two", inGroups(rule(sigmoid, 9, 3, false, 1), 3, 1), grouped, nil, []int32{3, 4, 5}, []float32{0.75, 0.6, 0.1}},
+		{"a softmax group scores its best one", inGroups(rule(softmax, 6, 2, false, 1), 3, 1), odds(5, 5, 1, 6, 2, 1), nil, []int32{3, 2}, []float32{0.3, 0.05}},
 		{"the bias counts for the group", inGroups(rule(sigmoid, 9, 2, false, 1), 3, 1), grouped,
 			[]float32{0, 0, 0.4, 0, 0, 0, 0, 0, 0}, []int32{0, 2}, []float32{0.9, 0.1}},
 		{"a masked expert loses to a negative score", inGroups(rule(sigmoid, 9, 2, false, 1), 3, 1), grouped,

@@ -13,7 +13,7 @@ func elementwise() {
 	blend()
 	rmsNorm()
 	rotate()
-	swiGLU(ymm)
+	gates(ymm)
 	softmax(ymm)
 	toFloat16()
 }
@@ -81,29 +81,6 @@ func rotate() {
 		VMULPS(b, cos, v)
 		VFMADD231PS(a, sin, v)
 		c.store(v, out2)
-	})
-	leave()
-}
-
-func swiGLU(w width) {
-	function(w.name("swiGLU"), "func(out, gate, up *float32, n int)")
-	out, gate, up := param("out"), param("gate"), param("up")
-	expMinus, least, one := w.expMinus(), w.hold(constant("exp_min", -88)), w.hold(constant("one", 1))
-	w.eachBatch("loop", expBatch, func(batch []cursor) {
-		var divisors []reg.VecVirtual
-		for _, c := range batch {
-			v := c.load(gate)
-			VMAXPS(least, v, v)
-			divisors = append(divisors, v)
-		}
-		expMinus(divisors)
-		for i, c := range batch {
-			v := c.load(gate)
-			VADDPS(one, divisors[i], divisors[i])
-			VDIVPS(divisors[i], v, v)
-			VMULPS(c.load(up), v, v)
-			c.store(v, out)
-		}
 	})
 	leave()
 }

@@ -55,7 +55,7 @@ func avx512() {
 		scores512(f)
 		values512(f)
 	}
-	swiGLU(zmm)
+	gates(zmm)
 	softmax(zmm)
 	burn512()
 }

@@ -39,9 +39,7 @@ func (w width) fetch(src Mem) reg.VecVirtual {
 	if w == ymm {
 		return fetch(src)
 	}
-	v := ZMM()
-	VBROADCASTSS(src, v)
-	return v
+	return w.splat(src)
 }
 
 // hold returns a constant as an operand for a loop. Only AVX-512 has the
@@ -82,13 +80,21 @@ func constant(name string, value float64) Mem { return bits(name, math.Float32bi
 
 func fetch(src Mem) reg.VecVirtual { return ymm.copyOf(src) }
 
-func broadcast(name string) reg.VecVirtual {
+func broadcast(name string) reg.VecVirtual { return ymm.broadcast(name) }
+
+// broadcast returns a parameter in every lane.
+func (w width) broadcast(name string) reg.VecVirtual {
 	scalar, err := Param(name).Resolve()
 	if err != nil {
 		log.Fatal(err)
 	}
-	v := YMM()
-	VBROADCASTSS(scalar.Addr, v)
+	return w.splat(scalar.Addr)
+}
+
+// splat returns the float32 at src in every lane.
+func (w width) splat(src Mem) reg.VecVirtual {
+	v := w.vector()
+	VBROADCASTSS(src, v)
 	return v
 }
 

@@ -16,11 +16,19 @@ func (a *assembler) elementwise() {
 	a.largest()
 	a.expSum()
 	a.swiGLU()
+	a.glu()
+	a.sigmoidGate()
 	a.scan()
 	a.burn()
 }
 
 func (a *assembler) constant(v vec, value float64) { a.splat(v, math.Float32bits(float32(value))) }
+
+// broadcast sets every lane of v to a parameter.
+func (a *assembler) broadcast(name string, v vec) {
+	a.emit("FMOVS %s, F%d", a.operands[name], v)
+	a.emit("VDUP V%d.S[0], V%[1]d.S4", v)
+}
 
 func (a *assembler) prepareExp() {
 	// Few enough bits that a multiple of it is exact.
@@ -87,8 +95,7 @@ func (a *assembler) expSum() {
 	const peak, sum, v vec = 0, 1, 2
 	a.function("expSum", "(x *float32, n int, peak float32) (sum float32)", 0)
 	a.param("x", x0)
-	a.emit("FMOVS %s, F%d", a.operands["peak"], peak)
-	a.emit("VDUP V%d.S[0], V%[1]d.S4", peak)
+	a.broadcast("peak", peak)
 	a.zero(sum)
 	a.prepareExp()
 	a.eachVector(func() {
@@ -104,24 +111,63 @@ func (a *assembler) expSum() {
 	a.emit("RET")
 }
 
-func (a *assembler) swiGLU() {
-	const gate, up, divisor, one vec = 0, 1, 2, taylor0
-	a.function("swiGLU", "(out, gate, up *float32, n int)", 0)
+// gated ends a kernel whose parameters are out, gate and one more array. body turns a
+// vector of each into the result, which it leaves in the first.
+func (a *assembler) gated(other string, body func(gate, other vec)) {
+	const first, second vec = 0, 1
 	a.param("out", out)
 	a.param("gate", x0)
-	a.param("up", x0+1)
+	a.param(other, x0+1)
 	a.prepareExp()
 	a.eachVector(func() {
-		a.next(gate, x0)
-		a.next(up, x0+1)
-		a.encode(fneg, divisor, gate)
-		a.exp(divisor)
-		a.encode(fadd, divisor, divisor, one)
-		a.encode(fdiv, gate, gate, divisor)
-		a.encode(fmul, gate, gate, up)
-		a.emit("FMOVQ.P F%d, %d(%s)", gate, vectorBytes, out)
+		a.next(first, x0)
+		a.next(second, x0+1)
+		body(first, second)
+		a.emit("FMOVQ.P F%d, %d(%s)", first, vectorBytes, out)
 	})
 	a.emit("RET")
+}
+
+// timesSigmoid sets dst to x·sigmoid(logit). It overwrites v2, and what exp does.
+func (a *assembler) timesSigmoid(dst, x, logit vec) {
+	const divisor, one vec = 2, taylor0
+	a.encode(fneg, divisor, logit)
+	a.exp(divisor)
+	a.encode(fadd, divisor, divisor, one)
+	a.encode(fdiv, dst, x, divisor)
+}
+
+func (a *assembler) swiGLU() {
+	a.function("swiGLU", "(out, gate, up *float32, n int)", 0)
+	a.gated("up", func(gate, up vec) {
+		a.timesSigmoid(gate, gate, gate)
+		a.encode(fmul, gate, gate, up)
+	})
+}
+
+func (a *assembler) glu() {
+	const logit, linear, cubic, limit, floor, shift vec = 3, 4, 5, 6, 7, 8
+	a.function("glu", "(out, gate, up *float32, n int, linear, cubic, limit, floor, shift float32)", 0)
+	for i, name := range []string{"linear", "cubic", "limit", "floor", "shift"} {
+		a.broadcast(name, linear+vec(i))
+	}
+	a.gated("up", func(gate, up vec) {
+		a.encode(fmin, gate, gate, limit)
+		a.encode(fmin, up, up, limit)
+		a.encode(fmax, up, up, floor)
+		a.encode(fadd, up, up, shift)
+		a.encode(fmul, logit, cubic, gate)
+		a.encode(fmul, logit, logit, gate)
+		a.encode(fadd, logit, logit, linear)
+		a.encode(fmul, logit, logit, gate)
+		a.timesSigmoid(gate, gate, logit)
+		a.encode(fmul, gate, gate, up)
+	})
+}
+
+func (a *assembler) sigmoidGate() {
+	a.function("sigmoidGate", "(out, gate, x *float32, n int)", 0)
+	a.gated("x", func(gate, x vec) { a.timesSigmoid(gate, x, gate) })
 }
 
 // scan reads n bytes from each of four streams that start gap bytes apart.

@@ -1,0 +1,40 @@
+package cpu
+
+import (
+	"math"
+
+	"github.com/belay-engine/belay/cpu/internal/kernel"
+	"github.com/belay-engine/belay/plugin/device"
+)
+
+func (d *dev) GeGLU(out, x device.Tensor) {
+	d.eachRow(operands{out: matrix(out), x: matrix(x)}, func(j *rowJob, _, row int) {
+		// (1 + tanh(y))/2 is sigmoid(2y).
+		const linear = 2 * math.Sqrt2 / math.SqrtPi
+		gelu, both := kernel.Activation{Linear: linear, Cubic: 0.044715 * linear, Limit: float32(math.Inf(1))}, j.x.Row(row)
+		j.kernels.GLU(j.out.Row(row), both[:j.out.Cols], both[j.out.Cols:], gelu)
+	})
+}
+
+func (d *dev) SiLUGate(out, x, gate device.Tensor) {
+	d.eachRow(operands{out: matrix(out), x: matrix(x), x2: matrix(gate)}, func(j *rowJob, _, row int) {
+		j.kernels.SwiGLU(j.out.Row(row), j.x2.Row(row), j.x.Row(row))
+	})
+}
+
+// LayerNorm is the RMSNorm of a row without its mean, plus the bias.
+func (d *dev) LayerNorm(out, x, weight, bias device.Tensor, eps float32) {
+	d.eachRow(operands{out: matrix(out), x: matrix(x), table: matrix(weight), x2: matrix(bias), eps: eps}, func(j *rowJob, _, row int) {
+		out, x := j.out.Row(row), j.x.Row(row)
+		var sum float64
+		for _, v := range x {
+			sum += float64(v)
+		}
+		mean := sum / float64(len(x))
+		for i, v := range x {
+			out[i] = float32(float64(v) - mean)
+		}
+		j.kernels.RMSNorm(out, out, j.table.Data, j.eps)
+		j.kernels.Blend(out, out, j.x2.Data, 1)
+	})
+}
