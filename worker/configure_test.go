@@ -13,7 +13,7 @@ import (
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/models"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/internal/program"
 )
 
 func float16Only(s *scripted) { s.description.DTypes = []plugin.DType{plugin.Float16} }
@@ -164,7 +164,7 @@ func (o writableOpener) Open(plugin.Config) (writable, error) { return writable{
 
 func TestTheFallbackNeedsAWriterAndTurnsGraphsOff(t *testing.T) {
 	s := newScripted()
-	s.checkpoint.Optional = []nn.Optional{nn.MoE}
+	s.checkpoint.Optional = []program.Optional{program.MoE}
 	_, err := s.platform().Configure(plugin.Config{ChunkedPrefill: true})
 	require.ErrorContains(t, err, "the toy platform cannot run Toy: its device implements neither device.MoE nor device.Writer")
 
@@ -173,7 +173,7 @@ func TestTheFallbackNeedsAWriterAndTurnsGraphsOff(t *testing.T) {
 			Platform:    writableOpener{opener{scripted: s}},
 			NewExecutor: func(writable, attention.Backend, plugin.Config) (Executor, error) { return s.executor, nil },
 		},
-		inspect: func(plugin.Config, nn.Layout) (models.Summary, loader, error) { return s.checkpoint, s.load, nil },
+		inspect: func(plugin.Config, program.Layout) (models.Summary, loader, error) { return s.checkpoint, s.load, nil },
 	}
 	setup, err := p.Configure(plugin.Config{ChunkedPrefill: true})
 	require.NoError(t, err)

@@ -8,7 +8,7 @@ import (
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/batch"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/internal/program"
 )
 
 // forwardPass holds the inputs and results of the model's run on the current step.
@@ -66,8 +66,8 @@ func (r *runner) stage() {
 	}
 }
 
-func (r *runner) modelBatch() nn.Batch {
-	return nn.Batch{Tokens: r.forward.staged.Tokens, Positions: r.forward.staged.Positions, Caches: r.caches, Metadata: r.forward.metadata}
+func (r *runner) modelBatch() program.Batch {
+	return program.Batch{Tokens: r.forward.staged.Tokens, Positions: r.forward.staged.Positions, Caches: r.caches, Metadata: r.forward.metadata}
 }
 
 func (r *runner) runEagerly() {

@@ -9,13 +9,13 @@ import (
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/internal/program"
 )
 
 // groupSpec is a cache group: the layers of a model that have the same shape.
 type groupSpec struct {
-	nn.Mixer
-	// layers indexes [nn.Shape.Mixers].
+	program.Mixer
+	// layers indexes [program.Shape.Mixers].
 	layers []int
 	// lacks, unless it is empty, names what keeps the platform's backends from
 	// running the group, which then runs in plain Go.
@@ -36,7 +36,7 @@ func (g *groupSpec) cacheGroup(blockSize int) plugin.CacheGroup {
 
 // lacks names the part of a layer that the registration does not declare, or
 // returns "". A window is not among them, because a shorter context makes up for it.
-func (r *Registration[D]) lacks(m nn.Mixer) string {
+func (r *Registration[D]) lacks(m program.Mixer) string {
 	switch {
 	case m.Delta != nil && r.NewDelta == nil:
 		return "the gated delta rule"
@@ -52,8 +52,8 @@ func (r *Registration[D]) lacks(m nn.Mixer) string {
 
 // fallbacks lists what a model needs and the platform lacks, which will run in plain
 // Go. If that cannot be done, the error says why.
-func (r *Registration[D]) fallbacks(model *nn.Shape) (missing []string, err error) {
-	operators, err := nn.Fallbacks(reflect.TypeFor[D](), model.Optional)
+func (r *Registration[D]) fallbacks(model *program.Shape) (missing []string, err error) {
+	operators, err := program.Fallbacks(reflect.TypeFor[D](), model.Optional)
 	for _, o := range operators {
 		missing = append(missing, string(o))
 	}

@@ -3,41 +3,39 @@ package worker
 import (
 	"fmt"
 	"log/slog"
+	"slices"
 
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/models"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/internal/program"
 )
 
-// model is a loaded model. [nn.Program] has the contract.
-type model interface {
-	Forward(b nn.Batch) device.Tensor
-	Gather(hidden, rows device.Tensor) device.Tensor
-	Logits(hidden device.Tensor) device.Tensor
-	Err() error
-}
-
 // loader puts a rank's share of an inspected checkpoint on a device.
-type loader func(dev device.Device, rank int, backends []attention.Group, limits nn.Limits) (model, error)
+type loader func(dev device.Device, rank int, backends []attention.Group, limits program.Limits) (program.Program, error)
 
-func inspect(cfg plugin.Config, layout nn.Layout) (models.Summary, loader, error) {
-	spec, err := models.Inspect(cfg.ModelDir, cfg.HFOverrides, layout)
+func (r *Registration[D]) inspectCheckpoint(cfg plugin.Config, layout program.Layout) (models.Summary, loader, error) {
+	spec, err := models.Inspect(cfg.ModelDir, cfg.HFOverrides, layout, r.Architectures...)
 	if err != nil {
 		return models.Summary{}, nil, err
 	}
-	return spec.Summary, func(dev device.Device, rank int, backends []attention.Group, limits nn.Limits) (model, error) {
+	return spec.Summary, func(dev device.Device, rank int, backends []attention.Group, limits program.Limits) (program.Program, error) {
 		return spec.Load(dev, rank, backends, limits)
 	}, nil
 }
 
 // architectures lists the families that the platform can run, with the fallback's help.
 func (r *Registration[D]) architectures() []string {
-	return models.Architectures(func(shape *nn.Shape) bool {
+	classes := models.Architectures(func(shape *program.Shape) bool {
 		_, err := r.fallbacks(shape)
 		return err == nil
 	})
+	for _, a := range r.Architectures {
+		classes = append(classes, a.Class)
+	}
+	slices.Sort(classes)
+	return slices.Compact(classes)
 }
 
 // inspectModel checks the checkpoint, and that the platform's devices can run it.
@@ -45,7 +43,7 @@ func (p *platform[D]) inspectModel(s *settings) (err error) {
 	if err := s.checkRanks(); err != nil {
 		return err
 	}
-	layout := nn.Layout{Place: device.Place{Size: s.cfg.TensorParallelSize}, ExpertParallel: s.cfg.ExpertParallel}
+	layout := program.Layout{Place: device.Place{Size: s.cfg.TensorParallelSize}, ExpertParallel: s.cfg.ExpertParallel}
 	if padding, ok := p.Platform.(PaddingPlatform); ok {
 		layout.PadHead = padding.PaddedHeadSize
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/models"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/internal/program"
 )
 
 // scriptedRank is a scripted device in a group. Its model calls no collective.
@@ -58,8 +58,8 @@ func (p *pair) newWorker(t *testing.T) plugin.Worker {
 				return own(dev).NewAdapter(dev, b, shape)
 			},
 		},
-		inspect: func(plugin.Config, nn.Layout) (models.Summary, loader, error) {
-			return p.checkpoint, func(dev device.Device, rank int, backends []attention.Group, l nn.Limits) (model, error) {
+		inspect: func(plugin.Config, program.Layout) (models.Summary, loader, error) {
+			return p.checkpoint, func(dev device.Device, rank int, backends []attention.Group, l program.Limits) (program.Program, error) {
 				return dev.(*scriptedRank).load(dev, rank, backends, l)
 			}, nil
 		},

@@ -7,18 +7,18 @@ import (
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/models"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/internal/program"
 )
 
 // New returns the platform that r describes, ready to serve.
 func New[D device.Device](r Registration[D]) plugin.Platform {
-	return &platform[D]{Registration: r, architectures: r.architectures(), inspect: inspect}
+	return &platform[D]{Registration: r, architectures: r.architectures(), inspect: r.inspectCheckpoint}
 }
 
 type platform[D device.Device] struct {
 	Registration[D]
 	architectures []string
-	inspect       func(plugin.Config, nn.Layout) (models.Summary, loader, error)
+	inspect       func(plugin.Config, program.Layout) (models.Summary, loader, error)
 }
 
 // runnerCapabilities lists what the common runner adds to every platform.

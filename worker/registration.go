@@ -7,6 +7,7 @@ import (
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/nn"
 )
 
 // Registration lists the four parts of a plugin whose device has the type D.
@@ -35,6 +36,9 @@ type Registration[D device.Device] struct {
 	// made. If it made none, there is one adapter, whose backend is nil. That takes
 	// a [device.Writer] or one of the fields below.
 	NewAdapter func(dev D, backend attention.Backend, shape BatchShape) (BatchAdapter, error)
+
+	// Architectures adds models to Belay's own, and replaces any of the same class.
+	Architectures []nn.Architecture
 
 	// AttentionFeatures lists what the backends honour besides plain causal attention.
 	// Without [attention.SlidingWindow], a model's context ends at its window.

@@ -8,6 +8,7 @@ import (
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/program"
 	"github.com/belay-engine/belay/worker/internal/sampler"
 )
 
@@ -16,7 +17,7 @@ import (
 type runner struct {
 	cfg   plugin.Config
 	dev   device.Device
-	model model
+	model program.Program
 	parts parts
 	// caches has an entry per layer, which is nil until the pool exists.
 	caches []attention.Cache
@@ -32,7 +33,7 @@ type runner struct {
 	output    outputBuilder
 }
 
-func newRunner(dev device.Device, m model, made parts, s *settings) *runner {
+func newRunner(dev device.Device, m program.Program, made parts, s *settings) *runner {
 	shape, layers := made.shape, len(s.model.Mixers)
 	r := &runner{
 		dev: dev, model: m, parts: made, cfg: s.cfg, samples: s.rank == 0, caches: make([]attention.Cache, layers),

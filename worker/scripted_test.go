@@ -8,7 +8,7 @@ import (
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/models"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/internal/program"
 )
 
 const (
@@ -54,7 +54,7 @@ type scripted struct {
 	fault error
 
 	shape            BatchShape
-	limits           nn.Limits
+	limits           program.Limits
 	in               *Inputs
 	cache            []int32
 	hidden, gathered []uint32
@@ -72,8 +72,8 @@ func newScripted() *scripted {
 		},
 		checkpoint: models.Summary{
 			Architecture: "Toy",
-			Shape:        nn.Shape{VocabSize: vocab, Mixers: slices.Repeat([]nn.Mixer{{Attention: &attention.Spec{}}}, 2), MaxPositions: 4096},
-			Weights:      nn.Weights{DType: plugin.BFloat16, Parameters: 50 * mib},
+			Shape:        program.Shape{VocabSize: vocab, Mixers: slices.Repeat([]program.Mixer{{Attention: &attention.Spec{}}}, 2), MaxPositions: 4096},
+			Weights:      program.Weights{DType: plugin.BFloat16, Parameters: 50 * mib},
 		},
 		layout:      attention.Layout{PageBytes: mib / 2},
 		memory:      device.Memory{Total: 1000 * mib, FreeAtOpen: 1000 * mib},
@@ -130,11 +130,11 @@ func (s *scripted) platform() plugin.Platform { return s.platformOn(s) }
 func (s *scripted) platformOn(dev device.Device) plugin.Platform {
 	return &platform[device.Device]{
 		Registration: s.registration(dev),
-		inspect:      func(plugin.Config, nn.Layout) (models.Summary, loader, error) { return s.checkpoint, s.load, nil },
+		inspect:      func(plugin.Config, program.Layout) (models.Summary, loader, error) { return s.checkpoint, s.load, nil },
 	}
 }
 
-func (s *scripted) load(_ device.Device, _ int, _ []attention.Group, limits nn.Limits) (model, error) {
+func (s *scripted) load(_ device.Device, _ int, _ []attention.Group, limits program.Limits) (program.Program, error) {
 	s.limits = limits
 	s.memory.Used += 2*s.checkpoint.Parameters + s.activations
 	s.hidden, s.gathered = make([]uint32, limits.MaxTokens), make([]uint32, limits.MaxLogitsRows)
@@ -208,7 +208,7 @@ type scriptedModel struct{ *scripted }
 
 func (scriptedModel) Err() error { return nil }
 
-func (s scriptedModel) Forward(b nn.Batch) device.Tensor {
+func (s scriptedModel) Forward(b program.Batch) device.Tensor {
 	m := b.Metadata[0].(*attention.CommonMetadata)
 	for t, slot := range m.SlotMapping {
 		if slot != attention.PaddingSlot {
@@ -284,7 +284,7 @@ func (e *replayer) Forward(step *attention.CommonMetadata, plan attention.Metada
 	}
 	e.replays = 1
 	rows := device.Tensor{Rows: step.NumReqs}
-	e.model.Logits(e.model.Gather(e.model.Forward(nn.Batch{Tokens: rows, Caches: []attention.Cache{true}, Metadata: []attention.Metadata{plan}}), rows))
+	e.model.Logits(e.model.Gather(e.model.Forward(program.Batch{Tokens: rows, Caches: []attention.Cache{true}, Metadata: []attention.Metadata{plan}}), rows))
 }
 
 func (e *replayer) Counters(dst []plugin.Counter) []plugin.Counter {

@@ -8,7 +8,7 @@ import (
 
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/internal/program"
 )
 
 // deviceWorker is the [plugin.Worker] of one device. It loads the model and
@@ -37,7 +37,7 @@ func (w *deviceWorker) LoadModel() ([]plugin.CacheGroup, error) {
 	if err != nil {
 		return nil, err
 	}
-	loaded, err := w.settings.load(w.dev, w.settings.rank, parts.perLayer(len(w.settings.model.Mixers)), nn.Limits{
+	loaded, err := w.settings.load(w.dev, w.settings.rank, parts.perLayer(len(w.settings.model.Mixers)), program.Limits{
 		MaxTokens:     cfg.MaxNumBatchedTokens,
 		MaxLogitsRows: max(maxLogitsRows(cfg), promptSliceRows(cfg)),
 		MaxPositions:  cfg.MaxModelLen,

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/attention"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/internal/program"
 )
 
 // configOf returns a config.json of the family's class with the given members.
@@ -42,16 +42,16 @@ func TestAbsentKeysTakeTheClassDefaults(t *testing.T) {
 	} {
 		s, err := parseConfig(configOf(family, `"num_attention_heads":64`))
 		require.NoError(t, err)
-		layer := nn.Mixer{Attention: &attention.Spec{
+		layer := program.Mixer{Attention: &attention.Spec{
 			Heads: 64, KVHeads: want.kvHeads, HeadSize: want.headSize, Window: want.window, Scale: float32(1 / math.Sqrt(float64(want.headSize))),
 		}}
-		assert.Equal(t, nn.Shape{VocabSize: want.vocab, HiddenSize: 4096, MaxPositions: want.positions, Mixers: slices.Repeat([]nn.Mixer{layer}, 32)}, s.Shape)
-		assert.Contains(t, Architectures(func(shape *nn.Shape) bool { return len(shape.Optional) == 0 }), s.Architecture)
+		assert.Equal(t, program.Shape{VocabSize: want.vocab, HiddenSize: 4096, MaxPositions: want.positions, Mixers: slices.Repeat([]program.Mixer{layer}, 32)}, s.Shape)
+		assert.Contains(t, Architectures(func(shape *program.Shape) bool { return len(shape.Optional) == 0 }), s.Architecture)
 	}
 }
 
 func TestADeviceWithEveryOperatorRunsEveryFamily(t *testing.T) {
-	assert.Len(t, Architectures(func(*nn.Shape) bool { return true }), len(families()))
+	assert.Len(t, Architectures(func(*program.Shape) bool { return true }), len(families()))
 }
 
 func TestNullSizesAreDerived(t *testing.T) {
@@ -103,8 +103,8 @@ func TestWholeNumbersMayBeSpelledAsFloats(t *testing.T) {
 		"num_attention_heads":4.0,"num_key_value_heads":2.0,"head_dim":16.0,"max_position_embeddings":3.2768e4,
 		"use_sliding_window":true,"sliding_window":128.0,"max_window_layers":1.0,"original_max_position_embeddings":8.0`))
 	require.NoError(t, err)
-	assert.Equal(t, nn.Shape{
-		VocabSize: 320, HiddenSize: 64, MaxPositions: 32768, Mixers: []nn.Mixer{
+	assert.Equal(t, program.Shape{
+		VocabSize: 320, HiddenSize: 64, MaxPositions: 32768, Mixers: []program.Mixer{
 			{Attention: &attention.Spec{Heads: 4, KVHeads: 2, HeadSize: 16, Scale: 0.25}},
 			{Attention: &attention.Spec{Heads: 4, KVHeads: 2, HeadSize: 16, Scale: 0.25, Window: 128}},
 		},

@@ -7,8 +7,8 @@ import (
 	"math"
 	"slices"
 
-	"github.com/belay-engine/belay/worker/internal/nn"
-	"github.com/belay-engine/belay/worker/internal/rope"
+	"github.com/belay-engine/belay/worker/nn"
+	"github.com/belay-engine/belay/worker/nn/rope"
 )
 
 // decoderConfig holds the keys that every decoder has. A pointer is for a key where

@@ -8,7 +8,7 @@ import (
 
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/nn"
 )
 
 type deepSeekConfig struct {

@@ -4,7 +4,7 @@ import (
 	"cmp"
 
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/nn"
 )
 
 // deepSeekMoEConfig holds the keys of DeepSeek's experts, which GLM has too: a few

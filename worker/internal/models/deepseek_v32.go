@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"errors"
 
-	"github.com/belay-engine/belay/worker/internal/nn"
-	"github.com/belay-engine/belay/worker/internal/rope"
+	"github.com/belay-engine/belay/worker/nn"
+	"github.com/belay-engine/belay/worker/nn/rope"
 )
 
 // sparseConfig adds the indexer's keys to DeepSeek V3's.

@@ -9,7 +9,7 @@ import (
 
 	"github.com/belay-engine/belay/internal/testing/fixture"
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/internal/program"
 )
 
 // The values are those of each class's configuration in transformers.
@@ -118,7 +118,7 @@ func TestABadExpertIsRefusedOnEveryLayoutBeforeLoading(t *testing.T) {
 		m := fixture.Load(t, c.model)
 		m.EditTensors(t, c.edit)
 		// With expert parallelism, the bad expert is not rank 0's.
-		for _, layout := range []nn.Layout{{}, {Place: device.Place{Size: 2}, ExpertParallel: true}} {
+		for _, layout := range []program.Layout{{}, {Place: device.Place{Size: 2}, ExpertParallel: true}} {
 			_, err := Inspect(m.Dir, "", layout)
 			require.ErrorContains(t, err, c.want)
 			assert.NotContains(t, err.Error(), "\n")
@@ -127,7 +127,7 @@ func TestABadExpertIsRefusedOnEveryLayoutBeforeLoading(t *testing.T) {
 }
 
 func TestOnlyTheDeclaredMTPLayersAreSkipped(t *testing.T) {
-	_, err := Inspect(fixture.Load(t, "glm4-moe").Dir, `{"num_nextn_predict_layers":0}`, nn.Layout{})
+	_, err := Inspect(fixture.Load(t, "glm4-moe").Dir, `{"num_nextn_predict_layers":0}`, program.Layout{})
 	require.ErrorContains(t, err, `"model.layers.2.eh_proj.weight" has no place`)
 
 	m := fixture.Load(t, "minimax-m2") // It has two layers, and declares three more.
@@ -151,12 +151,12 @@ func TestRoutedAndSharedExpertsHaveOneAllReduce(t *testing.T) {
 	for _, name := range []string{"qwen2-moe", "glm4-moe", "granite-moe"} {
 		for _, expertParallel := range []bool{false, true} {
 			t.Run(fmt.Sprint(name, "/", expertParallel), func(t *testing.T) {
-				spec, err := Inspect(fixture.Load(t, name).Dir, "", nn.Layout{Place: device.Place{Size: 2}, ExpertParallel: expertParallel})
+				spec, err := Inspect(fixture.Load(t, name).Dir, "", program.Layout{Place: device.Place{Size: 2}, ExpertParallel: expertParallel})
 				require.NoError(t, err)
 				dev := &countingRank{idleDevice: idleDevice{&naiveDevice{t: t}}}
-				program, err := spec.Load(dev, 1, idle(spec), testLimits)
+				loaded, err := spec.Load(dev, 1, idle(spec), testLimits)
 				require.NoError(t, err)
-				program.Forward(idleBatch(spec, 1))
+				loaded.Forward(idleBatch(spec, 1))
 				assert.Equal(t, 1+2*2, dev.sums, "one for the embedding, and two for each of two layers")
 			})
 		}
@@ -164,6 +164,6 @@ func TestRoutedAndSharedExpertsHaveOneAllReduce(t *testing.T) {
 }
 
 func TestExpertParallelismNeedsAnExpertForEachDevice(t *testing.T) {
-	_, err := Inspect(fixture.Load(t, "mixtral").Dir, `{"num_local_experts":3}`, nn.Layout{Place: device.Place{Size: 4}, ExpertParallel: true})
+	_, err := Inspect(fixture.Load(t, "mixtral").Dir, `{"num_local_experts":3}`, program.Layout{Place: device.Place{Size: 4}, ExpertParallel: true})
 	assert.ErrorContains(t, err, "the model's 3 experts would leave a device with none")
 }

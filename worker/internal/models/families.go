@@ -6,79 +6,77 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/internal/program"
+	"github.com/belay-engine/belay/worker/nn"
 )
 
-// family is one model class of transformers.
-type family struct {
-	// class is its name under "architectures", and modelType under "model_type".
-	class, modelType string
-	// describe adds the layers of the model that a config.json describes. A key
-	// that the file omits has the class's default.
-	describe func(m *nn.Model, file configFile) error
+// family adapts a function that reads config.json. A key that the file omits has
+// the class's default.
+func family(class, modelType string, describe func(*nn.Model, configFile) error) nn.Architecture {
+	return nn.Architecture{Class: class, ModelType: modelType, Describe: func(m *nn.Model, config []byte) error { return describe(m, config) }}
 }
 
-func families() []family {
-	return []family{
-		{"DeepseekV2ForCausalLM", "deepseek_v2", deepSeekV2},
-		{"DeepseekV32ForCausalLM", "deepseek_v32", deepSeekV32},
-		{"DeepseekV3ForCausalLM", "deepseek_v3", deepSeekV3},
-		{"Gemma3ForCausalLM", "gemma3_text", gemma3},
-		{"Gemma3ForConditionalGeneration", "gemma3", gemma3},
-		{"Glm4MoeForCausalLM", "glm4_moe", glm4MoE},
-		{"GlmMoeDsaForCausalLM", "glm_moe_dsa", glm5},
-		{"GptOssForCausalLM", "gpt_oss", gptOSS},
-		{"GraniteForCausalLM", "granite", granite},
-		{"GraniteMoeForCausalLM", "granitemoe", graniteMoE},
-		{"LlamaForCausalLM", "llama", llama},
-		{"MiniMaxM2ForCausalLM", "minimax_m2", miniMaxM2},
-		{"MistralForCausalLM", "mistral", mistral},
-		{"MixtralForCausalLM", "mixtral", mixtral},
-		{"Phi3ForCausalLM", "phi3", phi3},
-		{"Qwen2ForCausalLM", "qwen2", qwen2},
-		{"Qwen2MoeForCausalLM", "qwen2_moe", qwen2MoE},
-		{"Qwen3ForCausalLM", "qwen3", qwen3},
-		{"Qwen3MoeForCausalLM", "qwen3_moe", qwen3MoE},
-		{"Qwen3NextForCausalLM", "qwen3_next", qwen3Next},
-		{"Qwen3_5ForCausalLM", "qwen3_5_text", qwen35},
-		{"Qwen3_5ForConditionalGeneration", "qwen3_5", qwen35},
-		{"Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", qwen35MoE},
-		{"Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", qwen35MoE},
+func families() []nn.Architecture {
+	return []nn.Architecture{
+		family("DeepseekV2ForCausalLM", "deepseek_v2", deepSeekV2),
+		family("DeepseekV32ForCausalLM", "deepseek_v32", deepSeekV32),
+		family("DeepseekV3ForCausalLM", "deepseek_v3", deepSeekV3),
+		family("Gemma3ForCausalLM", "gemma3_text", gemma3),
+		family("Gemma3ForConditionalGeneration", "gemma3", gemma3),
+		family("Glm4MoeForCausalLM", "glm4_moe", glm4MoE),
+		family("GlmMoeDsaForCausalLM", "glm_moe_dsa", glm5),
+		family("GptOssForCausalLM", "gpt_oss", gptOSS),
+		family("GraniteForCausalLM", "granite", granite),
+		family("GraniteMoeForCausalLM", "granitemoe", graniteMoE),
+		family("LlamaForCausalLM", "llama", llama),
+		family("MiniMaxM2ForCausalLM", "minimax_m2", miniMaxM2),
+		family("MistralForCausalLM", "mistral", mistral),
+		family("MixtralForCausalLM", "mixtral", mixtral),
+		family("Phi3ForCausalLM", "phi3", phi3),
+		family("Qwen2ForCausalLM", "qwen2", qwen2),
+		family("Qwen2MoeForCausalLM", "qwen2_moe", qwen2MoE),
+		family("Qwen3ForCausalLM", "qwen3", qwen3),
+		family("Qwen3MoeForCausalLM", "qwen3_moe", qwen3MoE),
+		family("Qwen3NextForCausalLM", "qwen3_next", qwen3Next),
+		family("Qwen3_5ForCausalLM", "qwen3_5_text", qwen35),
+		family("Qwen3_5ForConditionalGeneration", "qwen3_5", qwen35),
+		family("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", qwen35MoE),
+		family("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", qwen35MoE),
 	}
 }
 
 // Architectures lists the families, as config.json names them, whose shape
 // runs accepts. The shape is that of the class's defaults.
-func Architectures(runs func(*nn.Shape) bool) []string {
+func Architectures(runs func(*program.Shape) bool) []string {
 	// GLM's defaults give a head size that RoPE cannot turn half of.
 	const defaults = `{"head_dim": 128}`
 	var classes []string
 	for _, f := range families() {
-		if _, shape, err := f.build(configFile(defaults), nn.Layout{}); err == nil && runs(&shape) {
-			classes = append(classes, f.class)
+		if m, err := nn.Build(f, []byte(defaults), program.Layout{}); err == nil && runs(new(m.Shape())) {
+			classes = append(classes, f.Class)
 		}
 	}
 	return classes
 }
 
 // findFamily goes by the first class named, or else by the model type.
-func findFamily(classes []string, modelType string) (family, error) {
+func findFamily(known []nn.Architecture, classes []string, modelType string) (nn.Architecture, error) {
 	var all []string
-	for _, f := range families() {
+	for _, f := range known {
 		switch {
-		case len(classes) == 0 && modelType == f.modelType:
+		case len(classes) == 0 && modelType == f.ModelType:
 			return f, nil
-		case len(classes) == 0 || classes[0] != f.class:
-			all = append(all, f.class)
-		case modelType != "" && modelType != f.modelType:
-			return f, fmt.Errorf("model_type %q contradicts architecture %s, whose type is %q", modelType, f.class, f.modelType)
+		case len(classes) == 0 || classes[0] != f.Class:
+			all = append(all, f.Class)
+		case modelType != "" && modelType != f.ModelType:
+			return f, fmt.Errorf("model_type %q contradicts architecture %s, whose type is %q", modelType, f.Class, f.ModelType)
 		default:
 			return f, nil
 		}
 	}
-	known := strings.Join(all, ", ")
+	list := strings.Join(all, ", ")
 	if len(classes) == 0 {
-		return family{}, fmt.Errorf("no architecture is named, and model_type %q is not supported; the known architectures are %s", modelType, known)
+		return nn.Architecture{}, fmt.Errorf("no architecture is named, and model_type %q is not supported; the known architectures are %s", modelType, list)
 	}
-	return family{}, fmt.Errorf("architecture %q is not supported; the known ones are %s", classes[0], known)
+	return nn.Architecture{}, fmt.Errorf("architecture %q is not supported; the known ones are %s", classes[0], list)
 }

@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"math"
 
-	"github.com/belay-engine/belay/worker/internal/nn"
-	"github.com/belay-engine/belay/worker/internal/rope"
+	"github.com/belay-engine/belay/worker/nn"
+	"github.com/belay-engine/belay/worker/nn/rope"
 )
 
 type gemma3Config struct {

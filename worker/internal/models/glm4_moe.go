@@ -2,7 +2,7 @@ package models
 
 import (
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/nn"
 )
 
 type glm4MoEConfig struct {

@@ -4,7 +4,7 @@ import (
 	"cmp"
 
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/nn"
 )
 
 type gptOSSConfig struct {

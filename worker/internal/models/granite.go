@@ -3,7 +3,7 @@ package models
 import (
 	"cmp"
 
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/nn"
 )
 
 // graniteConfig holds the keys that Granite and GraniteMoE have.

@@ -9,8 +9,9 @@ import (
 	"github.com/belay-engine/belay/internal/configjson"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/checkpoint"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/internal/program"
 	"github.com/belay-engine/belay/worker/internal/quant"
+	"github.com/belay-engine/belay/worker/nn"
 )
 
 // Summary is what the rest of the worker needs to know of a model. Its sizes are
@@ -18,8 +19,8 @@ import (
 type Summary struct {
 	// Architecture is the family's class.
 	Architecture string
-	nn.Shape
-	nn.Weights
+	program.Shape
+	program.Weights
 }
 
 // Spec is a checkpoint that [Inspect] found fit to load.
@@ -27,22 +28,23 @@ type Spec struct {
 	Summary
 
 	dir          string
-	family       family
+	family       nn.Architecture
 	config       configFile
 	quantization quant.Config
-	layout       nn.Layout
+	layout       program.Layout
 }
 
 // Inspect reads dir's config.json, with a JSON object of overrides if there is one,
 // and checks the checkpoint against it. It needs no device, and keeps nothing open.
-// Of the layout's place only the size counts.
-func Inspect(dir, overrides string, layout nn.Layout) (*Spec, error) {
+// Of the layout's place only the size counts. A plugin's added architectures come
+// before Belay's own.
+func Inspect(dir, overrides string, layout program.Layout, added ...nn.Architecture) (*Spec, error) {
 	config, err := checkpoint.ReadConfig(dir)
 	if err != nil {
 		return nil, err
 	}
 	s := &Spec{dir: dir, layout: layout}
-	if err := s.readConfig(config, overrides); err != nil {
+	if err := s.readConfig(config, overrides, added...); err != nil {
 		source := filepath.Join(dir, checkpoint.ConfigFile)
 		if overrides != "" {
 			source += " with --hf-overrides"
@@ -65,7 +67,7 @@ func Inspect(dir, overrides string, layout nn.Layout) (*Spec, error) {
 }
 
 // readConfig finds the family, and has it check the settings.
-func (s *Spec) readConfig(config []byte, overrides string) (err error) {
+func (s *Spec) readConfig(config []byte, overrides string, added ...nn.Architecture) (err error) {
 	if s.config, err = configjson.Override(config, overrides); err != nil {
 		return err
 	}
@@ -77,25 +79,29 @@ func (s *Spec) readConfig(config []byte, overrides string) (err error) {
 	if err := configjson.Unmarshal(s.config, &c); err != nil {
 		return err
 	}
-	if s.family, err = findFamily(c.Classes, c.ModelType); err != nil {
+	if s.family, err = findFamily(slices.Concat(added, families()), c.Classes, c.ModelType); err != nil {
 		return err
 	}
-	s.Architecture, s.quantization = s.family.class, c.Quantization
+	s.Architecture, s.quantization = s.family.Class, c.Quantization
 	if err := c.Quantization.Check(); err != nil {
 		return err
 	}
-	_, s.Shape, err = s.family.build(s.config, nn.Layout{})
+	m, err := nn.Build(s.family, s.config, program.Layout{})
+	if err == nil {
+		s.Shape = m.Shape()
+	}
 	return err
 }
 
 // summarizeRanks sets the shape, or says why the ranks cannot share the model. It
 // returns rank 0's model.
-func (s *Spec) summarizeRanks() (first *nn.Model, err error) {
+func (s *Spec) summarizeRanks() (first program.Model, err error) {
 	for rank := range max(s.layout.Place.Size, 1) {
-		m, shape, err := s.build(rank)
+		m, err := s.build(rank)
 		if err != nil {
 			return nil, err
 		}
+		shape := m.Shape()
 		if rank == 0 {
 			first, s.Shape = m, shape
 		}
@@ -110,8 +116,8 @@ func (s *Spec) summarizeRanks() (first *nn.Model, err error) {
 
 // Load puts a rank's share of the model on dev, as [nn.Model.Load] does. Ranks may
 // load at the same time.
-func (s *Spec) Load(dev device.Device, rank int, backends []attention.Group, limits nn.Limits) (*nn.Program, error) {
-	m, _, err := s.build(rank)
+func (s *Spec) Load(dev device.Device, rank int, backends []attention.Group, limits program.Limits) (program.Program, error) {
+	m, err := s.build(rank)
 	if err != nil {
 		return nil, err
 	}
@@ -123,17 +129,8 @@ func (s *Spec) Load(dev device.Device, rank int, backends []attention.Group, lim
 	return m.Load(file, dev, backends, limits)
 }
 
-func (s *Spec) build(rank int) (*nn.Model, nn.Shape, error) {
+func (s *Spec) build(rank int) (program.Model, error) {
 	layout := s.layout
 	layout.Place.Rank = rank
-	return s.family.build(s.config, layout)
-}
-
-func (f family) build(config configFile, layout nn.Layout) (*nn.Model, nn.Shape, error) {
-	m := nn.New(layout)
-	if err := f.describe(m, config); err != nil {
-		return nil, nn.Shape{}, err
-	}
-	shape, err := m.Finish()
-	return m, shape, err
+	return nn.Build(s.family, s.config, layout)
 }

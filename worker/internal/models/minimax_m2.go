@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/nn"
 )
 
 type miniMaxM2Config struct {

@@ -1,6 +1,6 @@
 package models
 
-import "github.com/belay-engine/belay/worker/internal/nn"
+import "github.com/belay-engine/belay/worker/nn"
 
 // mistral is Llama without biases, and with a sliding window unless it is null.
 func mistral(m *nn.Model, file configFile) error {

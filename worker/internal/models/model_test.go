@@ -11,7 +11,7 @@ import (
 
 	"github.com/belay-engine/belay/internal/testing/fixture"
 	"github.com/belay-engine/belay/plugin"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/internal/program"
 )
 
 type (
@@ -191,7 +191,7 @@ func TestLoadReportsEachFailedAllocation(t *testing.T) {
 func TestLoadRefusesWhatChangedSinceInspect(t *testing.T) {
 	m := fixture.Load(t, "mistral-head12")
 	s := open(t, m)
-	_, err := s.Load(s.dev, 0, s.backends(), nn.Limits{})
+	_, err := s.Load(s.dev, 0, s.backends(), program.Limits{})
 	require.ErrorContains(t, err, "cannot size a model for 0 tokens")
 	require.NoError(t, os.Truncate(m.Path("model.safetensors"), 9000))
 	_, err = s.Load(s.dev, 0, s.backends(), testLimits)

@@ -8,11 +8,11 @@ import (
 
 	"github.com/belay-engine/belay/internal/testing/fixture"
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/internal/program"
 )
 
 // loadRank returns a device that holds one rank's share of a checkpoint.
-func loadRank(t *testing.T, dir string, layout nn.Layout) *naiveDevice {
+func loadRank(t *testing.T, dir string, layout program.Layout) *naiveDevice {
 	spec, err := Inspect(dir, "", layout)
 	require.NoError(t, err)
 	dev := &naiveDevice{t: t}
@@ -24,9 +24,9 @@ func loadRank(t *testing.T, dir string, layout nn.Layout) *naiveDevice {
 func TestOnlyTheFirstRankAddsTheBiasOfASum(t *testing.T) {
 	const qkv, down = 2, 5 // They follow the embedding and the head.
 	dir := fixture.Load(t, "llama-odd").Dir
-	alone := loadRank(t, dir, nn.Layout{}).linears
+	alone := loadRank(t, dir, program.Layout{}).linears
 	for rank := range 3 {
-		shared := loadRank(t, dir, nn.Layout{Place: device.Place{Rank: rank, Size: 3}}).linears
+		shared := loadRank(t, dir, program.Layout{Place: device.Place{Rank: rank, Size: 3}}).linears
 		want := alone[down].bias
 		if rank > 0 {
 			want = make([]float32, len(want))
@@ -47,7 +47,7 @@ func TestRanksThatCannotShareAModelAreRefused(t *testing.T) {
 		{4, `{"intermediate_size":3}`, "an MLP of 3 would leave a device with no share"},
 		{4, `{"vocab_size":9}`, "a vocabulary of 9 would leave a device with no share"},
 	} {
-		_, err := Inspect(dir, c.overrides, nn.Layout{Place: device.Place{Size: c.ranks}})
+		_, err := Inspect(dir, c.overrides, program.Layout{Place: device.Place{Size: c.ranks}})
 		assert.ErrorContains(t, err, c.want)
 	}
 }

@@ -1,6 +1,6 @@
 package models
 
-import "github.com/belay-engine/belay/worker/internal/nn"
+import "github.com/belay-engine/belay/worker/nn"
 
 // phi3 is Phi-3, 3.5 and 4: Llama's formula with fused matrices, and often LongRoPE.
 func phi3(m *nn.Model, file configFile) error {

@@ -1,6 +1,6 @@
 package models
 
-import "github.com/belay-engine/belay/worker/internal/nn"
+import "github.com/belay-engine/belay/worker/nn"
 
 // qwenConfig holds the keys that all the Qwen families have.
 type qwenConfig struct {

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/nn"
 )
 
 // qwenMoEConfig holds the keys that Qwen's mixtures of experts have.

@@ -1,6 +1,6 @@
 package models
 
-import "github.com/belay-engine/belay/worker/internal/nn"
+import "github.com/belay-engine/belay/worker/nn"
 
 type qwen3Config struct {
 	qwenConfig

@@ -4,7 +4,7 @@ import (
 	"cmp"
 
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/nn"
 )
 
 // readQwen35 reads the language model's settings, and finds it among the tensors.

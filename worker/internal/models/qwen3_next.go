@@ -6,7 +6,7 @@ import (
 
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/nn"
 )
 
 // qwen3NextConfig holds the keys that Qwen3-Next and Qwen3.5 have.

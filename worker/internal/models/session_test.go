@@ -12,23 +12,23 @@ import (
 	"github.com/belay-engine/belay/internal/testing/fixture"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/fallback"
-	"github.com/belay-engine/belay/worker/internal/nn"
+	"github.com/belay-engine/belay/worker/internal/program"
 )
 
 // maxLen fits a short prompt and its continuation.
 const maxLen = 80
 
-var testLimits = nn.Limits{MaxTokens: maxLen, MaxLogitsRows: 8, MaxPositions: maxLen}
+var testLimits = program.Limits{MaxTokens: maxLen, MaxLogitsRows: 8, MaxPositions: maxLen}
 
 // session runs one sequence at a time on a naiveDevice, in one KV block.
 type session struct {
 	*Spec
 	dev    *naiveDevice
-	model  *nn.Program
+	model  program.Program
 	caches []attention.Cache
 }
 
-func inspect(dir string) (*Spec, error) { return Inspect(dir, "", nn.Layout{}) }
+func inspect(dir string) (*Spec, error) { return Inspect(dir, "", program.Layout{}) }
 
 func open(t *testing.T, m fixture.Model) *session {
 	t.Helper()
@@ -73,9 +73,9 @@ func idle(s *Spec) []attention.Group {
 }
 
 // idleBatch has that many tokens, and no cache.
-func idleBatch(s *Spec, tokens int) nn.Batch {
+func idleBatch(s *Spec, tokens int) program.Batch {
 	rows := indexTensor(make([]int32, tokens))
-	return nn.Batch{Tokens: rows, Positions: rows, Caches: make([]attention.Cache, len(s.Mixers)), Metadata: make([]attention.Metadata, len(s.Mixers))}
+	return program.Batch{Tokens: rows, Positions: rows, Caches: make([]attention.Cache, len(s.Mixers)), Metadata: make([]attention.Metadata, len(s.Mixers))}
 }
 
 // forward computes tokens from position start on, for the rows to keep, or for all.
@@ -92,7 +92,7 @@ func (s *session) forward(start int, tokens []int32, keep ...int32) device.Tenso
 	state := paged
 	state.InitialStates = []int32{int32(start - 1)}
 	state.SlotMapping = append(slices.Repeat([]int32{attention.PaddingSlot}, len(tokens)-1), positions[len(tokens)-1])
-	b := nn.Batch{Tokens: indexTensor(tokens), Positions: indexTensor(positions), Keep: indexTensor(keep), Caches: s.caches}
+	b := program.Batch{Tokens: indexTensor(tokens), Positions: indexTensor(positions), Keep: indexTensor(keep), Caches: s.caches}
 	for i, m := range s.Mixers {
 		if b.Metadata = append(b.Metadata, &paged); m.Delta != nil {
 			b.Metadata[i] = &state

@@ -13,7 +13,7 @@ type instruction struct {
 	// operands holds the results, of which there are outs, and then the inputs.
 	operands []device.Tensor
 	outs     int
-	// kept marks the operands that have rows only for [Batch.Keep].
+	// kept marks the operands that have rows only for [program.Batch.Keep].
 	kept []bool
 }
 

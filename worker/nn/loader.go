@@ -8,28 +8,14 @@ import (
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/program"
 	"github.com/belay-engine/belay/worker/internal/quant"
 )
 
-// Weights describes one rank's share of a checkpoint.
-type Weights struct {
-	// DType is the type that most of the floating-point weights are stored in.
-	DType plugin.DType
-	// Parameters counts the elements that will be loaded, a tied head once.
-	Parameters int64
-	// Scheme is the zero value unless the checkpoint is quantized. Then
-	// QuantizedParameters of the Parameters are, and take QuantizedBytes.
-	Scheme                              quant.Scheme
-	QuantizedParameters, QuantizedBytes int64
-}
-
-// Check checks the presence, shape and type of every tensor, on all ranks, and
-// refuses one that is left over. It reads no weights except a quantizer's
-// parameters, and a tied head that is stored twice.
-func (m *Model) Check(file *quant.Checkpoint) (Weights, error) {
+func (m built) Check(file *quant.Checkpoint) (program.Weights, error) {
 	l := m.newLoader(file)
 	if err := m.loadWeights(l); err != nil {
-		return Weights{}, err
+		return program.Weights{}, err
 	}
 	for _, dtype := range []plugin.DType{plugin.Float32, plugin.BFloat16, plugin.Float16} {
 		if l.elements[dtype] > l.elements[l.counted.DType] {
@@ -44,14 +30,14 @@ type loader struct {
 	operators
 	file   *quant.Checkpoint
 	place  device.Place
-	limits Limits
-	// backends has an entry for each of [Shape.Mixers].
+	limits program.Limits
+	// backends has an entry for each of [program.Shape.Mixers].
 	backends []attention.Group
 	// aliases holds the model's aliases that this checkpoint uses.
 	aliases    []alias
 	ropeTables map[ropeTable]device.Tensor
 
-	counted  Weights
+	counted  program.Weights
 	elements map[plugin.DType]int64
 }
 
@@ -64,7 +50,7 @@ func dotted(name string) string { return "." + name + "." }
 func (m *Model) newLoader(file *quant.Checkpoint) *loader {
 	l := &loader{
 		file: file, place: m.layout.Place, ropeTables: map[ropeTable]device.Tensor{},
-		counted: Weights{Scheme: file.Scheme()}, elements: map[plugin.DType]int64{},
+		counted: program.Weights{Scheme: file.Scheme()}, elements: map[plugin.DType]int64{},
 	}
 	names := file.Names()
 	for _, a := range m.aliases {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/program"
 )
 
 // DeltaRule describes Qwen's gated delta rule, with its names for the weights: the
@@ -19,9 +20,13 @@ type DeltaRule struct {
 	Packed bool
 }
 
-// DeltaRule adds a gated delta rule, and needs [Activations]. Each rank has some key
+// DeltaRule adds a gated delta rule, and needs [device.Activations]. Each rank has some key
 // heads, and the value heads that read them.
 func (s Scope) DeltaRule(name string, x *Value, c DeltaRule) *Value {
+	if !s.valid(name, min(c.KeyHeads, c.ValueHeads, c.KeySize, c.ValueSize, c.ConvWidth-1) > 0 && c.ValueHeads%c.KeyHeads == 0,
+		"positive sizes, a ConvWidth of 2 or more, and ValueHeads that are a multiple of KeyHeads") {
+		return x
+	}
 	s, m := s.In(name), s.m
 	m.checkHeadsSplit("linear-attention key", c.KeyHeads, c.KeyHeads)
 	// All sizes here are those of one key head.
@@ -38,7 +43,7 @@ func (s Scope) DeltaRule(name string, x *Value, c DeltaRule) *Value {
 
 	spec := c.DeltaSpec
 	spec.KeyHeads, spec.ValueHeads = keys.size()/c.KeySize, gates.size()
-	op := &deltaRule{mixer: m.addMixer(Mixer{Delta: &spec}), prefix: s.prefix, width: c.ConvWidth, gates: gates}
+	op := &deltaRule{mixer: m.addMixer(program.Mixer{Delta: &spec}), prefix: s.prefix, width: c.ConvWidth, gates: gates}
 	op.channels = axis{total: c.Channels(), repeat: 1}
 	for _, p := range channels {
 		op.channels.runs = slices.AppendSeq(op.channels.runs, p.rows.all())

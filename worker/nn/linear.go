@@ -11,6 +11,9 @@ import (
 
 // Linear adds a linear layer without a bias, which every rank holds whole.
 func (s Scope) Linear(name string, x *Value, outputs int) *Value {
+	if !s.valid(name, outputs > 0, "a positive number of outputs") {
+		return x
+	}
 	return s.m.apply(&linear{parts: []part{{s.prefix + name, whole(outputs)}}, cols: whole(x.cols)}, outputs, x)
 }
 

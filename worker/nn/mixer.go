@@ -3,22 +3,14 @@ package nn
 import (
 	"fmt"
 
-	"github.com/belay-engine/belay/attention"
+	"github.com/belay-engine/belay/worker/internal/program"
 )
 
-// Mixer is the shape of a layer that mixes tokens, and so has a cache. One field is
-// set, without the bounds on a step.
-type Mixer struct {
-	Attention *attention.Spec
-	Latent    *attention.LatentSpec
-	Delta     *attention.DeltaSpec
-}
-
 // mixer is the part of such a layer's operator that all kinds have: its index in
-// [Shape.Mixers].
+// [program.Shape.Mixers].
 type mixer int
 
-func (m *Model) addMixer(shape Mixer) mixer {
+func (m *Model) addMixer(shape program.Mixer) mixer {
 	m.shape.Mixers = append(m.shape.Mixers, shape)
 	return mixer(len(m.shape.Mixers) - 1)
 }

@@ -5,7 +5,8 @@ import (
 
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/rope"
+	"github.com/belay-engine/belay/worker/internal/program"
+	"github.com/belay-engine/belay/worker/nn/rope"
 )
 
 // Attention describes causal self-attention: q_proj, k_proj and v_proj, perhaps
@@ -47,6 +48,10 @@ const (
 
 // Attention adds self-attention, of which each rank has some heads.
 func (s Scope) Attention(name string, x *Value, c Attention) *Value {
+	if !s.valid(name, min(c.Heads, c.KVHeads) > 0 && c.Heads%c.KVHeads == 0, "Heads that are a multiple of KVHeads") ||
+		!s.valid(name, fits(c.RoPE, c.HeadSize), "an even HeadSize, and a RoPE that fits in it") {
+		return x
+	}
 	s, m := s.In(name), s.m
 	m.checkHeadsSplit("attention", c.Heads, c.KVHeads)
 	size, qHeads, kvHeads := m.paddedHeadSize(c.HeadSize), m.heads(c.Heads, c.HeadSize), m.heads(c.KVHeads, c.HeadSize)
@@ -70,7 +75,7 @@ func (s Scope) Attention(name string, x *Value, c Attention) *Value {
 	qkv := s.columnParallel(x, true, c.QKVBias, parts...)
 	q, k := m.rotate(s.qkNorm("q_norm", qkv[0], c, qHeads, size), s.qkNorm("k_norm", qkv[1], c, kvHeads, size), c.RoPE, size)
 
-	op := &attend{mixer: m.addMixer(Mixer{Attention: &attention.Spec{
+	op := &attend{mixer: m.addMixer(program.Mixer{Attention: &attention.Spec{
 		Heads: q.cols / size, KVHeads: k.cols / size, HeadSize: size, Scale: c.Scale, Window: c.Window, Sinks: c.Sinks,
 	}})}
 	if c.Sinks {

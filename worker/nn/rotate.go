@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/rope"
+	"github.com/belay-engine/belay/worker/nn/rope"
 )
 
 // rotate applies RoPE to queries and keys whose heads [heads.rotary] has laid out.
@@ -39,4 +39,9 @@ func (op *rotate) load(l *loader) (err error) {
 	op.uploaded, err = l.dev.Upload(op.table.embedding.Table(l.limits.MaxPositions, op.table.headSize))
 	l.ropeTables[op.table] = op.uploaded
 	return loading(fmt.Sprintf("the RoPE table for %d positions", l.limits.MaxPositions), err)
+}
+
+// fits reports whether heads of a size can be rotated by e.
+func fits(e *rope.Embedding, headSize int) bool {
+	return e != nil && e.Size > 0 && e.Size <= headSize && headSize%2 == 0
 }

@@ -4,7 +4,7 @@ import (
 	"fmt"
 
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/rope"
+	"github.com/belay-engine/belay/worker/nn/rope"
 )
 
 // heads selects a rank's heads from the rows or columns of a stored matrix.

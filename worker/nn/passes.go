@@ -68,7 +68,7 @@ func fuseNorms(nodes []node) (fused []node) {
 }
 
 // keepRows returns a list that, after the last operator that mixes tokens, goes on
-// with only the rows in [Batch.Keep].
+// with only the rows in [program.Batch.Keep].
 func keepRows(nodes []node) []node {
 	end := 0
 	for i, n := range nodes {

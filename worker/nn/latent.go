@@ -5,7 +5,8 @@ import (
 
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/rope"
+	"github.com/belay-engine/belay/worker/internal/program"
+	"github.com/belay-engine/belay/worker/nn/rope"
 )
 
 // LatentAttention describes DeepSeek's multi-head latent attention, with its names
@@ -27,6 +28,11 @@ const latentNormEps = 1e-6
 // LatentAttention adds latent attention. Each rank has some heads, and the whole of
 // the latent and the indexer.
 func (s Scope) LatentAttention(name string, x *Value, c LatentAttention) *Value {
+	indexed := c.IndexRoPE == nil || min(c.TopK, c.IndexHeads, c.QueryRank) > 0 && fits(c.IndexRoPE, c.IndexSize)
+	if !s.valid(name, min(c.Heads, c.Rank, c.KeySize, c.ValueSize) > 0 && fits(c.RoPE, c.RoPESize) && indexed, "positive sizes, and a RoPE that fits in them") ||
+		!s.valid(name, c.TopK == 0 || c.IndexRoPE != nil || s.m.hasIndexer, "an indexer, as no earlier layer has one") {
+		return x
+	}
 	s, m := s.In(name), s.m
 	m.checkHeadsSplit("attention", c.Heads, c.Heads)
 	down, downLayer := m.heads(1, c.Rank+c.RoPESize), s.prefix+"kv_a_proj_with_mqa"
@@ -50,12 +56,12 @@ func (s Scope) LatentAttention(name string, x *Value, c LatentAttention) *Value 
 
 	in := []*Value{q[0], qRoPE, s.RMSNorm("kv_a_layernorm", compressed[0], latentNormEps), kRoPE}
 	if c.IndexRoPE != nil {
-		in = append(in, s.In("indexer").indexer(x, query, c)...)
+		in, m.hasIndexer = append(in, s.In("indexer").indexer(x, query, c)...), true
 	}
 	spec := c.LatentSpec
 	spec.Heads = q[0].cols / c.KeySize
 	y := m.apply(&attendLatent{
-		mixer: m.addMixer(Mixer{Latent: &spec}),
+		mixer: m.addMixer(program.Mixer{Latent: &spec}),
 		up:    part{s.prefix + "kv_b_proj", m.heads(c.Heads, c.KeySize+c.ValueSize).axis()}, rank: c.Rank,
 	}, spec.Heads*c.ValueSize, in...)
 	return s.rowParallel("o_proj", y, m.heads(c.Heads, c.ValueSize).axis(), x.cols, false)

@@ -3,15 +3,21 @@ package nn
 import "github.com/belay-engine/belay/plugin/device"
 
 // Add returns x + y. Before a norm it is part of that operator, and anywhere else
-// it needs [Elementwise].
-func (x *Value) Add(y *Value) *Value { return x.m.apply(add{}, x.cols, x, y) }
+// it needs [device.Elementwise].
+func (x *Value) Add(y *Value) *Value {
+	x.m.valid("a sum", x.cols == y.cols, "terms of one width")
+	return x.m.apply(add{}, x.cols, x, y)
+}
 
-// Scale returns factor·x. It needs [Elementwise].
+// Scale returns factor·x. It needs [device.Elementwise].
 func (x *Value) Scale(factor float32) *Value { return x.m.apply(scale{factor}, x.cols, x) }
 
 // SigmoidGate returns x·sigmoid(gate), where gate has x's width or one column. It
-// needs [Elementwise].
-func (x *Value) SigmoidGate(gate *Value) *Value { return x.m.apply(sigmoidGate{}, x.cols, x, gate) }
+// needs [device.Elementwise].
+func (x *Value) SigmoidGate(gate *Value) *Value {
+	x.m.valid("a gate", gate.cols == x.cols || gate.cols == 1, "one column, or as many as its input")
+	return x.m.apply(sigmoidGate{}, x.cols, x, gate)
+}
 
 type add struct{}
 

@@ -4,7 +4,8 @@
 // checkpoint and assign buffers, and a step runs what is left from first to last.
 //
 // The function runs once for each rank, and sees nothing of it: the layers take
-// their own share of heads, columns or experts.
+// their own share of heads, columns or experts. A plugin adds a model to Belay's by
+// listing an [Architecture] in its registration.
 package nn
 
 import (
@@ -14,60 +15,24 @@ import (
 	"strconv"
 
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/program"
 )
 
 // Model collects a model's operators for one rank. After a call has failed the
-// others still work, and [Model.Finish] returns the first error.
+// others still work, and the model is refused with the first error.
 type Model struct {
 	// Scope is the root, whose names have no prefix.
 	Scope
 
-	layout    Layout
-	shape     Shape
-	nodes     []node
-	embedding *embed
-	head      *head
-	aliases   []alias
-	skipped   []string
-	err       error
-}
-
-// Layout says how a model is laid out on the devices.
-type Layout struct {
-	// Place is the rank to describe the model for. The zero value is a lone device.
-	Place device.Place
-	// ExpertParallel gives each rank whole experts, instead of a slice of every one.
-	ExpertParallel bool
-	// PadHead, if not nil, returns the size to pad attention heads of a size to.
-	PadHead func(size int) int
-}
-
-// Shape is what the rest of the worker needs to know of one rank's share of a model.
-type Shape struct {
-	VocabSize, HiddenSize int
-	// Mixers lists the attention layers of every kind, in order. A head's size includes any padding.
-	Mixers []Mixer
-	// MaxPositions and ShortPositions are as in [rope.Embedding], over all of the model's.
-	MaxPositions, ShortPositions int
-	// Experts lists the distinct shapes of the mixtures of experts.
-	Experts []device.ExpertsShape
-	// Optional lists the optional operators that the model uses.
-	Optional []Optional
-}
-
-// New returns an empty model.
-func New(layout Layout) *Model {
-	layout.Place.Size = max(layout.Place.Size, 1)
-	m := &Model{layout: layout}
-	m.Scope = Scope{m: m}
-	return m
-}
-
-// Finish ends the description, which must have had an Embed and a Head.
-func (m *Model) Finish() (Shape, error) {
-	m.nodes = fuseNorms(placeCollectives(m.nodes))
-	m.shape.Optional = optionalOperators(m.nodes)
-	return m.shape, m.err
+	layout     program.Layout
+	shape      program.Shape
+	nodes      []node
+	embedding  *embed
+	head       *head
+	aliases    []alias
+	skipped    []string
+	hasIndexer bool
+	err        error
 }
 
 // Alias says that a checkpoint may have other in its tensors' names where the model
@@ -78,6 +43,14 @@ func (m *Model) Alias(name, other string) { m.aliases = append(m.aliases, alias{
 func (m *Model) Skip(name string) { m.skipped = append(m.skipped, name+".") }
 
 func (m *Model) fail(err error) { m.err = cmp.Or(m.err, err) }
+
+// valid records an error unless a layer's description keeps to a rule.
+func (s Scope) valid(name string, holds bool, rule string) bool {
+	if !holds {
+		s.m.fail(fmt.Errorf("the description of %s%s needs %s", s.prefix, name, rule))
+	}
+	return holds
+}
 
 // failToSplit records why the ranks cannot share the model.
 func (m *Model) failToSplit(format string, args ...any) {
@@ -108,7 +81,7 @@ type Value struct {
 	cols int
 	// partial marks a value of which each rank has one term, until an all-reduce adds them.
 	partial bool
-	// kept marks a value that has rows only for the tokens in [Batch.Keep].
+	// kept marks a value that has rows only for the tokens in [program.Batch.Keep].
 	kept bool
 }
 

@@ -9,12 +9,15 @@ type MLP struct {
 	Bias bool
 	// Fused says that gate_up_proj holds the rows of gate_proj and then of up_proj.
 	Fused bool
-	// GELU takes the place of silu, in its tanh approximation. It needs [Activations].
+	// GELU takes the place of silu, in its tanh approximation. It needs [device.Activations].
 	GELU bool
 }
 
 // MLP adds an MLP, of which each rank has a slice.
 func (s Scope) MLP(name string, x *Value, c MLP) *Value {
+	if !s.valid(name, c.Size > 0, "a positive Size") {
+		return x
+	}
 	s = s.In(name)
 	inner := s.m.slice(c.Size)
 	parts := []part{{s.prefix + "gate_proj", inner}, {s.prefix + "up_proj", inner}}

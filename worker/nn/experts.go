@@ -25,9 +25,15 @@ type Experts struct {
 	Interleaved bool
 }
 
-// Experts adds a mixture of experts, and needs [MoE]. Every rank routes every token,
+// Experts adds a mixture of experts, and needs [device.MoE]. Every rank routes every token,
 // and has either some of the experts or a slice of each.
 func (s Scope) Experts(name string, x *Value, c Experts) *Value {
+	r := c.Routing
+	if !s.valid(name, min(c.Size, r.TopK, r.TopGroups) > 0 && r.TopGroups <= r.Groups && r.Experts%r.Groups == 0 &&
+		r.Experts/r.Groups >= min(r.Groups, 2) && r.TopK <= r.Experts/r.Groups*r.TopGroups && (r.Scoring == device.Softmax || r.Scoring == device.Sigmoid),
+		"a positive Size, a known Scoring, and equal groups that hold TopK experts") {
+		return x
+	}
 	m, place := s.m, s.m.layout.Place
 	op := &experts{
 		Experts: c, name: s.prefix + name,

@@ -4,6 +4,9 @@ import "github.com/belay-engine/belay/plugin/device"
 
 // Embed adds the embedding of a step's tokens. It comes first, and once.
 func (s Scope) Embed(name string, vocabSize, hiddenSize int) *Value {
+	if !s.valid(name, min(vocabSize, hiddenSize) > 0 && s.m.embedding == nil, "positive sizes, and no other embedding") {
+		vocabSize, hiddenSize = s.m.layout.Place.Size, 1
+	}
 	m, place := s.m, s.m.layout.Place
 	m.shape.VocabSize, m.shape.HiddenSize = vocabSize, hiddenSize
 
@@ -26,6 +29,9 @@ func (s Scope) Embed(name string, vocabSize, hiddenSize int) *Value {
 // Head ends the model with the layer that turns hidden states into logits. If tied,
 // that is the embedding's matrix.
 func (s Scope) Head(name string, hidden *Value, tied bool) {
+	if !s.valid(name, hidden.cols == s.m.shape.HiddenSize, "an input as wide as the embedding") {
+		return
+	}
 	m, table := s.m, &s.m.embedding.table
 	m.head = &head{tied: tied, own: linear{
 		spec:  device.LinearSpec{Head: true},

@@ -6,7 +6,8 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/belay-engine/belay/plugin/device"
-	"github.com/belay-engine/belay/worker/internal/rope"
+	"github.com/belay-engine/belay/worker/internal/program"
+	"github.com/belay-engine/belay/worker/nn/rope"
 )
 
 func TestCutTakesRowsAndColumnsAndPadsWithZeros(t *testing.T) {
@@ -36,7 +37,7 @@ func TestHeadsAreReorderedForPartialRoPEAndPadded(t *testing.T) {
 		6: {"12a34b56c78d", "1234ab5678cd"},
 		8: {"12a\x0034b\x0056c\x0078d\x00", "1234ab\x00\x005678cd\x00\x00"},
 	} {
-		h := New(Layout{}).heads(2, 6)
+		h := newModel(program.Layout{}).heads(2, 6)
 		assert.Equal(t, want[0], string(pick(stored, h.rotary(&rope.Embedding{Size: 4}, padded).axis(), 1)))
 		assert.Equal(t, want[1], string(pick(stored, h.padded(padded).axis(), 1)))
 	}
@@ -44,7 +45,7 @@ func TestHeadsAreReorderedForPartialRoPEAndPadded(t *testing.T) {
 
 func TestInterleavedPairsOfAPartOfEachHeadBecomeHalves(t *testing.T) {
 	// 1 pairs with 2, and 3 with 4.
-	h := New(Layout{Place: device.Place{Rank: 1, Size: 2}}).heads(2, 6).part(2, 4).rotary(&rope.Embedding{Size: 4, Interleaved: true}, 4)
+	h := newModel(program.Layout{Place: device.Place{Rank: 1, Size: 2}}).heads(2, 6).part(2, 4).rotary(&rope.Embedding{Size: 4, Interleaved: true}, 4)
 	assert.Equal(t, "5768", string(pick([]byte("ab1234"+"cd5678"), h.axis(), 1)))
 	assert.Equal(t, "13245768", string(pick([]byte("ab1234"+"cd5678"), h.replicated().axis(), 1)))
 }

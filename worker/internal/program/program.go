@@ -1,0 +1,110 @@
+// Package program is what the worker needs of a model that package nn has built. It
+// keeps that out of nn, which shows only what a model is written with.
+package program
+
+import (
+	"github.com/belay-engine/belay/attention"
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/quant"
+)
+
+// Model is one rank's share of a model, before it has weights.
+type Model interface {
+	Shape() Shape
+
+	// Check checks the presence, shape and type of every tensor, on all ranks, and
+	// refuses one that is left over. It reads no weights except a quantizer's
+	// parameters, and a tied head that is stored twice.
+	Check(file *quant.Checkpoint) (Weights, error)
+
+	// Load copies the rank's weights to dev, and allocates every buffer that the model
+	// will use. backends has an entry for each of [Shape.Mixers]. A model loads once.
+	// After an error, closing dev frees what was made.
+	Load(file *quant.Checkpoint, dev device.Device, backends []attention.Group, limits Limits) (Program, error)
+}
+
+// Program is a loaded model. Its methods only enqueue, and allocate nothing, unless
+// they use the fallback. Each returns a view of a buffer of its own, which its next
+// call overwrites.
+type Program interface {
+	// Forward returns the hidden states that the head reads: a row per token, or per
+	// entry of [Batch.Keep].
+	Forward(b Batch) device.Tensor
+
+	// Gather returns the listed rows of hidden: at most [Limits.MaxLogitsRows].
+	Gather(hidden, rows device.Tensor) device.Tensor
+
+	// Logits returns the logits of at most [Limits.MaxLogitsRows] hidden states:
+	// Gather's result, or a slice of Forward's.
+	Logits(hidden device.Tensor) device.Tensor
+
+	// Err returns any error that the device reported to the fallback since the last
+	// call. The device's next Sync does not repeat it.
+	Err() error
+}
+
+// Layout says how a model is laid out on the devices.
+type Layout struct {
+	// Place is the rank to describe the model for. The zero value is a lone device.
+	Place device.Place
+	// ExpertParallel gives each rank whole experts, instead of a slice of every one.
+	ExpertParallel bool
+	// PadHead, if not nil, returns the size to pad attention heads of a size to.
+	PadHead func(size int) int
+}
+
+// Shape is what the rest of the worker needs to know of one rank's share of a model.
+type Shape struct {
+	VocabSize, HiddenSize int
+	// Mixers lists the attention layers of every kind, in order. A head's size includes any padding.
+	Mixers []Mixer
+	// MaxPositions and ShortPositions are as in package rope, over all of the model's.
+	MaxPositions, ShortPositions int
+	// Experts lists the distinct shapes of the mixtures of experts.
+	Experts []device.ExpertsShape
+	// Optional lists the optional operators that the model uses.
+	Optional []Optional
+}
+
+// Mixer is the shape of a layer that mixes tokens, and so has a cache. One field is
+// set, without the bounds on a step.
+type Mixer struct {
+	Attention *attention.Spec
+	Latent    *attention.LatentSpec
+	Delta     *attention.DeltaSpec
+}
+
+// Weights describes one rank's share of a checkpoint.
+type Weights struct {
+	// DType is the type that most of the floating-point weights are stored in.
+	DType plugin.DType
+	// Parameters counts the elements that will be loaded, a tied head once.
+	Parameters int64
+	// Scheme is the zero value unless the checkpoint is quantized. Then
+	// QuantizedParameters of the Parameters are, and take QuantizedBytes.
+	Scheme                              quant.Scheme
+	QuantizedParameters, QuantizedBytes int64
+}
+
+// Limits size a model's buffers.
+type Limits struct {
+	// MaxTokens bounds a batch, MaxLogitsRows the rows of one call of Gather or
+	// Logits, and MaxPositions the length of a request.
+	MaxTokens, MaxLogitsRows, MaxPositions int
+	// DType is the type that the model runs in, as for [quant.Checkpoint.WidenTo].
+	DType plugin.DType
+}
+
+// Batch is the input of one run of a model.
+type Batch struct {
+	// Tokens and Positions are index tensors, with a row per token.
+	Tokens, Positions device.Tensor
+	// Caches and Metadata have an entry for each of [Shape.Mixers]. A cache is nil
+	// while profiling.
+	Caches   []attention.Cache
+	Metadata []attention.Metadata
+	// Keep, unless it has no rows, lists the only tokens whose hidden states are
+	// wanted. The others stop after the last attention.
+	Keep device.Tensor
+}

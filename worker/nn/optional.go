@@ -1,0 +1,57 @@
+package nn
+
+import (
+	"slices"
+
+	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/plugin/device/portable"
+	"github.com/belay-engine/belay/worker/internal/program"
+)
+
+func optionalOperators(nodes []node) []program.Optional {
+	var needed []program.Optional
+	for _, n := range nodes {
+		switch n.op.(type) {
+		case add, scale, sigmoidGate, sliceColumns:
+			needed = append(needed, program.Elementwise)
+		case geGLU, siluGate, *layerNorm:
+			needed = append(needed, program.Activations)
+		case *experts:
+			needed = append(needed, program.MoE)
+		}
+	}
+	slices.Sort(needed)
+	return slices.Compact(needed)
+}
+
+// operators is a device, with each optional interface that a list may call. One
+// that the device lacks is the fallback, or else nil.
+type operators struct {
+	dev         device.Device
+	rank        device.Rank
+	w8a8        device.W8A8
+	elementwise device.Elementwise
+	activations device.Activations
+	moe         device.MoE
+	fallback    *portable.Fallback
+}
+
+func newOperators(dev device.Device) operators {
+	o := operators{dev: dev}
+	if writer, ok := dev.(portable.Device); ok {
+		o.fallback = portable.New(writer)
+		o.elementwise, o.activations, o.moe = o.fallback, o.fallback, o.fallback
+	}
+	preferDevice(&o.rank, dev)
+	preferDevice(&o.w8a8, dev)
+	preferDevice(&o.elementwise, dev)
+	preferDevice(&o.activations, dev)
+	preferDevice(&o.moe, dev)
+	return o
+}
+
+func preferDevice[T any](ops *T, dev device.Device) {
+	if own, ok := dev.(T); ok {
+		*ops = own
+	}
+}
