@@ -96,7 +96,8 @@ func (s Scope) qkNorm(name string, x *Value, c Attention, h heads, size int) *Va
 	case NormEachHead:
 		h.n = 1
 	case NormAllHeads:
-		// A head that several ranks hold is gathered as often, which leaves the mean as it is.
+		// If several ranks hold each head, the gathered row has it several times. That
+		// leaves the mean as it is, and its weights are repeated to match.
 		h.layout = slices.Repeat(h.layout, max(place.Size/h.n, 1))
 	default:
 		return x

@@ -17,8 +17,8 @@ type instruction struct {
 	kept []bool
 }
 
-// buffers holds a model's activations by their width. Lists that never run at
-// once share them.
+// buffers holds a model's activations by their width. A step runs one of the
+// model's two lists, so both use the same buffers.
 type buffers struct {
 	dev     device.Allocator
 	rows    int

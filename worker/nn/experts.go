@@ -138,7 +138,7 @@ func (op *experts) matrices(l *loader, expert int) (all [3]expertMatrix, err err
 }
 
 // check goes through the experts of all ranks, and counts this one's. It refuses
-// the forms that [device.MoE] is promised not to get.
+// the forms that the contract of [device.MoE] rules out.
 func (op *experts) check(l *loader) error {
 	var first [3]expertMatrix
 	for expert := range op.Routing.Experts {

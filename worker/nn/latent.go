@@ -106,7 +106,8 @@ func (op *attendLatent) load(l *loader) error {
 	if up.Bits > 0 || up.HasBias {
 		return fmt.Errorf("%s: the checkpoint quantizes %s or gives it a bias, which is not supported", l.file.Path, layer)
 	}
-	if l.count(up, op.up.rows, whole(op.rank)); l.dev == nil {
+	l.count(up, op.up.rows, whole(op.rank))
+	if l.dev == nil {
 		return nil
 	}
 	if op.backend, err = backendOf[attention.LatentBackend](l, op.mixer); err == nil {

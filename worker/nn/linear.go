@@ -103,7 +103,7 @@ func (op *linear) load(l *loader) (err error) {
 	return loading(spec.Parts[0].Name, err)
 }
 
-// checkForms refuses the specs that [device.W8A8] is promised not to get.
+// checkForms refuses the specs that the contract of [device.W8A8] rules out.
 func (op *linear) checkForms(l *loader, matrices []quant.Matrix) error {
 	first := l.name(op.parts[0].layer)
 	if op.spec.Embedding && (matrices[0].Bits > 0 || matrices[0].HasBias) {

@@ -44,6 +44,9 @@ type loader struct {
 // alias is another spelling for some parts of a name.
 type alias struct{ name, other string }
 
+// skip is the tensors under a prefix. ifHas, unless it is empty, names one that must exist.
+type skip struct{ prefix, ifHas string }
+
 // dotted lets the parts at a name's ends be matched like the rest.
 func dotted(name string) string { return "." + name + "." }
 
@@ -58,8 +61,9 @@ func (m *Model) newLoader(file *quant.Checkpoint) *loader {
 			l.aliases = append(l.aliases, a)
 		}
 	}
+	skipped := slices.DeleteFunc(slices.Clone(m.skipped), func(s skip) bool { return s.ifHas != "" && !file.Has(s.ifHas) })
 	for _, name := range names {
-		if isRoPECache(name) || slices.ContainsFunc(m.skipped, func(prefix string) bool { return strings.HasPrefix(name, prefix) }) {
+		if isRoPECache(name) || slices.ContainsFunc(skipped, func(s skip) bool { return strings.HasPrefix(name, s.prefix) }) {
 			file.Skip(name)
 		}
 	}

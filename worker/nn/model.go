@@ -30,7 +30,7 @@ type Model struct {
 	embedding  *embed
 	head       *head
 	aliases    []alias
-	skipped    []string
+	skipped    []skip
 	hasIndexer bool
 	err        error
 }
@@ -40,7 +40,12 @@ type Model struct {
 func (m *Model) Alias(name, other string) { m.aliases = append(m.aliases, alias{name, other}) }
 
 // Skip lets the tensors under a name go unused. Any other unused tensor is refused.
-func (m *Model) Skip(name string) { m.skipped = append(m.skipped, name+".") }
+func (m *Model) Skip(name string) { m.skipped = append(m.skipped, skip{prefix: name + "."}) }
+
+// SkipIfHas is Skip, but only if the checkpoint has that tensor under the name.
+func (m *Model) SkipIfHas(name, tensor string) {
+	m.skipped = append(m.skipped, skip{name + ".", name + "." + tensor})
+}
 
 func (m *Model) fail(err error) { m.err = cmp.Or(m.err, err) }
 

@@ -81,7 +81,8 @@ func (p *runnable) Forward(b program.Batch) device.Tensor {
 	}
 	for _, ins := range list {
 		for i, kept := range ins.kept {
-			if ins.operands[i].Rows = b.Tokens.Rows; kept {
+			ins.operands[i].Rows = b.Tokens.Rows
+			if kept {
 				ins.operands[i].Rows = b.Keep.Rows
 			}
 		}
@@ -98,7 +99,8 @@ func (p *runnable) Gather(hidden, rows device.Tensor) device.Tensor {
 
 func (p *runnable) Logits(hidden device.Tensor) device.Tensor {
 	logits, shared := p.logits.Slice(0, hidden.Rows), p.ownLogits.Rows > 0
-	if p.out[0] = logits; shared {
+	p.out[0] = logits
+	if shared {
 		p.out[0] = p.ownLogits.Slice(0, hidden.Rows)
 	}
 	p.step.dev.Linear(p.out[:], hidden, p.head)

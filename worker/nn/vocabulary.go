@@ -20,7 +20,8 @@ func (s Scope) Embed(name string, vocabSize, hiddenSize int) *Value {
 		parts: []part{{s.prefix + name, span(place.Rank*perRank, perRank, vocabSize)}}, cols: whole(hiddenSize),
 	}}
 	x := m.apply(m.embedding, hiddenSize)
-	if x.partial = place.Size > 1; x.partial {
+	if place.Size > 1 {
+		x.partial = true
 		m.embedding.table.spec.Vocab = device.VocabShard{First: place.Rank * perRank, Total: vocabSize}
 	}
 	return x

@@ -51,7 +51,10 @@ func TestAbsentKeysTakeTheClassDefaults(t *testing.T) {
 }
 
 func TestADeviceWithEveryOperatorRunsEveryFamily(t *testing.T) {
-	assert.Len(t, Architectures(func(*program.Shape) bool { return true }), len(families()))
+	listed := Architectures(func(*program.Shape) bool { return true })
+	for _, f := range families() {
+		assert.Contains(t, listed, f.Class, "its defaults must describe a model")
+	}
 }
 
 func TestNullSizesAreDerived(t *testing.T) {

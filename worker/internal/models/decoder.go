@@ -138,14 +138,12 @@ func (c *decoderConfig) checkWindow() error {
 	return checkSize("sliding_window", *c.SlidingWindow, math.MaxInt32)
 }
 
-// skipMTP lets a checkpoint hold n layers for multi-token prediction, which are
-// numbered after the model's own. key is the setting that n comes from.
-func (c *decoderConfig) skipMTP(m *nn.Model, key string, n int) error {
-	if n < 0 || n > maxCount {
-		return fmt.Errorf("%s is %d, and must be from 0 to %d", key, n, maxCount)
+// skipMTP lets a checkpoint hold layers for multi-token prediction, which are numbered
+// after the model's own. Their norm of the embedding tells them from an ordinary layer
+// that num_hidden_layers leaves out. Many configs declare some that are not stored.
+func (c *decoderConfig) skipMTP(m *nn.Model) {
+	const most = 8
+	for i := range most {
+		m.SkipIfHas(fmt.Sprint("model.layers.", c.Layers+i), "enorm.weight")
 	}
-	for i := range n {
-		m.Skip(fmt.Sprint("model.layers.", c.Layers+i))
-	}
-	return nil
 }

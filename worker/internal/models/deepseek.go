@@ -26,7 +26,7 @@ func deepSeekDefaults() deepSeekConfig {
 	c := deepSeekConfig{QueryRank: new(1536), Rank: 512, KeySize: 128, RoPESize: 64, ValueSize: 128, Interleave: true}
 	c.decoderConfig, c.routing = decoderDefaults(), router(device.Sigmoid, 256, 8)
 	c.VocabSize, c.HiddenSize, c.MLPSize, c.Layers, c.Heads, c.MaxPositions = 129280, 7168, 18432, 61, 128, 4096
-	c.ExpertSize, c.SharedExperts, c.DenseLayers, c.MTPLayers = 2048, 1, 3, 1
+	c.ExpertSize, c.SharedExperts, c.DenseLayers = 2048, 1, 3
 	c.routing.Groups, c.routing.TopGroups, c.routing.Scale = 8, 4, 2.5
 	return c
 }
@@ -84,7 +84,7 @@ func deepSeekV2(m *nn.Model, file configFile) error {
 		Method string `json:"topk_method"`
 	}{deepSeekDefaults(), "greedy"}
 	c.VocabSize, c.HiddenSize, c.MLPSize, c.Layers, c.Heads, c.MaxPositions = 102400, 4096, 11008, 32, 32, 2048
-	c.ExpertSize, c.SharedExperts, c.DenseLayers, c.MTPLayers, c.routing = 1407, 2, 0, 0, router(device.Softmax, 64, 6)
+	c.ExpertSize, c.SharedExperts, c.DenseLayers, c.routing = 1407, 2, 0, router(device.Softmax, 64, 6)
 	c.routing.Normalize = false
 	if err := cmp.Or(c.read(m, file, &c, "topk_method"), file.require(settings{"attention_bias": false, "rope_interleave": true})); err != nil {
 		return err

@@ -15,7 +15,6 @@ type deepSeekMoEConfig struct {
 	SharedExperts int      `json:"n_shared_experts"`
 	DenseLayers   int      `json:"first_k_dense_replace"`
 	MLPTypes      []string `json:"mlp_layer_types"`
-	MTPLayers     int      `json:"num_nextn_predict_layers"`
 
 	routing device.Routing
 }
@@ -23,14 +22,16 @@ type deepSeekMoEConfig struct {
 // read reads the file into a family's config, which embeds c. free names the router's
 // keys that the family obeys, besides those for groups and the scale.
 func (c *deepSeekMoEConfig) read(m *nn.Model, file configFile, family config, free ...string) error {
+	if err := file.read(family); err != nil {
+		return err
+	}
+	c.skipMTP(m)
 	return cmp.Or(
-		file.read(family),
 		file.readRouter(&c.routing, append(free, "routed_scaling_factor", "n_group", "topk_group")...),
 		file.require(settings{"moe_layer_freq": 1, "mlp_bias": false}),
 		checkSize("moe_intermediate_size", c.ExpertSize, maxSize),
 		checkSize("n_shared_experts", c.SharedExperts, maxSize/max(c.ExpertSize, 1)),
 		checkPerLayer("mlp_layer_types", c.MLPTypes, c.Layers, "dense", "sparse"),
-		c.skipMTP(m, "num_nextn_predict_layers", c.MTPLayers),
 	)
 }
 

@@ -69,7 +69,24 @@ var familyRefusals = []struct{ family, members, want string }{
 	{"Glm4Moe", `"head_dim":128,"n_group":32`, "num_experts_per_tok is 8, and must be from 1 to 4"},
 	{"Glm4Moe", `"head_dim":128,"routed_scaling_factor":0`, "routed_scaling_factor is 0"},
 	{"Glm4Moe", `"head_dim":128,"n_shared_experts":0`, "n_shared_experts is 0"},
-	{"Glm4Moe", `"head_dim":128,"num_nextn_predict_layers":-1`, "num_nextn_predict_layers is -1"},
+	{"Qwen3Moe", `"rope_scaling":{"factor":2}`, "rope_scaling: it has a factor but no rope_type"},
+	{"Gemma3", `"attn_logit_softcapping":50`, "attn_logit_softcapping 50 is not supported in this architecture, only null"},
+	{"Gemma3", `"text_config":{"hidden_activation":"relu"}`, `hidden_activation "relu" is not supported`},
+	{"Gemma3", `"sliding_window_pattern":0`, "sliding_window_pattern is 0"},
+	{"GptOss", `"swiglu_limit":0`, "swiglu_limit is 0"},
+	{"DeepseekV2", `"topk_method":"noaux_tc"`, "only greedy and group_limited_greedy"},
+	{"DeepseekV2", `"norm_topk_prob":true`, "norm_topk_prob true is not supported"},
+	{"DeepseekV3", `"kv_lora_rank":0`, "kv_lora_rank is 0"},
+	{"DeepseekV3", `"attention_bias":true`, "attention_bias true is not supported"},
+	{"DeepseekV3", `"sliding_window":64`, "sliding_window is not supported with latent attention"},
+	{"DeepseekV3", `"moe_layer_freq":2`, "moe_layer_freq 2 is not supported"},
+	{"DeepseekV32", `"q_lora_rank":null`, "the indexer reads the compressed query"},
+	{"DeepseekV32", `"index_head_dim":32`, "at least qk_rope_head_dim"},
+	{"GlmMoeDsa", `"index_topk_pattern":"FS"`, "index_topk_pattern has 2 entries, but num_hidden_layers is 78"},
+	{"GlmMoeDsa", `"num_hidden_layers":2,"indexer_types":["shared","full"]`, "the first layer must have an indexer"},
+	{"Qwen3Next", `"linear_num_value_heads":24`, "(24) is not a multiple of linear_num_key_heads (16)"},
+	{"Qwen3Next", `"num_hidden_layers":1,"layer_types":["sliding_attention"]`, "only full_attention and linear_attention"},
+	{"Qwen3_5", `"attn_output_gate":false`, "attn_output_gate false is not supported"},
 	{"MiniMaxM2", `"attn_type_list":[1,0]`, "attn_type_list"},
 	{"MiniMaxM2", `"qk_norm_type":"per_head"`, `qk_norm_type "per_head" is not supported`},
 	{"MiniMaxM2", `"use_routing_bias":false`, "use_routing_bias false is not supported"},
@@ -126,16 +143,12 @@ func TestABadExpertIsRefusedOnEveryLayoutBeforeLoading(t *testing.T) {
 	}
 }
 
-func TestOnlyTheDeclaredMTPLayersAreSkipped(t *testing.T) {
-	_, err := Inspect(fixture.Load(t, "glm4-moe").Dir, `{"num_nextn_predict_layers":0}`, program.Layout{})
-	require.ErrorContains(t, err, `"model.layers.2.eh_proj.weight" has no place`)
-
-	m := fixture.Load(t, "minimax-m2") // It has two layers, and declares three more.
-	m.EditTensors(t, func(w tensors) { w["model.layers.4.enorm.weight"] = w["model.norm.weight"] })
-	requireMatch(t, m)
-	m.EditTensors(t, func(w tensors) { w["model.layers.40.enorm.weight"] = w["model.norm.weight"] })
-	_, err = inspect(m.Dir)
-	assert.ErrorContains(t, err, `"model.layers.40.enorm.weight" has no place`)
+func TestAnOrdinaryLayerIsNeverTakenForAnMTPLayer(t *testing.T) {
+	for _, name := range []string{"glm4-moe", "minimax-m2"} {
+		_, err := Inspect(fixture.Load(t, name).Dir, `{"num_hidden_layers":1}`, program.Layout{})
+		require.ErrorContains(t, err, "with --hf-overrides: ")
+		assert.Regexp(t, `"model.layers.1.\S+" has no place`, err.Error())
+	}
 }
 
 // countingRank counts the all-reduces of a device that computes nothing.

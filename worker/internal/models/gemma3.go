@@ -59,7 +59,8 @@ func gemma3(m *nn.Model, file configFile) error {
 	for i, l := range m.Layers("model.layers", c.Layers) {
 		attn := c.attention(i)
 		attn.Scale, attn.QKVBias, attn.OutBias = float32(1/math.Sqrt(float64(c.QueryScalar))), c.AttentionBias, c.AttentionBias
-		if attn.QKNorm, attn.ZeroCentered = nn.NormEachHead, true; attn.Window > 0 {
+		attn.QKNorm, attn.ZeroCentered = nn.NormEachHead, true
+		if attn.Window > 0 {
 			attn.RoPE = c.localRoPE
 		}
 		x = x.Add(norm(l, "post_attention_layernorm", l.Attention("self_attn", norm(l, "input_layernorm", x), attn)))

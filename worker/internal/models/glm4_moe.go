@@ -15,7 +15,7 @@ type glm4MoEConfig struct {
 // head, and DeepSeek V3's experts.
 func glm4MoE(m *nn.Model, file configFile) error {
 	var c glm4MoEConfig
-	c.decoderConfig, c.ExpertSize, c.SharedExperts, c.DenseLayers, c.MTPLayers = decoderDefaults(), 1408, 1, 1, 1
+	c.decoderConfig, c.ExpertSize, c.SharedExperts, c.DenseLayers = decoderDefaults(), 1408, 1, 1
 	c.VocabSize, c.MLPSize, c.Layers, c.Heads, c.KVHeads, c.NormEps = 151552, 10944, 46, 96, new(8), 1e-5
 	c.MaxPositions, c.PartialRotaryFactor, c.AllowPartial = 131072, 0.5, true
 	c.routing = router(device.Sigmoid, 128, 8)
@@ -26,7 +26,8 @@ func glm4MoE(m *nn.Model, file configFile) error {
 	x := m.Embed("model.embed_tokens", c.VocabSize, c.HiddenSize)
 	for i, l := range m.Layers("model.layers", c.Layers) {
 		attn := c.attention(i)
-		if attn.QKVBias = c.AttentionBias; c.QKNorm {
+		attn.QKVBias = c.AttentionBias
+		if c.QKNorm {
 			attn.QKNorm = nn.NormEachHead
 		}
 		x = x.Add(l.Attention("self_attn", l.RMSNorm("input_layernorm", x, c.NormEps), attn))

@@ -60,10 +60,11 @@ func Inspect(dir, overrides string, layout program.Layout, added ...nn.Architect
 		return nil, err
 	}
 	defer func() { _ = file.Close() }()
-	if s.Weights, err = m.Check(file); err != nil {
-		return nil, err
+	s.Weights, err = m.Check(file)
+	if err != nil && overrides != "" {
+		err = fmt.Errorf("with --hf-overrides: %w", err)
 	}
-	return s, nil
+	return s, err
 }
 
 // readConfig finds the family, and has it check the settings.

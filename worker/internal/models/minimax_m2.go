@@ -3,6 +3,7 @@ package models
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/belay-engine/belay/plugin/device"
@@ -14,7 +15,6 @@ type miniMaxM2Config struct {
 	// RotarySize counts the elements of a head that RoPE turns, unless partial_rotary_factor says.
 	RotarySize     *int  `json:"rotary_dim"`
 	AttentionTypes []int `json:"attn_type_list"`
-	MTPLayers      int   `json:"num_mtp_modules"`
 	// RotaryFactor hides the decoder's field, to tell whether the file has the key.
 	RotaryFactor *float64 `json:"partial_rotary_factor"`
 }
@@ -29,6 +29,9 @@ func (c *miniMaxM2Config) resolve() error {
 	if c.RotaryFactor != nil {
 		c.PartialRotaryFactor = *c.RotaryFactor
 	} else if c.RotarySize != nil {
+		if size := *c.RotarySize; size < 2 || size > *c.HeadSize || size%2 != 0 {
+			return fmt.Errorf("rotary_dim is %d, and must select an even number of a head's %d elements", size, *c.HeadSize)
+		}
 		c.PartialRotaryFactor = float64(*c.RotarySize) / float64(*c.HeadSize)
 	}
 	return c.decoderConfig.resolve()
@@ -45,12 +48,12 @@ func miniMaxM2(m *nn.Model, file configFile) error {
 		file.read(&c),
 		file.readRouter(&routing),
 		file.require(settings{"use_qk_norm": true, "qk_norm_type": "per_layer", "shared_intermediate_size": 0}),
-		c.skipMTP(m, "num_mtp_modules", c.MTPLayers),
 	); err != nil {
 		return err
 	}
 	moe := nn.Experts{Routing: routing, Size: c.MLPSize, Router: "gate", CorrectionBias: "e_score_correction_bias"}
 	aliasMixtralExperts(m)
+	c.skipMTP(m)
 
 	x := m.Embed("model.embed_tokens", c.VocabSize, c.HiddenSize)
 	for i, l := range m.Layers("model.layers", c.Layers) {

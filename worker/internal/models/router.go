@@ -66,7 +66,7 @@ func (c *routerConfig) resolveExperts(r *device.Routing) error {
 		if given != "" && *spelling.n != r.Experts {
 			return fmt.Errorf("%s is %d, but %s is %d, and both count the experts", given, r.Experts, spelling.key, *spelling.n)
 		}
-		given, r.Experts = spelling.key, *spelling.n
+		given, r.Experts = cmp.Or(given, spelling.key), *spelling.n
 	}
 	return checkSize(given, r.Experts, maxCount)
 }

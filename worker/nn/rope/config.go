@@ -55,6 +55,9 @@ func New(c *Config, headSize int) (*Embedding, error) {
 	var ownKeys []string
 	switch kind := value(&o, "rope_type", value(&o, "type", "default")); cmp.Or(c.TypeAliases[kind], kind) {
 	case "default":
+		if o.values["rope_type"] == nil && o.values["type"] == nil && o.values["factor"] != nil {
+			o.fail("it has a factor but no rope_type; an override must give the whole object")
+		}
 		frequency = p.defaultFrequency
 	case "linear":
 		p.factor = o.positive("factor", required)
