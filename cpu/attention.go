@@ -8,7 +8,7 @@ import (
 	"github.com/belay-engine/belay/plugin/device"
 )
 
-// backend is the [attention.Backend]. It has one path for every state.
+// backend is the [attention.SinkBackend]. It has one path for every state.
 //
 // A query is one head of one token. Its positions are cut into spans at fixed
 // multiples of spanLen. Each span gives a partial result that depends on nothing
@@ -29,6 +29,8 @@ type backend struct {
 	// The arguments of the Forward in progress.
 	out, q, k, v kernel.Matrix
 	cache        *kvCache
+	// sinks has a logit for each head, or is nil.
+	sinks []float32
 }
 
 func newBackend(d *dev, spec attention.Spec, _ plugin.Config) (attention.Backend, error) {
@@ -69,10 +71,19 @@ func (b *backend) Plan(common *attention.CommonMetadata) attention.Metadata {
 	return &b.plan
 }
 
-func (b *backend) Forward(out, q, k, v device.Tensor, cache attention.Cache, _ attention.Metadata) {
+func (b *backend) NewSinks(logits device.Array) (attention.Weights, error) {
+	return logits.Float32s(), nil
+}
+
+func (b *backend) Forward(out, q, k, v device.Tensor, cache attention.Cache, step attention.Metadata) {
+	b.ForwardWithSinks(out, q, k, v, nil, cache, step)
+}
+
+func (b *backend) ForwardWithSinks(out, q, k, v device.Tensor, sinks attention.Weights, cache attention.Cache, _ attention.Metadata) {
 	if cache == nil || !b.plan.valid {
 		return
 	}
+	b.sinks, _ = sinks.([]float32)
 	b.out, b.q, b.k, b.v, b.cache = matrix(out), matrix(q), matrix(k), matrix(v), cache.(*kvCache)
 	tokens := b.plan.step.NumActualTokens
 	b.dev.pool.Run((*storeJob)(b), ceilDiv(tokens, storeTokens))

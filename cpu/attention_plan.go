@@ -24,16 +24,26 @@ type task struct {
 	// token is the first token's row in the step, and position its place in
 	// the request.
 	token, position, tokens int
+	// first is the first position that the first token reads.
+	first int
 	// span is the one span to compute, or wholeTask.
 	span int
-	// partials is the row of [plan.partials] for the first query of span 0.
+	// partials is the row of [plan.partials] for the first query of the first span.
 	partials int
 }
 
-// length returns how many positions the last token reads.
-func (t *task) length() int { return t.position + t.tokens }
+// end returns one past the last position that the last token reads.
+func (t *task) end() int { return t.position + t.tokens }
 
-func (t *task) spans() int { return ceilDiv(t.length(), spanLen) }
+func (t *task) firstSpan() int { return t.first / spanLen }
+
+func (t *task) endSpan() int { return ceilDiv(t.end(), spanLen) }
+
+// start returns the first position of the first page that the task reads in a span.
+func (t *task) start(span int) int { return max(span*spanLen, t.first/pageSlots*pageSlots) }
+
+// reach returns one past the last position that the task reads in a span.
+func (t *task) reach(span int) int { return min((span+1)*spanLen, t.end()) }
 
 // plan is a step cut into tasks.
 type plan struct {
@@ -50,8 +60,7 @@ type plan struct {
 
 func (p *plan) allocate(b *backend) (err error) {
 	p.partials, err = b.newPartials(partialsPerThread * b.dev.pool.Threads())
-	// Enough for any decode step, however its sequences grow.
-	whole := b.spec.MaxNumSeqs * b.spec.KVHeads
+	whole := (b.spec.MaxNumSeqs + b.spec.MaxNumBatchedTokens/b.taskTokens) * b.spec.KVHeads
 	p.tasks, p.merges = make([]task, 0, whole+p.partials.Rows/b.group), make([]task, 0, whole)
 	return err
 }
@@ -61,9 +70,10 @@ func (p *plan) build(b *backend, step *attention.CommonMetadata) {
 	p.valid = true
 	work := 0
 	for i := range step.NumActualReqs {
-		length := int(step.SeqLens[i])
-		p.valid = p.valid && b.dev.inRange("block", step.Blocks(i)[:ceilDiv(length, step.BlockSize)], b.numBlocks)
-		work += int(step.QueryStartLoc[i+1]-step.QueryStartLoc[i]) * length * b.spec.KVHeads
+		tokens, end := int(step.QueryStartLoc[i+1]-step.QueryStartLoc[i]), int(step.SeqLens[i])
+		first := b.spec.FirstVisible(end - tokens)
+		p.valid = p.valid && b.dev.inRange("block", step.Blocks(i)[first/step.BlockSize:ceilDiv(end, step.BlockSize)], b.numBlocks)
+		work += tokens * (end - b.spec.FirstVisible(end-1)) * b.spec.KVHeads
 	}
 	if threads := b.dev.pool.Threads(); threads > 1 {
 		work /= tasksPerThread * threads
@@ -72,9 +82,10 @@ func (p *plan) build(b *backend, step *attention.CommonMetadata) {
 		first, end := int(step.QueryStartLoc[i]), int(step.QueryStartLoc[i+1])
 		for head := range b.spec.KVHeads {
 			for token := first; token < end; token += b.taskTokens {
+				position := int(step.Positions[token])
 				p.add(task{
-					request: i, kvHead: head, span: wholeTask,
-					token: token, position: int(step.Positions[token]), tokens: min(b.taskTokens, end-token),
+					request: i, kvHead: head, span: wholeTask, first: b.spec.FirstVisible(position),
+					token: token, position: position, tokens: min(b.taskTokens, end-token),
 				}, b.group, work)
 			}
 		}
@@ -83,16 +94,16 @@ func (p *plan) build(b *backend, step *attention.CommonMetadata) {
 
 // add appends a task, span by span if it has more work than limit.
 func (p *plan) add(t task, group, limit int) {
-	rows := t.spans() * t.tokens * group
-	if t.spans() == 1 || t.tokens*t.length() <= limit || p.used+rows > p.partials.Rows {
+	spans := t.endSpan() - t.firstSpan()
+	rows := spans * t.tokens * group
+	if spans == 1 || t.tokens*(t.end()-t.first) <= limit || p.used+rows > p.partials.Rows {
 		p.tasks = append(p.tasks, t)
 		return
 	}
 	t.partials = p.used
 	p.used += rows
 	p.merges = append(p.merges, t)
-	for span := range t.spans() {
-		t.span = span
+	for t.span = t.firstSpan(); t.span < t.endSpan(); t.span++ {
 		p.tasks = append(p.tasks, t)
 	}
 }
@@ -100,5 +111,6 @@ func (p *plan) add(t task, group, limit int) {
 // partialsOf returns where one span of a shared-out task leaves its results.
 func (p *plan) partialsOf(t *task, group, span int) kernel.Matrix {
 	queries := t.tokens * group
-	return p.partials.Slice(t.partials+span*queries, t.partials+(span+1)*queries)
+	top := t.partials + (span-t.firstSpan())*queries
+	return p.partials.Slice(top, top+queries)
 }

@@ -69,8 +69,7 @@ func (j *attendJob) Do(worker, index int) {
 		b.attendSpan(b.plan.partialsOf(t, b.group, t.span), s, index, t.span)
 		return
 	}
-	b.attendSpan(s.total, s, index, 0)
-	for span := 1; span < t.spans(); span++ {
+	for span := t.firstSpan(); span < t.endSpan(); span++ {
 		b.attendSpan(s.latest, s, index, span)
 		b.merge(s.total, s.latest, t, span)
 	}
@@ -80,10 +79,9 @@ func (j *attendJob) Do(worker, index int) {
 // mergeJob completes the tasks that were shared out by span.
 type mergeJob backend
 
-func (j *mergeJob) Do(_, index int) {
-	b, t := (*backend)(j), &j.plan.merges[index]
-	total := b.plan.partialsOf(t, b.group, 0)
-	for span := 1; span < t.spans(); span++ {
+func (j *mergeJob) Do(worker, index int) {
+	b, total, t := (*backend)(j), j.scratch[worker].total, &j.plan.merges[index]
+	for span := t.firstSpan(); span < t.endSpan(); span++ {
 		b.merge(total, b.plan.partialsOf(t, b.group, span), t, span)
 	}
 	b.finish(total, t)
@@ -94,22 +92,37 @@ func (b *backend) head(m kernel.Matrix, t *task, i int) []float32 {
 	return m.Row(t.token + i/b.group)[(t.kvHead*b.group+i%b.group)*b.spec.HeadSize:][:b.spec.HeadSize]
 }
 
-// firstQuery returns the first of a task's queries that reaches into a span.
-func (b *backend) firstQuery(t *task, span int) int { return max(0, span*spanLen-t.position) * b.group }
+// visible returns the first position that query i of a task reads, and one past the last.
+func (b *backend) visible(t *task, i int) (first, end int) {
+	position := t.position + i/b.group
+	return b.spec.FirstVisible(position), position + 1
+}
 
-// attendSpan writes to out the partials of the queries that reach into a span.
+// queriesIn returns the first of a task's queries that reads from a span, and one past the last.
+func (b *backend) queriesIn(t *task, span int) (from, end int) {
+	tokens := t.tokens
+	if b.spec.Window > 0 {
+		tokens = min(tokens, (span+1)*spanLen+b.spec.Window-1-t.position)
+	}
+	return max(0, span*spanLen-t.position) * b.group, tokens * b.group
+}
+
+// extent is the positions that a query reads in a span, counted from [task.start].
+type extent struct{ from, to int }
+
+// attendSpan writes to out the partials of the queries that read from a span.
 func (b *backend) attendSpan(out kernel.Matrix, s *scratch, index, span int) {
 	t := &b.plan.tasks[index]
-	start, end := span*spanLen, t.tokens*b.group
-	pages := b.findPages(s, t, span)
+	pages, start := b.findPages(s, t, span), t.start(span)
 	b.planPrefetch(s, index, span)
-	for from := b.firstQuery(t, span); from < end; {
+	for from, end := b.queriesIn(t, span); from < end; {
 		rows := (end - from) / ceilDiv(end-from, kernel.TileRows)
-		var lengths [kernel.TileRows]int
+		var extents [kernel.TileRows]extent
 		for i := range rows {
-			lengths[i] = min(spanLen, t.position+(from+i)/b.group+1-start)
+			first, end := b.visible(t, from+i)
+			extents[i] = extent{max(first, start) - start, min(end, t.reach(span)) - start}
 		}
-		b.attendTile(out.Slice(from, from+rows), s.queries.Slice(from, from+rows), s, pages, lengths[:rows])
+		b.attendTile(out.Slice(from, from+rows), s.queries.Slice(from, from+rows), s, pages, extents[:rows])
 		from += rows
 	}
 }
@@ -122,8 +135,8 @@ func (b *backend) slot(t *task, position int) int {
 
 // listPages sets offsets to the pages of every pageSlots-th position of a span.
 func (b *backend) listPages(offsets *[spanPages]int, t *task, span int) {
-	for i := range min(spanPages, ceilDiv(t.length(), pageSlots)-span*spanPages) {
-		offsets[i] = b.cache.offset(b.slot(t, span*spanLen+i*pageSlots), t.kvHead)
+	for i, position := 0, t.start(span); position < t.reach(span); i, position = i+1, position+pageSlots {
+		offsets[i] = b.cache.offset(b.slot(t, position), t.kvHead)
 	}
 }
 
@@ -134,8 +147,9 @@ func (b *backend) findPages(s *scratch, t *task, span int) kernel.Pages {
 		b.listPages(&s.offsets, t, span)
 		return kernel.Pages{DType: b.layout.dtype, Data: b.cache.data, Offsets: s.offsets[:]}
 	}
-	for i := range min(spanLen, t.length()-span*spanLen) {
-		offset, slot := i/pageSlots*b.cache.pageBytes, b.slot(t, span*spanLen+i)
+	for position := max(t.first, span*spanLen); position < t.reach(span); position++ {
+		i := position - t.start(span)
+		offset, slot := i/pageSlots*b.cache.pageBytes, b.slot(t, position)
 		s.offsets[i/pageSlots] = offset
 		b.layout.move(s.gathered[offset:], i%pageSlots, b.cache.page(slot, t.kvHead), slot%pageSlots)
 	}
@@ -147,9 +161,9 @@ func (b *backend) findPages(s *scratch, t *task, span int) kernel.Pages {
 // likely to need next.
 func (b *backend) planPrefetch(s *scratch, index, span int) {
 	next := &b.plan.tasks[index]
-	if span++; next.span != wholeTask || span == next.spans() {
+	if span++; next.span != wholeTask || span == next.endSpan() {
 		next = &b.plan.tasks[min(index+1, len(b.plan.tasks)-1)]
-		span = max(0, next.span)
+		span = max(next.firstSpan(), next.span)
 	}
 	s.ahead[1] = s.offsets
 	b.listPages(&s.ahead[1], next, span)
@@ -159,24 +173,34 @@ func (b *backend) planPrefetch(s *scratch, index, span int) {
 	}
 }
 
-// attendTile writes the partials of a few queries, where query i reads the first
-// lengths[i] positions of the pages. The lengths do not decrease.
-func (b *backend) attendTile(out, queries kernel.Matrix, s *scratch, pages kernel.Pages, lengths []int) {
-	kernels, rows, scores := b.dev.kernels, len(lengths), s.scores.Slice(0, len(lengths))
-	pages.Ahead = s.ahead[0][:]
-	kernels.Scores(scores.Columns(0, ceilDiv(lengths[rows-1], pageSlots)*pageSlots), queries, pages)
-	for i, n := range lengths {
+// attendTile writes the partials of a few queries. Neither end of their extents decreases.
+func (b *backend) attendTile(out, queries kernel.Matrix, s *scratch, pages kernel.Pages, extents []extent) {
+	kernels, rows, scores := b.dev.kernels, len(extents), s.scores.Slice(0, len(extents))
+	keys, first := pages, extents[0].from/pageSlots
+	keys.Offsets, keys.Ahead = pages.Offsets[first:], s.ahead[0][first:]
+	kernels.Scores(scores.Columns(first*pageSlots, ceilDiv(extents[rows-1].to, pageSlots)*pageSlots), queries, keys)
+	for i, e := range extents {
 		sums, numbers := out.Row(i)[:b.layout.padded], out.Row(i)[b.layout.padded:]
 		clear(sums)
-		numbers[peakAt], numbers[sumAt] = kernels.Softmax(scores.Row(i)[:n])
+		numbers[peakAt], numbers[sumAt] = kernels.Softmax(scores.Row(i)[e.from:e.to])
 	}
-	pages.Ahead = s.ahead[1][:]
-	// A weight of zero would not hide a NaN, so no query is multiplied by a
-	// value beyond its length: the longer ones go on without the shorter.
-	b.addValues(out, scores, pages, 0, lengths[0])
-	for i := 1; i < rows; i++ {
-		if lengths[i] > lengths[i-1] {
-			b.addValues(out.Slice(i, rows), scores.Slice(i, rows), pages, lengths[i-1], lengths[i])
+	// A weight of zero would not hide a NaN, so no query is multiplied by a value outside
+	// its extent. Each stretch of positions goes to the rows top to bottom-1 that read it.
+	for at, top, bottom := extents[0].from, 0, 0; top < rows; {
+		for bottom < rows && extents[bottom].from <= at {
+			bottom++
+		}
+		to := extents[top].to
+		if bottom < rows {
+			to = min(to, extents[bottom].from)
+		}
+		if at%pageSlots != 0 {
+			to = min(to, at-at%pageSlots+pageSlots)
+		}
+		pages.Ahead = s.ahead[1][at/pageSlots:]
+		b.addValues(out.Slice(top, bottom), scores.Slice(top, bottom), pages, at, to)
+		for at = to; top < rows && extents[top].to <= at; {
+			top++
 		}
 	}
 }
@@ -192,8 +216,12 @@ func (b *backend) addValues(out, weights kernel.Matrix, pages kernel.Pages, from
 // has the lower peak is scaled down to the other's.
 func (b *backend) merge(total, latest kernel.Matrix, t *task, span int) {
 	n := b.layout.padded
-	for i := b.firstQuery(t, span); i < t.tokens*b.group; i++ {
+	for i, end := b.queriesIn(t, span); i < end; i++ {
 		out, high, low := total.Row(i), total.Row(i), latest.Row(i)
+		if first, _ := b.visible(t, i); first >= span*spanLen {
+			copy(out, low)
+			continue
+		}
 		if low[n+peakAt] > high[n+peakAt] {
 			high, low = low, high
 		}
@@ -206,7 +234,11 @@ func (b *backend) merge(total, latest kernel.Matrix, t *task, span int) {
 // finish divides a task's partials, which now cover every position, into the result.
 func (b *backend) finish(total kernel.Matrix, t *task) {
 	for i := range t.tokens * b.group {
-		partial := total.Row(i)
-		b.dev.kernels.Scale(b.head(b.out, t, i), partial[:b.spec.HeadSize], 1/partial[b.layout.padded+sumAt])
+		partial, numbers := total.Row(i), total.Row(i)[b.layout.padded:]
+		sum := numbers[sumAt]
+		if b.sinks != nil {
+			sum += float32(math.Exp(float64(b.sinks[t.kvHead*b.group+i%b.group] - numbers[peakAt])))
+		}
+		b.dev.kernels.Scale(b.head(b.out, t, i), partial[:b.spec.HeadSize], 1/sum)
 	}
 }

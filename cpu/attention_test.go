@@ -35,6 +35,11 @@ func newSpec(heads, kvHeads, headSize, blockSize int) attention.Spec {
 	return attention.Spec{Heads: heads, KVHeads: kvHeads, HeadSize: headSize, BlockSize: blockSize, Scale: scale}
 }
 
+func windowed(spec attention.Spec, window int, sinks bool) attention.Spec {
+	spec.Window, spec.Sinks = window, sinks
+	return spec
+}
+
 // describe returns the metadata of a step, given stride block ids per request.
 func describe(rows []attention.Row, blockSize int, table []int32, stride int) *attention.CommonMetadata {
 	m := &attention.CommonMetadata{
@@ -61,6 +66,9 @@ type layer struct {
 	sequences []sequence
 	table     []int32
 	stride    int
+	// logits is set if the spec has sinks, and weights is the backend's copy.
+	logits  []float32
+	weights attention.Weights
 }
 
 func newLayer(t require.TestingT, d *dev, spec attention.Spec, seed uint64, sequences ...sequence) *layer {
@@ -75,6 +83,12 @@ func newLayer(t require.TestingT, d *dev, spec attention.Spec, seed uint64, sequ
 	}
 	l.kv, err = b.NewCache(len(l.table))
 	require.NoError(t, err)
+	if spec.Sinks {
+		l.logits = random(9, spec.Heads)
+		fastest().Scale(l.logits, l.logits, 8)
+		l.weights, err = l.NewSinks(device.NewArray(plugin.Float32, spec.Heads, l.logits))
+		require.NoError(t, err)
+	}
 	data := l.kv.(*kvCache).data
 	copy(data, slices.Repeat([]byte{0xff}, len(data)))
 	return l
@@ -96,8 +110,28 @@ func (l *layer) inputs(rows ...attention.Row) (step *attention.CommonMetadata, q
 func (l *layer) run(rows ...attention.Row) device.Tensor {
 	step, q, k, v := l.inputs(rows...)
 	out := blank(q.Rows, q.Cols)
-	l.Forward(out, q, k, v, l.kv, l.Plan(step))
+	l.spoilBeforeWindows(step, rows)
+	l.ForwardWithSinks(out, q, k, v, l.weights, l.kv, l.Plan(step))
 	return out
+}
+
+// spoilBeforeWindows writes NaN to the positions that have just left each window, and
+// gives the blocks before it an id that is in no pool.
+func (l *layer) spoilBeforeWindows(step *attention.CommonMetadata, rows []attention.Row) {
+	nan, size := slices.Repeat([]byte{0xff}, 4*l.layout.padded), l.spec.BlockSize
+	step.BlockTable = slices.Clone(step.BlockTable)
+	for i, r := range rows {
+		first, blocks := l.spec.FirstVisible(r.Computed), step.Blocks(i)
+		for position := max(0, first-2*pageSlots); position < first; position++ {
+			slot := int(blocks[position/size])*size + position%size
+			for head := range l.spec.KVHeads {
+				l.layout.put(l.kv.(*kvCache).page(slot, head), slot%pageSlots, nan, nan)
+			}
+		}
+		for j := range first / size {
+			blocks[j] = math.MaxInt32
+		}
+	}
 }
 
 // reference runs a step on the oracle, with keys and values rounded as the cache
@@ -111,6 +145,7 @@ func (l *layer) reference(oracle *attention.Reference, attend bool, rows ...atte
 		return device.NewArray(l.layout.dtype, t.Cols, elements(t)).Float32s()
 	}
 	out := make([]float32, q.Len())
+	oracle.Sinks = l.logits
 	oracle.Forward(out, elements(q), round(k), round(v), step)
 	return out
 }
@@ -133,11 +168,13 @@ func TestAttentionMatchesTheReferenceInEveryState(t *testing.T) {
 	specs := []attention.Spec{
 		newSpec(50, 1, 2, 1), newSpec(14, 2, 12, 5), newSpec(9, 3, 64, 16), newSpec(2, 2, 80, 24),
 		newSpec(4, 1, 128, 128), newSpec(2, 1, 192, 8), newSpec(2, 1, 256, 32),
+		windowed(newSpec(8, 2, 64, 16), 5, true), windowed(newSpec(2, 1, 256, 3), 2, false),
+		windowed(newSpec(2, 2, 128, 16), 1, true), windowed(newSpec(3, 1, 6, 16), 0, true),
 	}
 	for _, set := range kernel.Available() {
 		for _, dtype := range []plugin.DType{plugin.BFloat16, plugin.Float32} {
 			for _, spec := range specs {
-				t.Run(fmt.Sprint(set.Name(), "/", dtype, "/", spec.HeadSize), func(t *testing.T) {
+				t.Run(fmt.Sprint(set.Name(), "/", dtype, "/", spec.HeadSize, "/", spec.Window), func(t *testing.T) {
 					l := newLayer(t, open(t, set, dtype, 2), spec, 1, newSequence(1, spec, 23), newSequence(4, spec, 8))
 					oracle := attention.NewReference(spec, len(l.table))
 					for _, step := range steps {
@@ -167,6 +204,32 @@ func TestAttentionMatchesTheReferenceAcrossSpans(t *testing.T) {
 	}
 }
 
+// The windows' starts cross the border of a span in some of the steps, and their ends in others.
+func TestWindowsMatchTheReferenceAcrossSpans(t *testing.T) {
+	for _, set := range kernel.Available() {
+		for _, window := range []int{3, 16, spanLen, spanLen + 45} {
+			for _, computed := range []int{2*spanLen - 9, 2*spanLen + window - 9} {
+				spec := windowed(newSpec(2, 2, 4, 16), window, window%2 == 0)
+				l := newLayer(t, open(t, set, plugin.Float16, 2), spec, 1, newSequence(1, spec, computed+21))
+				oracle := attention.NewReference(spec, len(l.table))
+				l.reference(oracle, false, row(0, computed))
+				l.store(row(0, computed))
+				for _, r := range []attention.Row{row(computed, 20), row(computed+20, 1)} {
+					requireNear(t, l.reference(oracle, true, r), elements(l.run(r)), 1e-5)
+				}
+			}
+		}
+	}
+}
+
+// The keys are zero, so each position has the weight 1. The sinks have 3, 0 and e¹⁰⁰⁰.
+func TestSinksTakeTheirShareOfTheWeight(t *testing.T) {
+	s := sequence{q: tensor(3, random(1, 9)...), k: tensor(1, 0, 0, 0), v: tensor(1, 4, 6, 14)}
+	l := newLayer(t, open(t, fastest(), plugin.Float32, 1), windowed(newSpec(3, 1, 1, 16), 2, true), 1, s)
+	l.weights = []float32{float32(math.Log(3)), float32(math.Inf(-1)), 1000}
+	requireNear(t, []float32{1, 4, 0, 2, 5, 0, 4, 10, 0}, elements(l.run(row(0, 3))), 1e-6)
+}
+
 func TestAttentionHasTheBitsOfAWholePrefill(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		set := rapid.SampledFrom(kernel.Available()).Draw(t, "set")
@@ -179,6 +242,7 @@ func TestAttentionHasTheBitsOfAWholePrefill(t *testing.T) {
 		if set.Name() == "generic" { // It is slow under the race detector.
 			spec, count, cached = newSpec(2, 1, 2, 16), min(count, 12), min(cached, spanLen-9)
 		}
+		spec = windowed(spec, rapid.SampledFrom([]int{0, 0, 0, 1, 2, 9, 16, 40, spanLen - 3, spanLen + 1}).Draw(t, "window"), rapid.Bool().Draw(t, "sinks"))
 		seed := rapid.Uint64().Draw(t, "seed")
 		subject, other := newSequence(seed, spec, cached+count), newSequence(seed+3, spec, 3*count)
 
@@ -217,6 +281,17 @@ func TestLaterNaNDoesNotReachEarlierTokens(t *testing.T) {
 		got := l.run(row(0, 5))
 		requireSameBits(t, elements(want.Slice(0, 3)), elements(got.Slice(0, 3)))
 		assert.True(t, math.IsNaN(float64(matrix(got).Row(4)[1])), "a NaN key must not be hidden from later tokens")
+	}
+}
+
+func TestEarlierNaNDoesNotReachTokensPastItsWindow(t *testing.T) {
+	for _, set := range kernel.Available() {
+		spec := windowed(newSpec(1, 1, 4, 16), 2, false)
+		s := newSequence(1, spec, 5)
+		l := newLayer(t, open(t, set, plugin.Float16, 1), spec, 1, s)
+		want := l.run(row(0, 5))
+		matrix(s.k).Row(1)[0], matrix(s.v).Row(1)[0] = float32(math.NaN()), float32(math.NaN())
+		requireSameBits(t, elements(want.Slice(3, 5)), elements(l.run(row(0, 5)).Slice(3, 5)))
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/cpu/internal/kernel"
 	"github.com/belay-engine/belay/cpu/internal/machine"
 	"github.com/belay-engine/belay/plugin"
@@ -35,6 +36,8 @@ func New(version string) plugin.Platform {
 		Platform:     platform{version: version, isa: os.Getenv(isaVariable), probe: machine.Probe},
 		NewAttention: newBackend,
 		NewAdapter:   newAdapter,
+
+		AttentionFeatures: []attention.Feature{attention.SlidingWindow, attention.Sinks},
 	})
 }
 

@@ -143,6 +143,14 @@ func TestSteadyStepAllocatesNothing(t *testing.T) {
 	}
 }
 
+func TestWindowsAndSinksAllocateNothing(t *testing.T) {
+	spec := windowed(newSpec(4, 2, 16, 16), 300, true)
+	l := newLayer(t, open(t, fastest(), plugin.BFloat16, 2), spec, 1, newSequence(1, spec, 600))
+	step, q, k, v := l.inputs(row(590, 10))
+	out := blank(q.Rows, q.Cols)
+	assert.Zero(t, testing.AllocsPerRun(5, func() { l.ForwardWithSinks(out, q, k, v, l.weights, l.kv, l.Plan(step)) }))
+}
+
 func TestDecodingIntoMoreSpansAllocatesNothing(t *testing.T) {
 	spec := newSpec(4, 2, 16, 16)
 	spec.Layers, spec.MaxNumSeqs, spec.MaxNumBatchedTokens, spec.MaxModelLen = 1, 1, 1, 600
