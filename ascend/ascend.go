@@ -28,5 +28,6 @@ func register(p *platform) plugin.Platform {
 		NewAttention:      newBackend,
 		AttentionFeatures: []attention.Feature{attention.SlidingWindow, attention.Sinks},
 		NewAdapter:        newAdapter,
+		NewDelta:          newDelta,
 	})
 }

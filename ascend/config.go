@@ -126,6 +126,11 @@ func checkShapes(cfg *plugin.Config, m worker.ModelShape) error {
 		return plugin.Refuse("--max-num-batched-tokens is %d, and Ascend's attention takes %d at most",
 			cfg.MaxNumBatchedTokens, maxStepTokens)
 	}
+	for _, spec := range m.Delta {
+		if err := checkDelta(cfg, spec); err != nil {
+			return err
+		}
+	}
 	for _, shape := range m.Experts {
 		if err := checkExperts(shape); err != nil {
 			return err

@@ -14,6 +14,7 @@
 #include <aclnnop/aclnn_copy.h>
 #include <aclnnop/aclnn_dynamic_quant.h>
 #include <aclnnop/aclnn_embedding.h>
+#include <aclnnop/aclnn_exp.h>
 #include <aclnnop/aclnn_fused_infer_attention_score_v3.h>
 #include <aclnnop/aclnn_fused_infer_attention_score_v4.h>
 #include <aclnnop/aclnn_grouped_matmul_v5.h>
@@ -31,11 +32,14 @@
 #include <aclnnop/aclnn_mul.h>
 #include <aclnnop/aclnn_quant_matmul_v5.h>
 #include <aclnnop/aclnn_quantize.h>
+#include <aclnnop/aclnn_recurrent_gated_delta_rule.h>
 #include <aclnnop/aclnn_rms_norm.h>
 #include <aclnnop/aclnn_rope_with_sin_cos_cache.h>
 #include <aclnnop/aclnn_scatter_nd_update.h>
 #include <aclnnop/aclnn_sigmoid.h>
+#include <aclnnop/aclnn_silu.h>
 #include <aclnnop/aclnn_softmax.h>
+#include <aclnnop/aclnn_softplus.h>
 #include <aclnnop/aclnn_swi_glu.h>
 #include <aclnnop/aclnn_topk.h>
 #include <aclnnop/aclnn_zero.h>

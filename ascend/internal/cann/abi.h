@@ -127,6 +127,10 @@
   CANN_OPERATOR(X, aclnnAdd, const aclTensor *x, const aclTensor *term, const aclScalar *alpha,  \
                 aclTensor *out)                                                                  \
   CANN_OPERATOR(X, aclnnSigmoid, const aclTensor *x, aclTensor *out)                             \
+  CANN_OPERATOR(X, aclnnSilu, const aclTensor *x, aclTensor *out)                                \
+  CANN_OPERATOR(X, aclnnExp, const aclTensor *x, aclTensor *out)                                 \
+  CANN_OPERATOR(X, aclnnSoftplus, const aclTensor *x, const aclScalar *beta,                     \
+                const aclScalar *threshold, aclTensor *out)                                      \
   CANN_OPERATOR(X, aclnnCast, const aclTensor *x, aclDataType, aclTensor *out)                   \
   CANN_OPERATOR(X, aclnnInplaceZero, aclTensor *target)                                          \
   CANN_OPERATOR(X, aclnnLtScalar, const aclTensor *x, const aclScalar *bound, aclTensor *out)    \
@@ -185,7 +189,12 @@
     (void *send, void *out, uint64_t count, HcclDataType, HcclComm, aclrtStream))
 
 // The operators that only some releases have. Stream.Accepts tells whether a call can be made.
-#define CANN_OPTIONAL_FUNCTIONS(X)
+#define CANN_OPTIONAL_FUNCTIONS(X)                                                               \
+  CANN_OPERATOR(X, aclnnRecurrentGatedDeltaRule, const aclTensor *q, const aclTensor *k,         \
+                const aclTensor *v, const aclTensor *beta, aclTensor *states,                    \
+                const aclTensor *lengths, const aclTensor *slots, const aclTensor *logDecay,     \
+                const aclTensor *keyDecay, const aclTensor *accepted, float scale,               \
+                aclTensor *out)
 
 // An operator is two functions. Phase 1 checks the arguments and makes an
 // executor; phase 2 enqueues the executor's work and frees it.

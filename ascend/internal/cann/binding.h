@@ -90,7 +90,7 @@ aclError cann_group_end(const cann_stream *s, cann_handle *group);
 aclError cann_update_begin(cann_stream *s, cann_handle group);
 aclError cann_update_end(cann_stream *s);
 
-enum { CANN_MAX_RANK = 3 };
+enum { CANN_MAX_RANK = 4 };
 
 // A dense, row-major array in device memory. With a rank of 0 it is absent.
 typedef struct {
@@ -193,6 +193,17 @@ cann_result cann_grouped_matmul(const cann_stream *s, cann_tensor out, cann_grou
                                 cann_tensor weight, cann_tensor scales, cann_tensor bias);
 cann_result cann_unpermute(const cann_stream *s, cann_tensor out, cann_tensor rows,
                            cann_tensor row_of, cann_tensor weights);
+
+// The inputs of a gated delta rule.
+typedef struct {
+  cann_tensor queries, keys, values, beta, log_decay;
+} cann_delta_tokens;
+
+cann_result cann_silu(const cann_stream *s, cann_tensor out, cann_tensor x);
+cann_result cann_exp(const cann_stream *s, cann_tensor out, cann_tensor x);
+cann_result cann_softplus(const cann_stream *s, cann_tensor out, cann_tensor x);
+cann_result cann_delta_rule(const cann_stream *s, cann_tensor out, cann_delta_tokens t,
+                            cann_tensor states, cann_tensor lengths, cann_tensor slots, float scale);
 
 const char *hccl_load(hccl_api *api, const char *path);
 const char *hccl_missing(const hccl_api *api);

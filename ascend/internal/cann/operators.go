@@ -23,7 +23,7 @@ const (
 // Tensor describes a dense, row-major array in device memory. It owns nothing.
 type Tensor struct{ c C.cann_tensor }
 
-// NewTensor describes the array at addr, of three dimensions at most.
+// NewTensor describes the array at addr, of four dimensions at most.
 func NewTensor(addr Addr, dtype DType, dims ...int) Tensor {
 	t := C.cann_tensor{addr: C.cann_addr(addr), dtype: C.aclDataType(dtype), rank: C.int32_t(len(dims))}
 	for i, dim := range dims {

@@ -57,6 +57,7 @@ ACLNN_OPERATOR(aclnnAdd, const aclTensor *self, const aclTensor *other, const ac
 ACLNN_OPERATOR(aclnnInplaceAdd, const aclTensor *selfRef, const aclTensor *other, const aclScalar *alpha);
 ACLNN_OPERATOR(aclnnMul, const aclTensor *self, const aclTensor *other, aclTensor *out);
 ACLNN_OPERATOR(aclnnMuls, const aclTensor *self, const aclScalar *other, aclTensor *out);
+ACLNN_OPERATOR(aclnnExp, const aclTensor *self, aclTensor *out);
 ACLNN_OPERATOR(aclnnLtScalar, const aclTensor *self, const aclScalar *other, aclTensor *out);
 ACLNN_OPERATOR(aclnnInplaceMaskedFillScalar, aclTensor *selfRef, const aclTensor *mask, const aclScalar *value);
 ACLNN_OPERATOR(aclnnInplaceZero, aclTensor *selfRef);
@@ -87,6 +88,8 @@ ACLNN_OPERATOR(aclnnQuantMatmulV5, const aclTensor *x1, const aclTensor *x2, con
                aclTensor *out);
 ACLNN_OPERATOR(aclnnSigmoid, const aclTensor *self, aclTensor *out);
 ACLNN_OPERATOR(aclnnSwiGlu, const aclTensor *x, int64_t dim, const aclTensor *out);
+ACLNN_OPERATOR(aclnnSilu, const aclTensor *self, aclTensor *out);
+ACLNN_OPERATOR(aclnnSoftplus, const aclTensor *self, const aclScalar *beta, const aclScalar *threshold, aclTensor *out);
 ACLNN_OPERATOR(aclnnSoftmax, const aclTensor *self, int64_t dim, aclTensor *out);
 ACLNN_OPERATOR(aclnnLogSoftmax, const aclTensor *self, int64_t dim, aclTensor *out);
 
@@ -116,6 +119,10 @@ ACLNN_OPERATOR(aclnnGroupedMatmulV5, const aclTensorList *x, const aclTensorList
                aclTensorList *dynQuantScaleOut);
 ACLNN_OPERATOR(aclnnMoeTokenUnpermute, const aclTensor *permutedTokens, const aclTensor *sortedIndices,
                const aclTensor *probs, bool paddedMode, const aclIntArray *restoreShape, aclTensor *out);
+ACLNN_OPERATOR(aclnnRecurrentGatedDeltaRule, const aclTensor *query, const aclTensor *key, const aclTensor *value,
+               const aclTensor *beta, aclTensor *stateRef, const aclTensor *actualSeqLengths,
+               const aclTensor *ssmStateIndices, const aclTensor *g, const aclTensor *gk,
+               const aclTensor *numAcceptedTokens, float scaleValue, aclTensor *out);
 ACLNN_OPERATOR(aclnnIncreFlashAttentionV4, const aclTensor *query, const aclTensorList *key, const aclTensorList *value,
                const aclTensor *pseShift, const aclTensor *attenMask, const aclIntArray *actualSeqLengths,
                const aclTensor *dequantScale1, const aclTensor *quantScale1, const aclTensor *dequantScale2,

@@ -17,7 +17,7 @@
 #define SIM_ALSO_FOR(extension)
 #endif
 
-enum { MAX_RANK = 8, MAX_OPERANDS = 8, LANES = 8 };
+enum { MAX_RANK = 8, MAX_OPERANDS = 9, LANES = 8 };
 
 // Eight floats at any address.
 typedef float Lanes __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float)), may_alias));
@@ -159,6 +159,7 @@ typedef aclError Kernel(const Op *op, const Tensor *t);
 // An operator with its arguments: an executor, and as a copy a launch.
 struct Op {
     SimKernel head;
+    float (*map)(const Op *op, float x); // for sim_op_map
     Kernel *compute;
     Kernel *placeholder; // under BELAY_SIM_NO_MATH, fills small outputs that the host acts on
     bool cube;           // faults as the AI Core, not the vector core
@@ -199,6 +200,11 @@ uint64_t sim_op_staging(const Op *op, int i);
 static inline aclnnStatus sim_op_finish(const Op *op, uint64_t *workspaceSize, aclOpExecutor **executor) {
     return sim_op_finish_with(op, SIM_EXECUTOR, NULL, NULL, workspaceSize, executor);
 }
+
+// map.c
+
+// Is phase 1 of an operator that applies op->map to each element. The result has the precision of self.
+aclnnStatus sim_op_map(Op *op, const char *name, const aclTensor *self, const aclTensor *out);
 
 // math/copy.c
 

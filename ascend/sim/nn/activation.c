@@ -1,32 +1,52 @@
-// Sigmoid, SwiGlu, Softmax and LogSoftmax.
+// Sigmoid, Silu, Softplus, SwiGlu, Softmax and LogSoftmax.
 #include "op.h"
 
 enum { X, RESULT };
 enum { AXIS, LOGARITHM }; // ints
+enum { BETA, THRESHOLD }; // reals
 
-static aclError sigmoid(const Op *op, const Tensor *t) {
+static float sigmoid(const Op *op, float x) {
     (void)op;
-    int64_t n = sim_elements(&t[X]);
-    float *values = sim_floats(n);
-    sim_load(values, t[X].data, t[X].dtype, 0, n);
-    for (int64_t i = 0; i < n; i++)
-        values[i] = sim_sigmoid(values[i]);
-    sim_round(values, t[X].dtype, n);
-    sim_store(t[RESULT].data, t[RESULT].dtype, 0, values, n);
-    free(values);
-    return ACL_OK;
+    return sim_sigmoid(x);
 }
 
 aclnnStatus aclnnSigmoidGetWorkspaceSize(const aclTensor *self, aclTensor *out, uint64_t *workspaceSize,
                                          aclOpExecutor **executor) {
     SIM_ENTER();
-    Op op = {.compute = sigmoid};
-    const Operand operands[] = {{"self", self, IN, FLOATS}, {"out", out, OUT, FLOATS}};
-    SIM_TRY(sim_op_begin(&op, "aclnnSigmoid", operands, SIM_COUNT(operands)));
-    SIM_TRY(sim_op_dims(&op, RESULT, &op.tensors[X], ERR_INVALID));
+    Op op = {.map = sigmoid};
+    SIM_TRY(sim_op_map(&op, "aclnnSigmoid", self, out));
     return sim_op_finish(&op, workspaceSize, executor);
 }
 SIM_PHASE_2(aclnnSigmoid)
+
+static float silu(const Op *op, float x) { return x * sigmoid(op, x); }
+
+aclnnStatus aclnnSiluGetWorkspaceSize(const aclTensor *self, aclTensor *out, uint64_t *workspaceSize,
+                                      aclOpExecutor **executor) {
+    SIM_ENTER();
+    Op op = {.map = silu};
+    SIM_TRY(sim_op_map(&op, "aclnnSilu", self, out));
+    SIM_TRY(sim_op_dtype(&op, RESULT, X));
+    return sim_op_finish(&op, workspaceSize, executor);
+}
+SIM_PHASE_2(aclnnSilu)
+
+// This is the documents' formula, which loses the small results that log1p would keep.
+static float softplus(const Op *op, float x) {
+    float beta = (float)op->reals[BETA];
+    return beta * x > op->reals[THRESHOLD] ? x : logf(1 + expf(beta * x)) / beta;
+}
+
+aclnnStatus aclnnSoftplusGetWorkspaceSize(const aclTensor *self, const aclScalar *beta, const aclScalar *threshold,
+                                          aclTensor *out, uint64_t *workspaceSize, aclOpExecutor **executor) {
+    SIM_ENTER();
+    Op op = {.map = softplus};
+    SIM_TRY(sim_op_map(&op, "aclnnSoftplus", self, out));
+    SIM_TRY(sim_op_scalar(&op, "beta", beta, ANY_DTYPE, &op.reals[BETA]));
+    SIM_TRY(sim_op_scalar(&op, "threshold", threshold, ANY_DTYPE, &op.reals[THRESHOLD]));
+    return sim_op_finish(&op, workspaceSize, executor);
+}
+SIM_PHASE_2(aclnnSoftplus)
 
 static aclError swiglu(const Op *op, const Tensor *t) {
     int dim = (int)op->ints[AXIS];
