@@ -26,8 +26,9 @@ func register(p *platform) plugin.Platform {
 		},
 		NewGroupExecutor:  newGraphRunner,
 		NewAttention:      newBackend,
-		AttentionFeatures: []attention.Feature{attention.SlidingWindow, attention.Sinks},
+		AttentionFeatures: []attention.Feature{attention.SlidingWindow, attention.Sinks, attention.Sparse},
 		NewAdapter:        newAdapter,
+		NewLatent:         newLatentBackend,
 		NewDelta:          newDelta,
 	})
 }

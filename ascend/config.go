@@ -55,6 +55,9 @@ func (p *platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plu
 	if err := checkSinks(cfg, opts, model); err != nil {
 		return nil, err
 	}
+	if err := p.checkLatent(model.Latent); err != nil {
+		return nil, err
+	}
 	if err := checkPlacement(cfg, model); err != nil {
 		return nil, err
 	}

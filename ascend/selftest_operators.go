@@ -21,7 +21,7 @@ func checkDevice(d *dev) iter.Seq[devicetest.Result] {
 				return
 			}
 		}
-		for _, c := range slices.Concat(checks(), attentionChecks(d.dtype), deltaChecks(d.dtype)) {
+		for _, c := range slices.Concat(checks(), attentionChecks(d.dtype), latentChecks(d.lib), deltaChecks(d.dtype)) {
 			if !yield(c.run(d)) {
 				return
 			}

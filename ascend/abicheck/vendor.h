@@ -20,6 +20,7 @@
 #include <aclnnop/aclnn_grouped_matmul_v5.h>
 #include <aclnnop/aclnn_incre_flash_attention_v4.h>
 #include <aclnnop/aclnn_index_select.h>
+#include <aclnnop/aclnn_lightning_indexer.h>
 #include <aclnnop/aclnn_logsoftmax.h>
 #include <aclnnop/aclnn_logsumexp.h>
 #include <aclnnop/aclnn_lt_scalar.h>
@@ -40,6 +41,7 @@
 #include <aclnnop/aclnn_silu.h>
 #include <aclnnop/aclnn_softmax.h>
 #include <aclnnop/aclnn_softplus.h>
+#include <aclnnop/aclnn_sparse_flash_attention.h>
 #include <aclnnop/aclnn_swi_glu.h>
 #include <aclnnop/aclnn_topk.h>
 #include <aclnnop/aclnn_zero.h>

@@ -194,7 +194,19 @@
                 const aclTensor *v, const aclTensor *beta, aclTensor *states,                    \
                 const aclTensor *lengths, const aclTensor *slots, const aclTensor *logDecay,     \
                 const aclTensor *keyDecay, const aclTensor *accepted, float scale,               \
-                aclTensor *out)
+                aclTensor *out)                                                                  \
+  CANN_OPERATOR(X, aclnnLightningIndexer, const aclTensor *query, const aclTensor *key,          \
+                const aclTensor *weights, const aclTensor *queryEnds, const aclTensor *kvLens,   \
+                const aclTensor *blockTable, char *queryLayout, char *keyLayout, int64_t count,  \
+                int64_t sparseMode, int64_t preTokens, int64_t nextTokens, bool wantScores,      \
+                const aclTensor *positions, const aclTensor *scores)                             \
+  CANN_OPERATOR(X, aclnnSparseFlashAttention, const aclTensor *query, const aclTensor *key,      \
+                const aclTensor *value, const aclTensor *positions, const aclTensor *blockTable, \
+                const aclTensor *queryEnds, const aclTensor *kvLens, const aclTensor *queryRope, \
+                const aclTensor *keyRope, double scale, int64_t sparseBlockSize,                 \
+                char *queryLayout, char *keyLayout, int64_t sparseMode, int64_t preTokens,       \
+                int64_t nextTokens, int64_t attentionMode, bool wantSoftmax,                     \
+                const aclTensor *out, const aclTensor *softmaxMax, const aclTensor *softmaxSum)
 
 // An operator is two functions. Phase 1 checks the arguments and makes an
 // executor; phase 2 enqueues the executor's work and frees it.

@@ -174,6 +174,26 @@ cann_result cann_fused_attention(const cann_stream *s, cann_attention a, const i
                                  const int64_t *kv_lens);
 cann_result cann_paged_attention(const cann_stream *s, cann_attention a, const int64_t *kv_lens);
 
+// The arguments that dense and sparse attention on latents take.
+typedef struct {
+  cann_tensor out, query, query_rope, latents, key_rope;
+  double scale;
+} cann_latent;
+
+// A batch as the sparse operators take it.
+typedef struct {
+  cann_tensor query_ends, kv_lens, block_table;
+} cann_sequences;
+
+cann_result cann_latent_attention(const cann_stream *s, cann_latent a, cann_tensor block_table,
+                                  cann_tensor mask, const int64_t *query_ends,
+                                  const int64_t *kv_lens);
+cann_result cann_indexer(const cann_stream *s, cann_tensor chosen, cann_tensor unused,
+                         cann_tensor query, cann_tensor weights, cann_tensor keys,
+                         cann_sequences b);
+cann_result cann_sparse_attention(const cann_stream *s, cann_latent a, cann_tensor unused_max,
+                                  cann_tensor unused_sum, cann_tensor chosen, cann_sequences b);
+
 // The arguments that both gating operators take.
 typedef struct {
   cann_tensor weights, experts, scores, logits;

@@ -15,7 +15,7 @@ enum {
 // for the operator that needs the most, and tensors also for lists that failed.
 typedef struct {
   const cann_stream *stream;
-  const aclTensor *tensors[9];
+  const aclTensor *tensors[12];
   const aclTensorList *lists[6];
   const aclIntArray *arrays[2];
   const aclScalar *scalars[2];

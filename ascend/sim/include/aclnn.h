@@ -156,4 +156,20 @@ ACLNN_OPERATOR(aclnnFusedInferAttentionScoreV3, FUSED_ATTENTION_PARAMETERS);
 aclnnStatus aclnnFusedInferAttentionScoreV3GetMaxWorkspaceSize(FUSED_ATTENTION_PARAMETERS, uint64_t *workspaceSize,
                                                                aclOpExecutor **executor);
 
+#define INDEXER_PARAMETERS                                                                                             \
+    const aclTensor *query, const aclTensor *key, const aclTensor *weights, const aclTensor *actualSeqLengthsQuery,    \
+        const aclTensor *actualSeqLengthsKey, const aclTensor *blockTable, char *layoutQuery, char *layoutKey,         \
+        int64_t sparseCount, int64_t sparseMode, int64_t preTokens, int64_t nextTokens, bool returnValues,             \
+        const aclTensor *sparseIndicesOut, const aclTensor *sparseValuesOut
+#define SPARSE_ATTENTION_PARAMETERS                                                                                    \
+    const aclTensor *query, const aclTensor *key, const aclTensor *value, const aclTensor *sparseIndices,              \
+        const aclTensor *blockTable, const aclTensor *actualSeqLengthsQuery, const aclTensor *actualSeqLengthsKv,      \
+        const aclTensor *queryRope, const aclTensor *keyRope, double scaleValue, int64_t sparseBlockSize,              \
+        char *layoutQuery, char *layoutKv, int64_t sparseMode, int64_t preTokens, int64_t nextTokens,                  \
+        int64_t attentionMode, bool returnSoftmaxLse, const aclTensor *attentionOut, const aclTensor *softmaxMax,      \
+        const aclTensor *softmaxSum
+
+ACLNN_OPERATOR(aclnnLightningIndexer, INDEXER_PARAMETERS);
+ACLNN_OPERATOR(aclnnSparseFlashAttention, SPARSE_ATTENTION_PARAMETERS);
+
 #endif

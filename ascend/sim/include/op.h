@@ -17,7 +17,7 @@
 #define SIM_ALSO_FOR(extension)
 #endif
 
-enum { MAX_RANK = 8, MAX_OPERANDS = 9, LANES = 8 };
+enum { MAX_RANK = 8, MAX_OPERANDS = 12, LANES = 8 };
 
 // Eight floats at any address.
 typedef float Lanes __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float)), may_alias));

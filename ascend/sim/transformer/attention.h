@@ -42,6 +42,8 @@ aclnnStatus attention_check_blocks(const Op *op, const IntArray *lengths);
 // The workspace that a batch needs when its longest sequence has this length.
 uint64_t attention_scratch(const Op *op, int64_t longest);
 
+// Checks the contents of the causal mask, in a kernel.
+aclError attention_check_mask(const char *mask);
 Kernel attention_compute;
 
 #endif

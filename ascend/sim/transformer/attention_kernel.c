@@ -136,7 +136,7 @@ static void attend(const Op *op, const Tensor *t, const Sequence *s) {
 }
 
 // A card trusts the mask. Reading all 4 MiB at each launch would dominate small models, so this reads 24 rows.
-static aclError check_mask(const char *mask) {
+aclError attention_check_mask(const char *mask) {
     for (int row = 0; row < MASK_SIZE; row += 89) {
         int wrong = 0;
         for (int column = 0; column < MASK_SIZE; column++)
@@ -167,7 +167,7 @@ static Sequence sequence_at(const Op *op, const Tensor *t, int64_t i) {
 
 aclError attention_compute(const Op *op, const Tensor *t) {
     if (op->ints[CAUSAL])
-        SIM_TRY(check_mask(t[MASK].data));
+        SIM_TRY(attention_check_mask(t[MASK].data));
     for (int64_t i = 0; i < op->ints[SEQUENCES]; i++) {
         Sequence s = sequence_at(op, t, i);
         for (int64_t b = 0; s.blocks && b * t[KEY].dims[1] < s.keys; b++)

@@ -1,6 +1,6 @@
 // FusedInferAttentionScoreV3 and V4, in layouts TND and BSH. Before release 9.1, each limit is the narrowest that CANN
 // has from 8.5 on.
-#include "attention.h"
+#include "latent.h"
 
 enum { MAX_SEQUENCES = 4096, MAX_TOKENS = 1 << 20, SPARSE_NONE = 0, SPARSE_CAUSAL = 3, SPARSE_BAND = 4 };
 
@@ -188,6 +188,8 @@ static aclnnStatus plan(const char *name, SimKind kind, const aclTensor *sinks, 
 aclnnStatus aclnnFusedInferAttentionScoreV3GetWorkspaceSize(FUSED_ATTENTION_PARAMETERS, uint64_t *workspaceSize,
                                                             aclOpExecutor **executor) {
     SIM_ENTER();
+    if (queryRope || keyRope)
+        return latent_attention_plan(ARGUMENTS);
     return plan("aclnnFusedInferAttentionScoreV3", SIM_EXECUTOR, NULL, ARGUMENTS);
 }
 
