@@ -20,10 +20,7 @@ func register(p *platform) plugin.Platform {
 			AttentionBackend: "AscendAttentionBackend",
 			BatchAdapter:     "AscendBatchAdapter",
 		},
-		Platform: p,
-		NewExecutor: func(d *dev, b attention.Backend, cfg plugin.Config) (worker.Executor, error) {
-			return newGraphRunner(d, []attention.Group{b}, cfg)
-		},
+		Platform:          p,
 		NewGroupExecutor:  newGraphRunner,
 		NewAttention:      newBackend,
 		AttentionFeatures: []attention.Feature{attention.SlidingWindow, attention.Sinks, attention.Sparse},

@@ -135,7 +135,7 @@ func checkShapes(cfg *plugin.Config, m worker.ModelShape) error {
 		}
 	}
 	for _, shape := range m.Experts {
-		if err := checkExperts(shape); err != nil {
+		if err := checkExperts(shape, cfg.Quantization == schemeInt8); err != nil {
 			return err
 		}
 	}

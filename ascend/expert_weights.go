@@ -92,7 +92,17 @@ func (l *stackLoader) addFloat(parts []device.LinearPart) error {
 		data = append(data, p.Weight.As(l.dev.dtype).Data...)
 	}
 	first := parts[0].Weight
-	return l.put(&l.stack.Values, data, elementType(l.dev.dtype), len(parts)*first.Rows, first.Cols)
+	if err := l.put(&l.stack.Values, data, elementType(l.dev.dtype), len(parts)*first.Rows, first.Cols); err != nil {
+		return err
+	}
+	bias, biasType := joinBiases(parts), l.dev.dtype
+	if bias == nil {
+		return nil
+	}
+	if biasType == plugin.BFloat16 {
+		biasType = plugin.Float32 // The operator takes no other for bfloat16 weights.
+	}
+	return l.put(&l.stack.Bias, device.NewArray(biasType, 1, bias).Data, elementType(biasType), len(bias))
 }
 
 func (l *stackLoader) addInt8(w device.Int8Weight) error {

@@ -31,10 +31,10 @@ type moeScratch struct {
 var _ device.MoE = (*dev)(nil)
 
 // checkExperts refuses what an operator would.
-func checkExperts(shape device.ExpertsShape) error {
+func checkExperts(shape device.ExpertsShape, quantize bool) error {
 	switch {
-	case shape.Biased || shape.Clipping != device.Clipping{} || shape.Routing.Scoring == device.Softmax && shape.Routing.TopGroups < shape.Routing.Groups:
-		return plugin.Refuse("the model's experts have biases, clipping or softmax groups, which the Ascend plugin lacks" + otherDevice)
+	case shape.Biased && quantize:
+		return plugin.Refuse("the model's experts have biases, which --quantization %s does not take on Ascend; remove the flag", schemeInt8)
 	case shape.Count > cann.MaxHeldExperts:
 		return plugin.Refuse("a device would hold %d experts of a layer, and Ascend's grouped matmul takes %d at most; "+
 			"use --enable-expert-parallel with more devices", shape.Count, cann.MaxHeldExperts)
@@ -49,7 +49,7 @@ func checkExperts(shape device.ExpertsShape) error {
 }
 
 func (d *dev) NewExperts(spec device.ExpertsSpec) (_ device.Experts, err error) {
-	if err := checkExperts(spec.ExpertsShape); err != nil {
+	if err := checkExperts(spec.ExpertsShape, d.quantize); err != nil {
 		return nil, err
 	}
 	e := &experts{ExpertsShape: spec.ExpertsShape}
@@ -92,7 +92,11 @@ func (d *dev) Experts(out, x device.Tensor, handle device.Experts) {
 	}
 	d.stream.Permute(in, vector(rowOf), matrix(x), chosen, e.First, e.Routing.Experts)
 	d.stream.GroupedMatmul(gateUp, in, e.gateUp.GroupedWeights)
-	d.stream.SwiGLU(gated, gateUp)
+	if e.Clipping == (device.Clipping{}) {
+		d.stream.SwiGLU(gated, gateUp)
+	} else {
+		d.stream.ClippedSwiGLU(gated, gateUp, in.Counts, e.Clipping.Alpha, e.Clipping.Limit)
+	}
 
 	in.Rows = gated
 	if e.down.bits > 0 {

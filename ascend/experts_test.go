@@ -140,6 +140,7 @@ func TestEveryRoutingMatchesPortable(t *testing.T) {
 		topTwo,
 		{Experts: 5, TopK: 5, Scoring: device.Softmax, Groups: 1, TopGroups: 1, Scale: 1},
 		{Experts: 7, TopK: 1, Scoring: device.Softmax, Groups: 1, TopGroups: 1, Scale: 2.5},
+		{Experts: 12, TopK: 3, Scoring: device.Softmax, Groups: 4, TopGroups: 2, Scale: 16},
 		{Experts: 6, TopK: 3, Scoring: device.Sigmoid, Groups: 1, TopGroups: 1, Normalize: true, Scale: 1},
 		{Experts: 12, TopK: 3, Scoring: device.Sigmoid, Groups: 4, TopGroups: 2, Normalize: true, Scale: 2.5},
 		{Experts: 12, TopK: 3, Scoring: device.Sigmoid, Groups: 4, TopGroups: 1, Scale: 1.5},
@@ -183,6 +184,31 @@ func TestEveryFormOfExpertsMatchesPortable(t *testing.T) {
 				}
 			})
 		}
+	}
+}
+
+func TestBiasedAndClippedExpertsMatchPortable(t *testing.T) {
+	// The last is gpt-oss on 8 devices.
+	for _, c := range []struct {
+		dtype        plugin.DType
+		hidden, size int
+	}{{plugin.Float16, 40, 21}, {plugin.BFloat16, 2880, 360}} {
+		t.Run(fmt.Sprint(c), func(t *testing.T) {
+			routing := topTwo
+			routing.Experts = 3
+			m := newMixture(t, c.dtype, routing, c.hidden, c.size, forms{})
+			m.spec.Biased, m.spec.Clipping = true, device.Clipping{Alpha: 1.702, Limit: 1}
+			m.spec.RouterBias = array(routing.Experts, m.normal(routing.Experts, 1))
+			for i := range m.experts {
+				for _, p := range []*device.LinearPart{&m.experts[i].Gate, &m.experts[i].Up, &m.experts[i].Down} {
+					p.Bias = array(p.Weight.Rows, m.normal(p.Weight.Rows, 0.5))
+				}
+			}
+			tokens := m.normal(5*c.hidden, 1)
+			for _, spec := range []device.ExpertsSpec{m.share(1, 1), m.whole()} {
+				m.assertClose(m.reference(spec, tokens), m.run(m.dev, spec, tokens))
+			}
+		})
 	}
 }
 

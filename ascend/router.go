@@ -20,8 +20,8 @@ const (
 // router chooses each token's experts, all in float32.
 type router struct {
 	device.Routing
-	// bias is absent if the layer has none.
-	weight, bias cann.Tensor
+	// Either bias is absent if the layer has none.
+	weight, bias, correctionBias cann.Tensor
 }
 
 // routerScratch holds a router's operands and results.
@@ -46,14 +46,17 @@ func checkRouting(r device.Routing) error {
 	case r.TopK > cann.MaxTopK:
 		return plugin.Refuse("the model chooses %d experts for a token, and Ascend's routing takes %d at most"+otherDevice,
 			r.TopK, cann.MaxTopK)
-	case r.Scoring == device.Softmax:
+	case r.Scoring == device.Softmax && r.Groups == 1:
 		return nil
+	case r.Scoring == device.Softmax && r.Normalize:
+		return plugin.Refuse("the model's router has softmax scores, groups and norm_topk_prob, and Ascend's gating " +
+			"takes only two of those together" + otherDevice)
 	case groupSize < cann.MinGroupSize:
-		return plugin.Refuse("the model's router has groups of %d experts, and Ascend's sigmoid gating needs %d at least"+otherDevice,
+		return plugin.Refuse("the model's router has groups of %d experts, and Ascend's gating needs %d at least"+otherDevice,
 			groupSize, cann.MinGroupSize)
-	case padded > cann.MaxSigmoidExperts:
+	case padded > cann.MaxGroupedExperts:
 		return plugin.Refuse("the model's router has %d experts, or %d with each group padded to a multiple of %d, "+
-			"and Ascend's sigmoid gating takes %d at most"+otherDevice, r.Experts, padded, cann.GroupAlignment, cann.MaxSigmoidExperts)
+			"and Ascend's gating takes %d at most"+otherDevice, r.Experts, padded, cann.GroupAlignment, cann.MaxGroupedExperts)
 	}
 	return nil
 }
@@ -61,8 +64,11 @@ func checkRouting(r device.Routing) error {
 func (d *dev) newRouter(spec device.ExpertsSpec) (router, error) {
 	weight, err := d.uploadBytes(plugin.Float32, spec.HiddenSize, spec.Router.As(plugin.Float32).Data)
 	r := router{Routing: withoutIdleGroups(spec.Routing), weight: matrix(weight)}
+	if err == nil && spec.Biased {
+		r.bias, err = uploadVector(d, plugin.Float32, spec.RouterBias.Float32s())
+	}
 	if err == nil && len(spec.CorrectionBias.Data) > 0 {
-		r.bias, err = uploadVector(d, plugin.Float32, spec.CorrectionBias.Float32s())
+		r.correctionBias, err = uploadVector(d, plugin.Float32, spec.CorrectionBias.Float32s())
 	}
 	return r, err
 }
@@ -77,8 +83,14 @@ func (d *dev) route(x device.Tensor, r *router) (experts, weights cann.Tensor) {
 		Experts: matrix(d.borrow(&s.experts, plugin.Int32, x.Rows, r.TopK)), Weights: floats(&s.weights, r.TopK),
 	}
 	d.stream.Cast(wide, matrix(x))
-	d.stream.Matmul(g.Logits, wide, r.weight)
+	if r.bias.Addr() == 0 {
+		d.stream.Matmul(g.Logits, wide, r.weight)
+	} else {
+		d.stream.Addmm(g.Logits, wide, r.weight, r.bias)
+	}
 	switch {
+	case r.Scoring == device.Softmax && r.Groups > 1:
+		d.stream.SoftmaxGroupGating(g, r.Groups, r.TopGroups, float64(r.Scale))
 	case r.Scoring == device.Softmax:
 		d.stream.SoftmaxGating(g, r.Normalize)
 		if r.Scale != 1 {
@@ -87,9 +99,9 @@ func (d *dev) route(x device.Tensor, r *router) (experts, weights cann.Tensor) {
 			return g.Experts, scaled
 		}
 	case r.Normalize:
-		d.stream.SigmoidGating(g, r.bias, r.Groups, r.TopGroups, float64(r.Scale), normalizingEps)
+		d.stream.SigmoidGating(g, r.correctionBias, r.Groups, r.TopGroups, float64(r.Scale), normalizingEps)
 	default:
-		d.stream.SigmoidGating(g, r.bias, r.Groups, r.TopGroups, float64(r.Scale)*absorbingEps, absorbingEps)
+		d.stream.SigmoidGating(g, r.correctionBias, r.Groups, r.TopGroups, float64(r.Scale)*absorbingEps, absorbingEps)
 	}
 	return g.Experts, g.Weights
 }

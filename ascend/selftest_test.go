@@ -24,7 +24,8 @@ func TestSelfTestReportsTheSystemAndEachOperator(t *testing.T) {
 	assert.Regexp(t, `^Plugin  1.2.3, linux/.*\nChip    Ascend910B4 \(simulated\), 4096 MiB.*\nDriver  25.2.0\nCANN    8.5.0, in /`, report.String())
 	for _, operator := range strings.Fields("Embedding IndexSelect Matmul BatchMatMul Addmm RmsNorm AddRmsNorm SwiGlu RopeWithSinCosCache " +
 		"ScatterNdUpdate FusedInferAttentionScoreV3 FusedInferAttentionScoreV4 IncreFlashAttentionV4 Mul ArgMax Topk LogSumExp InplaceCopy " +
-		"LightningIndexer SparseFlashAttention RecurrentGatedDeltaRule Silu Softplus Exp Quantize DynamicQuant QuantMatmulV5 InplaceAdd") {
+		"LightningIndexer SparseFlashAttention RecurrentGatedDeltaRule Silu Softplus Exp " +
+		"GeGluV3 LayerNorm ClippedSwiglu Quantize DynamicQuant QuantMatmulV5 InplaceAdd") {
 		assert.Positive(t, simtest.Counter("aclnn"+operator), operator)
 	}
 	for _, collective := range []string{"HcclAllReduce", "HcclAllGather"} {

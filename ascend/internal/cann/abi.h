@@ -116,6 +116,13 @@
                 const aclTensor *gamma, double epsilon, const aclTensor *out,                    \
                 const aclTensor *rstd, const aclTensor *sum)                                     \
   CANN_OPERATOR(X, aclnnSwiGlu, const aclTensor *x, int64_t dim, const aclTensor *out)           \
+  CANN_OPERATOR(X, aclnnGeGluV3, const aclTensor *x, int64_t dim, int64_t approximate,           \
+                bool activateLeft, aclTensor *out, aclTensor *gelu)                              \
+  CANN_OPERATOR(X, aclnnClippedSwiglu, const aclTensor *x, const aclTensor *counts, int64_t dim, \
+                double alpha, double limit, double bias, bool interleaved, const aclTensor *out) \
+  CANN_OPERATOR(X, aclnnLayerNorm, const aclTensor *x, const aclIntArray *shape,                 \
+                const aclTensor *weight, const aclTensor *bias, double epsilon, aclTensor *out,  \
+                aclTensor *mean, aclTensor *rstd)                                                \
   CANN_OPERATOR(X, aclnnRopeWithSinCosCache, const aclTensor *positions, const aclTensor *q,     \
                 const aclTensor *k, const aclTensor *cosSin, const aclIntArray *mropeSection,    \
                 int64_t headSize, bool neox, aclTensor *qOut, aclTensor *kOut)                   \

@@ -158,6 +158,9 @@ cann_result cann_add_rms_norm(const cann_stream *s, cann_tensor out, cann_tensor
                               cann_tensor rstd, cann_tensor x1, cann_tensor x2, cann_tensor gamma,
                               double eps);
 cann_result cann_swi_glu(const cann_stream *s, cann_tensor out, cann_tensor x);
+cann_result cann_ge_glu(const cann_stream *s, cann_tensor out, cann_tensor gelu, cann_tensor x);
+cann_result cann_layer_norm(const cann_stream *s, cann_tensor out, cann_tensor x,
+                            cann_tensor weight, cann_tensor bias, double eps);
 cann_result cann_rope(const cann_stream *s, cann_tensor q_out, cann_tensor k_out, cann_tensor q,
                       cann_tensor k, cann_tensor positions, cann_tensor cos_sin);
 cann_result cann_scatter(const cann_stream *s, cann_tensor target, cann_tensor indices,
@@ -205,12 +208,14 @@ typedef struct {
 } cann_grouped_rows;
 
 cann_result cann_softmax_gating(const cann_stream *s, cann_gating g, bool normalize);
-cann_result cann_sigmoid_gating(const cann_stream *s, cann_gating g, cann_tensor bias,
-                                int64_t groups, int64_t top_groups, double scale, double eps);
+cann_result cann_group_gating(const cann_stream *s, cann_gating g, bool sigmoid, cann_tensor bias,
+                              int64_t groups, int64_t top_groups, double scale, double eps);
 cann_result cann_permute(const cann_stream *s, cann_grouped_rows out, cann_tensor row_of,
                          cann_tensor x, cann_tensor experts, int64_t first, int64_t total);
 cann_result cann_grouped_matmul(const cann_stream *s, cann_tensor out, cann_grouped_rows x,
                                 cann_tensor weight, cann_tensor scales, cann_tensor bias);
+cann_result cann_clipped_swiglu(const cann_stream *s, cann_tensor out, cann_tensor x,
+                                cann_tensor counts, double alpha, double limit);
 cann_result cann_unpermute(const cann_stream *s, cann_tensor out, cann_tensor rows,
                            cann_tensor row_of, cann_tensor weights);
 

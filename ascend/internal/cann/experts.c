@@ -3,7 +3,9 @@
 #include "call.h"
 
 enum {
+  BEST = 0,             // groupSelectMode
   SUM_OF_BEST_TWO = 1,  // groupSelectMode
+  SOFTMAX = 0,          // normType
   SIGMOID = 1,          // normType
   DROPLESS = 0,         // dropPadMode
   COUNTS = 1,           // countType and groupListType; the other types are running totals and pairs
@@ -22,13 +24,13 @@ cann_result cann_softmax_gating(const cann_stream *s, cann_gating g, bool normal
              tensor(c, g.weights), tensor(c, g.experts), tensor(c, g.scores));
 }
 
-cann_result cann_sigmoid_gating(const cann_stream *s, cann_gating g, cann_tensor bias,
-                                int64_t groups, int64_t top_groups, double scale, double eps) {
+cann_result cann_group_gating(const cann_stream *s, cann_gating g, bool sigmoid, cann_tensor bias,
+                              int64_t groups, int64_t top_groups, double scale, double eps) {
   call *c = &(call){.stream = s};
   return RUN(c, aclnnMoeGatingTopK, tensor(c, g.logits), optional(c, bias),
-             /* k */ g.weights.dims[1], top_groups, groups, SUM_OF_BEST_TWO, /* renorm */ 0, SIGMOID,
-             /* wantScores */ false, scale, eps, tensor(c, g.weights), tensor(c, g.experts),
-             tensor(c, g.scores));
+             /* k */ g.weights.dims[1], top_groups, groups, sigmoid ? SUM_OF_BEST_TWO : BEST,
+             /* renorm */ 0, sigmoid ? SIGMOID : SOFTMAX, /* wantScores */ false, scale, eps,
+             tensor(c, g.weights), tensor(c, g.experts), tensor(c, g.scores));
 }
 
 cann_result cann_permute(const cann_stream *s, cann_grouped_rows out, cann_tensor row_of,
@@ -53,6 +55,13 @@ cann_result cann_grouped_matmul(const cann_stream *s, cann_tensor out, cann_grou
              tensor(c, x.counts), /* activation */ NULL, NULL, NULL, ONE_OUTPUT, GROUPS_OF_ROWS,
              COUNTS, /* actType */ 0, /* tuning */ NULL, list_of(c, out),
              /* activationOut, scaleOut */ NULL, NULL);
+}
+
+cann_result cann_clipped_swiglu(const cann_stream *s, cann_tensor out, cann_tensor x,
+                                cann_tensor counts, double alpha, double limit) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnClippedSwiglu, tensor(c, x), tensor(c, counts), /* dim */ -1, alpha, limit,
+             /* bias */ 1, /* interleaved */ false, tensor(c, out));
 }
 
 cann_result cann_unpermute(const cann_stream *s, cann_tensor out, cann_tensor rows,

@@ -12,11 +12,11 @@ const (
 	MaxExperts = 10240
 	MaxTopK    = 512
 
-	// SigmoidGating takes groups of MinGroupSize experts or more. It pads each to a
-	// multiple of GroupAlignment, after which MaxSigmoidExperts bounds E.
+	// SigmoidGating and SoftmaxGroupGating take groups of MinGroupSize experts or more. They
+	// pad each to a multiple of GroupAlignment, after which MaxGroupedExperts bounds E.
 	MinGroupSize      = 3
 	GroupAlignment    = 32
-	MaxSigmoidExperts = 2048
+	MaxGroupedExperts = 2048
 
 	// MaxHeldExperts bounds the G of GroupedMatmul, and MaxGroupedWidth the last
 	// dimension of its rows and weights.
@@ -57,7 +57,15 @@ func (s *Stream) SoftmaxGating(g Gating, normalize bool) {
 // scale·sigmoid(logit)/(eps + the sum of the chosen sigmoids), computed in float32.
 func (s *Stream) SigmoidGating(g Gating, bias Tensor, groups, topGroups int, scale, eps float64) {
 	s.launch("aclnnMoeGatingTopK", func() C.cann_result {
-		return C.cann_sigmoid_gating(s.c, g.c(), bias.c, C.int64_t(groups), C.int64_t(topGroups), C.double(scale), C.double(eps))
+		return C.cann_group_gating(s.c, g.c(), true, bias.c, C.int64_t(groups), C.int64_t(topGroups), C.double(scale), C.double(eps))
+	})
+}
+
+// SoftmaxGroupGating chooses by the softmax over all experts, from the topGroups groups
+// whose best is the highest. A weight is scale times that softmax.
+func (s *Stream) SoftmaxGroupGating(g Gating, groups, topGroups int, scale float64) {
+	s.launch("aclnnMoeGatingTopK", func() C.cann_result {
+		return C.cann_group_gating(s.c, g.c(), false, C.cann_tensor{}, C.int64_t(groups), C.int64_t(topGroups), C.double(scale), 0)
 	})
 }
 
@@ -87,7 +95,8 @@ func (s *Stream) Permute(out GroupedRows, rowOf, x, experts Tensor, first, total
 // GroupedWeights is a matrix for each of G experts, from I inputs to N outputs.
 //
 //	Form   Values                     Scales                               Bias
-//	float  [G,N,I], in the type of x  none                                 none
+//	float  [G,N,I], in the type of x  none                                 none, or [G,N]: float16
+//	                                                                       for float16, else float32
 //	int8   int8 [G,N,I]               [G,N]: bfloat16 for a bfloat16 out,  none
 //	                                  else float32
 //	int4   int32 [G,I,N/8], with the  uint64 [G,1,N], with a float32 in    float32 [G,N]
@@ -102,6 +111,15 @@ type GroupedWeights struct{ Values, Scales, Bias Tensor }
 func (s *Stream) GroupedMatmul(out Tensor, x GroupedRows, w GroupedWeights) {
 	s.launch("aclnnGroupedMatmulV5", func() C.cann_result {
 		return C.cann_grouped_matmul(s.c, out.c, x.c(), w.Values.c, w.Scales.c, w.Bias.c)
+	})
+}
+
+// ClippedSwiGLU sets out [T·K,N] to g·sigmoid(alpha·g)·(u+1). There g is the left half of
+// x, cut off above limit, and u is the right half, cut off at ±limit. It reads and
+// writes only the rows in the runs of counts.
+func (s *Stream) ClippedSwiGLU(out, x, counts Tensor, alpha, limit float32) {
+	s.launch("aclnnClippedSwiglu", func() C.cann_result {
+		return C.cann_clipped_swiglu(s.c, out.c, x.c, counts.c, C.double(alpha), C.double(limit))
 	})
 }
 

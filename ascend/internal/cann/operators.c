@@ -131,6 +131,19 @@ cann_result cann_swi_glu(const cann_stream *s, cann_tensor out, cann_tensor x) {
   return RUN(c, aclnnSwiGlu, tensor(c, x), -1, tensor(c, out));
 }
 
+cann_result cann_ge_glu(const cann_stream *s, cann_tensor out, cann_tensor gelu, cann_tensor x) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnGeGluV3, tensor(c, x), /* dim */ -1, /* approximate: tanh */ 1,
+             /* activateLeft */ true, tensor(c, out), tensor(c, gelu));
+}
+
+cann_result cann_layer_norm(const cann_stream *s, cann_tensor out, cann_tensor x,
+                            cann_tensor weight, cann_tensor bias, double eps) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnLayerNorm, tensor(c, x), int_array(c, weight.dims, 1), tensor(c, weight),
+             tensor(c, bias), eps, tensor(c, out), /* mean, rstd */ NULL, NULL);
+}
+
 cann_result cann_rope(const cann_stream *s, cann_tensor q_out, cann_tensor k_out, cann_tensor q,
                       cann_tensor k, cann_tensor positions, cann_tensor cos_sin) {
   call *c = &(call){.stream = s};

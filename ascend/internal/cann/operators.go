@@ -153,6 +153,19 @@ func (s *Stream) SwiGLU(out, x Tensor) {
 	s.launch("aclnnSwiGlu", func() C.cann_result { return C.cann_swi_glu(s.c, out.c, x.c) })
 }
 
+// GeGLU is SwiGLU with GELU, in its tanh approximation. The operator insists on
+// writing the GELU itself to gelu [T,N].
+func (s *Stream) GeGLU(out, gelu, x Tensor) {
+	s.launch("aclnnGeGluV3", func() C.cann_result { return C.cann_ge_glu(s.c, out.c, gelu.c, x.c) })
+}
+
+// LayerNorm standardizes the rows of x [T,H], scales them by weight [H] and adds bias [H].
+func (s *Stream) LayerNorm(out, x, weight, bias Tensor, eps float64) {
+	s.launch("aclnnLayerNorm", func() C.cann_result {
+		return C.cann_layer_norm(s.c, out.c, x.c, weight.c, bias.c, C.double(eps))
+	})
+}
+
 // MaxRoPEWidth bounds the rows of RoPE's q and k. Early CANN 8.5 keeps 36 bytes for
 // each element of a row in a vector core's 192 KiB. Past that it divides by zero,
 // so the limit cannot be found by trying.

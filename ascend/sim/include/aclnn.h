@@ -90,6 +90,12 @@ ACLNN_OPERATOR(aclnnSigmoid, const aclTensor *self, aclTensor *out);
 ACLNN_OPERATOR(aclnnSwiGlu, const aclTensor *x, int64_t dim, const aclTensor *out);
 ACLNN_OPERATOR(aclnnSilu, const aclTensor *self, aclTensor *out);
 ACLNN_OPERATOR(aclnnSoftplus, const aclTensor *self, const aclScalar *beta, const aclScalar *threshold, aclTensor *out);
+ACLNN_OPERATOR(aclnnGeGluV3, const aclTensor *self, int64_t dim, int64_t approximate, bool activateLeft, aclTensor *out,
+               aclTensor *outGelu);
+ACLNN_OPERATOR(aclnnClippedSwiglu, const aclTensor *x, const aclTensor *groupIndex, int64_t dim, double alpha,
+               double limit, double bias, bool interleaved, const aclTensor *out);
+ACLNN_OPERATOR(aclnnLayerNorm, const aclTensor *input, const aclIntArray *normalizedShape, const aclTensor *weight,
+               const aclTensor *bias, double eps, aclTensor *out, aclTensor *meanOut, aclTensor *rstdOut);
 ACLNN_OPERATOR(aclnnSoftmax, const aclTensor *self, int64_t dim, aclTensor *out);
 ACLNN_OPERATOR(aclnnLogSoftmax, const aclTensor *self, int64_t dim, aclTensor *out);
 

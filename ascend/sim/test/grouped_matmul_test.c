@@ -43,6 +43,17 @@ TEST(grouped_matmul_gives_each_group_its_own_weight) {
     }
 }
 
+TEST(grouped_matmul_adds_each_groups_bias) {
+    Grouped g = example(ACL_BF16, ACL_BF16), half = example(ACL_FLOAT16, ACL_FLOAT16);
+    g.bias = tensor(ACL_FLOAT, INTS(3, 2), VALUES(1, 2, 50, 50, 3, 4));
+    half.bias = tensor(ACL_FLOAT16, INTS(3, 2), VALUES(1, 2, 50, 50, 3, 4));
+    EXPECT(run(g), 0, 8, 12, 16, 24, 15, -1, NAN, NAN);
+    EXPECT(run(half), 0, 8, 12, 16, 24, 15, -1, NAN, NAN);
+    REFUSED(161002, "bias cannot be bfloat16", plan(WITH(g, bias, blank(ACL_BF16, INTS(3, 2)))));
+    REFUSED(161002, "bias cannot be float32", plan(WITH(half, bias, g.bias)));
+    REFUSED(161002, "must be [3,2]", plan(WITH(g, bias, blank(ACL_FLOAT, INTS(2)))));
+}
+
 // The sizes are multiples of no tile, and the group is longer than a band. Only expert 1's weight is not NaN.
 TEST(grouped_matmul_handles_odd_sizes_in_both_layouts) {
     Grouped g = {.x = tensor(ACL_FLOAT, INTS(50, 9), VALUES(1, 1, 1, 1, 1, 1, 1, 1, 2, 0, 0, 0, 0, 0, 0, 0, 0, -1)),

@@ -164,6 +164,45 @@ TEST(swiglu_gates_the_second_half_with_the_first) {
     REFUSED(161002, "must be [1,4]", PLAN(aclnnSwiGlu, x, 0, out));
 }
 
+TEST(geglu_gates_the_second_half_with_the_gelu_of_the_first) {
+    // The tanh form of GELU gives 0.841192 at 1, and so -0.158808 at -1.
+    aclTensor *x = tensor(ACL_FLOAT, INTS(2, 4), VALUES(1, -1, 2, 10, 20, 0, 3, 3));
+    aclTensor *out = blank(ACL_FLOAT, INTS(2, 2)), *gelu = blank(ACL_FLOAT, INTS(2, 2));
+    RUN(aclnnGeGluV3, x, -1, 1, true, out, gelu);
+    EXPECT(gelu, 1e-6, 0.841192, -0.158808, 20, 0);
+    EXPECT(out, 1e-5, 1.682384, -1.58808, 60, 0);
+    REFUSED(161001, "outGelu is NULL", PLAN(aclnnGeGluV3, x, -1, 1, true, out, NULL));
+    REFUSED(161002, "outGelu is [2,4]", PLAN(aclnnGeGluV3, x, -1, 1, true, out, x));
+    REFUSED(161002, "odd", PLAN(aclnnGeGluV3, blank(ACL_FLOAT, INTS(2, 5)), 1, 1, true, out, gelu));
+    REFUSED(161002, "only the tanh form", PLAN(aclnnGeGluV3, x, -1, 1, false, out, gelu));
+}
+
+TEST(clipped_swiglu_cuts_off_both_halves_in_the_counted_rows) {
+    // With this alpha, the sigmoid is 9/10 at the limit of 2, 3/4 at 1, and 1/28 at -3.
+    aclTensor *x = tensor(ACL_FLOAT, INTS(3, 4), VALUES(5, 1, 7, -7, -3, 1, 1, 0, 1, 1, 1, INFINITY));
+    aclTensor *out = blank(ACL_FLOAT, INTS(3, 2)), *counts = tensor(ACL_INT64, INTS(2), VALUES(0, 2));
+    RUN(aclnnClippedSwiglu, x, counts, -1, log(3), 2, 1, false, out);
+    EXPECT(out, 1e-6, 5.4, -0.75, -6.0 / 28, 0.75, NAN, NAN);
+    RUN(aclnnClippedSwiglu, x, NULL, -1, log(3), 2, 1, false, out);
+    EXPECT(out, 1e-6, 5.4, -0.75, -6.0 / 28, 0.75, 1.5, NAN);
+    REFUSED(161002, "at most 1024", PLAN(aclnnClippedSwiglu, x, blank(ACL_INT64, INTS(1025)), -1, 1, 2, 1, false, out));
+    REFUSED(161002, "not interleaved", PLAN(aclnnClippedSwiglu, x, NULL, -1, 1, 2, 1, true, out));
+    put(counts, 0, VALUES(2));
+    RUN(aclnnClippedSwiglu, x, counts, -1, 1, 2, 1, false, out);
+    REFUSED(507035, "1 rows left", sync_stream());
+}
+
+TEST(layer_norm_centres_and_scales_each_row) {
+    // Both rows have a variance of 9.
+    aclTensor *x = tensor(ACL_FLOAT16, INTS(2, 2), VALUES(1, 7, 3, -3)), *out = blank(ACL_FLOAT16, INTS(2, 2));
+    aclTensor *weight = tensor(ACL_FLOAT, INTS(2), VALUES(4, 8)), *bias = tensor(ACL_FLOAT, INTS(2), VALUES(1, 2));
+    aclIntArray *shape = int_array(INTS(2));
+    RUN(aclnnLayerNorm, x, shape, weight, bias, 7, out, NULL, NULL);
+    EXPECT(out, 0, -2, 8, 4, -4);
+    REFUSED(161002, "bias is float16", PLAN(aclnnLayerNorm, x, shape, weight, blank(ACL_FLOAT16, INTS(2)), 7, out, NULL, NULL));
+    REFUSED(161002, "normalizedShape", PLAN(aclnnLayerNorm, x, int_array(INTS(4)), weight, bias, 7, out, NULL, NULL));
+}
+
 TEST(softmax_and_its_logarithm_work_along_any_dim) {
     aclTensor *x = tensor(ACL_FLOAT, INTS(2, 2), VALUES(0, log(3), 0, -INFINITY)), *out = blank(ACL_FLOAT, INTS(2, 2));
     RUN(aclnnSoftmax, x, 1, out);

@@ -10,18 +10,23 @@ enum { INT4_PER_WORD = 8, INT4_INPUT_MULTIPLE = 64, MOST_INT4_INPUTS = 18432 };
 typedef struct {
     int64_t expert, first, rows;
     Tensor weight;
+    bool biased;
 } Group;
 
 static void multiply_floats(const Tensor *t, const Group *g) {
     int64_t n = t[RESULT].dims[1], end = g->first + g->rows;
-    float *out = sim_floats(sim_min(g->rows, BAND) * n);
+    float *bias = sim_floats((1 + sim_min(g->rows, BAND)) * n), *out = bias + n;
+    if (g->biased)
+        sim_load(bias, t[BIAS].data, t[BIAS].dtype, g->expert * n, n);
     for (int64_t first = g->first; first < end; first += BAND) {
         int64_t rows = sim_min(BAND, end - first);
         sim_multiply(out, &t[X], first, rows, &g->weight);
+        for (int64_t i = 0; g->biased && i < rows * n; i++)
+            out[i] += bias[i % n];
         sim_jitter(out, rows * n, t[RESULT].dtype, (uint64_t)(t[X].dims[0] << 24 | first));
         sim_store(t[RESULT].data, t[RESULT].dtype, first * n, out, rows * n);
     }
-    free(out);
+    free(bias);
 }
 
 // CANN's kernel splits x - 8 into two int4 values, and leaves it to the bias to make up for the 8.
@@ -61,9 +66,9 @@ static void multiply_integers(const Tensor *t, const Group *g) {
 
 // As documented, the rows after the last group keep what they held.
 static aclError multiply(const Op *op, const Tensor *t) {
-    (void)op;
     const Tensor *w = &t[WEIGHT];
     Group g = {.weight = {w->dtype, 2, .dims = {w->dims[2], w->dims[1]}, .strides = {w->strides[2], w->strides[1]}}};
+    g.biased = op->operands[BIAS].handle;
     for (; g.expert < w->dims[0]; g.expert++, g.first += g.rows) {
         int64_t left = t[X].dims[0] - g.first;
         g.rows = sim_index(&t[COUNTS], g.expert);
@@ -93,8 +98,11 @@ static aclnnStatus check_quantization(const Op *op) {
     int64_t experts = t[WEIGHT].dims[0], m = t[X].dims[0], k = t[X].dims[1], n = t[RESULT].dims[1];
     if (1u << t[WEIGHT].dtype & FLOATS) {
         SIM_TRY(sim_op_dtype(op, WEIGHT, X));
-        for (int i = SCALE; i <= BIAS; i++)
+        for (int i = SCALE; i <= TOKEN_SCALE; i++)
             SIM_TRY(check_parameter(op, i, 0, NULL));
+        if (op->operands[BIAS].handle)
+            SIM_TRY(check_parameter(op, BIAS, t[X].dtype == ACL_FLOAT16 ? DTYPE(FLOAT16) : DTYPE(FLOAT),
+                                    DIMS(experts, n)));
         return sim_op_dtype(op, RESULT, X);
     }
     SIM_REQUIRE(t[X].dtype == ACL_INT8 && t[RESULT].dtype != ACL_FLOAT, ERR_INVALID,
