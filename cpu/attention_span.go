@@ -37,24 +37,19 @@ type scratch struct {
 func (s *scratch) allocate(b *backend) error {
 	queries, head := b.taskTokens*b.group, b.layout.padded*b.layout.dtype.Size()
 	var errs [7]error
-	s.queries, errs[0] = b.newMatrix(queries, b.spec.HeadSize)
+	s.queries, errs[0] = b.dev.newMatrix(queries, b.spec.HeadSize)
 	s.total, errs[1] = b.newPartials(queries)
 	s.latest, errs[2] = b.newPartials(queries)
-	s.scores, errs[3] = b.newMatrix(kernel.TileRows, spanLen)
+	s.scores, errs[3] = b.dev.newMatrix(kernel.TileRows, spanLen)
 	s.gathered, errs[4] = b.dev.sparse.Bytes(spanPages * b.layout.bytes())
 	s.key, errs[5] = b.dev.sparse.Bytes(head)
 	s.value, errs[6] = b.dev.sparse.Bytes(head)
 	return errors.Join(errs[:]...)
 }
 
-func (b *backend) newMatrix(rows, cols int) (kernel.Matrix, error) {
-	data, err := b.dev.sparse.Float32s(rows * cols)
-	return kernel.Matrix{Data: data, Rows: rows, Cols: cols, Stride: cols}, err
-}
-
 // newPartials gives the two numbers a panel's width, so that rows stay aligned.
 func (b *backend) newPartials(rows int) (kernel.Matrix, error) {
-	return b.newMatrix(rows, b.layout.padded+kernel.PanelCols)
+	return b.dev.newMatrix(rows, b.layout.padded+kernel.PanelCols)
 }
 
 // attendJob runs the plan's tasks.

@@ -89,10 +89,12 @@ func newLayer(t require.TestingT, d *dev, spec attention.Spec, seed uint64, sequ
 		l.weights, err = l.NewSinks(device.NewArray(plugin.Float32, spec.Heads, l.logits))
 		require.NoError(t, err)
 	}
-	data := l.kv.(*kvCache).data
-	copy(data, slices.Repeat([]byte{0xff}, len(data)))
+	spoil(l.kv.(*kvCache).data)
 	return l
 }
+
+// spoil fills memory with what is NaN in every type.
+func spoil(data []byte) { copy(data, slices.Repeat([]byte{0xff}, len(data))) }
 
 // inputs returns a step in which rows[i] is the share of sequence i.
 func (l *layer) inputs(rows ...attention.Row) (step *attention.CommonMetadata, q, k, v device.Tensor) {
@@ -233,7 +235,7 @@ func TestSinksTakeTheirShareOfTheWeight(t *testing.T) {
 func TestAttentionHasTheBitsOfAWholePrefill(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		set := rapid.SampledFrom(kernel.Available()).Draw(t, "set")
-		dtype := rapid.SampledFrom(weightTypes()).Draw(t, "dtype")
+		dtype := rapid.SampledFrom(floatTypes()).Draw(t, "dtype")
 		kvHeads, group := rapid.IntRange(1, 2).Draw(t, "kvHeads"), rapid.IntRange(1, 7).Draw(t, "group")
 		spec := newSpec(kvHeads*group, kvHeads, rapid.SampledFrom([]int{2, 12, 34}).Draw(t, "headSize"), 16)
 		// The last positions are compared; those before them are only stored.

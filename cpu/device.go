@@ -131,4 +131,21 @@ func dense(data []float32, rows, cols int) kernel.Matrix {
 	return kernel.Matrix{Data: data[:rows*cols], Rows: rows, Cols: cols, Stride: cols}
 }
 
+// newMatrix returns scratch memory, which starts as zeros.
+func (d *dev) newMatrix(rows, cols int) (kernel.Matrix, error) {
+	data, err := d.sparse.Float32s(rows * cols)
+	return kernel.Matrix{Data: data, Rows: rows, Cols: cols, Stride: cols}, err
+}
+
+func (d *dev) newMatrices(n, rows, cols int) (matrices []kernel.Matrix, err error) {
+	matrices = make([]kernel.Matrix, n)
+	for i := 0; i < n && err == nil; i++ {
+		matrices[i], err = d.newMatrix(rows, cols)
+	}
+	return matrices, err
+}
+
+// wholePanels rounds a number of columns up.
+func wholePanels(cols int) int { return ceilDiv(cols, kernel.PanelCols) * kernel.PanelCols }
+
 func ceilDiv(a, b int) int { return (a + b - 1) / b }

@@ -22,10 +22,6 @@ type tester interface {
 	Cleanup(func())
 }
 
-func weightTypes() []plugin.DType {
-	return []plugin.DType{plugin.BFloat16, plugin.Float16, plugin.Float32}
-}
-
 func weightForms() []string { return []string{"", "int16", "int8"} }
 
 func fastest() kernel.Set { return kernel.Available()[0] }

@@ -125,7 +125,7 @@ func mixture(t *testing.T, d *dev, spec device.ExpertsSpec, x kernel.Matrix) []f
 // eachForm runs a test on a device of every set, with weights of every type and quantization.
 func eachForm(t *testing.T, run func(t *testing.T, d *dev)) {
 	for _, set := range kernel.Available() {
-		for _, dtype := range weightTypes() {
+		for _, dtype := range floatTypes() {
 			t.Run(fmt.Sprint(set.Name(), "/", dtype), func(t *testing.T) { run(t, open(t, set, dtype, 2)) })
 		}
 	}
@@ -167,7 +167,7 @@ func TestExpertsMatchFloat64(t *testing.T) {
 func TestExpertsRowsHaveTheBitsOfASoloRun(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		set := rapid.SampledFrom(kernel.Available()).Draw(t, "set")
-		dtype := rapid.SampledFrom(weightTypes()).Draw(t, "dtype")
+		dtype := rapid.SampledFrom(floatTypes()).Draw(t, "dtype")
 		quantization := rapid.SampledFrom(weightForms()).Draw(t, "quantization")
 		rows, count := rapid.IntRange(1, 110).Draw(t, "rows"), rapid.IntRange(1, 6).Draw(t, "experts")
 		widths := rapid.SampledFrom([]int{1, 16, 33, 70, 130})

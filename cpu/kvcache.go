@@ -26,7 +26,7 @@ type pageLayout struct {
 }
 
 func newPageLayout(dtype plugin.DType, headSize int) pageLayout {
-	padded := ceilDiv(headSize, kernel.PanelCols) * kernel.PanelCols
+	padded := wholePanels(headSize)
 	return pageLayout{dtype: dtype, headSize: headSize, padded: padded, rowBytes: kernel.PanelCols * dtype.Size()}
 }
 

@@ -43,7 +43,7 @@ func product(x []float32, part device.LinearPart, dtype plugin.DType) []float32 
 
 func TestLinearMatchesFloat64(t *testing.T) {
 	for _, set := range kernel.Available() {
-		for _, dtype := range weightTypes() {
+		for _, dtype := range floatTypes() {
 			t.Run(fmt.Sprint(set.Name(), "/", dtype), func(t *testing.T) {
 				d := open(t, set, dtype, 2)
 				for _, shape := range []struct{ rows, inputs int }{{1, 1}, {1, 515}, {7, 70}, {50, 5}} {
@@ -65,7 +65,7 @@ func TestLinearMatchesFloat64(t *testing.T) {
 }
 
 func TestEmbedReadsTheWeightsThatLinearUses(t *testing.T) {
-	for _, dtype := range weightTypes() {
+	for _, dtype := range floatTypes() {
 		d, part := open(t, fastest(), dtype, 1), randomPart(1, 37, 11, false)
 		out := embedAll(d, newLinear(t, d, false, part), 37, 11)
 		requireSameBits(t, part.Weight.As(dtype).Float32s(), elements(out))
@@ -94,7 +94,7 @@ func TestAWorkerPrefetchesItsOwnNextWeights(t *testing.T) {
 func TestLinearRowsHaveTheBitsOfASoloRun(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		set := rapid.SampledFrom(kernel.Available()).Draw(t, "set")
-		dtype := rapid.SampledFrom(weightTypes()).Draw(t, "dtype")
+		dtype := rapid.SampledFrom(floatTypes()).Draw(t, "dtype")
 		quantization := rapid.SampledFrom(weightForms()).Draw(t, "quantization")
 		rows := rapid.IntRange(1, 110).Draw(t, "rows")
 		inputs := rapid.SampledFrom([]int{1, 3, 16, 33, 64, 70, 301}).Draw(t, "inputs")

@@ -38,6 +38,7 @@ func New(version string) plugin.Platform {
 		NewAdapter:   newAdapter,
 
 		AttentionFeatures: []attention.Feature{attention.SlidingWindow, attention.Sinks},
+		NewDelta:          newDelta,
 	})
 }
 
@@ -56,11 +57,15 @@ func (p platform) kernels() (kernel.Set, error) {
 	return set, nil
 }
 
+func floatTypes() []plugin.DType {
+	return []plugin.DType{plugin.BFloat16, plugin.Float16, plugin.Float32}
+}
+
 func (p platform) Describe() plugin.Description {
 	d := plugin.Description{
 		Name:         "cpu",
 		Version:      p.version,
-		DTypes:       []plugin.DType{plugin.BFloat16, plugin.Float16, plugin.Float32},
+		DTypes:       floatTypes(),
 		Capabilities: []plugin.Capability{plugin.BatchInvariant, plugin.Quantizes(int8Scheme), plugin.Quantizes(int16Scheme)},
 	}
 	set, err := p.kernels()
@@ -74,12 +79,17 @@ func (p platform) Describe() plugin.Description {
 	return d
 }
 
-func (p platform) Configure(cfg *plugin.Config, _ worker.ModelShape) ([]plugin.Change, error) {
+func (p platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plugin.Change, error) {
 	if cfg.Threads < 0 || cfg.Threads > maxThreads {
 		return nil, fmt.Errorf("--threads is %d; use 1 to %d, or leave it out for one per core", cfg.Threads, maxThreads)
 	}
 	if _, ok := quantizations()[cfg.Quantization]; !ok && cfg.Quantization != "" {
 		return nil, fmt.Errorf("--quantization is %s; the cpu platform has only %s and %s", cfg.Quantization, int8Scheme, int16Scheme)
+	}
+	if len(model.Delta) > 0 {
+		if cfg.StateDType = cmp.Or(cfg.StateDType, plugin.Float32); !slices.Contains(floatTypes(), cfg.StateDType) {
+			return nil, fmt.Errorf("--mamba-ssm-cache-dtype is %s; the cpu platform has only float32, float16 and bfloat16", cfg.StateDType)
+		}
 	}
 	additional, err := dropOptions("additional-config", &cfg.AdditionalConfig)
 	if err != nil {

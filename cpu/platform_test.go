@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/cpu/internal/machine"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/worker"
@@ -66,6 +67,22 @@ func TestBadSettingsAreRefusedByName(t *testing.T) {
 	} {
 		_, err := platform{}.Configure(&cfg, worker.ModelShape{})
 		assert.ErrorContains(t, err, want)
+	}
+}
+
+func TestStateTypeMattersOnlyToAModelWithStates(t *testing.T) {
+	hybrid := worker.ModelShape{Delta: make([]attention.DeltaSpec, 1)}
+	for given, want := range map[plugin.DType]plugin.DType{"": "float32", "float16": "float16", "bfloat16": "bfloat16", "int8": ""} {
+		cfg := plugin.Config{Threads: 1, StateDType: given}
+		_, err := platform{}.Configure(&cfg, worker.ModelShape{})
+		require.NoError(t, err)
+		assert.Equal(t, given, cfg.StateDType)
+
+		if _, err = (platform{}).Configure(&cfg, hybrid); want == "" {
+			assert.ErrorContains(t, err, "--mamba-ssm-cache-dtype is int8")
+		} else if assert.NoError(t, err) {
+			assert.Equal(t, want, cfg.StateDType)
+		}
 	}
 }
 

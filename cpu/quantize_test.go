@@ -31,7 +31,7 @@ func TestInt8WeightsAreWithinHalfAStepOfTheirGroup(t *testing.T) {
 		values[i] *= []float32{1, 0, 300}[(i/inputs+i%inputs/kernel.GroupInputs)%3]
 	}
 	for _, set := range kernel.Available() {
-		for _, dtype := range weightTypes() {
+		for _, dtype := range floatTypes() {
 			d, weight := openAs(t, set, plugin.BFloat16, 2, "int8"), device.NewArray(dtype, inputs, values)
 			held := matrix(embedAll(d, newLinear(t, d, false, device.LinearPart{Weight: weight}), outputs, inputs))
 			for i := range outputs {

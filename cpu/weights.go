@@ -65,6 +65,15 @@ func (d *dev) pack(src device.LinearPart, dtype plugin.DType, q kernel.Quantizat
 	return p, nil
 }
 
+// transpose returns the elements of a, column by column.
+func transpose(a device.Array) []float32 {
+	columns := make([]float32, a.Rows*a.Cols)
+	for i, v := range a.Float32s() {
+		columns[i%a.Cols*a.Rows+i/a.Cols] = v
+	}
+	return columns
+}
+
 // packJob has a task per panel.
 type packJob struct {
 	dst kernel.Panels

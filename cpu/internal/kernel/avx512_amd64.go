@@ -87,6 +87,19 @@ func (*avx512) Values(out, weights Matrix, values Pages) {
 	}
 }
 
+func (a *avx512) DeltaRule(out Matrix, dst, src Panels, in DeltaTokens) {
+	if src.DType != plugin.Float32 || out.Cols != DeltaPanels*PanelCols {
+		a.avx2.DeltaRule(out, dst, src, in)
+		return
+	}
+	a.MatMul(out.Slice(out.Rows-1, out.Rows), in.Key.Slice(0, 1), src, nil, 0, DeltaPanels)
+	deltaTile(delta512F32).run(out, dst, src, &in, 0, DeltaPanels)
+}
+
+func (*avx512) MulAdd(sums, x, y []float32) {
+	mulAdd512(first(sums, len(x)), &x[0], first(y, len(x)), len(x))
+}
+
 func (*avx512) Softmax(x []float32) (peak, sum float32) { return softmax512(&x[0], len(x)) }
 
 func (*avx512) SwiGLU(out, gate, up []float32) {

@@ -75,6 +75,41 @@ func accumulate(out, x Matrix, dtype plugin.DType, panel []byte) {
 	}
 }
 
+func (generic) DeltaRule(out Matrix, dst, src Panels, in DeltaTokens) {
+	rowBytes := PanelCols * src.DType.Size()
+	for col := 0; col < out.Cols; col += PanelCols {
+		from, to := src.Data[col/PanelCols*src.PanelBytes():], dst.Data[col/PanelCols*src.PanelBytes():]
+		for t := range out.Rows {
+			var write, row [PanelCols]float32
+			sums, decay, beta := out.Row(t)[col:][:PanelCols], in.Gates.Row(t)[0], in.Gates.Row(t)[1]
+			clear(sums)
+			accumulate(Matrix{Data: sums, Rows: 1, Cols: PanelCols}, in.Key.Slice(t, t+1), src.DType, from)
+			for j, recalled := range sums {
+				write[j], sums[j] = beta*(in.Value.Row(t)[col+j]-decay*recalled), 0
+			}
+			for i, k := range in.Key.Row(t) {
+				device.Decode(row[:], src.DType, from[i*rowBytes:])
+				for j := range sums {
+					s := &row[lane(src.DType, j)]
+					*s = decay**s + k*write[j]
+					sums[j] += in.Query.Row(t)[i] * *s
+				}
+				narrow(to[i*rowBytes:], src.DType, row[:])
+			}
+			from = to
+		}
+	}
+}
+
+// narrow encodes x, and saturates it for float16.
+func narrow(out []byte, dtype plugin.DType, x []float32) {
+	if dtype == plugin.Float16 {
+		generic{}.ToFloat16(out, x)
+	} else {
+		device.Encode(out, dtype, x)
+	}
+}
+
 func (generic) Softmax(x []float32) (peak, sum float32) {
 	peak = x[0]
 	for _, v := range x {
@@ -96,6 +131,12 @@ func (generic) Scale(out, x []float32, a float32) {
 func (generic) Blend(out, x, y []float32, a float32) {
 	for i, v := range x {
 		out[i] = v + a*y[i]
+	}
+}
+
+func (generic) MulAdd(sums, x, y []float32) {
+	for i, v := range x {
+		sums[i] += v * y[i]
 	}
 }
 

@@ -21,6 +21,9 @@ const (
 	PanelCols = 16
 	// TileRows is the most rows that share one load of a panel.
 	TileRows = 6
+	// DeltaPanels is the most panels in a call of DeltaRule. For keys of 128 they take
+	// 16 KiB, and so stay in the L1 cache.
+	DeltaPanels = 2
 )
 
 // Set is the kernels of one instruction set. No dimension of an argument may be
@@ -61,6 +64,13 @@ type Set interface {
 	// Rows past weights.Cols are not read.
 	Values(out, weights Matrix, values Pages)
 
+	// DeltaRule runs tokens through some columns of one head's state, and gives out a
+	// row for each. The state has a row per element of a key, and is not quantized. It is
+	// read from src, and left in dst, which may be the same. It is rounded to its type
+	// after every token, so the bits do not depend on how tokens are divided among
+	// calls. out has PanelCols columns per panel, and up to DeltaPanels of those.
+	DeltaRule(out Matrix, dst, src Panels, in DeltaTokens)
+
 	// Softmax replaces x by exp(x - peak), where peak is its largest element,
 	// and leaves the division by the sum to the caller.
 	Softmax(x []float32) (peak, sum float32)
@@ -70,6 +80,9 @@ type Set interface {
 
 	// Blend sets out to x + a·y. It may be the same as either.
 	Blend(out, x, y []float32, a float32)
+
+	// MulAdd adds x·y to sums, element by element.
+	MulAdd(sums, x, y []float32)
 
 	// RMSNorm sets out to weight · x / sqrt(mean(x²) + eps). It may be the same as x.
 	RMSNorm(out, x, weight []float32, eps float32)
@@ -119,6 +132,14 @@ func Select(name string) (Set, error) {
 // Activation is g·sigmoid(Linear·g + Cubic·g³)·(u + Shift). There g is the gate, cut
 // off above Limit, and u is up, cut off at ±Limit.
 type Activation struct{ Linear, Cubic, Limit, Shift float32 }
+
+// DeltaTokens holds the operands of a gated delta rule, with a row per token. A token
+// sets the state S to decay·S + Keyᵀ·beta·(Value - decay·Key·S). Its result is Query·S.
+type DeltaTokens struct {
+	Query, Key, Value Matrix
+	// Gates has two columns: decay and beta.
+	Gates Matrix
+}
 
 // Matrix is a view of rows that start Stride elements apart.
 type Matrix struct {

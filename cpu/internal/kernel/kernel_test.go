@@ -122,6 +122,7 @@ func TestElementwiseKernelsMatchTheirTwins(t *testing.T) {
 	for name, run := range map[string]func(s Set, out, x, y []float32){
 		"Scale":   func(s Set, out, x, _ []float32) { s.Scale(out, x, 0.3) },
 		"Blend":   func(s Set, out, x, y []float32) { s.Blend(out, x, y, 0.3) },
+		"MulAdd":  func(s Set, out, x, y []float32) { s.MulAdd(out, x, y) },
 		"RMSNorm": func(s Set, out, x, y []float32) { s.RMSNorm(out, x, y, 0.01) },
 		"Rotate":  func(s Set, out, x, y []float32) { s.Rotate(out, x[:max(2, len(x)&^1)], y) },
 		"SwiGLU":  func(s Set, out, x, y []float32) { s.SwiGLU(out, x, y) },

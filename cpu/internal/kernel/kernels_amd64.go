@@ -216,16 +216,25 @@ func quantizeBF16ToI8(dst *byte, src *byte)
 func quantizeBF16ToI16(dst *byte, src *byte)
 
 //go:noescape
+func deltaBF16(out *float32, recalled *float32, dst *byte, src *byte, query *float32, key *float32, next *float32, value *float32, n int, decay float32, beta float32)
+
+//go:noescape
 func quantizeF16ToI8(dst *byte, src *byte)
 
 //go:noescape
 func quantizeF16ToI16(dst *byte, src *byte)
 
 //go:noescape
+func deltaF16(out *float32, recalled *float32, dst *byte, src *byte, query *float32, key *float32, next *float32, value *float32, n int, decay float32, beta float32)
+
+//go:noescape
 func quantizeF32ToI8(dst *byte, src *byte)
 
 //go:noescape
 func quantizeF32ToI16(dst *byte, src *byte)
+
+//go:noescape
+func deltaF32(out *float32, recalled *float32, dst *byte, src *byte, query *float32, key *float32, next *float32, value *float32, n int, decay float32, beta float32)
 
 //go:noescape
 func quantizeRow(out *float32, x *float32, n int)
@@ -235,6 +244,9 @@ func scale(out *float32, x *float32, n int, a float32)
 
 //go:noescape
 func blend(out *float32, x *float32, y *float32, n int, a float32)
+
+//go:noescape
+func mulAdd(sums *float32, x *float32, y *float32, n int)
 
 //go:noescape
 func rmsNorm(out *float32, x *float32, weight *float32, n int, count float32, eps float32)

@@ -12143,6 +12143,85 @@ DATA low_I16<>+16(SB)/8, $0x0000ffff0000ffff
 DATA low_I16<>+24(SB)/8, $0x0000ffff0000ffff
 GLOBL low_I16<>(SB), RODATA|NOPTR, $32
 
+// func deltaBF16(out *float32, recalled *float32, dst *byte, src *byte, query *float32, key *float32, next *float32, value *float32, n int, decay float32, beta float32)
+// Requires: AVX, AVX2, FMA3
+TEXT ·deltaBF16(SB), NOSPLIT, $0-80
+	VBROADCASTSS decay+72(FP), Y0
+	MOVQ         recalled+8(FP), AX
+	MOVQ         value+56(FP), CX
+	VMOVUPS      (CX), Y1
+	VFNMADD231PS (AX), Y0, Y1
+	VBROADCASTSS beta+76(FP), Y2
+	VMULPS       Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VMOVUPS      32(CX), Y4
+	VFNMADD231PS 32(AX), Y0, Y4
+	VBROADCASTSS beta+76(FP), Y5
+	VMULPS       Y5, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         n+64(FP), CX
+	MOVQ         dst+16(FP), BX
+	MOVQ         src+24(FP), SI
+	MOVQ         query+32(FP), DI
+	MOVQ         key+40(FP), R8
+	MOVQ         next+48(FP), R9
+	XORQ         DX, DX
+
+row:
+	VBROADCASTSS (R8)(DX*4), Y8
+	VMULPS       Y1, Y8, Y7
+	VMULPS       Y4, Y8, Y8
+	VMOVDQU      (SI), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        high_half<>+0(SB), Y10, Y10
+	VFMADD231PS  Y9, Y0, Y7
+	VFMADD231PS  Y10, Y0, Y8
+	VBROADCASTSS (DI)(DX*4), Y9
+	VFMADD231PS  Y7, Y9, Y2
+	VFMADD231PS  Y8, Y9, Y5
+	VPSRLD       $0x10, Y7, Y9
+	VPAND        lowest_bit<>+0(SB), Y9, Y9
+	VPADDD       below_half<>+0(SB), Y7, Y7
+	VPADDD       Y9, Y7, Y7
+	VPAND        high_half<>+0(SB), Y7, Y7
+	VPSRLD       $0x10, Y8, Y9
+	VPAND        lowest_bit<>+0(SB), Y9, Y9
+	VPADDD       below_half<>+0(SB), Y8, Y8
+	VPADDD       Y9, Y8, Y8
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VPSRLD       $0x10, Y7, Y9
+	VPOR         Y8, Y9, Y9
+	VMOVDQU      Y9, (BX)
+	VBROADCASTSS (R9)(DX*4), Y9
+	VFMADD231PS  Y7, Y9, Y3
+	VFMADD231PS  Y8, Y9, Y6
+	ADDQ         $0x00000020, SI
+	ADDQ         $0x00000020, BX
+	INCQ         DX
+	CMPQ         DX, CX
+	JL           row
+	MOVQ         out+0(FP), CX
+	VMOVUPS      Y3, (AX)
+	VMOVUPS      Y2, (CX)
+	VMOVUPS      Y6, 32(AX)
+	VMOVUPS      Y5, 32(CX)
+	VZEROUPPER
+	RET
+
+DATA lowest_bit<>+0(SB)/8, $0x0000000100000001
+DATA lowest_bit<>+8(SB)/8, $0x0000000100000001
+DATA lowest_bit<>+16(SB)/8, $0x0000000100000001
+DATA lowest_bit<>+24(SB)/8, $0x0000000100000001
+GLOBL lowest_bit<>(SB), RODATA|NOPTR, $32
+
+DATA below_half<>+0(SB)/8, $0x00007fff00007fff
+DATA below_half<>+8(SB)/8, $0x00007fff00007fff
+DATA below_half<>+16(SB)/8, $0x00007fff00007fff
+DATA below_half<>+24(SB)/8, $0x00007fff00007fff
+GLOBL below_half<>(SB), RODATA|NOPTR, $32
+
 // func quantizeF16ToI8(dst *byte, src *byte)
 // Requires: AVX, AVX2, F16C
 TEXT ·quantizeF16ToI8(SB), NOSPLIT, $0-16
@@ -12298,6 +12377,85 @@ pair_done:
 	VZEROUPPER
 	RET
 
+// func deltaF16(out *float32, recalled *float32, dst *byte, src *byte, query *float32, key *float32, next *float32, value *float32, n int, decay float32, beta float32)
+// Requires: AVX, F16C, FMA3
+TEXT ·deltaF16(SB), NOSPLIT, $0-80
+	VBROADCASTSS decay+72(FP), Y0
+	MOVQ         recalled+8(FP), AX
+	MOVQ         value+56(FP), CX
+	VMOVUPS      (CX), Y1
+	VFNMADD231PS (AX), Y0, Y1
+	VBROADCASTSS beta+76(FP), Y2
+	VMULPS       Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VMOVUPS      32(CX), Y4
+	VFNMADD231PS 32(AX), Y0, Y4
+	VBROADCASTSS beta+76(FP), Y5
+	VMULPS       Y5, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         n+64(FP), CX
+	MOVQ         dst+16(FP), BX
+	MOVQ         src+24(FP), SI
+	MOVQ         query+32(FP), DI
+	MOVQ         key+40(FP), R8
+	MOVQ         next+48(FP), R9
+	XORQ         DX, DX
+
+row:
+	VBROADCASTSS (R8)(DX*4), Y8
+	VMULPS       Y1, Y8, Y7
+	VMULPS       Y4, Y8, Y8
+	VCVTPH2PS    (SI), Y9
+	VCVTPH2PS    16(SI), Y10
+	VFMADD231PS  Y9, Y0, Y7
+	VFMADD231PS  Y10, Y0, Y8
+	VBROADCASTSS (DI)(DX*4), Y9
+	VFMADD231PS  Y7, Y9, Y2
+	VFMADD231PS  Y8, Y9, Y5
+	VMOVUPS      float16_min<>+0(SB), Y9
+	VMAXPS       Y7, Y9, Y7
+	VMOVUPS      float16_max<>+0(SB), Y9
+	VMINPS       Y7, Y9, Y7
+	VCVTPS2PH    $0x00, Y7, X7
+	VMOVDQU      X7, (BX)
+	VCVTPH2PS    X7, Y7
+	VMOVUPS      float16_min<>+0(SB), Y9
+	VMAXPS       Y8, Y9, Y8
+	VMOVUPS      float16_max<>+0(SB), Y9
+	VMINPS       Y8, Y9, Y8
+	VCVTPS2PH    $0x00, Y8, X8
+	VMOVDQU      X8, 16(BX)
+	VCVTPH2PS    X8, Y8
+	VBROADCASTSS (R9)(DX*4), Y9
+	VFMADD231PS  Y7, Y9, Y3
+	VFMADD231PS  Y8, Y9, Y6
+	ADDQ         $0x00000020, SI
+	ADDQ         $0x00000020, BX
+	INCQ         DX
+	CMPQ         DX, CX
+	JL           row
+	MOVQ         out+0(FP), CX
+	VMOVUPS      Y3, (AX)
+	VMOVUPS      Y2, (CX)
+	VMOVUPS      Y6, 32(AX)
+	VMOVUPS      Y5, 32(CX)
+	VZEROUPPER
+	RET
+
+DATA float16_min<>+0(SB)/8, $0xc77fe000c77fe000
+DATA float16_min<>+8(SB)/8, $0xc77fe000c77fe000
+DATA float16_min<>+16(SB)/8, $0xc77fe000c77fe000
+DATA float16_min<>+24(SB)/8, $0xc77fe000c77fe000
+GLOBL float16_min<>(SB), RODATA|NOPTR, $32
+
+DATA float16_max<>+0(SB)/8, $0x477fe000477fe000
+DATA float16_max<>+8(SB)/8, $0x477fe000477fe000
+DATA float16_max<>+16(SB)/8, $0x477fe000477fe000
+DATA float16_max<>+24(SB)/8, $0x477fe000477fe000
+GLOBL float16_max<>(SB), RODATA|NOPTR, $32
+
 // func quantizeF32ToI8(dst *byte, src *byte)
 // Requires: AVX, AVX2
 TEXT ·quantizeF32ToI8(SB), NOSPLIT, $0-16
@@ -12450,6 +12608,61 @@ pair_done:
 	VPSRLD  $0x10, Y0, Y0
 	VPOR    Y0, Y2, Y2
 	VMOVDQU Y2, (AX)
+	VZEROUPPER
+	RET
+
+// func deltaF32(out *float32, recalled *float32, dst *byte, src *byte, query *float32, key *float32, next *float32, value *float32, n int, decay float32, beta float32)
+// Requires: AVX, FMA3
+TEXT ·deltaF32(SB), NOSPLIT, $0-80
+	VBROADCASTSS decay+72(FP), Y0
+	MOVQ         recalled+8(FP), AX
+	MOVQ         value+56(FP), CX
+	VMOVUPS      (CX), Y1
+	VFNMADD231PS (AX), Y0, Y1
+	VBROADCASTSS beta+76(FP), Y2
+	VMULPS       Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VMOVUPS      32(CX), Y4
+	VFNMADD231PS 32(AX), Y0, Y4
+	VBROADCASTSS beta+76(FP), Y5
+	VMULPS       Y5, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         n+64(FP), CX
+	MOVQ         dst+16(FP), BX
+	MOVQ         src+24(FP), SI
+	MOVQ         query+32(FP), DI
+	MOVQ         key+40(FP), R8
+	MOVQ         next+48(FP), R9
+	XORQ         DX, DX
+
+row:
+	VBROADCASTSS (R8)(DX*4), Y8
+	VMULPS       Y1, Y8, Y7
+	VMULPS       Y4, Y8, Y8
+	VMOVUPS      (SI), Y9
+	VMOVUPS      32(SI), Y10
+	VFMADD231PS  Y9, Y0, Y7
+	VFMADD231PS  Y10, Y0, Y8
+	VBROADCASTSS (DI)(DX*4), Y9
+	VFMADD231PS  Y7, Y9, Y2
+	VFMADD231PS  Y8, Y9, Y5
+	VMOVUPS      Y7, (BX)
+	VMOVUPS      Y8, 32(BX)
+	VBROADCASTSS (R9)(DX*4), Y9
+	VFMADD231PS  Y7, Y9, Y3
+	VFMADD231PS  Y8, Y9, Y6
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000040, BX
+	INCQ         DX
+	CMPQ         DX, CX
+	JL           row
+	MOVQ         out+0(FP), CX
+	VMOVUPS      Y3, (AX)
+	VMOVUPS      Y2, (CX)
+	VMOVUPS      Y6, 32(AX)
+	VMOVUPS      Y5, 32(CX)
 	VZEROUPPER
 	RET
 
@@ -12616,6 +12829,73 @@ loop_1_done:
 	VMASKMOVPS  (DX)(BX*4), Y1, Y3
 	VFMADD231PS Y3, Y0, Y2
 	VMASKMOVPS  Y2, Y1, (AX)(BX*4)
+
+loop_end:
+	VZEROUPPER
+	RET
+
+// func mulAdd(sums *float32, x *float32, y *float32, n int)
+// Requires: AVX, FMA3
+TEXT ·mulAdd(SB), NOSPLIT, $0-32
+	MOVQ sums+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ y+16(FP), DX
+	MOVQ n+24(FP), SI
+	XORQ BX, BX
+	CMPQ SI, $0x20
+	JL   loop_4_done
+
+loop_4:
+	VMOVUPS     (AX)(BX*4), Y0
+	VMOVUPS     (CX)(BX*4), Y1
+	VMOVUPS     (DX)(BX*4), Y2
+	VFMADD231PS Y1, Y2, Y0
+	VMOVUPS     Y0, (AX)(BX*4)
+	VMOVUPS     32(AX)(BX*4), Y0
+	VMOVUPS     32(CX)(BX*4), Y1
+	VMOVUPS     32(DX)(BX*4), Y2
+	VFMADD231PS Y1, Y2, Y0
+	VMOVUPS     Y0, 32(AX)(BX*4)
+	VMOVUPS     64(AX)(BX*4), Y0
+	VMOVUPS     64(CX)(BX*4), Y1
+	VMOVUPS     64(DX)(BX*4), Y2
+	VFMADD231PS Y1, Y2, Y0
+	VMOVUPS     Y0, 64(AX)(BX*4)
+	VMOVUPS     96(AX)(BX*4), Y0
+	VMOVUPS     96(CX)(BX*4), Y1
+	VMOVUPS     96(DX)(BX*4), Y2
+	VFMADD231PS Y1, Y2, Y0
+	VMOVUPS     Y0, 96(AX)(BX*4)
+	ADDQ        $0x00000020, BX
+	SUBQ        $0x20, SI
+	CMPQ        SI, $0x20
+	JGE         loop_4
+
+loop_4_done:
+	CMPQ SI, $0x08
+	JL   loop_1_done
+
+loop_1:
+	VMOVUPS     (AX)(BX*4), Y0
+	VMOVUPS     (CX)(BX*4), Y1
+	VMOVUPS     (DX)(BX*4), Y2
+	VFMADD231PS Y1, Y2, Y0
+	VMOVUPS     Y0, (AX)(BX*4)
+	ADDQ        $0x00000008, BX
+	SUBQ        $0x08, SI
+	CMPQ        SI, $0x08
+	JGE         loop_1
+
+loop_1_done:
+	NEGQ        SI
+	JZ          loop_end
+	LEAQ        tail_masks<>+0(SB), DI
+	VMOVUPS     32(DI)(SI*4), Y0
+	VMASKMOVPS  (AX)(BX*4), Y0, Y1
+	VMASKMOVPS  (CX)(BX*4), Y0, Y2
+	VMASKMOVPS  (DX)(BX*4), Y0, Y3
+	VFMADD231PS Y2, Y3, Y1
+	VMASKMOVPS  Y1, Y0, (AX)(BX*4)
 
 loop_end:
 	VZEROUPPER
@@ -13662,18 +13942,6 @@ loop_1_done:
 loop_end:
 	VZEROUPPER
 	RET
-
-DATA float16_min<>+0(SB)/8, $0xc77fe000c77fe000
-DATA float16_min<>+8(SB)/8, $0xc77fe000c77fe000
-DATA float16_min<>+16(SB)/8, $0xc77fe000c77fe000
-DATA float16_min<>+24(SB)/8, $0xc77fe000c77fe000
-GLOBL float16_min<>(SB), RODATA|NOPTR, $32
-
-DATA float16_max<>+0(SB)/8, $0x477fe000477fe000
-DATA float16_max<>+8(SB)/8, $0x477fe000477fe000
-DATA float16_max<>+16(SB)/8, $0x477fe000477fe000
-DATA float16_max<>+24(SB)/8, $0x477fe000477fe000
-GLOBL float16_max<>(SB), RODATA|NOPTR, $32
 
 // func features() (ecx uint32)
 // Requires: CPUID

@@ -210,10 +210,22 @@ func matmulI16x5(out *float32, outStride int, x *float32, xStride int, w *byte, 
 func matmulI16x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
 
 //go:noescape
+func deltaBF16(out, recalled *float32, dst, src *byte, query, key, next, value *float32, n int, decay, beta float32)
+
+//go:noescape
+func deltaF16(out, recalled *float32, dst, src *byte, query, key, next, value *float32, n int, decay, beta float32)
+
+//go:noescape
+func deltaF32(out, recalled *float32, dst, src *byte, query, key, next, value *float32, n int, decay, beta float32)
+
+//go:noescape
 func largest(x *float32, n int) (peak float32)
 
 //go:noescape
 func expSum(x *float32, n int, peak float32) (sum float32)
+
+//go:noescape
+func mulAdd(sums, x, y *float32, n int)
 
 //go:noescape
 func swiGLU(out, gate, up *float32, n int)

@@ -17470,6 +17470,284 @@ turn_done:
 	ADD R10<<2, R13
 	RET
 
+// func deltaBF16(out, recalled *float32, dst, src *byte, query, key, next, value *float32, n int, decay, beta float32)
+TEXT ·deltaBF16(SB), NOSPLIT, $0-80
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVW $0x1, R13
+	VDUP R13, V27.S4
+	MOVW $0x7fff, R13
+	VDUP R13, V28.S4
+	FMOVS decay+72(FP), F24
+	VDUP V24.S[0], V24.S4
+	FMOVS beta+76(FP), F0
+	VDUP V0.S[0], V0.S4
+	MOVD value+56(FP), R9
+	FLDPQ 0(R9), (F12, F13)
+	FLDPQ 32(R9), (F14, F15)
+	MOVD recalled+8(FP), R9
+	FLDPQ 0(R9), (F20, F21)
+	FLDPQ 32(R9), (F22, F23)
+	VFMLS V24.S4, V20.S4, V12.S4
+	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VFMLS V24.S4, V21.S4, V13.S4
+	WORD $0x6e20ddad // fmul v13.4s, v13.4s, v0.4s
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VFMLS V24.S4, V22.S4, V14.S4
+	WORD $0x6e20ddce // fmul v14.4s, v14.4s, v0.4s
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VFMLS V24.S4, V23.S4, V15.S4
+	WORD $0x6e20ddef // fmul v15.4s, v15.4s, v0.4s
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	MOVD query+32(FP), R0
+	MOVD key+40(FP), R1
+	MOVD next+48(FP), R2
+	MOVD src+24(FP), R6
+	MOVD dst+16(FP), R7
+	MOVD n+64(FP), R11
+	SUBS $1, R11
+	BLT row_done
+row:
+	VLD1R.P 4(R1), [V0.S4]
+	WORD $0x6e20dd88 // fmul v8.4s, v12.4s, v0.4s
+	WORD $0x6e20dda9 // fmul v9.4s, v13.4s, v0.4s
+	WORD $0x6e20ddca // fmul v10.4s, v14.4s, v0.4s
+	WORD $0x6e20ddeb // fmul v11.4s, v15.4s, v0.4s
+	FLDPQ 0(R6), (F4, F5)
+	VSHL $16, V4.S4, V2.S4
+	VAND V7.B16, V4.B16, V4.B16
+	VSHL $16, V5.S4, V3.S4
+	VAND V7.B16, V5.B16, V5.B16
+	WORD $0x4f981048 // fmla v8.4s, v2.4s, v24.s[0]
+	WORD $0x4f981069 // fmla v9.4s, v3.4s, v24.s[0]
+	WORD $0x4f98108a // fmla v10.4s, v4.4s, v24.s[0]
+	WORD $0x4f9810ab // fmla v11.4s, v5.4s, v24.s[0]
+	VLD1R.P 4(R0), [V0.S4]
+	WORD $0x4f801110 // fmla v16.4s, v8.4s, v0.s[0]
+	WORD $0x4f801131 // fmla v17.4s, v9.4s, v0.s[0]
+	WORD $0x4f801152 // fmla v18.4s, v10.4s, v0.s[0]
+	WORD $0x4f801173 // fmla v19.4s, v11.4s, v0.s[0]
+	VUSHR $16, V8.S4, V6.S4
+	VAND V27.B16, V6.B16, V6.B16
+	VADD V28.S4, V8.S4, V8.S4
+	VADD V6.S4, V8.S4, V8.S4
+	VUSHR $16, V9.S4, V6.S4
+	VAND V27.B16, V6.B16, V6.B16
+	VADD V28.S4, V9.S4, V9.S4
+	VADD V6.S4, V9.S4, V9.S4
+	VUSHR $16, V10.S4, V6.S4
+	VAND V27.B16, V6.B16, V6.B16
+	VADD V28.S4, V10.S4, V10.S4
+	VADD V6.S4, V10.S4, V10.S4
+	VUSHR $16, V11.S4, V6.S4
+	VAND V27.B16, V6.B16, V6.B16
+	VADD V28.S4, V11.S4, V11.S4
+	VADD V6.S4, V11.S4, V11.S4
+	VMOV V10.B16, V2.B16
+	VSRI $16, V8.S4, V2.S4
+	VMOV V11.B16, V3.B16
+	VSRI $16, V9.S4, V3.S4
+	FSTPQ (F2, F3), 0(R7)
+	FLDPQ 0(R7), (F4, F5)
+	VSHL $16, V4.S4, V2.S4
+	VAND V7.B16, V4.B16, V4.B16
+	VSHL $16, V5.S4, V3.S4
+	VAND V7.B16, V5.B16, V5.B16
+	VLD1R.P 4(R2), [V0.S4]
+	WORD $0x4f801054 // fmla v20.4s, v2.4s, v0.s[0]
+	WORD $0x4f801075 // fmla v21.4s, v3.4s, v0.s[0]
+	WORD $0x4f801096 // fmla v22.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b7 // fmla v23.4s, v5.4s, v0.s[0]
+	ADD $32, R6
+	ADD $32, R7
+	SUBS $1, R11
+	BGE row
+row_done:
+	ADD $1, R11
+	MOVD recalled+8(FP), R9
+	FSTPQ (F20, F21), 0(R9)
+	FSTPQ (F22, F23), 32(R9)
+	MOVD out+0(FP), R9
+	FSTPQ (F16, F17), 0(R9)
+	FSTPQ (F18, F19), 32(R9)
+	RET
+
+// func deltaF16(out, recalled *float32, dst, src *byte, query, key, next, value *float32, n int, decay, beta float32)
+TEXT ·deltaF16(SB), NOSPLIT, $0-80
+	MOVW $0xc77fe000, R13
+	VDUP R13, V25.S4
+	MOVW $0x477fe000, R13
+	VDUP R13, V26.S4
+	FMOVS decay+72(FP), F24
+	VDUP V24.S[0], V24.S4
+	FMOVS beta+76(FP), F0
+	VDUP V0.S[0], V0.S4
+	MOVD value+56(FP), R9
+	FLDPQ 0(R9), (F12, F13)
+	FLDPQ 32(R9), (F14, F15)
+	MOVD recalled+8(FP), R9
+	FLDPQ 0(R9), (F20, F21)
+	FLDPQ 32(R9), (F22, F23)
+	VFMLS V24.S4, V20.S4, V12.S4
+	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VFMLS V24.S4, V21.S4, V13.S4
+	WORD $0x6e20ddad // fmul v13.4s, v13.4s, v0.4s
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VFMLS V24.S4, V22.S4, V14.S4
+	WORD $0x6e20ddce // fmul v14.4s, v14.4s, v0.4s
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VFMLS V24.S4, V23.S4, V15.S4
+	WORD $0x6e20ddef // fmul v15.4s, v15.4s, v0.4s
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	MOVD query+32(FP), R0
+	MOVD key+40(FP), R1
+	MOVD next+48(FP), R2
+	MOVD src+24(FP), R6
+	MOVD dst+16(FP), R7
+	MOVD n+64(FP), R11
+	SUBS $1, R11
+	BLT row_done
+row:
+	VLD1R.P 4(R1), [V0.S4]
+	WORD $0x6e20dd88 // fmul v8.4s, v12.4s, v0.4s
+	WORD $0x6e20dda9 // fmul v9.4s, v13.4s, v0.4s
+	WORD $0x6e20ddca // fmul v10.4s, v14.4s, v0.4s
+	WORD $0x6e20ddeb // fmul v11.4s, v15.4s, v0.4s
+	FLDPQ 0(R6), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	WORD $0x4f981048 // fmla v8.4s, v2.4s, v24.s[0]
+	WORD $0x4f981069 // fmla v9.4s, v3.4s, v24.s[0]
+	WORD $0x4f98108a // fmla v10.4s, v4.4s, v24.s[0]
+	WORD $0x4f9810ab // fmla v11.4s, v5.4s, v24.s[0]
+	VLD1R.P 4(R0), [V0.S4]
+	WORD $0x4f801110 // fmla v16.4s, v8.4s, v0.s[0]
+	WORD $0x4f801131 // fmla v17.4s, v9.4s, v0.s[0]
+	WORD $0x4f801152 // fmla v18.4s, v10.4s, v0.s[0]
+	WORD $0x4f801173 // fmla v19.4s, v11.4s, v0.s[0]
+	WORD $0x4e39f508 // fmax v8.4s, v8.4s, v25.4s
+	WORD $0x4ebaf508 // fmin v8.4s, v8.4s, v26.4s
+	WORD $0x0e216902 // fcvtn v2.4h, v8.4s
+	WORD $0x4e39f529 // fmax v9.4s, v9.4s, v25.4s
+	WORD $0x4ebaf529 // fmin v9.4s, v9.4s, v26.4s
+	WORD $0x4e216922 // fcvtn2 v2.8h, v9.4s
+	WORD $0x4e39f54a // fmax v10.4s, v10.4s, v25.4s
+	WORD $0x4ebaf54a // fmin v10.4s, v10.4s, v26.4s
+	WORD $0x0e216943 // fcvtn v3.4h, v10.4s
+	WORD $0x4e39f56b // fmax v11.4s, v11.4s, v25.4s
+	WORD $0x4ebaf56b // fmin v11.4s, v11.4s, v26.4s
+	WORD $0x4e216963 // fcvtn2 v3.8h, v11.4s
+	FSTPQ (F2, F3), 0(R7)
+	FLDPQ 0(R7), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	VLD1R.P 4(R2), [V0.S4]
+	WORD $0x4f801054 // fmla v20.4s, v2.4s, v0.s[0]
+	WORD $0x4f801075 // fmla v21.4s, v3.4s, v0.s[0]
+	WORD $0x4f801096 // fmla v22.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b7 // fmla v23.4s, v5.4s, v0.s[0]
+	ADD $32, R6
+	ADD $32, R7
+	SUBS $1, R11
+	BGE row
+row_done:
+	ADD $1, R11
+	MOVD recalled+8(FP), R9
+	FSTPQ (F20, F21), 0(R9)
+	FSTPQ (F22, F23), 32(R9)
+	MOVD out+0(FP), R9
+	FSTPQ (F16, F17), 0(R9)
+	FSTPQ (F18, F19), 32(R9)
+	RET
+
+// func deltaF32(out, recalled *float32, dst, src *byte, query, key, next, value *float32, n int, decay, beta float32)
+TEXT ·deltaF32(SB), NOSPLIT, $0-80
+	FMOVS decay+72(FP), F24
+	VDUP V24.S[0], V24.S4
+	FMOVS beta+76(FP), F0
+	VDUP V0.S[0], V0.S4
+	MOVD value+56(FP), R9
+	FLDPQ 0(R9), (F12, F13)
+	FLDPQ 32(R9), (F14, F15)
+	MOVD recalled+8(FP), R9
+	FLDPQ 0(R9), (F20, F21)
+	FLDPQ 32(R9), (F22, F23)
+	VFMLS V24.S4, V20.S4, V12.S4
+	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VFMLS V24.S4, V21.S4, V13.S4
+	WORD $0x6e20ddad // fmul v13.4s, v13.4s, v0.4s
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VFMLS V24.S4, V22.S4, V14.S4
+	WORD $0x6e20ddce // fmul v14.4s, v14.4s, v0.4s
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VFMLS V24.S4, V23.S4, V15.S4
+	WORD $0x6e20ddef // fmul v15.4s, v15.4s, v0.4s
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	MOVD query+32(FP), R0
+	MOVD key+40(FP), R1
+	MOVD next+48(FP), R2
+	MOVD src+24(FP), R6
+	MOVD dst+16(FP), R7
+	MOVD n+64(FP), R11
+	SUBS $1, R11
+	BLT row_done
+row:
+	VLD1R.P 4(R1), [V0.S4]
+	WORD $0x6e20dd88 // fmul v8.4s, v12.4s, v0.4s
+	WORD $0x6e20dda9 // fmul v9.4s, v13.4s, v0.4s
+	WORD $0x6e20ddca // fmul v10.4s, v14.4s, v0.4s
+	WORD $0x6e20ddeb // fmul v11.4s, v15.4s, v0.4s
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	WORD $0x4f981048 // fmla v8.4s, v2.4s, v24.s[0]
+	WORD $0x4f981069 // fmla v9.4s, v3.4s, v24.s[0]
+	WORD $0x4f98108a // fmla v10.4s, v4.4s, v24.s[0]
+	WORD $0x4f9810ab // fmla v11.4s, v5.4s, v24.s[0]
+	VLD1R.P 4(R0), [V0.S4]
+	WORD $0x4f801110 // fmla v16.4s, v8.4s, v0.s[0]
+	WORD $0x4f801131 // fmla v17.4s, v9.4s, v0.s[0]
+	WORD $0x4f801152 // fmla v18.4s, v10.4s, v0.s[0]
+	WORD $0x4f801173 // fmla v19.4s, v11.4s, v0.s[0]
+	FSTPQ (F8, F9), 0(R7)
+	FSTPQ (F10, F11), 32(R7)
+	VLD1R.P 4(R2), [V0.S4]
+	WORD $0x4f801114 // fmla v20.4s, v8.4s, v0.s[0]
+	WORD $0x4f801135 // fmla v21.4s, v9.4s, v0.s[0]
+	WORD $0x4f801156 // fmla v22.4s, v10.4s, v0.s[0]
+	WORD $0x4f801177 // fmla v23.4s, v11.4s, v0.s[0]
+	ADD $64, R6
+	ADD $64, R7
+	SUBS $1, R11
+	BGE row
+row_done:
+	ADD $1, R11
+	MOVD recalled+8(FP), R9
+	FSTPQ (F20, F21), 0(R9)
+	FSTPQ (F22, F23), 32(R9)
+	MOVD out+0(FP), R9
+	FSTPQ (F16, F17), 0(R9)
+	FSTPQ (F18, F19), 32(R9)
+	RET
+
 // func largest(x *float32, n int) (peak float32)
 TEXT ·largest(SB), NOSPLIT, $0-20
 	MOVD x+0(FP), R0
@@ -17557,6 +17835,26 @@ vector_done:
 	WORD $0x6e21d421 // faddp v1.4s, v1.4s, v1.4s
 	WORD $0x6e21d421 // faddp v1.4s, v1.4s, v1.4s
 	FMOVS F1, sum+24(FP)
+	RET
+
+// func mulAdd(sums, x, y *float32, n int)
+TEXT ·mulAdd(SB), NOSPLIT, $0-32
+	MOVD y+16(FP), R1
+	MOVD sums+0(FP), R9
+	MOVD x+8(FP), R0
+	MOVD n+24(FP), R11
+	SUBS $4, R11
+	BLT vector_done
+vector:
+	FMOVQ (R9), F0
+	FMOVQ.P 16(R0), F1
+	FMOVQ.P 16(R1), F2
+	VFMLA V2.S4, V1.S4, V0.S4
+	FMOVQ.P F0, 16(R9)
+	SUBS $4, R11
+	BGE vector
+vector_done:
+	ADD $4, R11
 	RET
 
 // func swiGLU(out, gate, up *float32, n int)

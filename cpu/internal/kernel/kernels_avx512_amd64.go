@@ -30,6 +30,12 @@ func scores512F32(out *float32, outStride int, x *float32, xStride int, rows int
 func values512F32(out *float32, outStride int, x *float32, xStride int, rows int, base *byte, pages *int, ahead *int, panels int, k int)
 
 //go:noescape
+func delta512F32(out *float32, recalled *float32, dst *byte, src *byte, query *float32, key *float32, next *float32, value *float32, n int, decay float32, beta float32)
+
+//go:noescape
+func mulAdd512(sums *float32, x *float32, y *float32, n int)
+
+//go:noescape
 func swiGLU512(out *float32, gate *float32, up *float32, n int)
 
 //go:noescape

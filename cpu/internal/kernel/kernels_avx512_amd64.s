@@ -24705,6 +24705,132 @@ panels2_rows5_line_done:
 	VZEROUPPER
 	RET
 
+// func delta512F32(out *float32, recalled *float32, dst *byte, src *byte, query *float32, key *float32, next *float32, value *float32, n int, decay float32, beta float32)
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·delta512F32(SB), NOSPLIT, $0-80
+	VBROADCASTSS decay+72(FP), Z0
+	MOVQ         recalled+8(FP), AX
+	MOVQ         value+56(FP), CX
+	VMOVUPS      (CX), Z1
+	VFNMADD231PS (AX), Z0, Z1
+	VBROADCASTSS beta+76(FP), Z2
+	VMULPS       Z2, Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VMOVUPS      64(CX), Z4
+	VFNMADD231PS 64(AX), Z0, Z4
+	VBROADCASTSS beta+76(FP), Z5
+	VMULPS       Z5, Z4, Z4
+	VXORPS       Z5, Z5, Z5
+	VXORPS       Z6, Z6, Z6
+	MOVQ         n+64(FP), CX
+	MOVQ         dst+16(FP), BX
+	MOVQ         src+24(FP), SI
+	MOVQ         query+32(FP), DI
+	MOVQ         key+40(FP), R8
+	MOVQ         next+48(FP), R9
+	IMUL3Q       $0x00000040, CX, R10
+	XORQ         DX, DX
+
+row:
+	VBROADCASTSS (R8)(DX*4), Z8
+	VMULPS       Z1, Z8, Z7
+	VMULPS       Z4, Z8, Z8
+	VMOVUPS      (SI), Z9
+	VMOVUPS      (SI)(R10*1), Z10
+	VFMADD231PS  Z9, Z0, Z7
+	VFMADD231PS  Z10, Z0, Z8
+	VBROADCASTSS (DI)(DX*4), Z9
+	VFMADD231PS  Z7, Z9, Z2
+	VFMADD231PS  Z8, Z9, Z5
+	VMOVUPS      Z7, (BX)
+	VMOVUPS      Z8, (BX)(R10*1)
+	VBROADCASTSS (R9)(DX*4), Z9
+	VFMADD231PS  Z7, Z9, Z3
+	VFMADD231PS  Z8, Z9, Z6
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000040, BX
+	INCQ         DX
+	CMPQ         DX, CX
+	JL           row
+	MOVQ         out+0(FP), CX
+	VMOVUPS      Z3, (AX)
+	VMOVUPS      Z2, (CX)
+	VMOVUPS      Z6, 64(AX)
+	VMOVUPS      Z5, 64(CX)
+	VZEROUPPER
+	RET
+
+// func mulAdd512(sums *float32, x *float32, y *float32, n int)
+// Requires: AVX, AVX512BW, AVX512F
+TEXT ·mulAdd512(SB), NOSPLIT, $0-32
+	MOVQ sums+0(FP), AX
+	MOVQ x+8(FP), CX
+	MOVQ y+16(FP), DX
+	MOVQ n+24(FP), SI
+	XORQ BX, BX
+	CMPQ SI, $0x40
+	JL   loop_4_done
+
+loop_4:
+	VMOVUPS     (AX)(BX*4), Z0
+	VMOVUPS     (CX)(BX*4), Z1
+	VMOVUPS     (DX)(BX*4), Z2
+	VFMADD231PS Z1, Z2, Z0
+	VMOVUPS     Z0, (AX)(BX*4)
+	VMOVUPS     64(AX)(BX*4), Z0
+	VMOVUPS     64(CX)(BX*4), Z1
+	VMOVUPS     64(DX)(BX*4), Z2
+	VFMADD231PS Z1, Z2, Z0
+	VMOVUPS     Z0, 64(AX)(BX*4)
+	VMOVUPS     128(AX)(BX*4), Z0
+	VMOVUPS     128(CX)(BX*4), Z1
+	VMOVUPS     128(DX)(BX*4), Z2
+	VFMADD231PS Z1, Z2, Z0
+	VMOVUPS     Z0, 128(AX)(BX*4)
+	VMOVUPS     192(AX)(BX*4), Z0
+	VMOVUPS     192(CX)(BX*4), Z1
+	VMOVUPS     192(DX)(BX*4), Z2
+	VFMADD231PS Z1, Z2, Z0
+	VMOVUPS     Z0, 192(AX)(BX*4)
+	ADDQ        $0x00000040, BX
+	SUBQ        $0x40, SI
+	CMPQ        SI, $0x40
+	JGE         loop_4
+
+loop_4_done:
+	CMPQ SI, $0x10
+	JL   loop_1_done
+
+loop_1:
+	VMOVUPS     (AX)(BX*4), Z0
+	VMOVUPS     (CX)(BX*4), Z1
+	VMOVUPS     (DX)(BX*4), Z2
+	VFMADD231PS Z1, Z2, Z0
+	VMOVUPS     Z0, (AX)(BX*4)
+	ADDQ        $0x00000010, BX
+	SUBQ        $0x10, SI
+	CMPQ        SI, $0x10
+	JGE         loop_1
+
+loop_1_done:
+	NEGQ        SI
+	JZ          loop_end
+	NEGQ        SI
+	XORQ        DI, DI
+	BTSQ        SI, DI
+	DECQ        DI
+	KMOVQ       DI, K1
+	VMOVUPS.Z   (AX)(BX*4), K1, Z0
+	VMOVUPS.Z   (CX)(BX*4), K1, Z1
+	VMOVUPS.Z   (DX)(BX*4), K1, Z2
+	VFMADD231PS Z1, Z2, Z0
+	VMOVUPS     Z0, K1, (AX)(BX*4)
+
+loop_end:
+	VZEROUPPER
+	RET
+
 // func swiGLU512(out *float32, gate *float32, up *float32, n int)
 // Requires: AVX, AVX512BW, AVX512F
 TEXT ·swiGLU512(SB), NOSPLIT, $0-32

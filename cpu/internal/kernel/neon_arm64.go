@@ -23,6 +23,13 @@ func (*neon) Softmax(x []float32) (peak, sum float32) {
 	return peak, sum
 }
 
+// MulAdd leaves the tail to Go, which also fuses a multiply and an add on arm64.
+func (n *neon) MulAdd(sums, x, y []float32) {
+	whole := len(x) &^ (lanes - 1)
+	mulAdd(first(sums, len(x)), &x[0], first(y, len(x)), whole)
+	n.generic.MulAdd(sums[whole:], x[whole:], y[whole:])
+}
+
 // tail holds the elements of two rows that follow their last whole vector, padded.
 type tail struct {
 	x, y  [lanes]float32

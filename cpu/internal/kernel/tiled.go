@@ -14,6 +14,10 @@ type (
 	wideTile   func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap, size int)
 	scoresTile func(out *float32, outStride int, x *float32, xStride int, base *byte, pages, ahead *int, n, k int)
 	valuesTile func(out *float32, outStride int, x *float32, xStride int, base *byte, pages, ahead *int, k int)
+	// A deltaTile does one token. recalled holds key·src, and gets next·dst with the bits
+	// that a matmulTile would give, which saves the next token a pass over the state. out
+	// is written last, and may be the same as recalled.
+	deltaTile func(out, recalled *float32, dst, src *byte, query, key, next, value *float32, n int, decay, beta float32)
 )
 
 // tiles holds the assembly for one type of panel, indexed by rows - 1.
@@ -22,6 +26,7 @@ type tiles struct {
 	wide   [TileRows / 2]wideTile
 	scores [TileRows]scoresTile
 	values [TileRows]valuesTile
+	delta  deltaTile
 }
 
 // tiled is the part of a set that multiplies with an architecture's assembly
@@ -37,18 +42,21 @@ func newTiled() tiled {
 		bf16: tiles{
 			matmul: [...]matmulTile{matmulBF16x1, matmulBF16x2, matmulBF16x3, matmulBF16x4, matmulBF16x5, matmulBF16x6},
 			wide:   [...]wideTile{wideBF16x1, wideBF16x2, wideBF16x3},
+			delta:  deltaBF16,
 		},
 		f16: tiles{
 			matmul: [...]matmulTile{matmulF16x1, matmulF16x2, matmulF16x3, matmulF16x4, matmulF16x5, matmulF16x6},
 			wide:   [...]wideTile{wideF16x1, wideF16x2, wideF16x3},
 			scores: [...]scoresTile{scoresF16x1, scoresF16x2, scoresF16x3, scoresF16x4, scoresF16x5, scoresF16x6},
 			values: [...]valuesTile{valuesF16x1, valuesF16x2, valuesF16x3, valuesF16x4, valuesF16x5, valuesF16x6},
+			delta:  deltaF16,
 		},
 		f32: tiles{
 			matmul: [...]matmulTile{matmulF32x1, matmulF32x2, matmulF32x3, matmulF32x4, matmulF32x5, matmulF32x6},
 			wide:   [...]wideTile{wideF32x1, wideF32x2, wideF32x3},
 			scores: [...]scoresTile{scoresF32x1, scoresF32x2, scoresF32x3, scoresF32x4, scoresF32x5, scoresF32x6},
 			values: [...]valuesTile{valuesF32x1, valuesF32x2, valuesF32x3, valuesF32x4, valuesF32x5, valuesF32x6},
+			delta:  deltaF32,
 		},
 		int8: tiles{
 			matmul: [...]matmulTile{matmulI8x1, matmulI8x2, matmulI8x3, matmulI8x4, matmulI8x5, matmulI8x6},
@@ -179,6 +187,31 @@ func (a *tiled) Values(out, weights Matrix, values Pages) {
 	for col := 0; col <= out.Cols-PanelCols; col += PanelCols {
 		tile(&out.Data[col], out.Stride, &weights.Data[0], weights.Stride,
 			&values.from(col).Data[0], &values.Offsets[0], &values.Ahead[0], weights.Cols)
+	}
+}
+
+func (a *tiled) DeltaRule(out Matrix, dst, src Panels, in DeltaTokens) {
+	a.MatMul(out.Slice(out.Rows-1, out.Rows), in.Key.Slice(0, 1), src, nil, 0, out.Cols/PanelCols)
+	for panel := range out.Cols / PanelCols {
+		a.tiles(src.DType).delta.run(out, dst, src, &in, panel, panel+1)
+	}
+}
+
+// run takes the tokens through panels from to to-1, which the tile covers. The last row of out
+// must hold the first key times src, and is the tile's recalled until the result replaces it.
+func (tile deltaTile) run(out Matrix, dst, src Panels, in *DeltaTokens, from, to int) {
+	in.Query.Columns(0, src.K).first(out.Rows)
+	in.Key.Columns(0, src.K).first(out.Rows)
+	in.Value.Columns(0, to*PanelCols).first(out.Rows)
+	out.Columns(0, to*PanelCols).first(out.Rows)
+	col, last := from*PanelCols, out.Rows-1
+	read, write := &src.Slice(from, to).Data[0], &dst.Slice(from, to).Data[0]
+	for t := range out.Rows {
+		gates := in.Gates.Row(t)
+		tile(&out.Data[t*out.Stride+col], &out.Data[last*out.Stride+col], write, read,
+			&in.Query.Data[t*in.Query.Stride], &in.Key.Data[t*in.Key.Stride], &in.Key.Data[min(t+1, last)*in.Key.Stride],
+			&in.Value.Data[t*in.Value.Stride+col], src.K, gates[0], gates[1])
+		read = write
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 func elementwise() {
 	scale()
 	blend()
+	mulAdd(ymm)
 	rmsNorm()
 	rotate()
 	gates(ymm)
@@ -36,6 +37,19 @@ func blend() {
 		v := c.load(x)
 		VFMADD231PS(c.load(y), a, v)
 		c.store(v, out)
+	})
+	leave()
+}
+
+func mulAdd(w width) {
+	function(w.name("mulAdd"), "func(sums, x, y *float32, n int)")
+	sums, x, y := param("sums"), param("x"), param("y")
+	w.eachBatch("loop", 4, func(batch []cursor) {
+		for _, c := range batch {
+			v := c.load(sums)
+			VFMADD231PS(c.load(x), c.load(y), v)
+			c.store(v, sums)
+		}
 	})
 	leave()
 }
@@ -118,10 +132,12 @@ func softmax(w width) {
 	RET()
 }
 
+// nearestEven is the rounding mode of a conversion.
+const nearestEven = 0
+
 // toFloat16 always writes whole vectors: no instruction masks 16-bit stores.
 func toFloat16() {
 	function("toFloat16", "func(out *byte, x *float32, n int)")
-	const nearestEven = 0
 	out, x := param("out"), param("x")
 	eachVector("loop", func(c cursor) {
 		v := c.load(x)

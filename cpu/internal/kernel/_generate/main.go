@@ -41,6 +41,7 @@ func avx2() {
 	for _, f := range []format{bf16, f16, f32} {
 		quantizeGroup(f, i8)
 		quantizeGroup(f, i16)
+		delta(ymm, f)
 	}
 	quantizeRow()
 	elementwise()
@@ -55,6 +56,8 @@ func avx512() {
 		scores512(f)
 		values512(f)
 	}
+	delta(zmm, f32)
+	mulAdd(zmm)
 	gates(zmm)
 	softmax(zmm)
 	burn512()

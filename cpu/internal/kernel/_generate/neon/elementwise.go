@@ -15,6 +15,7 @@ const (
 func (a *assembler) elementwise() {
 	a.largest()
 	a.expSum()
+	a.mulAdd()
 	a.swiGLU()
 	a.glu()
 	a.sigmoidGate()
@@ -109,6 +110,31 @@ func (a *assembler) expSum() {
 	a.encode(faddp, sum, sum, sum)
 	a.emit("FMOVS F%d, %s", sum, a.operands["sum"])
 	a.emit("RET")
+}
+
+// accumulate ends a kernel whose first two parameters are sums and x. body adds to a
+// vector of the first.
+func (a *assembler) accumulate(body func(sum, x vec)) {
+	const sum, x vec = 0, 1
+	a.param("sums", out)
+	a.param("x", x0)
+	a.eachVector(func() {
+		a.emit("FMOVQ (%s), F%d", out, sum)
+		a.next(x, x0)
+		body(sum, x)
+		a.emit("FMOVQ.P F%d, %d(%s)", sum, vectorBytes, out)
+	})
+	a.emit("RET")
+}
+
+func (a *assembler) mulAdd() {
+	const y vec = 2
+	a.function("mulAdd", "(sums, x, y *float32, n int)", 0)
+	a.param("y", x0+1)
+	a.accumulate(func(sum, x vec) {
+		a.next(y, x0+1)
+		a.emit("VFMLA V%d.S4, V%d.S4, V%d.S4", y, x, sum)
+	})
 }
 
 // gated ends a kernel whose parameters are out, gate and one more array. body turns a

@@ -34,6 +34,9 @@ func main() {
 			}
 		}
 	}
+	for _, f := range []format{bf16, f16, f32} {
+		a.delta(f)
+	}
 	a.elementwise()
 	for path, content := range map[string][]byte{*out: a.text.Bytes(), *stubs: a.stubs.Bytes()} {
 		if err := os.WriteFile(path, content, 0o644); err != nil {
@@ -123,6 +126,8 @@ var (
 	scvtf   = opcode{"scvtf v%d.4s, v%d.4s", 0x4e21d800}
 	fcvtl   = opcode{"fcvtl v%d.4s, v%d.4h", 0x0e217800}
 	fcvtl2  = opcode{"fcvtl2 v%d.4s, v%d.8h", 0x4e217800}
+	fcvtn   = opcode{"fcvtn v%d.4h, v%d.4s", 0x0e216800}
+	fcvtn2  = opcode{"fcvtn2 v%d.8h, v%d.4s", 0x4e216800}
 	sshr8   = opcode{"sshr v%d.8h, v%d.8h, #8", 0x4f180400}
 	fmlaOne = opcode{"fmla v%d.4s, v%d.4s, v%d.s[0]", 0x4f801000}
 )
