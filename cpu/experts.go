@@ -80,8 +80,11 @@ type moeState struct {
 	// row of each, or -1 if another device holds the expert.
 	choices []portable.Choice
 	rowOf   []int32
-	// tokenOf has the token of each row, and ends one past each expert's last row.
-	tokenOf, ends []int32
+	// tokenOf has the token of each row.
+	tokenOf []int32
+	// ends has an entry for each expert: expert i has rows ends[i-1] to ends[i]-1, and
+	// the first starts at row 0.
+	ends []int32
 	// The current pass covers rows from to to-1.
 	from, to int
 
@@ -114,7 +117,9 @@ func (d *dev) Experts(out, x device.Tensor, handle device.Experts) {
 	logits := dense(m.logits, x.Rows, e.Routing.Experts)
 	d.matmul.outs = append(d.matmul.outs[:0], logits)
 	d.matmul.run(matrix(x), &e.router)
-	// The router has no successor to prefetch, as it is what chooses one.
+	// Each Linear records which one runs next, so that it can prefetch those weights in
+	// later steps. The experts that follow a router differ from step to step, so here
+	// the next Linear is recorded on the layer, whose last matmul prefetches it.
 	d.matmul.successor = &e.next
 
 	d.eachRow(operands{out: matrix(out), x: logits, moe: m}, func(j *rowJob, worker, token int) {
