@@ -24,6 +24,13 @@ type parallelWorker struct {
 	driver plugin.Worker
 	// aborted is set once the devices' waits have been ended by a rank's failure.
 	aborted bool
+
+	// The ranks find a step's arguments and leave its output here. The jobs are made
+	// once, as a closure for each call would allocate.
+	step            *plugin.Step
+	masks           []plugin.Mask
+	output          *plugin.Output
+	execute, sample func(rank int) error
 }
 
 type rankDevice interface {
@@ -40,7 +47,7 @@ func (p *platform[D]) newParallelWorker(s settings) (plugin.Worker, error) {
 	if err := p.openRanks(w, s); err != nil {
 		return nil, withClosing(err, w.Close())
 	}
-	w.driver = withDrafts(w.workers[0])
+	w.driver, w.execute, w.sample = withDrafts(w.workers[0]), w.executeRank, w.sampleRank
 	return w, nil
 }
 
@@ -130,18 +137,31 @@ func (w *parallelWorker) WarmUp() error {
 }
 
 func (w *parallelWorker) Execute(step *plugin.Step) error {
-	return w.each(func(rank int) error { return cmp.Or(w.worker(rank).Execute(step), w.devices[rank].Err()) })
+	w.step = step
+	return w.each(w.execute)
+}
+
+func (w *parallelWorker) executeRank(rank int) error {
+	return cmp.Or(w.worker(rank).Execute(w.step), w.devices[rank].Err())
 }
 
 func (w *parallelWorker) Sample(masks []plugin.Mask) (*plugin.Output, error) {
-	outputs, err := collect(w, func(d *deviceWorker) (*plugin.Output, error) { return d.Sample(masks) })
-	if err != nil {
+	w.masks = masks
+	if err := w.each(w.sample); err != nil {
 		return nil, err
 	}
 	for _, other := range w.workers[1:] {
-		other.runner.acceptTokens(outputs[0])
+		other.runner.acceptTokens(w.output)
 	}
-	return outputs[0], nil
+	return w.output, nil
+}
+
+func (w *parallelWorker) sampleRank(rank int) error {
+	output, err := w.workers[rank].Sample(w.masks)
+	if rank == 0 {
+		w.output = output
+	}
+	return err
 }
 
 // TakeDrafts uses no device, so it asks rank 0 directly.
