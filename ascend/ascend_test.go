@@ -22,7 +22,9 @@ import (
 // running is a worker that is ready for steps.
 type running struct {
 	plugin.Worker
-	cfg       plugin.Config
+	cfg    plugin.Config
+	groups []plugin.CacheGroup
+	// numBlocks is the size of each group's pool.
 	numBlocks int
 	limits    plugin.Limits
 }
@@ -45,7 +47,7 @@ func startWorker(t testing.TB, cfg plugin.Config) running {
 
 // loadWorker stops short of the warm-up.
 func loadWorker(t testing.TB, cfg plugin.Config) running {
-	cfg.ChunkedPrefill = true
+	cfg.ChunkedPrefill, cfg.HostCapabilities = true, []plugin.Capability{plugin.CacheGroups}
 	p := New("test")
 	require.True(t, p.Describe().Devices[0].Simulated)
 	setup, err := p.Configure(cfg)
@@ -62,12 +64,16 @@ func loadWorker(t testing.TB, cfg plugin.Config) running {
 	require.NoError(t, err)
 	assert.Equal(t, launches, simtest.Counter("launches"), "profiling computes nothing")
 	numBlocks := int(available / groups[0].PageBytes / int64(groups[0].Layers))
-	limits, err := w.InitCache(plugin.CacheConfig{
-		NumBlocks: numBlocks, BlockSizes: []int{cfg.BlockSize},
+	cache := plugin.CacheConfig{
+		NumBlocks: numBlocks, BlockSizes: slices.Repeat([]int{cfg.BlockSize}, len(groups)),
 		MaxNumSeqs: cfg.MaxNumSeqs, MaxModelLen: cfg.MaxModelLen, MaxNumBatchedTokens: cfg.MaxNumBatchedTokens,
-	})
+	}
+	if len(groups) > 1 {
+		numBlocks, cache.NumBlocks, cache.GroupBlocks = cfg.NumBlocks, 0, slices.Repeat([]int{cfg.NumBlocks}, len(groups))
+	}
+	limits, err := w.InitCache(cache)
 	require.NoError(t, err)
-	return running{w, cfg, numBlocks, limits}
+	return running{w, cfg, groups, numBlocks, limits}
 }
 
 func (w running) step(t testing.TB, step plugin.Step) []plugin.RequestOutput {

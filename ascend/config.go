@@ -123,6 +123,8 @@ func checkShapes(cfg *plugin.Config, m worker.ModelShape) error {
 	case m.Heads > maxGroupSize*m.KVHeads:
 		return plugin.Refuse("the model has %d query heads per KV head, and Ascend's attention takes %d at most"+otherDevice,
 			m.Heads/m.KVHeads, maxGroupSize)
+	case m.OverflowsFloat16 && cfg.DType == plugin.Float16:
+		return plugin.Refuse("the model's activations overflow float16, in which Ascend would keep them; use --dtype bfloat16")
 	case cfg.MaxNumSeqs > maxStepSeqs:
 		return plugin.Refuse("--max-num-seqs is %d, and Ascend's attention takes %d at most", cfg.MaxNumSeqs, maxStepSeqs)
 	case cfg.MaxNumBatchedTokens > maxStepTokens:

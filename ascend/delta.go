@@ -56,7 +56,7 @@ func checkDelta(cfg *plugin.Config, spec attention.DeltaSpec) error {
 	takes := func(size int) bool { return size%deltaHeadUnit == 0 && size <= cann.MaxDeltaHeadSize }
 	switch {
 	case cfg.DType != plugin.BFloat16:
-		return plugin.Refuse("--dtype is %s, and Ascend's gated delta rule takes only bfloat16", cfg.DType)
+		return plugin.Refuse("--dtype is %s, and Ascend's gated delta rule takes only bfloat16; use --dtype bfloat16", cfg.DType)
 	case cfg.StateDType != "" && cfg.StateDType != plugin.Float32 && cfg.StateDType != plugin.BFloat16:
 		return plugin.Refuse("--mamba-ssm-cache-dtype is %s, and Ascend's gated delta rule takes only float32 or bfloat16", cfg.StateDType)
 	case cfg.NumSpeculativeTokens >= cann.MaxDeltaTokens:

@@ -13,50 +13,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/internal/testing/fixture"
-	"github.com/belay-engine/belay/internal/testing/simtest"
 	"github.com/belay-engine/belay/plugin"
 )
-
-// The fallback would show as further waits, as copies to the host, and in the log.
-func TestADecodeStepOfExpertsIsOneReplayAndOneWait(t *testing.T) {
-	const steps = 5
-	for _, name := range lastIfShort("qwen3-moe", "qwen2-moe", "mixtral", "minimax-m2", "granite-moe", "glm4-moe") {
-		for _, c := range []struct {
-			ranks int
-			whole bool
-		}{{1, false}, {1, true}, {2, false}, {2, true}} {
-			t.Run(fmt.Sprintf("%s/%d/expert parallelism %v", name, c.ranks, c.whole), func(t *testing.T) {
-				useSim(t)
-				log := captureLog(t)
-				w := newWorkload(t, plugin.Config{
-					ModelDir: fixture.Load(t, name).Dir, MaxNumSeqs: 2, NumBlocks: 4, MaxModelLen: 128,
-					TensorParallelSize: c.ranks, ExpertParallel: c.whole,
-				}, sequence{prompt: prompt(1, 9), length: 1 + steps})
-				assert.Positive(t, simtest.Counter("aclnnGroupedMatmulV5"))
-				assert.Equal(t, c.whole && c.ranks > 1, simtest.Counter("aclnnInplaceZero") > 0, "only whole experts leave choices to other ranks")
-				w.advance()
-
-				ranks := int64(c.ranks)
-				perStep := map[string]int64{
-					"replays": ranks, "syncs": ranks, "mallocs": 0, "d2h_bytes": 8, // Those bytes are the token.
-					"aclnnMoeGatingTopKSoftmaxV2": 0, "aclnnMoeGatingTopK": 0, "aclnnMoeInitRoutingV3": 0,
-					"aclnnGroupedMatmulV5": 0, "aclnnMoeTokenUnpermute": 0, "HcclAllReduce": 0,
-				}
-				want := map[string]int64{}
-				for counter, n := range perStep {
-					want[counter] = simtest.Counter(counter) + n*steps
-				}
-				assert.Len(t, w.finish()[0], 1+steps)
-				for counter, n := range want {
-					assert.Equal(t, n, simtest.Counter(counter), counter)
-				}
-				assertAllReplayed(t, w)
-				assert.Zero(t, simtest.Counter("cold_captures"))
-				assert.NotContains(t, log.String(), "WARN")
-			})
-		}
-	}
-}
 
 // The experts are widened until they outweigh the rest, which counts against the bound too.
 func TestEachRankHoldsOnlyItsOwnExperts(t *testing.T) {

@@ -67,13 +67,29 @@ func (w *workload) schedule() (step plugin.Step) {
 			s.blocks = append(s.blocks, w.nextBlock)
 		}
 		if s.computed == len(s.shared)*blockSize {
-			step.New = append(step.New, plugin.NewRequest{ID: s.id, Work: work, Prompt: s.prompt, Sampling: s.sampling, Blocks: [][]int32{s.blocks}})
+			step.New = append(step.New, plugin.NewRequest{ID: s.id, Work: work, Prompt: s.prompt, Sampling: s.sampling, Blocks: w.newBlocks(s, 0)})
 		} else {
-			step.Cached = append(step.Cached, plugin.CachedRequest{ID: s.id, Work: work, NumOutput: plugin.NotCarried, Blocks: [][]int32{s.blocks[held:]}})
+			step.Cached = append(step.Cached, plugin.CachedRequest{ID: s.id, Work: work, NumOutput: plugin.NotCarried, Blocks: w.newBlocks(s, held)})
 		}
 		s.computed, budget = s.computed+work.NumScheduled, budget-work.NumScheduled
 	}
 	return step
+}
+
+// newBlocks lists, for each group, what a step sends of a request that held so many blocks.
+// All groups use the same ids, and a state stays in the block of its request's id.
+func (w *workload) newBlocks(s *sequence, held int) (lists [][]int32) {
+	for _, g := range w.groups {
+		switch own := int32(s.id); {
+		case g.Kind != plugin.RecurrentState:
+			lists = append(lists, s.blocks[held:])
+		case s.computed == 0:
+			lists = append(lists, []int32{plugin.NoBlock, own})
+		default:
+			lists = append(lists, []int32{own, own})
+		}
+	}
+	return lists
 }
 
 // advance runs one step.

@@ -127,7 +127,9 @@ func (s *settings) resolveContext(limit windowLimit) error {
 // modelShape describes to the platform the groups that its backends will run.
 func (s *settings) modelShape() ModelShape {
 	m := &s.model
-	shape := ModelShape{Layers: len(m.Mixers), HiddenSize: m.HiddenSize, VocabSize: m.VocabSize, Experts: m.Experts}
+	shape := ModelShape{
+		Layers: len(m.Mixers), HiddenSize: m.HiddenSize, VocabSize: m.VocabSize, Experts: m.Experts, OverflowsFloat16: m.OverflowsFloat16,
+	}
 	for _, g := range s.groups {
 		switch {
 		case g.lacks != "":

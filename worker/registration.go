@@ -111,6 +111,9 @@ type ModelShape struct {
 	Delta     []attention.DeltaSpec
 	// Experts lists the distinct shapes of the model's mixtures of experts, over all ranks.
 	Experts []device.ExpertsShape
+	// OverflowsFloat16 says that the model's activations exceed float16's range. A
+	// platform that would keep them in that type should refuse it.
+	OverflowsFloat16 bool
 }
 
 // BatchAdapter puts a step's arrays where and how the device wants them.

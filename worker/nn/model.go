@@ -47,6 +47,10 @@ func (m *Model) SkipIfHas(name, tensor string) {
 	m.skipped = append(m.skipped, skip{name + ".", name + "." + tensor})
 }
 
+// OverflowsFloat16 says that the trained model's activations exceed float16's range, so
+// that a platform which would keep them in that type can refuse to.
+func (m *Model) OverflowsFloat16() { m.shape.OverflowsFloat16 = true }
+
 func (m *Model) fail(err error) { m.err = cmp.Or(m.err, err) }
 
 // valid records an error unless a layer's description keeps to a rule.

@@ -53,6 +53,7 @@ func gemma3(m *nn.Model, file configFile) error {
 		return err
 	}
 	acceptTower(m, "vision_tower", "multi_modal_projector")
+	m.OverflowsFloat16()
 	norm := func(s nn.Scope, name string, x *nn.Value) *nn.Value { return s.ZeroCenteredRMSNorm(name, x, c.NormEps) }
 
 	x := m.Embed("model.embed_tokens", c.VocabSize, c.HiddenSize).Scale(float32(math.Sqrt(float64(c.HiddenSize))))

@@ -65,6 +65,8 @@ type Shape struct {
 	Experts []device.ExpertsShape
 	// Optional lists the optional operators that the model uses.
 	Optional []Optional
+	// OverflowsFloat16 says that the trained model's activations exceed float16's range.
+	OverflowsFloat16 bool
 }
 
 // Mixer is the shape of a layer that mixes tokens, and so has a cache. One field is
