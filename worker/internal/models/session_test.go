@@ -10,6 +10,7 @@ import (
 
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/internal/testing/fixture"
+	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/fallback"
 	"github.com/belay-engine/belay/worker/internal/program"
@@ -18,7 +19,7 @@ import (
 // maxLen fits a short prompt and its continuation.
 const maxLen = 80
 
-var testLimits = program.Limits{MaxTokens: maxLen, MaxLogitsRows: 8, MaxPositions: maxLen}
+var testLimits = program.Limits{MaxTokens: maxLen, MaxLogitsRows: 8, MaxPositions: maxLen, DType: plugin.Float32}
 
 // session runs one sequence at a time on a naiveDevice, in one KV block.
 type session struct {
