@@ -84,6 +84,10 @@ func (c Config) method() string {
 
 // Check refuses a method that no format reads. ModelSlim may name none.
 func (c Config) Check() error {
+	// MLX names no method either, but only it states the bits here.
+	if c.method() == "" && c["bits"] != nil {
+		return fmt.Errorf("quantization_config has no quant_method and %v bits, as MLX writes it, which is not supported; %s", c["bits"], otherReleases)
+	}
 	switch c.method() {
 	case methodFP8:
 		_, err := c.fp8Block()
@@ -91,8 +95,10 @@ func (c Config) Check() error {
 	case methodMXFP4, modelSlimScheme().Name, "":
 		return nil
 	}
-	return fmt.Errorf("quantization_config (method %q) is not supported; use the model's bf16, f16, f32 or block-wise FP8 release, or one from ModelSlim", c.method())
+	return fmt.Errorf("quantization_config (method %q) is not supported; %s", c.method(), otherReleases)
 }
+
+const otherReleases = "use the model's bf16, f16, f32 or block-wise FP8 release, or one from ModelSlim"
 
 // Open maps the checkpoint in dir, whose config has passed [Config.Check].
 func Open(dir string, config Config) (*Checkpoint, error) {

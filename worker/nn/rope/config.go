@@ -40,7 +40,8 @@ type parameters struct {
 
 // New returns the embedding that c describes, for heads of an even size.
 func New(c *Config, headSize int) (*Embedding, error) {
-	o := object{name: "rope_parameters", values: c.Parameters}
+	// An override in either spelling arrives as rope_parameters.
+	o := object{name: "rope_parameters (or rope_scaling)", values: c.Parameters}
 	if len(c.Scaling) > 0 {
 		o = object{name: "rope_scaling", values: c.Scaling}
 	}
