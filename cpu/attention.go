@@ -2,54 +2,23 @@ package cpu
 
 import (
 	"github.com/belay-engine/belay/attention"
-	"github.com/belay-engine/belay/cpu/internal/arena"
 	"github.com/belay-engine/belay/cpu/internal/kernel"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 )
 
 // backend is the [attention.SinkBackend]. It has one path for every state.
-//
-// A query is one head of one token. Its positions are cut into spans at fixed
-// multiples of spanLen. Each span gives a partial result that depends on nothing
-// but the query and the cached keys and values, and the partials are merged from
-// first to last. So it makes no difference to the bits which queries are
-// computed together, or which thread takes which span.
 type backend struct {
-	dev    *dev
-	spec   attention.Spec
-	layout pageLayout
-	// group counts the query heads per KV head, and taskTokens is the most
-	// tokens in a task.
-	group, taskTokens int
-	numBlocks         int
-	scratch           []scratch
-	plan              plan
+	attender
 
 	// The arguments of the Forward in progress.
-	out, q, k, v kernel.Matrix
-	cache        *kvCache
-	// sinks has a logit for each head, or is nil.
-	sinks []float32
+	k, v  kernel.Matrix
+	cache *kvCache
 }
 
 func newBackend(d *dev, spec attention.Spec, _ plugin.Config) (attention.Backend, error) {
-	dtype := plugin.Float16
-	if d.dtype == plugin.Float32 {
-		dtype = plugin.Float32
-	}
-	b := &backend{dev: d, spec: spec, layout: newPageLayout(dtype, spec.HeadSize), group: spec.Heads / spec.KVHeads}
-	b.taskTokens = max(1, groupRows/b.group)
-	b.scratch = make([]scratch, d.pool.Threads())
-	for i := range b.scratch {
-		if err := b.scratch[i].allocate(b); err != nil {
-			return nil, err
-		}
-	}
-	if err := b.plan.allocate(b); err != nil {
-		return nil, err
-	}
-	return b, nil
+	b := &backend{attender: attender{dev: d, spec: spec, valueSize: spec.HeadSize}}
+	return b, b.allocate(b)
 }
 
 func (b *backend) Layout() attention.Layout {
@@ -67,7 +36,8 @@ func (b *backend) NewCache(numBlocks int) (attention.Cache, error) {
 }
 
 func (b *backend) Plan(common *attention.CommonMetadata) attention.Metadata {
-	b.plan.build(b, common)
+	b.plan.begin(&b.attender, common)
+	b.plan.cut(&b.attender, 0, common.NumActualTokens)
 	return &b.plan
 }
 
@@ -87,8 +57,7 @@ func (b *backend) ForwardWithSinks(out, q, k, v device.Tensor, sinks attention.W
 	b.out, b.q, b.k, b.v, b.cache = matrix(out), matrix(q), matrix(k), matrix(v), cache.(*kvCache)
 	tokens := b.plan.step.NumActualTokens
 	b.dev.pool.Run((*storeJob)(b), ceilDiv(tokens, storeTokens))
-	b.dev.pool.Run((*attendJob)(b), len(b.plan.tasks))
-	b.dev.pool.Run((*mergeJob)(b), len(b.plan.merges))
+	b.attend()
 	clear(b.out.Data[tokens*b.out.Stride:])
 }
 
@@ -107,17 +76,55 @@ func (j *storeJob) Do(worker, task int) {
 			continue
 		}
 		for head := range j.spec.KVHeads {
-			j.encode(s.key, j.k.Row(token)[head*size:][:size])
-			j.encode(s.value, j.v.Row(token)[head*size:][:size])
+			j.dev.encode(s.key, j.k.Row(token)[head*size:][:size])
+			j.dev.encode(s.value, j.v.Row(token)[head*size:][:size])
 			j.layout.put(j.cache.page(slot, head), slot%pageSlots, s.key, s.value)
 		}
 	}
 }
 
-func (j *storeJob) encode(dst []byte, src []float32) {
-	if j.layout.dtype == plugin.Float32 {
-		copy(arena.View[float32](dst), src)
-	} else {
-		j.dev.kernels.ToFloat16(dst, src)
+// listPages sets offsets to the pages of every pageSlots-th position of a span.
+func (b *backend) listPages(offsets *[spanPages]int, t *task, span int) {
+	for i, position := 0, t.start(span); position < t.reach(span); i, position = i+1, position+pageSlots {
+		offsets[i] = b.cache.offset(b.slot(t, position), t.kvHead)
+	}
+}
+
+func (b *backend) readSpan(s *scratch, index, span int) kernel.Pages {
+	pages := b.findPages(s, &b.plan.tasks[index], span)
+	b.planPrefetch(s, index, span)
+	return pages
+}
+
+// findPages returns the pages of a span. Unless blocks are whole pages, it has
+// to line the positions up in a copy.
+func (b *backend) findPages(s *scratch, t *task, span int) kernel.Pages {
+	if b.spec.BlockSize%pageSlots == 0 {
+		b.listPages(&s.offsets, t, span)
+		return kernel.Pages{DType: b.layout.dtype, Data: b.cache.data, Offsets: s.offsets[:]}
+	}
+	for position := max(t.first, span*spanLen); position < t.reach(span); position++ {
+		i := position - t.start(span)
+		offset, slot := i/pageSlots*b.cache.pageBytes, b.slot(t, position)
+		s.offsets[i/pageSlots] = offset
+		b.layout.move(s.gathered[offset:], i%pageSlots, b.cache.page(slot, t.kvHead), slot%pageSlots)
+	}
+	return kernel.Pages{DType: b.layout.dtype, Data: s.gathered, Offsets: s.offsets[:]}
+}
+
+// planPrefetch keeps memory busy throughout a span: its values arrive while its
+// scores are computed, and while they are summed, the keys that this worker is
+// likely to need next.
+func (b *backend) planPrefetch(s *scratch, index, span int) {
+	next := &b.plan.tasks[index]
+	if span++; next.span != wholeTask || span == next.endSpan() {
+		next = &b.plan.tasks[min(index+1, len(b.plan.tasks)-1)]
+		span = max(next.firstSpan(), next.span)
+	}
+	s.ahead[1] = s.offsets
+	b.listPages(&s.ahead[1], next, span)
+	for i, offset := range s.offsets {
+		s.ahead[0][i] = offset + b.layout.valuesAt(0, 0)
+		s.ahead[1][i] -= b.layout.valuesAt(0, 0)
 	}
 }

@@ -21,11 +21,14 @@ const (
 // head: token by token, and within a token head by head.
 type task struct {
 	request, kvHead int
-	// token is the first token's row in the step, and position its place in
+	// token is the first token's row among the queries, and position its place in
 	// the request.
 	token, position, tokens int
 	// first is the first position that the first token reads.
 	first int
+	// chosen, unless it is nil, lists the only positions that the task's one token attends
+	// to. The task's own positions are then indices into the list.
+	chosen []int32
 	// span is the one span to compute, or wholeTask.
 	span int
 	// partials is the row of [plan.partials] for the first query of the first span.
@@ -50,7 +53,9 @@ type plan struct {
 	step *attention.CommonMetadata
 	// valid says that the step stays within the cache.
 	valid bool
-	tasks []task
+	// choices is empty unless the attention is sparse.
+	choices choices
+	tasks   []task
 	// merges lists the tasks that were shared out by span, whose results wait
 	// in the first used rows of partials.
 	merges   []task
@@ -58,38 +63,60 @@ type plan struct {
 	used     int
 }
 
-func (p *plan) allocate(b *backend) (err error) {
+func (p *plan) allocate(b *attender) (err error) {
 	p.partials, err = b.newPartials(partialsPerThread * b.dev.pool.Threads())
 	whole := (b.spec.MaxNumSeqs + b.spec.MaxNumBatchedTokens/b.taskTokens) * b.spec.KVHeads
 	p.tasks, p.merges = make([]task, 0, whole+p.partials.Rows/b.group), make([]task, 0, whole)
 	return err
 }
 
-func (p *plan) build(b *backend, step *attention.CommonMetadata) {
-	p.step, p.tasks, p.merges, p.used = step, p.tasks[:0], p.merges[:0], 0
-	p.valid = true
-	work := 0
+// begin checks a step's blocks.
+func (p *plan) begin(b *attender, step *attention.CommonMetadata) {
+	p.step, p.valid = step, true
 	for i := range step.NumActualReqs {
 		tokens, end := int(step.QueryStartLoc[i+1]-step.QueryStartLoc[i]), int(step.SeqLens[i])
 		first := b.spec.FirstVisible(end - tokens)
 		p.valid = p.valid && b.dev.inRange("block", step.Blocks(i)[first/step.BlockSize:ceilDiv(end, step.BlockSize)], b.numBlocks)
-		work += tokens * (end - b.spec.FirstVisible(end-1)) * b.spec.KVHeads
+	}
+}
+
+// tokensOf returns the first of a request's tokens that lies in a range, and one past the last.
+func (p *plan) tokensOf(request, from, to int) (first, end int) {
+	return max(from, int(p.step.QueryStartLoc[request])), min(to, int(p.step.QueryStartLoc[request+1]))
+}
+
+// cut makes the tasks for the step's tokens from to to-1.
+func (p *plan) cut(b *attender, from, to int) {
+	p.tasks, p.merges, p.used = p.tasks[:0], p.merges[:0], 0
+	limit := p.taskWork(b, from, to)
+	for i := range p.step.NumActualReqs {
+		for head := range b.spec.KVHeads {
+			for token, end := p.tokensOf(i, from, to); token < end; {
+				position := int(p.step.Positions[token])
+				t := task{
+					request: i, kvHead: head, span: wholeTask, first: b.spec.FirstVisible(position),
+					token: token - from, position: position, tokens: min(b.taskTokens, end-token),
+				}
+				p.choices.narrow(&t, token)
+				p.add(t, b.group, limit)
+				token += t.tokens
+			}
+		}
+	}
+}
+
+// taskWork returns the most work that a task should have, as its tokens times its positions.
+func (p *plan) taskWork(b *attender, from, to int) (work int) {
+	for i := range p.step.NumActualReqs {
+		if first, end := p.tokensOf(i, from, to); first < end {
+			last := int(p.step.Positions[end-1])
+			work += (end - first) * p.choices.limit(last+1-b.spec.FirstVisible(last)) * b.spec.KVHeads
+		}
 	}
 	if threads := b.dev.pool.Threads(); threads > 1 {
 		work /= tasksPerThread * threads
 	}
-	for i := range step.NumActualReqs {
-		first, end := int(step.QueryStartLoc[i]), int(step.QueryStartLoc[i+1])
-		for head := range b.spec.KVHeads {
-			for token := first; token < end; token += b.taskTokens {
-				position := int(step.Positions[token])
-				p.add(task{
-					request: i, kvHead: head, span: wholeTask, first: b.spec.FirstVisible(position),
-					token: token, position: position, tokens: min(b.taskTokens, end-token),
-				}, b.group, work)
-			}
-		}
-	}
+	return work
 }
 
 // add appends a task, span by span if it has more work than limit.

@@ -4,10 +4,64 @@ import (
 	"errors"
 	"math"
 
+	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/cpu/internal/kernel"
 )
 
 const spanPages = spanLen / pageSlots
+
+// attender computes softmax attention over pages, for ordinary and for latent layers.
+//
+// A query is one head of one token. Its positions are cut into spans at fixed
+// multiples of spanLen. Each span gives a partial result that depends on nothing
+// but the query and the cached keys and values, and the partials are merged from
+// first to last. So it makes no difference to the bits which queries are
+// computed together, or which thread takes which span.
+type attender struct {
+	dev *dev
+	// The spec's HeadSize is that of queries and keys.
+	spec      attention.Spec
+	valueSize int
+	layout    pageLayout
+	reader    spanReader
+	// group counts the query heads per KV head, and taskTokens is the most
+	// tokens in a task.
+	group, taskTokens int
+	numBlocks         int
+	scratch           []scratch
+	plan              plan
+
+	// out and q have a row for each token that the plan's tasks cover.
+	out, q kernel.Matrix
+	// sinks has a logit for each head, or is nil.
+	sinks []float32
+}
+
+// spanReader is the part of a backend that knows how its cache is laid out.
+type spanReader interface {
+	// readSpan returns the pages of a span of the plan's task at index, and sets s.ahead.
+	readSpan(s *scratch, index, span int) kernel.Pages
+}
+
+// allocate completes an attender that has its device, spec and valueSize.
+func (b *attender) allocate(reader spanReader) error {
+	b.reader, b.layout = reader, newPageLayout(b.dev.cacheType(), b.spec.HeadSize, b.valueSize)
+	b.group = b.spec.Heads / b.spec.KVHeads
+	b.taskTokens = max(1, groupRows/b.group)
+	b.scratch = make([]scratch, b.dev.pool.Threads())
+	for i := range b.scratch {
+		if err := b.scratch[i].allocate(b); err != nil {
+			return err
+		}
+	}
+	return b.plan.allocate(b)
+}
+
+// attend runs the plan's tasks.
+func (b *attender) attend() {
+	b.dev.pool.Run((*attendJob)(b), len(b.plan.tasks))
+	b.dev.pool.Run((*mergeJob)(b), len(b.plan.merges))
+}
 
 // A partial is the attention of one query over some of its positions, before
 // the division: a row with the weighted sum of their values, padded, and then
@@ -27,6 +81,8 @@ type scratch struct {
 	// offsets lists a span's pages, and gathered holds them if they are copies.
 	offsets  [spanPages]int
 	gathered []byte
+	// rows lists the rows of a latent cache that make up one of those pages.
+	rows [pageSlots]int
 	// ahead lists what to prefetch during the span: first for its scores, then
 	// for its values.
 	ahead [2][spanPages]int
@@ -34,7 +90,7 @@ type scratch struct {
 	key, value []byte
 }
 
-func (s *scratch) allocate(b *backend) error {
+func (s *scratch) allocate(b *attender) error {
 	queries, head := b.taskTokens*b.group, b.layout.padded*b.layout.dtype.Size()
 	var errs [7]error
 	s.queries, errs[0] = b.dev.newMatrix(queries, b.spec.HeadSize)
@@ -48,15 +104,15 @@ func (s *scratch) allocate(b *backend) error {
 }
 
 // newPartials gives the two numbers a panel's width, so that rows stay aligned.
-func (b *backend) newPartials(rows int) (kernel.Matrix, error) {
+func (b *attender) newPartials(rows int) (kernel.Matrix, error) {
 	return b.dev.newMatrix(rows, b.layout.padded+kernel.PanelCols)
 }
 
 // attendJob runs the plan's tasks.
-type attendJob backend
+type attendJob attender
 
 func (j *attendJob) Do(worker, index int) {
-	b, s, t := (*backend)(j), &j.scratch[worker], &j.plan.tasks[index]
+	b, s, t := (*attender)(j), &j.scratch[worker], &j.plan.tasks[index]
 	for i := range t.tokens * b.group {
 		b.dev.kernels.Scale(s.queries.Row(i), b.head(b.q, t, i), b.spec.Scale)
 	}
@@ -72,10 +128,10 @@ func (j *attendJob) Do(worker, index int) {
 }
 
 // mergeJob completes the tasks that were shared out by span.
-type mergeJob backend
+type mergeJob attender
 
 func (j *mergeJob) Do(worker, index int) {
-	b, total, t := (*backend)(j), j.scratch[worker].total, &j.plan.merges[index]
+	b, total, t := (*attender)(j), j.scratch[worker].total, &j.plan.merges[index]
 	for span := t.firstSpan(); span < t.endSpan(); span++ {
 		b.merge(total, b.plan.partialsOf(t, b.group, span), t, span)
 	}
@@ -83,18 +139,19 @@ func (j *mergeJob) Do(worker, index int) {
 }
 
 // head returns the part of m that belongs to query i of a task.
-func (b *backend) head(m kernel.Matrix, t *task, i int) []float32 {
-	return m.Row(t.token + i/b.group)[(t.kvHead*b.group+i%b.group)*b.spec.HeadSize:][:b.spec.HeadSize]
+func (b *attender) head(m kernel.Matrix, t *task, i int) []float32 {
+	size := m.Cols / b.spec.Heads
+	return m.Row(t.token + i/b.group)[(t.kvHead*b.group+i%b.group)*size:][:size]
 }
 
 // visible returns the first position that query i of a task reads, and one past the last.
-func (b *backend) visible(t *task, i int) (first, end int) {
+func (b *attender) visible(t *task, i int) (first, end int) {
 	position := t.position + i/b.group
 	return b.spec.FirstVisible(position), position + 1
 }
 
 // queriesIn returns the first of a task's queries that reads from a span, and one past the last.
-func (b *backend) queriesIn(t *task, span int) (from, end int) {
+func (b *attender) queriesIn(t *task, span int) (from, end int) {
 	tokens := t.tokens
 	if b.spec.Window > 0 {
 		tokens = min(tokens, (span+1)*spanLen+b.spec.Window-1-t.position)
@@ -106,10 +163,9 @@ func (b *backend) queriesIn(t *task, span int) (from, end int) {
 type extent struct{ from, to int }
 
 // attendSpan writes to out the partials of the queries that read from a span.
-func (b *backend) attendSpan(out kernel.Matrix, s *scratch, index, span int) {
+func (b *attender) attendSpan(out kernel.Matrix, s *scratch, index, span int) {
 	t := &b.plan.tasks[index]
-	pages, start := b.findPages(s, t, span), t.start(span)
-	b.planPrefetch(s, index, span)
+	pages, start := b.reader.readSpan(s, index, span), t.start(span)
 	for from, end := b.queriesIn(t, span); from < end; {
 		rows := (end - from) / ceilDiv(end-from, kernel.TileRows)
 		var extents [kernel.TileRows]extent
@@ -123,53 +179,16 @@ func (b *backend) attendSpan(out kernel.Matrix, s *scratch, index, span int) {
 }
 
 // slot returns where a position of a task's request is cached.
-func (b *backend) slot(t *task, position int) int {
+func (b *attender) slot(t *task, position int) int {
+	if t.chosen != nil {
+		position = int(t.chosen[position])
+	}
 	size := b.spec.BlockSize
 	return int(b.plan.step.Blocks(t.request)[position/size])*size + position%size
 }
 
-// listPages sets offsets to the pages of every pageSlots-th position of a span.
-func (b *backend) listPages(offsets *[spanPages]int, t *task, span int) {
-	for i, position := 0, t.start(span); position < t.reach(span); i, position = i+1, position+pageSlots {
-		offsets[i] = b.cache.offset(b.slot(t, position), t.kvHead)
-	}
-}
-
-// findPages returns the pages of a span. Unless blocks are whole pages, it has
-// to line the positions up in a copy.
-func (b *backend) findPages(s *scratch, t *task, span int) kernel.Pages {
-	if b.spec.BlockSize%pageSlots == 0 {
-		b.listPages(&s.offsets, t, span)
-		return kernel.Pages{DType: b.layout.dtype, Data: b.cache.data, Offsets: s.offsets[:]}
-	}
-	for position := max(t.first, span*spanLen); position < t.reach(span); position++ {
-		i := position - t.start(span)
-		offset, slot := i/pageSlots*b.cache.pageBytes, b.slot(t, position)
-		s.offsets[i/pageSlots] = offset
-		b.layout.move(s.gathered[offset:], i%pageSlots, b.cache.page(slot, t.kvHead), slot%pageSlots)
-	}
-	return kernel.Pages{DType: b.layout.dtype, Data: s.gathered, Offsets: s.offsets[:]}
-}
-
-// planPrefetch keeps memory busy throughout a span: its values arrive while its
-// scores are computed, and while they are summed, the keys that this worker is
-// likely to need next.
-func (b *backend) planPrefetch(s *scratch, index, span int) {
-	next := &b.plan.tasks[index]
-	if span++; next.span != wholeTask || span == next.endSpan() {
-		next = &b.plan.tasks[min(index+1, len(b.plan.tasks)-1)]
-		span = max(next.firstSpan(), next.span)
-	}
-	s.ahead[1] = s.offsets
-	b.listPages(&s.ahead[1], next, span)
-	for i, offset := range s.offsets {
-		s.ahead[0][i] = offset + b.layout.valuesAt(0, 0)
-		s.ahead[1][i] -= b.layout.valuesAt(0, 0)
-	}
-}
-
 // attendTile writes the partials of a few queries. Neither end of their extents decreases.
-func (b *backend) attendTile(out, queries kernel.Matrix, s *scratch, pages kernel.Pages, extents []extent) {
+func (b *attender) attendTile(out, queries kernel.Matrix, s *scratch, pages kernel.Pages, extents []extent) {
 	kernels, rows, scores := b.dev.kernels, len(extents), s.scores.Slice(0, len(extents))
 	keys, first := pages, extents[0].from/pageSlots
 	keys.Offsets, keys.Ahead = pages.Offsets[first:], s.ahead[0][first:]
@@ -202,14 +221,14 @@ func (b *backend) attendTile(out, queries kernel.Matrix, s *scratch, pages kerne
 
 // addValues adds the weighted values of positions from to to-1, which must start
 // a page or lie within one.
-func (b *backend) addValues(out, weights kernel.Matrix, pages kernel.Pages, from, to int) {
+func (b *attender) addValues(out, weights kernel.Matrix, pages kernel.Pages, from, to int) {
 	pages.Data, pages.Offsets = pages.Data[b.layout.valuesAt(from%pageSlots, 0):], pages.Offsets[from/pageSlots:]
 	b.dev.kernels.Values(out.Columns(0, b.layout.padded), weights.Columns(from, to), pages)
 }
 
 // merge adds the partials of a span to those of the spans before it. Whichever
 // has the lower peak is scaled down to the other's.
-func (b *backend) merge(total, latest kernel.Matrix, t *task, span int) {
+func (b *attender) merge(total, latest kernel.Matrix, t *task, span int) {
 	n := b.layout.padded
 	for i, end := b.queriesIn(t, span); i < end; i++ {
 		out, high, low := total.Row(i), total.Row(i), latest.Row(i)
@@ -227,13 +246,13 @@ func (b *backend) merge(total, latest kernel.Matrix, t *task, span int) {
 }
 
 // finish divides a task's partials, which now cover every position, into the result.
-func (b *backend) finish(total kernel.Matrix, t *task) {
+func (b *attender) finish(total kernel.Matrix, t *task) {
 	for i := range t.tokens * b.group {
 		partial, numbers := total.Row(i), total.Row(i)[b.layout.padded:]
 		sum := numbers[sumAt]
 		if b.sinks != nil {
 			sum += float32(math.Exp(float64(b.sinks[t.kvHead*b.group+i%b.group] - numbers[peakAt])))
 		}
-		b.dev.kernels.Scale(b.head(b.out, t, i), partial[:b.spec.HeadSize], 1/sum)
+		b.dev.kernels.Scale(b.head(b.out, t, i), partial[:b.valueSize], 1/sum)
 	}
 }

@@ -9,6 +9,23 @@ import (
 // pageSlots is the number of slots in a page.
 const pageSlots = kernel.PanelCols
 
+// cacheType returns the type of cached keys and values.
+func (d *dev) cacheType() plugin.DType {
+	if d.dtype == plugin.Float32 {
+		return plugin.Float32
+	}
+	return plugin.Float16
+}
+
+// encode writes src in the cache's type. dst must have room for whole panels.
+func (d *dev) encode(dst []byte, src []float32) {
+	if d.cacheType() == plugin.Float32 {
+		copy(arena.View[float32](dst), src)
+	} else {
+		d.kernels.ToFloat16(dst, src)
+	}
+}
+
 // pageLayout is the shape of a page: one KV head's share of pageSlots
 // neighbouring slots, as panels that the kernels multiply by.
 //
@@ -19,14 +36,14 @@ const pageSlots = kernel.PanelCols
 type pageLayout struct {
 	dtype    plugin.DType
 	headSize int
-	// padded is headSize rounded up to whole panels.
+	// padded is the size of a value, rounded up to whole panels.
 	padded int
 	// rowBytes is the size of a row of a panel.
 	rowBytes int
 }
 
-func newPageLayout(dtype plugin.DType, headSize int) pageLayout {
-	padded := wholePanels(headSize)
+func newPageLayout(dtype plugin.DType, headSize, valueSize int) pageLayout {
+	padded := wholePanels(valueSize)
 	return pageLayout{dtype: dtype, headSize: headSize, padded: padded, rowBytes: kernel.PanelCols * dtype.Size()}
 }
 
@@ -39,8 +56,17 @@ func (l *pageLayout) valuesAt(slot, dim int) int { return (l.headSize + dim + sl
 // put writes a key and a padded value, both in the layout's type, to a slot of a page.
 func (l *pageLayout) put(page []byte, slot int, key, value []byte) {
 	l.copyKey(page, slot, key, 0, 1)
-	for dim := 0; dim < l.padded; dim += kernel.PanelCols {
-		copy(page[l.valuesAt(slot, dim):][:l.rowBytes], value[dim/kernel.PanelCols*l.rowBytes:])
+	l.putValue(page, slot, value)
+}
+
+func (l *pageLayout) putValue(page []byte, slot int, value []byte) {
+	// A copy of a constant size needs no call. A row of a panel is one or two such chunks.
+	const chunk = 2 * kernel.PanelCols
+	dst, size := page[l.valuesAt(slot, 0):], l.padded*l.dtype.Size()
+	for part := 0; part < l.rowBytes; part += chunk {
+		for at := part; at < size; at += l.rowBytes {
+			*(*[chunk]byte)(dst[(at-part)*pageSlots+part:]) = [chunk]byte(value[at:])
+		}
 	}
 }
 

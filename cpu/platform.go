@@ -37,7 +37,8 @@ func New(version string) plugin.Platform {
 		NewAttention: newBackend,
 		NewAdapter:   newAdapter,
 
-		AttentionFeatures: []attention.Feature{attention.SlidingWindow, attention.Sinks},
+		AttentionFeatures: []attention.Feature{attention.SlidingWindow, attention.Sinks, attention.Sparse},
+		NewLatent:         newLatent,
 		NewDelta:          newDelta,
 	})
 }

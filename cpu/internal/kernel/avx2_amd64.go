@@ -62,6 +62,8 @@ func (*avx2) MulAdd(sums, x, y []float32) {
 	mulAdd(first(sums, len(x)), &x[0], first(y, len(x)), len(x))
 }
 
+func (*avx2) AddReLU(sums, x []float32, a float32) { addReLU(first(sums, len(x)), &x[0], len(x), a) }
+
 func (*avx2) RMSNorm(out, x, weight []float32, eps float32) {
 	rmsNorm(first(out, len(x)), &x[0], first(weight, len(x)), len(x), float32(len(x)), eps)
 }

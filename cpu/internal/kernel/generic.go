@@ -5,6 +5,7 @@ import (
 	"math"
 	"runtime"
 
+	"github.com/belay-engine/belay/cpu/internal/arena"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 )
@@ -75,6 +76,23 @@ func accumulate(out, x Matrix, dtype plugin.DType, panel []byte) {
 	}
 }
 
+func (generic) Transpose(dst Panels, data []byte, offsets *[PanelCols]int) {
+	if dst.DType == plugin.Float32 {
+		transposeAs[uint32](dst, data, offsets)
+	} else {
+		transposeAs[uint16](dst, data, offsets)
+	}
+}
+
+func transposeAs[T uint16 | uint32](dst Panels, data []byte, offsets *[PanelCols]int) {
+	panel := arena.View[T](dst.Data)
+	for j, offset := range offsets {
+		for k, v := range arena.View[T](data[offset:])[:dst.K] {
+			panel[k*PanelCols+j] = v
+		}
+	}
+}
+
 func (generic) DeltaRule(out Matrix, dst, src Panels, in DeltaTokens) {
 	rowBytes := PanelCols * src.DType.Size()
 	for col := 0; col < out.Cols; col += PanelCols {
@@ -137,6 +155,12 @@ func (generic) Blend(out, x, y []float32, a float32) {
 func (generic) MulAdd(sums, x, y []float32) {
 	for i, v := range x {
 		sums[i] += v * y[i]
+	}
+}
+
+func (generic) AddReLU(sums, x []float32, a float32) {
+	for i, v := range x {
+		sums[i] += a * max(v, 0)
 	}
 }
 

@@ -64,6 +64,11 @@ type Set interface {
 	// Rows past weights.Cols are not read.
 	Values(out, weights Matrix, values Pages)
 
+	// Transpose fills the first panel of dst, which is float16 or float32, from rows of
+	// K elements that lie scattered in data. Column j is the row that starts at
+	// offsets[j]. K is a multiple of PanelCols.
+	Transpose(dst Panels, data []byte, offsets *[PanelCols]int)
+
 	// DeltaRule runs tokens through some columns of one head's state, and gives out a
 	// row for each. The state has a row per element of a key, and is not quantized. It is
 	// read from src, and left in dst, which may be the same. It is rounded to its type
@@ -83,6 +88,9 @@ type Set interface {
 
 	// MulAdd adds x·y to sums, element by element.
 	MulAdd(sums, x, y []float32)
+
+	// AddReLU adds a·max(x, 0) to sums. A NaN in x stays one.
+	AddReLU(sums, x []float32, a float32)
 
 	// RMSNorm sets out to weight · x / sqrt(mean(x²) + eps). It may be the same as x.
 	RMSNorm(out, x, weight []float32, eps float32)

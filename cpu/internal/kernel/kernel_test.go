@@ -73,6 +73,35 @@ func TestTilesMatchTheirTwins(t *testing.T) {
 	}
 }
 
+func TestTransposeMakesAColumnOfEachRow(t *testing.T) {
+	for _, set := range Available() {
+		for _, dtype := range []plugin.DType{plugin.Float16, plugin.Float32} {
+			const k = 3 * PanelCols
+			rows := device.NewArray(dtype, k, random(1, 20*k))
+			var offsets [PanelCols]int
+			for j := range offsets {
+				offsets[j] = j * 7 % 20 * k * dtype.Size()
+			}
+			panel := Panels{DType: dtype, K: k, Data: make([]byte, k*PanelCols*dtype.Size()+1)}
+			set.Transpose(panel, rows.Data, &offsets)
+			for j := range offsets {
+				column := make([]float32, k)
+				panel.Unpack(column, j)
+				require.Equal(t, rows.Slice(j*7%20, j*7%20+1).Float32s(), column, "%s, %s", set.Name(), dtype)
+			}
+			assert.Zero(t, panel.Data[panel.PanelBytes()])
+		}
+	}
+}
+
+func TestAddReLUDropsNegativesAndKeepsNaN(t *testing.T) {
+	for _, set := range Available() {
+		sums := []float32{1, 1, 1}
+		set.AddReLU(sums, []float32{3, -3, float32(math.NaN())}, -2)
+		assert.Equal(t, "[-5 1 NaN]", fmt.Sprint(sums), set.Name())
+	}
+}
+
 func TestQuantizersGiveTheBitsOfTheirTwins(t *testing.T) {
 	const k = 2 * GroupInputs
 	for _, set := range accelerated() {
@@ -123,6 +152,7 @@ func TestElementwiseKernelsMatchTheirTwins(t *testing.T) {
 		"Scale":   func(s Set, out, x, _ []float32) { s.Scale(out, x, 0.3) },
 		"Blend":   func(s Set, out, x, y []float32) { s.Blend(out, x, y, 0.3) },
 		"MulAdd":  func(s Set, out, x, y []float32) { s.MulAdd(out, x, y) },
+		"AddReLU": func(s Set, out, x, _ []float32) { s.AddReLU(out, x, -0.3) },
 		"RMSNorm": func(s Set, out, x, y []float32) { s.RMSNorm(out, x, y, 0.01) },
 		"Rotate":  func(s Set, out, x, y []float32) { s.Rotate(out, x[:max(2, len(x)&^1)], y) },
 		"SwiGLU":  func(s Set, out, x, y []float32) { s.SwiGLU(out, x, y) },

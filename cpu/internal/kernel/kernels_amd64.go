@@ -240,6 +240,9 @@ func deltaF32(out *float32, recalled *float32, dst *byte, src *byte, query *floa
 func quantizeRow(out *float32, x *float32, n int)
 
 //go:noescape
+func transpose16(dst *byte, data *byte, offsets *int, k int)
+
+//go:noescape
 func scale(out *float32, x *float32, n int, a float32)
 
 //go:noescape
@@ -247,6 +250,9 @@ func blend(out *float32, x *float32, y *float32, n int, a float32)
 
 //go:noescape
 func mulAdd(sums *float32, x *float32, y *float32, n int)
+
+//go:noescape
+func addReLU(sums *float32, x *float32, n int, a float32)
 
 //go:noescape
 func rmsNorm(out *float32, x *float32, weight *float32, n int, count float32, eps float32)

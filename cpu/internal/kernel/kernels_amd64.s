@@ -12755,6 +12755,91 @@ DATA activation_steps<>+16(SB)/8, $0x46fffe0046fffe00
 DATA activation_steps<>+24(SB)/8, $0x46fffe0046fffe00
 GLOBL activation_steps<>(SB), RODATA|NOPTR, $32
 
+// func transpose16(dst *byte, data *byte, offsets *int, k int)
+// Requires: AVX, AVX2
+TEXT ·transpose16(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ data+8(FP), CX
+	MOVQ offsets+16(FP), DX
+	MOVQ k+24(FP), BX
+	CMPQ BX, $0x08
+	JL   square_done
+
+square:
+	MOVQ           (DX), SI
+	VBROADCASTI128 (CX)(SI*1), Y0
+	MOVQ           64(DX), SI
+	VINSERTI128    $0x01, (CX)(SI*1), Y0, Y0
+	MOVQ           8(DX), SI
+	VBROADCASTI128 (CX)(SI*1), Y1
+	MOVQ           72(DX), SI
+	VINSERTI128    $0x01, (CX)(SI*1), Y1, Y1
+	MOVQ           16(DX), SI
+	VBROADCASTI128 (CX)(SI*1), Y2
+	MOVQ           80(DX), SI
+	VINSERTI128    $0x01, (CX)(SI*1), Y2, Y2
+	MOVQ           24(DX), SI
+	VBROADCASTI128 (CX)(SI*1), Y3
+	MOVQ           88(DX), SI
+	VINSERTI128    $0x01, (CX)(SI*1), Y3, Y3
+	MOVQ           32(DX), SI
+	VBROADCASTI128 (CX)(SI*1), Y4
+	MOVQ           96(DX), SI
+	VINSERTI128    $0x01, (CX)(SI*1), Y4, Y4
+	MOVQ           40(DX), SI
+	VBROADCASTI128 (CX)(SI*1), Y5
+	MOVQ           104(DX), SI
+	VINSERTI128    $0x01, (CX)(SI*1), Y5, Y5
+	MOVQ           48(DX), SI
+	VBROADCASTI128 (CX)(SI*1), Y6
+	MOVQ           112(DX), SI
+	VINSERTI128    $0x01, (CX)(SI*1), Y6, Y6
+	MOVQ           56(DX), SI
+	VBROADCASTI128 (CX)(SI*1), Y7
+	MOVQ           120(DX), SI
+	VINSERTI128    $0x01, (CX)(SI*1), Y7, Y7
+	VPUNPCKLWD     Y4, Y0, Y8
+	VPUNPCKHWD     Y4, Y0, Y0
+	VPUNPCKLWD     Y5, Y1, Y4
+	VPUNPCKHWD     Y5, Y1, Y1
+	VPUNPCKLWD     Y6, Y2, Y5
+	VPUNPCKHWD     Y6, Y2, Y2
+	VPUNPCKLWD     Y7, Y3, Y6
+	VPUNPCKHWD     Y7, Y3, Y3
+	VPUNPCKLWD     Y5, Y8, Y7
+	VPUNPCKHWD     Y5, Y8, Y5
+	VPUNPCKLWD     Y2, Y0, Y8
+	VPUNPCKHWD     Y2, Y0, Y0
+	VPUNPCKLWD     Y6, Y4, Y2
+	VPUNPCKHWD     Y6, Y4, Y4
+	VPUNPCKLWD     Y3, Y1, Y6
+	VPUNPCKHWD     Y3, Y1, Y1
+	VPUNPCKLWD     Y2, Y7, Y3
+	VPUNPCKHWD     Y2, Y7, Y2
+	VPUNPCKLWD     Y4, Y5, Y7
+	VPUNPCKHWD     Y4, Y5, Y4
+	VPUNPCKLWD     Y6, Y8, Y5
+	VPUNPCKHWD     Y6, Y8, Y6
+	VPUNPCKLWD     Y1, Y0, Y8
+	VPUNPCKHWD     Y1, Y0, Y0
+	VMOVDQU        Y3, (AX)
+	VMOVDQU        Y2, 32(AX)
+	VMOVDQU        Y7, 64(AX)
+	VMOVDQU        Y4, 96(AX)
+	VMOVDQU        Y5, 128(AX)
+	VMOVDQU        Y6, 160(AX)
+	VMOVDQU        Y8, 192(AX)
+	VMOVDQU        Y0, 224(AX)
+	ADDQ           $0x00000010, CX
+	ADDQ           $0x00000100, AX
+	SUBQ           $0x08, BX
+	CMPQ           BX, $0x08
+	JGE            square
+
+square_done:
+	VZEROUPPER
+	RET
+
 // func scale(out *float32, x *float32, n int, a float32)
 // Requires: AVX
 TEXT ·scale(SB), NOSPLIT, $0-28
@@ -12896,6 +12981,44 @@ loop_1_done:
 	VMASKMOVPS  (DX)(BX*4), Y0, Y3
 	VFMADD231PS Y2, Y3, Y1
 	VMASKMOVPS  Y1, Y0, (AX)(BX*4)
+
+loop_end:
+	VZEROUPPER
+	RET
+
+// func addReLU(sums *float32, x *float32, n int, a float32)
+// Requires: AVX, FMA3
+TEXT ·addReLU(SB), NOSPLIT, $0-28
+	MOVQ         sums+0(FP), AX
+	MOVQ         x+8(FP), CX
+	VBROADCASTSS a+24(FP), Y0
+	VXORPS       Y1, Y1, Y1
+	MOVQ         n+16(FP), BX
+	XORQ         DX, DX
+	CMPQ         BX, $0x08
+	JL           loop_1_done
+
+loop_1:
+	VMOVUPS     (AX)(DX*4), Y2
+	VMOVUPS     (CX)(DX*4), Y3
+	VMAXPS      Y3, Y1, Y3
+	VFMADD231PS Y3, Y0, Y2
+	VMOVUPS     Y2, (AX)(DX*4)
+	ADDQ        $0x00000008, DX
+	SUBQ        $0x08, BX
+	CMPQ        BX, $0x08
+	JGE         loop_1
+
+loop_1_done:
+	NEGQ        BX
+	JZ          loop_end
+	LEAQ        tail_masks<>+0(SB), SI
+	VMOVUPS     32(SI)(BX*4), Y2
+	VMASKMOVPS  (AX)(DX*4), Y2, Y3
+	VMASKMOVPS  (CX)(DX*4), Y2, Y4
+	VMAXPS      Y4, Y1, Y4
+	VFMADD231PS Y4, Y0, Y3
+	VMASKMOVPS  Y3, Y2, (AX)(DX*4)
 
 loop_end:
 	VZEROUPPER

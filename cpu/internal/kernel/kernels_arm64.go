@@ -219,6 +219,9 @@ func deltaF16(out, recalled *float32, dst, src *byte, query, key, next, value *f
 func deltaF32(out, recalled *float32, dst, src *byte, query, key, next, value *float32, n int, decay, beta float32)
 
 //go:noescape
+func transpose16(dst, data *byte, offsets *int, k int)
+
+//go:noescape
 func largest(x *float32, n int) (peak float32)
 
 //go:noescape
@@ -226,6 +229,9 @@ func expSum(x *float32, n int, peak float32) (sum float32)
 
 //go:noescape
 func mulAdd(sums, x, y *float32, n int)
+
+//go:noescape
+func addReLU(sums, x *float32, n int, a float32)
 
 //go:noescape
 func swiGLU(out, gate, up *float32, n int)

@@ -30,6 +30,13 @@ func (n *neon) MulAdd(sums, x, y []float32) {
 	n.generic.MulAdd(sums[whole:], x[whole:], y[whole:])
 }
 
+func (*neon) AddReLU(sums, x []float32, a float32) {
+	t := tailOf(x, sums)
+	addReLU(first(sums, len(x)), &x[0], t.whole, a)
+	addReLU(&t.y[0], &t.x[0], lanes, a)
+	copy(sums[t.whole:len(x)], t.y[:])
+}
+
 // tail holds the elements of two rows that follow their last whole vector, padded.
 type tail struct {
 	x, y  [lanes]float32

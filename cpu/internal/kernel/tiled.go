@@ -190,6 +190,17 @@ func (a *tiled) Values(out, weights Matrix, values Pages) {
 	}
 }
 
+func (a *tiled) Transpose(dst Panels, data []byte, offsets *[PanelCols]int) {
+	if dst.DType == plugin.Float32 {
+		a.generic.Transpose(dst, data, offsets)
+		return
+	}
+	for _, offset := range offsets {
+		first(data[offset:], 2*dst.K)
+	}
+	transpose16(first(dst.Data, dst.PanelBytes()), &data[0], &offsets[0], dst.K)
+}
+
 func (a *tiled) DeltaRule(out Matrix, dst, src Panels, in DeltaTokens) {
 	a.MatMul(out.Slice(out.Rows-1, out.Rows), in.Key.Slice(0, 1), src, nil, 0, out.Cols/PanelCols)
 	for panel := range out.Cols / PanelCols {

@@ -12,6 +12,7 @@ func elementwise() {
 	scale()
 	blend()
 	mulAdd(ymm)
+	addReLU()
 	rmsNorm()
 	rotate()
 	gates(ymm)
@@ -50,6 +51,19 @@ func mulAdd(w width) {
 			VFMADD231PS(c.load(x), c.load(y), v)
 			c.store(v, sums)
 		}
+	})
+	leave()
+}
+
+func addReLU() {
+	function("addReLU", "func(sums, x *float32, n int, a float32)")
+	sums, x, a, floor := param("sums"), param("x"), broadcast("a"), YMM()
+	zero(floor)
+	eachVector("loop", func(c cursor) {
+		sum, v := c.load(sums), c.load(x)
+		VMAXPS(v, floor, v) // The order of the operands keeps a NaN.
+		VFMADD231PS(v, a, sum)
+		c.store(sum, sums)
 	})
 	leave()
 }

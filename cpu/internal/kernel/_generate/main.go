@@ -44,6 +44,7 @@ func avx2() {
 		delta(ymm, f)
 	}
 	quantizeRow()
+	transpose16()
 	elementwise()
 	probes()
 }

@@ -16,6 +16,7 @@ func (a *assembler) elementwise() {
 	a.largest()
 	a.expSum()
 	a.mulAdd()
+	a.addReLU()
 	a.swiGLU()
 	a.glu()
 	a.sigmoidGate()
@@ -134,6 +135,17 @@ func (a *assembler) mulAdd() {
 	a.accumulate(func(sum, x vec) {
 		a.next(y, x0+1)
 		a.emit("VFMLA V%d.S4, V%d.S4, V%d.S4", y, x, sum)
+	})
+}
+
+func (a *assembler) addReLU() {
+	const factor, floor vec = 2, 3
+	a.function("addReLU", "(sums, x *float32, n int, a float32)", 0)
+	a.broadcast("a", factor)
+	a.constant(floor, 0)
+	a.accumulate(func(sum, x vec) {
+		a.encode(fmax, x, x, floor)
+		a.emit("VFMLA V%d.S4, V%d.S4, V%d.S4", factor, x, sum)
 	})
 }
 
