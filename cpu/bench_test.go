@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"runtime"
-	"slices"
 	"testing"
 	"time"
 
@@ -103,8 +102,7 @@ func benchmarkExperts(b *testing.B, quantization string) {
 				d.Linear([]device.Tensor{out}, act, downs[i])
 				shares = append(shares, 100*time.Since(between).Seconds()/between.Sub(start).Seconds())
 			}
-			slices.Sort(shares)
-			b.ReportMetric(shares[len(shares)/2], "%-of-dense")
+			b.ReportMetric(median(shares), "%-of-dense")
 		})
 	}
 }
