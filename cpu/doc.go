@@ -17,6 +17,18 @@
 // slots, also as panels. The same tiles therefore compute attention, and up to 6
 // queries, from grouped heads and neighbouring tokens, share each load.
 //
+// # Latent attention
+//
+// A latent cache has one row for each slot instead, which is both its key and its value.
+// A worker copies a span's rows into pages of its own, and up to 48 queries share that
+// cost. The rest is ordinary attention, between two matmuls for each head. In a sparse
+// layer the spans cut a token's list of chosen positions instead of all its positions.
+//
+// # The delta rule
+//
+// A head's state is panels with a row for each element of a key. Its columns do not affect
+// each other, so a task takes 32 of them, which fit in the L1 cache, through up to 128 tokens.
+//
 // # Mixtures of experts
 //
 // The router is a linear layer in its stored type. Each of a token's choices is one
@@ -43,7 +55,7 @@
 // # The same bits every time
 //
 // For one build and instruction set, a token's results do not depend on the batch,
-// chunking, block size, block placement or thread count. Five rules keep that true:
+// chunking, block size, block placement or thread count. Six rules keep that true:
 //
 //   - Each matmul output is summed in order of k, a group at a time if the weights
 //     are quantized. Work is split by rows and by panels, never along k.
@@ -53,6 +65,7 @@
 //     long sequence.
 //   - No value beyond a query's position enters its sums, not even with a weight of
 //     zero, so stale contents of the cache cannot change a result.
+//   - Latent attention and the delta rule have one form for prompts and for decoding.
 //   - A token's experts are added in order of their indices.
 //   - The last few elements of a row use the same vector arithmetic as the rest,
 //     under a mask, and every sum has a fixed order.
@@ -82,6 +95,7 @@
 //	make test-cpu-arm64                     # the tests on arm64; needs qemu-aarch64
 //	go test ./cpu -run '^$' -bench Step     # SmolLM2-135M's shape, against the machine's limits
 //	go test ./cpu -run '^$' -bench Experts  # experts, against dense MLPs
+//	make bench-attention                    # a decode step of each kind of attention
 //
 // Package roofline measures those limits: memory read bandwidth and the FMA peak.
 package cpu
