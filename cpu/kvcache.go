@@ -60,12 +60,14 @@ func (l *pageLayout) put(page []byte, slot int, key, value []byte) {
 }
 
 func (l *pageLayout) putValue(page []byte, slot int, value []byte) {
-	// A copy of a constant size needs no call. A row of a panel is one or two such chunks.
+	// A row of a panel is one chunk or two. A copy through a local array needs no call.
 	const chunk = 2 * kernel.PanelCols
-	dst, size := page[l.valuesAt(slot, 0):], l.padded*l.dtype.Size()
-	for part := 0; part < l.rowBytes; part += chunk {
-		for at := part; at < size; at += l.rowBytes {
-			*(*[chunk]byte)(dst[(at-part)*pageSlots+part:]) = [chunk]byte(value[at:])
+	size, rowBytes := l.padded*l.dtype.Size(), l.rowBytes
+	for part := 0; part < rowBytes; part += chunk {
+		dst, src := page[l.valuesAt(slot, 0)+part:], value[part:size]
+		for at := 0; at < len(src); at += rowBytes {
+			moved := [chunk]byte(src[at:])
+			*(*[chunk]byte)(dst[at*pageSlots:]) = moved
 		}
 	}
 }
