@@ -34,7 +34,8 @@ type Info struct {
 	Revision int
 	// Model describes the checkpoint.
 	Model plugin.Model
-	// Config holds the settings in force, with the KV pool's size in NumBlocks.
+	// Config holds the settings in force, with the KV pool's size in NumBlocks. Of
+	// several pools, that is the one for full attention.
 	Config plugin.Config
 	// TokenizerDir is the folder of the tokenizer and the chat template. It is the
 	// model's, unless [Config.Tokenizer] or [Config.TokenizerRevision] names another.

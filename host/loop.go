@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/belay-engine/belay/host/internal/kvcache"
 	"github.com/belay-engine/belay/host/internal/platform"
 	"github.com/belay-engine/belay/host/internal/scheduler"
 	"github.com/belay-engine/belay/plugin"
@@ -43,9 +42,8 @@ func newLoop(e *Engine, p *platform.Plugin, layout platform.Layout) *loop {
 			ChunkedPrefill:      cfg.ChunkedPrefill,
 			MaxDrafts:           cfg.NumSpeculativeTokens,
 			VocabSize:           layout.Model.VocabSize,
-			Cache: kvcache.Config{
-				NumBlocks: cfg.NumBlocks, BlockSize: cfg.BlockSize, PrefixCaching: cfg.PrefixCaching, MaxRefs: layout.Limits.MaxBlocksPerStep,
-			},
+			Groups:              layout.Groups,
+			PrefixCaching:       cfg.PrefixCaching,
 		}),
 	}
 }

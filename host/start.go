@@ -76,8 +76,8 @@ func load(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Con
 	}
 	layout.Checkpoint = checkpoint
 	attrs := []any{"architecture", layout.Model.Architecture, "dtype", layout.Config.DType,
-		"max_model_len", layout.Config.MaxModelLen, "kv_tokens", layout.Config.NumBlocks * layout.Config.BlockSize,
-		"kv_size", fmt.Sprintf("%.1fMiB", float64(layout.BlockBytes)*float64(layout.Config.NumBlocks)/(1<<20))}
+		"max_model_len", layout.Config.MaxModelLen}
+	attrs = append(attrs, logPools(cfg.Logger, layout)...)
 	if cfg.HFOverrides != "" {
 		attrs = append(attrs, "hf_overrides", cfg.HFOverrides)
 	}
@@ -89,6 +89,30 @@ func load(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Con
 	}
 	cfg.Logger.Info("loaded the model", attrs...)
 	return layout, text, nil
+}
+
+// logPools logs what each cache group holds, unless full attention is all there is. It
+// returns the attributes that sum them up.
+func logPools(log *slog.Logger, layout platform.Layout) (summary []any) {
+	mebibytes := func(bytes int64) string { return fmt.Sprintf("%.1fMiB", float64(bytes)/(1<<20)) }
+	var total int64
+	for _, g := range layout.Groups {
+		total += g.Bytes()
+		attrs := []any{"kind", g.Kind, "layers", g.Layers, "size", mebibytes(g.Bytes())}
+		switch g.Kind {
+		case plugin.RecurrentState:
+			attrs = append(attrs, "states", g.NumBlocks)
+		case plugin.SlidingWindow:
+			attrs = append(attrs, "tokens", g.NumBlocks*g.BlockSize, "window", g.Window)
+		default:
+			attrs = append(attrs, "tokens", g.NumBlocks*g.BlockSize)
+			summary = []any{"kv_tokens", g.NumBlocks * g.BlockSize}
+		}
+		if len(layout.Groups) > 1 || g.Kind != plugin.FullAttention {
+			log.Info("made a cache group", attrs...)
+		}
+	}
+	return append(summary, "kv_size", mebibytes(total))
 }
 
 // loadWeightsAndText has the plugin load the weights while the host reads the tokenizer.

@@ -14,7 +14,8 @@ type Stats struct {
 	// Running counts the samples that hold KV blocks, Waiting the other
 	// unfinished ones.
 	Running, Waiting int
-	// KVUsage is the share of the KV pool that running samples hold.
+	// KVUsage is the share of the KV pool that running samples hold. With several cache
+	// groups it is that of the fullest.
 	KVUsage float64
 
 	// PromptTokens counts the prompt tokens of samples that have produced
@@ -49,7 +50,7 @@ func (e *Engine) Stats() Stats {
 	s.Steps, s.Counters, s.AcceptedDrafts = maps.Clone(s.Steps), maps.Clone(s.Counters), slices.Clone(s.AcceptedDrafts)
 	s.PrefixQueries, s.PrefixHits, s.Preemptions = b.load.PrefixQueries, b.load.PrefixHits, b.load.Preemptions
 	s.Running, s.Waiting = b.load.Running, max(0, e.inbox.openSamples()-b.load.Running)
-	s.KVUsage = float64(b.load.BlocksInUse) / float64(e.info.Config.NumBlocks)
+	s.KVUsage = b.load.KVUsage
 	return s
 }
 

@@ -7,41 +7,57 @@ import (
 
 // hash identifies a block's contents: its tokens, all the tokens before them
 // and the sequence's extra key. It is cryptographic because a collision would
-// hand one user's context to another.
+// hand one user's context to another. Every group uses the same hashes.
 type hash [sha256.Size]byte
 
-// Table is the list of one sequence's blocks. The zero value is empty. Every
+// Table holds one sequence's blocks in every group. The zero value is empty. Every
 // call that takes a table and tokens must pass a prefix of the same sequence.
 type Table struct {
 	// ExtraKey is whatever besides its tokens sets the sequence's KV apart.
 	// Sequences share blocks only if their keys are equal.
 	ExtraKey string
+	// PromptLen counts the tokens of the prompt, near whose end a state is checkpointed.
+	PromptLen int
 
-	blocks    []int32
-	published int    // leading blocks that the prefix cache has been offered
-	hashes    []hash // of the leading full blocks; they outlive a Release
+	held   []holding // one for each group, while the sequence is admitted
+	stops  []int     // the borders, in blocks, at which it has yet to end a chunk
+	hashes []hash    // of the leading full blocks; they outlive a Release
+	lists  [][]int32 // the result of Publish
 }
 
-// Blocks returns the ids in order. The caller must not change them.
-func (t *Table) Blocks() []int32 { return t.blocks }
+// holding is a table's part in one group.
+type holding struct {
+	// blocks lists the ids as the group's kind defines them. A step may still refer to
+	// the list after a Release, which therefore leaves it unchanged.
+	blocks []int32
 
-// hash returns the hash of block i, whose predecessors have been asked for.
-func (t *Table) hash(i int, tokens []int32, blockSize int) hash {
-	if i < len(t.hashes) {
-		return t.hashes[i]
+	// These count leading blocks of an attention group: those that have left the
+	// window, that the prefix cache has been offered, and that the worker knows.
+	passed, published, sent int
+
+	// borrowed says that a state group's first block came from the prefix cache.
+	borrowed bool
+	// latest is the hash of the checkpoint that the next one will replace, or zero.
+	latest hash
+}
+
+// hashBlocks returns the hashes of the blocks that tokens fill.
+func (t *Table) hashBlocks(tokens []int32, blockSize int) []hash {
+	n := len(tokens) / blockSize
+	for i := len(t.hashes); i < n; i++ {
+		var parent hash
+		if i == 0 {
+			// The tag keeps a key from posing as the input of a block's hash.
+			parent = sha256.Sum256([]byte("key:" + t.ExtraKey))
+		} else {
+			parent = t.hashes[i-1]
+		}
+		input := append(make([]byte, 0, 1024), "blk:"...)
+		input = append(input, parent[:]...)
+		for _, token := range tokens[i*blockSize : (i+1)*blockSize] {
+			input = binary.LittleEndian.AppendUint32(input, uint32(token))
+		}
+		t.hashes = append(t.hashes, sha256.Sum256(input))
 	}
-	var parent hash
-	if i == 0 {
-		// The tag keeps a key from posing as the input of a block's hash.
-		parent = sha256.Sum256([]byte("key:" + t.ExtraKey))
-	} else {
-		parent = t.hashes[i-1]
-	}
-	input := append(make([]byte, 0, 1024), "blk:"...)
-	input = append(input, parent[:]...)
-	for _, token := range tokens[i*blockSize : (i+1)*blockSize] {
-		input = binary.LittleEndian.AppendUint32(input, uint32(token))
-	}
-	t.hashes = append(t.hashes, sha256.Sum256(input))
-	return t.hashes[i]
+	return t.hashes[:n]
 }

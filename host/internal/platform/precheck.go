@@ -17,7 +17,7 @@ import (
 // configure the folder as it is, and believes only a refusal that the weights
 // cannot cure.
 func (p *Plugin) Precheck(ctx context.Context, cfg plugin.Config) error {
-	cfg = withoutCheckpointsScheme(p.Description, withoutIdleExpertParallel(cfg))
+	cfg = p.ask(cfg)
 	if err := checkOffered(p.Description, cfg); err != nil {
 		return err
 	}

@@ -18,7 +18,7 @@ type Setup struct {
 
 // Negotiate has the plugin decide the settings, and checks its answer.
 func (p *Plugin) Negotiate(ctx context.Context, cfg plugin.Config) (Setup, error) {
-	cfg = withoutCheckpointsScheme(p.Description, withoutIdleExpertParallel(cfg))
+	cfg = p.ask(cfg)
 	if err := checkOffered(p.Description, cfg); err != nil {
 		return Setup{}, err
 	}
@@ -39,6 +39,12 @@ func (p *Plugin) Negotiate(ctx context.Context, cfg plugin.Config) (Setup, error
 		return Setup{}, fmt.Errorf("without chunked prefill, --max-num-batched-tokens (%d) must be at least --max-model-len (%d)", got.MaxNumBatchedTokens, got.MaxModelLen)
 	}
 	return setup, nil
+}
+
+// ask returns the user's settings as the plugin is given them.
+func (p *Plugin) ask(cfg plugin.Config) plugin.Config {
+	cfg.HostCapabilities = p.HostCapabilities()
+	return withoutCheckpointsScheme(p.Description, withoutIdleExpertParallel(cfg))
 }
 
 // checkOffered refuses a setting that the platform does not declare. A plugin

@@ -49,7 +49,7 @@ func (s *Scheduler) Recover(blame bool) (culprits []plugin.RequestID) {
 		seq.introduced = false
 	}
 	s.finished = nil
-	s.pool.Forget()
+	s.cache.Forget()
 	return culprits
 }
 

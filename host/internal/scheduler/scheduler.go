@@ -4,6 +4,7 @@
 package scheduler
 
 import (
+	"errors"
 	"slices"
 
 	"github.com/belay-engine/belay/host/internal/kvcache"
@@ -31,14 +32,16 @@ type Config struct {
 	MaxDrafts int
 	// VocabSize bounds the tokens that a plugin may return.
 	VocabSize int
-	Cache     kvcache.Config
+	// Groups holds the pools of the KV cache, and PrefixCaching lets requests share blocks.
+	Groups        []kvcache.Group
+	PrefixCaching bool
 }
 
 // Scheduler holds every unfinished request. It is not safe for concurrent use.
 // Each step from Schedule is answered by Update or Recover before the next.
 type Scheduler struct {
-	cfg  Config
-	pool *kvcache.Pool
+	cfg   Config
+	cache *kvcache.Manager
 
 	sequences map[plugin.RequestID]*sequence
 	waiting   queue
@@ -61,7 +64,9 @@ type assignment struct {
 
 // Stats is a scheduler's present load, and its totals so far.
 type Stats struct {
-	Running, BlocksInUse int
+	Running int
+	// KVUsage is the share of its blocks that they hold in the fullest cache group.
+	KVUsage float64
 	// PrefixQueries counts the prompt tokens of admitted requests, and
 	// PrefixHits those that came from the cache.
 	PrefixQueries, PrefixHits uint64
@@ -71,8 +76,10 @@ type Stats struct {
 // New returns an empty scheduler.
 func New(cfg Config) *Scheduler {
 	return &Scheduler{
-		cfg:       cfg,
-		pool:      kvcache.NewPool(cfg.Cache),
+		cfg: cfg,
+		cache: kvcache.New(kvcache.Config{
+			Groups: cfg.Groups, PrefixCaching: cfg.PrefixCaching, ChunkedPrefill: cfg.ChunkedPrefill, MaxChunk: cfg.MaxNumBatchedTokens,
+		}),
 		waiting:   queue{share: max(1, cfg.MaxNumSeqs/4), calls: map[plugin.RequestID]*call{}},
 		sequences: map[plugin.RequestID]*sequence{},
 		inFlight:  map[plugin.RequestID]assignment{},
@@ -82,7 +89,7 @@ func New(cfg Config) *Scheduler {
 // Stats returns the present figures.
 func (s *Scheduler) Stats() Stats {
 	stats := s.stats
-	stats.Running, stats.BlocksInUse = len(s.running), s.pool.InUse()
+	stats.Running, stats.KVUsage = len(s.running), s.cache.Usage()
 	return stats
 }
 
@@ -164,7 +171,10 @@ func (s *Scheduler) continueRunning(budget int) int {
 		if seq.paused {
 			continue
 		}
-		for !s.pool.Grow(&seq.table, len(seq.tokens)) {
+		// A chunk or drafts take only the budget that the later sequences can spare.
+		spare := max(1, budget-(len(s.running)-1-i))
+		work := s.chunk(seq, spare)
+		for !s.cache.Grow(&seq.table, work) {
 			victim := s.running[len(s.running)-1]
 			s.requeue(victim)
 			s.stats.Preemptions++
@@ -172,52 +182,53 @@ func (s *Scheduler) continueRunning(budget int) int {
 				return budget
 			}
 		}
-		// Drafts take only the budget that the later sequences can spare.
-		budget -= s.assign(seq, budget, s.fitDrafts(seq, budget-(len(s.running)-i)), false)
+		// Drafts are never worth a preemption.
+		work.Drafts = min(len(seq.drafts), spare-1, seq.remaining()-1)
+		for work.Drafts > 0 && !s.cache.Grow(&seq.table, work) {
+			work.Drafts--
+		}
+		budget -= s.assign(seq, work, false)
 	}
 	return budget
 }
 
-// fitDrafts returns as many of seq's drafts as there is room for. Drafts are
-// never worth a preemption.
-func (s *Scheduler) fitDrafts(seq *sequence, spareBudget int) []int32 {
-	n := min(len(seq.drafts), spareBudget, seq.remaining()-1)
-	for n > 0 && !s.pool.Grow(&seq.table, len(seq.tokens)+n) {
-		n--
-	}
-	return seq.drafts[:max(n, 0)]
+// chunk returns the known tokens that seq computes next, given a budget.
+func (s *Scheduler) chunk(seq *sequence, budget int) kvcache.Work {
+	return kvcache.Work{Known: len(seq.tokens), End: s.cache.ChunkEnd(&seq.table, min(len(seq.tokens), seq.computed+budget))}
 }
 
-// admitWaiting starts sequences in order until one does not fit. Each takes the
-// blocks for all its known tokens at once. So a prefill never runs out half
-// way, and a preempted sequence, which needs all that it gave up, stays out
-// until more has been freed: the pool cannot thrash.
+// admitWaiting starts sequences in order until one does not fit. Each needs room
+// for all its known tokens. So a prefill never runs out half way, and a preempted
+// sequence, which needs all that it gave up, stays out until more has been freed:
+// the cache cannot thrash.
 func (s *Scheduler) admitWaiting(budget int) {
-	reserve := 0
+	s.cache.ClearReserve()
 	for _, seq := range s.running {
-		reserve += s.pool.Shortfall(&seq.table, seq.horizon())
+		s.cache.Reserve(&seq.table, seq.horizon())
 	}
 	for values := 0; budget > 0 && values < maxAdmittedValues; {
 		seq := s.nextWaiting()
 		if seq == nil {
 			return
 		}
-		reserve += s.pool.Shortfall(&seq.table, seq.horizon()) - s.pool.Shortfall(&seq.table, len(seq.tokens))
-		hit, ok := 0, len(s.running) < s.cfg.MaxNumSeqs
-		if ok {
-			hit, ok = s.pool.Admit(&seq.table, seq.tokens, seq.maxHit(), reserve)
+		hit, err := 0, kvcache.ErrNoRoom
+		if len(s.running) < s.cfg.MaxNumSeqs {
+			hit, err = s.cache.Admit(&seq.table, seq.tokens, seq.maxHit(), seq.horizon())
 		}
-		if !ok {
-			s.shutOut = seq.call.running < s.waiting.share
+		if err != nil {
+			s.shutOut = errors.Is(err, kvcache.ErrNoRoom) && seq.call.running < s.waiting.share
 			return
 		}
 		if !s.cfg.ChunkedPrefill && len(seq.tokens)-hit > budget {
-			s.pool.Release(&seq.table)
+			s.cache.Release(&seq.table)
 			return
 		}
 		s.start(seq, hit)
+		work := s.chunk(seq, budget)
+		s.cache.Grow(&seq.table, work) // Admit has made sure of the blocks.
+		s.cache.Reserve(&seq.table, seq.horizon())
 		values += seq.values()
-		budget -= s.assign(seq, budget, nil, true)
+		budget -= s.assign(seq, work, true)
 	}
 }
 
@@ -237,7 +248,7 @@ func (s *Scheduler) start(seq *sequence, hit int) {
 	seq.status, seq.computed = running, hit
 	seq.call.running++
 	s.running = append(s.running, seq)
-	if !seq.admitted && s.cfg.Cache.PrefixCaching {
+	if !seq.admitted && s.cfg.PrefixCaching {
 		s.stats.PrefixQueries += uint64(len(seq.tokens))
 		s.stats.PrefixHits += uint64(hit)
 		seq.firstHit = hit
@@ -246,20 +257,12 @@ func (s *Scheduler) start(seq *sequence, hit int) {
 }
 
 // assign puts seq in the step and returns the tokens that it takes.
-func (s *Scheduler) assign(seq *sequence, budget int, drafts []int32, starting bool) int {
-	known := min(len(seq.tokens)-seq.computed, budget)
-	work := plugin.Work{NumComputed: seq.computed, NumScheduled: known + len(drafts), Drafts: drafts}
+func (s *Scheduler) assign(seq *sequence, w kvcache.Work, starting bool) int {
+	work := plugin.Work{NumComputed: seq.computed, NumScheduled: w.End - seq.computed + w.Drafts, Drafts: seq.drafts[:w.Drafts]}
 	s.inFlight[seq.ID] = assignment{seq, work}
 	seq.drafts = nil
-	// Publishing now lets requests later in this step share the blocks.
-	s.pool.Publish(&seq.table, seq.tokens[:seq.computed+known])
-
-	var blocks [][]int32
-	if unsent := seq.table.Blocks()[seq.sentBlocks:]; len(unsent) > 0 {
-		blocks = [][]int32{unsent}
-		seq.sentBlocks += len(unsent)
-	}
-	if len(drafts) > 0 {
+	blocks := s.cache.Publish(&seq.table, seq.tokens[:w.End])
+	if w.Drafts > 0 {
 		s.step.Require(plugin.VerifyDrafts)
 	}
 	if seq.introduced {
@@ -304,8 +307,8 @@ func (s *Scheduler) evict(seq *sequence) {
 	}
 	s.running = remove(s.running, seq)
 	seq.call.running--
-	s.pool.Release(&seq.table)
-	seq.status, seq.computed, seq.sentBlocks, seq.drafts = waiting, 0, 0, nil
+	s.cache.Release(&seq.table)
+	seq.status, seq.computed, seq.drafts = waiting, 0, nil
 }
 
 func remove(seqs []*sequence, seq *sequence) []*sequence {

@@ -15,8 +15,17 @@ import (
 	"github.com/belay-engine/belay/plugin"
 )
 
+// group returns a pool whose blocks have 16 tokens.
+func group(kind plugin.CacheKind, blocks int) kvcache.Group {
+	return kvcache.Group{CacheGroup: plugin.CacheGroup{Kind: kind, BlockSize: 16}, NumBlocks: blocks}
+}
+
+func fullPool(blocks int) []kvcache.Group {
+	return []kvcache.Group{group(plugin.FullAttention, blocks)}
+}
+
 func roomy() Config {
-	return Config{MaxNumSeqs: 8, MaxNumBatchedTokens: 64, ChunkedPrefill: true, Cache: kvcache.Config{NumBlocks: 64, BlockSize: 16, PrefixCaching: true}}
+	return Config{MaxNumSeqs: 8, MaxNumBatchedTokens: 64, ChunkedPrefill: true, Groups: fullPool(64), PrefixCaching: true}
 }
 
 // request has a prompt that shares no block with another id's.
@@ -49,35 +58,61 @@ func (h *harness) expect(t *testing.T, steps ...[]string) {
 	}
 }
 
-func TestAnyWorkloadFinishesWithSoloTokensAndNoBlockAstray(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
-		const maxLen = 24
-		blockSize := rapid.SampledFrom([]int{1, 2, 4, 5}).Draw(t, "block size")
-		cfg := Config{
-			MaxNumSeqs:          rapid.IntRange(1, 6).Draw(t, "seqs"),
-			MaxNumBatchedTokens: rapid.IntRange(1, 40).Draw(t, "budget"),
-			MaxDrafts:           rapid.IntRange(0, 3).Draw(t, "drafts"),
-			Cache: kvcache.Config{
-				BlockSize:     blockSize,
-				NumBlocks:     (maxLen+blockSize-1)/blockSize + rapid.IntRange(0, 48/blockSize).Draw(t, "spare blocks"),
-				PrefixCaching: rapid.Bool().Draw(t, "caching"),
-			},
+// drawConfig returns any settings whose pools hold a request of maxLen tokens.
+func drawConfig(t *rapid.T, kinds []plugin.CacheKind, maxLen int) Config {
+	blockSize := rapid.SampledFrom([]int{1, 2, 4, 5}).Draw(t, "block size")
+	cfg := Config{
+		MaxNumSeqs:          rapid.IntRange(1, 6).Draw(t, "seqs"),
+		MaxNumBatchedTokens: rapid.IntRange(1, 50).Draw(t, "budget"),
+		MaxDrafts:           rapid.IntRange(0, 3).Draw(t, "drafts"),
+		PrefixCaching:       rapid.IntRange(0, 3).Draw(t, "caching") < 3,
+	}
+	cfg.ChunkedPrefill = cfg.MaxNumBatchedTokens < maxLen || rapid.Bool().Draw(t, "chunked")
+	for _, kind := range kinds {
+		g := kvcache.Group{CacheGroup: plugin.CacheGroup{Kind: kind, BlockSize: blockSize}}
+		if kind == plugin.SlidingWindow {
+			g.Window = rapid.IntRange(1, 12).Draw(t, "window")
 		}
-		cfg.ChunkedPrefill = cfg.MaxNumBatchedTokens < maxLen || rapid.Bool().Draw(t, "chunked")
+		peak := g.PeakBlocks(maxLen, cfg.MaxNumBatchedTokens)
+		g.NumBlocks = peak + rapid.IntRange(0, 60/blockSize).Draw(t, "spare blocks")
 		if rapid.Bool().Draw(t, "bounded refs") {
-			cfg.Cache.MaxRefs = cfg.Cache.NumBlocks
+			g.MaxRefs = rapid.IntRange(peak, g.NumBlocks).Draw(t, "refs")
 		}
+		cfg.Groups = append(cfg.Groups, g)
+	}
+	return cfg
+}
 
+func TestAnyWorkloadFinishesWithSoloTokensAndNoBlockAstray(t *testing.T) {
+	const full, window, state = plugin.FullAttention, plugin.SlidingWindow, plugin.RecurrentState
+	for _, kinds := range [][]plugin.CacheKind{
+		{full}, {window}, {state}, {window, full}, {state, full}, {window, state}, {full, window, state}, {state, window, window, state},
+	} {
+		t.Run(fmt.Sprint(kinds), func(t *testing.T) { checkWorkloads(t, kinds) })
+	}
+}
+
+func checkWorkloads(t *testing.T, kinds []plugin.CacheKind) {
+	rapid.Check(t, func(t *rapid.T) {
+		const maxLen = 36
+		cfg := drawConfig(t, kinds, maxLen)
 		h := newHarness(t, cfg)
 		var requests []Request
 		ended, paused := map[plugin.RequestID]bool{}, map[plugin.RequestID]bool{}
 		add := func(t *rapid.T) {
 			r := Request{ID: plugin.RequestID(len(requests) + 1), Prompt: rapid.SliceOfN(rapid.Int32Range(0, 1), 1, 12).Draw(t, "prompt")}
+			// A prompt may go on from part of an earlier request, as the next turn of a chat does.
+			if len(requests) > 0 {
+				earlier := rapid.SampledFrom(requests).Draw(t, "earlier")
+				history := slices.Concat(earlier.Prompt, h.outputs[earlier.ID])
+				r.Prompt = slices.Concat(history[:len(history)-rapid.IntRange(0, len(history)).Draw(t, "cut")], r.Prompt)
+				r.Prompt = r.Prompt[:min(len(r.Prompt), 24)]
+			}
 			r.MaxTokens = maxLen - len(r.Prompt) - rapid.IntRange(0, 11).Draw(t, "slack")
 			if r.Call = r.ID; len(requests) > 0 && rapid.Bool().Draw(t, "same call") {
 				r.Call = requests[len(requests)-1].Call
 			}
-			r.Sampling.PromptLogprobs = rapid.Bool().Draw(t, "prompt logprobs")
+			r.Sampling.PromptLogprobs = rapid.IntRange(0, 3).Draw(t, "prompt logprobs") == 3
 			if rapid.IntRange(0, 3).Draw(t, "stops") == 3 {
 				r.Sampling.StopTokens = []int32{3}
 			}
@@ -193,12 +228,12 @@ func TestSamplesOfOnePromptShareItsBlocksWithinAStep(t *testing.T) {
 		h.Add(r)
 	}
 	h.expect(t, []string{"1:0+35", "2:32+3", "3:32+3"})
-	assert.Equal(t, 2+3, h.Stats().BlocksInUse)
+	assert.InDelta(t, 2+3, h.Stats().KVUsage*64, 0)
 }
 
 func TestSamplesOfALongCachedPromptJoinOverSeveralSteps(t *testing.T) {
 	const promptLen = maxAdmittedValues / 4
-	s := New(Config{MaxNumSeqs: 16, MaxNumBatchedTokens: 2 * promptLen, Cache: kvcache.Config{NumBlocks: promptLen, BlockSize: 16, PrefixCaching: true}})
+	s := New(Config{MaxNumSeqs: 16, MaxNumBatchedTokens: 2 * promptLen, Groups: fullPool(promptLen), PrefixCaching: true})
 	r := request(1, promptLen, 1)
 	for r.ID = 1; r.ID <= 16; r.ID++ {
 		s.Add(r)
@@ -213,7 +248,7 @@ func TestACallWithManySamplesGivesWayToALaterOne(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			cfg := roomy()
-			cfg.Cache.NumBlocks, cfg.Cache.PrefixCaching = c.blocks, false
+			cfg.Groups[0].NumBlocks, cfg.PrefixCaching = c.blocks, false
 			h := newHarness(t, cfg)
 			many := request(1, c.promptLen, c.maxTokens)
 			for many.Call = 1; many.ID <= 40; many.ID++ {
@@ -235,7 +270,7 @@ func TestACallWithManySamplesGivesWayToALaterOne(t *testing.T) {
 
 func TestAPoolOfOneContextFinishesEveryRequestByPreemption(t *testing.T) {
 	cfg := roomy()
-	cfg.Cache.NumBlocks = 4
+	cfg.Groups[0].NumBlocks = 4
 	h := newHarness(t, cfg)
 	for id := 1; id <= 3; id++ {
 		h.Add(request(id, 10, 50))
@@ -251,7 +286,7 @@ func TestAPoolOfOneContextFinishesEveryRequestByPreemption(t *testing.T) {
 func TestAnOverloadedPoolDoesNotThrash(t *testing.T) {
 	const requests, promptLen, maxTokens = 24, 40, 100
 	cfg := roomy()
-	cfg.MaxNumSeqs, cfg.Cache.NumBlocks, cfg.Cache.PrefixCaching = requests, 32, false
+	cfg.MaxNumSeqs, cfg.Groups[0].NumBlocks, cfg.PrefixCaching = requests, 32, false
 	h := newHarness(t, cfg)
 	for id := 1; id <= requests; id++ {
 		h.Add(request(id, promptLen, maxTokens))
@@ -361,7 +396,7 @@ func BenchmarkQueue(b *testing.B) {
 
 func timeDrain(b *testing.B, queued int) time.Duration {
 	s := New(Config{MaxNumSeqs: 256, MaxNumBatchedTokens: 2048, ChunkedPrefill: true, VocabSize: testVocab,
-		Cache: kvcache.Config{NumBlocks: 4096, BlockSize: 16, PrefixCaching: true}})
+		Groups: fullPool(4096), PrefixCaching: true})
 	runtime.GC()
 	start := time.Now()
 	for id := range queued {

@@ -51,7 +51,6 @@ type sequence struct {
 	admitted   bool // it has run before
 	firstHit   int  // the prefix hit that it had then
 	introduced bool // the present worker knows it
-	sentBlocks int  // leading blocks that the worker has been told of
 
 	record crashRecord
 }
@@ -59,7 +58,7 @@ type sequence struct {
 func newSequence(req Request) *sequence {
 	// The samples of a request share its prompt until each appends its first token.
 	seq := &sequence{Request: req, tokens: slices.Clip(req.Prompt), scored: len(req.Prompt)}
-	seq.table.ExtraKey = req.CacheSalt
+	seq.table = kvcache.Table{ExtraKey: req.CacheSalt, PromptLen: len(req.Prompt)}
 	if req.Sampling.PromptLogprobs {
 		seq.scored = 1
 	}

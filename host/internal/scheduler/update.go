@@ -95,7 +95,7 @@ func (s *Scheduler) advance(a assignment, result *plugin.RequestOutput) Progress
 
 	// Of the drafts, only the accepted ones left KV that belongs to the sequence.
 	seq.computed = min(a.NumComputed+a.NumScheduled, len(seq.tokens)-min(kept, 1))
-	s.pool.Publish(&seq.table, seq.tokens[:seq.computed])
+	s.cache.Commit(&seq.table, seq.tokens[:seq.computed], max(kept-1, 0))
 	if progress.Finish != Unfinished {
 		s.finish(seq)
 	} else {

@@ -10,17 +10,18 @@ import (
 
 const testVocab = 8
 
-// digest stands for the KV of a sequence's last token, which depends on them all.
-func digest(tokens []int32) uint64 {
-	h := uint64(14695981039346656037)
-	for _, token := range tokens {
-		h = (h ^ uint64(token+1)) * 1099511628211
+// digests stand for the KV or the state after each of tokens, which depends on all
+// before it. The first is for no token.
+func digests(tokens []int32) []uint64 {
+	all := append(make([]uint64, 0, len(tokens)+1), 14695981039346656037)
+	for i, token := range tokens {
+		all = append(all, (all[i]^uint64(token+1))*1099511628211)
 	}
-	return h
+	return all
 }
 
 // nextToken is the test model.
-func nextToken(tokens []int32) int32 { return int32(digest(tokens) >> 33 % testVocab) }
+func nextToken(tokens []int32) int32 { return int32(digests(tokens)[len(tokens)] >> 33 % testVocab) }
 
 // solo returns what a request generates with no scheduler involved.
 func solo(r Request) []int32 {
@@ -34,35 +35,35 @@ func solo(r Request) []int32 {
 	return tokens[len(r.Prompt):]
 }
 
-// strictWorker keeps a KV cache of digests, and fails the test if a step breaks
-// a bound or makes a request read KV that is not its own.
+// strictWorker keeps a cache of digests for each group, and fails the test if a step
+// breaks a bound or makes a request read what is not its own.
 type strictWorker struct {
 	t        require.TestingT
 	cfg      Config
-	kv       map[int]uint64
+	caches   []*mockCache
 	requests map[plugin.RequestID]*workerRequest
 	computed int // tokens, over all steps
 }
 
 type workerRequest struct {
-	tokens, blocks []int32
+	tokens         []int32
+	blocks         [][]int32
 	prompt, scored int
 	sampling       plugin.Sampling
 }
 
 func newStrictWorker(t require.TestingT, cfg Config) *strictWorker {
-	return &strictWorker{t: t, cfg: cfg, kv: map[int]uint64{}, requests: map[plugin.RequestID]*workerRequest{}}
+	w := &strictWorker{t: t, cfg: cfg, requests: map[plugin.RequestID]*workerRequest{}}
+	for _, g := range cfg.Groups {
+		w.caches = append(w.caches, &mockCache{t: t, Group: g, slots: map[int]uint64{}})
+	}
+	return w
 }
 
 type row struct {
 	id plugin.RequestID
 	*workerRequest
 	plugin.Work
-}
-
-func (w *strictWorker) slot(r row, pos int) int {
-	size := w.cfg.Cache.BlockSize
-	return int(r.blocks[pos/size])*size + pos%size
 }
 
 func (w *strictWorker) apply(step *plugin.Step) []row {
@@ -73,49 +74,56 @@ func (w *strictWorker) apply(step *plugin.Step) []row {
 	var rows []row
 	for _, n := range step.New {
 		require.NotContains(w.t, w.requests, n.ID)
-		w.requests[n.ID] = &workerRequest{slices.Concat(n.Prompt, n.Output), slices.Clone(n.Blocks[0]), len(n.Prompt), 1, n.Sampling}
-		rows = append(rows, row{n.ID, w.requests[n.ID], n.Work})
+		r := &workerRequest{slices.Concat(n.Prompt, n.Output), nil, len(n.Prompt), 1, n.Sampling}
+		w.addBlocks(r, n.Blocks, true)
+		w.requests[n.ID], rows = r, append(rows, row{n.ID, r, n.Work})
 	}
 	for _, c := range step.Cached {
 		r := w.requests[c.ID]
 		require.NotNil(w.t, r)
 		require.True(w.t, slices.Equal(r.tokens, c.Tokens) && len(r.tokens)-r.prompt == c.NumOutput)
-		if c.Resumed {
-			r.blocks = nil
-		}
-		r.blocks = append(r.blocks, slices.Concat(c.Blocks...)...)
+		w.addBlocks(r, c.Blocks, c.Resumed)
 		rows = append(rows, row{c.ID, r, c.Work})
 	}
 	return rows
 }
 
-func (w *strictWorker) run(step *plugin.Step) *plugin.Output {
-	rows := w.apply(step)
-	tokens, blocks, written := 0, 0, map[int]bool{}
-	for _, r := range rows {
-		end := r.NumComputed + r.NumScheduled
-		require.Positive(w.t, r.NumScheduled)
-		require.True(w.t, w.cfg.ChunkedPrefill || end >= len(r.tokens), "a prompt was chunked")
-		tokens += r.NumScheduled
-		blocks += (end + w.cfg.Cache.BlockSize - 1) / w.cfg.Cache.BlockSize
-		all := slices.Concat(r.tokens, r.Drafts)
-		for pos := r.NumComputed; pos < end; pos++ {
-			slot := w.slot(r, pos)
-			require.False(w.t, written[slot] || slot >= w.cfg.Cache.NumBlocks*w.cfg.Cache.BlockSize, "slot %d is written twice, or outside the pool", slot)
-			written[slot], w.kv[slot] = true, digest(all[:pos+1])
+func (w *strictWorker) addBlocks(r *workerRequest, blocks [][]int32, afresh bool) {
+	if afresh {
+		r.blocks = make([][]int32, len(w.caches))
+	}
+	for i, g := range w.caches {
+		if g.Kind == plugin.RecurrentState {
+			r.blocks[i] = nil
 		}
+		if blocks != nil {
+			r.blocks[i] = append(r.blocks[i], blocks[i]...)
+		}
+	}
+}
+
+func (w *strictWorker) run(step *plugin.Step) *plugin.Output {
+	rows, tokens := w.apply(step), 0
+	for _, r := range rows {
+		require.Positive(w.t, r.NumScheduled)
+		require.True(w.t, w.cfg.ChunkedPrefill || r.NumComputed+r.NumScheduled >= len(r.tokens), "a prompt was chunked")
+		tokens += r.NumScheduled
 	}
 	require.LessOrEqual(w.t, len(rows), w.cfg.MaxNumSeqs)
 	require.LessOrEqual(w.t, tokens, w.cfg.MaxNumBatchedTokens)
-	require.True(w.t, w.cfg.Cache.MaxRefs == 0 || blocks <= w.cfg.Cache.MaxRefs)
 	w.computed += tokens
+	for i, c := range w.caches {
+		c.run(rows, i)
+	}
 
 	out := &plugin.Output{StepID: step.ID}
 	for _, r := range slices.Backward(rows) {
 		out.Requests = append(out.Requests, w.sample(r))
 		if w.cfg.MaxDrafts > 0 {
-			// The first draft is right, and the others only by chance.
-			out.Drafts = append(out.Drafts, plugin.Draft{ID: r.id, Tokens: []int32{nextToken(r.tokens), 1, 2}})
+			// The first draft is right, the second half of the time, and the third by chance.
+			first := nextToken(r.tokens)
+			second := nextToken(append(slices.Clip(r.tokens), first)) ^ first&1
+			out.Drafts = append(out.Drafts, plugin.Draft{ID: r.id, Tokens: []int32{first, second, 2}})
 		}
 	}
 	return out
@@ -123,11 +131,6 @@ func (w *strictWorker) run(step *plugin.Step) *plugin.Output {
 
 func (w *strictWorker) sample(r row) plugin.RequestOutput {
 	end := r.NumComputed + r.NumScheduled
-	for pos := range min(end, len(r.tokens)) {
-		if w.kv[w.slot(r, pos)] != digest(r.tokens[:pos+1]) {
-			require.Fail(w.t, "wrong KV", "request %d, position %d", r.id, pos)
-		}
-	}
 	result := plugin.RequestOutput{ID: r.id, PromptLogprobsStart: max(r.scored, r.NumComputed+1)}
 	for pos := result.PromptLogprobsStart; r.sampling.PromptLogprobs && pos < min(end+1, r.prompt); pos++ {
 		result.PromptLogprobs = append(result.PromptLogprobs, plugin.Logprobs{TokenLogprob: plugin.TokenLogprob{Token: r.tokens[pos]}, Rank: pos})
@@ -196,7 +199,7 @@ func (h *harness) drain() {
 		require.Less(h.worker.t, steps, 10_000, "the scheduler does not finish")
 		h.complete(step)
 	}
-	require.Zero(h.worker.t, h.Stats().BlocksInUse)
+	require.Zero(h.worker.t, h.Stats().KVUsage)
 	require.Zero(h.worker.t, h.Stats().Running)
 	require.Empty(h.worker.t, h.worker.requests)
 }

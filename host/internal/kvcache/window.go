@@ -1,0 +1,59 @@
+package kvcache
+
+import (
+	"slices"
+
+	"github.com/belay-engine/belay/plugin"
+)
+
+// window is the policy of a sliding window. A sequence takes its blocks chunk by chunk,
+// and frees those that fall out of the window, which go on serving prefix hits.
+type window struct {
+	full
+	maxChunk int
+}
+
+// first returns the first block that the token at a position reads.
+func (g window) first(position int) int { return max(0, position-g.Window+1) / g.BlockSize }
+
+func (g window) hit(prefix []hash) int {
+	n := len(prefix)
+	for i := n - 1; i >= g.first(n*g.BlockSize); i-- {
+		if !g.has(prefix[i]) {
+			n = i
+		}
+	}
+	return n
+}
+
+func (g window) resume(h *holding, prefix []hash) {
+	h.passed = g.first(len(prefix) * g.BlockSize)
+	h.blocks = slices.Repeat([]int32{plugin.NoBlock}, h.passed)
+	g.full.resume(h, prefix)
+}
+
+// shortfall counts on using blocks again as they fall out of the window, unless
+// another sequence holds them too.
+func (g window) shortfall(h *holding, length int) int {
+	all, peak := g.full.shortfall(h, length), g.PeakBlocks(length, g.maxChunk)
+	held := h.blocks[h.passed:]
+	if len(held)+all <= peak {
+		return all
+	}
+	for _, id := range held {
+		if g.blocks[id].refs == 1 {
+			peak--
+		}
+	}
+	return min(all, peak)
+}
+
+func (g window) need(h *holding, w Work) int { return g.full.shortfall(h, w.End+w.Drafts) }
+func (g window) grow(h *holding, w Work)     { g.extend(h, g.need(h, w)) }
+
+func (g window) commit(h *holding, r result) {
+	g.offer(h, r.prefix)
+	for ; h.passed < g.first(r.computed); h.passed++ {
+		g.put(h.blocks[h.passed])
+	}
+}
