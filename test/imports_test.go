@@ -31,6 +31,10 @@ var arrows = map[string][]string{
 	"test":      {"host", "plugin", "cpu", "ascend", "internal"},
 }
 
+// layers lists the packages between the engine and an HTTP API, lowest first. Each
+// is for those after it, and for the APIs.
+var layers = []string{"host/internal/turn", "host/internal/httpapi", "host/openai"}
+
 // formats lists the packages that read a checkpoint's file formats. They import
 // nothing of the module's, so the host's side and the plugin's may both use them.
 var formats = []string{"internal/configjson", "internal/safetensors"}
@@ -48,6 +52,8 @@ func breach(dir, path string) string {
 		return ""
 	case !known || from != to && !slices.Contains(allowed, to):
 		return "against the import arrows"
+	case slices.Contains(layers, dir) && slices.Index(layers, path) > slices.Index(layers, dir):
+		return "turn knows nothing of HTTP, and httpapi of no API"
 	case strings.HasPrefix(path, "plugin/internal/pb/") && !strings.HasPrefix(dir, "plugin/internal/"):
 		return "generated code is for the shims"
 	case messages != nil && dir != "plugin/internal/rev"+messages[1]:
@@ -88,7 +94,7 @@ func TestTheImportRulesCanFail(t *testing.T) {
 	for _, c := range [][2]string{
 		{"host", "worker"}, {"host/openai", "cpu"}, {"plugin/conformance", "attention"}, {"worker", "host"}, {"cpu", "internal/buildinfo"},
 		{"plugin/client", "plugin/internal/pb/commonv1"}, {"plugin/internal/rev2", "plugin/internal/pb/workerv3"},
-		{"plugin/server", "plugin/internal/rev3"},
+		{"plugin/server", "plugin/internal/rev3"}, {"host/internal/turn", "host/internal/httpapi"}, {"host/internal/httpapi", "host/openai"},
 	} {
 		assert.NotEmpty(t, breach(c[0], c[1]), c)
 	}

@@ -1,8 +1,12 @@
 package openai
 
 import (
+	"net/http"
+	"strings"
+
 	"github.com/belay-engine/belay/host"
-	"github.com/belay-engine/belay/host/openai/internal/reply"
+	"github.com/belay-engine/belay/host/internal/httpapi"
+	"github.com/belay-engine/belay/host/internal/turn"
 )
 
 const chatChunk = "chat.completion.chunk"
@@ -10,50 +14,47 @@ const chatChunk = "chat.completion.chunk"
 // chatRequest is a request to /v1/chat/completions.
 type chatRequest struct {
 	options
-	chat host.Chat
-	toolChoice
+	turn             turn.Request
 	includeReasoning bool
 }
 
-func (a *api) chat(x *exchange) error {
+func (a *api) chat(x *httpapi.Exchange) error {
 	var r chatRequest
-	if err := a.readRequest(x, bodyLimit{maxBodyBytes, maxChatValues}, func(body object) { r.decode(body, a.dialect.calls, a.templateArgs) }); err != nil {
+	if err := x.ReadRequest(httpapi.BodyLimit{Bytes: httpapi.MaxBodyBytes, Values: httpapi.MaxChatValues}, r.decode); err != nil {
 		return err
 	}
-	thinking, err := a.dialect.inspect(x.r.Context(), &r)
+	f := &chatEncoder{
+		chatRequest: &r, base: a.newCompletion(x, "chatcmpl-"), vocabulary: vocabulary{a.Engine, r.tokensAsIDs},
+		named: r.turn.ToolChoice.Name != "",
+	}
+	r.turn.Params = r.takeParams()
+	reply, err := x.Converse(r.delivery(f.promptBytes), &r.turn)
 	if err != nil {
 		return err
 	}
-	if r.params.Constraint != nil {
-		if thinking = a.dialect.forConstraint(thinking); thinking == reply.Thinks {
-			r.params.Constraint.After = reply.ThinkClose
-		}
+	defer reply.Close()
+	if r.stream {
+		return f.sendSteps(x, reply)
 	}
-	f := &chatFormat{chatRequest: &r, base: a.newCompletion(x, "chatcmpl-"), vocabulary: vocabulary{a.engine, r.tokensAsIDs}}
-	for range r.params.N {
-		f.samples = append(f.samples, chatSample{parser: reply.NewParser(thinking, r.calls)})
-	}
-	prompt := r.chat
-	r.chat = host.Chat{} // Its texts are parts of the body.
-	return a.generate(x, &r.options, f, prompt)
+	return f.sendWhole(x, reply)
 }
 
-// decode reads a request to a model that writes tool calls in the given form.
-func (r *chatRequest) decode(body object, native reply.CallFormat, defaults templateArgs) {
-	r.options, r.includeReasoning = decodeOptions(body), body.get("include_reasoning").boolean(true)
-	var tools []tool
-	r.chat, tools = decodeConversation(body, defaults)
-	r.decodeToolChoice(body, tools, native)
+func (r *chatRequest) decode(body httpapi.Object) {
+	r.options, r.includeReasoning = decodeOptions(body), body.Get("include_reasoning").Boolean(true)
+	r.turn = turn.Request{Conversation: decodeConversation(body), ToolChoice: decodeToolChoice(body)}
+	if r.turn.ToolChoice.Mode == turn.Required {
+		r.checkConstrainable(body.Get("tool_choice"))
+	}
 	r.decodeMaxTokens(body, 0, 1)
 
-	top := body.get("top_logprobs")
-	if count := or(top.integer(), 0); body.get("logprobs").boolean(false) {
-		r.params.Logprobs, r.spellings["logprobs"] = &count, top.path
+	top := body.Get("top_logprobs")
+	if count := httpapi.Or(top.Integer(), 0); body.Get("logprobs").Boolean(false) {
+		r.params.Logprobs, r.spellings["logprobs"] = &count, top.Path
 	} else if count != 0 {
-		top.fail("needs logprobs to be true")
+		top.Fail("needs logprobs to be true")
 	}
-	if echo := body.get("echo"); echo.boolean(false) {
-		echo.fail("is not supported in a chat: use /v1/completions")
+	if echo := body.Get("echo"); echo.Boolean(false) {
+		echo.Fail("is not supported in a chat: use /v1/completions")
 	}
 }
 
@@ -83,96 +84,132 @@ type chatExtras struct {
 	ToolCalls        []toolCall `json:"tool_calls,omitempty"`
 }
 
+// toolCall is a call, or in a stream more of one. Only its first part has its id and name.
 type toolCall struct {
 	Index    *int   `json:"index,omitempty"` // in a stream only
-	ID       string `json:"id"`
-	Type     string `json:"type"`
+	ID       string `json:"id,omitempty"`
+	Type     string `json:"type,omitempty"`
 	Function struct {
-		Name      string `json:"name"`
+		Name      string `json:"name,omitempty"`
 		Arguments string `json:"arguments"`
 	} `json:"function"`
 }
 
-// chatFormat is the [format] of /v1/chat/completions.
-type chatFormat struct {
+func newToolCall(call turn.Call, index *int) toolCall {
+	c := toolCall{Index: index, ID: call.ID, Type: "function"}
+	c.Function.Name, c.Function.Arguments = call.Name, call.Arguments
+	return c
+}
+
+// chatEncoder writes the response of /v1/chat/completions.
+type chatEncoder struct {
 	*chatRequest
 	base       completion
 	vocabulary vocabulary
-	samples    []chatSample
+	// named means that the request chose the tool. OpenAI then gives "stop" as
+	// the finish reason.
+	named bool
 }
-
-type chatSample struct {
-	parser *reply.Parser
-	calls  int
-}
-
-func (f *chatFormat) emptyChunk() completion { return f.base.with(chatChunk) }
 
 // promptBytes counts the prompt once in a whole response, and in each sample's first chunk.
-func (f *chatFormat) promptBytes(index, promptLen int) int {
+func (f *chatEncoder) promptBytes(index, promptLen int) int {
 	if index > 0 && !f.stream {
 		return 0
 	}
 	return f.promptDetailBytes(promptLen)
 }
 
-func (f *chatFormat) whole(outputs []host.Output) completion {
+func (f *chatEncoder) sendWhole(x *httpapi.Exchange, reply *httpapi.Reply) error {
+	answers, err := reply.Answers()
+	if err != nil {
+		return err
+	}
 	response := f.base.with("chat.completion")
-	response.promptDetails = f.promptDetails(f.vocabulary, outputs[0])
-	response.Choices = listOf(outputs, func(out host.Output) any {
-		c, content, extras := f.read(out)
-		c.Message = &chatMessage{Role: "assistant", Content: &content, chatExtras: extras}
-		if content == "" && (extras.Reasoning != "" || len(extras.ToolCalls) > 0) {
-			c.Message.Content = nil
+	response.promptDetails, response.Usage = f.promptDetails(f.vocabulary, answers[0].Output), newUsage(x.Usage)
+	response.Choices = httpapi.ListOf(answers, func(answer turn.Answer) any {
+		var texts, thoughts []string
+		var calls []toolCall
+		for _, block := range answer.Blocks {
+			switch block.Kind {
+			case turn.Reasoning:
+				thoughts = append(thoughts, block.Text)
+			case turn.Text:
+				texts = append(texts, block.Text)
+			case turn.CallStart:
+				calls = append(calls, newToolCall(block.Call, nil))
+			}
+		}
+		c := f.choice(answer.Output)
+		c.Message = &chatMessage{Role: turn.Assistant, chatExtras: f.extras(strings.Join(thoughts, ""), calls)}
+		if len(texts) > 0 || c.Message.Reasoning == "" && len(calls) == 0 {
+			c.Message.Content = new(strings.Join(texts, ""))
 		}
 		return c
 	})
-	return response
+	return x.Respond(http.StatusOK, response)
 }
 
-// chunks announces the role only with the first token, since benchmarks take
+// sendSteps announces the role only with the first token, since benchmarks take
 // the first chunk for it.
-func (f *chatFormat) chunks(piece host.Output, first bool) (chunks []completion) {
-	if first {
-		opening := f.base.with(chatChunk, chatChoice{choice: choice{Index: piece.Index}, Delta: &chatDelta{Role: "assistant", Content: new("")}})
-		opening.promptDetails = f.promptDetails(f.vocabulary, piece)
-		chunks = append(chunks, opening)
-	}
-	c, content, extras := f.read(piece)
-	c.Delta = &chatDelta{Content: &content, chatExtras: extras}
-	// Some clients take any content, even empty, for the end of the reasoning.
-	if content == "" && !f.samples[piece.Index].parser.Plain() {
-		c.Delta.Content = nil
-	}
-	return append(chunks, f.base.with(chatChunk, c))
+func (f *chatEncoder) sendSteps(x *httpapi.Exchange, reply *httpapi.Reply) error {
+	calls := make([]int, f.params.N)
+	return f.sendStream(x, f.base.with(chatChunk), func() error {
+		return reply.Each(func(step []turn.Event) error {
+			var chunks []completion
+			first, last := step[0], step[len(step)-1]
+			if first.Kind == turn.Start {
+				opening := f.base.with(chatChunk, chatChoice{choice: choice{Index: first.Sample}, Delta: &chatDelta{Role: turn.Assistant, Content: new("")}})
+				opening.promptDetails = f.promptDetails(f.vocabulary, *first.Piece)
+				chunks = append(chunks, opening)
+			}
+			c := f.choice(*last.Piece)
+			// Some clients take any content, even empty, for the end of the reasoning.
+			if c.Delta = f.delta(step, &calls[first.Sample]); c.Delta.Content == nil && reply.Plain() {
+				c.Delta.Content = new("")
+			}
+			return f.sendChunks(x, last.Usage, append(chunks, f.base.with(chatChunk, c))...)
+		})
+	})
 }
 
-// read takes a sample's next piece, or all of it.
-func (f *chatFormat) read(out host.Output) (c chatChoice, content string, extras chatExtras) {
-	sample := &f.samples[out.Index]
-	part := sample.parser.Parse(out.Text, out.FinishReason != "")
-	if f.includeReasoning {
-		extras.Reasoning, extras.ReasoningContent = part.Reasoning, part.Reasoning
-	}
-	for _, parsed := range part.Calls {
-		if sample.calls > 0 && !f.parallel {
-			break
+// delta joins the events of a step. begun counts the sample's calls.
+func (f *chatEncoder) delta(step []turn.Event, begun *int) *chatDelta {
+	var content, reasoning string
+	var calls []toolCall
+	for _, e := range step {
+		switch e.Kind {
+		case turn.Reasoning:
+			reasoning += e.Text
+		case turn.Text:
+			content += e.Text
+		case turn.CallStart:
+			calls = append(calls, newToolCall(e.Call, new(*begun)))
+			*begun++
+		case turn.CallArguments:
+			if len(calls) == 0 {
+				calls = []toolCall{{Index: new(*begun - 1)}}
+			}
+			calls[len(calls)-1].Function.Arguments += e.Text
 		}
-		call := toolCall{ID: "call_" + randomID(), Type: "function"}
-		call.Function.Name, call.Function.Arguments = parsed.Name, parsed.Arguments
-		if f.stream {
-			call.Index = new(sample.calls)
-		}
-		extras.ToolCalls = append(extras.ToolCalls, call)
-		sample.calls++
 	}
+	return &chatDelta{Content: orNull(content), chatExtras: f.extras(reasoning, calls)}
+}
 
-	c.choice = f.newChoice(out)
-	if out.FinishReason == host.FinishStop && sample.calls > 0 && !f.named {
-		c.FinishReason = new("tool_calls")
+func (f *chatEncoder) extras(reasoning string, calls []toolCall) chatExtras {
+	if !f.includeReasoning {
+		reasoning = ""
 	}
+	return chatExtras{Reasoning: reasoning, ReasoningContent: reasoning, ToolCalls: calls}
+}
+
+// choice returns all of a choice but its message or delta.
+func (f *chatEncoder) choice(out host.Output) chatChoice {
+	if out.FinishReason == turn.FinishCalls && f.named {
+		out.FinishReason = host.FinishStop
+	}
+	c := chatChoice{choice: f.newChoice(out)}
 	if f.params.Logprobs != nil {
 		c.Logprobs = f.vocabulary.chatLogprobs(out.Logprobs)
 	}
-	return c, part.Content, extras
+	return c
 }

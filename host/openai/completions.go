@@ -2,10 +2,14 @@ package openai
 
 import (
 	"math"
+	"net/http"
+	"strings"
 
 	"github.com/tidwall/gjson"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/internal/httpapi"
+	"github.com/belay-engine/belay/host/internal/turn"
 )
 
 const (
@@ -20,54 +24,63 @@ type textRequest struct {
 	prompts []host.Prompt
 }
 
-func (a *api) complete(x *exchange) error {
+func (a *api) complete(x *httpapi.Exchange) error {
 	var r textRequest
 	var longestEcho int
-	if err := a.readRequest(x, bodyLimit{maxBodyBytes, math.MaxInt}, func(body object) {
-		if r.decode(body); r.echo && body.err() == nil {
+	if err := x.ReadRequest(httpapi.BodyLimit{Bytes: httpapi.MaxBodyBytes, Values: math.MaxInt}, func(body httpapi.Object) {
+		if r.decode(body); r.echo && body.Err() == nil {
 			longestEcho = a.measureEcho(body, &r)
 		}
 	}); err != nil {
 		return err
 	}
-	if err := x.holdText(longestEcho); err != nil {
+	if err := holdText(x, longestEcho); err != nil {
 		return err
 	}
 	prompts := r.prompts
 	if !r.echo {
 		r.prompts = nil // They are parts of the body.
 	}
-	return a.generate(x, &r.options, &textFormat{
-		textRequest: &r, base: a.newCompletion(x, "cmpl-"), vocabulary: vocabulary{a.engine, r.tokensAsIDs},
+	f := &textEncoder{
+		textRequest: &r, base: a.newCompletion(x, "cmpl-"), vocabulary: vocabulary{a.Engine, r.tokensAsIDs},
 		offsets: make([]int, len(prompts)*r.params.N),
-	}, prompts...)
+	}
+	g, err := x.Generate(r.delivery(f.promptBytes), r.takeParams(), prompts...)
+	if err != nil {
+		return err
+	}
+	defer g.Close()
+	if r.stream {
+		return f.sendPieces(x, g)
+	}
+	return f.sendWhole(x, g)
 }
 
-func (r *textRequest) decode(body object) {
+func (r *textRequest) decode(body httpapi.Object) {
 	r.options = decodeOptions(body)
-	r.prompts = decodePrompts(body.get("prompt"), body.get("add_special_tokens").boolean(true))
+	r.prompts = decodePrompts(body.Get("prompt"), body.Get("add_special_tokens").Boolean(true))
 	if samples := len(r.prompts) * r.params.N; samples > maxSamples {
-		body.get("n").fail("is %d for each of %d prompts, but a request may have at most %d choices", r.params.N, len(r.prompts), maxSamples)
+		body.Get("n").Fail("is %d for each of %d prompts, but a request may have at most %d choices", r.params.N, len(r.prompts), maxSamples)
 	}
-	r.params.Logprobs = body.get("logprobs").integer()
-	if r.echo = body.get("echo").boolean(false); !r.echo {
+	r.params.Logprobs = body.Get("logprobs").Integer()
+	if r.echo = body.Get("echo").Boolean(false); !r.echo {
 		r.decodeMaxTokens(body, defaultMaxTokens, 1)
 		return
 	}
 
 	r.decodeMaxTokens(body, defaultMaxTokens, 0)
 	if r.promptOnly = r.params.MaxTokens == 0 && !r.fillContext; r.promptOnly {
-		body.get("min_tokens").is(r.params.MinTokens == 0, "0, as max_tokens is")
+		body.Get("min_tokens").Is(r.params.MinTokens == 0, "0, as max_tokens is")
 		r.params.MaxTokens = 1
 	}
-	if top := r.params.Logprobs; top != nil && or(r.promptLogprobs, 0) >= 0 {
-		r.params.PromptLogprobs = new(max(*top, or(r.promptLogprobs, 0)))
+	if top := r.params.Logprobs; top != nil && httpapi.Or(r.promptLogprobs, 0) >= 0 {
+		r.params.PromptLogprobs = new(max(*top, httpapi.Or(r.promptLogprobs, 0)))
 	}
 }
 
 // measureEcho fails a request that would repeat too much, and returns the size of the
 // longest text that must be made from token ids. One such is in memory at a time.
-func (a *api) measureEcho(body object, r *textRequest) (longest int) {
+func (a *api) measureEcho(body httpapi.Object, r *textRequest) (longest int) {
 	spelled := 0
 	for _, prompt := range r.prompts {
 		if tokens, ok := prompt.(host.Tokens); ok {
@@ -75,25 +88,25 @@ func (a *api) measureEcho(body object, r *textRequest) (longest int) {
 			longest, spelled = max(longest, n), spelled+n
 		}
 	}
-	if max(len(body.get("prompt").Raw), spelled)*r.params.N > maxEchoBytes {
-		body.get("echo").fail("would repeat more than the limit of %d MiB of prompts: lower n", maxEchoBytes>>20)
+	if max(len(body.Get("prompt").Raw), spelled)*r.params.N > maxEchoBytes {
+		body.Get("echo").Fail("would repeat more than the limit of %d MiB of prompts: lower n", maxEchoBytes>>20)
 	}
 	return longest
 }
 
-func decodePrompts(v value, addSpecialTokens bool) (prompts []host.Prompt) {
-	items := []value{v}
+func decodePrompts(v httpapi.Value, addSpecialTokens bool) (prompts []host.Prompt) {
+	items := []httpapi.Value{v}
 	if first := v.Get("0"); v.IsArray() && first.Exists() && first.Type != gjson.Number {
-		items = v.list(maxSamples)
+		items = v.List(maxSamples)
 	}
 	for _, item := range items {
 		switch {
 		case item.Type == gjson.String:
 			prompts = append(prompts, textPrompt(item.Str, addSpecialTokens))
 		case item.IsArray():
-			prompts = append(prompts, host.Tokens(item.tokens(math.MaxInt)))
+			prompts = append(prompts, host.Tokens(item.Tokens(math.MaxInt)))
 		default:
-			item.mustBe("a string or an array of token ids")
+			item.MustBe("a string or an array of token ids")
 		}
 	}
 	return prompts
@@ -113,17 +126,15 @@ type textChoice struct {
 	promptDetails
 }
 
-// textFormat is the [format] of /v1/completions.
-type textFormat struct {
+// textEncoder writes the response of /v1/completions.
+type textEncoder struct {
 	*textRequest
 	base       completion
 	vocabulary vocabulary
 	offsets    []int // by sample, the characters in its tokens so far
 }
 
-func (f *textFormat) emptyChunk() completion { return f.base.with(textCompletion) }
-
-func (f *textFormat) promptBytes(_, promptLen int) int {
+func (f *textEncoder) promptBytes(_, promptLen int) int {
 	n := f.promptDetailBytes(promptLen)
 	if f.echo && f.params.Logprobs != nil {
 		n += promptLen * (1 + *f.params.Logprobs) * logprobJSONBytes
@@ -131,17 +142,37 @@ func (f *textFormat) promptBytes(_, promptLen int) int {
 	return n
 }
 
-func (f *textFormat) whole(outputs []host.Output) completion {
+func (f *textEncoder) sendWhole(x *httpapi.Exchange, g *httpapi.Generation) error {
+	// Joining the texts piece by piece would take quadratic time.
+	outputs, texts := make([]host.Output, g.Samples()), make([]strings.Builder, g.Samples())
+	if err := g.Each(func(piece host.Output, _ bool) error {
+		texts[piece.Index].WriteString(piece.Text)
+		piece.Text = ""
+		outputs[piece.Index].Append(piece)
+		return nil
+	}); err != nil {
+		return err
+	}
 	response := f.base.with(textCompletion)
-	response.Choices = listOf(outputs, func(out host.Output) any { return f.choice(out, true) })
-	return response
+	response.Usage = newUsage(x.Usage)
+	response.Choices = httpapi.ListOf(outputs, func(out host.Output) any {
+		out.Text = texts[out.Index].String()
+		return f.choice(out, true)
+	})
+	return x.Respond(http.StatusOK, response)
 }
 
-func (f *textFormat) chunks(piece host.Output, first bool) []completion {
-	return []completion{f.base.with(textCompletion, f.choice(piece, first))}
+func (f *textEncoder) sendPieces(x *httpapi.Exchange, g *httpapi.Generation) error {
+	usages := make([]turn.Usage, g.Samples())
+	return f.sendStream(x, f.base.with(textCompletion), func() error {
+		return g.Each(func(piece host.Output, first bool) error {
+			usages[piece.Index].Add(piece, first)
+			return f.sendChunks(x, usages[piece.Index], f.base.with(textCompletion, f.choice(piece, first)))
+		})
+	})
 }
 
-func (f *textFormat) choice(out host.Output, first bool) textChoice {
+func (f *textEncoder) choice(out host.Output, first bool) textChoice {
 	c := textChoice{choice: f.newChoice(out), Text: out.Text}
 	if first {
 		c.promptDetails = f.promptDetails(f.vocabulary, out)
@@ -156,7 +187,7 @@ func (f *textFormat) choice(out host.Output, first bool) textChoice {
 	return c
 }
 
-func (f *textFormat) promptText(out host.Output) string {
+func (f *textEncoder) promptText(out host.Output) string {
 	switch prompt := f.prompts[out.Index/f.params.N].(type) {
 	case host.Text:
 		return string(prompt)

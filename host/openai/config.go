@@ -4,16 +4,14 @@
 package openai
 
 import (
-	"encoding/json"
-	"errors"
+	"cmp"
 	"fmt"
 	"log/slog"
-	"maps"
 	"slices"
-	"strings"
 	"unicode/utf8"
 
-	"github.com/belay-engine/belay/host/openai/internal/reply"
+	"github.com/belay-engine/belay/host/internal/httpapi"
+	"github.com/belay-engine/belay/host/internal/turn"
 )
 
 // Config says how to present an engine. Errors name a field by its flag in the
@@ -54,54 +52,22 @@ type Config struct {
 // DefaultRequestMemory is the default of [Config.MaxRequestMemory].
 const DefaultRequestMemory = 768 << 20
 
-// minRequestMemory is the least that leaves room for ordinary requests.
-const minRequestMemory = 1 << 20
-
-// The reasoning parsers. Both read <think> blocks, but DeepSeek-R1 thinks even
-// when nothing has opened one.
-const (
-	qwen3      = "qwen3"
-	deepSeekR1 = "deepseek_r1"
-)
-
-func toolCallParsers() map[string]reply.CallFormat {
-	return map[string]reply.CallFormat{"hermes": reply.Tagged, "llama3_json": reply.Bare, "llama4_json": reply.Bare}
-}
-
 // Validate returns the error that [NewHandler] would, without needing an engine.
 func (c Config) Validate() error {
-	if _, ok := toolCallParsers()[c.ToolCallParser]; !ok && c.ToolCallParser != "" {
-		return fmt.Errorf("--tool-call-parser is %q, but must be one of %s",
-			c.ToolCallParser, strings.Join(slices.Sorted(maps.Keys(toolCallParsers())), ", "))
-	}
-	if !slices.Contains([]string{"", qwen3, deepSeekR1}, c.ReasoningParser) {
-		return fmt.Errorf("--reasoning-parser is %q, but must be %s or %s", c.ReasoningParser, qwen3, deepSeekR1)
-	}
-	if _, err := c.templateArgs(); err != nil {
-		return err
-	}
-	if _, err := parseOrigins(c.AllowedOrigins); err != nil {
-		return err
-	}
-	if c.MaxRequestMemory != 0 && c.MaxRequestMemory < minRequestMemory {
-		return fmt.Errorf("--max-request-memory is %d bytes, but must be at least 1M", c.MaxRequestMemory)
-	}
 	for _, name := range c.ModelNames {
 		if name == "" || !utf8.ValidString(name) {
 			return fmt.Errorf("--served-model-name is %q, but must be text that is not empty", name)
 		}
 	}
-	if slices.ContainsFunc(c.APIKeys, func(key string) bool { return key == "" || key != strings.TrimSpace(key) }) {
-		return errors.New("--api-key cannot be empty, or begin or end with white space: no client could send it")
-	}
-	return nil
+	return c.service().Validate()
 }
 
-func (c Config) templateArgs() (args templateArgs, err error) {
-	if c.TemplateArgs != "" && json.Unmarshal([]byte(c.TemplateArgs), &args) != nil {
-		return nil, fmt.Errorf("--default-chat-template-kwargs must be a JSON object, not %s", c.TemplateArgs)
+func (c Config) service() httpapi.Config {
+	return httpapi.Config{
+		ModelNames: c.names(), APIKeys: c.APIKeys, AllowedOrigins: c.AllowedOrigins, Logger: c.Logger,
+		MaxRequestMemory: cmp.Or(c.MaxRequestMemory, DefaultRequestMemory),
+		Turn:             turn.Config{ToolCallParser: c.ToolCallParser, ReasoningParser: c.ReasoningParser, TemplateArgs: c.TemplateArgs},
 	}
-	return args, nil
 }
 
 func (c Config) names() []string {

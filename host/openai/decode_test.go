@@ -6,24 +6,11 @@ import (
 	"net/http"
 	"testing"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"github.com/tidwall/gjson"
 
-	"github.com/belay-engine/belay/host/openai/internal/reply"
+	"github.com/belay-engine/belay/host/internal/httpapi"
+	"github.com/belay-engine/belay/host/internal/turn"
 )
-
-func TestRelocateMovesReferencesAndNothingElse(t *testing.T) {
-	t.Parallel()
-	for schema, want := range map[string]string{
-		``: noParameters,
-		`{"$schema":"s","$id":"i","properties":{"z":{"$ref":"#"},"a":{"$ref":"other.json"}}}`: `{"type":"object","properties":{"z":{"$ref":"#/t"},"a":{"$ref":"other.json"}}}`,
-		`{"$ref":"#/$defs/A","$defs":{"A":{"anyOf":[{"$ref":"#/$defs/A"}, true]}}}`:           `{"$ref":"#/t/$defs/A","$defs":{"A":{"anyOf":[{"$ref":"#/t/$defs/A"},true]}}}`,
-		`{"type":"object","properties":{"const":{"$ref":"#"},"$ref":{"const":{"$ref":"#"}}}}`: `{"type":"object","properties":{"const":{"$ref":"#/t"},"$ref":{"const":{"$ref":"#"}}}}`,
-	} {
-		assert.Equal(t, want, string(relocate(gjson.Parse(schema), "#/t")))
-	}
-}
 
 func FuzzDecodeRequest(f *testing.F) {
 	for _, seed := range []string{
@@ -39,7 +26,7 @@ func FuzzDecodeRequest(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte) {
 		accepted := func(err error) bool {
 			if err != nil {
-				require.Equal(t, http.StatusBadRequest, toAPIError(err).status, err)
+				require.Equal(t, http.StatusBadRequest, httpapi.AsError(err).Status, err)
 				require.Less(t, len(err.Error()), 1000)
 			}
 			return err == nil
@@ -56,25 +43,48 @@ func FuzzDecodeRequest(f *testing.F) {
 			}
 		}
 
-		body, err := parseBody(string(data), maxChatValues)
-		if !accepted(err) {
-			return
+		// A body keeps its first fault, so each decoder gets its own.
+		decodes := func(decode func(httpapi.Object)) bool {
+			body, err := httpapi.ParseBody(string(data), httpapi.MaxChatValues)
+			if !accepted(err) {
+				return false
+			}
+			valid(bytes.TrimPrefix(data, []byte("\ufeff")))
+			decode(body)
+			return accepted(body.Err())
 		}
-		valid(bytes.TrimPrefix(data, []byte("\ufeff")))
-		parsed := body.err()
 		var text textRequest
-		if text.decode(body); accepted(body.err()) {
+		if decodes(text.decode) {
 			bounded(text.options, len(text.prompts))
 		}
-		body.fault = parsed
 		var r chatRequest
-		if r.decode(body, reply.Tagged, nil); accepted(body.err()) {
+		if decodes(r.decode) {
 			bounded(r.options, 1)
-			require.NotEmpty(t, r.chat.Messages)
-			valid(r.chat.Tools, r.chat.TemplateArgs, r.chat.Messages[0].Extra)
+			require.NotEmpty(t, r.turn.Messages)
+			chat, err := new(turn.Model).Chat(t.Context(), r.turn.Conversation)
+			require.NoError(t, err)
+			valid(chat.Tools, chat.TemplateArgs, chat.Messages[0].Extra)
 		}
-		body.fault = parsed
-		require.NotNil(t, decodeTokenize(body, nil))
-		accepted(body.err())
+		decodes(func(body httpapi.Object) {
+			prompt, conversation := decodeTokenize(body)
+			require.True(t, prompt != nil || len(conversation.Messages) > 0 || body.Err() != nil)
+		})
 	})
+}
+
+func TestArgumentsThatSpanStepsNameTheirCallOnlyByIndex(t *testing.T) {
+	t.Parallel()
+	f, begun := chatEncoder{chatRequest: &chatRequest{}}, 0
+	delta := func(step ...turn.Event) string {
+		data, err := json.Marshal(f.delta(step, &begun))
+		require.NoError(t, err)
+		return string(data)
+	}
+	start := func(id string) turn.Event {
+		return turn.Event{Kind: turn.CallStart, Call: turn.Call{ID: id, Name: "f"}}
+	}
+	require.JSONEq(t, `{"tool_calls":[{"index":0,"id":"a","type":"function","function":{"name":"f","arguments":"{"}}]}`,
+		delta(start("a"), turn.Event{Kind: turn.CallArguments, Text: "{"}))
+	require.JSONEq(t, `{"tool_calls":[{"index":0,"function":{"arguments":"}"}},{"index":1,"id":"b","type":"function","function":{"name":"f","arguments":""}}]}`,
+		delta(turn.Event{Kind: turn.CallArguments, Text: "}"}, turn.Event{Kind: turn.CallEnd}, start("b")))
 }

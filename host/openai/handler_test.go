@@ -11,8 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/tidwall/gjson"
 
+	"github.com/belay-engine/belay/host/internal/apitest"
 	"github.com/belay-engine/belay/host/openai"
-	"github.com/belay-engine/belay/host/openai/internal/apitest"
 )
 
 func TestValidateNamesTheFlag(t *testing.T) {
@@ -21,7 +21,7 @@ func TestValidateNamesTheFlag(t *testing.T) {
 	require.NoError(t, openai.Config{}.Validate())
 	for want, cfg := range map[string]openai.Config{
 		`--tool-call-parser is "mistral", but must be one of hermes, llama3_json, llama4_json`: {ToolCallParser: "mistral"},
-		`--reasoning-parser is "granite", but must be qwen3 or deepseek_r1`:                    {ReasoningParser: "granite"},
+		`--reasoning-parser is "granite", but must be one of deepseek_r1, qwen3`:               {ReasoningParser: "granite"},
 		"--api-key cannot be empty":                            {APIKeys: []string{"k", ""}},
 		"--default-chat-template-kwargs must be a JSON object": {TemplateArgs: "[1]"},
 		`--allowed-origins has "localhost:3000"`:               {AllowedOrigins: []string{"localhost:3000"}},

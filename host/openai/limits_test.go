@@ -15,8 +15,8 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/internal/apitest"
 	"github.com/belay-engine/belay/host/openai"
-	"github.com/belay-engine/belay/host/openai/internal/apitest"
 	"github.com/belay-engine/belay/internal/testing/scripted"
 )
 

@@ -7,6 +7,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/internal/httpapi"
 	"github.com/belay-engine/belay/plugin"
 )
 
@@ -40,10 +41,10 @@ func (v vocabulary) name(token int32) string {
 
 // textLogprobs is the logprobs of a text completion: four lists of one length.
 type textLogprobs struct {
-	Tokens        list[string]             `json:"tokens"`
-	TokenLogprobs list[*float32]           `json:"token_logprobs"`
-	TopLogprobs   list[map[string]float32] `json:"top_logprobs"`
-	TextOffset    list[int]                `json:"text_offset"`
+	Tokens        httpapi.List[string]             `json:"tokens"`
+	TokenLogprobs httpapi.List[*float32]           `json:"token_logprobs"`
+	TopLogprobs   httpapi.List[map[string]float32] `json:"top_logprobs"`
+	TextOffset    httpapi.List[int]                `json:"text_offset"`
 }
 
 // textLogprobs lists an output's tokens, after its prompt's with echo. offset counts
@@ -86,7 +87,7 @@ func (v vocabulary) textLogprobs(out host.Output, echo bool, top int, offset *in
 	}
 }
 
-func column[T any](positions iter.Seq2[int32, *plugin.Logprobs], cell func(int32, *plugin.Logprobs) T) list[T] {
+func column[T any](positions iter.Seq2[int32, *plugin.Logprobs], cell func(int32, *plugin.Logprobs) T) httpapi.List[T] {
 	return func(yield func(T) bool) {
 		positions(func(token int32, scores *plugin.Logprobs) bool { return yield(cell(token, scores)) })
 	}
@@ -109,7 +110,7 @@ func (v vocabulary) byName(scores *plugin.Logprobs, top int) map[string]float32 
 }
 
 type chatLogprobs struct {
-	Content list[chatPosition] `json:"content"`
+	Content httpapi.List[chatPosition] `json:"content"`
 }
 
 type chatPosition struct {
@@ -124,7 +125,7 @@ type chatLogprob struct {
 }
 
 func (v vocabulary) chatLogprobs(positions []plugin.Logprobs) *chatLogprobs {
-	return &chatLogprobs{listOf(positions, func(scores plugin.Logprobs) chatPosition {
+	return &chatLogprobs{httpapi.ListOf(positions, func(scores plugin.Logprobs) chatPosition {
 		position := chatPosition{v.chatLogprob(scores.TokenLogprob), make([]chatLogprob, len(scores.Top))}
 		for rank, other := range scores.Top {
 			position.TopLogprobs[rank] = v.chatLogprob(other)
@@ -149,8 +150,8 @@ type rankedLogprob struct {
 }
 
 // promptLogprobs begins with null, for the prompt's first token.
-func (v vocabulary) promptLogprobs(positions []plugin.Logprobs, top int) list[map[int32]rankedLogprob] {
-	rest := listOf(positions, func(scores plugin.Logprobs) map[int32]rankedLogprob {
+func (v vocabulary) promptLogprobs(positions []plugin.Logprobs, top int) httpapi.List[map[int32]rankedLogprob] {
+	rest := httpapi.ListOf(positions, func(scores plugin.Logprobs) map[int32]rankedLogprob {
 		ranked := map[int32]rankedLogprob{scores.Token: {floored(scores.Logprob), scores.Rank, v.name(scores.Token)}}
 		for i, other := range likeliest(scores, top) {
 			ranked[other.Token] = rankedLogprob{floored(other.Logprob), i + 1, v.name(other.Token)}

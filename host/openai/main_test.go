@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/tidwall/gjson"
 
-	"github.com/belay-engine/belay/host/openai/internal/apitest"
+	"github.com/belay-engine/belay/host/internal/apitest"
 	"github.com/belay-engine/belay/internal/testing/scripted"
 )
 

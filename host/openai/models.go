@@ -2,8 +2,8 @@ package openai
 
 import (
 	"net/http"
-	"slices"
-	"strings"
+
+	"github.com/belay-engine/belay/host/internal/httpapi"
 )
 
 type modelCard struct {
@@ -19,32 +19,25 @@ type modelCard struct {
 func (a *api) card(name string) modelCard {
 	return modelCard{
 		ID: name, Object: "model", Created: a.started.Unix(), OwnedBy: "belay",
-		Root: a.root, MaxModelLen: a.engine.Info().Config.MaxModelLen,
+		Root: a.root, MaxModelLen: a.Engine.Info().Config.MaxModelLen,
 	}
 }
 
-func (a *api) listModels(x *exchange) error {
-	cards := make([]modelCard, len(a.names))
-	for i, name := range a.names {
+func (a *api) listModels(x *httpapi.Exchange) error {
+	cards := make([]modelCard, len(a.Names))
+	for i, name := range a.Names {
 		cards[i] = a.card(name)
 	}
-	return x.respond(http.StatusOK, map[string]any{"object": "list", "data": cards})
+	return x.Respond(http.StatusOK, map[string]any{"object": "list", "data": cards})
 }
 
-func (a *api) showModel(x *exchange) error {
-	name := x.r.PathValue("model")
+func (a *api) showModel(x *httpapi.Exchange) error {
+	name := x.Request.PathValue("model")
 	if name == "" {
 		return a.listModels(x)
 	}
-	if err := a.checkModel(name); err != nil {
+	if err := a.CheckModel(name); err != nil {
 		return err
 	}
-	return x.respond(http.StatusOK, a.card(name))
-}
-
-func (a *api) checkModel(name string) error {
-	if name == "" || slices.Contains(a.names, name) {
-		return nil
-	}
-	return newError(http.StatusNotFound, "model", "The model `%s` does not exist. This server has: %s", excerpt(name), strings.Join(a.names, ", "))
+	return x.Respond(http.StatusOK, a.card(name))
 }

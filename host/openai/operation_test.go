@@ -19,8 +19,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/internal/apitest"
 	"github.com/belay-engine/belay/host/openai"
-	"github.com/belay-engine/belay/host/openai/internal/apitest"
 	"github.com/belay-engine/belay/internal/testing/scripted"
 )
 

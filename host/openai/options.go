@@ -9,12 +9,13 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/internal/httpapi"
 )
 
 // options holds the fields that both completion routes have.
 type options struct {
 	params    host.Params
-	spellings spellings
+	spellings httpapi.Spellings
 
 	stream, includeUsage, continuousUsage bool
 	// promptLogprobs is vLLM's field of that name. Echo may ask the engine for more.
@@ -29,103 +30,103 @@ type options struct {
 	echo bool
 }
 
-func decodeOptions(body object) options {
+func decodeOptions(body httpapi.Object) options {
 	refuseUnsupported(body)
-	streamOptions := body.get("stream_options").object()
+	streamOptions := body.Get("stream_options").Object()
 	o := options{
 		params:         decodeParams(body),
-		spellings:      spellings{},
-		stream:         body.get("stream").boolean(false),
-		includeUsage:   streamOptions.get("include_usage").boolean(false),
-		promptLogprobs: body.get("prompt_logprobs").integer(),
-		tokenIDs:       body.get("return_token_ids").boolean(false),
-		tokensAsIDs:    body.get("return_tokens_as_token_ids").boolean(false),
+		spellings:      httpapi.Spellings{},
+		stream:         body.Get("stream").Boolean(false),
+		includeUsage:   streamOptions.Get("include_usage").Boolean(false),
+		promptLogprobs: body.Get("prompt_logprobs").Integer(),
+		tokenIDs:       body.Get("return_token_ids").Boolean(false),
+		tokensAsIDs:    body.Get("return_tokens_as_token_ids").Boolean(false),
 	}
-	o.continuousUsage = streamOptions.get("continuous_usage_stats").boolean(false) && o.includeUsage
+	o.continuousUsage = streamOptions.Get("continuous_usage_stats").Boolean(false) && o.includeUsage
 	o.params.PromptLogprobs = o.promptLogprobs
 	if o.stream && o.promptLogprobs != nil {
-		body.get("prompt_logprobs").fail("cannot be streamed")
+		body.Get("prompt_logprobs").Fail("cannot be streamed")
 	}
-	if bestOf := body.get("best_of"); or(bestOf.integer(), 1) != 1 {
-		bestOf.is(bestOf.Int() == int64(o.params.N), "equal to n: Belay does not rank samples")
+	if bestOf := body.Get("best_of"); httpapi.Or(bestOf.Integer(), 1) != 1 {
+		bestOf.Is(bestOf.Int() == int64(o.params.N), "equal to n: Belay does not rank samples")
 	}
-	if !body.get("repetition_penalty").present() && body.get("repeat_penalty").present() {
+	if !body.Get("repetition_penalty").Present() && body.Get("repeat_penalty").Present() {
 		o.spellings["repetition_penalty"] = "repeat_penalty"
 	}
 	o.decodeConstraint(body)
 	return o
 }
 
-func decodeParams(body object) host.Params {
+func decodeParams(body httpapi.Object) host.Params {
 	p := host.Params{
-		N:                 or(body.get("n").integer(), 1),
-		MinTokens:         or(body.get("min_tokens").integer(), 0),
-		Temperature:       body.get("temperature").number(),
-		TopP:              body.get("top_p").number(),
-		TopK:              body.get("top_k").integer(),
-		MinP:              body.get("min_p").number(),
-		RepetitionPenalty: cmp.Or(body.get("repetition_penalty").number(), body.get("repeat_penalty").number()),
-		FrequencyPenalty:  or(body.get("frequency_penalty").number(), 0),
-		PresencePenalty:   or(body.get("presence_penalty").number(), 0),
-		LogitBias:         decodeLogitBias(body.get("logit_bias")),
-		AllowedTokens:     body.get("allowed_token_ids").tokens(maxAllowedTokens),
-		Stop:              decodeStops(body.get("stop")),
-		IncludeStop:       body.get("include_stop_str_in_output").boolean(false),
-		StopTokens:        body.get("stop_token_ids").tokens(maxStopTokens),
-		IgnoreEOS:         body.get("ignore_eos").boolean(false),
-		KeepSpecialTokens: !body.get("skip_special_tokens").boolean(true),
-		CacheSalt:         body.get("cache_salt").name(maxSaltBytes),
+		N:                 httpapi.Or(body.Get("n").Integer(), 1),
+		MinTokens:         httpapi.Or(body.Get("min_tokens").Integer(), 0),
+		Temperature:       body.Get("temperature").Number(),
+		TopP:              body.Get("top_p").Number(),
+		TopK:              body.Get("top_k").Integer(),
+		MinP:              body.Get("min_p").Number(),
+		RepetitionPenalty: cmp.Or(body.Get("repetition_penalty").Number(), body.Get("repeat_penalty").Number()),
+		FrequencyPenalty:  httpapi.Or(body.Get("frequency_penalty").Number(), 0),
+		PresencePenalty:   httpapi.Or(body.Get("presence_penalty").Number(), 0),
+		LogitBias:         decodeLogitBias(body.Get("logit_bias")),
+		AllowedTokens:     body.Get("allowed_token_ids").Tokens(maxAllowedTokens),
+		Stop:              decodeStops(body.Get("stop")),
+		IncludeStop:       body.Get("include_stop_str_in_output").Boolean(false),
+		StopTokens:        body.Get("stop_token_ids").Tokens(maxStopTokens),
+		IgnoreEOS:         body.Get("ignore_eos").Boolean(false),
+		KeepSpecialTokens: !body.Get("skip_special_tokens").Boolean(true),
+		CacheSalt:         body.Get("cache_salt").Name(maxSaltBytes),
 	}
-	body.get("n").is(p.N >= 1 && p.N <= maxN, fmt.Sprintf("from 1 to %d", maxN))
-	body.get("allowed_token_ids").is(len(p.AllowedTokens) > 0, "a list of at least one token id")
-	if seed := body.get("seed").int64(); or(seed, -1) != -1 {
+	body.Get("n").Is(p.N >= 1 && p.N <= maxN, fmt.Sprintf("from 1 to %d", maxN))
+	body.Get("allowed_token_ids").Is(len(p.AllowedTokens) > 0, "a list of at least one token id")
+	if seed := body.Get("seed").Int64(); httpapi.Or(seed, -1) != -1 {
 		p.Seed = seed
 	}
 	return p
 }
 
 // decodeMaxTokens reads the bound on the output, under any of its names.
-func (o *options) decodeMaxTokens(body object, absent, least int) {
-	field := body.get("max_tokens")
-	if newer := body.get("max_completion_tokens"); newer.present() {
-		field, o.spellings["max_tokens"] = newer, newer.path
-	} else if llama := body.get("n_predict"); !field.present() && llama.present() {
+func (o *options) decodeMaxTokens(body httpapi.Object, absent, least int) {
+	field := body.Get("max_tokens")
+	if newer := body.Get("max_completion_tokens"); newer.Present() {
+		field, o.spellings["max_tokens"] = newer, newer.Path
+	} else if llama := body.Get("n_predict"); !field.Present() && llama.Present() {
 		if llama.Num == -1 { // For llama.cpp that is as many as the context holds.
 			o.fillContext = true
 			return
 		}
-		field, o.spellings["max_tokens"] = llama, llama.path
+		field, o.spellings["max_tokens"] = llama, llama.Path
 	}
-	o.params.MaxTokens = or(field.integer(), absent)
-	field.is(o.params.MaxTokens >= least, fmt.Sprintf("at least %d", least))
+	o.params.MaxTokens = httpapi.Or(field.Integer(), absent)
+	field.Is(o.params.MaxTokens >= least, fmt.Sprintf("at least %d", least))
 }
 
-func decodeStops(v value) (stops []string) {
-	items := []value{v}
+func decodeStops(v httpapi.Value) (stops []string) {
+	items := []httpapi.Value{v}
 	if v.Type != gjson.String {
-		v.is(v.IsArray(), "a string or an array of strings")
-		items = v.list(maxStops)
+		v.Is(v.IsArray(), "a string or an array of strings")
+		items = v.List(maxStops)
 	}
 	for _, item := range items {
 		if item.Str == "" || len(item.Str) > maxStopBytes {
-			item.mustBe(fmt.Sprintf("a string of 1 to %d bytes", maxStopBytes))
+			item.MustBe(fmt.Sprintf("a string of 1 to %d bytes", maxStopBytes))
 		}
 		stops = append(stops, strings.Clone(item.Str))
 	}
 	return stops
 }
 
-func decodeLogitBias(v value) map[int32]float64 {
-	if !v.is(v.IsObject(), "an object of token ids and biases") {
+func decodeLogitBias(v httpapi.Value) map[int32]float64 {
+	if !v.Is(v.IsObject(), "an object of token ids and biases") {
 		return nil
 	}
 	biases := map[int32]float64{}
-	v.each(maxLogitBiases, func(key, bias gjson.Result) {
+	v.Each(maxLogitBiases, func(key, bias gjson.Result) {
 		id, err := strconv.ParseInt(key.Str, 10, 32)
 		if err != nil {
-			v.fail("has the key %s, which is not a token id", excerpt(key.Raw))
+			v.Fail("has the key %s, which is not a token id", httpapi.Excerpt(key.Raw))
 		} else if bias.Type != gjson.Number {
-			v.fail("has the bias %s, which is not a number", excerpt(bias.Raw))
+			v.Fail("has the bias %s, which is not a number", httpapi.Excerpt(bias.Raw))
 		}
 		biases[int32(id)] = bias.Num
 	})

@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/belay-engine/belay/host/openai/internal/apitest"
+	"github.com/belay-engine/belay/host/internal/apitest"
 	"github.com/belay-engine/belay/internal/testing/scripted"
 	"github.com/belay-engine/belay/plugin"
 )

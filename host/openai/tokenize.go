@@ -8,6 +8,8 @@ import (
 
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/host/internal/budget"
+	"github.com/belay-engine/belay/host/internal/httpapi"
+	"github.com/belay-engine/belay/host/internal/turn"
 )
 
 type tokenized struct {
@@ -18,82 +20,93 @@ type tokenized struct {
 	TokenStrs any `json:"token_strs"`
 }
 
-func (a *api) tokenize(x *exchange) error {
+func (a *api) tokenize(x *httpapi.Exchange) error {
 	var prompt host.Prompt
+	var conversation turn.Conversation
 	var withText bool
-	if err := a.readRequest(x, bodyLimit{maxTokenizeBytes, maxChatValues}, func(body object) {
-		prompt, withText = decodeTokenize(body, a.templateArgs), body.get("return_token_strs").boolean(false)
+	if err := x.ReadRequest(httpapi.BodyLimit{Bytes: maxTokenizeBytes, Values: httpapi.MaxChatValues}, func(body httpapi.Object) {
+		prompt, conversation = decodeTokenize(body)
+		withText = body.Get("return_token_strs").Boolean(false)
 	}); err != nil {
 		return err
 	}
-	tokens, err := a.engine.TokenizeContext(x.r.Context(), prompt)
+	if prompt == nil {
+		chat, err := a.Model.Chat(x.Request.Context(), conversation)
+		if err != nil {
+			return err
+		}
+		prompt = chat
+	}
+	tokens, err := a.Engine.TokenizeContext(x.Request.Context(), prompt)
 	if err != nil {
 		return err
 	}
-	if err := x.account.Hold(4*int64(cap(tokens)), "its tokens"); err != nil {
+	if err := x.Account.Hold(4*int64(cap(tokens)), "its tokens"); err != nil {
 		return err
 	}
-	response := tokenized{Count: len(tokens), MaxModelLen: a.engine.Info().Config.MaxModelLen, Tokens: tokens}
+	response := tokenized{Count: len(tokens), MaxModelLen: a.Engine.Info().Config.MaxModelLen, Tokens: tokens}
 	if tokens == nil {
 		response.Tokens = []int32{}
 	}
 	if withText {
-		response.TokenStrs = listOf(tokens, vocabulary{engine: a.engine}.name)
+		response.TokenStrs = httpapi.ListOf(tokens, vocabulary{engine: a.Engine}.name)
 	}
-	return x.respond(http.StatusOK, response)
+	return x.Respond(http.StatusOK, response)
 }
 
-func decodeTokenize(body object, defaults templateArgs) host.Prompt {
+// decodeTokenize returns a prompt, or else a conversation.
+func decodeTokenize(body httpapi.Object) (host.Prompt, turn.Conversation) {
 	refuseUnsupported(body)
-	prompt := body.get("prompt")
-	if body.get("messages").present() {
-		prompt.is(false, "absent when there are messages")
-		chat, _ := decodeConversation(body, defaults)
-		return chat
+	prompt := body.Get("prompt")
+	if body.Get("messages").Present() {
+		prompt.Is(false, "absent when there are messages")
+		return nil, decodeConversation(body)
 	}
 	if prompt.Type != gjson.String {
-		prompt.mustBe("a string, unless there are messages")
+		prompt.MustBe("a string, unless there are messages")
 	}
-	return textPrompt(prompt.Str, body.get("add_special_tokens").boolean(true))
+	return textPrompt(prompt.Str, body.Get("add_special_tokens").Boolean(true)), turn.Conversation{}
 }
 
-func (a *api) detokenize(x *exchange) error {
+func (a *api) detokenize(x *httpapi.Exchange) error {
 	var tokens []int32
 	var size int
-	if err := a.readRequest(x, bodyLimit{maxBodyBytes, math.MaxInt}, func(body object) {
-		field := body.get("tokens")
-		if !field.present() {
-			field.mustBe("an array of token ids")
+	if err := x.ReadRequest(httpapi.BodyLimit{Bytes: httpapi.MaxBodyBytes, Values: math.MaxInt}, func(body httpapi.Object) {
+		field := body.Get("tokens")
+		if !field.Present() {
+			field.MustBe("an array of token ids")
 		}
-		tokens = field.tokens(maxDetokenizeTokens)
+		tokens = field.Tokens(maxDetokenizeTokens)
 		size = a.textBytes(tokens)
 	}); err != nil {
 		return err
 	}
-	if err := x.holdText(size); err != nil {
+	if err := holdText(x, size); err != nil {
 		return err
 	}
-	turn, err := x.account.Turn(x.r.Context(), budget.TextCost(len(tokens)+size/8))
+	work, err := x.Account.Turn(x.Request.Context(), budget.TextCost(len(tokens)+size/8))
 	if err != nil {
 		return err
 	}
-	defer turn.End()
-	text, err := a.engine.Detokenize(tokens)
-	turn.End() // The response waits for the client.
+	defer work.End()
+	text, err := a.Engine.Detokenize(tokens)
+	work.End() // The response waits for the client.
 	if err != nil {
 		return err
 	}
-	return x.respond(http.StatusOK, map[string]string{"prompt": text})
+	return x.Respond(http.StatusOK, map[string]string{"prompt": text})
 }
 
 // textBytes returns about the size of the text of tokens.
 func (a *api) textBytes(tokens []int32) (n int) {
 	for _, token := range tokens {
-		n += len(a.engine.TokenBytes(token))
+		n += len(a.Engine.TokenBytes(token))
 	}
 	return n
 }
 
 // holdText counts a text that is made from tokens for the response. It is in memory
 // as a string and in JSON, where a control character takes six bytes, until it is read.
-func (x *exchange) holdText(bytes int) error { return x.account.Hold(8*int64(bytes), "its text") }
+func holdText(x *httpapi.Exchange, bytes int) error {
+	return x.Account.Hold(8*int64(bytes), "its text")
+}

@@ -1,13 +1,12 @@
 package openai
 
 import (
-	"github.com/tidwall/gjson"
-	"github.com/tidwall/pretty"
+	"github.com/belay-engine/belay/host/internal/httpapi"
 )
 
 // refuseUnsupported fails a request with a field of OpenAI's or another server's
 // that would change the answer, unless its value asks for nothing.
-func refuseUnsupported(body object) {
+func refuseUnsupported(body httpapi.Object) {
 	const noSampler = "Belay lacks this sampler; it has temperature, top_p, top_k, min_p and the penalties"
 	for _, f := range []struct{ field, neutral, why string }{
 		{"audio", "", "Belay generates only text"},
@@ -54,16 +53,8 @@ func refuseUnsupported(body object) {
 		{"ebnf", `""`, "use a JSON schema, a regex or a list of choices"},
 		{"regex", `""`, "put it in structured_outputs"},
 	} {
-		if v := body.get(f.field); v.present() && !v.equals(f.neutral) {
-			v.fail("is not supported: %s", f.why)
+		if v := body.Get(f.field); v.Present() && !v.Equals(f.neutral) {
+			v.Fail("is not supported: %s", f.why)
 		}
 	}
-}
-
-// equals reports whether v is the value that a compact JSON text spells.
-func (v value) equals(text string) bool {
-	if other := gjson.Parse(text); v.Type == gjson.Number {
-		return other.Type == gjson.Number && v.Num == other.Num
-	}
-	return string(pretty.Ugly([]byte(v.Raw))) == text
 }

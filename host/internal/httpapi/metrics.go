@@ -1,4 +1,4 @@
-package openai
+package httpapi
 
 import (
 	"net/http"
@@ -82,8 +82,9 @@ func lengthBuckets(limit int) (buckets []float64) {
 	}
 }
 
-func (m *metrics) serve(x *exchange) error {
-	m.handler.ServeHTTP(x.w, x.r)
+// ServeMetrics answers with the Prometheus metrics.
+func (s *Service) ServeMetrics(x *Exchange) error {
+	s.metrics.handler.ServeHTTP(x.w, x.Request)
 	return nil
 }
 

@@ -1,4 +1,4 @@
-package openai
+package turn
 
 import (
 	"encoding/json"
@@ -13,20 +13,20 @@ const noParameters = `{"type":"object","properties":{},"additionalProperties":fa
 
 // callSchema returns the JSON schema of a call of one of the tools, or with many
 // of a list of such calls. Each tool's parameters become an entry of $defs.
-func callSchema(tools []tool, many bool) map[string]any {
+func callSchema(tools []Tool, many bool) map[string]any {
 	definitions := map[string]json.RawMessage{}
 	calls := make([]any, len(tools))
 	for i, t := range tools {
 		key := "tool" + strconv.Itoa(i)
 		location := "#/$defs/" + key
-		definitions[key] = relocate(t.parameters.Result, location)
+		definitions[key] = relocate(gjson.Parse(t.Parameters), location)
 		calls[i] = map[string]any{
 			"type": "object",
 			// A struct keeps the name first, where the model must write it.
 			"properties": struct {
 				Name      any `json:"name"`
 				Arguments any `json:"arguments"`
-			}{map[string]string{"const": t.name}, map[string]string{"$ref": location}},
+			}{map[string]string{"const": t.Name}, map[string]string{"$ref": location}},
 			"required":             []string{"name", "arguments"},
 			"additionalProperties": false,
 		}

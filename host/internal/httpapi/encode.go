@@ -1,11 +1,10 @@
-package openai
+package httpapi
 
 import (
 	jsonv1 "encoding/json"
 	"encoding/json/jsontext"
 	"encoding/json/v2"
 	"iter"
-	"net/http"
 	"time"
 
 	"github.com/belay-engine/belay/host/internal/budget"
@@ -18,12 +17,12 @@ const (
 	sliceCost = time.Millisecond
 )
 
-// list is a JSON array whose items are made as they are written, so that a large
+// List is a JSON array whose items are made as they are written, so that a large
 // response is never in memory as a whole. It can be written only once.
-type list[T any] iter.Seq[T]
+type List[T any] iter.Seq[T]
 
 // MarshalJSONTo writes the items.
-func (l list[T]) MarshalJSONTo(e *jsontext.Encoder) error {
+func (l List[T]) MarshalJSONTo(e *jsontext.Encoder) error {
 	if err := e.WriteToken(jsontext.BeginArray); err != nil {
 		return err
 	}
@@ -35,8 +34,8 @@ func (l list[T]) MarshalJSONTo(e *jsontext.Encoder) error {
 	return e.WriteToken(jsontext.EndArray)
 }
 
-// listOf returns the list of what convert makes of each item.
-func listOf[S, T any](items []S, convert func(S) T) list[T] {
+// ListOf returns the list of what convert makes of each item.
+func ListOf[S, T any](items []S, convert func(S) T) List[T] {
 	return func(yield func(T) bool) {
 		for _, item := range items {
 			if !yield(convert(item)) {
@@ -48,7 +47,7 @@ func listOf[S, T any](items []S, convert func(S) T) list[T] {
 
 // encode appends value and a newline to what is unsent. Of a large value it sends
 // all but the end, under the given status if the header has yet to go.
-func (x *exchange) encode(status int, value any) error {
+func (x *Exchange) encode(status int, value any) error {
 	w := &sliceWriter{x: x, status: status}
 	defer w.endTurn()
 	err := json.MarshalWrite(w, value, jsonv1.DefaultOptionsV1(), jsontext.EscapeForHTML(false))
@@ -59,7 +58,7 @@ func (x *exchange) encode(status int, value any) error {
 // sliceWriter collects an encoder's output. After each slice it gives up the
 // processor, sends the slice, and waits for another turn.
 type sliceWriter struct {
-	x      *exchange
+	x      *Exchange
 	status int
 	turn   *budget.Turn // nil during the first slice, which is all of most values
 }
@@ -73,7 +72,7 @@ func (w *sliceWriter) Write(p []byte) (n int, err error) {
 			if err := x.flush(); err != nil {
 				return n, err
 			}
-			if w.turn, err = x.account.Turn(x.r.Context(), sliceCost); err != nil {
+			if w.turn, err = x.Account.Turn(x.Request.Context(), sliceCost); err != nil {
 				return n, err
 			}
 		}
@@ -87,18 +86,4 @@ func (w *sliceWriter) endTurn() {
 	if w.turn != nil {
 		w.turn.End()
 	}
-}
-
-// The size in JSON that is counted for a logprob with its token, and for a token id.
-const logprobJSONBytes, tokenJSONBytes = 64, 8
-
-// responseSize counts the lists in a response against maxResponseBytes.
-type responseSize int64
-
-func (s *responseSize) add(bytes int) error {
-	if *s += responseSize(bytes); *s > maxResponseBytes {
-		return newError(http.StatusBadRequest, "", "the response's logprobs and token ids pass the limit of %d MiB: "+
-			"ask for fewer logprobs, prompts, samples or tokens", maxResponseBytes>>20)
-	}
-	return nil
 }

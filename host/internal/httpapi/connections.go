@@ -1,4 +1,4 @@
-package openai
+package httpapi
 
 import (
 	linked "container/list"
@@ -23,12 +23,8 @@ const (
 )
 
 // LimitConnections returns a listener that keeps server to limit open connections, and
-// 16 spare ones. The server must serve it, with any TLS on top.
-//
-// A connection beyond the limit takes the place of the one that has been idle for
-// longest. If all are busy it is a spare one: it may make one GET, such as a health
-// probe, and gets a 429 for anything else.
-func LimitConnections(server *http.Server, listener net.Listener, limit int) net.Listener {
+// a few spare ones, on which anything but a GET gets a 429 in the shape of api.
+func LimitConnections(server *http.Server, listener net.Listener, limit int, api API) net.Listener {
 	handler, connState, connContext := server.Handler, server.ConnState, server.ConnContext
 	server.ConnContext = func(ctx context.Context, conn net.Conn) context.Context {
 		if connContext != nil {
@@ -51,7 +47,7 @@ func LimitConnections(server *http.Server, listener net.Listener, limit int) net
 			// A slow body must not keep the spare connection from the next client.
 			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(quietTime))
 			if r.Method != http.MethodGet && r.Method != http.MethodHead {
-				newExchange(w, r).fail(newError(http.StatusTooManyRequests, "",
+				newExchange(w, r, api).fail(Errorf(http.StatusTooManyRequests, "",
 					"the server is busy: all its %d connections (--max-connections) have a request. Try again shortly", limit))
 				return
 			}

@@ -1,4 +1,4 @@
-package openai
+package httpapi
 
 import (
 	"fmt"
@@ -32,22 +32,22 @@ func (o origins) has(origin string) bool {
 
 // grant lets a page from a listed origin read the response. It reports whether the
 // request is a browser's preflight, which it has then answered.
-func (o origins) grant(x *exchange) (answered bool) {
+func (o origins) grant(x *Exchange) (answered bool) {
 	if len(o) == 0 {
 		return false
 	}
-	header, origin := x.w.Header(), x.r.Header.Get("Origin")
+	header, origin := x.w.Header(), x.Request.Header.Get("Origin")
 	header.Add("Vary", "Origin")
 	if origin == "" || !o.has(origin) {
 		return false
 	}
 	header.Set("Access-Control-Allow-Origin", origin)
 	header.Set("Access-Control-Expose-Headers", "X-Request-Id, Retry-After")
-	if x.r.Method != http.MethodOptions || x.r.Header.Get("Access-Control-Request-Method") == "" {
+	if x.Request.Method != http.MethodOptions || x.Request.Header.Get("Access-Control-Request-Method") == "" {
 		return false
 	}
 	header.Set("Access-Control-Allow-Methods", "GET, POST")
-	header.Set("Access-Control-Allow-Headers", x.r.Header.Get("Access-Control-Request-Headers"))
+	header.Set("Access-Control-Allow-Headers", x.Request.Header.Get("Access-Control-Request-Headers"))
 	header.Set("Access-Control-Max-Age", "600")
 	x.w.WriteHeader(http.StatusOK)
 	return true
@@ -61,13 +61,13 @@ func (o origins) check(r *http.Request) error {
 		return nil
 	}
 	if crossOrigin(r, origin, site) {
-		return newError(http.StatusForbidden, "", "a page from %q may not use this server. To let it, list its origin in --allowed-origins, or set --api-key",
-			excerpt(origin))
+		return Errorf(http.StatusForbidden, "", "a page from %q may not use this server. To let it, list its origin in --allowed-origins, or set --api-key",
+			Excerpt(origin))
 	}
 	// A page can point its own name at this machine, and is then of the same origin.
 	if onLoopback(r) && !localName(r.Host) && !o.has("http://"+r.Host) && !o.has("https://"+r.Host) {
-		return newError(http.StatusForbidden, "", "a browser has reached this server's loopback address under the name %q. "+
-			"If that is your proxy's, list its origin in --allowed-origins, or set --api-key", excerpt(r.Host))
+		return Errorf(http.StatusForbidden, "", "a browser has reached this server's loopback address under the name %q. "+
+			"If that is your proxy's, list its origin in --allowed-origins, or set --api-key", Excerpt(r.Host))
 	}
 	return nil
 }

@@ -1,4 +1,4 @@
-package openai
+package httpapi
 
 import (
 	"maps"

@@ -1,4 +1,4 @@
-package openai
+package httpapi
 
 import (
 	"errors"
@@ -20,14 +20,14 @@ const (
 	minChunkBytes, maxChunkBytes = 1 << 10, 32 << 10
 )
 
-// readRequest reads a request's JSON body and, if it is for this model, passes it
+// ReadRequest reads a request's JSON body and, if it is for this model, passes it
 // to decode. That runs in a turn, and reports faults through the body's values.
-func (a *api) readRequest(x *exchange, limit bodyLimit, decode func(body object)) error {
-	chunks, size, err := x.readBody(limit.bytes)
+func (x *Exchange) ReadRequest(limit BodyLimit, decode func(body Object)) error {
+	chunks, size, err := x.readBody(limit.Bytes)
 	if err != nil {
 		return err
 	}
-	turn, err := x.account.Turn(x.r.Context(), budget.TextCost(size))
+	turn, err := x.Account.Turn(x.Request.Context(), budget.TextCost(size))
 	if err != nil {
 		return err
 	}
@@ -37,28 +37,28 @@ func (a *api) readRequest(x *exchange, limit bodyLimit, decode func(body object)
 	for _, chunk := range chunks {
 		text.Write(chunk)
 	}
-	body, err := parseBody(text.String(), limit.values)
+	body, err := ParseBody(text.String(), limit.Values)
 	if err != nil {
 		return err
 	}
-	if err := a.checkModel(body.get("model").text()); err != nil {
+	if err := x.service.CheckModel(body.Get("model").Text()); err != nil {
 		return err
 	}
-	x.adoptID(body.get("request_id"))
+	x.adoptID(body.Get("request_id"))
 	decode(body)
-	return body.err()
+	return body.Err()
 }
 
 // readBody returns the body in chunks. It counts them as they arrive, so that a
 // length that is only announced holds little.
-func (x *exchange) readBody(limit int64) (chunks [][]byte, size int, err error) {
-	if x.r.ContentLength > limit {
+func (x *Exchange) readBody(limit int64) (chunks [][]byte, size int, err error) {
+	if x.Request.ContentLength > limit {
 		return nil, 0, bodyError(&http.MaxBytesError{Limit: limit})
 	}
-	source := yieldingReader{http.MaxBytesReader(x.w, x.r.Body, limit)}
+	source := yieldingReader{http.MaxBytesReader(x.w, x.Request.Body, limit)}
 	for err == nil {
 		room := min(max(size, minChunkBytes), maxChunkBytes)
-		if err := x.account.Hold(bodyCopies*int64(room), "its body"); err != nil {
+		if err := x.Account.Hold(bodyCopies*int64(room), "its body"); err != nil {
 			clear(chunks)
 			x.releaseBody()
 			// Most clients read no answer until they have sent the whole request.
@@ -91,8 +91,8 @@ func (r yieldingReader) Read(p []byte) (int, error) {
 }
 
 // releaseBody stops counting the body. Nothing may still refer to any part of it.
-func (x *exchange) releaseBody() {
-	x.account.Release(x.bodyBytes)
+func (x *Exchange) releaseBody() {
+	x.Account.Release(x.bodyBytes)
 	x.bodyBytes = 0
 }
 
@@ -100,13 +100,13 @@ func bodyError(err error) error {
 	tooLong, over := errors.AsType[*http.MaxBytesError](err)
 	switch {
 	case over:
-		return newError(http.StatusRequestEntityTooLarge, "", "the request's body is larger than %d MiB, the limit of this route", tooLong.Limit>>20)
+		return Errorf(http.StatusRequestEntityTooLarge, "", "the request's body is larger than %d MiB, the limit of this route", tooLong.Limit>>20)
 	case errors.Is(err, budget.ErrTooLarge):
-		return newError(http.StatusRequestEntityTooLarge, "", "%v", err)
+		return Errorf(http.StatusRequestEntityTooLarge, "", "%v", err)
 	case errors.Is(err, budget.ErrFull):
 		return err
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		return newError(http.StatusRequestTimeout, "", "the request's body did not arrive in time")
+		return Errorf(http.StatusRequestTimeout, "", "the request's body did not arrive in time")
 	}
-	return newError(http.StatusBadRequest, "", "cannot read the request's body: %v", err)
+	return Errorf(http.StatusBadRequest, "", "cannot read the request's body: %v", err)
 }

@@ -1,0 +1,201 @@
+// Package turn runs one turn of a conversation, whatever API it came through. A
+// [Request] goes in, and the model's reply comes out as [Event]s.
+//
+// The package knows nothing of HTTP. A request that cannot be served gives a
+// [host.RequestError], which names the field as the chat completions API does.
+package turn
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"encoding/json/jsontext"
+	jsonv2 "encoding/json/v2"
+	"fmt"
+	"maps"
+	"strconv"
+	"strings"
+
+	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/internal/budget"
+)
+
+// Conversation is what the chat template sees.
+type Conversation struct {
+	Messages []Message
+	Tools    []Tool
+	// ReasoningEffort, if set, also switches thinking on, or off if it is "none".
+	ReasoningEffort string
+	// TemplateArgs takes precedence over ReasoningEffort and the server's defaults.
+	TemplateArgs TemplateArgs
+	// These three are those of [host.Chat].
+	NoGenerationPrompt, ContinueFinalMessage, AddSpecialTokens bool
+}
+
+// TemplateArgs holds variables for the chat template.
+type TemplateArgs map[string]json.RawMessage
+
+// The roles that every template knows.
+const (
+	System     = "system"
+	User       = "user"
+	Assistant  = "assistant"
+	ToolResult = "tool"
+)
+
+// Message is one message of a conversation.
+type Message struct {
+	Role, Name string
+	Content    []Part
+	// Reasoning and Calls belong to an assistant's message.
+	Reasoning string
+	Calls     []Call
+	// CallID names the call that a tool's result answers.
+	CallID string
+}
+
+// Part is a part of a message's content. The template sees a newline between two texts.
+type Part struct {
+	Text string
+}
+
+// Call is a call of a tool.
+type Call struct {
+	ID, Name string
+	// Arguments is a JSON object. In a conversation, "" stands for an empty one.
+	Arguments string
+}
+
+// Tool is a function that the model may call.
+type Tool struct {
+	Name, Description string
+	// Parameters is the JSON schema of the arguments, or "" if there are none.
+	Parameters string
+	// Definition, if set, is the tool in OpenAI's form as the client wrote it. The
+	// template then sees its keys in their order, with any that are unknown here.
+	Definition string
+}
+
+// Chat returns the prompt of a conversation, for the engine to tokenize or continue.
+func (m *Model) Chat(ctx context.Context, c Conversation) (host.Chat, error) {
+	work, err := budget.FromContext(ctx).Turn(ctx, budget.TextCost(c.size()))
+	if err != nil {
+		return host.Chat{}, err
+	}
+	defer work.End()
+	chat := host.Chat{
+		Messages:           make([]host.Message, len(c.Messages)),
+		NoGenerationPrompt: c.NoGenerationPrompt, ContinueFinalMessage: c.ContinueFinalMessage, AddSpecialTokens: c.AddSpecialTokens,
+	}
+	for i, message := range c.Messages {
+		if chat.Messages[i], err = message.forTemplate(); err != nil {
+			return host.Chat{}, err
+		}
+	}
+	if chat.Tools, err = toolsForTemplate(c.Tools); err != nil {
+		return host.Chat{}, err
+	}
+	chat.TemplateArgs, err = c.argsOver(m.templateArgs)
+	return chat, err
+}
+
+// size returns the bytes of a text that is about as much work to convert.
+func (c Conversation) size() (n int) {
+	const itemBytes = 16
+	for _, m := range c.Messages {
+		n += itemBytes + len(m.Name) + len(m.Reasoning) + len(m.CallID)
+		for _, part := range m.Content {
+			n += 1 + len(part.Text)
+		}
+		for _, call := range m.Calls {
+			n += itemBytes + len(call.ID) + len(call.Name) + len(call.Arguments)
+		}
+	}
+	for _, t := range c.Tools {
+		n += itemBytes + max(len(t.Definition), len(t.Description)+len(t.Parameters))
+	}
+	for name, value := range c.TemplateArgs {
+		n += len(name) + len(value)
+	}
+	return n
+}
+
+func (c Conversation) argsOver(defaults TemplateArgs) (json.RawMessage, error) {
+	args := TemplateArgs{}
+	maps.Copy(args, defaults)
+	if c.ReasoningEffort != "" {
+		args["reasoning_effort"], _ = json.Marshal(c.ReasoningEffort) // Every string has a JSON form.
+		args["enable_thinking"] = strconv.AppendBool(nil, c.ReasoningEffort != "none")
+	}
+	if maps.Copy(args, c.TemplateArgs); len(args) == 0 {
+		return nil, nil
+	}
+	return marshal("chat_template_kwargs", args)
+}
+
+// function is a tool or a call of one, as templates expect it.
+type function struct {
+	ID       string `json:"id,omitempty"`
+	Type     string `json:"type"`
+	Function struct {
+		Name        string          `json:"name"`
+		Description string          `json:"description,omitempty"`
+		Parameters  json.RawMessage `json:"parameters,omitempty"`
+		Arguments   json.RawMessage `json:"arguments,omitempty"`
+	} `json:"function"`
+}
+
+func (m Message) forTemplate() (host.Message, error) {
+	texts := make([]string, len(m.Content))
+	for i, part := range m.Content {
+		texts[i] = part.Text
+	}
+	calls := make([]function, len(m.Calls))
+	for i, call := range m.Calls {
+		calls[i] = function{ID: call.ID, Type: "function"}
+		calls[i].Function.Name, calls[i].Function.Arguments = call.Name, json.RawMessage(cmp.Or(call.Arguments, "{}"))
+	}
+	extra, err := marshal("messages", struct {
+		Name      string     `json:"name,omitempty"`
+		CallID    string     `json:"tool_call_id,omitempty"`
+		Reasoning string     `json:"reasoning_content,omitempty"`
+		Calls     []function `json:"tool_calls,omitempty"`
+	}{m.Name, m.CallID, m.Reasoning, calls})
+	return host.Message{Role: m.Role, Content: strings.Join(texts, "\n"), Extra: extra}, err
+}
+
+func toolsForTemplate(tools []Tool) (json.RawMessage, error) {
+	if len(tools) == 0 {
+		return nil, nil
+	}
+	list := json.RawMessage("[")
+	for _, t := range tools {
+		if list = append(list, t.Definition...); t.Definition == "" {
+			f := function{Type: "function"}
+			f.Function.Name, f.Function.Description, f.Function.Parameters = t.Name, t.Description, json.RawMessage(t.Parameters)
+			built, err := marshal("tools", f)
+			if err != nil {
+				return nil, err
+			}
+			list = append(list, built...)
+		}
+		list = append(list, ',')
+	}
+	list[len(list)-1] = ']'
+	return list, nil
+}
+
+// marshal returns the JSON of something that was built from a request's field.
+func marshal(field string, built any) (json.RawMessage, error) {
+	// Escaping HTML would make a text of "<" six times as long.
+	data, err := jsonv2.Marshal(built, json.DefaultOptionsV1(), jsontext.EscapeForHTML(false))
+	if err != nil {
+		return nil, refuse(field, "is not valid: %v", err)
+	}
+	return data, nil
+}
+
+// refuse returns a request's error, in words that follow the field's name.
+func refuse(field, format string, args ...any) error {
+	return &host.RequestError{Field: field, Message: field + " " + fmt.Sprintf(format, args...)}
+}

@@ -1,0 +1,149 @@
+package turn
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/belay-engine/belay/host"
+)
+
+// probeTools is a tool whose name no template prints by itself.
+const probeTools = `[{"type":"function","function":{"name":"probe","description":"A probe.",` +
+	`"parameters":{"type":"object","properties":{"depth":{"type":"integer","description":"How deep."}},"required":["depth"]}}}]`
+
+// Config holds the server's settings for conversations. Errors name a field by its flag.
+type Config struct {
+	// ToolCallParser and ReasoningParser each name a dialect. By default it is the
+	// one that the chat template is recognised by, if any.
+	ToolCallParser, ReasoningParser string
+	// TemplateArgs, if set, is a JSON object of default variables for the chat template.
+	TemplateArgs string
+}
+
+// Validate returns the error that [NewModel] would, without needing an engine.
+func (c Config) Validate() error {
+	_, err := c.model("")
+	return err
+}
+
+// model resolves the settings, given what the template makes of the probe.
+func (c Config) model(probe string) (m *Model, err error) {
+	m = &Model{}
+	if m.calls, err = choose(callDialects(), "--tool-call-parser", c.ToolCallParser, probe); err != nil {
+		return nil, err
+	}
+	if m.reasoning, err = choose(reasoningDialects(), "--reasoning-parser", c.ReasoningParser, probe); err != nil {
+		return nil, err
+	}
+	if c.TemplateArgs != "" && json.Unmarshal([]byte(c.TemplateArgs), &m.templateArgs) != nil {
+		return nil, fmt.Errorf("--default-chat-template-kwargs must be a JSON object, not %s", c.TemplateArgs)
+	}
+	return m, nil
+}
+
+// Model is an engine's model, with the way in which it writes tool calls and
+// reasoning. What the settings leave open, it learns by rendering small
+// conversations. It is safe for concurrent use.
+type Model struct {
+	engine       *host.Engine
+	templateArgs TemplateArgs
+	// Either dialect is zero if the model has none.
+	calls, reasoning dialect
+	// hybrid means that the template can switch thinking off, so that the model
+	// thinks unless it has.
+	hybrid bool
+}
+
+// NewModel returns the model of an engine.
+func NewModel(engine *host.Engine, cfg Config) (*Model, error) {
+	// With no deadline and no budget, rendering gives no error.
+	probe, _ := render(context.Background(), engine, host.Chat{
+		Tools: json.RawMessage(probeTools),
+		Messages: []host.Message{
+			{Role: User, Content: "?"},
+			{Role: Assistant, Extra: json.RawMessage(`{"tool_calls":[{"id":"123456789","type":"function","function":{"name":"probe","arguments":{"depth":1}}}]}`)},
+			{Role: ToolResult, Content: "!", Extra: json.RawMessage(`{"tool_call_id":"123456789"}`)},
+		},
+	})
+	m, err := cfg.model(probe)
+	if err != nil {
+		return nil, err
+	}
+	m.engine = engine
+	opening, _ := m.opening(context.Background(), host.Chat{TemplateArgs: json.RawMessage(`{"enable_thinking":false}`)})
+	m.hybrid = strings.HasSuffix(opening, m.reasoning.close)
+	return m, nil
+}
+
+// checkToolsShow fails if the template leaves the tools out of a conversation that
+// begins as chat does. Some print them only within a system message.
+func (m *Model) checkToolsShow(ctx context.Context, chat host.Chat) error {
+	probe := host.Chat{Messages: []host.Message{{Role: User, Content: "?"}}, Tools: json.RawMessage(probeTools), TemplateArgs: chat.TemplateArgs}
+	if len(chat.Messages) > 0 && chat.Messages[0].Role == System {
+		probe.Messages = append([]host.Message{{Role: System, Content: "!"}}, probe.Messages...)
+	}
+	text, err := render(ctx, m.engine, probe)
+	if text == "" || strings.Contains(text, "probe") {
+		return err
+	}
+	return refuse("tools", `cannot be used with tool_choice "auto": the chat template does not show them to the model. `+
+		"Force a call with tool_choice, or start the server with a --chat-template that prints tools")
+}
+
+// thinking says whether the reply to a conversation begins with reasoning.
+func (m *Model) thinking(ctx context.Context, chat host.Chat) (thinking, error) {
+	d := m.reasoning
+	if d.readReasoning == nil || len(chat.Messages) == 0 {
+		return doesNotThink, nil
+	}
+	if chat.ContinueFinalMessage {
+		begun := chat.Messages[len(chat.Messages)-1].Content
+		if strings.LastIndex(begun, d.open) > strings.LastIndex(begun, d.close) {
+			return thinks, nil
+		}
+		return doesNotThink, nil
+	}
+	opening, err := m.opening(ctx, chat)
+	switch {
+	case strings.HasSuffix(opening, d.close):
+		return doesNotThink, nil
+	case strings.HasSuffix(opening, d.open), d.thinksUnasked:
+		return thinks, err
+	}
+	return mayThink, err
+}
+
+// forConstraint decides beforehand what a constraint cannot leave to the model. One
+// that waited for thinking that never came would never apply.
+func (m *Model) forConstraint(t thinking) thinking {
+	switch {
+	case t != mayThink:
+		return t
+	case m.hybrid:
+		return thinks
+	}
+	return doesNotThink
+}
+
+// opening returns a prompt that ends as chat's does. The conversation itself is
+// left out: it may be far too long, which only the engine finds out cheaply.
+func (m *Model) opening(ctx context.Context, chat host.Chat) (string, error) {
+	text, err := render(ctx, m.engine, host.Chat{
+		Messages:     []host.Message{{Role: User, Content: "?"}},
+		TemplateArgs: chat.TemplateArgs, NoGenerationPrompt: chat.NoGenerationPrompt,
+	})
+	return strings.TrimSpace(text), err
+}
+
+// render returns "" if the template fails, which a real request then reports. Its
+// errors are those of the request's context and budget.
+func render(ctx context.Context, engine *host.Engine, chat host.Chat) (string, error) {
+	text, err := engine.RenderChat(ctx, chat)
+	if _, wrong := errors.AsType[*host.RequestError](err); wrong {
+		return "", nil
+	}
+	return text, err
+}

@@ -1,0 +1,84 @@
+package turn
+
+import (
+	"crypto/rand"
+	"strings"
+
+	"github.com/belay-engine/belay/host"
+)
+
+// Reply turns the engine's outputs for one request into events. Joined, the events
+// are the same however the text is cut into pieces, and they take time in proportion
+// to its length.
+type Reply struct {
+	syntax
+	singleCall bool
+	samples    []sample
+}
+
+type sample struct {
+	scanner *scanner // nil until the first piece, and if the model has no dialect to read
+	started bool
+	usage   Usage
+	calls   int
+}
+
+func newReply(s syntax, samples int, singleCall bool) *Reply {
+	return &Reply{syntax: s, singleCall: singleCall, samples: make([]sample, samples)}
+}
+
+// Plain reports whether the reply can have neither reasoning nor calls.
+func (r *Reply) Plain() bool { return r.thinking == doesNotThink && r.calls.readCalls == nil }
+
+// Read returns the events of a sample's next piece. Text that cannot yet be placed
+// is held back until a later one.
+func (r *Reply) Read(piece host.Output) []Event {
+	s, last := &r.samples[piece.Index], piece.FinishReason != ""
+	events, first := make([]Event, 0, 3), !s.started
+	if s.started = true; first {
+		events = append(events, Event{Kind: Start, Piece: &piece})
+	}
+	for _, e := range r.parse(s, piece.Text, last) {
+		if e.Kind == CallStart {
+			if s.calls++; e.Call.ID == "" {
+				e.Call.ID = "call_" + strings.ToLower(rand.Text())
+			}
+		}
+		if e.Kind == Reasoning || e.Kind == Text || s.calls == 1 || !r.singleCall {
+			events = append(events, e)
+		}
+	}
+	if piece.Text = ""; piece.FinishReason == host.FinishStop && s.calls > 0 {
+		piece.FinishReason = FinishCalls
+	}
+	s.usage.Add(piece, first)
+	if events = append(events, Event{Kind: Tokens, Piece: &piece, Usage: s.usage}); last {
+		events = append(events, Event{Kind: Finish, Piece: &piece, Usage: s.usage})
+	}
+	for i := range events {
+		events[i].Sample = piece.Index
+	}
+	return events
+}
+
+func (r *Reply) parse(s *sample, text string, last bool) []Event {
+	switch {
+	case r.scanned():
+		if s.scanner == nil {
+			s.scanner = newScanner(&r.syntax)
+		}
+		return s.scanner.feed(text, last)
+	case text == "":
+		return nil
+	}
+	return []Event{{Kind: Text, Text: text}}
+}
+
+// Close frees the parsers of the samples that have not finished.
+func (r *Reply) Close() {
+	for _, s := range r.samples {
+		if s.scanner != nil {
+			s.scanner.stop()
+		}
+	}
+}

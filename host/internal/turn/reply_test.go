@@ -1,0 +1,106 @@
+package turn
+
+import (
+	"encoding/json"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"github.com/tidwall/gjson"
+
+	"github.com/belay-engine/belay/host"
+)
+
+func TestTextIsHeldNoLongerThanItMustBe(t *testing.T) {
+	t.Parallel()
+	s := newScanner(syntaxOf(hermes(), qwen3(), mayThink))
+	defer s.stop()
+	assert.Equal(t, []Event{{Kind: Reasoning, Text: "a"}}, s.feed("<think>a\n</", false))
+	assert.Equal(t, []Event{{Kind: Text, Text: "b"}}, s.feed("think>b <t", false))
+	assert.Equal(t, []Event{{Kind: Text, Text: " <td>"}}, s.feed("d>", false))
+}
+
+func TestACallWithinThinkingIsReasoning(t *testing.T) {
+	t.Parallel()
+	assert.Equal(t, []Block{thought(tagged), paint()},
+		parse(t, syntaxOf(hermes(), qwen3(), mayThink), "<think>"+tagged+"</think>\n\n"+tagged, func() int { return 3 }))
+}
+
+// readMadeUp reads <call NAME><KEY>VALUE</>...</call>. It streams its arguments, and
+// types them by the tool's schema.
+func readMadeUp(s *scanner) {
+	word := func() (text string) {
+		s.until(func(more string) { text += more }, ">")
+		s.accept(">")
+		return text
+	}
+	for s.until(s.text, "<call ") != "" {
+		s.accept("<call ")
+		name := word()
+		s.startCall(name, "")
+		for separator := "{"; s.peek("</call>") == "" && s.accept("<") != ""; separator = "," {
+			key, quote := word(), `"`
+			if gjson.Get(s.tools[name], "properties."+key+".type").Str == "integer" {
+				quote = ""
+			}
+			s.arguments(separator + `"` + key + `":` + quote)
+			if s.until(s.arguments, "</>"); s.accept("</>") != "" {
+				s.arguments(quote)
+			}
+		}
+		if s.accept("</call>") != "" {
+			s.arguments("}")
+			s.endCall()
+		}
+	}
+}
+
+func TestArgumentsStreamAndACallThatIsCutShortIsBroken(t *testing.T) {
+	t.Parallel()
+	s := newScanner(syntaxOf(dialect{readCalls: readMadeUp}, dialect{}, doesNotThink))
+	start := Event{Kind: CallStart, Call: Call{Name: "paint"}}
+	assert.Equal(t, []Event{start, {Kind: CallArguments, Text: `{"c":"re`}}, s.feed("<call paint><c>re", false))
+	assert.Equal(t, []Event{{Kind: CallArguments, Text: `d","coats":2`}}, s.feed("d</><coats>2<", false))
+	assert.Equal(t, []Event{{Kind: CallArguments, Text: "}"}, {Kind: CallEnd}, start}, s.feed("/></call>\n<call paint>", false))
+	assert.Equal(t, []Event{{Kind: CallArguments, Text: `{"c":"t`}, {Kind: CallEnd, Broken: true}}, s.feed("<c>t", true))
+}
+
+func TestAReplysEvents(t *testing.T) {
+	t.Parallel()
+	r := newReply(*syntaxOf(hermes(), qwen3(), thinks), 2, true)
+	defer r.Close()
+	r.Read(host.Output{Text: "This sample is abandoned <"})
+	var kinds []Kind
+	var answer Answer
+	for _, piece := range []host.Output{
+		{Text: "Hm", Tokens: []int32{7}},
+		{Text: "</think>So" + tagged + tagged, Tokens: []int32{8, 9}, FinishReason: host.FinishStop},
+	} {
+		piece.Index, piece.PromptTokens, piece.CachedTokens = 1, []int32{1, 2, 3, 4}, 2
+		for _, e := range r.Read(piece) {
+			assert.Equal(t, 1, e.Sample)
+			kinds = append(kinds, e.Kind)
+			answer.Add(e)
+		}
+	}
+	require.Equal(t, []Kind{Start, Reasoning, Tokens, Text, CallStart, CallArguments, CallEnd, Tokens, Finish}, kinds)
+	assert.True(t, strings.HasPrefix(answer.Blocks[2].Call.ID, "call_"))
+	answer.Blocks[2].Call.ID = ""
+	assert.Equal(t, []Block{thought("Hm"), said("So"), paint()}, answer.Blocks)
+	assert.Equal(t, Usage{Prompt: 4, Cached: 2, Output: 3}, answer.Usage)
+	assert.Equal(t, []int32{7, 8, 9}, answer.Output.Tokens)
+	assert.Equal(t, FinishCalls, answer.Output.FinishReason)
+}
+
+func TestATypedConversationReachesTheTemplateInOpenAIsForm(t *testing.T) {
+	t.Parallel()
+	chat, err := new(Model).Chat(t.Context(), Conversation{
+		Messages: []Message{{Role: Assistant, Content: []Part{{Text: "a"}, {Text: "b"}}, Reasoning: "<r>", Calls: []Call{{ID: "1", Name: "f"}}}},
+		Tools:    []Tool{{Name: "f", Description: "F.", Parameters: `{"z":1,"a":2}`}, {Name: "g", Definition: `{"function":{"name":"g"}}`}},
+	})
+	require.NoError(t, err)
+	assert.Equal(t, []host.Message{{Role: "assistant", Content: "a\nb",
+		Extra: json.RawMessage(`{"reasoning_content":"<r>","tool_calls":[{"id":"1","type":"function","function":{"name":"f","arguments":{}}}]}`)}}, chat.Messages)
+	assert.Equal(t, `[{"type":"function","function":{"name":"f","description":"F.","parameters":{"z":1,"a":2}}},{"function":{"name":"g"}}]`, string(chat.Tools))
+}
