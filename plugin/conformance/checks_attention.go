@@ -80,7 +80,7 @@ func blockChecks() []check {
 		{name: "blocks/stale_contents", suspect: "attention that reads past a request's length", run: func(d *driver) {
 			old := d.solo(d.text(0, d.config.BlockSize+3), greedy(), 1)
 			r := d.add(d.text(1, 2), greedy())
-			d.give(r, old.blocks...)
+			d.give(r, old.blocks[0]...)
 			d.finish(old)
 			d.generate(3, r)
 		}},

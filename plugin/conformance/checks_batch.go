@@ -96,7 +96,9 @@ func (d *driver) withID(id plugin.RequestID, prompt []int32) *request {
 // fillAndDrain decodes at every batch size, and so with every amount of padding.
 func fillAndDrain(d *driver) {
 	requests := d.crowd(maxNumSeqs)
-	d.give(requests[0], 0)
+	for _, p := range d.pools {
+		p.next = 0
+	}
 	d.generate(1, requests...)
 	for len(requests) > 1 {
 		d.generate(1, requests...)

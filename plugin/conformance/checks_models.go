@@ -24,6 +24,10 @@ func operatorChecks() []check {
 			suspect: "SigmoidGate with a gate of one column, which weighs the shared expert, or weights that are normalized without Routing.Normalize"},
 		{name: "operator/slice_columns", settings: settings{architecture: "MiniMaxM2ForCausalLM", shared: true},
 			suspect: "SliceColumns, which takes a device's own heads from a norm over all of them"},
+		{name: "operator/geglu", settings: settings{architecture: gemma3, window: noWindow},
+			suspect: "GeGLU, whose GELU is the tanh approximation, or attention with heads of size 256"},
+		{name: "operator/experts_clipped", settings: settings{architecture: gptOSS, window: noWindow},
+			suspect: "ExpertsShape.Clipping, the biases of the experts and the router, or else the attention sinks"},
 	}
 	for i := range checks {
 		checks[i].run, checks[i].once = longRun, true
@@ -37,6 +41,9 @@ func operatorChecks() []check {
 func architectureChecks() (checks []check) {
 	for _, config := range reference.Configs() {
 		class := config.Architectures[0]
+		if !config.Ordinary() {
+			continue // The checks of its cache run it.
+		}
 		checks = append(checks, check{
 			name: "architecture/" + class, settings: settings{architecture: class}, once: true, run: shortRun,
 			suspect: "what sets this model apart: biases, norms of Q and K, the head size, the number of heads in a group, or its router",
@@ -49,10 +56,10 @@ func architectureChecks() (checks []check) {
 const steadyTokens = 3
 
 // steady adds a request with a prompt of n tokens, for any model. At a near tie
-// between experts a correct device may differ widely from the reference, so the
-// prompt has no such tie. Nor has the output, which may only repeat one token.
+// between experts, or in an indexer's choice, a correct device may differ widely from the
+// reference, so the prompt has no such tie. Nor has the output, which may only repeat one token.
 func (d *driver) steady(number, n int) *request {
-	if d.model.NumExperts() == 0 {
+	if !d.model.Chooses() {
 		return d.add(d.text(number, n), scored())
 	}
 	rng := rand.New(rand.NewPCG(uint64(number), 7))
@@ -65,7 +72,7 @@ func (d *driver) steady(number, n int) *request {
 				}
 			}
 		}
-		d.failf("the suite finds no token without a near tie between experts after %v", text)
+		d.failf("the suite finds no token without a near tie in a router or an indexer after %v", text)
 		return 0
 	}
 	var prompt []int32
@@ -96,10 +103,15 @@ func longRun(d *driver) {
 
 func expertsInAnyBatch(d *driver) {
 	d.use(settings{architecture: qwen3MoE, dtype: d.description.DTypes[0]})
+	d.sameInABatch("a mixture of experts")
+}
+
+// sameInABatch holds a model with near ties to its own results.
+func (d *driver) sameInABatch(what string) {
 	alone, mixed := d.steady(0, 20), d.steady(0, 20)
 	d.prefill(alone, 1)
 	d.generate(steadyTokens-1, alone)
 	d.generate(steadyTokens, d.steady(1, 33), mixed, d.steady(2, 2))
 	d.require(reflect.DeepEqual(alone.promptLogprobs, mixed.promptLogprobs) && reflect.DeepEqual(alone.logprobs, mixed.logprobs),
-		"the plugin declares batch_invariant, but a mixture of experts gives a request other logprobs in a batch than alone, a token at a time")
+		"the plugin declares batch_invariant, but %s gives a request other logprobs in a batch than alone, a token at a time", what)
 }

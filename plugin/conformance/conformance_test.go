@@ -99,7 +99,7 @@ func TestCPUConforms(t *testing.T) {
 	t.Parallel()
 	report := runAttached(t, "cpu", options(""))
 	for _, name := range withStatus(report, conformance.Skipped) {
-		assert.Regexp(t, "^[12] resume/output_truncated$|^3 (capability/.*_parallel|operator/slice_columns|quantization/ascend/.*)$", name)
+		assert.Regexp(t, "^[12] resume/output_truncated$|^1 cache/.*/mixed_workload$|^3 (capability/.*_parallel|operator/slice_columns|quantization/ascend/.*)$", name)
 	}
 	assert.Contains(t, withStatus(report, conformance.Passed), "3 invariance/across_revisions")
 	names := map[int]map[string]bool{1: {}, 2: {}, 3: {}}
@@ -137,6 +137,9 @@ func TestChecksThatDoNotApplyAreSkippedByName(t *testing.T) {
 			"operator/experts_softmax": "the plugin does not declare Qwen3MoeForCausalLM",
 			"invariance/experts":       "the plugin does not declare Qwen3MoeForCausalLM",
 			"quantization/ascend/w8a8": "the plugin does not declare quantization:ascend",
+			"cache/window/decode":      "the plugin does not slide a window, and cuts the context to 7 tokens",
+			"cache/window/chunks":      "the plugin does not slide a window, and cuts the context to 7 tokens",
+			"cache/state/reuse":        "the plugin does not declare Qwen3_5ForCausalLM",
 		},
 		correct: {
 			"capability/expert_parallel": "run the suite with a tensor-parallel size above 1",

@@ -10,33 +10,26 @@ import (
 	"github.com/belay-engine/belay/worker"
 )
 
-// plain is a correct platform, device, attention backend and adapter in one, until
-// its fault says otherwise. Every tensor holds float32s, indices included.
-type plain struct {
-	fault
-	spec attention.Spec
-}
+// plain is a correct platform, device and adapter in one, until its fault says
+// otherwise. Every tensor holds float32s, indices included.
+type plain struct{ fault }
 
-// parts is a device that is its own attention backend and adapter.
+// parts is a device that is its own adapter.
 type parts interface {
 	device.Device
-	attention.Backend
 	worker.BatchAdapter
-	setSpec(attention.Spec)
+	faults() fault
 }
 
-func (p *plain) setSpec(spec attention.Spec) { p.spec = spec }
+func (p *plain) faults() fault { return p.fault }
 
-func register[D parts](platform worker.Platform[D]) plugin.Platform {
-	return worker.New(worker.Registration[D]{
+// registration has only ordinary attention.
+func registration[D parts](platform worker.Platform[D]) worker.Registration[D] {
+	return worker.Registration[D]{
 		Names:    plugin.Parts{Platform: "plain", ModelRunner: "plain", AttentionBackend: "plain", BatchAdapter: "plain"},
-		Platform: platform,
-		NewAttention: func(p D, spec attention.Spec, _ plugin.Config) (attention.Backend, error) {
-			p.setSpec(spec)
-			return p, nil
-		},
+		Platform: platform, NewAttention: newPaged[D],
 		NewAdapter: func(p D, _ attention.Backend, _ worker.BatchShape) (worker.BatchAdapter, error) { return p, nil },
-	})
+	}
 }
 
 func (*plain) Describe() plugin.Description {
@@ -173,29 +166,4 @@ func (p *plain) Stage(in *worker.Inputs) worker.Staged {
 		p.positions(&in.Attention, positions)
 	}
 	return worker.Staged{Tokens: column(in.Tokens), Positions: column(positions), LogitsIndices: column(in.LogitsIndices)}
-}
-
-func (p *plain) Layout() attention.Layout {
-	return attention.Layout{PageBytes: 1, CountsSharedBlocks: p.countsShared}
-}
-
-// NewCache has a spare block, for slots that are off.
-func (p *plain) NewCache(numBlocks int) (attention.Cache, error) {
-	return attention.NewReference(p.spec, numBlocks+1), nil
-}
-
-func (p *plain) Plan(common *attention.CommonMetadata) attention.Metadata {
-	m := *common
-	m.Positions, m.SlotMapping, m.BlockTable = slices.Clone(m.Positions), slices.Clone(m.SlotMapping), slices.Clone(m.BlockTable)
-	if p.plan != nil {
-		p.plan(&m)
-	}
-	return &m
-}
-
-func (p *plain) Forward(out, q, k, v device.Tensor, cache attention.Cache, step attention.Metadata) {
-	cache.(*attention.Reference).Forward(all(out), all(q), all(k), all(v), step.(*attention.CommonMetadata))
-	if p.attended != nil {
-		p.attended(out)
-	}
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker"
 )
 
 // fault is how a plugin departs from [plain] or [full]. Each hook may be nil.
@@ -19,17 +20,29 @@ type fault struct {
 	attended     func(out device.Tensor)
 	countsShared bool
 
+	// These act in the other kinds of attention.
+	spec         func(*attention.Spec)
+	sinks        func(m *attention.CommonMetadata, logits []float32)
+	latentSpec   func(*attention.LatentSpec)
+	latentInputs func(attention.LatentInputs)
+	attendsToAll func(attention.LatentInputs) bool
+	deltaWeights func(*attention.DeltaWeights)
+	states       func(*attention.CommonMetadata)
+
 	// These act in the optional operators.
-	combine  func(a, b *float32)
-	gate     func(*device.Tensor)
-	slice    func(first *int)
-	experts  func(*device.ExpertsSpec)
-	mixed    func(out device.Tensor)
-	stored   func(layer string, w *device.Int8Weight)
-	overflow string // Quantizing at load overflows in the layers whose names hold this.
+	combine                     func(a, b *float32)
+	gate                        func(*device.Tensor)
+	slice                       func(first *int)
+	experts                     func(*device.ExpertsSpec)
+	mixed                       func(out device.Tensor)
+	stored                      func(layer string, w *device.Int8Weight)
+	overflow                    string // Quantizing at load overflows in the layers whose names hold this.
+	normBias                    func(device.Tensor)
+	siluForGELU, sigmoidForSiLU bool
 
 	// These act around it.
 	describe func(*plugin.Description)
+	asked    func(*plugin.Config)
 	settle   func(*plugin.Config)
 	load     error
 	step     func(*plugin.Step)
@@ -78,9 +91,12 @@ func newFaulty(name string) plugin.Platform {
 		faults[m.name] = m.fault
 	}
 	f := faults[name]
-	platform := register[*full](&full{plain: &plain{fault: f}, links: new(links)})
+	r := registration[*full](&full{plain: &plain{fault: f}, links: new(links)})
+	r.NewLatent, r.NewDelta = newLatent, newDelta
+	r.AttentionFeatures = []attention.Feature{attention.SlidingWindow, attention.Sinks, attention.Sparse}
+	platform := worker.New(r)
 	if name == sevenOnly {
-		platform = register[*plain](&plain{})
+		platform = worker.New(registration[*plain](&plain{}))
 	}
 	return redescribed{faultyPlatform{platform, f}, f.describe}
 }
@@ -101,6 +117,11 @@ func (r redescribed) Describe() plugin.Description {
 type faultyPlatform struct {
 	plugin.Platform
 	fault fault
+}
+
+func (p faultyPlatform) Configure(cfg plugin.Config) (plugin.Setup, error) {
+	call(p.fault.asked, &cfg)
+	return p.Platform.Configure(cfg)
 }
 
 func (p faultyPlatform) NewWorker(cfg plugin.Config) (plugin.Worker, error) {

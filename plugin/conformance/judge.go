@@ -3,6 +3,7 @@ package conformance
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/conformance/internal/reference"
@@ -18,6 +19,7 @@ func (d *driver) judge(p *plan, out *plugin.Output) {
 		v := verdict{driver: d, share: s, plan: p, state: out.AttentionState}
 		v.judgePrompt(&out.Requests[i])
 		v.judgeTokens(&out.Requests[i])
+		d.keepStates(s, max(len(out.Requests[i].Tokens)-1, 0))
 		// A rejected draft's keys are void.
 		s.computed, s.proposed = min(s.computed, len(s.tokens)-1), nil
 	}
@@ -46,7 +48,7 @@ func (v verdict) require(ok bool, format string, args ...any) {
 	if !ok {
 		v.failf("%s (request %d of %v: %d computed, %d scheduled, blocks %v of %d tokens; %d in the batch; %s)",
 			fmt.Sprintf(format, args...), v.id, v.plan, v.NumComputed, v.NumScheduled,
-			v.blocks, v.config.BlockSize, len(v.plan.shares), v.state)
+			strings.TrimSuffix(fmt.Sprint(v.blocks)[1:], "]"), v.config.BlockSize, len(v.plan.shares), v.state)
 	}
 }
 

@@ -25,7 +25,8 @@ type mutant struct {
 const wrongLogprob = `has the logprob -?[\d.]+, but -?[\d.]+ in the reference.*Suspect .*`
 
 func mutants() []mutant {
-	return slices.Concat(attentionMutants(), runnerMutants(), samplerMutants(), operatorMutants(), settingMutants())
+	return slices.Concat(attentionMutants(), runnerMutants(), samplerMutants(), operatorMutants(), settingMutants(),
+		windowMutants(), latentMutants(), stateMutants())
 }
 
 // devices returns the tensor-parallel size that a check needs.
@@ -179,6 +180,8 @@ func operatorMutants() []mutant {
 			*gate = tensor(1, slices.Repeat(at(*gate, 0), gate.Rows))
 		}}},
 		{"slice starts at zero", "operator/slice_columns", wrongLogprob + "SliceColumns", fault{slice: func(first *int) { *first = 0 }}},
+		{"SiLU for GELU", "operator/geglu", wrongLogprob + "GeGLU", fault{siluForGELU: true}},
+		{"experts not clipped", "operator/experts_clipped", wrongLogprob + "Clipping", fault{experts: func(s *device.ExpertsSpec) { s.Clipping.Limit = 100 }}},
 		{"experts round by batch", "invariance/experts", "other logprobs in a batch than alone", fault{mixed: func(out device.Tensor) {
 			each(all(out), func(v *float32) { *v *= 1 + 1e-6*float32(min(out.Rows, 2)) })
 		}}},

@@ -67,6 +67,27 @@ func (f *full) SliceColumns(out, x device.Tensor, first int) {
 	f.Fallback.SliceColumns(out, x, first)
 }
 
+func (f *full) GeGLU(out, x device.Tensor) {
+	if f.siluForGELU {
+		f.SwiGLU(out, x)
+	} else {
+		f.Fallback.GeGLU(out, x)
+	}
+}
+
+func (f *full) SiLUGate(out, x, gate device.Tensor) {
+	if f.sigmoidForSiLU {
+		f.SigmoidGate(out, x, gate)
+	} else {
+		f.Fallback.SiLUGate(out, x, gate)
+	}
+}
+
+func (f *full) LayerNorm(out, x, weight, bias device.Tensor, eps float32) {
+	call(f.normBias, bias)
+	f.Fallback.LayerNorm(out, x, weight, bias, eps)
+}
+
 func (f *full) NewExperts(spec device.ExpertsSpec) (device.Experts, error) {
 	call(f.experts, &spec)
 	return f.Fallback.NewExperts(spec)

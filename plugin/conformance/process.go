@@ -36,6 +36,10 @@ type settings struct {
 	// shared skips the check unless several devices share the model.
 	shared         bool
 	expertParallel bool
+	// window replaces the size of the model's sliding window.
+	window int
+	// plainHost declares no capability of the host.
+	plainHost bool
 	// quantization names a scheme, and label the kind of ModelSlim checkpoint if it needs one.
 	quantization string
 	label        reference.Label
@@ -48,16 +52,16 @@ type process struct {
 	ready  settings
 	model  *reference.Model
 	config plugin.Config
-	groups []plugin.CacheGroup
-	limits plugin.Limits
+	// hostHasGroups says that the plugin was told of [plugin.CacheGroups].
+	hostHasGroups bool
+	// pools is by cache group.
+	pools            []*pool
+	maxBlocksPerStep int
 	// quantizationError is what the scheme adds to the tolerance.
 	quantizationError float64
 
-	// holders counts each block's requests. The search for a free one starts at nextBlock.
-	holders   []int
-	nextBlock int32
-	lastStep  uint64
-	lastID    plugin.RequestID
+	lastStep uint64
+	lastID   plugin.RequestID
 	// finished lists the ids that the next step must carry.
 	finished []plugin.RequestID
 }
@@ -73,11 +77,11 @@ type checkpointKey struct {
 }
 
 // modelConfig returns the model of an architecture that the plugin declares: the
-// named one, or else the first dense one.
+// named one, or else the first dense one with ordinary attention.
 func (s *suite) modelConfig(architecture string) (reference.Config, bool) {
 	for _, c := range reference.Configs() {
 		class := c.Architectures[0]
-		if (class == architecture || architecture == "" && c.NumExperts() == 0) && slices.Contains(s.description.Architectures, class) {
+		if (class == architecture || architecture == "" && c.NumExperts() == 0 && c.Ordinary()) && slices.Contains(s.description.Architectures, class) {
 			return c, true
 		}
 	}
@@ -89,6 +93,7 @@ func (d *driver) checkpoint(s settings) checkpoint {
 	if s.long {
 		config.Layers = 1
 	}
+	config.SlidingWindow = cmp.Or(reference.Window(s.window), config.SlidingWindow)
 	config = shareable(config, max(d.opts.TensorParallelSize, 1))
 	key := checkpointKey{config, s.label}
 	if _, ok := d.checkpoints[key]; !ok {
@@ -112,6 +117,9 @@ func shareable(c reference.Config, devices int) reference.Config {
 	}
 	if c.KVHeads%devices != 0 && devices%c.KVHeads != 0 {
 		c.KVHeads = devices
+	}
+	if c.KeyHeads%devices != 0 {
+		c.KeyHeads, c.ValueHeads = devices, devices*c.ValueHeads/c.KeyHeads
 	}
 	return c
 }
@@ -141,12 +149,18 @@ func (d *driver) use(s settings) {
 	if d.process != nil && d.ready == s {
 		return
 	}
+	if reason, ok := d.skippedStarts[s]; ok {
+		d.skipf("%s", reason)
+	}
 	if failures := d.failedStarts[s]; len(failures) >= 2 {
 		d.failf("not run, since the worker failed to start twice: %s", failures[1])
 	}
 	defer func() {
-		if d.result.Status == Failed {
+		switch d.result.Status {
+		case Failed:
 			d.failedStarts[s] = append(d.failedStarts[s], d.result.Detail)
+		case Skipped:
+			d.skippedStarts[s] = d.result.Detail
 		}
 	}()
 	d.launch(s)
@@ -167,11 +181,15 @@ func (d *driver) launch(s settings) {
 	checkpoint := d.checkpoint(s)
 	d.process = &process{client: c, model: checkpoint.model}
 
-	// The sizes follow from the block size, which is the platform's to decide.
 	want := plugin.Config{
 		ModelDir: checkpoint.dir, DType: s.dtype, BlockSize: s.blockSize, MaxNumSeqs: maxNumSeqs, MaxModelLen: 1024,
 		ChunkedPrefill: !s.unchunked, PrefixCaching: true, NumSpeculativeTokens: s.drafts, EnforceEager: s.eager,
 		TensorParallelSize: d.opts.TensorParallelSize, ExpertParallel: s.expertParallel, Quantization: s.quantization,
+		HostCapabilities: c.HostCapabilities(),
+	}
+	asked := want.MaxModelLen
+	if !d.model.Ordinary() {
+		d.negotiate(&want, s.plainHost)
 	}
 	if s.overridden {
 		config := d.model.Config
@@ -181,11 +199,21 @@ func (d *driver) launch(s settings) {
 	if s.quantization != "" {
 		d.quantizationError = d.errorOfScheme(want)
 	}
-	size := d.configure(want).Config.BlockSize
+	d.hostHasGroups = slices.Contains(want.HostCapabilities, plugin.CacheGroups)
+	d.settleSizes(want, s, want.MaxModelLen < asked)
+}
+
+// settleSizes configures the sizes that follow from the block size, which is the
+// platform's to decide. If cut, the context may be no longer than want's.
+func (d *driver) settleSizes(want plugin.Config, s settings, cut bool) {
+	size, allowed := d.configure(want).Config.BlockSize, want.MaxModelLen
 	d.require(size > 0, "Configure left the block size at %d", size)
 	whole := max(3, ceilDiv(96, size))
 	want.BlockSize, want.MaxModelLen = size, whole*size+ceilDiv(size, 2)
 	want.MaxNumBatchedTokens, want.NumBlocks = 2*want.MaxModelLen, maxNumSeqs*(whole+1)
+	if cut {
+		want.MaxModelLen = min(want.MaxModelLen, allowed)
+	}
 	if s.long {
 		want.MaxModelLen, want.MaxNumBatchedTokens, want.NumBlocks = longContext, longContext, ceilDiv(longContext, size)
 	}
@@ -199,7 +227,6 @@ func (d *driver) launch(s settings) {
 		got.ExpertParallel == want.ExpertParallel && got.Quantization == want.Quantization &&
 		max(got.TensorParallelSize, 1) == max(want.TensorParallelSize, 1),
 		"the suite needs the settings %+v, but Configure made them %+v", want, got)
-	d.holders = make([]int, got.NumBlocks)
 }
 
 func (d *driver) configure(cfg plugin.Config) (setup plugin.Setup) {
@@ -226,18 +253,18 @@ func (d *driver) loadModel(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	d.require(len(groups) == 1 && groups[0].Kind == plugin.FullAttention && groups[0].Layers == d.model.Layers &&
-		groups[0].BlockSize == d.config.BlockSize && groups[0].PageBytes > 0,
-		"LoadModel reports the cache groups %+v, not one of %d full-attention layers with blocks of %d tokens",
-		groups, d.model.Layers, d.config.BlockSize)
-	d.groups = groups
+	d.checkGroups(groups)
+	d.pools = newPools(groups, d.config.NumBlocks)
 	return nil
 }
 
 func (d *driver) availableMemory(ctx context.Context) error {
 	bytes, err := d.client.AvailableMemory(ctx)
-	if err == nil && d.groups != nil {
-		need := d.groups[0].PageBytes * int64(d.model.Layers*d.config.NumBlocks)
+	if err == nil {
+		var need int64
+		for _, p := range d.pools {
+			need += p.PageBytes * int64(p.Layers*len(p.holders))
+		}
 		d.require(bytes >= need, "AvailableMemory is %d bytes, but the %d blocks of the settings take %d", bytes, d.config.NumBlocks, need)
 	}
 	return err
@@ -248,15 +275,16 @@ func (d *driver) initCache(ctx context.Context) error {
 	cache := plugin.CacheConfig{
 		NumBlocks: c.NumBlocks, MaxNumSeqs: c.MaxNumSeqs, MaxModelLen: c.MaxModelLen, MaxNumBatchedTokens: c.MaxNumBatchedTokens,
 	}
-	for _, group := range d.groups {
+	for _, group := range d.pools {
+		if len(d.pools) > 1 {
+			cache.GroupBlocks = append(cache.GroupBlocks, len(group.holders))
+		}
 		cache.BlockSizes = append(cache.BlockSizes, group.BlockSize)
 		cache.KernelBlockSizes = append(cache.KernelBlockSizes, cmp.Or(group.KernelBlockSize, group.BlockSize))
 	}
 	limits, err := d.client.InitCache(ctx, cache)
 	if err == nil {
-		most, need := limits.MaxBlocksPerStep, d.blocksFor(c.MaxModelLen)
-		d.require(most == 0 || most >= need, "MaxBlocksPerStep is %d, but one request may read %d", most, need)
-		d.limits = limits
+		d.keepLimits(limits)
 	}
 	return err
 }

@@ -17,7 +17,11 @@ type request struct {
 	grammar func(position int, token int32) bool
 
 	computed int
-	blocks   []int32
+	// blocks is by cache group, or nil. Between steps a state's group has one.
+	blocks [][]int32
+	// borders holds its checkpoints. With movesState no step updates a state in place.
+	borders    map[border]int32
+	movesState bool
 	// The worker has heard of the request if known, and of its first sent blocks.
 	known, resumed bool
 	sent           int
@@ -77,7 +81,7 @@ func (d *driver) add(prompt []int32, sampling plugin.Sampling) *request {
 	d.lastID++
 	r := &request{
 		id: d.lastID, tokens: slices.Clone(prompt), numPrompt: len(prompt), sampling: sampling,
-		promptLogprobs: map[int]plugin.Logprobs{},
+		promptLogprobs: map[int]plugin.Logprobs{}, borders: map[border]int32{},
 	}
 	d.live = append(d.live, r)
 	return r
@@ -90,43 +94,6 @@ func (d *driver) crowd(n int) []*request {
 		requests[i] = d.add(d.text(i, 2+i%5), greedy())
 	}
 	return requests
-}
-
-// give appends the blocks to a request's.
-func (d *driver) give(r *request, blocks ...int32) {
-	for _, block := range blocks {
-		d.holders[block]++
-	}
-	r.blocks = append(r.blocks, blocks...)
-}
-
-// reserve gives a request blocks for its first n tokens. The search goes round the
-// pool, so that a block seldom holds the right keys from an earlier use.
-func (d *driver) reserve(r *request, n int) {
-	for tried := 0; len(r.blocks) < d.blocksFor(n); tried++ {
-		d.require(tried < len(d.holders), "the suite has used up its %d blocks", len(d.holders))
-		if d.holders[d.nextBlock] == 0 {
-			d.give(r, d.nextBlock)
-		}
-		d.nextBlock = (d.nextBlock + 1) % int32(len(d.holders))
-	}
-}
-
-// hit starts a request without blocks on the first n of another's, as a prefix cache does.
-func (d *driver) hit(r, owner *request, n int) {
-	d.reserve(owner, n*d.config.BlockSize)
-	d.give(r, owner.blocks[:n]...)
-	r.computed = n * d.config.BlockSize
-}
-
-// preempt takes a request's blocks away, and returns them.
-func (d *driver) preempt(r *request) []int32 {
-	blocks := r.blocks
-	for _, block := range blocks {
-		d.holders[block]--
-	}
-	r.blocks, r.sent, r.computed, r.resumed = nil, 0, 0, r.known
-	return blocks
 }
 
 // finish ends requests. The worker learns of it in the next step.

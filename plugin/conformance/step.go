@@ -58,7 +58,7 @@ func (d *driver) fit(shares []share) int {
 	tokens, blocks := 0, 0
 	for i, s := range shares {
 		tokens, blocks = tokens+s.NumScheduled, blocks+d.blocksFor(s.NumComputed+s.NumScheduled)
-		most := d.limits.MaxBlocksPerStep
+		most := d.maxBlocksPerStep
 		if i > 0 && (i == d.config.MaxNumSeqs || tokens > d.config.MaxNumBatchedTokens || most > 0 && blocks > most) {
 			return i
 		}
@@ -77,12 +77,7 @@ func (d *driver) plan(shares ...share) *plan {
 		}
 	}
 	for _, s := range shares {
-		d.reserve(s.request, s.NumComputed+s.NumScheduled)
-		var blocks [][]int32
-		if s.sent < len(s.blocks) {
-			blocks = [][]int32{slices.Clone(s.blocks[s.sent:])}
-		}
-		tokens := slices.Clone(s.tokens)
+		blocks, tokens := d.assign(s), slices.Clone(s.tokens)
 		if s.known {
 			p.Cached = append(p.Cached, plugin.CachedRequest{
 				ID: s.id, Work: s.Work, Resumed: s.resumed, Blocks: blocks, Tokens: tokens, NumOutput: len(s.output()),
@@ -139,7 +134,12 @@ func (d *driver) submit(p *plan) {
 		if !s.known {
 			s.numHit = s.NumComputed
 		}
-		s.known, s.resumed, s.sent, s.computed = true, false, len(s.blocks), s.NumComputed+s.NumScheduled
+		s.known, s.resumed, s.computed = true, false, s.NumComputed+s.NumScheduled
+		for g, blocks := range s.blocks {
+			if d.pools[g].Kind != plugin.RecurrentState {
+				s.sent = len(blocks)
+			}
+		}
 	}
 }
 

@@ -24,6 +24,8 @@ type suite struct {
 	checkpoints map[checkpointKey]checkpoint
 	// failedStarts keeps a plugin that never comes up from costing a timeout per check.
 	failedStarts map[settings][]string
+	// skippedStarts says why the plugin does not take some settings.
+	skippedStarts map[settings]string
 	// process is nil while no plugin runs.
 	*process
 }
@@ -31,7 +33,7 @@ type suite struct {
 func newSuite(candidate client.Candidate, opts Options, dir string) *suite {
 	return &suite{
 		candidate: candidate, opts: opts, dir: dir,
-		checkpoints: map[checkpointKey]checkpoint{}, failedStarts: map[settings][]string{},
+		checkpoints: map[checkpointKey]checkpoint{}, failedStarts: map[settings][]string{}, skippedStarts: map[settings]string{},
 	}
 }
 

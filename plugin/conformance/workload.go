@@ -54,6 +54,9 @@ func (d *driver) mixedWorkload() []*request {
 				d.preempt(r)
 			case d.config.NumSpeculativeTokens > 0 && r.computed == len(r.tokens)-1:
 				shares = append(shares, r.rest(d.guess(r, rng.IntN(maxDrafts+1))...))
+			case r == first && r.computed < size && d.group(plugin.RecurrentState) >= 0:
+				// The prefix hit needs a state from the end of the block.
+				shares = append(shares, r.chunk(size-r.computed))
 			default:
 				shares = append(shares, r.chunk(2+rng.IntN(size+size/2)))
 			}
@@ -63,23 +66,28 @@ func (d *driver) mixedWorkload() []*request {
 	return requests
 }
 
+const batchDependentSum = "a sum whose order depends on the batch; if that is intended, do not declare batch_invariant"
+
+func mixedAgainstAlone(d *driver) {
+	alone := d.workload()
+	for _, r := range alone {
+		d.generate(workloadTokens, r)
+	}
+	d.identical("alone", alone, "in a mixed workload", d.mixedWorkload())
+}
+
 // invarianceChecks use the preferred dtype, which is what people run.
 func invarianceChecks() []check {
-	const suspect = "a sum whose order depends on the batch; if that is intended, do not declare batch_invariant"
 	against := func(d *driver, s settings) {
 		s.dtype = d.description.DTypes[0]
 		d.use(s)
-		alone := d.workload()
-		for _, r := range alone {
-			d.generate(workloadTokens, r)
-		}
-		d.identical("alone", alone, "in a mixed workload", d.mixedWorkload())
+		mixedAgainstAlone(d)
 	}
 	return []check{
-		{name: "invariance/mixed_against_alone", needs: plugin.BatchInvariant, bare: true, suspect: suspect, run: func(d *driver) {
+		{name: "invariance/mixed_against_alone", needs: plugin.BatchInvariant, bare: true, suspect: batchDependentSum, run: func(d *driver) {
 			against(d, settings{})
 		}},
-		{name: "invariance/with_drafts", needs: plugin.BatchInvariant, bare: true, suspect: suspect, run: func(d *driver) {
+		{name: "invariance/with_drafts", needs: plugin.BatchInvariant, bare: true, suspect: batchDependentSum, run: func(d *driver) {
 			d.need(plugin.VerifyDrafts)
 			against(d, settings{drafts: maxDrafts})
 		}},

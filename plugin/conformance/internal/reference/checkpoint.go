@@ -29,7 +29,7 @@ func expertName(block string, i int) string { return fmt.Sprintf("%sexperts.%d."
 // unpack gives each matrix of a checkpoint an entry of its own, named as in Qwen's models.
 func (c Config) unpack(stored map[string]Tensor) map[string][]float64 {
 	weights := map[string][]float64{}
-	rename := strings.NewReplacer("block_sparse_moe.", "mlp.", "router.layer.", "gate.", "gate.e_score", "e_score",
+	rename := strings.NewReplacer("block_sparse_moe.", "mlp.", "router.layer.", "gate.", "router.", "gate.", "gate.e_score", "e_score",
 		"shared_experts.", "shared_expert.", "w1.", "gate_proj.", "w3.", "up_proj.", "w2.", "down_proj.")
 	gateUp := func(mlp string, v []float64) {
 		weights[mlp+"gate_proj.weight"], weights[mlp+"up_proj.weight"] = v[:len(v)/2], v[len(v)/2:]
@@ -49,11 +49,34 @@ func (c Config) unpack(stored map[string]Tensor) map[string][]float64 {
 			for i, expert := range split(v, c.NumExperts()) {
 				weights[expertName(at, i)+"down_proj.weight"] = expert
 			}
+		} else if at, matrix, ok := strings.Cut(name, "experts."); ok && c.Limit > 0 {
+			c.unstack(weights, at, matrix, v)
 		} else {
 			weights[name] = v
 		}
 	}
 	return weights
+}
+
+// unstack parts one of gpt-oss's tensors among the experts. It has a row for each
+// input, and the outputs of gate and up in turns.
+func (c Config) unstack(weights map[string][]float64, block, matrix string, stacked []float64) {
+	matrix, isBias := strings.CutSuffix(matrix, "_bias")
+	layers, outputs, suffix := []string{"down_proj"}, c.HiddenSize, ".weight"
+	if matrix == "gate_up_proj" {
+		layers, outputs = []string{"gate_proj", "up_proj"}, 2*c.MLPSize
+	}
+	if isBias {
+		suffix = ".bias"
+	}
+	for i, expert := range split(stacked, c.NumExperts()) {
+		for output := range outputs {
+			name := expertName(block, i) + layers[output%len(layers)] + suffix
+			for row := range slices.Chunk(expert, outputs) {
+				weights[name] = append(weights[name], row[output])
+			}
+		}
+	}
 }
 
 // split cuts values into n equal runs.

@@ -7,8 +7,9 @@ import (
 )
 
 // Decisive reports whether the last of the tokens goes to the same experts in every
-// layer, even if a difference of two router logits is off by slack. If it does not,
-// a correct device may give quite another result.
+// layer, even if a difference of two router logits is off by slack, and attends to the
+// same tokens, even if one of an indexer's scores is off by half of that. If it does
+// not, a correct device may give quite another result.
 func (m *Model) Decisive(tokens []int32, slack float64) bool {
 	m.Predict(tokens)
 	for block, logits := range m.find(tokens).routerLogits {
@@ -16,7 +17,7 @@ func (m *Model) Decisive(tokens []int32, slack float64) bool {
 			return false
 		}
 	}
-	return true
+	return m.find(tokens).indexLead > slack/2
 }
 
 // mixture returns the result of the experts, routed and shared, for the token p.

@@ -14,11 +14,13 @@ type Model struct {
 	stored  map[string]Tensor
 	weights map[string][]float64
 	root    prefix
+	// angle gives RoPE's turn of one of a head's pairs.
+	angle func(layer, position, pair, pairs int) (sin, cos float64)
 }
 
 // New returns the model with the given weights, named as in a checkpoint.
 func New(c Config, weights map[string]Tensor) *Model {
-	return &Model{Config: c, stored: weights, weights: c.unpack(weights), root: prefix{position: -1}}
+	return &Model{Config: c, stored: weights, weights: c.unpack(weights), root: prefix{position: -1}, angle: c.plainAngle}
 }
 
 // Prediction is a model's view of the token after a sequence. It is read-only.
@@ -34,14 +36,27 @@ type prefix struct {
 	parent   *prefix
 	children map[int32]*prefix
 	position int
-	// keys and values are by layer.
-	keys, values [][]float64
+	// memories is by layer.
+	memories []memory
 	// hidden enters the last layer. No later token needs that layer's output,
 	// so it is left until a prediction does.
 	hidden     []float64
 	prediction *Prediction
 	// routerLogits is by the name of a mixture of experts.
 	routerLogits map[string][]float64
+	// chosen is the latest indexer's choice. In each layer, the last token that was
+	// chosen leads the next by indexLead or more.
+	chosen    []*prefix
+	indexLead float64
+}
+
+// memory is what one layer keeps of a token.
+type memory struct {
+	keys, values []float64
+	// indexKey is an indexer's.
+	indexKey []float64
+	// The rest are the delta rule's, where rates and decays are by value head.
+	convInput, queries, rates, decays []float64
 }
 
 // Predict returns what follows tokens, of which there is at least one.
@@ -95,27 +110,50 @@ func LogSoftmax(x []float64) []float64 {
 	return out
 }
 
+// history lists p and the tokens before it, the latest first.
+func (p *prefix) history() (tokens []*prefix) {
+	for ; p.position >= 0; p = p.parent {
+		tokens = append(tokens, p)
+	}
+	return tokens
+}
+
+// mixer returns the two halves of a layer's kind of attention: what a token leaves
+// for later ones, and its own output.
+func (m *Model) mixer(layer int) (keep func(int, *prefix, []float64) memory, mix func(int, *prefix, []float64) []float64) {
+	switch {
+	case m.hasState(layer):
+		return m.keepDelta, m.deltaRule
+	case m.Rank > 0:
+		return m.keepLatent, m.latentAttention
+	}
+	return m.keepKeys, m.attention
+}
+
 func (m *Model) extend(parent *prefix, token int32) *prefix {
-	p := &prefix{parent: parent, position: parent.position + 1, routerLogits: map[string][]float64{}}
-	p.hidden = scaled(cmp.Or(m.Embedding, 1), m.weights["model.embed_tokens.weight"][int(token)*m.HiddenSize:][:m.HiddenSize])
+	p := &prefix{parent: parent, position: parent.position + 1, routerLogits: map[string][]float64{}, indexLead: math.Inf(1)}
+	p.hidden = scaled(m.embeddingScale(), m.weights["model.embed_tokens.weight"][int(token)*m.HiddenSize:][:m.HiddenSize])
 	for i := range m.Layers {
 		if i > 0 {
 			p.hidden = m.layer(i-1, p)
 		}
-		name := layerName(i)
-		x := m.norm(name+"input_layernorm", p.hidden)
-		p.keys = append(p.keys, m.rotated(name+"self_attn.k", x, p.position))
-		p.values = append(p.values, m.linear(name+"self_attn.v_proj", x))
+		keep, _ := m.mixer(i)
+		p.memories = append(p.memories, keep(i, p, m.norm(layerName(i)+"input_layernorm", p.hidden)))
 	}
 	return p
 }
 
 // layer returns the output of layer i, whose input is p.hidden.
 func (m *Model) layer(i int, p *prefix) []float64 {
-	name := layerName(i)
-	q := m.rotated(name+"self_attn.q", m.norm(name+"input_layernorm", p.hidden), p.position)
-	hidden, residual := slices.Clone(p.hidden), cmp.Or(m.Residual, 1)
-	addScaled(hidden, residual, m.linear(name+"self_attn.o_proj", m.attend(i, p, q)))
+	name, hidden, residual := layerName(i), slices.Clone(p.hidden), cmp.Or(m.Residual, 1)
+	_, mix := m.mixer(i)
+	mixed := mix(i, p, m.norm(name+"input_layernorm", hidden))
+	if m.isGemma() {
+		addScaled(hidden, 1, m.norm(name+"post_attention_layernorm", mixed))
+		addScaled(hidden, 1, m.norm(name+"post_feedforward_layernorm", m.mlp(name+"mlp.", m.norm(name+"pre_feedforward_layernorm", hidden))))
+		return hidden
+	}
+	addScaled(hidden, residual, mixed)
 
 	x := m.norm(name+"post_attention_layernorm", hidden)
 	if m.weights[name+"mlp.gate.weight"] != nil {
@@ -129,53 +167,28 @@ func (m *Model) layer(i int, p *prefix) []float64 {
 func (m *Model) mlp(name string, x []float64) []float64 {
 	gate, up := m.linear(name+"gate_proj", x), m.linear(name+"up_proj", x)
 	for j, g := range gate {
-		up[j] *= g * sigmoid(g)
+		switch {
+		case m.isGemma():
+			up[j] *= g / 2 * (1 + math.Tanh(math.Sqrt(2/math.Pi)*(g+0.044715*g*g*g)))
+		case m.Limit > 0:
+			const alpha = 1.702
+			up[j] = (max(-m.Limit, min(up[j], m.Limit)) + 1) * silu(alpha*min(g, m.Limit)) / alpha
+		default:
+			up[j] *= silu(g)
+		}
 	}
 	return m.linear(name+"down_proj", up)
 }
 
-func (m *Model) attend(layer int, last *prefix, q []float64) []float64 {
-	size, out := m.HeadSize, make([]float64, len(q))
-	scale := cmp.Or(m.Scores, 1/math.Sqrt(float64(size)))
-	for h := range m.Heads {
-		kv, total := h/(m.Heads/m.KVHeads)*size, 0.0
-		head := out[h*size:][:size]
-		// In float64 these scores cannot overflow, so the highest is not subtracted.
-		for p := last; p.position >= 0; p = p.parent {
-			weight := math.Exp(dot(q[h*size:][:size], p.keys[layer][kv:]) * scale)
-			addScaled(head, weight, p.values[layer][kv:])
-			total += weight
-		}
-		for j := range head {
-			head[j] /= total
-		}
-	}
-	return out
-}
+func silu(x float64) float64 { return x * sigmoid(x) }
 
-// rotated returns the queries or the keys of x at a position.
-func (m *Model) rotated(name string, x []float64, position int) []float64 {
-	heads, half := m.linear(name+"_proj", x), int(float64(m.HeadSize)*cmp.Or(m.Rotary, 1))/2
-	// A norm is as wide as one head, or in MiniMax-M2 as all of them.
-	if gain := m.weights[name+"_norm.weight"]; gain != nil {
-		for part := range slices.Chunk(heads, len(gain)) {
-			copy(part, m.norm(name+"_norm", part))
-		}
-	}
-	for j := range half {
-		sin, cos := math.Sincos(float64(position) * math.Pow(m.RoPETheta, -float64(j)/float64(half)))
-		for head := range slices.Chunk(heads, m.HeadSize) {
-			head[j], head[j+half] = head[j]*cos-head[j+half]*sin, head[j+half]*cos+head[j]*sin
-		}
-	}
-	return heads
-}
+func (m *Model) norm(name string, x []float64) []float64 { return m.normWith(name, x, m.NormEps) }
 
-func (m *Model) norm(name string, x []float64) []float64 {
-	out := slices.Clone(m.weights[name+".weight"])
-	rms := math.Sqrt(dot(x, x)/float64(len(x)) + m.NormEps)
+func (m *Model) normWith(name string, x []float64, eps float64) []float64 {
+	out, offset := slices.Clone(m.weights[name+".weight"]), m.normOffset(name)
+	rms := math.Sqrt(dot(x, x)/float64(len(x)) + eps)
 	for j, v := range x {
-		out[j] *= v / rms
+		out[j] = (out[j] + offset) * v / rms
 	}
 	return out
 }
