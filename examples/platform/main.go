@@ -5,13 +5,17 @@ package main
 import (
 	"strconv"
 
+	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/server"
 	"github.com/belay-engine/belay/worker"
+	"github.com/belay-engine/belay/worker/nn"
 )
 
-func main() {
-	server.Main(worker.New(worker.Registration[*dev]{
+func main() { server.Main(newPlatform()) }
+
+func newPlatform() plugin.Platform {
+	return worker.New(worker.Registration[*dev]{
 		Names: plugin.Parts{
 			Platform: "ExamplePlatform", ModelRunner: "ModelRunner",
 			AttentionBackend: "ExampleAttentionBackend", BatchAdapter: "ExampleAdapter",
@@ -19,8 +23,11 @@ func main() {
 		Platform:     platform{},
 		NewAttention: newBackend,
 		NewAdapter:   newAdapter,
+		// The backend's reference keeps to a window. Other kinds of attention run in plain Go.
+		AttentionFeatures: []attention.Feature{attention.SlidingWindow},
+		Architectures:     []nn.Architecture{{Class: "Olmo2ForCausalLM", ModelType: "olmo2", Describe: olmo2}},
 		// Without NewExecutor, the common model runner runs every step eagerly.
-	}))
+	})
 }
 
 // memoryBytes is the size that the device claims. A real one asks its driver.

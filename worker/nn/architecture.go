@@ -18,7 +18,7 @@ type Architecture struct {
 	Describe func(m *Model, config []byte) error
 }
 
-// Build is for package worker, which calls it for each rank.
+// Build is for package worker, which calls it for each rank. A plugin has no use for it.
 func Build(a Architecture, config []byte, layout program.Layout) (program.Model, error) {
 	m := newModel(layout)
 	if err := a.Describe(m, config); err != nil || m.err != nil {

@@ -1,6 +1,8 @@
 package nn
 
 import (
+	"cmp"
+	"math"
 	"slices"
 
 	"github.com/belay-engine/belay/attention"
@@ -14,12 +16,14 @@ import (
 type Attention struct {
 	// Heads is a multiple of KVHeads.
 	Heads, KVHeads, HeadSize int
-	// Scale multiplies q·k before the softmax.
+	// Scale multiplies q·k before the softmax. Zero means 1/sqrt(HeadSize).
 	Scale float32
 	// Window is the most tokens that a token attends to, itself included, or 0 for all.
 	Window int
-	RoPE   *rope.Embedding
+	// RoPE is required. Layers that have the same one share its table.
+	RoPE *rope.Embedding
 
+	// QKVBias and OutBias say that those projections have a bias.
 	QKVBias, OutBias bool
 	// Fused says that qkv_proj holds the rows of q_proj, k_proj and v_proj.
 	Fused bool
@@ -53,6 +57,7 @@ func (s Scope) Attention(name string, x *Value, c Attention) *Value {
 		return x
 	}
 	s, m := s.In(name), s.m
+	c.Scale = cmp.Or(c.Scale, float32(1/math.Sqrt(float64(c.HeadSize))))
 	m.checkHeadsSplit("attention", c.Heads, c.KVHeads)
 	size, qHeads, kvHeads := m.paddedHeadSize(c.HeadSize), m.heads(c.Heads, c.HeadSize), m.heads(c.KVHeads, c.HeadSize)
 	stored := qHeads

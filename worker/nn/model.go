@@ -4,8 +4,13 @@
 // checkpoint and assign buffers, and a step runs what is left from first to last.
 //
 // The function runs once for each rank, and sees nothing of it: the layers take
-// their own share of heads, columns or experts. A plugin adds a model to Belay's by
-// listing an [Architecture] in its registration.
+// their own share of heads, columns or experts.
+//
+// A plugin adds a model to Belay's by listing an [Architecture] in its registration.
+// Its function reads the settings with [ReadConfig] and [Require], and then calls
+// [Scope.Embed], the layers of each of [Scope.Layers], and [Scope.Head]. A layer takes
+// the name of its module in the checkpoint, and every tensor there must be used or
+// skipped. examples/platform/olmo2.go is a whole one.
 package nn
 
 import (
@@ -76,8 +81,11 @@ type Scope struct {
 // In returns the module of that name.
 func (s Scope) In(name string) Scope { return Scope{s.m, s.prefix + name + "."} }
 
-// Layers yields the n numbered modules under a name.
+// Layers yields the n numbered modules under a name. There may be up to 4,096.
 func (s Scope) Layers(name string, n int) iter.Seq2[int, Scope] {
+	if !s.valid(name, n >= 1 && n <= 4096, "from 1 to 4096 layers") {
+		n = 0
+	}
 	return func(yield func(int, Scope) bool) {
 		for i := 0; i < n && yield(i, s.In(name).In(strconv.Itoa(i))); i++ {
 		}

@@ -3,10 +3,9 @@ package models
 import (
 	"encoding/json"
 	"fmt"
-	"maps"
-	"slices"
 
 	"github.com/belay-engine/belay/internal/configjson"
+	"github.com/belay-engine/belay/worker/nn"
 )
 
 // Bounds far beyond any real model. They keep products of sizes from overflowing.
@@ -52,18 +51,7 @@ func (f configFile) text() configFile {
 type settings map[string]any
 
 // require refuses a file that gives one of the keys another value, unless that is null.
-func (f configFile) require(fixed settings) error {
-	var given settings
-	if err := configjson.Unmarshal(f, &given); err != nil {
-		return err
-	}
-	for _, key := range slices.Sorted(maps.Keys(fixed)) {
-		if got, want := spell(given[key]), spell(fixed[key]); given[key] != nil && got != want {
-			return fmt.Errorf("%s %s is not supported in this architecture, only %s", key, got, want)
-		}
-	}
-	return nil
-}
+func (f configFile) require(fixed settings) error { return nn.Require(f, fixed) }
 
 // spell returns a setting as JSON, in which numbers of any type look the same.
 func spell(value any) string {

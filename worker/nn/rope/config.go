@@ -11,8 +11,13 @@ import (
 // MaxContext bounds a context, so that every position is exact in float32.
 const MaxContext = 1 << 24
 
+// maxHeadSize is far beyond any real model's.
+const maxHeadSize = 1 << 12
+
 // Config holds the keys of config.json that describe the embedding, in either
-// spelling: rope_theta beside rope_scaling, or everything in rope_parameters.
+// spelling: rope_theta beside rope_scaling, or everything in rope_parameters. Embed it
+// in a model's settings, with the class's defaults for MaxPositions, Theta and
+// PartialRotaryFactor, which is 1 for a whole head.
 type Config struct {
 	MaxPositions         int            `json:"max_position_embeddings"`
 	OriginalMaxPositions *int           `json:"original_max_position_embeddings"`
@@ -44,6 +49,9 @@ func New(c *Config, headSize int) (*Embedding, error) {
 	o := object{name: "rope_parameters (or rope_scaling)", values: c.Parameters}
 	if len(c.Scaling) > 0 {
 		o = object{name: "rope_scaling", values: c.Scaling}
+	}
+	if headSize < 2 || headSize > maxHeadSize {
+		return nil, fmt.Errorf("the head size is %d, and must be from 2 to %d", headSize, maxHeadSize)
 	}
 	size, err := c.rotatedSize(o.number("partial_rotary_factor", c.PartialRotaryFactor), headSize)
 	if err != nil {
