@@ -4,6 +4,7 @@ package conformance_test
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -33,6 +34,11 @@ func TestAscendConformsOnTheStandIn(t *testing.T) {
 	report := runAttached(t, "ascend", options("", revisions...), "ASCEND_HOME_PATH="+simtest.Build(t))
 	for _, revision := range revisions {
 		assert.Contains(t, withStatus(report, conformance.Passed), fmt.Sprint(revision, " dtype/bfloat16"))
+	}
+	for _, name := range withStatus(report, conformance.Skipped) {
+		if !strings.HasPrefix(name, "1 ") && !strings.HasSuffix(name, "/invariance") {
+			assert.NotContains(t, name, "cache/")
+		}
 	}
 }
 

@@ -108,7 +108,7 @@ func freedBlocks(d *driver) {
 	for range 5 {
 		d.step(r.chunk(1), d.add(d.text(1, size), greedy()).rest())
 	}
-	long := d.add(d.text(0, d.config.MaxModelLen-3), greedy())
+	long := d.add(d.text(0, 2*size+3), scored())
 	for range 2 {
 		d.step(long.chunk(size))
 	}
@@ -116,7 +116,6 @@ func freedBlocks(d *driver) {
 	newcomer := d.add(d.text(1, 3), greedy())
 	d.slide(long.chunk(size))
 	d.step(newcomer.rest(), long.chunk(size))
-	d.prefill(long, size)
 	d.generate(2, long, r, newcomer)
 }
 

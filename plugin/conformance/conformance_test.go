@@ -121,7 +121,7 @@ func TestOnlyServedRevisionsAreTested(t *testing.T) {
 
 func TestSuiteKeepsToWhatAPluginDeclares(t *testing.T) {
 	t.Parallel()
-	report := runAttached(t, modest, options("^(limits|capability)/|/(Llama|Qwen2)For|drain|^state/|grammar/masks|float32", 3))
+	report := runAttached(t, modest, options("^(limits|capability)/|/(Llama|Qwen2)For|^batch/fill|^state/|grammar/masks|float32", 3))
 	assert.Equal(t, []string{
 		"3 grammar/masks", "3 state/spec_decoding",
 		"3 architecture/LlamaForCausalLM",

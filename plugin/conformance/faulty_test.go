@@ -49,6 +49,7 @@ type fault struct {
 	added    func(*plugin.NewRequest)
 	cached   func(*plugin.CachedRequest)
 	masks    func([]plugin.Mask) []plugin.Mask
+	sampled  func(*plugin.Output)
 	output   func(*plugin.RequestOutput)
 	refused  func(error) error
 	mute     bool // It proposes no drafts.
@@ -173,6 +174,7 @@ func (w faultyWorker) Sample(masks []plugin.Mask) (*plugin.Output, error) {
 	}
 	out, err := w.Worker.Sample(masks)
 	if err == nil {
+		call(w.sampled, out)
 		each(out.Requests, w.output)
 	}
 	return out, err

@@ -82,9 +82,9 @@ func attentionMutants() []mutant {
 				m.SlotMapping[2] = 0
 			}
 		}}},
-		{"wrong state", "state/decode_only", "must run in the attention state DecodeOnly, but the worker reports ChunkedPrefill", fault{positions: func(m *attention.CommonMetadata, _ []int32) {
-			if slices.Contains(m.IsPrefilling, true) {
-				m.State = attention.ChunkedPrefill
+		{"wrong state", "state/decode_only", "must run in the attention state DecodeOnly, but the worker reports ChunkedPrefill", fault{sampled: func(out *plugin.Output) {
+			if out.AttentionState == "DecodeOnly" {
+				out.AttentionState = "ChunkedPrefill"
 			}
 		}}},
 		{"false claim of batch invariance", "invariance/mixed_against_alone", "declares batch_invariant, but .* alone, and .* in a mixed workload", fault{attended: func(out device.Tensor) {

@@ -87,7 +87,10 @@ func (s Scope) Layers(name string, n int) iter.Seq2[int, Scope] {
 		n = 0
 	}
 	return func(yield func(int, Scope) bool) {
-		for i := 0; i < n && yield(i, s.In(name).In(strconv.Itoa(i))); i++ {
+		for i := range n {
+			if !yield(i, s.In(name).In(strconv.Itoa(i))) {
+				return
+			}
 		}
 	}
 }
