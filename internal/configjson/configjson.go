@@ -4,6 +4,7 @@
 package configjson
 
 import (
+	"bytes"
 	"encoding/json"
 	"encoding/json/jsontext"
 	jsonv2 "encoding/json/v2"
@@ -12,7 +13,11 @@ import (
 	"math"
 	"reflect"
 	"strconv"
+	"unicode/utf8"
 )
+
+// ErrSyntax matches the error for a text that is not JSON.
+var ErrSyntax = errors.New("not valid JSON")
 
 // Unmarshal is [json.Unmarshal], except that an int or int32 takes any number
 // without a fraction.
@@ -24,8 +29,11 @@ func UnmarshalKnown(data []byte, v any) error { return unmarshal(data, v, true) 
 func unmarshal(data []byte, v any, knownOnly bool) error {
 	integers := jsonv2.JoinUnmarshalers(jsonv2.UnmarshalFromFunc(wholeNumber[int]), jsonv2.UnmarshalFromFunc(wholeNumber[int32]))
 	err := jsonv2.Unmarshal(data, v, json.DefaultOptionsV1(), jsonv2.WithUnmarshalers(integers), jsonv2.RejectUnknownMembers(knownOnly))
-	if _, ok := errors.AsType[*json.SyntaxError](err); ok {
-		return fmt.Errorf("not valid JSON: %w", err)
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		// The offset counts the byte at fault.
+		before := data[:min(max(syntax.Offset-1, 0), int64(len(data)))]
+		line, column := 1+bytes.Count(before, []byte("\n")), 1+utf8.RuneCount(before[bytes.LastIndexByte(before, '\n')+1:])
+		return fmt.Errorf("%w at line %d, column %d: %w", ErrSyntax, line, column, err)
 	}
 	mistyped, ok := errors.AsType[*json.UnmarshalTypeError](err)
 	switch {

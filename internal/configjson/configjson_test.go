@@ -39,7 +39,8 @@ func TestAnErrorNamesTheKeyAndWhatItTakes(t *testing.T) {
 		`{"scale": true}`:   "scale must be a number, not a JSON bool",
 		`{"tied": 1}`:       "tied must be true or false, not a JSON number",
 		`[]`:                "it must be a JSON object, not a JSON array",
-		`{"size": 1`:        "not valid JSON: unexpected end of JSON input",
+		`{"size": 1`:        "not valid JSON at line 1, column 10: unexpected end of JSON input",
+		"{\r\n  \"é\": x}":  "not valid JSON at line 2, column 8: invalid character 'x' looking for beginning of value",
 		`{"sise": 1}`:       `json: unknown field "sise"`,
 	} {
 		assert.EqualError(t, UnmarshalKnown([]byte(text), new(config)), want, text)
