@@ -11,13 +11,16 @@ import (
 // post-processor from tokenizer.json, and builds the rest of the pipeline itself. It does so for
 // GPT2Tokenizer too, but that is not followed: it loses steps such as SmolLM2's split at digits.
 const (
-	llamaClass = "LlamaTokenizer"
-	qwen2Class = "Qwen2Tokenizer"
+	llamaClass  = "LlamaTokenizer"
+	qwen2Class  = "Qwen2Tokenizer"
+	qwen35Class = "Qwen3_5Tokenizer"
 )
 
 const (
 	spaceMark    = "▁"
 	qwen2Pattern = `(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`
+	// qwen35Pattern also counts marks as letters.
+	qwen35Pattern = `(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`
 )
 
 // classSpec holds the fields that choose and configure a class. Both config.json and
@@ -35,14 +38,18 @@ func (c classSpec) choose(spec *tokenizerSpec) string {
 	class := strings.TrimSuffix(c.Class, "Fast")
 	switch c.ModelType {
 	case "llama", "":
-	case "qwen3", "qwen2_moe", "qwen3_moe":
+	case "qwen3", "qwen2_moe", "qwen3_moe", "qwen3_next":
 		class = cmp.Or(class, qwen2Class)
 	case "qwen2":
 		class = qwen2Class
+	case "qwen3_5_text":
+		class = cmp.Or(class, qwen35Class)
+	case "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text":
+		class = qwen35Class
 	default:
 		return ""
 	}
-	if byteLevel := spec.PreTokenizer.hasByteLevel(); class == llamaClass && !byteLevel || class == qwen2Class && byteLevel {
+	if byteLevel := spec.PreTokenizer.hasByteLevel(); class == llamaClass && !byteLevel || (class == qwen2Class || class == qwen35Class) && byteLevel {
 		return class
 	}
 	return ""
@@ -57,7 +64,7 @@ func defaultTokens(class string) map[string]json.RawMessage {
 	switch class {
 	case llamaClass:
 		return map[string]json.RawMessage{"unk_token": []byte(`"<unk>"`), "bos_token": []byte(`"<s>"`), "eos_token": []byte(`"</s>"`)}
-	case qwen2Class:
+	case qwen2Class, qwen35Class:
 		end := []byte(`"<|endoftext|>"`)
 		return map[string]json.RawMessage{"unk_token": end, "eos_token": end, "pad_token": end}
 	default:
@@ -74,10 +81,17 @@ func (c *config) rebuild(spec *tokenizerSpec) {
 	if c.declared != nil {
 		spec.AddedTokens = nil
 	}
-	if c.class == llamaClass {
+	switch c.class {
+	case llamaClass:
 		c.rebuildLlama(spec)
-	} else {
-		c.rebuildQwen2(spec)
+	case qwen2Class:
+		c.rebuildQwen(spec, qwen2Pattern)
+		// The class adds its special tokens once more, which clears their options.
+		for _, token := range c.special {
+			c.declared = append(c.declared, addedTokenSpec{Content: token.Content, Special: true})
+		}
+	case qwen35Class:
+		c.rebuildQwen(spec, qwen35Pattern)
 	}
 }
 
@@ -100,15 +114,11 @@ func (c *config) rebuildLlama(spec *tokenizerSpec) {
 	}
 }
 
-func (c *config) rebuildQwen2(spec *tokenizerSpec) {
+func (c *config) rebuildQwen(spec *tokenizerSpec, pattern string) {
 	spec.Normalizer = &normalizerSpec{Type: "NFC"}
 	spec.PreTokenizer = &preTokenizerSpec{Type: "Sequence", PreTokenizers: []*preTokenizerSpec{
-		{Type: "Split", Pattern: patternSpec{Regex: qwen2Pattern}, Behavior: isolated},
+		{Type: "Split", Pattern: patternSpec{Regex: pattern}, Behavior: isolated},
 		{Type: "ByteLevel", UseRegex: new(false), metaspaceSpec: metaspaceSpec{AddPrefixSpace: cmp.Or(c.options.AddPrefixSpace, new(false))}},
 	}}
 	spec.Decoder = &decoderSpec{Type: "ByteLevel"}
-	// The class adds its special tokens once more, which clears their options.
-	for _, token := range c.special {
-		c.declared = append(c.declared, addedTokenSpec{Content: token.Content, Special: true})
-	}
 }

@@ -53,6 +53,11 @@ func loadConfig(dir, overrides string, spec *tokenizerSpec) (*config, error) {
 	}
 	withDefaults := defaultTokens(c.class)
 	maps.Copy(withDefaults, fields)
+	// As an object, and not a list, this key gives further roles, such as Gemma 3's boi_token.
+	var roles map[string]json.RawMessage
+	if json.Unmarshal(fields["extra_special_tokens"], &roles) == nil {
+		maps.Copy(withDefaults, roles)
+	}
 	c.readSpecialTokens(withDefaults)
 	return c, nil
 }
