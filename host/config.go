@@ -41,6 +41,9 @@ type Config struct {
 
 	// DType is "auto", "bfloat16", "float16" (or "half") or "float32" (or "float").
 	DType string
+	// StateDType is the type in which linear attention keeps its states, spelled as
+	// DType is. By default it is float32, where the device allows.
+	StateDType string
 	// MaxModelLen is the most tokens in a request, prompt and output together.
 	// By default it is the model's context, or the longest that fits in memory.
 	MaxModelLen int
@@ -49,7 +52,8 @@ type Config struct {
 	// BlockSize is the tokens in a KV block.
 	BlockSize int
 	// NumBlocks, else KVCacheBytes, else MemoryUtilization sizes the KV pool.
-	// The last is the share of the device's memory that the engine may take.
+	// The last is the share of the device's memory that the engine may take. Of a
+	// model with several cache groups, NumBlocks sizes full attention's pool.
 	NumBlocks         int
 	KVCacheBytes      int64
 	MemoryUtilization float64
@@ -143,16 +147,8 @@ func (c Config) withDefaults() (Config, error) {
 		c.HFOverrides = "" // They ask for nothing, and so need no capability.
 	}
 
-	switch c.DType {
-	case "", "auto":
-		c.DType = ""
-	case "half":
-		c.DType = string(plugin.Float16)
-	case "float":
-		c.DType = string(plugin.Float32)
-	case string(plugin.BFloat16), string(plugin.Float16), string(plugin.Float32):
-	default:
-		return c, fmt.Errorf("--dtype is %q, but must be auto, bfloat16, float16 or float32", c.DType)
+	if err := cmp.Or(resolveDType("dtype", &c.DType), resolveDType("mamba-ssm-cache-dtype", &c.StateDType)); err != nil {
+		return c, err
 	}
 	if c.MaxLogprobs == 0 {
 		c.MaxLogprobs = 20
@@ -166,9 +162,30 @@ func (c Config) withDefaults() (Config, error) {
 	return c, nil
 }
 
+// resolveDType replaces a type's name with the plugin's, which is empty for "auto".
+func resolveDType(flag string, name *string) error {
+	switch *name {
+	case "", "auto":
+		*name = ""
+	case "half":
+		*name = string(plugin.Float16)
+	case "float":
+		*name = string(plugin.Float32)
+	case string(plugin.BFloat16), string(plugin.Float16), string(plugin.Float32):
+	default:
+		return fmt.Errorf("--%s is %q, but must be auto, bfloat16, float16 or float32", flag, *name)
+	}
+	return nil
+}
+
 func checkObject(flag, value string) error {
+	if value == "" {
+		return nil
+	}
 	var object map[string]json.RawMessage
-	if value != "" && json.Unmarshal([]byte(value), &object) != nil {
+	if err := configjson.Unmarshal([]byte(value), &object); errors.Is(err, configjson.ErrSyntax) {
+		return fmt.Errorf("--%s must be a JSON object, but %s is %w", flag, value, err)
+	} else if err != nil {
 		return fmt.Errorf("--%s must be a JSON object, not %s", flag, value)
 	}
 	return nil
@@ -183,6 +200,7 @@ func (c Config) forPlugin() (plugin.Config, error) {
 		ExpertParallel:      c.ExpertParallel,
 		HFOverrides:         c.HFOverrides,
 		DType:               plugin.DType(c.DType),
+		StateDType:          plugin.DType(c.StateDType),
 		MaxModelLen:         c.MaxModelLen,
 		MaxNumSeqs:          c.MaxNumSeqs,
 		MaxNumBatchedTokens: c.MaxNumBatchedTokens,

@@ -35,8 +35,11 @@ type Info struct {
 	// Model describes the checkpoint.
 	Model plugin.Model
 	// Config holds the settings in force, with the KV pool's size in NumBlocks. Of
-	// several pools, that is the one for full attention.
+	// several pools, that is the one for full attention, or else for a window.
 	Config plugin.Config
+	// Groups describes the cache groups, and GroupBlocks holds the size of each one's pool.
+	Groups      []plugin.CacheGroup
+	GroupBlocks []int
 	// TokenizerDir is the folder of the tokenizer and the chat template. It is the
 	// model's, unless [Config.Tokenizer] or [Config.TokenizerRevision] names another.
 	TokenizerDir string
@@ -72,6 +75,9 @@ func New(ctx context.Context, cfg Config) (*Engine, error) {
 		seeds: newSeedSource(cfg.Seed),
 		stats: newStatsBoard(p.PID(), layout.Config.NumSpeculativeTokens),
 		done:  make(chan struct{}),
+	}
+	for _, g := range layout.Groups {
+		e.info.Groups, e.info.GroupBlocks = append(e.info.Groups, g.CacheGroup), append(e.info.GroupBlocks, g.NumBlocks)
 	}
 	if err := e.checkDefaults(); err != nil {
 		_ = p.Close() // The reason for giving up is the better error.

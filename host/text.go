@@ -59,7 +59,7 @@ func precheckTokenizer(dirs folders, cfg Config) error {
 	var model struct {
 		VocabSize int `json:"vocab_size"`
 	}
-	_ = configjson.ReadModel(dirs.model, cfg.HFOverrides, &model) // A bad file is the plugin's to report.
+	_ = configjson.ReadTextModel(dirs.model, cfg.HFOverrides, &model) // A bad file is the plugin's to report.
 	_, err := loadTokenizer(dirs, model.VocabSize, cfg)
 	return err
 }

@@ -39,9 +39,10 @@ type engineFlags struct {
 	MaxNumSeqs           size          `placeholder:"N" help:"Most requests in a step (default: 256)."`
 	MaxNumBatchedTokens  size          `placeholder:"N" help:"Most tokens in a step (default: 2048)."`
 	BlockSize            size          `placeholder:"N" help:"Tokens in a KV block (default: the platform's)."`
-	NumGPUBlocksOverride size          `name:"num-gpu-blocks-override" placeholder:"N" help:"Size of the KV pool in blocks."`
-	KVCacheMemoryBytes   size          `name:"kv-cache-memory-bytes" placeholder:"BYTES" help:"Size of the KV pool in bytes, such as 4G."`
+	NumGPUBlocksOverride size          `name:"num-gpu-blocks-override" placeholder:"N" help:"Size of the KV pool in blocks. Of several cache groups, it sizes full attention's and bounds the others."`
+	KVCacheMemoryBytes   size          `name:"kv-cache-memory-bytes" placeholder:"BYTES" help:"Size of the KV pool in bytes, such as 4G, for all cache groups together."`
 	GPUMemoryUtilization *float64      `name:"gpu-memory-utilization" placeholder:"SHARE" help:"Share of the device's memory for weights, activations and KV pool (default: 0.9)."`
+	MambaSSMCacheDType   string        `name:"mamba-ssm-cache-dtype" default:"auto" help:"Type of the states of linear attention: auto (float32 where the device allows), bfloat16, float16 or float32."`
 
 	EnablePrefixCaching  bool   `negatable:"" default:"true" help:"Reuse the KV blocks of a prefix that has been seen (default: on)."`
 	EnableChunkedPrefill bool   `negatable:"" default:"true" help:"Compute long prompts over several steps (default: on)."`
@@ -84,6 +85,7 @@ func (f engineFlags) config(model string, log *slog.Logger, con console) (host.C
 		Device:                f.Device,
 		Plugins:               plugins,
 		DType:                 f.DType,
+		StateDType:            f.MambaSSMCacheDType,
 		MaxModelLen:           int(f.MaxModelLen),
 		MaxNumSeqs:            int(f.MaxNumSeqs),
 		MaxNumBatchedTokens:   int(f.MaxNumBatchedTokens),

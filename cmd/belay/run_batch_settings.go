@@ -12,11 +12,13 @@ import (
 	"maps"
 	"os"
 	"runtime"
+	"slices"
 	"strconv"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/plugin"
 )
 
 // answerSettings returns what decides a batch's answers besides its requests.
@@ -37,6 +39,9 @@ func answerSettings(ctx context.Context, cfg apiConfig, info host.Info) (map[str
 	// The length in force would not do: it can depend on the memory that is free.
 	if cfg.engine.MaxModelLen > 0 {
 		settings["max-model-len"] = strconv.Itoa(cfg.engine.MaxModelLen)
+	}
+	if dtype := info.Config.StateDType; dtype != plugin.Float32 && slices.ContainsFunc(info.Groups, keepsStates) {
+		settings["mamba-ssm-cache-dtype"] = string(dtype)
 	}
 	if cfg.engine.Seed != nil {
 		settings["seed"] = strconv.FormatInt(*cfg.engine.Seed, 10)
@@ -64,6 +69,8 @@ func answerSettings(ctx context.Context, cfg apiConfig, info host.Info) (map[str
 	maps.DeleteFunc(settings, func(_, value string) bool { return value == "" })
 	return settings, errors.Join(weightsErr, filesErr, tokenizerErr, defaultsErr)
 }
+
+func keepsStates(g plugin.CacheGroup) bool { return g.Kind == plugin.RecurrentState }
 
 // canonicalJSON spells an object with sorted keys and no spaces, and an empty one as "".
 func canonicalJSON(text string) string {

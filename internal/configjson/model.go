@@ -25,6 +25,17 @@ func ReadModel(dir, overrides string, v any) error {
 	return nil
 }
 
+// ReadTextModel is [ReadModel] for the settings of the language model. A checkpoint
+// that also has a vision tower keeps them under text_config, whose keys then win.
+func ReadTextModel[T any](dir, overrides string, v *T) error {
+	if err := ReadModel(dir, overrides, v); err != nil {
+		return err
+	}
+	return ReadModel(dir, overrides, &struct {
+		Text *T `json:"text_config"`
+	}{v})
+}
+
 // NewKeys returns, in order, the keys of overrides that the config.json in dir
 // lacks and that [Override] knows nothing of. Such a key may be misspelled.
 func NewKeys(dir, overrides string) []string {

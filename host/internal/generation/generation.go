@@ -40,6 +40,37 @@ func (t *TokenIDs) UnmarshalJSON(data []byte) error {
 	return nil
 }
 
+// endTokens is the part of config.json that names the end-of-text tokens.
+type endTokens struct {
+	EOS  givenIDs `json:"eos_token_id"`
+	Text struct {
+		EOS givenIDs `json:"eos_token_id"`
+	} `json:"text_config"`
+}
+
+// givenIDs tells a null from a key that is absent.
+type givenIDs struct {
+	ids   TokenIDs
+	given bool
+}
+
+func (g *givenIDs) UnmarshalJSON(data []byte) error {
+	g.given = true
+	return g.ids.UnmarshalJSON(data)
+}
+
+// or returns the tokens, or fallback if neither key is there. As in transformers, those
+// of text_config count if the top level has none.
+func (e endTokens) or(fallback TokenIDs) TokenIDs {
+	switch {
+	case len(e.EOS.ids) > 0:
+		return e.EOS.ids
+	case e.EOS.given || e.Text.EOS.given:
+		return e.Text.EOS.ids
+	}
+	return fallback
+}
+
 // Load returns the configuration for the checkpoint in dir.
 //
 // The sampling defaults come from source, which is "" or "auto" for the
@@ -48,24 +79,23 @@ func (t *TokenIDs) UnmarshalJSON(data []byte) error {
 // depend on source: they are those of hfOverrides, which is for config.json, else
 // the checkpoint file's, else config.json's.
 func Load(dir, hfOverrides, source, override string) (Config, error) {
-	var own, model Config
+	var own Config
 	if err := read(filepath.Join(dir, fileName), &own); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return own, err
 	}
 	if len(own.EOS) == 0 {
+		var model endTokens
 		if err := read(filepath.Join(dir, "config.json"), &model); err != nil {
 			return own, err
 		}
-		own.EOS = model.EOS
+		own.EOS = model.or(nil)
 	}
 	if hfOverrides != "" {
-		ends := struct {
-			EOS TokenIDs `json:"eos_token_id"`
-		}{own.EOS}
-		if err := configjson.Unmarshal([]byte(hfOverrides), &ends); err != nil {
+		var overridden endTokens
+		if err := configjson.Unmarshal([]byte(hfOverrides), &overridden); err != nil {
 			return own, fmt.Errorf("--hf-overrides: %w", err)
 		}
-		own.EOS = ends.EOS
+		own.EOS = overridden.or(own.EOS)
 	}
 
 	var cfg Config

@@ -35,6 +35,24 @@ func TestAnOverrideOfConfigJSONReplacesTheEndTokensOfBothFiles(t *testing.T) {
 	}
 }
 
+func TestTheEndTokensOfTextConfigCountIfThereAreNoOthers(t *testing.T) {
+	const text = `"text_config": {"eos_token_id": 5}`
+	for _, c := range []struct {
+		generation, config, overrides string
+		want                          TokenIDs
+	}{
+		{`{}`, `{` + text + `}`, "", TokenIDs{5}},
+		{`{}`, `{"eos_token_id": null, ` + text + `}`, "", TokenIDs{5}},
+		{`{}`, `{"eos_token_id": [1, 2], ` + text + `}`, "", TokenIDs{1, 2}},
+		{`{"eos_token_id": 3}`, `{` + text + `}`, "", TokenIDs{3}},
+		{`{"eos_token_id": 3}`, `{}`, `{` + text + `}`, TokenIDs{5}},
+	} {
+		got, err := Load(folder(t, c.generation, c.config), c.overrides, "", "")
+		require.NoError(t, err)
+		assert.Equal(t, c.want, got.EOS, c)
+	}
+}
+
 func TestAFractionIsRefusedByFileAndKey(t *testing.T) {
 	for text, want := range map[string]string{
 		`{"top_k": 20.5}`:         "top_k must be a whole number, not a JSON number 20.5",

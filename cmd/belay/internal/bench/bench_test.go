@@ -38,14 +38,18 @@ func TestDecodeBeginsWhenEveryStreamHasAToken(t *testing.T) {
 }
 
 func TestAWorkloadMustFitTheEngineAtOnce(t *testing.T) {
-	cfg := plugin.Config{MaxModelLen: 32, MaxNumSeqs: 4, BlockSize: 16, NumBlocks: 6}
-	assert.NoError(t, Workload{Streams: 3, InputLen: 21, OutputLen: 10}.Check(cfg))
+	info := host.Info{
+		Config: plugin.Config{MaxModelLen: 32, MaxNumSeqs: 4, MaxNumBatchedTokens: 32},
+		Groups: []plugin.CacheGroup{{Kind: plugin.FullAttention, BlockSize: 16}, {Kind: plugin.RecurrentState, BlockSize: 16}}, GroupBlocks: []int{6, 4},
+	}
+	assert.NoError(t, Workload{Streams: 3, InputLen: 21, OutputLen: 10}.Check(info))
 	for want, w := range map[string]Workload{
 		"a context of 33 tokens": {Streams: 1, InputLen: 22, OutputLen: 10},
 		"--max-num-seqs is 4":    {Streams: 5, InputLen: 1, OutputLen: 1},
+		"the state pool has 4":   {Streams: 4, InputLen: 1, OutputLen: 1},
 		"need 8 KV blocks":       {Streams: 4, InputLen: 15, OutputLen: 1},
 	} {
-		assert.ErrorContains(t, w.Check(cfg), want)
+		assert.ErrorContains(t, w.Check(info), want)
 	}
 }
 
@@ -99,6 +103,21 @@ func TestCostCountsOnlyTheChosenExperts(t *testing.T) {
 		"stacked": {
 			`"num_local_experts": 8, "num_experts_per_tok": 2`, "",
 			shapes{first + "block_sparse_moe.input_linear.weight": {8, 5, 2}}, 120, 40,
+		},
+		"in MXFP4": {
+			`"num_local_experts": 8, "num_experts_per_tok": 2`, "",
+			shapes{first + "mlp.experts.down_proj_blocks": {8, 5, 1, 1}, first + "mlp.experts.down_proj_scales": {8, 5, 1}}, 120, 40,
+		},
+		"in FP8": {
+			`"num_experts": 1, "num_experts_per_tok": 1`, "",
+			shapes{first + "mlp.experts.0.up_proj.weight": {5, 4}, first + "mlp.experts.0.up_proj.weight_scale_inv": {2, 2}}, 120, 40,
+		},
+		"beside a vision tower, with a convolution of 8 weights": {
+			`"text_config": {"num_experts": 8, "num_experts_per_tok": 2}`, "",
+			shapes{
+				"model.language_model.layers.0.mlp.experts.w": {8, 5, 2}, "language_model.model.layers.0.linear_attn.conv1d.weight": {2, 1, 4},
+				"model.visual.layers.0.w": {9, 9}, "mtp.layers.0.w": {9, 9},
+			}, 136, 56,
 		},
 		"overridden": {
 			`"num_experts": 8, "num_experts_per_tok": 4`, `{"num_experts_per_tok": 2}`,

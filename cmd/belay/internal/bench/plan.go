@@ -26,7 +26,7 @@ type Plan struct {
 func (p Plan) Run(ctx context.Context, engine *host.Engine) (Report, error) {
 	info := engine.Info()
 	for _, w := range p.Workloads {
-		if err := w.Check(info.Config); err != nil {
+		if err := w.Check(info); err != nil {
 			return Report{}, err
 		}
 	}

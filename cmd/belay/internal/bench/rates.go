@@ -25,19 +25,26 @@ type Workload struct {
 	OutputLen int `json:"output_len"`
 }
 
-// Check returns an error unless an engine with these settings can run all the
-// streams at once.
-func (w Workload) Check(cfg plugin.Config) error {
-	length := w.InputLen + 1 + w.OutputLen
-	switch blocks := (length + cfg.BlockSize - 1) / cfg.BlockSize; {
+// Check returns an error unless the engine can run all the streams at once.
+func (w Workload) Check(info host.Info) error {
+	cfg, length := info.Config, w.InputLen+1+w.OutputLen
+	switch {
 	case length > cfg.MaxModelLen:
 		return fmt.Errorf("--input-len %d and --output-len %d need a context of %d tokens, but --max-model-len is %d",
 			w.InputLen, w.OutputLen, length, cfg.MaxModelLen)
 	case w.Streams > cfg.MaxNumSeqs:
 		return fmt.Errorf("--concurrency is %d, but --max-num-seqs is %d", w.Streams, cfg.MaxNumSeqs)
-	case w.Streams*blocks > cfg.NumBlocks:
-		return fmt.Errorf("%d streams of %d tokens need %d KV blocks, but the pool has %d; lower --concurrency, or raise --kv-cache-memory-bytes",
-			w.Streams, length, w.Streams*blocks, cfg.NumBlocks)
+	}
+	for i, g := range info.Groups {
+		// One stream is in its prefill, and the others decode.
+		decoding := g.PeakBlocks(length, 1)
+		if g.Kind == plugin.RecurrentState {
+			decoding = 1
+		}
+		if blocks := g.PeakBlocks(length, cfg.MaxNumBatchedTokens) + (w.Streams-1)*decoding; blocks > info.GroupBlocks[i] {
+			return fmt.Errorf("%d streams of %d tokens need %d KV blocks, but the %s pool has %d; lower --concurrency, or raise --kv-cache-memory-bytes",
+				w.Streams, length, blocks, g.Kind, info.GroupBlocks[i])
+		}
 	}
 	return nil
 }

@@ -30,14 +30,17 @@ type Cost struct {
 }
 
 var (
+	// A checkpoint that also has a vision tower nests the language model in one of two ways.
+	languageModel  = strings.NewReplacer("model.language_model.", "model.", "language_model.", "")
 	layerName      = regexp.MustCompile(`^model\.layers\.(\d+)\.`)
-	afterAttention = regexp.MustCompile(`\.(self_attn\.o_proj|mlp|block_sparse_moe)\.`)
+	afterAttention = regexp.MustCompile(`\.(self_attn\.o_proj|linear_attn\.out_proj|mlp|block_sparse_moe)\.`)
+	scalesName     = regexp.MustCompile(`_(scale_inv|scales)$`)
 )
 
 // CostOf returns the cost of the model that cfg runs.
 func CostOf(cfg plugin.Config, model plugin.Model) (Cost, error) {
-	c, err := readConfig(cfg)
-	if err != nil {
+	var c modelConfig
+	if err := configjson.ReadTextModel(cfg.ModelDir, cfg.HFOverrides, &c); err != nil {
 		return Cost{}, err
 	}
 	shapes, err := readShapes(cfg.ModelDir)
@@ -49,7 +52,7 @@ func CostOf(cfg plugin.Config, model plugin.Model) (Cost, error) {
 	var prompt int64
 	for name, shape := range shapes {
 		match := layerName.FindStringSubmatch(name)
-		if match == nil {
+		if match == nil || scalesName.MatchString(name) {
 			continue
 		}
 		// Layers past the configured ones predict further tokens, and are not run.
@@ -58,8 +61,11 @@ func CostOf(cfg plugin.Config, model plugin.Model) (Cost, error) {
 			continue
 		}
 		size := elements(shape)
+		if strings.HasSuffix(name, "_blocks") {
+			size *= 2 // MXFP4 has two weights in a byte.
+		}
 		// Experts are stored one by one, or stacked along a third dimension.
-		if c.experts() > 0 && (strings.Contains(name, ".experts.") || len(shape) == 3) {
+		if c.experts() > 0 && (strings.Contains(name, ".experts.") || len(shape) == 3 && !strings.Contains(name, ".conv1d.")) {
 			size = size * int64(c.TopK) / int64(c.experts())
 		}
 		step += size
@@ -85,18 +91,6 @@ type modelConfig struct {
 }
 
 func (c modelConfig) experts() int { return cmp.Or(c.Experts, c.LocalExperts, c.RoutedExperts) }
-
-func readConfig(cfg plugin.Config) (c modelConfig, err error) {
-	text, err := os.ReadFile(filepath.Join(cfg.ModelDir, "config.json"))
-	if err != nil {
-		return c, err
-	}
-	if text, err = configjson.Override(text, cfg.HFOverrides); err != nil {
-		return c, err
-	}
-	err = configjson.Unmarshal(text, &c)
-	return c, err
-}
 
 // readShapes returns the shape of each tensor of a checkpoint.
 func readShapes(dir string) (map[string][]uint64, error) {
@@ -127,7 +121,7 @@ func addShapes(shapes map[string][]uint64, path string) error {
 	}
 	entries, err := safetensors.ReadHeader(file, info.Size())
 	for _, tensor := range entries {
-		shapes[tensor.Name] = tensor.Shape
+		shapes[languageModel.Replace(tensor.Name)] = tensor.Shape
 	}
 	return err
 }

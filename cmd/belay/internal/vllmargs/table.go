@@ -41,7 +41,7 @@ func Table() []Feature {
 			attention-config= kernel-config= moe-backend= linear-backend= all2all-backend= cudagraph-capture-sizes... cuda-graph-sizes...
 			max-cudagraph-capture-size= max-seq-len-to-capture= disable-cascade-attn disable-custom-all-reduce
 			enable-flashinfer-autotune model-impl= guided-decoding-backend= enable-dbo dbo-decode-token-threshold=
-			dbo-prefill-token-threshold= ubatch-size=`)},
+			dbo-prefill-token-threshold= ubatch-size= mamba-backend= gdn-prefill-backend=`)},
 		{"", "they arrange vLLM's own processes", flags(`distributed-executor-backend= distributed-timeout-seconds= api-server-count=
 			renderer-num-workers= max-parallel-loading-workers= disable-frontend-multiprocessing worker-use-ray numa-bind master-addr=
 			master-port= data-parallel-address= data-parallel-rpc-port= data-parallel-backend= fail-on-environ-validation`)},
@@ -69,6 +69,10 @@ func Table() []Feature {
 		{"KV transfer or KV events", "", flags("kv-transfer-config= kv-events-config= ec-transfer-config=")},
 		{"offloading", "", flags("cpu-offload-gb=0 offload-group-size=0 kv-offloading-size=0")},
 		{"choice of the KV cache's type", "it follows --dtype", flags("kv-cache-dtype=auto calculate-kv-scales")},
+		{"other settings for a state's type", "use --mamba-ssm-cache-dtype", flags(`mamba-cache-dtype=auto
+			enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds=0`)},
+		{"other ways to cache states", "it checkpoints them at multiples of --block-size", flags(`mamba-cache-mode=align mamba-block-size=
+			prefix-match-unit= use-replayssm replayssm-buffer-len=`)},
 		{"LoRA", "merge the adapter into the checkpoint", flags(`enable-lora lora-modules... max-loras=1 max-lora-rank=16 max-cpu-loras=
 			lora-dtype=auto fully-sharded-loras`)},
 		{"other ways to change config.json", "use --hf-overrides", flags("hf-config-path= rope-scaling= rope-theta= disable-sliding-window")},
