@@ -55,6 +55,9 @@ func (p *platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plu
 	if err := checkSinks(cfg, opts, model); err != nil {
 		return nil, err
 	}
+	if len(model.Latent) > 0 && opts.decodeAttention == decodePaged {
+		return nil, plugin.Refuse("the model has latent attention, which Ascend's paged attention lacks; remove %s from --additional-config", decodeKey)
+	}
 	if err := p.checkLatent(model.Latent); err != nil {
 		return nil, err
 	}

@@ -96,6 +96,7 @@ func TestConfigureRefusesByName(t *testing.T) {
 		{plugin.Config{DType: plugin.BFloat16}, sinks(192), "sinks and a head size of 192"},
 		{plugin.Config{DType: plugin.Float16}, sinks(64), "does not take in float16; use --dtype bfloat16"},
 		{plugin.Config{DType: plugin.BFloat16, AdditionalConfig: `{"decode_attention":"paged"}`}, sinks(64), "paged attention lacks"},
+		{plugin.Config{AdditionalConfig: `{"decode_attention":"paged"}`}, worker.ModelShape{Latent: []attention.LatentSpec{{}}}, "latent attention, which"},
 		{plugin.Config{Quantization: schemeInt8}, worker.ModelShape{Experts: []device.ExpertsShape{{Biased: true}}}, "experts have biases"},
 		{plugin.Config{MaxNumSeqs: 4097}, fine, "--max-num-seqs is 4097"},
 		{plugin.Config{MaxNumBatchedTokens: 1<<20 + 1}, fine, "--max-num-batched-tokens is 1048577"},

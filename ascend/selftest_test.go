@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"os"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -22,11 +24,12 @@ func TestSelfTestReportsTheSystemAndEachOperator(t *testing.T) {
 	var report strings.Builder
 	require.NoError(t, SelfTest(&report, "1.2.3"), "%s", &report)
 	assert.Regexp(t, `^Plugin  1.2.3, linux/.*\nChip    Ascend910B4 \(simulated\), 4096 MiB.*\nDriver  25.2.0\nCANN    8.5.0, in /`, report.String())
-	for _, operator := range strings.Fields("Embedding IndexSelect Matmul BatchMatMul Addmm RmsNorm AddRmsNorm SwiGlu RopeWithSinCosCache " +
-		"ScatterNdUpdate FusedInferAttentionScoreV3 FusedInferAttentionScoreV4 IncreFlashAttentionV4 Mul ArgMax Topk LogSumExp InplaceCopy " +
-		"LightningIndexer SparseFlashAttention RecurrentGatedDeltaRule Silu Softplus Exp " +
-		"GeGluV3 LayerNorm ClippedSwiglu Quantize DynamicQuant QuantMatmulV5 InplaceAdd") {
-		assert.Positive(t, simtest.Counter("aclnn"+operator), operator)
+	binding, err := os.ReadFile("internal/cann/abi.h")
+	require.NoError(t, err)
+	operators := regexp.MustCompile(`CANN_OPERATOR\(X, (aclnn\w+)`).FindAllStringSubmatch(string(binding), -1)
+	require.NotEmpty(t, operators)
+	for _, operator := range operators {
+		assert.Positive(t, simtest.Counter(operator[1]), "the self-test never calls %s", operator[1])
 	}
 	for _, collective := range []string{"HcclAllReduce", "HcclAllGather"} {
 		assert.Regexp(t, collective+`.* float16 .* ok\n`, report.String())
