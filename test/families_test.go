@@ -5,6 +5,7 @@ package test
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -17,6 +18,15 @@ import (
 
 // expertModels has a fixture of each family of mixtures of experts.
 var expertModels = []string{"qwen3-moe", "qwen2-moe", "mixtral", "glm4-moe", "minimax-m2", "granite-moe"}
+
+// mixerModels has the fixtures of window, latent, sparse and linear attention.
+var mixerModels = []string{
+	"mistral-window", "qwen2-window", "gemma3", "gemma3-vision", "gpt-oss", "gpt-oss-mxfp4",
+	"deepseek-v2", "deepseek-v3", "deepseek-v3-fp8", "deepseek-v32", "glm5", "qwen3-next", "qwen3.5", "qwen3.5-moe",
+}
+
+// cannReleases lists those that the stand-in plays.
+var cannReleases = []string{"8.5.0", "9.1.0"}
 
 // bfloat16Bound is the largest mean error allowed to a device that computes in bfloat16.
 func bfloat16Bound(m fixture.Model) float64 { return 2 * m.BF16Mean }
@@ -79,6 +89,123 @@ func TestEachFamilyMatchesTransformersOnTheStandIn(t *testing.T) {
 		if devices <= 2 { // It has two heads.
 			run("phi3", devices, false)
 		}
+	}
+}
+
+// deployment is a way to run a model on the stand-in.
+type deployment struct {
+	devices               int
+	expertParallel, eager bool
+}
+
+func (d deployment) String() string {
+	label := fmt.Sprint(d.devices)
+	if d.expertParallel {
+		label += "/experts"
+	}
+	if d.eager {
+		return label + "/eager"
+	}
+	return label + "/graphs"
+}
+
+func (d deployment) config() host.Config {
+	cfg := onStandIn(d.devices, d.expertParallel)
+	cfg.EnforceEager = d.eager
+	return cfg
+}
+
+// deployments lists all that differ for the model.
+func deployments(m fixture.Model) (all []deployment) {
+	for _, devices := range []int{1, 2, 4} {
+		for _, eager := range []bool{false, true} {
+			all = append(all, deployment{devices, false, eager})
+			if m.HasExperts && devices > 1 {
+				all = append(all, deployment{devices, true, eager})
+			}
+		}
+	}
+	return all
+}
+
+// inEachRelease runs a subtest for each release, whose own subtests may be parallel.
+func inEachRelease(t *testing.T, test func(t *testing.T, release string)) {
+	useStandIn(t)
+	for _, release := range cannReleases {
+		t.Run(release, func(t *testing.T) {
+			t.Setenv("BELAY_SIM_VERSION", release)
+			test(t, release)
+		})
+	}
+}
+
+func TestEachKindOfAttentionMatchesTransformersOnTheStandIn(t *testing.T) {
+	quick := map[string]string{
+		"gemma3": "8.5.0/1/graphs", "gpt-oss": "9.1.0/2/experts/graphs", "deepseek-v3": "8.5.0/2/eager",
+		"glm5": "9.1.0/1/graphs", "qwen3.5-moe": "9.1.0/1/graphs",
+	}
+	inEachRelease(t, func(t *testing.T, release string) {
+		for _, name := range mixerModels {
+			if testing.Short() && !strings.HasPrefix(quick[name], release) {
+				continue
+			}
+			m := fixture.Load(t, name)
+			for _, d := range deployments(m) {
+				if testing.Short() && quick[name] != release+"/"+d.String() {
+					continue
+				}
+				t.Run(name+"/"+d.String(), func(t *testing.T) {
+					t.Parallel()
+					matchOnStandIn(t, d.config(), m)
+				})
+			}
+		}
+	})
+}
+
+func TestSparseAttentionMatchesTransformersPastItsChoiceOnTheStandIn(t *testing.T) {
+	if testing.Short() {
+		t.Skip("a prompt of 2,400 tokens takes seconds")
+	}
+	ways := map[string]map[string][]deployment{
+		"8.5.0": {"deepseek-v32": {{1, false, false}, {4, true, true}}, "glm5": {{2, true, false}}},
+		"9.1.0": {"deepseek-v32": {{2, false, false}}, "glm5": {{1, false, true}, {4, false, false}}},
+	}
+	inEachRelease(t, func(t *testing.T, release string) {
+		for name, all := range ways[release] {
+			m := fixture.Load(t, name).PastTopK(t)
+			for _, d := range all {
+				t.Run(name+"/"+d.String(), func(t *testing.T) {
+					t.Parallel()
+					cfg := d.config()
+					cfg.Model, cfg.MaxModelLen, cfg.NumBlocks = m.Dir, 2560, 24
+					engine := start(t, cfg)
+					var prefill deviation
+					prefill.add(t, m.Prompts[0].Logprobs, scoreOn(t, engine, m.Prompts)[0].PromptLogprobs[m.IndexTopK:])
+					decode := decodeDeviation(t, engine, m.Prompts)
+					mean := (prefill.sum + decode.sum) / float64(prefill.count+decode.count)
+					t.Logf("mean %.2g, which is %.2f times transformers' in bfloat16", mean, mean/m.BF16Mean)
+					assert.LessOrEqual(t, mean, bfloat16Bound(m))
+				})
+			}
+		}
+	})
+}
+
+// The paged operator has no band, so a window reaches it as a mask.
+func TestPagedDecodeKeepsToAWindow(t *testing.T) {
+	names := []string{"mistral-window", "mistral-head16", "qwen2-window", "gemma3"}
+	if testing.Short() {
+		names = names[:1]
+	}
+	useStandIn(t)
+	for _, name := range names {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			cfg := onStandIn(1, false)
+			cfg.AdditionalConfig = `{"decode_attention": "paged"}`
+			matchTransformers(t, cfg, name, bfloat16Tolerance)
+		})
 	}
 }
 
