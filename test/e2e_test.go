@@ -129,4 +129,7 @@ func checkFirstChoices(t *testing.T, name, device string) {
 func TestFiftySignalsLoseNothing(t *testing.T) {
 	t.Run("SIGKILL", func(t *testing.T) { signalAtRandom(t, "llama", syscall.SIGKILL, 50) })
 	t.Run("SIGSTOP", func(t *testing.T) { signalAtRandom(t, "llama", syscall.SIGSTOP, 50) })
+	for _, name := range append(cacheKinds, "deepseek-v3") {
+		t.Run("SIGKILL with "+name, func(t *testing.T) { signalAtRandom(t, name, syscall.SIGKILL, 50) })
+	}
 }

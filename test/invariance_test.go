@@ -3,13 +3,9 @@
 package test
 
 import (
-	"errors"
-	"io"
 	"math/rand/v2"
 	"slices"
-	"syscall"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -72,9 +68,9 @@ func workloads() *rapid.Generator[[]host.Request] {
 }
 
 func TestAnyScheduleGivesTheBitsOfASoloRun(t *testing.T) {
-	names := []string{"llama", "glm4-moe", "qwen2-moe-odd", "minimax-m2", "granite-moe"}
-	if testing.Short() {
-		names = names[:2]
+	names := append([]string{"llama", "glm4-moe"}, cacheKinds...)
+	if !testing.Short() {
+		names = append(names, "qwen2-moe-odd", "minimax-m2", "granite-moe", "mistral-window", "deepseek-v3", "glm5", "qwen3.5")
 	}
 	for _, name := range names {
 		t.Run(name, func(t *testing.T) {
@@ -87,16 +83,20 @@ func TestAnyScheduleGivesTheBitsOfASoloRun(t *testing.T) {
 // checkAnySchedule draws a few engines, since each is a process, and many workloads,
 // each run on one of them. An engine's prefix cache carries over between workloads.
 func checkAnySchedule(t *testing.T, name string) {
-	base := host.Config{Model: fixture.Load(t, name).Dir, Device: "cpu", MaxModelLen: invarianceContext}
+	base := host.Config{Model: withShortReach(t, name), Device: "cpu", MaxModelLen: invarianceContext}
 	alone := base
 	alone.MaxNumSeqs, alone.Threads, alone.DisablePrefixCaching, alone.DisableChunkedPrefill = 1, 1, true, true
 	solo := start(t, alone)
 
+	oldest := 1
+	if m := fixture.Load(t, name); m.Window > 0 || m.HasState {
+		oldest = 2 // Revision 1 has no cache groups.
+	}
 	var engines []*host.Engine
 	rng := rand.New(rand.NewPCG(1, 2))
 	for i := range 9 {
 		cfg := base
-		cfg.Plugins.Revision = 1 + i%3
+		cfg.Plugins.Revision = max(1+i%3, oldest)
 		cfg.Threads = 1 + i/3
 		cfg.BlockSize = []int{1, 4, 7, 16, 32}[i%5]
 		cfg.NumBlocks = (invarianceContext+rng.IntN(24))/cfg.BlockSize + 1
@@ -153,57 +153,4 @@ func TestOneWorkloadGivesTheSameTokensUnderEveryRevision(t *testing.T) {
 			assert.Equal(t, want, bitsOf(outputs), "%s, revision %d", device, revision)
 		}
 	}
-}
-
-// signalAtRandom runs 16 streams, sends the plugin that many signals at random
-// moments, and checks that the streams equal an undisturbed run's.
-func signalAtRandom(t *testing.T, name string, signal syscall.Signal, signals int) {
-	cfg := host.Config{Model: fixture.Load(t, name).Dir, Device: "cpu", MaxNumBatchedTokens: 256}
-	requests := make([]host.Request, 16)
-	for i := range requests {
-		requests[i] = host.Request{Prompt: host.Tokens{5, 6, int32(7 + i)}, Params: host.Params{
-			MaxTokens: 40, IgnoreEOS: true, Seed: new(int64(i)), FrequencyPenalty: 0.1, Logprobs: new(1), PromptLogprobs: new(0),
-		}}
-	}
-	began := time.Now()
-	engine := start(t, cfg)
-	startTime := time.Since(began)
-	want, err := engine.Generate(t.Context(), requests...)
-	require.NoError(t, err)
-	stepTime := (time.Since(began) - startTime) / 40
-
-	// A step that is merely slow would count against its requests.
-	cfg.StepTimeout = max(500*time.Millisecond, 50*stepTime)
-	engine = start(t, cfg)
-	rng := rand.New(rand.NewPCG(3, 4))
-	for sent := 0; sent < signals; {
-		stream, err := engine.Stream(t.Context(), requests...)
-		require.NoError(t, err)
-		got := make([]host.Output, len(requests))
-		for due := rng.IntN(100); ; due-- {
-			piece, err := stream.Recv()
-			if errors.Is(err, io.EOF) {
-				break
-			}
-			require.NoError(t, err)
-			got[piece.Index].Append(piece)
-			if s := engine.Stats(); due <= 0 && sent < signals && s.PluginRestarts >= uint64(sent) && s.Running == len(requests) {
-				time.Sleep(time.Duration(rng.Int64N(int64(stepTime))))
-				require.NoError(t, syscall.Kill(s.PluginPID, signal))
-				sent, due = sent+1, 2*len(requests)+rng.IntN(100)
-			}
-		}
-		stream.Close()
-		require.Equal(t, bitsOf(want), bitsOf(got))
-	}
-	_, err = engine.Generate(t.Context(), requests[0])
-	require.NoError(t, err)
-	assert.GreaterOrEqual(t, engine.Stats().PluginRestarts, uint64(signals))
-}
-
-// The e2e tests send 50 of each.
-func TestKillingOrStoppingThePluginLosesNothing(t *testing.T) {
-	t.Run("SIGKILL", func(t *testing.T) { signalAtRandom(t, "llama", syscall.SIGKILL, 8) })
-	t.Run("SIGSTOP", func(t *testing.T) { signalAtRandom(t, "llama", syscall.SIGSTOP, 2) })
-	t.Run("SIGKILL with experts", func(t *testing.T) { signalAtRandom(t, "glm4-moe", syscall.SIGKILL, 3) })
 }
