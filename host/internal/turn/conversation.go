@@ -78,7 +78,14 @@ type Tool struct {
 
 // Chat returns the prompt of a conversation, for the engine to tokenize or continue.
 func (m *Model) Chat(ctx context.Context, c Conversation) (host.Chat, error) {
-	work, err := budget.FromContext(ctx).Turn(ctx, budget.TextCost(c.size()))
+	account := budget.FromContext(ctx)
+	text, structure := c.size()
+	// Empty parts take several times the memory of their JSON, and may wait long for a turn.
+	if err := account.Hold(int64(structure), "its messages"); err != nil {
+		return host.Chat{}, err
+	}
+	defer account.Release(int64(structure))
+	work, err := account.Turn(ctx, budget.TextCost(text+structure/8))
 	if err != nil {
 		return host.Chat{}, err
 	}
@@ -99,25 +106,27 @@ func (m *Model) Chat(ctx context.Context, c Conversation) (host.Chat, error) {
 	return chat, err
 }
 
-// size returns the bytes of a text that is about as much work to convert.
-func (c Conversation) size() (n int) {
-	const itemBytes = 16
+// size returns the bytes of a conversation's texts, and about those of the lists that hold them.
+func (c Conversation) size() (text, structure int) {
+	const itemBytes, partBytes = 128, 16
+	structure = itemBytes * (len(c.Messages) + len(c.Tools))
 	for _, m := range c.Messages {
-		n += itemBytes + len(m.Name) + len(m.Reasoning) + len(m.CallID)
+		text += len(m.Name) + len(m.Reasoning) + len(m.CallID)
+		structure += partBytes*cap(m.Content) + itemBytes*len(m.Calls)
 		for _, part := range m.Content {
-			n += 1 + len(part.Text)
+			text += len(part.Text)
 		}
 		for _, call := range m.Calls {
-			n += itemBytes + len(call.ID) + len(call.Name) + len(call.Arguments)
+			text += len(call.ID) + len(call.Name) + len(call.Arguments)
 		}
 	}
 	for _, t := range c.Tools {
-		n += itemBytes + max(len(t.Definition), len(t.Description)+len(t.Parameters))
+		text += max(len(t.Definition), len(t.Description)+len(t.Parameters))
 	}
 	for name, value := range c.TemplateArgs {
-		n += len(name) + len(value)
+		text += len(name) + len(value)
 	}
-	return n
+	return text, structure
 }
 
 func (c Conversation) argsOver(defaults TemplateArgs) (json.RawMessage, error) {

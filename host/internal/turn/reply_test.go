@@ -10,6 +10,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/internal/budget"
 )
 
 func TestTextIsHeldNoLongerThanItMustBe(t *testing.T) {
@@ -103,4 +104,12 @@ func TestATypedConversationReachesTheTemplateInOpenAIsForm(t *testing.T) {
 	assert.Equal(t, []host.Message{{Role: "assistant", Content: "a\nb",
 		Extra: json.RawMessage(`{"reasoning_content":"<r>","tool_calls":[{"id":"1","type":"function","function":{"name":"f","arguments":{}}}]}`)}}, chat.Messages)
 	assert.Equal(t, `[{"type":"function","function":{"name":"f","description":"F.","parameters":{"z":1,"a":2}}},{"function":{"name":"g"}}]`, string(chat.Tools))
+}
+
+func TestEmptyPartsCountAgainstTheBudget(t *testing.T) {
+	t.Parallel()
+	ctx, account := budget.New(1 << 20).Open(t.Context())
+	defer account.Close()
+	_, err := new(Model).Chat(ctx, Conversation{Messages: []Message{{Role: User, Content: make([]Part, 100_000)}}})
+	assert.ErrorIs(t, err, budget.ErrTooLarge)
 }
