@@ -14,8 +14,8 @@ import (
 	"github.com/belay-engine/belay/internal/testing/fixture"
 )
 
-// cacheKinds has a fixture for each mixture of cache groups.
-func cacheKinds() []string {
+// groupModels has a fixture for each mixture of cache groups.
+func groupModels() []string {
 	if testing.Short() {
 		return []string{"gemma3"}
 	}
@@ -65,7 +65,7 @@ func TestCacheGroupsTakeChunksDraftsAndCachedPrefixesOnTheStandIn(t *testing.T) 
 		if testing.Short() && release != cannReleases[0] {
 			t.Skip("one release is enough for a short run")
 		}
-		for _, name := range cacheKinds() {
+		for _, name := range groupModels() {
 			t.Run(name, func(t *testing.T) {
 				t.Parallel()
 				cfg := onStandIn(1, false)
@@ -86,7 +86,7 @@ func TestCacheGroupsSurviveASmallPoolAndADeviceFault(t *testing.T) {
 	}
 	useStandIn(t)
 	t.Setenv("BELAY_SIM_VERSION", "9.1.0") // It admits requests that share a block until the pool is full.
-	for _, name := range cacheKinds() {
+	for _, name := range groupModels() {
 		t.Run(name, func(t *testing.T) {
 			t.Setenv("BELAY_SIM_FAULT", "sync:200")
 			t.Setenv("BELAY_SIM_FAULT_ONCE", filepath.Join(t.TempDir(), "happened"))
@@ -102,7 +102,7 @@ func TestCacheGroupsSurviveASmallPoolAndADeviceFault(t *testing.T) {
 func TestCacheGroupsStartWithDefaultSettingsOnTheStandIn(t *testing.T) {
 	t.Setenv("BELAY_SIM_NO_MATH", "1")
 	inEachRelease(t, func(t *testing.T, _ string) {
-		for _, name := range cacheKinds() {
+		for _, name := range groupModels() {
 			t.Run(name, func(t *testing.T) {
 				t.Parallel()
 				m := fixture.Load(t, name)
