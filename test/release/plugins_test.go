@@ -5,10 +5,12 @@ package release
 import (
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/internal/testing/fixture"
 )
@@ -37,6 +39,33 @@ func TestEachHostRunsTheOthersPlugins(t *testing.T) {
 				})
 			}
 		}
+	}
+}
+
+// The released host has no cache groups.
+func TestTheReleasedHostRunsNewKindsOfAttentionOrIsRefusedByName(t *testing.T) {
+	for name, want := range map[string]struct{ log, refusal string }{
+		"mistral-window": {log: "the model has a sliding window of that size"},
+		"deepseek-v3":    {},
+		"qwen3-next":     {refusal: "Qwen3NextForCausalLM has layers that need a cache of their own kind"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			model := fixture.Load(t, name)
+			model.Prompts = slices.DeleteFunc(model.Prompts, func(p fixture.Prompt) bool {
+				return model.Window > 0 && len(p.Tokens)+len(p.Greedy) > model.Window
+			})
+			require.NotEmpty(t, model.Prompts)
+			j := newJob(t, model)
+			log, err := run(t, nil, program(*released, "belay"), j.args("--plugin-dir", filepath.Join(*today, "bin"), "--device", "cpu", "--dtype", "float32")...)
+			assert.Contains(t, log, want.log+want.refusal)
+			if want.refusal != "" {
+				assert.Error(t, err)
+				return
+			}
+			require.NoError(t, err, log)
+			j.check(t, float32Tolerance)
+		})
 	}
 }
 
