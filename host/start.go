@@ -106,13 +106,12 @@ func logPools(log *slog.Logger, layout platform.Layout) (summary []any) {
 			attrs = append(attrs, "tokens", g.NumBlocks*g.BlockSize, "window", g.Window)
 		default:
 			attrs = append(attrs, "tokens", g.NumBlocks*g.BlockSize)
-			summary = []any{"kv_tokens", g.NumBlocks * g.BlockSize}
 		}
 		if len(layout.Groups) > 1 || g.Kind != plugin.FullAttention {
 			log.Info("made a cache group", attrs...)
 		}
 	}
-	return append(summary, "kv_size", mebibytes(total))
+	return []any{"kv_tokens", layout.Config.NumBlocks * layout.Config.BlockSize, "kv_size", mebibytes(total)}
 }
 
 // loadWeightsAndText has the plugin load the weights while the host reads the tokenizer.

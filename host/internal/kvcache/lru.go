@@ -16,6 +16,16 @@ func (l *lru) push(blocks []block, id int32) {
 	l.newest = id
 }
 
+func (l *lru) pushOldest(blocks []block, id int32) {
+	blocks[id].prev, blocks[id].next = none, l.oldest
+	if l.oldest == none {
+		l.newest = id
+	} else {
+		blocks[l.oldest].prev = id
+	}
+	l.oldest = id
+}
+
 func (l *lru) remove(blocks []block, id int32) {
 	prev, next := blocks[id].prev, blocks[id].next
 	if prev == none {

@@ -45,8 +45,8 @@ type Manager struct {
 	cfg       Config
 	blockSize int
 	groups    []group
-	// attention holds those of the groups that keep no state.
-	attention []group
+	// full holds those of the groups that keep every block.
+	full []group
 	// stopping says that chunks end at the borders chosen for checkpoints, and coming
 	// counts the sequences that are on their way to each.
 	stopping bool
@@ -81,11 +81,14 @@ func New(cfg Config) *Manager {
 	for _, g := range cfg.Groups {
 		p := newPool(g)
 		group := group{policy: newPolicy(p, cfg.MaxChunk), pool: p}
-		if m.groups = append(m.groups, group); g.Kind != plugin.RecurrentState {
-			m.attention = append(m.attention, group)
+		m.groups = append(m.groups, group)
+		if g.Kind == plugin.FullAttention {
+			m.full = append(m.full, group)
+		}
+		if g.Kind == plugin.RecurrentState {
+			m.stopping = cfg.PrefixCaching && cfg.ChunkedPrefill
 		}
 	}
-	m.stopping = cfg.PrefixCaching && cfg.ChunkedPrefill && len(m.attention) < len(m.groups)
 	return m
 }
 
@@ -117,15 +120,15 @@ func (m *Manager) ClearReserve() {
 func (m *Manager) Admit(t *Table, tokens []int32, maxHit, length int) (hit int, err error) {
 	usable := m.prefix(t, tokens)
 	usable = usable[:min(len(usable), maxHit/m.blockSize)]
-	junction := longestHit(m.attention, usable)
-	hit = junction
-	if len(m.attention) < len(m.groups) {
+	junction := 0
+	if len(m.full) > 0 {
+		junction = longestHit(m.full, usable)
 		hit = longestHit(m.groups, usable[:junction])
+	} else {
+		hit = longestHit(m.groups, usable)
 	}
-	if len(m.attention) == 0 {
-		junction = 0
-	}
-	stops := m.chooseStops(t, hit, junction)
+	marks := marks{hit: hit, junction: junction, promptEnd: max(0, t.PromptLen-promptTail) / m.blockSize}
+	stops := m.chooseStops(marks)
 	if m.awaits(usable, stops) {
 		return 0, ErrEarly
 	}
@@ -140,6 +143,7 @@ func (m *Manager) Admit(t *Table, tokens []int32, maxHit, length int) (hit int, 
 			return 0, ErrNoRoom
 		}
 	}
+	t.marks = marks
 	m.setStops(t, stops)
 	return hit * m.blockSize, nil
 }
@@ -190,6 +194,10 @@ func (m *Manager) Publish(t *Table, tokens []int32) [][]int32 {
 // accepted were drafts.
 func (m *Manager) Commit(t *Table, tokens []int32, accepted int) {
 	r := result{prefix: m.prefix(t, tokens), computed: len(tokens), accepted: accepted}
+	// Without a full group no junction is ever found, and so any border may be one.
+	if len(m.full) > 0 {
+		r.marks = &t.marks
+	}
 	if r.atStop = len(t.stops) > 0 && t.stops[0] == len(r.prefix); r.atStop {
 		m.setStops(t, t.stops[1:])
 	}

@@ -29,6 +29,8 @@ type result struct {
 	computed, accepted int
 	// atStop says that the step ended at a border chosen for a checkpoint.
 	atStop bool
+	// marks is nil if no border is likelier to be resumed after than another.
+	marks *marks
 }
 
 func newPolicy(p *pool, maxChunk int) policy {

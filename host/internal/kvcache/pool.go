@@ -89,6 +89,14 @@ func (p *pool) put(id int32) {
 	}
 }
 
+// demote makes a block the next to be evicted, if it is among the evictable.
+func (p *pool) demote(id int32) {
+	if b := p.blocks[id]; b.cached && b.refs == 0 {
+		p.evictable.remove(p.blocks, id)
+		p.evictable.pushOldest(p.blocks, id)
+	}
+}
+
 // cache offers a block that is in a table to the prefix cache. It replaces a copy
 // that is in none, which would be evicted sooner.
 func (p *pool) cache(id int32, h hash) {

@@ -7,20 +7,29 @@ import "slices"
 // reasoning that the prompt opened.
 const promptTail = 8
 
-// chooseStops returns the borders after hit, in blocks and in order, at which a
-// sequence ends a chunk so that its state is checkpointed. One is near the prompt's
-// end, for the next turn of a chat. The other is the junction, up to which the
-// attention groups had the prompt: others have begun in the same way, and more may.
-func (m *Manager) chooseStops(t *Table, hit, junction int) (stops []int) {
+// marks are the borders of a sequence, in blocks, after which a later one is likely to
+// resume. The groups that cannot keep everything keep what those need.
+type marks struct {
+	// hit is where the sequence itself resumed.
+	hit int
+	// junction is how much of it the full groups had: others have begun in the same
+	// way, and more may.
+	junction int
+	// promptEnd is for the next turn of a chat.
+	promptEnd int
+}
+
+// chooseStops returns the marks, in order, at which a sequence ends a chunk so that its
+// state is checkpointed.
+func (m *Manager) chooseStops(at marks) (stops []int) {
 	if !m.stopping {
 		return nil
 	}
-	last := (t.PromptLen - promptTail) / m.blockSize
-	if hit < junction && junction < last {
-		stops = append(stops, junction)
+	if at.hit < at.junction && at.junction < at.promptEnd {
+		stops = append(stops, at.junction)
 	}
-	if hit < last {
-		stops = append(stops, last)
+	if at.hit < at.promptEnd {
+		stops = append(stops, at.promptEnd)
 	}
 	return stops
 }

@@ -20,6 +20,7 @@ type Table struct {
 	PromptLen int
 
 	held   []holding // one for each group, while the sequence is admitted
+	marks  marks     // as of its last admission
 	stops  []int     // the borders, in blocks, at which it has yet to end a chunk
 	hashes []hash    // of the leading full blocks; they outlive a Release
 	lists  [][]int32 // the result of Publish

@@ -54,6 +54,17 @@ func (g window) grow(h *holding, w Work)     { g.extend(h, g.need(h, w)) }
 func (g window) commit(h *holding, r result) {
 	g.offer(h, r.prefix)
 	for ; h.passed < g.first(r.computed); h.passed++ {
-		g.put(h.blocks[h.passed])
+		id := h.blocks[h.passed]
+		// Were all kept alike, one long prompt would evict the window of every other chat.
+		if g.put(id); r.marks != nil && !g.serves(h.passed, *r.marks) {
+			g.demote(id)
+		}
 	}
+}
+
+// serves reports whether it takes a block to resume at one of the marks, or a block later.
+func (g window) serves(block int, at marks) bool {
+	return slices.ContainsFunc([]int{at.hit, at.junction, at.promptEnd}, func(mark int) bool {
+		return mark > 0 && g.first(mark*g.BlockSize) <= block && block <= mark
+	})
 }

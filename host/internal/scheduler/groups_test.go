@@ -17,6 +17,14 @@ func hybrid(states int) Config {
 	return cfg
 }
 
+// windowed has a full group, and so many blocks for a window of 128 tokens.
+func windowed(blocks int) Config {
+	cfg := roomy()
+	cfg.Groups = append(fullPool(512), group(plugin.SlidingWindow, blocks))
+	cfg.Groups[1].Window = 128
+	return cfg
+}
+
 // cost runs a request alone, and returns its output and the prompt tokens that it computed.
 func (h *harness) cost(r Request) (output []int32, computed int) {
 	hits := h.Stats().PrefixHits
@@ -47,9 +55,8 @@ func TestAWindowHoldsNoMoreBlocksAfterTwentyWindowsThanAfterTwo(t *testing.T) {
 }
 
 func TestTheSecondTurnOfAChatRecomputesLittleOfTheFirst(t *testing.T) {
-	windowed, drafting := hybrid(8), hybrid(8)
-	windowed.Groups[1] = group(plugin.SlidingWindow, 160)
-	windowed.Groups[1].Window, drafting.MaxDrafts = 128, 3
+	drafting := hybrid(8)
+	drafting.MaxDrafts = 3
 	for name, c := range map[string]struct {
 		cfg Config
 		// kept counts the tokens of the first turn that begin the second, which has 2,000.
@@ -60,7 +67,7 @@ func TestTheSecondTurnOfAChatRecomputesLittleOfTheFirst(t *testing.T) {
 		"which may lie among drafts":               {drafting, 1900, 2000 - 1888},
 		"from the prompt's end, without reasoning": {hybrid(8), 1697, 2000 - 1680},
 		"with three states in all":                 {hybrid(3), 1697, 2000 - 1680},
-		"with a window":                            {windowed, 1697, 2000 - 1696},
+		"with a window":                            {windowed(32), 1697, 2000 - 1696},
 	} {
 		h := newHarness(t, c.cfg)
 		first, second := request(1, 1700, 200), request(7, 2000, 1)
@@ -73,14 +80,17 @@ func TestTheSecondTurnOfAChatRecomputesLittleOfTheFirst(t *testing.T) {
 	}
 }
 
-func TestAStateIsCheckpointedWhereASharedPrefixEnds(t *testing.T) {
-	h := newHarness(t, hybrid(16))
-	// The second request finds where the system prompt ends, and the third gains by it.
-	for i, want := range []int{300, 300, 300 - 192} {
-		r := request(i+2, 300, 3)
-		copy(r.Prompt, request(1, 200, 1).Prompt)
-		_, computed := h.cost(r)
-		assert.Equal(t, want, computed, "request %d", i)
+func TestAFullCacheKeepsWhatItTakesToResumeAfterASharedPrefix(t *testing.T) {
+	for name, cfg := range map[string]Config{"states": hybrid(8), "a window": windowed(40)} {
+		h := newHarness(t, cfg)
+		h.cost(request(9, 1000, 1))
+		// The second request finds where the system prompt ends, and the later ones gain by it.
+		for i, want := range []int{600, 600, 600 - 192, 600 - 192, 600 - 192} {
+			r := request(i+2, 600, 3)
+			copy(r.Prompt, request(1, 200, 1).Prompt)
+			_, computed := h.cost(r)
+			assert.Equal(t, want, computed, "%s: request %d", name, i)
+		}
 	}
 }
 
@@ -93,14 +103,19 @@ func TestSamplesOfOnePromptWaitAStepForItsCheckpoint(t *testing.T) {
 	h.expect(t, []string{"1:0+80"}, []string{"1:80+20", "2:80+20", "3:80+20"})
 }
 
-func TestALongReplyLeavesOneCheckpointAndEvictsNobodys(t *testing.T) {
-	h := newHarness(t, hybrid(8))
-	r := request(1, 100, 1)
-	h.cost(r)
-	h.cost(request(2, 4, 40*16))
-	r.ID = 3
-	_, computed := h.cost(r)
-	assert.Equal(t, 20, computed)
+func TestALongRequestEvictsNoOtherChatsStateOrWindow(t *testing.T) {
+	for name, c := range map[string]struct {
+		cfg        Config
+		recomputed int
+	}{"states": {hybrid(8), 100 - 80}, "a window": {windowed(40), 100 - 96}} {
+		h := newHarness(t, c.cfg)
+		r := request(1, 100, 1)
+		h.cost(r)
+		h.cost(request(2, 60*16, 60*16))
+		r.ID = 3
+		_, computed := h.cost(r)
+		assert.Equal(t, c.recomputed, computed, name)
+	}
 }
 
 func TestCheckpointsAndDraftsCostNoPreemption(t *testing.T) {
