@@ -31,7 +31,7 @@ func TestAscendConformsOnTheStandIn(t *testing.T) {
 	if testing.Short() {
 		revisions = revisions[2:]
 	}
-	report := runAttached(t, "ascend", options("", revisions...), "ASCEND_HOME_PATH="+simtest.Build(t))
+	report := runAttached(t, "ascend", options(everything(), revisions...), "ASCEND_HOME_PATH="+simtest.Build(t))
 	for _, revision := range revisions {
 		assert.Contains(t, withStatus(report, conformance.Passed), fmt.Sprint(revision, " dtype/bfloat16"))
 	}

@@ -95,9 +95,17 @@ func withStatus(report conformance.Report, status conformance.Status) (names []s
 	return names
 }
 
+// everything matches every check. Under -short it leaves out most of the caches', which are the slowest.
+func everything() string {
+	if testing.Short() {
+		return "^([^c]|c[^a]|cap)|^cache/.*/(decode|no_block|past_top_k|checkpoint|drafts)$"
+	}
+	return ""
+}
+
 func TestCPUConforms(t *testing.T) {
 	t.Parallel()
-	report := runAttached(t, "cpu", options(""))
+	report := runAttached(t, "cpu", options(everything()))
 	for _, name := range withStatus(report, conformance.Skipped) {
 		assert.Regexp(t, "^[12] resume/output_truncated$|^1 cache/.*/mixed_workload$|^3 (capability/.*_parallel|operator/slice_columns|quantization/ascend/.*)$", name)
 	}
@@ -128,6 +136,15 @@ func TestSuiteKeepsToWhatAPluginDeclares(t *testing.T) {
 		"3 capability/hf_overrides", "3 capability/tensor_parallel", "3 capability/expert_parallel", "3 capability/levitation",
 	}, withStatus(report, conformance.Skipped))
 	assert.Subset(t, withStatus(report, conformance.Passed), []string{"3 limits/shared_blocks", "3 batch/fill_and_drain"})
+}
+
+func TestCacheChecksTakeAnyBlockSize(t *testing.T) {
+	t.Parallel()
+	match := "^cache/"
+	if testing.Short() {
+		match = "^cache/(window/|state/checkpoint)"
+	}
+	assert.Zero(t, runAttached(t, oddBlocks, options(match, 3)).Skipped)
 }
 
 func TestChecksThatDoNotApplyAreSkippedByName(t *testing.T) {

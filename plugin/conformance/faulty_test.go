@@ -60,6 +60,7 @@ type fault struct {
 const (
 	correct    = "correct"
 	modest     = "modest"
+	oddBlocks  = "odd blocks"
 	sevenOnly  = "seven operators"
 	crashes    = "crashes"
 	hangs      = "hangs"
@@ -83,6 +84,7 @@ func newFaulty(name string) plugin.Platform {
 				d.Architectures, d.Capabilities = []string{"Qwen2ForCausalLM"}, []plugin.Capability{"levitation"}
 			},
 		},
+		oddBlocks:  {countsShared: true, configure: func(cfg *plugin.Config) { cfg.BlockSize = 5 }},
 		crashes:    onLongPrompt(func() { panic("device fault") }),
 		hangs:      onLongPrompt(func() { time.Sleep(time.Hour) }),
 		diesAtExit: {close: func() { panic("double free") }},
