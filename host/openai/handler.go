@@ -8,6 +8,7 @@ import (
 
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/host/internal/httpapi"
+	"github.com/belay-engine/belay/host/internal/web"
 )
 
 // api holds what the routes share.
@@ -44,6 +45,7 @@ func NewHandler(engine *host.Engine, cfg Config) (http.Handler, error) {
 		{Pattern: "/metrics", Methods: get, Serve: a.ServeMetrics, Probe: true},
 		{Pattern: "/", Serve: notFound},
 	})
+	service.Mount(mux, httpapi.API{ErrorBody: errorBody}, web.Routes(service))
 	return mux, nil
 }
 

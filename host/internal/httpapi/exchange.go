@@ -85,6 +85,17 @@ func (x *Exchange) Respond(status int, value any) error {
 	return x.flush()
 }
 
+// Header returns the response's header, which may be changed until the response starts.
+func (x *Exchange) Header() http.Header { return x.w.Header() }
+
+// RespondText sends a 200 whose body is text as it stands.
+func (x *Exchange) RespondText(contentType, text string) error {
+	x.unsent.WriteString(text)
+	x.w.Header().Set("Content-Length", strconv.Itoa(len(text)))
+	x.commit(http.StatusOK, contentType)
+	return x.flush()
+}
+
 // RespondEmpty sends a response without a body.
 func (x *Exchange) RespondEmpty(status int) {
 	x.w.WriteHeader(status)

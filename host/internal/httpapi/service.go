@@ -70,13 +70,15 @@ type API struct {
 
 // Route is a path, and the function that serves it.
 type Route struct {
-	// Pattern is that of [http.ServeMux], without a method.
+	// Pattern is that of [http.ServeMux]. If it has a method, other methods go to another route.
 	Pattern string
 	Methods []string // nil means any
 	Serve   func(*Exchange) error
 	// Probe marks a route that machines poll: it needs no key, and its
 	// successes are logged at debug level.
 	Probe bool
+	// Quiet logs a route's successes at debug level, though it needs the key.
+	Quiet bool
 }
 
 // New returns the service of an engine, with a Prometheus registry of its own.
@@ -184,7 +186,7 @@ func (s *Service) record(rt Route, x *Exchange, failure *Error) {
 	status, level := http.StatusOK, slog.LevelInfo
 	if failure != nil {
 		status = failure.Status
-	} else if rt.Probe {
+	} else if rt.Probe || rt.Quiet {
 		level = slog.LevelDebug
 	}
 	s.metrics.countRequest(rt.Pattern, status)

@@ -1,0 +1,66 @@
+// The live view of the engine.
+
+const pollInterval = 1000;
+const chartPoints = 60;
+
+// chart returns a function that adds a reading to a figure. The vertical axis runs from zero to the peak in view.
+function chart(figure, format) {
+  const values = [];
+  return (value, caption = format(value)) => {
+    if (values.push(value) > chartPoints) values.shift();
+    const peak = Math.max(...values);
+    const left = chartPoints - values.length;
+    const points = values.map((v, i) => `${left + i},${(30 - (30 * v) / (peak || 1)).toFixed(1)}`).join(" ");
+    figure.querySelector("polyline").setAttribute("points", points);
+    figure.querySelector("path").setAttribute("d", `M${left},30 ${points} V30Z`);
+    figure.querySelector("b").textContent = caption;
+    figure.querySelector("small").textContent = peak ? `peak ${format(peak)}` : "";
+  };
+}
+
+const plotRate = chart($("rate"), (rate) => rate.toFixed(rate && rate < 10 ? 1 : 0));
+const plotQueue = chart($("queue"), String);
+const plotKV = chart($("kv"), (share) => `${(100 * share).toFixed(1)}%`);
+
+// setText leaves equal text alone, which keeps a selection in it and a screen reader quiet.
+function setText(id, text) {
+  if ($(id).textContent !== text) $(id).textContent = text;
+}
+
+function showStatus(text, detail = "") {
+  setText("status", text);
+  $("status").title = detail;
+  $("engine").classList.toggle("down", text !== "Live");
+}
+
+function showEngine(now, before) {
+  showStatus(now.stopped ? "Stopped" : "Live");
+  setText("model", now.model);
+  setText("device", `${now.devices > 1 ? `${now.devices} × ` : ""}${now.device} (${now.platform})`);
+  setText("context", `${now.context.toLocaleString("en")} tokens`);
+  setText("restarts", String(now.restarts));
+  $("simulated").hidden = $("caveat").hidden = !now.simulated;
+  // The total starts again from zero when the server does.
+  plotRate(before ? (1000 * Math.max(0, now.output_tokens - before.output_tokens)) / (now.time - before.time) : 0);
+  plotQueue(now.running + now.waiting, `${now.running} + ${now.waiting}`);
+  plotKV(now.kv_usage);
+}
+
+async function watchEngine() {
+  for (let before = null; ; ) {
+    try {
+      const response = await call("web/engine", { timeout: 10 * pollInterval });
+      const now = { time: performance.now(), ...(await response.json()) };
+      showEngine(now, before);
+      before = now;
+    } catch (error) {
+      showStatus("Offline", error.message);
+      before = null;
+    }
+    await new Promise((resolve) => setTimeout(resolve, pollInterval));
+    // A hidden tab gets no frames, so it asks for nothing.
+    await new Promise(requestAnimationFrame);
+  }
+}
+
+watchEngine();
