@@ -122,7 +122,7 @@ func TestPluginInheritsAllButSecretsAndGoPluginSettings(t *testing.T) {
 	withheld := []string{
 		"VLLM_API_KEY=s", "BELAY_API_KEY=s", "BELAY_PLUGIN_ATTACH=s", "HF_TOKEN=s", "HUGGING_FACE_HUB_TOKEN=s", "HF_TOKEN_PATH=/s",
 		"HF_ENDPOINT=http://user:s@127.0.0.1:1", "HTTPS_PROXY=http://user:s@127.0.0.1:1", "http_proxy=user:s@127.0.0.1:1", "ALL_PROXY=socks5://s@127.0.0.1:1",
-		"PLUGIN_MULTIPLEX_GRPC=true",
+		"MODELSCOPE_API_TOKEN=s", "MODELSCOPE_ENDPOINT=http://user:s@127.0.0.1:1", "MODELSCOPE_DOMAIN=user:s@127.0.0.1:1", "PLUGIN_MULTIPLEX_GRPC=true",
 	}
 	for _, entry := range append(withheld, kept...) {
 		name, value, _ := strings.Cut(entry, "=")

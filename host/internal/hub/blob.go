@@ -12,12 +12,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"time"
-
-	"github.com/gofrs/flock"
 )
-
-const lockPoll = 100 * time.Millisecond
 
 // errBadPartial marks a failure that a download from the first byte may cure.
 var errBadPartial = errors.New("the download is corrupt")
@@ -29,7 +24,7 @@ func (r *repository) fetchBlob(ctx context.Context, file remoteFile, progress *p
 	if hasSize(path, file.size) {
 		return nil
 	}
-	lock, err := r.lockBlob(ctx, file)
+	lock, err := r.lock(ctx, r.cache.lock(file.hash), exclusive, "waiting for another download of the same file", "file", file.name)
 	if err != nil {
 		return err
 	}
@@ -46,7 +41,7 @@ func (r *repository) fetchBlob(ctx context.Context, file remoteFile, progress *p
 		return err
 	}
 	defer func() { _ = partial.Close() }() // Sync reports write errors
-	d := &download{client: r.client, file: file, partial: partial, report: progress.track(file)}
+	d := &download{client: r.client, url: r.remote.fileURL(file.commit, file.name), file: file, partial: partial, report: progress.track(file)}
 	if err := r.client.retry(ctx, file.name, func() (bool, error) { return d.attempt(ctx) }); err != nil {
 		return err
 	}
@@ -61,23 +56,10 @@ func hasSize(path string, size int64) bool {
 	return err == nil && info.Size() == size
 }
 
-func (r *repository) lockBlob(ctx context.Context, file remoteFile) (*flock.Flock, error) {
-	path := r.cache.lock(file.hash)
-	if err := os.MkdirAll(filepath.Dir(path), 0o777); err != nil {
-		return nil, err
-	}
-	lock := flock.New(path, flock.SetPermissions(0o666))
-	locked, err := lock.TryLock()
-	if err == nil && !locked {
-		r.logger.Info("waiting for another download of the same file", "file", file.name, "lock", path)
-		_, err = lock.TryLockContext(ctx, lockPoll)
-	}
-	return lock, err
-}
-
 // download is one file on its way into partial.
 type download struct {
 	client   *client
+	url      string
 	file     remoteFile
 	partial  *os.File
 	report   func(bytes int64)
@@ -91,7 +73,7 @@ func (d *download) attempt(ctx context.Context) (advanced bool, err error) {
 		return false, err
 	}
 	if d.file.size < 0 || d.size < d.file.size {
-		err = d.client.do(ctx, http.MethodGet, d.client.fileURL(d.file.commit, d.file.name), d.size, d.receive)
+		err = d.client.do(ctx, http.MethodGet, d.url, d.size, d.receive)
 	}
 	if hasStatus(err, http.StatusRequestedRangeNotSatisfiable) {
 		err = fmt.Errorf("%w: the hub refused to resume at byte %d", errBadPartial, d.size)
@@ -141,7 +123,7 @@ func (d *download) verify() error {
 	}
 	got, err := hashLike(d.file.hash, io.NewSectionReader(d.partial, 0, d.size), d.size)
 	if err == nil && got != d.file.hash {
-		return fmt.Errorf("%w: its hash is %s, not %s; check HF_ENDPOINT and any proxy", errBadPartial, got, d.file.hash)
+		return fmt.Errorf("%w: its hash is %s, not %s; check %s and any proxy", errBadPartial, got, d.file.hash, d.client.hub.conventions().endpointVar)
 	}
 	return err
 }

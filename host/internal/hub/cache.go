@@ -31,21 +31,24 @@ var commitPattern = regexp.MustCompile(`^[0-9a-f]{40}$`)
 //	models--owner--name/.no_exist/<commit>/<file>   the commit has no such file
 //	models--owner--name/refs/<revision>             a commit hash
 //	.locks/models--owner--name/<hash>.lock
+//	.locks/models--owner--name/belay.lock           shared by downloads, exclusive for removal
 type cache struct {
-	dir, locks string
+	dir, snapshots, locks string
 	// part is what a snapshot must hold to count as usable.
 	part Part
 }
 
 func newCache(root, repo string, part Part) cache {
 	folder := "models--" + strings.ReplaceAll(repo, "/", "--")
-	return cache{dir: filepath.Join(root, folder), locks: filepath.Join(root, ".locks", folder), part: part}
+	dir := filepath.Join(root, folder)
+	return cache{dir: dir, snapshots: filepath.Join(dir, "snapshots"), locks: filepath.Join(root, ".locks", folder), part: part}
 }
 
 func (c cache) blob(hash string) string       { return filepath.Join(c.dir, "blobs", hash) }
 func (c cache) lock(hash string) string       { return filepath.Join(c.locks, hash+".lock") }
 func (c cache) ref(revision string) string    { return filepath.Join(c.dir, "refs", revision) }
-func (c cache) snapshot(commit string) string { return filepath.Join(c.dir, "snapshots", commit) }
+func (c cache) snapshot(commit string) string { return filepath.Join(c.snapshots, commit) }
+func (c cache) repositoryLock() string        { return c.lock("belay") }
 
 func (c cache) absenceMarker(commit, name string) string {
 	return filepath.Join(c.dir, ".no_exist", commit, name)

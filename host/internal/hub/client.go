@@ -78,20 +78,25 @@ type authTransport struct {
 	base     http.RoundTripper
 	endpoint *url.URL
 	token    string
+	hub      Hub
 }
 
 func (t authTransport) RoundTrip(req *http.Request) (*http.Response, error) {
 	if t.token != "" && req.URL.Scheme == t.endpoint.Scheme && req.URL.Host == t.endpoint.Host {
 		req = req.Clone(req.Context())
 		req.Header.Set("Authorization", "Bearer "+t.token)
+		if t.hub == ModelScope { // Its client sends the token in both forms.
+			req.Header.Set("Cookie", "m_session_id="+t.token)
+		}
 	}
 	return t.base.RoundTrip(req)
 }
 
-// client speaks to the hub about one repository.
+// client speaks to a hub about one repository. As a [remote], it speaks Hugging Face's API.
 type client struct {
 	http     *http.Client
 	close    func()
+	hub      Hub
 	endpoint *url.URL
 	repo     string
 	timing   timing
@@ -102,11 +107,12 @@ func newClient(env environment, repo string, timing timing, logger *slog.Logger)
 	transport := &http.Transport{Proxy: http.ProxyFromEnvironment, ForceAttemptHTTP2: true}
 	return &client{
 		http: &http.Client{
-			Transport:     authTransport{base: transport, endpoint: env.endpoint, token: env.token},
+			Transport:     authTransport{base: transport, endpoint: env.endpoint, token: env.token, hub: env.hub},
 			CheckRedirect: checkRedirect,
 		},
 		close:    transport.CloseIdleConnections,
 		endpoint: env.endpoint,
+		hub:      env.hub,
 		repo:     repo,
 		timing:   timing,
 		logger:   logger,

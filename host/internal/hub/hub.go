@@ -1,6 +1,6 @@
-// Package hub turns a model argument, a folder or a Hugging Face repository
-// name, into a folder on disk. Downloads go to the standard Hugging Face cache,
-// which Python's huggingface_hub can share.
+// Package hub turns a model argument, a folder or the name of a repository on
+// Hugging Face or ModelScope, into a folder on disk. Downloads go to the hub's
+// standard cache, which its Python client can share.
 package hub
 
 import (
@@ -20,13 +20,25 @@ import (
 // answers 429 or 5xx, and the cache cannot serve the model.
 var ErrUnavailable = errors.New("the model hub is unavailable")
 
+// Hub names a model hub.
+type Hub string
+
+// The hubs that Belay downloads from.
+const (
+	HuggingFace Hub = "huggingface"
+	ModelScope  Hub = "modelscope"
+)
+
 // Options adjusts Resolve. The zero value is ready to use.
 type Options struct {
-	// Revision is a branch, tag or commit hash. The default is "main".
+	// Hub is where a name is looked up. By default VLLM_USE_MODELSCOPE decides.
+	Hub Hub
+	// Revision is a branch, tag or commit hash. The default is "main", and
+	// "master" on ModelScope.
 	Revision string
 	// Part says what is wanted. The default is a model with its tokenizer.
 	Part Part
-	// Getenv reads the HF_* settings. Nil means os.Getenv.
+	// Getenv reads the hubs' settings. Nil means os.Getenv.
 	Getenv func(string) string
 	// Progress gets bars if it is a terminal, and a few plain lines otherwise.
 	// Nil means no progress output.
@@ -68,31 +80,50 @@ func resolve(ctx context.Context, model string, opts Options, timing timing) (st
 		return "", fmt.Errorf("%s %q is neither a folder nor a hub name; a name looks like owner/model, in letters, digits, '-', '_' and '.'", noun, model)
 	}
 
-	revision := cmp.Or(opts.Revision, "main")
-	if !revisionPattern.MatchString(revision) {
-		return "", fmt.Errorf("revision %q is not a branch, tag or commit hash", revision)
-	}
-	env, err := readEnvironment(opts.Getenv)
+	repo, err := newRepository(model, opts, timing)
 	if err != nil {
 		return "", err
 	}
-	if env.modelScope {
-		return "", fmt.Errorf("VLLM_USE_MODELSCOPE is set, but Belay cannot download from ModelScope; run `modelscope download --model %s --local_dir DIR` and give DIR as the %s, or unset it to use the Hugging Face hub", model, noun)
+	return repo.resolve(ctx)
+}
+
+// Pull is like Resolve, but takes only a repository's name, and fails where
+// Resolve would make do with a cached model that it cannot update.
+func Pull(ctx context.Context, name string, opts Options) (dir string, err error) {
+	if !validRepoName(name) {
+		return "", fmt.Errorf("%q is not a hub name; a name looks like owner/model, in letters, digits, '-', '_' and '.'", name)
+	}
+	repo, err := newRepository(name, opts, defaultTiming())
+	if err != nil {
+		return "", err
+	}
+	repo.mustUpdate = true
+	return repo.resolve(ctx)
+}
+
+func newRepository(name string, opts Options, timing timing) (*repository, error) {
+	env, err := readEnvironment(opts.Hub, opts.Getenv)
+	if err != nil {
+		return nil, err
+	}
+	revision := cmp.Or(opts.Revision, env.hub.conventions().branch)
+	if !revisionPattern.MatchString(revision) {
+		return nil, fmt.Errorf("revision %q is not a branch, tag or commit hash", revision)
 	}
 	timing.stall = cmp.Or(env.stallTimeout, timing.stall)
 	logger := cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
-	repo := &repository{
-		name:          model,
+	client := newClient(env, name, timing, logger)
+	return &repository{
+		name:          name,
 		revision:      revision,
-		offline:       env.offline,
+		env:           env,
 		beforeWeights: opts.BeforeWeights,
-		cache:         newCache(env.cacheDir, model, opts.Part),
-		client:        newClient(env, model, timing, logger),
+		cache:         newCache(env.cacheDir, name, opts.Part),
+		client:        client,
+		remote:        client,
 		progress:      opts.Progress,
 		logger:        logger,
-	}
-	defer repo.client.close()
-	return repo.resolve(ctx)
+	}, nil
 }
 
 func looksLikePath(model string) bool {

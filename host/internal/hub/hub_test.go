@@ -27,19 +27,6 @@ func TestFolderResolvesToItsAbsolutePath(t *testing.T) {
 	assert.Empty(t, hub.takeRequests(""))
 }
 
-func TestModelScopeIsRefusedForANameButNotForAFolder(t *testing.T) {
-	hub := newMockHub(t, modelFiles())
-	hub.env["VLLM_USE_MODELSCOPE"] = "True"
-	_, err := hub.resolve()
-	assertOneLine(t, err, "run `modelscope download --model acme/tiny")
-	_, err = Resolve(t.Context(), t.TempDir(), hub.options())
-	require.NoError(t, err)
-	assert.Empty(t, hub.takeRequests(""))
-
-	hub.env["VLLM_USE_MODELSCOPE"] = "false"
-	hub.mustResolve(modelFiles())
-}
-
 func TestBadModelArgumentGetsOneClearLine(t *testing.T) {
 	t.Chdir(t.TempDir())
 	for path, content := range map[string]string{
@@ -101,14 +88,14 @@ func TestEnvironmentFollowsHuggingFaceHub(t *testing.T) {
 		"bad timeout":          {vars: vars{"HOME": "/h", "HF_HUB_DOWNLOAD_TIMEOUT": "soon"}, wantErr: "HF_HUB_DOWNLOAD_TIMEOUT"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			got, err := readEnvironment(func(key string) string { return tc.vars[key] })
+			got, err := readEnvironment("", func(key string) string { return tc.vars[key] })
 			if tc.wantErr != "" {
 				assertOneLine(t, err, tc.wantErr)
 				return
 			}
 			require.NoError(t, err)
 			assert.Equal(t, "https://huggingface.co", got.endpoint.String())
-			got.endpoint = nil
+			got.endpoint, tc.want.hub = nil, HuggingFace
 			assert.Equal(t, tc.want, got)
 		})
 	}

@@ -48,7 +48,7 @@ func (p Part) optionalFiles() []string {
 // updateTokenizer completes the tokenizer of a commit's snapshot, given its tokenizer.json.
 func (r *repository) updateTokenizer(ctx context.Context, tokenizer remoteFile) error {
 	commit := tokenizer.commit
-	optional := withTemplates(TokenizerOnly.optionalFiles(), r.client.list(ctx, commit))
+	optional := withTemplates(TokenizerOnly.optionalFiles(), r.remote.list(ctx, commit))
 	found, err := r.statAll(ctx, commit, optional)
 	if err != nil {
 		return err

@@ -16,47 +16,76 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
-const (
-	parallelFiles = 4
-	// maxFileBytes is the largest file that the hub serves over plain HTTP.
-	maxFileBytes = 50e9
-)
+const parallelFiles = 4
+
+// remote describes a repository's files, and says where their bytes are.
+type remote interface {
+	// stat describes a file, trying again after a transient failure.
+	stat(ctx context.Context, revision, name string) (remoteFile, error)
+	statOnce(ctx context.Context, revision, name string) (remoteFile, error)
+	// list returns the repository's files, or nil if the hub does not tell.
+	list(ctx context.Context, revision string) []string
+	fileURL(revision, name string) string
+}
 
 // repository brings one revision of a model into the cache.
 type repository struct {
 	name, revision string
-	offline        bool
+	env            environment
+	mustUpdate     bool // whether a failed update is an error even if the cache could serve
 	beforeWeights  func(ctx context.Context, dir string) error
 	cache          cache
 	client         *client
+	remote         remote
 	progress       io.Writer
 	logger         *slog.Logger
 }
 
 func (r *repository) resolve(ctx context.Context) (string, error) {
+	defer r.client.close()
+	if r.env.hub == ModelScope {
+		return r.resolveOnModelScope(ctx)
+	}
 	cached := r.cache.commit(r.revision)
+	return r.refresh(ctx, cached, func(usable bool) (string, error) {
+		complete := usable && r.cache.complete(cached)
+		if cached == r.revision && complete {
+			return cached, nil
+		}
+		first, err := r.statFirst(ctx, usable)
+		if err != nil || first.commit == cached && complete {
+			return first.commit, err
+		}
+		lock, err := r.lock(ctx, r.cache.repositoryLock(), shared, "waiting for the model to be removed")
+		if err != nil {
+			return "", err
+		}
+		defer func() { _ = lock.Unlock() }()
+		return first.commit, r.update(ctx, first)
+	})
+}
+
+// refresh returns the folder of the snapshot that update names. Offline, or if
+// update fails, it returns the cached snapshot, provided that it is usable.
+func (r *repository) refresh(ctx context.Context, cached string, update func(usable bool) (string, error)) (string, error) {
 	truncated := r.cache.firstTruncated(cached)
 	usable := truncated == "" && r.cache.usable(cached)
-	complete := usable && r.cache.complete(cached)
-	switch {
-	case r.offline && truncated != "":
+	switch offline := r.env.offline; {
+	case offline && truncated != "":
 		return "", fmt.Errorf("%s, and %s", r.describeTruncated(cached, truncated), offlineRemedy)
-	case r.offline && !usable:
+	case offline && !usable:
 		return "", fmt.Errorf("%s (revision %s) is not fully in the cache at %s, and %s", r.name, r.revision, r.cache.dir, offlineRemedy)
-	case r.offline, cached == r.revision && complete:
+	case offline:
 		return r.cache.snapshot(cached), nil
 	}
 
-	first, err := r.statFirst(ctx, usable)
-	if err == nil && (first.commit != cached || !complete) {
-		err = r.update(ctx, first)
-	}
+	commit, err := update(usable && !r.mustUpdate)
 	switch {
 	case err == nil:
-		return r.cache.snapshot(first.commit), nil
+		return r.cache.snapshot(commit), nil
 	case ctx.Err() != nil:
 		return "", fmt.Errorf("downloading %s: %w", r.name, ctx.Err())
-	case usable:
+	case usable && !r.mustUpdate && r.cache.usable(cached):
 		r.logger.Warn("cannot update from the hub; using the cached "+r.cache.part.noun(), "model", r.name, "commit", cached, "error", err)
 		return r.cache.snapshot(cached), nil
 	case truncated != "":
@@ -92,9 +121,9 @@ func (r *repository) statFirst(ctx context.Context, haveFallback bool) (remoteFi
 	if haveFallback {
 		ctx, cancel := context.WithTimeout(ctx, r.client.timing.check)
 		defer cancel()
-		return r.client.statOnce(ctx, r.revision, name)
+		return r.remote.statOnce(ctx, r.revision, name)
 	}
-	file, err := r.client.stat(ctx, r.revision, name)
+	file, err := r.remote.stat(ctx, r.revision, name)
 	if answer, ok := errors.AsType[*statusError](err); ok && answer.status == http.StatusNotFound {
 		if r.cache.part != TokenizerOnly && (answer.code == "" || answer.code == "EntryNotFound") {
 			if err := r.checkFormat(ctx, r.revision); err != nil {
@@ -165,7 +194,7 @@ func (r *repository) fetchSnapshot(ctx context.Context, config remoteFile) error
 // listFiles returns the commit's files. Where the hub does not list them, it returns
 // only ModelSlim's, as far as they have their usual names.
 func (r *repository) listFiles(ctx context.Context, commit string) ([]string, error) {
-	if files := r.client.list(ctx, commit); files != nil {
+	if files := r.remote.list(ctx, commit); files != nil {
 		return files, nil
 	}
 	found, err := r.statAll(ctx, commit, usualDescriptions())
@@ -193,9 +222,9 @@ func (r *repository) checkBeforeWeights(ctx context.Context, commit string, weig
 		if hasSize(r.cache.blob(file.hash), file.size) || hasSize(filepath.Join(r.cache.snapshot(commit), name), file.size) {
 			continue
 		}
-		if file.size > maxFileBytes {
+		if limit := r.env.hub.conventions().maxFileBytes; file.size > limit {
 			return fmt.Errorf("%s of %s has %.1f GB, and the hub serves a file above %.0f GB only through Xet; run `hf download %s`, which fills the same cache",
-				name, r.name, float64(file.size)/1e9, maxFileBytes/1e9, r.name)
+				name, r.name, float64(file.size)/1e9, float64(limit)/1e9, r.name)
 		}
 		missing = true
 	}
@@ -234,7 +263,7 @@ func (r *repository) statAll(ctx context.Context, commit string, names []string)
 	group.SetLimit(2 * parallelFiles)
 	for i, name := range names {
 		group.Go(func() error {
-			file, err := r.client.stat(ctx, commit, name)
+			file, err := r.remote.stat(ctx, commit, name)
 			if hasStatus(err, http.StatusNotFound) {
 				return r.cache.markAbsent(commit, name)
 			}
@@ -279,11 +308,11 @@ func (r *repository) fetchAll(ctx context.Context, commit string, names []string
 // checkFormat fails if the repository's weights seem to be in another format.
 // Without a listing it goes by well-known file names and the repository's name.
 func (r *repository) checkFormat(ctx context.Context, revision string) error {
-	if files := r.client.list(ctx, revision); files != nil {
+	if files := r.remote.list(ctx, revision); files != nil {
 		return checkFormat(r.name, files)
 	}
 	files := slices.DeleteFunc([]string{"pytorch_model.bin", "pytorch_model.bin.index.json"}, func(name string) bool {
-		_, err := r.client.statOnce(ctx, revision, name)
+		_, err := r.remote.statOnce(ctx, revision, name)
 		return err != nil
 	})
 	if len(files) == 0 && strings.Contains(strings.ToUpper(r.name), "GGUF") {
@@ -294,14 +323,14 @@ func (r *repository) checkFormat(ctx context.Context, revision string) error {
 
 // explain adds the remedy to a failure of the network, the disk or a request.
 func (r *repository) explain(err error) error {
-	host := r.client.endpoint.Host
+	host, names := r.client.endpoint.Host, r.env.hub.conventions()
 	answer, answered := errors.AsType[*statusError](err)
 	switch {
 	case errors.Is(err, ErrUnavailable):
-		return fmt.Errorf("cannot download %s from %s: %w (%w); try again to resume, set HF_ENDPOINT to a mirror, or give a folder",
-			r.name, host, ErrUnavailable, err)
+		return fmt.Errorf("cannot download %s from %s: %w (%w); try again to resume, set %s to a mirror, or give a folder",
+			r.name, host, ErrUnavailable, err, names.endpointVar)
 	case isCacheError(err):
-		return fmt.Errorf("cannot store %s in the cache: %w; set HF_HOME to a writable folder with enough room", r.name, err)
+		return fmt.Errorf("cannot store %s in the cache: %w; set %s to a writable folder with enough room", r.name, err, names.cacheVar)
 	case !answered:
 		return err
 	case answer.code == "RevisionNotFound":
@@ -309,8 +338,8 @@ func (r *repository) explain(err error) error {
 	case answer.code == "GatedRepo":
 		return fmt.Errorf("%s is gated; ask for access on its page at %s and set HF_TOKEN to a token of that account", r.name, host)
 	case slices.Contains([]int{http.StatusUnauthorized, http.StatusForbidden, http.StatusNotFound}, answer.status):
-		return fmt.Errorf("%s is not a folder, and %s does not serve it at revision %s (%w); check the name, or set HF_TOKEN to a token with access if it is private or gated",
-			r.name, host, r.revision, err)
+		return fmt.Errorf("%s is not a folder, and %s does not serve it at revision %s (%w); check the name, or set %s to a token with access if it is private or gated",
+			r.name, host, r.revision, err, names.tokenVar)
 	}
 	return fmt.Errorf("cannot download %s from %s: %w", r.name, host, err)
 }

@@ -23,6 +23,16 @@ func (c cache) firstTruncated(commit string) string {
 	if commit == "" {
 		return ""
 	}
+	for _, name := range c.wanted(commit) {
+		if seemsTruncated(filepath.Join(c.snapshot(commit), name)) {
+			return name
+		}
+	}
+	return ""
+}
+
+// wanted lists the files that would be read from a snapshot, present or not.
+func (c cache) wanted(commit string) []string {
 	names := slices.Concat(c.part.optionalFiles(), c.part.requiredFiles())
 	templates, _ := os.ReadDir(filepath.Join(c.snapshot(commit), templatesDir))
 	for _, template := range templates {
@@ -30,15 +40,10 @@ func (c cache) firstTruncated(commit string) string {
 	}
 	if c.part != TokenizerOnly {
 		ckpt := c.checkpoint(commit)
-		weights, _ := c.weights(commit, ckpt) // An index that ends early is found below.
+		weights, _ := c.weights(commit, ckpt) // An unreadable index is itself in the list.
 		names = slices.Concat(names, ckpt.descriptions, ckpt.indexes, weights)
 	}
-	for _, name := range names {
-		if seemsTruncated(filepath.Join(c.snapshot(commit), name)) {
-			return name
-		}
-	}
-	return ""
+	return names
 }
 
 // seemsTruncated judges a file without the hub, and without reading weights.
@@ -96,7 +101,7 @@ func (r *repository) isTruncated(ctx context.Context, path string, file remoteFi
 		return false, err
 	}
 	err = r.client.retry(ctx, file.name, func() (bool, error) {
-		return false, r.client.do(ctx, http.MethodGet, r.client.fileURL(file.commit, file.name), 0, func(_ *http.Response, body io.Reader) error {
+		return false, r.client.do(ctx, http.MethodGet, r.remote.fileURL(file.commit, file.name), 0, func(_ *http.Response, body io.Reader) error {
 			remote, err := io.ReadAll(io.LimitReader(body, int64(len(local))+1))
 			truncated = len(remote) > len(local) && bytes.HasPrefix(remote, local)
 			return err
