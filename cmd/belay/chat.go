@@ -8,10 +8,10 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"regexp"
 	"strings"
 
-	"golang.org/x/term"
-
+	"github.com/belay-engine/belay/cmd/belay/internal/lineedit"
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/internal/progress"
 )
@@ -44,29 +44,52 @@ func (c *chatCmd) Run(con console) (err error) {
 	return c.converse(engine, con)
 }
 
-func (c *chatCmd) converse(engine *host.Engine, con console) error {
+const chatHelp = `/clear   Forget the conversation (or /reset)
+/bye     Leave (or /exit, or Ctrl-D)
+/help    Show this
+Ctrl-C stops an answer or discards a line, and keeps the conversation.
+Up and Down recall earlier messages, and Ctrl-R searches them. A pasted text is one message.`
+
+// commandPattern matches what is more likely a mistyped command than a message.
+var commandPattern = regexp.MustCompile(`^/[a-zA-Z]*$`)
+
+func (c *chatCmd) converse(engine *host.Engine, con console) (err error) {
 	interactive := progress.IsTerminal(con.in) && progress.IsTerminal(con.out)
 	readLine := plainLines(con.in)
 	if interactive {
-		readLine = editedLines(con.in.(*os.File), con.out)
-		con.note("Ctrl-C stops an answer, /reset starts afresh, and Ctrl-D or /exit leaves.")
+		// A Ctrl-C between an answer and the next prompt must not end the program.
+		signal.Notify(make(chan os.Signal, 1), os.Interrupt)
+		editor, openErr := lineedit.Open()
+		if openErr != nil {
+			return openErr
+		}
+		defer func() { err = cmp.Or(err, editor.Close()) }()
+		readLine = func() (string, error) { return editor.Read("> ") }
+		con.note("Send a message, or /help for the commands.")
 	}
 	history := opening(c.System)
 	for {
 		line, err := readLine()
 		switch line = strings.TrimSpace(line); {
-		case errors.Is(err, io.EOF), line == "/exit":
+		case errors.Is(err, io.EOF), line == "/bye", line == "/exit":
 			return nil
+		case errors.Is(err, lineedit.ErrInterrupted):
+			con.note("Ctrl-D or /bye leaves.")
 		case err != nil:
 			return err
-		case line == "/reset":
+		case line == "/help", line == "/?":
+			con.note(chatHelp)
+		case line == "/clear", line == "/reset":
 			history = opening(c.System)
+			con.note("The conversation is cleared.")
+		case interactive && commandPattern.MatchString(line):
+			con.note("There is no command %s; /help lists them.", line)
 		case line != "":
 			asked := append(history, host.Message{Role: "user", Content: line})
 			answer, err := c.answer(engine, asked, con)
 			switch {
 			case interactive && errors.Is(err, host.ErrContextLength) && len(history) > len(opening(c.System)):
-				con.note("With that message the conversation outgrows the context of %d tokens. Start afresh with /reset.", engine.Info().Config.MaxModelLen)
+				con.note("With that message the conversation outgrows the context of %d tokens. Start afresh with /clear.", engine.Info().Config.MaxModelLen)
 			case interactive && errors.Is(err, host.ErrContextLength):
 				con.note("%v.", err)
 			case err == nil, interactive && errors.Is(err, context.Canceled):
@@ -82,6 +105,7 @@ func (c *chatCmd) converse(engine *host.Engine, con console) error {
 func (c *chatCmd) answer(engine *host.Engine, messages []host.Message, con console) (string, error) {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	defer stop()
+	rate := startMeter(engine.Info())
 	stream, err := engine.Stream(ctx, host.Request{Prompt: host.Chat{Messages: messages}, Params: c.Sampling.params()})
 	if err != nil {
 		return "", err
@@ -90,6 +114,7 @@ func (c *chatCmd) answer(engine *host.Engine, messages []host.Message, con conso
 	var whole host.Output
 	err = drain(stream, func(piece host.Output) error {
 		whole.Append(piece)
+		rate.add(piece)
 		_, err := io.WriteString(con.out, piece.Text)
 		return cmp.Or(err, piece.Err)
 	})
@@ -97,9 +122,12 @@ func (c *chatCmd) answer(engine *host.Engine, messages []host.Message, con conso
 	if whole.FinishReason == host.FinishLength {
 		why := "raise --max-tokens"
 		if len(whole.PromptTokens)+len(whole.Tokens) == engine.Info().Config.MaxModelLen {
-			why = "the context is full, so start afresh with /reset"
+			why = "the context is full, so start afresh with /clear"
 		}
 		con.note("The answer was cut off after %d tokens: %s.", len(whole.Tokens), why)
+	}
+	if len(whole.Tokens) > 0 {
+		con.note("(%s)", rate)
 	}
 	return whole.Text, cmp.Or(err, endErr)
 }
@@ -112,37 +140,5 @@ func plainLines(in io.Reader) func() (string, error) {
 			return line, nil
 		}
 		return "", err
-	}
-}
-
-// editedLines reads from a terminal, with editing and history. The lines of a
-// pasted text make one message.
-func editedLines(in *os.File, out io.Writer) func() (string, error) {
-	fd := int(in.Fd())
-	editor := term.NewTerminal(struct {
-		io.Reader
-		io.Writer
-	}{in, out}, "> ")
-	return func() (message string, err error) {
-		cooked, err := term.MakeRaw(fd)
-		if err != nil {
-			return "", err
-		}
-		defer func() { err = cmp.Or(err, term.Restore(fd, cooked)) }()
-		if width, height, err := term.GetSize(fd); err == nil && width > 0 {
-			_ = editor.SetSize(width, height) // A failure only affects wrapping.
-		}
-		editor.SetBracketedPasteMode(true)
-		defer editor.SetBracketedPasteMode(false)
-		for {
-			line, err := editor.ReadLine()
-			if errors.Is(err, io.EOF) {
-				_, _ = io.WriteString(out, "\r\n") // The shell's prompt gets a line of its own.
-			}
-			if message += line; !errors.Is(err, term.ErrPasteIndicator) {
-				return message, err
-			}
-			message += "\n"
-		}
 	}
 }

@@ -36,7 +36,7 @@ func belayCommand(t *testing.T, args ...string) *exec.Cmd {
 	require.NoError(t, err)
 	cmd := exec.CommandContext(t.Context(), self, args...)
 	// The race detector would otherwise hold every exit for a second.
-	cmd.Env = append(os.Environ(), asBelay+"=1", "HF_HUB_OFFLINE=1", "HF_HOME="+t.TempDir(), "BELAY_PLUGIN_PATH=", "GORACE=atexit_sleep_ms=0")
+	cmd.Env = append(os.Environ(), asBelay+"=1", "HF_HUB_OFFLINE=1", "HF_HOME="+t.TempDir(), "MODELSCOPE_CACHE="+t.TempDir(), "BELAY_PLUGIN_PATH=", "GORACE=atexit_sleep_ms=0")
 	return cmd
 }
 
@@ -102,12 +102,12 @@ func TestChatKeepsTheConversationUntilReset(t *testing.T) {
 	first := jsonLines(t, belay(t, append([]string{"generate", model, "--json", "--prompt", "hello"}, flags...)...))[0].Text + "\n\n"
 
 	cmd := belayCommand(t, append([]string{"chat", model}, flags...)...)
-	cmd.Stdin = strings.NewReader("hello\r\n\nhello\n/reset\nhello")
+	cmd.Stdin = strings.NewReader("hello\r\n\nhello\n/reset\nhello\n/help\n/clear\nhello\n/bye\nunread")
 	r := finish(t, cmd)
 	require.Zero(t, r.status, r.stderr)
 	second, ok := strings.CutPrefix(r.stdout, first)
 	require.True(t, ok, r.stdout)
-	second, ok = strings.CutSuffix(second, first)
+	second, ok = strings.CutSuffix(second, first+first)
 	require.True(t, ok, r.stdout)
 	assert.NotContains(t, []string{"", first}, second)
 }
@@ -298,5 +298,7 @@ func children(t *testing.T, parent int) (pids []string) {
 }
 
 func TestVersionListsTheRevisions(t *testing.T) {
-	assert.Regexp(t, `^belay \S+ \(go.*host API revisions 1, 2, 3\)\n$`, belay(t, "version").stdout)
+	for _, args := range [][]string{{"version"}, {"--version"}, {"serve", "--version"}} {
+		assert.Regexp(t, `^belay \S+ \(go.*host API revisions 1, 2, 3\)\n$`, belay(t, args...).stdout)
+	}
 }

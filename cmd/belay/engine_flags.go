@@ -18,7 +18,7 @@ type engineFlags struct {
 	// Config is read before kong sees the command line; see package vllmargs.
 	Config   string `placeholder:"FILE" help:"YAML file of flags by their long names. The command line beats it."`
 	Device   string `default:"auto" help:"auto, cpu, ascend (or npu), or another plugin's name."`
-	Revision string `placeholder:"REF" help:"Branch, tag or commit of a hub model (default: main)."`
+	Revision string `placeholder:"REF" help:"Branch, tag or commit of a hub model (default: main, or master on ModelScope)."`
 	DType    string `name:"dtype" default:"auto" help:"auto, bfloat16, float16 or float32."`
 
 	HFOverrides       string `name:"hf-overrides" placeholder:"JSON" help:"Values that replace those of config.json, such as {\"rope_theta\":1000000}."`

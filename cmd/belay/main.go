@@ -78,7 +78,7 @@ func newParser(target *commands, con console) (*kong.Kong, error) {
 	return kong.New(target,
 		kong.Name("belay"),
 		kong.Description("An LLM inference engine whose hardware back ends are plugins."),
-		kong.Vars{"default_model": defaultModel},
+		kong.Vars{"default_model": defaultModel, "version": versionLine()},
 		kong.Writers(con.out, con.err),
 		kong.WithHyphenPrefixedParameters(true),
 	)
@@ -103,9 +103,13 @@ func untilSignal() (context.Context, context.CancelFunc) {
 type versionCmd struct{}
 
 func (versionCmd) Run(con console) error {
-	_, err := fmt.Fprintf(con.out, "belay %s (%s %s/%s, host API revisions %s)\n",
-		buildinfo.Version(), runtime.Version(), runtime.GOOS, runtime.GOARCH, join(client.Revisions()))
+	_, err := fmt.Fprintln(con.out, versionLine())
 	return err
+}
+
+func versionLine() string {
+	return fmt.Sprintf("belay %s (%s %s/%s, host API revisions %s)",
+		buildinfo.Version(), runtime.Version(), runtime.GOOS, runtime.GOARCH, join(client.Revisions()))
 }
 
 // join lists values with commas.
