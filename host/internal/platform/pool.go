@@ -18,9 +18,8 @@ const leastBatch = 4
 // sizePools divides the bytes that the plugin has for the cache among the groups, and
 // bounds the context by them, since a longer request would wait for ever.
 //
-// Every group gets the peak of one request. The bounded groups, whose need does not
-// grow with a request's length, then get what a full batch can use, up to half of the
-// bytes. The leading groups get the rest.
+// The bounded groups, whose need does not grow with a request's length, are sized
+// first. The leading groups get the rest, and all have the same number of blocks.
 func (s Setup) sizePools(l *Layout, available int64) error {
 	cfg := &l.Config
 	leading, bounded := l.partition()
@@ -35,27 +34,7 @@ func (s Setup) sizePools(l *Layout, available int64) error {
 		return err
 	}
 
-	for _, g := range bounded {
-		g.NumBlocks = l.peak(*g, cfg.MaxModelLen)
-	}
-	useful := func(requests int, cached bool) func(*kvcache.Group) int {
-		return func(g *kvcache.Group) int {
-			blocks := min(l.batchBlocks(*g, min(requests, cfg.MaxNumSeqs), cached), most)
-			if g.Kind == plugin.SlidingWindow {
-				// A window's block is of no use without a full block for the same tokens.
-				return int(min(int64(blocks), budget/(unit+g.BlockBytes())))
-			}
-			return blocks
-		}
-	}
-	share := budget - unit*int64(cfg.NumBlocks)
-	if cfg.NumBlocks == 0 {
-		share = min(budget/2, budget-unit*int64(l.peak(*leading[0], cfg.MaxModelLen)))
-		if s.asked.MaxModelLen == 0 {
-			fill(bounded, min(budget/2, budget-unit*int64(l.peak(*leading[0], 1))), useful(leastBatch, false))
-		}
-	}
-	fill(bounded, share, useful(cfg.MaxNumSeqs, cfg.PrefixCaching))
+	s.sizeBounded(l, budget, unit, most)
 
 	room := int(min(max(budget-bytesOf(bounded, numBlocks), 0)/unit, int64(most)))
 	if cfg.NumBlocks > room {
@@ -67,6 +46,41 @@ func (s Setup) sizePools(l *Layout, available int64) error {
 	}
 	cfg.MaxModelLen = l.longestContext(func(g kvcache.Group) int { return g.NumBlocks }, math.MaxInt64)
 	return nil
+}
+
+// sizeBounded gives each bounded group the peak of one request, and then what a full
+// batch can use, up to half of the budget and most blocks. unit is the bytes of a block
+// in all leading groups.
+func (s Setup) sizeBounded(l *Layout, budget, unit int64, most int) {
+	cfg := &l.Config
+	leading, bounded := l.partition()
+	for _, g := range bounded {
+		g.NumBlocks = l.peak(*g, cfg.MaxModelLen)
+	}
+	// A cached block is of no use without a leading block for the same tokens.
+	paired := func(g *kvcache.Group) int { return int(min(int64(most), budget/(unit+g.BlockBytes()))) }
+	batch := func(requests int, cached bool) func(*kvcache.Group) int {
+		return func(g *kvcache.Group) int {
+			return min(l.batchBlocks(*g, min(requests, cfg.MaxNumSeqs), cached), paired(g))
+		}
+	}
+	if cfg.NumBlocks > 0 {
+		fill(bounded, budget-unit*int64(cfg.NumBlocks), batch(cfg.MaxNumSeqs, cfg.PrefixCaching))
+		return
+	}
+
+	if s.asked.MaxModelLen == 0 {
+		fill(bounded, min(budget/2, budget-unit), batch(leastBatch, false))
+	}
+	context := unit * int64(l.peak(*leading[0], cfg.MaxModelLen))
+	fill(bounded, min(budget/2, budget-context), batch(cfg.MaxNumSeqs, cfg.PrefixCaching))
+	if cfg.PrefixCaching {
+		// Leading blocks that no batch can hold serve only prefix hits, and those need the
+		// bounded groups too. Otherwise a small batch would limit the chats that stay cached.
+		taken := bytesOf(bounded, numBlocks)
+		idle := budget - taken - context*int64(cfg.MaxNumSeqs)
+		fill(bounded, min(budget/2, taken+idle/2), paired)
+	}
 }
 
 // fitContext shortens the context until one request needs no more than so many blocks
@@ -82,6 +96,8 @@ func (s Setup) fitContext(l *Layout, blocks int, bytes int64) error {
 		return math.MaxInt
 	}, bytes)
 	switch {
+	case longest == 0 && len(l.Groups) > 1:
+		return fmt.Errorf("too little memory for the KV cache: even the shortest request needs %d bytes. Raise %s", l.peakBytes(1), PoolFlag(l.Config))
 	case longest == 0:
 		return fmt.Errorf("too little memory for one KV block of %d bytes. Raise %s", l.peakBytes(1), PoolFlag(l.Config))
 	case longest < s.asked.MaxModelLen:
