@@ -44,7 +44,8 @@ func NewKeys(dir, overrides string) []string {
 		return nil
 	}
 	known := slices.Concat(slices.Concat(synonyms()...), ropeKeysBeside(), []string{"rope_scaling", "rope_parameters"})
+	text, _ := file["text_config"].(object)
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(changes)), func(key string) bool {
-		return has(file, key) || slices.Contains(known, key)
+		return has(file, key) || has(text, key) || slices.Contains(known, key)
 	})
 }

@@ -1,8 +1,10 @@
 package configjson
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"reflect"
 	"strings"
 )
@@ -18,7 +20,8 @@ type object = map[string]any
 // Unlike in vLLM, an override means the same whichever version of transformers
 // saved the file. It wins over every other spelling of its setting, and new RoPE
 // parameters keep the file's rope_theta and partial_rotary_factor unless they name
-// them. Two overrides that give one setting different values are an error.
+// them. A key that the top level lacks also goes into text_config, if there is one.
+// Two overrides that give one setting different values are an error.
 func Override(config []byte, overrides string) ([]byte, error) {
 	if overrides == "" {
 		return config, nil
@@ -33,10 +36,25 @@ func Override(config []byte, overrides string) ([]byte, error) {
 	if file == nil {
 		file = object{}
 	}
-	if err := override(file, changes, false); err != nil {
+	if err := cmp.Or(overrideText(file, overrides), override(file, changes, false)); err != nil {
 		return nil, fmt.Errorf("--hf-overrides: %w", err)
 	}
 	return json.Marshal(file)
+}
+
+// overrideText applies to a file's text_config the settings that its top level lacks,
+// since the language model would not see them there.
+func overrideText(file object, overrides string) error {
+	text, ok := file["text_config"].(object)
+	if !ok {
+		return nil
+	}
+	var changes object // Applying changes alters them, so these are a copy.
+	if err := Unmarshal([]byte(overrides), &changes); err != nil {
+		return err
+	}
+	maps.DeleteFunc(changes, func(key string, _ any) bool { return has(file, key) || strings.HasSuffix(key, "_config") })
+	return override(text, changes, true)
 }
 
 // override applies changes to config. If merge is set, an object among them is

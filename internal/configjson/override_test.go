@@ -29,6 +29,12 @@ func TestAnOverrideWinsOverEverySpellingInTheFile(t *testing.T) {
 			`{"text_config": {"rope_scaling": {"type": "default", "mrope_section": [1]}}}`, `{"text_config": {"rope_parameters": {"rope_type": "yarn"}}}`,
 			`{"text_config": {"rope_parameters": {"type": "yarn", "rope_type": "yarn", "mrope_section": [1]}}}`,
 		},
+		"the language model's keys reach text_config": {
+			`{"model_type": "a", "text_config": {"model_type": "a_text", "sliding_window": 1024, "rope_parameters": {"rope_theta": 9}}}`,
+			`{"model_type": "b", "sliding_window": 8, "rope_parameters": {"factor": 4}, "quantization_config": null}`,
+			`{"model_type": "b", "sliding_window": 8, "rope_parameters": {"factor": 4}, "quantization_config": null,
+			  "text_config": {"model_type": "a_text", "sliding_window": 8, "rope_theta": 9, "rope_parameters": {"rope_theta": 9, "factor": 4}}}`,
+		},
 		"4 over 4":   {saved4, `{"rope_scaling": {"type": "yarn"}}`, yarn},
 		"4 over 5":   {saved5, `{"rope_scaling": {"type": "yarn"}}`, yarn},
 		"5 over 4":   {saved4, `{"rope_parameters": {"rope_type": "yarn"}}`, yarn},
@@ -67,9 +73,9 @@ func TestAnOverrideWinsOverEverySpellingInTheFile(t *testing.T) {
 
 func TestNewKeysAreThoseThatMayBeMisspelled(t *testing.T) {
 	dir := t.TempDir()
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "config.json"), []byte(`{"head_dim": 8}`), 0o600))
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "config.json"), []byte(`{"head_dim": 8, "text_config": {"vocab_size": 9}}`), 0o600))
 	assert.Equal(t, []string{"max_model_len", "rope_scalling"},
-		NewKeys(dir, `{"rope_scalling": {}, "rope_scaling": {}, "rope_theta": 1, "num_experts": 2, "head_dim": 4, "max_model_len": 9}`))
+		NewKeys(dir, `{"rope_scalling": {}, "rope_scaling": {}, "rope_theta": 1, "num_experts": 2, "head_dim": 4, "vocab_size": 1, "max_model_len": 9}`))
 	assert.Empty(t, NewKeys(dir, ""))
 }
 
