@@ -108,6 +108,9 @@ type LinearPart struct {
 	Weight Array
 	// Int8, if not nil, takes the place of Weight. Only a [W8A8] device gets one.
 	Int8 *Int8Weight
+	// Quantized, if not nil, takes the place of Weight. Only a [WeightOnly] device gets
+	// one, and only in a layer that it has agreed to take.
+	Quantized *QuantizedWeight
 	// Bias is one row with a column per output. Without a bias its Data is empty.
 	Bias Array
 }
