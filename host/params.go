@@ -20,6 +20,9 @@ type Params struct {
 	// MaxTokens bounds each sample's length. By default that is the
 	// checkpoint's max_new_tokens, or what is left of the context.
 	MaxTokens int
+	// FitContext lowers a MaxTokens that the context has no room for, which is
+	// otherwise an error.
+	FitContext bool
 	// MinTokens keeps a sample from stopping before it is this long.
 	MinTokens int
 
@@ -161,6 +164,9 @@ func (e *Engine) logitBias(biases map[int32]float64) (map[int32]float32, error) 
 func (e *Engine) maxTokens(p Params, promptLen int) (int, error) {
 	contextLen := e.info.Config.MaxModelLen
 	limit := p.MaxTokens
+	if p.FitContext {
+		limit = min(limit, contextLen-promptLen)
+	}
 	if limit > contextLen-promptLen {
 		return 0, tooLong("max_tokens", contextLen, "the prompt has %d and max_tokens asks for %d more. Shorten the prompt, or lower max_tokens to %d",
 			promptLen, limit, contextLen-promptLen)

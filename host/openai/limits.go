@@ -7,8 +7,6 @@ const (
 	// maxEchoBytes bounds the prompts times n. The context does not: a tokenizer may drop bytes.
 	maxEchoBytes = 64 << 20
 
-	maxStops         = 64
-	maxStopBytes     = 256
 	maxStopTokens    = 1024
 	maxLogitBiases   = 1024
 	maxAllowedTokens = 16384

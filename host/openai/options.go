@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"strconv"
-	"strings"
 
 	"github.com/tidwall/gjson"
 
@@ -70,7 +69,7 @@ func decodeParams(body httpapi.Object) host.Params {
 		PresencePenalty:   httpapi.Or(body.Get("presence_penalty").Number(), 0),
 		LogitBias:         decodeLogitBias(body.Get("logit_bias")),
 		AllowedTokens:     body.Get("allowed_token_ids").Tokens(maxAllowedTokens),
-		Stop:              decodeStops(body.Get("stop")),
+		Stop:              body.Get("stop").Stops(),
 		IncludeStop:       body.Get("include_stop_str_in_output").Boolean(false),
 		StopTokens:        body.Get("stop_token_ids").Tokens(maxStopTokens),
 		IgnoreEOS:         body.Get("ignore_eos").Boolean(false),
@@ -99,21 +98,6 @@ func (o *options) decodeMaxTokens(body httpapi.Object, absent, least int) {
 	}
 	o.params.MaxTokens = httpapi.Or(field.Integer(), absent)
 	field.Is(o.params.MaxTokens >= least, fmt.Sprintf("at least %d", least))
-}
-
-func decodeStops(v httpapi.Value) (stops []string) {
-	items := []httpapi.Value{v}
-	if v.Type != gjson.String {
-		v.Is(v.IsArray(), "a string or an array of strings")
-		items = v.List(maxStops)
-	}
-	for _, item := range items {
-		if item.Str == "" || len(item.Str) > maxStopBytes {
-			item.MustBe(fmt.Sprintf("a string of 1 to %d bytes", maxStopBytes))
-		}
-		stops = append(stops, strings.Clone(item.Str))
-	}
-	return stops
 }
 
 func decodeLogitBias(v httpapi.Value) map[int32]float64 {

@@ -251,6 +251,22 @@ func (v Value) token(r gjson.Result) int32 {
 	return int32(n)
 }
 
+// Stops reads a stop string or an array of them, into memory that does not keep the body alive.
+func (v Value) Stops() (stops []string) {
+	items := []Value{v}
+	if v.Type != gjson.String {
+		v.Is(v.IsArray(), "a string or an array of strings")
+		items = v.List(maxStops)
+	}
+	for _, item := range items {
+		if item.Str == "" || len(item.Str) > maxStopBytes {
+			item.MustBe(fmt.Sprintf("a string of 1 to %d bytes", maxStopBytes))
+		}
+		stops = append(stops, strings.Clone(item.Str))
+	}
+	return stops
+}
+
 // Or returns *p, or absent if p is nil.
 func Or[T any](p *T, absent T) T {
 	if p == nil {
@@ -263,16 +279,21 @@ func Or[T any](p *T, absent T) T {
 // string is absent.
 func (v Value) EmbeddedObject() Value {
 	if v.Type == gjson.String {
-		text := cmp.Or(strings.TrimSpace(v.Str), "null")
-		if err := v.check(text); err != nil {
-			v.Fail("%v", err)
-			text = "null"
-		}
-		v.Result = gjson.Parse(text)
+		v = v.Parse(cmp.Or(strings.TrimSpace(v.Str), "null"))
 	}
 	if !v.Is(v.IsObject(), "a JSON object") {
 		v.Result = gjson.Result{}
 	}
+	return v
+}
+
+// Parse reads a JSON text that v stands for. It has v's path, and its values count as the request's.
+func (v Value) Parse(text string) Value {
+	if err := v.check(text); err != nil {
+		v.Fail("%v", err)
+		text = "null"
+	}
+	v.Result = gjson.Parse(text)
 	return v
 }
 

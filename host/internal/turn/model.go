@@ -55,6 +55,8 @@ type Model struct {
 	// hybrid means that the template can switch thinking off, so that the model
 	// thinks unless it has.
 	hybrid bool
+	// anyOrder means that the template shows system and user messages wherever they stand.
+	anyOrder bool
 }
 
 // NewModel returns the model of an engine.
@@ -72,7 +74,7 @@ func NewModel(engine *host.Engine, cfg Config) (*Model, error) {
 	if err != nil {
 		return nil, err
 	}
-	m.engine = engine
+	m.engine, m.anyOrder = engine, takesAnyOrder(engine)
 	opening, _ := m.opening(context.Background(), host.Chat{TemplateArgs: json.RawMessage(`{"enable_thinking":false}`)})
 	m.hybrid = strings.HasSuffix(opening, m.reasoning.close)
 	return m, nil
