@@ -13,8 +13,8 @@ import (
 )
 
 // Constraint restricts a sample's text to what a grammar allows. Exactly one of
-// JSONSchema, Regex and Choices is set. A sample that ends with [FinishStop],
-// other than by [Params.Stop] or [Params.StopTokens], is a whole match.
+// JSONSchema, Regex, Choices, Grammar and Parts is set. A sample that ends with
+// [FinishStop], other than by [Params.Stop] or [Params.StopTokens], is a whole match.
 type Constraint struct {
 	// JSONSchema is a schema that the text is an instance of.
 	JSONSchema json.RawMessage
@@ -22,6 +22,10 @@ type Constraint struct {
 	Regex string
 	// Choices lists the possible texts.
 	Choices []string
+	// Grammar is a context-free grammar of the whole text, in GBNF or simple Lark.
+	Grammar string
+	// Parts match the text one after another.
+	Parts []Part
 	// After is a marker, such as "</think>", up to which the text is free.
 	After string
 }
@@ -40,7 +44,7 @@ func (c *Constraint) cost() time.Duration {
 	if c == nil {
 		return 0
 	}
-	n := len(c.JSONSchema) + len(c.Regex)
+	n := len(c.JSONSchema) + len(c.Regex) + len(c.Grammar) + partsSize(c.Parts)
 	for _, choice := range c.Choices {
 		n += len(choice) + 1
 	}
@@ -57,7 +61,10 @@ func (c *call) constrain(s *sample, p Params, turn *budget.Turn) error {
 	case len(p.AllowedTokens) > 0:
 		return badRequest("allowed_token_ids", "allowed_token_ids cannot be combined with structured output")
 	}
-	spec := grammar.Spec{JSONSchema: p.Constraint.JSONSchema, Regex: p.Constraint.Regex, Choices: p.Constraint.Choices}
+	spec := grammar.Spec{
+		JSONSchema: p.Constraint.JSONSchema, Regex: p.Constraint.Regex, Choices: p.Constraint.Choices,
+		EBNF: p.Constraint.Grammar, Parts: e.text.grammarParts(p.Constraint.Parts),
+	}
 	compiled, err := e.text.grammars().CompileQuickly(spec)
 	if errors.Is(err, grammar.ErrWorkLimit) {
 		if err := turn.Renew(c.stream.work, slowCompile); err != nil {
@@ -100,13 +107,19 @@ func blameConstraint(err error) error {
 	return err
 }
 
-// newCompiler returns a compiler whose grammars allow no special or EOS token.
+// newCompiler returns a compiler whose grammars allow no special or EOS token,
+// but for those that a [Part] names.
 func (m *textModel) newCompiler(vocabSize int) *grammar.Compiler {
 	tokens := make([][]byte, vocabSize)
 	for id := range int32(vocabSize) {
-		if !m.tokenizer.IsSpecial(id) && !slices.Contains(m.eos, id) {
+		if !m.isControl(id) {
 			tokens[id] = m.tokenizer.TokenBytes(id)
 		}
 	}
 	return grammar.NewCompiler(tokens, grammarCacheBytes)
+}
+
+// isControl reports whether a token is no text to a grammar.
+func (m *textModel) isControl(id int32) bool {
+	return m.tokenizer.IsSpecial(id) || slices.Contains(m.eos, id)
 }

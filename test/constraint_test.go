@@ -25,6 +25,8 @@ func TestConstraintsHoldOnEveryDeviceAndRevision(t *testing.T) {
 		`^(茶|🍵){3}-[12 ]{5,9}$`:   constrained(host.Constraint{Regex: `(茶|🍵){3}-[12 ]{5,9}`}, 3),
 		`^(yes|yes, but|no)$`:     constrained(host.Constraint{Choices: []string{"yes", "yes, but", "no"}}, 3),
 		`^\s*\[\s*[7-9]\s*\]\s*$`: constrained(host.Constraint{JSONSchema: []byte(`{"type": "array", "minItems": 1, "maxItems": 1, "items": {"type": "integer", "minimum": 7, "maximum": 9}}`)}, 3),
+		`^(\(x\)|\(\(y\)\))!$`:    constrained(host.Constraint{Grammar: "root ::= \"(\" inner \")!\"\ninner ::= \"x\" | \"(y)\""}, 3),
+		`^<f>n=[7-9]</f>$`:        constrained(host.Constraint{Parts: []host.Part{{Tag: "<f>"}, {Text: "n="}, {JSONSchema: []byte(`{"enum": [7, 8, 9]}`)}, {Text: "</f>"}}}, 3),
 	}
 	for _, device := range []string{"cpu", "ascend"} {
 		for revision := 1; revision <= 3; revision++ {
@@ -65,11 +67,24 @@ func TestAConstraintStartsAfterItsMarker(t *testing.T) {
 	assert.Positive(t, thought)
 }
 
+func TestATagIsItsSpecialToken(t *testing.T) {
+	engine := start(t, host.Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu"})
+	const special = 1 // <|im_start|>
+	tag, err := engine.Detokenize([]int32{special})
+	require.NoError(t, err)
+	request := constrained(host.Constraint{Parts: []host.Part{{Text: "a"}, {Tag: tag}, {Text: "b"}, {Until: tag}}}, 1)
+	request.Params.KeepSpecialTokens, request.Params.LogitBias = true, map[int32]float64{special: 100}
+	outputs, err := engine.Generate(t.Context(), request)
+	require.NoError(t, err)
+	assert.Equal(t, "a"+tag+"b"+tag, outputs[0].Text)
+	assert.Contains(t, outputs[0].Tokens, int32(special))
+}
+
 func TestAKeywordThatCannotBeEnforcedIsNamed(t *testing.T) {
 	engine := start(t, host.Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu"})
-	_, err := engine.Generate(t.Context(), constrained(host.Constraint{JSONSchema: []byte(`{"type": "array", "uniqueItems": true}`)}, 1))
+	_, err := engine.Generate(t.Context(), constrained(host.Constraint{JSONSchema: []byte(`{"type": "array", "$dynamicRef": "#a"}`)}, 1))
 	require.ErrorAs(t, err, new(*host.RequestError))
-	assert.ErrorContains(t, err, "uniqueItems")
+	assert.ErrorContains(t, err, "$dynamicRef")
 }
 
 func TestEveryStoppedOutputValidatesUnderItsSchema(t *testing.T) {

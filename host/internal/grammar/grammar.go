@@ -1,9 +1,13 @@
-// Package grammar constrains generation to a JSON Schema, a regular expression or a list of
-// choices. It reads bytes, allows only valid UTF-8, and allows only what can still be completed.
+// Package grammar constrains generation to a JSON Schema, a regular expression, a list of choices,
+// a context-free grammar, or a composition of [Part] values. It reads bytes, allows only valid
+// UTF-8, and allows only what can still be completed.
 //
 // Nesting in JSON is visible in the text, so all readings of a prefix are at the same depth. A
 // state is therefore one stack of frames, each with the set of shapes that the value at its depth
 // may still have, and ambiguity adds to a frame without multiplying stacks.
+//
+// A context-free grammar or a composition is a network of rules. Its state is a single frame that
+// holds an Earley parse, whose terminals are texts and JSON values with frames of their own.
 package grammar
 
 import (
@@ -12,7 +16,6 @@ import (
 	"fmt"
 	"sync"
 	"unicode/utf8"
-	"unsafe"
 
 	"github.com/belay-engine/belay/host/internal/grammar/dfa"
 	"github.com/belay-engine/belay/host/internal/grammar/schema"
@@ -27,12 +30,18 @@ const (
 // ErrWorkLimit is the error of work that was given up at the limit that its caller set.
 var ErrWorkLimit = errors.New("the work passes its limit")
 
+var errOnlyEmpty = errors.New("the constraint allows only the empty text, so there is nothing to generate")
+
 // Spec says what the output must be. Exactly one field is set.
 type Spec struct {
 	JSONSchema []byte
 	// Regex, in Go's syntax, matches the whole output.
 	Regex   string
 	Choices []string
+	// EBNF is a context-free grammar in GBNF or in simple Lark.
+	EBNF string
+	// Parts match the output one after another.
+	Parts []Part
 }
 
 // Compiler compiles grammars for one vocabulary. It is safe for concurrent use.
@@ -44,8 +53,8 @@ type Compiler struct {
 }
 
 // NewCompiler returns a Compiler that keeps up to cacheBytes of grammars and masks. tokens holds
-// the bytes of each token in the model's vocabulary, or nil for one that is never allowed, and
-// must not change afterwards.
+// the bytes of each token in the model's vocabulary, or nil for one that only a Part may ask for,
+// and must not change afterwards.
 func NewCompiler(tokens [][]byte, cacheBytes int64) *Compiler {
 	c := &Compiler{tokens: tokens, cache: newCache(cacheBytes)}
 	c.trie = sync.OnceValue(func() *trie { return newTrie(tokens) })
@@ -89,57 +98,71 @@ func (c *Compiler) compile(spec Spec, budget *dfa.Budget) (*Grammar, error) {
 	if g, ok := c.cache.get(digest[:]).(*Grammar); ok {
 		return g, nil
 	}
-	table, start, err := spec.compile(budget)
+	m, start, err := spec.compile(budget, len(c.tokens))
 	if err == nil {
 		err = budget.Spend(0) // No grammar depends on how much budget there was.
 	}
 	if err != nil {
 		return nil, err
 	}
-	g := &Grammar{compiler: c, digest: digest, machine: machine{table}, bytes: table.Bytes(), start: start}
+	g := &Grammar{compiler: c, digest: digest, machine: m, start: start}
+	g.bytes = m.bytes() + int64(g.Start().Bytes())
 	c.cache.put(digest[:], g, g.bytes)
 	return g, nil
 }
 
 func (s Spec) digest() (digest [sha256.Size]byte, err error) {
 	h := sha256.New()
-	fields := 0
-	for _, n := range []int{len(s.JSONSchema), len(s.Regex), len(s.Choices)} {
-		fields += min(n, 1)
+	if fields := countSet(len(s.JSONSchema), len(s.Regex), len(s.Choices), len(s.EBNF), len(s.Parts)); fields != 1 {
+		return digest, fmt.Errorf("exactly one of a JSON schema, a regex, choices, a grammar and parts is needed, not %d", fields)
 	}
-	if fields != 1 {
-		return digest, fmt.Errorf("exactly one of a JSON schema, a regex and choices is needed, not %d", fields)
-	}
-	for _, text := range append([]string{string(s.JSONSchema), s.Regex}, s.Choices...) {
+	writeParts(h, s.Parts)
+	for _, text := range append([]string{string(s.JSONSchema), s.Regex, s.EBNF}, s.Choices...) {
 		_, _ = fmt.Fprintf(h, "%d:%s", len(text), text) // A hash never fails.
 	}
 	h.Sum(digest[:0])
 	return digest, nil
 }
 
-func (s Spec) compile(budget *dfa.Budget) (*schema.Table, *frame, error) {
+// countSet returns how many of the lengths are above zero.
+func countSet(lengths ...int) (n int) {
+	for _, length := range lengths {
+		n += min(length, 1)
+	}
+	return n
+}
+
+func (s Spec) compile(budget *dfa.Budget, vocabSize int) (machine, *frame, error) {
 	switch {
 	case s.Regex != "":
 		d, err := dfa.Regex(budget, s.Regex)
 		if err != nil {
-			return nil, nil, fmt.Errorf("regex: %w", err)
+			return machine{}, nil, fmt.Errorf("regex: %w", err)
 		}
 		if d.Empty() {
-			return nil, nil, errors.New("regex: it matches no text")
+			return machine{}, nil, errors.New("regex: it matches no text")
 		}
 		return plainText(d)
 	case len(s.Choices) > 0:
 		d, err := choices(budget, s.Choices)
 		if err != nil {
-			return nil, nil, fmt.Errorf("choices: %w", err)
+			return machine{}, nil, fmt.Errorf("choices: %w", err)
 		}
 		return plainText(d)
+	case s.EBNF != "":
+		m, start, err := compileEBNF(budget, s.EBNF)
+		if err != nil {
+			return machine{}, nil, fmt.Errorf("grammar: %w", err)
+		}
+		return m, start, nil
+	case len(s.Parts) > 0:
+		return compileParts(budget, s.Parts, vocabSize)
 	}
 	table, err := schema.Compile(budget, s.JSONSchema)
 	if err != nil {
-		return nil, nil, fmt.Errorf("JSON schema: %w", err)
+		return machine{}, nil, fmt.Errorf("JSON schema: %w", err)
 	}
-	return table, &frame{kind: inDocument}, nil
+	return machine{Table: table}, &frame{kind: inDocument}, nil
 }
 
 func choices(budget *dfa.Budget, texts []string) (*dfa.DFA, error) {
@@ -155,12 +178,12 @@ func choices(budget *dfa.Budget, texts []string) (*dfa.DFA, error) {
 	return dfa.Literals(budget, texts...)
 }
 
-func plainText(d *dfa.DFA) (*schema.Table, *frame, error) {
-	if len(d.Edges(0, 0, utf8.MaxRune)) == 0 {
-		return nil, nil, errors.New("the constraint allows only the empty text, so there is nothing to generate")
+func plainText(d *dfa.DFA) (machine, *frame, error) {
+	if d.OnlyEmptyText() {
+		return machine{}, nil, errOnlyEmpty
 	}
-	table := &schema.Table{Shapes: []schema.Shape{{Text: dfa.Unmeasured(d), Max: schema.Unbounded}}}
-	return table, &frame{kind: inText, items: []item{{room: schema.Unbounded}}}, nil
+	t := textTerminal(d, 0, schema.Unbounded)
+	return t.machine, t.start, nil
 }
 
 // Start returns the state before any output.
@@ -176,10 +199,16 @@ type State struct {
 // Next returns the state after a token. If the token is not allowed, it returns s and false.
 func (s State) Next(token int32) (State, bool) {
 	tokens := s.grammar.compiler.tokens
-	if token < 0 || int(token) >= len(tokens) || len(tokens[token]) == 0 {
+	if token < 0 || int(token) >= len(tokens) {
 		return s, false
 	}
-	return s.NextBytes(tokens[token])
+	if len(tokens[token]) > 0 {
+		return s.NextBytes(tokens[token])
+	}
+	if f := s.grammar.machine.stepToken(s.top, token); f != nil {
+		return State{s.grammar, f}, true
+	}
+	return s, false
 }
 
 // NextBytes returns the state after b. If b is not allowed, it returns s and false.
@@ -194,11 +223,11 @@ func (s State) NextBytes(b []byte) (State, bool) {
 }
 
 // Bytes returns the memory that s takes besides its grammar, which grows with the text's nesting.
-func (s State) Bytes() (n int) {
-	for f := s.top; f != nil; f = f.parent {
-		n += int(unsafe.Sizeof(*f)) + cap(f.items)*int(unsafe.Sizeof(item{}))
+func (s State) Bytes() int {
+	if s.top.kind == inRules {
+		return s.top.bytes() + s.grammar.machine.network.parseBytes(s.top.parse)
 	}
-	return n
+	return s.top.bytes()
 }
 
 // Accepting reports whether the text may end here.

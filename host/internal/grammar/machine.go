@@ -4,12 +4,24 @@ import (
 	"cmp"
 	"encoding/binary"
 	"slices"
+	"unsafe"
 
 	"github.com/belay-engine/belay/host/internal/grammar/schema"
 )
 
 // machine moves frames over bytes. Its methods return nil for a byte that is not allowed.
-type machine struct{ *schema.Table }
+type machine struct {
+	// Either the shapes or the network is set.
+	*schema.Table
+	network *network
+}
+
+func (m machine) bytes() int64 {
+	if m.network != nil {
+		return m.network.bytes()
+	}
+	return m.Bytes()
+}
 
 type frameKind uint8
 
@@ -20,6 +32,7 @@ const (
 	inString
 	inArray
 	inObject
+	inRules // the whole output of a network
 	// Only a frame that a walker has cut off from its parent ends in one of these.
 	endedHere   // with the last byte
 	endedBefore // before the last byte, as a number does
@@ -30,10 +43,19 @@ type frame struct {
 	parent *frame
 	// items are the shapes that the value may still have, sorted. Each can be completed.
 	items []item
+	parse *parse // instead of items, in a frame of kind inRules
 	kind  frameKind
 	phase phase
 	space uint8 // whitespace so far in this gap
 	char  partialChar
+}
+
+// bytes returns the memory of f and the frames around it, apart from a parse.
+func (f *frame) bytes() (n int) {
+	for ; f != nil; f = f.parent {
+		n += int(unsafe.Sizeof(*f)) + cap(f.items)*int(unsafe.Sizeof(item{}))
+	}
+	return n
 }
 
 // item is the progress of one shape.
@@ -64,6 +86,8 @@ func (m machine) step(f *frame, b byte) *frame {
 		return m.stepBare(f, b)
 	case inString:
 		return m.stepString(f, b)
+	case inRules:
+		return m.stepRules(f, b)
 	default:
 		return m.stepContainer(f, b)
 	}
@@ -77,8 +101,23 @@ func (m machine) accepting(f *frame) bool {
 		return f.char == partialChar{} && slices.ContainsFunc(f.items, m.textEnds)
 	case inBare:
 		return f.parent.kind == inDocument && slices.ContainsFunc(f.items, m.textEnds)
+	case inRules:
+		return m.network.closed(f.parse).accepts
 	}
 	return false
+}
+
+// width returns the count of alternatives that a step from f tries.
+func (m machine) width(f *frame) int {
+	n := len(f.items)
+	if f.kind == inRules {
+		for _, t := range m.network.closed(f.parse).readers {
+			if t.leaf != nil {
+				n += 1 + len(t.leaf.items)
+			}
+		}
+	}
+	return n
 }
 
 // with returns f with other items, or nil if there are none.
@@ -86,8 +125,9 @@ func (f frame) with(items []item) *frame {
 	if len(items) == 0 {
 		return nil
 	}
-	f.items = items
-	return &f
+	next := f // Only a frame that is kept goes to the heap.
+	next.items = items
+	return &next
 }
 
 func filter(items []item, keep func(item) bool) []item {
@@ -147,6 +187,9 @@ func (m machine) finish(f *frame, ends func(item) bool, how frameKind) *frame {
 // appendKey encodes all of f, but not its parent, that can matter to the next reach bytes.
 // Counters that are further than that from taking effect encode alike.
 func (m machine) appendKey(key []byte, f *frame, reach int32) []byte {
+	if f.kind == inRules {
+		return m.network.appendKey(key, f.parse, reach)
+	}
 	key = append(key, byte(f.kind), byte(f.phase), f.space, byte(f.char.form), f.char.left)
 	key = binary.AppendUvarint(key, uint64(f.char.bits))
 	key = binary.AppendUvarint(key, uint64(len(f.items)))

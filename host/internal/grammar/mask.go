@@ -60,6 +60,15 @@ func (s State) Mask(dst []uint32, meter *Meter) (bool, error) {
 		allowed = allowed || len(l.words)+len(l.ids) > 0
 		inner = l
 	}
+	if s.top.kind == inRules {
+		for _, t := range g.machine.network.closed(s.top.parse).readers {
+			if t.leaf == nil {
+				id := g.machine.network.terminal(t).token
+				dst[id/32] |= 1 << (id % 32)
+				allowed = true
+			}
+		}
+	}
 	return allowed, nil
 }
 

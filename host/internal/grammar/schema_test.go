@@ -39,7 +39,6 @@ func TestRandomWalksValidate(t *testing.T) {
 }
 
 func TestSchemasAcceptAndReject(t *testing.T) {
-	type texts = []string
 	c := NewCompiler(nil, 0)
 	for _, test := range []struct {
 		schema         string

@@ -83,7 +83,7 @@ func (w *walker) walk(from, to, state int32) {
 		state := w.path[node.depth]
 		next := w.rows[state][node.label]
 		if next == unknown {
-			if !w.spend(stepWork + itemWork*len(w.states[state].items)) {
+			if !w.spend(stepWork + itemWork*w.machine.width(w.states[state])) {
 				return
 			}
 			next = w.step(state, node.label, node.depth+1)
@@ -154,9 +154,17 @@ func (w *walker) intern(top *frame, depth int32) int32 {
 	for f := top; f != nil; f = f.parent {
 		w.key = w.machine.appendKey(w.key, f, w.trie.longest)
 	}
-	w.spend(len(w.key))
+	if w.spend(len(w.key)); top.kind == inRules {
+		w.spend(stackWork + threadWork*len(top.parse.moved))
+	}
 	if id, ok := w.ids[string(w.key)]; ok {
 		return id
+	}
+	if top.kind == inRules {
+		work := w.machine.network.closed(top.parse).work
+		if w.spend(work); work > maxClosureWork {
+			w.meter.Left = -1
+		}
 	}
 	if len(w.rows) >= maxRows || w.keyBytes >= maxKeyBytes {
 		w.states[dead+1+depth] = top

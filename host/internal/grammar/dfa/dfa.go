@@ -61,6 +61,9 @@ func Any() *DFA {
 // Empty reports whether d accepts no text.
 func (d *DFA) Empty() bool { return len(d.states) == 0 }
 
+// OnlyEmptyText reports whether d, which is not empty, accepts no text that has a character.
+func (d *DFA) OnlyEmptyText() bool { return len(d.states[0].edges) == 0 }
+
 // Accepts reports whether a text may end in state q.
 func (d *DFA) Accepts(q int32) bool { return d.states[q].accept }
 
