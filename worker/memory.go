@@ -44,19 +44,25 @@ func newBudget(dev device.Device, cfg plugin.Config) (budget, error) {
 	return b, nil
 }
 
-// weightBytes returns a lower bound on the size of the loaded weights. It is zero
-// for a scheme whose size the platform does not declare.
-func (s *settings) weightBytes() int64 {
-	m := &s.model
-	if s.cfg.Quantization != m.Scheme.Name {
-		return m.Parameters * int64(s.weightBits) / 8
+// weightBytes returns a lower bound on the size of the loaded weights. Those of a
+// scheme whose size the platform does not declare count as nothing.
+func (w *deviceWorker) weightBytes() (bytes int64) {
+	s := &w.settings
+	m, others := &s.model, s.model.Parameters
+	for _, g := range m.Grouped {
+		if g.TakenBy(w.dev) {
+			bytes, others = bytes+g.Bytes, others-g.Parameters
+		}
 	}
-	return m.QuantizedBytes + (m.Parameters-m.QuantizedParameters)*int64(s.cfg.DType.Size())
+	if s.cfg.Quantization != m.Scheme.Name {
+		return bytes + others*int64(s.weightBits)/8
+	}
+	return bytes + m.QuantizedBytes + (others-m.QuantizedParameters)*int64(s.cfg.DType.Size())
 }
 
 // checkWeightsFit refuses a model before any of it is read.
 func (w *deviceWorker) checkWeightsFit() error {
-	weights, b := w.settings.weightBytes(), w.budget
+	weights, b := w.weightBytes(), w.budget
 	if weights <= b.bytes {
 		return nil
 	}
@@ -170,7 +176,7 @@ func (w *deviceWorker) shortfall(m device.Memory, pool int64, flag string) error
 		return plugin.Refuse("a KV cache of %s has more slots than an int32 can number; lower %s to %d", size(pool), flag, w.usable(b.bytes-m.Used))
 	}
 	used := "weights and activations " + size(m.Used)
-	if weights := min(w.settings.weightBytes(), m.Used); weights > 0 {
+	if weights := min(w.weightBytes(), m.Used); weights > 0 {
 		used = fmt.Sprintf("weights %s, activations %s", size(weights), size(m.Used-weights))
 	}
 	return plugin.Refuse("not enough memory: budget %s (%s), %s, KV cache %s, so a shortfall of %s; %s, or lower %s, --max-num-batched-tokens or --max-num-seqs",

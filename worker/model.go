@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"cmp"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -70,5 +71,24 @@ func (s *settings) logModel() {
 	}
 	if short := s.model.ShortPositions; short > 0 && s.cfg.MaxModelLen > short {
 		slog.Warn(fmt.Sprintf("LongRoPE's long factors apply to every request, as in vLLM; --max-model-len %d or less selects the short ones", short))
+	}
+}
+
+// logGrouped says which of a checkpoint's quantized weights stay so on the device.
+func (w *deviceWorker) logGrouped() {
+	var kept, widened program.Grouped
+	for _, g := range w.settings.model.Grouped {
+		sum := &widened
+		if g.TakenBy(w.dev) {
+			sum = &kept
+		}
+		sum.Name, sum.Parameters, sum.Bytes = cmp.Or(sum.Name, g.Name), sum.Parameters+g.Parameters, sum.Bytes+g.Bytes
+	}
+	if kept.Parameters > 0 {
+		slog.Info("the checkpoint's quantized weights stay quantized", "weights", kept.Parameters, "size", size(kept.Bytes))
+	}
+	if cfg := w.settings.cfg; widened.Parameters > 0 {
+		slog.Warn("quantized weights are widened as they load, since the device does not take them in their form",
+			"weights", widened.Parameters, "first", widened.Name, "stored", size(widened.Bytes), "to", cmp.Or(cfg.Quantization, string(cfg.DType)))
 	}
 }

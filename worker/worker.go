@@ -26,6 +26,10 @@ type deviceWorker struct {
 }
 
 func (w *deviceWorker) LoadModel() ([]plugin.CacheGroup, error) {
+	if w.settings.rank == 0 {
+		// This comes first, as it may be why the weights do not fit.
+		w.logGrouped()
+	}
 	if err := w.checkWeightsFit(); err != nil {
 		return nil, err
 	}

@@ -82,6 +82,8 @@ func (a axis) padding() (n int) {
 
 func (a axis) isContiguous() bool { return a.repeat == 1 && len(a.runs) == 1 }
 
+func (a axis) isWhole() bool { return a.isContiguous() && a.size() == a.total }
+
 // all yields the runs, counted from the start of the matrix.
 func (a axis) all() iter.Seq[run] {
 	return func(yield func(run) bool) {
@@ -121,7 +123,7 @@ func appendPicked[T any](dst, src []T, a axis, width int) []T {
 // cut selects from a matrix whose elements have size bytes.
 func cut(data []byte, size int, rows, cols axis) []byte {
 	data = pick(data, rows, cols.total*size)
-	if cols.isContiguous() && cols.size() == cols.total {
+	if cols.isWhole() {
 		return data
 	}
 	out := make([]byte, 0, rows.size()*cols.size()*size)
@@ -149,6 +151,9 @@ func cutPart(p device.LinearPart, rows, cols axis) device.LinearPart {
 			w.Offsets = pick(w.Offsets, rows, 1)
 		}
 		p.Int8 = &w
+	}
+	if p.Quantized != nil {
+		p.Quantized = cutQuantized(p.Quantized, rows, cols)
 	}
 	return p
 }

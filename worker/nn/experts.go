@@ -4,7 +4,9 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/program"
 	"github.com/belay-engine/belay/worker/internal/quant"
 )
 
@@ -71,28 +73,42 @@ func (op *experts) run(s *step, out, in []device.Tensor) { s.moe.Experts(out[0],
 
 func (op *experts) load(l *loader) (err error) {
 	spec := device.ExpertsSpec{ExpertsShape: op.shape, Name: l.name(op.name), MaxTokens: l.limits.MaxTokens}
-	if spec.Router, err = l.floats(l.name(op.name+"."+op.Router+".weight"), op.Routing.Experts, op.shape.HiddenSize); err != nil {
+	router, err := op.router(l)
+	if err != nil {
 		return err
-	}
-	if op.shape.Biased {
-		if spec.RouterBias, err = l.floats(l.name(op.name+"."+op.Router+".bias"), op.Routing.Experts); err != nil {
-			return err
-		}
 	}
 	if op.CorrectionBias != "" {
 		if spec.CorrectionBias, err = l.floats(l.name(op.name+"."+op.CorrectionBias), op.Routing.Experts); err != nil {
 			return err
 		}
 	}
-	if err := op.check(l); err != nil || l.dev == nil {
+	grouped, err := op.check(l)
+	if err != nil {
 		return err
 	}
+	kept := l.keeps(grouped)
+	if l.dev == nil {
+		return nil
+	}
+	routes := quant.Widen(router.Read(), plugin.Float32)
+	spec.Router, spec.RouterBias = routes.Weight, routes.Bias
 	spec.Expert = func(i int) (device.Expert, error) {
 		l.file.Release()
-		return op.read(l, op.shape.First+i)
+		return op.read(l, op.shape.First+i, kept)
 	}
 	op.weights, err = l.moe.NewExperts(spec)
 	return loading(spec.Name, err)
+}
+
+// router checks and counts the router, which every device gets as floats.
+func (op *experts) router(l *loader) (quant.Matrix, error) {
+	layer := l.name(op.name + "." + op.Router)
+	m, err := l.file.Matrix(layer, op.Routing.Experts, op.shape.HiddenSize, op.shape.Biased)
+	if err == nil && (m.Bits > 0 || m.HasBias != op.shape.Biased) {
+		err = fmt.Errorf("%s: the checkpoint quantizes the router %s or gives it a bias, which is not supported", l.file.Path, layer)
+	}
+	l.count(m, whole(op.Routing.Experts), whole(op.shape.HiddenSize))
+	return m, err
 }
 
 // expertMatrix is a stored matrix, and what the rank takes of it.
@@ -139,12 +155,16 @@ func (op *experts) matrices(l *loader, expert int) (all [3]expertMatrix, err err
 
 // check goes through the experts of all ranks, and counts this one's. It refuses
 // the forms that the contract of [device.MoE] rules out.
-func (op *experts) check(l *loader) error {
+func (op *experts) check(l *loader) (program.Grouped, error) {
 	var first [3]expertMatrix
+	var own [][3]expertMatrix
 	for expert := range op.Routing.Experts {
 		all, err := op.matrices(l, expert)
 		if err != nil {
-			return err
+			return program.Grouped{}, err
+		}
+		if expert >= op.shape.First && expert < op.shape.First+op.shape.Count {
+			own = append(own, all)
 		}
 		if expert == 0 {
 			first = [...]expertMatrix{all[0], all[0], all[2]}
@@ -152,18 +172,38 @@ func (op *experts) check(l *loader) error {
 		for i, m := range all {
 			switch {
 			case m.HasBias != op.shape.Biased || m.Input != (device.StaticInput{}):
-				return fmt.Errorf("%s: the expert layer %s has a bias or a static input scale, which is not supported", l.file.Path, m.layer)
+				return program.Grouped{}, fmt.Errorf("%s: the expert layer %s has a bias or a static input scale, which is not supported", l.file.Path, m.layer)
 			case m.Form != first[i].Form:
-				return differentForms(l, first[i].layer, m.layer)
-			case expert >= op.shape.First && expert < op.shape.First+op.shape.Count:
-				l.count(m.Matrix, m.rows, m.cols)
+				return program.Grouped{}, differentForms(l, first[i].layer, m.layer)
 			}
 		}
 	}
-	return nil
+	return op.count(l, own), nil
 }
 
-func (op *experts) read(l *loader, expert int) (device.Expert, error) {
+// count counts the rank's experts. They can stay quantized only if they are all alike.
+func (op *experts) count(l *loader, own [][3]expertMatrix) program.Grouped {
+	var first [3]outline
+	var parts [3]device.LinearPart
+	g, alike := program.Grouped{Name: l.name(op.name)}, true
+	for expert, all := range own {
+		for i, m := range all {
+			l.count(m.Matrix, m.rows, m.cols)
+			o := outlineOf(m.Matrix, m.rows, m.cols)
+			o.addTo(&g)
+			if expert == 0 {
+				first[i], parts[i] = o, o.part(m.layer, m.DType)
+			}
+			alike = alike && o == first[i] && !o.unfit && m.Bits == 0
+		}
+	}
+	if alike {
+		g.Expert = &device.Expert{Gate: parts[0], Up: parts[1], Down: parts[2]}
+	}
+	return g
+}
+
+func (op *experts) read(l *loader, expert int, kept bool) (device.Expert, error) {
 	all, err := op.matrices(l, expert)
 	if err != nil {
 		return device.Expert{}, err
@@ -179,6 +219,9 @@ func (op *experts) read(l *loader, expert int) (device.Expert, error) {
 	}
 	if bias := &parts[2].Bias; op.shape.Biased && op.inner.start > 0 {
 		bias.Data = make([]byte, len(bias.Data))
+	}
+	if !kept {
+		l.widen(parts[:])
 	}
 	unifyTypes(parts[:2])
 	return device.Expert{Gate: parts[0], Up: parts[1], Down: parts[2]}, nil

@@ -111,7 +111,9 @@ func (op *attendLatent) load(l *loader) error {
 		return nil
 	}
 	if op.backend, err = backendOf[attention.LatentBackend](l, op.mixer); err == nil {
-		op.weights, err = op.backend.NewWeights(cutArray(up.Read().Weight, op.up.rows, whole(op.rank)))
+		own := []device.LinearPart{cutPart(up.Read(), op.up.rows, whole(op.rank))}
+		l.widen(own)
+		op.weights, err = op.backend.NewWeights(own[0].Weight)
 	}
 	return loading(layer, err)
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/program"
 	"github.com/belay-engine/belay/worker/internal/quant"
 )
 
@@ -78,8 +79,12 @@ func (op *linear) load(l *loader) (err error) {
 		}
 		l.count(matrices[i], p.rows, op.cols)
 	}
-	if err := op.checkForms(l, matrices); err != nil || l.dev == nil {
+	if err := op.checkForms(l, matrices); err != nil {
 		return err
+	}
+	kept := l.keeps(op.grouped(l, matrices))
+	if l.dev == nil {
+		return nil
 	}
 	spec := op.spec
 	var stored device.LinearPart
@@ -94,6 +99,9 @@ func (op *linear) load(l *loader) (err error) {
 		}
 		spec.Parts = append(spec.Parts, own)
 	}
+	if !kept {
+		l.widen(spec.Parts)
+	}
 	if slices.ContainsFunc(matrices, func(m quant.Matrix) bool { return m.Bits > 0 }) {
 		op.weights, err = l.w8a8.NewInt8Linear(spec)
 	} else {
@@ -101,6 +109,22 @@ func (op *linear) load(l *loader) (err error) {
 		op.weights, err = l.dev.NewLinear(spec)
 	}
 	return loading(spec.Parts[0].Name, err)
+}
+
+// grouped describes the layer's [device.QuantizedWeight]s.
+func (op *linear) grouped(l *loader, matrices []quant.Matrix) program.Grouped {
+	spec := op.spec
+	g := program.Grouped{Name: l.name(op.parts[0].layer), Linear: &spec}
+	for i, m := range matrices {
+		o := outlineOf(m, op.parts[i].rows, op.cols)
+		o.hasBias = o.hasBias && (!op.partial || l.place.Rank == 0)
+		o.addTo(&g)
+		spec.Parts = append(spec.Parts, o.part(l.name(op.parts[i].layer), m.DType))
+		if o.unfit || m.Bits > 0 {
+			g.Linear = nil
+		}
+	}
+	return g
 }
 
 // checkForms refuses the specs that the contract of [device.W8A8] rules out.
@@ -151,9 +175,15 @@ func shareBias(own *device.LinearPart, stored device.LinearPart, rank int) {
 // unifyTypes widens weights of differing types to float32, which holds them all
 // exactly, so that a device can pack them as one matrix.
 func unifyTypes(parts []device.LinearPart) {
-	if slices.ContainsFunc(parts, func(p device.LinearPart) bool { return p.Weight.DType != parts[0].Weight.DType }) {
-		for i := range parts {
-			parts[i].Weight = parts[i].Weight.As(plugin.Float32)
+	var floats []*device.Array
+	for i, p := range parts {
+		if p.Quantized == nil {
+			floats = append(floats, &parts[i].Weight)
+		}
+	}
+	if slices.ContainsFunc(floats, func(w *device.Array) bool { return w.DType != floats[0].DType }) {
+		for _, w := range floats {
+			*w = w.As(plugin.Float32)
 		}
 	}
 }

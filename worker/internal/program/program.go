@@ -87,6 +87,9 @@ type Weights struct {
 	// QuantizedParameters of the Parameters are, and take QuantizedBytes.
 	Scheme                              quant.Scheme
 	QuantizedParameters, QuantizedBytes int64
+	// Grouped lists the layers that a [device.WeightOnly] may keep quantized. Their weights
+	// count among the Parameters, but not the QuantizedParameters.
+	Grouped []Grouped
 }
 
 // Limits size a model's buffers.

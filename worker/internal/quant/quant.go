@@ -35,8 +35,11 @@ type Format interface {
 // Matrix is a checked linear layer.
 type Matrix struct {
 	Form
-	// DType is the type of floating-point weights, and empty for quantized ones.
-	DType   plugin.DType
+	// DType is the type that floating-point or Grouped weights are meant for, and empty for Int8 ones.
+	DType plugin.DType
+	// Grouped says that the weights are a [device.QuantizedWeight]. Read must then be cheap,
+	// and leave the work to ReadRow. The Form is that of floats.
+	Grouped bool
 	HasBias bool
 	// Read returns the whole layer, which is valid until the checkpoint is closed. Each
 	// call may convert the weights anew.
