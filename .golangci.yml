@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [e2e, release, stress]
+  build-tags: [browser, e2e, release, stress]
 
 linters:
   default: none

@@ -9,10 +9,9 @@ function chart(figure, format) {
   return (value, caption = format(value)) => {
     if (values.push(value) > chartPoints) values.shift();
     const peak = Math.max(...values);
-    const left = chartPoints - values.length;
-    const points = values.map((v, i) => `${left + i},${(30 - (30 * v) / (peak || 1)).toFixed(1)}`).join(" ");
+    const points = values.map((v, i) => `${(100 * i) / (values.length - 1 || 1)},${100 - (100 * v) / (peak || 1)}`).join(" ");
     figure.querySelector("polyline").setAttribute("points", points);
-    figure.querySelector("path").setAttribute("d", `M${left},30 ${points} V30Z`);
+    figure.querySelector("path").setAttribute("d", `M0,100 ${points} V100Z`);
     figure.querySelector("b").textContent = caption;
     figure.querySelector("small").textContent = peak ? `peak ${format(peak)}` : "";
   };
@@ -20,7 +19,7 @@ function chart(figure, format) {
 
 const plotRate = chart($("rate"), (rate) => rate.toFixed(rate && rate < 10 ? 1 : 0));
 const plotQueue = chart($("queue"), String);
-const plotKV = chart($("kv"), (share) => `${(100 * share).toFixed(1)}%`);
+const plotKV = chart($("kv"), (share) => `${Number((100 * share).toPrecision(2))}%`);
 
 // setText leaves equal text alone, which keeps a selection in it and a screen reader quiet.
 function setText(id, text) {
@@ -36,7 +35,8 @@ function showStatus(text, detail = "") {
 function showEngine(now, before) {
   showStatus(now.stopped ? "Stopped" : "Live");
   setText("model", now.model);
-  setText("device", `${now.devices > 1 ? `${now.devices} × ` : ""}${now.device} (${now.platform})`);
+  setText("device", `${now.devices > 1 ? `${now.devices} × ` : ""}${now.device}`);
+  setText("platform", now.platform);
   setText("context", `${now.context.toLocaleString("en")} tokens`);
   setText("restarts", String(now.restarts));
   $("simulated").hidden = $("caveat").hidden = !now.simulated;

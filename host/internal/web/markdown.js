@@ -14,7 +14,7 @@ const inlineMarks = new RegExp(
     /(?<ticks>`{1,3})(?<code>[^`].{0,500}?)\k<ticks>/,
     /!?\[(?<label>[^[\]]{0,500})\]\((?<target>(?:[^\s()]|\([^\s()]{0,100}\)){1,2000})(?: "[^"]{0,200}")?\)/,
     /(?<address>https?:\/\/(?:[\w#-'*-;=?@~!]|\([\w%-]{0,100}\)){0,2000}(?:[\w/=#-]|\([\w%-]{0,100}\)))/,
-    /(?<mark>\*{2,3}|~~|(?<![\w*])[*_]|(?<!\w)__)(?![\s*_])(?<inner>.{1,500}?)(?<!\s)\k<mark>(?![*_])(?!(?<=_)\w)/,
+    /(?<mark>\*{2,3}|~~|(?<![\w*])[*_]|(?<!\w)__)(?![\s*_])(?<inner>.{1,500}?)(?<!\s)(?:(?<!\*)|(?=\*\*))\k<mark>(?![*_])(?!(?<=_)\w)/,
   ].map((pattern) => pattern.source).join("|"),
   "g",
 );
@@ -61,6 +61,7 @@ class Markdown {
   // The unfinished line, and the nodes that show it for now.
   #draft = "";
   #draftNodes = [];
+  #overflow = null;
 
   constructor(root) {
     this.#root = root;
@@ -68,11 +69,16 @@ class Markdown {
 
   write(text) {
     if (this.#draft.length > maxDraft && !text.includes("\n")) {
+      // The browser lays a block out whole, so the overflow goes into several.
+      if (!this.#overflow || this.#overflow.length > maxDraft) {
+        this.#overflow = this.#add(this.#root, element("div")).appendChild(new Text());
+      }
+      this.#overflow.appendData(text);
       this.#draft += text;
-      this.#add(this.#root, element("span", {}, text));
       return;
     }
     for (const node of this.#draftNodes) node.remove();
+    this.#overflow = null;
     const lines = (this.#draft + text).split(/\r?\n/);
     this.#draft = lines.pop();
     for (const line of lines) this.#state = this.#line(line);
@@ -155,13 +161,13 @@ class Markdown {
 
   #tableLine(text, parent, table) {
     const cells = text.slice(1).replace(/(?<!\\)\|$/, "").split(/(?<!\\)\|/).map((cell) => cell.trim());
-    if (table?.align.length === 0 && /^[-|: ]+$/.test(text)) {
-      return { ...table, align: cells.map((cell) => (!cell.endsWith(":") ? "" : cell.startsWith(":") ? "center" : "right")) };
+    if (table?.headerOnly && /^[-|: ]+$/.test(text)) {
+      return { node: table.node, align: cells.map((cell) => (!cell.endsWith(":") ? "" : cell.startsWith(":") ? "center" : "right")) };
     }
     const tag = table ? "td" : "th";
     table ||= { node: this.#add(parent, element("table")), align: [] };
     const row = this.#add(table.node, element("tr"));
     cells.forEach((cell, i) => (row.appendChild(element(tag, {}, inline(cell))).style.textAlign = table.align[i] ?? ""));
-    return table;
+    return { ...table, headerOnly: tag === "th" };
   }
 }
