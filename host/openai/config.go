@@ -22,7 +22,7 @@ type Config struct {
 	ModelNames []string
 	// Root is the model's path or hub name.
 	Root string
-	// APIKeys lists the bearer tokens that open every route but /health, /ping
+	// APIKeys lists the bearer tokens that open every route but /, /health, /ping
 	// and /metrics, which need none. Without keys, all routes are open.
 	APIKeys []string
 	// ToolCallParser names the form of the model's tool calls: "hermes", or

@@ -199,8 +199,8 @@ func TestScreenshot(t *testing.T) {
 	b := open(t, serveOnCPU(t, "HuggingFaceTB/SmolLM2-135M-Instruct").URL)
 	b.await(`$("status").textContent === "Live"`)
 	b.set("temperature", 0)
-	// The reply must last a few seconds, or the chart would show only parts of one.
-	b.say("Write a Python function that checks whether a number is prime, and explain it step by step.")
+	// The reply fits the window, and lasts long enough for the chart to show a whole second of it.
+	b.say("Write a Python function that checks for a palindrome.")
 	b.await(last("#rate b") + `.textContent === "0" && $("queue").textContent.includes("0 + 0")`)
 	require.Empty(t, b.text("#error"))
 	t.Log(b.text(".reply footer"))
