@@ -33,7 +33,7 @@ var arrows = map[string][]string{
 
 // layers lists the packages between the engine and an HTTP API, lowest first. Each
 // is for those after it, and for the APIs.
-var layers = []string{"host/internal/turn", "host/internal/httpapi", "host/openai"}
+var layers = []string{"host/internal/turn", "host/internal/httpapi", "host/internal/anthropic", "host/openai"}
 
 // formats lists the packages that read a checkpoint's file formats. They import
 // nothing of the module's, so the host's side and the plugin's may both use them.

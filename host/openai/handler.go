@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/internal/anthropic"
 	"github.com/belay-engine/belay/host/internal/httpapi"
 	"github.com/belay-engine/belay/host/internal/web"
 )
@@ -16,6 +17,7 @@ type api struct {
 	*httpapi.Service
 	root, version string
 	started       time.Time
+	responses     *responseStore
 }
 
 // NewHandler returns the HTTP API of an engine, which stays the caller's to
@@ -29,12 +31,15 @@ func NewHandler(engine *host.Engine, cfg Config) (http.Handler, error) {
 		return nil, err
 	}
 	a := &api{Service: service, root: cmp.Or(cfg.Root, service.Names[0]), version: cfg.Version, started: time.Now()}
+	a.responses = newResponseStore(cfg.service().MaxRequestMemory)
 
 	get, post := []string{http.MethodGet, http.MethodHead}, []string{http.MethodPost}
 	mux := http.NewServeMux()
 	service.Mount(mux, httpapi.API{ErrorBody: errorBody}, []httpapi.Route{
 		{Pattern: "/v1/chat/completions", Methods: post, Serve: a.chat},
 		{Pattern: "/v1/completions", Methods: post, Serve: a.complete},
+		{Pattern: "/v1/responses", Methods: post, Serve: a.createResponse},
+		{Pattern: "/v1/responses/{id}", Methods: []string{http.MethodGet, http.MethodHead, http.MethodDelete}, Serve: a.serveStored},
 		{Pattern: "/v1/models", Methods: get, Serve: a.listModels},
 		{Pattern: "/v1/models/{model...}", Methods: get, Serve: a.showModel},
 		{Pattern: "/tokenize", Methods: post, Serve: a.tokenize},
@@ -46,11 +51,12 @@ func NewHandler(engine *host.Engine, cfg Config) (http.Handler, error) {
 		{Pattern: "/", Serve: notFound},
 	})
 	service.Mount(mux, httpapi.API{ErrorBody: errorBody}, web.Routes(service))
+	anthropic.Mount(mux, service, decodeSharedFields)
 	return mux, nil
 }
 
 func notFound(x *httpapi.Exchange) error {
-	return httpapi.Errorf(http.StatusNotFound, "", "there is no route %s; the completion routes are /v1/chat/completions and /v1/completions", httpapi.Excerpt(x.Request.URL.Path))
+	return httpapi.Errorf(http.StatusNotFound, "", "there is no route %s; the completion routes are /v1/chat/completions, /v1/completions, /v1/responses and /v1/messages", httpapi.Excerpt(x.Request.URL.Path))
 }
 
 func (a *api) health(x *httpapi.Exchange) error {

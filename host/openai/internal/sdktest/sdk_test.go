@@ -1,5 +1,5 @@
-// Package sdktest drives the server with OpenAI's Go SDK, which is slow enough to
-// compile that no other package imports it.
+// Package sdktest drives the server with OpenAI's and Anthropic's Go SDKs, which are
+// slow enough to compile that no other package imports them.
 package sdktest
 
 import (

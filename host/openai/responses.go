@@ -1,0 +1,164 @@
+package openai
+
+import (
+	"crypto/rand"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/belay-engine/belay/host/internal/budget"
+	"github.com/belay-engine/belay/host/internal/httpapi"
+)
+
+func (a *api) createResponse(x *httpapi.Exchange) error {
+	var r responseRequest
+	if err := x.ReadRequest(httpapi.BodyLimit{Bytes: httpapi.MaxBodyBytes, Values: httpapi.MaxChatValues}, r.decode); err != nil {
+		return err
+	}
+	if err := x.Account.Hold(int64(r.echo.size()), "the fields that its response repeats"); err != nil {
+		return err
+	}
+	items, borrowed, err := a.readInput(x, &r)
+	if err != nil {
+		return err
+	}
+	f := newResponseEncoder(&r, vocabulary{engine: a.Engine})
+	f.response.Created, f.response.Model = x.Began.Unix(), a.Names[0]
+	// Even a stream ends with the whole response.
+	delivery := httpapi.Delivery{Keep: true, Spellings: r.spellings}
+	if top := r.turn.Params.Logprobs; top != nil {
+		delivery.TokenBytes = (1 + *top) * logprobJSONBytes
+	}
+	reply, err := x.Converse(delivery, &r.turn)
+	if err != nil {
+		return err
+	}
+	defer reply.Close()
+	x.Account.Release(borrowed)
+	if err := f.read(x, reply); err != nil {
+		return err
+	}
+	// The client may go on from the response as soon as it hears of its end.
+	if f.response.Store {
+		if err := a.keep(x, f.response, items); err != nil {
+			return err
+		}
+	}
+	if r.stream {
+		return x.Send(f.event("response."+f.response.Status, map[string]any{"response": f.response}))
+	}
+	return x.Respond(http.StatusOK, f.response)
+}
+
+// readInput makes the conversation of a request's input and of the stored items that
+// it names. If the response is to be stored, it returns a copy of each item's JSON.
+// The caller releases borrowed bytes of the account once the prompt is tokenized.
+func (a *api) readInput(x *httpapi.Exchange, r *responseRequest) (items []string, borrowed int64, err error) {
+	input := r.input
+	r.input = responseInput{} // It refers to the body, which is not counted for long.
+	sources, err := input.resolve(a.responses)
+	if err != nil {
+		return nil, 0, err
+	}
+	size := 0
+	for _, s := range sources {
+		if size += len(s.text); s.stored {
+			borrowed += 2 * int64(len(s.text)) // These are the JSON and the texts that are decoded from it.
+		}
+	}
+	kept, err := a.checkConversation(r, len(sources), size)
+	if err != nil {
+		return nil, 0, err
+	}
+	if err := x.Account.Hold(borrowed+int64(kept), "its conversation"); err != nil {
+		return nil, 0, err
+	}
+	work, err := x.Account.Turn(x.Request.Context(), budget.TextCost(size))
+	if err != nil {
+		return nil, 0, err
+	}
+	defer work.End()
+	if err := input.decode(sources, &r.turn.Conversation); err != nil {
+		return nil, 0, err
+	}
+	if r.turn.Messages = a.Model.Arrange(r.turn.Messages); !r.echo.Store {
+		return nil, borrowed, nil
+	}
+	for _, s := range sources {
+		if !s.stored {
+			s.text = strings.Clone(s.text)
+		}
+		items = append(items, s.text)
+	}
+	return items, borrowed, nil
+}
+
+// checkConversation gives a conversation the limits of a body that spells it out, and
+// returns the memory that storing it takes.
+func (a *api) checkConversation(r *responseRequest, items, size int) (int, error) {
+	kept := size + items*storedItemBytes
+	switch {
+	case items > httpapi.MaxItems || size > httpapi.MaxBodyBytes:
+		return 0, httpapi.Errorf(http.StatusBadRequest, "input", "input, with the stored items that it names or follows, passes the limit of %d items or %d MiB",
+			httpapi.MaxItems, httpapi.MaxBodyBytes>>20)
+	case !r.echo.Store:
+		return 0, nil
+	case kept+r.echo.size() > a.responses.entryLimit():
+		return 0, httpapi.Errorf(http.StatusBadRequest, "store", "store must be false: the conversation passes the limit of %d KiB on a stored response, "+
+			"which grows with --max-request-memory", a.responses.entryLimit()>>10)
+	}
+	return kept, nil
+}
+
+// keep stores a finished response after the items that led to it. If its output has
+// made it too large, the response says that it is not stored.
+func (a *api) keep(x *httpapi.Exchange, r *response, items []string) error {
+	size := r.outputSize()
+	work, err := x.Account.Turn(x.Request.Context(), budget.TextCost(size))
+	if err != nil {
+		return err
+	}
+	defer work.End()
+	entry := &storedResponse{response: r, items: slices.Grow(items, len(r.Output)), bytes: size + r.size()}
+	for _, item := range r.Output {
+		entry.items = append(entry.items, item.asInput())
+	}
+	for _, item := range entry.items {
+		entry.bytes += len(item) + storedItemBytes
+	}
+	if entry.bytes > a.responses.entryLimit() {
+		r.Store = false
+		return nil
+	}
+	a.responses.add(entry)
+	return nil
+}
+
+// serveStored serves GET and DELETE of a stored response.
+func (a *api) serveStored(x *httpapi.Exchange) error {
+	id, query := x.Request.PathValue("id"), x.Request.URL.Query()
+	if stream := query.Get("stream"); stream != "" && !strings.EqualFold(stream, "false") {
+		return httpapi.Errorf(http.StatusBadRequest, "stream", "stream is not supported: a stored response has ended, and comes whole")
+	}
+	entry := a.responses.get(id)
+	if entry == nil {
+		return notStored("response_id", "response", id)
+	}
+	if x.Request.Method == http.MethodDelete {
+		a.responses.remove(id)
+		return x.Respond(http.StatusOK, map[string]any{"id": id, "object": "response.deleted", "deleted": true})
+	}
+	// A slow client would keep the response in memory after the store has forgotten it.
+	if err := x.Account.HoldShared(entry, int64(entry.bytes), "the stored response"); err != nil {
+		return err
+	}
+	return x.Respond(http.StatusOK, entry.response)
+}
+
+func notStored(param, what, id string) error {
+	return httpapi.Errorf(http.StatusNotFound, param, "the %s with id '%s' was not found: it was not stored, or was deleted, or this server has forgotten it. "+
+		"Send the conversation's items instead", what, httpapi.Excerpt(id))
+}
+
+// newID returns an id with 128 random bits. Knowing it is what lets a client read a stored response.
+func newID(prefix string) string { return prefix + strings.ToLower(rand.Text()) }
