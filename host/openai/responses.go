@@ -60,7 +60,7 @@ func (a *api) readInput(x *httpapi.Exchange, r *responseRequest) (items []string
 	if err != nil {
 		return nil, 0, err
 	}
-	size := 0
+	size, borrowed := 0, int64(len(sources))*inputItemBytes
 	for _, s := range sources {
 		if size += len(s.text); s.stored {
 			borrowed += 2 * int64(len(s.text)) // These are the JSON and the texts that are decoded from it.

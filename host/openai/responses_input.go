@@ -18,6 +18,9 @@ type responseInput struct {
 	items []inputItem
 }
 
+// inputItemBytes is the memory of an [inputItem], in two lists that have room to grow.
+const inputItemBytes = 512
+
 // inputItem is an item of a conversation, and the field that stands for it in errors.
 type inputItem struct {
 	field httpapi.Value
