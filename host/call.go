@@ -97,10 +97,10 @@ func (c *call) add(r Request) error {
 	if request.MaxTokens, err = e.maxTokens(p, len(request.Prompt)); err != nil {
 		return err
 	}
-	stops := stop.NewSet(p.Stop, p.IncludeStop)
+	stops := p.stopSet()
 	first := &sample{
 		request: request, timing: Timing{Arrived: c.arrived},
-		detokenizer: e.text.tokenizer.NewDetokenizer(request.Prompt, !p.KeepSpecialTokens),
+		detokenizer: e.text.tokenizer.NewDetokenizer(request.Prompt, !p.KeepSpecialTokens).Keeping(p.KeepTags),
 		stops:       stops.NewMatcher(), stopTokens: slices.Clone(p.StopTokens), includeStop: p.IncludeStop,
 	}
 	if request.Sampling.PromptLogprobs {

@@ -6,6 +6,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/belay-engine/belay/host/internal/stop"
 	"github.com/belay-engine/belay/plugin"
 )
 
@@ -49,12 +50,17 @@ type Params struct {
 	// IncludeStop is set, which also keeps the text of a stop token.
 	Stop        []string
 	IncludeStop bool
+	// StopOutside lists stretches of the text, such as reasoning, in which Stop does not apply.
+	StopOutside []Span
 	// StopTokens lists tokens that end a sample, besides the model's EOS tokens.
 	StopTokens []int32
 	// IgnoreEOS keeps the model's EOS tokens from ending a sample.
 	IgnoreEOS bool
 	// KeepSpecialTokens spells out special tokens in the text.
 	KeepSpecialTokens bool
+	// KeepTags spells out only those special tokens that are a part of one of these
+	// texts, such as "</think>".
+	KeepTags []string
 
 	// Logprobs asks for each output token's logprob, and those of that many
 	// likeliest tokens. They are taken before temperature and penalties.
@@ -68,6 +74,22 @@ type Params struct {
 	// CacheSalt keeps the request from sharing cached prefixes with requests
 	// that have another salt.
 	CacheSalt string
+}
+
+// Span is a stretch of a sample's text between two tags, with the white space after it.
+type Span struct {
+	// Open is "" if the text begins within the span, and Close if it lasts to the end.
+	Open, Close string
+	// Leading means that only white space may precede Open.
+	Leading bool
+}
+
+func (p Params) stopSet() *stop.Set {
+	spans := make([]stop.Span, len(p.StopOutside))
+	for i, span := range p.StopOutside {
+		spans[i] = stop.Span(span)
+	}
+	return stop.NewSet(p.Stop, p.IncludeStop, spans...)
 }
 
 // greedyBelow is the temperature under which sampling is greedy.

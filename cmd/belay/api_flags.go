@@ -6,6 +6,9 @@ import (
 	"errors"
 	"log/slog"
 	"net/http"
+	"strings"
+
+	"github.com/alecthomas/kong"
 
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/host/openai"
@@ -16,12 +19,18 @@ import (
 type apiFlags struct {
 	ServedModelName      []string `nargs:"+" sep:"none" placeholder:"NAME" help:"Names that requests may give as the model (default: the model as given)."`
 	EnableAutoToolChoice bool     `help:"Changes nothing: a request with tools may always call them."`
-	ToolCallParser       string   `placeholder:"NAME" help:"Form of the model's tool calls: hermes, llama3_json or llama4_json (default: the form that the chat template writes)."`
-	ReasoningParser      string   `placeholder:"NAME" help:"Form of the model's reasoning, to separate it from the answer: qwen3 or deepseek_r1."`
+	ToolCallParser       string   `placeholder:"NAME" help:"Form of the model's tool calls: ${tool_call_parsers} (default: the form that the chat template shows)."`
+	ReasoningParser      string   `placeholder:"NAME" help:"Form of the model's reasoning, to separate it from the answer: ${reasoning_parsers} (default: the form that the chat template shows)."`
 	Seed                 *int64   `placeholder:"N" help:"Make the seeds of requests without one repeatable (default: random)."`
 	MaxRequestMemory     size     `default:"768M" help:"Most memory that open requests may make the host hold. One request may take half."`
 
 	DefaultChatTemplateKwargs string `placeholder:"JSON" help:"Template variables for requests that do not set them, such as {\"enable_thinking\":false}."`
+}
+
+// parserNames returns the variables in the help of the parsers' flags.
+func parserNames() kong.Vars {
+	calls, reasoning := openai.ParserNames()
+	return kong.Vars{"tool_call_parsers": strings.Join(calls, ", "), "reasoning_parsers": strings.Join(reasoning, ", ")}
 }
 
 // apiConfig is everything that makes a handler of the API.

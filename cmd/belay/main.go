@@ -79,6 +79,7 @@ func newParser(target *commands, con console) (*kong.Kong, error) {
 		kong.Name("belay"),
 		kong.Description("An LLM inference engine whose hardware back ends are plugins."),
 		kong.Vars{"default_model": defaultModel, "version": versionLine()},
+		parserNames(),
 		kong.Writers(con.out, con.err),
 		kong.WithHyphenPrefixedParameters(true),
 	)

@@ -123,8 +123,8 @@ func TestAgents(t *testing.T) {
 	t.Run("streamed calls", func(t *testing.T) {
 		events := s.Stream(t, chatRoute, request+`}`)
 		deltas := events.Get("#.choices.0.delta.tool_calls|@flatten")
-		assert.JSONEq(t, functions, deltas.Get("#.function").Raw)
-		assert.JSONEq(t, `[[0,"function"],[1,"function"]]`, deltas.Get("#.[index,type]").Raw)
+		assert.JSONEq(t, `[[0,"function","paint"],[1,"function","paint"]]`, deltas.Get("#(id)#.[index,type,function.name]").Raw)
+		assert.JSONEq(t, `["{","\"c","\"",":","\"t","a","n","\"","}"]`, deltas.Get("#(index==1)#.function.arguments").Raw)
 		assert.Equal(t, "Two coats.", joined(events, "choices.0.delta.reasoning"))
 		assert.Empty(t, joined(events, "choices.0.delta.content"))
 		assert.Equal(t, "tool_calls", joined(events, "choices.0.finish_reason"))

@@ -25,13 +25,10 @@ type Config struct {
 	// APIKeys lists the bearer tokens that open every route but /, /health, /ping
 	// and /metrics, which need none. Without keys, all routes are open.
 	APIKeys []string
-	// ToolCallParser names the form of the model's tool calls: "hermes", or
-	// "llama3_json" (also "llama4_json"). By default it is the form that the
-	// chat template writes.
-	ToolCallParser string
-	// ReasoningParser, if set, separates the model's thinking from its answer:
-	// "qwen3" or "deepseek_r1".
-	ReasoningParser string
+	// ToolCallParser and ReasoningParser name the forms in which the model writes
+	// tool calls and its thinking; see [ParserNames]. By default each is the form
+	// that the chat template shows.
+	ToolCallParser, ReasoningParser string
 	// TemplateArgs, if set, is a JSON object of variables for the chat template,
 	// such as {"enable_thinking": false}. A request's own take precedence.
 	TemplateArgs string
@@ -51,6 +48,9 @@ type Config struct {
 
 // DefaultRequestMemory is the default of [Config.MaxRequestMemory].
 const DefaultRequestMemory = 768 << 20
+
+// ParserNames returns the values of [Config.ToolCallParser] and of [Config.ReasoningParser].
+func ParserNames() (calls, reasoning []string) { return turn.ParserNames() }
 
 // Validate returns the error that [NewHandler] would, without needing an engine.
 func (c Config) Validate() error {

@@ -20,8 +20,8 @@ func TestValidateNamesTheFlag(t *testing.T) {
 	require.NoError(t, openai.Config{Root: "m", ToolCallParser: "llama4_json", ReasoningParser: "deepseek_r1"}.Validate())
 	require.NoError(t, openai.Config{}.Validate())
 	for want, cfg := range map[string]openai.Config{
-		`--tool-call-parser is "mistral", but must be one of hermes, llama3_json, llama4_json`: {ToolCallParser: "mistral"},
-		`--reasoning-parser is "granite", but must be one of deepseek_r1, qwen3`:               {ReasoningParser: "granite"},
+		`--tool-call-parser is "jamba", but must be one of deepseek_v3, deepseek_v31,`: {ToolCallParser: "jamba"},
+		`--reasoning-parser is "hermes", but must be one of deepseek_r1, deepseek_v3,`: {ReasoningParser: "hermes"},
 		"--api-key cannot be empty":                            {APIKeys: []string{"k", ""}},
 		"--default-chat-template-kwargs must be a JSON object": {TemplateArgs: "[1]"},
 		`--allowed-origins has "localhost:3000"`:               {AllowedOrigins: []string{"localhost:3000"}},

@@ -98,5 +98,5 @@ func decodeContent(v httpapi.Value) (parts []turn.Part) {
 
 func decodePastCall(o httpapi.Object) turn.Call {
 	id, function := o.Get("id").Text(), o.Get("function").Object()
-	return turn.Call{ID: id, Name: decodeFunctionName(function), Arguments: function.Get("arguments").EmbeddedObject().Raw}
+	return turn.Call{ID: id, Name: decodeFunctionName(function), Arguments: function.Get("arguments").CallArguments()}
 }

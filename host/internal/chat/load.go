@@ -1,13 +1,23 @@
 package chat
 
 import (
+	_ "embed"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"github.com/tidwall/gjson"
 )
+
+// DeepSeekV32 is the name of the built-in template of DeepSeek V3.2, which is also that
+// model's type. [Parse] takes it in place of a source.
+const DeepSeekV32 = "deepseek_v32"
+
+//go:embed deepseek_v32.jinja
+var deepSeekV32Source string
 
 // sources holds a checkpoint's templates by name.
 type sources map[string]string
@@ -16,6 +26,7 @@ type sources map[string]string
 // chat_template.jinja, chat_template.json and tokenizer_config.json that has
 // one. Of named templates, "tool_use" serves input with tools and "default" the
 // rest. additional_chat_templates/tool_use.jinja goes with chat_template.jinja.
+// DeepSeek V3.2, which has none of these, gets the built-in one.
 func Load(dir string, specialTokens map[string]string) (*Template, error) {
 	t := newTemplate(specialTokens)
 	toolUse := filepath.Join("additional_chat_templates", "tool_use.jinja")
@@ -42,6 +53,10 @@ func Load(dir string, specialTokens map[string]string) (*Template, error) {
 		if t.standard != nil || t.toolUse != nil {
 			return t, nil
 		}
+	}
+	// A bad config.json is for the loader of the model to report.
+	if config, _ := os.ReadFile(filepath.Join(dir, "config.json")); gjson.GetBytes(config, "model_type").Str == DeepSeekV32 {
+		return Parse(DeepSeekV32, specialTokens)
 	}
 	return nil, fmt.Errorf("%w in %s; use an instruction-tuned model, or add a chat_template.jinja", ErrNoTemplate, dir)
 }

@@ -60,6 +60,9 @@ type Input struct {
 
 // Parse parses a template. It sees specialTokens, such as "bos_token", as variables.
 func Parse(source string, specialTokens map[string]string) (*Template, error) {
+	if source == DeepSeekV32 {
+		source = deepSeekV32Source
+	}
 	t := newTemplate(specialTokens)
 	var err error
 	if t.standard, err = compile(source); err != nil {

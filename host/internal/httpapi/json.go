@@ -297,6 +297,15 @@ func (v Value) Parse(text string) Value {
 	return v
 }
 
+// CallArguments reads the arguments of a past call. They are what a model wrote, so a
+// string need not hold JSON.
+func (v Value) CallArguments() string {
+	if text := strings.TrimSpace(v.Str); v.Type == gjson.String && text != "null" && (!strings.HasPrefix(text, "{") || !json.Valid([]byte(text))) {
+		return text
+	}
+	return v.EmbeddedObject().Raw
+}
+
 // Equals reports whether v is the value that a compact JSON text spells.
 func (v Value) Equals(text string) bool {
 	if other := gjson.Parse(text); v.Type == gjson.Number {

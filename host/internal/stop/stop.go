@@ -8,16 +8,20 @@ import "unicode/utf8"
 type Set struct {
 	stops   []pattern
 	include bool
+	spans   []Span
 }
 
 // NewSet returns the Set of stops. If include is set, the output keeps the stop string. Stops that
-// are empty or not valid UTF-8 never match.
-func NewSet(stops []string, include bool) *Set {
+// are empty or not valid UTF-8 never match, and none matches within the spans.
+func NewSet(stops []string, include bool, spans ...Span) *Set {
 	s := &Set{include: include}
 	for _, text := range stops {
 		if text != "" && utf8.ValidString(text) {
 			s.stops = append(s.stops, newPattern(text))
 		}
+	}
+	if len(s.stops) > 0 {
+		s.spans = spans
 	}
 	return s
 }
@@ -39,47 +43,66 @@ type Matcher struct {
 	progress []int32
 	held     []byte
 	matched  string
+	sorter   sorter
 }
 
 // NewMatcher returns a Matcher for a stream that is about to begin.
 func (s *Set) NewMatcher() *Matcher {
-	return &Matcher{set: s, progress: make([]int32, len(s.stops))}
+	return &Matcher{set: s, progress: make([]int32, len(s.stops)), sorter: newSorter(s.spans)}
 }
 
 // Add takes the next piece and returns the text that is now certain to be output. It holds back
 // only an ending that could begin a stop, and with include nothing. After a match, all further
 // text is dropped and every call reports that match.
 func (m *Matcher) Add(text string) (emit string, matched string, stopped bool) {
-	if m.matched != "" {
-		return "", m.matched, true
-	}
-	for i := range len(text) {
-		if m.matched = m.advance(text[i]); m.matched == "" {
-			continue
-		}
-		emit, m.held = string(m.held)+text[:i+1], nil
-		if !m.set.include {
-			emit = emit[:len(emit)-len(m.matched)]
-		}
-		return emit, m.matched, true
-	}
-	return m.release(text), "", false
+	emit = m.take(text, true)
+	return emit, m.matched, m.matched != ""
 }
 
 // Pass is Add for a piece in which no match may end. A stop that begins in it and ends in a later
 // Add still matches.
-func (m *Matcher) Pass(text string) string {
-	if m.matched != "" {
-		return ""
+func (m *Matcher) Pass(text string) string { return m.take(text, false) }
+
+// Flush ends the stream and returns the text that was held back.
+func (m *Matcher) Flush() string {
+	emit := m.restart()
+	if m.matched == "" {
+		emit += m.sorter.held
 	}
+	m.sorter.held = ""
+	return emit
+}
+
+func (m *Matcher) take(text string, mayEnd bool) (emit string) {
+	m.sorter.sort(text, func(text string, exempt bool) {
+		switch {
+		case m.matched != "":
+		case exempt:
+			emit += m.restart() + text
+		default:
+			emit += m.search(text, mayEnd)
+		}
+	})
+	return emit
+}
+
+func (m *Matcher) search(text string, mayEnd bool) (emit string) {
 	for i := range len(text) {
-		m.advance(text[i])
+		matched := m.advance(text[i])
+		if matched == "" || !mayEnd {
+			continue
+		}
+		emit, m.held, m.matched = string(m.held)+text[:i+1], nil, matched
+		if !m.set.include {
+			emit = emit[:len(emit)-len(matched)]
+		}
+		return emit
 	}
 	return m.release(text)
 }
 
-// Flush ends the stream and returns the text that was held back.
-func (m *Matcher) Flush() string {
+// restart gives up every partial match, and returns its text.
+func (m *Matcher) restart() string {
 	emit := string(m.held)
 	m.held = nil
 	clear(m.progress)

@@ -2,6 +2,7 @@ package tokenizer
 
 import (
 	"bytes"
+	"strings"
 	"unicode/utf8"
 )
 
@@ -27,6 +28,7 @@ func (t *Tokenizer) Decode(ids []int32, skipSpecial bool) string {
 type Detokenizer struct {
 	decoder     *decoder
 	skipSpecial bool
+	tags        string // special tokens that are spelled in it are not skipped
 	wholeRuns   bool   // judge a byte-fallback run only when it ends
 	started     bool   // a token has been decoded
 	toStrip     int    // leading characters that may still be removed
@@ -43,6 +45,12 @@ func (t *Tokenizer) NewDetokenizer(prompt []int32, skipSpecial bool) *Detokenize
 		d.add(id)
 		d.take()
 	}
+	return d
+}
+
+// Keeping has d spell out the special tokens that are a part of one of the tags, and returns d.
+func (d *Detokenizer) Keeping(tags []string) *Detokenizer {
+	d.tags = strings.Join(tags, "\x00")
 	return d
 }
 
@@ -71,7 +79,7 @@ func (d *Detokenizer) Flush() string {
 
 func (d *Detokenizer) add(id int32) {
 	token := d.decoder.token(id)
-	if !token.known || token.special && d.skipSpecial {
+	if !token.known || token.special && d.skipSpecial && !strings.Contains(d.tags, token.text) {
 		return
 	}
 	if !d.started {

@@ -6,7 +6,6 @@
 package turn
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"encoding/json/jsontext"
@@ -62,7 +61,8 @@ type Part struct {
 // Call is a call of a tool.
 type Call struct {
 	ID, Name string
-	// Arguments is a JSON object. In a conversation, "" stands for an empty one.
+	// Arguments is a JSON object, unless the call is broken. In a conversation, ""
+	// stands for an empty one.
 	Arguments string
 }
 
@@ -90,20 +90,34 @@ func (m *Model) Chat(ctx context.Context, c Conversation) (host.Chat, error) {
 		return host.Chat{}, err
 	}
 	defer work.End()
+	c = m.adapt(c)
 	chat := host.Chat{
 		Messages:           make([]host.Message, len(c.Messages)),
 		NoGenerationPrompt: c.NoGenerationPrompt, ContinueFinalMessage: c.ContinueFinalMessage, AddSpecialTokens: c.AddSpecialTokens,
 	}
 	for i, message := range c.Messages {
-		if chat.Messages[i], err = message.forTemplate(); err != nil {
+		if chat.Messages[i], err = message.forTemplate(m.habits.arguments); err != nil {
 			return host.Chat{}, err
 		}
 	}
 	if chat.Tools, err = toolsForTemplate(c.Tools); err != nil {
 		return host.Chat{}, err
 	}
-	chat.TemplateArgs, err = c.argsOver(m.templateArgs)
+	chat.TemplateArgs, err = m.argsFor(c)
 	return chat, err
+}
+
+// adapt returns a conversation as the model and its template expect it.
+func (m *Model) adapt(c Conversation) Conversation {
+	if m.calls.callID != nil {
+		c.Messages = renumberCalls(c.Messages, m.calls.callID)
+	} else if m.habits.shortIDs {
+		c.Messages = renumberCalls(c.Messages, nineCharacters)
+	}
+	if m.calls.adapt != nil {
+		return m.calls.adapt(c)
+	}
+	return c
 }
 
 // size returns the bytes of a conversation's texts, and about those of the lists that hold them.
@@ -129,14 +143,20 @@ func (c Conversation) size() (text, structure int) {
 	return text, structure
 }
 
-func (c Conversation) argsOver(defaults TemplateArgs) (json.RawMessage, error) {
-	args := TemplateArgs{}
-	maps.Copy(args, defaults)
+func (m *Model) argsFor(c Conversation) (json.RawMessage, error) {
+	effort := TemplateArgs{}
 	if c.ReasoningEffort != "" {
-		args["reasoning_effort"], _ = json.Marshal(c.ReasoningEffort) // Every string has a JSON form.
-		args["enable_thinking"] = strconv.AppendBool(nil, c.ReasoningEffort != "none")
+		effort["reasoning_effort"], _ = json.Marshal(c.ReasoningEffort) // Every string has a JSON form.
+		effort["enable_thinking"] = strconv.AppendBool(nil, c.ReasoningEffort != "none")
 	}
-	if maps.Copy(args, c.TemplateArgs); len(args) == 0 {
+	args := TemplateArgs{}
+	for _, layer := range []TemplateArgs{m.templateArgs, effort, c.TemplateArgs} {
+		if on, set := layer["enable_thinking"]; set && m.habits.ownSwitch {
+			args["thinking"] = on
+		}
+		maps.Copy(args, layer)
+	}
+	if len(args) == 0 {
 		return nil, nil
 	}
 	return marshal("chat_template_kwargs", args)
@@ -154,15 +174,22 @@ type function struct {
 	} `json:"function"`
 }
 
-func (m Message) forTemplate() (host.Message, error) {
+func (m Message) text() string {
 	texts := make([]string, len(m.Content))
 	for i, part := range m.Content {
 		texts[i] = part.Text
 	}
+	return strings.Join(texts, "\n")
+}
+
+func (m Message) forTemplate(form argumentForm) (_ host.Message, err error) {
 	calls := make([]function, len(m.Calls))
 	for i, call := range m.Calls {
 		calls[i] = function{ID: call.ID, Type: "function"}
-		calls[i].Function.Name, calls[i].Function.Arguments = call.Name, json.RawMessage(cmp.Or(call.Arguments, "{}"))
+		calls[i].Function.Name = call.Name
+		if calls[i].Function.Arguments, err = form.encode(call.Arguments); err != nil {
+			return host.Message{}, err
+		}
 	}
 	extra, err := marshal("messages", struct {
 		Name      string     `json:"name,omitempty"`
@@ -170,7 +197,7 @@ func (m Message) forTemplate() (host.Message, error) {
 		Reasoning string     `json:"reasoning_content,omitempty"`
 		Calls     []function `json:"tool_calls,omitempty"`
 	}{m.Name, m.CallID, m.Reasoning, calls})
-	return host.Message{Role: m.Role, Content: strings.Join(texts, "\n"), Extra: extra}, err
+	return host.Message{Role: m.Role, Content: m.text(), Extra: extra}, err
 }
 
 func toolsForTemplate(tools []Tool) (json.RawMessage, error) {

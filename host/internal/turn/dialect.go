@@ -13,10 +13,10 @@ import (
 // table. Where several signatures match a template, the first wins.
 func dialects() []dialect {
 	return []dialect{
-		hermes(),
-		llama3JSON(),
-		qwen3(),
-		deepSeekR1(),
+		qwen3Coder(), glm(), hermes(), deepSeekV3(), deepSeekV31(), deepSeekV32(), kimiK2(), miniMaxM2(),
+		mistral(), granite(), pythonic(), llama3JSON(),
+		harmony(),
+		mistralReasoning(), graniteReasoning(), think(), deepSeekR1(), miniMaxAppendThink(),
 	}
 }
 
@@ -26,15 +26,23 @@ type dialect struct {
 	// has readCalls, and of --reasoning-parser if it has readReasoning.
 	names []string
 	// signature is a regular expression that recognises the family's chat template, by
-	// its text for a conversation with the call probe(depth=1). Some templates only
-	// describe their calls, so parsing that text would not do. Without a signature,
-	// the dialect is used only when it is named.
+	// its text for conversations with reasoning and the call probe(depth=1). Some
+	// templates only describe their calls, so parsing that text would not do. Without
+	// a signature, the dialect is used only when it is named.
 	signature string
-	// special says that its tags may be special tokens, which the text must then keep.
-	special bool
+	// tags holds all of its markup that may be special tokens, which the text must keep.
+	tags []string
 
 	// readCalls reads all that follows the reasoning, in a reply that may call tools.
 	readCalls func(*scanner)
+	// openers lists the tags with which calls may begin in the midst of other text.
+	openers []string
+	// closer, if set, is the tag after which content may go on.
+	closer string
+	// callID, if set, returns the id that the model expects of a conversation's nth call.
+	callID func(name string, n int) string
+	// adapt, if set, returns a conversation in a shape that the family's template takes.
+	adapt func(Conversation) Conversation
 	// forceCalls, if set, returns a constraint that allows one call of the tools, or
 	// with many any number above zero, as readCalls reads them.
 	forceCalls func(tools []Tool, many bool) (host.Constraint, error)
@@ -45,6 +53,8 @@ type dialect struct {
 	// open and close stand round the reasoning. A prompt that ends in one of them
 	// has decided whether the model thinks, and a constraint begins after close.
 	open, close string
+	// answerHeader, if set, precedes the content of every reply.
+	answerHeader string
 	// thinksUnasked says that the model thinks even when nothing has written open.
 	thinksUnasked bool
 }
@@ -57,21 +67,34 @@ func reasoningDialects() []dialect {
 	return slices.DeleteFunc(dialects(), func(d dialect) bool { return d.readReasoning == nil })
 }
 
+// NoParser is the value of either parser's flag that leaves replies as they are.
+const NoParser = "none"
+
+// ParserNames returns the values of --tool-call-parser and of --reasoning-parser.
+func ParserNames() (calls, reasoning []string) {
+	return namesOf(callDialects()), namesOf(reasoningDialects())
+}
+
+func namesOf(among []dialect) (names []string) {
+	for _, d := range among {
+		names = append(names, d.names...)
+	}
+	slices.Sort(names)
+	return append(names, NoParser)
+}
+
 // choose returns the dialect that a flag names. Without a name it returns the one
 // whose signature is in the template's text, or else the zero dialect.
 func choose(among []dialect, flag, name, probe string) (dialect, error) {
-	var names []string
 	for _, d := range among {
 		if slices.Contains(d.names, name) || name == "" && d.signature != "" && regexp.MustCompile(d.signature).MatchString(probe) {
 			return d, nil
 		}
-		names = append(names, d.names...)
 	}
-	if name == "" {
+	if name == "" || name == NoParser {
 		return dialect{}, nil
 	}
-	slices.Sort(names)
-	return dialect{}, fmt.Errorf("%s is %q, but must be one of %s", flag, name, strings.Join(names, ", "))
+	return dialect{}, fmt.Errorf("%s is %q, but must be one of %s", flag, name, strings.Join(namesOf(among), ", "))
 }
 
 // thinking says whether a reply begins with reasoning.
@@ -93,6 +116,30 @@ type syntax struct {
 	thinking         thinking
 	// tools holds the JSON schema of each offered tool's parameters, or "", by its name.
 	tools map[string]string
+	// types holds the types of the parameters of the tools that have been called.
+	types map[string]map[string]types
+}
+
+func (s *syntax) offers(tool string) bool { _, ok := s.tools[tool]; return ok }
+
+// markup returns the tags that the dialects must see.
+func (s *syntax) markup() []string { return slices.Concat(s.calls.tags, s.reasoning.tags) }
+
+// besideContent returns the spans of a reply that are reasoning or calls.
+func (s *syntax) besideContent() (spans []host.Span) {
+	switch d := s.reasoning; {
+	case s.thinking == doesNotThink:
+	case d.answerHeader != "":
+		spans = append(spans, host.Span{Close: d.answerHeader})
+	case s.thinking == thinks:
+		spans = append(spans, host.Span{Close: d.close})
+	default:
+		spans = append(spans, host.Span{Open: d.open, Close: d.close, Leading: true})
+	}
+	for _, opener := range s.calls.openers {
+		spans = append(spans, host.Span{Open: opener, Close: s.calls.closer})
+	}
+	return spans
 }
 
 // scanned reports whether any dialect reads the replies.

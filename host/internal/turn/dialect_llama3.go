@@ -2,12 +2,14 @@ package turn
 
 import "github.com/belay-engine/belay/host"
 
-// llama3JSON is the dialect of Llama 3 and 4: the reply begins with JSON objects,
-// which may be separated by semicolons or stand in an array.
+const pythonTag = "<|python_tag|>"
+
+// llama3JSON is the dialect of Llama 3 and 4: JSON objects, which may be separated by
+// semicolons or stand in a list. They begin the reply, or follow <|python_tag|>.
 func llama3JSON() dialect {
 	return dialect{
 		names: []string{"llama3_json", "llama4_json"}, signature: `"name":\s*"probe",\s*"parameters":\s*\{\s*"depth"`,
-		readCalls: readLlama3,
+		tags: []string{pythonTag}, openers: []string{pythonTag}, readCalls: readJSONLists,
 		forceCalls: func(tools []Tool, many bool) (host.Constraint, error) {
 			schema, err := marshal("tools", callSchema(tools, many))
 			return host.Constraint{JSONSchema: schema}, err
@@ -15,17 +17,10 @@ func llama3JSON() dialect {
 	}
 }
 
-func readLlama3(s *scanner) {
-	const pythonTag, filler = "<|python_tag|>", space + ";,[]"
-	skipFiller := func() {
-		for s.skip(filler); s.accept(pythonTag) != ""; {
-			s.skip(filler)
-		}
-	}
-	for s.orText(func() bool { skipFiller(); return readJSONCall(s, false) }) {
-		// What follows the last call is dropped if it only closes it.
-		if s.try(func() bool { skipFiller(); return s.endsWithin(pythonTag) }) {
-			return
-		}
+// readJSONLists reads JSON calls at the start of the reply, and after each opener.
+func readJSONLists(s *scanner) {
+	s.orText(func() bool { return readJSONCalls(s, false) })
+	for s.until(s.text, s.calls.openers...) != "" {
+		s.orText(func() bool { s.accept(s.calls.openers...); return readJSONCalls(s, true) })
 	}
 }

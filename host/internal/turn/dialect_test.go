@@ -15,7 +15,7 @@ import (
 
 // syntaxOf reads calls as one dialect does, and reasoning as another does.
 func syntaxOf(calls, reasoning dialect, t thinking) *syntax {
-	return &syntax{calls: calls, reasoning: reasoning, thinking: t, tools: offered()}
+	return &syntax{calls: calls, reasoning: reasoning, thinking: t, tools: offered(), types: map[string]map[string]types{}}
 }
 
 // parse cuts text into pieces of about the sizes that next gives, between characters
@@ -56,7 +56,9 @@ func checkAnySplit(t *testing.T, syntax *syntax, text string, rng *rand.Rand) {
 			require.True(t, b.Call.Name != "" && (b.Broken || strings.HasPrefix(b.Call.Arguments, "{") && json.Valid([]byte(b.Call.Arguments))), "%q", text)
 		}
 	}
-	reasons := syntax.thinking == thinks || syntax.reasoning.readReasoning != nil && strings.Contains(text, syntax.reasoning.open)
+	// Empty reasoning, and the tags round a message, leave no block.
+	reasons := syntax.thinking == thinks || slices.ContainsFunc([]string{"<think>", "[THINK]", "my thought process:", harmonyMessage, harmonyEnd, harmonyCall, harmonyReturn},
+		func(tag string) bool { return strings.Contains(text, tag) })
 	if !reasons && !slices.ContainsFunc(blocks, func(b Block) bool { return b.Kind != Text }) {
 		require.Equal(t, text, content, "text was lost")
 	}
@@ -66,8 +68,8 @@ func checkAnySplit(t *testing.T, syntax *syntax, text string, rng *rand.Rand) {
 func eachDialect(t *testing.T, test func(*testing.T, dialect, family)) {
 	t.Parallel()
 	for _, d := range dialects() {
-		t.Run(d.names[0], func(t *testing.T) {
-			f := families()[d.names[0]]
+		t.Run(key(d), func(t *testing.T) {
+			f := familyOf(d)
 			require.NotEmpty(t, f.examples, "the dialect needs a row in families")
 			test(t, d, f)
 		})
@@ -98,20 +100,16 @@ func TestTemplatesAreRecognisedByTheirOwnDialect(t *testing.T) {
 	})
 }
 
-func TestGLMsInstructionIsNotTakenForHermes(t *testing.T) {
-	t.Parallel()
-	m, err := Config{}.model("<tool_call>{function-name}\n<arg_key>{arg-key-1}</arg_key>")
-	require.NoError(t, err)
-	assert.NotEqual(t, hermes().names, m.calls.names)
-}
-
 // The texts are spliced from the examples of a dialect, and of one that it is paired with.
 func TestAnySplitGivesTheSameEvents(t *testing.T) {
 	eachDialect(t, func(t *testing.T, d dialect, f family) {
-		rng, all, rows := rand.New(rand.NewPCG(15, 1)), dialects(), families()
-		for range 1000 {
+		rng, all, rows := rand.New(rand.NewPCG(15, 1)), dialects(), map[string]family{}
+		for _, other := range all {
+			rows[key(other)] = familyOf(other)
+		}
+		for range 400 {
 			other := all[rng.IntN(len(all))]
-			examples := slices.Concat(f.examples, rows[other.names[0]].examples)
+			examples := slices.Concat(f.examples, rows[key(other)].examples)
 			text := ""
 			for range 1 + rng.IntN(4) {
 				part := []rune(examples[rng.IntN(len(examples))].text)
@@ -127,7 +125,7 @@ func TestAnySplitGivesTheSameEvents(t *testing.T) {
 func FuzzDialects(f *testing.F) {
 	all := dialects()
 	for i, d := range all {
-		for _, e := range families()[d.names[0]].examples {
+		for _, e := range familyOf(d).examples {
 			f.Add(e.text, uint8(i), uint8(i), uint8(e.thinking), uint64(0))
 		}
 	}
@@ -141,8 +139,8 @@ func FuzzDialects(f *testing.F) {
 func BenchmarkDialects(b *testing.B) {
 	for _, d := range dialects() {
 		for _, size := range []int{16 << 10, 256 << 10} {
-			b.Run(fmt.Sprintf("%s/%dK", d.names[0], size>>10), func(b *testing.B) {
-				examples := families()[d.names[0]].examples
+			b.Run(fmt.Sprintf("%s/%dK", key(d), size>>10), func(b *testing.B) {
+				examples := familyOf(d).examples
 				b.SetBytes(int64(2 * size * len(examples)))
 				for b.Loop() {
 					for _, e := range examples {

@@ -1,7 +1,7 @@
 package turn
 
-func qwen3Family() family {
-	return family{examples: []example{
+func thinkFamily() family {
+	return family{template: "<|im_start|>assistant\n<think>\n", examples: []example{
 		untouched("switched off", " <think>a</think>"+tagged),
 		untouched("no thinking", "\n a <think>b</think>\n").when(mayThink),
 		untouched("part of a tag", " <thin").when(mayThink),

@@ -10,10 +10,6 @@ import (
 	"github.com/belay-engine/belay/host"
 )
 
-// probeTools is a tool whose name no template prints by itself.
-const probeTools = `[{"type":"function","function":{"name":"probe","description":"A probe.",` +
-	`"parameters":{"type":"object","properties":{"depth":{"type":"integer","description":"How deep."}},"required":["depth"]}}}]`
-
 // Config holds the server's settings for conversations. Errors name a field by its flag.
 type Config struct {
 	// ToolCallParser and ReasoningParser each name a dialect. By default it is the
@@ -52,6 +48,7 @@ type Model struct {
 	templateArgs TemplateArgs
 	// Either dialect is zero if the model has none.
 	calls, reasoning dialect
+	habits           habits
 	// hybrid means that the template can switch thinking off, so that the model
 	// thinks unless it has.
 	hybrid bool
@@ -61,20 +58,12 @@ type Model struct {
 
 // NewModel returns the model of an engine.
 func NewModel(engine *host.Engine, cfg Config) (*Model, error) {
-	// With no deadline and no budget, rendering gives no error.
-	probe, _ := render(context.Background(), engine, host.Chat{
-		Tools: json.RawMessage(probeTools),
-		Messages: []host.Message{
-			{Role: User, Content: "?"},
-			{Role: Assistant, Extra: json.RawMessage(`{"tool_calls":[{"id":"123456789","type":"function","function":{"name":"probe","arguments":{"depth":1}}}]}`)},
-			{Role: ToolResult, Content: "!", Extra: json.RawMessage(`{"tool_call_id":"123456789"}`)},
-		},
-	})
-	m, err := cfg.model(probe)
+	habits := probeEngine(engine)
+	m, err := cfg.model(habits.text)
 	if err != nil {
 		return nil, err
 	}
-	m.engine, m.anyOrder = engine, takesAnyOrder(engine)
+	m.engine, m.habits, m.anyOrder = engine, habits, takesAnyOrder(engine)
 	opening, _ := m.opening(context.Background(), host.Chat{TemplateArgs: json.RawMessage(`{"enable_thinking":false}`)})
 	m.hybrid = strings.HasSuffix(opening, m.reasoning.close)
 	return m, nil
@@ -110,6 +99,7 @@ func (m *Model) thinking(ctx context.Context, chat host.Chat) (thinking, error) 
 	}
 	opening, err := m.opening(ctx, chat)
 	switch {
+	case d.answerHeader != "": // Every reply says what it begins with.
 	case strings.HasSuffix(opening, d.close):
 		return doesNotThink, nil
 	case strings.HasSuffix(opening, d.open), d.thinksUnasked:

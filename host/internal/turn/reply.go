@@ -38,11 +38,9 @@ func (r *Reply) Read(piece host.Output) []Event {
 	if s.started = true; first {
 		events = append(events, Event{Kind: Start, Piece: &piece})
 	}
-	for _, e := range r.parse(s, piece.Text, last) {
+	for _, e := range r.parse(s, piece) {
 		if e.Kind == CallStart {
-			if s.calls++; e.Call.ID == "" {
-				e.Call.ID = "call_" + strings.ToLower(rand.Text())
-			}
+			s.calls, e.Call.ID = s.calls+1, "call_"+strings.ToLower(rand.Text())
 		}
 		if e.Kind == Reasoning || e.Kind == Text || s.calls == 1 || !r.singleCall {
 			events = append(events, e)
@@ -61,17 +59,18 @@ func (r *Reply) Read(piece host.Output) []Event {
 	return events
 }
 
-func (r *Reply) parse(s *sample, text string, last bool) []Event {
-	switch {
+func (r *Reply) parse(s *sample, piece host.Output) []Event {
+	switch last := piece.FinishReason != ""; {
 	case r.scanned():
 		if s.scanner == nil {
 			s.scanner = newScanner(&r.syntax)
 		}
-		return s.scanner.feed(text, last)
-	case text == "":
+		s.scanner.cutShort = last && piece.FinishReason != host.FinishStop
+		return s.scanner.feed(piece.Text, last)
+	case piece.Text == "":
 		return nil
 	}
-	return []Event{{Kind: Text, Text: text}}
+	return []Event{{Kind: Text, Text: piece.Text}}
 }
 
 // Close frees the parsers of the samples that have not finished.

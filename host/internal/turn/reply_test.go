@@ -7,7 +7,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"github.com/tidwall/gjson"
 
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/host/internal/budget"
@@ -15,61 +14,41 @@ import (
 
 func TestTextIsHeldNoLongerThanItMustBe(t *testing.T) {
 	t.Parallel()
-	s := newScanner(syntaxOf(hermes(), qwen3(), mayThink))
+	s := newScanner(syntaxOf(hermes(), think(), mayThink))
 	defer s.stop()
 	assert.Equal(t, []Event{{Kind: Reasoning, Text: "a"}}, s.feed("<think>a\n</", false))
 	assert.Equal(t, []Event{{Kind: Text, Text: "b"}}, s.feed("think>b <t", false))
 	assert.Equal(t, []Event{{Kind: Text, Text: " <td>"}}, s.feed("d>", false))
 }
 
-func TestACallWithinThinkingIsReasoning(t *testing.T) {
+func TestACallWithinThinkingCountsOnlyIfTheModelEndsThere(t *testing.T) {
 	t.Parallel()
-	assert.Equal(t, []Block{thought(tagged), paint()},
-		parse(t, syntaxOf(hermes(), qwen3(), mayThink), "<think>"+tagged+"</think>\n\n"+tagged, func() int { return 3 }))
+	read := func(text string, finish host.FinishReason) []Block {
+		var answer Answer
+		for _, e := range newReply(*syntaxOf(hermes(), think(), mayThink), 1, false).Read(host.Output{Text: text, FinishReason: finish}) {
+			e.Call.ID = ""
+			answer.Add(e)
+		}
+		return answer.Blocks
+	}
+	assert.Equal(t, []Block{thought(tagged), paint()}, read("<think>"+tagged+"</think>\n\n"+tagged, host.FinishStop))
+	assert.Equal(t, []Block{thought("Hm."), paint()}, read("<think>Hm.\n"+tagged, host.FinishStop))
+	assert.Equal(t, []Block{thought("Hm." + tagged)}, read("<think>Hm."+tagged, host.FinishLength))
 }
 
-// readMadeUp reads <call NAME><KEY>VALUE</>...</call>. It streams its arguments, and
-// types them by the tool's schema.
-func readMadeUp(s *scanner) {
-	word := func() (text string) {
-		s.until(func(more string) { text += more }, ">")
-		s.accept(">")
-		return text
-	}
-	for s.until(s.text, "<call ") != "" {
-		s.accept("<call ")
-		name := word()
-		s.startCall(name, "")
-		for separator := "{"; s.peek("</call>") == "" && s.accept("<") != ""; separator = "," {
-			key, quote := word(), `"`
-			if gjson.Get(s.tools[name], "properties."+key+".type").Str == "integer" {
-				quote = ""
-			}
-			s.arguments(separator + `"` + key + `":` + quote)
-			if s.until(s.arguments, "</>"); s.accept("</>") != "" {
-				s.arguments(quote)
-			}
-		}
-		if s.accept("</call>") != "" {
-			s.arguments("}")
-			s.endCall()
-		}
-	}
-}
-
-func TestArgumentsStreamAndACallThatIsCutShortIsBroken(t *testing.T) {
+func TestArgumentsStreamAsTheyAreWritten(t *testing.T) {
 	t.Parallel()
-	s := newScanner(syntaxOf(dialect{readCalls: readMadeUp}, dialect{}, doesNotThink))
-	start := Event{Kind: CallStart, Call: Call{Name: "paint"}}
-	assert.Equal(t, []Event{start, {Kind: CallArguments, Text: `{"c":"re`}}, s.feed("<call paint><c>re", false))
-	assert.Equal(t, []Event{{Kind: CallArguments, Text: `d","coats":2`}}, s.feed("d</><coats>2<", false))
-	assert.Equal(t, []Event{{Kind: CallArguments, Text: "}"}, {Kind: CallEnd}, start}, s.feed("/></call>\n<call paint>", false))
-	assert.Equal(t, []Event{{Kind: CallArguments, Text: `{"c":"t`}, {Kind: CallEnd, Broken: true}}, s.feed("<c>t", true))
+	for _, d := range callDialects() {
+		s := newScanner(syntaxOf(d, dialect{}, doesNotThink))
+		begun, _, _ := strings.Cut(familyOf(d).calls, "red")
+		assert.Equal(t, []Event{{Kind: CallStart, Call: Call{Name: "paint"}}, {Kind: CallArguments, Text: `{"c": "re`}}, s.feed(begun+"re", false), key(d))
+		s.stop()
+	}
 }
 
 func TestAReplysEvents(t *testing.T) {
 	t.Parallel()
-	r := newReply(*syntaxOf(hermes(), qwen3(), thinks), 2, true)
+	r := newReply(*syntaxOf(hermes(), think(), thinks), 2, true)
 	defer r.Close()
 	r.Read(host.Output{Text: "This sample is abandoned <"})
 	var kinds []Kind

@@ -71,7 +71,10 @@ func (m *Model) Begin(ctx context.Context, r Request) (host.Request, *Reply, err
 			params.Constraint.After = m.reasoning.close
 		}
 	}
-	params.KeepSpecialTokens = params.KeepSpecialTokens || s.calls.special || s.reasoning.special
+	params.KeepTags, params.StopOutside = s.markup(), s.besideContent()
+	if r.ToolChoice.Mode == Required {
+		params.StopOutside = []host.Span{{}} // The reply has no content.
+	}
 
 	samples := max(params.N, 1)
 	if err := s.keep(budget.FromContext(ctx), r.Tools, samples); err != nil {
@@ -133,7 +136,7 @@ func (s *syntax) keep(account *budget.Account, tools []Tool, samples int) error 
 	}
 	bytes := samples * parserBytes
 	if s.calls.readCalls != nil {
-		s.tools = make(map[string]string, len(tools))
+		s.tools, s.types = make(map[string]string, len(tools)), map[string]map[string]types{}
 		for _, t := range tools {
 			s.tools[strings.Clone(t.Name)] = strings.Clone(t.Parameters)
 			bytes += len(t.Name) + len(t.Parameters)

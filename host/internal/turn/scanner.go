@@ -23,6 +23,8 @@ type scanner struct {
 	buffer   []byte
 	at, pins int
 	ended    bool
+	// cutShort is set with ended, if it was not the model that ended the reply.
+	cutShort bool
 
 	pause  func(struct{}) bool
 	resume func() (struct{}, bool)
@@ -118,7 +120,7 @@ func (s *scanner) while(sink func(string), wanted func(byte) bool) {
 
 // skip consumes the bytes of a set.
 func (s *scanner) skip(set string) {
-	s.while(func(string) {}, func(c byte) bool { return strings.IndexByte(set, c) >= 0 })
+	s.while(func(string) {}, func(c byte) bool { return isIn(set, c) })
 }
 
 // until passes text to sink up to the nearest of the tags, which it returns and
@@ -138,37 +140,20 @@ func (s *scanner) until(sink func(string), tags ...string) string {
 	}
 }
 
-// object passes a JSON object to sink without judging it, and reports whether it was
-// closed. It stops at a "<" outside a string, which is no JSON and may begin a tag.
-func (s *scanner) object(sink func(string)) bool {
-	if s.accept("{") == "" {
-		return false
-	}
-	sink("{")
-	depth, quoted, escaped := 1, false, false
-	inside := func(c byte) bool {
-		switch {
-		case escaped:
-			escaped = false
-		case quoted:
-			escaped, quoted = c == '\\', c != '"'
-		case c == '"':
-			quoted = true
-		case c == '{':
-			depth++
-		case c == '}':
-			depth--
-		case c == '<':
-			return false
-		}
-		return depth > 0
-	}
-	if s.while(sink, inside); depth > 0 {
-		return false
-	}
-	sink(s.accept("}"))
-	return true
+// span consumes bytes for as long as they are wanted, and returns them.
+func (s *scanner) span(wanted func(byte) bool) string {
+	var text strings.Builder
+	s.while(func(more string) { text.WriteString(more) }, wanted)
+	return text.String()
 }
+
+// word reads a name, which ends with its line, at a "<", or at a byte of a set.
+func (s *scanner) word(ends string) string {
+	return strings.Trim(s.span(func(c byte) bool { return c != '<' && c != '\n' && !isIn(ends, c) }), space)
+}
+
+// closes consumes a tag, or what the reply has of it before it ends.
+func (s *scanner) closes(tag string) bool { return s.accept(tag) != "" || s.endsWithin(tag) }
 
 // try runs read, and puts back what it has consumed if it reports false. read must
 // then have written nothing. To stay linear, no byte may be put back more than a few times.

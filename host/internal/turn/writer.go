@@ -1,6 +1,9 @@
 package turn
 
-import "strings"
+import (
+	"encoding/json"
+	"strings"
+)
 
 // writer turns what a dialect finds into events, in the order that [Kind] promises.
 // It drops the white space around calls, except what follows one between two
@@ -10,6 +13,8 @@ type writer struct {
 	// last is the text of the last event, which grows while its kind stays the same.
 	last   strings.Builder
 	spaces trimmer
+	// object holds the arguments of the latest call.
+	object []byte
 	// afterCall is set from the start of a call until content follows.
 	inCall, afterCall, hasContent bool
 }
@@ -36,21 +41,24 @@ func (w *writer) text(text string) {
 	w.write(Text, text)
 }
 
-// startCall begins a call, which cannot be taken back. id is "" unless the model wrote one.
-func (w *writer) startCall(name, id string) {
+// startCall begins a call, which cannot be taken back.
+func (w *writer) startCall(name string) {
 	w.breakCall()
 	w.spaces.release()
-	w.events = append(w.events, Event{Kind: CallStart, Call: Call{ID: id, Name: name}})
-	w.inCall, w.afterCall = true, true
+	w.events = append(w.events, Event{Kind: CallStart, Call: Call{Name: name}})
+	w.inCall, w.afterCall, w.object = true, true, w.object[:0]
 }
 
 // arguments writes more of the JSON object of the call that has been started.
-func (w *writer) arguments(text string) { w.write(CallArguments, text) }
+func (w *writer) arguments(text string) {
+	w.object = append(w.object, text...)
+	w.write(CallArguments, text)
+}
 
-// endCall ends a call whose arguments are a whole JSON object. A call that the
-// dialect does not end is broken.
+// endCall ends a call. It is broken if its arguments are not JSON, and so is one that
+// the dialect does not end.
 func (w *writer) endCall() {
-	w.events, w.inCall = append(w.events, Event{Kind: CallEnd}), false
+	w.events, w.inCall = append(w.events, Event{Kind: CallEnd, Broken: !json.Valid(w.object)}), false
 }
 
 func (w *writer) breakCall() {

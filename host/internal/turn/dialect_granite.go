@@ -1,0 +1,41 @@
+package turn
+
+// granite is the dialect of Granite 3: a JSON list of calls follows <|tool_call|>.
+// Granite 3.1 also writes <tool_call>, or begins the reply with the list.
+func granite() dialect {
+	openers := []string{"<|tool_call|>", "<tool_call>"}
+	return dialect{
+		names: []string{"granite"}, signature: `<\|tool_call\|>( followed by a JSON list|\s*\[)`,
+		tags: openers, openers: openers, readCalls: readJSONLists,
+	}
+}
+
+// graniteReasoning is the dialect of Granite 3.2, which announces its reasoning and its
+// answer in words, and of Granite 3.3, which has tags for both.
+func graniteReasoning() dialect {
+	return dialect{
+		names: []string{"granite"}, signature: `Here is my thought process|<response></response>`,
+		tags:          []string{"<think></think>", "<response></response>"},
+		readReasoning: readGraniteThought, open: "Here is my thought process:", close: "Here is my response:",
+	}
+}
+
+func readGraniteThought(s *scanner) {
+	var open string
+	opens := func() bool {
+		s.skip(space)
+		open = s.accept(s.reasoning.open, "Here's my thought process:", "<think>")
+		return open != ""
+	}
+	switch {
+	case s.thinking == doesNotThink, !s.try(opens) && s.thinking != thinks:
+	case open == "<think>":
+		readThoughtUntil(s, space, "</think>")
+		if s.accept("<response>") != "" {
+			s.until(s.text, "</response>")
+			s.accept("</response>")
+		}
+	default:
+		readThoughtUntil(s, space, s.reasoning.close, "Here's my response:")
+	}
+}

@@ -1,0 +1,13 @@
+package turn
+
+func harmonyFamily() family {
+	const analysis = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+	const call = `<|channel|>commentary to=functions.paint <|constrain|>json<|message|>{"c": "red"}`
+	return family{"<|start|>assistant to=functions.probe<|channel|>", call, []example{
+		untouched("a continued message", " to be."),
+		reply("an answer", analysis+"<|channel|>final<|message|>a <b>", thought("Hm."), said("a <b>")).when(mayThink),
+		reply("a preamble", analysis+"<|channel|>commentary<|message|>So.<|end|><|start|>assistant"+call+"<|call|>", thought("Hm."), said("So."), paint()).when(mayThink),
+		reply("the recipient first", ` to=functions.paint<|channel|>commentary json<|message|>{"c": "red"}`, paint()).when(mayThink),
+		reply("a call in the analysis channel", `<|channel|>analysis to=functions.f<|message|>{}`, called("f", "{}")).when(mayThink),
+	}}
+}

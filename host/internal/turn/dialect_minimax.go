@@ -1,0 +1,54 @@
+package turn
+
+// miniMaxM2 is the dialect of MiniMax-M2. Within <minimax:tool_call> tags, each call is
+//
+//	<invoke name="NAME"><parameter name="KEY">VALUE</parameter></invoke>
+func miniMaxM2() dialect {
+	return section{
+		begin: "<minimax:tool_call>", end: "</minimax:tool_call>", callBegin: "<invoke name=",
+		readCall: func(s *scanner) bool { return readInvoke(s, "") },
+	}.dialect(dialect{names: []string{"minimax_m2"}, signature: `<minimax:tool_call>`})
+}
+
+// miniMaxAppendThink leaves the reasoning in the content, with the tag that the prompt
+// has opened, for clients that send only content back.
+func miniMaxAppendThink() dialect {
+	d := think()
+	d.names, d.signature = []string{"minimax_m2_append_think"}, ""
+	d.readReasoning = func(s *scanner) {
+		if s.thinking == thinks {
+			s.text(d.open + "\n")
+		}
+	}
+	return d
+}
+
+// readInvoke reads an invoke element from its name on. prefix begins each element's name.
+func readInvoke(s *scanner, prefix string) bool {
+	attribute := func() string {
+		s.accept(`"`, "'")
+		value := s.word(`"'>`)
+		s.accept(`"`, "'")
+		return value
+	}
+	name := attribute()
+	if name == "" || s.accept(">") == "" {
+		return false
+	}
+	p, endParameter, endInvoke := startParameters(s, name), "</"+prefix+"parameter>", "</"+prefix+"invoke>"
+	for s.skip(space); s.accept("<"+prefix+"parameter name=") != ""; s.skip(space) {
+		allowed := p.key(attribute())
+		if s.accept(` string="true"`) != "" {
+			allowed = stringType
+		} else if s.accept(` string="false"`) != "" {
+			allowed = anyType &^ stringType
+		}
+		if s.accept(">") == "" || !p.value(allowed, endParameter) {
+			return true
+		}
+		s.accept(endParameter)
+	}
+	p.end(endInvoke)
+	s.closes(endInvoke)
+	return true
+}

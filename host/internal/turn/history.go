@@ -1,0 +1,62 @@
+package turn
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"fmt"
+	"slices"
+)
+
+// argumentForm says in which form a chat template takes the arguments of past calls.
+type argumentForm int
+
+const (
+	objectArguments argumentForm = iota
+	// eitherArguments means that it also prints a string as it is.
+	eitherArguments
+	textArguments
+)
+
+// encode returns a past call's arguments for the template. A client sends back what the
+// model wrote, even if that was cut short. A template that needs an object then gets
+// one that holds the text.
+func (f argumentForm) encode(arguments string) (json.RawMessage, error) {
+	switch arguments = cmp.Or(arguments, "{}"); {
+	case f != textArguments && isObject(arguments):
+		return json.RawMessage(arguments), nil
+	case f == objectArguments:
+		return marshal("messages", map[string]string{"malformed_arguments": arguments})
+	}
+	return marshal("messages", arguments)
+}
+
+// renumberCalls gives each call the id that a model expects, and each result its call's.
+// An id depends only on what precedes it, so a longer conversation keeps its prefix.
+func renumberCalls(messages []Message, callID func(name string, n int) string) []Message {
+	messages = slices.Clone(messages)
+	unanswered, n := map[string][]string{}, 0
+	for i := range messages {
+		m := &messages[i]
+		if m.Calls = slices.Clone(m.Calls); len(m.Calls) > 0 {
+			unanswered = map[string][]string{}
+		}
+		for j, call := range m.Calls {
+			m.Calls[j].ID, n = callID(call.Name, n), n+1
+			unanswered[call.ID] = append(unanswered[call.ID], m.Calls[j].ID)
+		}
+		if ids := unanswered[m.CallID]; m.Role == ToolResult && len(ids) > 0 {
+			unanswered[m.CallID], m.CallID = ids[1:], ids[0]
+		} else if m.Role == ToolResult {
+			m.CallID, n = callID(m.Name, n), n+1
+		}
+	}
+	return messages
+}
+
+// nineCharacters returns an id of the form that Mistral's templates insist on.
+func nineCharacters(_ string, n int) string {
+	sum := sha256.Sum256(fmt.Append(nil, n))
+	return hex.EncodeToString(sum[:])[:9]
+}
