@@ -41,11 +41,12 @@ var (
 	_ device.Elementwise = (*dev)(nil)
 	_ device.Activations = (*dev)(nil)
 	_ device.MoE         = (*dev)(nil)
+	_ device.WeightOnly  = (*dev)(nil)
 )
 
 func newDevice(kernels kernel.Set, dtype plugin.DType, threads int, available int64) *dev {
 	workers := pool.New(threads)
-	shared := &multiplier{kernels: kernels, pool: workers, edges: make([]edge, threads)}
+	shared := &multiplier{kernels: kernels, pool: workers, workers: make([]multiplierScratch, threads)}
 	return &dev{
 		kernels: kernels, pool: workers, dtype: dtype, available: available,
 		weights: arena.Arena{Huge: true},

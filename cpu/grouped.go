@@ -63,18 +63,17 @@ type groupedJob struct {
 	following matmulPlan
 }
 
-// groupedInput is one worker's prepared rows: the group that starts at top, in the
-// run of that serial.
+// groupedInput is one worker's prepared rows.
 type groupedInput struct {
-	rows        []float32
-	serial, top int
+	rows  []float32
+	holds preparedRows
 	// gated holds one row of SwiGLU until it is quantized.
 	gated []float32
 }
 
-// inputStride leaves room for a row of k inputs in either form. The extra cache
+// inputStride leaves room for a row of k inputs in any form. The extra cache
 // line keeps rows whose size is a power of two out of each other's cache sets.
-func inputStride(k int) int { return max(k, kernel.QuantizedLen(k)) + 16 }
+func inputStride(k int) int { return max(k, kernel.GroupInputs) + 16 }
 
 // reserve makes room for that many experts, with rows of up to k inputs.
 func (j *groupedJob) reserve(a *arena.Arena, experts, k int) error {
@@ -121,15 +120,12 @@ func (j *groupedJob) next(worker, task int) []byte {
 
 // input returns rows top to bottom-1 of the running matmul's input, in the form that w takes.
 func (j *groupedJob) input(worker, top, bottom int, w *kernel.Panels) kernel.Matrix {
-	in := &j.inputs[worker]
-	rows := kernel.Matrix{Data: in.rows, Rows: bottom - top, Cols: w.K, Stride: inputStride(w.K)}
-	if w.Quantized() {
-		rows.Cols = kernel.QuantizedLen(w.K)
-	}
-	if in.serial == j.serial && in.top == top {
+	in, want := &j.inputs[worker], preparedRows{j.serial, top, w.RowFormat()}
+	rows := kernel.Matrix{Data: in.rows, Rows: bottom - top, Cols: want.format.Len(w.K), Stride: inputStride(w.K)}
+	if in.holds == want {
 		return rows
 	}
-	in.serial, in.top = j.serial, top
+	in.holds = want
 	for i := range rows.Rows {
 		row := in.gated[:w.K]
 		if j.running == &j.gateUp {
@@ -138,7 +134,7 @@ func (j *groupedJob) input(worker, top, bottom int, w *kernel.Panels) kernel.Mat
 			j.activate(row, j.gateUp.out.Row(top+i))
 		}
 		if w.Quantized() {
-			j.kernels.QuantizeRow(rows.Row(i), row)
+			j.kernels.QuantizeRow(rows.Row(i), row, want.format)
 		} else {
 			copy(rows.Row(i), row)
 		}

@@ -3,6 +3,7 @@ package cpu
 import (
 	"cmp"
 
+	"github.com/belay-engine/belay/cpu/internal/arena"
 	"github.com/belay-engine/belay/cpu/internal/kernel"
 	"github.com/belay-engine/belay/cpu/internal/pool"
 	"github.com/belay-engine/belay/plugin/device"
@@ -71,19 +72,24 @@ type matmulJob struct {
 
 // matmulScratch is one worker's memory.
 type matmulScratch struct {
-	// quantized holds the group of rows that starts at top, in the Linear of
-	// that serial. Each worker quantizes the rows it needs, which saves a barrier.
-	quantized   []float32
-	serial, top int
+	// Each worker quantizes the rows it needs, which saves a barrier.
+	quantized []float32
+	holds     preparedRows
 }
 
-// reserve makes room to quantize rows of that many inputs.
-func (j *matmulJob) reserve(inputs int) {
+// preparedRows names the group of rows that starts at top, in the matmul of that serial.
+type preparedRows struct {
+	serial, top int
+	format      kernel.RowFormat
+}
+
+// reserve makes room to multiply by quantized weights.
+func (j *matmulJob) reserve(a *arena.Arena, w kernel.Panels) (err error) {
 	for i := range j.scratch {
-		if s, n := &j.scratch[i], groupRows*kernel.QuantizedLen(inputs); len(s.quantized) < n {
-			s.quantized = make([]float32, n)
-		}
+		err = cmp.Or(err, arena.Grow(a, &j.scratch[i].quantized, groupRows*w.RowFormat().Len(w.K)),
+			arena.Grow(a, &j.workers[i].scratch.Data, w.ScratchBytes()))
 	}
+	return err
 }
 
 func (d *dev) Linear(out []device.Tensor, x device.Tensor, w device.Linear) {
@@ -125,7 +131,7 @@ func (j *matmulJob) Do(worker, task int) {
 	i, from := j.plan.locate(task)
 	p := j.plan.parts[i]
 	p.weight.Next = j.next(worker, task)
-	j.multiply(worker, j.outs[i].Slice(top, bottom), j.input(worker, top, bottom), &p, from, min(from+j.plan.panels, p.panels()))
+	j.multiply(worker, j.outs[i].Slice(top, bottom), j.input(worker, top, bottom, &p.weight), &p, from, min(from+j.plan.panels, p.panels()))
 }
 
 // next returns the weights that a worker is likely to need after a task: those of
@@ -137,18 +143,18 @@ func (j *matmulJob) next(worker, task int) []byte {
 	return j.following.weights(j.pool.First(worker, j.following.tasks))
 }
 
-// input returns rows top to bottom-1 of x, in the form that the weights take.
-func (j *matmulJob) input(worker, top, bottom int) kernel.Matrix {
+// input returns rows top to bottom-1 of x, in the form that w takes.
+func (j *matmulJob) input(worker, top, bottom int, w *kernel.Panels) kernel.Matrix {
 	x := j.x.Slice(top, bottom)
-	if !j.plan.parts[0].weight.Quantized() {
+	if !w.Quantized() {
 		return x
 	}
-	s, cols := &j.scratch[worker], kernel.QuantizedLen(x.Cols)
-	quantized := kernel.Matrix{Data: s.quantized, Rows: x.Rows, Cols: cols, Stride: cols}
-	if s.serial != j.serial || s.top != top {
-		s.serial, s.top = j.serial, top
+	s, want := &j.scratch[worker], preparedRows{j.serial, top, w.RowFormat()}
+	quantized := dense(s.quantized, x.Rows, want.format.Len(x.Cols))
+	if s.holds != want {
+		s.holds = want
 		for i := range x.Rows {
-			j.kernels.QuantizeRow(quantized.Row(i), x.Row(i))
+			j.kernels.QuantizeRow(quantized.Row(i), x.Row(i), want.format)
 		}
 	}
 	return quantized
@@ -158,12 +164,15 @@ func (j *matmulJob) input(worker, top, bottom int) kernel.Matrix {
 type multiplier struct {
 	kernels kernel.Set
 	pool    *pool.Pool
-	// edges has one for each worker.
-	edges []edge
+	workers []multiplierScratch
 }
 
-// edge holds the results for a panel with padding.
-type edge [groupRows * kernel.PanelCols]float32
+// multiplierScratch is one worker's memory.
+type multiplierScratch struct {
+	scratch kernel.Scratch
+	// edge holds the results for a panel with padding.
+	edge [groupRows * kernel.PanelCols]float32
+}
 
 // share runs a job of that many multiply-adds, on every worker if that is worthwhile.
 func (m *multiplier) share(job pool.Job, tasks, macs int) {
@@ -183,16 +192,17 @@ func (m *multiplier) continues(worker, task, n int) bool {
 // padding comes last.
 func (m *multiplier) multiply(worker int, out, x kernel.Matrix, p *part, from, to int) {
 	const width = kernel.PanelCols
-	whole := p.cols / width
+	whole, w := p.cols/width, p.weight
+	w.Scratch = &m.workers[worker].scratch
 	if from < whole {
-		m.kernels.MatMul(out.Columns(0, whole*width), x, p.weight, p.bias, from, min(to, whole))
+		m.kernels.MatMul(out.Columns(0, whole*width), x, w, p.bias, from, min(to, whole))
 	}
 	if whole < to {
-		edge, bias := dense(m.edges[worker][:], x.Rows, width), p.bias
+		edge, bias := dense(m.workers[worker].edge[:], x.Rows, width), p.bias
 		if bias != nil {
 			bias = bias[whole*width:]
 		}
-		m.kernels.MatMul(edge, x, p.weight.Slice(whole, to), bias, 0, 1)
+		m.kernels.MatMul(edge, x, w.Slice(whole, to), bias, 0, 1)
 		for i := range x.Rows {
 			copy(out.Row(i)[whole*width:p.cols], edge.Row(i))
 		}

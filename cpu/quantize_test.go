@@ -138,10 +138,8 @@ func TestInt8WeightsTakeAQuarterBitMoreThanEight(t *testing.T) {
 	d.available = 1 << 20
 	part := device.LinearPart{Name: "lm_head", Weight: device.NewArray(plugin.Float32, 1024, make([]float32, 512*1024))}
 	newLinear(t, d, false, part)
-	memory, err := d.Memory()
-	require.NoError(t, err)
-	assert.EqualValues(t, 512*1024*8.25/8, memory.Used)
+	assert.EqualValues(t, 512*1024*8.25/8, d.weights.Used())
 
-	_, err = d.NewLinear(device.LinearSpec{Parts: []device.LinearPart{part}})
+	_, err := d.NewLinear(device.LinearSpec{Parts: []device.LinearPart{part}})
 	assert.ErrorContains(t, err, "the weights need at least 2 MiB as int8")
 }

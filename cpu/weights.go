@@ -1,7 +1,9 @@
 package cpu
 
 import (
+	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/belay-engine/belay/cpu/internal/kernel"
 	"github.com/belay-engine/belay/plugin"
@@ -45,17 +47,53 @@ func (d *dev) NewLinear(spec device.LinearSpec) (device.Linear, error) {
 	return l, nil
 }
 
-// pack copies src into panels of dtype, or of the quantization if there is one.
+// TakesQuantized declines what float32 must keep exact, and what --quantization asks to round again.
+func (d *dev) TakesQuantized(spec device.LinearSpec) bool {
+	if _, rounds := quantizations()[d.quantization]; rounds || d.dtype == plugin.Float32 {
+		return false
+	}
+	return !slices.ContainsFunc(spec.Parts, func(p device.LinearPart) bool {
+		if p.Quantized == nil {
+			return false
+		}
+		_, ok := kernel.CodingOf(p.Quantized)
+		return !ok
+	})
+}
+
+func (d *dev) TakesQuantizedExperts(e device.Expert) bool {
+	return d.TakesQuantized(device.LinearSpec{Parts: []device.LinearPart{e.Gate, e.Up, e.Down}})
+}
+
+// pack copies src into panels. Floats become dtype, or the quantization if there is one.
 func (d *dev) pack(src device.LinearPart, dtype plugin.DType, q kernel.Quantization) (part, error) {
 	p := part{weight: kernel.Panels{DType: dtype, K: src.Weight.Cols, Quantization: q}, cols: src.Weight.Rows}
+	if src.Quantized != nil {
+		coding, ok := kernel.CodingOf(src.Quantized)
+		if !ok {
+			return part{}, fmt.Errorf("the cpu platform cannot hold %d-bit weights in groups of %d", src.Quantized.Bits, src.Quantized.GroupSize)
+		}
+		p = part{weight: kernel.Panels{K: src.Quantized.Cols, Coding: coding}, cols: src.Quantized.Rows}
+	}
 	var err error
 	if p.weight.Data, err = d.allocateWeights(p.panels() * p.weight.PanelBytes()); err != nil {
 		return part{}, err
 	}
 	if p.weight.Quantized() {
-		d.matmul.reserve(p.weight.K)
-		d.pool.Run(quantizeJob{packJob{p.weight, src.Weight}, d.kernels, make([][]byte, d.pool.Threads())}, p.panels())
-	} else {
+		if err := d.matmul.reserve(&d.sparse, p.weight); err != nil {
+			return part{}, err
+		}
+	}
+	switch threads := d.pool.Threads(); {
+	case src.Quantized != nil:
+		j := codeJob{p.weight, src.Quantized, make([]*kernel.Coder, threads), make([]error, threads)}
+		d.pool.Run(j, p.panels())
+		if err := cmp.Or(j.errs...); err != nil {
+			return part{}, err
+		}
+	case p.weight.Quantized():
+		d.pool.Run(quantizeJob{packJob{p.weight, src.Weight}, d.kernels, make([][]byte, threads)}, p.panels())
+	default:
 		d.pool.Run(packJob{p.weight, src.Weight}, p.panels())
 	}
 	if len(src.Bias.Data) > 0 {
@@ -105,4 +143,20 @@ func (j quantizeJob) Do(worker, panel int) {
 	packed.Data, padded.Data = j.staging[worker], j.staging[worker]
 	packed.Pack(j.rows(panel).Data)
 	j.kernels.QuantizeWeights(j.dst.Slice(panel, panel+1), padded)
+}
+
+// codeJob has a task per panel of weights that are quantized already. Its slices have an
+// element for each worker.
+type codeJob struct {
+	dst    kernel.Panels
+	src    *device.QuantizedWeight
+	coders []*kernel.Coder
+	errs   []error
+}
+
+func (j codeJob) Do(worker, panel int) {
+	if j.coders[worker] == nil {
+		j.coders[worker] = kernel.NewCoder(j.src)
+	}
+	j.errs[worker] = cmp.Or(j.errs[worker], j.coders[worker].Pack(j.dst, panel))
 }

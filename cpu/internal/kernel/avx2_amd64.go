@@ -40,13 +40,48 @@ func (*avx2) QuantizeWeights(dst, src Panels) {
 	}
 }
 
-func (*avx2) QuantizeRow(out, x []float32) {
-	whole := len(x) / GroupInputs
-	quantizeRow(first(out, QuantizedLen(len(x))), &x[0], whole)
-	if rest := x[whole*GroupInputs:]; len(rest) > 0 {
+func newCodedTiles() [9]codedTiles {
+	bytes := [...]codedTile{matmulBytesx1, matmulBytesx2, matmulBytesx3, matmulBytesx4, matmulBytesx5, matmulBytesx6}
+	return [...]codedTiles{
+		2: {bytes, [...]wideCodedTile{wideQ2x1, wideQ2x2, wideQ2x3}, unpackQ2},
+		3: {bytes, [...]wideCodedTile{wideQ3x1, wideQ3x2, wideQ3x3}, unpackQ3},
+		4: {bytes, [...]wideCodedTile{wideQ4x1, wideQ4x2, wideQ4x3}, unpackQ4},
+		5: {bytes, [...]wideCodedTile{wideQ5x1, wideQ5x2, wideQ5x3}, unpackQ5},
+		6: {bytes, [...]wideCodedTile{wideQ6x1, wideQ6x2, wideQ6x3}, unpackQ6},
+		8: {
+			matmul: [...]codedTile{matmulQ8x1, matmulQ8x2, matmulQ8x3, matmulQ8x4, matmulQ8x5, matmulQ8x6},
+			wide:   [...]wideCodedTile{wideQ8x1, wideQ8x2, wideQ8x3},
+		},
+	}
+}
+
+func (*avx2) QuantizeRow(out, x []float32, f RowFormat) {
+	unit := GroupInputs
+	if f.coding.Bits != 0 {
+		unit = BlockInputs
+	}
+	whole := len(x) / unit
+	f.quantize(first(out, f.Len(len(x))), &x[0], whole)
+	if rest := x[whole*unit:]; len(rest) > 0 {
 		var padded [GroupInputs]float32
 		copy(padded[:], rest)
-		quantizeRow(&out[whole*groupWords], &padded[0], 1)
+		f.quantize(&out[f.Len(whole*unit)], &padded[0], 1)
+	}
+}
+
+// quantize does n whole groups or blocks.
+func (f RowFormat) quantize(out, x *float32, n int) {
+	switch c := f.coding; {
+	case c.Bits == 0:
+		quantizeRow(out, x, n)
+	case c.Bits == 8 && c.run() == BlockInputs:
+		quantizeForQ8By32(out, x, n, 0)
+	case c.Bits == 8:
+		quantizeForQ8By16(out, x, n, 0)
+	case c.run() == BlockInputs:
+		quantizeForBytesBy32(out, x, n, -int32(c.zero()))
+	default:
+		quantizeForBytesBy16(out, x, n, -int32(c.zero()))
 	}
 }
 

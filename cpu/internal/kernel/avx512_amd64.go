@@ -21,7 +21,11 @@ func (*avx512) PanelsAtOnce(int) int { return blockPanels }
 // MatMul runs x against neighbouring panels in blocks of nearly equal height. Each
 // prefetches a share of what comes next, so that memory is read as one stream,
 // and for as long as they compute.
-func (*avx512) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
+func (a *avx512) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
+	if w.coded() {
+		a.avx2.MatMul(out, x, w, bias, from, to)
+		return
+	}
 	checkMatMul(out, x, w, bias)
 	multiply := matmul512F32
 	switch {

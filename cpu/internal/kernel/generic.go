@@ -25,9 +25,12 @@ func (generic) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
 				copy(sums.Row(i), bias[panel*PanelCols:])
 			}
 		}
-		if data := w.Slice(panel, panel+1).Data; w.Quantized() {
+		switch data := w.Slice(panel, panel+1).Data; {
+		case w.coded():
+			w.Coding.accumulate(sums, x, data, w.K)
+		case w.Quantized():
 			accumulateQuantized(sums, x, w.Quantization, data)
-		} else {
+		default:
 			accumulate(sums, x, w.DType, data)
 		}
 	}

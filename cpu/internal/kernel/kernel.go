@@ -24,6 +24,8 @@ const (
 	// DeltaPanels is the most panels in a call of DeltaRule. For keys of 128 they take
 	// 16 KiB, and so stay in the L1 cache.
 	DeltaPanels = 2
+	// unpackedPanels is the most panels that a set unpacks at once.
+	unpackedPanels = 3
 )
 
 // Set is the kernels of one instruction set. No dimension of an argument may be
@@ -50,9 +52,9 @@ type Set interface {
 	// K is a multiple of GroupInputs.
 	QuantizeWeights(dst, src Panels)
 
-	// QuantizeRow sets the first [QuantizedLen] words of out to the quantized
-	// form of x.
-	QuantizeRow(out, x []float32)
+	// QuantizeRow sets the first [RowFormat.Len] words of out to x in that format, which
+	// is that of quantized panels.
+	QuantizeRow(out, x []float32, f RowFormat)
 
 	// Scores multiplies up to TileRows rows of q by one panel of keys for each
 	// PanelCols columns of out.

@@ -114,10 +114,11 @@ func TestQuantizersGiveTheBitsOfTheirTwins(t *testing.T) {
 				assert.Equal(t, want, got, "%s, %s to %d bytes", set.Name(), dtype, q)
 			}
 		}
+		f := Panels{Quantization: Int8}.RowFormat()
 		for _, n := range []int{1, 63, 64, 65, 200} {
-			want, got := random(1, QuantizedLen(n)+1), random(1, QuantizedLen(n)+1)
-			generic{}.QuantizeRow(want, random(2, n))
-			set.QuantizeRow(got, random(2, n))
+			want, got := random(1, f.Len(n)+1), random(1, f.Len(n)+1)
+			generic{}.QuantizeRow(want, random(2, n), f)
+			set.QuantizeRow(got, random(2, n), f)
 			assert.Equal(t, arena.View[uint32](want), arena.View[uint32](got), "%s, %d", set.Name(), n)
 		}
 	}
@@ -131,9 +132,9 @@ func TestQuantizedTilesMatchTheirTwins(t *testing.T) {
 			padded := groups(k) * GroupInputs * panels
 			generic{}.QuantizeWeights(w, Panels{DType: plugin.Float32, K: padded, Data: arena.View[byte](random(1, padded*PanelCols))})
 			for rows := 1; rows <= 9; rows++ {
-				x := randomMatrix(0, rows, QuantizedLen(k))
+				x := randomMatrix(0, rows, w.RowFormat().Len(k))
 				for i := range rows {
-					generic{}.QuantizeRow(x.Row(i), random(uint64(i), k))
+					generic{}.QuantizeRow(x.Row(i), random(uint64(i), k), w.RowFormat())
 				}
 				requireTwins(t, fmt.Sprintf("%d×%d of %d bytes", rows, k, q), 1e-5, func(s Set) []float32 {
 					out := randomMatrix(2, rows, panels*PanelCols)

@@ -240,6 +240,123 @@ func deltaF32(out *float32, recalled *float32, dst *byte, src *byte, query *floa
 func quantizeRow(out *float32, x *float32, n int)
 
 //go:noescape
+func matmulBytesx1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulQ8x1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulBytesx2(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulQ8x2(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulBytesx3(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulQ8x3(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulBytesx4(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulQ8x4(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulBytesx5(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulQ8x5(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulBytesx6(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulQ8x6(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func wideQ2x1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ2x2(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ2x3(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ3x1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ3x2(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ3x3(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ4x1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ4x2(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ4x3(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ5x1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ5x2(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ5x3(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ6x1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ6x2(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ6x3(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ8x1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ8x2(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func wideQ8x3(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, gap int, size int)
+
+//go:noescape
+func unpackQ2(dst *byte, src *byte, shape *[7]int)
+
+//go:noescape
+func unpackQ3(dst *byte, src *byte, shape *[7]int)
+
+//go:noescape
+func unpackQ4(dst *byte, src *byte, shape *[7]int)
+
+//go:noescape
+func unpackQ5(dst *byte, src *byte, shape *[7]int)
+
+//go:noescape
+func unpackQ6(dst *byte, src *byte, shape *[7]int)
+
+//go:noescape
+func quantizeForBytesBy16(out *float32, x *float32, n int, minusZero int32)
+
+//go:noescape
+func quantizeForQ8By16(out *float32, x *float32, n int, minusZero int32)
+
+//go:noescape
+func quantizeForBytesBy32(out *float32, x *float32, n int, minusZero int32)
+
+//go:noescape
+func quantizeForQ8By32(out *float32, x *float32, n int, minusZero int32)
+
+//go:noescape
 func transpose16(dst *byte, data *byte, offsets *int, k int)
 
 //go:noescape

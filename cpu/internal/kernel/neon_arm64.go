@@ -13,6 +13,8 @@ type neon struct{ tiled }
 
 func (*neon) Name() string { return "neon" }
 
+func newCodedTiles() (tiles [9]codedTiles) { return tiles }
+
 func (*neon) Softmax(x []float32) (peak, sum float32) {
 	whole, lowest := len(x)&^(lanes-1), float32(math.Inf(-1))
 	tail := [lanes]float32{lowest, lowest, lowest, lowest}

@@ -18,19 +18,77 @@ type Panels struct {
 	// K is the number of inputs.
 	K    int
 	Data []byte
-	// Quantization, if set, is what Data holds instead of DType.
+	// Quantization or Coding, if one is set, is what Data holds instead of DType.
 	Quantization Quantization
+	Coding       Coding
+	// Scratch is what MatMul works in, if the panels are quantized.
+	Scratch *Scratch
 	// Next, unless it is empty, is what the caller expects to multiply by after
 	// this. A set may prefetch it.
 	Next []byte
 }
 
+// Scratch is one thread's memory for MatMul.
+type Scratch struct {
+	// Data has at least [Panels.ScratchBytes], and starts on a cache line.
+	Data []byte
+	// shape is here because an argument of assembly in a table would be allocated.
+	shape [7]int
+}
+
 // Quantized reports whether Data holds groups of integers.
-func (p Panels) Quantized() bool { return p.Quantization != Unquantized }
+func (p Panels) Quantized() bool { return p.Quantization != Unquantized || p.coded() }
+
+func (p Panels) coded() bool { return p.Coding.Bits != 0 }
+
+// unpackedBytes returns the size of one panel whose weights each have a byte or two.
+func (p Panels) unpackedBytes() int {
+	if p.coded() {
+		p.Coding.Bits = 8
+	}
+	return p.PanelBytes()
+}
+
+// ScratchBytes returns the size of the [Scratch] that MatMul needs.
+func (p Panels) ScratchBytes() int {
+	if p.coded() {
+		return unpackedPanels * p.unpackedBytes()
+	}
+	return 0
+}
+
+// RowFormat is the form in which some panels take their activations. Rows can be shared by
+// panels whose formats are equal.
+type RowFormat struct {
+	quantized bool
+	coding    Coding
+}
+
+// RowFormat returns the form of the rows that MatMul multiplies by p.
+func (p Panels) RowFormat() RowFormat {
+	if p.coded() {
+		return RowFormat{true, Coding{Bits: p.Coding.Bits, Group: p.Coding.run()}}
+	}
+	return RowFormat{quantized: p.Quantized()}
+}
+
+// Len returns the words in a row of that many activations.
+func (f RowFormat) Len(inputs int) int {
+	switch {
+	case f.coding.Bits != 0:
+		return blocks(inputs) * f.coding.blockWords()
+	case f.quantized:
+		return groups(inputs) * groupWords
+	}
+	return inputs
+}
 
 // PanelBytes returns the size of one panel.
 func (p Panels) PanelBytes() int {
-	if p.Quantized() {
+	switch {
+	case p.coded():
+		return p.Coding.sections(p.K) * p.Coding.sectionBytes()
+	case p.Quantized():
 		return groups(p.K) * p.Quantization.groupBytes()
 	}
 	return p.K * PanelCols * p.DType.Size()
@@ -100,6 +158,10 @@ func interleave16(dst, a, b, c, d []byte) {
 
 // Unpack sets out to the K weights of one output.
 func (p Panels) Unpack(out []float32, output int) {
+	if p.coded() {
+		p.unpackCoded(out, output)
+		return
+	}
 	if p.Quantized() {
 		p.unpackQuantized(out, output)
 		return

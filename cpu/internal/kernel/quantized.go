@@ -44,9 +44,6 @@ const (
 
 func groups(inputs int) int { return (inputs + GroupInputs - 1) / GroupInputs }
 
-// QuantizedLen returns the length of a quantized row of that many activations.
-func QuantizedLen(inputs int) int { return groups(inputs) * groupWords }
-
 func (q Quantization) groupBytes() int { return groupWeights*int(q) + 2*PanelCols }
 
 // weightAt returns the offset in a group of an output's weight for one input.
@@ -126,7 +123,11 @@ func (generic) QuantizeWeights(dst, src Panels) {
 	}
 }
 
-func (generic) QuantizeRow(out, x []float32) {
+func (generic) QuantizeRow(out, x []float32, f RowFormat) {
+	if f.coding.Bits != 0 {
+		f.coding.quantizeRow(out, x)
+		return
+	}
 	for g := range groups(len(x)) {
 		var padded [GroupInputs]float32
 		copy(padded[:], x[g*GroupInputs:])

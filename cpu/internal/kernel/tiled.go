@@ -35,10 +35,13 @@ type tiles struct {
 type tiled struct {
 	generic
 	bf16, f16, f32, int8, int16 tiles
+	// coded is indexed by bits.
+	coded [9]codedTiles
 }
 
 func newTiled() tiled {
 	return tiled{
+		coded: newCodedTiles(),
 		bf16: tiles{
 			matmul: [...]matmulTile{matmulBF16x1, matmulBF16x2, matmulBF16x3, matmulBF16x4, matmulBF16x5, matmulBF16x6},
 			wide:   [...]wideTile{wideBF16x1, wideBF16x2, wideBF16x3},
@@ -107,10 +110,7 @@ func biasAt(bias []float32, panel int) *float32 {
 
 // checkMatMul checks the bounds of a MatMul's arguments.
 func checkMatMul(out, x Matrix, w Panels, bias []float32) {
-	x.Cols = w.K
-	if w.Quantized() {
-		x.Cols = QuantizedLen(w.K)
-	}
+	x.Cols = w.RowFormat().Len(w.K)
 	x.first(x.Rows)
 	out.first(x.Rows)
 	first(w.Data, out.Cols/PanelCols*w.PanelBytes())
@@ -121,28 +121,41 @@ func checkMatMul(out, x Matrix, w Panels, bias []float32) {
 
 func (*tiled) PanelsAtOnce(rows int) int { return max(1, TileRows/max(rows, 2)) }
 
-// MatMul cuts the panels into [tiled.PanelsAtOnce] equal streams and takes one from
-// each in turn, so that neighbouring ranges continue the same streams.
+// panelOrder cuts the panels into [tiled.PanelsAtOnce] streams of equal length and takes one
+// from each in turn, so that neighbouring ranges continue the same streams. A call ends at to.
+type panelOrder struct{ streams, length, to int }
+
+func (a *tiled) order(rows, panels, to int) panelOrder {
+	streams := a.PanelsAtOnce(rows)
+	return panelOrder{streams, panels / streams, min(to, panels)}
+}
+
+// at returns the i-th panel, and whether a wide tile can start there.
+func (o panelOrder) at(i int) (panel int, wide bool) {
+	if o.streams == 1 || i >= o.streams*o.length {
+		return i, false
+	}
+	return i%o.streams*o.length + i/o.streams, i%o.streams == 0 && i+o.streams <= o.to
+}
+
 func (a *tiled) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
 	checkMatMul(out, x, w, bias)
-	t, size, panels := a.tiles(w.DType), w.PanelBytes(), out.Cols/PanelCols
+	if w.coded() {
+		a.matMulCoded(out, x, w, bias, from, to)
+		return
+	}
+	t, size, order := a.tiles(w.DType), w.PanelBytes(), a.order(x.Rows, out.Cols/PanelCols, to)
 	switch w.Quantization {
 	case Int8:
 		t = &a.int8
 	case Int16:
 		t = &a.int16
 	}
-	streams := a.PanelsAtOnce(x.Rows)
-	length := panels / streams
-	for i := from; i < min(to, panels); i++ {
-		panel := i
-		if i < streams*length {
-			panel = i%streams*length + i/streams
-		}
-		if streams > 1 && panel < length && i+streams <= min(to, streams*length) {
+	for i := from; i < order.to; i++ {
+		if panel, wide := order.at(i); wide {
 			t.wide[x.Rows-1](&out.Data[panel*PanelCols], out.Stride, &x.Data[0], x.Stride,
-				&w.Data[panel*size], w.K, biasAt(bias, panel), length, size)
-			i += streams - 1
+				&w.Data[panel*size], w.K, biasAt(bias, panel), order.length, size)
+			i += order.streams - 1
 		} else {
 			t.multiply(out.Data[panel*PanelCols:], out.Stride, &x, w.Data[panel*size:][:size], w.K, biasAt(bias, panel))
 		}

@@ -44,6 +44,7 @@ func avx2() {
 		delta(ymm, f)
 	}
 	quantizeRow()
+	coded()
 	transpose16()
 	elementwise()
 	probes()
