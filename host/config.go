@@ -48,6 +48,7 @@ type Config struct {
 	// By default it is the model's context, or the longest that fits in memory.
 	MaxModelLen int
 	// MaxNumSeqs and MaxNumBatchedTokens bound a step's requests and tokens.
+	// Without the latter, prefill chunks also shrink to keep other requests streaming.
 	MaxNumSeqs, MaxNumBatchedTokens int
 	// BlockSize is the tokens in a KV block.
 	BlockSize int

@@ -11,6 +11,10 @@ import (
 	"github.com/belay-engine/belay/plugin"
 )
 
+// minPacedChunk is the fewest prompt tokens that a step takes beside decoding ones.
+// Below it, matmuls wait for their weights, and a smaller chunk saves little time.
+const minPacedChunk = 32
+
 // loop is the one goroutine that owns the scheduler and talks to the plugin.
 type loop struct {
 	inbox      *inbox
@@ -28,7 +32,10 @@ type loop struct {
 }
 
 func newLoop(e *Engine, p *platform.Plugin, layout platform.Layout) *loop {
-	cfg := layout.Config
+	cfg, minChunk := layout.Config, 0
+	if e.cfg.MaxNumBatchedTokens == 0 && cfg.ChunkedPrefill {
+		minChunk = minPacedChunk
+	}
 	return &loop{
 		inbox:      e.inbox,
 		stats:      e.stats,
@@ -40,6 +47,7 @@ func newLoop(e *Engine, p *platform.Plugin, layout platform.Layout) *loop {
 			MaxNumSeqs:          cfg.MaxNumSeqs,
 			MaxNumBatchedTokens: cfg.MaxNumBatchedTokens,
 			ChunkedPrefill:      cfg.ChunkedPrefill,
+			MinPacedChunk:       minChunk,
 			MaxDrafts:           cfg.NumSpeculativeTokens,
 			VocabSize:           layout.Model.VocabSize,
 			Groups:              layout.Groups,
@@ -94,6 +102,7 @@ func (l *loop) step(ctx context.Context) error {
 		return err
 	}
 	l.began, l.ended = began, time.Now()
+	l.scheduler.Observe(l.ended.Sub(began))
 	if l.undelivered, err = l.scheduler.Update(l.undelivered, out); err != nil {
 		return fmt.Errorf("the plugin's answer is impossible: %w", err)
 	}

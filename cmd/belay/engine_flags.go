@@ -37,7 +37,7 @@ type engineFlags struct {
 
 	MaxModelLen          contextLength `placeholder:"N" help:"Most tokens in a request, prompt and output together (default: auto, or -1: the model's, or the longest that fits in memory). 32k is 32000, 32K is 32768."`
 	MaxNumSeqs           size          `placeholder:"N" help:"Most requests in a step (default: 256)."`
-	MaxNumBatchedTokens  size          `placeholder:"N" help:"Most tokens in a step (default: 2048)."`
+	MaxNumBatchedTokens  size          `placeholder:"N" help:"Most tokens in a step (default: 2048, and fewer where a long prompt would stall other streams)."`
 	BlockSize            size          `placeholder:"N" help:"Tokens in a KV block (default: the platform's)."`
 	NumGPUBlocksOverride size          `name:"num-gpu-blocks-override" placeholder:"N" help:"Size of the KV pool in blocks. Of several cache groups, it sizes full attention's and bounds the others."`
 	KVCacheMemoryBytes   size          `name:"kv-cache-memory-bytes" placeholder:"BYTES" help:"Size of the KV pool in bytes, such as 4G, for all cache groups together."`

@@ -6,6 +6,7 @@ package scheduler
 import (
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/belay-engine/belay/host/internal/kvcache"
 	"github.com/belay-engine/belay/plugin"
@@ -28,6 +29,10 @@ type Config struct {
 	// ChunkedPrefill lets a prompt span steps. Without it the token budget
 	// must cover the longest request.
 	ChunkedPrefill bool
+	// MinPacedChunk, if positive, has prefill chunks sized from the times given to
+	// [Scheduler.Observe] while other sequences decode. It is the least that they shrink
+	// to, and needs ChunkedPrefill.
+	MinPacedChunk int
 	// MaxDrafts is the most drafts that a sequence may have in a step.
 	MaxDrafts int
 	// VocabSize bounds the tokens that a plugin may return.
@@ -42,6 +47,7 @@ type Config struct {
 type Scheduler struct {
 	cfg   Config
 	cache *kvcache.Manager
+	pacer pacer
 
 	sequences map[plugin.RequestID]*sequence
 	waiting   queue
@@ -76,7 +82,8 @@ type Stats struct {
 // New returns an empty scheduler.
 func New(cfg Config) *Scheduler {
 	return &Scheduler{
-		cfg: cfg,
+		cfg:   cfg,
+		pacer: pacer{minChunk: cfg.MinPacedChunk},
 		cache: kvcache.New(kvcache.Config{
 			Groups: cfg.Groups, PrefixCaching: cfg.PrefixCaching, ChunkedPrefill: cfg.ChunkedPrefill, MaxChunk: cfg.MaxNumBatchedTokens,
 		}),
@@ -134,6 +141,7 @@ func (s *Scheduler) Schedule() *plugin.Step {
 	s.finished = nil
 
 	s.makeRoom()
+	s.pacer.begin(slices.ContainsFunc(s.running, (*sequence).isDecoding))
 	preemptions := s.stats.Preemptions
 	budget := s.continueRunning(s.cfg.MaxNumBatchedTokens)
 	if s.stats.Preemptions == preemptions {
@@ -144,6 +152,13 @@ func (s *Scheduler) Schedule() *plugin.Step {
 		return nil
 	}
 	return &s.step
+}
+
+// Observe gives the time that the step in flight took. Only pacing needs it.
+func (s *Scheduler) Observe(took time.Duration) {
+	if !s.step.Empty() {
+		s.pacer.observe(took)
+	}
 }
 
 // makeRoom preempts the youngest sequence of a call that runs more than its share,
@@ -192,9 +207,13 @@ func (s *Scheduler) continueRunning(budget int) int {
 	return budget
 }
 
-// chunk returns the known tokens that seq computes next, given a budget.
+// chunk returns the known tokens that seq computes next, given a budget: at least one.
 func (s *Scheduler) chunk(seq *sequence, budget int) kvcache.Work {
-	return kvcache.Work{Known: len(seq.tokens), End: s.cache.ChunkEnd(&seq.table, min(len(seq.tokens), seq.computed+budget))}
+	tokens := min(len(seq.tokens)-seq.computed, budget)
+	if tokens > 1 {
+		tokens = max(s.pacer.allow(seq.computed, tokens), 1)
+	}
+	return kvcache.Work{Known: len(seq.tokens), End: s.cache.ChunkEnd(&seq.table, seq.computed+tokens)}
 }
 
 // admitWaiting starts sequences in order until one does not fit. Each needs room
@@ -208,7 +227,7 @@ func (s *Scheduler) admitWaiting(budget int) {
 	}
 	for values := 0; budget > 0 && values < maxAdmittedValues; {
 		seq := s.nextWaiting()
-		if seq == nil {
+		if seq == nil || !s.pacer.hasRoom() {
 			return
 		}
 		hit, err := 0, kvcache.ErrNoRoom
@@ -260,6 +279,7 @@ func (s *Scheduler) start(seq *sequence, hit int) {
 func (s *Scheduler) assign(seq *sequence, w kvcache.Work, starting bool) int {
 	work := plugin.Work{NumComputed: seq.computed, NumScheduled: w.End - seq.computed + w.Drafts, Drafts: seq.drafts[:w.Drafts]}
 	s.inFlight[seq.ID] = assignment{seq, work}
+	s.pacer.add(seq.computed, w.End-seq.computed)
 	seq.drafts = nil
 	blocks := s.cache.Publish(&seq.table, seq.tokens[:w.End])
 	if w.Drafts > 0 {

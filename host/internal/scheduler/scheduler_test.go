@@ -96,6 +96,9 @@ func checkWorkloads(t *testing.T, kinds []plugin.CacheKind) {
 	rapid.Check(t, func(t *rapid.T) {
 		const maxLen = 36
 		cfg := drawConfig(t, kinds, maxLen)
+		if cfg.ChunkedPrefill {
+			cfg.MinPacedChunk = rapid.IntRange(0, 4).Draw(t, "paced chunk")
+		}
 		h := newHarness(t, cfg)
 		var requests []Request
 		ended, paused := map[plugin.RequestID]bool{}, map[plugin.RequestID]bool{}

@@ -89,3 +89,6 @@ func (s *sequence) maxHit() int {
 // horizon returns the length that admission leaves the sequence room to reach.
 // Its very last token is never computed, and needs no room.
 func (s *sequence) horizon() int { return len(s.tokens) + min(lookahead, s.remaining()-1) }
+
+// isDecoding reports whether a running sequence has begun its output, and has caught up with it.
+func (s *sequence) isDecoding() bool { return len(s.output()) > 0 && s.computed == len(s.tokens)-1 }

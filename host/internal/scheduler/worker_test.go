@@ -170,6 +170,7 @@ func (h *harness) complete(step *plugin.Step) {
 		require.True(h.worker.t, len(work.Drafts) <= len(h.announced[id]) && slices.Equal(work.Drafts, h.announced[id][:len(work.Drafts)]),
 			"request %d has drafts that did not come with its last token", id)
 	}
+	h.Observe(1 << (step.ID * step.ID % 13)) // The times vary wildly.
 	progress, err := h.Update(nil, h.worker.run(step))
 	require.NoError(h.worker.t, err)
 	for _, p := range progress {
