@@ -2,7 +2,6 @@ package openai
 
 import (
 	"cmp"
-	"encoding/json"
 	"strings"
 
 	"github.com/tidwall/gjson"
@@ -117,7 +116,7 @@ func decodeItem(item httpapi.Object) (m turn.Message) {
 			sealed.Fail("is not supported: only the server that wrote it can read it. Leave the item out")
 		}
 	case "function_call":
-		call := turn.Call{ID: item.Get("call_id").Text(), Name: decodeFlatName(item), Arguments: decodeArguments(item.Get("arguments"))}
+		call := turn.Call{ID: item.Get("call_id").Text(), Name: decodeFlatName(item), Arguments: item.Get("arguments").CallArguments()}
 		m = turn.Message{Role: turn.Assistant, Calls: []turn.Call{call}}
 	case "function_call_output":
 		m = turn.Message{Role: turn.ToolResult, CallID: item.Get("call_id").Text(), Content: decodeContent(item.Get("output"))}
@@ -125,15 +124,6 @@ func decodeItem(item httpapi.Object) (m turn.Message) {
 		kind.MustBe(`"message", "reasoning", "function_call", "function_call_output" or "item_reference"`)
 	}
 	return m
-}
-
-// decodeArguments reads those of a past call. A call that was cut short must not end its
-// conversation, so what is no object reaches the template as none.
-func decodeArguments(v httpapi.Value) string {
-	if v.Type == gjson.String && (!json.Valid([]byte(v.Str)) || !gjson.Parse(v.Str).IsObject()) {
-		return ""
-	}
-	return v.EmbeddedObject().Raw
 }
 
 func joinTexts(parts httpapi.Value) string {
