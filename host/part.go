@@ -30,6 +30,8 @@ type Part struct {
 	Tag string
 	// Regex is in Go's syntax.
 	Regex string
+	// Grammar is as in a [Constraint].
+	Grammar string
 	// JSONSchema is a JSON value, with no whitespace around it. Its references
 	// point into this schema alone.
 	JSONSchema json.RawMessage
@@ -48,7 +50,7 @@ type Part struct {
 // partsSize returns about how many bytes the parts take to write.
 func partsSize(parts []Part) (n int) {
 	for _, p := range parts {
-		n += 1 + len(p.Text) + len(p.Tag) + len(p.Regex) + len(p.JSONSchema) + len(p.Until) + partsSize(p.Sequence) + partsSize(p.AnyOf)
+		n += 1 + len(p.Text) + len(p.Tag) + len(p.Regex) + len(p.Grammar) + len(p.JSONSchema) + len(p.Until) + partsSize(p.Sequence) + partsSize(p.AnyOf)
 		for _, text := range p.Without {
 			n += len(text)
 		}
@@ -61,7 +63,7 @@ func (m *textModel) grammarParts(parts []Part) []grammar.Part {
 	converted := make([]grammar.Part, len(parts))
 	for i, p := range parts {
 		c := grammar.Part{
-			Text: p.Text, Regex: p.Regex, JSONSchema: p.JSONSchema, Until: p.Until, Without: p.Without,
+			Text: p.Text, Regex: p.Regex, EBNF: p.Grammar, JSONSchema: p.JSONSchema, Until: p.Until, Without: p.Without,
 			Sequence: m.grammarParts(p.Sequence), AnyOf: m.grammarParts(p.AnyOf), Optional: p.Optional, Repeated: p.Repeated,
 		}
 		// A part with two kinds keeps both, so that compiling refuses it.

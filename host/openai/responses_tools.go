@@ -50,7 +50,7 @@ func (r *responseRequest) addFunction(definition httpapi.Object, namespace strin
 		kind.MustBe(`"function": Belay runs no tools itself, and the model calls only functions`)
 	}
 	name := functionName{namespace, decodeFunctionName(definition)}
-	tool := turn.Tool{Name: name.flat(), Description: definition.Get("description").Text()}
+	tool := turn.Tool{Name: name.flat(), Description: definition.Get("description").Text(), Strict: definition.Get("strict").Boolean(false)}
 	if parameters := definition.Get("parameters"); parameters.Is(parameters.IsObject(), "a JSON schema") {
 		tool.Parameters = parameters.Raw
 	}

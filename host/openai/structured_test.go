@@ -19,8 +19,8 @@ func TestStructuredOutput(t *testing.T) {
 		API:    openai.Config{ReasoningParser: "qwen3"},
 		Script: scripted.Script{Replies: replies{
 			1: apitest.Say("aaaaaaaa"), 2: apitest.Say(`["c":"rea"}`), 3: apitest.Say("<think>Hm</think>aaaa"),
-			4: apitest.Say(`[{"name":"paint","arguments":{"c":"rea"}},{"name":"sand","arguments":{"c":7}}]`),
-			5: apitest.Say(`<think>Hm</think>{"name":"paint","arguments":{"c":"rea"}}`),
+			4: apitest.Say(`<tool_call>{"name":"paint","arguments":{"c":"rea"}}</tool_call><tool_call>{"name":"sand","arguments":{"c":7}}</tool_call>`),
+			5: apitest.Say(`<think>Hm</think><tool_call>{"name":"paint","arguments":{"c":"rea"}}</tool_call>`),
 		}},
 	})
 	const direct = hi + `,"chat_template_kwargs":{"enable_thinking":false},"max_tokens":200`
@@ -73,7 +73,7 @@ func TestStructuredOutput(t *testing.T) {
 			`"guided_regex":"a","response_format":{"type":"json_object"}`:                                     "guided_regex",
 			`"tool_choice":"required","tools":[{"function":{"name":"f","parameters":` + unenforceable + `}}]`: "tools",
 		} {
-			refused(t, s, chatRoute, `{`+hi+`,`+fields+`}`, param)
+			refused(t, s, chatRoute, `{`+direct+`,`+fields+`}`, param)
 		}
 	})
 }

@@ -10,7 +10,7 @@ func decodeTools(v httpapi.Value) (tools []turn.Tool) {
 		definition := item.Object()
 		definition.Get("type").Is(definition.Get("type").Str == "function", `"function"`)
 		function := definition.Get("function").Object()
-		tool := turn.Tool{Description: function.Get("description").Str, Definition: item.Raw}
+		tool := turn.Tool{Description: function.Get("description").Str, Strict: function.Get("strict").Boolean(false), Definition: item.Raw}
 		if parameters := function.Get("parameters"); parameters.Is(parameters.IsObject(), "a JSON schema") {
 			tool.Parameters = parameters.Raw
 		}

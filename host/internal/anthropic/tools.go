@@ -27,6 +27,7 @@ func (s *toolset) define(definition httpapi.Object) string {
 	kind, schema := definition.Get("type"), definition.Get("input_schema")
 	kind.Is(kind.Str == "custom", `"custom" or absent: Belay has none of Anthropic's own tools`)
 	tool := turn.Tool{Name: decodeName(definition.Get("name")), Description: definition.Get("description").Text(), Parameters: schema.Raw}
+	tool.Strict = definition.Get("strict").Boolean(false)
 	if !schema.IsObject() {
 		schema.MustBe("a JSON schema")
 	}

@@ -51,7 +51,11 @@ func writeModel(t testing.TB, o Options) string {
 	for b := range 256 {
 		vocab[byteLevel(string([]byte{byte(b)}))] = len(vocab)
 	}
-	pieces := slices.Clone(o.Pieces)
+	pieces := slices.Concat(o.Pieces, o.Special)
+	for i, spelling := range o.Special {
+		added, _ := tokenizer["added_tokens"].([]any)
+		tokenizer["added_tokens"] = append(added, map[string]any{"id": FirstPiece + len(o.Pieces) + i, "content": spelling, "special": true})
+	}
 	for id := FirstPiece + len(pieces); id < scripted.VocabSize; id++ {
 		pieces = append(pieces, fmt.Sprintf(" t%d", id))
 	}

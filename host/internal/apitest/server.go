@@ -27,6 +27,8 @@ type Options struct {
 	API    openai.Config
 	// Pieces lists tokens of several bytes, which only a script can produce.
 	Pieces []string
+	// Special lists further special tokens, whose ids follow those of Pieces.
+	Special []string
 	// AddBOS has the tokenizer add BOS, and leaves it without a chat template.
 	AddBOS bool
 	// Files holds further files of the checkpoint.

@@ -82,3 +82,32 @@ func TestBrokenTemplateIsReportedAtLoadWithItsFile(t *testing.T) {
 		assert.NotErrorIs(t, err, ErrNoTemplate)
 	}
 }
+
+// The text is what DeepSeek's encoder gives for this conversation.
+func TestDeepSeekV32GetsTheBuiltInTemplate(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "config.json"), []byte(`{"model_type":"deepseek_v32"}`), 0o600))
+	template, err := Load(dir, nil)
+	require.NoError(t, err)
+	prompt, err := template.Render(t.Context(), Input{AddGenerationPrompt: true, Kwargs: []byte(`{"thinking":true}`), Messages: []Message{
+		{Role: "user", Content: "a"}, {Role: "assistant", Content: "b", Extra: []byte(`{"reasoning_content":"old"}`)}, {Role: "user", Content: "c"},
+		{Role: "assistant", Extra: []byte(`{"reasoning_content":"new","tool_calls":[{"function":{"name":"f","arguments":{"s":"x","n":[1]}}}]}`)},
+		{Role: "tool", Content: "d"},
+	}})
+	require.NoError(t, err)
+	assert.Equal(t, `<｜begin▁of▁sentence｜><｜User｜>a<｜Assistant｜></think>b<｜end▁of▁sentence｜><｜User｜>c<｜Assistant｜><think>new</think>
+
+<｜DSML｜function_calls>
+<｜DSML｜invoke name="f">
+<｜DSML｜parameter name="s" string="true">x</｜DSML｜parameter>
+<｜DSML｜parameter name="n" string="false">[1]</｜DSML｜parameter>
+</｜DSML｜invoke>
+</｜DSML｜function_calls><｜end▁of▁sentence｜>
+
+<function_results>
+<result>d</result>
+</function_results>
+
+<think>`, prompt)
+}

@@ -23,6 +23,8 @@ type Part struct {
 	Token *int32
 	// Regex is in Go's syntax.
 	Regex string
+	// EBNF is a context-free grammar, as in a Spec.
+	EBNF string
 	// JSONSchema is a JSON value, with no whitespace around it.
 	JSONSchema []byte
 	// Until is any text up to and including the first occurrence of this delimiter.
@@ -43,27 +45,29 @@ func writeParts(w io.Writer, parts []Part) {
 		if p.Token != nil {
 			_, _ = fmt.Fprintf(w, "<%d>", *p.Token)
 		}
-		_, _ = fmt.Fprintf(w, "%q%q%q%q%t%t%d:%s", p.Text, p.Regex, p.Until, p.Without, p.Optional, p.Repeated, len(p.JSONSchema), p.JSONSchema)
+		_, _ = fmt.Fprintf(w, "%q%q%q%q%q%t%t%d:%s", p.Text, p.Regex, p.EBNF, p.Until, p.Without, p.Optional, p.Repeated, len(p.JSONSchema), p.JSONSchema)
 		writeParts(w, p.Sequence)
 		writeParts(w, p.AnyOf)
 	}
 }
 
 func compileParts(budget *dfa.Budget, parts []Part, vocabSize int) (machine, *frame, error) {
-	b := partBuilder{newNetworkBuilder(budget), vocabSize}
+	b := &partBuilder{networkBuilder: newNetworkBuilder(budget), vocabSize: vocabSize}
 	body, err := b.list(ebnf.Sequence, parts)
 	if err != nil {
 		return machine{}, nil, err
 	}
-	return b.finish([]ebnf.Rule{{Body: body}}, 0)
+	return b.finish(append(b.rules, ebnf.Rule{Body: body}), int32(len(b.rules)))
 }
 
 type partBuilder struct {
 	*networkBuilder
 	vocabSize int
+	// rules holds those of all the parts that are grammars.
+	rules []ebnf.Rule
 }
 
-func (b partBuilder) list(op ebnf.Op, parts []Part) (*ebnf.Expr, error) {
+func (b *partBuilder) list(op ebnf.Op, parts []Part) (*ebnf.Expr, error) {
 	list := &ebnf.Expr{Op: op}
 	for _, p := range parts {
 		e, err := b.part(p)
@@ -84,11 +88,11 @@ func (b partBuilder) list(op ebnf.Op, parts []Part) (*ebnf.Expr, error) {
 	return list, b.budget.Spend(nodeCost * len(parts))
 }
 
-func (b partBuilder) part(p Part) (*ebnf.Expr, error) {
+func (b *partBuilder) part(p Part) (*ebnf.Expr, error) {
 	if p.Token != nil && (*p.Token < 0 || int(*p.Token) >= b.vocabSize) {
 		return nil, fmt.Errorf("token %d is outside the model's vocabulary", *p.Token)
 	}
-	fields := countSet(len(p.Text), len(p.Regex), len(p.JSONSchema), len(p.Until), len(p.Without), len(p.Sequence), len(p.AnyOf))
+	fields := countSet(len(p.Text), len(p.Regex), len(p.EBNF), len(p.JSONSchema), len(p.Until), len(p.Without), len(p.Sequence), len(p.AnyOf))
 	var id int32
 	var err error
 	switch {
@@ -102,6 +106,8 @@ func (b partBuilder) part(p Part) (*ebnf.Expr, error) {
 		return b.list(ebnf.Choice, p.AnyOf)
 	case p.Regex != "":
 		return &ebnf.Expr{Op: ebnf.Regex, Text: p.Regex}, nil
+	case p.EBNF != "":
+		return b.grammar(p.EBNF)
 	case p.Token != nil:
 		id, err = b.terminal(fmt.Sprint("token ", *p.Token), func() (terminal, error) { return terminal{token: *p.Token}, nil })
 	case len(p.JSONSchema) > 0:
@@ -121,7 +127,32 @@ func (b partBuilder) part(p Part) (*ebnf.Expr, error) {
 	return &ebnf.Expr{Op: ebnf.Terminal, Index: int(id)}, err
 }
 
-func (b partBuilder) json(data []byte) (int32, error) {
+// grammar adds a grammar's rules after those that are there, and returns a call of its root.
+func (b *partBuilder) grammar(text string) (*ebnf.Expr, error) {
+	rules, root, err := ebnf.Parse(text)
+	if err != nil {
+		return nil, fmt.Errorf("grammar: %w", err)
+	}
+	offset, seen := len(b.rules), map[*ebnf.Expr]bool{}
+	var shift func(*ebnf.Expr)
+	shift = func(e *ebnf.Expr) {
+		if seen[e] {
+			return
+		} else if seen[e] = true; e.Op == ebnf.Call {
+			e.Index += offset
+		}
+		for _, sub := range e.Subs {
+			shift(sub)
+		}
+	}
+	for _, rule := range rules {
+		shift(rule.Body)
+	}
+	b.rules = append(b.rules, rules...)
+	return &ebnf.Expr{Op: ebnf.Call, Index: offset + root}, b.budget.Spend(len(text))
+}
+
+func (b *partBuilder) json(data []byte) (int32, error) {
 	return b.terminal("schema "+string(data), func() (terminal, error) {
 		table, err := schema.Compile(b.budget, data)
 		if err != nil {
@@ -132,7 +163,7 @@ func (b partBuilder) json(data []byte) (int32, error) {
 }
 
 // except returns the terminal of the texts that one regex matches and another does not.
-func (b partBuilder) except(expr, other string) (int32, error) {
+func (b *partBuilder) except(expr, other string) (int32, error) {
 	return b.automaton(fmt.Sprintf("except %q %q", expr, other), func() (*dfa.DFA, error) {
 		all, err := dfa.Regex(b.budget, expr)
 		if err != nil {

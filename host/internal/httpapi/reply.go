@@ -16,7 +16,7 @@ type Reply struct {
 // Converse starts the next turn of a conversation. It empties r, whose texts are
 // parts of the body. The reply must be closed.
 func (x *Exchange) Converse(d Delivery, r *turn.Request) (*Reply, error) {
-	if r.ToolChoice.Mode == turn.Required {
+	if r.ToolChoice.Mode == turn.Required || r.Params.Constraint == nil {
 		spellings := Spellings{}
 		maps.Copy(spellings, d.Spellings)
 		d.Spellings, spellings[ConstraintField] = spellings, "tools"

@@ -2,7 +2,7 @@ package turn
 
 import (
 	"encoding/json"
-	"strconv"
+	"slices"
 	"strings"
 
 	"github.com/tidwall/gjson"
@@ -10,34 +10,6 @@ import (
 
 // noParameters is the schema of a function that declares none.
 const noParameters = `{"type":"object","properties":{},"additionalProperties":false}`
-
-// callSchema returns the JSON schema of a call of one of the tools, or with many
-// of a list of such calls. Each tool's parameters become an entry of $defs.
-func callSchema(tools []Tool, many bool) map[string]any {
-	definitions := map[string]json.RawMessage{}
-	calls := make([]any, len(tools))
-	for i, t := range tools {
-		key := "tool" + strconv.Itoa(i)
-		location := "#/$defs/" + key
-		definitions[key] = relocate(gjson.Parse(t.Parameters), location)
-		calls[i] = map[string]any{
-			"type": "object",
-			// A struct keeps the name first, where the model must write it.
-			"properties": struct {
-				Name      any `json:"name"`
-				Arguments any `json:"arguments"`
-			}{map[string]string{"const": t.Name}, map[string]string{"$ref": location}},
-			"required":             []string{"name", "arguments"},
-			"additionalProperties": false,
-		}
-	}
-	schema := map[string]any{"anyOf": calls}
-	if many {
-		schema = map[string]any{"type": "array", "minItems": 1, "items": schema}
-	}
-	schema["$defs"] = definitions
-	return schema
-}
 
 // relocate returns a tool's parameters as the schema of an object that stands at
 // location within another schema, so that its references still reach its own parts.
@@ -58,6 +30,17 @@ func relocate(parameters gjson.Result, location string) json.RawMessage {
 		return true
 	})
 	return append(r.out, '}')
+}
+
+// relocateWithin returns a part of a tool's parameters as a schema of its own. root is
+// the whole of them, relocated to #/$defs/tool.
+func relocateWithin(part gjson.Result, root json.RawMessage) json.RawMessage {
+	if !strings.Contains(part.Raw, `"$ref"`) {
+		return json.RawMessage(part.Raw)
+	}
+	r := relocator{location: "#/$defs/tool", out: slices.Concat([]byte(`{"$ref":"#/$defs/part","$defs":{"tool":`), root, []byte(`,"part":`))}
+	r.schema(part)
+	return append(r.out, "}}"...)
 }
 
 // relocator copies a schema in order, and moves its local references.

@@ -71,6 +71,8 @@ type Tool struct {
 	Name, Description string
 	// Parameters is the JSON schema of the arguments, or "" if there are none.
 	Parameters string
+	// Strict holds the arguments to Parameters even when the model is free to call or not.
+	Strict bool
 	// Definition, if set, is the tool in OpenAI's form as the client wrote it. The
 	// template then sees its keys in their order, with any that are unknown here.
 	Definition string

@@ -43,20 +43,27 @@ type dialect struct {
 	callID func(name string, n int) string
 	// adapt, if set, returns a conversation in a shape that the family's template takes.
 	adapt func(Conversation) Conversation
-	// forceCalls, if set, returns a constraint that allows one call of the tools, or
-	// with many any number above zero, as readCalls reads them.
-	forceCalls func(tools []Tool, many bool) (host.Constraint, error)
+	// form returns calls as the model writes them, and as readCalls reads them.
+	form func(*former) host.Part
+	// untagged, if set, returns the texts that give away a call without an opener.
+	untagged func([]Tool) []string
 
 	// readReasoning reads the reasoning with which a reply begins. It runs on every
 	// reply, and learns from the scanner's thinking what the prompt has decided.
 	readReasoning func(*scanner)
 	// open and close stand round the reasoning. A prompt that ends in one of them
-	// has decided whether the model thinks, and a constraint begins after close.
+	// has decided whether the model thinks, and a constraint leaves the text between them free.
 	open, close string
+	// padding holds the characters that may stand next to them, and belong to neither side.
+	padding string
 	// answerHeader, if set, precedes the content of every reply.
 	answerHeader string
 	// thinksUnasked says that the model thinks even when nothing has written open.
 	thinksUnasked bool
+}
+
+func (d dialect) shownIn(probe string) bool {
+	return d.signature != "" && regexp.MustCompile(d.signature).MatchString(probe)
 }
 
 func callDialects() []dialect {
@@ -87,7 +94,7 @@ func namesOf(among []dialect) (names []string) {
 // whose signature is in the template's text, or else the zero dialect.
 func choose(among []dialect, flag, name, probe string) (dialect, error) {
 	for _, d := range among {
-		if slices.Contains(d.names, name) || name == "" && d.signature != "" && regexp.MustCompile(d.signature).MatchString(probe) {
+		if slices.Contains(d.names, name) || name == "" && d.shownIn(probe) {
 			return d, nil
 		}
 	}
@@ -116,6 +123,10 @@ type syntax struct {
 	thinking         thinking
 	// tools holds the JSON schema of each offered tool's parameters, or "", by its name.
 	tools map[string]string
+	// enforced marks the tools whose arguments a constraint holds to their schema.
+	enforced map[string]bool
+	// objectAnswers means that a reply which begins with a brace has no reasoning.
+	objectAnswers bool
 	// types holds the types of the parameters of the tools that have been called.
 	types map[string]map[string]types
 }

@@ -1,5 +1,7 @@
 package turn
 
+import "github.com/belay-engine/belay/host"
+
 const (
 	dsml                         = "｜DSML｜"
 	dsmlCallsBegin, dsmlCallsEnd = "<" + dsml + "function_calls>", "</" + dsml + "function_calls>"
@@ -11,5 +13,6 @@ func deepSeekV32() dialect {
 	return section{
 		begin: dsmlCallsBegin, end: dsmlCallsEnd, callBegin: "<" + dsml + "invoke name=",
 		readCall: func(s *scanner) bool { return readInvoke(s, dsml) },
+		form:     func(f *former) host.Part { return invoke(f, dsml) },
 	}.dialect(dialect{names: []string{"deepseek_v32"}, signature: dsmlCallsBegin})
 }

@@ -1,10 +1,12 @@
 package turn
 
+import "github.com/belay-engine/belay/host"
+
 // glm is the dialect of GLM-4.5 and later. Before 4.7, a newline follows each part.
 //
 //	<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>
 func glm() dialect {
-	return section{begin: "<tool_call>", end: "</tool_call>", readCall: readGLMCall}.dialect(dialect{
+	return section{begin: "<tool_call>", end: "</tool_call>", single: true, readCall: readGLMCall, form: glmCall}.dialect(dialect{
 		names: []string{"glm45", "glm47"}, signature: `<tool_call>[^<]*<arg_key>`,
 		tags: []string{"<arg_key></arg_key>", "<arg_value></arg_value>"},
 	})
@@ -26,4 +28,14 @@ func readGLMCall(s *scanner) bool {
 	}
 	p.end("</tool_call>")
 	return true
+}
+
+func glmCall(f *former) host.Part {
+	form := parameterForm{
+		head: func(key host.Part, _ bool) host.Part {
+			return sequence(newline(), markup("<arg_key>"), key, markup("</arg_key>"), newline(), markup("<arg_value>"))
+		},
+		tail: markup("</arg_value>"), ends: []string{"</arg_value>"},
+	}
+	return f.anyTool(func(t Tool) host.Part { return sequence(f.name(t), f.parameters(t, form)) })
 }

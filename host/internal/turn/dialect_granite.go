@@ -1,12 +1,17 @@
 package turn
 
+import "github.com/belay-engine/belay/host"
+
 // granite is the dialect of Granite 3: a JSON list of calls follows <|tool_call|>.
 // Granite 3.1 also writes <tool_call>, or begins the reply with the list.
 func granite() dialect {
 	openers := []string{"<|tool_call|>", "<tool_call>"}
 	return dialect{
 		names: []string{"granite"}, signature: `<\|tool_call\|>( followed by a JSON list|\s*\[)`,
-		tags: openers, openers: openers, readCalls: readJSONLists,
+		tags: openers, openers: openers, readCalls: readJSONLists, untagged: argumentKeys,
+		form: func(f *former) host.Part {
+			return sequence(optional(anyOf(markup(openers[0]), markup(openers[1])), gap()), f.jsonList())
+		},
 	}
 }
 
@@ -16,7 +21,7 @@ func graniteReasoning() dialect {
 	return dialect{
 		names: []string{"granite"}, signature: `Here is my thought process|<response></response>`,
 		tags:          []string{"<think></think>", "<response></response>"},
-		readReasoning: readGraniteThought, open: "Here is my thought process:", close: "Here is my response:",
+		readReasoning: readGraniteThought, open: "Here is my thought process:", close: "Here is my response:", padding: space,
 	}
 }
 

@@ -3,6 +3,8 @@ package turn
 import (
 	"slices"
 	"strings"
+
+	"github.com/belay-engine/belay/host"
 )
 
 const (
@@ -18,7 +20,7 @@ func harmony() dialect {
 	return dialect{
 		names: []string{"openai", "openai_gptoss"}, signature: harmonyFunction + "probe",
 		tags:      []string{harmonyStart, harmonyChannel, harmonyMessage, harmonyEnd, harmonyConstrain, harmonyCall},
-		readCalls: readHarmony, readReasoning: readHarmony, adapt: adaptToHarmony,
+		readCalls: readHarmony, readReasoning: readHarmony, adapt: adaptToHarmony, form: harmonyForm,
 		open: harmonyChannel + "analysis" + harmonyMessage, close: harmonyEnd + harmonyStart + Assistant,
 		answerHeader: harmonyChannel + "final" + harmonyMessage,
 	}
@@ -61,6 +63,18 @@ func readHarmonyHeader(s *scanner) (string, bool) {
 	s.accept(tag)
 	// The limit on tokens may fall within a header, which is no content.
 	return header.String(), tag != "" || s.cutShort
+}
+
+// harmonyForm is one call, since a call ends the model's turn. A word to the user may precede it.
+func harmonyForm(f *former) host.Part {
+	commentary := markup(harmonyChannel + "commentary")
+	preamble := optional(commentary, markup(harmonyMessage), host.Part{Without: []string{"<|"}}, markup(harmonyEnd+harmonyStart+Assistant))
+	kind := anyOf(literal(" json"), markup(" "+harmonyConstrain+"json"), markup(harmonyConstrain+"json"))
+	message, recipient := sequence(optional(kind), markup(harmonyMessage)), literal(" "+harmonyFunction)
+	return sequence(preamble, anyOf(
+		sequence(commentary, recipient, f.named(message, literal(""))),
+		sequence(recipient, f.named(sequence(commentary, message), literal(""))),
+	))
 }
 
 // adaptToHarmony fits a conversation to gpt-oss's template. That prints one call of a

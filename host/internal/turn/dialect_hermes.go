@@ -4,7 +4,8 @@ package turn
 // object within <tool_call> tags, anywhere in the reply.
 func hermes() dialect {
 	return section{
-		begin: "<tool_call>", end: "</tool_call>",
+		begin: "<tool_call>", end: "</tool_call>", single: true,
+		form:     (*former).jsonCall,
 		readCall: func(s *scanner) bool { return readJSONCall(s, true) },
 	}.dialect(dialect{
 		// The quote tells it from GLM's instruction, <tool_call>{function-name}.

@@ -3,6 +3,8 @@ package turn
 import (
 	"fmt"
 	"strings"
+
+	"github.com/belay-engine/belay/host"
 )
 
 const (
@@ -15,7 +17,7 @@ const (
 // functions.NAME:NUMBER, and the arguments. The model imitates the ids of past calls,
 // so those must have that form too.
 func kimiK2() dialect {
-	return section{begin: kimiCallsBegin, end: kimiCallsEnd, callBegin: kimiCallBegin, readCall: readKimiCall}.dialect(dialect{
+	return section{begin: kimiCallsBegin, end: kimiCallsEnd, callBegin: kimiCallBegin, readCall: readKimiCall, form: kimiCall}.dialect(dialect{
 		names: []string{"kimi_k2"}, signature: `<\|tool_calls_section_begin\|>`, tags: []string{kimiArguments, kimiCallEnd},
 		callID: func(name string, n int) string { return fmt.Sprintf("functions.%s:%d", name, n) },
 	})
@@ -29,4 +31,8 @@ func readKimiCall(s *scanner) bool {
 	}
 	s.skip(space)
 	return s.accept(kimiArguments) != "" && readArgumentsUntil(s, name, kimiCallEnd)
+}
+
+func kimiCall(f *former) host.Part {
+	return sequence(literal("functions."), f.named(sequence(host.Part{Regex: `:[0-9]{1,6}`}, markup(kimiArguments)), markup(kimiCallEnd)))
 }

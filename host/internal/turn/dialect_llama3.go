@@ -10,12 +10,24 @@ func llama3JSON() dialect {
 	return dialect{
 		names: []string{"llama3_json", "llama4_json"}, signature: `"name":\s*"probe",\s*"parameters":\s*\{\s*"depth"`,
 		tags: []string{pythonTag}, openers: []string{pythonTag}, readCalls: readJSONLists,
-		forceCalls: func(tools []Tool, many bool) (host.Constraint, error) {
-			schema, err := marshal("tools", callSchema(tools, many))
-			return host.Constraint{JSONSchema: schema}, err
+		untagged: argumentKeys,
+		form: func(f *former) host.Part {
+			return sequence(optional(markup(pythonTag)), anyOf(f.calls(f.jsonCall(), sequence(literal(";"), gap())), f.jsonList()))
 		},
 	}
 }
+
+// bareJSON is the dialect of forced calls for a model that has none of its own.
+func bareJSON() dialect {
+	return dialect{readCalls: readJSONLists, form: func(f *former) host.Part {
+		if f.many {
+			return f.jsonList()
+		}
+		return f.jsonCall()
+	}}
+}
+
+func argumentKeys([]Tool) []string { return []string{`"arguments":`, `"parameters":`} }
 
 // readJSONLists reads JSON calls at the start of the reply, and after each opener.
 func readJSONLists(s *scanner) {

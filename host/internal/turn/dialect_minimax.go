@@ -1,5 +1,11 @@
 package turn
 
+import (
+	"fmt"
+
+	"github.com/belay-engine/belay/host"
+)
+
 // miniMaxM2 is the dialect of MiniMax-M2. Within <minimax:tool_call> tags, each call is
 //
 //	<invoke name="NAME"><parameter name="KEY">VALUE</parameter></invoke>
@@ -7,6 +13,7 @@ func miniMaxM2() dialect {
 	return section{
 		begin: "<minimax:tool_call>", end: "</minimax:tool_call>", callBegin: "<invoke name=",
 		readCall: func(s *scanner) bool { return readInvoke(s, "") },
+		form:     func(f *former) host.Part { return invoke(f, "") },
 	}.dialect(dialect{names: []string{"minimax_m2"}, signature: `<minimax:tool_call>`})
 }
 
@@ -40,7 +47,7 @@ func readInvoke(s *scanner, prefix string) bool {
 		allowed := p.key(attribute())
 		if s.accept(` string="true"`) != "" {
 			allowed = stringType
-		} else if s.accept(` string="false"`) != "" {
+		} else if s.accept(` string="false"`) != "" && allowed != jsonText {
 			allowed = anyType &^ stringType
 		}
 		if s.accept(">") == "" || !p.value(allowed, endParameter) {
@@ -51,4 +58,18 @@ func readInvoke(s *scanner, prefix string) bool {
 	p.end(endInvoke)
 	s.closes(endInvoke)
 	return true
+}
+
+// invoke is the form that [readInvoke] reads. With a prefix, parameters state their type.
+func invoke(f *former, prefix string) host.Part {
+	end := "</" + prefix + "parameter>"
+	form := parameterForm{tail: markup(end), ends: []string{end}, head: func(key host.Part, bare bool) host.Part {
+		attribute := ""
+		if prefix != "" {
+			attribute = fmt.Sprintf(` string="%t"`, bare)
+		}
+		return sequence(markup("\n<"+prefix+`parameter name="`), key, literal(`"`+attribute+">"))
+	}}
+	call := f.anyTool(func(t Tool) host.Part { return sequence(f.name(t), literal(`">`), f.parameters(t, form)) })
+	return sequence(literal(`"`), call, newline(), markup("\n</"+prefix+"invoke>"))
 }

@@ -1,5 +1,7 @@
 package turn
 
+import "github.com/belay-engine/belay/host"
+
 const mistralCalls, mistralID, mistralArguments = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
 // mistral is the dialect of Mistral's models. [TOOL_CALLS] precedes a JSON list of calls
@@ -7,7 +9,7 @@ const mistralCalls, mistralID, mistralArguments = "[TOOL_CALLS]", "[CALL_ID]", "
 func mistral() dialect {
 	return dialect{
 		names: []string{"mistral"}, signature: `\[TOOL_CALLS\]`, callID: nineCharacters,
-		tags: []string{mistralCalls, mistralID, mistralArguments}, openers: []string{mistralCalls}, readCalls: readMistral,
+		tags: []string{mistralCalls, mistralID, mistralArguments}, openers: []string{mistralCalls}, readCalls: readMistral, form: mistralForm,
 	}
 }
 
@@ -15,7 +17,7 @@ func mistral() dialect {
 func mistralReasoning() dialect {
 	return dialect{
 		names: []string{"mistral"}, signature: `\[THINK\]`, tags: []string{"[THINK][/THINK]"},
-		readReasoning: readThought, open: "[THINK]", close: "[/THINK]",
+		readReasoning: readThought, open: "[THINK]", close: "[/THINK]", padding: "\n",
 	}
 }
 
@@ -36,4 +38,10 @@ func readMistral(s *scanner) {
 			return readArgumentsUntil(s, name)
 		})
 	}
+}
+
+// mistralForm leaves it to the model which generation's form it writes.
+func mistralForm(f *former) host.Part {
+	between := sequence(optional(markup(mistralID), host.Part{Regex: `[a-zA-Z0-9]{9}`}), markup(mistralArguments))
+	return sequence(markup(mistralCalls), anyOf(sequence(optional(literal(" ")), f.jsonList()), f.calls(f.named(between, literal("")), markup(mistralCalls))))
 }

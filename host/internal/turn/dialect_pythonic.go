@@ -1,6 +1,15 @@
 package turn
 
+import (
+	"slices"
+
+	"github.com/belay-engine/belay/host"
+)
+
 const pythonStart, pythonEnd = "<|python_start|>", "<|python_end|>"
+
+// maxPythonArguments bounds the form of a call, whose size may be quadratic in their number.
+const maxPythonArguments = 64
 
 // pythonic is the dialect of Llama 3.2 and 4 under a template that asks for Python:
 // [NAME(KEY=VALUE, ...), ...]. The list begins the reply, or follows a tag.
@@ -9,6 +18,12 @@ func pythonic() dialect {
 		// Other families put such a list between tags of their own.
 		names: []string{"pythonic", "llama4_pythonic"}, signature: `([^>]|<\|python_start\|>)\[probe\(depth=`,
 		tags: []string{pythonStart, pythonEnd, pythonTag}, openers: []string{pythonStart, pythonTag}, readCalls: readPythonic,
+		form: pythonList, untagged: func(tools []Tool) (beginnings []string) {
+			for _, t := range tools {
+				beginnings = append(beginnings, "["+t.Name+"(")
+			}
+			return beginnings
+		},
 	}
 }
 
@@ -53,6 +68,8 @@ func readPythonCall(s *scanner) bool {
 // quotes every value, and one none.
 func readPythonValue(p *parameters, allowed types) bool {
 	switch p.skip(space); {
+	case allowed == jsonText:
+		return p.literal(p.arguments)
 	case p.peek(`"`, "'") != "" && allowed&stringType == 0:
 		value, ok := readValue(p.scanner)
 		p.arguments(typed(value.Str, allowed))
@@ -63,4 +80,41 @@ func readPythonValue(p *parameters, allowed types) bool {
 		allowed |= nullType
 	}
 	return p.value(allowed, ",", ")")
+}
+
+func pythonList(f *former) host.Part {
+	call := f.anyTool(func(t Tool) host.Part { return sequence(f.name(t), literal("("), pythonArguments(f, t), literal(")")) })
+	return sequence(
+		optional(anyOf(markup(pythonStart), markup(pythonTag))),
+		literal("["), f.calls(call, literal(", ")), literal("]"), optional(markup(pythonEnd)),
+	)
+}
+
+// pythonArguments has values in JSON, which is Python but for its three constants.
+func pythonArguments(f *former, t Tool) host.Part {
+	comma := host.Part{Regex: `, ?`}
+	arguments, open := f.arguments(t)
+	if open {
+		value := anyOf(host.Part{JSONSchema: []byte("{}")}, host.Part{Regex: `True|False|None|'([^'\\]|\\.)*'`})
+		pair := sequence(host.Part{Regex: `\w+=`}, value)
+		return optional(pair, zeroOrMore(comma, pair))
+	}
+	if len(arguments) > maxPythonArguments {
+		f.fail(t, errNeedsJSON)
+		return host.Part{}
+	}
+	// From the last argument back, first is the rest of a list that is empty so far, and
+	// later the rest of one that is not. They share their parts, but grow with each
+	// optional argument that may come first.
+	var first, later host.Part
+	for _, a := range slices.Backward(arguments) {
+		pair := sequence(literal(a.key+"="), a.value)
+		if begun := sequence(pair, later); a.required {
+			first = begun
+		} else {
+			first = anyOf(begun, first)
+		}
+		later = sequence(host.Part{Optional: !a.required, Sequence: []host.Part{comma, pair}}, later)
+	}
+	return first
 }

@@ -7,7 +7,7 @@ import "slices"
 func think() dialect {
 	return dialect{
 		names: []string{"qwen3", "deepseek_v3", "glm45", "glm47", "kimi_k2", "minimax_m2"}, signature: `</?think>`,
-		tags: []string{"<think></think>"}, readReasoning: readThought, open: "<think>", close: "</think>",
+		tags: []string{"<think></think>"}, readReasoning: readThought, open: "<think>", close: "</think>", padding: "\n",
 	}
 }
 
@@ -21,8 +21,11 @@ func deepSeekR1() dialect {
 // readThought reads reasoning between the dialect's tags.
 func readThought(s *scanner) {
 	opens := func() bool { s.skip(space); return s.accept(s.reasoning.open) != "" }
+	if s.objectAnswers && s.peek("{") != "" {
+		return
+	}
 	if s.thinking != doesNotThink && (s.try(opens) || s.thinking == thinks) {
-		readThoughtUntil(s, "\n", s.reasoning.close)
+		readThoughtUntil(s, s.reasoning.padding, s.reasoning.close)
 	}
 }
 

@@ -34,6 +34,7 @@ func (c Config) model(probe string) (m *Model, err error) {
 	if m.reasoning, err = choose(reasoningDialects(), "--reasoning-parser", c.ReasoningParser, probe); err != nil {
 		return nil, err
 	}
+	m.reasons = m.reasoning.thinksUnasked || m.reasoning.answerHeader != "" || m.reasoning.shownIn(probe)
 	if c.TemplateArgs != "" && json.Unmarshal([]byte(c.TemplateArgs), &m.templateArgs) != nil {
 		return nil, fmt.Errorf("--default-chat-template-kwargs must be a JSON object, not %s", c.TemplateArgs)
 	}
@@ -49,9 +50,8 @@ type Model struct {
 	// Either dialect is zero if the model has none.
 	calls, reasoning dialect
 	habits           habits
-	// hybrid means that the template can switch thinking off, so that the model
-	// thinks unless it has.
-	hybrid bool
+	// reasons means that the template, or the dialect itself, says that the model reasons.
+	reasons bool
 	// anyOrder means that the template shows system and user messages wherever they stand.
 	anyOrder bool
 }
@@ -64,8 +64,6 @@ func NewModel(engine *host.Engine, cfg Config) (*Model, error) {
 		return nil, err
 	}
 	m.engine, m.habits, m.anyOrder = engine, habits, takesAnyOrder(engine)
-	opening, _ := m.opening(context.Background(), host.Chat{TemplateArgs: json.RawMessage(`{"enable_thinking":false}`)})
-	m.hybrid = strings.HasSuffix(opening, m.reasoning.close)
 	return m, nil
 }
 
@@ -102,22 +100,23 @@ func (m *Model) thinking(ctx context.Context, chat host.Chat) (thinking, error) 
 	case d.answerHeader != "": // Every reply says what it begins with.
 	case strings.HasSuffix(opening, d.close):
 		return doesNotThink, nil
-	case strings.HasSuffix(opening, d.open), d.thinksUnasked:
+	case strings.HasSuffix(opening, d.open):
 		return thinks, err
 	}
 	return mayThink, err
 }
 
-// forConstraint decides beforehand what a constraint cannot leave to the model. One
-// that waited for thinking that never came would never apply.
-func (m *Model) forConstraint(t thinking) thinking {
-	switch {
-	case t != mayThink:
-		return t
-	case m.hybrid:
+// undecided says whether a reply begins with reasoning if the prompt leaves that open.
+// A constraint cannot wait for the end of reasoning that may not have begun, and offers
+// it only to a model that is known to reason.
+func (m *Model) undecided(constrained bool) thinking {
+	switch d := m.reasoning; {
+	case d.thinksUnasked && !constrained:
 		return thinks
+	case constrained && !m.reasons:
+		return doesNotThink
 	}
-	return doesNotThink
+	return mayThink
 }
 
 // opening returns a prompt that ends as chat's does. The conversation itself is

@@ -9,20 +9,15 @@ import (
 	"github.com/belay-engine/belay/host/internal/budget"
 )
 
-const (
-	// maxForcedToolBytes bounds the parameters of the tools that a call is forced to.
-	// With their white space removed, they must also fit the limit on a schema.
-	maxForcedToolBytes = 1 << 20
-	// parserBytes is the memory of one sample's parser, which is mostly its stack.
-	parserBytes = 8 << 10
-)
+// parserBytes is the memory of one sample's parser, which is mostly its stack.
+const parserBytes = 8 << 10
 
 // Request asks for the next turn of a conversation.
 type Request struct {
 	Conversation
 	ToolChoice ToolChoice
 	// Params says how to sample. Its Constraint is the format of the answer, which
-	// leaves the reasoning free. A forced call takes its place.
+	// leaves the reasoning and the calls free. A forced call takes its place.
 	Params host.Params
 }
 
@@ -52,27 +47,25 @@ func (m *Model) Begin(ctx context.Context, r Request) (host.Request, *Reply, err
 	if err != nil {
 		return host.Request{}, nil, err
 	}
-	s, params := syntax{reasoning: m.reasoning}, r.Params
-	switch {
-	case r.ToolChoice.Mode == Required:
-		s.calls, params.Constraint, err = m.forceCalls(ctx, r)
-	case r.ToolChoice.Mode == Auto && len(r.Tools) > 0:
-		s.calls, err = m.allowCalls(ctx, chat, params.Constraint != nil)
+	s, params, forced := syntax{reasoning: m.reasoning}, r.Params, r.ToolChoice.Mode == Required
+	tools, err := r.callable()
+	if err == nil && len(tools) > 0 {
+		s.calls, err = m.callDialect(ctx, chat, r)
+	}
+	if err == nil {
+		s.thinking, err = m.thinking(ctx, chat)
 	}
 	if err != nil {
 		return host.Request{}, nil, err
 	}
-	if s.thinking, err = m.thinking(ctx, chat); err != nil {
+	if s.thinking == mayThink {
+		s.thinking = m.undecided(forced || params.Constraint != nil)
+	}
+	if params.Constraint, err = s.constrain(ctx, r, tools); err != nil {
 		return host.Request{}, nil, err
 	}
-	if params.Constraint != nil {
-		if s.thinking = m.forConstraint(s.thinking); s.thinking == thinks {
-			params.Constraint = new(*params.Constraint)
-			params.Constraint.After = m.reasoning.close
-		}
-	}
 	params.KeepTags, params.StopOutside = s.markup(), s.besideContent()
-	if r.ToolChoice.Mode == Required {
+	if forced {
 		params.StopOutside = []host.Span{{}} // The reply has no content.
 	}
 
@@ -83,50 +76,43 @@ func (m *Model) Begin(ctx context.Context, r Request) (host.Request, *Reply, err
 	return host.Request{Prompt: chat, Params: params}, newReply(s, samples, r.ToolChoice.Single), nil
 }
 
-// allowCalls returns the dialect of the calls that the model may choose to make.
-// Under a constraint it can make none.
-func (m *Model) allowCalls(ctx context.Context, chat host.Chat, constrained bool) (dialect, error) {
-	if constrained {
-		return dialect{}, m.checkToolsShow(ctx, chat)
+// callable returns the tools that the model may call. Those that it must choose from are strict.
+func (r Request) callable() ([]Tool, error) {
+	switch choice := r.ToolChoice; {
+	case choice.Mode == None:
+		return nil, nil
+	case choice.Mode == Auto:
+		return r.Tools, nil
+	case choice.Name != "":
+		i := slices.IndexFunc(r.Tools, func(t Tool) bool { return t.Name == choice.Name })
+		if i < 0 {
+			return nil, refuse("tool_choice", "names the function %.80q, which is not in tools", choice.Name)
+		}
+		r.Tools = r.Tools[i : i+1]
+	case len(r.Tools) == 0:
+		return nil, refuse("tool_choice", `is "required", but the request has no tools`)
 	}
-	if m.calls.readCalls == nil {
-		return dialect{}, refuse("tools", `cannot be used with tool_choice "auto": the model's chat template writes no tool calls in a form that Belay reads. `+
-			"If the model does, start the server with --tool-call-parser")
+	tools := slices.Clone(r.Tools)
+	for i := range tools {
+		tools[i].Strict = true
 	}
-	return m.calls, m.checkToolsShow(ctx, chat)
+	return tools, nil
 }
 
-// forceCalls returns a constraint that allows only calls, and the dialect that reads them.
-func (m *Model) forceCalls(ctx context.Context, r Request) (dialect, *host.Constraint, error) {
-	tools, choice := r.Tools, r.ToolChoice
-	if choice.Name != "" {
-		i := slices.IndexFunc(tools, func(t Tool) bool { return t.Name == choice.Name })
-		if i < 0 {
-			return dialect{}, nil, refuse("tool_choice", "names the function %.80q, which is not in tools", choice.Name)
+// callDialect returns the dialect of a request's calls. A model without one can make
+// them only under a constraint.
+func (m *Model) callDialect(ctx context.Context, chat host.Chat, r Request) (dialect, error) {
+	d, forced := m.calls, r.ToolChoice.Mode == Required
+	if d.readCalls == nil {
+		if d = bareJSON(); !forced && r.Params.Constraint == nil {
+			return d, refuse("tools", `cannot be used with tool_choice "auto": the model's chat template writes no tool calls in a form that Belay reads. `+
+				"If the model does, start the server with --tool-call-parser")
 		}
-		tools = tools[i : i+1]
 	}
-	size := 0
-	for _, t := range tools {
-		size += len(t.Parameters)
+	if forced {
+		return d, nil
 	}
-	switch {
-	case len(tools) == 0:
-		return dialect{}, nil, refuse("tool_choice", `is "required", but the request has no tools`)
-	case size > maxForcedToolBytes:
-		return dialect{}, nil, refuse("tool_choice", "forces a call of tools whose parameters pass the limit of %d MiB", maxForcedToolBytes>>20)
-	}
-	work, err := budget.FromContext(ctx).Turn(ctx, budget.TextCost(size))
-	if err != nil {
-		return dialect{}, nil, err
-	}
-	defer work.End()
-	d := m.calls
-	if d.forceCalls == nil {
-		d = llama3JSON() // Any model can be made to write bare JSON.
-	}
-	constraint, err := d.forceCalls(tools, choice.Name == "" && !choice.Single)
-	return d, &constraint, err
+	return d, m.checkToolsShow(ctx, chat)
 }
 
 // keep copies what the parsers need of the tools, and counts their memory.

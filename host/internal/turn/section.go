@@ -1,22 +1,29 @@
 package turn
 
+import "github.com/belay-engine/belay/host"
+
 // section is the part of a reply that holds calls. It may stand anywhere in the
 // content, any number of times.
 type section struct {
 	begin, end string
+	// single means that the model writes a section for each call.
+	single bool
 	// callBegin, if set, begins each call. Models at times leave out begin before it.
 	callBegin string
 	// readCall reads one call, after any callBegin. It reports false if it has
 	// written nothing.
 	readCall func(*scanner) bool
+	// form is that of one call, after any callBegin.
+	form func(*former) host.Part
 }
 
-// dialect returns d, with the reader and the openers of the section.
+// dialect returns d, with the reader, the form and the tags of the section.
 func (c section) dialect(d dialect) dialect {
 	d.readCalls, d.openers, d.closer = c.read, []string{c.begin}, c.end
 	if c.callBegin != "" {
 		d.openers = append(d.openers, c.callBegin)
 	}
+	d.form = c.calls
 	d.tags = append(d.tags, c.begin, c.end, c.callBegin)
 	return d
 }
@@ -33,3 +40,15 @@ func (c section) read(s *scanner) {
 		}
 	}
 }
+
+// calls returns the form of a section.
+func (c section) calls(f *former) host.Part {
+	call := sequence(markup(c.callBegin), c.form(f))
+	within := func(p host.Part) host.Part { return sequence(markup(c.begin), newline(), p, newline(), markup(c.end)) }
+	if c.single {
+		return f.calls(within(call), newline())
+	}
+	return within(f.calls(call, newline()))
+}
+
+func newline() host.Part { return optional(literal("\n")) }
