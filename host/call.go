@@ -58,6 +58,9 @@ type call struct {
 	masker  *matcher.Masker
 	arrived time.Time
 	samples []*sample
+	// badWords is the latest request's list, and badTokens the same in tokens.
+	badWords  []string
+	badTokens matcher.BadWords
 }
 
 func (c *call) start(requests []Request) error {
@@ -88,13 +91,19 @@ func (c *call) add(r Request) error {
 	defer turn.End()
 
 	request := scheduler.Request{CacheSalt: p.CacheSalt}
+	if e.cfg.SchedulingPolicy == byPriority {
+		request.Priority = p.Priority
+	}
 	if request.Sampling, err = e.sampling(p); err != nil {
 		return err
 	}
-	if request.Prompt, err = e.encodePrompt(ctx, turn, r.Prompt); err != nil {
+	if request.Prompt, err = e.encodePrompt(ctx, turn, r.Prompt, p); err != nil {
 		return err
 	}
 	if request.MaxTokens, err = e.maxTokens(p, len(request.Prompt)); err != nil {
+		return err
+	}
+	if err := c.encodeBadWords(turn, p.BadWords); err != nil {
 		return err
 	}
 	stops := p.stopSet()
@@ -107,9 +116,13 @@ func (c *call) add(r Request) error {
 		first.scores = &promptScores{told: map[int]bool{}}
 	}
 	if p.Constraint != nil {
-		if err := c.constrain(first, p, turn); err != nil {
-			return err
-		}
+		err = c.constrain(first, p, turn)
+	} else if len(p.BadWords) > 0 {
+		turn.End()
+		err = c.startMasks(first, nil, "")
+	}
+	if err != nil {
+		return err
 	}
 	if err := c.hold(first, stops, max(p.N, 1)); err != nil {
 		return err

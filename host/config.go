@@ -94,6 +94,9 @@ type Config struct {
 	// Seed makes the seeds that the engine gives to unseeded requests repeatable.
 	Seed *int64
 
+	// SchedulingPolicy is "fcfs" (the default), which serves requests in order of
+	// arrival, or "priority", which lets [Params.Priority] come first.
+	SchedulingPolicy string
 	// MaxWaiting bounds the unfinished samples beyond MaxNumSeqs; a call that
 	// would exceed it gets [ErrQueueFull]. By default there is no bound.
 	MaxWaiting int
@@ -108,6 +111,9 @@ type Config struct {
 	// Progress receives a download's progress; by default nobody does.
 	Progress io.Writer
 }
+
+// byPriority is the [Config.SchedulingPolicy] under which priorities count.
+const byPriority = "priority"
 
 // withDefaults checks c and fills in the fields that are the host's to decide.
 func (c Config) withDefaults() (Config, error) {
@@ -150,6 +156,9 @@ func (c Config) withDefaults() (Config, error) {
 
 	if err := cmp.Or(resolveDType("dtype", &c.DType), resolveDType("mamba-ssm-cache-dtype", &c.StateDType)); err != nil {
 		return c, err
+	}
+	if p := c.SchedulingPolicy; p != "" && p != "fcfs" && p != byPriority {
+		return c, fmt.Errorf("--scheduling-policy is %q, but must be fcfs or priority", p)
 	}
 	if c.MaxLogprobs == 0 {
 		c.MaxLogprobs = 20

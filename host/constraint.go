@@ -84,12 +84,20 @@ func (c *call) constrain(s *sample, p Params, turn *budget.Turn) error {
 		// The text begins with a whole character, so it cannot finish one of the prompt's.
 		s.detokenizer.Flush()
 	}
+	return c.startMasks(s, compiled, p.Constraint.After)
+}
+
+// startMasks gives a request's first sample its matcher, for its bad words and for a
+// grammar that may be nil, and the mask of its first token. It needs no turn.
+func (c *call) startMasks(s *sample, compiled *grammar.Grammar, after string) error {
+	e, sampling := c.engine, s.request.Sampling
 	s.masker = c.masker
 	s.matcher = matcher.Start(matcher.Config{
-		Grammar: compiled, Masker: c.masker, After: p.Constraint.After, EOS: e.text.eos, StopTokens: s.request.Sampling.StopTokens,
+		Grammar: compiled, Masker: c.masker, After: after, EOS: e.text.eos, StopTokens: sampling.StopTokens,
+		BadWords: c.badTokens, AllowedTokens: sampling.AllowedTokens,
 		VocabSize: e.info.Model.VocabSize, TokenBytes: e.text.tokenizer.TokenBytes,
 	})
-	err = c.masker.Do(func() (err error) {
+	err := c.masker.Do(func() (err error) {
 		s.masks, err = s.matcher.Mask()
 		return err
 	})
@@ -99,8 +107,11 @@ func (c *call) constrain(s *sample, p Params, turn *budget.Turn) error {
 	return blameConstraint(err)
 }
 
-// blameConstraint turns an error for passing a limit on masks into a [RequestError].
+// blameConstraint turns an error of the masks that the request has caused into a [RequestError].
 func blameConstraint(err error) error {
+	if errors.Is(err, matcher.ErrAllBarred) {
+		return badRequest(badWordsField, "%v", err)
+	}
 	if errors.Is(err, matcher.ErrTooCostly) || errors.Is(err, matcher.ErrTooDeep) {
 		return badRequest(constraintField, "%s cannot be enforced: %v", constraintField, err)
 	}

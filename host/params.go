@@ -43,6 +43,9 @@ type Params struct {
 	LogitBias map[int32]float64
 	// AllowedTokens, unless empty, lists the only tokens that may be picked.
 	AllowedTokens []int32
+	// BadWords lists texts whose tokens the output may not have in a row, be it with
+	// or without a space before them. The model can still spell one with other tokens.
+	BadWords []string
 	// Seed makes sampling repeatable; by default it is random.
 	Seed *int64
 
@@ -71,6 +74,14 @@ type Params struct {
 	// Constraint, if set, restricts the form of the text.
 	Constraint *Constraint
 
+	// TruncatePrompt, if positive, keeps only that many of the prompt's last tokens,
+	// or with TruncateRight of its first. -1 keeps as many as leave room for MaxTokens.
+	TruncatePrompt int
+	TruncateRight  bool
+
+	// Priority counts if [Config.SchedulingPolicy] is "priority". A request with a
+	// lower value starts sooner and is preempted later.
+	Priority int64
 	// CacheSalt keeps the request from sharing cached prefixes with requests
 	// that have another salt.
 	CacheSalt string
@@ -118,6 +129,8 @@ func (e *Engine) sampling(p Params) (plugin.Sampling, error) {
 		check(math.Abs(p.FrequencyPenalty) <= 2, "frequency_penalty", p.FrequencyPenalty, "from -2 to 2"),
 		check(math.Abs(p.PresencePenalty) <= 2, "presence_penalty", p.PresencePenalty, "from -2 to 2"),
 		check(!slices.Contains(p.Stop, ""), "stop", `""`, "a list of strings that are not empty"),
+		check(p.TruncatePrompt >= -1 && p.TruncatePrompt <= e.info.Config.MaxModelLen, "truncate_prompt_tokens", p.TruncatePrompt,
+			fmt.Sprintf("at most the context's %d tokens, or -1 for as many as fit", e.info.Config.MaxModelLen)),
 		e.checkLogprobs("logprobs", logprobs),
 		e.checkLogprobs("prompt_logprobs", promptLogprobs),
 		e.checkTokens("stop_token_ids", p.StopTokens),

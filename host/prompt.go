@@ -45,7 +45,7 @@ type Chat struct {
 
 // Message is one turn of a [Chat].
 type Message struct {
-	// Role is "system", "user", "assistant" or "tool".
+	// Role is "system", "user", "assistant", "tool", or another that the template takes.
 	Role    string
 	Content string
 	// Extra is a JSON object of the message's other members, such as

@@ -84,14 +84,19 @@ func (e *Engine) TokenBytes(token int32) []byte {
 func (e *Engine) maxTextBytes() int { return max(1<<20, 16*e.info.Config.MaxModelLen) }
 
 // encodePrompt returns the tokens of a prompt that leaves room for one more.
-func (e *Engine) encodePrompt(ctx context.Context, turn *budget.Turn, prompt Prompt) ([]int32, error) {
+func (e *Engine) encodePrompt(ctx context.Context, turn *budget.Turn, prompt Prompt, p Params) ([]int32, error) {
 	field := "prompt"
 	if _, ok := prompt.(Chat); ok {
 		field = "messages"
 	}
 	contextLen := e.info.Config.MaxModelLen
 	// Twice the context is cheap to count, and lets most errors give the length.
-	tokens, complete, err := prompt.encode(ctx, encoding{e.text, turn, 2 * contextLen, e.maxTextBytes()})
+	limits := encoding{e.text, turn, 2 * contextLen, e.maxTextBytes()}
+	if p.TruncatePrompt != 0 {
+		limits.maxTokens = 0
+	}
+	tokens, complete, err := prompt.encode(ctx, limits)
+	tokens = p.truncate(tokens, contextLen)
 	switch {
 	case errors.Is(err, errTextTooLong):
 		return nil, tooLong(field, contextLen, "the prompt's text passes the limit of %d bytes for it. Shorten the prompt", e.maxTextBytes())
@@ -105,6 +110,21 @@ func (e *Engine) encodePrompt(ctx context.Context, turn *budget.Turn, prompt Pro
 		return nil, badRequest(field, "the prompt is empty, and this model's tokenizer adds no token to begin with")
 	}
 	return tokens, e.checkTokens(field, tokens)
+}
+
+// truncate returns the tokens that TruncatePrompt keeps, in memory that does not hold the rest.
+func (p Params) truncate(tokens []int32, contextLen int) []int32 {
+	keep := p.TruncatePrompt
+	if keep < 0 {
+		keep = max(contextLen-max(p.MaxTokens, 1), 1)
+	}
+	switch {
+	case keep == 0 || len(tokens) <= keep:
+		return tokens
+	case p.TruncateRight:
+		return slices.Clone(tokens[:keep])
+	}
+	return slices.Clone(tokens[len(tokens)-keep:])
 }
 
 // encoding is the work of turning one prompt into tokens. A limit of zero is none.

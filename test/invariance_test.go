@@ -59,6 +59,10 @@ func workloads() *rapid.Generator[[]host.Request] {
 			case 1:
 				p.Constraint, p.Stop = &host.Constraint{Regex: `(qz|qqj){12,40}`}, []string{"jqqjqqjq"}
 			}
+			if p.AllowedTokens == nil && rapid.Bool().Draw(t, "bad words") {
+				p.BadWords = []string{"qzqzqz", "e"}
+			}
+			p.Priority = rapid.Int64Range(-1, 1).Draw(t, "priority")
 			if rapid.IntRange(0, 3).Draw(t, "prompt logprobs") == 3 {
 				p.PromptLogprobs = new(1)
 			}
@@ -105,6 +109,9 @@ func checkAnySchedule(t *testing.T, name string) {
 		cfg.DisablePrefixCaching = i%4 == 3
 		if i%2 == 0 {
 			cfg.SpeculativeConfig = fourDrafts
+		}
+		if i > 4 {
+			cfg.SchedulingPolicy = "priority"
 		}
 		if i == 4 {
 			cfg.DisableChunkedPrefill, cfg.MaxNumBatchedTokens = true, invarianceContext

@@ -1,5 +1,5 @@
-// Package matcher keeps one sample within a grammar: it follows the sample's
-// tokens, and says which may come next.
+// Package matcher keeps one sample within a grammar and clear of bad words: it
+// follows the sample's tokens, and says which may come next.
 package matcher
 
 import (
@@ -19,7 +19,11 @@ var ErrTooDeep = fmt.Errorf("the output nests so deeply that its open alternativ
 
 // Config describes a constrained request.
 type Config struct {
-	Grammar *grammar.Grammar
+	// Grammar may be nil, which leaves the text free but for BadWords.
+	Grammar  *grammar.Grammar
+	BadWords BadWords
+	// AllowedTokens, unless empty, lists the only tokens that the plugin will pick.
+	AllowedTokens []int32
 	// Masker computes the masks. Matcher's methods must be called within its Do.
 	Masker *Masker
 	// After is a marker up to which the text is free, or is empty.
@@ -41,15 +45,23 @@ type Matcher struct {
 	// so far, in which it may have begun.
 	free bool
 	tail string
+	// recent holds the latest tokens, in which a bad word may have begun.
+	recent []int32
 }
 
 // Start returns the place before the first token.
 func Start(cfg Config) Matcher {
+	if cfg.Grammar == nil {
+		return Matcher{cfg: &cfg}
+	}
 	return Matcher{cfg: &cfg, state: cfg.Grammar.Start(), free: cfg.After != ""}
 }
 
 // Next returns the place after a token that does not end the request.
 func (m Matcher) Next(token int32) (Matcher, error) {
+	if m.recent = m.cfg.BadWords.remember(m.recent, token); m.cfg.Grammar == nil {
+		return m, nil
+	}
 	var ok bool
 	if !m.free {
 		if m.state, ok = m.state.Next(token); !ok {
@@ -78,12 +90,29 @@ func (m Matcher) Next(token int32) (Matcher, error) {
 func (m Matcher) Mask() ([]uint32, error) { return m.mask(m.cfg.Masker.mask) }
 
 func (m Matcher) mask(compute func(grammar.State, []uint32) (bool, error)) ([]uint32, error) {
+	mask, err := m.grammarMask(compute)
+	if mask == nil || len(m.cfg.BadWords.words) == 0 {
+		return mask, err
+	}
+	switch m.cfg.BadWords.bar(mask, m.recent); {
+	case allowsAny(mask, m.cfg.AllowedTokens):
+		return mask, nil
+	case m.cfg.Grammar != nil && !m.free && m.state.Accepting():
+		return nil, nil
+	}
+	return nil, ErrAllBarred
+}
+
+func (m Matcher) grammarMask(compute func(grammar.State, []uint32) (bool, error)) ([]uint32, error) {
 	mask := make([]uint32, (m.cfg.VocabSize+31)/32)
-	if m.free {
+	if m.free || m.cfg.Grammar == nil {
 		for i := range mask {
 			mask[i] = ^uint32(0)
 		}
 		mask[len(mask)-1] >>= 32*len(mask) - m.cfg.VocabSize
+		if m.cfg.Grammar == nil {
+			return mask, nil
+		}
 		for _, token := range m.cfg.EOS {
 			mask[token/32] &^= 1 << (token % 32)
 		}

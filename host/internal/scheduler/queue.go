@@ -1,7 +1,9 @@
 package scheduler
 
 import (
+	"cmp"
 	"container/list"
+	"slices"
 
 	"github.com/belay-engine/belay/plugin"
 )
@@ -9,7 +11,7 @@ import (
 // call is the sequences that were asked for together. Calls share the batch, so
 // that one with a thousand samples does not shut out those that come after it.
 type call struct {
-	id      plugin.RequestID
+	callKey
 	waiting list.List     // of *sequence, oldest first
 	queued  *list.Element // its place in the queue, while it has waiting sequences
 	// open counts its unfinished sequences, running those that run, and admitted
@@ -17,29 +19,51 @@ type call struct {
 	open, running, admitted int
 }
 
-// queue holds the waiting sequences. Calls are served in order of arrival, except
-// that each goes to the back after share sequences, and is passed over while it
-// runs as many.
+// callKey tells calls apart. Sequences of different priorities are in different calls.
+type callKey struct {
+	id       plugin.RequestID
+	priority int64
+}
+
+// queue holds the waiting sequences, lowest priority value first. The calls of one
+// priority are served in order of arrival, except that each goes to the back after
+// share sequences, and is passed over while it runs as many.
 type queue struct {
-	share int
-	calls map[plugin.RequestID]*call
-	order list.List // of the *call that have waiting sequences
+	share  int
+	calls  map[callKey]*call
+	levels []*level // sorted by priority
+}
+
+// level lists the calls of one priority that have waiting sequences. It is never empty.
+type level struct {
+	priority int64
+	order    list.List // of *call
+}
+
+func (q *queue) findLevel(priority int64) (int, bool) {
+	return slices.BinarySearchFunc(q.levels, priority, func(l *level, p int64) int { return cmp.Compare(l.priority, p) })
+}
+
+// orderOf returns the list in which a call waits, which it makes if need be.
+func (q *queue) orderOf(c *call) *list.List {
+	i, found := q.findLevel(c.priority)
+	if !found {
+		q.levels = slices.Insert(q.levels, i, &level{priority: c.priority})
+	}
+	return &q.levels[i].order
 }
 
 // add queues a new sequence.
 func (q *queue) add(seq *sequence) {
-	id := seq.Call
-	if id == 0 {
-		id = seq.ID
+	key := callKey{cmp.Or(seq.Call, seq.ID), seq.Priority}
+	if q.calls[key] == nil {
+		q.calls[key] = &call{callKey: key}
 	}
-	if q.calls[id] == nil {
-		q.calls[id] = &call{id: id}
-	}
-	c := q.calls[id]
+	c := q.calls[key]
 	c.open++
 	seq.call, seq.queued = c, c.waiting.PushBack(seq)
 	if c.queued == nil {
-		c.queued = q.order.PushBack(c)
+		c.queued = q.orderOf(c).PushBack(c)
 	}
 }
 
@@ -48,7 +72,7 @@ func (q *queue) putBack(seq *sequence) {
 	c := seq.call
 	seq.queued = insert(&c.waiting, seq, func(other *sequence) bool { return other.ID > seq.ID })
 	if c.queued == nil {
-		c.queued = insert(&q.order, c, func(other *call) bool { return other.id > c.id })
+		c.queued = insert(q.orderOf(c), c, func(other *call) bool { return other.id > c.id })
 	}
 }
 
@@ -63,10 +87,19 @@ func insert[T any](l *list.List, value T, later func(T) bool) *list.Element {
 }
 
 // next returns the sequence to admit next, or nil.
-func (q *queue) next() (seq *sequence) {
-	for e := q.order.Front(); e != nil; e = e.Next() {
+func (q *queue) next() *sequence {
+	for _, l := range q.levels {
+		if seq := l.next(q.share); seq != nil {
+			return seq
+		}
+	}
+	return nil
+}
+
+func (l *level) next(share int) (seq *sequence) {
+	for e := l.order.Front(); e != nil; e = e.Next() {
 		c := e.Value.(*call)
-		if first := c.firstUnpaused(); first != nil && c.running < q.share {
+		if first := c.firstUnpaused(); first != nil && c.running < share {
 			return first
 		} else if seq == nil {
 			seq = first
@@ -90,7 +123,7 @@ func (q *queue) start(seq *sequence) {
 	c := seq.call
 	if c.admitted++; c.admitted >= q.share && c.queued != nil {
 		c.admitted = 0
-		q.order.MoveToBack(c.queued)
+		q.orderOf(c).MoveToBack(c.queued)
 	}
 }
 
@@ -98,7 +131,7 @@ func (q *queue) start(seq *sequence) {
 func (q *queue) finish(seq *sequence) {
 	q.remove(seq)
 	if seq.call.open--; seq.call.open == 0 {
-		delete(q.calls, seq.call.id)
+		delete(q.calls, seq.call.callKey)
 	}
 }
 
@@ -108,8 +141,12 @@ func (q *queue) remove(seq *sequence) {
 	}
 	c := seq.call
 	c.waiting.Remove(seq.queued)
-	if seq.queued = nil; c.waiting.Len() == 0 {
-		q.order.Remove(c.queued)
-		c.queued = nil
+	if seq.queued = nil; c.waiting.Len() > 0 {
+		return
+	}
+	i, _ := q.findLevel(c.priority)
+	q.levels[i].order.Remove(c.queued)
+	if c.queued = nil; q.levels[i].order.Len() == 0 {
+		q.levels = slices.Delete(q.levels, i, i+1)
 	}
 }

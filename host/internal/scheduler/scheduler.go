@@ -1,11 +1,12 @@
 // Package scheduler decides which tokens each step computes: continuous
-// batching, first come first served within a share for each call, with chunked prefill under a token budget,
-// prefix caching, and preemption by recompute.
+// batching, by priority and then first come first served within a share for each call,
+// with chunked prefill under a token budget, prefix caching, and preemption by recompute.
 package scheduler
 
 import (
 	"errors"
 	"slices"
+	"sort"
 	"time"
 
 	"github.com/belay-engine/belay/host/internal/kvcache"
@@ -51,11 +52,11 @@ type Scheduler struct {
 
 	sequences map[plugin.RequestID]*sequence
 	waiting   queue
-	running   []*sequence // in order of admission
+	running   []*sequence // by priority, then in order of admission
 	suspects  []*sequence // each to run alone, in turn; see Recover
 	finished  []plugin.RequestID
-	// shutOut says that the last step had no room for a call that runs less than its share.
-	shutOut bool
+	// shutOut, if set, is a call that runs less than its share, and had no room in the last step.
+	shutOut *call
 
 	step     plugin.Step
 	inFlight map[plugin.RequestID]assignment
@@ -87,7 +88,7 @@ func New(cfg Config) *Scheduler {
 		cache: kvcache.New(kvcache.Config{
 			Groups: cfg.Groups, PrefixCaching: cfg.PrefixCaching, ChunkedPrefill: cfg.ChunkedPrefill, MaxChunk: cfg.MaxNumBatchedTokens,
 		}),
-		waiting:   queue{share: max(1, cfg.MaxNumSeqs/4), calls: map[plugin.RequestID]*call{}},
+		waiting:   queue{share: max(1, cfg.MaxNumSeqs/4), calls: map[callKey]*call{}},
 		sequences: map[plugin.RequestID]*sequence{},
 		inFlight:  map[plugin.RequestID]assignment{},
 	}
@@ -162,14 +163,15 @@ func (s *Scheduler) Observe(took time.Duration) {
 }
 
 // makeRoom preempts the youngest sequence of a call that runs more than its share,
-// if another call was shut out.
+// if another call that is at least as urgent was shut out.
 func (s *Scheduler) makeRoom() {
-	if !s.shutOut {
+	shutOut := s.shutOut
+	if shutOut == nil {
 		return
 	}
-	s.shutOut = false
+	s.shutOut = nil
 	for _, seq := range slices.Backward(s.running) {
-		if seq.call.running > s.waiting.share {
+		if seq.call.running > s.waiting.share && seq.Priority >= shutOut.priority {
 			s.requeue(seq)
 			s.stats.Preemptions++
 			return
@@ -177,9 +179,9 @@ func (s *Scheduler) makeRoom() {
 	}
 }
 
-// continueRunning schedules the running sequences, oldest first, and returns
-// what is left of the budget. When blocks run out the youngest gives way, so
-// the oldest always advances.
+// continueRunning schedules the running sequences in their order, and returns
+// what is left of the budget. When blocks run out the last gives way, so
+// the first always advances.
 func (s *Scheduler) continueRunning(budget int) int {
 	for i := 0; i < len(s.running) && budget > 0; i++ {
 		seq := s.running[i]
@@ -235,7 +237,9 @@ func (s *Scheduler) admitWaiting(budget int) {
 			hit, err = s.cache.Admit(&seq.table, seq.tokens, seq.maxHit(), seq.horizon())
 		}
 		if err != nil {
-			s.shutOut = errors.Is(err, kvcache.ErrNoRoom) && seq.call.running < s.waiting.share
+			if errors.Is(err, kvcache.ErrNoRoom) && seq.call.running < s.waiting.share {
+				s.shutOut = seq.call
+			}
 			return
 		}
 		if !s.cfg.ChunkedPrefill && len(seq.tokens)-hit > budget {
@@ -266,7 +270,8 @@ func (s *Scheduler) start(seq *sequence, hit int) {
 	s.waiting.start(seq)
 	seq.status, seq.computed = running, hit
 	seq.call.running++
-	s.running = append(s.running, seq)
+	place := sort.Search(len(s.running), func(i int) bool { return s.running[i].Priority > seq.Priority })
+	s.running = slices.Insert(s.running, place, seq)
 	if !seq.admitted && s.cfg.PrefixCaching {
 		s.stats.PrefixQueries += uint64(len(seq.tokens))
 		s.stats.PrefixHits += uint64(hit)

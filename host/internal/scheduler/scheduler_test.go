@@ -100,6 +100,7 @@ func checkWorkloads(t *testing.T, kinds []plugin.CacheKind) {
 			cfg.MinPacedChunk = rapid.IntRange(0, 4).Draw(t, "paced chunk")
 		}
 		h := newHarness(t, cfg)
+		spread := rapid.Int64Range(0, 1).Draw(t, "spread of priorities")
 		var requests []Request
 		ended, paused := map[plugin.RequestID]bool{}, map[plugin.RequestID]bool{}
 		add := func(t *rapid.T) {
@@ -115,6 +116,7 @@ func checkWorkloads(t *testing.T, kinds []plugin.CacheKind) {
 			if r.Call = r.ID; len(requests) > 0 && rapid.Bool().Draw(t, "same call") {
 				r.Call = requests[len(requests)-1].Call
 			}
+			r.Priority = rapid.Int64Range(-spread, spread).Draw(t, "priority")
 			r.Sampling.PromptLogprobs = rapid.IntRange(0, 3).Draw(t, "prompt logprobs") == 3
 			if rapid.IntRange(0, 3).Draw(t, "stops") == 3 {
 				r.Sampling.StopTokens = []int32{3}
@@ -130,6 +132,7 @@ func checkWorkloads(t *testing.T, kinds []plugin.CacheKind) {
 					for id := range step.Scheduled() {
 						require.False(t, paused[id], "a paused request runs")
 					}
+					h.checkAdmissions(step)
 					h.complete(step)
 				}
 			}
@@ -181,6 +184,63 @@ func checkWorkloads(t *testing.T, kinds []plugin.CacheKind) {
 			}
 		}
 	})
+}
+
+// checkAdmissions fails if a step starts a request while a more urgent one could have started.
+func (h *harness) checkAdmissions(step *plugin.Step) {
+	var started []plugin.RequestID
+	for _, r := range step.New {
+		started = append(started, r.ID)
+	}
+	for _, r := range step.Cached {
+		if r.Resumed {
+			started = append(started, r.ID)
+		}
+	}
+	for _, other := range h.sequences {
+		for _, id := range started {
+			if other.status == waiting && !other.paused && len(h.suspects) == 0 {
+				require.LessOrEqual(h.worker.t, h.sequences[id].Priority, other.Priority, "request %d starts before %d", id, other.ID)
+			}
+		}
+	}
+}
+
+func TestALowerPriorityValueStartsSoonerAndIsPreemptedLater(t *testing.T) {
+	cfg := roomy()
+	cfg.MaxNumSeqs = 1
+	h := newHarness(t, cfg)
+	for i, priority := range []int64{5, 0, -3, 5, 0} {
+		r := request(i+1, 4, 2)
+		r.Priority = priority
+		h.Add(r)
+	}
+	h.drain()
+	assert.Equal(t, []plugin.RequestID{3, 2, 5, 1, 4}, h.finished)
+
+	// Both start, but each needs the whole pool to finish.
+	cfg.MaxNumSeqs, cfg.Groups[0].NumBlocks = 8, 4
+	h = newHarness(t, cfg)
+	h.Add(request(1, 10, 50))
+	h.complete(h.Schedule())
+	urgent := request(2, 10, 50)
+	urgent.Priority = -1
+	h.Add(urgent)
+	h.expect(t, []string{"1:10+1", "2:0+10"})
+	h.drain()
+	assert.Equal(t, []plugin.RequestID{2, 1}, h.finished)
+}
+
+func TestACallWithManySamplesDoesNotGiveWayToALessUrgentOne(t *testing.T) {
+	h := newHarness(t, roomy())
+	many := request(1, 4, 10)
+	for many.Call, many.Priority = 1, -1; many.ID <= 8; many.ID++ {
+		h.Add(many)
+	}
+	h.Add(request(9, 4, 1))
+	h.drain()
+	assert.Zero(t, h.Stats().Preemptions)
+	assert.EqualValues(t, 9, h.finished[8])
 }
 
 func TestDecodesGoFirstAndAPromptTakesTheRestOfTheBudget(t *testing.T) {

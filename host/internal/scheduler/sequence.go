@@ -15,6 +15,9 @@ type Request struct {
 	// Call is the ID of the first request of those that were asked for together,
 	// or zero for one that is alone.
 	Call plugin.RequestID
+	// Priority orders requests before arrival does. A lower value is admitted
+	// sooner and preempted later.
+	Priority int64
 	// Prompt has at least one token, and fits in the pool with MaxTokens more.
 	// Nobody may change it.
 	Prompt []int32

@@ -203,4 +203,5 @@ func (h *harness) drain() {
 	require.Zero(h.worker.t, h.Stats().KVUsage)
 	require.Zero(h.worker.t, h.Stats().Running)
 	require.Empty(h.worker.t, h.worker.requests)
+	require.Empty(h.worker.t, h.waiting.levels)
 }

@@ -81,7 +81,6 @@ func Table() []Feature {
 		{"flags for the hub", "set HF_HUB_CACHE or HF_TOKEN", flags("download-dir= hf-token=")},
 		{"embedding or pooling models", "", flags(`runner=auto|generate task=auto|generate convert=auto pooler-config=
 			override-pooler-config= enable-prompt-embeds`)},
-		{"priority scheduling", "", flags("scheduling-policy=fcfs")},
 		{"such limit on the queue", "use --max-waiting", flags("max-num-queued-reqs= max-num-queued-tokens=")},
 		{"short forms for speculation", "use --speculative-config", flags(`spec-method= spec-model= spec-tokens= speculative-model=
 			num-speculative-tokens=`)},
