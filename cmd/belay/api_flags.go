@@ -39,22 +39,14 @@ type apiConfig struct {
 	api    openai.Config
 }
 
-func (f apiFlags) config(model string, engine engineFlags, keys, origins []string, log *slog.Logger, con console) (apiConfig, error) {
+// config completes api, which says who may call.
+func (f apiFlags) config(model string, engine engineFlags, api openai.Config, log *slog.Logger, con console) (apiConfig, error) {
 	if model == "" {
 		return apiConfig{}, errors.New("no model: give a checkpoint's folder or hub name before the flags, or with --model")
 	}
-	api := openai.Config{
-		ModelNames:       f.ServedModelName,
-		Root:             model,
-		APIKeys:          keys,
-		ToolCallParser:   f.ToolCallParser,
-		ReasoningParser:  f.ReasoningParser,
-		TemplateArgs:     f.DefaultChatTemplateKwargs,
-		MaxRequestMemory: int64(f.MaxRequestMemory),
-		AllowedOrigins:   origins,
-		Version:          buildinfo.Version(),
-		Logger:           log,
-	}
+	api.ModelNames, api.Root = f.ServedModelName, model
+	api.ToolCallParser, api.ReasoningParser, api.TemplateArgs = f.ToolCallParser, f.ReasoningParser, f.DefaultChatTemplateKwargs
+	api.MaxRequestMemory, api.Version, api.Logger = int64(f.MaxRequestMemory), buildinfo.Version(), log
 	if err := api.Validate(); err != nil {
 		return apiConfig{}, err
 	}

@@ -73,14 +73,14 @@ func (w *wait) UnmarshalText(text []byte) error {
 	return nil
 }
 
-// originList is a JSON array of web origins, as vLLM takes them, or a single one.
-type originList struct{ origins []string }
+// nameList is a JSON array of strings, as vLLM's CORS flags take them, or a single one.
+type nameList struct{ names []string }
 
-func (l *originList) UnmarshalText(text []byte) error {
+func (l *nameList) UnmarshalText(text []byte) error {
 	if !bytes.HasPrefix(bytes.TrimSpace(text), []byte("[")) {
-		l.origins = []string{string(text)}
-	} else if json.Unmarshal(text, &l.origins) != nil {
-		return fmt.Errorf(`expected a JSON array such as ["http://localhost:3000"], but got %s`, text)
+		l.names = []string{string(text)}
+	} else if json.Unmarshal(text, &l.names) != nil {
+		return fmt.Errorf(`expected a JSON array of strings, such as ["*"], but got %s`, text)
 	}
 	return nil
 }

@@ -32,13 +32,24 @@ type listenFlags struct {
 	Port   int      `default:"8000" help:"Port to listen on; 0 takes a free one, and logs it."`
 	APIKey []string `name:"api-key" nargs:"+" sep:"none" placeholder:"KEY" help:"Keys of which a request must bear one (default: VLLM_API_KEY, else none)."`
 
-	AllowedOrigins originList `placeholder:"JSON" help:"Web origins whose pages may use the server, such as [\"http://localhost:3000\"], or [\"*\"] for all (default: none)."`
-	MaxConnections size       `placeholder:"N" help:"Most open connections, if the limit on open files allows them (default: 5000)."`
+	AllowedOrigins   nameList `placeholder:"JSON" help:"Web origins whose pages may use the server, such as [\"http://localhost:3000\"], or [\"*\"] for all (default: none)."`
+	AllowedMethods   nameList `placeholder:"JSON" help:"Methods that those pages may use, such as [\"GET\",\"POST\"] (default: all)."`
+	AllowedHeaders   nameList `placeholder:"JSON" help:"Headers that those pages may send besides Content-Type, such as [\"Authorization\"] (default: all)."`
+	AllowCredentials bool     `negatable:"" help:"Let those pages send cookies and client certificates."`
+	MaxConnections   size     `placeholder:"N" help:"Most open connections, if the limit on open files allows them (default: 5000)."`
 
 	SSLCertfile string `name:"ssl-certfile" placeholder:"FILE" help:"PEM certificate chain; turns TLS on."`
 	SSLKeyfile  string `name:"ssl-keyfile" placeholder:"FILE" help:"PEM private key (default: in the certificate's file)."`
 	SSLCACerts  string `name:"ssl-ca-certs" placeholder:"FILE" help:"PEM certificates of the authorities that vouch for clients."`
 	SSLCertReqs int    `name:"ssl-cert-reqs" default:"0" enum:"0,1,2" help:"A client's certificate is 0: not asked for, 1: checked if given, 2: required."`
+}
+
+// access returns the settings of the API that say who may call.
+func (f listenFlags) access() openai.Config {
+	return openai.Config{
+		APIKeys: f.keys(), AllowedOrigins: f.AllowedOrigins.names,
+		AllowedMethods: f.AllowedMethods.names, AllowedHeaders: f.AllowedHeaders.names, AllowCredentials: f.AllowCredentials,
+	}
 }
 
 func (f listenFlags) keys() []string {

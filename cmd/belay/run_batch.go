@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/belay-engine/belay/host/openai"
 	"github.com/belay-engine/belay/host/openai/batch"
 )
 
@@ -25,7 +26,7 @@ type runBatchCmd struct {
 func (c *runBatchCmd) Run(con console) (err error) {
 	ctx, stop := untilSignal()
 	defer stop()
-	cfg, err := c.API.config(c.Model, c.Engine, nil, nil, c.Log.timedLogger(con.err), con)
+	cfg, err := c.API.config(c.Model, c.Engine, openai.Config{}, c.Log.timedLogger(con.err), con)
 	if err != nil {
 		return err
 	}

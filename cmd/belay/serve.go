@@ -46,7 +46,7 @@ func (c *serveCmd) Run(con console) error {
 	defer stop()
 
 	log := c.Log.timedLogger(con.err)
-	cfg, err := c.API.config(c.Model, c.Engine, c.Listen.keys(), c.Listen.AllowedOrigins.origins, log, con)
+	cfg, err := c.API.config(c.Model, c.Engine, c.Listen.access(), log, con)
 	if err != nil {
 		return err
 	}

@@ -314,7 +314,7 @@ func TestServeSpeaksTLSAndChecksClients(t *testing.T) {
 func TestIdleConnectionsLeaveTheDescriptorsToRestartThePlugin(t *testing.T) {
 	t.Parallel()
 	m := fixture.Load(t, "llama")
-	m.WriteFile(t, "serve.yaml", []byte("allowed-origins:\n  - http://localhost:3000\n"))
+	m.WriteFile(t, "serve.yaml", []byte("allowed-origins:\n  - http://localhost:3000\nallowed-methods:\n  - GET\n  - POST\nallow-credentials: true\n"))
 	cmd := serveCommand(t, m.Dir, "--config", m.Path("serve.yaml"))
 	cmd.Path, cmd.Args = "/bin/sh", append([]string{"sh", "-c", `ulimit -n 256 && exec "$@"`, "sh", cmd.Path}, cmd.Args[1:]...)
 	s := startCommand(t, cmd)
@@ -332,6 +332,7 @@ func TestIdleConnectionsLeaveTheDescriptorsToRestartThePlugin(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, health.Body.Close())
 	assert.Equal(t, "http://localhost:3000", health.Header.Get("Access-Control-Allow-Origin"))
+	assert.Equal(t, "true", health.Header.Get("Access-Control-Allow-Credentials"))
 
 	require.NoError(t, syscall.Kill(plugin, syscall.SIGKILL))
 	assert.Regexp(t, `"finish_reason":"length".*\n\ndata: \[DONE\]\n\n$`, bodyOf(t, reply))

@@ -16,6 +16,8 @@ type chatRequest struct {
 	options
 	turn             turn.Request
 	includeReasoning bool
+	// prefill is the text that echo puts before each reply.
+	prefill string
 }
 
 func (a *api) chat(x *httpapi.Exchange) error {
@@ -23,8 +25,15 @@ func (a *api) chat(x *httpapi.Exchange) error {
 	if err := x.ReadRequest(httpapi.BodyLimit{Bytes: httpapi.MaxBodyBytes, Values: httpapi.MaxChatValues}, r.decode); err != nil {
 		return err
 	}
+	return a.answerChat(x, &r)
+}
+
+func (a *api) answerChat(x *httpapi.Exchange, r *chatRequest) error {
+	if err := holdText(x, len(r.prefill)); err != nil {
+		return err
+	}
 	f := &chatEncoder{
-		chatRequest: &r, base: a.newCompletion(x, "chatcmpl-"), vocabulary: vocabulary{a.Engine, r.tokensAsIDs},
+		chatRequest: r, base: a.newCompletion(x, "chatcmpl-"), vocabulary: vocabulary{a.Engine, r.tokensAsIDs},
 		named: r.turn.ToolChoice.Name != "",
 	}
 	r.turn.Params = r.takeParams()
@@ -53,8 +62,19 @@ func (r *chatRequest) decode(body httpapi.Object) {
 	} else if count != 0 {
 		top.Fail("needs logprobs to be true")
 	}
-	if echo := body.Get("echo"); echo.Boolean(false) {
-		echo.Fail("is not supported in a chat: use /v1/completions")
+	if echo := body.Get("echo"); echo.Boolean(false) && body.Err() == nil {
+		r.decodeEcho(echo)
+	}
+}
+
+// decodeEcho keeps the last message's text, if the reply has its role or adds no turn of its own.
+func (r *chatRequest) decodeEcho(echo httpapi.Value) {
+	last := r.turn.Messages[len(r.turn.Messages)-1]
+	if last.Role == turn.Assistant || r.turn.NoGenerationPrompt || r.turn.ContinueFinalMessage {
+		r.prefill = strings.Clone(last.Text())
+	}
+	if len(r.prefill)*r.params.N > maxEchoBytes {
+		echo.Fail("would repeat more than the limit of %d MiB of prompts: lower n", maxEchoBytes>>20)
 	}
 }
 
@@ -125,7 +145,7 @@ func (f *chatEncoder) sendWhole(x *httpapi.Exchange, reply *httpapi.Reply) error
 		return err
 	}
 	response := f.base.with("chat.completion")
-	response.promptDetails, response.Usage = f.promptDetails(f.vocabulary, answers[0].Output), newUsage(x.Usage)
+	response.promptDetails, response.Usage = new(f.promptDetails(f.vocabulary, answers[0].Output)), newUsage(x.Usage)
 	response.Choices = httpapi.ListOf(answers, func(answer turn.Answer) any {
 		var texts, thoughts []string
 		var calls []toolCall
@@ -141,8 +161,8 @@ func (f *chatEncoder) sendWhole(x *httpapi.Exchange, reply *httpapi.Reply) error
 		}
 		c := f.choice(answer.Output)
 		c.Message = &chatMessage{Role: turn.Assistant, chatExtras: f.extras(strings.Join(thoughts, ""), calls)}
-		if len(texts) > 0 || c.Message.Reasoning == "" && len(calls) == 0 {
-			c.Message.Content = new(strings.Join(texts, ""))
+		if len(texts) > 0 || f.prefill != "" || c.Message.Reasoning == "" && len(calls) == 0 {
+			c.Message.Content = new(f.prefill + strings.Join(texts, ""))
 		}
 		return c
 	})
@@ -158,8 +178,8 @@ func (f *chatEncoder) sendSteps(x *httpapi.Exchange, reply *httpapi.Reply) error
 			var chunks []completion
 			first, last := step[0], step[len(step)-1]
 			if first.Kind == turn.Start {
-				opening := f.base.with(chatChunk, chatChoice{choice: choice{Index: first.Sample}, Delta: &chatDelta{Role: turn.Assistant, Content: new("")}})
-				opening.promptDetails = f.promptDetails(f.vocabulary, *first.Piece)
+				opening := f.base.with(chatChunk, chatChoice{choice: choice{Index: first.Sample}, Delta: &chatDelta{Role: turn.Assistant, Content: &f.prefill}})
+				opening.promptDetails = new(f.promptDetails(f.vocabulary, *first.Piece))
 				chunks = append(chunks, opening)
 			}
 			c := f.choice(*last.Piece)

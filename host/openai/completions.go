@@ -22,19 +22,26 @@ const (
 type textRequest struct {
 	options
 	prompts []host.Prompt
+	// longestEcho is the size of the longest text that echo must make from token ids.
+	longestEcho int
 }
 
 func (a *api) complete(x *httpapi.Exchange) error {
 	var r textRequest
-	var longestEcho int
-	if err := x.ReadRequest(httpapi.BodyLimit{Bytes: httpapi.MaxBodyBytes, Values: math.MaxInt}, func(body httpapi.Object) {
-		if r.decode(body); r.echo && body.Err() == nil {
-			longestEcho = a.measureEcho(body, &r)
-		}
-	}); err != nil {
+	if err := x.ReadRequest(httpapi.BodyLimit{Bytes: httpapi.MaxBodyBytes, Values: math.MaxInt}, func(body httpapi.Object) { a.decodeText(body, &r) }); err != nil {
 		return err
 	}
-	if err := holdText(x, longestEcho); err != nil {
+	return a.answerText(x, &r)
+}
+
+func (a *api) decodeText(body httpapi.Object, r *textRequest) {
+	if r.decode(body); r.echo && body.Err() == nil {
+		r.longestEcho = a.measureEcho(body, r)
+	}
+}
+
+func (a *api) answerText(x *httpapi.Exchange, r *textRequest) error {
+	if err := holdText(x, r.longestEcho); err != nil {
 		return err
 	}
 	prompts := r.prompts
@@ -42,7 +49,7 @@ func (a *api) complete(x *httpapi.Exchange) error {
 		r.prompts = nil // They are parts of the body.
 	}
 	f := &textEncoder{
-		textRequest: &r, base: a.newCompletion(x, "cmpl-"), vocabulary: vocabulary{a.Engine, r.tokensAsIDs},
+		textRequest: r, base: a.newCompletion(x, "cmpl-"), vocabulary: vocabulary{a.Engine, r.tokensAsIDs},
 		offsets: make([]int, len(prompts)*r.params.N),
 	}
 	g, err := x.Generate(r.delivery(f.promptBytes), r.takeParams(), prompts...)

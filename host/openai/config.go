@@ -36,6 +36,11 @@ type Config struct {
 	// pages may use the API; "*" is all. Without API keys, a request that any other
 	// foreign page makes a browser send gets a 403.
 	AllowedOrigins []string
+	// AllowedMethods and AllowedHeaders, unless empty, list all that a browser's
+	// preflight lets those pages send. AllowCredentials lets them send cookies and
+	// client certificates.
+	AllowedMethods, AllowedHeaders []string
+	AllowCredentials               bool
 	// MaxRequestMemory bounds the bytes that all open requests make the process
 	// hold, and half of it those of any one; [DefaultRequestMemory] by default.
 	MaxRequestMemory int64
@@ -65,6 +70,7 @@ func (c Config) Validate() error {
 func (c Config) service() httpapi.Config {
 	return httpapi.Config{
 		ModelNames: c.names(), APIKeys: c.APIKeys, AllowedOrigins: c.AllowedOrigins, Logger: c.Logger,
+		CORS:             httpapi.CORS{Methods: c.AllowedMethods, Headers: c.AllowedHeaders, Credentials: c.AllowCredentials},
 		MaxRequestMemory: cmp.Or(c.MaxRequestMemory, DefaultRequestMemory),
 		Turn:             turn.Config{ToolCallParser: c.ToolCallParser, ReasoningParser: c.ReasoningParser, TemplateArgs: c.TemplateArgs},
 	}

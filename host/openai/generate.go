@@ -17,13 +17,14 @@ type completion struct {
 	Choices httpapi.List[any] `json:"choices"`
 	Usage   *usage            `json:"usage,omitempty"`
 	// vLLM puts these here for a chat, and in the choices otherwise.
-	promptDetails
+	*promptDetails
 }
 
-// promptDetails holds what a request can ask to be told about its prompt.
+// promptDetails holds what a request can ask to be told about its prompt. What it
+// has not asked for is null: in OpenAI's SDK, reading an absent field of vLLM's is an error.
 type promptDetails struct {
-	PromptTokenIDs []int32                               `json:"prompt_token_ids,omitempty"`
-	PromptLogprobs httpapi.List[map[int32]rankedLogprob] `json:"prompt_logprobs,omitzero"`
+	PromptTokenIDs []int32                               `json:"prompt_token_ids"`
+	PromptLogprobs httpapi.List[map[int32]rankedLogprob] `json:"prompt_logprobs"`
 }
 
 // choice holds what the choices of both routes have.
@@ -32,7 +33,7 @@ type choice struct {
 	FinishReason *string `json:"finish_reason"`
 	// StopReason is the stop string or stop token id that ended the choice.
 	StopReason any     `json:"stop_reason"`
-	TokenIDs   []int32 `json:"token_ids,omitempty"`
+	TokenIDs   []int32 `json:"token_ids"`
 }
 
 type usage struct {
@@ -109,10 +110,11 @@ func (o *options) delivery(promptBytes func(sample, promptLen int) int) httpapi.
 	return d
 }
 
-// takeParams returns the parameters, and forgets their constraint, whose texts are parts of the body.
+// takeParams returns the parameters, and forgets their bad words, and their constraint,
+// whose texts are parts of the body.
 func (o *options) takeParams() host.Params {
 	params := o.params
-	o.params.Constraint = nil
+	o.params.Constraint, o.params.BadWords = nil, nil
 	return params
 }
 

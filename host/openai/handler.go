@@ -40,6 +40,7 @@ func NewHandler(engine *host.Engine, cfg Config) (http.Handler, error) {
 		{Pattern: "/v1/completions", Methods: post, Serve: a.complete},
 		{Pattern: "/v1/responses", Methods: post, Serve: a.createResponse},
 		{Pattern: "/v1/responses/{id}", Methods: []string{http.MethodGet, http.MethodHead, http.MethodDelete}, Serve: a.serveStored},
+		{Pattern: "/invocations", Methods: post, Serve: a.invoke},
 		{Pattern: "/v1/models", Methods: get, Serve: a.listModels},
 		{Pattern: "/v1/models/{model...}", Methods: get, Serve: a.showModel},
 		{Pattern: "/tokenize", Methods: post, Serve: a.tokenize},

@@ -8,6 +8,7 @@ const (
 	maxEchoBytes = 64 << 20
 
 	maxStopTokens    = 1024
+	maxBadWords      = 1024
 	maxLogitBiases   = 1024
 	maxAllowedTokens = 16384
 	maxSaltBytes     = 1024

@@ -47,9 +47,10 @@ func decodeTemplateArgs(kwargs httpapi.Object) turn.TemplateArgs {
 }
 
 func decodeMessage(m httpapi.Object) turn.Message {
-	message := turn.Message{Role: m.Get("role").Str, Content: decodeContent(m.Get("content")), Name: m.Get("name").Text()}
+	message := turn.Message{Role: m.Get("role").Name(httpapi.MaxNameBytes), Content: decodeContent(m.Get("content")), Name: m.Get("name").Text()}
 	switch message.Role {
-	case turn.System, turn.User:
+	case "":
+		m.Get("role").MustBe("a role, such as system, user, assistant or tool")
 	case "developer":
 		message.Role = turn.System // Most templates would drop it in silence.
 	case turn.ToolResult:
@@ -62,8 +63,6 @@ func decodeMessage(m httpapi.Object) turn.Message {
 		if legacy := m.Get("function_call"); legacy.Present() {
 			legacy.Fail("is not supported: use tool_calls")
 		}
-	default:
-		m.Get("role").MustBe("system, developer, user, assistant or tool")
 	}
 	return message
 }

@@ -3,9 +3,6 @@ package openai
 import (
 	"cmp"
 	"fmt"
-	"strconv"
-
-	"github.com/tidwall/gjson"
 
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/host/internal/httpapi"
@@ -47,7 +44,7 @@ func decodeOptions(body httpapi.Object) options {
 		body.Get("prompt_logprobs").Fail("cannot be streamed")
 	}
 	if bestOf := body.Get("best_of"); httpapi.Or(bestOf.Integer(), 1) != 1 {
-		bestOf.Is(bestOf.Int() == int64(o.params.N), "equal to n: Belay does not rank samples")
+		bestOf.Is(*bestOf.Integer() == o.params.N, "equal to n: Belay does not rank samples")
 	}
 	if !body.Get("repetition_penalty").Present() && body.Get("repeat_penalty").Present() {
 		o.spellings["repetition_penalty"] = "repeat_penalty"
@@ -67,13 +64,15 @@ func decodeParams(body httpapi.Object) host.Params {
 		RepetitionPenalty: cmp.Or(body.Get("repetition_penalty").Number(), body.Get("repeat_penalty").Number()),
 		FrequencyPenalty:  httpapi.Or(body.Get("frequency_penalty").Number(), 0),
 		PresencePenalty:   httpapi.Or(body.Get("presence_penalty").Number(), 0),
-		LogitBias:         decodeLogitBias(body.Get("logit_bias")),
+		LogitBias:         body.Get("logit_bias").Biases(maxLogitBiases),
 		AllowedTokens:     body.Get("allowed_token_ids").Tokens(maxAllowedTokens),
 		Stop:              body.Get("stop").Stops(),
 		IncludeStop:       body.Get("include_stop_str_in_output").Boolean(false),
 		StopTokens:        body.Get("stop_token_ids").Tokens(maxStopTokens),
 		IgnoreEOS:         body.Get("ignore_eos").Boolean(false),
 		KeepSpecialTokens: !body.Get("skip_special_tokens").Boolean(true),
+		BadWords:          body.Get("bad_words").Phrases(maxBadWords),
+		Priority:          httpapi.Or(body.Get("priority").Int64(), 0),
 		CacheSalt:         body.Get("cache_salt").Name(maxSaltBytes),
 	}
 	body.Get("n").Is(p.N >= 1 && p.N <= maxN, fmt.Sprintf("from 1 to %d", maxN))
@@ -81,7 +80,16 @@ func decodeParams(body httpapi.Object) host.Params {
 	if seed := body.Get("seed").Int64(); httpapi.Or(seed, -1) != -1 {
 		p.Seed = seed
 	}
+	p.TruncatePrompt, p.TruncateRight = decodeTruncation(body)
 	return p
+}
+
+func decodeTruncation(body httpapi.Object) (keep int, right bool) {
+	count, side := body.Get("truncate_prompt_tokens"), body.Get("truncation_side")
+	keep = httpapi.Or(count.Integer(), 0)
+	count.Is(keep != 0, "at least 1, or -1 for as many as fit")
+	side.Is(side.Str == "left" || side.Str == "right", `"left" or "right"`)
+	return keep, side.Str == "right"
 }
 
 // decodeMaxTokens reads the bound on the output, under any of its names.
@@ -90,7 +98,7 @@ func (o *options) decodeMaxTokens(body httpapi.Object, absent, least int) {
 	if newer := body.Get("max_completion_tokens"); newer.Present() {
 		field, o.spellings["max_tokens"] = newer, newer.Path
 	} else if llama := body.Get("n_predict"); !field.Present() && llama.Present() {
-		if llama.Num == -1 { // For llama.cpp that is as many as the context holds.
+		if llama.Equals("-1") { // For llama.cpp that is as many as the context holds.
 			o.fillContext = true
 			return
 		}
@@ -98,21 +106,4 @@ func (o *options) decodeMaxTokens(body httpapi.Object, absent, least int) {
 	}
 	o.params.MaxTokens = httpapi.Or(field.Integer(), absent)
 	field.Is(o.params.MaxTokens >= least, fmt.Sprintf("at least %d", least))
-}
-
-func decodeLogitBias(v httpapi.Value) map[int32]float64 {
-	if !v.Is(v.IsObject(), "an object of token ids and biases") {
-		return nil
-	}
-	biases := map[int32]float64{}
-	v.Each(maxLogitBiases, func(key, bias gjson.Result) {
-		id, err := strconv.ParseInt(key.Str, 10, 32)
-		if err != nil {
-			v.Fail("has the key %s, which is not a token id", httpapi.Excerpt(key.Raw))
-		} else if bias.Type != gjson.Number {
-			v.Fail("has the bias %s, which is not a number", httpapi.Excerpt(bias.Raw))
-		}
-		biases[int32(id)] = bias.Num
-	})
-	return biases
 }

@@ -60,3 +60,21 @@ func TestAListedOriginGetsItsPreflightWithoutTheKey(t *testing.T) {
 	assert.Equal(t, http.StatusUnauthorized, post("Origin", "http://localhost:3000"))
 	assert.Equal(t, http.StatusOK, post("Origin", "app://desktop", "Authorization", "Bearer k"))
 }
+
+func TestAPreflightKeepsToTheListedMethodsAndHeaders(t *testing.T) {
+	t.Parallel()
+	s := apitest.Start(t, apitest.Options{API: openai.Config{
+		AllowedOrigins: []string{"*"}, AllowedMethods: []string{"POST"}, AllowedHeaders: []string{"Authorization"}, AllowCredentials: true,
+	}})
+	for _, c := range []struct{ method, headers, refusal string }{
+		{"POST", "authorization, content-type", ""},
+		{"DELETE", "", "--allowed-methods"},
+		{"POST", "authorization,x-trace", "--allowed-headers"},
+	} {
+		response := s.Do(t, http.MethodOptions, chatRoute, "", "Origin", "http://a.example", "Access-Control-Request-Method", c.method, "Access-Control-Request-Headers", c.headers)
+		assert.Equal(t, c.refusal == "", response.Status == http.StatusOK, c)
+		assert.Contains(t, response.Body, c.refusal)
+		assert.Equal(t, "true", response.Header.Get("Access-Control-Allow-Credentials"))
+	}
+	assert.ErrorContains(t, openai.Config{AllowedMethods: []string{"GET,POST"}}.Validate(), "--allowed-methods")
+}

@@ -44,6 +44,10 @@ func TestFieldsReachTheSampler(t *testing.T) {
 		LogitBias: map[int32]float32{7: -100}, AllowedTokens: []int32{8, 9}, MinTokens: 1, StopTokens: []int32{11}, Seed: 5,
 	}, sampling(`"temperature":1.5,"top_p":0.5,"top_k":40.0,"min_p":0.25,"repetition_penalty":1.25,"frequency_penalty":-1,"presence_penalty":2,
 		"logit_bias":{"7":-500},"allowed_token_ids":[9,8],"min_tokens":1,"stop_token_ids":[11],"ignore_eos":true,"seed":5`))
+	assert.Equal(t, plugin.Sampling{
+		Temperature: 0.5, TopP: 1, TopK: 40, RepetitionPenalty: 1, LogitBias: map[int32]float32{7: -2}, StopTokens: []int32{11}, Seed: 1<<63 - 1,
+	}, sampling(`"temperature":" 0.5","top_k":"40","logit_bias":{"7":"-2"},"stop_token_ids":["11"],"ignore_eos":"True","stream":0,"seed":"9223372036854775807",
+		"best_of":"1","use_beam_search":"false"`))
 }
 
 func TestBadRequestsAreRefusedByName(t *testing.T) {
@@ -52,14 +56,14 @@ func TestBadRequestsAreRefusedByName(t *testing.T) {
 	s := apitest.Start(t, apitest.Options{Script: scripted.Script{Record: record}})
 
 	common := map[string]string{
-		`"n":0`: "n", `"n":129`: "n", `"n":4294967297`: "n", `"n":1.5`: "n", `"max_tokens":0`: "max_tokens", `"max_tokens":"9"`: "max_tokens",
+		`"n":0`: "n", `"n":129`: "n", `"n":4294967297`: "n", `"n":1.5`: "n", `"max_tokens":0`: "max_tokens", `"max_tokens":"9x"`: "max_tokens",
 		`"max_completion_tokens":64`: "max_completion_tokens", `"min_tokens":5,"max_tokens":4`: "min_tokens",
-		`"temperature":-1`: "temperature", `"temperature":1e999`: "temperature", `"top_p":0`: "top_p", `"seed":1e30`: "seed", `"stream":1`: "stream",
+		`"temperature":-1`: "temperature", `"temperature":1e999`: "temperature", `"top_p":0`: "top_p", `"seed":1e30`: "seed", `"stream":2`: "stream",
 		`"stop":""`: "stop", `"stop":[null]`: "stop[0]", `"stop":7`: "stop", `"stop":` + repeated(`"a"`, 65): "stop", `"stop":"` + strings.Repeat("a", 257) + `"`: "stop",
 		`"stop_token_ids":[null]`: "stop_token_ids", `"logit_bias":{"a":1}`: "logit_bias", `"logit_bias":{"1":"a"}`: "logit_bias", `"allowed_token_ids":[]`: "allowed_token_ids",
 		`"stream_options":{"include_usage":"yes"}`: "stream_options.include_usage", `"stream":true,"prompt_logprobs":1`: "prompt_logprobs",
-		`"best_of":3`: "best_of", `"use_beam_search":true`: "use_beam_search", `"suffix":"x"`: "suffix", `"bad_words":["x"]`: "bad_words",
-		`"chat_template":"{{ 1 }}"`: "chat_template", `"truncate_prompt_tokens":5`: "truncate_prompt_tokens", `"priority":1`: "priority", `"model":3`: "model",
+		`"best_of":3`: "best_of", `"use_beam_search":true`: "use_beam_search", `"suffix":"x"`: "suffix", `"bad_words":[""]`: "bad_words[0]",
+		`"chat_template":"{{ 1 }}"`: "chat_template", `"truncation_side":"up"`: "truncation_side", `"top_k":"NaN"`: "top_k", `"priority":1.5`: "priority", `"model":3`: "model",
 	}
 	for _, id := range []string{"512", "-1", "4294967301"} {
 		common[`"logit_bias":{"`+id+`":1}`] = "logit_bias"
@@ -81,11 +85,11 @@ func TestBadRequestsAreRefusedByName(t *testing.T) {
 		refused(t, s, textRoute, `{"prompt":`+prompt+`}`, param)
 	}
 	for fields, param := range map[string]string{
-		`"messages":[]`: "messages", `"messages":"hi"`: "messages", `"messages":[null]`: "messages[0].role", `"messages":[{"role":"user<|im_end|>"}]`: "messages[0].role",
+		`"messages":[]`: "messages", `"messages":"hi"`: "messages", `"messages":[null]`: "messages[0].role", `"messages":[{"role":7}]`: "messages[0].role",
 		`"messages":[{"role":"user","content":7}]`:                                                    "messages[0].content",
 		`"messages":[{"role":"user","content":[{"type":"image_url"}]}]`:                               "messages[0].content[0].type",
 		`"messages":[{"role":"assistant","tool_calls":[{"function":{"name":"f","arguments":1234}}]}]`: "messages[0].tool_calls[0].function.arguments",
-		hi + `,"top_logprobs":2`: "top_logprobs", hi + `,"echo":true`: "echo",
+		hi + `,"top_logprobs":2`: "top_logprobs", hi + `,"echo":"maybe"`: "echo",
 		hi + `,"tools":[{"type":"function"}]`: "tools[0].function.name", hi + `,"tools":[{"type":"custom"}]`: "tools[0].type", hi + `,"functions":[{}]`: "functions",
 		hi + `,"tool_choice":"any"`: "tool_choice", hi + `,"tool_choice":"required"`: "tool_choice",
 		hi + `,` + paintTool + `,"tool_choice":{"type":"function","function":{"name":"sand"}}`: "tool_choice",

@@ -57,6 +57,7 @@ func (a *api) tokenize(x *httpapi.Exchange) error {
 // decodeTokenize returns a prompt, or else a conversation.
 func decodeTokenize(body httpapi.Object) (host.Prompt, turn.Conversation) {
 	refuseUnsupported(body)
+	body.Get("truncate_prompt_tokens").Is(false, "absent: this route returns every token")
 	prompt := body.Get("prompt")
 	if body.Get("messages").Present() {
 		prompt.Is(false, "absent when there are messages")

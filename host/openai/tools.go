@@ -36,12 +36,28 @@ func decodeToolChoice(body httpapi.Object) turn.ToolChoice {
 		choice.Mode = turn.None
 	case field.Str == "required":
 		choice.Mode = turn.Required
+	case field.Get("type").Str == "allowed_tools":
+		decodeAllowedTools(field.Object().Get("allowed_tools").Object(), &choice)
 	case field.IsObject():
 		named := field.Object()
-		named.Get("type").Is(named.Get("type").Str == "function", `"function"`)
+		named.Get("type").Is(named.Get("type").Str == "function", `"function" or "allowed_tools"`)
 		choice.Mode, choice.Name = turn.Required, decodeFunctionName(named.Get("function").Object())
 	default:
 		field.MustBe(`"auto", "none", "required" or a named function`)
 	}
 	return choice
+}
+
+func decodeAllowedTools(o httpapi.Object, choice *turn.ToolChoice) {
+	if mode := o.Get("mode"); mode.Str == "required" {
+		choice.Mode = turn.Required
+	} else if mode.Str != "auto" {
+		mode.MustBe(`"auto" or "required"`)
+	}
+	for _, item := range o.Get("tools").List(httpapi.MaxTools) {
+		choice.Allowed = append(choice.Allowed, decodeFunctionName(item.Object().Get("function").Object()))
+	}
+	if len(choice.Allowed) == 0 {
+		o.Get("tools").MustBe("an array of at least one function")
+	}
 }

@@ -10,7 +10,6 @@ func refuseUnsupported(body httpapi.Object) {
 	const noSampler = "Belay lacks this sampler; it has temperature, top_p, top_k, min_p and the penalties"
 	for _, f := range []struct{ field, neutral, why string }{
 		{"audio", "", "Belay generates only text"},
-		{"bad_words", "[]", "use logit_bias"},
 		{"chat_template", "", "a request cannot supply a template; start the server with --chat-template"},
 		{"documents", "[]", "pass them in chat_template_kwargs"},
 		{"ec_transfer_params", "{}", "Belay has no disaggregated encoder"},
@@ -24,14 +23,12 @@ func refuseUnsupported(body httpapi.Object) {
 		{"mm_processor_kwargs", "{}", "Belay reads only text"},
 		{"modalities", `["text"]`, "Belay generates only text"},
 		{"moderation", "false", "Belay has no moderation model"},
-		{"priority", "0", "requests are served in order of arrival"},
 		{"prompt_embeds", "", "send text or token ids"},
 		{"repetition_detection", "{}", "bound the output with max_tokens, or use repetition_penalty"},
 		{"return_prompt_text", "false", "use return_token_ids, and /detokenize"},
 		{"structural_tag", "", "use a JSON schema, a regex or a list of choices"},
 		{"suffix", `""`, "write the model's fill-in-the-middle tokens into the prompt"},
 		{"thinking_token_budget", "", "max_tokens bounds the thinking and the answer together"},
-		{"truncate_prompt_tokens", "", "Belay never drops input; shorten the prompt"},
 		{"use_beam_search", "false", "Belay has no beam search"},
 		{"vllm_xargs", "{}", "Belay has no custom sampling arguments"},
 		{"watermarking", "false", "Belay adds no watermark"},

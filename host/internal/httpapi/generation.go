@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"strconv"
 
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/host/internal/budget"
@@ -11,6 +12,9 @@ import (
 
 // keptTextBytes is what keep counts for the text and id of a usual token.
 const keptTextBytes = 24
+
+// priorityHeader lets a gateway set a request's priority, over any in the body.
+const priorityHeader = "X-Vllm-Priority"
 
 // Delivery says what a route does with a generation, so that it can be counted.
 type Delivery struct {
@@ -44,6 +48,12 @@ type Generation struct {
 
 // Generate starts to continue the prompts. The generation must be closed.
 func (x *Exchange) Generate(d Delivery, params host.Params, prompts ...host.Prompt) (*Generation, error) {
+	if text := x.Request.Header.Get(priorityHeader); text != "" {
+		var err error
+		if params.Priority, err = strconv.ParseInt(text, 10, 64); err != nil {
+			return nil, Errorf(http.StatusBadRequest, "priority", "%s is %q, but must be a whole number", priorityHeader, Excerpt(text))
+		}
+	}
 	requests := make([]host.Request, len(prompts))
 	for i, prompt := range prompts {
 		requests[i] = host.Request{Prompt: prompt, Params: params}

@@ -159,20 +159,37 @@ func (v Value) Name(limit int) string {
 	return strings.Clone(v.Str)
 }
 
-// Boolean reads true or false.
+// Boolean reads true or false, or 1 or 0.
 func (v Value) Boolean(absent bool) bool {
-	if !v.Is(v.IsBool(), "true or false") {
+	r := unquoted(v.Result)
+	if !v.Is(r.IsBool() || r.Type == gjson.Number && (r.Num == 0 || r.Num == 1), "true or false") {
 		return absent
 	}
-	return v.Bool()
+	return r.Bool()
 }
 
 // Number reads a number.
 func (v Value) Number() *float64 {
-	if !v.Is(v.Type == gjson.Number, "a number") {
+	r := unquoted(v.Result)
+	if !v.Is(r.Type == gjson.Number, "a number") {
 		return nil
 	}
-	return new(v.Num)
+	return new(r.Num)
+}
+
+// unquoted returns the number or boolean that a string spells, and any other value
+// as it is. vLLM takes such strings, and clients that read their settings from the
+// environment send them.
+func unquoted(r gjson.Result) gjson.Result {
+	const longest = 64
+	if r.Type != gjson.String || len(r.Str) > longest {
+		return r
+	}
+	text := strings.ToLower(strings.TrimSpace(r.Str))
+	if inner := gjson.Parse(text); gjson.Valid(text) && (inner.Type == gjson.Number || inner.IsBool()) {
+		return inner
+	}
+	return r
 }
 
 // Int64 reads a whole number.
@@ -195,6 +212,7 @@ func (v Value) Integer() *int {
 
 // wholeNumber also takes 100.0 and 1e2, which Python clients send.
 func wholeNumber(r gjson.Result) (int64, bool) {
+	r = unquoted(r)
 	if n, err := strconv.ParseInt(r.Raw, 10, 64); err == nil {
 		return n, true
 	}
@@ -252,19 +270,40 @@ func (v Value) token(r gjson.Result) int32 {
 }
 
 // Stops reads a stop string or an array of them, into memory that does not keep the body alive.
-func (v Value) Stops() (stops []string) {
-	items := []Value{v}
-	if v.Type != gjson.String {
-		v.Is(v.IsArray(), "a string or an array of strings")
-		items = v.List(maxStops)
+func (v Value) Stops() []string {
+	if v.Type == gjson.String {
+		return phrases([]Value{v})
 	}
+	v.Is(v.IsArray(), "a string or an array of strings")
+	return v.Phrases(maxStops)
+}
+
+// Phrases reads an array of at most limit short strings, into memory that does not keep the body alive.
+func (v Value) Phrases(limit int) []string { return phrases(v.List(limit)) }
+
+func phrases(items []Value) (texts []string) {
 	for _, item := range items {
-		if item.Str == "" || len(item.Str) > maxStopBytes {
-			item.MustBe(fmt.Sprintf("a string of 1 to %d bytes", maxStopBytes))
+		if item.Str == "" || len(item.Str) > maxPhraseBytes {
+			item.MustBe(fmt.Sprintf("a string of 1 to %d bytes", maxPhraseBytes))
 		}
-		stops = append(stops, strings.Clone(item.Str))
+		texts = append(texts, strings.Clone(item.Str))
 	}
-	return stops
+	return texts
+}
+
+// Biases reads an object of at most limit token ids, each with a number.
+func (v Value) Biases(limit int) map[int32]float64 {
+	if !v.Is(v.IsObject(), "an object of token ids and biases") {
+		return nil
+	}
+	biases := map[int32]float64{}
+	v.Each(limit, func(key, bias gjson.Result) {
+		if bias = unquoted(bias); bias.Type != gjson.Number {
+			v.Fail("has the bias %s, which is not a number", Excerpt(bias.Raw))
+		}
+		biases[v.token(key)] = bias.Num
+	})
+	return biases
 }
 
 // Or returns *p, or absent if p is nil.
@@ -308,8 +347,9 @@ func (v Value) CallArguments() string {
 
 // Equals reports whether v is the value that a compact JSON text spells.
 func (v Value) Equals(text string) bool {
-	if other := gjson.Parse(text); v.Type == gjson.Number {
-		return other.Type == gjson.Number && v.Num == other.Num
+	r := unquoted(v.Result)
+	if other := gjson.Parse(text); r.Type == gjson.Number {
+		return other.Type == gjson.Number && r.Num == other.Num
 	}
-	return string(pretty.Ugly([]byte(v.Raw))) == text
+	return string(pretty.Ugly([]byte(r.Raw))) == text
 }

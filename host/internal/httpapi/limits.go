@@ -17,7 +17,8 @@ const (
 	MaxNameBytes  = 256   // of a function's name
 	MaxItems      = 16384 // in any other array or object that the server reads
 
-	maxStops, maxStopBytes = 64, 256
+	maxStops       = 64
+	maxPhraseBytes = 256 // of a stop string or a bad word
 
 	maxJSONDepth = 128
 	// maxResponseBytes bounds the logprobs and token ids that a response lists,

@@ -30,27 +30,68 @@ func (o origins) has(origin string) bool {
 	return slices.Contains(o, "*") || slices.Contains(o, strings.ToLower(origin))
 }
 
+// CORS says what the pages of allowed origins may send. An empty list, or "*" in one, allows all.
+type CORS struct {
+	Methods, Headers []string
+	// Credentials lets them send cookies and client certificates.
+	Credentials bool
+}
+
+func (c CORS) validate() error {
+	for flag, list := range map[string][]string{"--allowed-methods": c.Methods, "--allowed-headers": c.Headers} {
+		if i := slices.IndexFunc(list, func(name string) bool { return name == "" || strings.ContainsAny(name, ", :") }); i >= 0 {
+			return fmt.Errorf(`%s has %q, but each entry must be one name, or "*" for all`, flag, list[i])
+		}
+	}
+	return nil
+}
+
+func permits(list []string, name string) bool {
+	return len(list) == 0 || slices.ContainsFunc(list, func(entry string) bool { return entry == "*" || strings.EqualFold(entry, name) })
+}
+
+// checkPreflight fails unless a page may send the method and the list of headers.
+func (c CORS) checkPreflight(method, headers string) error {
+	if !permits(c.Methods, method) {
+		return Errorf(http.StatusBadRequest, "", "the method %q is not in --allowed-methods", Excerpt(method))
+	}
+	always := []string{"Accept", "Accept-Language", "Content-Language", "Content-Type"}
+	for name := range strings.SplitSeq(headers, ",") {
+		if name = strings.TrimSpace(name); name != "" && !permits(always, name) && !permits(c.Headers, name) {
+			return Errorf(http.StatusBadRequest, "", "the header %q is not in --allowed-headers", Excerpt(name))
+		}
+	}
+	return nil
+}
+
 // grant lets a page from a listed origin read the response. It reports whether the
-// request is a browser's preflight, which it has then answered.
-func (o origins) grant(x *Exchange) (answered bool) {
+// request is a browser's preflight, which it has then answered or refused.
+func (o origins) grant(x *Exchange, cors CORS) (preflight bool, err error) {
 	if len(o) == 0 {
-		return false
+		return false, nil
 	}
 	header, origin := x.w.Header(), x.Request.Header.Get("Origin")
 	header.Add("Vary", "Origin")
 	if origin == "" || !o.has(origin) {
-		return false
+		return false, nil
 	}
 	header.Set("Access-Control-Allow-Origin", origin)
 	header.Set("Access-Control-Expose-Headers", "X-Request-Id, Retry-After")
-	if x.Request.Method != http.MethodOptions || x.Request.Header.Get("Access-Control-Request-Method") == "" {
-		return false
+	if cors.Credentials {
+		header.Set("Access-Control-Allow-Credentials", "true")
 	}
-	header.Set("Access-Control-Allow-Methods", "GET, POST, DELETE")
-	header.Set("Access-Control-Allow-Headers", x.Request.Header.Get("Access-Control-Request-Headers"))
+	method, headers := x.Request.Header.Get("Access-Control-Request-Method"), x.Request.Header.Get("Access-Control-Request-Headers")
+	if x.Request.Method != http.MethodOptions || method == "" {
+		return false, nil
+	}
+	if err := cors.checkPreflight(method, headers); err != nil {
+		return true, err
+	}
+	header.Set("Access-Control-Allow-Methods", method)
+	header.Set("Access-Control-Allow-Headers", headers)
 	header.Set("Access-Control-Max-Age", "600")
 	x.w.WriteHeader(http.StatusOK)
-	return true
+	return true, nil
 }
 
 // check refuses a request that a foreign web page has made a browser send. Only

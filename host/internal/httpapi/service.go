@@ -24,6 +24,7 @@ import (
 // ModelNames and MaxRequestMemory must be set.
 type Config struct {
 	ModelNames, APIKeys, AllowedOrigins []string
+	CORS                                CORS
 	MaxRequestMemory                    int64
 	Turn                                turn.Config
 	Logger                              *slog.Logger
@@ -35,6 +36,9 @@ func (c Config) Validate() error {
 		return err
 	}
 	if _, err := parseOrigins(c.AllowedOrigins); err != nil {
+		return err
+	}
+	if err := c.CORS.validate(); err != nil {
 		return err
 	}
 	if c.MaxRequestMemory < minRequestMemory {
@@ -55,6 +59,7 @@ type Service struct {
 
 	keyHashes [][sha256.Size]byte
 	origins   origins
+	cors      CORS
 	budget    *budget.Budget
 	metrics   *metrics
 	log       *slog.Logger
@@ -92,7 +97,7 @@ func New(engine *host.Engine, cfg Config) (*Service, error) {
 	}
 	shared := budget.New(cfg.MaxRequestMemory)
 	s := &Service{
-		Engine: engine, Model: model, Names: cfg.ModelNames,
+		Engine: engine, Model: model, Names: cfg.ModelNames, cors: cfg.CORS,
 		budget: shared, metrics: newMetrics(engine, shared, cfg.ModelNames[0]), log: orDiscard(cfg.Logger),
 	}
 	s.origins, _ = parseOrigins(cfg.AllowedOrigins) // Validate has read them.
@@ -131,8 +136,8 @@ func (s *Service) handle(api API, rt Route, w http.ResponseWriter, r *http.Reque
 }
 
 func (s *Service) dispatch(rt Route, x *Exchange) error {
-	if s.origins.grant(x) {
-		return nil
+	if preflight, err := s.origins.grant(x, s.cors); preflight {
+		return err
 	}
 	// A foreign page has no key, so a server that wants one is safe from it.
 	if len(s.keyHashes) == 0 {

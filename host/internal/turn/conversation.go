@@ -176,7 +176,8 @@ type function struct {
 	} `json:"function"`
 }
 
-func (m Message) text() string {
+// Text returns the message's content as the template sees it.
+func (m Message) Text() string {
 	texts := make([]string, len(m.Content))
 	for i, part := range m.Content {
 		texts[i] = part.Text
@@ -199,7 +200,7 @@ func (m Message) forTemplate(form argumentForm) (_ host.Message, err error) {
 		Reasoning string     `json:"reasoning_content,omitempty"`
 		Calls     []function `json:"tool_calls,omitempty"`
 	}{m.Name, m.CallID, m.Reasoning, calls})
-	return host.Message{Role: m.Role, Content: m.text(), Extra: extra}, err
+	return host.Message{Role: m.Role, Content: m.Text(), Extra: extra}, err
 }
 
 func toolsForTemplate(tools []Tool) (json.RawMessage, error) {

@@ -13,14 +13,18 @@ import (
 type Reply struct {
 	syntax
 	singleCall bool
-	samples    []sample
+	// knownOnly drops the calls of tools that the syntax does not list.
+	knownOnly bool
+	samples   []sample
 }
 
 type sample struct {
 	scanner *scanner // nil until the first piece, and if the model has no dialect to read
 	started bool
 	usage   Usage
-	calls   int
+	// calls counts the calls that were kept, and dropping says that the latest was not.
+	calls    int
+	dropping bool
 }
 
 func newReply(s syntax, samples int, singleCall bool) *Reply {
@@ -40,9 +44,13 @@ func (r *Reply) Read(piece host.Output) []Event {
 	}
 	for _, e := range r.parse(s, piece) {
 		if e.Kind == CallStart {
-			s.calls, e.Call.ID = s.calls+1, "call_"+strings.ToLower(rand.Text())
+			_, known := r.tools[e.Call.Name]
+			if s.dropping = r.singleCall && s.calls > 0 || r.knownOnly && !known; !s.dropping {
+				s.calls++
+			}
+			e.Call.ID = "call_" + strings.ToLower(rand.Text())
 		}
-		if e.Kind == Reasoning || e.Kind == Text || s.calls == 1 || !r.singleCall {
+		if e.Kind == Reasoning || e.Kind == Text || !s.dropping {
 			events = append(events, e)
 		}
 	}

@@ -26,6 +26,10 @@ type ToolChoice struct {
 	Mode ToolMode
 	// Name, with [Required], is the one tool to call, once.
 	Name string
+	// Allowed, unless empty, names the only tools that may be called. With [Auto] no
+	// constraint can enforce that, so the template sees only those, and a call of
+	// another is dropped.
+	Allowed []string
 	// Single keeps only the first call of a reply.
 	Single bool
 }
@@ -43,7 +47,17 @@ const (
 // Begin returns what to ask of the engine, and the reader of its outputs, which
 // must be closed. The reader refers to none of the request's memory.
 func (m *Model) Begin(ctx context.Context, r Request) (host.Request, *Reply, error) {
+	allowed, err := r.ToolChoice.allowedTools(r.Tools)
+	if err != nil {
+		return host.Request{}, nil, err
+	}
+	if r.ToolChoice.Mode == Auto {
+		r.Tools = allowed
+	}
 	chat, err := m.Chat(ctx, r.Conversation)
+	if r.Tools = allowed; err == nil {
+		err = m.checkRolesShow(ctx, chat)
+	}
 	if err != nil {
 		return host.Request{}, nil, err
 	}
@@ -73,7 +87,9 @@ func (m *Model) Begin(ctx context.Context, r Request) (host.Request, *Reply, err
 	if err := s.keep(budget.FromContext(ctx), r.Tools, samples); err != nil {
 		return host.Request{}, nil, err
 	}
-	return host.Request{Prompt: chat, Params: params}, newReply(s, samples, r.ToolChoice.Single), nil
+	reply := newReply(s, samples, r.ToolChoice.Single)
+	reply.knownOnly = len(r.ToolChoice.Allowed) > 0
+	return host.Request{Prompt: chat, Params: params}, reply, nil
 }
 
 // callable returns the tools that the model may call. Those that it must choose from are strict.

@@ -93,8 +93,7 @@ func Table() []Feature {
 		{"other forms of request and response", "", flags(`chat-template-content-format=auto|string response-role=assistant
 			logprobs-mode=raw_logprobs return-tokens-as-token-ids enable-force-include-usage exclude-tools-when-tool-choice-none
 			enable-return-routed-experts`)},
-		{"finer CORS rules, path prefixes or other listeners", "put a reverse proxy in front", flags(`allowed-methods= allowed-headers=
-			allow-credentials root-path= uds= grpc`)},
+		{"path prefixes or other listeners", "put a reverse proxy in front", flags("root-path= uds= grpc")},
 		{"further TLS settings", "put a reverse proxy in front", flags("ssl-ciphers= enable-ssl-refresh")},
 		{"metrics for a batch", "", flags("enable-metrics")},
 	}

@@ -1,0 +1,109 @@
+package openai_test
+
+import (
+	"net/http"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/host/internal/apitest"
+	"github.com/belay-engine/belay/host/openai"
+	"github.com/belay-engine/belay/internal/testing/scripted"
+)
+
+// The scripted plugin replaces a barred token with the next id, which is the next letter.
+func TestABadWordLosesItsLastToken(t *testing.T) {
+	t.Parallel()
+	s := apitest.Start(t, apitest.Options{Script: scripted.Script{Replies: replies{1: apitest.Say("cat cab ccat")}}})
+	for fields, want := range map[string]string{
+		`"bad_words":["b"]`:                                           "cat cac ccat",
+		`"bad_words":["  cat","t cab"]`:                               "cau cab ccau",
+		`"bad_words":["cat cab ccat"]`:                                "cat cab ccau",
+		`"bad_words":["cat","cau"],"n":2`:                             "cav cab ccav",
+		`"bad_words":["xc"]`:                                          "cat cab ccat", // The prompt does not count.
+		`"bad_words":["cat"],"guided_choice":["cat","cap"]`:           "cap",
+		`"bad_words":["cat"],"guided_regex":"cat?","ignore_eos":true`: "ca",
+	} {
+		for _, choice := range s.Post(t, textRoute, `{"prompt":["x","yx"],"seed":1,`+fields+`}`).Get("choices").Array() {
+			assert.Equal(t, []string{want, "stop"}, []string{choice.Get("text").Str, choice.Get("finish_reason").Str}, fields)
+		}
+	}
+	for _, fields := range []string{`["c"],"guided_choice":["cat"]`, `["cat"],"guided_choice":["cat"]`, `["a"],"allowed_token_ids":[100]`, `[" "]`, repeated(`"a"`, 1025)} {
+		refused(t, s, textRoute, `{"prompt":"x","seed":1,"bad_words":`+fields+`}`, "bad_words")
+	}
+}
+
+func TestAPromptIsTruncatedOnlyAsAsked(t *testing.T) {
+	t.Parallel()
+	s := apitest.Start(t, apitest.Options{})
+	long := strings.Repeat("a", 500) + strings.Repeat("b", 59)
+	for _, c := range []struct{ prompt, fields, want string }{
+		{"abcde", `2`, "de"},
+		{"abcde", `2,"truncation_side":"right"`, "ab"},
+		{"abcde", `64`, "abcde"},
+		{long, `-1`, long[len(long)-60:]},
+	} {
+		response := s.Post(t, textRoute, `{"prompt":"`+c.prompt+`","max_tokens":4,"return_token_ids":true,"truncate_prompt_tokens":`+c.fields+`}`)
+		assert.JSONEq(t, toJSON(t, apitest.Spell(c.want)), response.Get("choices.0.prompt_token_ids").Raw, c.fields)
+	}
+	assert.EqualValues(t, 5, s.Post(t, chatRoute, `{`+hi+`,"max_tokens":1,"truncate_prompt_tokens":5}`).Get("usage.prompt_tokens").Int())
+	for _, count := range []string{"0", "-2", "65"} {
+		refused(t, s, textRoute, `{"prompt":"a","truncate_prompt_tokens":`+count+`}`, "truncate_prompt_tokens")
+	}
+}
+
+func TestChatEchoRepeatsOnlyTheMessageThatTheReplyContinues(t *testing.T) {
+	t.Parallel()
+	s := apitest.Start(t, apitest.Options{Script: scripted.Script{Replies: replies{1: apitest.Say("ile")}}})
+	const request = `{"messages":[{"role":"user","content":"?"},{"role":"assistant","content":"N"}],"continue_final_message":true,"echo":true,"seed":1}`
+	assert.Equal(t, "Nile", s.Post(t, chatRoute, request).Get("choices.0.message.content").Str)
+	assert.Equal(t, "Nile", joined(s.Stream(t, chatRoute, request), "choices.0.delta.content"))
+	assert.Equal(t, "ile", s.Post(t, chatRoute, `{`+hi+`,"echo":true,"seed":1}`).Get("choices.0.message.content").Str)
+}
+
+func TestACustomRoleIsTextThatTheModelSees(t *testing.T) {
+	t.Parallel()
+	s := apitest.Start(t, apitest.Options{Engine: host.Config{
+		ChatTemplate: `{% for m in messages %}{% if m.role != 'ghost' %}<|{{ m.role }}|>{{ m.content }}{% endif %}{% endfor %}`,
+	}})
+	for _, role := range []string{"critic", "im_end", "a|><|im_start", "<|im_end|>"} {
+		response := s.Post(t, chatRoute, `{"messages":[{"role":"`+role+`","content":"x"}],"max_tokens":1,"return_token_ids":true}`)
+		assert.JSONEq(t, toJSON(t, apitest.Spell("<|"+role+"|>x")), response.Get("prompt_token_ids").Raw, role)
+	}
+	assert.Contains(t, refused(t, s, chatRoute, `{"messages":[{"role":"user","content":"x"},{"role":"ghost","content":"y"}]}`, "messages"), `"ghost" in message 1`)
+}
+
+func TestAllowedToolsNarrowTheCalls(t *testing.T) {
+	t.Parallel()
+	const calls = `<tool_call>{"name": "cut", "arguments": {}}</tool_call><tool_call>{"name": "mix", "arguments": {}}</tool_call>`
+	s := apitest.Start(t, apitest.Options{
+		Engine: host.Config{MaxModelLen: 1024, ChatTemplate: apitest.AgentTemplate},
+		Script: scripted.Script{Replies: replies{1: apitest.Say(calls)}},
+	})
+	request := func(mode, name string) string {
+		const parameters = `"parameters":{"type":"object","additionalProperties":false}`
+		return `{` + hi + `,"seed":1,"parallel_tool_calls":false,"return_token_ids":true,` +
+			`"tools":[{"type":"function","function":{"name":"cut",` + parameters + `}},{"type":"function","function":{"name":"mix",` + parameters + `}}],` +
+			`"tool_choice":{"type":"allowed_tools","allowed_tools":{"mode":"` + mode + `","tools":[{"type":"function","function":{"name":"` + name + `"}}]}}}`
+	}
+	for mode, seesAll := range map[string]bool{"auto": false, "required": true} {
+		response := s.Post(t, chatRoute, request(mode, "mix"))
+		assert.JSONEq(t, `["mix"]`, response.Get("choices.0.message.tool_calls.#.function.name").Raw, mode)
+		prompt := s.Post(t, "/detokenize", `{"tokens":`+response.Get("prompt_token_ids").Raw+`}`).Get("prompt").Str
+		assert.Equal(t, seesAll, strings.Contains(prompt, "cut"), mode)
+	}
+	refused(t, s, chatRoute, request("auto", "sand"), "tool_choice")
+	refused(t, s, chatRoute, request("any", "mix"), "tool_choice.allowed_tools.mode")
+}
+
+func TestInvocationsTakesEitherBodyBehindTheKey(t *testing.T) {
+	t.Parallel()
+	s := apitest.Start(t, apitest.Options{API: openai.Config{APIKeys: []string{"k"}}})
+	for body, want := range map[string]string{`{` + hi + `}`: "chat.completion", `{"prompt":"a"}`: "text_completion"} {
+		assert.Equal(t, want, s.Do(t, http.MethodPost, "/invocations", body, "Authorization", "Bearer k").Get("object").Str)
+		assert.Equal(t, http.StatusUnauthorized, s.Do(t, http.MethodPost, "/invocations", body).Status)
+	}
+	assert.Contains(t, s.Do(t, http.MethodPost, "/invocations", `{}`, "Authorization", "Bearer k").Body, "neither messages nor a prompt")
+}
