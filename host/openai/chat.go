@@ -36,7 +36,7 @@ func (a *api) answerChat(x *httpapi.Exchange, r *chatRequest) error {
 		chatRequest: r, base: a.newCompletion(x, "chatcmpl-"), vocabulary: vocabulary{a.Engine, r.tokensAsIDs},
 		named: r.turn.ToolChoice.Name != "",
 	}
-	r.turn.Params = r.takeParams()
+	r.turn.Params = r.takeParams(a.Engine.Info().Config.MaxModelLen)
 	reply, err := x.Converse(r.delivery(f.promptBytes), &r.turn)
 	if err != nil {
 		return err
@@ -88,6 +88,10 @@ type chatChoice struct {
 type chatMessage struct {
 	Role    string  `json:"role"`
 	Content *string `json:"content"`
+	// Refusal is always null. OpenAI's schema requires it.
+	Refusal *string `json:"refusal"`
+	// Thoughts hides the Reasoning of the extras, so as to be null when there is none.
+	Thoughts *string `json:"reasoning"`
 	chatExtras
 }
 
@@ -161,6 +165,7 @@ func (f *chatEncoder) sendWhole(x *httpapi.Exchange, reply *httpapi.Reply) error
 		}
 		c := f.choice(answer.Output)
 		c.Message = &chatMessage{Role: turn.Assistant, chatExtras: f.extras(strings.Join(thoughts, ""), calls)}
+		c.Message.Thoughts = orNull(c.Message.Reasoning)
 		if len(texts) > 0 || f.prefill != "" || c.Message.Reasoning == "" && len(calls) == 0 {
 			c.Message.Content = new(f.prefill + strings.Join(texts, ""))
 		}

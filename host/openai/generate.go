@@ -112,8 +112,10 @@ func (o *options) delivery(promptBytes func(sample, promptLen int) int) httpapi.
 
 // takeParams returns the parameters, and forgets their bad words, and their constraint,
 // whose texts are parts of the body.
-func (o *options) takeParams() host.Params {
+func (o *options) takeParams(contextLen int) host.Params {
 	params := o.params
+	// vLLM refuses only a bound that no prompt would leave room for.
+	params.FitContext = params.MaxTokens <= contextLen
 	o.params.Constraint, o.params.BadWords = nil, nil
 	return params
 }

@@ -57,7 +57,7 @@ func TestBadRequestsAreRefusedByName(t *testing.T) {
 
 	common := map[string]string{
 		`"n":0`: "n", `"n":129`: "n", `"n":4294967297`: "n", `"n":1.5`: "n", `"max_tokens":0`: "max_tokens", `"max_tokens":"9x"`: "max_tokens",
-		`"max_completion_tokens":64`: "max_completion_tokens", `"min_tokens":5,"max_tokens":4`: "min_tokens",
+		`"max_completion_tokens":65`: "max_completion_tokens", `"min_tokens":5,"max_tokens":4`: "min_tokens",
 		`"temperature":-1`: "temperature", `"temperature":1e999`: "temperature", `"top_p":0`: "top_p", `"seed":1e30`: "seed", `"stream":2`: "stream",
 		`"stop":""`: "stop", `"stop":[null]`: "stop[0]", `"stop":7`: "stop", `"stop":` + repeated(`"a"`, 65): "stop", `"stop":"` + strings.Repeat("a", 257) + `"`: "stop",
 		`"stop_token_ids":[null]`: "stop_token_ids", `"logit_bias":{"a":1}`: "logit_bias", `"logit_bias":{"1":"a"}`: "logit_bias", `"allowed_token_ids":[]`: "allowed_token_ids",
@@ -120,7 +120,7 @@ func TestLongRequests(t *testing.T) {
 			for _, c := range []struct{ fields, param, numbers string }{
 				{repeated("5", 65), "prompt", "has 65"},
 				{repeated("5", 64) + `,"max_tokens":1`, "prompt", "has 64"},
-				{repeated("5", 60) + `,"max_tokens":5`, "max_tokens", "has 60 and max_tokens asks for 5"},
+				{repeated("5", 60) + `,"max_tokens":65`, "max_tokens", "has 60 and max_tokens asks for 65"},
 				{`"` + strings.Repeat("a ", 1<<16) + `"`, "prompt", "more than 128"},
 			} {
 				message := refused(t, s, textRoute, `{"stream":`+stream+`,"prompt":`+c.fields+`}`, c.param)
@@ -131,6 +131,8 @@ func TestLongRequests(t *testing.T) {
 	})
 	t.Run("up to the context", func(t *testing.T) {
 		assert.EqualValues(t, 4, s.Post(t, textRoute, `{"prompt":`+repeated("5", 60)+`,"max_tokens":4}`).Get("usage.completion_tokens").Int())
+		cut := s.Post(t, textRoute, `{"prompt":`+repeated("5", 60)+`,"max_tokens":64}`)
+		assert.JSONEq(t, `[4,"length"]`, cut.Get("[usage.completion_tokens,choices.0.finish_reason]").Raw)
 		response := s.Post(t, chatRoute, `{"messages":[{"role":"user","content":"`+strings.Repeat("a", 41)+`"}]}`)
 		assert.JSONEq(t, `[60,4]`, response.Get("usage.[prompt_tokens,completion_tokens]").Raw)
 	})

@@ -21,8 +21,11 @@ const (
 // response is never in memory as a whole. It can be written only once.
 type List[T any] iter.Seq[T]
 
-// MarshalJSONTo writes the items.
+// MarshalJSONTo writes the items, or null for a nil list.
 func (l List[T]) MarshalJSONTo(e *jsontext.Encoder) error {
+	if l == nil {
+		return e.WriteToken(jsontext.Null)
+	}
 	if err := e.WriteToken(jsontext.BeginArray); err != nil {
 		return err
 	}
