@@ -89,21 +89,20 @@ type chatMessage struct {
 	Role    string  `json:"role"`
 	Content *string `json:"content"`
 	// Refusal is always null. OpenAI's schema requires it.
-	Refusal *string `json:"refusal"`
-	// Thoughts hides the Reasoning of the extras, so as to be null when there is none.
-	Thoughts *string `json:"reasoning"`
+	Refusal   *string `json:"refusal"`
+	Reasoning *string `json:"reasoning"`
 	chatExtras
 }
 
 type chatDelta struct {
-	Role    string  `json:"role,omitempty"`
-	Content *string `json:"content,omitempty"`
+	Role      string  `json:"role,omitempty"`
+	Content   *string `json:"content,omitempty"`
+	Reasoning string  `json:"reasoning,omitempty"`
 	chatExtras
 }
 
 type chatExtras struct {
-	// Clients know the reasoning under one name or the other.
-	Reasoning        string     `json:"reasoning,omitempty"`
+	// ReasoningContent repeats the reasoning, under the name that some clients know.
 	ReasoningContent string     `json:"reasoning_content,omitempty"`
 	ToolCalls        []toolCall `json:"tool_calls,omitempty"`
 }
@@ -165,8 +164,8 @@ func (f *chatEncoder) sendWhole(x *httpapi.Exchange, reply *httpapi.Reply) error
 		}
 		c := f.choice(answer.Output)
 		c.Message = &chatMessage{Role: turn.Assistant, chatExtras: f.extras(strings.Join(thoughts, ""), calls)}
-		c.Message.Thoughts = orNull(c.Message.Reasoning)
-		if len(texts) > 0 || f.prefill != "" || c.Message.Reasoning == "" && len(calls) == 0 {
+		c.Message.Reasoning = orNull(c.Message.ReasoningContent)
+		if len(texts) > 0 || f.prefill != "" || c.Message.Reasoning == nil && len(calls) == 0 {
 			c.Message.Content = new(f.prefill + strings.Join(texts, ""))
 		}
 		return c
@@ -217,14 +216,15 @@ func (f *chatEncoder) delta(step []turn.Event, begun *int) *chatDelta {
 			calls[len(calls)-1].Function.Arguments += e.Text
 		}
 	}
-	return &chatDelta{Content: orNull(content), chatExtras: f.extras(reasoning, calls)}
+	extras := f.extras(reasoning, calls)
+	return &chatDelta{Content: orNull(content), Reasoning: extras.ReasoningContent, chatExtras: extras}
 }
 
 func (f *chatEncoder) extras(reasoning string, calls []toolCall) chatExtras {
 	if !f.includeReasoning {
 		reasoning = ""
 	}
-	return chatExtras{Reasoning: reasoning, ReasoningContent: reasoning, ToolCalls: calls}
+	return chatExtras{ReasoningContent: reasoning, ToolCalls: calls}
 }
 
 // choice returns all of a choice but its message or delta.

@@ -27,7 +27,8 @@ func TestChat(t *testing.T) {
 	t.Run("response", func(t *testing.T) {
 		response := s.Post(t, chatRoute, `{`+hi+`,"seed":1}`)
 		assert.JSONEq(t, fmt.Sprintf(`{"id":"chatcmpl-%s","object":"chat.completion","created":%d,"model":"tiny",
-			"choices":[{"index":0,"message":{"role":"assistant","content":"ok"},"logprobs":null,"finish_reason":"stop","stop_reason":null}],
+			"choices":[{"index":0,"message":{"role":"assistant","content":"ok","refusal":null,"reasoning":null},
+			"logprobs":null,"finish_reason":"stop","stop_reason":null,"token_ids":null}],"prompt_logprobs":null,"prompt_token_ids":null,
 			"usage":{"prompt_tokens":21,"completion_tokens":3,"total_tokens":24,"prompt_tokens_details":{"cached_tokens":0}}}`,
 			response.Header.Get("X-Request-Id"), response.Get("created").Int()), response.Body)
 	})
@@ -143,11 +144,11 @@ func TestAgents(t *testing.T) {
 				"messages":[{"role":"assistant","tool_calls":[{"function":{"name":"cut","arguments":"{\"width\":\"<1>\",\"angle\":2.0}"}}]}],"add_generation_prompt":false}`))
 	})
 	t.Run("reasoning", func(t *testing.T) {
-		const untouched = `{"role":"assistant","content":"<think>\nHm\n</think>\n\nYes"}`
+		const untouched = `{"role":"assistant","content":"<think>\nHm\n</think>\n\nYes","refusal":null,"reasoning":null}`
 		for fields, want := range map[string]string{
-			`"n":1`:                     `{"role":"assistant","content":"Yes","reasoning":"Hm","reasoning_content":"Hm"}`,
-			`"max_tokens":9`:            `{"role":"assistant","content":null,"reasoning":"H","reasoning_content":"H"}`,
-			`"include_reasoning":false`: `{"role":"assistant","content":"Yes"}`,
+			`"n":1`:                     `{"role":"assistant","content":"Yes","reasoning":"Hm","reasoning_content":"Hm","refusal":null}`,
+			`"max_tokens":9`:            `{"role":"assistant","content":null,"reasoning":"H","reasoning_content":"H","refusal":null}`,
+			`"include_reasoning":false`: `{"role":"assistant","content":"Yes","refusal":null,"reasoning":null}`,
 			`"reasoning_effort":"none"`: untouched,
 			`"chat_template_kwargs":{"enable_thinking":false}`: untouched,
 		} {

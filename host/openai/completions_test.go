@@ -67,7 +67,7 @@ func TestCompletions(t *testing.T) {
 		response := s.Do(t, http.MethodPost, textRoute, `{"model":"tiny","prompt":"abc","seed":1}`, "X-Request-Id", "trace-7")
 		assert.Equal(t, "trace-7", response.Header.Get("X-Request-Id"))
 		assert.JSONEq(t, fmt.Sprintf(`{"id":"cmpl-trace-7","object":"text_completion","created":%d,"model":"tiny",
-			"choices":[{"index":0,"text":"ok","logprobs":null,"finish_reason":"stop","stop_reason":null}],
+			"choices":[{"index":0,"text":"ok","logprobs":null,"finish_reason":"stop","stop_reason":null,"token_ids":null,"prompt_logprobs":null,"prompt_token_ids":null}],
 			"usage":{"prompt_tokens":3,"completion_tokens":3,"total_tokens":6,"prompt_tokens_details":{"cached_tokens":0}}}`,
 			response.Get("created").Int()), response.Body)
 	})

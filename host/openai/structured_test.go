@@ -81,5 +81,5 @@ func TestStructuredOutput(t *testing.T) {
 func TestAConstraintDoesNotWaitForAModelThatNeverThinks(t *testing.T) {
 	t.Parallel()
 	s := apitest.Start(t, apitest.Options{API: openai.Config{ReasoningParser: "qwen3"}})
-	assert.JSONEq(t, `{"role":"assistant","content":"xxx"}`, s.Post(t, chatRoute, `{`+hi+`,"guided_regex":"x{3}"}`).Get("choices.0.message").Raw)
+	assert.JSONEq(t, `{"role":"assistant","content":"xxx","refusal":null,"reasoning":null}`, s.Post(t, chatRoute, `{`+hi+`,"guided_regex":"x{3}"}`).Get("choices.0.message").Raw)
 }

@@ -95,7 +95,7 @@ func adaptToHarmony(c Conversation) Conversation {
 		for ; len(rest) > 0 && rest[0].Role == ToolResult && known[rest[0].CallID]; rest = rest[1:] {
 			results[rest[0].CallID] = append(results[rest[0].CallID], rest[0])
 		}
-		reasoning := strings.TrimSpace(m.Reasoning + "\n" + m.text())
+		reasoning := strings.TrimSpace(m.Reasoning + "\n" + m.Text())
 		for _, call := range m.Calls {
 			messages = append(messages, Message{Role: m.Role, Reasoning: reasoning, Calls: []Call{call}})
 			if answers := results[call.ID]; len(answers) > 0 {
