@@ -36,7 +36,7 @@ func (a *api) answerChat(x *httpapi.Exchange, r *chatRequest) error {
 		chatRequest: r, base: a.newCompletion(x, "chatcmpl-"), vocabulary: vocabulary{a.Engine, r.tokensAsIDs},
 		named: r.turn.ToolChoice.Name != "",
 	}
-	r.turn.Params = r.takeParams(a.Engine.Info().Config.MaxModelLen)
+	r.turn.Params = a.fitContext(r.takeParams())
 	reply, err := x.Converse(r.delivery(f.promptBytes), &r.turn)
 	if err != nil {
 		return err

@@ -52,7 +52,7 @@ func (a *api) answerText(x *httpapi.Exchange, r *textRequest) error {
 		textRequest: r, base: a.newCompletion(x, "cmpl-"), vocabulary: vocabulary{a.Engine, r.tokensAsIDs},
 		offsets: make([]int, len(prompts)*r.params.N),
 	}
-	g, err := x.Generate(r.delivery(f.promptBytes), r.takeParams(a.Engine.Info().Config.MaxModelLen), prompts...)
+	g, err := x.Generate(r.delivery(f.promptBytes), a.fitContext(r.takeParams()), prompts...)
 	if err != nil {
 		return err
 	}

@@ -19,6 +19,8 @@ func FuzzDecodeRequest(f *testing.F) {
 		`{"messages":[{"role":"user","content":[{"type":"text","text":"a"}]},{"role":"assistant","content":null,"reasoning":"r",
 			"tool_calls":[{"id":"1","function":{"name":"f","arguments":"{\"a\":1}"}}]}],"chat_template_kwargs":{"a":[1]},"reasoning_effort":"none",
 			"tools":[{"type":"function","function":{"name":"f","parameters":{"anyOf":[{"$ref":"#/$defs/a"}],"$defs":{"a":{"enum":[1]}}}}}],"tool_choice":"required"}`,
+		`{"prompt":"a","bad_words":["b"],"top_k":"5","structural_tag":{"triggers":["<"],"structures":[{"begin":"<f>","schema":{},"end":"."}]}}`,
+		`{"messages":[{"role":"critic"}],"echo":1,"grammar":"","tool_choice":{"type":"allowed_tools","allowed_tools":{"mode":"auto","tools":[{"function":{"name":"f"}}]}}}`,
 		`{"messages":[{"role":"tool","tool_call_id":"1"}],"response_format":{"type":"json_schema","json_schema":{"schema":{}}},"logprobs":true,"top_logprobs":1e1}`,
 	} {
 		f.Add([]byte(seed))

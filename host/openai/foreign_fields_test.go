@@ -16,8 +16,7 @@ func TestNoFieldThatChangesTheAnswerIsIgnored(t *testing.T) {
 	t.Parallel()
 	s := apitest.Start(t, apitest.Options{})
 	for field, value := range map[string]string{
-		"grammar": `"root ::= \"a\""`, "mirostat": "2", "typical_p": "0.9", "dry_multiplier": "0.8", "n_probs": "3", "repeat_penalty": "0", "n_predict": "0",
-		"regex": `"a"`, "ebnf": `"a"`,
+		"mirostat": "2", "typical_p": "0.9", "dry_multiplier": "0.8", "n_probs": "3", "repeat_penalty": "0", "n_predict": "0",
 		"repetition_detection": `{"max_pattern_size":4}`, "logprob_token_ids": "[5]", "watermarking": "true", "return_prompt_text": "true",
 		"moderation": `{"model":"m"}`, "cache_salt": `"` + strings.Repeat("a", 1025) + `"`, "request_id": `"a\nb"`,
 	} {

@@ -112,12 +112,17 @@ func (o *options) delivery(promptBytes func(sample, promptLen int) int) httpapi.
 
 // takeParams returns the parameters, and forgets their bad words, and their constraint,
 // whose texts are parts of the body.
-func (o *options) takeParams(contextLen int) host.Params {
+func (o *options) takeParams() host.Params {
 	params := o.params
-	// vLLM refuses only a bound that no prompt would leave room for.
-	params.FitContext = params.MaxTokens <= contextLen
 	o.params.Constraint, o.params.BadWords = nil, nil
 	return params
+}
+
+// fitContext lets the output end where the context is full. Like vLLM, it leaves as an
+// error only a bound that is longer than the whole context.
+func (a *api) fitContext(p host.Params) host.Params {
+	p.FitContext = p.MaxTokens <= a.Engine.Info().Config.MaxModelLen
+	return p
 }
 
 // sendStream frames the chunks that run sends. empty is a chunk without choices.

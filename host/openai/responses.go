@@ -29,6 +29,7 @@ func (a *api) createResponse(x *httpapi.Exchange) error {
 	if top := r.turn.Params.Logprobs; top != nil {
 		delivery.TokenBytes = (1 + *top) * logprobJSONBytes
 	}
+	r.turn.Params = a.fitContext(r.turn.Params)
 	reply, err := x.Converse(delivery, &r.turn)
 	if err != nil {
 		return err

@@ -92,12 +92,15 @@ func (r *responseRequest) decodeToolChoice(body httpapi.Object) {
 
 // allowTools leaves the model only the tools in a list.
 func (r *responseRequest) allowTools(list httpapi.Value) {
-	allowed := map[string]bool{}
+	choice := &r.turn.ToolChoice
 	for _, item := range list.List(httpapi.MaxTools) {
 		name := decodeFlatName(item.Object())
-		if allowed[name] = true; !slices.ContainsFunc(r.turn.Tools, func(t turn.Tool) bool { return t.Name == name }) {
+		if !slices.ContainsFunc(r.turn.Tools, func(t turn.Tool) bool { return t.Name == name }) {
 			item.Fail("names a function that is not in tools")
 		}
+		choice.Allowed = append(choice.Allowed, name)
 	}
-	r.turn.Tools = slices.DeleteFunc(r.turn.Tools, func(t turn.Tool) bool { return !allowed[t.Name] })
+	if len(choice.Allowed) == 0 {
+		r.turn.Tools = nil
+	}
 }

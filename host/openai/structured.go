@@ -26,20 +26,25 @@ func (o *options) decodeConstraint(body httpapi.Object) {
 		o.constrain(format.Value, host.Constraint{JSONSchema: json.RawMessage(anyObject)})
 	case kind.Str == "json_object", kind.Str == "json_schema":
 		o.constrain(format.Value, schemaConstraint(format.Get("json_schema").Object().Get("schema")))
+	case kind.Str == "structural_tag":
+		o.constrain(format.Value, tagConstraint(format.Value))
 	default:
-		kind.MustBe(`"text", "json_object" or "json_schema"`)
-	}
-
-	if field := body.Get("json_schema"); field.Present() { // This is llama.cpp's too.
-		o.constrain(field, schemaConstraint(field))
+		kind.MustBe(`"text", "json_object", "json_schema" or "structural_tag"`)
 	}
 
 	structured := body.Get("structured_outputs").Object()
 	for _, kind := range []struct {
-		key    string
 		decode func(httpapi.Value) host.Constraint
-	}{{"json", schemaConstraint}, {"regex", regexConstraint}, {"choice", choiceConstraint}} {
-		for _, field := range []httpapi.Value{structured.Get(kind.key), body.Get("guided_" + kind.key)} {
+		// The fields are vLLM's, its former one, and any of llama.cpp's or SGLang's.
+		fields []httpapi.Value
+	}{
+		{schemaConstraint, []httpapi.Value{structured.Get("json"), body.Get("guided_json"), body.Get("json_schema")}},
+		{regexConstraint, []httpapi.Value{structured.Get("regex"), body.Get("guided_regex"), unlessEmpty(body.Get("regex"))}},
+		{choiceConstraint, []httpapi.Value{structured.Get("choice"), body.Get("guided_choice")}},
+		{grammarConstraint, []httpapi.Value{structured.Get("grammar"), body.Get("guided_grammar"), unlessEmpty(body.Get("grammar")), unlessEmpty(body.Get("ebnf"))}},
+		{tagConstraint, []httpapi.Value{structured.Get("structural_tag"), body.Get("structural_tag")}},
+	} {
+		for _, field := range kind.fields {
 			if field.Present() {
 				o.constrain(field, kind.decode(field))
 			}
@@ -48,14 +53,22 @@ func (o *options) decodeConstraint(body httpapi.Object) {
 	if field := structured.Get("json_object"); field.Boolean(false) {
 		o.constrain(field, host.Constraint{JSONSchema: json.RawMessage(anyObject)})
 	}
-	for _, key := range []string{"grammar", "structural_tag", "whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"} {
+	for _, key := range []string{"whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"} {
 		if field := structured.Get(key); field.Present() && field.Type != gjson.False {
-			field.Fail("is not supported: Belay takes json, json_object, regex or choice")
+			field.Fail("is not supported: Belay has one way to write JSON")
 		}
 	}
 	if len(structured.Members) > 0 && o.params.Constraint == nil {
-		structured.MustBe("an object with one of json, json_object, regex and choice")
+		structured.MustBe("an object with one of json, json_object, regex, choice, grammar and structural_tag")
 	}
+}
+
+// unlessEmpty makes an empty string absent, which other servers' clients send for no constraint.
+func unlessEmpty(v httpapi.Value) httpapi.Value {
+	if v.Equals(`""`) {
+		v.Result = gjson.Result{}
+	}
+	return v
 }
 
 func (o *options) constrain(field httpapi.Value, c host.Constraint) {
@@ -84,6 +97,11 @@ func schemaConstraint(v httpapi.Value) host.Constraint {
 func regexConstraint(v httpapi.Value) host.Constraint {
 	v.Is(v.Str != "", "a regular expression")
 	return host.Constraint{Regex: v.Str}
+}
+
+func grammarConstraint(v httpapi.Value) host.Constraint {
+	v.Is(v.Str != "", "a grammar")
+	return host.Constraint{Grammar: v.Str}
 }
 
 func choiceConstraint(v httpapi.Value) (c host.Constraint) {

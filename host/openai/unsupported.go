@@ -15,7 +15,6 @@ func refuseUnsupported(body httpapi.Object) {
 		{"ec_transfer_params", "{}", "Belay has no disaggregated encoder"},
 		{"function_call", `"none"`, "use tool_choice"},
 		{"functions", "[]", "use tools"},
-		{"guided_grammar", "", "use a JSON schema, a regex or a list of choices"},
 		{"guided_whitespace_pattern", "", "the white space in JSON is bounded already"},
 		{"kv_transfer_params", "{}", "Belay has no disaggregated prefill"},
 		{"logits_processors", "[]", "Belay runs no code from a request"},
@@ -26,7 +25,6 @@ func refuseUnsupported(body httpapi.Object) {
 		{"prompt_embeds", "", "send text or token ids"},
 		{"repetition_detection", "{}", "bound the output with max_tokens, or use repetition_penalty"},
 		{"return_prompt_text", "false", "use return_token_ids, and /detokenize"},
-		{"structural_tag", "", "use a JSON schema, a regex or a list of choices"},
 		{"suffix", `""`, "write the model's fill-in-the-middle tokens into the prompt"},
 		{"thinking_token_budget", "", "max_tokens bounds the thinking and the answer together"},
 		{"use_beam_search", "false", "Belay has no beam search"},
@@ -37,7 +35,6 @@ func refuseUnsupported(body httpapi.Object) {
 		// These are llama.cpp's.
 		{"dry_multiplier", "0", noSampler},
 		{"dynatemp_range", "0", noSampler},
-		{"grammar", `""`, "use a JSON schema, a regex or a list of choices"},
 		{"lora", "[]", "Belay loads no adapters"},
 		{"mirostat", "0", noSampler},
 		{"n_probs", "0", "use logprobs"},
@@ -45,10 +42,6 @@ func refuseUnsupported(body httpapi.Object) {
 		{"top_n_sigma", "-1", noSampler},
 		{"typical_p", "1", noSampler},
 		{"xtc_probability", "0", noSampler},
-
-		// These are SGLang's.
-		{"ebnf", `""`, "use a JSON schema, a regex or a list of choices"},
-		{"regex", `""`, "put it in structured_outputs"},
 	} {
 		if v := body.Get(f.field); v.Present() && !v.Equals(f.neutral) {
 			v.Fail("is not supported: %s", f.why)

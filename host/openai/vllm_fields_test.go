@@ -84,13 +84,13 @@ func TestAllowedToolsNarrowTheCalls(t *testing.T) {
 	})
 	request := func(mode, name string) string {
 		const parameters = `"parameters":{"type":"object","additionalProperties":false}`
-		return `{` + hi + `,"seed":1,"parallel_tool_calls":false,"return_token_ids":true,` +
+		return `{` + hi + `,"seed":1,"reasoning_effort":"none","parallel_tool_calls":false,"return_token_ids":true,` +
 			`"tools":[{"type":"function","function":{"name":"cut",` + parameters + `}},{"type":"function","function":{"name":"mix",` + parameters + `}}],` +
 			`"tool_choice":{"type":"allowed_tools","allowed_tools":{"mode":"` + mode + `","tools":[{"type":"function","function":{"name":"` + name + `"}}]}}}`
 	}
 	for mode, seesAll := range map[string]bool{"auto": false, "required": true} {
 		response := s.Post(t, chatRoute, request(mode, "mix"))
-		assert.JSONEq(t, `["mix"]`, response.Get("choices.0.message.tool_calls.#.function.name").Raw, mode)
+		assert.JSONEq(t, `["mix"]`, response.Get("choices.0.message.tool_calls.#.function.name").Raw, response.Body)
 		prompt := s.Post(t, "/detokenize", `{"tokens":`+response.Get("prompt_token_ids").Raw+`}`).Get("prompt").Str
 		assert.Equal(t, seesAll, strings.Contains(prompt, "cut"), mode)
 	}
@@ -106,4 +106,28 @@ func TestInvocationsTakesEitherBodyBehindTheKey(t *testing.T) {
 		assert.Equal(t, http.StatusUnauthorized, s.Do(t, http.MethodPost, "/invocations", body).Status)
 	}
 	assert.Contains(t, s.Do(t, http.MethodPost, "/invocations", `{}`, "Authorization", "Bearer k").Body, "neither messages nor a prompt")
+}
+
+func TestAGrammarIsTakenUnderEveryServersName(t *testing.T) {
+	t.Parallel()
+	s := apitest.Start(t, apitest.Options{})
+	grammar := toJSON(t, `root ::= "(" fruit ")"`+"\n"+`fruit ::= "fig"`)
+	for _, fields := range []string{
+		`"structured_outputs":{"grammar":` + grammar + `}`, `"guided_grammar":` + grammar, `"grammar":` + grammar, `"ebnf":` + grammar, `"regex":"[(]fig[)]"`,
+	} {
+		assert.Equal(t, "(fig)", s.Post(t, chatRoute, `{`+hi+`,`+fields+`}`).Get("choices.0.message.content").Str, fields)
+	}
+	refused(t, s, chatRoute, `{`+hi+`,"grammar":"root ::= missing"}`, "grammar")
+}
+
+func TestAStructuralTagBindsOnlyWhatFollowsATrigger(t *testing.T) {
+	t.Parallel()
+	s := apitest.Start(t, apitest.Options{Script: scripted.Script{Replies: replies{1: apitest.Say("So <f=x>1</f> and <g"), 2: apitest.Say("No")}}})
+	const tag = `{"type":"structural_tag","triggers":["<f="],"structures":[{"begin":"<f=a>","schema":{"const":7},"end":"</f>"}]}`
+	for _, fields := range []string{`"response_format":` + tag, `"structured_outputs":{"structural_tag":` + toJSON(t, tag) + `}`} {
+		assert.Equal(t, "So <f=a>7</f> and <g", s.Post(t, textRoute, `{"prompt":"a","max_tokens":40,"seed":1,`+fields+`}`).Get("choices.0.text").Str)
+		assert.Equal(t, "No", s.Post(t, textRoute, `{"prompt":"a","seed":2,`+fields+`}`).Get("choices.0.text").Str)
+	}
+	refused(t, s, textRoute, `{"prompt":"a","response_format":`+strings.Replace(tag, "<f=a>", "<g>", 1)+`}`, "response_format.structures[0].begin")
+	refused(t, s, textRoute, `{"prompt":"a","response_format":{"type":"structural_tag","format":{}}}`, "response_format.format")
 }
