@@ -168,6 +168,9 @@ func (m machine) value(it item) schema.Union {
 	if member < len(s.Members) {
 		return s.Members[member].Value
 	}
+	if s.Kind == schema.Object {
+		return s.Extras[member-len(s.Members)].Value
+	}
 	return s.Rest
 }
 
@@ -182,13 +185,13 @@ func (m machine) keys(it item) iter.Seq2[int32, int32] {
 		for i := it.pos; i < n; i++ {
 			member := &s.Members[i]
 			fits := member.Required || member.RequiredLeft < it.room
-			enough := len(s.RestKeys) > 0 || it.need <= n-i
+			enough := len(s.Extras) > 0 || it.need <= n-i
 			if fits && enough && !yield(member.Key, i+1) || member.Required {
 				return
 			}
 		}
-		for _, key := range s.RestKeys {
-			if !yield(key, n+1) {
+		for i, extra := range s.Extras {
+			if !yield(extra.Key, n+1+int32(i)) {
 				return
 			}
 		}

@@ -4,6 +4,7 @@ package grammar
 
 import (
 	"math/rand/v2"
+	"strings"
 	"testing"
 	"time"
 
@@ -20,6 +21,11 @@ const (
 		"items":{"type":"array","items":{"type":"object","required":["name","count","price"],"properties":{
 			"name":{"type":"string","maxLength":40},"count":{"type":"integer","minimum":1},"price":{"type":"number"}}}},
 		"note":{"type":"string","maxLength":2000}}}`
+	jsonGrammar = `root ::= "{" gap (pair ("," gap pair)*)? gap "}"
+		pair ::= string ":" gap value
+		value ::= root | "[" (value ("," gap value)*)? "]" | string | "-"? [0-9]+ ("." [0-9]+)? | "true" | "false" | "null"
+		string ::= "\"" ([^"\\\x00-\x1F] | "\\" (["\\/bfnrt] | "u" [0-9a-fA-F]{4}))* "\""
+		gap ::= [ \n]{0,8}`
 	order = `{
   "customer": "Zoë Müller",
   "placed": "2024-02-29",
@@ -45,6 +51,9 @@ func realTokens(t testing.TB) (*tokenizer.Tokenizer, [][]byte) {
 func TestRealMasksEqualBruteForce(t *testing.T) {
 	_, tokens := realTokens(t)
 	c := NewCompiler(tokens, 64<<20)
+	for _, spec := range []Spec{{EBNF: jsonGrammar}, {JSONSchema: []byte(`{"type":"array","uniqueItems":true,"minItems":3,"items":{"enum":["a","ab",1,12]}}`)}} {
+		walk(t, compile(t, c, spec), rand.New(rand.NewPCG(6, 6)), 15, true)
+	}
 	for _, schema := range schematest.Schemas(8) {
 		walk(t, compile(t, c, Spec{JSONSchema: schema}), rand.New(rand.NewPCG(6, 6)), 15, true)
 	}
@@ -54,9 +63,18 @@ func TestRealMasksEqualBruteForce(t *testing.T) {
 func BenchmarkRealMask(b *testing.B) {
 	tok, tokens := realTokens(b)
 	ids := tok.Encode(order, false)
-	for name, cacheBytes := range map[string]int64{"uncached": 0, "warm": 64 << 20} {
+	for name, test := range map[string]struct {
+		spec       Spec
+		cacheBytes int64
+	}{
+		"uncached":         {Spec{JSONSchema: []byte(orderSchema)}, 0},
+		"warm":             {Spec{JSONSchema: []byte(orderSchema)}, 64 << 20},
+		"set/warm":         {Spec{JSONSchema: []byte(strings.Replace(orderSchema, `"type":"array"`, `"type":"array","uniqueItems":true`, 1))}, 64 << 20},
+		"grammar/uncached": {Spec{EBNF: jsonGrammar}, 0},
+		"grammar/warm":     {Spec{EBNF: jsonGrammar}, 64 << 20},
+	} {
 		b.Run(name, func(b *testing.B) {
-			g := compileSchema(b, NewCompiler(tokens, cacheBytes), orderSchema)
+			g := compile(b, NewCompiler(tokens, test.cacheBytes), test.spec)
 			mask := make([]uint32, (len(tokens)+31)/32)
 			totals := make([]time.Duration, len(ids))
 			run := func() {
@@ -75,6 +93,12 @@ func BenchmarkRealMask(b *testing.B) {
 			for b.Loop() {
 				run()
 			}
+			meter, s := Meter{Left: 1 << 40}, g.Start()
+			for _, id := range ids {
+				_, _ = s.Mask(mask, &meter) // The runs above have checked it.
+				s, _ = s.Next(id)
+			}
+			b.ReportMetric(float64(1<<40-meter.Left)/float64(len(ids)), "units/token")
 			var sum, worst time.Duration
 			for _, total := range totals {
 				sum, worst = sum+total, max(worst, total)

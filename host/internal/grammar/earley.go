@@ -238,7 +238,9 @@ func (m machine) stepRules(f *frame, b byte) *frame {
 		if t.leaf == nil {
 			continue
 		}
-		if t.leaf = m.network.terminal(t).machine.step(t.leaf, b); t.leaf != nil {
+		reader := m.network.terminal(t).machine
+		reader.check = m.check
+		if t.leaf = reader.step(t.leaf, b); t.leaf != nil {
 			moved = append(moved, t)
 		}
 	}

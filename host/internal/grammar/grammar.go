@@ -71,6 +71,17 @@ type Grammar struct {
 	machine machine
 	bytes   int64
 	start   *frame
+	// hasSets says that some array has uniqueItems.
+	hasSets bool
+}
+
+// exact returns a machine that enforces everything. Without a check, it lets items repeat.
+func (g *Grammar) exact() machine {
+	m := g.machine
+	if g.hasSets {
+		m.check = new(setCheck)
+	}
+	return m
 }
 
 // Bytes returns the memory that the grammar takes.
@@ -105,7 +116,7 @@ func (c *Compiler) compile(spec Spec, budget *dfa.Budget) (*Grammar, error) {
 	if err != nil {
 		return nil, err
 	}
-	g := &Grammar{compiler: c, digest: digest, machine: m, start: start}
+	g := &Grammar{compiler: c, digest: digest, machine: m, start: start, hasSets: m.hasSets()}
 	g.bytes = m.bytes() + int64(g.Start().Bytes())
 	c.cache.put(digest[:], g, g.bytes)
 	return g, nil
@@ -213,9 +224,9 @@ func (s State) Next(token int32) (State, bool) {
 
 // NextBytes returns the state after b. If b is not allowed, it returns s and false.
 func (s State) NextBytes(b []byte) (State, bool) {
-	f := s.top
+	f, m := s.top, s.grammar.exact()
 	for _, c := range b {
-		if f = s.grammar.machine.step(f, c); f == nil {
+		if f = m.step(f, c); f == nil {
 			return s, false
 		}
 	}

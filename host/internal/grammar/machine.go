@@ -14,6 +14,8 @@ type machine struct {
 	// Either the shapes or the network is set.
 	*schema.Table
 	network *network
+	// check, if it is set, has step enforce uniqueItems.
+	check *setCheck
 }
 
 func (m machine) bytes() int64 {
@@ -43,6 +45,7 @@ type frame struct {
 	parent *frame
 	// items are the shapes that the value may still have, sorted. Each can be completed.
 	items []item
+	sets  *sets  // within an array with uniqueItems
 	parse *parse // instead of items, in a frame of kind inRules
 	kind  frameKind
 	phase phase
@@ -52,6 +55,9 @@ type frame struct {
 
 // bytes returns the memory of f and the frames around it, apart from a parse.
 func (f *frame) bytes() (n int) {
+	if f != nil && f.sets != nil {
+		n = f.sets.bytes + len(f.sets.path) + cap(f.sets.rivals)*int(unsafe.Sizeof(rival{}))
+	}
 	for ; f != nil; f = f.parent {
 		n += int(unsafe.Sizeof(*f)) + cap(f.items)*int(unsafe.Sizeof(item{}))
 	}
@@ -61,8 +67,8 @@ func (f *frame) bytes() (n int) {
 // item is the progress of one shape.
 type item struct {
 	shape int32
-	// pos is the state of a text's automaton, or the count of members passed. In an object it is
-	// one more than there are members from the first additional property on.
+	// pos is the state of a text's automaton, or the count of members passed. In an object, the
+	// extras count as members after the declared ones.
 	pos int32
 	// need and room are the least and the most characters, items or properties to come.
 	need, room int32
@@ -77,6 +83,9 @@ func (it item) counted(pos int32) item {
 }
 
 func (m machine) step(f *frame, b byte) *frame {
+	if m.check != nil && f.kind != inRules {
+		return m.stepDistinct(f, b)
+	}
 	switch f.kind {
 	case inDocument:
 		return m.stepDocument(f, b)
@@ -161,7 +170,7 @@ func (m machine) open(parent frame, shapes schema.Union, b byte) *frame {
 		return nil
 	}
 	slices.SortFunc(items, func(a, b item) int { return cmp.Compare(a.shape, b.shape) })
-	parent.space = 0
+	parent.space, parent.sets = 0, nil
 	f := &frame{parent: new(parent), kind: kind, items: slices.Compact(items)}
 	if kind == inBare {
 		return m.stepChar(f, rune(b))

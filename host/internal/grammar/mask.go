@@ -1,6 +1,7 @@
 package grammar
 
 import (
+	"slices"
 	"unsafe"
 )
 
@@ -25,6 +26,17 @@ type Meter struct {
 	Left int64
 	// Stop, if it is closed, ends the work as if none were left.
 	Stop <-chan struct{}
+}
+
+// spend takes work from m, and reports whether more may be done.
+func (m *Meter) spend(work int) bool {
+	select {
+	case <-m.Stop:
+		m.Left = -1
+	default:
+		m.Left -= int64(work)
+	}
+	return m.Left >= 0
 }
 
 // Mask overwrites dst, which has ceil(vocabulary/32) words, with the tokens that may come next,
@@ -68,6 +80,10 @@ func (s State) Mask(dst []uint32, meter *Meter) (bool, error) {
 				allowed = true
 			}
 		}
+	}
+	if g.hasSets {
+		err := s.removeRepeats(dst, meter)
+		return err == nil && slices.ContainsFunc(dst, func(word uint32) bool { return word != 0 }), err
 	}
 	return allowed, nil
 }

@@ -73,26 +73,23 @@ func TestSchemasAcceptAndReject(t *testing.T) {
 		{`{"enum":[{"a":[1.0]},2.50,"x"],"type":["object","number"]}`, texts{`{"a": [1]}`, `2.5`}, texts{`"x"`, `{"a":[]}`, `{}`}},
 		{`{"$defs":{"a/b":{"type":"integer"}},"$ref":"#/$defs/a~1b","maximum":3}`, texts{`3`}, texts{`4`, `null`}},
 	} {
-		g := compileSchema(t, c, test.schema)
-		for _, text := range test.accept {
-			assert.True(t, accepts(g, text), "%s must accept %s", test.schema, text)
-		}
-		for _, text := range test.reject {
-			assert.False(t, accepts(g, text), "%s must reject %s", test.schema, text)
-		}
+		checkTexts(t, compileSchema(t, c, test.schema), test.schema, test.accept, test.reject)
 	}
 }
 
 func TestWhatCannotBeCompletedIsRefusedAtOnce(t *testing.T) {
 	for schema, prefix := range map[string]string{
-		`{"pattern":"^(a|bbbb)$","maxLength":3}`:                    `"b`,
-		`{"pattern":"^(a|b(bb)*|cc)$","minLength":2,"maxLength":2}`: `"b`,
-		`{"minimum":20,"maximum":29}`:                               `3`,
-		`{"minimum":0}`:                                             `-`,
-		`{"prefixItems":[true,false]}`:                              `[1,`,
-		`{"minItems":2}`:                                            `[1 `,
-		`{"maxLength":0}`:                                           `"\`,
-		`{"pattern":"^é$"}`:                                         "\"\xc4",
+		`{"pattern":"^(a|bbbb)$","maxLength":3}`:                                  `"b`,
+		`{"pattern":"^(a|b(bb)*|cc)$","minLength":2,"maxLength":2}`:               `"b`,
+		`{"minimum":20,"maximum":29}`:                                             `3`,
+		`{"uniqueItems":true,"items":{"enum":["ab","c"]}}`:                        `["ab","a`,
+		`{"uniqueItems":true,"items":{"type":"boolean"}}`:                         `[true,false,`,
+		`{"uniqueItems":true,"items":{"type":"integer","minimum":1,"maximum":9}}`: `[1,2,1`,
+		`{"minimum":0}`:                `-`,
+		`{"prefixItems":[true,false]}`: `[1,`,
+		`{"minItems":2}`:               `[1 `,
+		`{"maxLength":0}`:              `"\`,
+		`{"pattern":"^é$"}`:            "\"\xc4",
 		`{"properties":{"a":{},"b":{}},"required":["b"],"maxProperties":1}`:         `{"a`,
 		`{"properties":{"a":{},"b":{}},"minProperties":2}`:                          `{"b`,
 		`{"properties":{"a":{"type":"array","minItems":1,"items":false},"b":true}}`: `{"a`,
@@ -133,15 +130,15 @@ func chain(n int, format string) string {
 
 func TestBadSchemasAreRefusedByName(t *testing.T) {
 	for _, test := range [][2]string{
-		{`{"properties":{"a\n":{"uniqueItems":true}}}`, `"uniqueItems" at #/properties/a%0A is not supported`},
-		{`{"items":{"not":{"type":"null"}}}`, `"not" at #/items is not supported`},
-		{`{"if":{}}`, `"if" at # is not supported`},
-		{`{"format":"iri"}`, `"format" at # is "iri"`},
+		{`{"properties":{"a\n":{"contains":{}}}}`, `"contains" at #/properties/a%0A is not supported`},
+		{`{"type":"array","uniqueItems":true,"minItems":3,"items":{"type":"boolean"}}`, `"uniqueItems" at # needs 3 distinct items, and only 2`},
+		{`{"uniqueItems":true,"minItems":2,"items":{"type":"number","minimum":1,"maximum":1}}`, `needs 2 distinct items, and only 1`},
+		{`{"patternProperties":{"(":{}}}`, `"patternProperties" at # cannot be enforced`},
+		{`{"const":7,"not":{"multipleOf":2}}`, `no value is sure to satisfy it`},
 		{`{"pattern":"a(?=b)"}`, `"pattern" at # cannot be enforced`},
 		{`{"pattern":"^(?=b)a|c"}`, `"pattern" at # cannot be enforced`},
 		{`{"pattern":"(a)\\1"}`, `\1 is not supported`},
-		{`{"oneOf":[{"type":"null"},{"type":"integer"},{"minimum":3,"type":"number"}]}`, `"oneOf" at # has branches 1 and 2`},
-		{`{"type":"object","oneOf":[{"properties":{"a":{}},"required":["a"]},{"properties":{"b":{}}}]}`, `"oneOf" at #`},
+		{`{"type":"object","oneOf":[{"properties":{"a":{}}},{"properties":{"b":{}}}]}`, `"oneOf" at # leaves no value`},
 		{`{"minProperties":2}`, `"minProperties" at #`},
 		{`{"multipleOf":1001}`, `"multipleOf" at #`},
 		{`{"$ref":"other.json"}`, `"$ref" at # is "other.json"`},

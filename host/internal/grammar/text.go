@@ -73,8 +73,10 @@ func (m machine) stepChar(f *frame, r rune) *frame {
 	return f.withChar(partialChar{}, m.advance(f.items, r))
 }
 
+func endsBare(b byte) bool { return b == ',' || b == ']' || b == '}' || isSpace(b) }
+
 func (m machine) stepBare(f *frame, b byte) *frame {
-	if b != ',' && b != ']' && b != '}' && !isSpace(b) {
+	if !endsBare(b) {
 		return m.stepChar(f, rune(b))
 	}
 	next := m.finish(f, m.textEnds, endedBefore)

@@ -10,6 +10,7 @@ import (
 type trie struct {
 	nodes   []trieNode
 	ids     []int32 // sorted by the tokens' bytes
+	commas  []int32 // the tokens that hold a comma
 	longest int32   // in bytes
 	words   int     // in a mask
 }
@@ -27,6 +28,9 @@ func newTrie(tokens [][]byte) *trie {
 		if len(token) > 0 {
 			t.ids = append(t.ids, int32(id))
 			t.longest = max(t.longest, int32(len(token)))
+		}
+		if slices.Contains(token, ',') {
+			t.commas = append(t.commas, int32(id))
 		}
 	}
 	slices.SortFunc(t.ids, func(a, b int32) int { return bytes.Compare(tokens[a], tokens[b]) })

@@ -103,15 +103,7 @@ func (w *walker) walk(from, to, state int32) {
 }
 
 // spend takes work from the meter, and reports whether the walk may go on.
-func (w *walker) spend(work int) bool {
-	select {
-	case <-w.meter.Stop:
-		w.meter.Left = -1
-	default:
-		w.meter.Left -= int64(work)
-	}
-	return w.meter.Left >= 0
-}
+func (w *walker) spend(work int) bool { return w.meter.spend(work) }
 
 func (w *walker) allow(node int32) {
 	for _, id := range w.trie.ids[w.trie.nodes[node].first:w.trie.nodes[node+1].first] {

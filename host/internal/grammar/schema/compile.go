@@ -1,6 +1,7 @@
 package schema
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -25,7 +26,12 @@ type builder struct {
 	automata  map[string]*dfa.DFA // by pattern or format
 	// Containers are filled in turn, and not by recursion, since they may contain themselves.
 	unfilled []container
-	proofs   []proof
+	narrowed map[string][]conjunction // by conjunction
+	breached map[breachKey]*node
+	splits   map[[2]*dfa.DFA][2]*dfa.DFA
+	sets     map[int32]*value // the uniqueItems of each unique array
+	// lookahead is how many members deep viable is looking.
+	lookahead int
 	// cause is the first contradiction seen, to report if the whole schema has no value.
 	cause error
 }
@@ -43,6 +49,7 @@ func Compile(budget *dfa.Budget, data []byte) (*Table, error) {
 	}
 	b := &builder{
 		budget: budget, nodes: map[*value]*node{}, unions: map[string]Union{}, scalars: map[string]Union{}, automata: map[string]*dfa.DFA{},
+		narrowed: map[string][]conjunction{}, breached: map[breachKey]*node{}, splits: map[[2]*dfa.DFA][2]*dfa.DFA{}, sets: map[int32]*value{},
 	}
 	n, err := b.parse(document)
 	if err != nil {
@@ -52,9 +59,6 @@ func Compile(budget *dfa.Budget, data []byte) (*Table, error) {
 	for i := 0; err == nil && i < len(b.unfilled); i++ {
 		err = b.fill(b.unfilled[i])
 	}
-	for i := 0; err == nil && i < len(b.proofs); i++ {
-		err = b.prove(b.proofs[i])
-	}
 	if err != nil {
 		return nil, err
 	}
@@ -63,7 +67,10 @@ func Compile(budget *dfa.Budget, data []byte) (*Table, error) {
 
 // union returns the shapes of the values that satisfy all the schemas.
 func (b *builder) union(schemas []*node) (Union, error) {
-	alternatives, err := b.expandAll(schemas, 0)
+	alternatives, before, err := b.alternatives(schemas)
+	if err == nil && len(alternatives) == 0 {
+		err = checkOverlap(before)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -91,13 +98,9 @@ func (b *builder) shapesOf(c conjunction) (Union, error) {
 	if err != nil {
 		return nil, err
 	}
-	var all Union
-	for _, shapes := range []func(*rules) (Union, error){b.words, b.numbers, b.strings} {
-		some, err := shapes(&r)
-		if err != nil {
-			return nil, err
-		}
-		all = append(all, some...)
+	all, err := b.scalarShapes(&r)
+	if err != nil {
+		return nil, err
 	}
 	add := func(kind Kind, count span) {
 		id := b.add(Shape{Kind: kind, Min: count.min, Max: count.max})
@@ -112,6 +115,17 @@ func (b *builder) shapesOf(c conjunction) (Union, error) {
 	return all, nil
 }
 
+func (b *builder) scalarShapes(r *rules) (all Union, err error) {
+	for _, shapes := range []func(*rules) (Union, error){b.words, b.numbers, b.strings} {
+		some, err := shapes(r)
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, some...)
+	}
+	return all, nil
+}
+
 func (b *builder) add(s Shape) int32 {
 	b.shapes = append(b.shapes, s)
 	return int32(len(b.shapes) - 1)
@@ -120,6 +134,11 @@ func (b *builder) add(s Shape) int32 {
 func (b *builder) fill(c container) (err error) {
 	s := b.shapes[c.shape] // a copy, as the slice grows meanwhile
 	if s.Kind == Array {
+		for _, n := range c.of {
+			if n.unique != nil && s.Max > 1 {
+				s.Unique, b.sets[c.shape] = true, n.unique
+			}
+		}
 		err = b.fillArray(&s, c.of)
 	} else {
 		err = b.fillObject(&s, c.of)
@@ -136,6 +155,9 @@ func (b *builder) fillArray(s *Shape, c conjunction) (err error) {
 	if err := b.budget.Spend(leading * (16 + len(c))); err != nil {
 		return err
 	}
+	if i := slices.IndexFunc(c, func(n *node) bool { return n.unique != nil }); s.Unique && leading == 0 && c.item(0) == nil {
+		return c[i].unique.errorf(`is not supported without "items"`)
+	}
 	s.Members = make([]Member, leading)
 	for i := range s.Members {
 		if s.Members[i].Value, err = b.union(c.item(i)); err != nil {
@@ -147,13 +169,8 @@ func (b *builder) fillArray(s *Shape, c conjunction) (err error) {
 }
 
 func (b *builder) fillObject(s *Shape, c conjunction) (err error) {
-	var additional, keys []*node
-	declares := false
+	var keys []*node
 	for _, n := range c {
-		declares = declares || n.declares
-		if n.additional != nil {
-			additional = append(additional, n.additional)
-		}
 		if n.keys != nil {
 			keys = append(keys, n.keys)
 		}
@@ -162,7 +179,7 @@ func (b *builder) fillObject(s *Shape, c conjunction) (err error) {
 	if err := b.budget.Spend(len(names) * (16 + len(c))); err != nil {
 		return err
 	}
-	allowedKeys, err := b.keyShapes(keys, nil)
+	allowedKeys, err := b.keyShapes(keys, nil, nil)
 	if err != nil {
 		return err
 	}
@@ -176,34 +193,34 @@ func (b *builder) fillObject(s *Shape, c conjunction) (err error) {
 		}
 		s.Members = append(s.Members, member)
 	}
-	// A schema that lists its properties and is silent on others is not asking for any.
-	if declares && additional == nil {
-		return nil
-	}
-	if s.Rest, err = b.union(additional); err != nil || len(s.Rest) == 0 {
+	if s.Extras, err = b.extras(c, keys, names); err != nil || len(s.Extras) == 0 {
 		return err
 	}
 	// Additional keys may repeat each other, so only the first is sure to add a property.
 	for _, n := range c {
 		if int(n.properties.min) > len(required)+1 {
-			return n.source.byName["minProperties"].errorf("is not supported above %d with additional properties", len(required)+1)
+			return cmp.Or(n.source.byName["minProperties"], n.source).errorf("is not supported where it needs more than %d properties, and allows additional ones", len(required)+1)
 		}
 	}
-	s.RestKeys, err = b.keyShapes(keys, names)
-	return err
+	return nil
 }
 
-// names returns the declared properties in order, and then those that are only required.
+// names returns the declared properties in order, then those that only a condition declares, and
+// then those that are only required.
 func (c conjunction) names() (names []string, required map[string]bool) {
 	required, seen := map[string]bool{}, map[string]bool{}
-	var last []string
+	var conditional, last []string
 	for _, n := range c {
-		names, last = append(names, n.names...), append(last, n.required...)
+		if last = append(last, n.required...); n.conditional {
+			conditional = append(conditional, n.names...)
+		} else {
+			names = append(names, n.names...)
+		}
 	}
 	for _, name := range last {
 		required[name] = true
 	}
-	return slices.DeleteFunc(append(names, last...), func(name string) bool {
+	return slices.DeleteFunc(slices.Concat(names, conditional, last), func(name string) bool {
 		repeated := seen[name]
 		seen[name] = true
 		return repeated
@@ -212,7 +229,7 @@ func (c conjunction) names() (names []string, required map[string]bool) {
 
 // member returns a property. It has no value if propertyNames rules its name out.
 func (b *builder) member(c conjunction, name string, allowedKeys Union) (Member, error) {
-	if err := b.budget.Spend(len(name) * len(allowedKeys)); err != nil {
+	if err := b.budget.Spend(len(name)*len(allowedKeys) + c.matchingCost(name)); err != nil {
 		return Member{}, err
 	}
 	if !slices.ContainsFunc(allowedKeys, func(id int32) bool { return b.shapes[id].holds(name) }) {
@@ -228,9 +245,10 @@ func (b *builder) member(c conjunction, name string, allowedKeys Union) (Member,
 	return Member{Key: key[0], Value: value}, err
 }
 
-// keyShapes returns the shapes of the strings that satisfy the schemas, less some names.
-func (b *builder) keyShapes(schemas []*node, except []string) (Union, error) {
-	alternatives, err := b.expandAll(schemas, 0)
+// keyShapes returns the shapes of the strings that satisfy the schemas, and that within accepts
+// unless it is nil, less some names.
+func (b *builder) keyShapes(schemas []*node, within *dfa.DFA, except []string) (Union, error) {
+	alternatives, _, err := b.alternatives(schemas)
 	if err != nil {
 		return nil, err
 	}
@@ -240,7 +258,7 @@ func (b *builder) keyShapes(schemas []*node, except []string) (Union, error) {
 		if err != nil {
 			return nil, err
 		}
-		shapes, err := b.stringsExcept(&r, except)
+		shapes, err := b.stringsWithin(&r, within, except)
 		if err != nil {
 			return nil, err
 		}

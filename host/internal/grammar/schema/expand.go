@@ -2,8 +2,9 @@ package schema
 
 import (
 	"encoding/binary"
-	"fmt"
 	"slices"
+
+	"github.com/belay-engine/belay/host/internal/grammar/dfa"
 )
 
 // conjunction lists schemas that must all hold, leaving their combinators aside.
@@ -40,11 +41,7 @@ func (c conjunction) item(i int) []*node {
 func (c conjunction) property(name string) []*node {
 	var schemas []*node
 	for _, n := range c {
-		if declared := n.byName[name]; declared != nil {
-			schemas = append(schemas, declared)
-		} else if n.additional != nil {
-			schemas = append(schemas, n.additional)
-		}
+		schemas = n.appendSchemas(schemas, n.byName[name], func(names *dfa.DFA) bool { return names.Match(name) })
 	}
 	return schemas
 }
@@ -72,8 +69,7 @@ func (b *builder) expandAll(schemas []*node, depth int) ([]conjunction, error) {
 	return all, nil
 }
 
-// expand returns the alternative ways to satisfy n. It reads oneOf as anyOf, and leaves a proof
-// that the two are the same to be made later.
+// expand returns the alternative ways to satisfy n. Their exclusions are applied later.
 func (b *builder) expand(n *node, depth int) (all []conjunction, err error) {
 	switch {
 	case n.expansion == expanded:
@@ -109,12 +105,6 @@ func (b *builder) expand(n *node, depth int) (all []conjunction, err error) {
 			return nil, err
 		}
 	}
-	if n.oneOf != nil {
-		b.proofs = append(b.proofs, proof{n, all})
-		if all, err = b.choose(all, n.oneOf, n, depth+1); err != nil {
-			return nil, err
-		}
-	}
 	n.expansion, n.alternatives = expanded, all
 	return all, nil
 }
@@ -126,6 +116,7 @@ func (n *node) onlyCombines() bool {
 	return n.types == anyType && n.enum == nil && n.lower.at == nil && n.upper.at == nil &&
 		n.length == all && n.items == all && n.properties == all &&
 		len(n.multiples)+len(n.patterns)+len(n.formats)+len(n.prefix)+len(n.required) == 0 &&
+		len(n.names)+len(n.patterned)+len(n.unlisted)+len(n.unmatched)+len(n.excluded) == 0 && n.unique == nil &&
 		!n.declares && n.rest == nil && n.additional == nil && n.keys == nil
 }
 
@@ -175,7 +166,7 @@ func (b *builder) cross(xs, ys []conjunction, at *node) ([]conjunction, error) {
 				seen[key], all = true, append(all, joined)
 			}
 			if len(all) > maxAlternatives {
-				return nil, fmt.Errorf("the combinators at %s pass the limit of %d alternatives", at.source.pointer(), maxAlternatives)
+				return nil, tooManyAlternatives(at)
 			}
 		}
 	}

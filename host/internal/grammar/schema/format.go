@@ -39,6 +39,17 @@ const (
 	pathChar = `(` + userChar + `|@)`
 	segments = `(/` + pathChar + `*)*`
 	uriTail  = `(\?(` + pathChar + `|[/?])*)?(#(` + pathChar + `|[/?])*)?`
+	// The first segment of a relative path has no colon, which would end a scheme.
+	relativePath = `((//[\w.~-]+|/` + pathChar + `+|([\w.~!$&'()*+,;=@-]|%` + hexDigit + `{2})+)` + segments + `|/)?`
+	variables    = `\{[+.;&]?\w+\*?(,\w+\*?)*\}`
+	template     = `([\w.~!$&()*+,;=:@/?-]|` + variables + `)*`
+	jsonPointer  = `(/([^/~]|~[01])*)*`
+
+	// A regex has the plain constructs that all dialects share, in at most one level of groups.
+	regexEscape = `\\[dDwWsSnrt.*+?()\[\]{}|^$/\\]`
+	regexClass  = `\[\^?(a-z|a-f|A-Z|A-F|0-9|1-9|[\w .,:;@#%+*/=!?]|` + regexEscape + `)+(\\-)?\]`
+	regexRepeat = `([*+?]\??|\{\d\d?,?\}|\{([01],[1-9]|2,[2-9]|3,[3-9]|[45],[5-9]|\d,[1-9]\d)\})?`
+	regexTerm   = `[|^$]|([\w .,:;@#%&/=!<>'"~-]|` + regexEscape + `|` + regexClass + `)` + regexRepeat
 )
 
 func formatNamed(name string) (f format, known bool) {
@@ -59,28 +70,32 @@ func formatNamed(name string) (f format, known bool) {
 		f.expr = ipv4
 	case "ipv6":
 		f.expr = ipv6()
-	case "hostname":
+	case "hostname", "idn-hostname":
 		f = format{label + `(\.` + label + `)*`, reservedLabel, 253}
-	case "email":
+	case "email", "idn-email":
 		f = format{emailAtom + `(\.` + emailAtom + `)*@(` + label + `\.)+[a-zA-Z]{2,63}`, `[^@]{65}.*|.*@` + reservedLabel, 254}
-	case "uri":
-		authority := `(` + userChar + `+@)?([\w.~-]+|\[` + ipv6() + `\])(:\d{1,5})?`
-		f.expr = `[a-zA-Z][a-zA-Z0-9+.-]{0,31}:(//` + authority + segments + `|/?` + pathChar + `+` + segments + `)` + uriTail
+	case "uri", "iri":
+		f.expr = uri()
+	case "uri-reference", "iri-reference":
+		f.expr = uri() + `|` + relativePath + uriTail
+	case "uri-template":
+		f.expr = `([a-zA-Z][a-zA-Z0-9+.-]{0,31}://[\w.-]+(:\d{1,5})?(/` + template + `)?|(/?([\w.~-]|` + variables + `)+(/` + template + `)?|/)?)`
+	case "json-pointer":
+		f.expr = jsonPointer
+	case "relative-json-pointer":
+		f.expr = `(0|[1-9]\d{0,8})(#|` + jsonPointer + `)`
+	case "semver": // It is outside the standard, but some validators check it.
+		const number, tag = `(0|[1-9]\d{0,8})`, `((0|[1-9]\d{0,8})|\d*[a-zA-Z][a-zA-Z0-9-]*)`
+		f.expr = number + `\.` + number + `\.` + number + `(-` + tag + `(\.` + tag + `)*)?(\+[a-zA-Z0-9-]+(\.[a-zA-Z0-9-]+)*)?`
+	case "regex":
+		f.expr = `(` + regexTerm + `|\((\?:)?(` + regexTerm + `)*\)` + regexRepeat + `)*`
 	}
 	return f, f.expr != ""
 }
 
-// assertsNothing reports whether a format is only a label: one of Pydantic's for which any string
-// will do, or one outside the standard that comes with its own pattern, as Zod's do.
-func assertsNothing(name string, hasPattern bool) bool {
-	switch name {
-	case "password", "binary", "path":
-		return true
-	case "idn-email", "idn-hostname", "iri", "iri-reference", "uri-reference", "uri-template",
-		"json-pointer", "relative-json-pointer", "regex":
-		return false
-	}
-	return hasPattern
+func uri() string {
+	authority := `(` + userChar + `+@)?([\w.~-]+|\[` + ipv6() + `\])(:\d{1,5})?`
+	return `[a-zA-Z][a-zA-Z0-9+.-]{0,31}:(//` + authority + segments + `|/?` + pathChar + `+` + segments + `)` + uriTail
 }
 
 func (f format) automaton(budget *dfa.Budget) (*dfa.DFA, error) {

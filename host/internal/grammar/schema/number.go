@@ -39,7 +39,7 @@ func (b *builder) literals(spellings []string) (Union, error) {
 func (b *builder) words(r *rules) (Union, error) {
 	all := *r
 	if all.enum == nil {
-		all.enum = []scalar{{null, "null"}, {boolean, "true"}, {boolean, "false"}}
+		all.enum = keep([]scalar{{null, "null"}, {boolean, "true"}, {boolean, "false"}}, r.unlisted, false)
 	}
 	return b.literals(all.listed(null | boolean))
 }
@@ -55,7 +55,8 @@ func (b *builder) numbers(r *rules) (Union, error) {
 	if r.enum != nil {
 		return b.listedNumbers(r, step)
 	}
-	if r.types&fraction != 0 && r.lower.at == nil && r.upper.at == nil && step == nil {
+	unlisted := spellings(r.unlisted, number)
+	if r.types&number == number && r.lower.at == nil && r.upper.at == nil && step == nil && unlisted == nil {
 		expr := fmt.Sprintf(`-?(0|[1-9]\d{0,%d})(\.\d{1,%d})?([eE][+-]?\d\d?)?`, wholeDigits-1, fractionDigits)
 		return b.bare("number", func() (*dfa.DFA, error) { return dfa.Regex(b.budget, expr) })
 	}
@@ -63,7 +64,29 @@ func (b *builder) numbers(r *rules) (Union, error) {
 	if err != nil {
 		return nil, err
 	}
-	return b.bare(fmt.Sprint("range", *n), func() (*dfa.DFA, error) { return dfa.Build(b.budget, numeral{}, n.visit) })
+	return b.bare(fmt.Sprint("range", *n, unlisted), func() (*dfa.DFA, error) {
+		d, err := dfa.Build(b.budget, numeral{}, n.visit)
+		if err != nil || unlisted == nil {
+			return d, err
+		}
+		var padded []string
+		for _, spelling := range unlisted {
+			if padded = append(padded, spelling); !strings.Contains(spelling, ".") {
+				spelling += "."
+			}
+			for zeros := range n.maxFraction {
+				padded = append(padded, spelling+strings.Repeat("0", zeros+1))
+			}
+			if err := b.budget.Spend(n.maxFraction * (len(spelling) + n.maxFraction)); err != nil {
+				return nil, err
+			}
+		}
+		excepted, err := dfa.Literals(b.budget, padded...)
+		if err != nil {
+			return nil, err
+		}
+		return dfa.Subtract(b.budget, d, excepted)
+	})
 }
 
 func (b *builder) listedNumbers(r *rules, step *big.Rat) (Union, error) {
@@ -113,10 +136,15 @@ type numberRange struct {
 	maxWhole, maxFraction int
 	// With a modulus above 1, the number times 10^scale must be a multiple of it.
 	modulus, scale int
+	// noIntegers asks for a fraction that is not zero.
+	noIntegers bool
 }
 
 func newNumberRange(r *rules, step *big.Rat) (*numberRange, error) {
-	n := &numberRange{maxWhole: wholeDigits, maxFraction: fractionDigits, modulus: 1}
+	n := &numberRange{maxWhole: wholeDigits, maxFraction: fractionDigits, modulus: 1, noIntegers: r.types&integer == 0}
+	if n.noIntegers {
+		n.maxWhole, n.maxFraction = floatDigits/2, floatDigits/2+1 // A float64 keeps such a fraction.
+	}
 	needed := 0
 	for i, b := range []bound{r.lower, r.upper} {
 		if b.at == nil {
@@ -151,6 +179,7 @@ func newNumberRange(r *rules, step *big.Rat) (*numberRange, error) {
 // numeral is what matters about the start of a number.
 type numeral struct {
 	negative, nonzero, point bool
+	fractional               bool   // only where that matters
 	digits                   int    // since the start or the point
 	order                    [2]int // of those digits against each limit's
 	remainder                int
@@ -187,6 +216,7 @@ func (n *numberRange) afterDigit(s numeral, digit byte) numeral {
 	}
 	s.digits++
 	s.nonzero = s.nonzero || digit != '0'
+	s.fractional = s.fractional || n.noIntegers && s.point && digit != '0'
 	s.remainder = (10*s.remainder + int(digit-'0')) % n.modulus
 	return s
 }
@@ -223,5 +253,5 @@ func (n *numberRange) accepts(s numeral) bool {
 	for range n.scale - s.digits {
 		s.remainder = 10 * s.remainder % n.modulus
 	}
-	return s.remainder == 0 && (s.nonzero || !s.negative)
+	return s.remainder == 0 && (s.nonzero || !s.negative) && s.fractional == n.noIntegers
 }

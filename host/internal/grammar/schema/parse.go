@@ -13,18 +13,23 @@ type node struct {
 
 	prefix []*node
 	rest   *node
+	unique *value // uniqueItems, if it is true
 
-	declares   bool // it has "properties", even if empty
-	names      []string
-	byName     map[string]*node
-	required   []string
-	additional *node
-	keys       *node
+	conditional bool // it is within "if", "then", "else" or a dependency
+	declares    bool // it has "properties", even if empty
+	names       []string
+	byName      map[string]*node
+	required    []string
+	patterned   []patterned
+	additional  *node
+	keys        *node
 
 	ref   *value
 	allOf []*node
-	anyOf [][]*node // from anyOf, enum and const
-	oneOf []*node
+	anyOf [][]*node // also from oneOf, enum, const, if and dependencies
+	// excluded lists schemas that a value must fail, all but branch, which is for a oneOf.
+	excluded []*node
+	branch   *node
 	// tag requires the discriminator of oneOf. It narrows what is generated, not what is valid.
 	tag   *node
 	isTag bool
@@ -43,7 +48,7 @@ func (b *builder) parse(v *value) (*node, error) {
 		return n, nil
 	}
 	n := b.newNode(v)
-	b.nodes[v] = n
+	b.nodes[v], n.conditional = n, v.isConditional()
 	switch {
 	case v.token == false:
 		n.types = 0
@@ -52,7 +57,7 @@ func (b *builder) parse(v *value) (*node, error) {
 	}
 	for _, keyword := range v.members {
 		for _, parse := range []func(*node, *value) error{
-			b.parseCombinator, b.parseArray, b.parseObject, parseNumber, parseCount, parseOther,
+			b.parseCombinator, b.parseCondition, b.parseArray, b.parseObject, parseNumber, parseCount, parseOther,
 		} {
 			if err := parse(n, keyword); err != nil {
 				return nil, err
@@ -88,7 +93,7 @@ func (b *builder) parseCombinator(n *node, v *value) (err error) {
 	case "allOf":
 		n.allOf, err = b.parseList(v)
 	case "oneOf":
-		n.oneOf, err = b.parseList(v)
+		branches, err = b.oneOf(v)
 	case "anyOf":
 		branches, err = b.parseList(v)
 	case "enum":
@@ -99,11 +104,8 @@ func (b *builder) parseCombinator(n *node, v *value) (err error) {
 	case "const":
 		branches, err = b.enum(v, []*value{v})
 	case "not":
-		if never := v.token == true || v.isObject() && len(v.members) == 0; never {
-			n.types = 0
-		} else if v.token != false {
-			return v.errorf("is not supported")
-		}
+		n.excluded = make([]*node, 1)
+		n.excluded[0], err = b.parse(v)
 	case "discriminator":
 		if name := v.byName["propertyName"]; name != nil && n.source.byName["oneOf"] != nil {
 			n.tag = b.newNode(n.source)
@@ -115,6 +117,24 @@ func (b *builder) parseCombinator(n *node, v *value) (err error) {
 		n.anyOf = append(n.anyOf, branches)
 	}
 	return err
+}
+
+// oneOf returns for each branch the schema of the values that fit it and no other.
+func (b *builder) oneOf(v *value) ([]*node, error) {
+	branches, err := b.parseList(v)
+	only := make([]*node, len(branches))
+	for i, branch := range branches {
+		only[i] = b.all(v, branch)
+		only[i].excluded, only[i].branch = branches, branch
+	}
+	return only, err
+}
+
+// all returns the schema of the values that satisfy all the parts.
+func (b *builder) all(source *value, parts ...*node) *node {
+	n := b.newNode(source)
+	n.allOf = parts
+	return n
 }
 
 // enum returns one schema for the scalars among values, and one for each array or object.
@@ -185,6 +205,10 @@ func (b *builder) parseArray(n *node, v *value) (err error) {
 		n.prefix, err = b.parseList(v)
 	case v == items, v.name == "additionalItems" && tuple:
 		n.rest, err = b.parse(v)
+	case v.name == "uniqueItems" && v.token == true:
+		n.unique = v
+	case v.name == "uniqueItems" && v.token != false:
+		return v.errorf("must be true or false")
 	}
 	return err
 }
@@ -201,15 +225,19 @@ func (b *builder) parseObject(n *node, v *value) (err error) {
 		}
 		n.declare(v, schemas)
 	case "required":
-		if !v.isArray() {
-			return v.errorf("must be an array of names")
+		n.required, err = v.names()
+	case "patternProperties":
+		if !v.isObject() {
+			return v.errorf("must be an object")
 		}
-		for _, member := range v.members {
-			name, err := member.text()
-			if err != nil {
+		n.patterned = make([]patterned, len(v.members))
+		for i, member := range v.members {
+			if n.patterned[i].names, err = b.pattern(v, member.name); err != nil {
 				return err
 			}
-			n.required = append(n.required, name)
+			if n.patterned[i].schema, err = b.parse(member); err != nil {
+				return err
+			}
 		}
 	case "additionalProperties":
 		n.additional, err = b.parse(v)
@@ -271,12 +299,7 @@ func parseOther(n *node, v *value) (err error) {
 	case "format":
 		n.formats = append(n.formats, v)
 		_, err = v.text()
-	case "uniqueItems":
-		if v.token != false {
-			return v.errorf("is not supported")
-		}
-	case "if", "contains", "patternProperties", "dependencies", "dependentRequired", "dependentSchemas",
-		"unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef", "divisibleBy", "disallow", "extends":
+	case "contains", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef", "divisibleBy", "disallow", "extends":
 		return v.errorf("is not supported")
 	}
 	return err

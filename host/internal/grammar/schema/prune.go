@@ -16,8 +16,8 @@ func (b *builder) prune(root Union) (*Table, error) {
 			if live[id] {
 				continue
 			}
-			work := 1 + len(s.Rest) + len(s.RestKeys)
-			for _, m := range s.Members {
+			work := 1 + len(s.Rest)
+			for _, m := range slices.Concat(s.Members, s.Extras) {
 				work += 4 + len(m.Value)
 			}
 			if err := b.budget.Spend(work); err != nil {
@@ -30,11 +30,15 @@ func (b *builder) prune(root Union) (*Table, error) {
 	}
 	table := &Table{Shapes: make([]Shape, len(b.shapes)), Root: root.restrict(live)}
 	for id, s := range b.shapes {
-		table.Shapes[id], _ = s.restrict(live)
+		if live[id] {
+			table.Shapes[id], _ = s.restrict(live)
+		}
 	}
 	switch {
 	case len(table.Root) > 0:
-		return table, nil
+		return table, b.checkSets(table)
+	case len(b.narrowed) > 0:
+		return nil, errors.New(`no value is sure to satisfy it: its keywords contradict each other, or a "not", "if" or "oneOf" cannot be enforced`)
 	case b.cause != nil:
 		return nil, fmt.Errorf("no value satisfies it: %w", b.cause)
 	}
@@ -69,8 +73,15 @@ func (s Shape) restrict(live []bool) (Shape, bool) {
 		}
 		s.Members[i].RequiredLeft = required
 	}
-	if s.Rest = s.Rest.restrict(live); len(s.Rest) == 0 || s.Kind == Object && len(s.RestKeys) == 0 {
-		s.Rest, s.RestKeys, s.Max = nil, nil, min(s.Max, int32(len(s.Members)))
+	extras := s.Extras
+	s.Extras = nil
+	for _, m := range extras {
+		if m.Value = m.Value.restrict(live); len(m.Value) > 0 {
+			s.Extras = append(s.Extras, m)
+		}
+	}
+	if s.Rest = s.Rest.restrict(live); len(s.Rest)+len(s.Extras) == 0 {
+		s.Max = min(s.Max, int32(len(s.Members)))
 	}
 	return s, max(s.Min, required) <= s.Max
 }

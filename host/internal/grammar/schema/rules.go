@@ -68,6 +68,20 @@ type rules struct {
 	multiples                 []*value
 	patterns, formats         []*value
 	length, items, properties span
+	// unlisted and unmatched are the values and the patterns that are ruled out.
+	unlisted  []scalar
+	unmatched []*value
+}
+
+// count returns the bounds on the size of a string, an array or an object.
+func (r *rules) count(of types) *span {
+	switch of {
+	case text:
+		return &r.length
+	case array:
+		return &r.items
+	}
+	return &r.properties
 }
 
 func anything() rules {
@@ -79,7 +93,7 @@ func anything() rules {
 func (b *builder) merge(c conjunction) (rules, error) {
 	r := anything()
 	for _, s := range c {
-		if err := b.budget.Spend(8 + 4*(len(s.enum)+len(r.enum))); err != nil {
+		if err := b.budget.Spend(8 + 4*(len(s.enum)+len(r.enum)+len(s.unlisted))); err != nil {
 			return r, err
 		}
 		r.types &= s.types
@@ -88,18 +102,26 @@ func (b *builder) merge(c conjunction) (rules, error) {
 		r.multiples = append(r.multiples, s.multiples...)
 		r.patterns = append(r.patterns, s.patterns...)
 		r.formats = append(r.formats, s.formats...)
+		r.unlisted = append(r.unlisted, s.unlisted...)
+		r.unmatched = append(r.unmatched, s.unmatched...)
 		if r.enum == nil {
 			r.enum = slices.Clone(s.enum)
 		} else if s.enum != nil {
-			listed := make(map[scalar]bool, len(s.enum))
-			for _, v := range s.enum {
-				listed[v] = true
-			}
-			r.enum = slices.DeleteFunc(r.enum, func(v scalar) bool { return !listed[v] })
+			r.enum = keep(r.enum, s.enum, true)
 		}
 	}
+	r.enum = keep(r.enum, r.unlisted, false)
 	r.dropImpossibleTypes()
 	return r, nil
+}
+
+// keep returns the values that are among others, or else those that are not.
+func keep(values, others []scalar, among bool) []scalar {
+	listed := make(map[scalar]bool, len(others))
+	for _, v := range others {
+		listed[v] = true
+	}
+	return slices.DeleteFunc(values, func(v scalar) bool { return listed[v] != among })
 }
 
 func (r *rules) dropImpossibleTypes() {
@@ -125,10 +147,12 @@ func (r *rules) dropImpossibleTypes() {
 }
 
 // listed returns the texts of the enum's members that have one of the types.
-func (r *rules) listed(of types) []string {
+func (r *rules) listed(of types) []string { return spellings(r.enum, of&r.types) }
+
+func spellings(values []scalar, of types) []string {
 	var texts []string
-	for _, v := range r.enum {
-		if v.typ&of&r.types != 0 {
+	for _, v := range values {
+		if v.typ&of != 0 {
 			texts = append(texts, v.text)
 		}
 	}

@@ -5,6 +5,7 @@ package schema
 
 import (
 	"math"
+	"slices"
 	"unsafe"
 
 	"github.com/belay-engine/belay/host/internal/grammar/dfa"
@@ -38,8 +39,12 @@ type Shape struct {
 	Free bool
 	// Members are the leading items of an Array, or the declared properties of an Object.
 	Members []Member
-	// Rest describes the values after the members, and RestKeys their keys.
-	Rest, RestKeys Union
+	// Rest describes an Array's items after the members.
+	Rest Union
+	// Extras are the properties that may follow an Object's members, in any order and number.
+	Extras []Member
+	// Unique marks an Array whose items must differ, which is for the reader of shapes to enforce.
+	Unique bool
 }
 
 // Member is an item or a property.
@@ -67,8 +72,8 @@ func (t *Table) Bytes() int64 {
 			counted[s.Text] = true
 			n += s.Text.Bytes()
 		}
-		n += int64(cap(s.Members))*int64(unsafe.Sizeof(Member{})) + 4*int64(cap(s.Rest)+cap(s.RestKeys))
-		for _, m := range s.Members {
+		n += int64(cap(s.Members)+cap(s.Extras))*int64(unsafe.Sizeof(Member{})) + 4*int64(cap(s.Rest))
+		for _, m := range slices.Concat(s.Members, s.Extras) {
 			n += 4 * int64(cap(m.Value))
 		}
 	}

@@ -2,6 +2,7 @@ package schema
 
 import (
 	"fmt"
+	"slices"
 	"unicode/utf8"
 
 	"github.com/belay-engine/belay/host/internal/grammar/dfa"
@@ -32,9 +33,10 @@ func (s *Shape) holds(content string) bool {
 	return s.Min <= n && n <= s.Max && s.Text.Match(content)
 }
 
-func (b *builder) strings(r *rules) (Union, error) { return b.stringsExcept(r, nil) }
+func (b *builder) strings(r *rules) (Union, error) { return b.stringsWithin(r, nil, nil) }
 
-func (b *builder) stringsExcept(r *rules, except []string) (Union, error) {
+// stringsWithin returns the strings of r that within accepts, unless it is nil, less some.
+func (b *builder) stringsWithin(r *rules, within *dfa.DFA, except []string) (Union, error) {
 	if r.types&text == 0 {
 		return nil, nil
 	}
@@ -42,7 +44,11 @@ func (b *builder) stringsExcept(r *rules, except []string) (Union, error) {
 	if err != nil || length.empty() {
 		return nil, err
 	}
+	if within != nil {
+		parts = append(parts, within)
+	}
 	listed := r.listed(text)
+	except = append(spellings(r.unlisted, text), except...)
 	description := fmt.Sprintf("string %v %q %q", length, listed, except)
 	for _, part := range parts {
 		description += fmt.Sprintf(" %p", part)
@@ -89,10 +95,18 @@ func (b *builder) content(parts []*dfa.DFA, listed, except []string) (d *dfa.DFA
 // stringAutomata returns the automata of r's patterns and formats, and the lengths they allow.
 func (b *builder) stringAutomata(r *rules) (parts []*dfa.DFA, length span, err error) {
 	length = r.length
-	for _, v := range r.patterns {
-		d, err := b.automaton(v, func(expr string) (*dfa.DFA, error) { return pattern(b.budget, expr) })
+	for i, v := range slices.Concat(r.patterns, r.unmatched) {
+		expr, _ := v.token.(string)
+		d, err := b.pattern(v, expr)
 		if err != nil {
 			return nil, length, err
+		}
+		if i >= len(r.patterns) {
+			halves, err := b.split(nil, d)
+			if err != nil {
+				return nil, length, err
+			}
+			d = halves[1]
 		}
 		parts = append(parts, d)
 	}
@@ -100,12 +114,9 @@ func (b *builder) stringAutomata(r *rules) (parts []*dfa.DFA, length span, err e
 		name, _ := v.token.(string)
 		f, known := formatNamed(name)
 		if !known {
-			if assertsNothing(name, v.parent.byName["pattern"] != nil) {
-				continue
-			}
-			return nil, length, v.errorf("is %.80q, which is not supported", name)
+			continue
 		}
-		d, err := b.automaton(v, func(string) (*dfa.DFA, error) { return f.automaton(b.budget) })
+		d, err := b.automaton(v, "format "+name, func() (*dfa.DFA, error) { return f.automaton(b.budget) })
 		if err != nil {
 			return nil, length, err
 		}
@@ -116,20 +127,22 @@ func (b *builder) stringAutomata(r *rules) (parts []*dfa.DFA, length span, err e
 	return parts, length, nil
 }
 
+func (b *builder) pattern(v *value, expr string) (*dfa.DFA, error) {
+	return b.automaton(v, "pattern "+expr, func() (*dfa.DFA, error) { return pattern(b.budget, expr) })
+}
+
 // automaton builds the automaton of a pattern or a format once.
-func (b *builder) automaton(v *value, build func(string) (*dfa.DFA, error)) (*dfa.DFA, error) {
-	source, _ := v.token.(string)
-	if err := b.budget.Spend(16 + len(source)/4); err != nil {
+func (b *builder) automaton(v *value, key string, build func() (*dfa.DFA, error)) (*dfa.DFA, error) {
+	if err := b.budget.Spend(16 + len(key)/4); err != nil {
 		return nil, err
 	}
-	key := v.name + " " + source
 	if d, ok := b.automata[key]; ok {
 		return d, nil
 	}
 	if len(b.automata) == maxPatterns {
 		return nil, v.errorf("passes the limit of %d distinct patterns and formats", maxPatterns)
 	}
-	d, err := build(source)
+	d, err := build()
 	if err != nil {
 		return nil, v.errorf("cannot be enforced: %w", err)
 	}

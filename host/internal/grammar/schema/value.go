@@ -92,6 +92,20 @@ func (v *value) text() (string, error) {
 	return s, nil
 }
 
+func (v *value) names() ([]string, error) {
+	if !v.isArray() {
+		return nil, v.errorf("must be an array of names")
+	}
+	names := make([]string, len(v.members))
+	for i, member := range v.members {
+		var err error
+		if names[i], err = member.text(); err != nil {
+			return nil, err
+		}
+	}
+	return names, nil
+}
+
 func (v *value) number() (*big.Rat, error) {
 	n, ok := v.token.(json.Number)
 	if !ok {
