@@ -69,6 +69,27 @@ func TestALateMaskDelaysOnlyItsSampleAndIsNotThePluginsHang(t *testing.T) {
 	}
 }
 
+func TestBadWordsHoldThroughACrash(t *testing.T) {
+	t.Parallel()
+	cfg := scriptedConfig(t, scripted.Script{Alphabet: byteTokens(t, "#%"), StepTime: 2 * time.Millisecond})
+	cfg.MaxModelLen = 1024
+	engine := start(t, cfg)
+	request := seeded(1, 500)
+	require.Contains(t, generate(t, engine, seeded(1, 50))[0].Text, "#%#")
+
+	request.Params.BadWords = []string{"#%#"}
+	stream, err := engine.Stream(t.Context(), request)
+	require.NoError(t, err)
+	defer stream.Close()
+	first, err := stream.Recv()
+	require.NoError(t, err)
+	require.NoError(t, syscall.Kill(engine.Stats().PluginPID, syscall.SIGKILL))
+	text := first.Text + collect(t, stream)[0].Text
+	assert.NotContains(t, text, "#%#")
+	assert.Equal(t, generate(t, engine, request)[0].Text, text)
+	assert.EqualValues(t, 1, engine.Stats().PluginRestarts)
+}
+
 func TestAPromptThatEndsWithinACharacterAddsNothingToAConstrainedText(t *testing.T) {
 	t.Parallel()
 	prompt := byteTokens(t, "茶")[:2]
