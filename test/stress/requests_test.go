@@ -90,7 +90,7 @@ func heaviest() []kind {
 		plain("prompt logprobs of a whole context", textRoute, `"prompt":`+longTokens+`,"prompt_logprobs":20,"max_tokens":1`),
 		plain("128 samples of a whole context", textRoute, `"prompt":`+longTokens+`,"n":128,"return_token_ids":true`),
 		plain("output logprobs for 1,024 samples", textRoute, `"prompt":`+array(8, each("[500]"))+`,"n":128,"logprobs":20,"max_tokens":100000`),
-		plain("stops and token lists for 1,024 prompts", textRoute, `"prompt":`+array(1024, each("[500]"))+`,`+stops+`,`+lists),
+		plain("stops and token lists for 1,024 prompts", textRoute, `"prompt":`+array(1024, each("[500]"))+`,`+stops+`,`+lists+`,"bad_words":`+array(1024, numbered(`"%0256d"`))),
 		plain("16 MB of token ids", textRoute, `"prompt":`+array(64, each(array(contextLen-64, each("5"))))),
 		plain("16 MB of prompts", textRoute, `"prompt":`+array(64, each(text("word ", largest/64)))),
 		plain("16 MB of one word", textRoute, `"prompt":`+text("a", largest)),
