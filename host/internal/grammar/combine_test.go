@@ -67,6 +67,15 @@ func TestPatternsExclusionsAndSets(t *testing.T) {
 	}
 }
 
+func TestAOneOfMayListManyConstants(t *testing.T) {
+	branches := make([]string, 600)
+	for i := range branches {
+		branches[i] = fmt.Sprintf(`{"const":%d}`, i%599)
+	}
+	g := compileSchema(t, NewCompiler(nil, 0), `{"oneOf":[`+strings.Join(branches, ",")+`]}`)
+	checkTexts(t, g, "the oneOf", texts{"1", "598"}, texts{"0", "599"}) // 0 is listed twice.
+}
+
 func TestASetWithinPartsHasNoRepeats(t *testing.T) {
 	set := Part{JSONSchema: []byte(`{"type":"array","uniqueItems":true,"minItems":2,"items":{"enum":[1,12,"a"]}}`)}
 	g := compile(t, NewCompiler(testTokens(), 1<<20), Spec{Parts: []Part{set, {Text: ","}, set}})

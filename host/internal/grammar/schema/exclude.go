@@ -100,11 +100,21 @@ func (c conjunction) untagged() conjunction {
 	return slices.DeleteFunc(slices.Clone(c), func(n *node) bool { return n.isTag })
 }
 
+// constant returns the one scalar that some schema of c allows, or nil.
+func (c conjunction) constant() *scalar {
+	for _, n := range c {
+		if len(n.enum) == 1 {
+			return &n.enum[0]
+		}
+	}
+	return nil
+}
+
 // avoid returns narrower forms of c, whose values all fail other.
 func (b *builder) avoid(c, other conjunction, at *node) ([]conjunction, error) {
-	own, err := b.merge(c)
-	if err != nil {
-		return nil, err
+	// A oneOf of many titled constants is common, and has too many pairs to merge.
+	if x, y := c.constant(), other.constant(); x != nil && y != nil && *x != *y {
+		return []conjunction{c}, b.budget.Spend(8 + len(c) + len(other))
 	}
 	both := slices.Concat(c, other)
 	common, err := b.merge(both)
@@ -125,6 +135,10 @@ func (b *builder) avoid(c, other conjunction, at *node) ([]conjunction, error) {
 		return []conjunction{c}, nil
 	}
 	breaches, err := b.breaches(c, other, common.types)
+	if err != nil {
+		return nil, err
+	}
+	own, err := b.merge(c)
 	if err != nil {
 		return nil, err
 	}
