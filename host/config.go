@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"slices"
 	"strings"
 	"time"
 
@@ -18,10 +19,14 @@ import (
 // other field left at zero takes its default, mostly from the platform or the
 // checkpoint. Errors name a field by its flag in the belay command.
 type Config struct {
-	// Model is a checkpoint's folder or its name on the Hugging Face hub.
+	// Model is a checkpoint's folder, a GGUF file, or a name on the Hugging Face hub. A
+	// name such as owner/model:Q4_K_M chooses a GGUF file of a repository.
 	Model string
 	// Revision is the hub branch, tag or commit; "main" by default.
 	Revision string
+	// LoadFormat is "gguf" to refuse a model that is not a GGUF file. As in vLLM, "auto" (the
+	// default), "hf" and "safetensors" all leave the format to the model's name.
+	LoadFormat string
 	// HFOverrides is a JSON object whose members replace those of the checkpoint's
 	// config.json, such as {"rope_parameters": {"rope_type": "yarn", "factor": 4}}.
 	HFOverrides string
@@ -133,6 +138,9 @@ func (c Config) withDefaults() (Config, error) {
 		if size.value < 0 {
 			return c, fmt.Errorf("--%s cannot be negative", size.flag)
 		}
+	}
+	if !slices.Contains([]string{"", "auto", "hf", "safetensors", "gguf"}, c.LoadFormat) {
+		return c, fmt.Errorf("--load-format is %q, but must be auto, hf, safetensors or gguf", c.LoadFormat)
 	}
 	if !(c.MemoryUtilization >= 0 && c.MemoryUtilization <= 1) {
 		return c, fmt.Errorf("--gpu-memory-utilization is %g, but must be above 0 and at most 1", c.MemoryUtilization)

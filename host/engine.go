@@ -40,8 +40,8 @@ type Info struct {
 	// Groups describes the cache groups, and GroupBlocks holds the size of each one's pool.
 	Groups      []plugin.CacheGroup
 	GroupBlocks []int
-	// TokenizerDir is the folder of the tokenizer and the chat template. It is the
-	// model's, unless [Config.Tokenizer] or [Config.TokenizerRevision] names another.
+	// TokenizerDir is the folder or GGUF file of the tokenizer and the chat template. It is
+	// the model's, unless [Config.Tokenizer] or [Config.TokenizerRevision] names another.
 	TokenizerDir string
 }
 
@@ -60,8 +60,7 @@ func New(ctx context.Context, cfg Config) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	wanted.ModelDir = dirs.model
-	layout, text, err := load(ctx, cfg, p, wanted, dirs)
+	layout, text, err := load(ctx, cfg, p, dirs.locate(wanted), dirs)
 	if err != nil {
 		_ = p.Close() // The reason for giving up is the better error.
 		return nil, err

@@ -7,12 +7,25 @@ import (
 	"path/filepath"
 
 	"github.com/belay-engine/belay/host/internal/hub"
+	"github.com/belay-engine/belay/internal/gguf"
+	"github.com/belay-engine/belay/plugin"
 )
 
-// folders says where a model's files are. The two are the same, unless the
-// tokenizer and the chat template come from elsewhere.
+// folders says where a model's files are: each in a folder, or in a GGUF file. The two
+// are the same, unless the tokenizer and the chat template come from elsewhere.
 type folders struct {
 	model, tokenizer string
+	// header is set only while the model is a GGUF file that has yet to be downloaded.
+	header *gguf.File
+}
+
+// locate returns cfg with the model's place in it.
+func (f folders) locate(cfg plugin.Config) plugin.Config {
+	cfg.ModelDir = f.model
+	if f.header != nil || gguf.IsFile(f.model) {
+		cfg.ModelDir, cfg.WeightsFile = filepath.Dir(f.model), filepath.Base(f.model)
+	}
+	return cfg
 }
 
 // fetch finds the model and its tokenizer, and downloads what is missing. It calls
@@ -29,11 +42,24 @@ func fetch(ctx context.Context, cfg Config, precheck func(context.Context, folde
 		options.Part = hub.ModelOnly
 	}
 	options.BeforeWeights = func(ctx context.Context, dir string) error {
-		return precheck(ctx, folders{dir, cmp.Or(dirs.tokenizer, dir)})
+		if cfg.LoadFormat == "gguf" {
+			return notGGUF(cfg)
+		}
+		return precheck(ctx, folders{model: dir, tokenizer: cmp.Or(dirs.tokenizer, dir)})
+	}
+	options.BeforeGGUF = func(ctx context.Context, header *gguf.File) error {
+		return precheck(ctx, folders{header.Paths[0], cmp.Or(dirs.tokenizer, header.Paths[0]), header})
 	}
 	dirs.model, err = resolve(ctx, cfg.Model, options)
 	dirs.tokenizer = cmp.Or(dirs.tokenizer, dirs.model)
+	if err == nil && cfg.LoadFormat == "gguf" && !gguf.IsFile(dirs.model) {
+		err = notGGUF(cfg)
+	}
 	return dirs, err
+}
+
+func notGGUF(cfg Config) error {
+	return fmt.Errorf("--load-format is gguf, but %s is not a GGUF file; name one, or leave the flag out", cfg.Model)
 }
 
 func resolve(ctx context.Context, name string, options hub.Options) (string, error) {
@@ -41,8 +67,13 @@ func resolve(ctx context.Context, name string, options hub.Options) (string, err
 	if err != nil {
 		return "", err
 	}
+	file := "" // It stays a link, since the other parts of a GGUF file are beside that.
+	if gguf.IsFile(dir) {
+		dir, file = filepath.Split(dir)
+	}
 	// A link to the folder may point at another model by the time of a restart.
-	return filepath.EvalSymlinks(dir)
+	dir, err = filepath.EvalSymlinks(dir)
+	return filepath.Join(dir, file), err
 }
 
 func explainTokenizer(cfg Config, err error) error {

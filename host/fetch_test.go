@@ -83,3 +83,18 @@ func TestAPluginThatWouldIgnoreOverridesIsRefused(t *testing.T) {
 	assert.Empty(t, got.HFOverrides)
 	assert.False(t, got.ExpertParallel)
 }
+
+func TestAPluginThatWouldIgnoreAGGUFFileIsRefused(t *testing.T) {
+	t.Parallel()
+	cfg := scriptedConfig(t, scripted.Script{})
+	cfg.Quantization = "gguf"
+	_, err := host.New(t.Context(), cfg)
+	assert.ErrorContains(t, err, "--quantization is gguf, but")
+	cfg.LoadFormat = "gguf"
+	_, err = host.New(t.Context(), cfg)
+	assert.ErrorContains(t, err, "--load-format is gguf, but")
+
+	cfg.Model = fixture.Load(t, "llama").GGUF(t, "BF16")
+	_, err = host.New(t.Context(), cfg)
+	assert.ErrorContains(t, err, "a GGUF file needs the capability gguf, which the scripted platform lacks")
+}

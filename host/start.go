@@ -26,8 +26,7 @@ func startAndFetch(ctx context.Context, cfg Config, wanted plugin.Config) (p *pl
 		case <-ctx.Done():
 			return ctx.Err()
 		}
-		wanted.ModelDir = dirs.model
-		if err := p.Precheck(ctx, wanted); err != nil {
+		if err := p.Precheck(ctx, dirs.locate(wanted)); err != nil {
 			return err
 		}
 		return precheckTokenizer(dirs, cfg)
@@ -64,7 +63,7 @@ func startAndFetch(ctx context.Context, cfg Config, wanted plugin.Config) (p *pl
 
 // load loads the model, and records its files for a restart to compare.
 func load(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Config, dirs folders) (layout platform.Layout, text *textModel, err error) {
-	checkpoint, err := fingerprint.Take(ctx, wanted.ModelDir)
+	checkpoint, err := fingerprint.Take(ctx, wanted.ModelPath())
 	if err != nil {
 		return layout, nil, err
 	}

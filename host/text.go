@@ -13,6 +13,7 @@ import (
 	"github.com/belay-engine/belay/host/internal/literal"
 	"github.com/belay-engine/belay/host/internal/tokenizer"
 	"github.com/belay-engine/belay/internal/configjson"
+	"github.com/belay-engine/belay/internal/gguf"
 )
 
 // textModel is the part of a checkpoint that the host reads itself.
@@ -38,7 +39,7 @@ func loadTokenizer(dirs folders, vocabSize int, cfg Config) (*tokenizer.Tokenize
 		overrides = "" // A config.json beside that tokenizer is another model's.
 	}
 	tok, err := tokenizer.LoadWithOverrides(dirs.tokenizer, overrides)
-	if errors.Is(err, fs.ErrNotExist) && cfg.Tokenizer == "" {
+	if (errors.Is(err, fs.ErrNotExist) || err != nil && gguf.IsFile(dirs.tokenizer)) && cfg.Tokenizer == "" {
 		return nil, fmt.Errorf("%w. Use --tokenizer to take one from elsewhere", err)
 	} else if err != nil {
 		return nil, err
@@ -46,7 +47,7 @@ func loadTokenizer(dirs folders, vocabSize int, cfg Config) (*tokenizer.Tokenize
 	// Fine-tuning often adds a padding token that the model never sees.
 	for id := vocabSize; vocabSize > 0 && id < tok.VocabSize(); id++ {
 		if !tok.IsSpecial(int32(id)) {
-			return nil, fmt.Errorf("tokenizer.json in %s has %d tokens, but the model has %d: they belong to different models. Name the model's own with --tokenizer",
+			return nil, fmt.Errorf("the tokenizer in %s has %d tokens, but the model has %d: they belong to different models. Name the model's own with --tokenizer",
 				dirs.tokenizer, tok.VocabSize(), vocabSize)
 		}
 	}
@@ -56,6 +57,12 @@ func loadTokenizer(dirs folders, vocabSize int, cfg Config) (*tokenizer.Tokenize
 // precheckTokenizer checks the tokenizer before the plugin can say how many tokens
 // the model has.
 func precheckTokenizer(dirs folders, cfg Config) error {
+	if dirs.header != nil && dirs.tokenizer == dirs.model {
+		if _, err := tokenizer.FromGGUF(dirs.header); err != nil {
+			return fmt.Errorf("%w. Use --tokenizer to take one from elsewhere", err)
+		}
+		return nil
+	}
 	var model struct {
 		VocabSize int `json:"vocab_size"`
 	}

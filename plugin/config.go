@@ -1,5 +1,7 @@
 package plugin
 
+import "path/filepath"
+
 // extensible keeps a struct from being compared with ==, so that it can gain a
 // slice or a map without breaking a caller.
 type extensible [0]func()
@@ -11,6 +13,9 @@ type Config struct {
 
 	// ModelDir is the absolute path of the checkpoint's folder.
 	ModelDir string
+	// WeightsFile is empty, or the name in ModelDir of a GGUF file, or of the first of its
+	// parts. That is then the whole checkpoint, whatever else is there. It needs [GGUF].
+	WeightsFile string
 	// HFOverrides is a JSON object whose members replace those of the checkpoint's
 	// config.json, or is empty. It needs [HFOverrides].
 	HFOverrides string
@@ -101,4 +106,12 @@ type Model struct {
 	// [Config.Quantization]. It is zero without a scheme, or if the platform does
 	// not declare the scheme's size.
 	WeightBits int
+}
+
+// ModelPath returns the path of the checkpoint: its folder, or else its GGUF file.
+func (c Config) ModelPath() string {
+	if c.WeightsFile == "" {
+		return c.ModelDir
+	}
+	return filepath.Join(c.ModelDir, c.WeightsFile)
 }

@@ -67,6 +67,8 @@ const (
 	ExpertParallel Capability = "expert_parallel"
 	// HFOverrides promises that [Config.HFOverrides] is honoured.
 	HFOverrides Capability = "hf_overrides"
+	// GGUF promises that [Config.WeightsFile] is honoured.
+	GGUF Capability = "gguf"
 )
 
 // CacheGroups is a capability of the host, in [Config.HostCapabilities]. It promises

@@ -36,8 +36,8 @@ var arrows = map[string][]string{
 var layers = []string{"host/internal/turn", "host/internal/httpapi", "host/internal/anthropic", "host/openai"}
 
 // formats lists the packages that read a checkpoint's file formats. They import
-// nothing of the module's, so the host's side and the plugin's may both use them.
-var formats = []string{"internal/configjson", "internal/safetensors"}
+// nothing else of the module's, so the host's side and the plugin's may both use them.
+var formats = []string{"internal/configjson", "internal/gguf", "internal/safetensors"}
 
 // breach says why the package in dir may not import path, or returns "".
 func breach(dir, path string) string {
@@ -46,7 +46,7 @@ func breach(dir, path string) string {
 	allowed, known := arrows[from]
 	messages := regexp.MustCompile(`^plugin/internal/pb/workerv(\d+)$`).FindStringSubmatch(path)
 	switch {
-	case slices.Contains(formats, dir):
+	case slices.Contains(formats, dir) && !slices.Contains(formats, path):
 		return "a file format stands alone"
 	case slices.Contains(formats, path) && (from == "plugin" || from == "worker"):
 		return ""

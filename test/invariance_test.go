@@ -79,15 +79,21 @@ func TestAnyScheduleGivesTheBitsOfASoloRun(t *testing.T) {
 	for _, name := range names {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			checkAnySchedule(t, name)
+			checkAnySchedule(t, name, withShortReach(t, name))
+		})
+	}
+	if !testing.Short() {
+		t.Run("GGUF", func(t *testing.T) {
+			t.Parallel()
+			checkAnySchedule(t, "mixtral", fixture.Load(t, "mixtral").GGUF(t, "Q8_0"))
 		})
 	}
 }
 
 // checkAnySchedule draws a few engines, since each is a process, and many workloads,
 // each run on one of them. An engine's prefix cache carries over between workloads.
-func checkAnySchedule(t *testing.T, name string) {
-	base := host.Config{Model: withShortReach(t, name), Device: "cpu", MaxModelLen: invarianceContext}
+func checkAnySchedule(t *testing.T, name, model string) {
+	base := host.Config{Model: model, Device: "cpu", MaxModelLen: invarianceContext}
 	alone := base
 	alone.MaxNumSeqs, alone.Threads, alone.DisablePrefixCaching, alone.DisableChunkedPrefill = 1, 1, true, true
 	solo := start(t, alone)

@@ -17,7 +17,7 @@ import (
 type loader func(dev device.Device, rank int, backends []attention.Group, limits program.Limits) (program.Program, error)
 
 func (r *Registration[D]) inspectCheckpoint(cfg plugin.Config, layout program.Layout) (models.Summary, loader, error) {
-	spec, err := models.Inspect(cfg.ModelDir, cfg.HFOverrides, layout, r.Architectures...)
+	spec, err := models.Inspect(cfg.ModelPath(), cfg.HFOverrides, layout, r.Architectures...)
 	if err != nil {
 		return models.Summary{}, nil, err
 	}

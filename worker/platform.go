@@ -23,7 +23,7 @@ type platform[D device.Device] struct {
 
 // runnerCapabilities lists what the common runner adds to every platform.
 func runnerCapabilities() []plugin.Capability {
-	return []plugin.Capability{plugin.GrammarMasks, plugin.VerifyDrafts, plugin.PromptLookup, plugin.HFOverrides}
+	return []plugin.Capability{plugin.GrammarMasks, plugin.VerifyDrafts, plugin.PromptLookup, plugin.HFOverrides, plugin.GGUF}
 }
 
 func (p *platform[D]) Describe() plugin.Description {

@@ -18,7 +18,7 @@ import (
 )
 
 type benchCmd struct {
-	Model       string `arg:"" optional:"" default:"${default_model}" help:"A checkpoint's folder or hub name (default: ${default_model})."`
+	Model       string `arg:"" optional:"" default:"${default_model}" help:"A checkpoint's folder, GGUF file or hub name (default: ${default_model})."`
 	InputLen    []size `default:"128" placeholder:"N" help:"Prompt lengths to measure (default: 128)."`
 	OutputLen   size   `default:"64" placeholder:"N" help:"Tokens to decode after each stream's first (default: 64)."`
 	Concurrency []size `default:"1,16" placeholder:"N" help:"Numbers of streams to measure each length with (default: 1,16)."`

@@ -17,7 +17,7 @@ import (
 )
 
 type chatCmd struct {
-	Model  string `arg:"" optional:"" default:"${default_model}" help:"A checkpoint's folder or hub name (default: ${default_model})."`
+	Model  string `arg:"" optional:"" default:"${default_model}" help:"A checkpoint's folder, GGUF file or hub name (default: ${default_model})."`
 	System string `placeholder:"TEXT" help:"System message."`
 
 	Sampling samplingFlags `embed:"" group:"Sampling:"`

@@ -21,6 +21,7 @@ type engineFlags struct {
 	Revision string `placeholder:"REF" help:"Branch, tag or commit of a hub model (default: main, or master on ModelScope)."`
 	DType    string `name:"dtype" default:"auto" help:"auto, bfloat16, float16 or float32."`
 
+	LoadFormat        string `default:"auto" help:"auto (or hf, or safetensors) takes the format from the model's name. gguf refuses a model that is not a GGUF file."`
 	HFOverrides       string `name:"hf-overrides" placeholder:"JSON" help:"Values that replace those of config.json, such as {\"rope_theta\":1000000}."`
 	Tokenizer         string `placeholder:"NAME" help:"Folder or hub name to take the tokenizer and chat template from (default: the model)."`
 	TokenizerRevision string `placeholder:"REF" help:"Branch, tag or commit of a hub tokenizer (default: as --revision)."`
@@ -104,6 +105,7 @@ func (f engineFlags) config(model string, log *slog.Logger, con console) (host.C
 		MaxLogprobs:           int(f.MaxLogprobs),
 		StepTimeout:           time.Duration(f.StepTimeout),
 
+		LoadFormat:        f.LoadFormat,
 		HFOverrides:       f.HFOverrides,
 		Tokenizer:         f.Tokenizer,
 		TokenizerRevision: f.TokenizerRevision,

@@ -22,7 +22,7 @@ import (
 const defaultMaxTokens = 256
 
 type generateCmd struct {
-	Model  string     `arg:"" optional:"" help:"A checkpoint's folder or hub name (default: ${default_model})."`
+	Model  string     `arg:"" optional:"" help:"A checkpoint's folder, GGUF file or hub name (default: ${default_model})."`
 	Prompt promptList `required:"" short:"p" nargs:"+" repeatable:"" placeholder:"TEXT..." help:"One or more prompts; may be repeated."`
 	Chat   bool       `help:"Send each prompt as a user's message, through the chat template."`
 	System string     `placeholder:"TEXT" help:"System message; implies --chat."`

@@ -69,7 +69,7 @@ func formatSize(bytes int64) string {
 }
 
 type modelsPullCmd struct {
-	Models   []string `arg:"" name:"model" help:"Hub names, such as ${default_model}."`
+	Models   []string `arg:"" name:"model" help:"Hub names, such as ${default_model}, or owner/model:Q4_K_M for a GGUF file."`
 	Revision string   `placeholder:"REF" help:"Branch, tag or commit (default: main, or master on ModelScope)."`
 	From     hubFlag  `embed:""`
 	Log      logFlags `embed:""`

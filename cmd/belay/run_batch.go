@@ -11,7 +11,7 @@ import (
 )
 
 type runBatchCmd struct {
-	Model string `arg:"" optional:"" help:"A checkpoint's folder or hub name; --model gives it too."`
+	Model string `arg:"" optional:"" help:"A checkpoint's folder, GGUF file or hub name; --model gives it too."`
 
 	InputFile  string `short:"i" required:"" placeholder:"FILE" help:"Requests, a JSON object on each line."`
 	OutputFile string `short:"o" required:"" placeholder:"FILE" help:"Answers, in the same order."`

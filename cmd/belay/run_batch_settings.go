@@ -11,6 +11,7 @@ import (
 	"io/fs"
 	"maps"
 	"os"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"strconv"
@@ -18,6 +19,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/internal/gguf"
 	"github.com/belay-engine/belay/plugin"
 )
 
@@ -51,13 +53,16 @@ func answerSettings(ctx context.Context, cfg apiConfig, info host.Info) (map[str
 	}
 
 	var weightsErr, filesErr, tokenizerErr, defaultsErr error
-	settings["weights"], weightsErr = digestFiles(ctx, info.Config.ModelDir, "*.safetensors")
 	tokenizerFiles := []string{"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*.jinja"}
-	settings["model-files"], filesErr = digestFiles(ctx, info.Config.ModelDir,
-		append([]string{"config.json", "generation_config.json", "quant_model_description*.json"}, tokenizerFiles...)...)
-	if info.TokenizerDir != info.Config.ModelDir {
+	model := info.Config.ModelPath()
+	settings["weights"], weightsErr = digestModel(ctx, model, "*.safetensors")
+	if info.Config.WeightsFile == "" {
+		settings["model-files"], filesErr = digestFiles(ctx, model,
+			append([]string{"config.json", "generation_config.json", "quant_model_description*.json"}, tokenizerFiles...)...)
+	}
+	if info.TokenizerDir != model {
 		// The model_type in a tokenizer's config.json can choose its class.
-		settings["tokenizer"], tokenizerErr = digestFiles(ctx, info.TokenizerDir, append(tokenizerFiles, "config.json")...)
+		settings["tokenizer"], tokenizerErr = digestModel(ctx, info.TokenizerDir, append(tokenizerFiles, "config.json")...)
 	}
 	switch source := cfg.engine.GenerationConfig; source {
 	case "", "auto":
@@ -90,29 +95,44 @@ func digestText(text string) string {
 	return fmt.Sprintf("%x", sum[:8])
 }
 
+// digestModel is digestFiles for a folder. Of a GGUF file it digests the contents of
+// every part, and no names, so that the file may be renamed.
+func digestModel(ctx context.Context, model string, patterns ...string) (string, error) {
+	if !gguf.IsFile(model) {
+		return digestFiles(ctx, model, patterns...)
+	}
+	sums, err := checksums(ctx, filepath.Dir(model), gguf.Parts(filepath.Base(model)))
+	return digestText(fmt.Sprintf("%x", sums)), err
+}
+
 // digestFiles digests the names and the whole contents of the files in dir that
-// match a pattern. It uses CRC-32C, which guards against mistakes as well as a
-// slower hash would, and keeps pace with reading weights from the page cache.
+// match a pattern.
 func digestFiles(ctx context.Context, dir string, patterns ...string) (string, error) {
-	folder := os.DirFS(dir)
 	var names []string
 	for _, pattern := range patterns {
-		matches, _ := fs.Glob(folder, pattern) // Only a malformed pattern is an error.
+		matches, _ := fs.Glob(os.DirFS(dir), pattern) // Only a malformed pattern is an error.
 		names = append(names, matches...)
 	}
+	sums, err := checksums(ctx, dir, names)
+	return digestText(fmt.Sprintf("%q %x", names, sums)), err
+}
+
+// checksums uses CRC-32C, which guards against mistakes as well as a slower hash
+// would, and keeps pace with reading weights from the page cache.
+func checksums(ctx context.Context, dir string, names []string) ([]uint32, error) {
 	sums := make([]uint32, len(names))
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(runtime.GOMAXPROCS(0))
 	for i, name := range names {
 		group.Go(func() (err error) {
-			sums[i], err = checksum(ctx, folder, name)
+			sums[i], err = checksum(ctx, os.DirFS(dir), name)
 			return err
 		})
 	}
 	if err := group.Wait(); err != nil {
-		return "", fmt.Errorf("cannot identify the files in %s: %w", dir, err)
+		return nil, fmt.Errorf("cannot identify the files in %s: %w", dir, err)
 	}
-	return digestText(fmt.Sprintf("%q %x", names, sums)), nil
+	return sums, nil
 }
 
 func checksum(ctx context.Context, folder fs.FS, name string) (uint32, error) {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -100,6 +101,23 @@ func TestRunBatchResumesAMovedModelButNotOtherWeights(t *testing.T) {
 	assert.Equal(t, exitFailure, r.status)
 	assert.Regexp(t, `belay: cannot resume .* line 1 of .* was answered with weights \w+ \(now \w+\); .* choose another output\n$`, r.stderr)
 	assert.Equal(t, before, after)
+}
+
+func TestABatchKnowsAGGUFModelByAllItsParts(t *testing.T) {
+	t.Parallel()
+	settings := func(stem, second, neighbour string) map[string]string {
+		var info host.Info
+		info.Config = plugin.Config{ModelDir: t.TempDir(), WeightsFile: stem + "-00001-of-00002.gguf"}
+		info.TokenizerDir = info.Config.ModelPath()
+		for name, content := range map[string]string{info.Config.WeightsFile: "first", stem + "-00002-of-00002.gguf": second, "config.json": neighbour} {
+			require.NoError(t, os.WriteFile(filepath.Join(info.Config.ModelDir, name), []byte(content), 0o600))
+		}
+		values, err := answerSettings(t.Context(), apiConfig{}, info)
+		require.NoError(t, err)
+		return values
+	}
+	assert.Equal(t, settings("a", "1", "1"), settings("b[", "1", "2"))
+	assert.NotEqual(t, settings("a", "1", "1"), settings("a", "2", "1"))
 }
 
 func TestABatchsSettingsChangeWithItsAnswers(t *testing.T) {

@@ -27,7 +27,7 @@ const (
 )
 
 type serveCmd struct {
-	Model string `arg:"" optional:"" help:"A checkpoint's folder or hub name; --model gives it too."`
+	Model string `arg:"" optional:"" help:"A checkpoint's folder, GGUF file or hub name; --model gives it too."`
 
 	Listen          listenFlags `embed:"" group:"Server:"`
 	MaxWaiting      size        `default:"4096" group:"Server:" help:"Most samples that may wait beyond --max-num-seqs; further requests get a 429."`

@@ -30,7 +30,8 @@ type PullOptions struct {
 // List returns the models in both hubs' caches, by name.
 func List() ([]Model, error) { return hub.List(nil) }
 
-// Pull downloads the files that an engine needs of a model, and returns their folder.
+// Pull downloads the files that an engine needs of a model, and returns their folder. For
+// a name such as owner/model:Q4_K_M, it returns the GGUF file.
 func Pull(ctx context.Context, name string, opts PullOptions) (string, error) {
 	return hub.Pull(ctx, name, hub.Options{Hub: opts.Hub, Revision: opts.Revision, Progress: opts.Progress, Logger: opts.Logger})
 }

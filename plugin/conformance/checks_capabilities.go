@@ -156,12 +156,14 @@ func capabilityChecks(d plugin.Description) []check {
 	checks := []check{
 		{needs: plugin.HFOverrides, settings: settings{overridden: true}, run: shortRun,
 			suspect: "a model that is built from config.json as it is stored: Config.HFOverrides changes rope_theta"},
+		{needs: plugin.GGUF, settings: settings{architecture: "LlamaForCausalLM", gguf: true}, run: shortRun,
+			suspect: "the rows of Q and K, which a GGUF file of a Llama has with the halves of each head in turns"},
 		{needs: plugin.TensorParallel, settings: settings{shared: true}, run: func(d *driver) { d.mixedWorkload() }},
 		{needs: plugin.ExpertParallel, settings: settings{architecture: qwen3MoE, shared: true, expertParallel: true}, run: longRun,
 			suspect: "ExpertsShape.First, or a token whose experts are all on other devices, and whose row must be zero"},
 	}
 	covered := []plugin.Capability{
-		plugin.HFOverrides, plugin.TensorParallel, plugin.ExpertParallel,
+		plugin.HFOverrides, plugin.GGUF, plugin.TensorParallel, plugin.ExpertParallel,
 		plugin.BatchInvariant, plugin.GrammarMasks, plugin.VerifyDrafts, plugin.PromptLookup,
 	}
 	for _, c := range d.Capabilities {

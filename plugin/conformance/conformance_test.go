@@ -133,7 +133,7 @@ func TestSuiteKeepsToWhatAPluginDeclares(t *testing.T) {
 	assert.Equal(t, []string{
 		"3 grammar/masks", "3 state/spec_decoding",
 		"3 architecture/LlamaForCausalLM",
-		"3 capability/hf_overrides", "3 capability/tensor_parallel", "3 capability/expert_parallel", "3 capability/levitation",
+		"3 capability/hf_overrides", "3 capability/gguf", "3 capability/tensor_parallel", "3 capability/expert_parallel", "3 capability/levitation",
 	}, withStatus(report, conformance.Skipped))
 	assert.Subset(t, withStatus(report, conformance.Passed), []string{"3 limits/shared_blocks", "3 batch/fill_and_drain"})
 }

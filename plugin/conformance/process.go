@@ -33,6 +33,8 @@ type settings struct {
 	long bool
 	// overridden replaces a key of config.json through HFOverrides.
 	overridden bool
+	// gguf gives the model as a GGUF file, in a folder that has no config.json.
+	gguf bool
 	// shared skips the check unless several devices share the model.
 	shared         bool
 	expertParallel bool
@@ -190,6 +192,11 @@ func (d *driver) launch(s settings) {
 	asked := want.MaxModelLen
 	if !d.model.Ordinary() {
 		d.negotiate(&want, s.plainHost)
+	}
+	if s.gguf {
+		want.ModelDir, want.WeightsFile = d.dir, "llama.gguf"
+		err := d.model.SaveGGUF(want.ModelPath())
+		d.require(err == nil, "the suite cannot write its checkpoint: %v", err)
 	}
 	if s.overridden {
 		config := d.model.Config

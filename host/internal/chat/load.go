@@ -9,6 +9,8 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/belay-engine/belay/internal/gguf"
+
 	"github.com/tidwall/gjson"
 )
 
@@ -26,9 +28,16 @@ type sources map[string]string
 // chat_template.jinja, chat_template.json and tokenizer_config.json that has
 // one. Of named templates, "tool_use" serves input with tools and "default" the
 // rest. additional_chat_templates/tool_use.jinja goes with chat_template.jinja.
+// dir may also be a GGUF file.
 // DeepSeek V3.2, which has none of these, gets the built-in one.
 func Load(dir string, specialTokens map[string]string) (*Template, error) {
 	t := newTemplate(specialTokens)
+	if gguf.IsFile(dir) {
+		if err := t.addGGUF(dir); err != nil {
+			return nil, err
+		}
+		return t, nil
+	}
 	toolUse := filepath.Join("additional_chat_templates", "tool_use.jinja")
 	for _, names := range [][]string{{"chat_template.jinja", toolUse}, {"chat_template.json"}, {"tokenizer_config.json"}} {
 		for _, name := range names {
@@ -40,14 +49,8 @@ func Load(dir string, specialTokens map[string]string) (*Template, error) {
 			if name == toolUse {
 				found = sources{"tool_use": found["default"]}
 			}
-			if source := found["default"]; source != "" {
-				t.standard, err = compile(source)
-			}
-			if source := found["tool_use"]; source != "" && err == nil {
-				t.toolUse, err = compile(source)
-			}
-			if err != nil {
-				return nil, fmt.Errorf("chat template in %s: %w", path, err)
+			if err := t.add(path, found); err != nil {
+				return nil, err
 			}
 		}
 		if t.standard != nil || t.toolUse != nil {
@@ -59,6 +62,35 @@ func Load(dir string, specialTokens map[string]string) (*Template, error) {
 		return Parse(DeepSeekV32, specialTokens)
 	}
 	return nil, fmt.Errorf("%w in %s; use an instruction-tuned model, or add a chat_template.jinja", ErrNoTemplate, dir)
+}
+
+// add compiles the templates that were found in a file.
+func (t *Template) add(path string, found sources) (err error) {
+	if source := found["default"]; source != "" {
+		t.standard, err = compile(source)
+	}
+	if source := found["tool_use"]; source != "" && err == nil {
+		t.toolUse, err = compile(source)
+	}
+	if err != nil {
+		return fmt.Errorf("chat template in %s: %w", path, err)
+	}
+	return nil
+}
+
+func (t *Template) addGGUF(path string) error {
+	file, err := gguf.Open(path)
+	if err != nil {
+		return err
+	}
+	standard, toolUse, err := file.ChatTemplates()
+	switch {
+	case err != nil:
+		return err
+	case standard == "" && toolUse == "":
+		return fmt.Errorf("%w in %s; use an instruction-tuned model, or give --chat-template", ErrNoTemplate, path)
+	}
+	return t.add(path, sources{"default": standard, "tool_use": toolUse})
 }
 
 func readSources(path string) (sources, error) {

@@ -19,6 +19,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/belay-engine/belay/internal/gguf"
 )
 
 const (
@@ -39,6 +41,8 @@ var ErrChanged = errors.New("the checkpoint has changed since it was loaded")
 type Fingerprint struct {
 	dir  string
 	seed maphash.Seed
+	// named is set if the plugin is told which files to read, so that no other can take their place.
+	named bool
 
 	mu    sync.Mutex // guards the files' fields other than name
 	files []*file
@@ -51,14 +55,16 @@ type file struct {
 	hashed bool
 }
 
-// Take records the checkpoint in dir. A file that cannot be read is left for the
-// plugin to report.
-func Take(ctx context.Context, dir string) (*Fingerprint, error) {
-	names, err := modelFiles(dir)
-	if err != nil {
+// Take records the checkpoint in a folder or a GGUF file. A file that cannot be read is
+// left for the plugin to report.
+func Take(ctx context.Context, model string) (_ *Fingerprint, err error) {
+	f := &Fingerprint{dir: model, seed: maphash.MakeSeed(), named: gguf.IsFile(model)}
+	var names []string
+	if f.named {
+		f.dir, names = filepath.Dir(model), gguf.Parts(filepath.Base(model))
+	} else if names, err = modelFiles(model); err != nil {
 		return nil, err
 	}
-	f := &Fingerprint{dir: dir, seed: maphash.MakeSeed()}
 	budget := int64(startupBytes)
 	for _, name := range names {
 		s, err := stampOf(f.path(name))
@@ -176,6 +182,9 @@ func (f *Fingerprint) firstDisturbed(folder stamp) string {
 // firstAdded returns the path of a new file that could take the place of a
 // recorded one, or "".
 func (f *Fingerprint) firstAdded() (string, error) {
+	if f.named {
+		return "", nil
+	}
 	entries, err := os.ReadDir(f.dir)
 	for _, entry := range entries {
 		name := entry.Name()

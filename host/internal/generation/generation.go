@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 
 	"github.com/belay-engine/belay/internal/configjson"
+	"github.com/belay-engine/belay/internal/gguf"
 )
 
 const fileName = "generation_config.json"
@@ -71,7 +72,7 @@ func (e endTokens) or(fallback TokenIDs) TokenIDs {
 	return fallback
 }
 
-// Load returns the configuration for the checkpoint in dir.
+// Load returns the configuration for the checkpoint in dir, which is a folder or a GGUF file.
 //
 // The sampling defaults come from source, which is "" or "auto" for the
 // checkpoint's own file, "vllm" for none, or a folder with such a file. The JSON
@@ -79,16 +80,9 @@ func (e endTokens) or(fallback TokenIDs) TokenIDs {
 // depend on source: they are those of hfOverrides, which is for config.json, else
 // the checkpoint file's, else config.json's.
 func Load(dir, hfOverrides, source, override string) (Config, error) {
-	var own Config
-	if err := read(filepath.Join(dir, fileName), &own); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	own, err := readOwn(dir)
+	if err != nil {
 		return own, err
-	}
-	if len(own.EOS) == 0 {
-		var model endTokens
-		if err := read(filepath.Join(dir, "config.json"), &model); err != nil {
-			return own, err
-		}
-		own.EOS = model.or(nil)
 	}
 	if hfOverrides != "" {
 		var overridden endTokens
@@ -115,6 +109,30 @@ func Load(dir, hfOverrides, source, override string) (Config, error) {
 		}
 	}
 	return cfg, nil
+}
+
+// readOwn returns the checkpoint's own defaults and end-of-text tokens.
+func readOwn(dir string) (own Config, err error) {
+	if gguf.IsFile(dir) {
+		file, err := gguf.Open(dir)
+		if err != nil {
+			return own, err
+		}
+		data, err := file.GenerationConfig()
+		if err == nil {
+			err = configjson.Unmarshal(data, &own)
+		}
+		return own, err
+	}
+	if err := read(filepath.Join(dir, fileName), &own); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return own, err
+	}
+	if len(own.EOS) == 0 {
+		var model endTokens
+		err = read(filepath.Join(dir, "config.json"), &model)
+		own.EOS = model.or(nil)
+	}
+	return own, err
 }
 
 func read(path string, into any) error {

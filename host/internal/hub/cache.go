@@ -36,6 +36,8 @@ type cache struct {
 	dir, snapshots, locks string
 	// part is what a snapshot must hold to count as usable.
 	part Part
+	// choice picks the model if the part is ggufOnly.
+	choice string
 }
 
 func newCache(root, repo string, part Part) cache {
@@ -98,6 +100,9 @@ func (c cache) complete(commit string) bool {
 
 // checkpoint finds the checkpoint among the files that a snapshot has so far.
 func (c cache) checkpoint(commit string) checkpoint {
+	if c.part == ggufOnly {
+		return checkpoint{weights: c.cachedGGUF(commit)}
+	}
 	entries, _ := os.ReadDir(c.snapshot(commit)) // An unreadable snapshot is a cache miss.
 	var files []string
 	for _, entry := range entries {
@@ -108,7 +113,7 @@ func (c cache) checkpoint(commit string) checkpoint {
 	return findCheckpoint(files)
 }
 
-// weights returns a checkpoint's safetensors files. Its index must be in the snapshot.
+// weights returns a checkpoint's files of tensors. Its index must be in the snapshot.
 func (c cache) weights(commit string, ckpt checkpoint) ([]string, error) {
 	if len(ckpt.indexes) == 0 {
 		return ckpt.weights, nil
@@ -136,7 +141,7 @@ func (c cache) shards(commit, indexName string) ([]string, error) {
 		return nil, fmt.Errorf("%s names no weights", indexName)
 	}
 	for _, name := range names {
-		if !fs.ValidPath(name) || !isWeights(name) {
+		if !fs.ValidPath(name) || !isSafetensors(name) {
 			return nil, fmt.Errorf("%s names %q, which is not a safetensors file inside the repository", indexName, name)
 		}
 	}

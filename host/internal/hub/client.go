@@ -260,11 +260,16 @@ func header(resp *http.Response, key string) string {
 	return ""
 }
 
-// list returns the repository's files, or nil. Mirrors may lack this API, so no
-// download depends on it.
+// list returns the repository's files, or nil. Mirrors may lack this API, so only the
+// choice of a GGUF file by its quantization depends on it.
 func (c *client) list(ctx context.Context, revision string) []string {
 	ctx, cancel := context.WithTimeout(ctx, c.timing.check)
 	defer cancel()
+	names, _ := c.listOnce(ctx, revision)
+	return names
+}
+
+func (c *client) listOnce(ctx context.Context, revision string) ([]string, error) {
 	var listing struct {
 		Siblings []struct {
 			Name string `json:"rfilename"`
@@ -275,11 +280,11 @@ func (c *client) list(ctx context.Context, revision string) []string {
 		return json.NewDecoder(io.LimitReader(body, maxListing)).Decode(&listing)
 	})
 	if err != nil {
-		return nil
+		return nil, err
 	}
 	var names []string
 	for _, file := range listing.Siblings {
 		names = append(names, file.Name)
 	}
-	return names
+	return names, nil
 }

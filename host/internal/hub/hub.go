@@ -1,5 +1,5 @@
 // Package hub turns a model argument, a folder or the name of a repository on
-// Hugging Face or ModelScope, into a folder on disk. Downloads go to the hub's
+// Hugging Face or ModelScope, into a folder or a GGUF file on disk. Downloads go to the hub's
 // standard cache, which its Python client can share.
 package hub
 
@@ -12,8 +12,11 @@ import (
 	"io/fs"
 	"log/slog"
 	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
+
+	"github.com/belay-engine/belay/internal/gguf"
 )
 
 // ErrUnavailable is wrapped by Resolve when the hub cannot be reached, or
@@ -48,6 +51,8 @@ type Options struct {
 	// BeforeWeights, if not nil, is called before weights are downloaded, with
 	// the folder that holds the model's other files. An error ends the download.
 	BeforeWeights func(ctx context.Context, dir string) error
+	// BeforeGGUF is the same for a GGUF file, of which only the header has been read.
+	BeforeGGUF func(ctx context.Context, header *gguf.File) error
 }
 
 var (
@@ -60,27 +65,37 @@ var (
 // configuration, tokenizer, chat template and safetensors weights are
 // downloaded, as far as opts.Part wants them, unless they are cached. Processes
 // may resolve one model at once.
+//
+// For a GGUF model the path is that of its file, or of its first part. A repository or a
+// folder with several needs a choice after a colon, as in owner/model:Q4_K_M.
 func Resolve(ctx context.Context, model string, opts Options) (dir string, err error) {
 	return resolve(ctx, model, opts, defaultTiming())
 }
 
 func resolve(ctx context.Context, model string, opts Options, timing timing) (string, error) {
 	info, err := os.Stat(model)
+	name, choice := splitChoice(model)
 	noun := opts.Part.noun()
 	switch {
+	case err == nil && !info.IsDir():
+		return resolveFile(model, opts.Part)
 	case err == nil && opts.Part == TokenizerOnly:
-		return resolveLocalTokenizer(model, info)
+		return filepath.Abs(model) // Any folder will do, whatever weights it holds.
 	case err == nil:
-		return resolveLocal(model, info)
+		return resolveFolder(model)
 	case errors.Is(err, fs.ErrPermission):
 		return "", fmt.Errorf("cannot open the %s folder: %w", noun, err)
-	case looksLikePath(model):
-		return "", fmt.Errorf("%s folder %q does not exist; give an existing folder or a hub name such as owner/model", noun, model)
-	case !validRepoName(model):
+	case choice != "" && exists(name):
+		return resolveChoice(name, filesUnder(name), choice)
+	case choice == "" && isGGUF(model):
+		return "", fmt.Errorf("GGUF file %q does not exist; give an existing file or a hub name such as owner/model:Q4_K_M", model)
+	case looksLikePath(name):
+		return "", fmt.Errorf("%s folder %q does not exist; give an existing folder or a hub name such as owner/model", noun, name)
+	case !validRepoName(name):
 		return "", fmt.Errorf("%s %q is neither a folder nor a hub name; a name looks like owner/model, in letters, digits, '-', '_' and '.'", noun, model)
 	}
 
-	repo, err := newRepository(model, opts, timing)
+	repo, err := newRepository(name, choice, opts, timing)
 	if err != nil {
 		return "", err
 	}
@@ -90,10 +105,11 @@ func resolve(ctx context.Context, model string, opts Options, timing timing) (st
 // Pull is like Resolve, but takes only a repository's name, and fails where
 // Resolve would make do with a cached model that it cannot update.
 func Pull(ctx context.Context, name string, opts Options) (dir string, err error) {
+	name, choice := splitChoice(name)
 	if !validRepoName(name) {
 		return "", fmt.Errorf("%q is not a hub name; a name looks like owner/model, in letters, digits, '-', '_' and '.'", name)
 	}
-	repo, err := newRepository(name, opts, defaultTiming())
+	repo, err := newRepository(name, choice, opts, defaultTiming())
 	if err != nil {
 		return "", err
 	}
@@ -101,7 +117,7 @@ func Pull(ctx context.Context, name string, opts Options) (dir string, err error
 	return repo.resolve(ctx)
 }
 
-func newRepository(name string, opts Options, timing timing) (*repository, error) {
+func newRepository(name, choice string, opts Options, timing timing) (*repository, error) {
 	env, err := readEnvironment(opts.Hub, opts.Getenv)
 	if err != nil {
 		return nil, err
@@ -113,12 +129,17 @@ func newRepository(name string, opts Options, timing timing) (*repository, error
 	timing.stall = cmp.Or(env.stallTimeout, timing.stall)
 	logger := cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	client := newClient(env, name, timing, logger)
+	cache := newCache(env.cacheDir, name, opts.Part)
+	if choice != "" {
+		cache.part, cache.choice = ggufOnly, choice
+	}
 	return &repository{
 		name:          name,
 		revision:      revision,
 		env:           env,
 		beforeWeights: opts.BeforeWeights,
-		cache:         newCache(env.cacheDir, name, opts.Part),
+		beforeGGUF:    opts.BeforeGGUF,
+		cache:         cache,
 		client:        client,
 		remote:        client,
 		progress:      opts.Progress,

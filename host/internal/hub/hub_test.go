@@ -37,10 +37,10 @@ func TestBadModelArgumentGetsOneClearLine(t *testing.T) {
 	}
 	hub := newMockHub(t, modelFiles())
 	for _, tc := range []struct{ model, revision, want string }{
-		{"q4.GGUF", "", "is a GGUF file"},
-		{"renamed", "", "is a GGUF file"},
+		{"q4.GGUF", "", "is truncated"},
+		{"renamed", "", "is truncated"},
 		{"notes.txt", "", "is a file; give the folder"},
-		{"gguf", "", "only GGUF weights"},
+		{"gguf", "", "q4.gguf: the file is truncated"},
 		{"torch", "", "only pytorch_model.bin"},
 		{"./absent", "", "does not exist"},
 		{"models/acme/absent", "", "does not exist"},

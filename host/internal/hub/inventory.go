@@ -22,7 +22,8 @@ type Cached struct {
 	Bytes int64 `json:"bytes"`
 	// Modified is the time of the newest file.
 	Modified time.Time `json:"modified"`
-	// Complete says that some revision has a config, a tokenizer and whole safetensors weights.
+	// Complete says that some revision has a config, a tokenizer and whole safetensors weights,
+	// or a whole GGUF model.
 	Complete bool `json:"complete"`
 }
 
@@ -109,8 +110,11 @@ func (m *Cached) measure() {
 				m.Modified = info.ModTime()
 			}
 		}
-		if dir := filepath.Dir(path); !m.Complete && filepath.Base(path) == configFile && !strings.Contains(dir[len(m.Dir):], privateDir) {
+		if dir, name := filepath.Dir(path), filepath.Base(path); !m.Complete && (name == configFile || isGGUF(name)) && !strings.Contains(dir[len(m.Dir):], privateDir) {
 			c, snapshot := cache{snapshots: filepath.Dir(dir)}, filepath.Base(dir)
+			if isGGUF(name) {
+				c.part, c.choice = ggufOnly, name
+			}
 			m.Complete = c.usable(snapshot) && c.firstTruncated(snapshot) == ""
 		}
 		return nil

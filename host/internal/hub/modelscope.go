@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
@@ -40,7 +41,7 @@ func (r *repository) resolveOnModelScope(ctx context.Context) (string, error) {
 	}
 	layout := modelScopeCache{root: r.env.cacheDir, repo: r.name}
 	dir, folder := layout.locate(r.revision)
-	r.cache = cache{dir: dir, snapshots: filepath.Dir(folder), part: r.cache.part}
+	r.cache = cache{dir: dir, snapshots: filepath.Dir(folder), part: r.cache.part, choice: r.cache.choice}
 	u := &modelScopeUpdate{repo: r, folder: folder, private: privateFolder(dir, r.revision)}
 	return r.refresh(ctx, u.snapshot(), func(usable bool) (_ string, err error) {
 		if u.modelScopeListing, err = r.client.listModelScope(ctx, r.revision, usable); err != nil {
@@ -66,7 +67,13 @@ func (u *modelScopeUpdate) record(name string) string {
 }
 
 func (u *modelScopeUpdate) staging() cache {
-	return newCache(filepath.Join(u.private, "staging"), u.repo.name, u.repo.cache.part)
+	folder, c := "staging", u.repo.cache
+	if c.part == ggufOnly { // Finishing one file must not discard what another has gathered.
+		folder += "-" + url.PathEscape(c.choice)
+	}
+	staging := newCache(filepath.Join(u.private, folder), u.repo.name, c.part)
+	staging.choice = c.choice
+	return staging
 }
 
 // isCurrent reports whether the folder needs no change, and so no lock or write access.

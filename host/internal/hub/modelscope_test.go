@@ -199,7 +199,7 @@ func TestModelScopeFailuresNameTheirCause(t *testing.T) {
 		"<html>":                            "it is not ModelScope",
 		`{"Message":"no such","Data":null}`: `says "no such"`,
 		`{"Data":{"Files":[{"Path":"config.json","Sha256":"../x"}]}}`: "without its SHA-256",
-		`{"Data":{"Files":[{"Path":"a.gguf"}]}}`:                      "only GGUF",
+		`{"Data":{"Files":[{"Path":"a.gguf"}]}}`:                      "tiny:a.gguf",
 		`{"Data":{"Files":[` + strings.Repeat("{},", 2999) + `{}]}}`:  "more files than",
 	} {
 		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {

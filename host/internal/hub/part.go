@@ -12,6 +12,8 @@ const (
 	ModelOnly
 	// TokenizerOnly is a tokenizer with its chat templates. No weights are fetched.
 	TokenizerOnly
+	// ggufOnly is a model in GGUF, whose weights' files hold everything. A name's choice asks for it.
+	ggufOnly
 )
 
 // noun is what errors call the part.
@@ -30,6 +32,8 @@ func (p Part) requiredFiles() []string {
 		return []string{configFile}
 	case TokenizerOnly:
 		return []string{tokenizerFile}
+	case ggufOnly:
+		return nil
 	default:
 		return []string{configFile, tokenizerFile}
 	}
@@ -38,6 +42,9 @@ func (p Part) requiredFiles() []string {
 // optionalFiles lists the files that are asked for by name, and may be absent.
 // The template for tools is among them because a mirror may not list files.
 func (p Part) optionalFiles() []string {
+	if p == ggufOnly {
+		return nil
+	}
 	text := []string{"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json", templatesDir + "/tool_use.jinja"}
 	if p == TokenizerOnly {
 		return append(text, configFile) // Its model_type can choose the tokenizer's class.

@@ -14,6 +14,8 @@ import (
 	"strings"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/belay-engine/belay/internal/gguf"
 )
 
 const parallelFiles = 4
@@ -34,6 +36,7 @@ type repository struct {
 	env            environment
 	mustUpdate     bool // whether a failed update is an error even if the cache could serve
 	beforeWeights  func(ctx context.Context, dir string) error
+	beforeGGUF     func(ctx context.Context, header *gguf.File) error
 	cache          cache
 	client         *client
 	remote         remote
@@ -43,6 +46,14 @@ type repository struct {
 
 func (r *repository) resolve(ctx context.Context) (string, error) {
 	defer r.client.close()
+	dir, err := r.resolveSnapshot(ctx)
+	if err != nil || r.cache.part != ggufOnly {
+		return dir, err
+	}
+	return resolveChoice(dir, filesUnder(dir), r.cache.choice)
+}
+
+func (r *repository) resolveSnapshot(ctx context.Context) (string, error) {
 	if r.env.hub == ModelScope {
 		return r.resolveOnModelScope(ctx)
 	}
@@ -109,6 +120,9 @@ func (r *repository) update(ctx context.Context, first remoteFile) error {
 	if r.cache.part == TokenizerOnly {
 		return r.updateTokenizer(ctx, first)
 	}
+	if r.cache.part == ggufOnly {
+		return r.updateGGUF(ctx, first)
+	}
 	if err := r.fetchSnapshot(ctx, first); err != nil {
 		return err
 	}
@@ -117,7 +131,14 @@ func (r *repository) update(ctx context.Context, first remoteFile) error {
 
 // statFirst learns the revision's commit from the first file that is required.
 func (r *repository) statFirst(ctx context.Context, haveFallback bool) (remoteFile, error) {
-	name := r.cache.part.requiredFiles()[0]
+	names := r.cache.part.requiredFiles()
+	if r.cache.part == ggufOnly {
+		var err error
+		if names, err = r.findGGUF(ctx, haveFallback); err != nil {
+			return remoteFile{}, err
+		}
+	}
+	name := names[0]
 	if haveFallback {
 		ctx, cancel := context.WithTimeout(ctx, r.client.timing.check)
 		defer cancel()
@@ -125,7 +146,7 @@ func (r *repository) statFirst(ctx context.Context, haveFallback bool) (remoteFi
 	}
 	file, err := r.remote.stat(ctx, r.revision, name)
 	if answer, ok := errors.AsType[*statusError](err); ok && answer.status == http.StatusNotFound {
-		if r.cache.part != TokenizerOnly && (answer.code == "" || answer.code == "EntryNotFound") {
+		if name == configFile && (answer.code == "" || answer.code == "EntryNotFound") {
 			if err := r.checkFormat(ctx, r.revision); err != nil {
 				return file, err
 			}
@@ -216,22 +237,27 @@ func withTemplates(names, files []string) []string {
 
 // checkBeforeWeights looks for a reason not to download the weights that are missing.
 func (r *repository) checkBeforeWeights(ctx context.Context, commit string, weights []string, found map[string]remoteFile) error {
-	missing := false
+	missing, err := r.lacksWeights(commit, weights, found)
+	if err != nil || !missing || r.beforeWeights == nil {
+		return err
+	}
+	return r.beforeWeights(ctx, r.cache.snapshot(commit))
+}
+
+// lacksWeights reports whether any must be downloaded, and refuses one that cannot be.
+func (r *repository) lacksWeights(commit string, weights []string, found map[string]remoteFile) (missing bool, err error) {
 	for _, name := range weights {
 		file := found[name]
 		if hasSize(r.cache.blob(file.hash), file.size) || hasSize(filepath.Join(r.cache.snapshot(commit), name), file.size) {
 			continue
 		}
 		if limit := r.env.hub.conventions().maxFileBytes; file.size > limit {
-			return fmt.Errorf("%s of %s has %.1f GB, and the hub serves a file above %.0f GB only through Xet; run `hf download %s`, which fills the same cache",
+			return true, fmt.Errorf("%s of %s has %.1f GB, and the hub serves a file above %.0f GB only through Xet; run `hf download %s`, which fills the same cache",
 				name, r.name, float64(file.size)/1e9, float64(limit)/1e9, r.name)
 		}
 		missing = true
 	}
-	if !missing || r.beforeWeights == nil {
-		return nil
-	}
-	return r.beforeWeights(ctx, r.cache.snapshot(commit))
+	return missing, nil
 }
 
 // explainNoWeights says why none of a commit's files will do as its weights.
@@ -316,7 +342,7 @@ func (r *repository) checkFormat(ctx context.Context, revision string) error {
 		return err != nil
 	})
 	if len(files) == 0 && strings.Contains(strings.ToUpper(r.name), "GGUF") {
-		return fmt.Errorf("%s has no safetensors checkpoint and is named as GGUF; %s", r.name, ggufRemedy)
+		return fmt.Errorf("%s has no safetensors checkpoint and is named as GGUF; choose a file by its quantization, as in %[1]s:Q4_K_M", r.name)
 	}
 	return checkFormat(r.name, files)
 }

@@ -166,7 +166,7 @@ func TestUnusableRepositoryGetsOneClearLine(t *testing.T) {
 		"gated":             {nil, answerStatus(http.StatusForbidden, "GatedRepo"), "is gated; ask for access"},
 		"no such revision":  {nil, answerStatus(http.StatusNotFound, "RevisionNotFound"), `no revision "main"`},
 		"no config":         {nil, answerStatus(http.StatusNotFound, "EntryNotFound"), "has no config.json"},
-		"gguf":              {nil, ggufListing, "only GGUF weights"},
+		"gguf":              {nil, ggufListing, "as in acme/tiny:q4.gguf"},
 		"pytorch":           {map[string]string{configFile: "{}", "pytorch_model.bin": "x"}, nil, "only pytorch_model.bin"},
 		"no weights":        {without(modelFiles(), weightsFile), nil, "neither model.safetensors nor"},
 		"no tokenizer":      {without(modelFiles(), tokenizerFile), nil, "has no tokenizer.json"},

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/belay-engine/belay/internal/gguf"
 	"github.com/belay-engine/belay/internal/safetensors"
 )
 
@@ -33,6 +34,9 @@ func (c cache) firstTruncated(commit string) string {
 
 // wanted lists the files that would be read from a snapshot, present or not.
 func (c cache) wanted(commit string) []string {
+	if c.part == ggufOnly {
+		return c.cachedGGUF(commit)
+	}
 	names := slices.Concat(c.part.optionalFiles(), c.part.requiredFiles())
 	templates, _ := os.ReadDir(filepath.Join(c.snapshot(commit), templatesDir))
 	for _, template := range templates {
@@ -58,7 +62,10 @@ func seemsTruncated(path string) bool {
 	}
 	defer func() { _ = f.Close() }()
 	switch {
-	case isWeights(path):
+	case isGGUF(path):
+		_, err := gguf.ReadHeader(f, info.Size())
+		return errors.Is(err, gguf.ErrTruncated)
+	case isSafetensors(path):
 		_, err := safetensors.ReadHeader(f, info.Size())
 		return errors.Is(err, safetensors.ErrTruncated)
 	case hasExtension(".json")(path):

@@ -18,7 +18,7 @@ func unlistedArchitecture(d plugin.Description, cfg plugin.Config) string {
 	var config struct {
 		Architectures []string `json:"architectures"`
 	}
-	_ = configjson.ReadModel(cfg.ModelDir, cfg.HFOverrides, &config)
+	_ = configjson.ReadModel(cfg.ModelPath(), cfg.HFOverrides, &config)
 	listed := func(name string) bool { return slices.Contains(d.Architectures, name) }
 	if len(d.Architectures) == 0 || len(config.Architectures) == 0 || slices.ContainsFunc(config.Architectures, listed) {
 		return ""
@@ -41,7 +41,7 @@ func namePlatform(refusal error, d plugin.Description, cfg plugin.Config) error 
 func withoutIdleExpertParallel(cfg plugin.Config) plugin.Config {
 	if cfg.ExpertParallel {
 		var config map[string]any
-		_ = configjson.ReadModel(cfg.ModelDir, cfg.HFOverrides, &config)
+		_ = configjson.ReadModel(cfg.ModelPath(), cfg.HFOverrides, &config)
 		cfg.ExpertParallel = cfg.TensorParallelSize > 1 && countsExperts(config)
 	}
 	return cfg
@@ -51,13 +51,16 @@ func withoutIdleExpertParallel(cfg plugin.Config) plugin.Config {
 // vLLM's users pass it, unless the platform declares it. Whether the plugin can read
 // such a checkpoint is then for it to say.
 func withoutCheckpointsScheme(d plugin.Description, cfg plugin.Config) plugin.Config {
+	if cfg.Quantization == string(plugin.GGUF) && cfg.WeightsFile != "" {
+		cfg.Quantization = ""
+	}
 	if cfg.Quantization != "" && !d.Has(plugin.Quantizes(cfg.Quantization)) {
 		var config struct {
 			Quantization struct {
 				Method string `json:"quant_method"`
 			} `json:"quantization_config"`
 		}
-		_ = configjson.ReadModel(cfg.ModelDir, cfg.HFOverrides, &config)
+		_ = configjson.ReadModel(cfg.ModelPath(), cfg.HFOverrides, &config)
 		if config.Quantization.Method == cfg.Quantization {
 			cfg.Quantization = ""
 		}

@@ -18,7 +18,8 @@ import (
 // cannot cure.
 func (p *Plugin) Precheck(ctx context.Context, cfg plugin.Config) error {
 	cfg = p.ask(cfg)
-	if err := checkOffered(p.Description, cfg); err != nil {
+	// Of a GGUF file, nothing is there to configure.
+	if err := checkOffered(p.Description, cfg); err != nil || cfg.WeightsFile != "" {
 		return err
 	}
 	switch _, err := p.Configure(ctx, cfg); {

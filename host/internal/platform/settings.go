@@ -53,6 +53,10 @@ func checkOffered(d plugin.Description, cfg plugin.Config) error {
 	switch {
 	case cfg.DType != "" && len(d.DTypes) > 0 && !slices.Contains(d.DTypes, cfg.DType):
 		return fmt.Errorf("%s cannot run in %s; it has %v. Use --dtype %s", d.Devices[0].Name, cfg.DType, d.DTypes, d.DTypes[0])
+	case cfg.WeightsFile != "" && !d.Has(plugin.GGUF):
+		return fmt.Errorf("a GGUF file needs the capability %s, which the %s platform lacks. Upgrade its plugin, or use the model's safetensors release", plugin.GGUF, d.Name)
+	case cfg.Quantization == string(plugin.GGUF):
+		return fmt.Errorf("--quantization is gguf, but %s is not a GGUF file; name one, or leave the flag out", cfg.ModelDir)
 	case cfg.Quantization != "" && !d.Has(plugin.Quantizes(cfg.Quantization)):
 		var schemes []string
 		for _, c := range d.Capabilities {
@@ -95,6 +99,7 @@ func (s Setup) settings() []setting {
 		compare("quantization", asked.Quantization, got.Quantization, true),
 		compare("tensor-parallel-size", asked.TensorParallelSize, max(got.TensorParallelSize, 1), true),
 		compare("enable-expert-parallel", asked.ExpertParallel, got.ExpertParallel, true),
+		compare("model", asked.WeightsFile, got.WeightsFile, true),
 		compare("hf-overrides", asked.HFOverrides, got.HFOverrides, true),
 		compare("max-model-len", asked.MaxModelLen, got.MaxModelLen, true),
 		compare("max-num-seqs", asked.MaxNumSeqs, got.MaxNumSeqs, true),

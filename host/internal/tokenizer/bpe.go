@@ -21,6 +21,14 @@ type modelSpec struct {
 	Dropout                 float64          `json:"dropout"`
 	ContinuingSubwordPrefix string           `json:"continuing_subword_prefix"`
 	EndOfWordSuffix         string           `json:"end_of_word_suffix"`
+
+	// pieces takes the place of Merges in a SentencePiece model, where any pair that spells a piece is merged.
+	pieces []piece
+}
+
+type piece struct {
+	text string
+	merge
 }
 
 // bpe is a byte-pair encoding model. It never builds a special token out of smaller pieces, so a
@@ -78,12 +86,25 @@ func newBPE(spec *modelSpec, byteLevel bool, isSpecial func(int32) bool) (*bpe, 
 	if err := m.readMerges(spec.Merges); err != nil {
 		return nil, err
 	}
+	m.addPieces(spec.pieces)
 	return m, nil
+}
+
+func (m *bpe) addPieces(pieces []piece) {
+	for _, p := range pieces {
+		for i := range p.text {
+			if left, ok := m.vocab[p.text[:i]]; ok {
+				if right, ok := m.vocab[p.text[i:]]; ok {
+					m.merges[pairOf(left, right)] = p.merge
+				}
+			}
+		}
+	}
 }
 
 func (s *modelSpec) check() error {
 	switch {
-	case len(s.Vocab) == 0 || s.Merges == nil:
+	case len(s.Vocab) == 0 || s.Merges == nil && s.pieces == nil:
 		return errors.New("the model is not BPE: it lacks a vocab or merges")
 	case s.Dropout != 0:
 		return unsupported("BPE option", "dropout")

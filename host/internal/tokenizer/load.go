@@ -7,6 +7,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"github.com/belay-engine/belay/internal/gguf"
 )
 
 // tokenizerSpec is tokenizer.json. Its padding and truncation are left out, because transformers
@@ -27,11 +29,18 @@ type patternSpec struct {
 }
 
 // Load reads tokenizer.json from a model folder, with tokenizer_config.json,
-// special_tokens_map.json and config.json when they are present.
+// special_tokens_map.json and config.json when they are present. dir may also be a GGUF file.
 func Load(dir string) (*Tokenizer, error) { return LoadWithOverrides(dir, "") }
 
 // LoadWithOverrides is [Load] for a model whose config.json is overridden by a JSON object.
 func LoadWithOverrides(dir, overrides string) (*Tokenizer, error) {
+	if gguf.IsFile(dir) {
+		file, err := gguf.Open(dir)
+		if err != nil {
+			return nil, err
+		}
+		return FromGGUF(file)
+	}
 	path := filepath.Join(dir, "tokenizer.json")
 	var spec tokenizerSpec
 	err := readJSON(path, &spec)

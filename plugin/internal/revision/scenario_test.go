@@ -26,7 +26,7 @@ func setup() plugin.Setup {
 			MaxModelLen: 30, MaxNumSeqs: 3, MaxNumBatchedTokens: 6, ChunkedPrefill: true, NumSpeculativeTokens: 2,
 			BlockSize: 4, PrefixCaching: true, NumBlocks: 12, KVCacheBytes: 5e9, MemoryUtilization: 0.75,
 			Threads: 7, EnforceEager: true, CompilationConfig: `{"a":1}`, AdditionalConfig: `{"b":2}`,
-			TensorParallelSize: 2, ExpertParallel: true, HFOverrides: `{"c":3}`,
+			TensorParallelSize: 2, ExpertParallel: true, HFOverrides: `{"c":3}`, WeightsFile: "tiny.gguf",
 		},
 		Changes: []plugin.Change{{Setting: "block-size", Old: "5", New: "4", Reason: "a power of two"}},
 		Model:   plugin.Model{Architecture: "LlamaForCausalLM", VocabSize: 64, WeightBits: 8},

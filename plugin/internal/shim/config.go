@@ -35,6 +35,7 @@ func EncodeConfig(c plugin.Config) *commonv1.Config {
 		TensorParallelSize: int64(c.TensorParallelSize),
 		HfOverrides:        c.HFOverrides,
 		ExpertParallel:     c.ExpertParallel,
+		WeightsFile:        []byte(c.WeightsFile),
 		HostCapabilities:   Strings[string](c.HostCapabilities),
 	}
 }
@@ -47,6 +48,7 @@ func DecodeConfig(c *commonv1.Config) (plugin.Config, error) {
 	scheduler, cache := c.GetScheduler(), c.GetCache()
 	return plugin.Config{
 		ModelDir:             string(c.GetModelDir()),
+		WeightsFile:          string(c.GetWeightsFile()),
 		DType:                plugin.DType(c.GetDtype()),
 		StateDType:           plugin.DType(cache.GetStateDtype()),
 		MaxModelLen:          int(scheduler.GetMaxModelLen()),

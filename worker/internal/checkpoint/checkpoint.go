@@ -1,6 +1,6 @@
 // Package checkpoint reads the files of a model saved by transformers:
-// config.json, and named tensors in one or several safetensors files. Each error is
-// one line that names the file and the cause.
+// config.json, and named tensors in one or several safetensors files. It shows a GGUF
+// file in the same terms. Each error is one line that names the file and the cause.
 package checkpoint
 
 import (

@@ -94,28 +94,28 @@ func TestBadWeightsGetOneLineWithFileAndCause(t *testing.T) {
 	good := pairFile("a")
 	single := func(data string) files { return files{singleFile: data} }
 	for want, contents := range map[string]files{
-		"model.safetensors: file does not exist":                  {},
-		"model.safetensors: not a regular file":                   {singleFile + "/x": ""},
-		"model.safetensors: the file is empty":                    single(""),
-		"model.safetensors: truncated at 5 bytes":                 single(good[:5]),
-		"model.safetensors: truncated at 20 bytes":                single(good[:20]),
-		"model.safetensors: truncated: it has 66 of 67 bytes":     single(good[:66]),
-		"it has 68 bytes, but its header accounts for 67":         single(good + "x"),
-		"model.safetensors: a git-lfs pointer":                    single(lfsPointer),
-		"model.safetensors: GGUF is not supported":                single("GGUF\x03\x00\x00\x00\x00\x00"),
-		`not a safetensors file: it begins with "<html>\n<body>"`: single("<html>\n<body>"),
-		"model.safetensors: corrupt safetensors header":           single(strings.Replace(good, "[2]", "[3]", 1)),
+		"model.safetensors: file does not exist":                   {},
+		"model.safetensors: not a regular file":                    {singleFile + "/x": ""},
+		"model.safetensors: the file is empty":                     single(""),
+		"model.safetensors: truncated at 5 bytes":                  single(good[:5]),
+		"model.safetensors: truncated at 20 bytes":                 single(good[:20]),
+		"model.safetensors: truncated: it has 66 of 67 bytes":      single(good[:66]),
+		"it has 68 bytes, but its header accounts for 67":          single(good + "x"),
+		"model.safetensors: a git-lfs pointer":                     single(lfsPointer),
+		"model.safetensors: a GGUF file is a checkpoint by itself": single("GGUF\x03\x00\x00\x00\x00\x00"),
+		`not a safetensors file: it begins with "<html>\n<body>"`:  single("<html>\n<body>"),
+		"model.safetensors: corrupt safetensors header":            single(strings.Replace(good, "[2]", "[3]", 1)),
 
-		"q4.gguf: GGUF is not supported":             {"q4.gguf": "GGUF"},
-		"pytorch_model.bin: pickled PyTorch weights": {"pytorch_model.bin": "x"},
-		"index.json: file does not exist, and shard": {"model-00001-of-00002.safetensors": good},
-		"index.json: not valid JSON":                 {indexFile: `{"weight`},
-		"index.json: weight_map lists no tensor":     {indexFile: `{}`},
-		`shard "../x" is outside the model's folder`: {indexFile: `{"weight_map":{"a":"../x"}}`},
-		`shard "/x" is outside the model's folder`:   {indexFile: `{"weight_map":{"a":"/x"}}`},
-		"two: no such file":                          {indexFile: `{"weight_map":{"a":"one","b":"two"}}`, "one": good},
-		`one: tensor "b" is missing`:                 {indexFile: `{"weight_map":{"a":"one","b":"one"}}`, "one": good},
-		`two: tensor "a" is also in one`:             {indexFile: `{"weight_map":{"a":"one","b":"two"}}`, "one": good, "two": good},
+		"q4.gguf: a GGUF file is a checkpoint by itself": {"q4.gguf": "GGUF"},
+		"pytorch_model.bin: pickled PyTorch weights":     {"pytorch_model.bin": "x"},
+		"index.json: file does not exist, and shard":     {"model-00001-of-00002.safetensors": good},
+		"index.json: not valid JSON":                     {indexFile: `{"weight`},
+		"index.json: weight_map lists no tensor":         {indexFile: `{}`},
+		`shard "../x" is outside the model's folder`:     {indexFile: `{"weight_map":{"a":"../x"}}`},
+		`shard "/x" is outside the model's folder`:       {indexFile: `{"weight_map":{"a":"/x"}}`},
+		"two: no such file":                              {indexFile: `{"weight_map":{"a":"one","b":"two"}}`, "one": good},
+		`one: tensor "b" is missing`:                     {indexFile: `{"weight_map":{"a":"one","b":"one"}}`, "one": good},
+		`two: tensor "a" is also in one`:                 {indexFile: `{"weight_map":{"a":"one","b":"two"}}`, "one": good, "two": good},
 	} {
 		dir := folder(t, contents)
 		_, err := Open(dir)
@@ -141,9 +141,9 @@ func TestBadFolderGetsItsRealCause(t *testing.T) {
 	}{
 		{nil, "absent", "absent: no such file"},
 		{nil, "", "config.json: no such file"},
-		{files{"q4.gguf": "GGUF"}, "", "q4.gguf: GGUF is not supported"},
-		{files{"q4.gguf": "GGUF"}, "q4.gguf", "q4.gguf: GGUF is not supported"},
-		{files{singleFile: "x"}, singleFile, "model.safetensors: not a folder"},
+		{files{"q4.gguf": "GGUF"}, "", "q4.gguf: a GGUF file is a checkpoint by itself"},
+		{files{"q4.gguf": "GGUF"}, "q4.gguf", "q4.gguf: the file is truncated"},
+		{files{singleFile: "x"}, singleFile, "model.safetensors: the file is truncated"},
 		{files{ConfigFile: lfsPointer}, "", "config.json: a git-lfs pointer"},
 	} {
 		_, err := ReadConfig(filepath.Join(folder(t, c.contents), c.path))

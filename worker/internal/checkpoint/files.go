@@ -9,6 +9,8 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+
+	"github.com/belay-engine/belay/internal/gguf"
 )
 
 // ConfigFile is the name of the file that describes the model.
@@ -23,24 +25,25 @@ const (
 
 	maxJSONBytes = 64 << 20
 	lfsMagic     = "version https://git-lfs"
-	ggufMagic    = "GGUF"
 )
 
 var (
 	errLFS  = errors.New("a git-lfs pointer stands in for the file; run `git lfs pull` in its folder")
-	errGGUF = errors.New("GGUF is not supported; use the model's safetensors release")
+	errGGUF = errors.New("a GGUF file is a checkpoint by itself; name it as the model, and not its folder")
 )
 
-// ReadConfig returns the contents of dir's [ConfigFile].
+// ReadConfig returns the contents of dir's [ConfigFile], or what stands for it if dir is a GGUF file.
 func ReadConfig(dir string) ([]byte, error) {
 	info, err := os.Stat(dir)
 	switch {
 	case err != nil:
 		return nil, fileError(dir, err)
-	case !info.IsDir() && filepath.Ext(dir) == ".gguf":
-		return nil, fileError(dir, errGGUF)
 	case !info.IsDir():
-		return nil, fmt.Errorf("%s: not a folder; name the folder that holds %s and the weights", dir, ConfigFile)
+		file, err := gguf.Open(dir)
+		if err != nil {
+			return nil, err
+		}
+		return file.Config()
 	}
 	data, err := ReadFile(filepath.Join(dir, ConfigFile))
 	if errors.Is(err, fs.ErrNotExist) {

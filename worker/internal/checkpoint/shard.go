@@ -8,10 +8,11 @@ import (
 	"github.com/edsrzf/mmap-go"
 	"golang.org/x/sys/unix"
 
+	"github.com/belay-engine/belay/internal/gguf"
 	"github.com/belay-engine/belay/internal/safetensors"
 )
 
-// shard is one mapped safetensors file.
+// shard is one mapped file.
 type shard struct {
 	path string
 	data mmap.MMap
@@ -34,7 +35,7 @@ func (s *shard) tensors() ([]Tensor, error) {
 	switch {
 	case bytes.HasPrefix(s.data, []byte(lfsMagic)):
 		return nil, errLFS
-	case bytes.HasPrefix(s.data, []byte(ggufMagic)):
+	case bytes.HasPrefix(s.data, []byte(gguf.Magic)):
 		return nil, errGGUF
 	}
 	entries, err := safetensors.ReadHeader(bytes.NewReader(s.data), int64(len(s.data)))

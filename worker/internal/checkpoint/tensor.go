@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/belay-engine/belay/internal/gguf"
 	"github.com/belay-engine/belay/internal/safetensors"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
@@ -17,6 +18,10 @@ type Tensor struct {
 	dtype    safetensors.DType
 	shape    []uint64
 	from, to int // Its bytes in the file.
+	// restored takes the place of those bytes, unless it is nil.
+	restored []byte
+	// stored is nil unless the file is GGUF.
+	stored *gguf.Weight
 }
 
 // Path returns the file that holds the tensor.
@@ -43,11 +48,20 @@ func (t Tensor) Array(shape ...int) (device.Array, error) {
 	return a, nil
 }
 
-func (t Tensor) data() []byte { return t.shard.data[t.from:t.to:t.to] }
+func (t Tensor) data() []byte {
+	if t.restored != nil {
+		return t.restored
+	}
+	return t.shard.data[t.from:t.to:t.to]
+}
 
 func (t Tensor) checkShape(shape ...int) error {
 	if !slices.EqualFunc(t.shape, shape, func(got uint64, want int) bool { return got == uint64(want) }) {
-		return fmt.Errorf("%s: tensor %q has shape %v, but %s implies %v", t.Path(), t.name, t.shape, ConfigFile, shape)
+		source := ConfigFile
+		if t.stored != nil {
+			source = ggufHeader
+		}
+		return fmt.Errorf("%s: tensor %q has shape %v, but %s implies %v", t.Path(), t.name, t.shape, source, shape)
 	}
 	return nil
 }
@@ -79,7 +93,7 @@ func (t Tensor) Equal(u Tensor) bool {
 // elements returns elements from to to-1 as one row.
 func (t Tensor) elements(from, to int) device.Array {
 	size := t.floatType().Size()
-	return device.Array{DType: t.floatType(), Rows: 1, Cols: to - from, Data: t.shard.data[t.from+from*size : t.from+to*size]}
+	return device.Array{DType: t.floatType(), Rows: 1, Cols: to - from, Data: t.data()[from*size : to*size]}
 }
 
 // floatType returns the type of the elements, or "" if no model can use it.

@@ -2,7 +2,6 @@ package models
 
 import (
 	"fmt"
-	"path/filepath"
 	"slices"
 
 	"github.com/belay-engine/belay/attention"
@@ -37,7 +36,7 @@ type Spec struct {
 // Inspect reads dir's config.json, with a JSON object of overrides if there is one,
 // and checks the checkpoint against it. It needs no device, and keeps nothing open.
 // Of the layout's place only the size counts. A plugin's added architectures come
-// before Belay's own.
+// before Belay's own. dir may also be a GGUF file.
 func Inspect(dir, overrides string, layout program.Layout, added ...nn.Architecture) (*Spec, error) {
 	config, err := checkpoint.ReadConfig(dir)
 	if err != nil {
@@ -45,7 +44,7 @@ func Inspect(dir, overrides string, layout program.Layout, added ...nn.Architect
 	}
 	s := &Spec{dir: dir, layout: layout}
 	if err := s.readConfig(config, overrides, added...); err != nil {
-		source := filepath.Join(dir, checkpoint.ConfigFile)
+		source := configjson.Source(dir)
 		if overrides != "" {
 			source += " with --hf-overrides"
 		}

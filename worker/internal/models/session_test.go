@@ -35,6 +35,12 @@ func open(t *testing.T, m fixture.Model) *session {
 	t.Helper()
 	spec, err := inspect(m.Dir)
 	require.NoError(t, err)
+	return load(t, spec)
+}
+
+func load(t *testing.T, spec *Spec) *session {
+	t.Helper()
+	var err error
 	s := &session{Spec: spec, dev: &naiveDevice{t: t}}
 	s.model, err = spec.Load(s.dev, 0, s.backends(), testLimits)
 	require.NoError(t, err)

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/belay-engine/belay/internal/gguf"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/checkpoint"
@@ -103,8 +104,11 @@ func (c Config) Check() error {
 
 const otherReleases = "use the model's bf16, f16, f32 or block-wise FP8 release, or one from ModelSlim"
 
-// Open maps the checkpoint in dir, whose config has passed [Config.Check].
+// Open maps the checkpoint in dir, whose config has passed [Config.Check]. dir may also be a GGUF file.
 func Open(dir string, config Config) (*Checkpoint, error) {
+	if gguf.IsFile(dir) {
+		return openGGML(dir, config)
+	}
 	// ModelSlim may have copied the config of an FP8 original.
 	if c, err := openModelSlim(dir); c != nil || err != nil {
 		return c, err

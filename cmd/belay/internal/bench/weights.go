@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/belay-engine/belay/internal/configjson"
+	"github.com/belay-engine/belay/internal/gguf"
 	"github.com/belay-engine/belay/internal/safetensors"
 	"github.com/belay-engine/belay/plugin"
 )
@@ -40,10 +41,10 @@ var (
 // CostOf returns the cost of the model that cfg runs.
 func CostOf(cfg plugin.Config, model plugin.Model) (Cost, error) {
 	var c modelConfig
-	if err := configjson.ReadTextModel(cfg.ModelDir, cfg.HFOverrides, &c); err != nil {
+	if err := configjson.ReadTextModel(cfg.ModelPath(), cfg.HFOverrides, &c); err != nil {
 		return Cost{}, err
 	}
-	shapes, err := readShapes(cfg.ModelDir)
+	shapes, err := readShapes(cfg.ModelPath())
 	if err != nil {
 		return Cost{}, err
 	}
@@ -94,6 +95,9 @@ func (c modelConfig) experts() int { return cmp.Or(c.Experts, c.LocalExperts, c.
 
 // readShapes returns the shape of each tensor of a checkpoint.
 func readShapes(dir string) (map[string][]uint64, error) {
+	if gguf.IsFile(dir) {
+		return readGGUFShapes(dir)
+	}
 	entries, err := os.ReadDir(dir)
 	if err != nil {
 		return nil, err
@@ -107,6 +111,21 @@ func readShapes(dir string) (map[string][]uint64, error) {
 		}
 	}
 	return shapes, nil
+}
+
+func readGGUFShapes(path string) (map[string][]uint64, error) {
+	file, err := gguf.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	weights, err := file.Weights()
+	shapes := map[string][]uint64{}
+	for _, w := range weights {
+		for _, extent := range w.Shape {
+			shapes[w.Key] = append(shapes[w.Key], uint64(extent))
+		}
+	}
+	return shapes, err
 }
 
 func addShapes(shapes map[string][]uint64, path string) error {

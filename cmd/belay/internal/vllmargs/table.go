@@ -77,7 +77,7 @@ func Table() []Feature {
 			lora-dtype=auto fully-sharded-loras`)},
 		{"other ways to change config.json", "use --hf-overrides", flags("hf-config-path= rope-scaling= rope-theta= disable-sliding-window")},
 		{"other tokenizer than a tokenizer.json", "drop the flag if the checkpoint has one, or name one with --tokenizer", flags("tokenizer-mode=auto|hf|slow skip-tokenizer-init tokens-only")},
-		{"other format than Hugging Face's safetensors", "", flags("load-format=auto|hf|safetensors config-format=auto|hf quantization-config=")},
+		{"other format than safetensors and GGUF", "", flags("config-format=auto|hf quantization-config=")},
 		{"flags for the hub", "set HF_HUB_CACHE or HF_TOKEN", flags("download-dir= hf-token=")},
 		{"embedding or pooling models", "", flags(`runner=auto|generate task=auto|generate convert=auto pooler-config=
 			override-pooler-config= enable-prompt-embeds`)},

@@ -333,8 +333,11 @@ type Config struct {
 	ExpertParallel bool `protobuf:"varint,12,opt,name=expert_parallel,json=expertParallel,proto3" json:"expert_parallel,omitempty"`
 	// What the host can do under the revision in use, such as "cache_groups".
 	HostCapabilities []string `protobuf:"bytes,13,rep,name=host_capabilities,json=hostCapabilities,proto3" json:"host_capabilities,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// The name in model_dir of a GGUF file, or of the first of its parts, which is then
+	// the whole checkpoint. Set only for a platform with the capability "gguf".
+	WeightsFile   []byte `protobuf:"bytes,14,opt,name=weights_file,json=weightsFile,proto3" json:"weights_file,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Config) Reset() {
@@ -454,6 +457,13 @@ func (x *Config) GetExpertParallel() bool {
 func (x *Config) GetHostCapabilities() []string {
 	if x != nil {
 		return x.HostCapabilities
+	}
+	return nil
+}
+
+func (x *Config) GetWeightsFile() []byte {
+	if x != nil {
+		return x.WeightsFile
 	}
 	return nil
 }
@@ -1214,7 +1224,7 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\x06Device\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x03R\vmemoryBytes\x12\x1c\n" +
-	"\tsimulated\x18\x03 \x01(\bR\tsimulated\"\x9b\x04\n" +
+	"\tsimulated\x18\x03 \x01(\bR\tsimulated\"\xbe\x04\n" +
 	"\x06Config\x12\x1b\n" +
 	"\tmodel_dir\x18\x01 \x01(\fR\bmodelDir\x12\x14\n" +
 	"\x05dtype\x18\x02 \x01(\tR\x05dtype\x12>\n" +
@@ -1229,7 +1239,8 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	" \x01(\x03R\x12tensorParallelSize\x12!\n" +
 	"\fhf_overrides\x18\v \x01(\tR\vhfOverrides\x12'\n" +
 	"\x0fexpert_parallel\x18\f \x01(\bR\x0eexpertParallel\x12+\n" +
-	"\x11host_capabilities\x18\r \x03(\tR\x10hostCapabilities\"\xc3\x02\n" +
+	"\x11host_capabilities\x18\r \x03(\tR\x10hostCapabilities\x12!\n" +
+	"\fweights_file\x18\x0e \x01(\fR\vweightsFile\"\xc3\x02\n" +
 	"\x0fSchedulerConfig\x12\"\n" +
 	"\rmax_model_len\x18\x01 \x01(\x03R\vmaxModelLen\x12 \n" +
 	"\fmax_num_seqs\x18\x02 \x01(\x03R\n" +
