@@ -45,7 +45,7 @@ func TestPatternsExclusionsAndSets(t *testing.T) {
 		{`{"type":"array","uniqueItems":true,"minItems":3,"items":{"type":"number"}}`,
 			texts{`[12,21,1,1.5]`}, texts{`[1,2,1]`, `[1,2,10e-1]`, `[0,1,-0.0 ]`}},
 		{`{"type":"array","uniqueItems":true,"minItems":3,"items":{"enum":["ab","abab",null]}}`, texts{`["abab",null,"ab"]`}, texts{`["ab","ab",null]`}},
-		{`{"type":"array","uniqueItems":true,"items":{}}`,
+		{`{"type":"array","uniqueItems":true}`,
 			texts{`[{"x":1,"y":2},{"x":2,"y":1},{"x":1},{},[],[[]],[1,1],[1],"1",1,true]`},
 			texts{`[{"x":1,"y":[2]},{ "y": [2.0], "x":1}]`, `[[],[ ]]`, `[{"x":1,"x":2}]`, `[true,true]`}},
 		{`{"type":"array","uniqueItems":true,"items":{"type":"array","uniqueItems":true,"items":{"enum":[1,2]}}}`,

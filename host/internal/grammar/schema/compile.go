@@ -155,9 +155,6 @@ func (b *builder) fillArray(s *Shape, c conjunction) (err error) {
 	if err := b.budget.Spend(leading * (16 + len(c))); err != nil {
 		return err
 	}
-	if i := slices.IndexFunc(c, func(n *node) bool { return n.unique != nil }); s.Unique && leading == 0 && c.item(0) == nil {
-		return c[i].unique.errorf(`is not supported without "items"`)
-	}
 	s.Members = make([]Member, leading)
 	for i := range s.Members {
 		if s.Members[i].Value, err = b.union(c.item(i)); err != nil {
