@@ -57,7 +57,7 @@ func TestStructuredOutput(t *testing.T) {
 		assert.Equal(t, "stop", joined(events, "choices.0.finish_reason"))
 	})
 	t.Run("errors name the client's field", func(t *testing.T) {
-		const unenforceable = `{"type":"object","properties":{"a":{"type":"array","uniqueItems":true}}}`
+		const unenforceable = `{"type":"object","properties":{"a":{"type":"array","contains":{}}}}`
 		for fields, param := range map[string]string{
 			`"response_format":{"type":"xml"}`:                                                                "response_format.type",
 			`"response_format":{"type":"json_schema"}`:                                                        "response_format.json_schema.schema",

@@ -56,7 +56,7 @@ func (r *relocator) keyword(name string, v gjson.Result) {
 	switch name {
 	case "const", "enum", "default", "examples":
 		r.out = append(r.out, v.Raw...) // data, whatever it looks like
-	case "properties", "patternProperties", "dependentSchemas", "$defs", "definitions":
+	case "properties", "patternProperties", "dependencies", "dependentSchemas", "$defs", "definitions":
 		r.entries(v, subschema)
 	case "$ref":
 		if v.Str == "#" || strings.HasPrefix(v.Str, "#/") {
