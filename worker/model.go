@@ -89,6 +89,6 @@ func (w *deviceWorker) logGrouped() {
 	}
 	if cfg := w.settings.cfg; widened.Parameters > 0 {
 		slog.Warn("quantized weights are widened as they load, since the device does not take them in their form",
-			"weights", widened.Parameters, "first", widened.Name, "stored", size(widened.Bytes), "to", cmp.Or(cfg.Quantization, string(cfg.DType)))
+			"weights", widened.Parameters, "first", widened.Name, "to", cmp.Or(cfg.Quantization, string(cfg.DType)))
 	}
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/belay-engine/belay/worker/internal/quant"
 )
 
-// leastGroup is the size below which a cut's groups are not worth their scales.
+// leastGroup is the size below which groups are not worth their scales.
 const leastGroup = 16
 
 // sources lists the stored index of each selected row or column, or zeros.
@@ -45,7 +45,7 @@ func cutGroups(q *device.QuantizedWeight, cols axis) (size int, groups axis) {
 			of[i] = of[i-1]
 		}
 		if i > 0 && of[i] != of[i-1] {
-			size = gcd(size, i)
+			size = quant.GCD(size, i)
 		}
 	}
 	var runs []run
@@ -53,13 +53,6 @@ func cutGroups(q *device.QuantizedWeight, cols axis) (size int, groups axis) {
 		runs = append(runs, run{of[i], 1})
 	}
 	return size, axis{total: q.Groups(), repeat: 1, runs: runs}
-}
-
-func gcd(a, b int) int {
-	for b != 0 {
-		a, b = b, a%b
-	}
-	return a
 }
 
 // pickInto fills dst with the selected entries of src.
@@ -115,7 +108,7 @@ type outline struct {
 	// bits is zero for floats.
 	bits, groupSize, rows, cols int
 	hasOffsets, hasBias         bool
-	// unfit says that the cut leaves groups too small to keep.
+	// unfit says that the groups are too small to keep.
 	unfit bool
 }
 
@@ -125,7 +118,7 @@ func outlineOf(m quant.Matrix, rows, cols axis) outline {
 		q := m.Read().Quantized
 		o.bits, o.hasOffsets = q.Bits, q.HasOffsets
 		o.groupSize, _ = cutGroups(q, cols)
-		o.unfit = o.groupSize < min(leastGroup, q.GroupSize)
+		o.unfit = o.groupSize < leastGroup
 	}
 	return o
 }

@@ -61,11 +61,26 @@ func withoutCheckpointsScheme(d plugin.Description, cfg plugin.Config) plugin.Co
 			} `json:"quantization_config"`
 		}
 		_ = configjson.ReadModel(cfg.ModelPath(), cfg.HFOverrides, &config)
-		if config.Quantization.Method == cfg.Quantization {
+		if namesMethod(cfg.Quantization, config.Quantization.Method) {
 			cfg.Quantization = ""
 		}
 	}
 	return cfg
+}
+
+// namesMethod reports whether a --quantization means config.json's quant_method. vLLM has
+// a name for each of its kernels.
+func namesMethod(flag, method string) bool {
+	method = strings.ToLower(method)
+	switch flag {
+	case "awq_marlin", "auto_awq":
+		return method == "awq"
+	case "gptq_marlin", "auto_gptq":
+		return method == "gptq"
+	case "marlin", "moe_wna16":
+		return method == "awq" || method == "gptq"
+	}
+	return strings.ReplaceAll(flag, "_", "-") == strings.ReplaceAll(method, "_", "-")
 }
 
 // countsExperts reports whether a config, at any depth, has a positive number of

@@ -121,7 +121,7 @@ var refusals = map[string]string{
 	`"model_type":"qwen2"`:                   `model_type "qwen2" contradicts architecture LlamaForCausalLM`,
 
 	`"hidden_act":"gelu"`:                              `hidden_act "gelu"`,
-	`"quantization_config":{"quant_method":"awq"}`:     `quantization_config (method "awq")`,
+	`"quantization_config":{"quant_method":"hqq"}`:     `quantization_config (method "hqq")`,
 	`"quantization_config":{"group_size":64,"bits":4}`: "4 bits, as MLX writes it",
 	`"is_causal":false`:                                "is_causal",
 	`"rope_interleaved":true`:                          "rope_interleaved",

@@ -5,10 +5,12 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/belay-engine/belay/internal/safetensors"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/checkpoint"
 )
 
 const methodFP8 = "fp8"
@@ -17,24 +19,29 @@ const methodFP8 = "fp8"
 // block. The blocks at a matrix's lower and right edges may be cut short.
 type fp8 struct {
 	floats
-	block blockSize
+	// blocks lists the sizes that a layer's blocks may have, and scale ends their scales' name.
+	blocks []blockSize
+	scale  string
 	// dtype is what the weights are widened to.
 	dtype plugin.DType
 }
 
+// blockSize has a zero where a block spans the matrix.
 type blockSize struct{ rows, cols int }
 
-// fp8Block returns the size of a block, and refuses the other kinds of FP8 checkpoint.
-func (c Config) fp8Block() (blockSize, error) {
-	for _, only := range [...]struct{ key, value string }{{"fmt", "e4m3"}, {"activation_scheme", "dynamic"}, {"expert_dtype", "fp8"}} {
-		if v := c[only.key]; v != nil && v != only.value {
-			return blockSize{}, fmt.Errorf("%s %q in quantization_config is not supported, only %q", only.key, fmt.Sprint(v), only.value)
-		}
+func perTensor() blockSize { return blockSize{} }
+
+func (c Config) fp8() (newFormat, error) {
+	f := fp8{blocks: []blockSize{perTensor()}, scale: ".weight_scale", dtype: plugin.BFloat16}
+	err := cmp.Or(c.only("fmt", "e4m3"), c.only("activation_scheme", "dynamic", "static"), c.only("expert_dtype", "fp8"))
+	if stated := c["weight_block_size"]; stated != nil && err == nil {
+		f.scale = ".weight_scale_inv"
+		f.blocks[0], err = parseBlock(stated)
 	}
-	stated := c["weight_block_size"]
-	if stated == nil {
-		return blockSize{}, fmt.Errorf("quantization_config (method %q) has no weight_block_size, but only FP8 with a scale per block is supported", methodFP8)
-	}
+	return func(w *checkpoint.Weights) Format { f.floats = floats{w}; return &f }, err
+}
+
+func parseBlock(stated any) (blockSize, error) {
 	list, _ := stated.([]any)
 	var sizes []int
 	for _, v := range list {
@@ -50,57 +57,74 @@ func (c Config) fp8Block() (blockSize, error) {
 
 func (*fp8) Scheme() Scheme { return Scheme{Widened: methodFP8} }
 
+func (f *fp8) widenTo(dtype plugin.DType) { f.dtype = dtype }
+
 // Matrix goes by the weight's type, since publishers disagree on how to list the
 // layers that they left unconverted.
 func (f *fp8) Matrix(layer string, rows, cols int, bias bool) (Matrix, error) {
 	t, err := f.weights.Take(layer + ".weight")
-	if err != nil || t.IsFloat() {
+	if err != nil || t.IsFloat() || len(f.blocks) == 0 {
 		return f.floats.Matrix(layer, rows, cols, bias)
 	}
 	codes, err := t.Bytes(safetensors.F8E4M3, rows, cols)
 	if err != nil {
 		return Matrix{}, err
 	}
-	scales, err := f.scales(layer+".weight_scale_inv", rows, cols)
+	// Activations are not quantized.
+	f.weights.Skip(layer + ".input_scale")
+	scales, err := firstFit(f.blocks, func(b blockSize) (blockScales, error) { return f.scales(layer+f.scale, b, rows, cols) })
 	part := device.LinearPart{Name: layer}
 	if err == nil && bias {
 		part.Bias, err = f.weights.Floats(layer+".bias", rows)
 	}
-	return computedMatrix(part, f.dtype, rows, cols, func(w device.Array) { f.widen(w, codes, scales) }), err
+	return computedMatrix(part, f.dtype, rows, cols, func(w device.Array) { scales.widen(w, codes) }), err
 }
 
-// scales takes the scale of each block of a matrix, row by row.
-func (f *fp8) scales(name string, rows, cols int) ([]float32, error) {
+// blockScales holds the scale of each block of a matrix, row by row.
+type blockScales struct {
+	block  blockSize
+	values []float32
+}
+
+func (f *fp8) scales(name string, block blockSize, rows, cols int) (blockScales, error) {
+	if block == perTensor() {
+		// Bands of rows give the threads something to share.
+		const band = 64
+		scale, err := numbers[float32](f.weights, name, 1, scaleFrom(0))
+		return blockScales{blockSize{band, cols}, slices.Repeat(scale, ceilDiv(rows, band))}, err
+	}
 	t, err := f.weights.Take(name)
 	if err != nil {
-		return nil, err
+		return blockScales{}, err
 	}
-	scales, err := t.Scales(ceilDiv(rows, f.block.rows), ceilDiv(cols, f.block.cols))
+	block.cols = cmp.Or(block.cols, cols)
+	scales, err := t.Scales(ceilDiv(rows, block.rows), ceilDiv(cols, block.cols))
 	if err != nil {
-		return nil, fmt.Errorf("%w, for blocks of %d by %d", err, f.block.rows, f.block.cols)
+		return blockScales{}, fmt.Errorf("%w, for blocks of %d by %d", err, block.rows, block.cols)
 	}
+	valid := scaleFrom(0)
 	for _, scale := range scales {
-		if err := scaleFrom(0).check(t, name, float64(scale)); err != nil {
-			return nil, err
+		if err := valid.check(t, name, float64(scale)); err != nil {
+			return blockScales{}, err
 		}
 	}
-	return scales, nil
+	return blockScales{block, scales}, nil
 }
 
 // widen multiplies in float32 and rounds once, as transformers does. A block has only
 // 256 distinct results, so each weight costs one lookup.
-func (f *fp8) widen(w device.Array, codes []byte, scales []float32) {
-	values, across, size := e4m3Values(), ceilDiv(w.Cols, f.block.cols), w.DType.Size()
-	inParallel(len(scales), len(codes), func(block int) {
+func (s blockScales) widen(w device.Array, codes []byte) {
+	values, across, size := e4m3Values(), ceilDiv(w.Cols, s.block.cols), w.DType.Size()
+	inParallel(len(s.values), len(codes), func(block int) {
 		var scaled [256]float32
 		var table [256 * 4]byte
 		for code, v := range &values {
-			scaled[code] = v * scales[block]
+			scaled[code] = v * s.values[block]
 		}
 		device.Encode(table[:], w.DType, scaled[:])
-		top, left := block/across*f.block.rows, block%across*f.block.cols
-		width := min(f.block.cols, w.Cols-left)
-		for row := top; row < min(top+f.block.rows, w.Rows); row++ {
+		top, left := block/across*s.block.rows, block%across*s.block.cols
+		width := min(s.block.cols, w.Cols-left)
+		for row := top; row < min(top+s.block.rows, w.Rows); row++ {
 			at := row*w.Cols + left
 			lookUp(w.Data[at*size:][:width*size], codes[at:][:width], &table)
 		}

@@ -78,32 +78,6 @@ func FindScheme(name string) (Scheme, bool) {
 	return Scheme{}, false
 }
 
-// Config is the quantization_config of config.json.
-type Config map[string]any
-
-func (c Config) method() string {
-	method, _ := c["quant_method"].(string)
-	return method
-}
-
-// Check refuses a method that no format reads. ModelSlim may name none.
-func (c Config) Check() error {
-	// MLX names no method either, but only it states the bits here.
-	if c.method() == "" && c["bits"] != nil {
-		return fmt.Errorf("quantization_config has no quant_method and %v bits, as MLX writes it, which is not supported; %s", c["bits"], otherReleases)
-	}
-	switch c.method() {
-	case methodFP8:
-		_, err := c.fp8Block()
-		return err
-	case methodMXFP4, modelSlimScheme().Name, "":
-		return nil
-	}
-	return fmt.Errorf("quantization_config (method %q) is not supported; %s", c.method(), otherReleases)
-}
-
-const otherReleases = "use the model's bf16, f16, f32 or block-wise FP8 release, or one from ModelSlim"
-
 // Open maps the checkpoint in dir, whose config has passed [Config.Check]. dir may also be a GGUF file.
 func Open(dir string, config Config) (*Checkpoint, error) {
 	if gguf.IsFile(dir) {
@@ -113,8 +87,11 @@ func Open(dir string, config Config) (*Checkpoint, error) {
 	if c, err := openModelSlim(dir); c != nil || err != nil {
 		return c, err
 	}
-	method := config.method()
-	if len(config) > 0 && method != methodFP8 && method != methodMXFP4 {
+	format, err := config.format()
+	if err != nil {
+		return nil, err
+	}
+	if format == nil {
 		return nil, fmt.Errorf("%s: file does not exist, and the quantization_config in %s needs it",
 			filepath.Join(dir, descriptionFile), checkpoint.ConfigFile)
 	}
@@ -122,21 +99,13 @@ func Open(dir string, config Config) (*Checkpoint, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Checkpoint{Weights: weights, Format: floats{weights}}
-	switch method {
-	case methodFP8:
-		block, _ := config.fp8Block() // Check has seen any error.
-		c.Format = &fp8{floats{weights}, block, plugin.BFloat16}
-	case methodMXFP4:
-		c.Format = mxfp4{floats{weights}}
-	}
-	return c, nil
+	return &Checkpoint{Weights: weights, Format: format(weights)}, nil
 }
 
 // WidenTo names the type that the model runs in, so that weights which must be
 // computed are rounded only once. Until then, or if it is empty, that is bfloat16.
 func (c *Checkpoint) WidenTo(dtype plugin.DType) {
-	if f, ok := c.Format.(*fp8); ok && dtype != "" {
-		f.dtype = dtype
+	if f, ok := c.Format.(interface{ widenTo(plugin.DType) }); ok && dtype != "" {
+		f.widenTo(dtype)
 	}
 }

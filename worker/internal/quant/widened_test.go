@@ -195,13 +195,12 @@ func TestOtherKindsOfFP8AreRefusedByName(t *testing.T) {
 		value any
 		want  string
 	}{
-		{"weight_block_size", nil, "has no weight_block_size, but only FP8 with a scale per block is supported"},
 		{"weight_block_size", 128.0, `is "128", but must be two positive whole numbers`},
 		{"weight_block_size", []any{128.0, 0.0}, `is "[128 0]"`},
 		{"weight_block_size", []any{128.0, "x", 128.0}, `is "[128 x 128]"`},
 		{"fmt", "e5m2", `fmt "e5m2" in quantization_config is not supported, only "e4m3"`},
 		{"fmt", []any{}, `fmt "[]"`},
-		{"activation_scheme", "static", `activation_scheme "static"`},
+		{"activation_scheme", "other", `activation_scheme "other"`},
 		{"expert_dtype", "fp4", `expert_dtype "fp4"`},
 	} {
 		config := fp8Config(128, 128)
