@@ -69,6 +69,7 @@ type Clipping struct{ Alpha, Limit float32 }
 //
 // A [W8A8] device may get Int8 weights, always with dynamic quantization and no Bias. All of a
 // layer's Gate and Up matrices are then in the same form, as are all its Down matrices.
+// A [WeightOnly] device may get Quantized ones, in the forms that it has agreed to take.
 type Expert struct{ Gate, Up, Down LinearPart }
 
 // Routing is the rule that turns a token's router logits into experts and their

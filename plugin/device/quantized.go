@@ -3,11 +3,13 @@ package device
 import "github.com/belay-engine/belay/plugin"
 
 // WeightOnly is a [Device] that keeps a checkpoint's weights as small integers, and
-// multiplies them with floating-point inputs. Any other device, and any layer that this
-// one declines, gets the same weights as floats.
+// multiplies them with floating-point inputs. It may round those to 8 bits, with a scale for
+// each short run. Any other device, and any layer that this one declines, gets the same
+// weights as floats.
 type WeightOnly interface {
 	// TakesQuantized reports whether NewLinear can be given spec, of which at least
-	// one part has Quantized weights. It must not read them.
+	// one part has Quantized weights. It is given only their forms and sizes: there is
+	// no ReadRow, and a Weight has no Data. Memory is planned by its answers.
 	TakesQuantized(spec LinearSpec) bool
 
 	// TakesQuantizedExperts is the same for a layer whose experts all have the forms

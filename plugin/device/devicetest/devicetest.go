@@ -50,11 +50,11 @@ type Result struct {
 func (r Result) Passed() bool { return r.Err == nil && r.Distance <= r.Bound }
 
 // Check runs the checks of the required operators, and of each of [device.Writer],
-// [device.Elementwise], [device.Activations], [device.MoE], [device.W8A8] and
+// [device.Elementwise], [device.Activations], [device.MoE], [device.W8A8], [device.WeightOnly] and
 // [device.Selector] that the device implements. What a Writer lacks is checked in
 // package portable, as the worker would run it. A check of experts with biases, clipping
-// or softmax groups is left out if NewExperts answers with [plugin.ErrRefused]. Call
-// Check on the device's goroutine.
+// or softmax groups is left out if NewExperts answers with [plugin.ErrRefused], and so is
+// one of quantized weights that the device declines. Call Check on the device's goroutine.
 func Check(target Target) iter.Seq[Result] {
 	return func(yield func(Result) bool) {
 		for _, c := range checksFor(target.Device) {
@@ -100,6 +100,7 @@ func checksFor(dev device.Device) []check {
 	_, activations := dev.(device.Activations)
 	_, moe := dev.(device.MoE)
 	_, w8a8 := dev.(device.W8A8)
+	_, weightOnly := dev.(device.WeightOnly)
 	_, selects := dev.(device.Selector)
 	when := func(has bool, checks ...check) []check {
 		if has {
@@ -115,6 +116,8 @@ func checksFor(dev device.Device) []check {
 		when(moe || writes, expertChecks()...),
 		when(w8a8, int8Checks()...),
 		when(w8a8 && (moe || writes), int8ExpertChecks()...),
+		when(weightOnly, weightOnlyChecks()...),
+		when(weightOnly && (moe || writes), weightOnlyExpertChecks()...),
 		when(selects, selectorChecks()...))
 }
 

@@ -39,7 +39,11 @@ func TestOnlyWhatADeviceHasIsChecked(t *testing.T) {
 
 	writer := names(target(struct{ portable.Device }{plain.Device{}}, plugin.Float32))
 	assert.Subset(t, writer, append(required, "Write", "Combine, in portable", "GeGLU, in portable", "Experts, softmax, in portable"))
-	assert.NotRegexp(t, "W8A8", writer)
+	assert.NotRegexp(t, "W8A8|bits", writer)
+
+	choosy := names(target(newFaulty("none"), plugin.Float32))
+	assert.Contains(t, choosy, "Linear, 2 bits in 16s with offsets")
+	assert.NotRegexp(t, "3 bits", choosy)
 }
 
 // choosy refuses all experts.
@@ -59,35 +63,39 @@ func TestOnlyRareExpertsMayBeRefused(t *testing.T) {
 func TestEachFaultIsCaught(t *testing.T) {
 	devicetest.Run(t, target(newFaulty("none"), plugin.BFloat16))
 	for fault, check := range map[string]string{
-		"offset ignored":            "Gather",
-		"bias dropped":              "Linear, split parts with a bias",
-		"epsilon dropped":           "RMSNorm",
-		"queries taken for keys":    "RoPE, head size 64",
-		"NaN":                       "SwiGLU",
-		"write runs past its rows":  "Write",
-		"factors swapped":           "Combine",
-		"first gate for all rows":   "SigmoidGate, one gate a row",
-		"slice from column 0":       "SliceColumns",
-		"SiLU for GELU":             "GeGLU",
-		"sigmoid for SiLU":          "SiLUGate",
-		"mean kept":                 "LayerNorm",
-		"softmax groups ignored":    "Experts, softmax in groups",
-		"router's bias dropped":     "Experts, biased",
-		"down's bias dropped":       "Experts, biased",
-		"no limit":                  "Experts, clipped",
-		"always normalized":         "Experts, softmax",
-		"never normalized":          "Experts, normalized softmax",
-		"correction bias dropped":   "Experts, sigmoid with a bias",
-		"groups ignored":            "Experts, normalized sigmoid in groups",
-		"scale ignored":             "Experts, normalized sigmoid in groups",
-		"last of equals":            "Experts, first of equals",
-		"first expert ignored":      "Experts, in shares",
-		"foreign tokens not zeroed": "Experts, in shares",
-		"zero point dropped":        "Linear, static W8A8",
-		"gate's scales for up":      "Experts, W8A8",
-		"4 bits without a sign":     "Experts, W4A8",
-		"last token of equals":      "Select, first of equals",
-		"temperature ignored":       "Select, LogSum in float32",
+		"offset ignored":              "Gather",
+		"bias dropped":                "Linear, split parts with a bias",
+		"epsilon dropped":             "RMSNorm",
+		"queries taken for keys":      "RoPE, head size 64",
+		"NaN":                         "SwiGLU",
+		"write runs past its rows":    "Write",
+		"factors swapped":             "Combine",
+		"first gate for all rows":     "SigmoidGate, one gate a row",
+		"slice from column 0":         "SliceColumns",
+		"SiLU for GELU":               "GeGLU",
+		"sigmoid for SiLU":            "SiLUGate",
+		"mean kept":                   "LayerNorm",
+		"softmax groups ignored":      "Experts, softmax in groups",
+		"router's bias dropped":       "Experts, biased",
+		"down's bias dropped":         "Experts, biased",
+		"no limit":                    "Experts, clipped",
+		"always normalized":           "Experts, softmax",
+		"never normalized":            "Experts, normalized softmax",
+		"correction bias dropped":     "Experts, sigmoid with a bias",
+		"groups ignored":              "Experts, normalized sigmoid in groups",
+		"scale ignored":               "Experts, normalized sigmoid in groups",
+		"last of equals":              "Experts, first of equals",
+		"first expert ignored":        "Experts, in shares",
+		"foreign tokens not zeroed":   "Experts, in shares",
+		"zero point dropped":          "Linear, static W8A8",
+		"gate's scales for up":        "Experts, W8A8",
+		"4 bits without a sign":       "Experts, W4A8",
+		"offsets dropped":             "Experts, 4 bits in 32s with offsets",
+		"offset lost without a scale": "Linear, 4 bits in 128s with offsets",
+		"one scale for a row":         "Linear, 4 bits in 32s",
+		"codes swapped in pairs":      "Embed, 4 bits",
+		"last token of equals":        "Select, first of equals",
+		"temperature ignored":         "Select, LogSum in float32",
 	} {
 		t.Run(fault, func(t *testing.T) {
 			t.Parallel()

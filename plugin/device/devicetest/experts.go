@@ -27,8 +27,9 @@ type mixture struct {
 	routing device.Routing
 	// held, if set, is the number of experts that each share of the layer holds.
 	held int
-	// bits is 8 or 4 for quantized experts.
-	bits int
+	// bits is 8 or 4 for Int8 experts, and coding is set for Quantized ones.
+	bits   int
+	coding coding
 	// tied gives all the experts the same logit.
 	tied     bool
 	biased   bool
@@ -94,13 +95,16 @@ type matrix struct{ weight, bias []float32 }
 // check runs each share on a batch, and then on fewer tokens with the same output,
 // as the worker does from step to step.
 func (m mixture) check(t *trial) {
-	if m.bits > 0 {
+	if m.bits > 0 || m.coding.bits > 0 {
 		t.result.Bound += int8Slack
 	}
 	if m.held == 0 {
 		m.held = numExperts
 	}
 	ops, l := optional[device.MoE](t), m.newLayer(t)
+	if m.coding.bits > 0 && !t.takesExperts(l.experts[0]) {
+		return
+	}
 	tokens := l.tokens(t)
 	out, x := t.empty(maxTokens, hiddenSize), t.upload(hiddenSize, tokens)
 	for first := 0; first < numExperts; first += m.held {
@@ -149,8 +153,7 @@ func (m mixture) newMatrix(t *trial, rows, cols int) (part device.LinearPart, va
 		part.Int8, values.weight = t.int8Weight(rows, cols, m.bits, 1/math.Sqrt(float64(cols)))
 		return part, values
 	}
-	values.weight = t.weights(rows, cols)
-	part.Weight = array(cols, values.weight)
+	part, values.weight = t.coded(rows, cols, m.coding)
 	if m.biased {
 		values.bias = t.normal(rows, 0.5)
 		part.Bias = array(rows, values.bias)

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/belay-engine/belay/internal/testing/plain"
+	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/plugin/device/portable"
 )
@@ -31,7 +32,36 @@ func (f *faulty) NewLinear(spec device.LinearSpec) (device.Linear, error) {
 	if f.fault == "bias dropped" {
 		spec.Parts[len(spec.Parts)-1].Bias = device.Array{}
 	}
+	spec.Parts = slices.Clone(spec.Parts)
+	for i, p := range spec.Parts {
+		spec.Parts[i] = f.dequantized(p)
+	}
 	return f.Device.NewLinear(spec)
+}
+
+func (*faulty) TakesQuantized(spec device.LinearSpec) bool { return spec.Parts[0].Quantized.Bits != 3 }
+func (*faulty) TakesQuantizedExperts(device.Expert) bool   { return true }
+
+func (f *faulty) dequantized(p device.LinearPart) device.LinearPart {
+	if p.Quantized == nil {
+		return p
+	}
+	q, read := *p.Quantized, p.Quantized.ReadRow
+	q.ReadRow = func(row int, codes []int8, scales, offsets []float32) {
+		read(row, codes, scales, offsets)
+		for g := range scales {
+			switch {
+			case f.fault == "offsets dropped", f.fault == "offset lost without a scale" && scales[g] == 0:
+				offsets[g] = 0
+			case f.fault == "one scale for a row":
+				scales[g] = scales[0]
+			case f.fault == "codes swapped in pairs":
+				codes[2*g], codes[2*g+1] = codes[2*g+1], codes[2*g]
+			}
+		}
+	}
+	p.Weight, p.Quantized = q.Dequantize(plugin.Float32), nil
+	return p
 }
 
 func (f *faulty) NewInt8Linear(spec device.LinearSpec) (device.Linear, error) {
@@ -118,6 +148,7 @@ func (f *faulty) NewExperts(spec device.ExpertsSpec) (device.Experts, error) {
 			i = spec.Count - 1 - i
 		}
 		e, err := read(i)
+		e = device.Expert{Gate: f.dequantized(e.Gate), Up: f.dequantized(e.Up), Down: f.dequantized(e.Down)}
 		switch w := e.Up.Int8; {
 		case f.fault == "down's bias dropped":
 			e.Down.Bias = device.Array{}
