@@ -34,6 +34,8 @@ const (
 	schemeModelSlim = "ascend"
 	// schemeInt8 quantizes an ordinary checkpoint as it loads.
 	schemeInt8 = "int8"
+	// schemeInt4 does so too, but only to the weights.
+	schemeInt4 = "int4"
 )
 
 var (
@@ -45,8 +47,8 @@ func (p *platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plu
 	if err := checkShapes(cfg, model); err != nil {
 		return nil, err
 	}
-	if q := cfg.Quantization; q != "" && q != schemeModelSlim && q != schemeInt8 {
-		return nil, plugin.Refuse("--quantization is %s; the ascend platform has only %s and %s", q, schemeModelSlim, schemeInt8)
+	if q := cfg.Quantization; q != "" && q != schemeModelSlim && q != schemeInt8 && q != schemeInt4 {
+		return nil, plugin.Refuse("--quantization is %s; the ascend platform has only %s, %s and %s", q, schemeModelSlim, schemeInt8, schemeInt4)
 	}
 	opts, err := parseOptions(cfg.AdditionalConfig)
 	if err != nil {
@@ -96,10 +98,10 @@ func (p *platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plu
 
 // WeightBits allows for a ModelSlim checkpoint whose experts have 4 bits.
 func (*platform) WeightBits(scheme string) int {
-	if scheme == schemeModelSlim {
-		return 4
+	if scheme == schemeInt8 {
+		return 8
 	}
-	return 8
+	return 4
 }
 
 // PaddedHeadSize returns the next size that fused attention takes. If there is

@@ -5,6 +5,7 @@ package ascend
 import (
 	"cmp"
 	"errors"
+	"log/slog"
 	"runtime"
 	"slices"
 
@@ -19,10 +20,12 @@ type dev struct {
 	stream *cann.Stream
 	id     int
 	dtype  plugin.DType
-	// quantize has NewLinear and NewExperts round weights to int8.
-	quantize bool
-	// widenedInt4 says that the log has told of int4 weights that are stored as int8.
-	widenedInt4 bool
+	// scheme is --quantization, by which NewLinear and NewExperts may round weights.
+	scheme string
+	// warned holds what warnOnce has logged.
+	warned []string
+	// zeros holds buffers of zeros, by size.
+	zeros map[int]cann.Addr
 	// graphSizes lists the batch sizes that are to have graphs.
 	graphSizes []int
 	// mask is made by causalMask.
@@ -53,7 +56,7 @@ func openDevice(lib *cann.Library, id int, cfg plugin.Config) (*dev, error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &dev{lib: lib, id: id, dtype: cfg.DType, quantize: cfg.Quantization == schemeInt8, graphSizes: sizes, arena: arena{lib: lib}}
+	d := &dev{lib: lib, id: id, dtype: cfg.DType, scheme: cfg.Quantization, zeros: map[int]cann.Addr{}, graphSizes: sizes, arena: arena{lib: lib}}
 	if err := d.open(); err != nil {
 		return nil, cmp.Or(err, d.Close())
 	}
@@ -102,6 +105,14 @@ func (d *dev) Close() (err error) {
 	}
 	d.undo = nil
 	return err
+}
+
+// warnOnce logs a message the first time that rank 0 has it.
+func (d *dev) warnOnce(message string, args ...any) {
+	if d.place.Rank == 0 && !slices.Contains(d.warned, message) {
+		d.warned = append(d.warned, message)
+		slog.Warn(message, args...)
+	}
 }
 
 func (d *dev) Memory() (device.Memory, error) {

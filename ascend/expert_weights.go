@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"encoding/binary"
 	"fmt"
-	"log/slog"
 	"math"
 	"slices"
 
@@ -18,7 +17,7 @@ import (
 // expertStack holds one matmul's weights for all of a device's experts in a layer.
 type expertStack struct {
 	cann.GroupedWeights
-	// bits is 4 or 8 for quantized weights, whose matmul takes int8 rows, and else zero.
+	// bits is 4 or 8 for weights whose matmul takes int8 rows, and else zero.
 	bits int
 }
 
@@ -31,8 +30,11 @@ type stackLoader struct {
 
 // add uploads the next expert's matrix, whose rows are those of the parts in turn.
 func (l *stackLoader) add(parts ...device.LinearPart) (err error) {
-	if l.dev.quantize {
+	switch l.dev.scheme {
+	case schemeInt8:
 		parts = quantized(device.LinearSpec{Parts: parts}).Parts
+	case schemeInt4:
+		parts = l.dev.inInt4(parts)
 	}
 	if l.loaded == 0 {
 		l.stack.bits = bitsOf(parts[0])
@@ -42,10 +44,13 @@ func (l *stackLoader) add(parts ...device.LinearPart) (err error) {
 			return fmt.Errorf("%s is not quantized as the layer's first expert is", p.Name)
 		}
 	}
-	if l.stack.bits == 0 {
-		err = l.addFloat(parts)
-	} else {
+	switch {
+	case l.stack.bits > 0:
 		err = l.addQuantized(joinInt8(parts))
+	case parts[0].Quantized != nil:
+		err = cmp.Or(l.addWeightOnly(pack(parts)), l.addBias(parts))
+	default:
+		err = cmp.Or(l.addFloat(parts), l.addBias(parts))
 	}
 	l.loaded++
 	return err
@@ -65,9 +70,8 @@ func (l *stackLoader) addQuantized(w device.Int8Weight) error {
 	case w.Cols%cann.Int4InputAlignment == 0 && w.Cols <= cann.MaxInt4Inputs &&
 		w.Rows%cann.Int4PerInt32 == 0 && w.Rows <= cann.MaxGroupedWidth:
 		return l.addInt4(w)
-	case !l.dev.widenedInt4 && l.dev.place.Rank == 0:
-		l.dev.widenedInt4 = true
-		slog.Warn("CANN's int4 matmul does not take this shape, so these experts take 8 bits a weight; "+
+	default:
+		l.dev.warnOnce("CANN's int4 matmul does not take this shape, so these experts take 8 bits a weight; "+
 			"if tensor parallelism has sliced them, use --enable-expert-parallel", "inputs", w.Cols, "outputs", w.Rows)
 	}
 	return l.addInt8(w)
@@ -81,7 +85,7 @@ func (l *stackLoader) put(t *cann.Tensor, data []byte, dtype cann.DType, dims ..
 		if err != nil {
 			return err
 		}
-		*t = cann.NewTensor(b.Addr, dtype, slices.Insert(dims, 0, l.count)...)
+		*t = cann.NewTensor(b.Addr, dtype, slices.Concat([]int{l.count}, dims)...)
 	}
 	return l.dev.lib.Upload(t.Addr()+cann.Addr(l.loaded*len(data)), data)
 }
@@ -92,15 +96,45 @@ func (l *stackLoader) addFloat(parts []device.LinearPart) error {
 		data = append(data, p.Weight.As(l.dev.dtype).Data...)
 	}
 	first := parts[0].Weight
-	if err := l.put(&l.stack.Values, data, elementType(l.dev.dtype), len(parts)*first.Rows, first.Cols); err != nil {
+	return l.put(&l.stack.Values, data, elementType(l.dev.dtype), len(parts)*first.Rows, first.Cols)
+}
+
+func (l *stackLoader) addWeightOnly(p packedWeights) error {
+	d, dims := l.dev, []int{p.groups(), p.rows}
+	if p.perChannel() {
+		dims = dims[1:]
+	}
+	dtype, width := p.values()
+	scales := device.NewArray(d.dtype, 1, p.scales).Data
+	if err := cmp.Or(l.put(&l.stack.Values, p.codes, dtype, p.cols, width), l.put(&l.stack.Scales, scales, elementType(d.dtype), dims...)); err != nil {
 		return err
 	}
-	bias, biasType := joinBiases(parts), l.dev.dtype
+	if p.hasOffsets {
+		return l.put(&l.stack.Offsets, device.NewArray(d.dtype, 1, p.offsets).Data, elementType(d.dtype), dims...)
+	}
+	// The operator wants offsets even so, and the layers share theirs.
+	zeros, err := d.zerosOf(l.count * len(scales))
+	l.stack.Offsets = cann.NewTensor(zeros, elementType(d.dtype), slices.Concat([]int{l.count}, dims)...)
+	return err
+}
+
+// zerosOf returns that many bytes of zeros, which nothing may write.
+func (d *dev) zerosOf(size int) (cann.Addr, error) {
+	if addr, ok := d.zeros[size]; ok {
+		return addr, nil
+	}
+	b, err := d.arena.alloc(size)
+	if err != nil {
+		return 0, err
+	}
+	d.zeros[size] = b.Addr
+	return b.Addr, d.lib.Upload(b.Addr, make([]byte, size))
+}
+
+func (l *stackLoader) addBias(parts []device.LinearPart) error {
+	bias, biasType := joinBiases(parts), l.dev.biasType()
 	if bias == nil {
 		return nil
-	}
-	if biasType == plugin.BFloat16 {
-		biasType = plugin.Float32 // The operator takes no other for bfloat16 weights.
 	}
 	return l.put(&l.stack.Bias, device.NewArray(biasType, 1, bias).Data, elementType(biasType), len(bias))
 }

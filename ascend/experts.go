@@ -49,7 +49,7 @@ func checkExperts(shape device.ExpertsShape, quantize bool) error {
 }
 
 func (d *dev) NewExperts(spec device.ExpertsSpec) (_ device.Experts, err error) {
-	if err := checkExperts(spec.ExpertsShape, d.quantize); err != nil {
+	if err := checkExperts(spec.ExpertsShape, d.scheme == schemeInt8); err != nil {
 		return nil, err
 	}
 	e := &experts{ExpertsShape: spec.ExpertsShape}

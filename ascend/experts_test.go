@@ -167,17 +167,17 @@ func TestRouterLogitsAreFloat32(t *testing.T) {
 func TestEveryFormOfExpertsMatchesPortable(t *testing.T) {
 	for _, dtype := range []plugin.DType{plugin.Float16, plugin.BFloat16} {
 		for _, c := range []struct {
-			bits     forms
-			size     int
-			quantize bool
+			bits   forms
+			size   int
+			scheme string
 		}{
-			{bits: forms{}, size: 64}, {bits: forms{}, size: 24, quantize: true},
+			{bits: forms{}, size: 64}, {bits: forms{}, size: 24, scheme: schemeInt8},
 			{bits: forms{8, 8}, size: 24}, {bits: forms{4, 4}, size: 64}, {bits: forms{4, 4}, size: 24}, {bits: forms{4, 4}, size: 21},
 			{bits: forms{4, 8}, size: 36}, {bits: forms{0, 4}, size: 64}, {bits: forms{8, 0}, size: 24},
 		} {
 			t.Run(fmt.Sprint(dtype, c), func(t *testing.T) {
 				m := newMixture(t, dtype, topTwo, 128, c.size, c.bits)
-				m.dev.quantize = c.quantize
+				m.dev.scheme = c.scheme
 				tokens := m.normal(9*128, 1)
 				for _, spec := range []device.ExpertsSpec{m.whole(), m.share(2, 3)} {
 					m.assertClose(m.reference(spec, tokens), m.run(m.dev, spec, tokens))

@@ -102,7 +102,7 @@ func TestTheSchemeMustSuitTheCheckpoint(t *testing.T) {
 		{slim, "ascend", ""},
 		{slim, "int8", "--quantization is int8, but ModelSlim has quantized the checkpoint already"},
 		{plain, "ascend", "this one has no quant_model_description.json"},
-		{plain, "awq", "--quantization is awq; the ascend platform has only ascend and int8"},
+		{plain, "awq", "--quantization is awq; the ascend platform has only ascend, int8 and int4"},
 	} {
 		setup, err := New("test").Configure(plugin.Config{ModelDir: c.dir, Quantization: c.scheme})
 		if c.refusal != "" {

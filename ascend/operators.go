@@ -23,6 +23,8 @@ func (d *dev) Linear(out []device.Tensor, x device.Tensor, w device.Linear) {
 		case p.int8 != nil:
 			d.multiplyInt8(out[i], x, p.int8, last)
 			last = p.int8
+		case p.weightOnly != nil:
+			d.stream.WeightOnlyMatmul(matrix(out[i]), matrix(x), p.weightOnly)
 		case p.bias.Storage == nil:
 			d.stream.Matmul(matrix(out[i]), matrix(x), matrix(p.weight))
 		default:

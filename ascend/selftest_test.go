@@ -36,6 +36,8 @@ func TestSelfTestReportsTheSystemAndEachOperator(t *testing.T) {
 		assert.Positive(t, simtest.Counter(collective), collective)
 	}
 	assert.Regexp(t, `\nLinear, static W8A8, in a graph +bfloat16 .* ok\n`, report.String())
+	assert.Regexp(t, `\nLinear, 4 bits in 128s with offsets, in a graph +float16 .* ok\n`, report.String())
+	assert.Regexp(t, `\nExperts, 4 bits in 32s, in a graph +bfloat16 .* ok\n`, report.String())
 	assert.Regexp(t, `\nWindow, one head of 256 \(BSH, preTokens W-1\) +bfloat16 .* ok\n`, report.String())
 	assert.GreaterOrEqual(t, simtest.Counter("replays"), int64(strings.Count(report.String(), "in a graph")))
 	assert.Zero(t, simtest.Counter("leaks"))

@@ -4,8 +4,10 @@ package ascend
 
 import (
 	"fmt"
+	"iter"
 	"slices"
 
+	"github.com/belay-engine/belay/ascend/internal/cann"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 )
@@ -25,8 +27,9 @@ type projection struct {
 	bias device.Tensor
 	// shard is set if the weight is a rank's share of an embedding.
 	shard *vocabShard
-	// int8, if set, takes the place of the rest.
-	int8 *int8Projection
+	// Either of these, if set, takes the place of the rest.
+	int8       *int8Projection
+	weightOnly *cann.WeightOnly
 }
 
 func (d *dev) Upload(a device.Array) (device.Tensor, error) {
@@ -37,15 +40,14 @@ func (d *dev) NewLinear(spec device.LinearSpec) (device.Linear, error) {
 	if spec.Vocab.Total > 0 {
 		return d.newVocabShard(spec.Parts[0].Weight, spec.Vocab)
 	}
-	if d.quantize {
+	if d.scheme == schemeInt8 {
 		spec = quantized(spec)
 	}
-	perOutput := len(spec.Parts)
-	if spec.Split {
-		perOutput = 1
-	}
 	var l linear
-	for parts := range slices.Chunk(spec.Parts, perOutput) {
+	for parts := range projectionsOf(spec) {
+		if d.scheme == schemeInt4 && !spec.Embedding && !spec.Head {
+			parts = d.inInt4(parts)
+		}
 		p, err := d.newProjection(parts)
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", parts[0].Name, err)
@@ -55,9 +57,21 @@ func (d *dev) NewLinear(spec device.LinearSpec) (device.Linear, error) {
 	return l, nil
 }
 
+// projectionsOf yields the parts of each output tensor.
+func projectionsOf(spec device.LinearSpec) iter.Seq[[]device.LinearPart] {
+	if spec.Split {
+		return slices.Chunk(spec.Parts, 1)
+	}
+	return slices.Chunk(spec.Parts, len(spec.Parts))
+}
+
 func (d *dev) newProjection(parts []device.LinearPart) (p projection, err error) {
 	if parts[0].Int8 != nil {
 		p.int8, err = d.newInt8Projection(parts)
+		return p, err
+	}
+	if parts[0].Quantized != nil {
+		p.weightOnly, err = d.newWeightOnly(parts)
 		return p, err
 	}
 	var weights []device.Array
@@ -82,6 +96,8 @@ func joinBiases(parts []device.LinearPart) (bias []float32) {
 			bias = append(bias, p.Bias.Float32s()...)
 		case p.Int8 != nil:
 			bias = append(bias, make([]float32, p.Int8.Rows)...)
+		case p.Quantized != nil:
+			bias = append(bias, make([]float32, p.Quantized.Rows)...)
 		default:
 			bias = append(bias, make([]float32, p.Weight.Rows)...)
 		}

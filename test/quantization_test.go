@@ -74,14 +74,14 @@ func TestQuantizedWeightsGiveTheBitsOfASoloRun(t *testing.T) {
 		for _, name := range []string{"llama", "glm4-moe", "qwen2-moe-odd"} {
 			t.Run(name+"/"+quantization, func(t *testing.T) {
 				t.Parallel()
-				matchSoloRun(t, name, quantization)
+				matchSoloRun(t, fixture.Load(t, name), quantization)
 			})
 		}
 	}
 }
 
-func matchSoloRun(t *testing.T, name, quantization string) {
-	alone := host.Config{Model: fixture.Load(t, name).Dir, Device: "cpu", Quantization: quantization, MaxModelLen: invarianceContext}
+func matchSoloRun(t *testing.T, m fixture.Model, quantization string) {
+	alone := host.Config{Model: m.Dir, Device: "cpu", Quantization: quantization, MaxModelLen: invarianceContext}
 	together := alone
 	alone.MaxNumSeqs, alone.Threads, alone.DisablePrefixCaching, alone.DisableChunkedPrefill = 1, 1, true, true
 	together.MaxNumSeqs, together.Threads, together.MaxNumBatchedTokens = 8, 3, 13

@@ -47,7 +47,7 @@ func TestASchemeThatTheDeviceLacksIsRefusedByName(t *testing.T) {
 	useStandIn(t)
 	for want, cfg := range map[string]host.Config{
 		"quantized by ModelSlim (--quantization ascend), which the cpu platform cannot run":  {Device: "cpu", Model: fixture.ModelSlim(t, "static").Dir},
-		"--quantization fp8 is not a scheme of the ascend platform, which has: ascend, int8": {Device: "ascend", Model: fixture.Load(t, "llama").Dir, Quantization: "fp8"},
+		"--quantization fp8 is not a scheme of the ascend platform, which has: ascend, int8, int4": {Device: "ascend", Model: fixture.Load(t, "llama").Dir, Quantization: "fp8"},
 	} {
 		cfg.Plugins.Dirs = []string{pluginDir(t)}
 		_, err := host.New(t.Context(), cfg)

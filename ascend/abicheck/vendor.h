@@ -47,6 +47,7 @@
 #include <aclnnop/aclnn_sparse_flash_attention.h>
 #include <aclnnop/aclnn_swi_glu.h>
 #include <aclnnop/aclnn_topk.h>
+#include <aclnnop/aclnn_weight_quant_batch_matmul_v2.h>
 #include <aclnnop/aclnn_zero.h>
 #include <hccl/hccl.h>
 

@@ -36,6 +36,7 @@ type fault struct {
 	experts                     func(*device.ExpertsSpec)
 	mixed                       func(out device.Tensor)
 	stored                      func(layer string, w *device.Int8Weight)
+	grouped                     func(layer string, codes []int8, scales, offsets []float32)
 	overflow                    string // Quantizing at load overflows in the layers whose names hold this.
 	normBias                    func(device.Tensor)
 	siluForGELU, sigmoidForSiLU bool

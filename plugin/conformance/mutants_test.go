@@ -204,6 +204,15 @@ func settingMutants() []mutant {
 		{"quantization turned off", "quantization/int8/dense", `changed the quantization from "int8" to ""`, fault{configure: func(cfg *plugin.Config) { cfg.Quantization = "" }}},
 		{"code overflows", "quantization/int8/dense", "float32 with the quantization int8 may be off by 0.402.*overflows", fault{overflow: "_proj"}},
 		{"expert's code overflows", "quantization/int8/experts", wrongLogprob, fault{overflow: "experts"}},
+		{"weight-only codes lose their sign", "quantization/weight_only/w4a16", wrongLogprob + "their sign", fault{grouped: func(_ string, codes []int8, _, _ []float32) {
+			each(codes, func(code *int8) { *code &= 15 })
+		}}},
+		{"weight-only offsets dropped", "quantization/weight_only/w4a16_offsets", wrongLogprob + "offsets", fault{grouped: func(_ string, _ []int8, _, offsets []float32) { clear(offsets) }}},
+		{"an expert's groups change places", "quantization/weight_only/w4a16_experts", wrongLogprob + "another group", fault{grouped: func(layer string, _ []int8, scales, _ []float32) {
+			if strings.Contains(layer, "experts") {
+				slices.Reverse(scales)
+			}
+		}}},
 		{"one scale for a matrix", modelSlim + "w8a8_dynamic", wrongLogprob + "Scales", oneScaleIn("_proj")},
 		{"one scale for an expert", modelSlim + "w8a8_experts", wrongLogprob + "scales", oneScaleIn("experts")},
 		{"offsets dropped", modelSlim + "w8a8", wrongLogprob + "Offsets", fault{stored: func(_ string, w *device.Int8Weight) { w.Offsets = nil }}},

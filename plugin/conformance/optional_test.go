@@ -98,8 +98,27 @@ func (f *full) Experts(out, x device.Tensor, e device.Experts) {
 	call(f.mixed, out)
 }
 
+func (*full) TakesQuantized(device.LinearSpec) bool    { return true }
+func (*full) TakesQuantizedExperts(device.Expert) bool { return true }
+
+// dequantized multiplies out the part's weights, if they are Quantized.
+func (f *full) dequantized(part device.LinearPart) device.LinearPart {
+	if stored := part.Quantized; stored != nil {
+		q := *stored
+		q.ReadRow = func(row int, codes []int8, scales, offsets []float32) {
+			if stored.ReadRow(row, codes, scales, offsets); f.grouped != nil {
+				f.grouped(part.Name, codes, scales, offsets)
+			}
+		}
+		part.Weight, part.Quantized = q.Dequantize(plugin.Float32), nil
+	}
+	return part
+}
+
 // NewLinear rounds the weights under the scheme int8, and pads an embedding's shard with zeros.
 func (f *full) NewLinear(spec device.LinearSpec) (device.Linear, error) {
+	spec.Parts = slices.Clone(spec.Parts)
+	each(spec.Parts, func(p *device.LinearPart) { *p = f.dequantized(*p) })
 	layer, err := f.plain.NewLinear(spec)
 	rows := layer.([][]float32)
 	if f.scheme == "int8" {

@@ -45,6 +45,8 @@ type settings struct {
 	// quantization names a scheme, and label the kind of ModelSlim checkpoint if it needs one.
 	quantization string
 	label        reference.Label
+	// packing, unless it is zero, asks for a checkpoint whose weights alone are quantized.
+	packing reference.Packing
 }
 
 // process is a running plugin, and the host's account of it.
@@ -75,7 +77,8 @@ type checkpoint struct {
 
 type checkpointKey struct {
 	reference.Config
-	label reference.Label
+	label   reference.Label
+	packing reference.Packing
 }
 
 // modelConfig returns the model of an architecture that the plugin declares: the
@@ -97,13 +100,17 @@ func (d *driver) checkpoint(s settings) checkpoint {
 	}
 	config.SlidingWindow = cmp.Or(reference.Window(s.window), config.SlidingWindow)
 	config = shareable(config, max(d.opts.TensorParallelSize, 1))
-	key := checkpointKey{config, s.label}
+	key := checkpointKey{config, s.label, s.packing}
 	if _, ok := d.checkpoints[key]; !ok {
 		model := reference.Generate(config)
 		dir, err := os.MkdirTemp(d.dir, config.ModelType+"-")
-		if err == nil && s.label != "" {
+		switch {
+		case err != nil:
+		case s.label != "":
 			model, err = model.SaveModelSlim(dir, s.label)
-		} else if err == nil {
+		case s.packing.Bits > 0:
+			model, err = model.SavePacked(dir, s.packing)
+		default:
 			err = model.Save(dir)
 		}
 		d.require(err == nil, "the suite cannot write its checkpoint: %v", err)
@@ -205,6 +212,9 @@ func (d *driver) launch(s settings) {
 	}
 	if s.quantization != "" {
 		d.quantizationError = d.errorOfScheme(want)
+	}
+	if s.packing.Bits > 0 {
+		d.skipIfRefused(want, "a compressed-tensors checkpoint")
 	}
 	d.hostHasGroups = slices.Contains(want.HostCapabilities, plugin.CacheGroups)
 	d.settleSizes(want, s, want.MaxModelLen < asked)

@@ -108,6 +108,10 @@
                 const aclTensor *aOffset, const aclTensor *bOffset, const aclTensor *outOffset,  \
                 const aclTensor *bias, bool transposeA, bool transposeB, int64_t groupSize,      \
                 aclTensor *out)                                                                  \
+  CANN_OPERATOR(X, aclnnWeightQuantBatchMatmulV2, const aclTensor *x, const aclTensor *weight,   \
+                const aclTensor *scale, const aclTensor *offset, const aclTensor *outScale,      \
+                const aclTensor *outOffset, const aclTensor *bias, int groupSize,                \
+                const aclTensor *out)                                                            \
   CANN_OPERATOR(X, aclnnInplaceAdd, const aclTensor *target, const aclTensor *term,              \
                 const aclScalar *alpha)                                                          \
   CANN_OPERATOR(X, aclnnRmsNorm, const aclTensor *x, const aclTensor *gamma, double epsilon,     \

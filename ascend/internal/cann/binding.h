@@ -143,6 +143,9 @@ cann_result cann_dynamic_quant(const cann_stream *s, cann_tensor out, cann_tenso
 cann_result cann_quant_matmul(const cann_stream *s, cann_tensor out, cann_tensor x,
                               cann_tensor weight, cann_tensor token_scales, cann_tensor scales,
                               cann_tensor bias);
+cann_result cann_weight_only_matmul(const cann_stream *s, cann_tensor out, cann_tensor x,
+                                    cann_tensor weight, cann_tensor scales, cann_tensor offsets,
+                                    cann_tensor bias);
 cann_result cann_add_to(const cann_stream *s, cann_tensor x, cann_tensor term, float alpha);
 cann_result cann_add(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor term,
                      float alpha);
@@ -213,7 +216,8 @@ cann_result cann_group_gating(const cann_stream *s, cann_gating g, bool sigmoid,
 cann_result cann_permute(const cann_stream *s, cann_grouped_rows out, cann_tensor row_of,
                          cann_tensor x, cann_tensor experts, int64_t first, int64_t total);
 cann_result cann_grouped_matmul(const cann_stream *s, cann_tensor out, cann_grouped_rows x,
-                                cann_tensor weight, cann_tensor scales, cann_tensor bias);
+                                cann_tensor weight, cann_tensor scales, cann_tensor offsets,
+                                cann_tensor bias);
 cann_result cann_clipped_swiglu(const cann_stream *s, cann_tensor out, cann_tensor x,
                                 cann_tensor counts, double alpha, double limit);
 cann_result cann_unpermute(const cann_stream *s, cann_tensor out, cann_tensor rows,

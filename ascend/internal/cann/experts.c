@@ -45,13 +45,16 @@ cann_result cann_permute(const cann_stream *s, cann_grouped_rows out, cann_tenso
 }
 
 cann_result cann_grouped_matmul(const cann_stream *s, cann_tensor out, cann_grouped_rows x,
-                                cann_tensor weight, cann_tensor scales, cann_tensor bias) {
+                                cann_tensor weight, cann_tensor scales, cann_tensor offsets,
+                                cann_tensor bias) {
   call *c = &(call){.stream = s};
-  bool packed = weight.dtype == ACL_INT32;
+  bool weight_only = offsets.rank > 0, by_input = weight_only || weight.dtype == ACL_INT32;
   aclTensorList *token_scales = x.rows.dtype == ACL_INT8 ? list_of(c, x.scales) : NULL;
+  aclTensorList *weight_scales = list_of(c, scales);
   return RUN(c, aclnnGroupedMatmulV5, list_of(c, x.rows),
-             own_list(c, describe_dense(c, weight, /* transpose */ !packed)), list_of(c, bias),
-             list_of(c, scales), /* offset and antiquantization */ NULL, NULL, NULL, token_scales,
+             own_list(c, describe_dense(c, weight, /* transpose */ !by_input)), list_of(c, bias),
+             weight_only ? NULL : weight_scales, /* offset */ NULL,
+             weight_only ? weight_scales : NULL, list_of(c, offsets), token_scales,
              tensor(c, x.counts), /* activation */ NULL, NULL, NULL, ONE_OUTPUT, GROUPS_OF_ROWS,
              COUNTS, /* actType */ 0, /* tuning */ NULL, list_of(c, out),
              /* activationOut, scaleOut */ NULL, NULL);

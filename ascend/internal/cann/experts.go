@@ -104,13 +104,17 @@ func (s *Stream) Permute(out GroupedRows, rowOf, x, experts Tensor, first, total
 //
 // The int4 kernel subtracts 8 from each input, so its Bias must be 8 times the sum of
 // an output's weights, times its scale.
-type GroupedWeights struct{ Values, Scales, Bias Tensor }
+//
+// With Offsets, each matrix is a [WeightOnly] instead, and multiplies floats. Its Scales and
+// Offsets are [G,N], or for int4 [G,groups,N], and then the Offsets must be zeros.
+type GroupedWeights struct{ Values, Scales, Offsets, Bias Tensor }
 
 // GroupedMatmul sets each run of out [T·K,N] to that run of x times its expert's
-// matrix. It leaves the rows after the last run as they are. Quantized weights take int8 rows.
+// matrix. It leaves the rows after the last run as they are. Integer weights without
+// Offsets take int8 rows.
 func (s *Stream) GroupedMatmul(out Tensor, x GroupedRows, w GroupedWeights) {
 	s.launch("aclnnGroupedMatmulV5", func() C.cann_result {
-		return C.cann_grouped_matmul(s.c, out.c, x.c(), w.Values.c, w.Scales.c, w.Bias.c)
+		return C.cann_grouped_matmul(s.c, out.c, x.c(), w.Values.c, w.Scales.c, w.Offsets.c, w.Bias.c)
 	})
 }
 

@@ -68,6 +68,17 @@ cann_result cann_quant_matmul(const cann_stream *s, cann_tensor out, cann_tensor
              tensor(c, out));
 }
 
+cann_result cann_weight_only_matmul(const cann_stream *s, cann_tensor out, cann_tensor x,
+                                    cann_tensor weight, cann_tensor scales, cann_tensor offsets,
+                                    cann_tensor bias) {
+  call *c = &(call){.stream = s};
+  // A scale for each output is a group size of 0.
+  int group_size = scales.dims[0] > 1 ? (int)(weight.dims[0] / scales.dims[0]) : 0;
+  return RUN(c, aclnnWeightQuantBatchMatmulV2, tensor(c, x), tensor(c, weight), tensor(c, scales),
+             optional(c, offsets), /* outScale, outOffset */ NULL, NULL, optional(c, bias),
+             group_size, tensor(c, out));
+}
+
 cann_result cann_add_to(const cann_stream *s, cann_tensor x, cann_tensor term, float alpha) {
   call *c = &(call){.stream = s};
   return RUN(c, aclnnInplaceAdd, tensor(c, x), tensor(c, term), scalar(c, &alpha, ACL_FLOAT));

@@ -91,6 +91,31 @@ func (s *Stream) QuantMatmul(out, x, weight, tokenScales, scales, bias Tensor) {
 	})
 }
 
+// The limits of WeightOnlyMatmul.
+const (
+	// MaxWeightOnlyWidth bounds K and N.
+	MaxWeightOnlyWidth = 65535
+	// GroupMultiple divides the size of a group, unless that is K.
+	GroupMultiple = 32
+)
+
+// WeightOnly is a matrix from K inputs to N outputs, whose weights are (value + offset)·scale.
+type WeightOnly struct {
+	// Values is an int8 [K,N], or an int32 [K,N/8] with the first int4 in the lowest bits.
+	Values Tensor
+	// Scales and Offsets are [groups,N], in the type of x. Offsets may be zero, for none.
+	Scales, Offsets Tensor
+	// Bias is zero, or [N]: float16 for float16, else float32.
+	Bias Tensor
+}
+
+// WeightOnlyMatmul sets out [T,N] to x [T,K] times w, plus its bias.
+func (s *Stream) WeightOnlyMatmul(out, x Tensor, w *WeightOnly) {
+	s.launch("aclnnWeightQuantBatchMatmulV2", func() C.cann_result {
+		return C.cann_weight_only_matmul(s.c, out.c, x.c, w.Values.c, w.Scales.c, w.Offsets.c, w.Bias.c)
+	})
+}
+
 // AddTo adds alpha·term to x [T,N]. The term is [T,N], or [N] for the same in each row.
 func (s *Stream) AddTo(x, term Tensor, alpha float32) {
 	s.launch("aclnnInplaceAdd", func() C.cann_result { return C.cann_add_to(s.c, x.c, term.c, C.float(alpha)) })

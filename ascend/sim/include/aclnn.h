@@ -86,6 +86,9 @@ ACLNN_OPERATOR(aclnnQuantMatmulV5, const aclTensor *x1, const aclTensor *x2, con
                const aclTensor *x2Scale, const aclTensor *yScale, const aclTensor *x1Offset, const aclTensor *x2Offset,
                const aclTensor *yOffset, const aclTensor *bias, bool transposeX1, bool transposeX2, int64_t groupSize,
                aclTensor *out);
+ACLNN_OPERATOR(aclnnWeightQuantBatchMatmulV2, const aclTensor *x, const aclTensor *weight,
+               const aclTensor *antiquantScale, const aclTensor *antiquantOffset, const aclTensor *quantScale,
+               const aclTensor *quantOffset, const aclTensor *bias, int antiquantGroupSize, const aclTensor *y);
 ACLNN_OPERATOR(aclnnSigmoid, const aclTensor *self, aclTensor *out);
 ACLNN_OPERATOR(aclnnSwiGlu, const aclTensor *x, int64_t dim, const aclTensor *out);
 ACLNN_OPERATOR(aclnnSilu, const aclTensor *self, aclTensor *out);

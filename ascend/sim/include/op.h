@@ -131,6 +131,11 @@ enum { BAND = 48 };
 void sim_multiply(float *out, const Tensor *x, int64_t first, int64_t rows, const Tensor *w);
 // Sets n sums to the products of an int8 w with one row.
 void sim_multiply_int8(int32_t *sums, const int8_t *x, const Tensor *w);
+// Returns (weight + offset) * scale for one of the dense [k,n] matrices in weight, as a view for sim_multiply whose
+// data the caller frees. The results have the precision of scale, which has a row for each group of inputs.
+Tensor sim_antiquantize(const Tensor *weight, const Tensor *scale, const Tensor *offset, int64_t matrix, int64_t group);
+// The n of a weight [..,k,n]. An int32 holds eight int4 outputs, the first in its lowest bits.
+static inline int64_t sim_outputs(const Tensor *w) { return sim_last_dim(w) * (w->dtype == ACL_INT32 ? 8 : 1); }
 // Like sim_load, but also for PACKED_SCALES.
 void sim_load_scales(float *dst, const Tensor *t, int64_t first, int64_t n);
 

@@ -111,3 +111,25 @@ void sim_load_scales(float *dst, const Tensor *t, int64_t first, int64_t n) {
     for (int64_t i = 0; i < n; i++)
         memcpy(&dst[i], &(uint32_t){(uint32_t)((const uint64_t *)t->data)[first + i] & 0xffffe000}, sizeof *dst);
 }
+
+Tensor sim_antiquantize(const Tensor *weight, const Tensor *scale, const Tensor *offset, int64_t matrix,
+                        int64_t group) {
+    int64_t k = weight->dims[weight->rank - 2], n = sim_outputs(weight), groups = (k + group - 1) / group;
+    float *values = sim_floats(k * n), *scales = sim_floats(2 * n), *offsets = scales + n;
+    const int8_t *codes = (const int8_t *)weight->data;
+    for (int64_t i = 0; i < k; i++) {
+        if (i % group == 0) {
+            int64_t first = (matrix * groups + i / group) * n;
+            sim_load(scales, scale->data, scale->dtype, first, n);
+            if (offset)
+                sim_load(offsets, offset->data, offset->dtype, first, n);
+        }
+        for (int64_t c = 0, at = (matrix * k + i) * n; c < n; c++, at++) {
+            int code = weight->dtype == ACL_INT8 ? codes[at] : (((uint8_t)codes[at / 2] >> at % 2 * 4 & 15) ^ 8) - 8;
+            values[i * n + c] = ((float)code + offsets[c]) * scales[c];
+        }
+    }
+    sim_round(values, scale->dtype, k * n);
+    free(scales);
+    return (Tensor){ACL_FLOAT, 2, .dims = {n, k}, .strides = {1, n}, .data = (char *)values};
+}

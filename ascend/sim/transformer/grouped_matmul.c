@@ -1,10 +1,11 @@
 // GroupedMatmulV5, which multiplies each group of consecutive rows by its own expert's weight.
 // The weights are floats, int8 (W8A8), or int4 with eight in each int32 (W4A8).
+// Integer weights may also multiply floats (W8A16 and W4A16).
 #include "op.h"
 
-enum { X, WEIGHT, RESULT, SCALE, TOKEN_SCALE, BIAS, LISTS, COUNTS = LISTS };
+enum { X, WEIGHT, RESULT, SCALE, TOKEN_SCALE, BIAS, ANTI_SCALE, ANTI_OFFSET, LISTS, COUNTS = LISTS };
 enum { MOST_GROUPS = 1024, MOST_IN_LAST_DIM = 65535 };
-enum { INT4_PER_WORD = 8, INT4_INPUT_MULTIPLE = 64, MOST_INT4_INPUTS = 18432 };
+enum { INT4_INPUT_MULTIPLE = 64, MOST_INT4_INPUTS = 18432 };
 
 // One expert's rows, and its weight as a view [n,k].
 typedef struct {
@@ -64,6 +65,18 @@ static void multiply_integers(const Tensor *t, const Group *g) {
     free(sums);
 }
 
+static aclError multiply_weight_only(const Tensor *t, Group g) {
+    int64_t groups = t[ANTI_SCALE].rank == 3 ? t[ANTI_SCALE].dims[1] : 1, n = t[RESULT].dims[1];
+    // Groups are documented as symmetric only.
+    for (int64_t i = 0; t[ANTI_SCALE].rank == 3 && i < groups * n; i++)
+        SIM_REQUIRE(!((const uint16_t *)t[ANTI_OFFSET].data)[g.expert * groups * n + i], ERR_INVALID,
+                    "antiquantOffset must be zero with groups");
+    g.weight = sim_antiquantize(&t[WEIGHT], &t[ANTI_SCALE], &t[ANTI_OFFSET], g.expert, t[X].dims[1] / groups);
+    multiply_floats(t, &g);
+    free(g.weight.data);
+    return ACL_OK;
+}
+
 // As documented, the rows after the last group keep what they held.
 static aclError multiply(const Op *op, const Tensor *t) {
     const Tensor *w = &t[WEIGHT];
@@ -75,7 +88,9 @@ static aclError multiply(const Op *op, const Tensor *t) {
         SIM_REQUIRE(g.rows >= 0 && g.rows <= left, ERR_INVALID,
                     "groupList[%" PRId64 "] is %" PRId64 ", but x has %" PRId64 " rows left", g.expert, g.rows, left);
         g.weight.data = w->data + (size_t)g.expert * sim_bytes(&g.weight);
-        if (g.rows > 0)
+        if (g.rows > 0 && op->operands[ANTI_SCALE].handle)
+            SIM_TRY(multiply_weight_only(t, g));
+        else if (g.rows > 0)
             (t[X].dtype == ACL_INT8 ? multiply_integers : multiply_floats)(t, &g);
     }
     return ACL_OK;
@@ -93,11 +108,27 @@ static aclnnStatus check_parameter(const Op *op, int i, unsigned dtypes, const T
     return sim_op_dims(op, i, dims, ERR_INVALID);
 }
 
+static aclnnStatus check_antiquantization(const Op *op) {
+    const Tensor *t = op->tensors;
+    int64_t experts = t[WEIGHT].dims[0], n = t[RESULT].dims[1];
+    bool grouped = t[WEIGHT].dtype == ACL_INT32 && t[ANTI_SCALE].rank == 3;
+    int64_t groups = grouped ? t[ANTI_SCALE].dims[1] : 1;
+    SIM_REQUIRE(t[X].dtype != ACL_FLOAT, ERR_INVALID, "x cannot be float32 with integer weights");
+    SIM_REQUIRE(sim_dense_from(&t[WEIGHT], 0), ERR_INVALID, "transposed integer weights are not simulated for floats");
+    SIM_REQUIRE(groups > 0 && t[X].dims[1] % groups == 0, ERR_INVALID, "the number of groups must divide k");
+    for (int i = ANTI_SCALE; i <= ANTI_OFFSET; i++)
+        SIM_TRY(check_parameter(op, i, 1u << t[X].dtype, grouped ? DIMS(experts, groups, n) : DIMS(experts, n)));
+    return ACL_OK;
+}
+
 static aclnnStatus check_quantization(const Op *op) {
     const Tensor *t = op->tensors;
     int64_t experts = t[WEIGHT].dims[0], m = t[X].dims[0], k = t[X].dims[1], n = t[RESULT].dims[1];
-    if (1u << t[WEIGHT].dtype & FLOATS) {
-        SIM_TRY(sim_op_dtype(op, WEIGHT, X));
+    bool floats = 1u << t[WEIGHT].dtype & FLOATS, weight_only = !floats && t[X].dtype != ACL_INT8;
+    for (int i = ANTI_SCALE; i <= ANTI_OFFSET && !weight_only; i++)
+        SIM_TRY(check_parameter(op, i, 0, NULL));
+    if (floats || weight_only) {
+        SIM_TRY(floats ? sim_op_dtype(op, WEIGHT, X) : check_antiquantization(op));
         for (int i = SCALE; i <= TOKEN_SCALE; i++)
             SIM_TRY(check_parameter(op, i, 0, NULL));
         if (op->operands[BIAS].handle)
@@ -105,8 +136,7 @@ static aclnnStatus check_quantization(const Op *op) {
                                     DIMS(experts, n)));
         return sim_op_dtype(op, RESULT, X);
     }
-    SIM_REQUIRE(t[X].dtype == ACL_INT8 && t[RESULT].dtype != ACL_FLOAT, ERR_INVALID,
-                "integer weights are simulated only with an int8 x and a 16-bit out");
+    SIM_REQUIRE(t[RESULT].dtype != ACL_FLOAT, ERR_INVALID, "an int8 x is simulated only with a 16-bit out");
     SIM_TRY(check_parameter(op, TOKEN_SCALE, DTYPE(FLOAT), DIMS(m)));
     if (t[WEIGHT].dtype == ACL_INT8) {
         SIM_TRY(check_parameter(op, BIAS, 0, NULL));
@@ -131,7 +161,7 @@ static aclnnStatus check_shapes(const Op *op) {
     SIM_REQUIRE(sim_dense_from(w, 0) || sim_dense_from(&transposed, 0), ERR_INVALID,
                 "weight must be contiguous, or the transpose of that in its last two dims");
     SIM_REQUIRE(x->strides[1] == 1 || sim_dense_from(x, 0), ERR_INVALID, "x cannot be transposed");
-    int64_t n = w->dims[2] * (w->dtype == ACL_INT32 ? INT4_PER_WORD : 1);
+    int64_t n = sim_outputs(w);
     SIM_REQUIRE(x->dims[1] <= MOST_IN_LAST_DIM && (n <= MOST_IN_LAST_DIM || !sim_dense_from(w, 0)), ERR_INVALID,
                 "the last dims of x and weight must be at most %d", MOST_IN_LAST_DIM);
     SIM_REQUIRE(w->dims[0] >= 1 && w->dims[0] <= MOST_GROUPS, ERR_INVALID,
@@ -150,13 +180,15 @@ aclnnStatus aclnnGroupedMatmulV5GetWorkspaceSize(
     aclOpExecutor **executor) {
     SIM_ENTER();
     Op op = {.compute = multiply, .cube = true};
-    const aclTensorList *lists[LISTS] = {x, weight, out, scale, perTokenScale, bias};
+    const aclTensorList *lists[LISTS] = {x, weight, out, scale, perTokenScale, bias, antiquantScale, antiquantOffset};
     Operand operands[] = {{"x", NULL, IN, FLOATS | DTYPE(INT8)},
                           {"weight", NULL, IN | STRIDED, FLOATS | DTYPE(INT8) | DTYPE(INT32)},
                           {"out", NULL, OUT | DENSE, FLOATS},
                           {"scale", NULL, IN | OPTIONAL, ANY_DTYPE},
                           {"perTokenScale", NULL, IN | OPTIONAL, ANY_DTYPE},
                           {"bias", NULL, IN | OPTIONAL, ANY_DTYPE},
+                          {"antiquantScale", NULL, IN | OPTIONAL, ANY_DTYPE},
+                          {"antiquantOffset", NULL, IN | OPTIONAL, ANY_DTYPE},
                           {"groupList", groupList, IN, DTYPE(INT64)}};
     for (int i = 0; i < LISTS; i++)
         if (lists[i] || !(operands[i].use & OPTIONAL))
@@ -165,8 +197,7 @@ aclnnStatus aclnnGroupedMatmulV5GetWorkspaceSize(
     SIM_REQUIRE(!activationInput && !activationQuantScale && !activationQuantOffset && !activationFeatureOut &&
                     !dynQuantScaleOut,
                 ERR_INVALID, "the activation's lists and dynQuantScaleOut must be NULL");
-    SIM_REQUIRE(!offset && !antiquantScale && !antiquantOffset && !tuningConfig, ERR_INVALID,
-                "offsets, antiquantScale and tuningConfig are not simulated");
+    SIM_REQUIRE(!offset && !tuningConfig, ERR_INVALID, "offsets and tuningConfig are not simulated");
     SIM_REQUIRE(splitItem == 2 || splitItem == 3, ERR_INVALID, "splitItem must be 2 or 3 for one out");
     SIM_REQUIRE(groupType == 0 && groupListType == 1 && actType == 0, ERR_INVALID,
                 "only groupType 0, groupListType 1 and actType 0 are simulated");
