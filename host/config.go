@@ -83,7 +83,8 @@ type Config struct {
 	// CompilationConfig and AdditionalConfig are JSON objects for the platform.
 	CompilationConfig, AdditionalConfig string
 
-	// ChatTemplate is Jinja source to use in place of the checkpoint's template.
+	// ChatTemplate is Jinja source to use in place of the checkpoint's template, or
+	// "deepseek_v32" for the built-in one of DeepSeek V3.2.
 	ChatTemplate string
 	// AllowSpecialTokensInMessages lets the spelling of a special token, such as
 	// <|im_end|>, be that token anywhere in a [Chat]: in messages of any role,

@@ -26,7 +26,8 @@ type Part struct {
 	// Text is a literal, which is never written as a special token.
 	Text string
 	// Tag is the special token with this spelling. If the model has none, it is a
-	// literal. The output shows a special token only with [Params.KeepSpecialTokens].
+	// literal. The output shows a special token only with [Params.KeepSpecialTokens]
+	// or [Params.KeepTags].
 	Tag string
 	// Regex is in Go's syntax.
 	Regex string

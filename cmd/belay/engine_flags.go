@@ -32,6 +32,7 @@ type engineFlags struct {
 	SpeculativeConfig    string `placeholder:"JSON" help:"Speculative decoding, such as {\"method\":\"ngram\",\"num_speculative_tokens\":4}."`
 
 	ChatTemplate                 string `placeholder:"FILE" help:"Jinja template to use in place of the checkpoint's: a file, or the template itself."`
+	TokenizerMode                string `default:"auto" help:"auto, hf or slow, which all read tokenizer.json, or deepseek_v32, which also takes the built-in chat template of DeepSeek V3.2."`
 	AllowSpecialTokensInMessages bool   `help:"Read the spelling of a special token in a chat's messages, tools or template variables as that token. By default only the template writes special tokens."`
 	GenerationConfig             string `default:"auto" help:"Source of sampling defaults: auto (the checkpoint), vllm (none), or a folder with a generation_config.json."`
 	OverrideGenerationConfig     string `placeholder:"JSON" help:"Values that replace those defaults, such as {\"temperature\":0.5}."`
@@ -74,7 +75,7 @@ func (f engineFlags) config(model string, log *slog.Logger, con console) (host.C
 	if f.GPUMemoryUtilization != nil && *f.GPUMemoryUtilization == 0 {
 		return host.Config{}, errors.New("--gpu-memory-utilization is 0, but must be above 0 and at most 1")
 	}
-	template, err := chatTemplate(f.ChatTemplate)
+	template, err := f.template()
 	if err != nil {
 		return host.Config{}, err
 	}
@@ -123,6 +124,20 @@ func (f engineFlags) config(model string, log *slog.Logger, con console) (host.C
 		Logger:   log,
 		Progress: con.err,
 	}, nil
+}
+
+// template returns the value of [host.Config.ChatTemplate].
+func (f engineFlags) template() (string, error) {
+	switch f.TokenizerMode {
+	case "", "auto", "hf", "slow":
+		return chatTemplate(f.ChatTemplate)
+	case "deepseek_v32":
+		if f.ChatTemplate != "" {
+			return "", errors.New("--tokenizer-mode deepseek_v32 and --chat-template each choose the chat template: give only one")
+		}
+		return f.TokenizerMode, nil
+	}
+	return "", fmt.Errorf("--tokenizer-mode is %q, but Belay reads only a tokenizer.json: drop the flag if the checkpoint has one, or name one with --tokenizer", f.TokenizerMode)
 }
 
 // chatTemplate returns the source that --chat-template holds or names.

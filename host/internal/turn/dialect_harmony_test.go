@@ -1,5 +1,22 @@
 package turn
 
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestHarmonysParsersGoTogether(t *testing.T) {
+	t.Parallel()
+	m, err := Config{ReasoningParser: "openai_gptoss"}.model("")
+	require.NoError(t, err)
+	assert.Equal(t, harmony().names, m.calls.names)
+
+	_, err = Config{ReasoningParser: NoParser}.model(harmonyFamily().template)
+	assert.ErrorContains(t, err, "only together")
+}
+
 func harmonyFamily() family {
 	const analysis = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 	const call = `<|channel|>commentary to=functions.paint <|constrain|>json<|message|>{"c": "red"}`

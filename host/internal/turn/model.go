@@ -34,6 +34,13 @@ func (c Config) model(probe string) (m *Model, err error) {
 	if m.reasoning, err = choose(reasoningDialects(), "--reasoning-parser", c.ReasoningParser, probe); err != nil {
 		return nil, err
 	}
+	if d := harmony(); m.calls.answerHeader != m.reasoning.answerHeader {
+		// One reader tells its messages apart, so it serves for both or for neither.
+		if m.calls.answerHeader == "" && c.ToolCallParser != "" || m.reasoning.answerHeader == "" && c.ReasoningParser != "" {
+			return nil, errors.New("gpt-oss's parsers work only together: set --tool-call-parser and --reasoning-parser both to gpt-oss's, or both to others")
+		}
+		m.calls, m.reasoning = d, d
+	}
 	m.reasons = m.reasoning.thinksUnasked || m.reasoning.answerHeader != "" || m.reasoning.shownIn(probe)
 	if c.TemplateArgs != "" && json.Unmarshal([]byte(c.TemplateArgs), &m.templateArgs) != nil {
 		return nil, fmt.Errorf("--default-chat-template-kwargs must be a JSON object, not %s", c.TemplateArgs)

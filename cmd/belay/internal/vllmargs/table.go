@@ -76,7 +76,7 @@ func Table() []Feature {
 		{"LoRA", "merge the adapter into the checkpoint", flags(`enable-lora lora-modules... max-loras=1 max-lora-rank=16 max-cpu-loras=
 			lora-dtype=auto fully-sharded-loras`)},
 		{"other ways to change config.json", "use --hf-overrides", flags("hf-config-path= rope-scaling= rope-theta= disable-sliding-window")},
-		{"other tokenizer than a tokenizer.json", "drop the flag if the checkpoint has one, or name one with --tokenizer", flags("tokenizer-mode=auto|hf|slow skip-tokenizer-init tokens-only")},
+		{"other tokenizer than a tokenizer.json", "drop the flag if the checkpoint has one, or name one with --tokenizer", flags("skip-tokenizer-init tokens-only")},
 		{"other format than safetensors and GGUF", "", flags("config-format=auto|hf quantization-config=")},
 		{"flags for the hub", "set HF_HUB_CACHE or HF_TOKEN", flags("download-dir= hf-token=")},
 		{"embedding or pooling models", "", flags(`runner=auto|generate task=auto|generate convert=auto pooler-config=
