@@ -130,7 +130,9 @@ func FuzzDialects(f *testing.F) {
 		}
 	}
 	f.Fuzz(func(t *testing.T, text string, calls, reasoning, begins uint8, seed uint64) {
-		checkAnySplit(t, syntaxOf(all[int(calls)%len(all)], all[int(reasoning)%len(all)], thinking(begins%3)), text, rand.New(rand.NewPCG(seed, 0)))
+		s := syntaxOf(all[int(calls)%len(all)], all[int(reasoning)%len(all)], thinking(begins%3))
+		s.enforced, s.objectAnswers = map[string]bool{"paint": seed&1 != 0}, seed&2 != 0
+		checkAnySplit(t, s, text, rand.New(rand.NewPCG(seed, 0)))
 	})
 }
 

@@ -12,7 +12,8 @@ import (
 )
 
 // errNeedsJSON is the error of a schema that a form with tags round each argument cannot enforce.
-var errNeedsJSON = errors.New("constrains its arguments together, as with anyOf or minProperties, which the model's form of calls cannot enforce")
+var errNeedsJSON = errors.New("has a schema that the model's form of calls cannot enforce. " +
+	"It must list its properties, under plain names, with no keyword such as anyOf beside them. Simplify it, or remove strict")
 
 // maxFormBytes bounds the schemas in a form, where arguments repeat their tool's definitions.
 const maxFormBytes = 4 * maxStrictBytes

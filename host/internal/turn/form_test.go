@@ -124,5 +124,5 @@ func TestASchemaThatTagsCannotHoldIsForcedAsJSONAndRefusedAsStrict(t *testing.T)
 	assert.True(t, allows(state, `[{"name":"f","arguments":{"b":1}}]`))
 
 	_, err := syntaxOf(glm(), dialect{}, doesNotThink).constrain(t.Context(), requestFor(Auto, tool), []Tool{tool})
-	assert.ErrorContains(t, err, `the function "f", which constrains its arguments together`)
+	assert.ErrorContains(t, err, `the function "f", which has a schema that the model's form of calls cannot enforce`)
 }
