@@ -115,13 +115,7 @@ func (c *call) add(r Request) error {
 	if request.Sampling.PromptLogprobs {
 		first.scores = &promptScores{told: map[int]bool{}}
 	}
-	if p.Constraint != nil {
-		err = c.constrain(first, p, turn)
-	} else if len(p.BadWords) > 0 {
-		turn.End()
-		err = c.startMasks(first, nil, "")
-	}
-	if err != nil {
+	if err := c.restrict(first, p, turn); err != nil {
 		return err
 	}
 	if err := c.hold(first, stops, max(p.N, 1)); err != nil {

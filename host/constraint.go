@@ -51,9 +51,41 @@ func (c *Constraint) cost() time.Duration {
 	return quickCompile + budget.TextCost(n)
 }
 
+// restrict gives a request's first sample its masks, if it needs any. It ends the turn.
+func (c *call) restrict(s *sample, p Params, turn *budget.Turn) error {
+	bound, err := c.engine.thinkingBound(p, s.request.MaxTokens)
+	if err != nil {
+		return err
+	}
+	if p.Constraint != nil {
+		return c.constrain(s, p, bound, turn)
+	}
+	if turn.End(); len(p.BadWords)+len(bound.Spans) == 0 {
+		return nil
+	}
+	return c.startMasks(s, nil, "", bound)
+}
+
+// thinkingBound returns the bound on the reasoning, which has no spans if it could never apply.
+func (e *Engine) thinkingBound(p Params, maxTokens int) (matcher.Bound, error) {
+	bound := matcher.Bound{Tokens: p.ThinkingBudget}
+	switch {
+	case p.ThinkingBudget <= 0 || p.ThinkingBudget >= maxTokens || len(p.ThinkingSpans) == 0:
+		return bound, nil
+	case !e.info.Platform.Has(plugin.GrammarMasks):
+		return bound, badRequest("thinking_token_budget", "a thinking budget needs the capability %s, which the %s platform lacks", plugin.GrammarMasks, e.info.Platform.Name)
+	case len(p.AllowedTokens) > 0:
+		return bound, badRequest("allowed_token_ids", "allowed_token_ids cannot be combined with a thinking budget")
+	}
+	for _, span := range p.ThinkingSpans {
+		bound.Spans = append(bound.Spans, matcher.Span{Open: span.Open, Close: span.Close})
+	}
+	return bound, nil
+}
+
 // constrain puts a request's first sample at the start of its constraint, with
 // the mask of its first token. It ends the turn.
-func (c *call) constrain(s *sample, p Params, turn *budget.Turn) error {
+func (c *call) constrain(s *sample, p Params, bound matcher.Bound, turn *budget.Turn) error {
 	e := c.engine
 	switch {
 	case !e.info.Platform.Has(plugin.GrammarMasks):
@@ -84,17 +116,17 @@ func (c *call) constrain(s *sample, p Params, turn *budget.Turn) error {
 		// The text begins with a whole character, so it cannot finish one of the prompt's.
 		s.detokenizer.Flush()
 	}
-	return c.startMasks(s, compiled, p.Constraint.After)
+	return c.startMasks(s, compiled, p.Constraint.After, bound)
 }
 
-// startMasks gives a request's first sample its matcher, for its bad words and for a
-// grammar that may be nil, and the mask of its first token. It needs no turn.
-func (c *call) startMasks(s *sample, compiled *grammar.Grammar, after string) error {
+// startMasks gives a request's first sample its matcher, for its bad words, its bound
+// and a grammar that may be nil, and the mask of its first token. It needs no turn.
+func (c *call) startMasks(s *sample, compiled *grammar.Grammar, after string, bound matcher.Bound) error {
 	e, sampling := c.engine, s.request.Sampling
 	s.masker = c.masker
 	s.matcher = matcher.Start(matcher.Config{
 		Grammar: compiled, Masker: c.masker, After: after, EOS: e.text.eos, StopTokens: sampling.StopTokens,
-		BadWords: c.badTokens, AllowedTokens: sampling.AllowedTokens,
+		Bound: bound, BadWords: c.badTokens, AllowedTokens: sampling.AllowedTokens,
 		VocabSize: e.info.Model.VocabSize, TokenBytes: e.text.tokenizer.TokenBytes,
 	})
 	err := c.masker.Do(func() (err error) {

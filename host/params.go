@@ -73,6 +73,12 @@ type Params struct {
 
 	// Constraint, if set, restricts the form of the text.
 	Constraint *Constraint
+	// ThinkingBudget, if above 0, is the most tokens that the reasoning may have. The
+	// sample is then made to write the closing tag, and goes on with its answer.
+	ThinkingBudget int
+	// ThinkingSpans lists the tags that may stand round the reasoning, which leads the
+	// text. If several have the same Open, the first Close is the one that is forced.
+	ThinkingSpans []Span
 
 	// TruncatePrompt, if positive, keeps only that many of the prompt's last tokens,
 	// or with TruncateRight of its first. -1 keeps as many as leave room for MaxTokens.

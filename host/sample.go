@@ -24,8 +24,8 @@ type sample struct {
 	includeStop bool
 	scores      *promptScores // nil unless the request asks for them
 
-	// masker is nil without a constraint or bad words. Otherwise matcher is the sample's
-	// place in them, and masks holds the mask of the next token and one more for each draft.
+	// masker is nil without a constraint, bad words or a thinking budget. Otherwise matcher is the
+	// sample's place in them, and masks holds the mask of the next token and one more for each draft.
 	masker  *matcher.Masker
 	matcher matcher.Matcher
 	masks   []uint32

@@ -35,6 +35,7 @@ func start(t *testing.T, template string) *apitest.Server {
 			1: apitest.Say(`<think>Hm</think>Ok<tool_call>{"name":"paint","arguments":{"c":"red"}}</tool_call>`),
 			2: apitest.Say("one, two"),
 			3: apitest.Say(""),
+			5: apitest.Say("<think>0123456789ABCDEFGH"),
 		}},
 	})
 }
@@ -126,6 +127,21 @@ func TestOmittedThinkingComesBackThroughItsSignature(t *testing.T) {
 		`"messages":[{"role":"assistant","reasoning":"Hm"},{"role":"user","content":"a"}]`)
 }
 
+// A forced token takes the place of a scripted one, and a token is a byte.
+func TestThinkingEndsAtItsBudgetAndTheAnswerFollows(t *testing.T) {
+	s := start(t, apitest.AgentTemplate)
+	for fields, want := range map[string]string{
+		`"seed":5,"thinking":{"type":"enabled","budget_tokens":4}`:                                         `["0123","CDEFGH"]`,
+		`"seed":5,"thinking":{"type":"enabled","budget_tokens":4},"structured_outputs":{"choice":["yes"]}`: `["0123","yes"]`,
+		`"seed":5,"thinking":{"type":"enabled","budget_tokens":50}`:                                        `["0123456789ABCDEFGH"]`,
+		`"seed":2,"thinking":{"type":"enabled","budget_tokens":2}`:                                         `["one, two"]`,
+		`"seed":1,"thinking":{"type":"enabled","budget_tokens":4},` + paint:                                `["Hm","Ok"]`,
+	} {
+		reply := s.Post(t, route, `{"max_tokens":200,`+hi+`,`+fields+`}`)
+		assert.JSONEq(t, want, reply.Get("[content.#.thinking,content.#.text]|@flatten").Raw, fields)
+	}
+}
+
 func TestEveryWayToStopHasItsReason(t *testing.T) {
 	s := start(t, apitest.AgentTemplate)
 	for fields, want := range map[string]string{
@@ -159,15 +175,16 @@ func TestWhatWouldChangeTheAnswerIsRefusedByName(t *testing.T) {
 		content(`{"type":"tool_result","content":[{"type":"document"}]}`): `messages[0].content[0].content[0].type is "document"`,
 		content(`{"type":"tool_use"}`):                                    `messages[0].content[0].type is "tool_use"`,
 		`"tools":[{"type":"web_search_20250305","name":"web_search"}]`:    `tools[0].type is "web_search_20250305"`,
-		`"mcp_servers":[{}]`: "mcp_servers is not supported",
-		`"container":"c"`:    "container is not supported",
-		`"context_management":{"edits":[{"type":"compact_20260112"}]}`: "context_management.edits[0] is not supported",
-		`"output_config":{"format":{"schema":{"type":"nothing"}}}`:     "output_config.format",
-		`"tool_choice":{"type":"tool","name":"g"},` + paint:            `tool_choice names the function "g"`,
-		`"stop_sequences":[""]`:                                        "stop_sequences[0]",
-		`"n":2`:                                                        "n is 2",
-		`"kv_transfer_params":{"a":1}`:                                 "kv_transfer_params is not supported",
-		`"system":"` + strings.Repeat("a", 2000) + `"`:                 "prompt is too long",
+		`"mcp_servers":[{}]`:                                              "mcp_servers is not supported",
+		`"container":"c"`:                                                 "container is not supported",
+		`"context_management":{"edits":[{"type":"compact_20260112"}]}`:    "context_management.edits[0] is not supported",
+		`"output_config":{"format":{"schema":{"type":"nothing"}}}`:        "output_config.format",
+		`"tool_choice":{"type":"tool","name":"g"},` + paint:               `tool_choice names the function "g"`,
+		`"stop_sequences":[""]`:                                           "stop_sequences[0]",
+		`"thinking":{"type":"enabled"},"output_config":{"effort":"low"}`:  "thinking.budget_tokens is missing",
+		`"n":2`:                        "n is 2",
+		`"kv_transfer_params":{"a":1}`: "kv_transfer_params is not supported",
+		`"system":"` + strings.Repeat("a", 2000) + `"`: "prompt is too long",
 	} {
 		response := s.Do(t, http.MethodPost, route, `{"max_tokens":1,`+hi+`,`+fields+`}`)
 		require.Equal(t, http.StatusBadRequest, response.Status, want)

@@ -90,7 +90,13 @@ func (r *request) decodeThinking(thinking httpapi.Object, effort string) {
 	case kind.Str == "disabled":
 		effort = "none"
 	case kind.Str == "enabled":
-		effort = cmp.Or(effort, effortOf(thinking.Get("budget_tokens")))
+		budget := thinking.Get("budget_tokens")
+		tokens := httpapi.Or(budget.Integer(), 0)
+		if tokens < 1 {
+			budget.MustBe("at least 1")
+		}
+		r.turn.Params.ThinkingBudget, r.spellings["thinking_token_budget"] = tokens, budget.Path
+		effort = cmp.Or(effort, effortOf(tokens))
 	case kind.Str == "adaptive":
 		if _, set := r.turn.TemplateArgs["enable_thinking"]; !set {
 			r.turn.TemplateArgs["enable_thinking"] = json.RawMessage("true")
@@ -101,17 +107,14 @@ func (r *request) decodeThinking(thinking httpapi.Object, effort string) {
 	r.turn.ReasoningEffort, r.omitThinking = effort, thinking.Get("display").Text() == "omitted"
 }
 
-// effortOf turns a thinking budget, which the API defines as a target, into the
-// only target that chat templates know.
-func effortOf(budget httpapi.Value) string {
+// effortOf tells the model of a thinking budget, in the only terms that chat templates know.
+func effortOf(tokens int) string {
 	const medium, high = 4096, 16384
-	switch tokens := httpapi.Or(budget.Integer(), 0); {
+	switch {
 	case tokens >= high:
 		return "high"
 	case tokens >= medium:
 		return "medium"
-	case tokens < 1:
-		budget.MustBe("at least 1")
 	}
 	return "low"
 }

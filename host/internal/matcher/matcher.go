@@ -19,8 +19,9 @@ var ErrTooDeep = fmt.Errorf("the output nests so deeply that its open alternativ
 
 // Config describes a constrained request.
 type Config struct {
-	// Grammar may be nil, which leaves the text free but for BadWords.
+	// Grammar may be nil, which leaves the text free but for BadWords and Bound.
 	Grammar  *grammar.Grammar
+	Bound    Bound
 	BadWords BadWords
 	// AllowedTokens, unless empty, lists the only tokens that the plugin will pick.
 	AllowedTokens []int32
@@ -47,18 +48,22 @@ type Matcher struct {
 	tail string
 	// recent holds the latest tokens, in which a bad word may have begun.
 	recent []int32
+	bound  Bound
 }
 
 // Start returns the place before the first token.
 func Start(cfg Config) Matcher {
 	if cfg.Grammar == nil {
-		return Matcher{cfg: &cfg}
+		return Matcher{cfg: &cfg, bound: cfg.Bound}
 	}
-	return Matcher{cfg: &cfg, state: cfg.Grammar.Start(), free: cfg.After != ""}
+	return Matcher{cfg: &cfg, bound: cfg.Bound, state: cfg.Grammar.Start(), free: cfg.After != ""}
 }
 
 // Next returns the place after a token that does not end the request.
 func (m Matcher) Next(token int32) (Matcher, error) {
+	if len(m.bound.Spans) > 0 {
+		m.bound = m.bound.next(m.cfg.TokenBytes(token))
+	}
 	if m.recent = m.cfg.BadWords.remember(m.recent, token); m.cfg.Grammar == nil {
 		return m, nil
 	}
@@ -91,8 +96,11 @@ func (m Matcher) Mask() ([]uint32, error) { return m.mask(m.cfg.Masker.mask) }
 
 func (m Matcher) mask(compute func(grammar.State, []uint32) (bool, error)) ([]uint32, error) {
 	mask, err := m.grammarMask(compute)
-	if mask == nil || len(m.cfg.BadWords.words) == 0 {
-		return mask, err
+	if mask == nil {
+		return nil, err
+	}
+	if m.bound.narrow(mask, m.cfg); len(m.cfg.BadWords.words) == 0 {
+		return mask, nil
 	}
 	switch m.cfg.BadWords.bar(mask, m.recent); {
 	case allowsAny(mask, m.cfg.AllowedTokens):

@@ -56,6 +56,8 @@ type dialect struct {
 	open, close string
 	// padding holds the characters that may stand next to them, and belong to neither side.
 	padding string
+	// variants lists other tags that the family may put round the reasoning.
+	variants []host.Span
 	// answerHeader, if set, precedes the content of every reply.
 	answerHeader string
 	// thinksUnasked says that the model thinks even when nothing has written open.
@@ -135,6 +137,20 @@ func (s *syntax) offers(tool string) bool { _, ok := s.tools[tool]; return ok }
 
 // markup returns the tags that the dialects must see.
 func (s *syntax) markup() []string { return slices.Concat(s.calls.tags, s.reasoning.tags) }
+
+// thoughts returns the tags that may stand round a reply's reasoning.
+func (s *syntax) thoughts() []host.Span {
+	if s.thinking == doesNotThink {
+		return nil
+	}
+	spans := append([]host.Span{{Open: s.reasoning.open, Close: s.reasoning.close}}, s.reasoning.variants...)
+	if s.thinking == thinks {
+		for i := range spans {
+			spans[i].Open = ""
+		}
+	}
+	return spans
+}
 
 // besideContent returns the spans of a reply that are reasoning or calls.
 func (s *syntax) besideContent() (spans []host.Span) {

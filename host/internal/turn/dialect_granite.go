@@ -18,10 +18,15 @@ func granite() dialect {
 // graniteReasoning is the dialect of Granite 3.2, which announces its reasoning and its
 // answer in words, and of Granite 3.3, which has tags for both.
 func graniteReasoning() dialect {
+	const open, shortOpen = "Here is my thought process:", "Here's my thought process:"
+	const answer, shortAnswer = "Here is my response:", "Here's my response:"
 	return dialect{
 		names: []string{"granite"}, signature: `Here is my thought process|<response></response>`,
 		tags:          []string{"<think></think>", "<response></response>"},
-		readReasoning: readGraniteThought, open: "Here is my thought process:", close: "Here is my response:", padding: space,
+		readReasoning: readGraniteThought, open: open, close: answer, padding: space,
+		variants: []host.Span{
+			{Open: open, Close: shortAnswer}, {Open: shortOpen, Close: answer}, {Open: shortOpen, Close: shortAnswer}, {Open: "<think>", Close: "</think>"},
+		},
 	}
 }
 

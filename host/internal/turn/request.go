@@ -78,7 +78,7 @@ func (m *Model) Begin(ctx context.Context, r Request) (host.Request, *Reply, err
 	if params.Constraint, err = s.constrain(ctx, r, tools); err != nil {
 		return host.Request{}, nil, err
 	}
-	params.KeepTags, params.StopOutside = s.markup(), s.besideContent()
+	params.KeepTags, params.StopOutside, params.ThinkingSpans = s.markup(), s.besideContent(), s.thoughts()
 	if forced {
 		params.StopOutside = []host.Span{{}} // The reply has no content.
 	}
