@@ -10,6 +10,8 @@ import (
 const (
 	textRoute = "/v1/completions"
 	chatRoute = "/v1/chat/completions"
+	responses = "/v1/responses"
+	messages  = "/v1/messages"
 	hi        = `"messages":[{"role":"user","content":"hi"}]`
 	// largest is as much of a 16 MiB body as one field can have.
 	largest = 16<<20 - 4096
@@ -34,6 +36,8 @@ type kind struct {
 }
 
 func seeded(client int) string { return fmt.Sprintf(`{"seed":%d,"cache_salt":"%d",`, client, client) }
+
+func plain(name, route, fields string) kind { return kind{name, route, seeded, fields + "}", reads} }
 
 // array returns a JSON array of n items.
 func array(n int, item func(i int) string) string { return "[" + joined(n, item) + "]" }
@@ -72,8 +76,8 @@ func patterns(n int) func(int) string {
 }
 
 // heaviest returns the heaviest form of each kind of request that is within the limits
-// on single fields.
-func heaviest() []kind {
+// on single fields. stored makes a response of some fields, and returns its id.
+func heaviest(stored func(fields string) string) []kind {
 	longTokens := array(contextLen-64, each("500"))
 	stops := `"stop":` + array(64, numbered(`"%0256d"`))
 	lists := `"allowed_token_ids":` + array(16384, func(i int) string { return fmt.Sprint(2000 + i) }) + `,"stop_token_ids":` + array(1024, numbered("%d")) +
@@ -83,8 +87,7 @@ func heaviest() []kind {
 	indented := func(n int) string {
 		return `{"a":` + strings.Repeat("[", 118) + array(n, each("0")) + strings.Repeat("]", 118) + `}`
 	}
-	plain := func(name, route, fields string) kind { return kind{name, route, seeded, fields + "}", reads} }
-	return []kind{
+	return append(heaviestOfAgents(stored), []kind{
 		plain("prompt logprobs for 1,024 samples", textRoute, `"prompt":`+array(8, each(array(500, each("500"))))+`,"n":128,"echo":true,"logprobs":20,"prompt_logprobs":20`),
 		plain("the largest response", textRoute, `"prompt":`+array(1500, each("500"))+`,"n":128,"echo":true,"logprobs":20,"max_tokens":1`),
 		plain("prompt logprobs of a whole context", textRoute, `"prompt":`+longTokens+`,"prompt_logprobs":20,"max_tokens":1`),
@@ -117,5 +120,34 @@ func heaviest() []kind {
 		{"finished streams that are never read", chatRoute, seeded, hi + `,"n":40,"stream":true,"logprobs":true,"top_logprobs":20,"max_tokens":400}`, neverReads},
 		{"responses that are never read", textRoute, seeded, `"prompt":` + longTokens + `,"echo":true,"logprobs":20,"max_tokens":1}`, neverReads},
 		{"bodies that never end", textRoute, seeded, `"prompt":` + text("a", largest) + `}`, stopsSending},
+	}...)
+}
+
+// heaviestOfAgents is like [heaviest], for the Responses and Messages APIs.
+func heaviestOfAgents(stored func(fields string) string) []kind {
+	const input, once = `"input":"hi"`, `"max_tokens":1,`
+	item := `{"type":"function_call","call_id":"1","name":"f","arguments":"{\"a\":[1,2,3]}"}`
+	namespace := `{"type":"namespace","name":"n","tools":` + array(1024, numbered(`{"type":"function","name":"%0250d"}`)) + `}`
+	allowed := `{"type":"allowed_tools","mode":"none","tools":` + array(1024, numbered(`{"type":"function","namespace":"n","name":"%0250d"}`)) + `}`
+	uses := `{"role":"assistant","content":` + array(1024, each(`{"type":"tool_use","id":"1","name":"f","input":{}}`)) + `}`
+	signed := `{"role":"assistant","content":[{"type":"thinking","thinking":"","signature":"belay:` + strings.Repeat("////", largest/4) + `"}]}`
+	change := `{"type":"tool_addition","tool":{"type":"tool_definition","definition":{"name":"f","input_schema":{}}}}`
+	// The kind that names this comes first, before the others push it out of the store.
+	// The template leaves reasoning out, so the prompt is short.
+	previous := stored(`"max_output_tokens":1,"input":` + array(15, each(`{"type":"reasoning","summary":[{"text":`+text("a", 1<<20)+`}]}`)))
+	return []kind{
+		plain("small requests that follow 15 MB of stored items", responses, input+`,"max_output_tokens":1,"previous_response_id":"`+previous+`"`),
+		plain("16 MB of input to store", responses, `"input":`+text("word ", largest)),
+		plain("16 MB that every response repeats", responses, input+`,"stream":true,"max_output_tokens":1,"metadata":{"a":`+text("<", largest)+`}`),
+		plain("the most items", responses, `"max_output_tokens":1,"input":`+array(16384, each(item))),
+		plain("the most allowed tools in a namespace", responses, input+`,"tools":[`+namespace+`],"tool_choice":`+allowed),
+		plain("a stored response with logprobs", responses, input+`,"stream":true,"top_logprobs":20,"ignore_eos":true,"max_output_tokens":1000`),
+		{"responses' streams that are never read", responses, seeded, input + `,"stream":true,"top_logprobs":20,"ignore_eos":true}`, neverReads},
+		plain("the most tool results", messages, once+userSays(array(16384, each(`{"type":"tool_result","tool_use_id":"1","is_error":true,"content":"a"}`)))),
+		plain("the most calls in one turn", messages, once+`"messages":`+array(40, each(uses))),
+		plain("the most changes of tools", messages, once+hi+`,"system":`+array(16384, each(change))),
+		plain("16 MB of omitted thinking", messages, once+`"messages":[`+signed+`]`),
+		plain("counting 4 MB", messages+"/count_tokens", userSays(text("q7#", 4<<20-200))),
+		{"messages' streams that are never read", messages, seeded, hi + `,"stream":true,"ignore_eos":true,"max_tokens":100000}`, neverReads},
 	}
 }

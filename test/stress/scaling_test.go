@@ -32,6 +32,15 @@ func TestTenTimesTheSizeCostsAtMostTwelveTimesAsMuch(t *testing.T) {
 		{"messages", chatRoute, 50, func(n, _ int) string {
 			return `"max_tokens":1,"messages":` + array(n, each(`{"role":"user","content":`+text(sentence, 300)+`}`))
 		}},
+		{"items of a response's input", responses, 50, func(n, _ int) string {
+			return `"max_output_tokens":1,"input":` + array(n, each(`{"role":"user","content":`+text(sentence, 300)+`}`))
+		}},
+		{"blocks of a message", messages, 50, func(n, _ int) string {
+			return `"max_tokens":1,` + userSays(array(n, each(`{"type":"tool_result","tool_use_id":"1","content":`+text(sentence, 300)+`}`)))
+		}},
+		{"streamed tokens of a response", responses, 500, func(n, _ int) string {
+			return fmt.Sprintf(`"input":"hi","stream":true,"max_output_tokens":%d`, n)
+		}},
 		{"tools", chatRoute, 20, func(n, _ int) string {
 			return hi + `,"max_tokens":1,"tools":` + array(n, func(i int) string { return tool(fmt.Sprint("f", i), properties(5)) })
 		}},
@@ -79,11 +88,12 @@ func TestTenTimesTheSizeCostsAtMostTwelveTimesAsMuch(t *testing.T) {
 	}
 }
 
-func (s *server) post(t *testing.T, route, body string) {
+func (s *server) post(t *testing.T, route, body string) string {
 	response, err := http.Post(s.url+route, "application/json", strings.NewReader(body))
 	require.NoError(t, err)
 	answer, err := io.ReadAll(response.Body)
 	require.NoError(t, err)
 	require.NoError(t, response.Body.Close())
 	require.Equal(t, http.StatusOK, response.StatusCode, "%.300s", answer)
+	return string(answer)
 }

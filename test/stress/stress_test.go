@@ -17,6 +17,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/tidwall/gjson"
 )
 
 const (
@@ -29,7 +30,8 @@ const (
 
 // One server takes every kind in turn, so that what one leaves behind adds to the next.
 func TestTheHeaviestRequestsHarmNoStream(t *testing.T) {
-	s, kinds := startServer(t, stepTime), heaviest()
+	s := startServer(t, stepTime)
+	kinds := heaviest(func(fields string) string { return gjson.Get(s.post(t, responses, "{"+fields+"}"), "id").Str })
 	for _, k := range kinds {
 		t.Run(k.name, func(t *testing.T) {
 			assert.Less(t, s.endure(t, func(ctx context.Context) string { return s.load(ctx, t, []kind{k}) }), maxGap)
@@ -130,6 +132,8 @@ func (s *server) send(ctx context.Context, t *testing.T, k kind, client int) str
 	case http.StatusOK, http.StatusServiceUnavailable:
 	case http.StatusBadRequest, http.StatusRequestEntityTooLarge, http.StatusTooManyRequests:
 		assert.Regexp(t, `limit|--max-|at most|maximum context`, string(start[:n]), "a refusal names its limit")
+	case http.StatusNotFound:
+		assert.Contains(t, string(start[:n]), "has forgotten it", "only a stored response may be missing")
 	default:
 		t.Errorf("%s: %s", response.Status, start[:n])
 	}
