@@ -26,10 +26,20 @@ os.environ.update(
     LANGSMITH_TRACING="false",
     LANGCHAIN_TRACING_V2="false",
     OTEL_SDK_DISABLED="true",
+    OPENAI_AGENTS_DISABLE_TRACING="1",
+    LITELLM_MODE="PRODUCTION",  # It then reads no .env file.
+    LITELLM_LOCAL_MODEL_COST_MAP="True",
+    LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS="True",
+    AWS_EC2_METADATA_DISABLED="true",
+    NODE_USE_ENV_PROXY="1",
     NO_PROXY="127.0.0.1",
     no_proxy="127.0.0.1",
     OPENAI_API_KEY="key-for-the-checks",
+    ANTHROPIC_API_KEY="key-for-the-checks",
 )
+
+# The agents' clients set neither a temperature nor a length, so the server does.
+SHORT_AND_GREEDY = '--override-generation-config={"temperature":0,"max_new_tokens":64}'
 
 
 @dataclass
@@ -48,12 +58,17 @@ class Server:
         return sum(map(float, re.findall(pattern, text, re.MULTILINE)))
 
 
-Serve = Callable[[], AbstractContextManager[Server]]
+Serve = Callable[..., AbstractContextManager[Server]]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--belay", default="bin/belay", help="the belay command")
     parser.addoption("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.addoption(
+        "--tool-model",
+        default="ibm-granite/granite-3.1-1b-a400m-instruct",
+        help="a model that is trained to call tools",
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -91,16 +106,19 @@ def serve(
     pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory
 ) -> Serve:
     """Starts a server for the length of a `with` block."""
-    model, key = pytestconfig.getoption("model"), os.environ["OPENAI_API_KEY"]
-    command = [pytestconfig.getoption("belay"), "serve", model, "--api-key", key]
-    command += ["--port=0", "--log-format=json", "--device=cpu", "--dtype=float32"]
+    key = os.environ["OPENAI_API_KEY"]
+    command = [pytestconfig.getoption("belay"), "serve", "--api-key", key]
+    command += ["--port=0", "--log-format=json", "--device=cpu"]
     command += ["--max-model-len=1024", "--kv-cache-memory-bytes=256M"]
 
     @contextmanager
-    def start() -> Iterator[Server]:
+    def start(model: str = "", flag: str = "--dtype=float32") -> Iterator[Server]:
+        model = model or pytestconfig.getoption("model")
         log = tmp_path_factory.mktemp("belay") / "log"
         with log.open("wb") as stderr:
-            process = subprocess.Popen(command, stderr=stderr, env=BELAY_ENVIRONMENT)
+            process = subprocess.Popen(
+                [*command, model, flag], stderr=stderr, env=BELAY_ENVIRONMENT
+            )
         try:
             yield Server(process, await_ready(process, log), model, key)
         finally:
@@ -115,3 +133,17 @@ def server(serve: Serve) -> Iterator[Server]:
     with serve() as running:
         yield running
     assert running.process.returncode == 0
+
+
+@pytest.fixture(scope="session")
+def greedy(serve: Serve) -> Iterator[Server]:
+    """The small model, which calls a tool only when it is forced to."""
+    with serve(flag=SHORT_AND_GREEDY) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def tool_user(serve: Serve, pytestconfig: pytest.Config) -> Iterator[Server]:
+    """A model that chooses to call tools."""
+    with serve(pytestconfig.getoption("tool_model"), SHORT_AND_GREEDY) as running:
+        yield running
