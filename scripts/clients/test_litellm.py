@@ -9,8 +9,6 @@ import pydantic
 import pytest
 from conftest import Server
 
-litellm.telemetry = False
-
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 TOOL = {
     "type": "function",

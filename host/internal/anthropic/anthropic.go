@@ -64,7 +64,7 @@ func (a *api) countTokens(x *httpapi.Exchange) error {
 	if err != nil {
 		return err
 	}
-	chat, err := a.Model.Chat(x.Request.Context(), r.turn.Conversation)
+	chat, err := a.Model.Chat(x.Request.Context(), r.turn.Shown())
 	if err != nil {
 		return err
 	}

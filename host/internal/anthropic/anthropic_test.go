@@ -86,6 +86,26 @@ func TestAConversationGivesThePromptOfTheSameChat(t *testing.T) {
 	}
 }
 
+func TestAModelThatMayCallOrAnswerInJSONIsToldTheSchema(t *testing.T) {
+	s := start(t, apitest.AgentTemplate)
+	const format = `"output_config":{"format":{"type":"json_schema","schema":{"type":"null"}}}`
+	const told = `"messages":[{"role":"user","content":"hi\n\nGive your final answer as only JSON that follows this schema: {\"type\":\"null\"}"}]`
+	count := func(fields ...string) int64 {
+		return s.Post(t, route+"/count_tokens", `{`+strings.Join(fields, ",")+`}`).Get("input_tokens").Int()
+	}
+	assert.Equal(t, count(told, paint), s.Post(t, route, `{"max_tokens":1,`+hi+`,`+paint+`,`+format+`}`).Get("usage.input_tokens").Int())
+	assert.Equal(t, count(told, paint), count(hi, paint, format))
+	assert.Equal(t, count(hi), count(hi, format))
+	assert.Equal(t, count(hi, paint), count(hi, paint, format, `"tool_choice":{"type":"none"}`))
+}
+
+func TestGranitesTemplateGetsPastCallsAsText(t *testing.T) {
+	s := start(t, `<|tool_call|> followed by a JSON list{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}`)
+	samePrompt(t, s, `"messages":[{"role":"assistant","content":[{"type":"text","text":"a"},{"type":"tool_use","id":"1","name":"f","input":{"k":1}}]},
+		{"role":"user","content":[{"type":"tool_result","tool_use_id":"1","content":"b"}]}]`,
+		`"messages":[{"role":"assistant","content":"a\n[{\"name\": \"f\", \"arguments\": {\"k\":1}}]"},{"role":"tool","content":"b"}]`)
+}
+
 func TestATemplateThatDropsLateSystemMessagesGetsThemFirst(t *testing.T) {
 	s := start(t, `{% for m in messages %}{% if loop.first or m.role != "system" %}{{ m.role }}:{{ m.content }};{% endif %}{% endfor %}`)
 	samePrompt(t, s, `"system":"a","messages":[{"role":"user","content":"b"},{"role":"system","content":"c"},{"role":"user","content":"d"}]`,

@@ -116,6 +116,9 @@ func (m *Model) adapt(c Conversation) Conversation {
 	} else if m.habits.shortIDs {
 		c.Messages = renumberCalls(c.Messages, nineCharacters)
 	}
+	if m.habits.hidesCalls && m.calls.spellCalls != nil {
+		c.Messages = callsAsContent(c.Messages, m.calls.spellCalls)
+	}
 	if m.calls.adapt != nil {
 		return m.calls.adapt(c)
 	}

@@ -41,6 +41,8 @@ type dialect struct {
 	closer string
 	// callID, if set, returns the id that the model expects of a conversation's nth call.
 	callID func(name string, n int) string
+	// spellCalls, if set, returns past calls as text, for a template that would leave them out.
+	spellCalls func([]Call) string
 	// adapt, if set, returns a conversation in a shape that the family's template takes.
 	adapt func(Conversation) Conversation
 	// form returns calls as the model writes them, and as readCalls reads them.

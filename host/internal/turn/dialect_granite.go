@@ -8,7 +8,7 @@ func granite() dialect {
 	openers := []string{"<|tool_call|>", "<tool_call>"}
 	return dialect{
 		names: []string{"granite"}, signature: `<\|tool_call\|>( followed by a JSON list|\s*\[)`,
-		tags: openers, openers: openers, readCalls: readJSONLists, untagged: argumentKeys,
+		tags: openers, openers: openers, readCalls: readJSONLists, untagged: argumentKeys, spellCalls: spellJSONList,
 		form: func(f *former) host.Part {
 			return sequence(optional(anyOf(markup(openers[0]), markup(openers[1])), gap()), f.jsonList())
 		},

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"slices"
+	"strings"
 )
 
 // argumentForm says in which form a chat template takes the arguments of past calls.
@@ -53,6 +54,28 @@ func renumberCalls(messages []Message, callID func(name string, n int) string) [
 		}
 	}
 	return messages
+}
+
+// callsAsContent moves each message's calls to the end of its text. A model that cannot
+// see its calls makes them again, and cannot tell which result answers which.
+func callsAsContent(messages []Message, spell func([]Call) string) []Message {
+	messages = slices.Clone(messages)
+	for i, m := range messages {
+		if len(m.Calls) > 0 {
+			content := slices.DeleteFunc(slices.Clone(m.Content), func(p Part) bool { return p.Text == "" })
+			messages[i].Content, messages[i].Calls = append(content, Part{Text: spell(m.Calls)}), nil
+		}
+	}
+	return messages
+}
+
+// spellJSONList leaves out the opening tag, which in a message would not be the special token.
+func spellJSONList(calls []Call) string {
+	items := make([]string, len(calls))
+	for i, call := range calls {
+		items[i] = `{"name": "` + escape(call.Name) + `", "arguments": ` + cmp.Or(call.Arguments, "{}") + "}"
+	}
+	return "[" + strings.Join(items, ", ") + "]"
 }
 
 // nineCharacters returns an id of the form that Mistral's templates insist on.

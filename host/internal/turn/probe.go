@@ -24,6 +24,8 @@ type habits struct {
 	arguments argumentForm
 	// shortIDs means that it refuses a call's id unless that has nine characters.
 	shortIDs bool
+	// hidesCalls means that it prints nothing of past calls.
+	hidesCalls bool
 	// ownSwitch means that the variable thinking does what enable_thinking does elsewhere.
 	ownSwitch bool
 }
@@ -47,6 +49,7 @@ func probe(render func(host.Chat) string) (h habits) {
 			h.text, h.arguments, arguments = text, textArguments, asText
 		}
 	}
+	h.hidesCalls = h.text != "" && h.text == withCall(id, strings.Replace(arguments, "1", "2", 1))
 	h.shortIDs = h.text != "" && withCall("call_"+id, arguments) == ""
 
 	with := func(args string) string {

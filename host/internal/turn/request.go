@@ -54,7 +54,7 @@ func (m *Model) Begin(ctx context.Context, r Request) (host.Request, *Reply, err
 	if r.ToolChoice.Mode == Auto {
 		r.Tools = allowed
 	}
-	chat, err := m.Chat(ctx, r.Conversation)
+	chat, err := m.Chat(ctx, r.Shown())
 	if r.Tools = allowed; err == nil {
 		err = m.checkRolesShow(ctx, chat)
 	}
@@ -90,6 +90,21 @@ func (m *Model) Begin(ctx context.Context, r Request) (host.Request, *Reply, err
 	reply := newReply(s, samples, r.ToolChoice.Single)
 	reply.knownOnly = len(r.ToolChoice.Allowed) > 0
 	return host.Request{Prompt: chat, Params: params}, reply, nil
+}
+
+// Shown returns the conversation as the model sees it. A model that may either call a
+// tool or answer in JSON is told the schema, after the last message's text. Otherwise
+// it would mean to begin a sentence, find that barred, and call the tool again for ever.
+func (r Request) Shown() Conversation {
+	c, format := r.Conversation, r.Params.Constraint
+	if format == nil || format.JSONSchema == nil || r.ToolChoice.Mode != Auto || len(c.Tools) == 0 || len(c.Messages) == 0 {
+		return c
+	}
+	c.Messages = slices.Clone(c.Messages)
+	if last := &c.Messages[len(c.Messages)-1]; last.Role != Assistant {
+		last.Content = append(slices.Clip(last.Content), Part{Text: "\nGive your final answer as only JSON that follows this schema: " + string(format.JSONSchema)})
+	}
+	return c
 }
 
 // callable returns the tools that the model may call. Those that it must choose from are strict.
