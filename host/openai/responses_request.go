@@ -70,6 +70,8 @@ func refuseHostedFields(body httpapi.Object) {
 		{body.Get("enable_response_messages"), "false", "read the response's output"},
 		{body.Get("previous_input_messages"), "[]", "put them in input"},
 		{body.Get("prompt"), "", "Belay stores no prompts; use instructions and input"},
+		{body.Get("prompt_cache_options").Object().Get("prewarm"), "false", "set max_output_tokens to 1"},
+		{body.Get("reasoning").Object().Get("mode"), `"standard"`, "use reasoning.effort"},
 		{body.Get("text").Object().Get("verbosity"), `"medium"`, "ask for a length in instructions"},
 		{body.Get("truncation"), `"disabled"`, noDropping},
 	} {

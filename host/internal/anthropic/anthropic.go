@@ -101,5 +101,10 @@ func errorBody(e *httpapi.Error) any {
 	if !strings.Contains(message, e.Param) {
 		message += " (" + e.Param + ")" // This shape has no place for the field.
 	}
-	return object{"type": "error", "error": object{"type": kind, "message": message}}
+	failure := object{"type": kind, "message": message}
+	if e.Param == "thread" {
+		// On this code, the tool runner of Anthropic's SDK goes on without a thread.
+		failure["details"] = object{"error_code": "thread_unsupported_request"}
+	}
+	return object{"type": "error", "error": failure}
 }

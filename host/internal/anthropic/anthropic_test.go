@@ -195,13 +195,15 @@ func TestWhatWouldChangeTheAnswerIsRefusedByName(t *testing.T) {
 		content(`{"type":"tool_result","content":[{"type":"document"}]}`): `messages[0].content[0].content[0].type is "document"`,
 		content(`{"type":"tool_use"}`):                                    `messages[0].content[0].type is "tool_use"`,
 		`"tools":[{"type":"web_search_20250305","name":"web_search"}]`:    `tools[0].type is "web_search_20250305"`,
-		`"mcp_servers":[{}]`:                                              "mcp_servers is not supported",
-		`"container":"c"`:                                                 "container is not supported",
-		`"context_management":{"edits":[{"type":"compact_20260112"}]}`:    "context_management.edits[0] is not supported",
-		`"output_config":{"format":{"schema":{"type":"nothing"}}}`:        "output_config.format",
-		`"tool_choice":{"type":"tool","name":"g"},` + paint:               `tool_choice names the function "g"`,
-		`"stop_sequences":[""]`:                                           "stop_sequences[0]",
-		`"thinking":{"type":"enabled"},"output_config":{"effort":"low"}`:  "thinking.budget_tokens is missing",
+		`"compaction":{}`:                 "compaction is not supported",
+		`"resumption":{"type":"enabled"}`: "resumption.type is not supported",
+		`"mcp_servers":[{}]`:              "mcp_servers is not supported",
+		`"container":"c"`:                 "container is not supported",
+		`"context_management":{"edits":[{"type":"compact_20260112"}]}`:   "context_management.edits[0] is not supported",
+		`"output_config":{"format":{"schema":{"type":"nothing"}}}`:       "output_config.format",
+		`"tool_choice":{"type":"tool","name":"g"},` + paint:              `tool_choice names the function "g"`,
+		`"stop_sequences":[""]`:                                          "stop_sequences[0]",
+		`"thinking":{"type":"enabled"},"output_config":{"effort":"low"}`: "thinking.budget_tokens is missing",
 		`"n":2`:                        "n is 2",
 		`"kv_transfer_params":{"a":1}`: "kv_transfer_params is not supported",
 		`"system":"` + strings.Repeat("a", 2000) + `"`: "prompt is too long",
@@ -211,5 +213,7 @@ func TestWhatWouldChangeTheAnswerIsRefusedByName(t *testing.T) {
 		assert.JSONEq(t, `["error","invalid_request_error"]`, response.Get("[type,error.type]").Raw)
 		assert.Contains(t, response.Get("error.message").Str, want)
 	}
+	threaded := s.Do(t, http.MethodPost, route, `{"max_tokens":1,`+hi+`,"thread":{"type":"create"}}`)
+	assert.Equal(t, "thread_unsupported_request", threaded.Get("error.details.error_code").Str)
 	assert.Equal(t, "not_found_error", s.Do(t, http.MethodPost, route+"/batches", `{}`).Get("error.type").Str)
 }

@@ -50,14 +50,17 @@ func (r *request) decode(body httpapi.Object) {
 func refuseUnsupported(body httpapi.Object) {
 	const hosted = "Belay runs no tools itself"
 	for _, f := range []struct {
-		field httpapi.Value
-		why   string
+		field        httpapi.Value
+		neutral, why string
 	}{
-		{body.Get("container"), hosted},
-		{body.Get("mcp_servers"), hosted},
-		{body.Get("output_config").Object().Get("task_budget"), "bound each reply with max_tokens"},
+		{body.Get("thread"), "", "send the whole conversation each time"},
+		{body.Get("compaction"), "", "ask for a summary in a message"},
+		{body.Get("container"), "", hosted},
+		{body.Get("mcp_servers"), "[]", hosted},
+		{body.Get("output_config").Object().Get("task_budget"), "", "bound each reply with max_tokens"},
+		{body.Get("resumption").Object().Get("type"), `"disabled"`, "send the reply so far as the last message"},
 	} {
-		if f.field.Present() && !f.field.Equals("[]") {
+		if f.field.Present() && !f.field.Equals(f.neutral) {
 			f.field.Fail("is not supported: %s", f.why)
 		}
 	}
