@@ -191,6 +191,8 @@ func TestResponsesRefusesByNameWhatWouldChangeTheAnswer(t *testing.T) {
 		`"conversation":"c"`:                                           "conversation",
 		`"prompt":{"id":"p"}`:                                          "prompt",
 		`"truncation":"auto"`:                                          "truncation",
+		`"prompt_cache_options":{"prewarm":true}`:                      "prompt_cache_options.prewarm",
+		`"reasoning":{"mode":"pro"}`:                                   "reasoning.mode",
 		`"text":{"verbosity":"low"}`:                                   "text.verbosity",
 		`"text":{"format":{"type":"json_schema","schema":{"type":1}}}`: "text.format",
 		`"max_output_tokens":2000`:                                     "max_output_tokens",
