@@ -93,8 +93,8 @@ func (m *Model) Begin(ctx context.Context, r Request) (host.Request, *Reply, err
 }
 
 // Shown returns the conversation as the model sees it. A model that may either call a
-// tool or answer in JSON is told the schema, after the last message's text. Otherwise
-// it would mean to begin a sentence, find that barred, and call the tool again for ever.
+// tool or answer in JSON is told the schema, after the last message's text. Otherwise it
+// favours a sentence, which is barred, and of the rest often a call that it has just made.
 func (r Request) Shown() Conversation {
 	c, format := r.Conversation, r.Params.Constraint
 	if format == nil || format.JSONSchema == nil || r.ToolChoice.Mode != Auto || len(c.Tools) == 0 || len(c.Messages) == 0 {
