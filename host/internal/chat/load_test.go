@@ -110,4 +110,9 @@ func TestDeepSeekV32GetsTheBuiltInTemplate(t *testing.T) {
 </function_results>
 
 <think>`, prompt)
+
+	prompt, err = template.Render(t.Context(), Input{Tools: []byte(`[{"function":{"name":"f"}}]`), Messages: []Message{{Role: "user", Content: "a"}}})
+	require.NoError(t, err)
+	assert.Contains(t, prompt, "in <function_results>.\nEach line below")
+	assert.Contains(t, prompt, "<functions>\n{\"name\": \"f\"}\n</functions>\n<｜User｜>a")
 }
