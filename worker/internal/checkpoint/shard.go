@@ -3,7 +3,6 @@ package checkpoint
 import (
 	"bytes"
 	"fmt"
-	"os"
 
 	"github.com/edsrzf/mmap-go"
 	"golang.org/x/sys/unix"
@@ -49,9 +48,11 @@ func (s *shard) tensors() ([]Tensor, error) {
 	return tensors, nil
 }
 
-// release drops the pages of bytes from to to-1 from the process's memory. A
-// later read maps them again, so a page shared with a neighbour may go too.
+// release drops the pages of bytes from to to-1 from the process's memory. Reading a byte
+// can map a whole huge page round it, so those go too, or a neighbour that was released
+// earlier would stay. A later read maps them again.
 func (s *shard) release(from, to int) {
-	from -= from % os.Getpagesize()
+	const hugePage = 2 << 20
+	from, to = max(from&^(hugePage-1)-hugePage, 0), min(to+hugePage, len(s.data))
 	_ = unix.Madvise(s.data[from:to], unix.MADV_DONTNEED) // Only advice: Close frees them anyway.
 }
