@@ -76,7 +76,7 @@ func CostOf(cfg plugin.Config, model plugin.Model) (Cost, error) {
 	}
 	bits := model.WeightBits
 	if cfg.Quantization == "" {
-		bits = 8 * cfg.DType.Size()
+		bits = min(8*cfg.DType.Size(), fewestStoredBits(cfg.ModelPath()))
 	}
 	return Cost{StepBytes: int64(bits) * step / 8, TokenFLOPs: 2 * prompt, Experts: c.experts() > 0}, nil
 }
@@ -111,6 +111,20 @@ func readShapes(dir string) (map[string][]uint64, error) {
 		}
 	}
 	return shapes, nil
+}
+
+// fewestStoredBits returns the size of the smallest codes in a GGUF file, which a device
+// may keep as they are. For any other checkpoint it is that of a float32.
+func fewestStoredBits(model string) int {
+	bits := 32
+	if file, err := gguf.Open(model); err == nil {
+		for _, t := range file.Tensors {
+			if weights, bytes := t.Type.Block(); weights > 1 {
+				bits = min(bits, 8*bytes/weights)
+			}
+		}
+	}
+	return bits
 }
 
 func readGGUFShapes(path string) (map[string][]uint64, error) {
