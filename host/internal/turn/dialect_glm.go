@@ -17,7 +17,7 @@ func readGLMCall(s *scanner) bool {
 	if s.skip(space); name == "" || s.peek("<arg_key>", "</tool_call>") == "" {
 		return false
 	}
-	p := startParameters(s, name)
+	p := startParameters(s, name, "</arg_value>", "<arg_key>", "</tool_call>")
 	for ; s.accept("<arg_key>") != ""; s.skip(space) {
 		allowed := p.key(s.word(""))
 		s.accept("</arg_key>")

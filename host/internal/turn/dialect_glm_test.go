@@ -8,6 +8,8 @@ func glmFamily() family {
 		reply("no parameters", "So.\n<tool_call>f</tool_call>", said("So."), called("f", "{}")),
 		reply("types", `<tool_call>paint<arg_key>walls</arg_key><arg_value>["n"]</arg_value><arg_key>c</arg_key><arg_value> 1</arg_value></tool_call>`,
 			called("paint", `{"walls": ["n"], "c": " 1"}`)),
+		reply("the closing tag within a value", "<tool_call>paint<arg_key>c</arg_key><arg_value>a</arg_value>b</arg_value></tool_call>",
+			called("paint", `{"c": "a</arg_value>b"}`)),
 		reply("cut short", "<tool_call>paint<arg_key>coats</arg_key><arg_value>1", broken("paint", `{"coats": 1`)),
 	}}
 }

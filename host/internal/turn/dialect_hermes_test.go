@@ -7,6 +7,7 @@ func hermesFamily() family {
 		untouched("no name", `<tool_call>{"arguments": {}}</tool_call>`),
 		untouched("arguments that are no object", `<tool_call>{"name": "f", "arguments": [1]}</tool_call>`),
 		untouched("unfinished", `<tool_call> {"name": "pa`),
+		reply("a brace too many", "<tool_call>"+red+"}\n</tool_call>", paint()),
 		reply("two calls", tagged+"\n"+tagged+"\n", paint(), paint()),
 		reply("text around", "好.\n\n"+tagged+"\nDone. ", said("好."), paint(), said("\nDone. ")),
 		reply("no closing tags", "<tool_call>"+red+"\n<tool_call>"+red+"</tool_c", paint(), paint()),

@@ -38,12 +38,13 @@ func readInvoke(s *scanner, prefix string) bool {
 		s.accept(`"`, "'")
 		return value
 	}
+	parameter, endParameter, endInvoke := "<"+prefix+"parameter name=", "</"+prefix+"parameter>", "</"+prefix+"invoke>"
 	name := attribute()
-	if name == "" || s.accept(">") == "" {
+	if name == "" || s.accept(">") == "" || !s.leadsTo(parameter, endInvoke) {
 		return false
 	}
-	p, endParameter, endInvoke := startParameters(s, name), "</"+prefix+"parameter>", "</"+prefix+"invoke>"
-	for s.skip(space); s.accept("<"+prefix+"parameter name=") != ""; s.skip(space) {
+	p := startParameters(s, name, endParameter, parameter, endInvoke)
+	for s.skip(space); s.accept(parameter) != ""; s.skip(space) {
 		allowed := p.key(attribute())
 		if s.accept(` string="true"`) != "" {
 			allowed = stringType

@@ -52,7 +52,7 @@ func readPythonCall(s *scanner) bool {
 	if !s.offers(name) || s.accept("(") == "" {
 		return false
 	}
-	p := startParameters(s, name)
+	p := startParameters(s, name, "")
 	for s.skip(space); s.has(1) && s.peek(")") == ""; s.skip(space + ",") {
 		var key string
 		if !s.orText(func() bool { key = s.word("=,)"); return s.accept("=") != "" }) || !readPythonValue(p, p.key(key)) {

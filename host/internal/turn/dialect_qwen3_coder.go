@@ -15,11 +15,11 @@ func qwen3Coder() dialect {
 }
 
 func readQwenFunction(s *scanner) bool {
-	name := s.word(">")
-	if name == "" || s.accept(">") == "" {
+	name, next := s.word(">"), []string{"<parameter=", "</function>", "</tool_call>"}
+	if name == "" || s.accept(">") == "" || !s.leadsTo(next...) {
 		return false
 	}
-	p := startParameters(s, name)
+	p := startParameters(s, name, "</parameter>", next...)
 	for s.skip(space); s.accept("<parameter=") != ""; s.skip(space) {
 		allowed := p.key(s.word(">"))
 		s.accept(">\n", ">")

@@ -2,6 +2,7 @@ package turn
 
 import (
 	"iter"
+	"slices"
 	"strings"
 )
 
@@ -154,6 +155,13 @@ func (s *scanner) word(ends string) string {
 
 // closes consumes a tag, or what the reply has of it before it ends.
 func (s *scanner) closes(tag string) bool { return s.accept(tag) != "" || s.endsWithin(tag) }
+
+// leadsTo reports whether one of the tags follows any white space, or the reply ends
+// before it can. It consumes nothing.
+func (s *scanner) leadsTo(tags ...string) (found bool) {
+	s.try(func() bool { s.skip(space); found = slices.ContainsFunc(tags, s.closes); return false })
+	return found
+}
 
 // try runs read, and puts back what it has consumed if it reports false. read must
 // then have written nothing. To stay linear, no byte may be put back more than a few times.
