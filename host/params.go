@@ -136,7 +136,7 @@ func (e *Engine) sampling(p Params) (plugin.Sampling, error) {
 		check(math.Abs(p.PresencePenalty) <= 2, "presence_penalty", p.PresencePenalty, "from -2 to 2"),
 		check(!slices.Contains(p.Stop, ""), "stop", `""`, "a list of strings that are not empty"),
 		check(p.TruncatePrompt >= -1 && p.TruncatePrompt <= e.info.Config.MaxModelLen, "truncate_prompt_tokens", p.TruncatePrompt,
-			fmt.Sprintf("at most the context's %d tokens, or -1 for as many as fit", e.info.Config.MaxModelLen)),
+			fmt.Sprintf("from 1 to the context's %d tokens, or -1 for as many as fit", e.info.Config.MaxModelLen)),
 		e.checkLogprobs("logprobs", logprobs),
 		e.checkLogprobs("prompt_logprobs", promptLogprobs),
 		e.checkTokens("stop_token_ids", p.StopTokens),

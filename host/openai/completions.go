@@ -194,13 +194,22 @@ func (f *textEncoder) choice(out host.Output, first bool) textChoice {
 	return c
 }
 
+// promptText returns a text prompt as it was sent, unless it has been truncated: the
+// logprobs and their offsets cover only the tokens that were kept.
 func (f *textEncoder) promptText(out host.Output) string {
+	var sent string
 	switch prompt := f.prompts[out.Index/f.params.N].(type) {
 	case host.Text:
-		return string(prompt)
+		sent = string(prompt)
 	case host.RawText:
-		return string(prompt)
+		sent = string(prompt)
 	}
-	text, _ := f.vocabulary.engine.Detokenize(out.PromptTokens) // The engine has checked them.
-	return text
+	if _, ids := f.prompts[out.Index/f.params.N].(host.Tokens); !ids && f.params.TruncatePrompt == 0 {
+		return sent
+	}
+	kept, _ := f.vocabulary.engine.Detokenize(out.PromptTokens) // The engine has checked them.
+	if sent != "" && strings.Contains(kept, sent) {
+		return sent
+	}
+	return kept
 }

@@ -45,8 +45,10 @@ func TestAPromptIsTruncatedOnlyAsAsked(t *testing.T) {
 		{"abcde", `64`, "abcde"},
 		{long, `-1`, long[len(long)-60:]},
 	} {
-		response := s.Post(t, textRoute, `{"prompt":"`+c.prompt+`","max_tokens":4,"return_token_ids":true,"truncate_prompt_tokens":`+c.fields+`}`)
+		response := s.Post(t, textRoute, `{"prompt":"`+c.prompt+`","max_tokens":4,"seed":1,"return_token_ids":true,"truncate_prompt_tokens":`+c.fields+`}`)
 		assert.JSONEq(t, toJSON(t, apitest.Spell(c.want)), response.Get("choices.0.prompt_token_ids").Raw, c.fields)
+		echoed := s.Post(t, textRoute, `{"prompt":"`+c.prompt+`","max_tokens":4,"seed":1,"echo":true,"truncate_prompt_tokens":`+c.fields+`}`)
+		assert.Equal(t, c.want+response.Get("choices.0.text").Str, echoed.Get("choices.0.text").Str, c.fields)
 	}
 	assert.EqualValues(t, 5, s.Post(t, chatRoute, `{`+hi+`,"max_tokens":1,"truncate_prompt_tokens":5}`).Get("usage.prompt_tokens").Int())
 	for _, count := range []string{"0", "-2", "65"} {
