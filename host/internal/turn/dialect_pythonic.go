@@ -8,9 +8,6 @@ import (
 
 const pythonStart, pythonEnd = "<|python_start|>", "<|python_end|>"
 
-// maxPythonArguments bounds the form of a call, whose size may be quadratic in their number.
-const maxPythonArguments = 64
-
 // pythonic is the dialect of Llama 3.2 and 4 under a template that asks for Python:
 // [NAME(KEY=VALUE, ...), ...]. The list begins the reply, or follows a tag.
 func pythonic() dialect {
@@ -99,22 +96,30 @@ func pythonArguments(f *former, t Tool) host.Part {
 		pair := sequence(host.Part{Regex: `\w+=`}, value)
 		return optional(pair, zeroOrMore(comma, pair))
 	}
-	if len(arguments) > maxPythonArguments {
-		f.fail(t, errNeedsJSON)
+	if len(arguments) == 0 {
 		return host.Part{}
 	}
-	// From the last argument back, first is the rest of a list that is empty so far, and
-	// later the rest of one that is not. They share their parts, but grow with each
-	// optional argument that may come first.
-	var first, later host.Part
-	for _, a := range slices.Backward(arguments) {
-		pair := sequence(literal(a.key+"="), a.value)
-		if begun := sequence(pair, later); a.required {
-			first = begun
-		} else {
-			first = anyOf(begun, first)
-		}
-		later = sequence(host.Part{Optional: !a.required, Sequence: []host.Part{comma, pair}}, later)
+	return host.Part{Optional: !anyRequired(arguments), Sequence: []host.Part{someArguments(arguments, comma)}}
+}
+
+// someArguments is at least one of the arguments, in their order. Any optional one may come
+// first, without a comma. Halving the list keeps the form from growing with its square.
+func someArguments(arguments []argument, comma host.Part) host.Part {
+	pair := func(a argument) host.Part { return sequence(literal(a.key+"="), a.value) }
+	if len(arguments) == 1 {
+		return pair(arguments[0])
 	}
-	return first
+	front, back := arguments[:len(arguments)/2], arguments[len(arguments)/2:]
+	begun := sequence(someArguments(front, comma))
+	for _, a := range back {
+		begun.Sequence = append(begun.Sequence, host.Part{Optional: !a.required, Sequence: []host.Part{comma, pair(a)}})
+	}
+	if anyRequired(front) {
+		return begun
+	}
+	return anyOf(begun, someArguments(back, comma))
+}
+
+func anyRequired(arguments []argument) bool {
+	return slices.ContainsFunc(arguments, func(a argument) bool { return a.required })
 }

@@ -11,12 +11,17 @@ import (
 	"github.com/belay-engine/belay/host"
 )
 
-// errNeedsJSON is the error of a schema that a form with tags round each argument cannot enforce.
+// errNeedsJSON is the error of a schema that a form which lists the arguments one by one cannot enforce.
 var errNeedsJSON = errors.New("has a schema that the model's form of calls cannot enforce. " +
-	"It must list its properties, under plain names, with no keyword such as anyOf beside them. Simplify it, or remove strict")
+	"It must list its properties, under plain names, with no keyword such as anyOf beside them, " +
+	"and all strict tools together may have about 4,000. Simplify it, or remove strict")
 
-// maxFormBytes bounds the schemas in a form, where arguments repeat their tool's definitions.
-const maxFormBytes = 4 * maxStrictBytes
+const (
+	// maxFormBytes bounds a form that lists arguments, each of which may repeat its tool's definitions.
+	maxFormBytes = 4 * maxStrictBytes
+	// argumentBytes is what an argument counts beside its schema. Its parts take far more memory than a small schema.
+	argumentBytes = 1 << 10
+)
 
 var (
 	// tagPattern matches what may be a special token in a dialect's markup.
@@ -149,7 +154,7 @@ func (f *former) arguments(t Tool) (arguments []argument, open bool) {
 	root := relocate(gjson.Parse(t.Parameters), "#/$defs/tool")
 	for key, property := range schema.root.Get("properties").ForEach {
 		value := relocateWithin(property, root)
-		if f.bytes += len(value); f.bytes > maxFormBytes || !namePattern.MatchString(key.Str) {
+		if f.bytes += argumentBytes + len(value); f.bytes > maxFormBytes || !namePattern.MatchString(key.Str) {
 			f.fail(t, errNeedsJSON)
 			return nil, false
 		}

@@ -1,6 +1,7 @@
 package turn
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -125,4 +126,52 @@ func TestASchemaThatTagsCannotHoldIsForcedAsJSONAndRefusedAsStrict(t *testing.T)
 
 	_, err := syntaxOf(glm(), dialect{}, doesNotThink).constrain(t.Context(), requestFor(Auto, tool), []Tool{tool})
 	assert.ErrorContains(t, err, `the function "f", which has a schema that the model's form of calls cannot enforce`)
+}
+
+func TestPythonArgumentsComeInOrderWithCommasBetween(t *testing.T) {
+	t.Parallel()
+	const keys = "abcde"
+	for _, required := range []string{"", "a", "c", "e", "bd"} {
+		names := strings.ReplaceAll(fmt.Sprintf("%q", strings.Split(required, "")), " ", ",")
+		tool := Tool{Name: "f", Parameters: `{"properties":{"a":{},"b":{},"c":{},"d":{},"e":{}},"required":` + names + "}"}
+		state := start(t, syntaxOf(pythonic(), dialect{}, doesNotThink), requestFor(Required, tool))
+		for subset := range 1 << len(keys) {
+			var pairs []string
+			whole := true
+			for i, key := range keys {
+				if subset>>i&1 == 1 {
+					pairs = append(pairs, string(key)+"=1")
+				} else if strings.ContainsRune(required, key) {
+					whole = false
+				}
+			}
+			list := strings.Join(pairs, ", ")
+			assert.Equal(t, whole, allows(state, "[f("+list+")]"), "%s of %s", list, names)
+			assert.False(t, allows(state, "[f(, "+list+")]") || allows(state, "[f("+list+", )]"), list)
+		}
+	}
+}
+
+func TestAFormOfManyArgumentsStaysSmall(t *testing.T) {
+	t.Parallel()
+	var count func(host.Part) int
+	count = func(p host.Part) int {
+		n := 1
+		for _, part := range slices.Concat(p.Sequence, p.AnyOf) {
+			n += count(part)
+		}
+		return n
+	}
+	properties := make([]string, 64)
+	for i := range properties {
+		properties[i] = fmt.Sprintf(`"p%d":{}`, i)
+	}
+	tool := Tool{Name: "f", Parameters: `{"properties":{` + strings.Join(properties, ",") + "}}", Strict: true}
+	for _, d := range callDialects() {
+		for _, tools := range []int{60, 1024} {
+			form, err := syntaxOf(d, dialect{}, doesNotThink).callForm(slices.Repeat([]Tool{tool}, tools), ToolChoice{Mode: Required})
+			require.NoError(t, err)
+			assert.Less(t, count(form), 200_000, "%s, %d tools", key(d), tools)
+		}
+	}
 }
