@@ -55,6 +55,15 @@ func TestWeightOnlyStepsReplayAndAllocateNothing(t *testing.T) {
 	assert.Equal(t, mallocs, simtest.Counter("aclrtMalloc"))
 }
 
+func TestTheReportedSizeOfAWeightAllowsForStoredIntegers(t *testing.T) {
+	useSim(t)
+	for dir, want := range map[string]int{fixture.WeightOnly(t, "awq").Dir: 4, fixture.Load(t, "llama").Dir: 0} {
+		setup, err := New("test").Configure(plugin.Config{ModelDir: dir})
+		assert.NoError(t, err)
+		assert.Equal(t, want, setup.Model.WeightBits)
+	}
+}
+
 func TestTheDeviceDeclinesWhatCANNDoesNotTake(t *testing.T) {
 	d := openSim(t, plugin.Float16)
 	part := func(bits, groupSize, rows, cols int, hasOffsets bool) device.LinearPart {

@@ -103,8 +103,8 @@ type Model struct {
 	// VocabSize bounds every token id.
 	VocabSize int
 	// WeightBits is the fewest bits that a weight takes on the device under
-	// [Config.Quantization]. It is zero without a scheme, or if the platform does
-	// not declare the scheme's size.
+	// [Config.Quantization]. It is zero if the platform does not declare it. Without a
+	// scheme, that means the size of [Config.DType].
 	WeightBits int
 }
 

@@ -36,4 +36,8 @@ func TestRealModelInW8A8KeepsItsPerplexityOnTheStandIn(t *testing.T) {
 		assert.InEpsilon(t, bfloat16, quantized, 0.05)
 		assert.NotEqual(t, bfloat16, quantized, "the weights were not quantized")
 	}
+	int4 := perplexity("int4", 1)
+	t.Logf("perplexity is %.4f in int4: %+.2f%%", int4, 100*(int4/bfloat16-1))
+	assert.InEpsilon(t, bfloat16, int4, 0.3)
+	assert.Greater(t, int4, bfloat16)
 }

@@ -1,7 +1,9 @@
 package worker
 
 import (
+	"cmp"
 	"fmt"
+	"reflect"
 	"slices"
 
 	"github.com/belay-engine/belay/plugin"
@@ -47,8 +49,23 @@ func (p *platform[D]) Configure(cfg plugin.Config) (plugin.Setup, error) {
 	return plugin.Setup{
 		Config:  s.cfg,
 		Changes: s.changes,
-		Model:   plugin.Model{Architecture: s.model.Architecture, VocabSize: s.model.VocabSize, WeightBits: s.weightBits},
+		Model:   plugin.Model{Architecture: s.model.Architecture, VocabSize: s.model.VocabSize, WeightBits: p.fewestBits(&s)},
 	}, err
+}
+
+// fewestBits is [plugin.Model.WeightBits]. No device is open yet, so it allows for one that
+// keeps all of the checkpoint's integers as they are.
+func (*platform[D]) fewestBits(s *settings) int {
+	bits := s.weightBits
+	if !reflect.TypeFor[D]().Implements(reflect.TypeFor[device.WeightOnly]()) {
+		return bits
+	}
+	for _, g := range s.model.Grouped {
+		if g.Linear != nil || g.Expert != nil {
+			bits = min(cmp.Or(bits, g.Bits), g.Bits)
+		}
+	}
+	return bits
 }
 
 // settings holds all that is decided before a device is opened.
@@ -61,7 +78,7 @@ type settings struct {
 	groups      []groupSpec
 	// fallbacks lists what the model needs and the platform lacks.
 	fallbacks []string
-	// weightBits is as in [plugin.Model].
+	// weightBits is what the platform declares, as in [plugin.Model].
 	weightBits int
 	// rank is the tensor-parallel rank that this copy is for.
 	rank int

@@ -147,6 +147,7 @@ func (o outline) addTo(g *program.Grouped) {
 		perGroup = 4
 	}
 	g.Parameters += n
+	g.Bits = min(cmp.Or(g.Bits, o.bits), o.bits)
 	g.Bytes += n*int64(o.bits)/8 + n/int64(o.groupSize)*perGroup
 }
 

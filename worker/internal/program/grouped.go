@@ -12,6 +12,8 @@ type Grouped struct {
 	Expert *device.Expert
 	// Parameters counts the quantized weights. Bytes is their size with 16-bit scales and offsets.
 	Parameters, Bytes int64
+	// Bits is the size of the smallest.
+	Bits int
 }
 
 // TakenBy reports whether dev keeps the layer quantized.

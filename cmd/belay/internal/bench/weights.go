@@ -45,6 +45,9 @@ func CostOf(cfg plugin.Config, model plugin.Model) (Cost, error) {
 		return Cost{}, err
 	}
 	shapes, err := readShapes(cfg.ModelPath())
+	if err == nil {
+		err = unpackShapes(shapes, cfg)
+	}
 	if err != nil {
 		return Cost{}, err
 	}
@@ -76,7 +79,7 @@ func CostOf(cfg plugin.Config, model plugin.Model) (Cost, error) {
 	}
 	bits := model.WeightBits
 	if cfg.Quantization == "" {
-		bits = min(8*cfg.DType.Size(), fewestStoredBits(cfg.ModelPath()))
+		bits = min(cmp.Or(bits, 8*cfg.DType.Size()), fewestStoredBits(cfg.ModelPath()))
 	}
 	return Cost{StepBytes: int64(bits) * step / 8, TokenFLOPs: 2 * prompt, Experts: c.experts() > 0}, nil
 }
