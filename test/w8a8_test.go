@@ -46,7 +46,7 @@ func scorePrompts(t *testing.T, engine *host.Engine, prompts []fixture.Prompt) (
 func TestASchemeThatTheDeviceLacksIsRefusedByName(t *testing.T) {
 	useStandIn(t)
 	for want, cfg := range map[string]host.Config{
-		"quantized by ModelSlim (--quantization ascend), which the cpu platform cannot run":  {Device: "cpu", Model: fixture.ModelSlim(t, "static").Dir},
+		"quantized by ModelSlim (--quantization ascend), which the cpu platform cannot run":        {Device: "cpu", Model: fixture.ModelSlim(t, "static").Dir},
 		"--quantization fp8 is not a scheme of the ascend platform, which has: ascend, int8, int4": {Device: "ascend", Model: fixture.Load(t, "llama").Dir, Quantization: "fp8"},
 	} {
 		cfg.Plugins.Dirs = []string{pluginDir(t)}
