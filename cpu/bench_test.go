@@ -34,7 +34,7 @@ func newSmolStack(b *testing.B, quantization string) *stack {
 
 func eachWidth(b *testing.B, run func(b *testing.B, quantization string)) {
 	for _, quantization := range weightForms() {
-		b.Run(cmp.Or(quantization, "bf16"), func(b *testing.B) { run(b, quantization) })
+		b.Run(cmp.Or(quantization, "default"), func(b *testing.B) { run(b, quantization) })
 	}
 }
 

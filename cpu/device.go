@@ -1,7 +1,6 @@
 package cpu
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 
@@ -21,7 +20,7 @@ type dev struct {
 	pool    *pool.Pool
 	// dtype is the type of the weights.
 	dtype plugin.DType
-	// quantization, unless it is empty, is the type of linear layers, whatever dtype is.
+	// quantization is --quantization, which [dev.formatOf] applies.
 	quantization string
 	// available is the memory that the process could take at open.
 	available int64
@@ -76,7 +75,10 @@ func (d *dev) Upload(a device.Array) (device.Tensor, error) {
 // otherwise kill the process when the pages are written.
 func (d *dev) allocateWeights(n int) ([]byte, error) {
 	if need := d.weights.Used() + int64(n); need > d.available {
-		format := cmp.Or(d.quantization, fmt.Sprint(d.dtype))
+		format := d.quantization
+		if format == "" || format == noScheme {
+			format = string(d.dtype)
+		}
 		return nil, fmt.Errorf("the weights need at least %d MiB as %s, but %d MiB of memory is available; free some, or use a smaller model",
 			(need+1<<20-1)>>20, format, d.available>>20)
 	}

@@ -22,17 +22,19 @@ type tester interface {
 	Cleanup(func())
 }
 
-func weightForms() []string { return []string{"", "int16", "int8"} }
+func weightForms() []string { return []string{"none", "", "int16", "int8", "int4"} }
 
 func fastest() kernel.Set { return kernel.Available()[0] }
 
+// open opens a device that keeps weights in dtype.
 func open(t tester, set kernel.Set, dtype plugin.DType, threads int) *dev {
 	d := newDevice(set, dtype, threads, 8<<30)
+	d.quantization = noScheme
 	t.Cleanup(func() { assert.NoError(t, d.Close()) })
 	return d
 }
 
-// openAs opens a device whose linear layers have that quantization, if any.
+// openAs opens a device whose linear layers have that --quantization.
 func openAs(t tester, set kernel.Set, dtype plugin.DType, threads int, quantization string) *dev {
 	d := open(t, set, dtype, threads)
 	d.quantization = quantization

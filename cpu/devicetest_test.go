@@ -16,7 +16,7 @@ func TestOperatorsMatchTheirDefinitions(t *testing.T) {
 	p := platform{probe: machine.Probe}
 	for _, dtype := range p.Describe().DTypes {
 		t.Run(string(dtype), func(t *testing.T) {
-			d, err := p.Open(plugin.Config{DType: dtype, Threads: 2})
+			d, err := p.Open(plugin.Config{DType: dtype, Threads: 2, Quantization: noScheme})
 			require.NoError(t, err)
 			defer func() { assert.NoError(t, d.Close()) }()
 			devicetest.Run(t, devicetest.Target{

@@ -41,7 +41,7 @@ func (d *dev) NewExperts(spec device.ExpertsSpec) (device.Experts, error) {
 
 func (d *dev) packExperts(spec device.ExpertsSpec) (*experts, error) {
 	// The router keeps its stored type, as a rounded logit could choose another expert.
-	router, err := d.pack(device.LinearPart{Weight: spec.Router, Bias: spec.RouterBias}, spec.Router.DType, kernel.Unquantized)
+	router, err := d.pack(device.LinearPart{Weight: spec.Router, Bias: spec.RouterBias}, kernel.Panels{DType: spec.Router.DType})
 	if err != nil {
 		return nil, err
 	}
@@ -61,7 +61,7 @@ func (d *dev) packExperts(spec device.ExpertsSpec) (*experts, error) {
 		}
 		parts := make([]part, 3)
 		for j, src := range []device.LinearPart{w.Gate, w.Up, w.Down} {
-			if parts[j], err = d.pack(src, d.dtype, quantizations()[d.quantization]); err != nil {
+			if parts[j], err = d.pack(src, d.formatOf(src.Weight, false)); err != nil {
 				return nil, err
 			}
 		}

@@ -148,7 +148,7 @@ func TestExpertsMatchFloat64(t *testing.T) {
 	}
 	eachForm(t, func(t *testing.T, d *dev) {
 		tolerance := 1e-5
-		if d.quantization != "" {
+		if d.quantization != noScheme {
 			tolerance = 1e-3 // Activations are rounded too.
 		}
 		// All are loaded before any runs, as they share the scratch memory.

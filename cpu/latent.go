@@ -68,8 +68,8 @@ func (b *latentBackend) NewWeights(up device.Array) (attention.Weights, error) {
 		head := up.Slice(h*(s.KeySize+s.ValueSize), (h+1)*(s.KeySize+s.ValueSize))
 		keys := device.NewArray(b.dev.dtype, s.KeySize, transpose(head.Slice(0, s.KeySize)))
 		var errs [2]error
-		w.keys[h], errs[0] = b.dev.pack(device.LinearPart{Weight: keys}, b.dev.dtype, kernel.Unquantized)
-		w.values[h], errs[1] = b.dev.pack(device.LinearPart{Weight: head.Slice(s.KeySize, head.Rows)}, b.dev.dtype, kernel.Unquantized)
+		w.keys[h], errs[0] = b.dev.pack(device.LinearPart{Weight: keys}, kernel.Panels{DType: b.dev.dtype})
+		w.values[h], errs[1] = b.dev.pack(device.LinearPart{Weight: head.Slice(s.KeySize, head.Rows)}, kernel.Panels{DType: b.dev.dtype})
 		if err := cmp.Or(errs[:]...); err != nil {
 			return nil, err
 		}

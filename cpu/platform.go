@@ -22,8 +22,6 @@ import (
 const (
 	isaVariable = "BELAY_CPU_ISA"
 	maxThreads  = 1024
-	int8Scheme  = "int8"
-	int16Scheme = "int16"
 )
 
 // New returns the CPU platform, which reports version as its own.
@@ -50,6 +48,8 @@ type platform struct {
 	probe func() machine.Machine
 }
 
+var _ worker.SizingPlatform = platform{}
+
 func (p platform) kernels() (kernel.Set, error) {
 	set, err := kernel.Select(p.isa)
 	if err != nil {
@@ -67,7 +67,10 @@ func (p platform) Describe() plugin.Description {
 		Name:         "cpu",
 		Version:      p.version,
 		DTypes:       floatTypes(),
-		Capabilities: []plugin.Capability{plugin.BatchInvariant, plugin.Quantizes(int8Scheme), plugin.Quantizes(int16Scheme)},
+		Capabilities: []plugin.Capability{plugin.BatchInvariant},
+	}
+	for _, scheme := range schemes() {
+		d.Capabilities = append(d.Capabilities, plugin.Quantizes(scheme))
 	}
 	set, err := p.kernels()
 	if err != nil {
@@ -84,8 +87,8 @@ func (p platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plug
 	if cfg.Threads < 0 || cfg.Threads > maxThreads {
 		return nil, fmt.Errorf("--threads is %d; use 1 to %d, or leave it out for one per core", cfg.Threads, maxThreads)
 	}
-	if _, ok := quantizations()[cfg.Quantization]; !ok && cfg.Quantization != "" {
-		return nil, fmt.Errorf("--quantization is %s; the cpu platform has only %s and %s", cfg.Quantization, int8Scheme, int16Scheme)
+	if cfg.Quantization != "" && !slices.Contains(schemes(), cfg.Quantization) {
+		return nil, fmt.Errorf("--quantization is %s; the cpu platform has only %s", cfg.Quantization, strings.Join(schemes(), ", "))
 	}
 	if len(model.Delta) > 0 {
 		if cfg.StateDType = cmp.Or(cfg.StateDType, plugin.Float32); !slices.Contains(floatTypes(), cfg.StateDType) {
@@ -101,11 +104,34 @@ func (p platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plug
 		return nil, err
 	}
 	cfg.BlockSize = cmp.Or(cfg.BlockSize, pageSlots)
-	return slices.Concat(p.chooseThreads(cfg), additional, compilation), nil
+	return slices.Concat(p.chooseThreads(cfg), p.announceDefault(cfg), additional, compilation), nil
 }
 
-func (platform) WeightBits(scheme string) int {
-	return map[string]int{int8Scheme: 8, int16Scheme: 16}[scheme]
+func (p platform) WeightBitsWith(cfg plugin.Config) int {
+	bits := map[string]int{"": p.defaultBits(cfg.DType), int4Scheme: 4, int8Scheme: 8, int16Scheme: 16}
+	return cmp.Or(bits[cfg.Quantization], 8*cfg.DType.Size())
+}
+
+// defaultBits returns the size of a weight without --quantization, or zero if it stays a float.
+func (p platform) defaultBits(dtype plugin.DType) int {
+	set, err := p.kernels()
+	if err != nil {
+		return 0
+	}
+	return int(defaultQuantization(set, dtype))
+}
+
+// announceDefault tells the user of the default's integers. The setting itself stays empty,
+// because stored batch outputs and older hosts compare it.
+func (p platform) announceDefault(cfg *plugin.Config) []plugin.Change {
+	bits := p.defaultBits(cfg.DType)
+	if cfg.Quantization != "" || bits == 0 {
+		return nil
+	}
+	return []plugin.Change{{
+		Setting: "quantization", Old: "auto", New: fmt.Sprintf("%d-bit integers", bits),
+		Reason: fmt.Sprintf("they are faster than %s weights, and nearly as exact; matrices that are quantized already or have outliers stay as they are, and --quantization none keeps all", cfg.DType),
+	}}
 }
 
 // chooseThreads decides an unset thread count. Threads beyond the quota would

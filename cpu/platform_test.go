@@ -33,17 +33,17 @@ func TestThreadsFollowTheContainersQuota(t *testing.T) {
 		{name: "no quota", cpuMax: "max 100000\n", want: 16},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			cfg := plugin.Config{Threads: c.flag}
+			cfg := plugin.Config{Threads: c.flag, DType: plugin.Float32}
 			changes, err := container(c.cpuMax).Configure(&cfg, worker.ModelShape{})
 			require.NoError(t, err)
-			assert.Equal(t, plugin.Config{Threads: c.want, BlockSize: 16}, cfg)
+			assert.Equal(t, plugin.Config{Threads: c.want, DType: plugin.Float32, BlockSize: 16}, cfg)
 			assert.Equal(t, c.changes, changes)
 		})
 	}
 }
 
 func TestUnknownOptionsAreReportedOnce(t *testing.T) {
-	cfg := plugin.Config{Threads: 1, BlockSize: 7, AdditionalConfig: `{"b":1,"a":{}}`, CompilationConfig: `{"mode":3}`}
+	cfg := plugin.Config{Threads: 1, DType: plugin.Float32, BlockSize: 7, AdditionalConfig: `{"b":1,"a":{}}`, CompilationConfig: `{"mode":3}`}
 	changes, err := platform{}.Configure(&cfg, worker.ModelShape{})
 	require.NoError(t, err)
 	assert.Equal(t, []plugin.Change{
@@ -54,7 +54,7 @@ func TestUnknownOptionsAreReportedOnce(t *testing.T) {
 	changes, err = platform{}.Configure(&cfg, worker.ModelShape{})
 	require.NoError(t, err)
 	assert.Empty(t, changes)
-	assert.Equal(t, plugin.Config{Threads: 1, BlockSize: 7, AdditionalConfig: "{}", CompilationConfig: "{}"}, cfg)
+	assert.Equal(t, plugin.Config{Threads: 1, DType: plugin.Float32, BlockSize: 7, AdditionalConfig: "{}", CompilationConfig: "{}"}, cfg)
 }
 
 func TestBadSettingsAreRefusedByName(t *testing.T) {

@@ -86,10 +86,10 @@ func TestInt16SumsNeverOverflow(t *testing.T) {
 	}
 }
 
-// eachQuantized runs a test on a device of every set and quantization.
+// eachQuantized runs a test on a device of every set, and of every quantization that has int16s for activations.
 func eachQuantized(t *testing.T, run func(t *testing.T, d *dev)) {
 	for _, set := range kernel.Available() {
-		for quantization := range quantizations() {
+		for _, quantization := range []string{"", "int8", "int16"} {
 			t.Run(set.Name()+"/"+quantization, func(t *testing.T) { run(t, openAs(t, set, plugin.BFloat16, 2, quantization)) })
 		}
 	}

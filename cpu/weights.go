@@ -10,11 +10,6 @@ import (
 	"github.com/belay-engine/belay/plugin/device"
 )
 
-// quantizations returns what --quantization can name.
-func quantizations() map[string]kernel.Quantization {
-	return map[string]kernel.Quantization{int8Scheme: kernel.Int8, int16Scheme: kernel.Int16}
-}
-
 // linear is a [device.Linear]. Embed reads the same packed weights as Linear, so
 // a tied embedding is held once.
 type linear struct {
@@ -38,7 +33,7 @@ func (p *part) panels() int { return ceilDiv(p.cols, kernel.PanelCols) }
 func (d *dev) NewLinear(spec device.LinearSpec) (device.Linear, error) {
 	l := &linear{split: spec.Split}
 	for _, src := range spec.Parts {
-		p, err := d.pack(src, d.dtype, quantizations()[d.quantization])
+		p, err := d.pack(src, d.formatOf(src.Weight, spec.Head))
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", src.Name, err)
 		}
@@ -49,7 +44,7 @@ func (d *dev) NewLinear(spec device.LinearSpec) (device.Linear, error) {
 
 // TakesQuantized declines what float32 must keep exact, and what --quantization asks to round again.
 func (d *dev) TakesQuantized(spec device.LinearSpec) bool {
-	if _, rounds := quantizations()[d.quantization]; rounds || d.dtype == plugin.Float32 {
+	if d.quantization != "" && d.quantization != noScheme || d.dtype == plugin.Float32 {
 		return false
 	}
 	return !slices.ContainsFunc(spec.Parts, func(p device.LinearPart) bool {
@@ -65,9 +60,10 @@ func (d *dev) TakesQuantizedExperts(e device.Expert) bool {
 	return d.TakesQuantized(device.LinearSpec{Parts: []device.LinearPart{e.Gate, e.Up, e.Down}})
 }
 
-// pack copies src into panels. Floats become dtype, or the quantization if there is one.
-func (d *dev) pack(src device.LinearPart, dtype plugin.DType, q kernel.Quantization) (part, error) {
-	p := part{weight: kernel.Panels{DType: dtype, K: src.Weight.Cols, Quantization: q}, cols: src.Weight.Rows}
+// pack copies src into panels. Floats take the format of the empty panels given.
+func (d *dev) pack(src device.LinearPart, format kernel.Panels) (part, error) {
+	p := part{weight: format, cols: src.Weight.Rows}
+	p.weight.K = src.Weight.Cols
 	if src.Quantized != nil {
 		coding, ok := kernel.CodingOf(src.Quantized)
 		if !ok {
@@ -92,7 +88,7 @@ func (d *dev) pack(src device.LinearPart, dtype plugin.DType, q kernel.Quantizat
 			return part{}, err
 		}
 	case p.weight.Quantized():
-		d.pool.Run(quantizeJob{packJob{p.weight, src.Weight}, d.kernels, make([][]byte, threads)}, p.panels())
+		d.pool.Run(quantizeJob{packJob{p.weight, src.Weight}, d.matmul.multiplier, make([][]byte, threads)}, p.panels())
 	default:
 		d.pool.Run(packJob{p.weight, src.Weight}, p.panels())
 	}
@@ -129,7 +125,7 @@ func (j packJob) Do(_, panel int) {
 // quantizeJob packs each panel in the checkpoint's own type, and quantizes that.
 type quantizeJob struct {
 	packJob
-	kernels kernel.Set
+	*multiplier
 	// staging holds a panel for each worker. Its padding stays zero.
 	staging [][]byte
 }
@@ -142,6 +138,7 @@ func (j quantizeJob) Do(worker, panel int) {
 	}
 	packed.Data, padded.Data = j.staging[worker], j.staging[worker]
 	packed.Pack(j.rows(panel).Data)
+	j.dst.Scratch = &j.workers[worker].scratch
 	j.kernels.QuantizeWeights(j.dst.Slice(panel, panel+1), padded)
 }
 

@@ -45,14 +45,19 @@ func startReal(t testing.TB, cfg host.Config) (*host.Engine, realModel) {
 	return startRealModel(t, "smollm2", cfg)
 }
 
-// startRealModel starts an engine on one of realModels. Only an outage of the hub skips.
+// startRealModel starts an engine on one of realModels.
 func startRealModel(t testing.TB, name string, cfg host.Config) (*host.Engine, realModel) {
 	data, err := os.ReadFile("../testdata/" + name + ".json")
 	require.NoError(t, err)
 	var want realModel
 	require.NoError(t, json.Unmarshal(data, &want))
+	cfg.Model = want.Model
+	return startFromHub(t, cfg), want
+}
 
-	cfg.Model, cfg.Progress, cfg.Plugins.Dirs = want.Model, os.Stderr, []string{pluginDir(t)}
+// startFromHub skips the test only for an outage of the hub.
+func startFromHub(t testing.TB, cfg host.Config) *host.Engine {
+	cfg.Progress, cfg.Plugins.Dirs = os.Stderr, []string{pluginDir(t)}
 	engine, err := host.New(t.Context(), cfg)
 	if errors.Is(err, host.ErrHubUnavailable) {
 		fmt.Fprintf(os.Stderr, "\n*** SKIPPED %s: THE MODEL HUB IS UNAVAILABLE: %v\n\n", t.Name(), err)
@@ -60,7 +65,7 @@ func startRealModel(t testing.TB, name string, cfg host.Config) (*host.Engine, r
 	}
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, engine.Close()) })
-	return engine, want
+	return engine
 }
 
 func TestRealModelInFloat32EqualsTransformers(t *testing.T) {

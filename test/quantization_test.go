@@ -56,6 +56,14 @@ func TestInt16KeepsTheBoundOfUnquantizedWeights(t *testing.T) {
 	}
 }
 
+func TestTheDefaultHasAFifthOfBFloat16sErrorDespiteOutliers(t *testing.T) {
+	m := fixture.Load(t, "../outliers")
+	for _, quantization := range []string{"", "none"} {
+		d := wholeDeviation(t, host.Config{Device: "cpu", Quantization: quantization}, m)
+		assert.Less(t, d.mean(), m.BF16Mean/5, quantization)
+	}
+}
+
 func TestARefusalCountsQuantizedWeightsAtTheirOwnWidth(t *testing.T) {
 	refusal := func(dtype, quantization string) string {
 		cfg := host.Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu", DType: dtype, Quantization: quantization, MemoryUtilization: 1e-8}
@@ -65,12 +73,12 @@ func TestARefusalCountsQuantizedWeightsAtTheirOwnWidth(t *testing.T) {
 		assert.NotContains(t, err.Error(), "--dtype")
 		return regexp.MustCompile(`weights [\d.]+ \w+`).FindString(err.Error())
 	}
-	assert.Equal(t, refusal("bfloat16", ""), refusal("float32", "int16"))
-	assert.NotEqual(t, refusal("bfloat16", ""), refusal("float32", "int8"))
+	assert.Equal(t, refusal("bfloat16", "none"), refusal("float32", "int16"))
+	assert.NotEqual(t, refusal("bfloat16", "none"), refusal("float32", "int8"))
 }
 
 func TestQuantizedWeightsGiveTheBitsOfASoloRun(t *testing.T) {
-	for _, quantization := range []string{"int8", "int16"} {
+	for _, quantization := range []string{"none", "int4", "int8", "int16"} {
 		for _, name := range []string{"llama", "glm4-moe", "qwen2-moe-odd"} {
 			t.Run(name+"/"+quantization, func(t *testing.T) {
 				t.Parallel()

@@ -54,7 +54,7 @@ func (w *deviceWorker) weightBytes() (bytes int64) {
 			bytes, others = bytes+g.Bytes, others-g.Parameters
 		}
 	}
-	if s.cfg.Quantization != m.Scheme.Name {
+	if s.cfg.Quantization != m.Scheme.Name || m.Scheme.Name == "" && s.weightBits > 0 {
 		return bytes + others*int64(s.weightBits)/8
 	}
 	return bytes + m.QuantizedBytes + (others-m.QuantizedParameters)*int64(s.cfg.DType.Size())

@@ -99,7 +99,9 @@ func (p *platform[D]) resolve(cfg plugin.Config) (settings, error) {
 	if err != nil {
 		return settings{}, plugin.Refuse("%w", err)
 	}
-	if q, ok := p.Platform.(QuantizingPlatform); ok && s.cfg.Quantization != "" {
+	if q, ok := p.Platform.(SizingPlatform); ok {
+		s.weightBits = max(q.WeightBitsWith(s.cfg), 0)
+	} else if q, ok := p.Platform.(QuantizingPlatform); ok && s.cfg.Quantization != "" {
 		s.weightBits = max(q.WeightBits(s.cfg.Quantization), 0)
 	}
 	return s, nil

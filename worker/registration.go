@@ -88,6 +88,13 @@ type QuantizingPlatform interface {
 	WeightBits(scheme string) int
 }
 
+// SizingPlatform takes the place of [QuantizingPlatform] for a platform whose weights may
+// be smaller than their dtype even without a scheme.
+type SizingPlatform interface {
+	// WeightBitsWith is WeightBits for settings that Configure has decided.
+	WeightBitsWith(cfg plugin.Config) int
+}
+
 // PaddingPlatform is a [Platform] whose attention takes only some head sizes. The
 // worker pads a model's heads with zeros as it loads the weights, which changes no result.
 type PaddingPlatform interface {

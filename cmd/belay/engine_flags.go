@@ -26,7 +26,7 @@ type engineFlags struct {
 	Tokenizer         string `placeholder:"NAME" help:"Folder or hub name to take the tokenizer and chat template from (default: the model)."`
 	TokenizerRevision string `placeholder:"REF" help:"Branch, tag or commit of a hub tokenizer (default: as --revision)."`
 
-	Quantization         string `short:"q" placeholder:"SCHEME" help:"A scheme of the platform's, such as ascend, int8 or int16 (default: the checkpoint's)."`
+	Quantization         string `short:"q" placeholder:"SCHEME" help:"A scheme of the platform's, such as ascend, int4 or int8, or none for the checkpoint's own weights (default: the platform's choice)."`
 	TensorParallelSize   size   `placeholder:"N" help:"Devices that share the model, also as -tp (default: 1)."`
 	EnableExpertParallel bool   `negatable:"" help:"Give each of those devices whole experts, instead of a slice of every expert; also as -ep."`
 	SpeculativeConfig    string `placeholder:"JSON" help:"Speculative decoding, such as {\"method\":\"ngram\",\"num_speculative_tokens\":4}."`

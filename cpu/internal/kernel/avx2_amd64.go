@@ -12,6 +12,12 @@ func accelerated() []Set {
 		return nil
 	}
 	narrow := avx2{newTiled()}
+	narrow.coded = newCodedTiles()
+	narrow.int12 = tiles{
+		matmul: [...]matmulTile{matmulI12x1, matmulI12x2, matmulI12x3, matmulI12x4, matmulI12x5, matmulI12x6},
+		wide:   [...]wideTile{wideI12x1, wideI12x2, wideI12x3},
+		unpack: unpackI12,
+	}
 	if cpu.X86.HasAVX512F && cpu.X86.HasAVX512BW && cpu.X86.HasAVX512DQ && cpu.X86.HasAVX512VL && cpu.X86.HasAVX512VNNI {
 		return []Set{&avx512{narrow}, &narrow}
 	}
@@ -23,17 +29,22 @@ type avx2 struct{ tiled }
 
 func (*avx2) Name() string { return "avx2" }
 
+func (*avx2) Prefers() Quantization { return Int12 }
+
 func (*avx2) QuantizeWeights(dst, src Panels) {
-	quantize, toInt16 := quantizeF32ToI8, quantizeF32ToI16
+	type quantizers = [3]func(dst, src *byte)
+	byBits, search := quantizers{quantizeF32ToI8, quantizeF32ToI12, quantizeF32ToI16}, searchF32
 	switch src.DType {
 	case plugin.BFloat16:
-		quantize, toInt16 = quantizeBF16ToI8, quantizeBF16ToI16
+		byBits, search = quantizers{quantizeBF16ToI8, quantizeBF16ToI12, quantizeBF16ToI16}, searchBF16
 	case plugin.Float16:
-		quantize, toInt16 = quantizeF16ToI8, quantizeF16ToI16
+		byBits, search = quantizers{quantizeF16ToI8, quantizeF16ToI12, quantizeF16ToI16}, searchF16
 	}
-	if dst.Quantization == Int16 {
-		quantize = toInt16
+	if dst.coded() {
+		searchPanel(dst, src, search)
+		return
 	}
+	quantize := byBits[(dst.Quantization-Int8)/4]
 	dstSize, srcSize := dst.Quantization.groupBytes(), groupWeights*src.DType.Size()
 	for g := range src.K / GroupInputs {
 		quantize(first(dst.Data[g*dstSize:], dstSize), first(src.Data[g*srcSize:], srcSize))

@@ -38,6 +38,8 @@ func (generic) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
 
 func (generic) PanelsAtOnce(int) int { return 1 }
 
+func (generic) Prefers() Quantization { return Unquantized }
+
 func (generic) Scores(out, q Matrix, keys Pages) {
 	for i := range out.Rows {
 		clear(out.Row(i))

@@ -48,8 +48,13 @@ type Set interface {
 	// rows. It is fastest on ranges that start and end at multiples of it.
 	PanelsAtOnce(rows int) int
 
+	// Prefers returns the quantization that multiplies fastest, of those that are about as
+	// close as 16-bit floats.
+	Prefers() Quantization
+
 	// QuantizeWeights sets dst's first panel to the quantized form of src's, whose
-	// K is a multiple of GroupInputs.
+	// K is a multiple of GroupInputs. If dst is coded, it has fewer than 8 bits, groups
+	// of BlockInputs and no offsets.
 	QuantizeWeights(dst, src Panels)
 
 	// QuantizeRow sets the first [RowFormat.Len] words of out to x in that format, which

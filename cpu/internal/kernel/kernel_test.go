@@ -107,28 +107,39 @@ func TestQuantizersGiveTheBitsOfTheirTwins(t *testing.T) {
 	for _, set := range accelerated() {
 		for _, dtype := range []plugin.DType{plugin.BFloat16, plugin.Float16, plugin.Float32} {
 			src := Panels{DType: dtype, K: k, Data: device.NewArray(dtype, k, random(1, PanelCols*k)).Data}
-			for _, q := range []Quantization{Int8, Int16} {
+			for _, q := range []Quantization{Int8, Int12, Int16} {
 				want, got := make([]byte, 2*q.groupBytes()+1), make([]byte, 2*q.groupBytes()+1)
 				generic{}.QuantizeWeights(Panels{Quantization: q, Data: want}, src)
 				set.QuantizeWeights(Panels{Quantization: q, Data: got}, src)
-				assert.Equal(t, want, got, "%s, %s to %d bytes", set.Name(), dtype, q)
+				assert.Equal(t, want, got, "%s, %s to %d bits", set.Name(), dtype, q)
+			}
+			for bits := 2; bits <= 6; bits++ {
+				want := Panels{K: k, Coding: Coding{Bits: bits, Group: BlockInputs}, Scratch: &Scratch{Data: make([]byte, blockBytes)}}
+				got := want
+				want.Data, got.Data = make([]byte, want.PanelBytes()+1), make([]byte, want.PanelBytes()+1)
+				generic{}.QuantizeWeights(want, src)
+				set.QuantizeWeights(got, src)
+				assert.Equal(t, want.Data, got.Data, "%s, %s to %d bits", set.Name(), dtype, bits)
 			}
 		}
-		f := Panels{Quantization: Int8}.RowFormat()
-		for _, n := range []int{1, 63, 64, 65, 200} {
-			want, got := random(1, f.Len(n)+1), random(1, f.Len(n)+1)
-			generic{}.QuantizeRow(want, random(2, n), f)
-			set.QuantizeRow(got, random(2, n), f)
-			assert.Equal(t, arena.View[uint32](want), arena.View[uint32](got), "%s, %d", set.Name(), n)
+		for _, c := range []Coding{{}, {4, 32, false}, {5, 16, false}, {6, 32, false}, {8, 16, false}, {8, 32, false}} {
+			f := Panels{Quantization: Int8, Coding: c}.RowFormat()
+			for _, n := range []int{1, 63, 64, 65, 200} {
+				want, got := random(1, f.Len(n)+1), random(1, f.Len(n)+1)
+				generic{}.QuantizeRow(want, random(2, n), f)
+				set.QuantizeRow(got, random(2, n), f)
+				assert.Equal(t, arena.View[uint32](want), arena.View[uint32](got), "%s, %d for %v", set.Name(), n, c)
+			}
 		}
 	}
 }
 
 func TestQuantizedTilesMatchTheirTwins(t *testing.T) {
 	const panels = 8
-	for _, q := range []Quantization{Int8, Int16} {
+	for _, q := range []Quantization{Int8, Int12, Int16} {
 		for _, k := range []int{5, 64, 130} {
 			w := Panels{K: k, Quantization: q, Data: make([]byte, panels*groups(k)*q.groupBytes())}
+			w.Scratch = &Scratch{Data: make([]byte, w.ScratchBytes())}
 			padded := groups(k) * GroupInputs * panels
 			generic{}.QuantizeWeights(w, Panels{DType: plugin.Float32, K: padded, Data: arena.View[byte](random(1, padded*PanelCols))})
 			for rows := 1; rows <= 9; rows++ {
@@ -136,7 +147,7 @@ func TestQuantizedTilesMatchTheirTwins(t *testing.T) {
 				for i := range rows {
 					generic{}.QuantizeRow(x.Row(i), random(uint64(i), k), w.RowFormat())
 				}
-				requireTwins(t, fmt.Sprintf("%d×%d of %d bytes", rows, k, q), 1e-5, func(s Set) []float32 {
+				requireTwins(t, fmt.Sprintf("%d×%d of %d bits", rows, k, q), 1e-5, func(s Set) []float32 {
 					out := randomMatrix(2, rows, panels*PanelCols)
 					s.MatMul(out, x, w, random(4, out.Cols), 0, 1)
 					s.MatMul(out, x, w, random(4, out.Cols), 1, 3)
@@ -144,6 +155,31 @@ func TestQuantizedTilesMatchTheirTwins(t *testing.T) {
 					return out.Data
 				})
 			}
+		}
+	}
+}
+
+func TestCodedTilesMatchTheirTwins(t *testing.T) {
+	const panels, k = 8, 128
+	for _, c := range []Coding{{2, 16, true}, {3, 16, false}, {4, 32, false}, {4, 64, true}, {5, 32, true}, {6, 16, false}, {6, 32, true}, {8, 32, false}, {8, 16, true}} {
+		w := Panels{K: k, Coding: c}
+		w.Data, w.Scratch = arena.View[byte](random(1, panels*w.PanelBytes()/4)), &Scratch{Data: make([]byte, w.ScratchBytes())}
+		for i := range w.Data { // Any bytes are codes, and these bits keep a float16 below 2⁻⁷.
+			if w.Data[i] ^= byte(i * i >> 3); i%2 == 1 && i%c.sectionBytes() < c.headerBytes() {
+				w.Data[i] &= 0x9f
+			}
+		}
+		for _, rows := range []int{1, 2, 3, 4, 5, 6, 7} {
+			x := randomMatrix(0, rows, w.RowFormat().Len(k))
+			for i := range rows {
+				generic{}.QuantizeRow(x.Row(i), random(uint64(i), k), w.RowFormat())
+			}
+			requireTwins(t, fmt.Sprintf("%d rows by %v", rows, c), 1e-5, func(s Set) []float32 {
+				out := randomMatrix(2, rows, panels*PanelCols)
+				s.MatMul(out, x, w, random(4, out.Cols), 0, 3)
+				s.MatMul(out, x, w, random(4, out.Cols), 3, panels)
+				return out.Data
+			})
 		}
 	}
 }

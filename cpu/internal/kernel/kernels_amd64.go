@@ -111,6 +111,33 @@ func matmulI8x5(out *float32, outStride int, x *float32, xStride int, w *byte, k
 func matmulI8x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
+func matmulI12x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
+func wideI12x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
+
+//go:noescape
+func matmulI12x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
+func wideI12x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
+
+//go:noescape
+func matmulI12x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
+func wideI12x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
+
+//go:noescape
+func matmulI12x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
+func matmulI12x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
+func matmulI12x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+
+//go:noescape
 func matmulI16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 
 //go:noescape
@@ -213,7 +240,13 @@ func valuesF32x6(out *float32, outStride int, x *float32, xStride int, base *byt
 func quantizeBF16ToI8(dst *byte, src *byte)
 
 //go:noescape
+func quantizeBF16ToI12(dst *byte, src *byte)
+
+//go:noescape
 func quantizeBF16ToI16(dst *byte, src *byte)
+
+//go:noescape
+func searchBF16(scales *byte, steps *byte, src *byte, half float32)
 
 //go:noescape
 func deltaBF16(out *float32, recalled *float32, dst *byte, src *byte, query *float32, key *float32, next *float32, value *float32, n int, decay float32, beta float32)
@@ -222,7 +255,13 @@ func deltaBF16(out *float32, recalled *float32, dst *byte, src *byte, query *flo
 func quantizeF16ToI8(dst *byte, src *byte)
 
 //go:noescape
+func quantizeF16ToI12(dst *byte, src *byte)
+
+//go:noescape
 func quantizeF16ToI16(dst *byte, src *byte)
+
+//go:noescape
+func searchF16(scales *byte, steps *byte, src *byte, half float32)
 
 //go:noescape
 func deltaF16(out *float32, recalled *float32, dst *byte, src *byte, query *float32, key *float32, next *float32, value *float32, n int, decay float32, beta float32)
@@ -231,13 +270,22 @@ func deltaF16(out *float32, recalled *float32, dst *byte, src *byte, query *floa
 func quantizeF32ToI8(dst *byte, src *byte)
 
 //go:noescape
+func quantizeF32ToI12(dst *byte, src *byte)
+
+//go:noescape
 func quantizeF32ToI16(dst *byte, src *byte)
+
+//go:noescape
+func searchF32(scales *byte, steps *byte, src *byte, half float32)
 
 //go:noescape
 func deltaF32(out *float32, recalled *float32, dst *byte, src *byte, query *float32, key *float32, next *float32, value *float32, n int, decay float32, beta float32)
 
 //go:noescape
 func quantizeRow(out *float32, x *float32, n int)
+
+//go:noescape
+func unpackI12(dst *byte, src *byte, n int)
 
 //go:noescape
 func matmulBytesx1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)

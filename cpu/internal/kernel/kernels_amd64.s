@@ -5881,6 +5881,2999 @@ turn:
 	VZEROUPPER
 	RET
 
+// func matmulI12x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·matmulI12x1(SB), NOSPLIT, $96-80
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	MOVQ    bias+48(FP), AX
+	TESTQ   AX, AX
+	JZ      started
+	VMOVUPS (AX), Y0
+	VMOVUPS 32(AX), Y1
+
+started:
+	MOVQ    x+16(FP), AX
+	MOVQ    w+32(FP), CX
+	MOVQ    ahead+56(FP), DX
+	MOVQ    gap+64(FP), BX
+	MOVQ    pace+72(FP), SI
+	ADDQ    CX, DX
+	LEAQ    32(SP), DI
+	ANDQ    $-32, DI
+	VMOVUPS Y0, (DI)
+	VMOVUPS Y1, 32(DI)
+	MOVQ    k+40(FP), R8
+
+group:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   $0x00000004, R9
+
+turn:
+	PREFETCHT0   (DX)
+	VMOVUPS      (CX), Y2
+	VPSRAW       $0x04, Y2, Y2
+	VMOVUPS      32(CX), Y3
+	VPSRAW       $0x04, Y3, Y3
+	VBROADCASTSS (AX), Y4
+	VPMADDWD     Y2, Y4, Y2
+	VPMADDWD     Y3, Y4, Y4
+	VPADDD       Y2, Y0, Y0
+	VPADDD       Y4, Y1, Y1
+	PREFETCHT0   (DX)(BX*1)
+	ADDQ         SI, DX
+	VMOVUPS      64(CX), Y2
+	VPSRAW       $0x04, Y2, Y2
+	VMOVUPS      96(CX), Y3
+	VPSRAW       $0x04, Y3, Y3
+	VBROADCASTSS 4(AX), Y4
+	VPMADDWD     Y2, Y4, Y2
+	VPMADDWD     Y3, Y4, Y4
+	VPADDD       Y2, Y0, Y0
+	VPADDD       Y4, Y1, Y1
+	PREFETCHT0   (DX)
+	VMOVUPS      128(CX), Y2
+	VPSRAW       $0x04, Y2, Y2
+	VMOVUPS      160(CX), Y3
+	VPSRAW       $0x04, Y3, Y3
+	VBROADCASTSS 8(AX), Y4
+	VPMADDWD     Y2, Y4, Y2
+	VPMADDWD     Y3, Y4, Y4
+	VPADDD       Y2, Y0, Y0
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      (CX), Y2
+	VPSLLW       $0x0c, Y2, Y2
+	VPSRAW       $0x04, Y2, Y2
+	VMOVUPS      64(CX), Y3
+	VPAND        low_nibble<>+0(SB), Y3, Y3
+	VPSLLW       $0x04, Y3, Y3
+	VPOR         Y3, Y2, Y2
+	VMOVUPS      128(CX), Y3
+	VPAND        low_nibble<>+0(SB), Y3, Y3
+	VPOR         Y3, Y2, Y2
+	VMOVUPS      32(CX), Y3
+	VPSLLW       $0x0c, Y3, Y3
+	VPSRAW       $0x04, Y3, Y3
+	VMOVUPS      96(CX), Y4
+	VPAND        low_nibble<>+0(SB), Y4, Y4
+	VPSLLW       $0x04, Y4, Y4
+	VPOR         Y4, Y3, Y3
+	VMOVUPS      160(CX), Y4
+	VPAND        low_nibble<>+0(SB), Y4, Y4
+	VPOR         Y4, Y3, Y3
+	VBROADCASTSS 12(AX), Y4
+	VPMADDWD     Y2, Y4, Y2
+	VPMADDWD     Y3, Y4, Y4
+	VPADDD       Y2, Y0, Y0
+	VPADDD       Y4, Y1, Y1
+	PREFETCHT0   (DX)(BX*1)
+	ADDQ         SI, DX
+	VMOVUPS      192(CX), Y2
+	VPSRAW       $0x04, Y2, Y2
+	VMOVUPS      224(CX), Y3
+	VPSRAW       $0x04, Y3, Y3
+	VBROADCASTSS 16(AX), Y4
+	VPMADDWD     Y2, Y4, Y2
+	VPMADDWD     Y3, Y4, Y4
+	VPADDD       Y2, Y0, Y0
+	VPADDD       Y4, Y1, Y1
+	PREFETCHT0   (DX)
+	VMOVUPS      256(CX), Y2
+	VPSRAW       $0x04, Y2, Y2
+	VMOVUPS      288(CX), Y3
+	VPSRAW       $0x04, Y3, Y3
+	VBROADCASTSS 20(AX), Y4
+	VPMADDWD     Y2, Y4, Y2
+	VPMADDWD     Y3, Y4, Y4
+	VPADDD       Y2, Y0, Y0
+	VPADDD       Y4, Y1, Y1
+	PREFETCHT0   (DX)(BX*1)
+	ADDQ         SI, DX
+	VMOVUPS      320(CX), Y2
+	VPSRAW       $0x04, Y2, Y2
+	VMOVUPS      352(CX), Y3
+	VPSRAW       $0x04, Y3, Y3
+	VBROADCASTSS 24(AX), Y4
+	VPMADDWD     Y2, Y4, Y2
+	VPMADDWD     Y3, Y4, Y4
+	VPADDD       Y2, Y0, Y0
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      192(CX), Y2
+	VPSLLW       $0x0c, Y2, Y2
+	VPSRAW       $0x04, Y2, Y2
+	VMOVUPS      256(CX), Y3
+	VPAND        low_nibble<>+0(SB), Y3, Y3
+	VPSLLW       $0x04, Y3, Y3
+	VPOR         Y3, Y2, Y2
+	VMOVUPS      320(CX), Y3
+	VPAND        low_nibble<>+0(SB), Y3, Y3
+	VPOR         Y3, Y2, Y2
+	VMOVUPS      224(CX), Y3
+	VPSLLW       $0x0c, Y3, Y3
+	VPSRAW       $0x04, Y3, Y3
+	VMOVUPS      288(CX), Y4
+	VPAND        low_nibble<>+0(SB), Y4, Y4
+	VPSLLW       $0x04, Y4, Y4
+	VPOR         Y4, Y3, Y3
+	VMOVUPS      352(CX), Y4
+	VPAND        low_nibble<>+0(SB), Y4, Y4
+	VPOR         Y4, Y3, Y3
+	VBROADCASTSS 28(AX), Y4
+	VPMADDWD     Y2, Y4, Y2
+	VPMADDWD     Y3, Y4, Y4
+	VPADDD       Y2, Y0, Y0
+	VPADDD       Y4, Y1, Y1
+	ADDQ         $0x00000020, AX
+	ADDQ         $0x00000180, CX
+	DECQ         R9
+	JNZ          turn
+	VMOVDQU      (CX), Y3
+	VPSLLD       $0x10, Y3, Y2
+	VPAND        high_half<>+0(SB), Y3, Y3
+	VBROADCASTSS (AX), Y4
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  (DI), Y4, Y0
+	VMOVUPS      Y0, (DI)
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y3, Y1, Y1
+	VFMADD213PS  32(DI), Y4, Y1
+	VMOVUPS      Y1, 32(DI)
+	ADDQ         $0x20, CX
+	ADDQ         $0x00000004, AX
+	MOVQ         SI, R9
+	SHRQ         $0x02, R9
+	ADDQ         R9, DX
+	SUBQ         $0x40, R8
+	JG           group
+	MOVQ         out+0(FP), AX
+	VMOVUPS      Y0, (AX)
+	VMOVUPS      Y1, 32(AX)
+	VZEROUPPER
+	RET
+
+DATA low_nibble<>+0(SB)/8, $0x000f000f000f000f
+DATA low_nibble<>+8(SB)/8, $0x000f000f000f000f
+DATA low_nibble<>+16(SB)/8, $0x000f000f000f000f
+DATA low_nibble<>+24(SB)/8, $0x000f000f000f000f
+GLOBL low_nibble<>(SB), RODATA|NOPTR, $32
+
+// func wideI12x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·wideI12x1(SB), NOSPLIT, $224-72
+	MOVQ    w+32(FP), AX
+	MOVQ    gap+56(FP), CX
+	MOVQ    size+64(FP), DX
+	IMULQ   CX, DX
+	IMUL3Q  $0x00000040, CX, CX
+	MOVQ    AX, BX
+	ADDQ    DX, BX
+	MOVQ    BX, SI
+	ADDQ    DX, SI
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    bias+48(FP), DX
+	TESTQ   DX, DX
+	JZ      started
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	ADDQ    CX, DX
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	ADDQ    CX, DX
+	VMOVUPS (DX), Y4
+	VMOVUPS 32(DX), Y5
+
+started:
+	MOVQ    x+16(FP), DX
+	LEAQ    32(SP), DI
+	ANDQ    $-32, DI
+	VMOVUPS Y0, (DI)
+	VMOVUPS Y1, 32(DI)
+	VMOVUPS Y2, 64(DI)
+	VMOVUPS Y3, 96(DI)
+	VMOVUPS Y4, 128(DI)
+	VMOVUPS Y5, 160(DI)
+	MOVQ    k+40(FP), R8
+
+group:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   $0x00000008, R9
+
+turn:
+	PREFETCHT0   512(AX)
+	PREFETCHT0   576(AX)
+	PREFETCHT0   640(AX)
+	VMOVUPS      (AX), Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      32(AX), Y7
+	VPSRAW       $0x04, Y7, Y7
+	VBROADCASTSS (DX), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y0, Y0
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      64(AX), Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      96(AX), Y7
+	VPSRAW       $0x04, Y7, Y7
+	VBROADCASTSS 4(DX), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y0, Y0
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      128(AX), Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      160(AX), Y7
+	VPSRAW       $0x04, Y7, Y7
+	VBROADCASTSS 8(DX), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y0, Y0
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      (AX), Y6
+	VPSLLW       $0x0c, Y6, Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      64(AX), Y7
+	VPAND        low_nibble<>+0(SB), Y7, Y7
+	VPSLLW       $0x04, Y7, Y7
+	VPOR         Y7, Y6, Y6
+	VMOVUPS      128(AX), Y7
+	VPAND        low_nibble<>+0(SB), Y7, Y7
+	VPOR         Y7, Y6, Y6
+	VMOVUPS      32(AX), Y7
+	VPSLLW       $0x0c, Y7, Y7
+	VPSRAW       $0x04, Y7, Y7
+	VMOVUPS      96(AX), Y8
+	VPAND        low_nibble<>+0(SB), Y8, Y8
+	VPSLLW       $0x04, Y8, Y8
+	VPOR         Y8, Y7, Y7
+	VMOVUPS      160(AX), Y8
+	VPAND        low_nibble<>+0(SB), Y8, Y8
+	VPOR         Y8, Y7, Y7
+	VBROADCASTSS 12(DX), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y0, Y0
+	VPADDD       Y8, Y1, Y1
+	ADDQ         $0x000000c0, AX
+	PREFETCHT0   512(BX)
+	PREFETCHT0   576(BX)
+	PREFETCHT0   640(BX)
+	VMOVUPS      (BX), Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      32(BX), Y7
+	VPSRAW       $0x04, Y7, Y7
+	VBROADCASTSS (DX), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y2, Y2
+	VPADDD       Y8, Y3, Y3
+	VMOVUPS      64(BX), Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      96(BX), Y7
+	VPSRAW       $0x04, Y7, Y7
+	VBROADCASTSS 4(DX), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y2, Y2
+	VPADDD       Y8, Y3, Y3
+	VMOVUPS      128(BX), Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      160(BX), Y7
+	VPSRAW       $0x04, Y7, Y7
+	VBROADCASTSS 8(DX), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y2, Y2
+	VPADDD       Y8, Y3, Y3
+	VMOVUPS      (BX), Y6
+	VPSLLW       $0x0c, Y6, Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      64(BX), Y7
+	VPAND        low_nibble<>+0(SB), Y7, Y7
+	VPSLLW       $0x04, Y7, Y7
+	VPOR         Y7, Y6, Y6
+	VMOVUPS      128(BX), Y7
+	VPAND        low_nibble<>+0(SB), Y7, Y7
+	VPOR         Y7, Y6, Y6
+	VMOVUPS      32(BX), Y7
+	VPSLLW       $0x0c, Y7, Y7
+	VPSRAW       $0x04, Y7, Y7
+	VMOVUPS      96(BX), Y8
+	VPAND        low_nibble<>+0(SB), Y8, Y8
+	VPSLLW       $0x04, Y8, Y8
+	VPOR         Y8, Y7, Y7
+	VMOVUPS      160(BX), Y8
+	VPAND        low_nibble<>+0(SB), Y8, Y8
+	VPOR         Y8, Y7, Y7
+	VBROADCASTSS 12(DX), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y2, Y2
+	VPADDD       Y8, Y3, Y3
+	ADDQ         $0x000000c0, BX
+	PREFETCHT0   512(SI)
+	PREFETCHT0   576(SI)
+	PREFETCHT0   640(SI)
+	VMOVUPS      (SI), Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      32(SI), Y7
+	VPSRAW       $0x04, Y7, Y7
+	VBROADCASTSS (DX), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y4, Y4
+	VPADDD       Y8, Y5, Y5
+	VMOVUPS      64(SI), Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      96(SI), Y7
+	VPSRAW       $0x04, Y7, Y7
+	VBROADCASTSS 4(DX), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y4, Y4
+	VPADDD       Y8, Y5, Y5
+	VMOVUPS      128(SI), Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      160(SI), Y7
+	VPSRAW       $0x04, Y7, Y7
+	VBROADCASTSS 8(DX), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y4, Y4
+	VPADDD       Y8, Y5, Y5
+	VMOVUPS      (SI), Y6
+	VPSLLW       $0x0c, Y6, Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      64(SI), Y7
+	VPAND        low_nibble<>+0(SB), Y7, Y7
+	VPSLLW       $0x04, Y7, Y7
+	VPOR         Y7, Y6, Y6
+	VMOVUPS      128(SI), Y7
+	VPAND        low_nibble<>+0(SB), Y7, Y7
+	VPOR         Y7, Y6, Y6
+	VMOVUPS      32(SI), Y7
+	VPSLLW       $0x0c, Y7, Y7
+	VPSRAW       $0x04, Y7, Y7
+	VMOVUPS      96(SI), Y8
+	VPAND        low_nibble<>+0(SB), Y8, Y8
+	VPSLLW       $0x04, Y8, Y8
+	VPOR         Y8, Y7, Y7
+	VMOVUPS      160(SI), Y8
+	VPAND        low_nibble<>+0(SB), Y8, Y8
+	VPOR         Y8, Y7, Y7
+	VBROADCASTSS 12(DX), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y4, Y4
+	VPADDD       Y8, Y5, Y5
+	ADDQ         $0x000000c0, SI
+	ADDQ         $0x00000010, DX
+	DECQ         R9
+	JNZ          turn
+	VMOVDQU      (AX), Y7
+	VPSLLD       $0x10, Y7, Y6
+	VPAND        high_half<>+0(SB), Y7, Y7
+	VBROADCASTSS (DX), Y8
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y6, Y0, Y0
+	VFMADD213PS  (DI), Y8, Y0
+	VMOVUPS      Y0, (DI)
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y7, Y1, Y1
+	VFMADD213PS  32(DI), Y8, Y1
+	VMOVUPS      Y1, 32(DI)
+	ADDQ         $0x20, AX
+	VMOVDQU      (BX), Y7
+	VPSLLD       $0x10, Y7, Y6
+	VPAND        high_half<>+0(SB), Y7, Y7
+	VBROADCASTSS (DX), Y8
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y6, Y2, Y2
+	VFMADD213PS  64(DI), Y8, Y2
+	VMOVUPS      Y2, 64(DI)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y7, Y3, Y3
+	VFMADD213PS  96(DI), Y8, Y3
+	VMOVUPS      Y3, 96(DI)
+	ADDQ         $0x20, BX
+	VMOVDQU      (SI), Y7
+	VPSLLD       $0x10, Y7, Y6
+	VPAND        high_half<>+0(SB), Y7, Y7
+	VBROADCASTSS (DX), Y8
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y6, Y4, Y4
+	VFMADD213PS  128(DI), Y8, Y4
+	VMOVUPS      Y4, 128(DI)
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y7, Y5, Y5
+	VFMADD213PS  160(DI), Y8, Y5
+	VMOVUPS      Y5, 160(DI)
+	ADDQ         $0x20, SI
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x40, R8
+	JG           group
+	MOVQ         out+0(FP), AX
+	VMOVUPS      Y0, (AX)
+	VMOVUPS      Y1, 32(AX)
+	ADDQ         CX, AX
+	VMOVUPS      Y2, (AX)
+	VMOVUPS      Y3, 32(AX)
+	ADDQ         CX, AX
+	VMOVUPS      Y4, (AX)
+	VMOVUPS      Y5, 32(AX)
+	ADDQ         CX, AX
+	VZEROUPPER
+	RET
+
+// func matmulI12x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·matmulI12x2(SB), NOSPLIT, $160-80
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    bias+48(FP), AX
+	TESTQ   AX, AX
+	JZ      started
+	VMOVUPS (AX), Y0
+	VMOVUPS 32(AX), Y1
+	VMOVUPS (AX), Y2
+	VMOVUPS 32(AX), Y3
+
+started:
+	MOVQ    x+16(FP), AX
+	MOVQ    xStride+24(FP), CX
+	SHLQ    $0x02, CX
+	MOVQ    w+32(FP), DX
+	MOVQ    ahead+56(FP), BX
+	MOVQ    gap+64(FP), SI
+	MOVQ    pace+72(FP), DI
+	ADDQ    DX, BX
+	LEAQ    32(SP), R8
+	ANDQ    $-32, R8
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, 64(R8)
+	VMOVUPS Y3, 96(R8)
+	MOVQ    k+40(FP), R9
+
+group:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   $0x00000004, R10
+
+turn:
+	PREFETCHT0   (BX)
+	VMOVUPS      (DX), Y4
+	VPSRAW       $0x04, Y4, Y4
+	VMOVUPS      32(DX), Y5
+	VPSRAW       $0x04, Y5, Y5
+	VBROADCASTSS (AX), Y6
+	VPMADDWD     Y4, Y6, Y7
+	VPMADDWD     Y5, Y6, Y6
+	VPADDD       Y7, Y0, Y0
+	VPADDD       Y6, Y1, Y1
+	VBROADCASTSS (AX)(CX*1), Y6
+	VPMADDWD     Y4, Y6, Y4
+	VPMADDWD     Y5, Y6, Y6
+	VPADDD       Y4, Y2, Y2
+	VPADDD       Y6, Y3, Y3
+	PREFETCHT0   (BX)(SI*1)
+	ADDQ         DI, BX
+	VMOVUPS      64(DX), Y4
+	VPSRAW       $0x04, Y4, Y4
+	VMOVUPS      96(DX), Y5
+	VPSRAW       $0x04, Y5, Y5
+	VBROADCASTSS 4(AX), Y6
+	VPMADDWD     Y4, Y6, Y7
+	VPMADDWD     Y5, Y6, Y6
+	VPADDD       Y7, Y0, Y0
+	VPADDD       Y6, Y1, Y1
+	VBROADCASTSS 4(AX)(CX*1), Y6
+	VPMADDWD     Y4, Y6, Y4
+	VPMADDWD     Y5, Y6, Y6
+	VPADDD       Y4, Y2, Y2
+	VPADDD       Y6, Y3, Y3
+	PREFETCHT0   (BX)
+	VMOVUPS      128(DX), Y4
+	VPSRAW       $0x04, Y4, Y4
+	VMOVUPS      160(DX), Y5
+	VPSRAW       $0x04, Y5, Y5
+	VBROADCASTSS 8(AX), Y6
+	VPMADDWD     Y4, Y6, Y7
+	VPMADDWD     Y5, Y6, Y6
+	VPADDD       Y7, Y0, Y0
+	VPADDD       Y6, Y1, Y1
+	VBROADCASTSS 8(AX)(CX*1), Y6
+	VPMADDWD     Y4, Y6, Y4
+	VPMADDWD     Y5, Y6, Y6
+	VPADDD       Y4, Y2, Y2
+	VPADDD       Y6, Y3, Y3
+	VMOVUPS      (DX), Y4
+	VPSLLW       $0x0c, Y4, Y4
+	VPSRAW       $0x04, Y4, Y4
+	VMOVUPS      64(DX), Y5
+	VPAND        low_nibble<>+0(SB), Y5, Y5
+	VPSLLW       $0x04, Y5, Y5
+	VPOR         Y5, Y4, Y4
+	VMOVUPS      128(DX), Y5
+	VPAND        low_nibble<>+0(SB), Y5, Y5
+	VPOR         Y5, Y4, Y4
+	VMOVUPS      32(DX), Y5
+	VPSLLW       $0x0c, Y5, Y5
+	VPSRAW       $0x04, Y5, Y5
+	VMOVUPS      96(DX), Y6
+	VPAND        low_nibble<>+0(SB), Y6, Y6
+	VPSLLW       $0x04, Y6, Y6
+	VPOR         Y6, Y5, Y5
+	VMOVUPS      160(DX), Y6
+	VPAND        low_nibble<>+0(SB), Y6, Y6
+	VPOR         Y6, Y5, Y5
+	VBROADCASTSS 12(AX), Y6
+	VPMADDWD     Y4, Y6, Y7
+	VPMADDWD     Y5, Y6, Y6
+	VPADDD       Y7, Y0, Y0
+	VPADDD       Y6, Y1, Y1
+	VBROADCASTSS 12(AX)(CX*1), Y6
+	VPMADDWD     Y4, Y6, Y4
+	VPMADDWD     Y5, Y6, Y6
+	VPADDD       Y4, Y2, Y2
+	VPADDD       Y6, Y3, Y3
+	PREFETCHT0   (BX)(SI*1)
+	ADDQ         DI, BX
+	VMOVUPS      192(DX), Y4
+	VPSRAW       $0x04, Y4, Y4
+	VMOVUPS      224(DX), Y5
+	VPSRAW       $0x04, Y5, Y5
+	VBROADCASTSS 16(AX), Y6
+	VPMADDWD     Y4, Y6, Y7
+	VPMADDWD     Y5, Y6, Y6
+	VPADDD       Y7, Y0, Y0
+	VPADDD       Y6, Y1, Y1
+	VBROADCASTSS 16(AX)(CX*1), Y6
+	VPMADDWD     Y4, Y6, Y4
+	VPMADDWD     Y5, Y6, Y6
+	VPADDD       Y4, Y2, Y2
+	VPADDD       Y6, Y3, Y3
+	PREFETCHT0   (BX)
+	VMOVUPS      256(DX), Y4
+	VPSRAW       $0x04, Y4, Y4
+	VMOVUPS      288(DX), Y5
+	VPSRAW       $0x04, Y5, Y5
+	VBROADCASTSS 20(AX), Y6
+	VPMADDWD     Y4, Y6, Y7
+	VPMADDWD     Y5, Y6, Y6
+	VPADDD       Y7, Y0, Y0
+	VPADDD       Y6, Y1, Y1
+	VBROADCASTSS 20(AX)(CX*1), Y6
+	VPMADDWD     Y4, Y6, Y4
+	VPMADDWD     Y5, Y6, Y6
+	VPADDD       Y4, Y2, Y2
+	VPADDD       Y6, Y3, Y3
+	PREFETCHT0   (BX)(SI*1)
+	ADDQ         DI, BX
+	VMOVUPS      320(DX), Y4
+	VPSRAW       $0x04, Y4, Y4
+	VMOVUPS      352(DX), Y5
+	VPSRAW       $0x04, Y5, Y5
+	VBROADCASTSS 24(AX), Y6
+	VPMADDWD     Y4, Y6, Y7
+	VPMADDWD     Y5, Y6, Y6
+	VPADDD       Y7, Y0, Y0
+	VPADDD       Y6, Y1, Y1
+	VBROADCASTSS 24(AX)(CX*1), Y6
+	VPMADDWD     Y4, Y6, Y4
+	VPMADDWD     Y5, Y6, Y6
+	VPADDD       Y4, Y2, Y2
+	VPADDD       Y6, Y3, Y3
+	VMOVUPS      192(DX), Y4
+	VPSLLW       $0x0c, Y4, Y4
+	VPSRAW       $0x04, Y4, Y4
+	VMOVUPS      256(DX), Y5
+	VPAND        low_nibble<>+0(SB), Y5, Y5
+	VPSLLW       $0x04, Y5, Y5
+	VPOR         Y5, Y4, Y4
+	VMOVUPS      320(DX), Y5
+	VPAND        low_nibble<>+0(SB), Y5, Y5
+	VPOR         Y5, Y4, Y4
+	VMOVUPS      224(DX), Y5
+	VPSLLW       $0x0c, Y5, Y5
+	VPSRAW       $0x04, Y5, Y5
+	VMOVUPS      288(DX), Y6
+	VPAND        low_nibble<>+0(SB), Y6, Y6
+	VPSLLW       $0x04, Y6, Y6
+	VPOR         Y6, Y5, Y5
+	VMOVUPS      352(DX), Y6
+	VPAND        low_nibble<>+0(SB), Y6, Y6
+	VPOR         Y6, Y5, Y5
+	VBROADCASTSS 28(AX), Y6
+	VPMADDWD     Y4, Y6, Y7
+	VPMADDWD     Y5, Y6, Y6
+	VPADDD       Y7, Y0, Y0
+	VPADDD       Y6, Y1, Y1
+	VBROADCASTSS 28(AX)(CX*1), Y6
+	VPMADDWD     Y4, Y6, Y4
+	VPMADDWD     Y5, Y6, Y6
+	VPADDD       Y4, Y2, Y2
+	VPADDD       Y6, Y3, Y3
+	ADDQ         $0x00000020, AX
+	ADDQ         $0x00000180, DX
+	DECQ         R10
+	JNZ          turn
+	VMOVDQU      (DX), Y5
+	VPSLLD       $0x10, Y5, Y4
+	VPAND        high_half<>+0(SB), Y5, Y5
+	VBROADCASTSS (AX), Y6
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y4, Y0, Y0
+	VFMADD213PS  (R8), Y6, Y0
+	VMOVUPS      Y0, (R8)
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y5, Y1, Y1
+	VFMADD213PS  32(R8), Y6, Y1
+	VMOVUPS      Y1, 32(R8)
+	VBROADCASTSS (AX)(CX*1), Y6
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y4, Y2, Y2
+	VFMADD213PS  64(R8), Y6, Y2
+	VMOVUPS      Y2, 64(R8)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y5, Y3, Y3
+	VFMADD213PS  96(R8), Y6, Y3
+	VMOVUPS      Y3, 96(R8)
+	ADDQ         $0x20, DX
+	ADDQ         $0x00000004, AX
+	MOVQ         DI, R10
+	SHRQ         $0x02, R10
+	ADDQ         R10, BX
+	SUBQ         $0x40, R9
+	JG           group
+	MOVQ         out+0(FP), AX
+	MOVQ         outStride+8(FP), CX
+	SHLQ         $0x02, CX
+	VMOVUPS      Y0, (AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, (AX)(CX*1)
+	VMOVUPS      Y3, 32(AX)(CX*1)
+	VZEROUPPER
+	RET
+
+// func wideI12x2(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·wideI12x2(SB), NOSPLIT, $416-72
+	MOVQ    w+32(FP), AX
+	MOVQ    gap+56(FP), CX
+	MOVQ    size+64(FP), DX
+	IMULQ   CX, DX
+	IMUL3Q  $0x00000040, CX, CX
+	MOVQ    AX, BX
+	ADDQ    DX, BX
+	MOVQ    BX, SI
+	ADDQ    DX, SI
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	MOVQ    bias+48(FP), DX
+	TESTQ   DX, DX
+	JZ      started
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	ADDQ    CX, DX
+	VMOVUPS (DX), Y4
+	VMOVUPS 32(DX), Y5
+	VMOVUPS (DX), Y6
+	VMOVUPS 32(DX), Y7
+	ADDQ    CX, DX
+	VMOVUPS (DX), Y8
+	VMOVUPS 32(DX), Y9
+	VMOVUPS (DX), Y10
+	VMOVUPS 32(DX), Y11
+
+started:
+	MOVQ    x+16(FP), DX
+	MOVQ    xStride+24(FP), DI
+	SHLQ    $0x02, DI
+	LEAQ    32(SP), R8
+	ANDQ    $-32, R8
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, 64(R8)
+	VMOVUPS Y3, 96(R8)
+	VMOVUPS Y4, 128(R8)
+	VMOVUPS Y5, 160(R8)
+	VMOVUPS Y6, 192(R8)
+	VMOVUPS Y7, 224(R8)
+	VMOVUPS Y8, 256(R8)
+	VMOVUPS Y9, 288(R8)
+	VMOVUPS Y10, 320(R8)
+	VMOVUPS Y11, 352(R8)
+	MOVQ    k+40(FP), R9
+
+group:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	VXORPS Y8, Y8, Y8
+	VXORPS Y9, Y9, Y9
+	VXORPS Y10, Y10, Y10
+	VXORPS Y11, Y11, Y11
+	MOVQ   $0x00000008, R10
+
+turn:
+	PREFETCHT0   512(AX)
+	PREFETCHT0   576(AX)
+	PREFETCHT0   640(AX)
+	VMOVUPS      (AX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      32(AX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS (DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y0, Y0
+	VPADDD       Y14, Y1, Y1
+	VBROADCASTSS (DX)(DI*1), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y2, Y2
+	VPADDD       Y14, Y3, Y3
+	VMOVUPS      64(AX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      96(AX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS 4(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y0, Y0
+	VPADDD       Y14, Y1, Y1
+	VBROADCASTSS 4(DX)(DI*1), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y2, Y2
+	VPADDD       Y14, Y3, Y3
+	VMOVUPS      128(AX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      160(AX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS 8(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y0, Y0
+	VPADDD       Y14, Y1, Y1
+	VBROADCASTSS 8(DX)(DI*1), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y2, Y2
+	VPADDD       Y14, Y3, Y3
+	VMOVUPS      (AX), Y12
+	VPSLLW       $0x0c, Y12, Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      64(AX), Y13
+	VPAND        low_nibble<>+0(SB), Y13, Y13
+	VPSLLW       $0x04, Y13, Y13
+	VPOR         Y13, Y12, Y12
+	VMOVUPS      128(AX), Y13
+	VPAND        low_nibble<>+0(SB), Y13, Y13
+	VPOR         Y13, Y12, Y12
+	VMOVUPS      32(AX), Y13
+	VPSLLW       $0x0c, Y13, Y13
+	VPSRAW       $0x04, Y13, Y13
+	VMOVUPS      96(AX), Y14
+	VPAND        low_nibble<>+0(SB), Y14, Y14
+	VPSLLW       $0x04, Y14, Y14
+	VPOR         Y14, Y13, Y13
+	VMOVUPS      160(AX), Y14
+	VPAND        low_nibble<>+0(SB), Y14, Y14
+	VPOR         Y14, Y13, Y13
+	VBROADCASTSS 12(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y0, Y0
+	VPADDD       Y14, Y1, Y1
+	VBROADCASTSS 12(DX)(DI*1), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y2, Y2
+	VPADDD       Y14, Y3, Y3
+	ADDQ         $0x000000c0, AX
+	PREFETCHT0   512(BX)
+	PREFETCHT0   576(BX)
+	PREFETCHT0   640(BX)
+	VMOVUPS      (BX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      32(BX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS (DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y4, Y4
+	VPADDD       Y14, Y5, Y5
+	VBROADCASTSS (DX)(DI*1), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y6, Y6
+	VPADDD       Y14, Y7, Y7
+	VMOVUPS      64(BX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      96(BX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS 4(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y4, Y4
+	VPADDD       Y14, Y5, Y5
+	VBROADCASTSS 4(DX)(DI*1), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y6, Y6
+	VPADDD       Y14, Y7, Y7
+	VMOVUPS      128(BX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      160(BX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS 8(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y4, Y4
+	VPADDD       Y14, Y5, Y5
+	VBROADCASTSS 8(DX)(DI*1), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y6, Y6
+	VPADDD       Y14, Y7, Y7
+	VMOVUPS      (BX), Y12
+	VPSLLW       $0x0c, Y12, Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      64(BX), Y13
+	VPAND        low_nibble<>+0(SB), Y13, Y13
+	VPSLLW       $0x04, Y13, Y13
+	VPOR         Y13, Y12, Y12
+	VMOVUPS      128(BX), Y13
+	VPAND        low_nibble<>+0(SB), Y13, Y13
+	VPOR         Y13, Y12, Y12
+	VMOVUPS      32(BX), Y13
+	VPSLLW       $0x0c, Y13, Y13
+	VPSRAW       $0x04, Y13, Y13
+	VMOVUPS      96(BX), Y14
+	VPAND        low_nibble<>+0(SB), Y14, Y14
+	VPSLLW       $0x04, Y14, Y14
+	VPOR         Y14, Y13, Y13
+	VMOVUPS      160(BX), Y14
+	VPAND        low_nibble<>+0(SB), Y14, Y14
+	VPOR         Y14, Y13, Y13
+	VBROADCASTSS 12(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y4, Y4
+	VPADDD       Y14, Y5, Y5
+	VBROADCASTSS 12(DX)(DI*1), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y6, Y6
+	VPADDD       Y14, Y7, Y7
+	ADDQ         $0x000000c0, BX
+	PREFETCHT0   512(SI)
+	PREFETCHT0   576(SI)
+	PREFETCHT0   640(SI)
+	VMOVUPS      (SI), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      32(SI), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS (DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y8, Y8
+	VPADDD       Y14, Y9, Y9
+	VBROADCASTSS (DX)(DI*1), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y14, Y11, Y11
+	VMOVUPS      64(SI), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      96(SI), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS 4(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y8, Y8
+	VPADDD       Y14, Y9, Y9
+	VBROADCASTSS 4(DX)(DI*1), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y14, Y11, Y11
+	VMOVUPS      128(SI), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      160(SI), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS 8(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y8, Y8
+	VPADDD       Y14, Y9, Y9
+	VBROADCASTSS 8(DX)(DI*1), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y14, Y11, Y11
+	VMOVUPS      (SI), Y12
+	VPSLLW       $0x0c, Y12, Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      64(SI), Y13
+	VPAND        low_nibble<>+0(SB), Y13, Y13
+	VPSLLW       $0x04, Y13, Y13
+	VPOR         Y13, Y12, Y12
+	VMOVUPS      128(SI), Y13
+	VPAND        low_nibble<>+0(SB), Y13, Y13
+	VPOR         Y13, Y12, Y12
+	VMOVUPS      32(SI), Y13
+	VPSLLW       $0x0c, Y13, Y13
+	VPSRAW       $0x04, Y13, Y13
+	VMOVUPS      96(SI), Y14
+	VPAND        low_nibble<>+0(SB), Y14, Y14
+	VPSLLW       $0x04, Y14, Y14
+	VPOR         Y14, Y13, Y13
+	VMOVUPS      160(SI), Y14
+	VPAND        low_nibble<>+0(SB), Y14, Y14
+	VPOR         Y14, Y13, Y13
+	VBROADCASTSS 12(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y8, Y8
+	VPADDD       Y14, Y9, Y9
+	VBROADCASTSS 12(DX)(DI*1), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y14, Y11, Y11
+	ADDQ         $0x000000c0, SI
+	ADDQ         $0x00000010, DX
+	DECQ         R10
+	JNZ          turn
+	VMOVDQU      (AX), Y13
+	VPSLLD       $0x10, Y13, Y12
+	VPAND        high_half<>+0(SB), Y13, Y13
+	VBROADCASTSS (DX), Y14
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y12, Y0, Y0
+	VFMADD213PS  (R8), Y14, Y0
+	VMOVUPS      Y0, (R8)
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y13, Y1, Y1
+	VFMADD213PS  32(R8), Y14, Y1
+	VMOVUPS      Y1, 32(R8)
+	VBROADCASTSS (DX)(DI*1), Y14
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y12, Y2, Y2
+	VFMADD213PS  64(R8), Y14, Y2
+	VMOVUPS      Y2, 64(R8)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y13, Y3, Y3
+	VFMADD213PS  96(R8), Y14, Y3
+	VMOVUPS      Y3, 96(R8)
+	ADDQ         $0x20, AX
+	VMOVDQU      (BX), Y13
+	VPSLLD       $0x10, Y13, Y12
+	VPAND        high_half<>+0(SB), Y13, Y13
+	VBROADCASTSS (DX), Y14
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y12, Y4, Y4
+	VFMADD213PS  128(R8), Y14, Y4
+	VMOVUPS      Y4, 128(R8)
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y13, Y5, Y5
+	VFMADD213PS  160(R8), Y14, Y5
+	VMOVUPS      Y5, 160(R8)
+	VBROADCASTSS (DX)(DI*1), Y14
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y12, Y6, Y6
+	VFMADD213PS  192(R8), Y14, Y6
+	VMOVUPS      Y6, 192(R8)
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       Y13, Y7, Y7
+	VFMADD213PS  224(R8), Y14, Y7
+	VMOVUPS      Y7, 224(R8)
+	ADDQ         $0x20, BX
+	VMOVDQU      (SI), Y13
+	VPSLLD       $0x10, Y13, Y12
+	VPAND        high_half<>+0(SB), Y13, Y13
+	VBROADCASTSS (DX), Y14
+	VCVTDQ2PS    Y8, Y8
+	VMULPS       Y12, Y8, Y8
+	VFMADD213PS  256(R8), Y14, Y8
+	VMOVUPS      Y8, 256(R8)
+	VCVTDQ2PS    Y9, Y9
+	VMULPS       Y13, Y9, Y9
+	VFMADD213PS  288(R8), Y14, Y9
+	VMOVUPS      Y9, 288(R8)
+	VBROADCASTSS (DX)(DI*1), Y14
+	VCVTDQ2PS    Y10, Y10
+	VMULPS       Y12, Y10, Y10
+	VFMADD213PS  320(R8), Y14, Y10
+	VMOVUPS      Y10, 320(R8)
+	VCVTDQ2PS    Y11, Y11
+	VMULPS       Y13, Y11, Y11
+	VFMADD213PS  352(R8), Y14, Y11
+	VMOVUPS      Y11, 352(R8)
+	ADDQ         $0x20, SI
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x40, R9
+	JG           group
+	MOVQ         out+0(FP), AX
+	MOVQ         outStride+8(FP), DX
+	SHLQ         $0x02, DX
+	VMOVUPS      Y0, (AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, (AX)(DX*1)
+	VMOVUPS      Y3, 32(AX)(DX*1)
+	ADDQ         CX, AX
+	VMOVUPS      Y4, (AX)
+	VMOVUPS      Y5, 32(AX)
+	VMOVUPS      Y6, (AX)(DX*1)
+	VMOVUPS      Y7, 32(AX)(DX*1)
+	ADDQ         CX, AX
+	VMOVUPS      Y8, (AX)
+	VMOVUPS      Y9, 32(AX)
+	VMOVUPS      Y10, (AX)(DX*1)
+	VMOVUPS      Y11, 32(AX)(DX*1)
+	ADDQ         CX, AX
+	VZEROUPPER
+	RET
+
+// func matmulI12x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·matmulI12x3(SB), NOSPLIT, $224-80
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    bias+48(FP), AX
+	TESTQ   AX, AX
+	JZ      started
+	VMOVUPS (AX), Y0
+	VMOVUPS 32(AX), Y1
+	VMOVUPS (AX), Y2
+	VMOVUPS 32(AX), Y3
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+
+started:
+	MOVQ    x+16(FP), AX
+	MOVQ    xStride+24(FP), CX
+	SHLQ    $0x02, CX
+	MOVQ    w+32(FP), DX
+	MOVQ    ahead+56(FP), BX
+	MOVQ    gap+64(FP), SI
+	MOVQ    pace+72(FP), DI
+	ADDQ    DX, BX
+	LEAQ    32(SP), R8
+	ANDQ    $-32, R8
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, 64(R8)
+	VMOVUPS Y3, 96(R8)
+	VMOVUPS Y4, 128(R8)
+	VMOVUPS Y5, 160(R8)
+	MOVQ    k+40(FP), R9
+
+group:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   $0x00000004, R10
+
+turn:
+	PREFETCHT0   (BX)
+	VMOVUPS      (DX), Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      32(DX), Y7
+	VPSRAW       $0x04, Y7, Y7
+	VBROADCASTSS (AX), Y8
+	VPMADDWD     Y6, Y8, Y9
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y9, Y0, Y0
+	VPADDD       Y8, Y1, Y1
+	VBROADCASTSS (AX)(CX*1), Y8
+	VPMADDWD     Y6, Y8, Y9
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y9, Y2, Y2
+	VPADDD       Y8, Y3, Y3
+	VBROADCASTSS (AX)(CX*2), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y4, Y4
+	VPADDD       Y8, Y5, Y5
+	PREFETCHT0   (BX)(SI*1)
+	ADDQ         DI, BX
+	VMOVUPS      64(DX), Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      96(DX), Y7
+	VPSRAW       $0x04, Y7, Y7
+	VBROADCASTSS 4(AX), Y8
+	VPMADDWD     Y6, Y8, Y9
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y9, Y0, Y0
+	VPADDD       Y8, Y1, Y1
+	VBROADCASTSS 4(AX)(CX*1), Y8
+	VPMADDWD     Y6, Y8, Y9
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y9, Y2, Y2
+	VPADDD       Y8, Y3, Y3
+	VBROADCASTSS 4(AX)(CX*2), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y4, Y4
+	VPADDD       Y8, Y5, Y5
+	PREFETCHT0   (BX)
+	VMOVUPS      128(DX), Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      160(DX), Y7
+	VPSRAW       $0x04, Y7, Y7
+	VBROADCASTSS 8(AX), Y8
+	VPMADDWD     Y6, Y8, Y9
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y9, Y0, Y0
+	VPADDD       Y8, Y1, Y1
+	VBROADCASTSS 8(AX)(CX*1), Y8
+	VPMADDWD     Y6, Y8, Y9
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y9, Y2, Y2
+	VPADDD       Y8, Y3, Y3
+	VBROADCASTSS 8(AX)(CX*2), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y4, Y4
+	VPADDD       Y8, Y5, Y5
+	VMOVUPS      (DX), Y6
+	VPSLLW       $0x0c, Y6, Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      64(DX), Y7
+	VPAND        low_nibble<>+0(SB), Y7, Y7
+	VPSLLW       $0x04, Y7, Y7
+	VPOR         Y7, Y6, Y6
+	VMOVUPS      128(DX), Y7
+	VPAND        low_nibble<>+0(SB), Y7, Y7
+	VPOR         Y7, Y6, Y6
+	VMOVUPS      32(DX), Y7
+	VPSLLW       $0x0c, Y7, Y7
+	VPSRAW       $0x04, Y7, Y7
+	VMOVUPS      96(DX), Y8
+	VPAND        low_nibble<>+0(SB), Y8, Y8
+	VPSLLW       $0x04, Y8, Y8
+	VPOR         Y8, Y7, Y7
+	VMOVUPS      160(DX), Y8
+	VPAND        low_nibble<>+0(SB), Y8, Y8
+	VPOR         Y8, Y7, Y7
+	VBROADCASTSS 12(AX), Y8
+	VPMADDWD     Y6, Y8, Y9
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y9, Y0, Y0
+	VPADDD       Y8, Y1, Y1
+	VBROADCASTSS 12(AX)(CX*1), Y8
+	VPMADDWD     Y6, Y8, Y9
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y9, Y2, Y2
+	VPADDD       Y8, Y3, Y3
+	VBROADCASTSS 12(AX)(CX*2), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y4, Y4
+	VPADDD       Y8, Y5, Y5
+	PREFETCHT0   (BX)(SI*1)
+	ADDQ         DI, BX
+	VMOVUPS      192(DX), Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      224(DX), Y7
+	VPSRAW       $0x04, Y7, Y7
+	VBROADCASTSS 16(AX), Y8
+	VPMADDWD     Y6, Y8, Y9
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y9, Y0, Y0
+	VPADDD       Y8, Y1, Y1
+	VBROADCASTSS 16(AX)(CX*1), Y8
+	VPMADDWD     Y6, Y8, Y9
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y9, Y2, Y2
+	VPADDD       Y8, Y3, Y3
+	VBROADCASTSS 16(AX)(CX*2), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y4, Y4
+	VPADDD       Y8, Y5, Y5
+	PREFETCHT0   (BX)
+	VMOVUPS      256(DX), Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      288(DX), Y7
+	VPSRAW       $0x04, Y7, Y7
+	VBROADCASTSS 20(AX), Y8
+	VPMADDWD     Y6, Y8, Y9
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y9, Y0, Y0
+	VPADDD       Y8, Y1, Y1
+	VBROADCASTSS 20(AX)(CX*1), Y8
+	VPMADDWD     Y6, Y8, Y9
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y9, Y2, Y2
+	VPADDD       Y8, Y3, Y3
+	VBROADCASTSS 20(AX)(CX*2), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y4, Y4
+	VPADDD       Y8, Y5, Y5
+	PREFETCHT0   (BX)(SI*1)
+	ADDQ         DI, BX
+	VMOVUPS      320(DX), Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      352(DX), Y7
+	VPSRAW       $0x04, Y7, Y7
+	VBROADCASTSS 24(AX), Y8
+	VPMADDWD     Y6, Y8, Y9
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y9, Y0, Y0
+	VPADDD       Y8, Y1, Y1
+	VBROADCASTSS 24(AX)(CX*1), Y8
+	VPMADDWD     Y6, Y8, Y9
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y9, Y2, Y2
+	VPADDD       Y8, Y3, Y3
+	VBROADCASTSS 24(AX)(CX*2), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y4, Y4
+	VPADDD       Y8, Y5, Y5
+	VMOVUPS      192(DX), Y6
+	VPSLLW       $0x0c, Y6, Y6
+	VPSRAW       $0x04, Y6, Y6
+	VMOVUPS      256(DX), Y7
+	VPAND        low_nibble<>+0(SB), Y7, Y7
+	VPSLLW       $0x04, Y7, Y7
+	VPOR         Y7, Y6, Y6
+	VMOVUPS      320(DX), Y7
+	VPAND        low_nibble<>+0(SB), Y7, Y7
+	VPOR         Y7, Y6, Y6
+	VMOVUPS      224(DX), Y7
+	VPSLLW       $0x0c, Y7, Y7
+	VPSRAW       $0x04, Y7, Y7
+	VMOVUPS      288(DX), Y8
+	VPAND        low_nibble<>+0(SB), Y8, Y8
+	VPSLLW       $0x04, Y8, Y8
+	VPOR         Y8, Y7, Y7
+	VMOVUPS      352(DX), Y8
+	VPAND        low_nibble<>+0(SB), Y8, Y8
+	VPOR         Y8, Y7, Y7
+	VBROADCASTSS 28(AX), Y8
+	VPMADDWD     Y6, Y8, Y9
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y9, Y0, Y0
+	VPADDD       Y8, Y1, Y1
+	VBROADCASTSS 28(AX)(CX*1), Y8
+	VPMADDWD     Y6, Y8, Y9
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y9, Y2, Y2
+	VPADDD       Y8, Y3, Y3
+	VBROADCASTSS 28(AX)(CX*2), Y8
+	VPMADDWD     Y6, Y8, Y6
+	VPMADDWD     Y7, Y8, Y8
+	VPADDD       Y6, Y4, Y4
+	VPADDD       Y8, Y5, Y5
+	ADDQ         $0x00000020, AX
+	ADDQ         $0x00000180, DX
+	DECQ         R10
+	JNZ          turn
+	VMOVDQU      (DX), Y7
+	VPSLLD       $0x10, Y7, Y6
+	VPAND        high_half<>+0(SB), Y7, Y7
+	VBROADCASTSS (AX), Y8
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y6, Y0, Y0
+	VFMADD213PS  (R8), Y8, Y0
+	VMOVUPS      Y0, (R8)
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y7, Y1, Y1
+	VFMADD213PS  32(R8), Y8, Y1
+	VMOVUPS      Y1, 32(R8)
+	VBROADCASTSS (AX)(CX*1), Y8
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y6, Y2, Y2
+	VFMADD213PS  64(R8), Y8, Y2
+	VMOVUPS      Y2, 64(R8)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y7, Y3, Y3
+	VFMADD213PS  96(R8), Y8, Y3
+	VMOVUPS      Y3, 96(R8)
+	VBROADCASTSS (AX)(CX*2), Y8
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y6, Y4, Y4
+	VFMADD213PS  128(R8), Y8, Y4
+	VMOVUPS      Y4, 128(R8)
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y7, Y5, Y5
+	VFMADD213PS  160(R8), Y8, Y5
+	VMOVUPS      Y5, 160(R8)
+	ADDQ         $0x20, DX
+	ADDQ         $0x00000004, AX
+	MOVQ         DI, R10
+	SHRQ         $0x02, R10
+	ADDQ         R10, BX
+	SUBQ         $0x40, R9
+	JG           group
+	MOVQ         out+0(FP), AX
+	MOVQ         outStride+8(FP), CX
+	SHLQ         $0x02, CX
+	VMOVUPS      Y0, (AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, (AX)(CX*1)
+	VMOVUPS      Y3, 32(AX)(CX*1)
+	VMOVUPS      Y4, (AX)(CX*2)
+	VMOVUPS      Y5, 32(AX)(CX*2)
+	VZEROUPPER
+	RET
+
+// func wideI12x3(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap int, size int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·wideI12x3(SB), NOSPLIT, $416-72
+	MOVQ    w+32(FP), AX
+	MOVQ    gap+56(FP), CX
+	MOVQ    size+64(FP), DX
+	IMULQ   CX, DX
+	IMUL3Q  $0x00000040, CX, CX
+	MOVQ    AX, BX
+	ADDQ    DX, BX
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	MOVQ    bias+48(FP), DX
+	TESTQ   DX, DX
+	JZ      started
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	VMOVUPS (DX), Y4
+	VMOVUPS 32(DX), Y5
+	ADDQ    CX, DX
+	VMOVUPS (DX), Y6
+	VMOVUPS 32(DX), Y7
+	VMOVUPS (DX), Y8
+	VMOVUPS 32(DX), Y9
+	VMOVUPS (DX), Y10
+	VMOVUPS 32(DX), Y11
+
+started:
+	MOVQ    x+16(FP), DX
+	MOVQ    xStride+24(FP), SI
+	SHLQ    $0x02, SI
+	LEAQ    32(SP), DI
+	ANDQ    $-32, DI
+	VMOVUPS Y0, (DI)
+	VMOVUPS Y1, 32(DI)
+	VMOVUPS Y2, 64(DI)
+	VMOVUPS Y3, 96(DI)
+	VMOVUPS Y4, 128(DI)
+	VMOVUPS Y5, 160(DI)
+	VMOVUPS Y6, 192(DI)
+	VMOVUPS Y7, 224(DI)
+	VMOVUPS Y8, 256(DI)
+	VMOVUPS Y9, 288(DI)
+	VMOVUPS Y10, 320(DI)
+	VMOVUPS Y11, 352(DI)
+	MOVQ    k+40(FP), R8
+
+group:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	VXORPS Y8, Y8, Y8
+	VXORPS Y9, Y9, Y9
+	VXORPS Y10, Y10, Y10
+	VXORPS Y11, Y11, Y11
+	MOVQ   $0x00000008, R9
+
+turn:
+	PREFETCHT0   512(AX)
+	PREFETCHT0   576(AX)
+	PREFETCHT0   640(AX)
+	VMOVUPS      (AX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      32(AX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS (DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y0, Y0
+	VPADDD       Y14, Y1, Y1
+	VBROADCASTSS (DX)(SI*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y2, Y2
+	VPADDD       Y14, Y3, Y3
+	VBROADCASTSS (DX)(SI*2), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y4, Y4
+	VPADDD       Y14, Y5, Y5
+	VMOVUPS      64(AX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      96(AX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS 4(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y0, Y0
+	VPADDD       Y14, Y1, Y1
+	VBROADCASTSS 4(DX)(SI*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y2, Y2
+	VPADDD       Y14, Y3, Y3
+	VBROADCASTSS 4(DX)(SI*2), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y4, Y4
+	VPADDD       Y14, Y5, Y5
+	VMOVUPS      128(AX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      160(AX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS 8(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y0, Y0
+	VPADDD       Y14, Y1, Y1
+	VBROADCASTSS 8(DX)(SI*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y2, Y2
+	VPADDD       Y14, Y3, Y3
+	VBROADCASTSS 8(DX)(SI*2), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y4, Y4
+	VPADDD       Y14, Y5, Y5
+	VMOVUPS      (AX), Y12
+	VPSLLW       $0x0c, Y12, Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      64(AX), Y13
+	VPAND        low_nibble<>+0(SB), Y13, Y13
+	VPSLLW       $0x04, Y13, Y13
+	VPOR         Y13, Y12, Y12
+	VMOVUPS      128(AX), Y13
+	VPAND        low_nibble<>+0(SB), Y13, Y13
+	VPOR         Y13, Y12, Y12
+	VMOVUPS      32(AX), Y13
+	VPSLLW       $0x0c, Y13, Y13
+	VPSRAW       $0x04, Y13, Y13
+	VMOVUPS      96(AX), Y14
+	VPAND        low_nibble<>+0(SB), Y14, Y14
+	VPSLLW       $0x04, Y14, Y14
+	VPOR         Y14, Y13, Y13
+	VMOVUPS      160(AX), Y14
+	VPAND        low_nibble<>+0(SB), Y14, Y14
+	VPOR         Y14, Y13, Y13
+	VBROADCASTSS 12(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y0, Y0
+	VPADDD       Y14, Y1, Y1
+	VBROADCASTSS 12(DX)(SI*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y2, Y2
+	VPADDD       Y14, Y3, Y3
+	VBROADCASTSS 12(DX)(SI*2), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y4, Y4
+	VPADDD       Y14, Y5, Y5
+	ADDQ         $0x000000c0, AX
+	PREFETCHT0   512(BX)
+	PREFETCHT0   576(BX)
+	PREFETCHT0   640(BX)
+	VMOVUPS      (BX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      32(BX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS (DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y6, Y6
+	VPADDD       Y14, Y7, Y7
+	VBROADCASTSS (DX)(SI*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y8, Y8
+	VPADDD       Y14, Y9, Y9
+	VBROADCASTSS (DX)(SI*2), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y14, Y11, Y11
+	VMOVUPS      64(BX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      96(BX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS 4(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y6, Y6
+	VPADDD       Y14, Y7, Y7
+	VBROADCASTSS 4(DX)(SI*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y8, Y8
+	VPADDD       Y14, Y9, Y9
+	VBROADCASTSS 4(DX)(SI*2), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y14, Y11, Y11
+	VMOVUPS      128(BX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      160(BX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS 8(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y6, Y6
+	VPADDD       Y14, Y7, Y7
+	VBROADCASTSS 8(DX)(SI*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y8, Y8
+	VPADDD       Y14, Y9, Y9
+	VBROADCASTSS 8(DX)(SI*2), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y14, Y11, Y11
+	VMOVUPS      (BX), Y12
+	VPSLLW       $0x0c, Y12, Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      64(BX), Y13
+	VPAND        low_nibble<>+0(SB), Y13, Y13
+	VPSLLW       $0x04, Y13, Y13
+	VPOR         Y13, Y12, Y12
+	VMOVUPS      128(BX), Y13
+	VPAND        low_nibble<>+0(SB), Y13, Y13
+	VPOR         Y13, Y12, Y12
+	VMOVUPS      32(BX), Y13
+	VPSLLW       $0x0c, Y13, Y13
+	VPSRAW       $0x04, Y13, Y13
+	VMOVUPS      96(BX), Y14
+	VPAND        low_nibble<>+0(SB), Y14, Y14
+	VPSLLW       $0x04, Y14, Y14
+	VPOR         Y14, Y13, Y13
+	VMOVUPS      160(BX), Y14
+	VPAND        low_nibble<>+0(SB), Y14, Y14
+	VPOR         Y14, Y13, Y13
+	VBROADCASTSS 12(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y6, Y6
+	VPADDD       Y14, Y7, Y7
+	VBROADCASTSS 12(DX)(SI*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y8, Y8
+	VPADDD       Y14, Y9, Y9
+	VBROADCASTSS 12(DX)(SI*2), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y14, Y11, Y11
+	ADDQ         $0x000000c0, BX
+	ADDQ         $0x00000010, DX
+	DECQ         R9
+	JNZ          turn
+	VMOVDQU      (AX), Y13
+	VPSLLD       $0x10, Y13, Y12
+	VPAND        high_half<>+0(SB), Y13, Y13
+	VBROADCASTSS (DX), Y14
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y12, Y0, Y0
+	VFMADD213PS  (DI), Y14, Y0
+	VMOVUPS      Y0, (DI)
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y13, Y1, Y1
+	VFMADD213PS  32(DI), Y14, Y1
+	VMOVUPS      Y1, 32(DI)
+	VBROADCASTSS (DX)(SI*1), Y14
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y12, Y2, Y2
+	VFMADD213PS  64(DI), Y14, Y2
+	VMOVUPS      Y2, 64(DI)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y13, Y3, Y3
+	VFMADD213PS  96(DI), Y14, Y3
+	VMOVUPS      Y3, 96(DI)
+	VBROADCASTSS (DX)(SI*2), Y14
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y12, Y4, Y4
+	VFMADD213PS  128(DI), Y14, Y4
+	VMOVUPS      Y4, 128(DI)
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y13, Y5, Y5
+	VFMADD213PS  160(DI), Y14, Y5
+	VMOVUPS      Y5, 160(DI)
+	ADDQ         $0x20, AX
+	VMOVDQU      (BX), Y13
+	VPSLLD       $0x10, Y13, Y12
+	VPAND        high_half<>+0(SB), Y13, Y13
+	VBROADCASTSS (DX), Y14
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y12, Y6, Y6
+	VFMADD213PS  192(DI), Y14, Y6
+	VMOVUPS      Y6, 192(DI)
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       Y13, Y7, Y7
+	VFMADD213PS  224(DI), Y14, Y7
+	VMOVUPS      Y7, 224(DI)
+	VBROADCASTSS (DX)(SI*1), Y14
+	VCVTDQ2PS    Y8, Y8
+	VMULPS       Y12, Y8, Y8
+	VFMADD213PS  256(DI), Y14, Y8
+	VMOVUPS      Y8, 256(DI)
+	VCVTDQ2PS    Y9, Y9
+	VMULPS       Y13, Y9, Y9
+	VFMADD213PS  288(DI), Y14, Y9
+	VMOVUPS      Y9, 288(DI)
+	VBROADCASTSS (DX)(SI*2), Y14
+	VCVTDQ2PS    Y10, Y10
+	VMULPS       Y12, Y10, Y10
+	VFMADD213PS  320(DI), Y14, Y10
+	VMOVUPS      Y10, 320(DI)
+	VCVTDQ2PS    Y11, Y11
+	VMULPS       Y13, Y11, Y11
+	VFMADD213PS  352(DI), Y14, Y11
+	VMOVUPS      Y11, 352(DI)
+	ADDQ         $0x20, BX
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x40, R8
+	JG           group
+	MOVQ         out+0(FP), AX
+	MOVQ         outStride+8(FP), DX
+	SHLQ         $0x02, DX
+	VMOVUPS      Y0, (AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, (AX)(DX*1)
+	VMOVUPS      Y3, 32(AX)(DX*1)
+	VMOVUPS      Y4, (AX)(DX*2)
+	VMOVUPS      Y5, 32(AX)(DX*2)
+	ADDQ         CX, AX
+	VMOVUPS      Y6, (AX)
+	VMOVUPS      Y7, 32(AX)
+	VMOVUPS      Y8, (AX)(DX*1)
+	VMOVUPS      Y9, 32(AX)(DX*1)
+	VMOVUPS      Y10, (AX)(DX*2)
+	VMOVUPS      Y11, 32(AX)(DX*2)
+	ADDQ         CX, AX
+	VZEROUPPER
+	RET
+
+// func matmulI12x4(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·matmulI12x4(SB), NOSPLIT, $288-80
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    bias+48(FP), AX
+	TESTQ   AX, AX
+	JZ      started
+	VMOVUPS (AX), Y0
+	VMOVUPS 32(AX), Y1
+	VMOVUPS (AX), Y2
+	VMOVUPS 32(AX), Y3
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS (AX), Y6
+	VMOVUPS 32(AX), Y7
+
+started:
+	MOVQ    x+16(FP), AX
+	MOVQ    xStride+24(FP), CX
+	SHLQ    $0x02, CX
+	LEAQ    (AX)(CX*2), DX
+	ADDQ    CX, DX
+	MOVQ    w+32(FP), BX
+	MOVQ    ahead+56(FP), SI
+	MOVQ    gap+64(FP), DI
+	MOVQ    pace+72(FP), R8
+	ADDQ    BX, SI
+	LEAQ    32(SP), R9
+	ANDQ    $-32, R9
+	VMOVUPS Y0, (R9)
+	VMOVUPS Y1, 32(R9)
+	VMOVUPS Y2, 64(R9)
+	VMOVUPS Y3, 96(R9)
+	VMOVUPS Y4, 128(R9)
+	VMOVUPS Y5, 160(R9)
+	VMOVUPS Y6, 192(R9)
+	VMOVUPS Y7, 224(R9)
+	MOVQ    k+40(FP), R10
+
+group:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	MOVQ   $0x00000004, R11
+
+turn:
+	PREFETCHT0   (SI)
+	VMOVUPS      (BX), Y8
+	VPSRAW       $0x04, Y8, Y8
+	VMOVUPS      32(BX), Y9
+	VPSRAW       $0x04, Y9, Y9
+	VBROADCASTSS (AX), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y0, Y0
+	VPADDD       Y10, Y1, Y1
+	VBROADCASTSS (AX)(CX*1), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y2, Y2
+	VPADDD       Y10, Y3, Y3
+	VBROADCASTSS (AX)(CX*2), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y4, Y4
+	VPADDD       Y10, Y5, Y5
+	VBROADCASTSS (DX), Y10
+	VPMADDWD     Y8, Y10, Y8
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y8, Y6, Y6
+	VPADDD       Y10, Y7, Y7
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
+	VMOVUPS      64(BX), Y8
+	VPSRAW       $0x04, Y8, Y8
+	VMOVUPS      96(BX), Y9
+	VPSRAW       $0x04, Y9, Y9
+	VBROADCASTSS 4(AX), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y0, Y0
+	VPADDD       Y10, Y1, Y1
+	VBROADCASTSS 4(AX)(CX*1), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y2, Y2
+	VPADDD       Y10, Y3, Y3
+	VBROADCASTSS 4(AX)(CX*2), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y4, Y4
+	VPADDD       Y10, Y5, Y5
+	VBROADCASTSS 4(DX), Y10
+	VPMADDWD     Y8, Y10, Y8
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y8, Y6, Y6
+	VPADDD       Y10, Y7, Y7
+	PREFETCHT0   (SI)
+	VMOVUPS      128(BX), Y8
+	VPSRAW       $0x04, Y8, Y8
+	VMOVUPS      160(BX), Y9
+	VPSRAW       $0x04, Y9, Y9
+	VBROADCASTSS 8(AX), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y0, Y0
+	VPADDD       Y10, Y1, Y1
+	VBROADCASTSS 8(AX)(CX*1), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y2, Y2
+	VPADDD       Y10, Y3, Y3
+	VBROADCASTSS 8(AX)(CX*2), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y4, Y4
+	VPADDD       Y10, Y5, Y5
+	VBROADCASTSS 8(DX), Y10
+	VPMADDWD     Y8, Y10, Y8
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y8, Y6, Y6
+	VPADDD       Y10, Y7, Y7
+	VMOVUPS      (BX), Y8
+	VPSLLW       $0x0c, Y8, Y8
+	VPSRAW       $0x04, Y8, Y8
+	VMOVUPS      64(BX), Y9
+	VPAND        low_nibble<>+0(SB), Y9, Y9
+	VPSLLW       $0x04, Y9, Y9
+	VPOR         Y9, Y8, Y8
+	VMOVUPS      128(BX), Y9
+	VPAND        low_nibble<>+0(SB), Y9, Y9
+	VPOR         Y9, Y8, Y8
+	VMOVUPS      32(BX), Y9
+	VPSLLW       $0x0c, Y9, Y9
+	VPSRAW       $0x04, Y9, Y9
+	VMOVUPS      96(BX), Y10
+	VPAND        low_nibble<>+0(SB), Y10, Y10
+	VPSLLW       $0x04, Y10, Y10
+	VPOR         Y10, Y9, Y9
+	VMOVUPS      160(BX), Y10
+	VPAND        low_nibble<>+0(SB), Y10, Y10
+	VPOR         Y10, Y9, Y9
+	VBROADCASTSS 12(AX), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y0, Y0
+	VPADDD       Y10, Y1, Y1
+	VBROADCASTSS 12(AX)(CX*1), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y2, Y2
+	VPADDD       Y10, Y3, Y3
+	VBROADCASTSS 12(AX)(CX*2), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y4, Y4
+	VPADDD       Y10, Y5, Y5
+	VBROADCASTSS 12(DX), Y10
+	VPMADDWD     Y8, Y10, Y8
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y8, Y6, Y6
+	VPADDD       Y10, Y7, Y7
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
+	VMOVUPS      192(BX), Y8
+	VPSRAW       $0x04, Y8, Y8
+	VMOVUPS      224(BX), Y9
+	VPSRAW       $0x04, Y9, Y9
+	VBROADCASTSS 16(AX), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y0, Y0
+	VPADDD       Y10, Y1, Y1
+	VBROADCASTSS 16(AX)(CX*1), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y2, Y2
+	VPADDD       Y10, Y3, Y3
+	VBROADCASTSS 16(AX)(CX*2), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y4, Y4
+	VPADDD       Y10, Y5, Y5
+	VBROADCASTSS 16(DX), Y10
+	VPMADDWD     Y8, Y10, Y8
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y8, Y6, Y6
+	VPADDD       Y10, Y7, Y7
+	PREFETCHT0   (SI)
+	VMOVUPS      256(BX), Y8
+	VPSRAW       $0x04, Y8, Y8
+	VMOVUPS      288(BX), Y9
+	VPSRAW       $0x04, Y9, Y9
+	VBROADCASTSS 20(AX), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y0, Y0
+	VPADDD       Y10, Y1, Y1
+	VBROADCASTSS 20(AX)(CX*1), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y2, Y2
+	VPADDD       Y10, Y3, Y3
+	VBROADCASTSS 20(AX)(CX*2), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y4, Y4
+	VPADDD       Y10, Y5, Y5
+	VBROADCASTSS 20(DX), Y10
+	VPMADDWD     Y8, Y10, Y8
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y8, Y6, Y6
+	VPADDD       Y10, Y7, Y7
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
+	VMOVUPS      320(BX), Y8
+	VPSRAW       $0x04, Y8, Y8
+	VMOVUPS      352(BX), Y9
+	VPSRAW       $0x04, Y9, Y9
+	VBROADCASTSS 24(AX), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y0, Y0
+	VPADDD       Y10, Y1, Y1
+	VBROADCASTSS 24(AX)(CX*1), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y2, Y2
+	VPADDD       Y10, Y3, Y3
+	VBROADCASTSS 24(AX)(CX*2), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y4, Y4
+	VPADDD       Y10, Y5, Y5
+	VBROADCASTSS 24(DX), Y10
+	VPMADDWD     Y8, Y10, Y8
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y8, Y6, Y6
+	VPADDD       Y10, Y7, Y7
+	VMOVUPS      192(BX), Y8
+	VPSLLW       $0x0c, Y8, Y8
+	VPSRAW       $0x04, Y8, Y8
+	VMOVUPS      256(BX), Y9
+	VPAND        low_nibble<>+0(SB), Y9, Y9
+	VPSLLW       $0x04, Y9, Y9
+	VPOR         Y9, Y8, Y8
+	VMOVUPS      320(BX), Y9
+	VPAND        low_nibble<>+0(SB), Y9, Y9
+	VPOR         Y9, Y8, Y8
+	VMOVUPS      224(BX), Y9
+	VPSLLW       $0x0c, Y9, Y9
+	VPSRAW       $0x04, Y9, Y9
+	VMOVUPS      288(BX), Y10
+	VPAND        low_nibble<>+0(SB), Y10, Y10
+	VPSLLW       $0x04, Y10, Y10
+	VPOR         Y10, Y9, Y9
+	VMOVUPS      352(BX), Y10
+	VPAND        low_nibble<>+0(SB), Y10, Y10
+	VPOR         Y10, Y9, Y9
+	VBROADCASTSS 28(AX), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y0, Y0
+	VPADDD       Y10, Y1, Y1
+	VBROADCASTSS 28(AX)(CX*1), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y2, Y2
+	VPADDD       Y10, Y3, Y3
+	VBROADCASTSS 28(AX)(CX*2), Y10
+	VPMADDWD     Y8, Y10, Y11
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y11, Y4, Y4
+	VPADDD       Y10, Y5, Y5
+	VBROADCASTSS 28(DX), Y10
+	VPMADDWD     Y8, Y10, Y8
+	VPMADDWD     Y9, Y10, Y10
+	VPADDD       Y8, Y6, Y6
+	VPADDD       Y10, Y7, Y7
+	ADDQ         $0x00000020, AX
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000180, BX
+	DECQ         R11
+	JNZ          turn
+	VMOVDQU      (BX), Y9
+	VPSLLD       $0x10, Y9, Y8
+	VPAND        high_half<>+0(SB), Y9, Y9
+	VBROADCASTSS (AX), Y10
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y8, Y0, Y0
+	VFMADD213PS  (R9), Y10, Y0
+	VMOVUPS      Y0, (R9)
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y9, Y1, Y1
+	VFMADD213PS  32(R9), Y10, Y1
+	VMOVUPS      Y1, 32(R9)
+	VBROADCASTSS (AX)(CX*1), Y10
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y8, Y2, Y2
+	VFMADD213PS  64(R9), Y10, Y2
+	VMOVUPS      Y2, 64(R9)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y9, Y3, Y3
+	VFMADD213PS  96(R9), Y10, Y3
+	VMOVUPS      Y3, 96(R9)
+	VBROADCASTSS (AX)(CX*2), Y10
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y8, Y4, Y4
+	VFMADD213PS  128(R9), Y10, Y4
+	VMOVUPS      Y4, 128(R9)
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y9, Y5, Y5
+	VFMADD213PS  160(R9), Y10, Y5
+	VMOVUPS      Y5, 160(R9)
+	VBROADCASTSS (DX), Y10
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y8, Y6, Y6
+	VFMADD213PS  192(R9), Y10, Y6
+	VMOVUPS      Y6, 192(R9)
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       Y9, Y7, Y7
+	VFMADD213PS  224(R9), Y10, Y7
+	VMOVUPS      Y7, 224(R9)
+	ADDQ         $0x20, BX
+	ADDQ         $0x00000004, AX
+	ADDQ         $0x00000004, DX
+	MOVQ         R8, R11
+	SHRQ         $0x02, R11
+	ADDQ         R11, SI
+	SUBQ         $0x40, R10
+	JG           group
+	MOVQ         out+0(FP), AX
+	MOVQ         outStride+8(FP), CX
+	SHLQ         $0x02, CX
+	LEAQ         (AX)(CX*2), DX
+	ADDQ         CX, DX
+	VMOVUPS      Y0, (AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, (AX)(CX*1)
+	VMOVUPS      Y3, 32(AX)(CX*1)
+	VMOVUPS      Y4, (AX)(CX*2)
+	VMOVUPS      Y5, 32(AX)(CX*2)
+	VMOVUPS      Y6, (DX)
+	VMOVUPS      Y7, 32(DX)
+	VZEROUPPER
+	RET
+
+// func matmulI12x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·matmulI12x5(SB), NOSPLIT, $352-80
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	MOVQ    bias+48(FP), AX
+	TESTQ   AX, AX
+	JZ      started
+	VMOVUPS (AX), Y0
+	VMOVUPS 32(AX), Y1
+	VMOVUPS (AX), Y2
+	VMOVUPS 32(AX), Y3
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS (AX), Y6
+	VMOVUPS 32(AX), Y7
+	VMOVUPS (AX), Y8
+	VMOVUPS 32(AX), Y9
+
+started:
+	MOVQ    x+16(FP), AX
+	MOVQ    xStride+24(FP), CX
+	SHLQ    $0x02, CX
+	LEAQ    (AX)(CX*2), DX
+	ADDQ    CX, DX
+	MOVQ    w+32(FP), BX
+	MOVQ    ahead+56(FP), SI
+	MOVQ    gap+64(FP), DI
+	MOVQ    pace+72(FP), R8
+	ADDQ    BX, SI
+	LEAQ    32(SP), R9
+	ANDQ    $-32, R9
+	VMOVUPS Y0, (R9)
+	VMOVUPS Y1, 32(R9)
+	VMOVUPS Y2, 64(R9)
+	VMOVUPS Y3, 96(R9)
+	VMOVUPS Y4, 128(R9)
+	VMOVUPS Y5, 160(R9)
+	VMOVUPS Y6, 192(R9)
+	VMOVUPS Y7, 224(R9)
+	VMOVUPS Y8, 256(R9)
+	VMOVUPS Y9, 288(R9)
+	MOVQ    k+40(FP), R10
+
+group:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	VXORPS Y8, Y8, Y8
+	VXORPS Y9, Y9, Y9
+	MOVQ   $0x00000004, R11
+
+turn:
+	PREFETCHT0   (SI)
+	VMOVUPS      (BX), Y10
+	VPSRAW       $0x04, Y10, Y10
+	VMOVUPS      32(BX), Y11
+	VPSRAW       $0x04, Y11, Y11
+	VBROADCASTSS (AX), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y0, Y0
+	VPADDD       Y12, Y1, Y1
+	VBROADCASTSS (AX)(CX*1), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y2, Y2
+	VPADDD       Y12, Y3, Y3
+	VBROADCASTSS (AX)(CX*2), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y4, Y4
+	VPADDD       Y12, Y5, Y5
+	VBROADCASTSS (DX), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y6, Y6
+	VPADDD       Y12, Y7, Y7
+	VBROADCASTSS (DX)(CX*1), Y12
+	VPMADDWD     Y10, Y12, Y10
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y12, Y9, Y9
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
+	VMOVUPS      64(BX), Y10
+	VPSRAW       $0x04, Y10, Y10
+	VMOVUPS      96(BX), Y11
+	VPSRAW       $0x04, Y11, Y11
+	VBROADCASTSS 4(AX), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y0, Y0
+	VPADDD       Y12, Y1, Y1
+	VBROADCASTSS 4(AX)(CX*1), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y2, Y2
+	VPADDD       Y12, Y3, Y3
+	VBROADCASTSS 4(AX)(CX*2), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y4, Y4
+	VPADDD       Y12, Y5, Y5
+	VBROADCASTSS 4(DX), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y6, Y6
+	VPADDD       Y12, Y7, Y7
+	VBROADCASTSS 4(DX)(CX*1), Y12
+	VPMADDWD     Y10, Y12, Y10
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y12, Y9, Y9
+	PREFETCHT0   (SI)
+	VMOVUPS      128(BX), Y10
+	VPSRAW       $0x04, Y10, Y10
+	VMOVUPS      160(BX), Y11
+	VPSRAW       $0x04, Y11, Y11
+	VBROADCASTSS 8(AX), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y0, Y0
+	VPADDD       Y12, Y1, Y1
+	VBROADCASTSS 8(AX)(CX*1), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y2, Y2
+	VPADDD       Y12, Y3, Y3
+	VBROADCASTSS 8(AX)(CX*2), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y4, Y4
+	VPADDD       Y12, Y5, Y5
+	VBROADCASTSS 8(DX), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y6, Y6
+	VPADDD       Y12, Y7, Y7
+	VBROADCASTSS 8(DX)(CX*1), Y12
+	VPMADDWD     Y10, Y12, Y10
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y12, Y9, Y9
+	VMOVUPS      (BX), Y10
+	VPSLLW       $0x0c, Y10, Y10
+	VPSRAW       $0x04, Y10, Y10
+	VMOVUPS      64(BX), Y11
+	VPAND        low_nibble<>+0(SB), Y11, Y11
+	VPSLLW       $0x04, Y11, Y11
+	VPOR         Y11, Y10, Y10
+	VMOVUPS      128(BX), Y11
+	VPAND        low_nibble<>+0(SB), Y11, Y11
+	VPOR         Y11, Y10, Y10
+	VMOVUPS      32(BX), Y11
+	VPSLLW       $0x0c, Y11, Y11
+	VPSRAW       $0x04, Y11, Y11
+	VMOVUPS      96(BX), Y12
+	VPAND        low_nibble<>+0(SB), Y12, Y12
+	VPSLLW       $0x04, Y12, Y12
+	VPOR         Y12, Y11, Y11
+	VMOVUPS      160(BX), Y12
+	VPAND        low_nibble<>+0(SB), Y12, Y12
+	VPOR         Y12, Y11, Y11
+	VBROADCASTSS 12(AX), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y0, Y0
+	VPADDD       Y12, Y1, Y1
+	VBROADCASTSS 12(AX)(CX*1), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y2, Y2
+	VPADDD       Y12, Y3, Y3
+	VBROADCASTSS 12(AX)(CX*2), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y4, Y4
+	VPADDD       Y12, Y5, Y5
+	VBROADCASTSS 12(DX), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y6, Y6
+	VPADDD       Y12, Y7, Y7
+	VBROADCASTSS 12(DX)(CX*1), Y12
+	VPMADDWD     Y10, Y12, Y10
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y12, Y9, Y9
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
+	VMOVUPS      192(BX), Y10
+	VPSRAW       $0x04, Y10, Y10
+	VMOVUPS      224(BX), Y11
+	VPSRAW       $0x04, Y11, Y11
+	VBROADCASTSS 16(AX), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y0, Y0
+	VPADDD       Y12, Y1, Y1
+	VBROADCASTSS 16(AX)(CX*1), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y2, Y2
+	VPADDD       Y12, Y3, Y3
+	VBROADCASTSS 16(AX)(CX*2), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y4, Y4
+	VPADDD       Y12, Y5, Y5
+	VBROADCASTSS 16(DX), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y6, Y6
+	VPADDD       Y12, Y7, Y7
+	VBROADCASTSS 16(DX)(CX*1), Y12
+	VPMADDWD     Y10, Y12, Y10
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y12, Y9, Y9
+	PREFETCHT0   (SI)
+	VMOVUPS      256(BX), Y10
+	VPSRAW       $0x04, Y10, Y10
+	VMOVUPS      288(BX), Y11
+	VPSRAW       $0x04, Y11, Y11
+	VBROADCASTSS 20(AX), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y0, Y0
+	VPADDD       Y12, Y1, Y1
+	VBROADCASTSS 20(AX)(CX*1), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y2, Y2
+	VPADDD       Y12, Y3, Y3
+	VBROADCASTSS 20(AX)(CX*2), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y4, Y4
+	VPADDD       Y12, Y5, Y5
+	VBROADCASTSS 20(DX), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y6, Y6
+	VPADDD       Y12, Y7, Y7
+	VBROADCASTSS 20(DX)(CX*1), Y12
+	VPMADDWD     Y10, Y12, Y10
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y12, Y9, Y9
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
+	VMOVUPS      320(BX), Y10
+	VPSRAW       $0x04, Y10, Y10
+	VMOVUPS      352(BX), Y11
+	VPSRAW       $0x04, Y11, Y11
+	VBROADCASTSS 24(AX), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y0, Y0
+	VPADDD       Y12, Y1, Y1
+	VBROADCASTSS 24(AX)(CX*1), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y2, Y2
+	VPADDD       Y12, Y3, Y3
+	VBROADCASTSS 24(AX)(CX*2), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y4, Y4
+	VPADDD       Y12, Y5, Y5
+	VBROADCASTSS 24(DX), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y6, Y6
+	VPADDD       Y12, Y7, Y7
+	VBROADCASTSS 24(DX)(CX*1), Y12
+	VPMADDWD     Y10, Y12, Y10
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y12, Y9, Y9
+	VMOVUPS      192(BX), Y10
+	VPSLLW       $0x0c, Y10, Y10
+	VPSRAW       $0x04, Y10, Y10
+	VMOVUPS      256(BX), Y11
+	VPAND        low_nibble<>+0(SB), Y11, Y11
+	VPSLLW       $0x04, Y11, Y11
+	VPOR         Y11, Y10, Y10
+	VMOVUPS      320(BX), Y11
+	VPAND        low_nibble<>+0(SB), Y11, Y11
+	VPOR         Y11, Y10, Y10
+	VMOVUPS      224(BX), Y11
+	VPSLLW       $0x0c, Y11, Y11
+	VPSRAW       $0x04, Y11, Y11
+	VMOVUPS      288(BX), Y12
+	VPAND        low_nibble<>+0(SB), Y12, Y12
+	VPSLLW       $0x04, Y12, Y12
+	VPOR         Y12, Y11, Y11
+	VMOVUPS      352(BX), Y12
+	VPAND        low_nibble<>+0(SB), Y12, Y12
+	VPOR         Y12, Y11, Y11
+	VBROADCASTSS 28(AX), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y0, Y0
+	VPADDD       Y12, Y1, Y1
+	VBROADCASTSS 28(AX)(CX*1), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y2, Y2
+	VPADDD       Y12, Y3, Y3
+	VBROADCASTSS 28(AX)(CX*2), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y4, Y4
+	VPADDD       Y12, Y5, Y5
+	VBROADCASTSS 28(DX), Y12
+	VPMADDWD     Y10, Y12, Y13
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y13, Y6, Y6
+	VPADDD       Y12, Y7, Y7
+	VBROADCASTSS 28(DX)(CX*1), Y12
+	VPMADDWD     Y10, Y12, Y10
+	VPMADDWD     Y11, Y12, Y12
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y12, Y9, Y9
+	ADDQ         $0x00000020, AX
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000180, BX
+	DECQ         R11
+	JNZ          turn
+	VMOVDQU      (BX), Y11
+	VPSLLD       $0x10, Y11, Y10
+	VPAND        high_half<>+0(SB), Y11, Y11
+	VBROADCASTSS (AX), Y12
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y10, Y0, Y0
+	VFMADD213PS  (R9), Y12, Y0
+	VMOVUPS      Y0, (R9)
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y11, Y1, Y1
+	VFMADD213PS  32(R9), Y12, Y1
+	VMOVUPS      Y1, 32(R9)
+	VBROADCASTSS (AX)(CX*1), Y12
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y10, Y2, Y2
+	VFMADD213PS  64(R9), Y12, Y2
+	VMOVUPS      Y2, 64(R9)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y11, Y3, Y3
+	VFMADD213PS  96(R9), Y12, Y3
+	VMOVUPS      Y3, 96(R9)
+	VBROADCASTSS (AX)(CX*2), Y12
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y10, Y4, Y4
+	VFMADD213PS  128(R9), Y12, Y4
+	VMOVUPS      Y4, 128(R9)
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y11, Y5, Y5
+	VFMADD213PS  160(R9), Y12, Y5
+	VMOVUPS      Y5, 160(R9)
+	VBROADCASTSS (DX), Y12
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y10, Y6, Y6
+	VFMADD213PS  192(R9), Y12, Y6
+	VMOVUPS      Y6, 192(R9)
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       Y11, Y7, Y7
+	VFMADD213PS  224(R9), Y12, Y7
+	VMOVUPS      Y7, 224(R9)
+	VBROADCASTSS (DX)(CX*1), Y12
+	VCVTDQ2PS    Y8, Y8
+	VMULPS       Y10, Y8, Y8
+	VFMADD213PS  256(R9), Y12, Y8
+	VMOVUPS      Y8, 256(R9)
+	VCVTDQ2PS    Y9, Y9
+	VMULPS       Y11, Y9, Y9
+	VFMADD213PS  288(R9), Y12, Y9
+	VMOVUPS      Y9, 288(R9)
+	ADDQ         $0x20, BX
+	ADDQ         $0x00000004, AX
+	ADDQ         $0x00000004, DX
+	MOVQ         R8, R11
+	SHRQ         $0x02, R11
+	ADDQ         R11, SI
+	SUBQ         $0x40, R10
+	JG           group
+	MOVQ         out+0(FP), AX
+	MOVQ         outStride+8(FP), CX
+	SHLQ         $0x02, CX
+	LEAQ         (AX)(CX*2), DX
+	ADDQ         CX, DX
+	VMOVUPS      Y0, (AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, (AX)(CX*1)
+	VMOVUPS      Y3, 32(AX)(CX*1)
+	VMOVUPS      Y4, (AX)(CX*2)
+	VMOVUPS      Y5, 32(AX)(CX*2)
+	VMOVUPS      Y6, (DX)
+	VMOVUPS      Y7, 32(DX)
+	VMOVUPS      Y8, (DX)(CX*1)
+	VMOVUPS      Y9, 32(DX)(CX*1)
+	VZEROUPPER
+	RET
+
+// func matmulI12x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·matmulI12x6(SB), NOSPLIT, $416-80
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	MOVQ    bias+48(FP), AX
+	TESTQ   AX, AX
+	JZ      started
+	VMOVUPS (AX), Y0
+	VMOVUPS 32(AX), Y1
+	VMOVUPS (AX), Y2
+	VMOVUPS 32(AX), Y3
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VMOVUPS (AX), Y6
+	VMOVUPS 32(AX), Y7
+	VMOVUPS (AX), Y8
+	VMOVUPS 32(AX), Y9
+	VMOVUPS (AX), Y10
+	VMOVUPS 32(AX), Y11
+
+started:
+	MOVQ    x+16(FP), AX
+	MOVQ    xStride+24(FP), CX
+	SHLQ    $0x02, CX
+	LEAQ    (AX)(CX*2), DX
+	ADDQ    CX, DX
+	MOVQ    w+32(FP), BX
+	MOVQ    ahead+56(FP), SI
+	MOVQ    gap+64(FP), DI
+	MOVQ    pace+72(FP), R8
+	ADDQ    BX, SI
+	LEAQ    32(SP), R9
+	ANDQ    $-32, R9
+	VMOVUPS Y0, (R9)
+	VMOVUPS Y1, 32(R9)
+	VMOVUPS Y2, 64(R9)
+	VMOVUPS Y3, 96(R9)
+	VMOVUPS Y4, 128(R9)
+	VMOVUPS Y5, 160(R9)
+	VMOVUPS Y6, 192(R9)
+	VMOVUPS Y7, 224(R9)
+	VMOVUPS Y8, 256(R9)
+	VMOVUPS Y9, 288(R9)
+	VMOVUPS Y10, 320(R9)
+	VMOVUPS Y11, 352(R9)
+	MOVQ    k+40(FP), R10
+
+group:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	VXORPS Y8, Y8, Y8
+	VXORPS Y9, Y9, Y9
+	VXORPS Y10, Y10, Y10
+	VXORPS Y11, Y11, Y11
+	MOVQ   $0x00000004, R11
+
+turn:
+	PREFETCHT0   (SI)
+	VMOVUPS      (BX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      32(BX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS (AX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y0, Y0
+	VPADDD       Y14, Y1, Y1
+	VBROADCASTSS (AX)(CX*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y2, Y2
+	VPADDD       Y14, Y3, Y3
+	VBROADCASTSS (AX)(CX*2), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y4, Y4
+	VPADDD       Y14, Y5, Y5
+	VBROADCASTSS (DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y6, Y6
+	VPADDD       Y14, Y7, Y7
+	VBROADCASTSS (DX)(CX*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y8, Y8
+	VPADDD       Y14, Y9, Y9
+	VBROADCASTSS (DX)(CX*2), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y14, Y11, Y11
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
+	VMOVUPS      64(BX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      96(BX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS 4(AX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y0, Y0
+	VPADDD       Y14, Y1, Y1
+	VBROADCASTSS 4(AX)(CX*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y2, Y2
+	VPADDD       Y14, Y3, Y3
+	VBROADCASTSS 4(AX)(CX*2), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y4, Y4
+	VPADDD       Y14, Y5, Y5
+	VBROADCASTSS 4(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y6, Y6
+	VPADDD       Y14, Y7, Y7
+	VBROADCASTSS 4(DX)(CX*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y8, Y8
+	VPADDD       Y14, Y9, Y9
+	VBROADCASTSS 4(DX)(CX*2), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y14, Y11, Y11
+	PREFETCHT0   (SI)
+	VMOVUPS      128(BX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      160(BX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS 8(AX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y0, Y0
+	VPADDD       Y14, Y1, Y1
+	VBROADCASTSS 8(AX)(CX*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y2, Y2
+	VPADDD       Y14, Y3, Y3
+	VBROADCASTSS 8(AX)(CX*2), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y4, Y4
+	VPADDD       Y14, Y5, Y5
+	VBROADCASTSS 8(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y6, Y6
+	VPADDD       Y14, Y7, Y7
+	VBROADCASTSS 8(DX)(CX*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y8, Y8
+	VPADDD       Y14, Y9, Y9
+	VBROADCASTSS 8(DX)(CX*2), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y14, Y11, Y11
+	VMOVUPS      (BX), Y12
+	VPSLLW       $0x0c, Y12, Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      64(BX), Y13
+	VPAND        low_nibble<>+0(SB), Y13, Y13
+	VPSLLW       $0x04, Y13, Y13
+	VPOR         Y13, Y12, Y12
+	VMOVUPS      128(BX), Y13
+	VPAND        low_nibble<>+0(SB), Y13, Y13
+	VPOR         Y13, Y12, Y12
+	VMOVUPS      32(BX), Y13
+	VPSLLW       $0x0c, Y13, Y13
+	VPSRAW       $0x04, Y13, Y13
+	VMOVUPS      96(BX), Y14
+	VPAND        low_nibble<>+0(SB), Y14, Y14
+	VPSLLW       $0x04, Y14, Y14
+	VPOR         Y14, Y13, Y13
+	VMOVUPS      160(BX), Y14
+	VPAND        low_nibble<>+0(SB), Y14, Y14
+	VPOR         Y14, Y13, Y13
+	VBROADCASTSS 12(AX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y0, Y0
+	VPADDD       Y14, Y1, Y1
+	VBROADCASTSS 12(AX)(CX*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y2, Y2
+	VPADDD       Y14, Y3, Y3
+	VBROADCASTSS 12(AX)(CX*2), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y4, Y4
+	VPADDD       Y14, Y5, Y5
+	VBROADCASTSS 12(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y6, Y6
+	VPADDD       Y14, Y7, Y7
+	VBROADCASTSS 12(DX)(CX*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y8, Y8
+	VPADDD       Y14, Y9, Y9
+	VBROADCASTSS 12(DX)(CX*2), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y14, Y11, Y11
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
+	VMOVUPS      192(BX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      224(BX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS 16(AX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y0, Y0
+	VPADDD       Y14, Y1, Y1
+	VBROADCASTSS 16(AX)(CX*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y2, Y2
+	VPADDD       Y14, Y3, Y3
+	VBROADCASTSS 16(AX)(CX*2), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y4, Y4
+	VPADDD       Y14, Y5, Y5
+	VBROADCASTSS 16(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y6, Y6
+	VPADDD       Y14, Y7, Y7
+	VBROADCASTSS 16(DX)(CX*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y8, Y8
+	VPADDD       Y14, Y9, Y9
+	VBROADCASTSS 16(DX)(CX*2), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y14, Y11, Y11
+	PREFETCHT0   (SI)
+	VMOVUPS      256(BX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      288(BX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS 20(AX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y0, Y0
+	VPADDD       Y14, Y1, Y1
+	VBROADCASTSS 20(AX)(CX*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y2, Y2
+	VPADDD       Y14, Y3, Y3
+	VBROADCASTSS 20(AX)(CX*2), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y4, Y4
+	VPADDD       Y14, Y5, Y5
+	VBROADCASTSS 20(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y6, Y6
+	VPADDD       Y14, Y7, Y7
+	VBROADCASTSS 20(DX)(CX*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y8, Y8
+	VPADDD       Y14, Y9, Y9
+	VBROADCASTSS 20(DX)(CX*2), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y14, Y11, Y11
+	PREFETCHT0   (SI)(DI*1)
+	ADDQ         R8, SI
+	VMOVUPS      320(BX), Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      352(BX), Y13
+	VPSRAW       $0x04, Y13, Y13
+	VBROADCASTSS 24(AX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y0, Y0
+	VPADDD       Y14, Y1, Y1
+	VBROADCASTSS 24(AX)(CX*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y2, Y2
+	VPADDD       Y14, Y3, Y3
+	VBROADCASTSS 24(AX)(CX*2), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y4, Y4
+	VPADDD       Y14, Y5, Y5
+	VBROADCASTSS 24(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y6, Y6
+	VPADDD       Y14, Y7, Y7
+	VBROADCASTSS 24(DX)(CX*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y8, Y8
+	VPADDD       Y14, Y9, Y9
+	VBROADCASTSS 24(DX)(CX*2), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y14, Y11, Y11
+	VMOVUPS      192(BX), Y12
+	VPSLLW       $0x0c, Y12, Y12
+	VPSRAW       $0x04, Y12, Y12
+	VMOVUPS      256(BX), Y13
+	VPAND        low_nibble<>+0(SB), Y13, Y13
+	VPSLLW       $0x04, Y13, Y13
+	VPOR         Y13, Y12, Y12
+	VMOVUPS      320(BX), Y13
+	VPAND        low_nibble<>+0(SB), Y13, Y13
+	VPOR         Y13, Y12, Y12
+	VMOVUPS      224(BX), Y13
+	VPSLLW       $0x0c, Y13, Y13
+	VPSRAW       $0x04, Y13, Y13
+	VMOVUPS      288(BX), Y14
+	VPAND        low_nibble<>+0(SB), Y14, Y14
+	VPSLLW       $0x04, Y14, Y14
+	VPOR         Y14, Y13, Y13
+	VMOVUPS      352(BX), Y14
+	VPAND        low_nibble<>+0(SB), Y14, Y14
+	VPOR         Y14, Y13, Y13
+	VBROADCASTSS 28(AX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y0, Y0
+	VPADDD       Y14, Y1, Y1
+	VBROADCASTSS 28(AX)(CX*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y2, Y2
+	VPADDD       Y14, Y3, Y3
+	VBROADCASTSS 28(AX)(CX*2), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y4, Y4
+	VPADDD       Y14, Y5, Y5
+	VBROADCASTSS 28(DX), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y6, Y6
+	VPADDD       Y14, Y7, Y7
+	VBROADCASTSS 28(DX)(CX*1), Y14
+	VPMADDWD     Y12, Y14, Y15
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y15, Y8, Y8
+	VPADDD       Y14, Y9, Y9
+	VBROADCASTSS 28(DX)(CX*2), Y14
+	VPMADDWD     Y12, Y14, Y12
+	VPMADDWD     Y13, Y14, Y14
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y14, Y11, Y11
+	ADDQ         $0x00000020, AX
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000180, BX
+	DECQ         R11
+	JNZ          turn
+	VMOVDQU      (BX), Y13
+	VPSLLD       $0x10, Y13, Y12
+	VPAND        high_half<>+0(SB), Y13, Y13
+	VBROADCASTSS (AX), Y14
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y12, Y0, Y0
+	VFMADD213PS  (R9), Y14, Y0
+	VMOVUPS      Y0, (R9)
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y13, Y1, Y1
+	VFMADD213PS  32(R9), Y14, Y1
+	VMOVUPS      Y1, 32(R9)
+	VBROADCASTSS (AX)(CX*1), Y14
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y12, Y2, Y2
+	VFMADD213PS  64(R9), Y14, Y2
+	VMOVUPS      Y2, 64(R9)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y13, Y3, Y3
+	VFMADD213PS  96(R9), Y14, Y3
+	VMOVUPS      Y3, 96(R9)
+	VBROADCASTSS (AX)(CX*2), Y14
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y12, Y4, Y4
+	VFMADD213PS  128(R9), Y14, Y4
+	VMOVUPS      Y4, 128(R9)
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y13, Y5, Y5
+	VFMADD213PS  160(R9), Y14, Y5
+	VMOVUPS      Y5, 160(R9)
+	VBROADCASTSS (DX), Y14
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y12, Y6, Y6
+	VFMADD213PS  192(R9), Y14, Y6
+	VMOVUPS      Y6, 192(R9)
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       Y13, Y7, Y7
+	VFMADD213PS  224(R9), Y14, Y7
+	VMOVUPS      Y7, 224(R9)
+	VBROADCASTSS (DX)(CX*1), Y14
+	VCVTDQ2PS    Y8, Y8
+	VMULPS       Y12, Y8, Y8
+	VFMADD213PS  256(R9), Y14, Y8
+	VMOVUPS      Y8, 256(R9)
+	VCVTDQ2PS    Y9, Y9
+	VMULPS       Y13, Y9, Y9
+	VFMADD213PS  288(R9), Y14, Y9
+	VMOVUPS      Y9, 288(R9)
+	VBROADCASTSS (DX)(CX*2), Y14
+	VCVTDQ2PS    Y10, Y10
+	VMULPS       Y12, Y10, Y10
+	VFMADD213PS  320(R9), Y14, Y10
+	VMOVUPS      Y10, 320(R9)
+	VCVTDQ2PS    Y11, Y11
+	VMULPS       Y13, Y11, Y11
+	VFMADD213PS  352(R9), Y14, Y11
+	VMOVUPS      Y11, 352(R9)
+	ADDQ         $0x20, BX
+	ADDQ         $0x00000004, AX
+	ADDQ         $0x00000004, DX
+	MOVQ         R8, R11
+	SHRQ         $0x02, R11
+	ADDQ         R11, SI
+	SUBQ         $0x40, R10
+	JG           group
+	MOVQ         out+0(FP), AX
+	MOVQ         outStride+8(FP), CX
+	SHLQ         $0x02, CX
+	LEAQ         (AX)(CX*2), DX
+	ADDQ         CX, DX
+	VMOVUPS      Y0, (AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, (AX)(CX*1)
+	VMOVUPS      Y3, 32(AX)(CX*1)
+	VMOVUPS      Y4, (AX)(CX*2)
+	VMOVUPS      Y5, 32(AX)(CX*2)
+	VMOVUPS      Y6, (DX)
+	VMOVUPS      Y7, 32(DX)
+	VMOVUPS      Y8, (DX)(CX*1)
+	VMOVUPS      Y9, 32(DX)(CX*1)
+	VMOVUPS      Y10, (DX)(CX*2)
+	VMOVUPS      Y11, 32(DX)(CX*2)
+	VZEROUPPER
+	RET
+
 // func matmulI16x1(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead int, gap int, pace int)
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·matmulI16x1(SB), NOSPLIT, $96-80
@@ -11971,11 +14964,11 @@ peak_done:
 	VDIVPS  Y2, Y4, Y4
 	MOVQ    dst+0(FP), AX
 	MOVQ    src+8(FP), CX
-	MOVQ    $0x00000040, DX
-	CMPQ    DX, $0x02
-	JL      pair_done
+	MOVQ    $0x00000020, DX
+	CMPQ    DX, $0x04
+	JL      steps_done
 
-pair:
+steps:
 	VMOVDQU   (CX), Y6
 	VPSLLD    $0x10, Y6, Y5
 	VPAND     Y0, Y6, Y6
@@ -11990,22 +14983,91 @@ pair:
 	VCVTPS2DQ Y7, Y7
 	VMULPS    Y4, Y8, Y8
 	VCVTPS2DQ Y8, Y8
-	VPAND     low_I8<>+0(SB), Y5, Y5
+	VPAND     low_8<>+0(SB), Y5, Y5
 	VPSLLD    $0x08, Y7, Y7
 	VPOR      Y7, Y5, Y5
-	VPAND     low_I8<>+0(SB), Y6, Y6
+	VPAND     low_8<>+0(SB), Y6, Y6
 	VPSLLD    $0x08, Y8, Y8
 	VPOR      Y8, Y6, Y6
 	VPACKSSDW Y6, Y5, Y5
 	VPERMQ    $0xd8, Y5, Y5
 	VMOVDQU   Y5, (AX)
-	ADDQ      $0x00000040, CX
-	ADDQ      $0x00000020, AX
-	SUBQ      $0x02, DX
-	CMPQ      DX, $0x02
-	JGE       pair
+	VMOVDQU   64(CX), Y6
+	VPSLLD    $0x10, Y6, Y5
+	VPAND     Y0, Y6, Y6
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VMULPS    Y4, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMOVDQU   96(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     Y0, Y8, Y8
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VMULPS    Y4, Y8, Y8
+	VCVTPS2DQ Y8, Y8
+	VPAND     low_8<>+0(SB), Y5, Y5
+	VPSLLD    $0x08, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VPAND     low_8<>+0(SB), Y6, Y6
+	VPSLLD    $0x08, Y8, Y8
+	VPOR      Y8, Y6, Y6
+	VPACKSSDW Y6, Y5, Y5
+	VPERMQ    $0xd8, Y5, Y5
+	VMOVDQU   Y5, 32(AX)
+	VMOVDQU   128(CX), Y6
+	VPSLLD    $0x10, Y6, Y5
+	VPAND     Y0, Y6, Y6
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VMULPS    Y4, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMOVDQU   160(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     Y0, Y8, Y8
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VMULPS    Y4, Y8, Y8
+	VCVTPS2DQ Y8, Y8
+	VPAND     low_8<>+0(SB), Y5, Y5
+	VPSLLD    $0x08, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VPAND     low_8<>+0(SB), Y6, Y6
+	VPSLLD    $0x08, Y8, Y8
+	VPOR      Y8, Y6, Y6
+	VPACKSSDW Y6, Y5, Y5
+	VPERMQ    $0xd8, Y5, Y5
+	VMOVDQU   Y5, 64(AX)
+	VMOVDQU   192(CX), Y6
+	VPSLLD    $0x10, Y6, Y5
+	VPAND     Y0, Y6, Y6
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VMULPS    Y4, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMOVDQU   224(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     Y0, Y8, Y8
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VMULPS    Y4, Y8, Y8
+	VCVTPS2DQ Y8, Y8
+	VPAND     low_8<>+0(SB), Y5, Y5
+	VPSLLD    $0x08, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VPAND     low_8<>+0(SB), Y6, Y6
+	VPSLLD    $0x08, Y8, Y8
+	VPOR      Y8, Y6, Y6
+	VPACKSSDW Y6, Y5, Y5
+	VPERMQ    $0xd8, Y5, Y5
+	VMOVDQU   Y5, 96(AX)
+	ADDQ      $0x00000100, CX
+	ADDQ      $0x00000080, AX
+	SUBQ      $0x04, DX
+	CMPQ      DX, $0x04
+	JGE       steps
 
-pair_done:
+steps_done:
 	VPSRLD  $0x10, Y1, Y1
 	VPOR    Y1, Y2, Y2
 	VMOVDQU Y2, (AX)
@@ -12036,11 +15098,206 @@ DATA one<>+16(SB)/8, $0x3f8000003f800000
 DATA one<>+24(SB)/8, $0x3f8000003f800000
 GLOBL one<>(SB), RODATA|NOPTR, $32
 
-DATA low_I8<>+0(SB)/8, $0x000000ff000000ff
-DATA low_I8<>+8(SB)/8, $0x000000ff000000ff
-DATA low_I8<>+16(SB)/8, $0x000000ff000000ff
-DATA low_I8<>+24(SB)/8, $0x000000ff000000ff
-GLOBL low_I8<>(SB), RODATA|NOPTR, $32
+DATA low_8<>+0(SB)/8, $0x000000ff000000ff
+DATA low_8<>+8(SB)/8, $0x000000ff000000ff
+DATA low_8<>+16(SB)/8, $0x000000ff000000ff
+DATA low_8<>+24(SB)/8, $0x000000ff000000ff
+GLOBL low_8<>(SB), RODATA|NOPTR, $32
+
+// func quantizeBF16ToI12(dst *byte, src *byte)
+// Requires: AVX, AVX2
+TEXT ·quantizeBF16ToI12(SB), NOSPLIT, $0-16
+	VMOVUPS high_half<>+0(SB), Y0
+	VMOVUPS least_peak<>+0(SB), Y1
+	VXORPS  Y2, Y2, Y2
+	VMOVUPS least_peak<>+0(SB), Y3
+	VXORPS  Y4, Y4, Y4
+	MOVQ    src+8(FP), AX
+	MOVQ    $0x00000040, CX
+	CMPQ    CX, $0x01
+	JL      peak_done
+
+peak:
+	VMOVDQU (AX), Y6
+	VPSLLD  $0x10, Y6, Y5
+	VPAND   Y0, Y6, Y6
+	VPAND   magnitude<>+0(SB), Y5, Y5
+	VPMAXUD Y5, Y1, Y1
+	VADDPS  Y5, Y2, Y2
+	VPAND   magnitude<>+0(SB), Y6, Y6
+	VPMAXUD Y6, Y3, Y3
+	VADDPS  Y6, Y4, Y4
+	ADDQ    $0x00000020, AX
+	SUBQ    $0x01, CX
+	CMPQ    CX, $0x01
+	JGE     peak
+
+peak_done:
+	VMULPS  peak_share_I12<>+0(SB), Y1, Y1
+	VPMAXUD Y2, Y1, Y1
+	VDIVPS  half_total_steps<>+0(SB), Y1, Y1
+	VPAND   exponent<>+0(SB), Y1, Y1
+	VMULPS  peak_share_I12<>+0(SB), Y3, Y3
+	VPMAXUD Y4, Y3, Y3
+	VDIVPS  half_total_steps<>+0(SB), Y3, Y3
+	VPAND   exponent<>+0(SB), Y3, Y3
+	VMOVUPS one<>+0(SB), Y2
+	VDIVPS  Y1, Y2, Y2
+	VMOVUPS one<>+0(SB), Y4
+	VDIVPS  Y3, Y4, Y4
+	MOVQ    dst+0(FP), AX
+	MOVQ    src+8(FP), CX
+	MOVQ    $0x00000020, DX
+	CMPQ    DX, $0x04
+	JL      steps_done
+
+steps:
+	VMOVDQU   192(CX), Y6
+	VPSLLD    $0x10, Y6, Y5
+	VPAND     Y0, Y6, Y6
+	VMULPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VMULPS    Y4, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMOVDQU   224(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     Y0, Y8, Y8
+	VMULPS    Y2, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VMULPS    Y4, Y8, Y8
+	VCVTPS2DQ Y8, Y8
+	VPAND     low_16<>+0(SB), Y5, Y5
+	VPSLLD    $0x10, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VPAND     low_16<>+0(SB), Y6, Y6
+	VPSLLD    $0x10, Y8, Y8
+	VPOR      Y8, Y6, Y6
+	VMOVDQU   (CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     Y0, Y8, Y8
+	VMULPS    Y2, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VMULPS    Y4, Y8, Y8
+	VCVTPS2DQ Y8, Y8
+	VMOVDQU   32(CX), Y10
+	VPSLLD    $0x10, Y10, Y9
+	VPAND     Y0, Y10, Y10
+	VMULPS    Y2, Y9, Y9
+	VCVTPS2DQ Y9, Y9
+	VMULPS    Y4, Y10, Y10
+	VCVTPS2DQ Y10, Y10
+	VPAND     low_16<>+0(SB), Y7, Y7
+	VPSLLD    $0x10, Y9, Y9
+	VPOR      Y9, Y7, Y7
+	VPAND     low_16<>+0(SB), Y8, Y8
+	VPSLLD    $0x10, Y10, Y10
+	VPOR      Y10, Y8, Y8
+	VPSRLW    $0x08, Y5, Y9
+	VPAND     low_nibble<>+0(SB), Y9, Y9
+	VPSLLW    $0x04, Y7, Y7
+	VPOR      Y9, Y7, Y7
+	VMOVDQU   Y7, (AX)
+	VPSRLW    $0x08, Y6, Y7
+	VPAND     low_nibble<>+0(SB), Y7, Y7
+	VPSLLW    $0x04, Y8, Y8
+	VPOR      Y7, Y8, Y8
+	VMOVDQU   Y8, 32(AX)
+	VMOVDQU   64(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     Y0, Y8, Y8
+	VMULPS    Y2, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VMULPS    Y4, Y8, Y8
+	VCVTPS2DQ Y8, Y8
+	VMOVDQU   96(CX), Y10
+	VPSLLD    $0x10, Y10, Y9
+	VPAND     Y0, Y10, Y10
+	VMULPS    Y2, Y9, Y9
+	VCVTPS2DQ Y9, Y9
+	VMULPS    Y4, Y10, Y10
+	VCVTPS2DQ Y10, Y10
+	VPAND     low_16<>+0(SB), Y7, Y7
+	VPSLLD    $0x10, Y9, Y9
+	VPOR      Y9, Y7, Y7
+	VPAND     low_16<>+0(SB), Y8, Y8
+	VPSLLD    $0x10, Y10, Y10
+	VPOR      Y10, Y8, Y8
+	VPSRLW    $0x04, Y5, Y9
+	VPAND     low_nibble<>+0(SB), Y9, Y9
+	VPSLLW    $0x04, Y7, Y7
+	VPOR      Y9, Y7, Y7
+	VMOVDQU   Y7, 64(AX)
+	VPSRLW    $0x04, Y6, Y7
+	VPAND     low_nibble<>+0(SB), Y7, Y7
+	VPSLLW    $0x04, Y8, Y8
+	VPOR      Y7, Y8, Y8
+	VMOVDQU   Y8, 96(AX)
+	VMOVDQU   128(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     Y0, Y8, Y8
+	VMULPS    Y2, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VMULPS    Y4, Y8, Y8
+	VCVTPS2DQ Y8, Y8
+	VMOVDQU   160(CX), Y10
+	VPSLLD    $0x10, Y10, Y9
+	VPAND     Y0, Y10, Y10
+	VMULPS    Y2, Y9, Y9
+	VCVTPS2DQ Y9, Y9
+	VMULPS    Y4, Y10, Y10
+	VCVTPS2DQ Y10, Y10
+	VPAND     low_16<>+0(SB), Y7, Y7
+	VPSLLD    $0x10, Y9, Y9
+	VPOR      Y9, Y7, Y7
+	VPAND     low_16<>+0(SB), Y8, Y8
+	VPSLLD    $0x10, Y10, Y10
+	VPOR      Y10, Y8, Y8
+	VPSRLW    $0x00, Y5, Y5
+	VPAND     low_nibble<>+0(SB), Y5, Y5
+	VPSLLW    $0x04, Y7, Y7
+	VPOR      Y5, Y7, Y7
+	VMOVDQU   Y7, 128(AX)
+	VPSRLW    $0x00, Y6, Y5
+	VPAND     low_nibble<>+0(SB), Y5, Y5
+	VPSLLW    $0x04, Y8, Y8
+	VPOR      Y5, Y8, Y8
+	VMOVDQU   Y8, 160(AX)
+	ADDQ      $0x00000100, CX
+	ADDQ      $0x000000c0, AX
+	SUBQ      $0x04, DX
+	CMPQ      DX, $0x04
+	JGE       steps
+
+steps_done:
+	VPSRLD  $0x10, Y1, Y1
+	VPOR    Y1, Y3, Y3
+	VMOVDQU Y3, (AX)
+	VZEROUPPER
+	RET
+
+DATA peak_share_I12<>+0(SB)/8, $0x4200000042000000
+DATA peak_share_I12<>+8(SB)/8, $0x4200000042000000
+DATA peak_share_I12<>+16(SB)/8, $0x4200000042000000
+DATA peak_share_I12<>+24(SB)/8, $0x4200000042000000
+GLOBL peak_share_I12<>(SB), RODATA|NOPTR, $32
+
+DATA half_total_steps<>+0(SB)/8, $0x46fde80046fde800
+DATA half_total_steps<>+8(SB)/8, $0x46fde80046fde800
+DATA half_total_steps<>+16(SB)/8, $0x46fde80046fde800
+DATA half_total_steps<>+24(SB)/8, $0x46fde80046fde800
+GLOBL half_total_steps<>(SB), RODATA|NOPTR, $32
+
+DATA exponent<>+0(SB)/8, $0x7f8000007f800000
+DATA exponent<>+8(SB)/8, $0x7f8000007f800000
+DATA exponent<>+16(SB)/8, $0x7f8000007f800000
+DATA exponent<>+24(SB)/8, $0x7f8000007f800000
+GLOBL exponent<>(SB), RODATA|NOPTR, $32
+
+DATA low_16<>+0(SB)/8, $0x0000ffff0000ffff
+DATA low_16<>+8(SB)/8, $0x0000ffff0000ffff
+DATA low_16<>+16(SB)/8, $0x0000ffff0000ffff
+DATA low_16<>+24(SB)/8, $0x0000ffff0000ffff
+GLOBL low_16<>(SB), RODATA|NOPTR, $32
 
 // func quantizeBF16ToI16(dst *byte, src *byte)
 // Requires: AVX, AVX2
@@ -12071,11 +15328,11 @@ peak:
 	JGE     peak
 
 peak_done:
-	VADDPS  Y1, Y1, Y1
+	VMULPS  peak_share_I16<>+0(SB), Y1, Y1
 	VPMAXUD Y2, Y1, Y1
 	VDIVPS  half_total_steps<>+0(SB), Y1, Y1
 	VPAND   exponent<>+0(SB), Y1, Y1
-	VADDPS  Y3, Y3, Y3
+	VMULPS  peak_share_I16<>+0(SB), Y3, Y3
 	VPMAXUD Y4, Y3, Y3
 	VDIVPS  half_total_steps<>+0(SB), Y3, Y3
 	VPAND   exponent<>+0(SB), Y3, Y3
@@ -12085,11 +15342,11 @@ peak_done:
 	VDIVPS  Y3, Y4, Y4
 	MOVQ    dst+0(FP), AX
 	MOVQ    src+8(FP), CX
-	MOVQ    $0x00000040, DX
-	CMPQ    DX, $0x02
-	JL      pair_done
+	MOVQ    $0x00000020, DX
+	CMPQ    DX, $0x04
+	JL      steps_done
 
-pair:
+steps:
 	VMOVDQU   (CX), Y6
 	VPSLLD    $0x10, Y6, Y5
 	VPAND     Y0, Y6, Y6
@@ -12104,44 +15361,1898 @@ pair:
 	VCVTPS2DQ Y7, Y7
 	VMULPS    Y4, Y8, Y8
 	VCVTPS2DQ Y8, Y8
-	VPAND     low_I16<>+0(SB), Y5, Y5
+	VPAND     low_16<>+0(SB), Y5, Y5
 	VPSLLD    $0x10, Y7, Y7
 	VPOR      Y7, Y5, Y5
-	VPAND     low_I16<>+0(SB), Y6, Y6
+	VPAND     low_16<>+0(SB), Y6, Y6
 	VPSLLD    $0x10, Y8, Y8
 	VPOR      Y8, Y6, Y6
 	VMOVDQU   Y5, (AX)
 	VMOVDQU   Y6, 32(AX)
-	ADDQ      $0x00000040, CX
-	ADDQ      $0x00000040, AX
-	SUBQ      $0x02, DX
-	CMPQ      DX, $0x02
-	JGE       pair
+	VMOVDQU   64(CX), Y6
+	VPSLLD    $0x10, Y6, Y5
+	VPAND     Y0, Y6, Y6
+	VMULPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VMULPS    Y4, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMOVDQU   96(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     Y0, Y8, Y8
+	VMULPS    Y2, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VMULPS    Y4, Y8, Y8
+	VCVTPS2DQ Y8, Y8
+	VPAND     low_16<>+0(SB), Y5, Y5
+	VPSLLD    $0x10, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VPAND     low_16<>+0(SB), Y6, Y6
+	VPSLLD    $0x10, Y8, Y8
+	VPOR      Y8, Y6, Y6
+	VMOVDQU   Y5, 64(AX)
+	VMOVDQU   Y6, 96(AX)
+	VMOVDQU   128(CX), Y6
+	VPSLLD    $0x10, Y6, Y5
+	VPAND     Y0, Y6, Y6
+	VMULPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VMULPS    Y4, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMOVDQU   160(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     Y0, Y8, Y8
+	VMULPS    Y2, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VMULPS    Y4, Y8, Y8
+	VCVTPS2DQ Y8, Y8
+	VPAND     low_16<>+0(SB), Y5, Y5
+	VPSLLD    $0x10, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VPAND     low_16<>+0(SB), Y6, Y6
+	VPSLLD    $0x10, Y8, Y8
+	VPOR      Y8, Y6, Y6
+	VMOVDQU   Y5, 128(AX)
+	VMOVDQU   Y6, 160(AX)
+	VMOVDQU   192(CX), Y6
+	VPSLLD    $0x10, Y6, Y5
+	VPAND     Y0, Y6, Y6
+	VMULPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VMULPS    Y4, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMOVDQU   224(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     Y0, Y8, Y8
+	VMULPS    Y2, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VMULPS    Y4, Y8, Y8
+	VCVTPS2DQ Y8, Y8
+	VPAND     low_16<>+0(SB), Y5, Y5
+	VPSLLD    $0x10, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VPAND     low_16<>+0(SB), Y6, Y6
+	VPSLLD    $0x10, Y8, Y8
+	VPOR      Y8, Y6, Y6
+	VMOVDQU   Y5, 192(AX)
+	VMOVDQU   Y6, 224(AX)
+	ADDQ      $0x00000100, CX
+	ADDQ      $0x00000100, AX
+	SUBQ      $0x04, DX
+	CMPQ      DX, $0x04
+	JGE       steps
 
-pair_done:
+steps_done:
 	VPSRLD  $0x10, Y1, Y1
 	VPOR    Y1, Y3, Y3
 	VMOVDQU Y3, (AX)
 	VZEROUPPER
 	RET
 
-DATA half_total_steps<>+0(SB)/8, $0x46fde80046fde800
-DATA half_total_steps<>+8(SB)/8, $0x46fde80046fde800
-DATA half_total_steps<>+16(SB)/8, $0x46fde80046fde800
-DATA half_total_steps<>+24(SB)/8, $0x46fde80046fde800
-GLOBL half_total_steps<>(SB), RODATA|NOPTR, $32
+DATA peak_share_I16<>+0(SB)/8, $0x4000000040000000
+DATA peak_share_I16<>+8(SB)/8, $0x4000000040000000
+DATA peak_share_I16<>+16(SB)/8, $0x4000000040000000
+DATA peak_share_I16<>+24(SB)/8, $0x4000000040000000
+GLOBL peak_share_I16<>(SB), RODATA|NOPTR, $32
 
-DATA exponent<>+0(SB)/8, $0x7f8000007f800000
-DATA exponent<>+8(SB)/8, $0x7f8000007f800000
-DATA exponent<>+16(SB)/8, $0x7f8000007f800000
-DATA exponent<>+24(SB)/8, $0x7f8000007f800000
-GLOBL exponent<>(SB), RODATA|NOPTR, $32
+// func searchBF16(scales *byte, steps *byte, src *byte, half float32)
+// Requires: AVX, AVX2, F16C
+TEXT ·searchBF16(SB), $2112-28
+	VBROADCASTSS half+24(FP), Y2
+	LEAQ         64(SP), AX
+	ANDQ         $-64, AX
+	VXORPS       Y0, Y0, Y0
+	VSUBPS       Y2, Y0, Y0
+	VSUBPS       one<>+0(SB), Y2, Y1
+	MOVQ         src+16(FP), CX
+	VMOVUPS      magnitude<>+0(SB), Y4
+	VMOVUPS      least_peak<>+0(SB), Y5
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	VMOVDQU      (CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, (AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 32(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      32(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 64(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 96(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      64(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 128(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 160(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      96(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 192(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 224(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      128(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 256(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 288(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      160(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 320(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 352(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      192(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 384(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 416(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      224(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 448(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 480(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      256(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 512(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 544(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      288(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 576(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 608(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      320(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 640(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 672(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      352(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 704(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 736(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      384(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 768(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 800(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      416(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 832(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 864(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      448(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 896(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 928(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      480(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 960(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 992(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      512(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 1024(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1056(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      544(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 1088(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1120(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      576(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 1152(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1184(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      608(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 1216(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1248(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      640(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 1280(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1312(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      672(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 1344(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1376(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      704(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 1408(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1440(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      736(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 1472(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1504(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      768(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 1536(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1568(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      800(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 1600(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1632(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      832(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 1664(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1696(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      864(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 1728(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1760(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      896(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 1792(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1824(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      928(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 1856(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1888(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      960(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 1920(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1952(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVDQU      992(CX), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        high_half<>+0(SB), Y8, Y8
+	VMOVUPS      Y7, 1984(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 2016(AX)
+	VADDPS       Y7, Y6, Y6
+	VPAND        Y3, Y4, Y4
+	VCMPPS       $0x1e, Y5, Y4, Y4
+	VBLENDVPS    Y4, Y3, Y5, Y5
+	VDIVPS       Y5, Y0, Y5
+	VMOVUPS      first_try<>+0(SB), Y7
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	MOVQ         $0x00000008, CX
+	CMPQ         CX, $0x01
+	JL           try0_done
 
-DATA low_I16<>+0(SB)/8, $0x0000ffff0000ffff
-DATA low_I16<>+8(SB)/8, $0x0000ffff0000ffff
-DATA low_I16<>+16(SB)/8, $0x0000ffff0000ffff
-DATA low_I16<>+24(SB)/8, $0x0000ffff0000ffff
-GLOBL low_I16<>(SB), RODATA|NOPTR, $32
+try0:
+	VMULPS    Y7, Y5, Y8
+	VXORPS    Y9, Y9, Y9
+	VXORPS    Y10, Y10, Y10
+	VMULPS    (AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    32(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    (AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    64(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    96(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    64(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    128(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    160(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    128(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    192(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    224(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    192(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    256(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    288(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    256(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    320(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    352(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    320(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    384(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    416(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    384(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    448(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    480(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    448(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    512(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    544(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    512(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    576(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    608(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    576(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    640(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    672(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    640(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    704(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    736(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    704(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    768(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    800(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    768(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    832(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    864(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    832(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    896(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    928(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    896(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    960(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    992(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    960(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1024(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1056(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1024(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1088(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1120(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1088(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1152(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1184(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1152(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1216(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1248(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1216(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1280(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1312(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1280(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1344(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1376(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1344(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1408(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1440(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1408(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1472(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1504(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1472(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1536(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1568(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1536(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1600(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1632(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1600(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1664(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1696(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1664(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1728(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1760(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1728(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1792(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1824(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1792(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1856(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1888(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1856(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1920(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1952(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1920(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1984(AX), Y8, Y8
+	VMAXPS    Y0, Y8, Y8
+	VMINPS    Y1, Y8, Y8
+	VROUNDPS  $0x08, Y8, Y8
+	VMULPS    2016(AX), Y8, Y11
+	VMULPS    Y11, Y8, Y8
+	VMULPS    1984(AX), Y11, Y11
+	VADDPS    Y11, Y9, Y9
+	VADDPS    Y8, Y10, Y10
+	VDIVPS    Y10, Y9, Y10
+	VMULPS    Y10, Y9, Y9
+	VCMPPS    $0x1e, Y4, Y9, Y8
+	VBLENDVPS Y8, Y9, Y4, Y4
+	VBLENDVPS Y8, Y10, Y3, Y3
+	VADDPS    search_step<>+0(SB), Y7, Y7
+	SUBQ      $0x01, CX
+	CMPQ      CX, $0x01
+	JGE       try0
+
+try0_done:
+	VSUBPS    Y6, Y6, Y6
+	VADDPS    Y6, Y3, Y3
+	VCVTPS2PH $0x00, Y3, X3
+	MOVQ      scales+0(FP), CX
+	VMOVDQU   X3, (CX)
+	VCVTPH2PS X3, Y3
+	VMOVUPS   one<>+0(SB), Y4
+	VDIVPS    Y3, Y4, Y4
+	MOVQ      steps+8(FP), CX
+	VXORPS    Y3, Y3, Y3
+	VMULPS    (AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    64(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    128(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    192(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, (CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    256(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    320(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    384(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    448(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 64(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    512(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    576(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    640(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    704(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 128(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    768(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    832(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    896(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    960(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 192(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1024(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1088(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1152(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1216(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 256(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1280(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1344(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1408(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1472(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 320(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1536(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1600(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1664(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1728(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 384(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1792(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1856(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1920(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1984(AX), Y4, Y4
+	VMAXPS    Y0, Y4, Y4
+	VMINPS    Y1, Y4, Y4
+	VROUNDPS  $0x08, Y4, Y4
+	VADDPS    Y2, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VPSLLD    $0x18, Y4, Y4
+	VPOR      Y4, Y3, Y3
+	VMOVDQU   Y3, 448(CX)
+	MOVQ      src+16(FP), CX
+	VMOVUPS   magnitude<>+0(SB), Y4
+	VMOVUPS   least_peak<>+0(SB), Y5
+	VXORPS    Y3, Y3, Y3
+	VXORPS    Y6, Y6, Y6
+	VMOVDQU   (CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, (AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 32(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   32(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 64(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 96(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   64(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 128(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 160(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   96(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 192(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 224(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   128(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 256(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 288(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   160(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 320(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 352(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   192(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 384(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 416(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   224(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 448(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 480(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   256(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 512(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 544(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   288(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 576(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 608(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   320(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 640(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 672(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   352(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 704(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 736(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   384(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 768(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 800(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   416(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 832(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 864(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   448(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 896(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 928(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   480(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 960(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 992(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   512(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 1024(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 1056(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   544(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 1088(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 1120(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   576(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 1152(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 1184(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   608(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 1216(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 1248(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   640(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 1280(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 1312(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   672(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 1344(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 1376(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   704(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 1408(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 1440(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   736(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 1472(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 1504(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   768(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 1536(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 1568(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   800(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 1600(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 1632(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   832(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 1664(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 1696(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   864(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 1728(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 1760(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   896(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 1792(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 1824(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   928(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 1856(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 1888(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   960(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 1920(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 1952(AX)
+	VADDPS    Y8, Y6, Y6
+	VMOVDQU   992(CX), Y8
+	VPSLLD    $0x10, Y8, Y7
+	VPAND     high_half<>+0(SB), Y8, Y8
+	VMOVUPS   Y8, 1984(AX)
+	VMAXPS    Y8, Y5, Y5
+	VMINPS    Y8, Y3, Y3
+	VPAND     Y4, Y8, Y8
+	VMOVUPS   Y8, 2016(AX)
+	VADDPS    Y8, Y6, Y6
+	VPAND     Y3, Y4, Y4
+	VCMPPS    $0x1e, Y5, Y4, Y4
+	VBLENDVPS Y4, Y3, Y5, Y5
+	VDIVPS    Y5, Y0, Y5
+	VMOVUPS   first_try<>+0(SB), Y7
+	VXORPS    Y3, Y3, Y3
+	VXORPS    Y4, Y4, Y4
+	MOVQ      $0x00000008, CX
+	CMPQ      CX, $0x01
+	JL        try1_done
+
+try1:
+	VMULPS    Y7, Y5, Y8
+	VXORPS    Y9, Y9, Y9
+	VXORPS    Y10, Y10, Y10
+	VMULPS    (AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    32(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    (AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    64(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    96(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    64(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    128(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    160(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    128(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    192(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    224(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    192(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    256(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    288(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    256(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    320(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    352(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    320(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    384(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    416(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    384(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    448(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    480(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    448(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    512(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    544(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    512(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    576(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    608(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    576(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    640(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    672(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    640(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    704(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    736(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    704(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    768(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    800(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    768(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    832(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    864(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    832(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    896(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    928(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    896(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    960(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    992(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    960(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1024(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1056(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1024(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1088(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1120(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1088(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1152(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1184(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1152(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1216(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1248(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1216(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1280(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1312(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1280(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1344(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1376(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1344(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1408(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1440(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1408(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1472(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1504(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1472(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1536(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1568(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1536(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1600(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1632(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1600(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1664(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1696(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1664(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1728(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1760(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1728(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1792(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1824(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1792(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1856(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1888(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1856(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1920(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1952(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1920(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1984(AX), Y8, Y8
+	VMAXPS    Y0, Y8, Y8
+	VMINPS    Y1, Y8, Y8
+	VROUNDPS  $0x08, Y8, Y8
+	VMULPS    2016(AX), Y8, Y11
+	VMULPS    Y11, Y8, Y8
+	VMULPS    1984(AX), Y11, Y11
+	VADDPS    Y11, Y9, Y9
+	VADDPS    Y8, Y10, Y10
+	VDIVPS    Y10, Y9, Y10
+	VMULPS    Y10, Y9, Y9
+	VCMPPS    $0x1e, Y4, Y9, Y8
+	VBLENDVPS Y8, Y9, Y4, Y4
+	VBLENDVPS Y8, Y10, Y3, Y3
+	VADDPS    search_step<>+0(SB), Y7, Y7
+	SUBQ      $0x01, CX
+	CMPQ      CX, $0x01
+	JGE       try1
+
+try1_done:
+	VSUBPS    Y6, Y6, Y6
+	VADDPS    Y6, Y3, Y3
+	VCVTPS2PH $0x00, Y3, X3
+	MOVQ      scales+0(FP), CX
+	VMOVDQU   X3, 16(CX)
+	VCVTPH2PS X3, Y3
+	VMOVUPS   one<>+0(SB), Y4
+	VDIVPS    Y3, Y4, Y4
+	MOVQ      steps+8(FP), CX
+	VXORPS    Y3, Y3, Y3
+	VMULPS    (AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    64(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    128(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    192(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 32(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    256(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    320(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    384(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    448(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 96(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    512(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    576(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    640(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    704(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 160(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    768(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    832(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    896(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    960(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 224(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1024(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1088(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1152(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1216(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 288(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1280(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1344(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1408(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1472(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 352(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1536(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1600(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1664(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1728(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 416(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1792(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1856(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1920(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1984(AX), Y4, Y4
+	VMAXPS    Y0, Y4, Y4
+	VMINPS    Y1, Y4, Y4
+	VROUNDPS  $0x08, Y4, Y4
+	VADDPS    Y2, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VPSLLD    $0x18, Y4, Y4
+	VPOR      Y4, Y3, Y3
+	VMOVDQU   Y3, 480(CX)
+	VZEROUPPER
+	RET
+
+DATA first_try<>+0(SB)/8, $0x3f6800003f680000
+DATA first_try<>+8(SB)/8, $0x3f6800003f680000
+DATA first_try<>+16(SB)/8, $0x3f6800003f680000
+DATA first_try<>+24(SB)/8, $0x3f6800003f680000
+GLOBL first_try<>(SB), RODATA|NOPTR, $32
+
+DATA search_step<>+0(SB)/8, $0x3d0000003d000000
+DATA search_step<>+8(SB)/8, $0x3d0000003d000000
+DATA search_step<>+16(SB)/8, $0x3d0000003d000000
+DATA search_step<>+24(SB)/8, $0x3d0000003d000000
+GLOBL search_step<>(SB), RODATA|NOPTR, $32
 
 // func deltaBF16(out *float32, recalled *float32, dst *byte, src *byte, query *float32, key *float32, next *float32, value *float32, n int, decay float32, beta float32)
 // Requires: AVX, AVX2, FMA3
@@ -12258,11 +17369,11 @@ peak_done:
 	VDIVPS  Y2, Y3, Y3
 	MOVQ    dst+0(FP), AX
 	MOVQ    src+8(FP), CX
-	MOVQ    $0x00000040, DX
-	CMPQ    DX, $0x02
-	JL      pair_done
+	MOVQ    $0x00000020, DX
+	CMPQ    DX, $0x04
+	JL      steps_done
 
-pair:
+steps:
 	VCVTPH2PS (CX), Y4
 	VCVTPH2PS 16(CX), Y5
 	VMULPS    Y0, Y4, Y4
@@ -12275,24 +17386,249 @@ pair:
 	VCVTPS2DQ Y6, Y6
 	VMULPS    Y3, Y7, Y7
 	VCVTPS2DQ Y7, Y7
-	VPAND     low_I8<>+0(SB), Y4, Y4
+	VPAND     low_8<>+0(SB), Y4, Y4
 	VPSLLD    $0x08, Y6, Y6
 	VPOR      Y6, Y4, Y4
-	VPAND     low_I8<>+0(SB), Y5, Y5
+	VPAND     low_8<>+0(SB), Y5, Y5
 	VPSLLD    $0x08, Y7, Y7
 	VPOR      Y7, Y5, Y5
 	VPACKSSDW Y5, Y4, Y4
 	VPERMQ    $0xd8, Y4, Y4
 	VMOVDQU   Y4, (AX)
-	ADDQ      $0x00000040, CX
-	ADDQ      $0x00000020, AX
-	SUBQ      $0x02, DX
-	CMPQ      DX, $0x02
-	JGE       pair
+	VCVTPH2PS 64(CX), Y4
+	VCVTPH2PS 80(CX), Y5
+	VMULPS    Y0, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VCVTPH2PS 96(CX), Y6
+	VCVTPH2PS 112(CX), Y7
+	VMULPS    Y0, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VPAND     low_8<>+0(SB), Y4, Y4
+	VPSLLD    $0x08, Y6, Y6
+	VPOR      Y6, Y4, Y4
+	VPAND     low_8<>+0(SB), Y5, Y5
+	VPSLLD    $0x08, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VPACKSSDW Y5, Y4, Y4
+	VPERMQ    $0xd8, Y4, Y4
+	VMOVDQU   Y4, 32(AX)
+	VCVTPH2PS 128(CX), Y4
+	VCVTPH2PS 144(CX), Y5
+	VMULPS    Y0, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VCVTPH2PS 160(CX), Y6
+	VCVTPH2PS 176(CX), Y7
+	VMULPS    Y0, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VPAND     low_8<>+0(SB), Y4, Y4
+	VPSLLD    $0x08, Y6, Y6
+	VPOR      Y6, Y4, Y4
+	VPAND     low_8<>+0(SB), Y5, Y5
+	VPSLLD    $0x08, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VPACKSSDW Y5, Y4, Y4
+	VPERMQ    $0xd8, Y4, Y4
+	VMOVDQU   Y4, 64(AX)
+	VCVTPH2PS 192(CX), Y4
+	VCVTPH2PS 208(CX), Y5
+	VMULPS    Y0, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VCVTPH2PS 224(CX), Y6
+	VCVTPH2PS 240(CX), Y7
+	VMULPS    Y0, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VPAND     low_8<>+0(SB), Y4, Y4
+	VPSLLD    $0x08, Y6, Y6
+	VPOR      Y6, Y4, Y4
+	VPAND     low_8<>+0(SB), Y5, Y5
+	VPSLLD    $0x08, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VPACKSSDW Y5, Y4, Y4
+	VPERMQ    $0xd8, Y4, Y4
+	VMOVDQU   Y4, 96(AX)
+	ADDQ      $0x00000100, CX
+	ADDQ      $0x00000080, AX
+	SUBQ      $0x04, DX
+	CMPQ      DX, $0x04
+	JGE       steps
 
-pair_done:
+steps_done:
 	VPSRLD  $0x10, Y1, Y1
 	VPOR    Y1, Y2, Y2
+	VMOVDQU Y2, (AX)
+	VZEROUPPER
+	RET
+
+// func quantizeF16ToI12(dst *byte, src *byte)
+// Requires: AVX, AVX2, F16C
+TEXT ·quantizeF16ToI12(SB), NOSPLIT, $0-16
+	VMOVUPS high_half<>+0(SB), Y0
+	VMOVUPS least_peak<>+0(SB), Y0
+	VXORPS  Y1, Y1, Y1
+	VMOVUPS least_peak<>+0(SB), Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    src+8(FP), AX
+	MOVQ    $0x00000040, CX
+	CMPQ    CX, $0x01
+	JL      peak_done
+
+peak:
+	VCVTPH2PS (AX), Y4
+	VCVTPH2PS 16(AX), Y5
+	VPAND     magnitude<>+0(SB), Y4, Y4
+	VPMAXUD   Y4, Y0, Y0
+	VADDPS    Y4, Y1, Y1
+	VPAND     magnitude<>+0(SB), Y5, Y5
+	VPMAXUD   Y5, Y2, Y2
+	VADDPS    Y5, Y3, Y3
+	ADDQ      $0x00000020, AX
+	SUBQ      $0x01, CX
+	CMPQ      CX, $0x01
+	JGE       peak
+
+peak_done:
+	VMULPS  peak_share_I12<>+0(SB), Y0, Y0
+	VPMAXUD Y1, Y0, Y0
+	VDIVPS  half_total_steps<>+0(SB), Y0, Y0
+	VPAND   exponent<>+0(SB), Y0, Y0
+	VMULPS  peak_share_I12<>+0(SB), Y2, Y2
+	VPMAXUD Y3, Y2, Y2
+	VDIVPS  half_total_steps<>+0(SB), Y2, Y2
+	VPAND   exponent<>+0(SB), Y2, Y2
+	VMOVUPS one<>+0(SB), Y1
+	VDIVPS  Y0, Y1, Y1
+	VMOVUPS one<>+0(SB), Y3
+	VDIVPS  Y2, Y3, Y3
+	MOVQ    dst+0(FP), AX
+	MOVQ    src+8(FP), CX
+	MOVQ    $0x00000020, DX
+	CMPQ    DX, $0x04
+	JL      steps_done
+
+steps:
+	VCVTPH2PS 192(CX), Y4
+	VCVTPH2PS 208(CX), Y5
+	VMULPS    Y1, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VCVTPH2PS 224(CX), Y6
+	VCVTPH2PS 240(CX), Y7
+	VMULPS    Y1, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VPAND     low_16<>+0(SB), Y4, Y4
+	VPSLLD    $0x10, Y6, Y6
+	VPOR      Y6, Y4, Y4
+	VPAND     low_16<>+0(SB), Y5, Y5
+	VPSLLD    $0x10, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VCVTPH2PS (CX), Y6
+	VCVTPH2PS 16(CX), Y7
+	VMULPS    Y1, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VCVTPH2PS 32(CX), Y8
+	VCVTPH2PS 48(CX), Y9
+	VMULPS    Y1, Y8, Y8
+	VCVTPS2DQ Y8, Y8
+	VMULPS    Y3, Y9, Y9
+	VCVTPS2DQ Y9, Y9
+	VPAND     low_16<>+0(SB), Y6, Y6
+	VPSLLD    $0x10, Y8, Y8
+	VPOR      Y8, Y6, Y6
+	VPAND     low_16<>+0(SB), Y7, Y7
+	VPSLLD    $0x10, Y9, Y9
+	VPOR      Y9, Y7, Y7
+	VPSRLW    $0x08, Y4, Y8
+	VPAND     low_nibble<>+0(SB), Y8, Y8
+	VPSLLW    $0x04, Y6, Y6
+	VPOR      Y8, Y6, Y6
+	VMOVDQU   Y6, (AX)
+	VPSRLW    $0x08, Y5, Y6
+	VPAND     low_nibble<>+0(SB), Y6, Y6
+	VPSLLW    $0x04, Y7, Y7
+	VPOR      Y6, Y7, Y7
+	VMOVDQU   Y7, 32(AX)
+	VCVTPH2PS 64(CX), Y6
+	VCVTPH2PS 80(CX), Y7
+	VMULPS    Y1, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VCVTPH2PS 96(CX), Y8
+	VCVTPH2PS 112(CX), Y9
+	VMULPS    Y1, Y8, Y8
+	VCVTPS2DQ Y8, Y8
+	VMULPS    Y3, Y9, Y9
+	VCVTPS2DQ Y9, Y9
+	VPAND     low_16<>+0(SB), Y6, Y6
+	VPSLLD    $0x10, Y8, Y8
+	VPOR      Y8, Y6, Y6
+	VPAND     low_16<>+0(SB), Y7, Y7
+	VPSLLD    $0x10, Y9, Y9
+	VPOR      Y9, Y7, Y7
+	VPSRLW    $0x04, Y4, Y8
+	VPAND     low_nibble<>+0(SB), Y8, Y8
+	VPSLLW    $0x04, Y6, Y6
+	VPOR      Y8, Y6, Y6
+	VMOVDQU   Y6, 64(AX)
+	VPSRLW    $0x04, Y5, Y6
+	VPAND     low_nibble<>+0(SB), Y6, Y6
+	VPSLLW    $0x04, Y7, Y7
+	VPOR      Y6, Y7, Y7
+	VMOVDQU   Y7, 96(AX)
+	VCVTPH2PS 128(CX), Y6
+	VCVTPH2PS 144(CX), Y7
+	VMULPS    Y1, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VCVTPH2PS 160(CX), Y8
+	VCVTPH2PS 176(CX), Y9
+	VMULPS    Y1, Y8, Y8
+	VCVTPS2DQ Y8, Y8
+	VMULPS    Y3, Y9, Y9
+	VCVTPS2DQ Y9, Y9
+	VPAND     low_16<>+0(SB), Y6, Y6
+	VPSLLD    $0x10, Y8, Y8
+	VPOR      Y8, Y6, Y6
+	VPAND     low_16<>+0(SB), Y7, Y7
+	VPSLLD    $0x10, Y9, Y9
+	VPOR      Y9, Y7, Y7
+	VPSRLW    $0x00, Y4, Y4
+	VPAND     low_nibble<>+0(SB), Y4, Y4
+	VPSLLW    $0x04, Y6, Y6
+	VPOR      Y4, Y6, Y6
+	VMOVDQU   Y6, 128(AX)
+	VPSRLW    $0x00, Y5, Y4
+	VPAND     low_nibble<>+0(SB), Y4, Y4
+	VPSLLW    $0x04, Y7, Y7
+	VPOR      Y4, Y7, Y7
+	VMOVDQU   Y7, 160(AX)
+	ADDQ      $0x00000100, CX
+	ADDQ      $0x000000c0, AX
+	SUBQ      $0x04, DX
+	CMPQ      DX, $0x04
+	JGE       steps
+
+steps_done:
+	VPSRLD  $0x10, Y0, Y0
+	VPOR    Y0, Y2, Y2
 	VMOVDQU Y2, (AX)
 	VZEROUPPER
 	RET
@@ -12325,11 +17661,11 @@ peak:
 	JGE       peak
 
 peak_done:
-	VADDPS  Y0, Y0, Y0
+	VMULPS  peak_share_I16<>+0(SB), Y0, Y0
 	VPMAXUD Y1, Y0, Y0
 	VDIVPS  half_total_steps<>+0(SB), Y0, Y0
 	VPAND   exponent<>+0(SB), Y0, Y0
-	VADDPS  Y2, Y2, Y2
+	VMULPS  peak_share_I16<>+0(SB), Y2, Y2
 	VPMAXUD Y3, Y2, Y2
 	VDIVPS  half_total_steps<>+0(SB), Y2, Y2
 	VPAND   exponent<>+0(SB), Y2, Y2
@@ -12339,11 +17675,11 @@ peak_done:
 	VDIVPS  Y2, Y3, Y3
 	MOVQ    dst+0(FP), AX
 	MOVQ    src+8(FP), CX
-	MOVQ    $0x00000040, DX
-	CMPQ    DX, $0x02
-	JL      pair_done
+	MOVQ    $0x00000020, DX
+	CMPQ    DX, $0x04
+	JL      steps_done
 
-pair:
+steps:
 	VCVTPH2PS (CX), Y4
 	VCVTPH2PS 16(CX), Y5
 	VMULPS    Y1, Y4, Y4
@@ -12356,24 +17692,1808 @@ pair:
 	VCVTPS2DQ Y6, Y6
 	VMULPS    Y3, Y7, Y7
 	VCVTPS2DQ Y7, Y7
-	VPAND     low_I16<>+0(SB), Y4, Y4
+	VPAND     low_16<>+0(SB), Y4, Y4
 	VPSLLD    $0x10, Y6, Y6
 	VPOR      Y6, Y4, Y4
-	VPAND     low_I16<>+0(SB), Y5, Y5
+	VPAND     low_16<>+0(SB), Y5, Y5
 	VPSLLD    $0x10, Y7, Y7
 	VPOR      Y7, Y5, Y5
 	VMOVDQU   Y4, (AX)
 	VMOVDQU   Y5, 32(AX)
-	ADDQ      $0x00000040, CX
-	ADDQ      $0x00000040, AX
-	SUBQ      $0x02, DX
-	CMPQ      DX, $0x02
-	JGE       pair
+	VCVTPH2PS 64(CX), Y4
+	VCVTPH2PS 80(CX), Y5
+	VMULPS    Y1, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VCVTPH2PS 96(CX), Y6
+	VCVTPH2PS 112(CX), Y7
+	VMULPS    Y1, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VPAND     low_16<>+0(SB), Y4, Y4
+	VPSLLD    $0x10, Y6, Y6
+	VPOR      Y6, Y4, Y4
+	VPAND     low_16<>+0(SB), Y5, Y5
+	VPSLLD    $0x10, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VMOVDQU   Y4, 64(AX)
+	VMOVDQU   Y5, 96(AX)
+	VCVTPH2PS 128(CX), Y4
+	VCVTPH2PS 144(CX), Y5
+	VMULPS    Y1, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VCVTPH2PS 160(CX), Y6
+	VCVTPH2PS 176(CX), Y7
+	VMULPS    Y1, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VPAND     low_16<>+0(SB), Y4, Y4
+	VPSLLD    $0x10, Y6, Y6
+	VPOR      Y6, Y4, Y4
+	VPAND     low_16<>+0(SB), Y5, Y5
+	VPSLLD    $0x10, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VMOVDQU   Y4, 128(AX)
+	VMOVDQU   Y5, 160(AX)
+	VCVTPH2PS 192(CX), Y4
+	VCVTPH2PS 208(CX), Y5
+	VMULPS    Y1, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VCVTPH2PS 224(CX), Y6
+	VCVTPH2PS 240(CX), Y7
+	VMULPS    Y1, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VPAND     low_16<>+0(SB), Y4, Y4
+	VPSLLD    $0x10, Y6, Y6
+	VPOR      Y6, Y4, Y4
+	VPAND     low_16<>+0(SB), Y5, Y5
+	VPSLLD    $0x10, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VMOVDQU   Y4, 192(AX)
+	VMOVDQU   Y5, 224(AX)
+	ADDQ      $0x00000100, CX
+	ADDQ      $0x00000100, AX
+	SUBQ      $0x04, DX
+	CMPQ      DX, $0x04
+	JGE       steps
 
-pair_done:
+steps_done:
 	VPSRLD  $0x10, Y0, Y0
 	VPOR    Y0, Y2, Y2
 	VMOVDQU Y2, (AX)
+	VZEROUPPER
+	RET
+
+// func searchF16(scales *byte, steps *byte, src *byte, half float32)
+// Requires: AVX, AVX2, F16C
+TEXT ·searchF16(SB), $2112-28
+	VBROADCASTSS half+24(FP), Y2
+	LEAQ         64(SP), AX
+	ANDQ         $-64, AX
+	VXORPS       Y0, Y0, Y0
+	VSUBPS       Y2, Y0, Y0
+	VSUBPS       one<>+0(SB), Y2, Y1
+	MOVQ         src+16(FP), CX
+	VMOVUPS      magnitude<>+0(SB), Y4
+	VMOVUPS      least_peak<>+0(SB), Y5
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	VCVTPH2PS    (CX), Y7
+	VCVTPH2PS    16(CX), Y8
+	VMOVUPS      Y7, (AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 32(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    32(CX), Y7
+	VCVTPH2PS    48(CX), Y8
+	VMOVUPS      Y7, 64(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 96(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    64(CX), Y7
+	VCVTPH2PS    80(CX), Y8
+	VMOVUPS      Y7, 128(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 160(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    96(CX), Y7
+	VCVTPH2PS    112(CX), Y8
+	VMOVUPS      Y7, 192(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 224(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    128(CX), Y7
+	VCVTPH2PS    144(CX), Y8
+	VMOVUPS      Y7, 256(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 288(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    160(CX), Y7
+	VCVTPH2PS    176(CX), Y8
+	VMOVUPS      Y7, 320(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 352(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    192(CX), Y7
+	VCVTPH2PS    208(CX), Y8
+	VMOVUPS      Y7, 384(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 416(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    224(CX), Y7
+	VCVTPH2PS    240(CX), Y8
+	VMOVUPS      Y7, 448(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 480(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    256(CX), Y7
+	VCVTPH2PS    272(CX), Y8
+	VMOVUPS      Y7, 512(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 544(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    288(CX), Y7
+	VCVTPH2PS    304(CX), Y8
+	VMOVUPS      Y7, 576(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 608(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    320(CX), Y7
+	VCVTPH2PS    336(CX), Y8
+	VMOVUPS      Y7, 640(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 672(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    352(CX), Y7
+	VCVTPH2PS    368(CX), Y8
+	VMOVUPS      Y7, 704(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 736(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    384(CX), Y7
+	VCVTPH2PS    400(CX), Y8
+	VMOVUPS      Y7, 768(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 800(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    416(CX), Y7
+	VCVTPH2PS    432(CX), Y8
+	VMOVUPS      Y7, 832(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 864(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    448(CX), Y7
+	VCVTPH2PS    464(CX), Y8
+	VMOVUPS      Y7, 896(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 928(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    480(CX), Y7
+	VCVTPH2PS    496(CX), Y8
+	VMOVUPS      Y7, 960(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 992(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    512(CX), Y7
+	VCVTPH2PS    528(CX), Y8
+	VMOVUPS      Y7, 1024(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1056(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    544(CX), Y7
+	VCVTPH2PS    560(CX), Y8
+	VMOVUPS      Y7, 1088(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1120(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    576(CX), Y7
+	VCVTPH2PS    592(CX), Y8
+	VMOVUPS      Y7, 1152(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1184(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    608(CX), Y7
+	VCVTPH2PS    624(CX), Y8
+	VMOVUPS      Y7, 1216(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1248(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    640(CX), Y7
+	VCVTPH2PS    656(CX), Y8
+	VMOVUPS      Y7, 1280(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1312(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    672(CX), Y7
+	VCVTPH2PS    688(CX), Y8
+	VMOVUPS      Y7, 1344(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1376(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    704(CX), Y7
+	VCVTPH2PS    720(CX), Y8
+	VMOVUPS      Y7, 1408(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1440(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    736(CX), Y7
+	VCVTPH2PS    752(CX), Y8
+	VMOVUPS      Y7, 1472(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1504(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    768(CX), Y7
+	VCVTPH2PS    784(CX), Y8
+	VMOVUPS      Y7, 1536(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1568(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    800(CX), Y7
+	VCVTPH2PS    816(CX), Y8
+	VMOVUPS      Y7, 1600(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1632(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    832(CX), Y7
+	VCVTPH2PS    848(CX), Y8
+	VMOVUPS      Y7, 1664(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1696(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    864(CX), Y7
+	VCVTPH2PS    880(CX), Y8
+	VMOVUPS      Y7, 1728(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1760(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    896(CX), Y7
+	VCVTPH2PS    912(CX), Y8
+	VMOVUPS      Y7, 1792(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1824(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    928(CX), Y7
+	VCVTPH2PS    944(CX), Y8
+	VMOVUPS      Y7, 1856(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1888(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    960(CX), Y7
+	VCVTPH2PS    976(CX), Y8
+	VMOVUPS      Y7, 1920(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1952(AX)
+	VADDPS       Y7, Y6, Y6
+	VCVTPH2PS    992(CX), Y7
+	VCVTPH2PS    1008(CX), Y8
+	VMOVUPS      Y7, 1984(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 2016(AX)
+	VADDPS       Y7, Y6, Y6
+	VPAND        Y3, Y4, Y4
+	VCMPPS       $0x1e, Y5, Y4, Y4
+	VBLENDVPS    Y4, Y3, Y5, Y5
+	VDIVPS       Y5, Y0, Y5
+	VMOVUPS      first_try<>+0(SB), Y7
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	MOVQ         $0x00000008, CX
+	CMPQ         CX, $0x01
+	JL           try0_done
+
+try0:
+	VMULPS    Y7, Y5, Y8
+	VXORPS    Y9, Y9, Y9
+	VXORPS    Y10, Y10, Y10
+	VMULPS    (AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    32(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    (AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    64(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    96(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    64(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    128(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    160(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    128(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    192(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    224(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    192(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    256(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    288(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    256(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    320(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    352(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    320(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    384(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    416(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    384(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    448(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    480(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    448(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    512(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    544(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    512(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    576(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    608(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    576(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    640(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    672(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    640(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    704(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    736(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    704(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    768(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    800(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    768(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    832(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    864(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    832(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    896(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    928(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    896(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    960(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    992(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    960(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1024(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1056(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1024(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1088(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1120(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1088(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1152(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1184(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1152(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1216(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1248(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1216(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1280(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1312(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1280(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1344(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1376(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1344(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1408(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1440(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1408(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1472(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1504(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1472(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1536(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1568(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1536(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1600(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1632(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1600(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1664(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1696(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1664(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1728(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1760(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1728(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1792(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1824(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1792(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1856(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1888(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1856(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1920(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1952(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1920(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1984(AX), Y8, Y8
+	VMAXPS    Y0, Y8, Y8
+	VMINPS    Y1, Y8, Y8
+	VROUNDPS  $0x08, Y8, Y8
+	VMULPS    2016(AX), Y8, Y11
+	VMULPS    Y11, Y8, Y8
+	VMULPS    1984(AX), Y11, Y11
+	VADDPS    Y11, Y9, Y9
+	VADDPS    Y8, Y10, Y10
+	VDIVPS    Y10, Y9, Y10
+	VMULPS    Y10, Y9, Y9
+	VCMPPS    $0x1e, Y4, Y9, Y8
+	VBLENDVPS Y8, Y9, Y4, Y4
+	VBLENDVPS Y8, Y10, Y3, Y3
+	VADDPS    search_step<>+0(SB), Y7, Y7
+	SUBQ      $0x01, CX
+	CMPQ      CX, $0x01
+	JGE       try0
+
+try0_done:
+	VSUBPS    Y6, Y6, Y6
+	VADDPS    Y6, Y3, Y3
+	VCVTPS2PH $0x00, Y3, X3
+	MOVQ      scales+0(FP), CX
+	VMOVDQU   X3, (CX)
+	VCVTPH2PS X3, Y3
+	VMOVUPS   one<>+0(SB), Y4
+	VDIVPS    Y3, Y4, Y4
+	MOVQ      steps+8(FP), CX
+	VXORPS    Y3, Y3, Y3
+	VMULPS    (AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    64(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    128(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    192(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, (CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    256(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    320(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    384(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    448(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 64(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    512(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    576(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    640(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    704(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 128(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    768(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    832(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    896(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    960(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 192(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1024(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1088(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1152(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1216(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 256(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1280(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1344(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1408(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1472(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 320(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1536(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1600(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1664(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1728(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 384(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1792(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1856(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1920(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1984(AX), Y4, Y4
+	VMAXPS    Y0, Y4, Y4
+	VMINPS    Y1, Y4, Y4
+	VROUNDPS  $0x08, Y4, Y4
+	VADDPS    Y2, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VPSLLD    $0x18, Y4, Y4
+	VPOR      Y4, Y3, Y3
+	VMOVDQU   Y3, 448(CX)
+	MOVQ      src+16(FP), CX
+	VMOVUPS   magnitude<>+0(SB), Y4
+	VMOVUPS   least_peak<>+0(SB), Y5
+	VXORPS    Y3, Y3, Y3
+	VXORPS    Y6, Y6, Y6
+	VCVTPH2PS (CX), Y7
+	VCVTPH2PS 16(CX), Y7
+	VMOVUPS   Y7, (AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 32(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 32(CX), Y7
+	VCVTPH2PS 48(CX), Y7
+	VMOVUPS   Y7, 64(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 96(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 64(CX), Y7
+	VCVTPH2PS 80(CX), Y7
+	VMOVUPS   Y7, 128(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 160(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 96(CX), Y7
+	VCVTPH2PS 112(CX), Y7
+	VMOVUPS   Y7, 192(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 224(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 128(CX), Y7
+	VCVTPH2PS 144(CX), Y7
+	VMOVUPS   Y7, 256(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 288(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 160(CX), Y7
+	VCVTPH2PS 176(CX), Y7
+	VMOVUPS   Y7, 320(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 352(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 192(CX), Y7
+	VCVTPH2PS 208(CX), Y7
+	VMOVUPS   Y7, 384(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 416(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 224(CX), Y7
+	VCVTPH2PS 240(CX), Y7
+	VMOVUPS   Y7, 448(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 480(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 256(CX), Y7
+	VCVTPH2PS 272(CX), Y7
+	VMOVUPS   Y7, 512(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 544(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 288(CX), Y7
+	VCVTPH2PS 304(CX), Y7
+	VMOVUPS   Y7, 576(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 608(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 320(CX), Y7
+	VCVTPH2PS 336(CX), Y7
+	VMOVUPS   Y7, 640(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 672(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 352(CX), Y7
+	VCVTPH2PS 368(CX), Y7
+	VMOVUPS   Y7, 704(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 736(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 384(CX), Y7
+	VCVTPH2PS 400(CX), Y7
+	VMOVUPS   Y7, 768(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 800(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 416(CX), Y7
+	VCVTPH2PS 432(CX), Y7
+	VMOVUPS   Y7, 832(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 864(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 448(CX), Y7
+	VCVTPH2PS 464(CX), Y7
+	VMOVUPS   Y7, 896(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 928(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 480(CX), Y7
+	VCVTPH2PS 496(CX), Y7
+	VMOVUPS   Y7, 960(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 992(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 512(CX), Y7
+	VCVTPH2PS 528(CX), Y7
+	VMOVUPS   Y7, 1024(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1056(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 544(CX), Y7
+	VCVTPH2PS 560(CX), Y7
+	VMOVUPS   Y7, 1088(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1120(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 576(CX), Y7
+	VCVTPH2PS 592(CX), Y7
+	VMOVUPS   Y7, 1152(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1184(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 608(CX), Y7
+	VCVTPH2PS 624(CX), Y7
+	VMOVUPS   Y7, 1216(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1248(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 640(CX), Y7
+	VCVTPH2PS 656(CX), Y7
+	VMOVUPS   Y7, 1280(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1312(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 672(CX), Y7
+	VCVTPH2PS 688(CX), Y7
+	VMOVUPS   Y7, 1344(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1376(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 704(CX), Y7
+	VCVTPH2PS 720(CX), Y7
+	VMOVUPS   Y7, 1408(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1440(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 736(CX), Y7
+	VCVTPH2PS 752(CX), Y7
+	VMOVUPS   Y7, 1472(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1504(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 768(CX), Y7
+	VCVTPH2PS 784(CX), Y7
+	VMOVUPS   Y7, 1536(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1568(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 800(CX), Y7
+	VCVTPH2PS 816(CX), Y7
+	VMOVUPS   Y7, 1600(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1632(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 832(CX), Y7
+	VCVTPH2PS 848(CX), Y7
+	VMOVUPS   Y7, 1664(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1696(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 864(CX), Y7
+	VCVTPH2PS 880(CX), Y7
+	VMOVUPS   Y7, 1728(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1760(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 896(CX), Y7
+	VCVTPH2PS 912(CX), Y7
+	VMOVUPS   Y7, 1792(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1824(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 928(CX), Y7
+	VCVTPH2PS 944(CX), Y7
+	VMOVUPS   Y7, 1856(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1888(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 960(CX), Y7
+	VCVTPH2PS 976(CX), Y7
+	VMOVUPS   Y7, 1920(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1952(AX)
+	VADDPS    Y7, Y6, Y6
+	VCVTPH2PS 992(CX), Y7
+	VCVTPH2PS 1008(CX), Y7
+	VMOVUPS   Y7, 1984(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 2016(AX)
+	VADDPS    Y7, Y6, Y6
+	VPAND     Y3, Y4, Y4
+	VCMPPS    $0x1e, Y5, Y4, Y4
+	VBLENDVPS Y4, Y3, Y5, Y5
+	VDIVPS    Y5, Y0, Y5
+	VMOVUPS   first_try<>+0(SB), Y7
+	VXORPS    Y3, Y3, Y3
+	VXORPS    Y4, Y4, Y4
+	MOVQ      $0x00000008, CX
+	CMPQ      CX, $0x01
+	JL        try1_done
+
+try1:
+	VMULPS    Y7, Y5, Y8
+	VXORPS    Y9, Y9, Y9
+	VXORPS    Y10, Y10, Y10
+	VMULPS    (AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    32(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    (AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    64(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    96(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    64(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    128(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    160(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    128(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    192(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    224(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    192(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    256(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    288(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    256(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    320(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    352(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    320(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    384(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    416(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    384(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    448(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    480(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    448(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    512(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    544(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    512(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    576(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    608(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    576(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    640(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    672(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    640(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    704(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    736(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    704(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    768(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    800(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    768(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    832(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    864(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    832(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    896(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    928(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    896(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    960(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    992(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    960(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1024(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1056(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1024(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1088(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1120(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1088(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1152(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1184(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1152(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1216(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1248(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1216(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1280(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1312(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1280(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1344(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1376(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1344(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1408(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1440(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1408(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1472(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1504(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1472(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1536(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1568(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1536(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1600(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1632(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1600(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1664(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1696(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1664(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1728(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1760(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1728(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1792(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1824(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1792(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1856(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1888(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1856(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1920(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1952(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1920(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1984(AX), Y8, Y8
+	VMAXPS    Y0, Y8, Y8
+	VMINPS    Y1, Y8, Y8
+	VROUNDPS  $0x08, Y8, Y8
+	VMULPS    2016(AX), Y8, Y11
+	VMULPS    Y11, Y8, Y8
+	VMULPS    1984(AX), Y11, Y11
+	VADDPS    Y11, Y9, Y9
+	VADDPS    Y8, Y10, Y10
+	VDIVPS    Y10, Y9, Y10
+	VMULPS    Y10, Y9, Y9
+	VCMPPS    $0x1e, Y4, Y9, Y8
+	VBLENDVPS Y8, Y9, Y4, Y4
+	VBLENDVPS Y8, Y10, Y3, Y3
+	VADDPS    search_step<>+0(SB), Y7, Y7
+	SUBQ      $0x01, CX
+	CMPQ      CX, $0x01
+	JGE       try1
+
+try1_done:
+	VSUBPS    Y6, Y6, Y6
+	VADDPS    Y6, Y3, Y3
+	VCVTPS2PH $0x00, Y3, X3
+	MOVQ      scales+0(FP), CX
+	VMOVDQU   X3, 16(CX)
+	VCVTPH2PS X3, Y3
+	VMOVUPS   one<>+0(SB), Y4
+	VDIVPS    Y3, Y4, Y4
+	MOVQ      steps+8(FP), CX
+	VXORPS    Y3, Y3, Y3
+	VMULPS    (AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    64(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    128(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    192(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 32(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    256(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    320(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    384(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    448(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 96(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    512(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    576(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    640(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    704(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 160(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    768(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    832(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    896(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    960(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 224(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1024(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1088(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1152(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1216(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 288(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1280(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1344(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1408(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1472(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 352(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1536(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1600(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1664(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1728(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 416(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1792(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1856(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1920(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1984(AX), Y4, Y4
+	VMAXPS    Y0, Y4, Y4
+	VMINPS    Y1, Y4, Y4
+	VROUNDPS  $0x08, Y4, Y4
+	VADDPS    Y2, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VPSLLD    $0x18, Y4, Y4
+	VPOR      Y4, Y3, Y3
+	VMOVDQU   Y3, 480(CX)
 	VZEROUPPER
 	RET
 
@@ -12492,11 +19612,11 @@ peak_done:
 	VDIVPS  Y2, Y3, Y3
 	MOVQ    dst+0(FP), AX
 	MOVQ    src+8(FP), CX
-	MOVQ    $0x00000040, DX
-	CMPQ    DX, $0x02
-	JL      pair_done
+	MOVQ    $0x00000020, DX
+	CMPQ    DX, $0x04
+	JL      steps_done
 
-pair:
+steps:
 	VMOVUPS   (CX), Y4
 	VMOVUPS   32(CX), Y5
 	VMULPS    Y0, Y4, Y4
@@ -12509,24 +19629,249 @@ pair:
 	VCVTPS2DQ Y6, Y6
 	VMULPS    Y3, Y7, Y7
 	VCVTPS2DQ Y7, Y7
-	VPAND     low_I8<>+0(SB), Y4, Y4
+	VPAND     low_8<>+0(SB), Y4, Y4
 	VPSLLD    $0x08, Y6, Y6
 	VPOR      Y6, Y4, Y4
-	VPAND     low_I8<>+0(SB), Y5, Y5
+	VPAND     low_8<>+0(SB), Y5, Y5
 	VPSLLD    $0x08, Y7, Y7
 	VPOR      Y7, Y5, Y5
 	VPACKSSDW Y5, Y4, Y4
 	VPERMQ    $0xd8, Y4, Y4
 	VMOVDQU   Y4, (AX)
-	ADDQ      $0x00000080, CX
-	ADDQ      $0x00000020, AX
-	SUBQ      $0x02, DX
-	CMPQ      DX, $0x02
-	JGE       pair
+	VMOVUPS   128(CX), Y4
+	VMOVUPS   160(CX), Y5
+	VMULPS    Y0, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VMOVUPS   192(CX), Y6
+	VMOVUPS   224(CX), Y7
+	VMULPS    Y0, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VPAND     low_8<>+0(SB), Y4, Y4
+	VPSLLD    $0x08, Y6, Y6
+	VPOR      Y6, Y4, Y4
+	VPAND     low_8<>+0(SB), Y5, Y5
+	VPSLLD    $0x08, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VPACKSSDW Y5, Y4, Y4
+	VPERMQ    $0xd8, Y4, Y4
+	VMOVDQU   Y4, 32(AX)
+	VMOVUPS   256(CX), Y4
+	VMOVUPS   288(CX), Y5
+	VMULPS    Y0, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VMOVUPS   320(CX), Y6
+	VMOVUPS   352(CX), Y7
+	VMULPS    Y0, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VPAND     low_8<>+0(SB), Y4, Y4
+	VPSLLD    $0x08, Y6, Y6
+	VPOR      Y6, Y4, Y4
+	VPAND     low_8<>+0(SB), Y5, Y5
+	VPSLLD    $0x08, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VPACKSSDW Y5, Y4, Y4
+	VPERMQ    $0xd8, Y4, Y4
+	VMOVDQU   Y4, 64(AX)
+	VMOVUPS   384(CX), Y4
+	VMOVUPS   416(CX), Y5
+	VMULPS    Y0, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VMOVUPS   448(CX), Y6
+	VMOVUPS   480(CX), Y7
+	VMULPS    Y0, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VPAND     low_8<>+0(SB), Y4, Y4
+	VPSLLD    $0x08, Y6, Y6
+	VPOR      Y6, Y4, Y4
+	VPAND     low_8<>+0(SB), Y5, Y5
+	VPSLLD    $0x08, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VPACKSSDW Y5, Y4, Y4
+	VPERMQ    $0xd8, Y4, Y4
+	VMOVDQU   Y4, 96(AX)
+	ADDQ      $0x00000200, CX
+	ADDQ      $0x00000080, AX
+	SUBQ      $0x04, DX
+	CMPQ      DX, $0x04
+	JGE       steps
 
-pair_done:
+steps_done:
 	VPSRLD  $0x10, Y1, Y1
 	VPOR    Y1, Y2, Y2
+	VMOVDQU Y2, (AX)
+	VZEROUPPER
+	RET
+
+// func quantizeF32ToI12(dst *byte, src *byte)
+// Requires: AVX, AVX2
+TEXT ·quantizeF32ToI12(SB), NOSPLIT, $0-16
+	VMOVUPS high_half<>+0(SB), Y0
+	VMOVUPS least_peak<>+0(SB), Y0
+	VXORPS  Y1, Y1, Y1
+	VMOVUPS least_peak<>+0(SB), Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    src+8(FP), AX
+	MOVQ    $0x00000040, CX
+	CMPQ    CX, $0x01
+	JL      peak_done
+
+peak:
+	VMOVUPS (AX), Y4
+	VMOVUPS 32(AX), Y5
+	VPAND   magnitude<>+0(SB), Y4, Y4
+	VPMAXUD Y4, Y0, Y0
+	VADDPS  Y4, Y1, Y1
+	VPAND   magnitude<>+0(SB), Y5, Y5
+	VPMAXUD Y5, Y2, Y2
+	VADDPS  Y5, Y3, Y3
+	ADDQ    $0x00000040, AX
+	SUBQ    $0x01, CX
+	CMPQ    CX, $0x01
+	JGE     peak
+
+peak_done:
+	VMULPS  peak_share_I12<>+0(SB), Y0, Y0
+	VPMAXUD Y1, Y0, Y0
+	VDIVPS  half_total_steps<>+0(SB), Y0, Y0
+	VPAND   exponent<>+0(SB), Y0, Y0
+	VMULPS  peak_share_I12<>+0(SB), Y2, Y2
+	VPMAXUD Y3, Y2, Y2
+	VDIVPS  half_total_steps<>+0(SB), Y2, Y2
+	VPAND   exponent<>+0(SB), Y2, Y2
+	VMOVUPS one<>+0(SB), Y1
+	VDIVPS  Y0, Y1, Y1
+	VMOVUPS one<>+0(SB), Y3
+	VDIVPS  Y2, Y3, Y3
+	MOVQ    dst+0(FP), AX
+	MOVQ    src+8(FP), CX
+	MOVQ    $0x00000020, DX
+	CMPQ    DX, $0x04
+	JL      steps_done
+
+steps:
+	VMOVUPS   384(CX), Y4
+	VMOVUPS   416(CX), Y5
+	VMULPS    Y1, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VMOVUPS   448(CX), Y6
+	VMOVUPS   480(CX), Y7
+	VMULPS    Y1, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VPAND     low_16<>+0(SB), Y4, Y4
+	VPSLLD    $0x10, Y6, Y6
+	VPOR      Y6, Y4, Y4
+	VPAND     low_16<>+0(SB), Y5, Y5
+	VPSLLD    $0x10, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VMOVUPS   (CX), Y6
+	VMOVUPS   32(CX), Y7
+	VMULPS    Y1, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VMOVUPS   64(CX), Y8
+	VMOVUPS   96(CX), Y9
+	VMULPS    Y1, Y8, Y8
+	VCVTPS2DQ Y8, Y8
+	VMULPS    Y3, Y9, Y9
+	VCVTPS2DQ Y9, Y9
+	VPAND     low_16<>+0(SB), Y6, Y6
+	VPSLLD    $0x10, Y8, Y8
+	VPOR      Y8, Y6, Y6
+	VPAND     low_16<>+0(SB), Y7, Y7
+	VPSLLD    $0x10, Y9, Y9
+	VPOR      Y9, Y7, Y7
+	VPSRLW    $0x08, Y4, Y8
+	VPAND     low_nibble<>+0(SB), Y8, Y8
+	VPSLLW    $0x04, Y6, Y6
+	VPOR      Y8, Y6, Y6
+	VMOVDQU   Y6, (AX)
+	VPSRLW    $0x08, Y5, Y6
+	VPAND     low_nibble<>+0(SB), Y6, Y6
+	VPSLLW    $0x04, Y7, Y7
+	VPOR      Y6, Y7, Y7
+	VMOVDQU   Y7, 32(AX)
+	VMOVUPS   128(CX), Y6
+	VMOVUPS   160(CX), Y7
+	VMULPS    Y1, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VMOVUPS   192(CX), Y8
+	VMOVUPS   224(CX), Y9
+	VMULPS    Y1, Y8, Y8
+	VCVTPS2DQ Y8, Y8
+	VMULPS    Y3, Y9, Y9
+	VCVTPS2DQ Y9, Y9
+	VPAND     low_16<>+0(SB), Y6, Y6
+	VPSLLD    $0x10, Y8, Y8
+	VPOR      Y8, Y6, Y6
+	VPAND     low_16<>+0(SB), Y7, Y7
+	VPSLLD    $0x10, Y9, Y9
+	VPOR      Y9, Y7, Y7
+	VPSRLW    $0x04, Y4, Y8
+	VPAND     low_nibble<>+0(SB), Y8, Y8
+	VPSLLW    $0x04, Y6, Y6
+	VPOR      Y8, Y6, Y6
+	VMOVDQU   Y6, 64(AX)
+	VPSRLW    $0x04, Y5, Y6
+	VPAND     low_nibble<>+0(SB), Y6, Y6
+	VPSLLW    $0x04, Y7, Y7
+	VPOR      Y6, Y7, Y7
+	VMOVDQU   Y7, 96(AX)
+	VMOVUPS   256(CX), Y6
+	VMOVUPS   288(CX), Y7
+	VMULPS    Y1, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VMOVUPS   320(CX), Y8
+	VMOVUPS   352(CX), Y9
+	VMULPS    Y1, Y8, Y8
+	VCVTPS2DQ Y8, Y8
+	VMULPS    Y3, Y9, Y9
+	VCVTPS2DQ Y9, Y9
+	VPAND     low_16<>+0(SB), Y6, Y6
+	VPSLLD    $0x10, Y8, Y8
+	VPOR      Y8, Y6, Y6
+	VPAND     low_16<>+0(SB), Y7, Y7
+	VPSLLD    $0x10, Y9, Y9
+	VPOR      Y9, Y7, Y7
+	VPSRLW    $0x00, Y4, Y4
+	VPAND     low_nibble<>+0(SB), Y4, Y4
+	VPSLLW    $0x04, Y6, Y6
+	VPOR      Y4, Y6, Y6
+	VMOVDQU   Y6, 128(AX)
+	VPSRLW    $0x00, Y5, Y4
+	VPAND     low_nibble<>+0(SB), Y4, Y4
+	VPSLLW    $0x04, Y7, Y7
+	VPOR      Y4, Y7, Y7
+	VMOVDQU   Y7, 160(AX)
+	ADDQ      $0x00000200, CX
+	ADDQ      $0x000000c0, AX
+	SUBQ      $0x04, DX
+	CMPQ      DX, $0x04
+	JGE       steps
+
+steps_done:
+	VPSRLD  $0x10, Y0, Y0
+	VPOR    Y0, Y2, Y2
 	VMOVDQU Y2, (AX)
 	VZEROUPPER
 	RET
@@ -12559,11 +19904,11 @@ peak:
 	JGE     peak
 
 peak_done:
-	VADDPS  Y0, Y0, Y0
+	VMULPS  peak_share_I16<>+0(SB), Y0, Y0
 	VPMAXUD Y1, Y0, Y0
 	VDIVPS  half_total_steps<>+0(SB), Y0, Y0
 	VPAND   exponent<>+0(SB), Y0, Y0
-	VADDPS  Y2, Y2, Y2
+	VMULPS  peak_share_I16<>+0(SB), Y2, Y2
 	VPMAXUD Y3, Y2, Y2
 	VDIVPS  half_total_steps<>+0(SB), Y2, Y2
 	VPAND   exponent<>+0(SB), Y2, Y2
@@ -12573,11 +19918,11 @@ peak_done:
 	VDIVPS  Y2, Y3, Y3
 	MOVQ    dst+0(FP), AX
 	MOVQ    src+8(FP), CX
-	MOVQ    $0x00000040, DX
-	CMPQ    DX, $0x02
-	JL      pair_done
+	MOVQ    $0x00000020, DX
+	CMPQ    DX, $0x04
+	JL      steps_done
 
-pair:
+steps:
 	VMOVUPS   (CX), Y4
 	VMOVUPS   32(CX), Y5
 	VMULPS    Y1, Y4, Y4
@@ -12590,24 +19935,1808 @@ pair:
 	VCVTPS2DQ Y6, Y6
 	VMULPS    Y3, Y7, Y7
 	VCVTPS2DQ Y7, Y7
-	VPAND     low_I16<>+0(SB), Y4, Y4
+	VPAND     low_16<>+0(SB), Y4, Y4
 	VPSLLD    $0x10, Y6, Y6
 	VPOR      Y6, Y4, Y4
-	VPAND     low_I16<>+0(SB), Y5, Y5
+	VPAND     low_16<>+0(SB), Y5, Y5
 	VPSLLD    $0x10, Y7, Y7
 	VPOR      Y7, Y5, Y5
 	VMOVDQU   Y4, (AX)
 	VMOVDQU   Y5, 32(AX)
-	ADDQ      $0x00000080, CX
-	ADDQ      $0x00000040, AX
-	SUBQ      $0x02, DX
-	CMPQ      DX, $0x02
-	JGE       pair
+	VMOVUPS   128(CX), Y4
+	VMOVUPS   160(CX), Y5
+	VMULPS    Y1, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VMOVUPS   192(CX), Y6
+	VMOVUPS   224(CX), Y7
+	VMULPS    Y1, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VPAND     low_16<>+0(SB), Y4, Y4
+	VPSLLD    $0x10, Y6, Y6
+	VPOR      Y6, Y4, Y4
+	VPAND     low_16<>+0(SB), Y5, Y5
+	VPSLLD    $0x10, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VMOVDQU   Y4, 64(AX)
+	VMOVDQU   Y5, 96(AX)
+	VMOVUPS   256(CX), Y4
+	VMOVUPS   288(CX), Y5
+	VMULPS    Y1, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VMOVUPS   320(CX), Y6
+	VMOVUPS   352(CX), Y7
+	VMULPS    Y1, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VPAND     low_16<>+0(SB), Y4, Y4
+	VPSLLD    $0x10, Y6, Y6
+	VPOR      Y6, Y4, Y4
+	VPAND     low_16<>+0(SB), Y5, Y5
+	VPSLLD    $0x10, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VMOVDQU   Y4, 128(AX)
+	VMOVDQU   Y5, 160(AX)
+	VMOVUPS   384(CX), Y4
+	VMOVUPS   416(CX), Y5
+	VMULPS    Y1, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VMULPS    Y3, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VMOVUPS   448(CX), Y6
+	VMOVUPS   480(CX), Y7
+	VMULPS    Y1, Y6, Y6
+	VCVTPS2DQ Y6, Y6
+	VMULPS    Y3, Y7, Y7
+	VCVTPS2DQ Y7, Y7
+	VPAND     low_16<>+0(SB), Y4, Y4
+	VPSLLD    $0x10, Y6, Y6
+	VPOR      Y6, Y4, Y4
+	VPAND     low_16<>+0(SB), Y5, Y5
+	VPSLLD    $0x10, Y7, Y7
+	VPOR      Y7, Y5, Y5
+	VMOVDQU   Y4, 192(AX)
+	VMOVDQU   Y5, 224(AX)
+	ADDQ      $0x00000200, CX
+	ADDQ      $0x00000100, AX
+	SUBQ      $0x04, DX
+	CMPQ      DX, $0x04
+	JGE       steps
 
-pair_done:
+steps_done:
 	VPSRLD  $0x10, Y0, Y0
 	VPOR    Y0, Y2, Y2
 	VMOVDQU Y2, (AX)
+	VZEROUPPER
+	RET
+
+// func searchF32(scales *byte, steps *byte, src *byte, half float32)
+// Requires: AVX, AVX2, F16C
+TEXT ·searchF32(SB), $2112-28
+	VBROADCASTSS half+24(FP), Y2
+	LEAQ         64(SP), AX
+	ANDQ         $-64, AX
+	VXORPS       Y0, Y0, Y0
+	VSUBPS       Y2, Y0, Y0
+	VSUBPS       one<>+0(SB), Y2, Y1
+	MOVQ         src+16(FP), CX
+	VMOVUPS      magnitude<>+0(SB), Y4
+	VMOVUPS      least_peak<>+0(SB), Y5
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y6, Y6, Y6
+	VMOVUPS      (CX), Y7
+	VMOVUPS      32(CX), Y8
+	VMOVUPS      Y7, (AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 32(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      64(CX), Y7
+	VMOVUPS      96(CX), Y8
+	VMOVUPS      Y7, 64(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 96(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      128(CX), Y7
+	VMOVUPS      160(CX), Y8
+	VMOVUPS      Y7, 128(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 160(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      192(CX), Y7
+	VMOVUPS      224(CX), Y8
+	VMOVUPS      Y7, 192(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 224(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      256(CX), Y7
+	VMOVUPS      288(CX), Y8
+	VMOVUPS      Y7, 256(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 288(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      320(CX), Y7
+	VMOVUPS      352(CX), Y8
+	VMOVUPS      Y7, 320(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 352(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      384(CX), Y7
+	VMOVUPS      416(CX), Y8
+	VMOVUPS      Y7, 384(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 416(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      448(CX), Y7
+	VMOVUPS      480(CX), Y8
+	VMOVUPS      Y7, 448(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 480(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      512(CX), Y7
+	VMOVUPS      544(CX), Y8
+	VMOVUPS      Y7, 512(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 544(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      576(CX), Y7
+	VMOVUPS      608(CX), Y8
+	VMOVUPS      Y7, 576(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 608(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      640(CX), Y7
+	VMOVUPS      672(CX), Y8
+	VMOVUPS      Y7, 640(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 672(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      704(CX), Y7
+	VMOVUPS      736(CX), Y8
+	VMOVUPS      Y7, 704(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 736(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      768(CX), Y7
+	VMOVUPS      800(CX), Y8
+	VMOVUPS      Y7, 768(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 800(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      832(CX), Y7
+	VMOVUPS      864(CX), Y8
+	VMOVUPS      Y7, 832(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 864(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      896(CX), Y7
+	VMOVUPS      928(CX), Y8
+	VMOVUPS      Y7, 896(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 928(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      960(CX), Y7
+	VMOVUPS      992(CX), Y8
+	VMOVUPS      Y7, 960(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 992(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      1024(CX), Y7
+	VMOVUPS      1056(CX), Y8
+	VMOVUPS      Y7, 1024(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1056(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      1088(CX), Y7
+	VMOVUPS      1120(CX), Y8
+	VMOVUPS      Y7, 1088(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1120(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      1152(CX), Y7
+	VMOVUPS      1184(CX), Y8
+	VMOVUPS      Y7, 1152(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1184(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      1216(CX), Y7
+	VMOVUPS      1248(CX), Y8
+	VMOVUPS      Y7, 1216(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1248(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      1280(CX), Y7
+	VMOVUPS      1312(CX), Y8
+	VMOVUPS      Y7, 1280(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1312(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      1344(CX), Y7
+	VMOVUPS      1376(CX), Y8
+	VMOVUPS      Y7, 1344(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1376(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      1408(CX), Y7
+	VMOVUPS      1440(CX), Y8
+	VMOVUPS      Y7, 1408(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1440(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      1472(CX), Y7
+	VMOVUPS      1504(CX), Y8
+	VMOVUPS      Y7, 1472(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1504(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      1536(CX), Y7
+	VMOVUPS      1568(CX), Y8
+	VMOVUPS      Y7, 1536(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1568(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      1600(CX), Y7
+	VMOVUPS      1632(CX), Y8
+	VMOVUPS      Y7, 1600(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1632(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      1664(CX), Y7
+	VMOVUPS      1696(CX), Y8
+	VMOVUPS      Y7, 1664(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1696(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      1728(CX), Y7
+	VMOVUPS      1760(CX), Y8
+	VMOVUPS      Y7, 1728(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1760(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      1792(CX), Y7
+	VMOVUPS      1824(CX), Y8
+	VMOVUPS      Y7, 1792(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1824(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      1856(CX), Y7
+	VMOVUPS      1888(CX), Y8
+	VMOVUPS      Y7, 1856(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1888(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      1920(CX), Y7
+	VMOVUPS      1952(CX), Y8
+	VMOVUPS      Y7, 1920(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 1952(AX)
+	VADDPS       Y7, Y6, Y6
+	VMOVUPS      1984(CX), Y7
+	VMOVUPS      2016(CX), Y8
+	VMOVUPS      Y7, 1984(AX)
+	VMAXPS       Y7, Y5, Y5
+	VMINPS       Y7, Y3, Y3
+	VPAND        Y4, Y7, Y7
+	VMOVUPS      Y7, 2016(AX)
+	VADDPS       Y7, Y6, Y6
+	VPAND        Y3, Y4, Y4
+	VCMPPS       $0x1e, Y5, Y4, Y4
+	VBLENDVPS    Y4, Y3, Y5, Y5
+	VDIVPS       Y5, Y0, Y5
+	VMOVUPS      first_try<>+0(SB), Y7
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	MOVQ         $0x00000008, CX
+	CMPQ         CX, $0x01
+	JL           try0_done
+
+try0:
+	VMULPS    Y7, Y5, Y8
+	VXORPS    Y9, Y9, Y9
+	VXORPS    Y10, Y10, Y10
+	VMULPS    (AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    32(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    (AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    64(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    96(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    64(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    128(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    160(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    128(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    192(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    224(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    192(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    256(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    288(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    256(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    320(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    352(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    320(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    384(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    416(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    384(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    448(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    480(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    448(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    512(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    544(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    512(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    576(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    608(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    576(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    640(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    672(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    640(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    704(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    736(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    704(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    768(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    800(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    768(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    832(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    864(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    832(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    896(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    928(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    896(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    960(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    992(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    960(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1024(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1056(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1024(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1088(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1120(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1088(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1152(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1184(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1152(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1216(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1248(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1216(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1280(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1312(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1280(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1344(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1376(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1344(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1408(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1440(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1408(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1472(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1504(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1472(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1536(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1568(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1536(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1600(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1632(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1600(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1664(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1696(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1664(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1728(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1760(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1728(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1792(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1824(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1792(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1856(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1888(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1856(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1920(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1952(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1920(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1984(AX), Y8, Y8
+	VMAXPS    Y0, Y8, Y8
+	VMINPS    Y1, Y8, Y8
+	VROUNDPS  $0x08, Y8, Y8
+	VMULPS    2016(AX), Y8, Y11
+	VMULPS    Y11, Y8, Y8
+	VMULPS    1984(AX), Y11, Y11
+	VADDPS    Y11, Y9, Y9
+	VADDPS    Y8, Y10, Y10
+	VDIVPS    Y10, Y9, Y10
+	VMULPS    Y10, Y9, Y9
+	VCMPPS    $0x1e, Y4, Y9, Y8
+	VBLENDVPS Y8, Y9, Y4, Y4
+	VBLENDVPS Y8, Y10, Y3, Y3
+	VADDPS    search_step<>+0(SB), Y7, Y7
+	SUBQ      $0x01, CX
+	CMPQ      CX, $0x01
+	JGE       try0
+
+try0_done:
+	VSUBPS    Y6, Y6, Y6
+	VADDPS    Y6, Y3, Y3
+	VCVTPS2PH $0x00, Y3, X3
+	MOVQ      scales+0(FP), CX
+	VMOVDQU   X3, (CX)
+	VCVTPH2PS X3, Y3
+	VMOVUPS   one<>+0(SB), Y4
+	VDIVPS    Y3, Y4, Y4
+	MOVQ      steps+8(FP), CX
+	VXORPS    Y3, Y3, Y3
+	VMULPS    (AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    64(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    128(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    192(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, (CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    256(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    320(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    384(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    448(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 64(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    512(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    576(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    640(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    704(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 128(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    768(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    832(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    896(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    960(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 192(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1024(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1088(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1152(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1216(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 256(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1280(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1344(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1408(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1472(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 320(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1536(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1600(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1664(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1728(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 384(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1792(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1856(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1920(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1984(AX), Y4, Y4
+	VMAXPS    Y0, Y4, Y4
+	VMINPS    Y1, Y4, Y4
+	VROUNDPS  $0x08, Y4, Y4
+	VADDPS    Y2, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VPSLLD    $0x18, Y4, Y4
+	VPOR      Y4, Y3, Y3
+	VMOVDQU   Y3, 448(CX)
+	MOVQ      src+16(FP), CX
+	VMOVUPS   magnitude<>+0(SB), Y4
+	VMOVUPS   least_peak<>+0(SB), Y5
+	VXORPS    Y3, Y3, Y3
+	VXORPS    Y6, Y6, Y6
+	VMOVUPS   (CX), Y7
+	VMOVUPS   32(CX), Y7
+	VMOVUPS   Y7, (AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 32(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   64(CX), Y7
+	VMOVUPS   96(CX), Y7
+	VMOVUPS   Y7, 64(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 96(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   128(CX), Y7
+	VMOVUPS   160(CX), Y7
+	VMOVUPS   Y7, 128(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 160(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   192(CX), Y7
+	VMOVUPS   224(CX), Y7
+	VMOVUPS   Y7, 192(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 224(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   256(CX), Y7
+	VMOVUPS   288(CX), Y7
+	VMOVUPS   Y7, 256(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 288(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   320(CX), Y7
+	VMOVUPS   352(CX), Y7
+	VMOVUPS   Y7, 320(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 352(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   384(CX), Y7
+	VMOVUPS   416(CX), Y7
+	VMOVUPS   Y7, 384(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 416(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   448(CX), Y7
+	VMOVUPS   480(CX), Y7
+	VMOVUPS   Y7, 448(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 480(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   512(CX), Y7
+	VMOVUPS   544(CX), Y7
+	VMOVUPS   Y7, 512(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 544(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   576(CX), Y7
+	VMOVUPS   608(CX), Y7
+	VMOVUPS   Y7, 576(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 608(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   640(CX), Y7
+	VMOVUPS   672(CX), Y7
+	VMOVUPS   Y7, 640(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 672(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   704(CX), Y7
+	VMOVUPS   736(CX), Y7
+	VMOVUPS   Y7, 704(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 736(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   768(CX), Y7
+	VMOVUPS   800(CX), Y7
+	VMOVUPS   Y7, 768(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 800(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   832(CX), Y7
+	VMOVUPS   864(CX), Y7
+	VMOVUPS   Y7, 832(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 864(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   896(CX), Y7
+	VMOVUPS   928(CX), Y7
+	VMOVUPS   Y7, 896(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 928(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   960(CX), Y7
+	VMOVUPS   992(CX), Y7
+	VMOVUPS   Y7, 960(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 992(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   1024(CX), Y7
+	VMOVUPS   1056(CX), Y7
+	VMOVUPS   Y7, 1024(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1056(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   1088(CX), Y7
+	VMOVUPS   1120(CX), Y7
+	VMOVUPS   Y7, 1088(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1120(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   1152(CX), Y7
+	VMOVUPS   1184(CX), Y7
+	VMOVUPS   Y7, 1152(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1184(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   1216(CX), Y7
+	VMOVUPS   1248(CX), Y7
+	VMOVUPS   Y7, 1216(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1248(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   1280(CX), Y7
+	VMOVUPS   1312(CX), Y7
+	VMOVUPS   Y7, 1280(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1312(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   1344(CX), Y7
+	VMOVUPS   1376(CX), Y7
+	VMOVUPS   Y7, 1344(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1376(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   1408(CX), Y7
+	VMOVUPS   1440(CX), Y7
+	VMOVUPS   Y7, 1408(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1440(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   1472(CX), Y7
+	VMOVUPS   1504(CX), Y7
+	VMOVUPS   Y7, 1472(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1504(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   1536(CX), Y7
+	VMOVUPS   1568(CX), Y7
+	VMOVUPS   Y7, 1536(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1568(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   1600(CX), Y7
+	VMOVUPS   1632(CX), Y7
+	VMOVUPS   Y7, 1600(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1632(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   1664(CX), Y7
+	VMOVUPS   1696(CX), Y7
+	VMOVUPS   Y7, 1664(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1696(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   1728(CX), Y7
+	VMOVUPS   1760(CX), Y7
+	VMOVUPS   Y7, 1728(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1760(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   1792(CX), Y7
+	VMOVUPS   1824(CX), Y7
+	VMOVUPS   Y7, 1792(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1824(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   1856(CX), Y7
+	VMOVUPS   1888(CX), Y7
+	VMOVUPS   Y7, 1856(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1888(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   1920(CX), Y7
+	VMOVUPS   1952(CX), Y7
+	VMOVUPS   Y7, 1920(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 1952(AX)
+	VADDPS    Y7, Y6, Y6
+	VMOVUPS   1984(CX), Y7
+	VMOVUPS   2016(CX), Y7
+	VMOVUPS   Y7, 1984(AX)
+	VMAXPS    Y7, Y5, Y5
+	VMINPS    Y7, Y3, Y3
+	VPAND     Y4, Y7, Y7
+	VMOVUPS   Y7, 2016(AX)
+	VADDPS    Y7, Y6, Y6
+	VPAND     Y3, Y4, Y4
+	VCMPPS    $0x1e, Y5, Y4, Y4
+	VBLENDVPS Y4, Y3, Y5, Y5
+	VDIVPS    Y5, Y0, Y5
+	VMOVUPS   first_try<>+0(SB), Y7
+	VXORPS    Y3, Y3, Y3
+	VXORPS    Y4, Y4, Y4
+	MOVQ      $0x00000008, CX
+	CMPQ      CX, $0x01
+	JL        try1_done
+
+try1:
+	VMULPS    Y7, Y5, Y8
+	VXORPS    Y9, Y9, Y9
+	VXORPS    Y10, Y10, Y10
+	VMULPS    (AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    32(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    (AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    64(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    96(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    64(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    128(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    160(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    128(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    192(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    224(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    192(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    256(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    288(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    256(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    320(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    352(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    320(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    384(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    416(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    384(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    448(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    480(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    448(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    512(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    544(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    512(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    576(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    608(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    576(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    640(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    672(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    640(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    704(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    736(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    704(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    768(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    800(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    768(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    832(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    864(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    832(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    896(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    928(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    896(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    960(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    992(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    960(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1024(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1056(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1024(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1088(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1120(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1088(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1152(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1184(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1152(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1216(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1248(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1216(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1280(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1312(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1280(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1344(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1376(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1344(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1408(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1440(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1408(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1472(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1504(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1472(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1536(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1568(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1536(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1600(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1632(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1600(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1664(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1696(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1664(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1728(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1760(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1728(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1792(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1824(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1792(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1856(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1888(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1856(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1920(AX), Y8, Y11
+	VMAXPS    Y0, Y11, Y11
+	VMINPS    Y1, Y11, Y11
+	VROUNDPS  $0x08, Y11, Y11
+	VMULPS    1952(AX), Y11, Y12
+	VMULPS    Y12, Y11, Y11
+	VMULPS    1920(AX), Y12, Y12
+	VADDPS    Y12, Y9, Y9
+	VADDPS    Y11, Y10, Y10
+	VMULPS    1984(AX), Y8, Y8
+	VMAXPS    Y0, Y8, Y8
+	VMINPS    Y1, Y8, Y8
+	VROUNDPS  $0x08, Y8, Y8
+	VMULPS    2016(AX), Y8, Y11
+	VMULPS    Y11, Y8, Y8
+	VMULPS    1984(AX), Y11, Y11
+	VADDPS    Y11, Y9, Y9
+	VADDPS    Y8, Y10, Y10
+	VDIVPS    Y10, Y9, Y10
+	VMULPS    Y10, Y9, Y9
+	VCMPPS    $0x1e, Y4, Y9, Y8
+	VBLENDVPS Y8, Y9, Y4, Y4
+	VBLENDVPS Y8, Y10, Y3, Y3
+	VADDPS    search_step<>+0(SB), Y7, Y7
+	SUBQ      $0x01, CX
+	CMPQ      CX, $0x01
+	JGE       try1
+
+try1_done:
+	VSUBPS    Y6, Y6, Y6
+	VADDPS    Y6, Y3, Y3
+	VCVTPS2PH $0x00, Y3, X3
+	MOVQ      scales+0(FP), CX
+	VMOVDQU   X3, 16(CX)
+	VCVTPH2PS X3, Y3
+	VMOVUPS   one<>+0(SB), Y4
+	VDIVPS    Y3, Y4, Y4
+	MOVQ      steps+8(FP), CX
+	VXORPS    Y3, Y3, Y3
+	VMULPS    (AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    64(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    128(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    192(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 32(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    256(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    320(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    384(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    448(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 96(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    512(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    576(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    640(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    704(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 160(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    768(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    832(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    896(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    960(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 224(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1024(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1088(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1152(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1216(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 288(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1280(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1344(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1408(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1472(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 352(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1536(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1600(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1664(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1728(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x18, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMOVDQU   Y3, 416(CX)
+	VXORPS    Y3, Y3, Y3
+	VMULPS    1792(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x00, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1856(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x08, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1920(AX), Y4, Y5
+	VMAXPS    Y0, Y5, Y5
+	VMINPS    Y1, Y5, Y5
+	VROUNDPS  $0x08, Y5, Y5
+	VADDPS    Y2, Y5, Y5
+	VCVTPS2DQ Y5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPOR      Y5, Y3, Y3
+	VMULPS    1984(AX), Y4, Y4
+	VMAXPS    Y0, Y4, Y4
+	VMINPS    Y1, Y4, Y4
+	VROUNDPS  $0x08, Y4, Y4
+	VADDPS    Y2, Y4, Y4
+	VCVTPS2DQ Y4, Y4
+	VPSLLD    $0x18, Y4, Y4
+	VPOR      Y4, Y3, Y3
+	VMOVDQU   Y3, 480(CX)
 	VZEROUPPER
 	RET
 
@@ -12754,6 +21883,348 @@ DATA activation_steps<>+8(SB)/8, $0x46fffe0046fffe00
 DATA activation_steps<>+16(SB)/8, $0x46fffe0046fffe00
 DATA activation_steps<>+24(SB)/8, $0x46fffe0046fffe00
 GLOBL activation_steps<>(SB), RODATA|NOPTR, $32
+
+// func unpackI12(dst *byte, src *byte, n int)
+// Requires: AVX, AVX2
+TEXT ·unpackI12(SB), NOSPLIT, $0-24
+	MOVQ dst+0(FP), AX
+	MOVQ src+8(FP), CX
+	MOVQ n+16(FP), DX
+	CMPQ DX, $0x01
+	JL   group_done
+
+group:
+	VMOVUPS (CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, (AX)
+	VMOVUPS 32(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 32(AX)
+	VMOVUPS 64(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 64(AX)
+	VMOVUPS 96(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 96(AX)
+	VMOVUPS 128(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 128(AX)
+	VMOVUPS 160(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 160(AX)
+	VMOVUPS (CX), Y0
+	VPSLLW  $0x0c, Y0, Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVUPS 64(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPSLLW  $0x04, Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVUPS 128(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVDQU Y0, 192(AX)
+	VMOVUPS 32(CX), Y0
+	VPSLLW  $0x0c, Y0, Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVUPS 96(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPSLLW  $0x04, Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVUPS 160(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVDQU Y0, 224(AX)
+	VMOVUPS 192(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 256(AX)
+	VMOVUPS 224(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 288(AX)
+	VMOVUPS 256(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 320(AX)
+	VMOVUPS 288(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 352(AX)
+	VMOVUPS 320(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 384(AX)
+	VMOVUPS 352(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 416(AX)
+	VMOVUPS 192(CX), Y0
+	VPSLLW  $0x0c, Y0, Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVUPS 256(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPSLLW  $0x04, Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVUPS 320(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVDQU Y0, 448(AX)
+	VMOVUPS 224(CX), Y0
+	VPSLLW  $0x0c, Y0, Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVUPS 288(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPSLLW  $0x04, Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVUPS 352(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVDQU Y0, 480(AX)
+	VMOVUPS 384(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 512(AX)
+	VMOVUPS 416(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 544(AX)
+	VMOVUPS 448(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 576(AX)
+	VMOVUPS 480(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 608(AX)
+	VMOVUPS 512(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 640(AX)
+	VMOVUPS 544(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 672(AX)
+	VMOVUPS 384(CX), Y0
+	VPSLLW  $0x0c, Y0, Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVUPS 448(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPSLLW  $0x04, Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVUPS 512(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVDQU Y0, 704(AX)
+	VMOVUPS 416(CX), Y0
+	VPSLLW  $0x0c, Y0, Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVUPS 480(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPSLLW  $0x04, Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVUPS 544(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVDQU Y0, 736(AX)
+	VMOVUPS 576(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 768(AX)
+	VMOVUPS 608(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 800(AX)
+	VMOVUPS 640(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 832(AX)
+	VMOVUPS 672(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 864(AX)
+	VMOVUPS 704(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 896(AX)
+	VMOVUPS 736(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 928(AX)
+	VMOVUPS 576(CX), Y0
+	VPSLLW  $0x0c, Y0, Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVUPS 640(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPSLLW  $0x04, Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVUPS 704(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVDQU Y0, 960(AX)
+	VMOVUPS 608(CX), Y0
+	VPSLLW  $0x0c, Y0, Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVUPS 672(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPSLLW  $0x04, Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVUPS 736(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVDQU Y0, 992(AX)
+	VMOVUPS 768(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1024(AX)
+	VMOVUPS 800(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1056(AX)
+	VMOVUPS 832(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1088(AX)
+	VMOVUPS 864(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1120(AX)
+	VMOVUPS 896(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1152(AX)
+	VMOVUPS 928(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1184(AX)
+	VMOVUPS 768(CX), Y0
+	VPSLLW  $0x0c, Y0, Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVUPS 832(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPSLLW  $0x04, Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVUPS 896(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVDQU Y0, 1216(AX)
+	VMOVUPS 800(CX), Y0
+	VPSLLW  $0x0c, Y0, Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVUPS 864(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPSLLW  $0x04, Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVUPS 928(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVDQU Y0, 1248(AX)
+	VMOVUPS 960(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1280(AX)
+	VMOVUPS 992(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1312(AX)
+	VMOVUPS 1024(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1344(AX)
+	VMOVUPS 1056(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1376(AX)
+	VMOVUPS 1088(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1408(AX)
+	VMOVUPS 1120(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1440(AX)
+	VMOVUPS 960(CX), Y0
+	VPSLLW  $0x0c, Y0, Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVUPS 1024(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPSLLW  $0x04, Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVUPS 1088(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVDQU Y0, 1472(AX)
+	VMOVUPS 992(CX), Y0
+	VPSLLW  $0x0c, Y0, Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVUPS 1056(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPSLLW  $0x04, Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVUPS 1120(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVDQU Y0, 1504(AX)
+	VMOVUPS 1152(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1536(AX)
+	VMOVUPS 1184(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1568(AX)
+	VMOVUPS 1216(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1600(AX)
+	VMOVUPS 1248(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1632(AX)
+	VMOVUPS 1280(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1664(AX)
+	VMOVUPS 1312(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1696(AX)
+	VMOVUPS 1152(CX), Y0
+	VPSLLW  $0x0c, Y0, Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVUPS 1216(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPSLLW  $0x04, Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVUPS 1280(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVDQU Y0, 1728(AX)
+	VMOVUPS 1184(CX), Y0
+	VPSLLW  $0x0c, Y0, Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVUPS 1248(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPSLLW  $0x04, Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVUPS 1312(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVDQU Y0, 1760(AX)
+	VMOVUPS 1344(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1792(AX)
+	VMOVUPS 1376(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1824(AX)
+	VMOVUPS 1408(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1856(AX)
+	VMOVUPS 1440(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1888(AX)
+	VMOVUPS 1472(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1920(AX)
+	VMOVUPS 1504(CX), Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVDQU Y0, 1952(AX)
+	VMOVUPS 1344(CX), Y0
+	VPSLLW  $0x0c, Y0, Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVUPS 1408(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPSLLW  $0x04, Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVUPS 1472(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVDQU Y0, 1984(AX)
+	VMOVUPS 1376(CX), Y0
+	VPSLLW  $0x0c, Y0, Y0
+	VPSRAW  $0x04, Y0, Y0
+	VMOVUPS 1440(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPSLLW  $0x04, Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVUPS 1504(CX), Y1
+	VPAND   low_nibble<>+0(SB), Y1, Y1
+	VPOR    Y1, Y0, Y0
+	VMOVDQU Y0, 2016(AX)
+	VMOVUPS 1536(CX), Y0
+	VMOVDQU Y0, 2048(AX)
+	ADDQ    $0x00000620, CX
+	ADDQ    $0x00000820, AX
+	SUBQ    $0x01, DX
+	CMPQ    DX, $0x01
+	JGE     group
+
+group_done:
+	VZEROUPPER
+	RET
 
 // func matmulBytesx1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
@@ -18155,10 +27626,12 @@ TEXT ·wideQ2x1(SB), NOSPLIT, $256-72
 	JZ      started
 	VMOVUPS (BX), Y0
 	VMOVUPS 32(BX), Y1
-	VMOVUPS (BX)(AX*1), Y2
-	VMOVUPS 32(BX)(AX*1), Y3
-	VMOVUPS (BX)(AX*2), Y4
-	VMOVUPS 32(BX)(AX*2), Y5
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
 
 started:
 	VMOVUPS Y0, (DX)
@@ -18618,14 +28091,16 @@ TEXT ·wideQ2x2(SB), NOSPLIT, $448-72
 	VMOVUPS (BX), Y1
 	VMOVUPS 32(BX), Y2
 	VMOVUPS 32(BX), Y3
-	VMOVUPS (BX)(AX*1), Y4
-	VMOVUPS (BX)(AX*1), Y5
-	VMOVUPS 32(BX)(AX*1), Y6
-	VMOVUPS 32(BX)(AX*1), Y7
-	VMOVUPS (BX)(AX*2), Y8
-	VMOVUPS (BX)(AX*2), Y9
-	VMOVUPS 32(BX)(AX*2), Y10
-	VMOVUPS 32(BX)(AX*2), Y11
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y4
+	VMOVUPS (BX), Y5
+	VMOVUPS 32(BX), Y6
+	VMOVUPS 32(BX), Y7
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y8
+	VMOVUPS (BX), Y9
+	VMOVUPS 32(BX), Y10
+	VMOVUPS 32(BX), Y11
 
 started:
 	VMOVUPS Y0, (DX)
@@ -19324,12 +28799,13 @@ TEXT ·wideQ2x3(SB), NOSPLIT, $448-72
 	VMOVUPS 32(BX), Y3
 	VMOVUPS 32(BX), Y4
 	VMOVUPS 32(BX), Y5
-	VMOVUPS (BX)(AX*1), Y6
-	VMOVUPS (BX)(AX*1), Y7
-	VMOVUPS (BX)(AX*1), Y8
-	VMOVUPS 32(BX)(AX*1), Y9
-	VMOVUPS 32(BX)(AX*1), Y10
-	VMOVUPS 32(BX)(AX*1), Y11
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y6
+	VMOVUPS (BX), Y7
+	VMOVUPS (BX), Y8
+	VMOVUPS 32(BX), Y9
+	VMOVUPS 32(BX), Y10
+	VMOVUPS 32(BX), Y11
 
 started:
 	VMOVUPS Y0, (DX)
@@ -19962,10 +29438,12 @@ TEXT ·wideQ3x1(SB), NOSPLIT, $256-72
 	JZ      started
 	VMOVUPS (BX), Y0
 	VMOVUPS 32(BX), Y1
-	VMOVUPS (BX)(AX*1), Y2
-	VMOVUPS 32(BX)(AX*1), Y3
-	VMOVUPS (BX)(AX*2), Y4
-	VMOVUPS 32(BX)(AX*2), Y5
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
 
 started:
 	VMOVUPS Y0, (DX)
@@ -20482,14 +29960,16 @@ TEXT ·wideQ3x2(SB), NOSPLIT, $448-72
 	VMOVUPS (BX), Y1
 	VMOVUPS 32(BX), Y2
 	VMOVUPS 32(BX), Y3
-	VMOVUPS (BX)(AX*1), Y4
-	VMOVUPS (BX)(AX*1), Y5
-	VMOVUPS 32(BX)(AX*1), Y6
-	VMOVUPS 32(BX)(AX*1), Y7
-	VMOVUPS (BX)(AX*2), Y8
-	VMOVUPS (BX)(AX*2), Y9
-	VMOVUPS 32(BX)(AX*2), Y10
-	VMOVUPS 32(BX)(AX*2), Y11
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y4
+	VMOVUPS (BX), Y5
+	VMOVUPS 32(BX), Y6
+	VMOVUPS 32(BX), Y7
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y8
+	VMOVUPS (BX), Y9
+	VMOVUPS 32(BX), Y10
+	VMOVUPS 32(BX), Y11
 
 started:
 	VMOVUPS Y0, (DX)
@@ -21233,12 +30713,13 @@ TEXT ·wideQ3x3(SB), NOSPLIT, $448-72
 	VMOVUPS 32(BX), Y3
 	VMOVUPS 32(BX), Y4
 	VMOVUPS 32(BX), Y5
-	VMOVUPS (BX)(AX*1), Y6
-	VMOVUPS (BX)(AX*1), Y7
-	VMOVUPS (BX)(AX*1), Y8
-	VMOVUPS 32(BX)(AX*1), Y9
-	VMOVUPS 32(BX)(AX*1), Y10
-	VMOVUPS 32(BX)(AX*1), Y11
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y6
+	VMOVUPS (BX), Y7
+	VMOVUPS (BX), Y8
+	VMOVUPS 32(BX), Y9
+	VMOVUPS 32(BX), Y10
+	VMOVUPS 32(BX), Y11
 
 started:
 	VMOVUPS Y0, (DX)
@@ -21901,10 +31382,12 @@ TEXT ·wideQ4x1(SB), NOSPLIT, $256-72
 	JZ      started
 	VMOVUPS (BX), Y0
 	VMOVUPS 32(BX), Y1
-	VMOVUPS (BX)(AX*1), Y2
-	VMOVUPS 32(BX)(AX*1), Y3
-	VMOVUPS (BX)(AX*2), Y4
-	VMOVUPS 32(BX)(AX*2), Y5
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
 
 started:
 	VMOVUPS Y0, (DX)
@@ -22346,14 +31829,16 @@ TEXT ·wideQ4x2(SB), NOSPLIT, $448-72
 	VMOVUPS (BX), Y1
 	VMOVUPS 32(BX), Y2
 	VMOVUPS 32(BX), Y3
-	VMOVUPS (BX)(AX*1), Y4
-	VMOVUPS (BX)(AX*1), Y5
-	VMOVUPS 32(BX)(AX*1), Y6
-	VMOVUPS 32(BX)(AX*1), Y7
-	VMOVUPS (BX)(AX*2), Y8
-	VMOVUPS (BX)(AX*2), Y9
-	VMOVUPS 32(BX)(AX*2), Y10
-	VMOVUPS 32(BX)(AX*2), Y11
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y4
+	VMOVUPS (BX), Y5
+	VMOVUPS 32(BX), Y6
+	VMOVUPS 32(BX), Y7
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y8
+	VMOVUPS (BX), Y9
+	VMOVUPS 32(BX), Y10
+	VMOVUPS 32(BX), Y11
 
 started:
 	VMOVUPS Y0, (DX)
@@ -23046,12 +32531,13 @@ TEXT ·wideQ4x3(SB), NOSPLIT, $448-72
 	VMOVUPS 32(BX), Y3
 	VMOVUPS 32(BX), Y4
 	VMOVUPS 32(BX), Y5
-	VMOVUPS (BX)(AX*1), Y6
-	VMOVUPS (BX)(AX*1), Y7
-	VMOVUPS (BX)(AX*1), Y8
-	VMOVUPS 32(BX)(AX*1), Y9
-	VMOVUPS 32(BX)(AX*1), Y10
-	VMOVUPS 32(BX)(AX*1), Y11
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y6
+	VMOVUPS (BX), Y7
+	VMOVUPS (BX), Y8
+	VMOVUPS 32(BX), Y9
+	VMOVUPS 32(BX), Y10
+	VMOVUPS 32(BX), Y11
 
 started:
 	VMOVUPS Y0, (DX)
@@ -23680,10 +33166,12 @@ TEXT ·wideQ5x1(SB), NOSPLIT, $256-72
 	JZ      started
 	VMOVUPS (BX), Y0
 	VMOVUPS 32(BX), Y1
-	VMOVUPS (BX)(AX*1), Y2
-	VMOVUPS 32(BX)(AX*1), Y3
-	VMOVUPS (BX)(AX*2), Y4
-	VMOVUPS 32(BX)(AX*2), Y5
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
 
 started:
 	VMOVUPS Y0, (DX)
@@ -24236,14 +33724,16 @@ TEXT ·wideQ5x2(SB), NOSPLIT, $448-72
 	VMOVUPS (BX), Y1
 	VMOVUPS 32(BX), Y2
 	VMOVUPS 32(BX), Y3
-	VMOVUPS (BX)(AX*1), Y4
-	VMOVUPS (BX)(AX*1), Y5
-	VMOVUPS 32(BX)(AX*1), Y6
-	VMOVUPS 32(BX)(AX*1), Y7
-	VMOVUPS (BX)(AX*2), Y8
-	VMOVUPS (BX)(AX*2), Y9
-	VMOVUPS 32(BX)(AX*2), Y10
-	VMOVUPS 32(BX)(AX*2), Y11
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y4
+	VMOVUPS (BX), Y5
+	VMOVUPS 32(BX), Y6
+	VMOVUPS 32(BX), Y7
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y8
+	VMOVUPS (BX), Y9
+	VMOVUPS 32(BX), Y10
+	VMOVUPS 32(BX), Y11
 
 started:
 	VMOVUPS Y0, (DX)
@@ -25029,12 +34519,13 @@ TEXT ·wideQ5x3(SB), NOSPLIT, $448-72
 	VMOVUPS 32(BX), Y3
 	VMOVUPS 32(BX), Y4
 	VMOVUPS 32(BX), Y5
-	VMOVUPS (BX)(AX*1), Y6
-	VMOVUPS (BX)(AX*1), Y7
-	VMOVUPS (BX)(AX*1), Y8
-	VMOVUPS 32(BX)(AX*1), Y9
-	VMOVUPS 32(BX)(AX*1), Y10
-	VMOVUPS 32(BX)(AX*1), Y11
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y6
+	VMOVUPS (BX), Y7
+	VMOVUPS (BX), Y8
+	VMOVUPS 32(BX), Y9
+	VMOVUPS 32(BX), Y10
+	VMOVUPS 32(BX), Y11
 
 started:
 	VMOVUPS Y0, (DX)
@@ -25725,10 +35216,12 @@ TEXT ·wideQ6x1(SB), NOSPLIT, $256-72
 	JZ      started
 	VMOVUPS (BX), Y0
 	VMOVUPS 32(BX), Y1
-	VMOVUPS (BX)(AX*1), Y2
-	VMOVUPS 32(BX)(AX*1), Y3
-	VMOVUPS (BX)(AX*2), Y4
-	VMOVUPS 32(BX)(AX*2), Y5
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
 
 started:
 	VMOVUPS Y0, (DX)
@@ -26260,14 +35753,16 @@ TEXT ·wideQ6x2(SB), NOSPLIT, $448-72
 	VMOVUPS (BX), Y1
 	VMOVUPS 32(BX), Y2
 	VMOVUPS 32(BX), Y3
-	VMOVUPS (BX)(AX*1), Y4
-	VMOVUPS (BX)(AX*1), Y5
-	VMOVUPS 32(BX)(AX*1), Y6
-	VMOVUPS 32(BX)(AX*1), Y7
-	VMOVUPS (BX)(AX*2), Y8
-	VMOVUPS (BX)(AX*2), Y9
-	VMOVUPS 32(BX)(AX*2), Y10
-	VMOVUPS 32(BX)(AX*2), Y11
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y4
+	VMOVUPS (BX), Y5
+	VMOVUPS 32(BX), Y6
+	VMOVUPS 32(BX), Y7
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y8
+	VMOVUPS (BX), Y9
+	VMOVUPS 32(BX), Y10
+	VMOVUPS 32(BX), Y11
 
 started:
 	VMOVUPS Y0, (DX)
@@ -27050,12 +36545,13 @@ TEXT ·wideQ6x3(SB), NOSPLIT, $448-72
 	VMOVUPS 32(BX), Y3
 	VMOVUPS 32(BX), Y4
 	VMOVUPS 32(BX), Y5
-	VMOVUPS (BX)(AX*1), Y6
-	VMOVUPS (BX)(AX*1), Y7
-	VMOVUPS (BX)(AX*1), Y8
-	VMOVUPS 32(BX)(AX*1), Y9
-	VMOVUPS 32(BX)(AX*1), Y10
-	VMOVUPS 32(BX)(AX*1), Y11
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y6
+	VMOVUPS (BX), Y7
+	VMOVUPS (BX), Y8
+	VMOVUPS 32(BX), Y9
+	VMOVUPS 32(BX), Y10
+	VMOVUPS 32(BX), Y11
 
 started:
 	VMOVUPS Y0, (DX)
@@ -27744,10 +37240,12 @@ TEXT ·wideQ8x1(SB), NOSPLIT, $256-72
 	JZ      started
 	VMOVUPS (BX), Y0
 	VMOVUPS 32(BX), Y1
-	VMOVUPS (BX)(AX*1), Y2
-	VMOVUPS 32(BX)(AX*1), Y3
-	VMOVUPS (BX)(AX*2), Y4
-	VMOVUPS 32(BX)(AX*2), Y5
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
 
 started:
 	VMOVUPS Y0, (DX)
@@ -28300,14 +37798,16 @@ TEXT ·wideQ8x2(SB), NOSPLIT, $448-72
 	VMOVUPS (BX), Y1
 	VMOVUPS 32(BX), Y2
 	VMOVUPS 32(BX), Y3
-	VMOVUPS (BX)(AX*1), Y4
-	VMOVUPS (BX)(AX*1), Y5
-	VMOVUPS 32(BX)(AX*1), Y6
-	VMOVUPS 32(BX)(AX*1), Y7
-	VMOVUPS (BX)(AX*2), Y8
-	VMOVUPS (BX)(AX*2), Y9
-	VMOVUPS 32(BX)(AX*2), Y10
-	VMOVUPS 32(BX)(AX*2), Y11
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y4
+	VMOVUPS (BX), Y5
+	VMOVUPS 32(BX), Y6
+	VMOVUPS 32(BX), Y7
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y8
+	VMOVUPS (BX), Y9
+	VMOVUPS 32(BX), Y10
+	VMOVUPS 32(BX), Y11
 
 started:
 	VMOVUPS Y0, (DX)
@@ -29202,12 +38702,13 @@ TEXT ·wideQ8x3(SB), NOSPLIT, $448-72
 	VMOVUPS 32(BX), Y3
 	VMOVUPS 32(BX), Y4
 	VMOVUPS 32(BX), Y5
-	VMOVUPS (BX)(AX*1), Y6
-	VMOVUPS (BX)(AX*1), Y7
-	VMOVUPS (BX)(AX*1), Y8
-	VMOVUPS 32(BX)(AX*1), Y9
-	VMOVUPS 32(BX)(AX*1), Y10
-	VMOVUPS 32(BX)(AX*1), Y11
+	ADDQ    AX, BX
+	VMOVUPS (BX), Y6
+	VMOVUPS (BX), Y7
+	VMOVUPS (BX), Y8
+	VMOVUPS 32(BX), Y9
+	VMOVUPS 32(BX), Y10
+	VMOVUPS 32(BX), Y11
 
 started:
 	VMOVUPS Y0, (DX)

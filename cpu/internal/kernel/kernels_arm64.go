@@ -219,6 +219,57 @@ func deltaF16(out, recalled *float32, dst, src *byte, query, key, next, value *f
 func deltaF32(out, recalled *float32, dst, src *byte, query, key, next, value *float32, n int, decay, beta float32)
 
 //go:noescape
+func matmulBytesx1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulQ8x1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulBytesx2(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulQ8x2(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulBytesx3(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulQ8x3(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulBytesx4(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulQ8x4(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulBytesx5(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulQ8x5(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulBytesx6(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func matmulQ8x6(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func unpackQ2(dst, src *byte, shape *[7]int)
+
+//go:noescape
+func unpackQ3(dst, src *byte, shape *[7]int)
+
+//go:noescape
+func unpackQ4(dst, src *byte, shape *[7]int)
+
+//go:noescape
+func unpackQ5(dst, src *byte, shape *[7]int)
+
+//go:noescape
+func unpackQ6(dst, src *byte, shape *[7]int)
+
+//go:noescape
 func transpose16(dst, data *byte, offsets *int, k int)
 
 //go:noescape

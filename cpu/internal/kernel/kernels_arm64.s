@@ -15,7 +15,6 @@ TEXT ·matmulBF16x1(SB), NOSPLIT, $0-80
 	ADD R6, R14
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -25,6 +24,7 @@ TEXT ·matmulBF16x1(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F8, F9)
 	FLDPQ 32(R13), (F10, F11)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -117,7 +117,6 @@ TEXT ·wideBF16x1(SB), NOSPLIT, $0-72
 	ADD R13, R7, R8
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -141,6 +140,7 @@ TEXT ·wideBF16x1(SB), NOSPLIT, $0-72
 	FLDPQ 0(R13), (F16, F17)
 	FLDPQ 32(R13), (F18, F19)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -350,7 +350,6 @@ TEXT ·matmulBF16x2(SB), NOSPLIT, $0-80
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -366,6 +365,7 @@ TEXT ·matmulBF16x2(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F12, F13)
 	FLDPQ 32(R13), (F14, F15)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -489,7 +489,6 @@ TEXT ·wideBF16x2(SB), NOSPLIT, $0-72
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -531,6 +530,7 @@ TEXT ·wideBF16x2(SB), NOSPLIT, $0-72
 	FLDPQ 0(R13), (F28, F29)
 	FLDPQ 32(R13), (F30, F31)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -827,7 +827,6 @@ TEXT ·matmulBF16x3(SB), NOSPLIT, $0-80
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
 	ADD R13<<2, R1, R2
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -849,6 +848,7 @@ TEXT ·matmulBF16x3(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F16, F17)
 	FLDPQ 32(R13), (F18, F19)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -1002,7 +1002,6 @@ TEXT ·wideBF16x3(SB), NOSPLIT, $0-72
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
 	ADD R13<<2, R1, R2
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -1043,6 +1042,7 @@ TEXT ·wideBF16x3(SB), NOSPLIT, $0-72
 	FLDPQ 0(R13), (F28, F29)
 	FLDPQ 32(R13), (F30, F31)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -1311,7 +1311,6 @@ TEXT ·matmulBF16x4(SB), NOSPLIT, $0-80
 	ADD R13<<2, R0, R1
 	ADD R13<<2, R1, R2
 	ADD R13<<2, R2, R3
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -1339,6 +1338,7 @@ TEXT ·matmulBF16x4(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F20, F21)
 	FLDPQ 32(R13), (F22, F23)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -1524,7 +1524,6 @@ TEXT ·matmulBF16x5(SB), NOSPLIT, $0-80
 	ADD R13<<2, R1, R2
 	ADD R13<<2, R2, R3
 	ADD R13<<2, R3, R4
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -1558,6 +1557,7 @@ TEXT ·matmulBF16x5(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F24, F25)
 	FLDPQ 32(R13), (F26, F27)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -1774,7 +1774,6 @@ TEXT ·matmulBF16x6(SB), NOSPLIT, $0-80
 	ADD R13<<2, R2, R3
 	ADD R13<<2, R3, R4
 	ADD R13<<2, R4, R5
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -1814,6 +1813,7 @@ TEXT ·matmulBF16x6(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F28, F29)
 	FLDPQ 32(R13), (F30, F31)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -2053,7 +2053,6 @@ TEXT ·matmulF16x1(SB), NOSPLIT, $0-80
 	ADD R6, R14
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -2063,6 +2062,7 @@ TEXT ·matmulF16x1(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F8, F9)
 	FLDPQ 32(R13), (F10, F11)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -2153,7 +2153,6 @@ TEXT ·wideF16x1(SB), NOSPLIT, $0-72
 	ADD R13, R7, R8
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -2177,6 +2176,7 @@ TEXT ·wideF16x1(SB), NOSPLIT, $0-72
 	FLDPQ 0(R13), (F16, F17)
 	FLDPQ 32(R13), (F18, F19)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -2591,7 +2591,6 @@ TEXT ·matmulF16x2(SB), NOSPLIT, $0-80
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -2607,6 +2606,7 @@ TEXT ·matmulF16x2(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F12, F13)
 	FLDPQ 32(R13), (F14, F15)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -2728,7 +2728,6 @@ TEXT ·wideF16x2(SB), NOSPLIT, $0-72
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -2770,6 +2769,7 @@ TEXT ·wideF16x2(SB), NOSPLIT, $0-72
 	FLDPQ 0(R13), (F28, F29)
 	FLDPQ 32(R13), (F30, F31)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -3340,7 +3340,6 @@ TEXT ·matmulF16x3(SB), NOSPLIT, $0-80
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
 	ADD R13<<2, R1, R2
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -3362,6 +3361,7 @@ TEXT ·matmulF16x3(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F16, F17)
 	FLDPQ 32(R13), (F18, F19)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -3513,7 +3513,6 @@ TEXT ·wideF16x3(SB), NOSPLIT, $0-72
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
 	ADD R13<<2, R1, R2
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -3554,6 +3553,7 @@ TEXT ·wideF16x3(SB), NOSPLIT, $0-72
 	FLDPQ 0(R13), (F28, F29)
 	FLDPQ 32(R13), (F30, F31)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -4165,7 +4165,6 @@ TEXT ·matmulF16x4(SB), NOSPLIT, $0-80
 	ADD R13<<2, R0, R1
 	ADD R13<<2, R1, R2
 	ADD R13<<2, R2, R3
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -4193,6 +4192,7 @@ TEXT ·matmulF16x4(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F20, F21)
 	FLDPQ 32(R13), (F22, F23)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -4790,7 +4790,6 @@ TEXT ·matmulF16x5(SB), NOSPLIT, $0-80
 	ADD R13<<2, R1, R2
 	ADD R13<<2, R2, R3
 	ADD R13<<2, R3, R4
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -4824,6 +4823,7 @@ TEXT ·matmulF16x5(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F24, F25)
 	FLDPQ 32(R13), (F26, F27)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -5521,7 +5521,6 @@ TEXT ·matmulF16x6(SB), NOSPLIT, $0-80
 	ADD R13<<2, R2, R3
 	ADD R13<<2, R3, R4
 	ADD R13<<2, R4, R5
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -5561,6 +5560,7 @@ TEXT ·matmulF16x6(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F28, F29)
 	FLDPQ 32(R13), (F30, F31)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -6352,7 +6352,6 @@ TEXT ·matmulF32x1(SB), NOSPLIT, $0-80
 	ADD R6, R14
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -6362,6 +6361,7 @@ TEXT ·matmulF32x1(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F8, F9)
 	FLDPQ 32(R13), (F10, F11)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -6441,7 +6441,6 @@ TEXT ·wideF32x1(SB), NOSPLIT, $0-72
 	ADD R13, R7, R8
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -6465,6 +6464,7 @@ TEXT ·wideF32x1(SB), NOSPLIT, $0-72
 	FLDPQ 0(R13), (F16, F17)
 	FLDPQ 32(R13), (F18, F19)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -6818,7 +6818,6 @@ TEXT ·matmulF32x2(SB), NOSPLIT, $0-80
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -6834,6 +6833,7 @@ TEXT ·matmulF32x2(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F12, F13)
 	FLDPQ 32(R13), (F14, F15)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -6944,7 +6944,6 @@ TEXT ·wideF32x2(SB), NOSPLIT, $0-72
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -6986,6 +6985,7 @@ TEXT ·wideF32x2(SB), NOSPLIT, $0-72
 	FLDPQ 0(R13), (F28, F29)
 	FLDPQ 32(R13), (F30, F31)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -7495,7 +7495,6 @@ TEXT ·matmulF32x3(SB), NOSPLIT, $0-80
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
 	ADD R13<<2, R1, R2
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -7517,6 +7516,7 @@ TEXT ·matmulF32x3(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F16, F17)
 	FLDPQ 32(R13), (F18, F19)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -7657,7 +7657,6 @@ TEXT ·wideF32x3(SB), NOSPLIT, $0-72
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
 	ADD R13<<2, R1, R2
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -7698,6 +7697,7 @@ TEXT ·wideF32x3(SB), NOSPLIT, $0-72
 	FLDPQ 0(R13), (F28, F29)
 	FLDPQ 32(R13), (F30, F31)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -8261,7 +8261,6 @@ TEXT ·matmulF32x4(SB), NOSPLIT, $0-80
 	ADD R13<<2, R0, R1
 	ADD R13<<2, R1, R2
 	ADD R13<<2, R2, R3
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -8289,6 +8288,7 @@ TEXT ·matmulF32x4(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F20, F21)
 	FLDPQ 32(R13), (F22, F23)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -8853,7 +8853,6 @@ TEXT ·matmulF32x5(SB), NOSPLIT, $0-80
 	ADD R13<<2, R1, R2
 	ADD R13<<2, R2, R3
 	ADD R13<<2, R3, R4
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -8887,6 +8886,7 @@ TEXT ·matmulF32x5(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F24, F25)
 	FLDPQ 32(R13), (F26, F27)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -9551,7 +9551,6 @@ TEXT ·matmulF32x6(SB), NOSPLIT, $0-80
 	ADD R13<<2, R2, R3
 	ADD R13<<2, R3, R4
 	ADD R13<<2, R4, R5
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -9591,6 +9590,7 @@ TEXT ·matmulF32x6(SB), NOSPLIT, $0-80
 	FLDPQ 0(R13), (F28, F29)
 	FLDPQ 32(R13), (F30, F31)
 started:
+	MOVD k+40(FP), R11
 	SUBS $4, R11
 	BLT unrolled_done
 unrolled:
@@ -10351,7 +10351,6 @@ TEXT ·matmulI8x1(SB), NOSPLIT, $64-80
 	ADD R6, R14
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -10361,6 +10360,7 @@ TEXT ·matmulI8x1(SB), NOSPLIT, $64-80
 	FLDPQ 0(R13), (F8, F9)
 	FLDPQ 32(R13), (F10, F11)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-64(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -10499,7 +10499,6 @@ TEXT ·wideI8x1(SB), NOSPLIT, $192-72
 	ADD R13, R7, R8
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -10523,6 +10522,7 @@ TEXT ·wideI8x1(SB), NOSPLIT, $192-72
 	FLDPQ 0(R13), (F16, F17)
 	FLDPQ 32(R13), (F18, F19)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-192(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -10874,7 +10874,6 @@ TEXT ·matmulI8x2(SB), NOSPLIT, $128-80
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -10890,6 +10889,7 @@ TEXT ·matmulI8x2(SB), NOSPLIT, $128-80
 	FLDPQ 0(R13), (F12, F13)
 	FLDPQ 32(R13), (F14, F15)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-128(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -11099,7 +11099,6 @@ TEXT ·wideI8x2(SB), NOSPLIT, $384-72
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -11141,6 +11140,7 @@ TEXT ·wideI8x2(SB), NOSPLIT, $384-72
 	FLDPQ 0(R13), (F28, F29)
 	FLDPQ 32(R13), (F30, F31)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-384(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -11699,7 +11699,6 @@ TEXT ·matmulI8x3(SB), NOSPLIT, $192-80
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
 	ADD R13<<2, R1, R2
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -11721,6 +11720,7 @@ TEXT ·matmulI8x3(SB), NOSPLIT, $192-80
 	FLDPQ 0(R13), (F16, F17)
 	FLDPQ 32(R13), (F18, F19)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-192(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -12000,7 +12000,6 @@ TEXT ·wideI8x3(SB), NOSPLIT, $384-72
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
 	ADD R13<<2, R1, R2
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -12041,6 +12040,7 @@ TEXT ·wideI8x3(SB), NOSPLIT, $384-72
 	FLDPQ 0(R13), (F28, F29)
 	FLDPQ 32(R13), (F30, F31)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-384(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -12563,7 +12563,6 @@ TEXT ·matmulI8x4(SB), NOSPLIT, $256-80
 	ADD R13<<2, R0, R1
 	ADD R13<<2, R1, R2
 	ADD R13<<2, R2, R3
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -12591,6 +12590,7 @@ TEXT ·matmulI8x4(SB), NOSPLIT, $256-80
 	FLDPQ 0(R13), (F20, F21)
 	FLDPQ 32(R13), (F22, F23)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-256(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -12942,7 +12942,6 @@ TEXT ·matmulI8x5(SB), NOSPLIT, $320-80
 	ADD R13<<2, R1, R2
 	ADD R13<<2, R2, R3
 	ADD R13<<2, R3, R4
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -12976,6 +12975,7 @@ TEXT ·matmulI8x5(SB), NOSPLIT, $320-80
 	FLDPQ 0(R13), (F24, F25)
 	FLDPQ 32(R13), (F26, F27)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-320(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -13398,7 +13398,6 @@ TEXT ·matmulI8x6(SB), NOSPLIT, $384-80
 	ADD R13<<2, R2, R3
 	ADD R13<<2, R3, R4
 	ADD R13<<2, R4, R5
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -13438,6 +13437,7 @@ TEXT ·matmulI8x6(SB), NOSPLIT, $384-80
 	FLDPQ 0(R13), (F28, F29)
 	FLDPQ 32(R13), (F30, F31)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-384(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -13925,7 +13925,6 @@ TEXT ·matmulI16x1(SB), NOSPLIT, $64-80
 	ADD R6, R14
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -13935,6 +13934,7 @@ TEXT ·matmulI16x1(SB), NOSPLIT, $64-80
 	FLDPQ 0(R13), (F8, F9)
 	FLDPQ 32(R13), (F10, F11)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-64(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -14073,7 +14073,6 @@ TEXT ·wideI16x1(SB), NOSPLIT, $192-72
 	ADD R13, R7, R8
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -14097,6 +14096,7 @@ TEXT ·wideI16x1(SB), NOSPLIT, $192-72
 	FLDPQ 0(R13), (F16, F17)
 	FLDPQ 32(R13), (F18, F19)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-192(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -14442,7 +14442,6 @@ TEXT ·matmulI16x2(SB), NOSPLIT, $128-80
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -14458,6 +14457,7 @@ TEXT ·matmulI16x2(SB), NOSPLIT, $128-80
 	FLDPQ 0(R13), (F12, F13)
 	FLDPQ 32(R13), (F14, F15)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-128(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -14667,7 +14667,6 @@ TEXT ·wideI16x2(SB), NOSPLIT, $384-72
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -14709,6 +14708,7 @@ TEXT ·wideI16x2(SB), NOSPLIT, $384-72
 	FLDPQ 0(R13), (F28, F29)
 	FLDPQ 32(R13), (F30, F31)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-384(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -15261,7 +15261,6 @@ TEXT ·matmulI16x3(SB), NOSPLIT, $192-80
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
 	ADD R13<<2, R1, R2
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -15283,6 +15282,7 @@ TEXT ·matmulI16x3(SB), NOSPLIT, $192-80
 	FLDPQ 0(R13), (F16, F17)
 	FLDPQ 32(R13), (F18, F19)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-192(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -15562,7 +15562,6 @@ TEXT ·wideI16x3(SB), NOSPLIT, $384-72
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
 	ADD R13<<2, R1, R2
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -15603,6 +15602,7 @@ TEXT ·wideI16x3(SB), NOSPLIT, $384-72
 	FLDPQ 0(R13), (F28, F29)
 	FLDPQ 32(R13), (F30, F31)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-384(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -16121,7 +16121,6 @@ TEXT ·matmulI16x4(SB), NOSPLIT, $256-80
 	ADD R13<<2, R0, R1
 	ADD R13<<2, R1, R2
 	ADD R13<<2, R2, R3
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -16149,6 +16148,7 @@ TEXT ·matmulI16x4(SB), NOSPLIT, $256-80
 	FLDPQ 0(R13), (F20, F21)
 	FLDPQ 32(R13), (F22, F23)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-256(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -16500,7 +16500,6 @@ TEXT ·matmulI16x5(SB), NOSPLIT, $320-80
 	ADD R13<<2, R1, R2
 	ADD R13<<2, R2, R3
 	ADD R13<<2, R3, R4
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -16534,6 +16533,7 @@ TEXT ·matmulI16x5(SB), NOSPLIT, $320-80
 	FLDPQ 0(R13), (F24, F25)
 	FLDPQ 32(R13), (F26, F27)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-320(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -16956,7 +16956,6 @@ TEXT ·matmulI16x6(SB), NOSPLIT, $384-80
 	ADD R13<<2, R2, R3
 	ADD R13<<2, R3, R4
 	ADD R13<<2, R4, R5
-	MOVD k+40(FP), R11
 	VEOR V8.B16, V8.B16, V8.B16
 	VEOR V9.B16, V9.B16, V9.B16
 	VEOR V10.B16, V10.B16, V10.B16
@@ -16996,6 +16995,7 @@ TEXT ·matmulI16x6(SB), NOSPLIT, $384-80
 	FLDPQ 0(R13), (F28, F29)
 	FLDPQ 32(R13), (F30, F31)
 started:
+	MOVD k+40(FP), R11
 	MOVD $totals-384(SP), R20
 	FSTPQ (F8, F9), 0(R20)
 	FSTPQ (F10, F11), 32(R20)
@@ -17746,6 +17746,9523 @@ row_done:
 	MOVD out+0(FP), R9
 	FSTPQ (F16, F17), 0(R9)
 	FSTPQ (F18, F19), 32(R9)
+	RET
+
+// func matmulBytesx1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+TEXT ·matmulBytesx1(SB), NOSPLIT, $64-72
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD pace+64(FP), R19
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+started:
+	MOVD $totals-64(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	MOVD shape+40(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	MOVD R6, R24
+	ADD R13, R6
+	MOVD 8(R21), R23
+block:
+	MOVD R24, R15
+	MOVD $32, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	FMOVS 0(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F2, F3)
+	FLDPQ 96(R6), (F4, F5)
+	FMOVS 4(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 128(R6), (F2, F3)
+	FLDPQ 160(R6), (F4, F5)
+	FMOVS 8(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F2, F3)
+	FLDPQ 224(R6), (F4, F5)
+	FMOVS 12(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	MOVD 24(R21), R13
+	CBZ R13, second_half
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, first_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+first_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	MOVD 32(R21), R13
+	ADD R13, R15
+	ADD $12, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+second_half:
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 256(R6), (F2, F3)
+	FLDPQ 288(R6), (F4, F5)
+	FMOVS 16(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 320(R6), (F2, F3)
+	FLDPQ 352(R6), (F4, F5)
+	FMOVS 20(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 384(R6), (F2, F3)
+	FLDPQ 416(R6), (F4, F5)
+	FMOVS 24(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 448(R6), (F2, F3)
+	FLDPQ 480(R6), (F4, F5)
+	FMOVS 28(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, last_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+last_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	ADD $512, R6
+	MOVD 48(R21), R13
+	ADD R13, R0
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func matmulQ8x1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+TEXT ·matmulQ8x1(SB), NOSPLIT, $64-72
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD pace+64(FP), R19
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+started:
+	MOVD $totals-64(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	MOVD shape+40(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	MOVD R6, R24
+	ADD R13, R6
+	MOVD 8(R21), R23
+block:
+	MOVD R24, R15
+	MOVD $64, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 0(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 0(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FLDPQ 32(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 4(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 8(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FLDPQ 96(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 12(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 128(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 16(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FLDPQ 160(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 20(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 24(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FLDPQ 224(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 28(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	MOVD 24(R21), R13
+	CBZ R13, second_half
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, first_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+first_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	MOVD 32(R21), R13
+	ADD R13, R15
+	ADD $12, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+second_half:
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 256(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 32(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FLDPQ 288(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 36(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 320(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 40(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FLDPQ 352(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 44(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 384(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 48(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FLDPQ 416(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 52(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 448(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 56(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FLDPQ 480(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 60(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, last_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+last_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	ADD $512, R6
+	MOVD 48(R21), R13
+	ADD R13, R0
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func matmulBytesx2(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+TEXT ·matmulBytesx2(SB), NOSPLIT, $128-72
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD pace+64(FP), R19
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+started:
+	MOVD $totals-128(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	MOVD shape+40(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	MOVD R6, R24
+	ADD R13, R6
+	MOVD 8(R21), R23
+block:
+	MOVD R24, R15
+	MOVD $32, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	FMOVS 0(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 0(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F2, F3)
+	FLDPQ 96(R6), (F4, F5)
+	FMOVS 4(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 4(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 128(R6), (F2, F3)
+	FLDPQ 160(R6), (F4, F5)
+	FMOVS 8(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 8(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F2, F3)
+	FLDPQ 224(R6), (F4, F5)
+	FMOVS 12(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 12(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	MOVD 24(R21), R13
+	CBZ R13, second_half
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, first_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+first_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	MOVD 32(R21), R13
+	ADD R13, R15
+	ADD $12, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+second_half:
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 256(R6), (F2, F3)
+	FLDPQ 288(R6), (F4, F5)
+	FMOVS 16(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 16(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 320(R6), (F2, F3)
+	FLDPQ 352(R6), (F4, F5)
+	FMOVS 20(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 20(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 384(R6), (F2, F3)
+	FLDPQ 416(R6), (F4, F5)
+	FMOVS 24(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 24(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 448(R6), (F2, F3)
+	FLDPQ 480(R6), (F4, F5)
+	FMOVS 28(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 28(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, last_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+last_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	ADD $512, R6
+	MOVD 48(R21), R13
+	ADD R13, R0
+	ADD R13, R1
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func matmulQ8x2(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+TEXT ·matmulQ8x2(SB), NOSPLIT, $128-72
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD pace+64(FP), R19
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+started:
+	MOVD $totals-128(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	MOVD shape+40(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	MOVD R6, R24
+	ADD R13, R6
+	MOVD 8(R21), R23
+block:
+	MOVD R24, R15
+	MOVD $64, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 0(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 0(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 0(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FLDPQ 32(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 4(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 4(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 8(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 8(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FLDPQ 96(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 12(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 12(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 128(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 16(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 16(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FLDPQ 160(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 20(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 20(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 24(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 24(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FLDPQ 224(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 28(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 28(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	MOVD 24(R21), R13
+	CBZ R13, second_half
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, first_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+first_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	MOVD 32(R21), R13
+	ADD R13, R15
+	ADD $12, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+second_half:
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 256(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 32(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 32(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FLDPQ 288(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 36(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 36(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 320(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 40(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 40(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FLDPQ 352(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 44(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 44(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 384(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 48(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 48(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FLDPQ 416(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 52(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 52(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 448(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 56(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 56(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FLDPQ 480(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 60(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 60(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, last_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+last_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	ADD $512, R6
+	MOVD 48(R21), R13
+	ADD R13, R0
+	ADD R13, R1
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func matmulBytesx3(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+TEXT ·matmulBytesx3(SB), NOSPLIT, $192-72
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD pace+64(FP), R19
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	ADD R13<<2, R1, R2
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+	FLDPQ 0(R13), (F16, F17)
+	FLDPQ 32(R13), (F18, F19)
+started:
+	MOVD $totals-192(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	MOVD shape+40(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	MOVD R6, R24
+	ADD R13, R6
+	MOVD 8(R21), R23
+block:
+	MOVD R24, R15
+	MOVD $32, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	ADD R11, R2, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V16.S4
+	VDUP V0.S[0], V17.S4
+	VDUP V0.S[0], V18.S4
+	VDUP V0.S[0], V19.S4
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	FMOVS 0(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 0(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 0(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F2, F3)
+	FLDPQ 96(R6), (F4, F5)
+	FMOVS 4(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 4(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 4(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 128(R6), (F2, F3)
+	FLDPQ 160(R6), (F4, F5)
+	FMOVS 8(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 8(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 8(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F2, F3)
+	FLDPQ 224(R6), (F4, F5)
+	FMOVS 12(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 12(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 12(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	MOVD 24(R21), R13
+	CBZ R13, second_half
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de06 // fmul v6.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F16
+	WORD $0x4f8010d0 // fmla v16.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de26 // fmul v6.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F17
+	WORD $0x4f8010d1 // fmla v17.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de46 // fmul v6.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F18
+	WORD $0x4f8010d2 // fmla v18.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de66 // fmul v6.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F19
+	WORD $0x4f8010d3 // fmla v19.4s, v6.4s, v0.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, first_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+first_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	MOVD 32(R21), R13
+	ADD R13, R15
+	ADD $12, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	ADD R11, R2, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V16.S4
+	VDUP V0.S[0], V17.S4
+	VDUP V0.S[0], V18.S4
+	VDUP V0.S[0], V19.S4
+second_half:
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 256(R6), (F2, F3)
+	FLDPQ 288(R6), (F4, F5)
+	FMOVS 16(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 16(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 16(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 320(R6), (F2, F3)
+	FLDPQ 352(R6), (F4, F5)
+	FMOVS 20(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 20(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 20(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 384(R6), (F2, F3)
+	FLDPQ 416(R6), (F4, F5)
+	FMOVS 24(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 24(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 24(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 448(R6), (F2, F3)
+	FLDPQ 480(R6), (F4, F5)
+	FMOVS 28(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 28(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 28(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de06 // fmul v6.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F16
+	WORD $0x4f8010d0 // fmla v16.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de26 // fmul v6.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F17
+	WORD $0x4f8010d1 // fmla v17.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de46 // fmul v6.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F18
+	WORD $0x4f8010d2 // fmla v18.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de66 // fmul v6.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F19
+	WORD $0x4f8010d3 // fmla v19.4s, v6.4s, v0.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, last_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+last_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	ADD $512, R6
+	MOVD 48(R21), R13
+	ADD R13, R0
+	ADD R13, R1
+	ADD R13, R2
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F16, F17), 0(R13)
+	FSTPQ (F18, F19), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func matmulQ8x3(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+TEXT ·matmulQ8x3(SB), NOSPLIT, $192-72
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD pace+64(FP), R19
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	ADD R13<<2, R1, R2
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+	FLDPQ 0(R13), (F16, F17)
+	FLDPQ 32(R13), (F18, F19)
+started:
+	MOVD $totals-192(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	MOVD shape+40(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	MOVD R6, R24
+	ADD R13, R6
+	MOVD 8(R21), R23
+block:
+	MOVD R24, R15
+	MOVD $64, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	ADD R11, R2, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V16.S4
+	VDUP V0.S[0], V17.S4
+	VDUP V0.S[0], V18.S4
+	VDUP V0.S[0], V19.S4
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 0(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 0(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 0(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 0(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FLDPQ 32(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 4(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 4(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 4(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 8(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 8(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 8(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FLDPQ 96(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 12(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 12(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 12(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 128(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 16(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 16(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 16(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FLDPQ 160(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 20(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 20(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 20(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 24(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 24(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 24(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FLDPQ 224(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 28(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 28(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 28(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	MOVD 24(R21), R13
+	CBZ R13, second_half
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de06 // fmul v6.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F16
+	WORD $0x4f8010d0 // fmla v16.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de26 // fmul v6.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F17
+	WORD $0x4f8010d1 // fmla v17.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de46 // fmul v6.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F18
+	WORD $0x4f8010d2 // fmla v18.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de66 // fmul v6.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F19
+	WORD $0x4f8010d3 // fmla v19.4s, v6.4s, v0.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, first_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+first_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	MOVD 32(R21), R13
+	ADD R13, R15
+	ADD $12, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	ADD R11, R2, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V16.S4
+	VDUP V0.S[0], V17.S4
+	VDUP V0.S[0], V18.S4
+	VDUP V0.S[0], V19.S4
+second_half:
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 256(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 32(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 32(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 32(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FLDPQ 288(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 36(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 36(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 36(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 320(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 40(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 40(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 40(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FLDPQ 352(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 44(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 44(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 44(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 384(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 48(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 48(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 48(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FLDPQ 416(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 52(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 52(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 52(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 448(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 56(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 56(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 56(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FLDPQ 480(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 60(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 60(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 60(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de06 // fmul v6.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F16
+	WORD $0x4f8010d0 // fmla v16.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de26 // fmul v6.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F17
+	WORD $0x4f8010d1 // fmla v17.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de46 // fmul v6.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F18
+	WORD $0x4f8010d2 // fmla v18.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de66 // fmul v6.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F19
+	WORD $0x4f8010d3 // fmla v19.4s, v6.4s, v0.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, last_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+last_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	ADD $512, R6
+	MOVD 48(R21), R13
+	ADD R13, R0
+	ADD R13, R1
+	ADD R13, R2
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F16, F17), 0(R13)
+	FSTPQ (F18, F19), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func matmulBytesx4(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+TEXT ·matmulBytesx4(SB), NOSPLIT, $256-72
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD pace+64(FP), R19
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	ADD R13<<2, R1, R2
+	ADD R13<<2, R2, R3
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+	FLDPQ 0(R13), (F16, F17)
+	FLDPQ 32(R13), (F18, F19)
+	FLDPQ 0(R13), (F20, F21)
+	FLDPQ 32(R13), (F22, F23)
+started:
+	MOVD $totals-256(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	MOVD shape+40(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	MOVD R6, R24
+	ADD R13, R6
+	MOVD 8(R21), R23
+block:
+	MOVD R24, R15
+	MOVD $32, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	ADD R11, R2, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V16.S4
+	VDUP V0.S[0], V17.S4
+	VDUP V0.S[0], V18.S4
+	VDUP V0.S[0], V19.S4
+	ADD R11, R3, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V20.S4
+	VDUP V1.S[0], V21.S4
+	VDUP V1.S[0], V22.S4
+	VDUP V1.S[0], V23.S4
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	FMOVS 0(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 0(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 0(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 0(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F2, F3)
+	FLDPQ 96(R6), (F4, F5)
+	FMOVS 4(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 4(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 4(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 4(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 128(R6), (F2, F3)
+	FLDPQ 160(R6), (F4, F5)
+	FMOVS 8(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 8(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 8(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 8(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F2, F3)
+	FLDPQ 224(R6), (F4, F5)
+	FMOVS 12(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 12(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 12(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 12(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	MOVD 24(R21), R13
+	CBZ R13, second_half
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de06 // fmul v6.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F16
+	WORD $0x4f8010d0 // fmla v16.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de26 // fmul v6.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F17
+	WORD $0x4f8010d1 // fmla v17.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de46 // fmul v6.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F18
+	WORD $0x4f8010d2 // fmla v18.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de66 // fmul v6.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F19
+	WORD $0x4f8010d3 // fmla v19.4s, v6.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de86 // fmul v6.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F20
+	WORD $0x4f8110d4 // fmla v20.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23dea6 // fmul v6.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F21
+	WORD $0x4f8110d5 // fmla v21.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24dec6 // fmul v6.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F22
+	WORD $0x4f8110d6 // fmla v22.4s, v6.4s, v1.s[0]
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25dee6 // fmul v6.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F23
+	WORD $0x4f8110d7 // fmla v23.4s, v6.4s, v1.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, first_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+first_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	MOVD 32(R21), R13
+	ADD R13, R15
+	ADD $12, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	ADD R11, R2, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V16.S4
+	VDUP V0.S[0], V17.S4
+	VDUP V0.S[0], V18.S4
+	VDUP V0.S[0], V19.S4
+	ADD R11, R3, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V20.S4
+	VDUP V1.S[0], V21.S4
+	VDUP V1.S[0], V22.S4
+	VDUP V1.S[0], V23.S4
+second_half:
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 256(R6), (F2, F3)
+	FLDPQ 288(R6), (F4, F5)
+	FMOVS 16(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 16(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 16(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 16(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 320(R6), (F2, F3)
+	FLDPQ 352(R6), (F4, F5)
+	FMOVS 20(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 20(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 20(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 20(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 384(R6), (F2, F3)
+	FLDPQ 416(R6), (F4, F5)
+	FMOVS 24(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 24(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 24(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 24(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 448(R6), (F2, F3)
+	FLDPQ 480(R6), (F4, F5)
+	FMOVS 28(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 28(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 28(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 28(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de06 // fmul v6.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F16
+	WORD $0x4f8010d0 // fmla v16.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de26 // fmul v6.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F17
+	WORD $0x4f8010d1 // fmla v17.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de46 // fmul v6.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F18
+	WORD $0x4f8010d2 // fmla v18.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de66 // fmul v6.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F19
+	WORD $0x4f8010d3 // fmla v19.4s, v6.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de86 // fmul v6.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F20
+	WORD $0x4f8110d4 // fmla v20.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23dea6 // fmul v6.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F21
+	WORD $0x4f8110d5 // fmla v21.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24dec6 // fmul v6.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F22
+	WORD $0x4f8110d6 // fmla v22.4s, v6.4s, v1.s[0]
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25dee6 // fmul v6.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F23
+	WORD $0x4f8110d7 // fmla v23.4s, v6.4s, v1.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, last_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+last_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	ADD $512, R6
+	MOVD 48(R21), R13
+	ADD R13, R0
+	ADD R13, R1
+	ADD R13, R2
+	ADD R13, R3
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F16, F17), 0(R13)
+	FSTPQ (F18, F19), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F20, F21), 0(R13)
+	FSTPQ (F22, F23), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func matmulQ8x4(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+TEXT ·matmulQ8x4(SB), NOSPLIT, $256-72
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD pace+64(FP), R19
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	ADD R13<<2, R1, R2
+	ADD R13<<2, R2, R3
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+	FLDPQ 0(R13), (F16, F17)
+	FLDPQ 32(R13), (F18, F19)
+	FLDPQ 0(R13), (F20, F21)
+	FLDPQ 32(R13), (F22, F23)
+started:
+	MOVD $totals-256(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	MOVD shape+40(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	MOVD R6, R24
+	ADD R13, R6
+	MOVD 8(R21), R23
+block:
+	MOVD R24, R15
+	MOVD $64, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	ADD R11, R2, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V16.S4
+	VDUP V0.S[0], V17.S4
+	VDUP V0.S[0], V18.S4
+	VDUP V0.S[0], V19.S4
+	ADD R11, R3, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V20.S4
+	VDUP V1.S[0], V21.S4
+	VDUP V1.S[0], V22.S4
+	VDUP V1.S[0], V23.S4
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 0(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 0(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 0(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 0(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 0(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FLDPQ 32(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 4(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 4(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 4(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 4(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 8(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 8(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 8(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 8(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FLDPQ 96(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 12(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 12(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 12(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 12(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 128(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 16(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 16(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 16(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 16(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FLDPQ 160(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 20(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 20(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 20(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 20(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 24(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 24(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 24(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 24(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FLDPQ 224(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 28(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 28(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 28(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 28(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	MOVD 24(R21), R13
+	CBZ R13, second_half
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de06 // fmul v6.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F16
+	WORD $0x4f8010d0 // fmla v16.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de26 // fmul v6.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F17
+	WORD $0x4f8010d1 // fmla v17.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de46 // fmul v6.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F18
+	WORD $0x4f8010d2 // fmla v18.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de66 // fmul v6.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F19
+	WORD $0x4f8010d3 // fmla v19.4s, v6.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de86 // fmul v6.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F20
+	WORD $0x4f8110d4 // fmla v20.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23dea6 // fmul v6.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F21
+	WORD $0x4f8110d5 // fmla v21.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24dec6 // fmul v6.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F22
+	WORD $0x4f8110d6 // fmla v22.4s, v6.4s, v1.s[0]
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25dee6 // fmul v6.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F23
+	WORD $0x4f8110d7 // fmla v23.4s, v6.4s, v1.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, first_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+first_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	MOVD 32(R21), R13
+	ADD R13, R15
+	ADD $12, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	ADD R11, R2, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V16.S4
+	VDUP V0.S[0], V17.S4
+	VDUP V0.S[0], V18.S4
+	VDUP V0.S[0], V19.S4
+	ADD R11, R3, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V20.S4
+	VDUP V1.S[0], V21.S4
+	VDUP V1.S[0], V22.S4
+	VDUP V1.S[0], V23.S4
+second_half:
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 256(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 32(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 32(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 32(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 32(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FLDPQ 288(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 36(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 36(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 36(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 36(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 320(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 40(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 40(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 40(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 40(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FLDPQ 352(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 44(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 44(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 44(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 44(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 384(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 48(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 48(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 48(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 48(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FLDPQ 416(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 52(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 52(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 52(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 52(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 448(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 56(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 56(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 56(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 56(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FLDPQ 480(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 60(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 60(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 60(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 60(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de06 // fmul v6.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F16
+	WORD $0x4f8010d0 // fmla v16.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de26 // fmul v6.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F17
+	WORD $0x4f8010d1 // fmla v17.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de46 // fmul v6.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F18
+	WORD $0x4f8010d2 // fmla v18.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de66 // fmul v6.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F19
+	WORD $0x4f8010d3 // fmla v19.4s, v6.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de86 // fmul v6.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F20
+	WORD $0x4f8110d4 // fmla v20.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23dea6 // fmul v6.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F21
+	WORD $0x4f8110d5 // fmla v21.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24dec6 // fmul v6.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F22
+	WORD $0x4f8110d6 // fmla v22.4s, v6.4s, v1.s[0]
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25dee6 // fmul v6.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F23
+	WORD $0x4f8110d7 // fmla v23.4s, v6.4s, v1.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, last_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+last_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	ADD $512, R6
+	MOVD 48(R21), R13
+	ADD R13, R0
+	ADD R13, R1
+	ADD R13, R2
+	ADD R13, R3
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F16, F17), 0(R13)
+	FSTPQ (F18, F19), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F20, F21), 0(R13)
+	FSTPQ (F22, F23), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func matmulBytesx5(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+TEXT ·matmulBytesx5(SB), NOSPLIT, $320-72
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD pace+64(FP), R19
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	ADD R13<<2, R1, R2
+	ADD R13<<2, R2, R3
+	ADD R13<<2, R3, R4
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	VEOR V24.B16, V24.B16, V24.B16
+	VEOR V25.B16, V25.B16, V25.B16
+	VEOR V26.B16, V26.B16, V26.B16
+	VEOR V27.B16, V27.B16, V27.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+	FLDPQ 0(R13), (F16, F17)
+	FLDPQ 32(R13), (F18, F19)
+	FLDPQ 0(R13), (F20, F21)
+	FLDPQ 32(R13), (F22, F23)
+	FLDPQ 0(R13), (F24, F25)
+	FLDPQ 32(R13), (F26, F27)
+started:
+	MOVD $totals-320(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	FSTPQ (F24, F25), 256(R20)
+	FSTPQ (F26, F27), 288(R20)
+	MOVD shape+40(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	MOVD R6, R24
+	ADD R13, R6
+	MOVD 8(R21), R23
+block:
+	MOVD R24, R15
+	MOVD $32, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	ADD R11, R2, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V16.S4
+	VDUP V0.S[0], V17.S4
+	VDUP V0.S[0], V18.S4
+	VDUP V0.S[0], V19.S4
+	ADD R11, R3, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V20.S4
+	VDUP V1.S[0], V21.S4
+	VDUP V1.S[0], V22.S4
+	VDUP V1.S[0], V23.S4
+	ADD R11, R4, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V24.S4
+	VDUP V0.S[0], V25.S4
+	VDUP V0.S[0], V26.S4
+	VDUP V0.S[0], V27.S4
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	FMOVS 0(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 0(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 0(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 0(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FMOVS 0(R4), F0
+	WORD $0x4f80e058 // sdot v24.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e079 // sdot v25.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e09a // sdot v26.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0bb // sdot v27.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F2, F3)
+	FLDPQ 96(R6), (F4, F5)
+	FMOVS 4(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 4(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 4(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 4(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FMOVS 4(R4), F0
+	WORD $0x4f80e058 // sdot v24.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e079 // sdot v25.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e09a // sdot v26.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0bb // sdot v27.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 128(R6), (F2, F3)
+	FLDPQ 160(R6), (F4, F5)
+	FMOVS 8(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 8(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 8(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 8(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FMOVS 8(R4), F0
+	WORD $0x4f80e058 // sdot v24.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e079 // sdot v25.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e09a // sdot v26.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0bb // sdot v27.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F2, F3)
+	FLDPQ 224(R6), (F4, F5)
+	FMOVS 12(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 12(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 12(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 12(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FMOVS 12(R4), F0
+	WORD $0x4f80e058 // sdot v24.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e079 // sdot v25.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e09a // sdot v26.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0bb // sdot v27.4s, v5.16b, v0.4b[0]
+	MOVD 24(R21), R13
+	CBZ R13, second_half
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de06 // fmul v6.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F16
+	WORD $0x4f8010d0 // fmla v16.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de26 // fmul v6.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F17
+	WORD $0x4f8010d1 // fmla v17.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de46 // fmul v6.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F18
+	WORD $0x4f8010d2 // fmla v18.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de66 // fmul v6.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F19
+	WORD $0x4f8010d3 // fmla v19.4s, v6.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de86 // fmul v6.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F20
+	WORD $0x4f8110d4 // fmla v20.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23dea6 // fmul v6.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F21
+	WORD $0x4f8110d5 // fmla v21.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24dec6 // fmul v6.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F22
+	WORD $0x4f8110d6 // fmla v22.4s, v6.4s, v1.s[0]
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25dee6 // fmul v6.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F23
+	WORD $0x4f8110d7 // fmla v23.4s, v6.4s, v1.s[0]
+	ADD R11, R4, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
+	WORD $0x6e22df06 // fmul v6.4s, v24.4s, v2.4s
+	FMOVQ 256(R20), F24
+	WORD $0x4f8010d8 // fmla v24.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db39 // scvtf v25.4s, v25.4s
+	WORD $0x6e23df26 // fmul v6.4s, v25.4s, v3.4s
+	FMOVQ 272(R20), F25
+	WORD $0x4f8010d9 // fmla v25.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
+	WORD $0x6e24df46 // fmul v6.4s, v26.4s, v4.4s
+	FMOVQ 288(R20), F26
+	WORD $0x4f8010da // fmla v26.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
+	WORD $0x6e25df66 // fmul v6.4s, v27.4s, v5.4s
+	FMOVQ 304(R20), F27
+	WORD $0x4f8010db // fmla v27.4s, v6.4s, v0.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, first_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+	ADD R11, R4, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801058 // fmla v24.4s, v2.4s, v0.s[0]
+	WORD $0x4f801079 // fmla v25.4s, v3.4s, v0.s[0]
+	WORD $0x4f80109a // fmla v26.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010bb // fmla v27.4s, v5.4s, v0.s[0]
+first_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	FSTPQ (F24, F25), 256(R20)
+	FSTPQ (F26, F27), 288(R20)
+	MOVD 32(R21), R13
+	ADD R13, R15
+	ADD $12, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	ADD R11, R2, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V16.S4
+	VDUP V0.S[0], V17.S4
+	VDUP V0.S[0], V18.S4
+	VDUP V0.S[0], V19.S4
+	ADD R11, R3, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V20.S4
+	VDUP V1.S[0], V21.S4
+	VDUP V1.S[0], V22.S4
+	VDUP V1.S[0], V23.S4
+	ADD R11, R4, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V24.S4
+	VDUP V0.S[0], V25.S4
+	VDUP V0.S[0], V26.S4
+	VDUP V0.S[0], V27.S4
+second_half:
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 256(R6), (F2, F3)
+	FLDPQ 288(R6), (F4, F5)
+	FMOVS 16(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 16(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 16(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 16(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FMOVS 16(R4), F0
+	WORD $0x4f80e058 // sdot v24.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e079 // sdot v25.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e09a // sdot v26.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0bb // sdot v27.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 320(R6), (F2, F3)
+	FLDPQ 352(R6), (F4, F5)
+	FMOVS 20(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 20(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 20(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 20(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FMOVS 20(R4), F0
+	WORD $0x4f80e058 // sdot v24.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e079 // sdot v25.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e09a // sdot v26.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0bb // sdot v27.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 384(R6), (F2, F3)
+	FLDPQ 416(R6), (F4, F5)
+	FMOVS 24(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 24(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 24(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 24(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FMOVS 24(R4), F0
+	WORD $0x4f80e058 // sdot v24.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e079 // sdot v25.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e09a // sdot v26.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0bb // sdot v27.4s, v5.16b, v0.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 448(R6), (F2, F3)
+	FLDPQ 480(R6), (F4, F5)
+	FMOVS 28(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 28(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 28(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 28(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FMOVS 28(R4), F0
+	WORD $0x4f80e058 // sdot v24.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e079 // sdot v25.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e09a // sdot v26.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0bb // sdot v27.4s, v5.16b, v0.4b[0]
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de06 // fmul v6.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F16
+	WORD $0x4f8010d0 // fmla v16.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de26 // fmul v6.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F17
+	WORD $0x4f8010d1 // fmla v17.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de46 // fmul v6.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F18
+	WORD $0x4f8010d2 // fmla v18.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de66 // fmul v6.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F19
+	WORD $0x4f8010d3 // fmla v19.4s, v6.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de86 // fmul v6.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F20
+	WORD $0x4f8110d4 // fmla v20.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23dea6 // fmul v6.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F21
+	WORD $0x4f8110d5 // fmla v21.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24dec6 // fmul v6.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F22
+	WORD $0x4f8110d6 // fmla v22.4s, v6.4s, v1.s[0]
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25dee6 // fmul v6.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F23
+	WORD $0x4f8110d7 // fmla v23.4s, v6.4s, v1.s[0]
+	ADD R11, R4, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
+	WORD $0x6e22df06 // fmul v6.4s, v24.4s, v2.4s
+	FMOVQ 256(R20), F24
+	WORD $0x4f8010d8 // fmla v24.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db39 // scvtf v25.4s, v25.4s
+	WORD $0x6e23df26 // fmul v6.4s, v25.4s, v3.4s
+	FMOVQ 272(R20), F25
+	WORD $0x4f8010d9 // fmla v25.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
+	WORD $0x6e24df46 // fmul v6.4s, v26.4s, v4.4s
+	FMOVQ 288(R20), F26
+	WORD $0x4f8010da // fmla v26.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
+	WORD $0x6e25df66 // fmul v6.4s, v27.4s, v5.4s
+	FMOVQ 304(R20), F27
+	WORD $0x4f8010db // fmla v27.4s, v6.4s, v0.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, last_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+	ADD R11, R4, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801058 // fmla v24.4s, v2.4s, v0.s[0]
+	WORD $0x4f801079 // fmla v25.4s, v3.4s, v0.s[0]
+	WORD $0x4f80109a // fmla v26.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010bb // fmla v27.4s, v5.4s, v0.s[0]
+last_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	FSTPQ (F24, F25), 256(R20)
+	FSTPQ (F26, F27), 288(R20)
+	ADD $512, R6
+	MOVD 48(R21), R13
+	ADD R13, R0
+	ADD R13, R1
+	ADD R13, R2
+	ADD R13, R3
+	ADD R13, R4
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F16, F17), 0(R13)
+	FSTPQ (F18, F19), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F20, F21), 0(R13)
+	FSTPQ (F22, F23), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F24, F25), 0(R13)
+	FSTPQ (F26, F27), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func matmulQ8x5(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+TEXT ·matmulQ8x5(SB), NOSPLIT, $320-72
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD pace+64(FP), R19
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	ADD R13<<2, R1, R2
+	ADD R13<<2, R2, R3
+	ADD R13<<2, R3, R4
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	VEOR V24.B16, V24.B16, V24.B16
+	VEOR V25.B16, V25.B16, V25.B16
+	VEOR V26.B16, V26.B16, V26.B16
+	VEOR V27.B16, V27.B16, V27.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+	FLDPQ 0(R13), (F16, F17)
+	FLDPQ 32(R13), (F18, F19)
+	FLDPQ 0(R13), (F20, F21)
+	FLDPQ 32(R13), (F22, F23)
+	FLDPQ 0(R13), (F24, F25)
+	FLDPQ 32(R13), (F26, F27)
+started:
+	MOVD $totals-320(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	FSTPQ (F24, F25), 256(R20)
+	FSTPQ (F26, F27), 288(R20)
+	MOVD shape+40(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	MOVD R6, R24
+	ADD R13, R6
+	MOVD 8(R21), R23
+block:
+	MOVD R24, R15
+	MOVD $64, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	ADD R11, R2, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V16.S4
+	VDUP V0.S[0], V17.S4
+	VDUP V0.S[0], V18.S4
+	VDUP V0.S[0], V19.S4
+	ADD R11, R3, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V20.S4
+	VDUP V1.S[0], V21.S4
+	VDUP V1.S[0], V22.S4
+	VDUP V1.S[0], V23.S4
+	ADD R11, R4, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V24.S4
+	VDUP V0.S[0], V25.S4
+	VDUP V0.S[0], V26.S4
+	VDUP V0.S[0], V27.S4
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 0(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 0(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 0(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 0(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 0(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 0(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FLDPQ 32(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 4(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 4(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 4(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 4(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 4(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 8(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 8(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 8(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 8(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 8(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FLDPQ 96(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 12(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 12(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 12(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 12(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 12(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 128(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 16(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 16(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 16(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 16(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 16(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FLDPQ 160(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 20(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 20(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 20(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 20(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 20(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 24(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 24(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 24(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 24(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 24(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FLDPQ 224(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 28(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 28(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 28(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 28(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 28(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	MOVD 24(R21), R13
+	CBZ R13, second_half
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de06 // fmul v6.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F16
+	WORD $0x4f8010d0 // fmla v16.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de26 // fmul v6.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F17
+	WORD $0x4f8010d1 // fmla v17.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de46 // fmul v6.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F18
+	WORD $0x4f8010d2 // fmla v18.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de66 // fmul v6.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F19
+	WORD $0x4f8010d3 // fmla v19.4s, v6.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de86 // fmul v6.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F20
+	WORD $0x4f8110d4 // fmla v20.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23dea6 // fmul v6.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F21
+	WORD $0x4f8110d5 // fmla v21.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24dec6 // fmul v6.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F22
+	WORD $0x4f8110d6 // fmla v22.4s, v6.4s, v1.s[0]
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25dee6 // fmul v6.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F23
+	WORD $0x4f8110d7 // fmla v23.4s, v6.4s, v1.s[0]
+	ADD R11, R4, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
+	WORD $0x6e22df06 // fmul v6.4s, v24.4s, v2.4s
+	FMOVQ 256(R20), F24
+	WORD $0x4f8010d8 // fmla v24.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db39 // scvtf v25.4s, v25.4s
+	WORD $0x6e23df26 // fmul v6.4s, v25.4s, v3.4s
+	FMOVQ 272(R20), F25
+	WORD $0x4f8010d9 // fmla v25.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
+	WORD $0x6e24df46 // fmul v6.4s, v26.4s, v4.4s
+	FMOVQ 288(R20), F26
+	WORD $0x4f8010da // fmla v26.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
+	WORD $0x6e25df66 // fmul v6.4s, v27.4s, v5.4s
+	FMOVQ 304(R20), F27
+	WORD $0x4f8010db // fmla v27.4s, v6.4s, v0.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, first_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+	ADD R11, R4, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801058 // fmla v24.4s, v2.4s, v0.s[0]
+	WORD $0x4f801079 // fmla v25.4s, v3.4s, v0.s[0]
+	WORD $0x4f80109a // fmla v26.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010bb // fmla v27.4s, v5.4s, v0.s[0]
+first_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	FSTPQ (F24, F25), 256(R20)
+	FSTPQ (F26, F27), 288(R20)
+	MOVD 32(R21), R13
+	ADD R13, R15
+	ADD $12, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	ADD R11, R2, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V16.S4
+	VDUP V0.S[0], V17.S4
+	VDUP V0.S[0], V18.S4
+	VDUP V0.S[0], V19.S4
+	ADD R11, R3, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V20.S4
+	VDUP V1.S[0], V21.S4
+	VDUP V1.S[0], V22.S4
+	VDUP V1.S[0], V23.S4
+	ADD R11, R4, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V24.S4
+	VDUP V0.S[0], V25.S4
+	VDUP V0.S[0], V26.S4
+	VDUP V0.S[0], V27.S4
+second_half:
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 256(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 32(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 32(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 32(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 32(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 32(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FLDPQ 288(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 36(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 36(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 36(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 36(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 36(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 320(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 40(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 40(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 40(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 40(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 40(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FLDPQ 352(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 44(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 44(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 44(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 44(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 44(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 384(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 48(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 48(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 48(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 48(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 48(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FLDPQ 416(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 52(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 52(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 52(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 52(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 52(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 448(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 56(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 56(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 56(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 56(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 56(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FLDPQ 480(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 60(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 60(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 60(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 60(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 60(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de06 // fmul v6.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F16
+	WORD $0x4f8010d0 // fmla v16.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de26 // fmul v6.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F17
+	WORD $0x4f8010d1 // fmla v17.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de46 // fmul v6.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F18
+	WORD $0x4f8010d2 // fmla v18.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de66 // fmul v6.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F19
+	WORD $0x4f8010d3 // fmla v19.4s, v6.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de86 // fmul v6.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F20
+	WORD $0x4f8110d4 // fmla v20.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23dea6 // fmul v6.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F21
+	WORD $0x4f8110d5 // fmla v21.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24dec6 // fmul v6.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F22
+	WORD $0x4f8110d6 // fmla v22.4s, v6.4s, v1.s[0]
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25dee6 // fmul v6.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F23
+	WORD $0x4f8110d7 // fmla v23.4s, v6.4s, v1.s[0]
+	ADD R11, R4, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
+	WORD $0x6e22df06 // fmul v6.4s, v24.4s, v2.4s
+	FMOVQ 256(R20), F24
+	WORD $0x4f8010d8 // fmla v24.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db39 // scvtf v25.4s, v25.4s
+	WORD $0x6e23df26 // fmul v6.4s, v25.4s, v3.4s
+	FMOVQ 272(R20), F25
+	WORD $0x4f8010d9 // fmla v25.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
+	WORD $0x6e24df46 // fmul v6.4s, v26.4s, v4.4s
+	FMOVQ 288(R20), F26
+	WORD $0x4f8010da // fmla v26.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
+	WORD $0x6e25df66 // fmul v6.4s, v27.4s, v5.4s
+	FMOVQ 304(R20), F27
+	WORD $0x4f8010db // fmla v27.4s, v6.4s, v0.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, last_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+	ADD R11, R4, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801058 // fmla v24.4s, v2.4s, v0.s[0]
+	WORD $0x4f801079 // fmla v25.4s, v3.4s, v0.s[0]
+	WORD $0x4f80109a // fmla v26.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010bb // fmla v27.4s, v5.4s, v0.s[0]
+last_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	FSTPQ (F24, F25), 256(R20)
+	FSTPQ (F26, F27), 288(R20)
+	ADD $512, R6
+	MOVD 48(R21), R13
+	ADD R13, R0
+	ADD R13, R1
+	ADD R13, R2
+	ADD R13, R3
+	ADD R13, R4
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F16, F17), 0(R13)
+	FSTPQ (F18, F19), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F20, F21), 0(R13)
+	FSTPQ (F22, F23), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F24, F25), 0(R13)
+	FSTPQ (F26, F27), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func matmulBytesx6(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+TEXT ·matmulBytesx6(SB), NOSPLIT, $384-72
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD pace+64(FP), R19
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	ADD R13<<2, R1, R2
+	ADD R13<<2, R2, R3
+	ADD R13<<2, R3, R4
+	ADD R13<<2, R4, R5
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	VEOR V24.B16, V24.B16, V24.B16
+	VEOR V25.B16, V25.B16, V25.B16
+	VEOR V26.B16, V26.B16, V26.B16
+	VEOR V27.B16, V27.B16, V27.B16
+	VEOR V28.B16, V28.B16, V28.B16
+	VEOR V29.B16, V29.B16, V29.B16
+	VEOR V30.B16, V30.B16, V30.B16
+	VEOR V31.B16, V31.B16, V31.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+	FLDPQ 0(R13), (F16, F17)
+	FLDPQ 32(R13), (F18, F19)
+	FLDPQ 0(R13), (F20, F21)
+	FLDPQ 32(R13), (F22, F23)
+	FLDPQ 0(R13), (F24, F25)
+	FLDPQ 32(R13), (F26, F27)
+	FLDPQ 0(R13), (F28, F29)
+	FLDPQ 32(R13), (F30, F31)
+started:
+	MOVD $totals-384(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	FSTPQ (F24, F25), 256(R20)
+	FSTPQ (F26, F27), 288(R20)
+	FSTPQ (F28, F29), 320(R20)
+	FSTPQ (F30, F31), 352(R20)
+	MOVD shape+40(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	MOVD R6, R24
+	ADD R13, R6
+	MOVD 8(R21), R23
+block:
+	MOVD R24, R15
+	MOVD $32, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	ADD R11, R2, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V16.S4
+	VDUP V0.S[0], V17.S4
+	VDUP V0.S[0], V18.S4
+	VDUP V0.S[0], V19.S4
+	ADD R11, R3, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V20.S4
+	VDUP V1.S[0], V21.S4
+	VDUP V1.S[0], V22.S4
+	VDUP V1.S[0], V23.S4
+	ADD R11, R4, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V24.S4
+	VDUP V0.S[0], V25.S4
+	VDUP V0.S[0], V26.S4
+	VDUP V0.S[0], V27.S4
+	ADD R11, R5, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V28.S4
+	VDUP V1.S[0], V29.S4
+	VDUP V1.S[0], V30.S4
+	VDUP V1.S[0], V31.S4
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	FMOVS 0(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 0(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 0(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 0(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FMOVS 0(R4), F0
+	WORD $0x4f80e058 // sdot v24.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e079 // sdot v25.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e09a // sdot v26.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0bb // sdot v27.4s, v5.16b, v0.4b[0]
+	FMOVS 0(R5), F1
+	WORD $0x4f81e05c // sdot v28.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e07d // sdot v29.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e09e // sdot v30.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0bf // sdot v31.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F2, F3)
+	FLDPQ 96(R6), (F4, F5)
+	FMOVS 4(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 4(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 4(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 4(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FMOVS 4(R4), F0
+	WORD $0x4f80e058 // sdot v24.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e079 // sdot v25.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e09a // sdot v26.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0bb // sdot v27.4s, v5.16b, v0.4b[0]
+	FMOVS 4(R5), F1
+	WORD $0x4f81e05c // sdot v28.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e07d // sdot v29.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e09e // sdot v30.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0bf // sdot v31.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 128(R6), (F2, F3)
+	FLDPQ 160(R6), (F4, F5)
+	FMOVS 8(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 8(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 8(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 8(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FMOVS 8(R4), F0
+	WORD $0x4f80e058 // sdot v24.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e079 // sdot v25.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e09a // sdot v26.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0bb // sdot v27.4s, v5.16b, v0.4b[0]
+	FMOVS 8(R5), F1
+	WORD $0x4f81e05c // sdot v28.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e07d // sdot v29.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e09e // sdot v30.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0bf // sdot v31.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F2, F3)
+	FLDPQ 224(R6), (F4, F5)
+	FMOVS 12(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 12(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 12(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 12(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FMOVS 12(R4), F0
+	WORD $0x4f80e058 // sdot v24.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e079 // sdot v25.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e09a // sdot v26.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0bb // sdot v27.4s, v5.16b, v0.4b[0]
+	FMOVS 12(R5), F1
+	WORD $0x4f81e05c // sdot v28.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e07d // sdot v29.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e09e // sdot v30.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0bf // sdot v31.4s, v5.16b, v1.4b[0]
+	MOVD 24(R21), R13
+	CBZ R13, second_half
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de06 // fmul v6.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F16
+	WORD $0x4f8010d0 // fmla v16.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de26 // fmul v6.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F17
+	WORD $0x4f8010d1 // fmla v17.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de46 // fmul v6.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F18
+	WORD $0x4f8010d2 // fmla v18.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de66 // fmul v6.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F19
+	WORD $0x4f8010d3 // fmla v19.4s, v6.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de86 // fmul v6.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F20
+	WORD $0x4f8110d4 // fmla v20.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23dea6 // fmul v6.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F21
+	WORD $0x4f8110d5 // fmla v21.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24dec6 // fmul v6.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F22
+	WORD $0x4f8110d6 // fmla v22.4s, v6.4s, v1.s[0]
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25dee6 // fmul v6.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F23
+	WORD $0x4f8110d7 // fmla v23.4s, v6.4s, v1.s[0]
+	ADD R11, R4, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
+	WORD $0x6e22df06 // fmul v6.4s, v24.4s, v2.4s
+	FMOVQ 256(R20), F24
+	WORD $0x4f8010d8 // fmla v24.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db39 // scvtf v25.4s, v25.4s
+	WORD $0x6e23df26 // fmul v6.4s, v25.4s, v3.4s
+	FMOVQ 272(R20), F25
+	WORD $0x4f8010d9 // fmla v25.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
+	WORD $0x6e24df46 // fmul v6.4s, v26.4s, v4.4s
+	FMOVQ 288(R20), F26
+	WORD $0x4f8010da // fmla v26.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
+	WORD $0x6e25df66 // fmul v6.4s, v27.4s, v5.4s
+	FMOVQ 304(R20), F27
+	WORD $0x4f8010db // fmla v27.4s, v6.4s, v0.s[0]
+	ADD R11, R5, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21db9c // scvtf v28.4s, v28.4s
+	WORD $0x6e22df86 // fmul v6.4s, v28.4s, v2.4s
+	FMOVQ 320(R20), F28
+	WORD $0x4f8110dc // fmla v28.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dbbd // scvtf v29.4s, v29.4s
+	WORD $0x6e23dfa6 // fmul v6.4s, v29.4s, v3.4s
+	FMOVQ 336(R20), F29
+	WORD $0x4f8110dd // fmla v29.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dbde // scvtf v30.4s, v30.4s
+	WORD $0x6e24dfc6 // fmul v6.4s, v30.4s, v4.4s
+	FMOVQ 352(R20), F30
+	WORD $0x4f8110de // fmla v30.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dbff // scvtf v31.4s, v31.4s
+	WORD $0x6e25dfe6 // fmul v6.4s, v31.4s, v5.4s
+	FMOVQ 368(R20), F31
+	WORD $0x4f8110df // fmla v31.4s, v6.4s, v1.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, first_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+	ADD R11, R4, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801058 // fmla v24.4s, v2.4s, v0.s[0]
+	WORD $0x4f801079 // fmla v25.4s, v3.4s, v0.s[0]
+	WORD $0x4f80109a // fmla v26.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010bb // fmla v27.4s, v5.4s, v0.s[0]
+	ADD R11, R5, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81105c // fmla v28.4s, v2.4s, v1.s[0]
+	WORD $0x4f81107d // fmla v29.4s, v3.4s, v1.s[0]
+	WORD $0x4f81109e // fmla v30.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110bf // fmla v31.4s, v5.4s, v1.s[0]
+first_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	FSTPQ (F24, F25), 256(R20)
+	FSTPQ (F26, F27), 288(R20)
+	FSTPQ (F28, F29), 320(R20)
+	FSTPQ (F30, F31), 352(R20)
+	MOVD 32(R21), R13
+	ADD R13, R15
+	ADD $12, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	ADD R11, R2, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V16.S4
+	VDUP V0.S[0], V17.S4
+	VDUP V0.S[0], V18.S4
+	VDUP V0.S[0], V19.S4
+	ADD R11, R3, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V20.S4
+	VDUP V1.S[0], V21.S4
+	VDUP V1.S[0], V22.S4
+	VDUP V1.S[0], V23.S4
+	ADD R11, R4, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V24.S4
+	VDUP V0.S[0], V25.S4
+	VDUP V0.S[0], V26.S4
+	VDUP V0.S[0], V27.S4
+	ADD R11, R5, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V28.S4
+	VDUP V1.S[0], V29.S4
+	VDUP V1.S[0], V30.S4
+	VDUP V1.S[0], V31.S4
+second_half:
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 256(R6), (F2, F3)
+	FLDPQ 288(R6), (F4, F5)
+	FMOVS 16(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 16(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 16(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 16(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FMOVS 16(R4), F0
+	WORD $0x4f80e058 // sdot v24.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e079 // sdot v25.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e09a // sdot v26.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0bb // sdot v27.4s, v5.16b, v0.4b[0]
+	FMOVS 16(R5), F1
+	WORD $0x4f81e05c // sdot v28.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e07d // sdot v29.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e09e // sdot v30.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0bf // sdot v31.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 320(R6), (F2, F3)
+	FLDPQ 352(R6), (F4, F5)
+	FMOVS 20(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 20(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 20(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 20(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FMOVS 20(R4), F0
+	WORD $0x4f80e058 // sdot v24.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e079 // sdot v25.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e09a // sdot v26.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0bb // sdot v27.4s, v5.16b, v0.4b[0]
+	FMOVS 20(R5), F1
+	WORD $0x4f81e05c // sdot v28.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e07d // sdot v29.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e09e // sdot v30.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0bf // sdot v31.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 384(R6), (F2, F3)
+	FLDPQ 416(R6), (F4, F5)
+	FMOVS 24(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 24(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 24(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 24(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FMOVS 24(R4), F0
+	WORD $0x4f80e058 // sdot v24.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e079 // sdot v25.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e09a // sdot v26.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0bb // sdot v27.4s, v5.16b, v0.4b[0]
+	FMOVS 24(R5), F1
+	WORD $0x4f81e05c // sdot v28.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e07d // sdot v29.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e09e // sdot v30.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0bf // sdot v31.4s, v5.16b, v1.4b[0]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 448(R6), (F2, F3)
+	FLDPQ 480(R6), (F4, F5)
+	FMOVS 28(R0), F0
+	WORD $0x4f80e048 // sdot v8.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e069 // sdot v9.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e08a // sdot v10.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0ab // sdot v11.4s, v5.16b, v0.4b[0]
+	FMOVS 28(R1), F1
+	WORD $0x4f81e04c // sdot v12.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e06d // sdot v13.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e08e // sdot v14.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0af // sdot v15.4s, v5.16b, v1.4b[0]
+	FMOVS 28(R2), F0
+	WORD $0x4f80e050 // sdot v16.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e071 // sdot v17.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e092 // sdot v18.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0b3 // sdot v19.4s, v5.16b, v0.4b[0]
+	FMOVS 28(R3), F1
+	WORD $0x4f81e054 // sdot v20.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e075 // sdot v21.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e096 // sdot v22.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0b7 // sdot v23.4s, v5.16b, v1.4b[0]
+	FMOVS 28(R4), F0
+	WORD $0x4f80e058 // sdot v24.4s, v2.16b, v0.4b[0]
+	WORD $0x4f80e079 // sdot v25.4s, v3.16b, v0.4b[0]
+	WORD $0x4f80e09a // sdot v26.4s, v4.16b, v0.4b[0]
+	WORD $0x4f80e0bb // sdot v27.4s, v5.16b, v0.4b[0]
+	FMOVS 28(R5), F1
+	WORD $0x4f81e05c // sdot v28.4s, v2.16b, v1.4b[0]
+	WORD $0x4f81e07d // sdot v29.4s, v3.16b, v1.4b[0]
+	WORD $0x4f81e09e // sdot v30.4s, v4.16b, v1.4b[0]
+	WORD $0x4f81e0bf // sdot v31.4s, v5.16b, v1.4b[0]
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de06 // fmul v6.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F16
+	WORD $0x4f8010d0 // fmla v16.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de26 // fmul v6.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F17
+	WORD $0x4f8010d1 // fmla v17.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de46 // fmul v6.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F18
+	WORD $0x4f8010d2 // fmla v18.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de66 // fmul v6.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F19
+	WORD $0x4f8010d3 // fmla v19.4s, v6.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de86 // fmul v6.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F20
+	WORD $0x4f8110d4 // fmla v20.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23dea6 // fmul v6.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F21
+	WORD $0x4f8110d5 // fmla v21.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24dec6 // fmul v6.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F22
+	WORD $0x4f8110d6 // fmla v22.4s, v6.4s, v1.s[0]
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25dee6 // fmul v6.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F23
+	WORD $0x4f8110d7 // fmla v23.4s, v6.4s, v1.s[0]
+	ADD R11, R4, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
+	WORD $0x6e22df06 // fmul v6.4s, v24.4s, v2.4s
+	FMOVQ 256(R20), F24
+	WORD $0x4f8010d8 // fmla v24.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db39 // scvtf v25.4s, v25.4s
+	WORD $0x6e23df26 // fmul v6.4s, v25.4s, v3.4s
+	FMOVQ 272(R20), F25
+	WORD $0x4f8010d9 // fmla v25.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
+	WORD $0x6e24df46 // fmul v6.4s, v26.4s, v4.4s
+	FMOVQ 288(R20), F26
+	WORD $0x4f8010da // fmla v26.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
+	WORD $0x6e25df66 // fmul v6.4s, v27.4s, v5.4s
+	FMOVQ 304(R20), F27
+	WORD $0x4f8010db // fmla v27.4s, v6.4s, v0.s[0]
+	ADD R11, R5, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21db9c // scvtf v28.4s, v28.4s
+	WORD $0x6e22df86 // fmul v6.4s, v28.4s, v2.4s
+	FMOVQ 320(R20), F28
+	WORD $0x4f8110dc // fmla v28.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dbbd // scvtf v29.4s, v29.4s
+	WORD $0x6e23dfa6 // fmul v6.4s, v29.4s, v3.4s
+	FMOVQ 336(R20), F29
+	WORD $0x4f8110dd // fmla v29.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dbde // scvtf v30.4s, v30.4s
+	WORD $0x6e24dfc6 // fmul v6.4s, v30.4s, v4.4s
+	FMOVQ 352(R20), F30
+	WORD $0x4f8110de // fmla v30.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dbff // scvtf v31.4s, v31.4s
+	WORD $0x6e25dfe6 // fmul v6.4s, v31.4s, v5.4s
+	FMOVQ 368(R20), F31
+	WORD $0x4f8110df // fmla v31.4s, v6.4s, v1.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, last_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+	ADD R11, R4, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801058 // fmla v24.4s, v2.4s, v0.s[0]
+	WORD $0x4f801079 // fmla v25.4s, v3.4s, v0.s[0]
+	WORD $0x4f80109a // fmla v26.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010bb // fmla v27.4s, v5.4s, v0.s[0]
+	ADD R11, R5, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81105c // fmla v28.4s, v2.4s, v1.s[0]
+	WORD $0x4f81107d // fmla v29.4s, v3.4s, v1.s[0]
+	WORD $0x4f81109e // fmla v30.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110bf // fmla v31.4s, v5.4s, v1.s[0]
+last_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	FSTPQ (F24, F25), 256(R20)
+	FSTPQ (F26, F27), 288(R20)
+	FSTPQ (F28, F29), 320(R20)
+	FSTPQ (F30, F31), 352(R20)
+	ADD $512, R6
+	MOVD 48(R21), R13
+	ADD R13, R0
+	ADD R13, R1
+	ADD R13, R2
+	ADD R13, R3
+	ADD R13, R4
+	ADD R13, R5
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F16, F17), 0(R13)
+	FSTPQ (F18, F19), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F20, F21), 0(R13)
+	FSTPQ (F22, F23), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F24, F25), 0(R13)
+	FSTPQ (F26, F27), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F28, F29), 0(R13)
+	FSTPQ (F30, F31), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func matmulQ8x6(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
+TEXT ·matmulQ8x6(SB), NOSPLIT, $384-72
+	MOVW $0xffff0000, R13
+	VDUP R13, V7.S4
+	MOVD out+0(FP), R9
+	MOVD outStride+8(FP), R10
+	MOVD w+32(FP), R6
+	MOVD ahead+56(FP), R14
+	MOVD pace+64(FP), R19
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R13
+	ADD R13<<2, R0, R1
+	ADD R13<<2, R1, R2
+	ADD R13<<2, R2, R3
+	ADD R13<<2, R3, R4
+	ADD R13<<2, R4, R5
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	VEOR V24.B16, V24.B16, V24.B16
+	VEOR V25.B16, V25.B16, V25.B16
+	VEOR V26.B16, V26.B16, V26.B16
+	VEOR V27.B16, V27.B16, V27.B16
+	VEOR V28.B16, V28.B16, V28.B16
+	VEOR V29.B16, V29.B16, V29.B16
+	VEOR V30.B16, V30.B16, V30.B16
+	VEOR V31.B16, V31.B16, V31.B16
+	MOVD bias+48(FP), R13
+	CBZ R13, started
+	FLDPQ 0(R13), (F8, F9)
+	FLDPQ 32(R13), (F10, F11)
+	FLDPQ 0(R13), (F12, F13)
+	FLDPQ 32(R13), (F14, F15)
+	FLDPQ 0(R13), (F16, F17)
+	FLDPQ 32(R13), (F18, F19)
+	FLDPQ 0(R13), (F20, F21)
+	FLDPQ 32(R13), (F22, F23)
+	FLDPQ 0(R13), (F24, F25)
+	FLDPQ 32(R13), (F26, F27)
+	FLDPQ 0(R13), (F28, F29)
+	FLDPQ 32(R13), (F30, F31)
+started:
+	MOVD $totals-384(SP), R20
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	FSTPQ (F24, F25), 256(R20)
+	FSTPQ (F26, F27), 288(R20)
+	FSTPQ (F28, F29), 320(R20)
+	FSTPQ (F30, F31), 352(R20)
+	MOVD shape+40(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	MOVD R6, R24
+	ADD R13, R6
+	MOVD 8(R21), R23
+block:
+	MOVD R24, R15
+	MOVD $64, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	ADD R11, R2, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V16.S4
+	VDUP V0.S[0], V17.S4
+	VDUP V0.S[0], V18.S4
+	VDUP V0.S[0], V19.S4
+	ADD R11, R3, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V20.S4
+	VDUP V1.S[0], V21.S4
+	VDUP V1.S[0], V22.S4
+	VDUP V1.S[0], V23.S4
+	ADD R11, R4, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V24.S4
+	VDUP V0.S[0], V25.S4
+	VDUP V0.S[0], V26.S4
+	VDUP V0.S[0], V27.S4
+	ADD R11, R5, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V28.S4
+	VDUP V1.S[0], V29.S4
+	VDUP V1.S[0], V30.S4
+	VDUP V1.S[0], V31.S4
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 0(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 0(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 0(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 0(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 0(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 0(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 0(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	FLDPQ 32(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 4(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 4(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 4(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 4(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 4(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 4(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 64(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 8(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 8(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 8(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 8(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 8(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 8(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	FLDPQ 96(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 12(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 12(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 12(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 12(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 12(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 12(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 128(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 16(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 16(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 16(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 16(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 16(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 16(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	FLDPQ 160(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 20(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 20(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 20(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 20(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 20(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 20(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 192(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 24(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 24(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 24(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 24(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 24(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 24(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	FLDPQ 224(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 28(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 28(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 28(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 28(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 28(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 28(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	MOVD 24(R21), R13
+	CBZ R13, second_half
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de06 // fmul v6.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F16
+	WORD $0x4f8010d0 // fmla v16.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de26 // fmul v6.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F17
+	WORD $0x4f8010d1 // fmla v17.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de46 // fmul v6.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F18
+	WORD $0x4f8010d2 // fmla v18.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de66 // fmul v6.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F19
+	WORD $0x4f8010d3 // fmla v19.4s, v6.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de86 // fmul v6.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F20
+	WORD $0x4f8110d4 // fmla v20.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23dea6 // fmul v6.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F21
+	WORD $0x4f8110d5 // fmla v21.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24dec6 // fmul v6.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F22
+	WORD $0x4f8110d6 // fmla v22.4s, v6.4s, v1.s[0]
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25dee6 // fmul v6.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F23
+	WORD $0x4f8110d7 // fmla v23.4s, v6.4s, v1.s[0]
+	ADD R11, R4, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
+	WORD $0x6e22df06 // fmul v6.4s, v24.4s, v2.4s
+	FMOVQ 256(R20), F24
+	WORD $0x4f8010d8 // fmla v24.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db39 // scvtf v25.4s, v25.4s
+	WORD $0x6e23df26 // fmul v6.4s, v25.4s, v3.4s
+	FMOVQ 272(R20), F25
+	WORD $0x4f8010d9 // fmla v25.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
+	WORD $0x6e24df46 // fmul v6.4s, v26.4s, v4.4s
+	FMOVQ 288(R20), F26
+	WORD $0x4f8010da // fmla v26.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
+	WORD $0x6e25df66 // fmul v6.4s, v27.4s, v5.4s
+	FMOVQ 304(R20), F27
+	WORD $0x4f8010db // fmla v27.4s, v6.4s, v0.s[0]
+	ADD R11, R5, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21db9c // scvtf v28.4s, v28.4s
+	WORD $0x6e22df86 // fmul v6.4s, v28.4s, v2.4s
+	FMOVQ 320(R20), F28
+	WORD $0x4f8110dc // fmla v28.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dbbd // scvtf v29.4s, v29.4s
+	WORD $0x6e23dfa6 // fmul v6.4s, v29.4s, v3.4s
+	FMOVQ 336(R20), F29
+	WORD $0x4f8110dd // fmla v29.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dbde // scvtf v30.4s, v30.4s
+	WORD $0x6e24dfc6 // fmul v6.4s, v30.4s, v4.4s
+	FMOVQ 352(R20), F30
+	WORD $0x4f8110de // fmla v30.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dbff // scvtf v31.4s, v31.4s
+	WORD $0x6e25dfe6 // fmul v6.4s, v31.4s, v5.4s
+	FMOVQ 368(R20), F31
+	WORD $0x4f8110df // fmla v31.4s, v6.4s, v1.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, first_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+	ADD R11, R4, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801058 // fmla v24.4s, v2.4s, v0.s[0]
+	WORD $0x4f801079 // fmla v25.4s, v3.4s, v0.s[0]
+	WORD $0x4f80109a // fmla v26.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010bb // fmla v27.4s, v5.4s, v0.s[0]
+	ADD R11, R5, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81105c // fmla v28.4s, v2.4s, v1.s[0]
+	WORD $0x4f81107d // fmla v29.4s, v3.4s, v1.s[0]
+	WORD $0x4f81109e // fmla v30.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110bf // fmla v31.4s, v5.4s, v1.s[0]
+first_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	FSTPQ (F24, F25), 256(R20)
+	FSTPQ (F26, F27), 288(R20)
+	FSTPQ (F28, F29), 320(R20)
+	FSTPQ (F30, F31), 352(R20)
+	MOVD 32(R21), R13
+	ADD R13, R15
+	ADD $12, R11
+	ADD R11, R0, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V8.S4
+	VDUP V0.S[0], V9.S4
+	VDUP V0.S[0], V10.S4
+	VDUP V0.S[0], V11.S4
+	ADD R11, R1, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V12.S4
+	VDUP V1.S[0], V13.S4
+	VDUP V1.S[0], V14.S4
+	VDUP V1.S[0], V15.S4
+	ADD R11, R2, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V16.S4
+	VDUP V0.S[0], V17.S4
+	VDUP V0.S[0], V18.S4
+	VDUP V0.S[0], V19.S4
+	ADD R11, R3, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V20.S4
+	VDUP V1.S[0], V21.S4
+	VDUP V1.S[0], V22.S4
+	VDUP V1.S[0], V23.S4
+	ADD R11, R4, R13
+	FMOVS 0(R13), F0
+	WORD $0x4e602800 // saddlp v0.4s, v0.8h
+	VDUP V0.S[0], V24.S4
+	VDUP V0.S[0], V25.S4
+	VDUP V0.S[0], V26.S4
+	VDUP V0.S[0], V27.S4
+	ADD R11, R5, R13
+	FMOVS 0(R13), F1
+	WORD $0x4e602821 // saddlp v1.4s, v1.8h
+	VDUP V1.S[0], V28.S4
+	VDUP V1.S[0], V29.S4
+	VDUP V1.S[0], V30.S4
+	VDUP V1.S[0], V31.S4
+second_half:
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 256(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 32(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 32(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 32(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 32(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 32(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 32(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	FLDPQ 288(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 36(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 36(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 36(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 36(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 36(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 36(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 320(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 40(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 40(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 40(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 40(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 40(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 40(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	FLDPQ 352(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 44(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 44(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 44(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 44(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 44(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 44(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 384(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 48(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 48(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 48(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 48(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 48(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 48(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	FLDPQ 416(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 52(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 52(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 52(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 52(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 52(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 52(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	PRFM (R14), PLDL1KEEP
+	ADD R19, R14
+	FLDPQ 448(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 56(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 56(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 56(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 56(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 56(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 56(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	FLDPQ 480(R6), (F4, F5)
+	VSHL $8, V4.H8, V2.H8
+	WORD $0x4f180442 // sshr v2.8h, v2.8h, #8
+	WORD $0x4f180484 // sshr v4.8h, v4.8h, #8
+	VSHL $8, V5.H8, V3.H8
+	WORD $0x4f180463 // sshr v3.8h, v3.8h, #8
+	WORD $0x4f1804a5 // sshr v5.8h, v5.8h, #8
+	FMOVS 60(R0), F0
+	WORD $0x0f402048 // smlal v8.4s, v2.4h, v0.h[0]
+	WORD $0x4f402049 // smlal2 v9.4s, v2.8h, v0.h[0]
+	WORD $0x0f40206a // smlal v10.4s, v3.4h, v0.h[0]
+	WORD $0x4f40206b // smlal2 v11.4s, v3.8h, v0.h[0]
+	WORD $0x0f502088 // smlal v8.4s, v4.4h, v0.h[1]
+	WORD $0x4f502089 // smlal2 v9.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020aa // smlal v10.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020ab // smlal2 v11.4s, v5.8h, v0.h[1]
+	FMOVS 60(R1), F1
+	WORD $0x0f41204c // smlal v12.4s, v2.4h, v1.h[0]
+	WORD $0x4f41204d // smlal2 v13.4s, v2.8h, v1.h[0]
+	WORD $0x0f41206e // smlal v14.4s, v3.4h, v1.h[0]
+	WORD $0x4f41206f // smlal2 v15.4s, v3.8h, v1.h[0]
+	WORD $0x0f51208c // smlal v12.4s, v4.4h, v1.h[1]
+	WORD $0x4f51208d // smlal2 v13.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120ae // smlal v14.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120af // smlal2 v15.4s, v5.8h, v1.h[1]
+	FMOVS 60(R2), F0
+	WORD $0x0f402050 // smlal v16.4s, v2.4h, v0.h[0]
+	WORD $0x4f402051 // smlal2 v17.4s, v2.8h, v0.h[0]
+	WORD $0x0f402072 // smlal v18.4s, v3.4h, v0.h[0]
+	WORD $0x4f402073 // smlal2 v19.4s, v3.8h, v0.h[0]
+	WORD $0x0f502090 // smlal v16.4s, v4.4h, v0.h[1]
+	WORD $0x4f502091 // smlal2 v17.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020b2 // smlal v18.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020b3 // smlal2 v19.4s, v5.8h, v0.h[1]
+	FMOVS 60(R3), F1
+	WORD $0x0f412054 // smlal v20.4s, v2.4h, v1.h[0]
+	WORD $0x4f412055 // smlal2 v21.4s, v2.8h, v1.h[0]
+	WORD $0x0f412076 // smlal v22.4s, v3.4h, v1.h[0]
+	WORD $0x4f412077 // smlal2 v23.4s, v3.8h, v1.h[0]
+	WORD $0x0f512094 // smlal v20.4s, v4.4h, v1.h[1]
+	WORD $0x4f512095 // smlal2 v21.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120b6 // smlal v22.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120b7 // smlal2 v23.4s, v5.8h, v1.h[1]
+	FMOVS 60(R4), F0
+	WORD $0x0f402058 // smlal v24.4s, v2.4h, v0.h[0]
+	WORD $0x4f402059 // smlal2 v25.4s, v2.8h, v0.h[0]
+	WORD $0x0f40207a // smlal v26.4s, v3.4h, v0.h[0]
+	WORD $0x4f40207b // smlal2 v27.4s, v3.8h, v0.h[0]
+	WORD $0x0f502098 // smlal v24.4s, v4.4h, v0.h[1]
+	WORD $0x4f502099 // smlal2 v25.4s, v4.8h, v0.h[1]
+	WORD $0x0f5020ba // smlal v26.4s, v5.4h, v0.h[1]
+	WORD $0x4f5020bb // smlal2 v27.4s, v5.8h, v0.h[1]
+	FMOVS 60(R5), F1
+	WORD $0x0f41205c // smlal v28.4s, v2.4h, v1.h[0]
+	WORD $0x4f41205d // smlal2 v29.4s, v2.8h, v1.h[0]
+	WORD $0x0f41207e // smlal v30.4s, v3.4h, v1.h[0]
+	WORD $0x4f41207f // smlal2 v31.4s, v3.8h, v1.h[0]
+	WORD $0x0f51209c // smlal v28.4s, v4.4h, v1.h[1]
+	WORD $0x4f51209d // smlal2 v29.4s, v4.8h, v1.h[1]
+	WORD $0x0f5120be // smlal v30.4s, v5.4h, v1.h[1]
+	WORD $0x4f5120bf // smlal2 v31.4s, v5.8h, v1.h[1]
+	FLDPQ 0(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21d908 // scvtf v8.4s, v8.4s
+	WORD $0x6e22dd06 // fmul v6.4s, v8.4s, v2.4s
+	FMOVQ 0(R20), F8
+	WORD $0x4f8010c8 // fmla v8.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d929 // scvtf v9.4s, v9.4s
+	WORD $0x6e23dd26 // fmul v6.4s, v9.4s, v3.4s
+	FMOVQ 16(R20), F9
+	WORD $0x4f8010c9 // fmla v9.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d94a // scvtf v10.4s, v10.4s
+	WORD $0x6e24dd46 // fmul v6.4s, v10.4s, v4.4s
+	FMOVQ 32(R20), F10
+	WORD $0x4f8010ca // fmla v10.4s, v6.4s, v0.s[0]
+	WORD $0x4e21d96b // scvtf v11.4s, v11.4s
+	WORD $0x6e25dd66 // fmul v6.4s, v11.4s, v5.4s
+	FMOVQ 48(R20), F11
+	WORD $0x4f8010cb // fmla v11.4s, v6.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21d98c // scvtf v12.4s, v12.4s
+	WORD $0x6e22dd86 // fmul v6.4s, v12.4s, v2.4s
+	FMOVQ 64(R20), F12
+	WORD $0x4f8110cc // fmla v12.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ad // scvtf v13.4s, v13.4s
+	WORD $0x6e23dda6 // fmul v6.4s, v13.4s, v3.4s
+	FMOVQ 80(R20), F13
+	WORD $0x4f8110cd // fmla v13.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ce // scvtf v14.4s, v14.4s
+	WORD $0x6e24ddc6 // fmul v6.4s, v14.4s, v4.4s
+	FMOVQ 96(R20), F14
+	WORD $0x4f8110ce // fmla v14.4s, v6.4s, v1.s[0]
+	WORD $0x4e21d9ef // scvtf v15.4s, v15.4s
+	WORD $0x6e25dde6 // fmul v6.4s, v15.4s, v5.4s
+	FMOVQ 112(R20), F15
+	WORD $0x4f8110cf // fmla v15.4s, v6.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21da10 // scvtf v16.4s, v16.4s
+	WORD $0x6e22de06 // fmul v6.4s, v16.4s, v2.4s
+	FMOVQ 128(R20), F16
+	WORD $0x4f8010d0 // fmla v16.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
+	WORD $0x6e23de26 // fmul v6.4s, v17.4s, v3.4s
+	FMOVQ 144(R20), F17
+	WORD $0x4f8010d1 // fmla v17.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
+	WORD $0x6e24de46 // fmul v6.4s, v18.4s, v4.4s
+	FMOVQ 160(R20), F18
+	WORD $0x4f8010d2 // fmla v18.4s, v6.4s, v0.s[0]
+	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
+	WORD $0x6e25de66 // fmul v6.4s, v19.4s, v5.4s
+	FMOVQ 176(R20), F19
+	WORD $0x4f8010d3 // fmla v19.4s, v6.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
+	WORD $0x6e22de86 // fmul v6.4s, v20.4s, v2.4s
+	FMOVQ 192(R20), F20
+	WORD $0x4f8110d4 // fmla v20.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
+	WORD $0x6e23dea6 // fmul v6.4s, v21.4s, v3.4s
+	FMOVQ 208(R20), F21
+	WORD $0x4f8110d5 // fmla v21.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e24dec6 // fmul v6.4s, v22.4s, v4.4s
+	FMOVQ 224(R20), F22
+	WORD $0x4f8110d6 // fmla v22.4s, v6.4s, v1.s[0]
+	WORD $0x4e21daf7 // scvtf v23.4s, v23.4s
+	WORD $0x6e25dee6 // fmul v6.4s, v23.4s, v5.4s
+	FMOVQ 240(R20), F23
+	WORD $0x4f8110d7 // fmla v23.4s, v6.4s, v1.s[0]
+	ADD R11, R4, R13
+	FMOVS 4(R13), F0
+	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
+	WORD $0x6e22df06 // fmul v6.4s, v24.4s, v2.4s
+	FMOVQ 256(R20), F24
+	WORD $0x4f8010d8 // fmla v24.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db39 // scvtf v25.4s, v25.4s
+	WORD $0x6e23df26 // fmul v6.4s, v25.4s, v3.4s
+	FMOVQ 272(R20), F25
+	WORD $0x4f8010d9 // fmla v25.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
+	WORD $0x6e24df46 // fmul v6.4s, v26.4s, v4.4s
+	FMOVQ 288(R20), F26
+	WORD $0x4f8010da // fmla v26.4s, v6.4s, v0.s[0]
+	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
+	WORD $0x6e25df66 // fmul v6.4s, v27.4s, v5.4s
+	FMOVQ 304(R20), F27
+	WORD $0x4f8010db // fmla v27.4s, v6.4s, v0.s[0]
+	ADD R11, R5, R13
+	FMOVS 4(R13), F1
+	WORD $0x4e21db9c // scvtf v28.4s, v28.4s
+	WORD $0x6e22df86 // fmul v6.4s, v28.4s, v2.4s
+	FMOVQ 320(R20), F28
+	WORD $0x4f8110dc // fmla v28.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dbbd // scvtf v29.4s, v29.4s
+	WORD $0x6e23dfa6 // fmul v6.4s, v29.4s, v3.4s
+	FMOVQ 336(R20), F29
+	WORD $0x4f8110dd // fmla v29.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dbde // scvtf v30.4s, v30.4s
+	WORD $0x6e24dfc6 // fmul v6.4s, v30.4s, v4.4s
+	FMOVQ 352(R20), F30
+	WORD $0x4f8110de // fmla v30.4s, v6.4s, v1.s[0]
+	WORD $0x4e21dbff // scvtf v31.4s, v31.4s
+	WORD $0x6e25dfe6 // fmul v6.4s, v31.4s, v5.4s
+	FMOVQ 368(R20), F31
+	WORD $0x4f8110df // fmla v31.4s, v6.4s, v1.s[0]
+	MOVD 40(R21), R13
+	CBZ R13, last_scaled
+	FLDPQ 32(R15), (F4, F5)
+	WORD $0x0e217882 // fcvtl v2.4s, v4.4h
+	WORD $0x4e217883 // fcvtl2 v3.4s, v4.8h
+	WORD $0x0e2178a4 // fcvtl v4.4s, v5.4h
+	WORD $0x4e2178a5 // fcvtl2 v5.4s, v5.8h
+	ADD R11, R0, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R11, R1, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R11, R2, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	ADD R11, R3, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+	ADD R11, R4, R13
+	FMOVS 8(R13), F0
+	WORD $0x4f801058 // fmla v24.4s, v2.4s, v0.s[0]
+	WORD $0x4f801079 // fmla v25.4s, v3.4s, v0.s[0]
+	WORD $0x4f80109a // fmla v26.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010bb // fmla v27.4s, v5.4s, v0.s[0]
+	ADD R11, R5, R13
+	FMOVS 8(R13), F1
+	WORD $0x4f81105c // fmla v28.4s, v2.4s, v1.s[0]
+	WORD $0x4f81107d // fmla v29.4s, v3.4s, v1.s[0]
+	WORD $0x4f81109e // fmla v30.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110bf // fmla v31.4s, v5.4s, v1.s[0]
+last_scaled:
+	FSTPQ (F8, F9), 0(R20)
+	FSTPQ (F10, F11), 32(R20)
+	FSTPQ (F12, F13), 64(R20)
+	FSTPQ (F14, F15), 96(R20)
+	FSTPQ (F16, F17), 128(R20)
+	FSTPQ (F18, F19), 160(R20)
+	FSTPQ (F20, F21), 192(R20)
+	FSTPQ (F22, F23), 224(R20)
+	FSTPQ (F24, F25), 256(R20)
+	FSTPQ (F26, F27), 288(R20)
+	FSTPQ (F28, F29), 320(R20)
+	FSTPQ (F30, F31), 352(R20)
+	ADD $512, R6
+	MOVD 48(R21), R13
+	ADD R13, R0
+	ADD R13, R1
+	ADD R13, R2
+	ADD R13, R3
+	ADD R13, R4
+	ADD R13, R5
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
+	MOVD R9, R13
+	FSTPQ (F8, F9), 0(R13)
+	FSTPQ (F10, F11), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F12, F13), 0(R13)
+	FSTPQ (F14, F15), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F16, F17), 0(R13)
+	FSTPQ (F18, F19), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F20, F21), 0(R13)
+	FSTPQ (F22, F23), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F24, F25), 0(R13)
+	FSTPQ (F26, F27), 32(R13)
+	ADD R10<<2, R13
+	FSTPQ (F28, F29), 0(R13)
+	FSTPQ (F30, F31), 32(R13)
+	ADD R10<<2, R13
+	RET
+
+// func unpackQ2(dst, src *byte, shape *[7]int)
+TEXT ·unpackQ2(SB), NOSPLIT, $0-24
+	MOVD dst+0(FP), R0
+	MOVD src+8(FP), R6
+	MOVW $0x3030303, R13
+	VDUP R13, V0.S4
+	MOVD shape+16(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	SUBS $32, R13
+	BLT header_done
+header:
+	FLDPQ 0(R6), (F2, F3)
+	FSTPQ (F2, F3), 0(R0)
+	ADD $32, R6
+	ADD $32, R0
+	SUBS $32, R13
+	BGE header
+header_done:
+	ADD $32, R13
+	MOVD 8(R21), R23
+block:
+	FLDPQ 0(R6), (F8, F9)
+	FLDPQ 32(R6), (F10, F11)
+	FLDPQ 64(R6), (F12, F13)
+	FLDPQ 96(R6), (F14, F15)
+	VAND V0.B16, V8.B16, V2.B16
+	VAND V0.B16, V9.B16, V3.B16
+	VAND V0.B16, V10.B16, V4.B16
+	VAND V0.B16, V11.B16, V5.B16
+	FSTPQ (F2, F3), 0(R0)
+	FSTPQ (F4, F5), 32(R0)
+	VAND V0.B16, V12.B16, V2.B16
+	VAND V0.B16, V13.B16, V3.B16
+	VAND V0.B16, V14.B16, V4.B16
+	VAND V0.B16, V15.B16, V5.B16
+	FSTPQ (F2, F3), 64(R0)
+	FSTPQ (F4, F5), 96(R0)
+	VUSHR $2, V8.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $2, V9.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $2, V10.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $2, V11.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 128(R0)
+	FSTPQ (F4, F5), 160(R0)
+	VUSHR $4, V8.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $4, V9.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $4, V10.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $4, V11.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 192(R0)
+	FSTPQ (F4, F5), 224(R0)
+	VUSHR $6, V8.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $6, V9.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $6, V10.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $6, V11.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 256(R0)
+	FSTPQ (F4, F5), 288(R0)
+	VUSHR $2, V12.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $2, V13.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $2, V14.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $2, V15.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 320(R0)
+	FSTPQ (F4, F5), 352(R0)
+	VUSHR $4, V12.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $4, V13.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $4, V14.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $4, V15.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 384(R0)
+	FSTPQ (F4, F5), 416(R0)
+	VUSHR $6, V12.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $6, V13.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $6, V14.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $6, V15.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 448(R0)
+	FSTPQ (F4, F5), 480(R0)
+	ADD $128, R6
+	ADD $512, R0
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
+	RET
+
+// func unpackQ3(dst, src *byte, shape *[7]int)
+TEXT ·unpackQ3(SB), NOSPLIT, $0-24
+	MOVD dst+0(FP), R0
+	MOVD src+8(FP), R6
+	MOVW $0x7070707, R13
+	VDUP R13, V0.S4
+	MOVD shape+16(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	SUBS $32, R13
+	BLT header_done
+header:
+	FLDPQ 0(R6), (F2, F3)
+	FSTPQ (F2, F3), 0(R0)
+	ADD $32, R6
+	ADD $32, R0
+	SUBS $32, R13
+	BGE header
+header_done:
+	ADD $32, R13
+	MOVD 8(R21), R23
+block:
+	FLDPQ 0(R6), (F8, F9)
+	FLDPQ 32(R6), (F10, F11)
+	FLDPQ 64(R6), (F12, F13)
+	FLDPQ 96(R6), (F14, F15)
+	FLDPQ 128(R6), (F16, F17)
+	FLDPQ 160(R6), (F18, F19)
+	VAND V0.B16, V8.B16, V2.B16
+	VAND V0.B16, V9.B16, V3.B16
+	VAND V0.B16, V10.B16, V4.B16
+	VAND V0.B16, V11.B16, V5.B16
+	FSTPQ (F2, F3), 0(R0)
+	FSTPQ (F4, F5), 32(R0)
+	VAND V0.B16, V12.B16, V2.B16
+	VAND V0.B16, V13.B16, V3.B16
+	VAND V0.B16, V14.B16, V4.B16
+	VAND V0.B16, V15.B16, V5.B16
+	FSTPQ (F2, F3), 64(R0)
+	FSTPQ (F4, F5), 96(R0)
+	VAND V0.B16, V16.B16, V2.B16
+	VAND V0.B16, V17.B16, V3.B16
+	VAND V0.B16, V18.B16, V4.B16
+	VAND V0.B16, V19.B16, V5.B16
+	FSTPQ (F2, F3), 128(R0)
+	FSTPQ (F4, F5), 160(R0)
+	VUSHR $3, V8.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $3, V9.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $3, V10.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $3, V11.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 192(R0)
+	FSTPQ (F4, F5), 224(R0)
+	VUSHR $6, V8.B16, V2.B16
+	VUSHR $3, V12.B16, V1.B16
+	VSLI $2, V1.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $6, V9.B16, V3.B16
+	VUSHR $3, V13.B16, V1.B16
+	VSLI $2, V1.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $6, V10.B16, V4.B16
+	VUSHR $3, V14.B16, V1.B16
+	VSLI $2, V1.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $6, V11.B16, V5.B16
+	VUSHR $3, V15.B16, V1.B16
+	VSLI $2, V1.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 256(R0)
+	FSTPQ (F4, F5), 288(R0)
+	VUSHR $4, V12.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $4, V13.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $4, V14.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $4, V15.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 320(R0)
+	FSTPQ (F4, F5), 352(R0)
+	VUSHR $7, V12.B16, V2.B16
+	VUSHR $3, V16.B16, V1.B16
+	VSLI $1, V1.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $7, V13.B16, V3.B16
+	VUSHR $3, V17.B16, V1.B16
+	VSLI $1, V1.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $7, V14.B16, V4.B16
+	VUSHR $3, V18.B16, V1.B16
+	VSLI $1, V1.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $7, V15.B16, V5.B16
+	VUSHR $3, V19.B16, V1.B16
+	VSLI $1, V1.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 384(R0)
+	FSTPQ (F4, F5), 416(R0)
+	VUSHR $5, V16.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $5, V17.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $5, V18.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $5, V19.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 448(R0)
+	FSTPQ (F4, F5), 480(R0)
+	ADD $192, R6
+	ADD $512, R0
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
+	RET
+
+// func unpackQ4(dst, src *byte, shape *[7]int)
+TEXT ·unpackQ4(SB), NOSPLIT, $0-24
+	MOVD dst+0(FP), R0
+	MOVD src+8(FP), R6
+	MOVW $0xf0f0f0f, R13
+	VDUP R13, V0.S4
+	MOVD shape+16(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	SUBS $32, R13
+	BLT header_done
+header:
+	FLDPQ 0(R6), (F2, F3)
+	FSTPQ (F2, F3), 0(R0)
+	ADD $32, R6
+	ADD $32, R0
+	SUBS $32, R13
+	BGE header
+header_done:
+	ADD $32, R13
+	MOVD 8(R21), R23
+block:
+	FLDPQ 0(R6), (F8, F9)
+	FLDPQ 32(R6), (F10, F11)
+	FLDPQ 64(R6), (F12, F13)
+	FLDPQ 96(R6), (F14, F15)
+	FLDPQ 128(R6), (F16, F17)
+	FLDPQ 160(R6), (F18, F19)
+	FLDPQ 192(R6), (F20, F21)
+	FLDPQ 224(R6), (F22, F23)
+	VAND V0.B16, V8.B16, V2.B16
+	VAND V0.B16, V9.B16, V3.B16
+	VAND V0.B16, V10.B16, V4.B16
+	VAND V0.B16, V11.B16, V5.B16
+	FSTPQ (F2, F3), 0(R0)
+	FSTPQ (F4, F5), 32(R0)
+	VAND V0.B16, V12.B16, V2.B16
+	VAND V0.B16, V13.B16, V3.B16
+	VAND V0.B16, V14.B16, V4.B16
+	VAND V0.B16, V15.B16, V5.B16
+	FSTPQ (F2, F3), 64(R0)
+	FSTPQ (F4, F5), 96(R0)
+	VAND V0.B16, V16.B16, V2.B16
+	VAND V0.B16, V17.B16, V3.B16
+	VAND V0.B16, V18.B16, V4.B16
+	VAND V0.B16, V19.B16, V5.B16
+	FSTPQ (F2, F3), 128(R0)
+	FSTPQ (F4, F5), 160(R0)
+	VAND V0.B16, V20.B16, V2.B16
+	VAND V0.B16, V21.B16, V3.B16
+	VAND V0.B16, V22.B16, V4.B16
+	VAND V0.B16, V23.B16, V5.B16
+	FSTPQ (F2, F3), 192(R0)
+	FSTPQ (F4, F5), 224(R0)
+	VUSHR $4, V8.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $4, V9.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $4, V10.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $4, V11.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 256(R0)
+	FSTPQ (F4, F5), 288(R0)
+	VUSHR $4, V12.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $4, V13.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $4, V14.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $4, V15.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 320(R0)
+	FSTPQ (F4, F5), 352(R0)
+	VUSHR $4, V16.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $4, V17.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $4, V18.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $4, V19.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 384(R0)
+	FSTPQ (F4, F5), 416(R0)
+	VUSHR $4, V20.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $4, V21.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $4, V22.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $4, V23.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 448(R0)
+	FSTPQ (F4, F5), 480(R0)
+	ADD $256, R6
+	ADD $512, R0
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
+	RET
+
+// func unpackQ5(dst, src *byte, shape *[7]int)
+TEXT ·unpackQ5(SB), NOSPLIT, $0-24
+	MOVD dst+0(FP), R0
+	MOVD src+8(FP), R6
+	MOVW $0x1f1f1f1f, R13
+	VDUP R13, V0.S4
+	MOVD shape+16(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	SUBS $32, R13
+	BLT header_done
+header:
+	FLDPQ 0(R6), (F2, F3)
+	FSTPQ (F2, F3), 0(R0)
+	ADD $32, R6
+	ADD $32, R0
+	SUBS $32, R13
+	BGE header
+header_done:
+	ADD $32, R13
+	MOVD 8(R21), R23
+block:
+	FLDPQ 0(R6), (F8, F9)
+	FLDPQ 32(R6), (F10, F11)
+	FLDPQ 64(R6), (F12, F13)
+	FLDPQ 96(R6), (F14, F15)
+	FLDPQ 128(R6), (F16, F17)
+	FLDPQ 160(R6), (F18, F19)
+	FLDPQ 192(R6), (F20, F21)
+	FLDPQ 224(R6), (F22, F23)
+	FLDPQ 256(R6), (F24, F25)
+	FLDPQ 288(R6), (F26, F27)
+	VAND V0.B16, V8.B16, V2.B16
+	VAND V0.B16, V9.B16, V3.B16
+	VAND V0.B16, V10.B16, V4.B16
+	VAND V0.B16, V11.B16, V5.B16
+	FSTPQ (F2, F3), 0(R0)
+	FSTPQ (F4, F5), 32(R0)
+	VAND V0.B16, V12.B16, V2.B16
+	VAND V0.B16, V13.B16, V3.B16
+	VAND V0.B16, V14.B16, V4.B16
+	VAND V0.B16, V15.B16, V5.B16
+	FSTPQ (F2, F3), 64(R0)
+	FSTPQ (F4, F5), 96(R0)
+	VAND V0.B16, V16.B16, V2.B16
+	VAND V0.B16, V17.B16, V3.B16
+	VAND V0.B16, V18.B16, V4.B16
+	VAND V0.B16, V19.B16, V5.B16
+	FSTPQ (F2, F3), 128(R0)
+	FSTPQ (F4, F5), 160(R0)
+	VAND V0.B16, V20.B16, V2.B16
+	VAND V0.B16, V21.B16, V3.B16
+	VAND V0.B16, V22.B16, V4.B16
+	VAND V0.B16, V23.B16, V5.B16
+	FSTPQ (F2, F3), 192(R0)
+	FSTPQ (F4, F5), 224(R0)
+	VAND V0.B16, V24.B16, V2.B16
+	VAND V0.B16, V25.B16, V3.B16
+	VAND V0.B16, V26.B16, V4.B16
+	VAND V0.B16, V27.B16, V5.B16
+	FSTPQ (F2, F3), 256(R0)
+	FSTPQ (F4, F5), 288(R0)
+	VUSHR $5, V8.B16, V2.B16
+	VUSHR $5, V12.B16, V1.B16
+	VSLI $3, V1.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $5, V9.B16, V3.B16
+	VUSHR $5, V13.B16, V1.B16
+	VSLI $3, V1.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $5, V10.B16, V4.B16
+	VUSHR $5, V14.B16, V1.B16
+	VSLI $3, V1.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $5, V11.B16, V5.B16
+	VUSHR $5, V15.B16, V1.B16
+	VSLI $3, V1.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 320(R0)
+	FSTPQ (F4, F5), 352(R0)
+	VUSHR $7, V12.B16, V2.B16
+	VUSHR $5, V16.B16, V1.B16
+	VSLI $1, V1.B16, V2.B16
+	VUSHR $5, V20.B16, V1.B16
+	VSLI $4, V1.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $7, V13.B16, V3.B16
+	VUSHR $5, V17.B16, V1.B16
+	VSLI $1, V1.B16, V3.B16
+	VUSHR $5, V21.B16, V1.B16
+	VSLI $4, V1.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $7, V14.B16, V4.B16
+	VUSHR $5, V18.B16, V1.B16
+	VSLI $1, V1.B16, V4.B16
+	VUSHR $5, V22.B16, V1.B16
+	VSLI $4, V1.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $7, V15.B16, V5.B16
+	VUSHR $5, V19.B16, V1.B16
+	VSLI $1, V1.B16, V5.B16
+	VUSHR $5, V23.B16, V1.B16
+	VSLI $4, V1.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 384(R0)
+	FSTPQ (F4, F5), 416(R0)
+	VUSHR $6, V20.B16, V2.B16
+	VUSHR $5, V24.B16, V1.B16
+	VSLI $2, V1.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $6, V21.B16, V3.B16
+	VUSHR $5, V25.B16, V1.B16
+	VSLI $2, V1.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $6, V22.B16, V4.B16
+	VUSHR $5, V26.B16, V1.B16
+	VSLI $2, V1.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $6, V23.B16, V5.B16
+	VUSHR $5, V27.B16, V1.B16
+	VSLI $2, V1.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 448(R0)
+	FSTPQ (F4, F5), 480(R0)
+	ADD $320, R6
+	ADD $512, R0
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
+	RET
+
+// func unpackQ6(dst, src *byte, shape *[7]int)
+TEXT ·unpackQ6(SB), NOSPLIT, $0-24
+	MOVD dst+0(FP), R0
+	MOVD src+8(FP), R6
+	MOVW $0x3f3f3f3f, R13
+	VDUP R13, V0.S4
+	MOVD shape+16(FP), R21
+	MOVD 0(R21), R22
+section:
+	MOVD 16(R21), R13
+	SUBS $32, R13
+	BLT header_done
+header:
+	FLDPQ 0(R6), (F2, F3)
+	FSTPQ (F2, F3), 0(R0)
+	ADD $32, R6
+	ADD $32, R0
+	SUBS $32, R13
+	BGE header
+header_done:
+	ADD $32, R13
+	MOVD 8(R21), R23
+block:
+	FLDPQ 0(R6), (F8, F9)
+	FLDPQ 32(R6), (F10, F11)
+	FLDPQ 64(R6), (F12, F13)
+	FLDPQ 96(R6), (F14, F15)
+	FLDPQ 128(R6), (F16, F17)
+	FLDPQ 160(R6), (F18, F19)
+	FLDPQ 192(R6), (F20, F21)
+	FLDPQ 224(R6), (F22, F23)
+	FLDPQ 256(R6), (F24, F25)
+	FLDPQ 288(R6), (F26, F27)
+	FLDPQ 320(R6), (F28, F29)
+	FLDPQ 352(R6), (F30, F31)
+	VAND V0.B16, V8.B16, V2.B16
+	VAND V0.B16, V9.B16, V3.B16
+	VAND V0.B16, V10.B16, V4.B16
+	VAND V0.B16, V11.B16, V5.B16
+	FSTPQ (F2, F3), 0(R0)
+	FSTPQ (F4, F5), 32(R0)
+	VAND V0.B16, V12.B16, V2.B16
+	VAND V0.B16, V13.B16, V3.B16
+	VAND V0.B16, V14.B16, V4.B16
+	VAND V0.B16, V15.B16, V5.B16
+	FSTPQ (F2, F3), 64(R0)
+	FSTPQ (F4, F5), 96(R0)
+	VAND V0.B16, V16.B16, V2.B16
+	VAND V0.B16, V17.B16, V3.B16
+	VAND V0.B16, V18.B16, V4.B16
+	VAND V0.B16, V19.B16, V5.B16
+	FSTPQ (F2, F3), 128(R0)
+	FSTPQ (F4, F5), 160(R0)
+	VAND V0.B16, V20.B16, V2.B16
+	VAND V0.B16, V21.B16, V3.B16
+	VAND V0.B16, V22.B16, V4.B16
+	VAND V0.B16, V23.B16, V5.B16
+	FSTPQ (F2, F3), 192(R0)
+	FSTPQ (F4, F5), 224(R0)
+	VAND V0.B16, V24.B16, V2.B16
+	VAND V0.B16, V25.B16, V3.B16
+	VAND V0.B16, V26.B16, V4.B16
+	VAND V0.B16, V27.B16, V5.B16
+	FSTPQ (F2, F3), 256(R0)
+	FSTPQ (F4, F5), 288(R0)
+	VAND V0.B16, V28.B16, V2.B16
+	VAND V0.B16, V29.B16, V3.B16
+	VAND V0.B16, V30.B16, V4.B16
+	VAND V0.B16, V31.B16, V5.B16
+	FSTPQ (F2, F3), 320(R0)
+	FSTPQ (F4, F5), 352(R0)
+	VUSHR $6, V8.B16, V2.B16
+	VUSHR $6, V12.B16, V1.B16
+	VSLI $2, V1.B16, V2.B16
+	VUSHR $6, V16.B16, V1.B16
+	VSLI $4, V1.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $6, V9.B16, V3.B16
+	VUSHR $6, V13.B16, V1.B16
+	VSLI $2, V1.B16, V3.B16
+	VUSHR $6, V17.B16, V1.B16
+	VSLI $4, V1.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $6, V10.B16, V4.B16
+	VUSHR $6, V14.B16, V1.B16
+	VSLI $2, V1.B16, V4.B16
+	VUSHR $6, V18.B16, V1.B16
+	VSLI $4, V1.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $6, V11.B16, V5.B16
+	VUSHR $6, V15.B16, V1.B16
+	VSLI $2, V1.B16, V5.B16
+	VUSHR $6, V19.B16, V1.B16
+	VSLI $4, V1.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 384(R0)
+	FSTPQ (F4, F5), 416(R0)
+	VUSHR $6, V20.B16, V2.B16
+	VUSHR $6, V24.B16, V1.B16
+	VSLI $2, V1.B16, V2.B16
+	VUSHR $6, V28.B16, V1.B16
+	VSLI $4, V1.B16, V2.B16
+	VAND V0.B16, V2.B16, V2.B16
+	VUSHR $6, V21.B16, V3.B16
+	VUSHR $6, V25.B16, V1.B16
+	VSLI $2, V1.B16, V3.B16
+	VUSHR $6, V29.B16, V1.B16
+	VSLI $4, V1.B16, V3.B16
+	VAND V0.B16, V3.B16, V3.B16
+	VUSHR $6, V22.B16, V4.B16
+	VUSHR $6, V26.B16, V1.B16
+	VSLI $2, V1.B16, V4.B16
+	VUSHR $6, V30.B16, V1.B16
+	VSLI $4, V1.B16, V4.B16
+	VAND V0.B16, V4.B16, V4.B16
+	VUSHR $6, V23.B16, V5.B16
+	VUSHR $6, V27.B16, V1.B16
+	VSLI $2, V1.B16, V5.B16
+	VUSHR $6, V31.B16, V1.B16
+	VSLI $4, V1.B16, V5.B16
+	VAND V0.B16, V5.B16, V5.B16
+	FSTPQ (F2, F3), 448(R0)
+	FSTPQ (F4, F5), 480(R0)
+	ADD $384, R6
+	ADD $512, R0
+	SUBS $1, R23
+	BNE block
+	SUBS $1, R22
+	BNE section
 	RET
 
 // func transpose16(dst, data *byte, offsets *int, k int)

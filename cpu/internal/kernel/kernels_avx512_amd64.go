@@ -30,6 +30,12 @@ func scores512F32(out *float32, outStride int, x *float32, xStride int, rows int
 func values512F32(out *float32, outStride int, x *float32, xStride int, rows int, base *byte, pages *int, ahead *int, panels int, k int)
 
 //go:noescape
+func matmul512Bytes(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int, rows int, panels int, size int)
+
+//go:noescape
+func matmul512Q8(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int, rows int, panels int, size int)
+
+//go:noescape
 func delta512F32(out *float32, recalled *float32, dst *byte, src *byte, query *float32, key *float32, next *float32, value *float32, n int, decay float32, beta float32)
 
 //go:noescape

@@ -1,19 +1,32 @@
 package kernel
 
-import "math"
+import (
+	"math"
+
+	"golang.org/x/sys/cpu"
+)
 
 // lanes is the float32s in a vector.
 const lanes = 4
 
-func accelerated() []Set { return []Set{&neon{newTiled()}} }
+func accelerated() []Set {
+	set := &neon{newTiled()}
+	set.coded[8].matmul = [...]codedTile{matmulQ8x1, matmulQ8x2, matmulQ8x3, matmulQ8x4, matmulQ8x5, matmulQ8x6}
+	if cpu.ARM64.HasASIMDDP {
+		bytes := [...]codedTile{matmulBytesx1, matmulBytesx2, matmulBytesx3, matmulBytesx4, matmulBytesx5, matmulBytesx6}
+		for i, unpack := range []func(dst, src *byte, shape *codedShape){unpackQ2, unpackQ3, unpackQ4, unpackQ5, unpackQ6} {
+			set.coded[2+i] = codedTiles{matmul: bytes, unpack: unpack}
+		}
+	}
+	return []Set{set}
+}
 
-// neon needs only what every arm64 processor has. It pads the tail of a row to a
-// whole vector, so that no result depends on its place.
+// neon needs only what every arm64 processor has, though without dot products of bytes it
+// leaves codes below 8 bits to Go. It pads the tail of a row to a whole vector,
+// so that no result depends on its place.
 type neon struct{ tiled }
 
 func (*neon) Name() string { return "neon" }
-
-func newCodedTiles() (tiles [9]codedTiles) { return tiles }
 
 func (*neon) Softmax(x []float32) (peak, sum float32) {
 	whole, lowest := len(x)&^(lanes-1), float32(math.Inf(-1))

@@ -45,13 +45,15 @@ func (p Panels) coded() bool { return p.Coding.Bits != 0 }
 func (p Panels) unpackedBytes() int {
 	if p.coded() {
 		p.Coding.Bits = 8
+	} else if p.Quantization == Int12 {
+		p.Quantization = Int16
 	}
 	return p.PanelBytes()
 }
 
 // ScratchBytes returns the size of the [Scratch] that MatMul needs.
 func (p Panels) ScratchBytes() int {
-	if p.coded() {
+	if p.coded() || p.Quantization == Int12 {
 		return unpackedPanels * p.unpackedBytes()
 	}
 	return 0

@@ -7,14 +7,16 @@ import (
 	"github.com/belay-engine/belay/plugin/device"
 )
 
-// Quantization is a way to hold weights as integers. Its value is the bytes in one.
+// Quantization is a way to hold weights as integers. Its value is the bits in one.
 type Quantization int
 
-// Int16 takes the room of a 16-bit float, but multiplies up to twice as fast.
+// Int16 takes the room of a 16-bit float, but multiplies up to twice as fast. Int12 has
+// the same arithmetic, in three quarters of the room.
 const (
-	Unquantized Quantization = iota
-	Int8
-	Int16
+	Unquantized Quantization = 0
+	Int8        Quantization = 8
+	Int12       Quantization = 12
+	Int16       Quantization = 16
 )
 
 // GroupInputs is how many neighbouring inputs share a scale, in quantized weights
@@ -23,7 +25,9 @@ const GroupInputs = 64
 
 // A quantized panel is a run of groups. A group holds integer weights, those of
 // inputs 0 and 1 for each output, then of inputs 2 and 3, and so on. It ends
-// with each output's scale, laid out as one input of a bfloat16 panel.
+// with each output's scale, laid out as one input of a bfloat16 panel. In Int12,
+// three such steps of int16s hold four: their own in the upper 12 bits, and in the
+// others the high, the middle and the low bits of the fourth.
 //
 // A quantized row of activations is a run of groups too, kept in 32-bit words:
 // pairs of int16s, then a float32 scale. Sixteen bits keep the small activations
@@ -44,21 +48,44 @@ const (
 
 func groups(inputs int) int { return (inputs + GroupInputs - 1) / GroupInputs }
 
-func (q Quantization) groupBytes() int { return groupWeights*int(q) + 2*PanelCols }
+func (q Quantization) groupBytes() int { return groupWeights*int(q)/8 + 2*PanelCols }
 
-// weightAt returns the offset in a group of an output's weight for one input.
+// weightAt returns the offset in a group of an output's weight for one input. For the
+// fourth step of Int12, it is that of the high bits.
 func (q Quantization) weightAt(output, input int) int {
-	return ((input/2*PanelCols+output)*2 + input%2) * int(q)
+	step, size := input/2, (int(q)+7)/8
+	if q == Int12 {
+		step = step/4*3 + step%4%3
+	}
+	return ((step*PanelCols+output)*2 + input%2) * size
 }
 
 // scaleAt returns the offset in a group of an output's scale.
-func (q Quantization) scaleAt(output int) int { return groupWeights*int(q) + 2*pairedLane(output) }
+func (q Quantization) scaleAt(output int) int { return groupWeights*int(q)/8 + 2*pairedLane(output) }
 
 func (q Quantization) weight(group []byte, output, input int) int32 {
-	if q == Int8 {
-		return int32(int8(group[q.weightAt(output, input)]))
+	at := q.weightAt(output, input)
+	switch {
+	case q == Int8:
+		return int32(int8(group[at]))
+	case q == Int12 && input/2%4 == 3:
+		return int32(int8(group[at]<<4))<<4 | int32(group[at+lineBytes]&15<<4|group[at+2*lineBytes]&15)
 	}
-	return int32(int16(binary.LittleEndian.Uint16(group[q.weightAt(output, input):])))
+	return int32(int16(binary.LittleEndian.Uint16(group[at:]))) >> (16 - q)
+}
+
+// setWeight must be called for an output's inputs in order.
+func (q Quantization) setWeight(group []byte, output, input int, n int32) {
+	switch at := q.weightAt(output, input); {
+	case q == Int8:
+		group[at] = byte(n)
+	case q == Int12 && input/2%4 == 3:
+		for i := range 3 {
+			group[at+i*lineBytes] |= byte(n>>(8-4*i)) & 15
+		}
+	default:
+		binary.LittleEndian.PutUint16(group[at:], uint16(n<<(16-q)))
+	}
 }
 
 func (q Quantization) scale(group []byte, output int) float32 {
@@ -66,7 +93,7 @@ func (q Quantization) scale(group []byte, output int) float32 {
 }
 
 // chooseScale returns the bfloat16 scale for every PanelCols-th element of column.
-// That of int16s is a power of two, which leaves all but the smallest bfloat16
+// That of 12 or 16 bits is a power of two, which leaves all but the smallest bfloat16
 // weights of a group exact.
 func (q Quantization) chooseScale(column []float32) uint16 {
 	if q == Int8 {
@@ -77,7 +104,7 @@ func (q Quantization) chooseScale(column []float32) uint16 {
 		total += max(column[i], -column[i])
 	}
 	const exponent = 0x7f80
-	return uint16(math.Float32bits(max(total, 2*peak(column, PanelCols))/(totalSteps/2))>>16) & exponent
+	return uint16(math.Float32bits(max(total, float32(int(2)<<(16-q))*peak(column, PanelCols))/(totalSteps/2))>>16) & exponent
 }
 
 func (p Panels) unpackQuantized(out []float32, output int) {
@@ -103,6 +130,10 @@ func peak(x []float32, stride int) float32 {
 func steps(v, inverse float32) int32 { return int32(math.RoundToEven(float64(float32(v * inverse)))) }
 
 func (generic) QuantizeWeights(dst, src Panels) {
+	if dst.coded() {
+		searchPanel(dst, src, nil)
+		return
+	}
 	var wide [groupWeights]float32
 	le, q := binary.LittleEndian, dst.Quantization
 	for g := range src.K / GroupInputs {
@@ -113,11 +144,7 @@ func (generic) QuantizeWeights(dst, src Panels) {
 			le.PutUint16(group[q.scaleAt(output):], q.chooseScale(column))
 			inverse := 1 / q.scale(group, output)
 			for k := range GroupInputs {
-				if n, at := steps(column[k*PanelCols], inverse), q.weightAt(output, k); q == Int8 {
-					group[at] = byte(n)
-				} else {
-					le.PutUint16(group[at:], uint16(n))
-				}
+				q.setWeight(group, output, k, steps(column[k*PanelCols], inverse))
 			}
 		}
 	}

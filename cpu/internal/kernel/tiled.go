@@ -2,7 +2,11 @@
 
 package kernel
 
-import "github.com/belay-engine/belay/plugin"
+import (
+	"unsafe"
+
+	"github.com/belay-engine/belay/plugin"
+)
 
 const cacheLine = 64
 
@@ -27,6 +31,8 @@ type tiles struct {
 	scores [TileRows]scoresTile
 	values [TileRows]valuesTile
 	delta  deltaTile
+	// unpack, if it is set, turns n groups into those of Int16.
+	unpack func(dst, src *byte, n int)
 }
 
 // tiled is the part of a set that multiplies with an architecture's assembly
@@ -35,13 +41,13 @@ type tiles struct {
 type tiled struct {
 	generic
 	bf16, f16, f32, int8, int16 tiles
-	// coded is indexed by bits.
+	// An architecture may leave these out, for the generic kernels. coded is indexed by bits.
+	int12 tiles
 	coded [9]codedTiles
 }
 
 func newTiled() tiled {
 	return tiled{
-		coded: newCodedTiles(),
 		bf16: tiles{
 			matmul: [...]matmulTile{matmulBF16x1, matmulBF16x2, matmulBF16x3, matmulBF16x4, matmulBF16x5, matmulBF16x6},
 			wide:   [...]wideTile{wideBF16x1, wideBF16x2, wideBF16x3},
@@ -148,34 +154,48 @@ func (a *tiled) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
 	switch w.Quantization {
 	case Int8:
 		t = &a.int8
+	case Int12:
+		t = &a.int12
 	case Int16:
 		t = &a.int16
 	}
+	if t.matmul[0] == nil {
+		a.generic.MatMul(out, x, w, bias, from, order.to)
+		return
+	}
 	for i := from; i < order.to; i++ {
-		if panel, wide := order.at(i); wide {
+		panel, wide := order.at(i)
+		if wide {
 			t.wide[x.Rows-1](&out.Data[panel*PanelCols], out.Stride, &x.Data[0], x.Stride,
 				&w.Data[panel*size], w.K, biasAt(bias, panel), order.length, size)
 			i += order.streams - 1
-		} else {
-			t.multiply(out.Data[panel*PanelCols:], out.Stride, &x, w.Data[panel*size:][:size], w.K, biasAt(bias, panel))
+			continue
 		}
+		with, weights := t, w.Data[panel*size:][:size]
+		if t.unpack != nil && x.Rows > unpackRows {
+			with, weights = &a.int16, w.Scratch.Data[:w.unpackedBytes()]
+			t.unpack(&weights[0], &w.Data[panel*size], groups(w.K))
+		}
+		with.multiply(out.Data[panel*PanelCols:], out.Stride, &x, weights, w.K, biasAt(bias, panel), w.following(panel, i+1 == order.to), size)
 	}
 }
 
+var unpackRows = TileRows
+
 // multiply runs x against one panel, in tiles of nearly equal height. Each tile
-// prefetches a share of the next panel, so that memory is busy for as long as
+// prefetches a share of the size bytes at next, so that memory is busy for as long as
 // they compute. A lone tile waits for memory, and fetches two halves at once.
-func (t *tiles) multiply(out []float32, stride int, x *Matrix, panel []byte, k int, bias *float32) {
-	count, size := (x.Rows+TileRows-1)/TileRows, len(panel)
-	pace := (2*cacheLine + count - 1) / count
+func (t *tiles) multiply(out []float32, stride int, x *Matrix, panel []byte, k int, bias *float32, next []byte, size int) {
+	count, ahead := (x.Rows+TileRows-1)/TileRows, int(uintptr(unsafe.Pointer(&next[0]))-uintptr(unsafe.Pointer(&panel[0])))
+	pace := (2*cacheLine*size/len(panel) + count - 1) / count
 	gap := pace / 2
 	if count == 1 {
-		gap, pace = size/2, cacheLine
+		gap, pace = size/2, pace/2
 	}
 	for row, tile := 0, 0; tile < count; tile++ {
 		rows := (x.Rows - row) / (count - tile)
 		t.matmul[rows-1](&out[row*stride], stride, &x.Data[row*x.Stride], x.Stride,
-			&panel[0], k, bias, size+tile*size/count, gap, pace)
+			&panel[0], k, bias, ahead+tile*size/count, gap, pace)
 		row += rows
 	}
 }

@@ -49,7 +49,7 @@ func withoutIdleExpertParallel(cfg plugin.Config) plugin.Config {
 
 // withoutCheckpointsScheme drops a --quantization that only repeats config.json, as
 // vLLM's users pass it, unless the platform declares it. Whether the plugin can read
-// such a checkpoint is then for it to say.
+// such a checkpoint is then for it to say. "none" means the checkpoint's scheme too.
 func withoutCheckpointsScheme(d plugin.Description, cfg plugin.Config) plugin.Config {
 	if cfg.Quantization == string(plugin.GGUF) && cfg.WeightsFile != "" {
 		cfg.Quantization = ""
@@ -61,7 +61,7 @@ func withoutCheckpointsScheme(d plugin.Description, cfg plugin.Config) plugin.Co
 			} `json:"quantization_config"`
 		}
 		_ = configjson.ReadModel(cfg.ModelPath(), cfg.HFOverrides, &config)
-		if namesMethod(cfg.Quantization, config.Quantization.Method) {
+		if cfg.Quantization == "none" || namesMethod(cfg.Quantization, config.Quantization.Method) {
 			cfg.Quantization = ""
 		}
 	}

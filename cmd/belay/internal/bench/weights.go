@@ -78,7 +78,7 @@ func CostOf(cfg plugin.Config, model plugin.Model) (Cost, error) {
 		}
 	}
 	bits := model.WeightBits
-	if cfg.Quantization == "" {
+	if cfg.Quantization == "" || cfg.Quantization == "none" {
 		bits = min(cmp.Or(bits, 8*cfg.DType.Size()), fewestStoredBits(cfg.ModelPath()))
 	}
 	return Cost{StepBytes: int64(bits) * step / 8, TokenFLOPs: 2 * prompt, Experts: c.experts() > 0}, nil

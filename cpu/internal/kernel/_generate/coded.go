@@ -82,7 +82,7 @@ func (c codes) pieces(step int) (pieces []piece) {
 func byteMask(mask int) Mem { return bits(fmt.Sprintf("bytes_%02x", mask), uint32(mask)*0x01010101) }
 
 // load returns one vector of a step of the block at src. low, unless it is nil, holds the
-// mask of a whole code.
+// mask of a whole code. Packed codes come only in AVX2 vectors.
 func (c codes) load(w width, src Mem, step, part int, low reg.VecVirtual) (v reg.VecVirtual) {
 	switch c {
 	case unpacked:
@@ -104,13 +104,10 @@ func (c codes) load(w width, src Mem, step, part int, low reg.VecVirtual) (v reg
 		} else if p.from < p.to {
 			VPSLLW(Imm(uint64(p.to-p.from)), bits, bits)
 		}
-		switch mask := byteMask((1<<p.width - 1) << p.to); {
-		case p.width == int(c) && low != nil:
+		if p.width == int(c) && low != nil {
 			VANDPS(low, bits, bits)
-		case w == zmm:
-			VANDPS_BCST(mask, bits, bits)
-		default:
-			VANDPS(mask, bits, bits)
+		} else {
+			VANDPS(byteMask((1<<p.width-1)<<p.to), bits, bits)
 		}
 		if v != nil {
 			VORPS(v, bits, bits)
@@ -210,17 +207,18 @@ func (t *codedTile) total(col column, row int) Mem {
 	return at(t.totals, (col.panel*t.rows+row)*cacheLine+col.part*vectorBytes)
 }
 
-// run emits the whole product. Panels lie size bytes apart, and their outputs gap bytes.
+// run emits the whole product. Panels lie size bytes apart, and their outputs gap bytes, or
+// side by side if that is nil.
 // frame has room for the totals, and a cache line more. prefetch is called at each step.
 func (t *codedTile) run(prefix string, frame Mem, size, gap reg.Register, prefetch func(step int)) {
 	t.totals = GP64()
 	LEAQ(frame.Offset(cacheLine), t.totals)
 	ANDQ(I8(-cacheLine), t.totals)
 	t.each(func(_ column, _ int, sum reg.VecVirtual) { zero(sum) })
-	bias := strided(param("bias"), gap, t.panels)
+	bias := strided(param("bias"), gap, 1)
 	TESTQ(bias.bases[0], bias.bases[0])
 	JZ(LabelRef(prefix + "started"))
-	t.each(func(col column, _ int, sum reg.VecVirtual) { VMOVUPS(bias.at(col.panel, col.part*vectorBytes), sum) })
+	t.eachOutput(bias, gap, func(sum reg.VecVirtual, _, offset int) { VMOVUPS(bias.at(0, offset), sum) })
 	Label(prefix + "started")
 	t.each(func(col column, row int, sum reg.VecVirtual) { VMOVUPS(sum, t.total(col, row)) })
 
@@ -234,13 +232,20 @@ func (t *codedTile) run(prefix string, frame Mem, size, gap reg.Register, prefet
 	}, func() { t.block(prefix, prefetch) })
 
 	out := newMatrix("out", t.rows)
+	t.eachOutput(out, gap, func(sum reg.VecVirtual, row, offset int) { VMOVUPS(sum, out.at(row, offset)) })
+}
+
+// eachOutput calls do with each sum, and moves m on to each panel's outputs in turn.
+func (t *codedTile) eachOutput(m matrix, gap reg.Register, do func(sum reg.VecVirtual, row, offset int)) {
 	for panel := range t.panels {
-		if panel > 0 {
-			out.move(gap)
+		if panel > 0 && gap != nil {
+			m.move(gap)
+		} else if panel > 0 {
+			m.advance(cacheLine)
 		}
 		t.each(func(col column, row int, sum reg.VecVirtual) {
 			if col.panel == panel {
-				VMOVUPS(sum, out.at(row, col.part*vectorBytes))
+				do(sum, row, col.part*vectorBytes)
 			}
 		})
 	}
@@ -364,6 +369,24 @@ func matmulCoded(c codes, rows int) {
 	function(fmt.Sprintf("matmul%sx%d", c, rows), "func("+codedParams+"ahead *byte, pace int)")
 	newCodedTile(ymm, c, rows, 1).run("", AllocLocal((rows+1)*cacheLine), nil, nil, paced())
 	leave()
+}
+
+// matmulCoded512 is [matmul512] for coded panels. It has a prefetch for each panel.
+func matmulCoded512(c codes) {
+	function(fmt.Sprint("matmul512", c), "func("+codedParams+"ahead *byte, pace, rows, panels, size int)")
+	Attributes(0) // The frame is too large to go without a check of the stack.
+	frame := AllocLocal((tileRows*blockPanels + 1) * cacheLine)
+	choose("", "panels", []int{1, blockPanels}, func(prefix string, panels int) {
+		choose(prefix, "rows", upTo(tileRows), func(prefix string, rows int) {
+			prefetch := paced()
+			newCodedTile(zmm, c, rows, panels).run(prefix, frame, param("size"), nil, func(step int) {
+				for range panels {
+					prefetch(step)
+				}
+			})
+			leave()
+		})
+	})
 }
 
 // wideCoded is [wide] for coded panels.

@@ -24,7 +24,7 @@ func main() {
 }
 
 func avx2() {
-	for _, f := range []format{bf16, f16, f32, i8, i16} {
+	for _, f := range []format{bf16, f16, f32, i8, i12, i16} {
 		for rows := 1; rows <= tileRows; rows++ {
 			matmul(f, rows)
 			if panels := tileRows / max(rows, 2); panels > 1 {
@@ -40,10 +40,13 @@ func avx2() {
 	}
 	for _, f := range []format{bf16, f16, f32} {
 		quantizeGroup(f, i8)
+		quantizeGroup(f, i12)
 		quantizeGroup(f, i16)
+		searchBlock(f)
 		delta(ymm, f)
 	}
 	quantizeRow()
+	unpackI12()
 	coded()
 	transpose16()
 	elementwise()
@@ -58,6 +61,8 @@ func avx512() {
 		scores512(f)
 		values512(f)
 	}
+	matmulCoded512(unpacked)
+	matmulCoded512(signed)
 	delta(zmm, f32)
 	mulAdd(zmm)
 	gates(zmm)

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"math"
 
 	. "github.com/mmcloughlin/avo/build"
@@ -16,13 +17,55 @@ const (
 	leastPeak                    = 0x1p-80
 )
 
+func lowNibble() Mem { return bits("low_nibble", 0x000f000f) }
+
+// loadI12 returns half of step k as int16s.
+func loadI12(src Mem, k int) reg.VecVirtual {
+	src = src.Offset(k / 4 * 3 * cacheLine)
+	v := fetch(src.Offset(k % 4 % 3 * cacheLine))
+	if k%4 < 3 {
+		VPSRAW(Imm(4), v, v)
+		return v
+	}
+	VPSLLW(Imm(12), v, v)
+	VPSRAW(Imm(4), v, v)
+	for line := 1; line < 3; line++ {
+		nibble := fetch(src.Offset(line * cacheLine))
+		VPAND(lowNibble(), nibble, nibble)
+		if line == 1 {
+			VPSLLW(Imm(4), nibble, nibble)
+		}
+		VPOR(nibble, v, v)
+	}
+	return v
+}
+
+// unpackI12 turns n groups into int16s.
+func unpackI12() {
+	function("unpackI12", "func(dst, src *byte, n int)")
+	dst, src := param("dst"), param("src")
+	const steps = groupInputs / 2
+	countDown("group", param("n"), 1, func() {
+		for i := range 2 * steps {
+			VMOVDQU(loadI12(at(src, i%2*vectorBytes), i/2), at(dst, i*vectorBytes))
+		}
+		VMOVDQU(fetch(at(src, steps*i12.stepBytes())), at(dst, steps*i16.stepBytes()))
+		ADDQ(U32(steps*i12.stepBytes()+vectorBytes), src)
+		ADDQ(U32(steps*i16.stepBytes()+vectorBytes), dst)
+	})
+	leave()
+}
+
 // pairStep adds two columns of x times two rows of the quantized panel at w.
 func (t tile) pairStep(x matrix, w reg.Register, k int) {
 	left, right, src := YMM(), YMM(), at(w, k*t.stepBytes())
-	if t.format == i8 {
+	switch t.format {
+	case i8:
 		VPMOVSXBW(src, left)
 		VPMOVSXBW(src.Offset(16), right)
-	} else {
+	case i12:
+		left, right = loadI12(at(w, 0), k), loadI12(at(w, vectorBytes), k)
+	default:
 		VMOVDQU(src, left)
 		VMOVDQU(src.Offset(vectorBytes), right)
 	}
@@ -139,7 +182,7 @@ func groupScales(f, q format, high Op) (scales [2]reg.VecVirtual) {
 		left, right := f.widen(at(src, 0), high)
 		for half, v := range []reg.VecVirtual{left, right} {
 			raise(scales[half], v)
-			if q == i16 {
+			if q != i8 {
 				VADDPS(v, totals[half], totals[half])
 			}
 		}
@@ -151,7 +194,7 @@ func groupScales(f, q format, high Op) (scales [2]reg.VecVirtual) {
 			VPAND(high, scale, scale)
 			continue
 		}
-		VADDPS(scale, scale, scale)
+		VMULPS(constant("peak_share_"+q.name, map[format]float64{i12: 32, i16: 2}[q]), scale, scale)
 		VPMAXUD(totals[half], scale, scale)
 		VDIVPS(constant("half_total_steps", totalSteps/2), scale, scale)
 		VPAND(bits("exponent", 0x7f800000), scale, scale)
@@ -174,25 +217,51 @@ func quantizeGroup(f, q format) {
 		}
 		return halves
 	}
-	MOVQ(U32(groupInputs), n)
-	countDown("pair", n, 2, func() {
-		even, odd, width := round(0), round(1), 4*q.size
+	// pairs returns a step's two weights in each lane, of that many bits each.
+	pairs := func(step, width int) [2]reg.VecVirtual {
+		even, odd := round(2*step), round(2*step+1)
 		for half, v := range even {
-			VPAND(bits("low_"+q.name, 1<<width-1), v, v)
+			VPAND(bits(fmt.Sprint("low_", width), 1<<width-1), v, v)
 			VPSLLD(Imm(uint64(width)), odd[half], odd[half])
 			VPOR(odd[half], v, v)
 		}
-		if q == i8 {
-			narrow(even[0], even[1], at(dst, 0))
-		} else {
-			VMOVDQU(even[0], at(dst, 0))
-			VMOVDQU(even[1], at(dst, vectorBytes))
-		}
-		ADDQ(U32(2*f.stepBytes()), src)
-		ADDQ(U32(q.stepBytes()), dst)
+		return even
+	}
+	const steps = 4
+	MOVQ(U32(groupInputs/2), n)
+	countDown("steps", n, steps, func() {
+		storeSteps(q, dst, steps, pairs)
+		ADDQ(U32(2*steps*f.stepBytes()), src)
+		ADDQ(U32(steps*q.stepBytes()), dst)
 	})
 	VPSRLD(Imm(16), scales[0], scales[0])
 	VPOR(scales[0], scales[1], scales[1])
 	VMOVDQU(scales[1], at(dst, 0))
 	leave()
+}
+
+// storeSteps writes some steps of a group at dst. For i12 they must be four.
+func storeSteps(q format, dst reg.Register, steps int, pairs func(step, width int) [2]reg.VecVirtual) {
+	var last [2]reg.VecVirtual
+	if q == i12 {
+		steps--
+		last = pairs(steps, 16)
+	}
+	for step := range steps {
+		if q == i8 {
+			halves := pairs(step, 8)
+			narrow(halves[0], halves[1], at(dst, step*vectorBytes))
+			continue
+		}
+		for half, v := range pairs(step, 16) {
+			if q == i12 {
+				nibble := YMM()
+				VPSRLW(Imm(uint64(8-4*step)), last[half], nibble)
+				VPAND(lowNibble(), nibble, nibble)
+				VPSLLW(Imm(4), v, v)
+				VPOR(nibble, v, v)
+			}
+			VMOVDQU(v, at(dst, step*cacheLine+half*vectorBytes))
+		}
+	}
 }

@@ -34,10 +34,19 @@ var (
 	f32  = format{"F32", 4}
 	// The element of a quantized panel is a pair of weights.
 	i8  = format{"I8", 2}
+	i12 = format{"I12", 3}
 	i16 = format{"I16", 4}
 )
 
-func (f format) quantized() bool { return f == i8 || f == i16 }
+func (f format) quantized() bool { return f == i8 || f == i12 || f == i16 }
+
+// unit returns the fewest steps along k that fill whole cache lines, and those lines.
+func (f format) unit() (steps, lines int) {
+	if f == i12 {
+		return 4, 3
+	}
+	return cacheLine / f.stepBytes(), 1
+}
 
 // stepBytes is the size of a panel's elements for one k.
 func (f format) stepBytes() int { return panelCols * f.size }
@@ -174,7 +183,7 @@ func (t tile) step(x matrix, w reg.Register, k int) {
 // unroll returns the steps along k in one turn of the loop. Full tiles do most of
 // the work, and every instruction counts when a core runs two threads.
 func (t tile) unroll() int {
-	if len(t.sums) == tileRows {
+	if len(t.sums) == tileRows || t.format == i12 {
 		return 8
 	}
 	return 4
@@ -185,8 +194,8 @@ func (t tile) unroll() int {
 func (t tile) steps(x matrix, w reg.Register, count int, prefetch func(line int)) func() {
 	return func() {
 		for k := range count {
-			if count > 1 && k*t.stepBytes()%cacheLine == 0 {
-				prefetch(k * t.stepBytes() / cacheLine)
+			if line := (k*t.stepBytes() + cacheLine - 1) / cacheLine; count > 1 && line*cacheLine < (k+1)*t.stepBytes() {
+				prefetch(line)
 			}
 			t.step(x, w, k)
 		}
@@ -263,10 +272,13 @@ func wide(f format, rows, panels int) {
 	}
 	start(gap, tiles...)
 	x := newMatrix("x", rows)
+	perLine, lines := f.unit()
 	steps := func(count int) func() {
 		return func() {
 			for p, w := range streams {
-				PREFETCHT0(at(w, streamAhead))
+				for line := range lines {
+					PREFETCHT0(at(w, streamAhead+line*cacheLine))
+				}
 				for i := range count {
 					tiles[p].step(x, w, i)
 				}
@@ -275,7 +287,6 @@ func wide(f format, rows, panels int) {
 			x.advance(4 * count)
 		}
 	}
-	perLine := cacheLine / f.stepBytes()
 	if f.quantized() {
 		eachGroup(tiles, x, streams, perLine, steps(perLine), func() {})
 	} else {

@@ -37,6 +37,7 @@ func main() {
 	for _, f := range []format{bf16, f16, f32} {
 		a.delta(f)
 	}
+	a.coded()
 	a.transpose16()
 	a.elementwise()
 	for path, content := range map[string][]byte{*out: a.text.Bytes(), *stubs: a.stubs.Bytes()} {

@@ -46,7 +46,7 @@ var (
 	i16 = format{"I16", 4 * panelCols}
 )
 
-func (f format) quantized() bool { return f == i8 || f == i16 }
+func (f format) quantized() bool { return f != bf16 && f != f16 && f != f32 }
 
 // tile holds the sums of some rows against some panels. Every kernel that
 // multiplies is built from its step, so each sum is one chain in k order
@@ -229,7 +229,6 @@ func (t tile) runGroups(prefetch func(panel, line int)) {
 // after the last, or to zero if that is nil.
 func (t tile) start() {
 	t.rewind()
-	t.param("k", count)
 	t.clear()
 	t.param("bias", temp)
 	t.emit("CBZ %s, started", temp)
@@ -252,6 +251,7 @@ func (a *assembler) matmul(f format, rows int) {
 	a.param("pace", pace)
 	a.emit("ADD %s, %s", w0, ahead)
 	t.start()
+	t.param("k", count)
 	t.run(func(_, line int) {
 		if line%2 == 0 {
 			a.emit("PRFM (%s), PLDL1KEEP", ahead)
@@ -277,6 +277,7 @@ func (a *assembler) wide(f format, rows, panels int) {
 		a.emit("ADD %s, %s, %s", temp, w0+panel, w0+panel+1)
 	}
 	t.start()
+	t.param("k", count)
 	t.run(func(panel, line int) { a.emit("PRFM %d(%s), PLDL1KEEP", streamAhead+line*cacheLine, w0+gpr(panel)) })
 	for panel := range panels {
 		t.transfer(panel, a.store)
