@@ -43,14 +43,19 @@
 //
 // # Quantization
 //
-// Quantized weights and activations have one scale for each group of 64 inputs. A
-// group's dot product is an exact 32-bit integer, which is then scaled and added
-// in float32. The magnitudes of a group's int16 weights add up to less than 2¹⁶, so
-// the product cannot overflow. That leaves an average weight 9 or 10 bits, and
-// since the scale is a power of two, most bfloat16 weights stay exact.
+// Weights of 8, 12 and 16 bits that are quantized at load have one scale for each group
+// of 64 inputs, and so have their activations. A group's dot product is an exact 32-bit
+// integer, which is then scaled and added in float32. The magnitudes of a group's weights
+// add up to less than 2¹⁶, so the product cannot overflow. Activations are int16, which keeps
+// the small ones that share a group with an outlier.
 //
-// Activations are int16. Bytes would be twice as fast with VNNI, but would lose
-// the small activations that share a group with an outlier.
+// A checkpoint's own integers, and int4, are coded panels instead: codes of 2 to 8 bits
+// with float16 scales and offsets. Below 8 bits they multiply bytes, twice as fast.
+//
+// Weights that are narrower than their products are unpacked in one of two ways. A few
+// rows wait for memory, so their tiles unpack in registers. For more rows a worker unpacks
+// a panel once into its cache, where one tile serves every width. The generator derives
+// both from where each code's bits lie.
 //
 // # The same bits every time
 //
@@ -95,6 +100,7 @@
 //	make test-cpu-arm64                     # the tests on arm64; needs qemu-aarch64
 //	go test ./cpu -run '^$' -bench Step     # SmolLM2-135M's shape, against the machine's limits
 //	go test ./cpu -run '^$' -bench Experts  # experts, against dense MLPs
+//	go test ./cpu -run '^$' -bench Formats  # each format of weights, against bfloat16
 //	make bench-attention                    # a decode step of each kind of attention
 //
 // Package roofline measures those limits: memory read bandwidth and the FMA peak.
