@@ -63,7 +63,7 @@ func errorsAgainstFloat32(t *testing.T, model string) func(quantization string) 
 
 // bfloat16Arithmetic has the same mean, between transformers 5.27.1 in bfloat16 and in float32.
 var bfloat16Arithmetic = map[string]float64{
-	smolLM2: 0.0315, "HuggingFaceTB/SmolLM2-360M-Instruct": 1, "ibm-granite/granite-3.1-1b-a400m-instruct": 1,
+	smolLM2: 0.0315, "HuggingFaceTB/SmolLM2-360M-Instruct": 0.0273, "ibm-granite/granite-3.1-1b-a400m-instruct": 0.0405,
 }
 
 func TestRealModelsByDefaultHaveAFifthOfBFloat16sError(t *testing.T) {

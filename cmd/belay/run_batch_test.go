@@ -141,7 +141,7 @@ func TestABatchsSettingsChangeWithItsAnswers(t *testing.T) {
 	assert.Equal(t, base, settings(func(s *setup) {
 		s.Config.MaxNumSeqs, s.Config.Threads, s.Config.MaxModelLen = 3, 1, 64
 		s.engine.OverrideGenerationConfig, s.engine.GenerationConfig, s.api.TemplateArgs = `{"top_p": 1.0, "top_k": 1}`, "auto", "{}"
-		s.engine.HFOverrides, s.Config.ExpertParallel = "{}", true
+		s.engine.HFOverrides, s.Config.ExpertParallel, s.Config.Quantization = "{}", true, "none"
 		s.model.WriteFile(t, "results.json", nil)
 	}))
 	for name, change := range map[string]func(*setup){

@@ -13,6 +13,7 @@ func accelerated() []Set {
 	}
 	narrow := avx2{newTiled()}
 	narrow.coded = newCodedTiles()
+	narrow.int16.shared = [...]sharedTile{4: sharedI16x5, sharedI16x6}
 	narrow.int12 = tiles{
 		matmul: [...]matmulTile{matmulI12x1, matmulI12x2, matmulI12x3, matmulI12x4, matmulI12x5, matmulI12x6},
 		wide:   [...]wideTile{wideI12x1, wideI12x2, wideI12x3},

@@ -68,7 +68,7 @@ func (a *avx512) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
 func (a *avx512) matMulCoded(out, x Matrix, w Panels, bias []float32, from, to int) {
 	multiply, unpack := matmul512Q8, a.coded[w.Coding.Bits].unpack
 	size, unpacked, count := w.PanelBytes(), w.unpackedBytes(), (x.Rows+TileRows-1)/TileRows
-	shape, pace := &w.Scratch.shape, size/(count*blocks(w.K)*blockSteps)+1
+	shape, pace := &w.Scratch.shape, blockPanels*size/(count*blocks(w.K))+1
 	*shape = w.Coding.shape(w.K)
 	for n := blockPanels; from < to; from += n {
 		if to-from < n {

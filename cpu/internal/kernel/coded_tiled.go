@@ -15,8 +15,8 @@ func (c Coding) shape(inputs int) codedShape {
 }
 
 type (
-	// A codedTile multiplies by an unpacked panel. At each step it prefetches from ahead, and
-	// moves that on by pace bytes.
+	// A codedTile multiplies by an unpacked panel. At each block it prefetches the next pace
+	// bytes from ahead.
 	codedTile func(out *float32, outStride int, x *float32, xStride int, w *byte, shape *codedShape, bias *float32, ahead *byte, pace int)
 	// A wideCodedTile is a [wideTile] that unpacks codes in its registers.
 	wideCodedTile func(out *float32, outStride int, x *float32, xStride int, w *byte, shape *codedShape, bias *float32, gap, size int)
@@ -54,7 +54,7 @@ func (a *tiled) matMulCoded(out, x Matrix, w Panels, bias []float32, from, to in
 			codes = &w.Scratch.Data[0]
 		}
 		count := (x.Rows + TileRows - 1) / TileRows
-		pace := size/(count*blocks(w.K)*blockSteps) + 1
+		pace := size/(count*blocks(w.K)) + 1
 		for row, tile := 0, 0; tile < count; tile++ {
 			rows := (x.Rows - row) / (count - tile)
 			t.matmul[rows-1](&out.Data[row*out.Stride+panel*PanelCols], out.Stride, &x.Data[row*x.Stride], x.Stride,

@@ -142,7 +142,7 @@ func TestQuantizedTilesMatchTheirTwins(t *testing.T) {
 			w.Scratch = &Scratch{Data: make([]byte, w.ScratchBytes())}
 			padded := groups(k) * GroupInputs * panels
 			generic{}.QuantizeWeights(w, Panels{DType: plugin.Float32, K: padded, Data: arena.View[byte](random(1, padded*PanelCols))})
-			for rows := 1; rows <= 9; rows++ {
+			for rows := 1; rows <= 11; rows++ {
 				x := randomMatrix(0, rows, w.RowFormat().Len(k))
 				for i := range rows {
 					generic{}.QuantizeRow(x.Row(i), random(uint64(i), k), w.RowFormat())

@@ -288,6 +288,12 @@ func quantizeRow(out *float32, x *float32, n int)
 func unpackI12(dst *byte, src *byte, n int)
 
 //go:noescape
+func sharedI16x5(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
+func sharedI16x6(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead *byte, pace int)
+
+//go:noescape
 func matmulBytesx1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
 
 //go:noescape

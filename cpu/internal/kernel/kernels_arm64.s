@@ -17757,6 +17757,8 @@ TEXT ·matmulBytesx1(SB), NOSPLIT, $64-72
 	MOVD w+32(FP), R6
 	MOVD ahead+56(FP), R14
 	MOVD pace+64(FP), R19
+	ADD $7, R19
+	LSR $3, R19
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	VEOR V8.B16, V8.B16, V8.B16
@@ -17973,6 +17975,8 @@ TEXT ·matmulQ8x1(SB), NOSPLIT, $64-72
 	MOVD w+32(FP), R6
 	MOVD ahead+56(FP), R14
 	MOVD pace+64(FP), R19
+	ADD $7, R19
+	LSR $3, R19
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	VEOR V8.B16, V8.B16, V8.B16
@@ -18389,6 +18393,8 @@ TEXT ·matmulBytesx2(SB), NOSPLIT, $128-72
 	MOVD w+32(FP), R6
 	MOVD ahead+56(FP), R14
 	MOVD pace+64(FP), R19
+	ADD $7, R19
+	LSR $3, R19
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
@@ -18724,6 +18730,8 @@ TEXT ·matmulQ8x2(SB), NOSPLIT, $128-72
 	MOVD w+32(FP), R6
 	MOVD ahead+56(FP), R14
 	MOVD pace+64(FP), R19
+	ADD $7, R19
+	LSR $3, R19
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
@@ -19363,6 +19371,8 @@ TEXT ·matmulBytesx3(SB), NOSPLIT, $192-72
 	MOVD w+32(FP), R6
 	MOVD ahead+56(FP), R14
 	MOVD pace+64(FP), R19
+	ADD $7, R19
+	LSR $3, R19
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
@@ -19817,6 +19827,8 @@ TEXT ·matmulQ8x3(SB), NOSPLIT, $192-72
 	MOVD w+32(FP), R6
 	MOVD ahead+56(FP), R14
 	MOVD pace+64(FP), R19
+	ADD $7, R19
+	LSR $3, R19
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
@@ -20679,6 +20691,8 @@ TEXT ·matmulBytesx4(SB), NOSPLIT, $256-72
 	MOVD w+32(FP), R6
 	MOVD ahead+56(FP), R14
 	MOVD pace+64(FP), R19
+	ADD $7, R19
+	LSR $3, R19
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
@@ -21252,6 +21266,8 @@ TEXT ·matmulQ8x4(SB), NOSPLIT, $256-72
 	MOVD w+32(FP), R6
 	MOVD ahead+56(FP), R14
 	MOVD pace+64(FP), R19
+	ADD $7, R19
+	LSR $3, R19
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
@@ -22337,6 +22353,8 @@ TEXT ·matmulBytesx5(SB), NOSPLIT, $320-72
 	MOVD w+32(FP), R6
 	MOVD ahead+56(FP), R14
 	MOVD pace+64(FP), R19
+	ADD $7, R19
+	LSR $3, R19
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
@@ -23029,6 +23047,8 @@ TEXT ·matmulQ8x5(SB), NOSPLIT, $320-72
 	MOVD w+32(FP), R6
 	MOVD ahead+56(FP), R14
 	MOVD pace+64(FP), R19
+	ADD $7, R19
+	LSR $3, R19
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
@@ -24337,6 +24357,8 @@ TEXT ·matmulBytesx6(SB), NOSPLIT, $384-72
 	MOVD w+32(FP), R6
 	MOVD ahead+56(FP), R14
 	MOVD pace+64(FP), R19
+	ADD $7, R19
+	LSR $3, R19
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1
@@ -25148,6 +25170,8 @@ TEXT ·matmulQ8x6(SB), NOSPLIT, $384-72
 	MOVD w+32(FP), R6
 	MOVD ahead+56(FP), R14
 	MOVD pace+64(FP), R19
+	ADD $7, R19
+	LSR $3, R19
 	MOVD x+16(FP), R0
 	MOVD xStride+24(FP), R13
 	ADD R13<<2, R0, R1

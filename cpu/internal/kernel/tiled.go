@@ -14,6 +14,8 @@ type (
 	// A matmulTile prefetches two streams, from ahead and from ahead+gap bytes
 	// past w. They move on by pace bytes for each two cache lines of the panel.
 	matmulTile func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead, gap, pace int)
+	// A sharedTile prefetches the next pace bytes from ahead at each half of a group.
+	sharedTile func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead *byte, pace int)
 	// A wideTile covers [tiled.PanelsAtOnce] panels, each gap panels of size bytes after the last.
 	wideTile   func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, gap, size int)
 	scoresTile func(out *float32, outStride int, x *float32, xStride int, base *byte, pages, ahead *int, n, k int)
@@ -27,6 +29,8 @@ type (
 // tiles holds the assembly for one type of panel, indexed by rows - 1.
 type tiles struct {
 	matmul [TileRows]matmulTile
+	// shared, where it is set, is faster for a panel that several tiles read.
+	shared [TileRows]sharedTile
 	wide   [TileRows / 2]wideTile
 	scores [TileRows]scoresTile
 	values [TileRows]valuesTile
@@ -194,8 +198,12 @@ func (t *tiles) multiply(out []float32, stride int, x *Matrix, panel []byte, k i
 	}
 	for row, tile := 0, 0; tile < count; tile++ {
 		rows := (x.Rows - row) / (count - tile)
-		t.matmul[rows-1](&out[row*stride], stride, &x.Data[row*x.Stride], x.Stride,
-			&panel[0], k, bias, ahead+tile*size/count, gap, pace)
+		if share := tile * size / count; count > 1 && t.shared[rows-1] != nil {
+			t.shared[rows-1](&out[row*stride], stride, &x.Data[row*x.Stride], x.Stride,
+				&panel[0], k, bias, &next[min(share, len(next)-1)], size/(2*count*groups(k))+1)
+		} else {
+			t.matmul[rows-1](&out[row*stride], stride, &x.Data[row*x.Stride], x.Stride, &panel[0], k, bias, ahead+share, gap, pace)
+		}
 		row += rows
 	}
 }

@@ -260,24 +260,21 @@ func (t *codedTile) block(prefix string, prefetch func(step int)) {
 			if step*blockSteps%steps == 0 {
 				prefetch(step * blockSteps / steps)
 			}
-			t.step(step)
+			t.step(step, step == 0)
 		}
 	}
-	t.begin(tail)
 	half(0)
-	// Both ways end with the same code, which finds the last run's terms through these.
-	last := t.x.clone()
 	CMPQ(at(t.shape, shapeTwoRuns), Imm(0))
 	JE(LabelRef(prefix + "second_half"))
-	t.finish(prefix+"first_", header, t.x, tail)
+	t.finish(prefix+"first_", header, tail)
 	t.begin(tail + runBytes)
 	header.move(at(t.shape, shapeSecond))
-	last.advance(runBytes)
 	Label(prefix + "second_half")
 	half(steps / 2)
-	t.finish(prefix+"last_", header, last, tail)
-	t.w.advance(t.lines() * cacheLine)
+	// The last run's words end the block, whether it has one run or two.
 	t.x.move(at(t.shape, shapeBlockBytes))
+	t.finish(prefix+"last_", header, -runBytes)
+	t.w.advance(t.lines() * cacheLine)
 }
 
 // begin starts the sums of a run, whose words are at that offset in x.
@@ -296,8 +293,12 @@ func (t *codedTile) begin(tail int) {
 }
 
 // step adds one word of each row times one step of each panel. Sums of int16s may wrap
-// round on the way, but end within range.
-func (t *codedTile) step(step int) {
+// round on the way, but end within range. The first step of a block also begins its sums.
+func (t *codedTile) step(step int, first bool) {
+	multiply, add := VPMADDUBSW, VPADDW
+	if t.codes == signed {
+		multiply, add = VPMADDWD, VPADDD
+	}
 	for _, batch := range t.columns {
 		var weights []reg.VecVirtual
 		for _, col := range batch {
@@ -307,12 +308,18 @@ func (t *codedTile) step(step int) {
 			factors := t.splat(t.x.at(row, 4*step))
 			for i, col := range batch {
 				products, sum := t.vector(), col.sums[row]
-				if t.codes == signed {
-					VPMADDWD(factors, weights[i], products)
-					VPADDD(products, sum, sum)
-				} else {
-					VPMADDUBSW(factors, weights[i], products)
-					VPADDW(products, sum, sum)
+				if first {
+					products = sum
+				}
+				multiply(factors, weights[i], products)
+				if !first {
+					add(products, sum, sum)
+				}
+			}
+			if first && t.codes != signed {
+				start := t.splat(t.x.at(row, 4*t.steps()))
+				for _, col := range batch {
+					add(start, col.sums[row], col.sums[row])
 				}
 			}
 		}
@@ -320,7 +327,7 @@ func (t *codedTile) step(step int) {
 }
 
 // finish adds a run's sums to the totals, and leaves those in the registers too.
-func (t *codedTile) finish(prefix string, header, x matrix, tail int) {
+func (t *codedTile) finish(prefix string, header matrix, tail int) {
 	// withTerms pairs each sum with a float16 of the header and a word of its row.
 	withTerms := func(offset, word int, do func(sum, term, factor reg.VecVirtual, total Mem)) {
 		for _, batch := range t.columns {
@@ -330,7 +337,7 @@ func (t *codedTile) finish(prefix string, header, x matrix, tail int) {
 				VCVTPH2PS(header.at(col.panel, offset+col.part*vectorBytes/2), terms[i])
 			}
 			for row := range t.rows {
-				factor := t.splat(x.at(row, tail+4*word))
+				factor := t.splat(t.x.at(row, tail+4*word))
 				for i, col := range batch {
 					do(col.sums[row], terms[i], factor, t.total(col, row))
 				}
@@ -356,34 +363,30 @@ func (t *codedTile) finish(prefix string, header, x matrix, tail int) {
 	t.each(func(col column, row int, sum reg.VecVirtual) { VMOVUPS(sum, t.total(col, row)) })
 }
 
-// paced returns a prefetch that follows the parameters ahead and pace.
-func paced() func(int) {
-	ahead, pace := param("ahead"), param("pace")
-	return func(int) {
-		PREFETCHT0(at(ahead, 0))
-		ADDQ(pace, ahead)
+// paced returns a prefetch of the parameter pace's bytes for each block.
+func paced(prefix string) func(int) {
+	prefetch := prefetcher(param("ahead"))
+	return func(step int) {
+		if step == 0 {
+			prefetch(prefix + "prefetch")
+		}
 	}
 }
 
 func matmulCoded(c codes, rows int) {
 	function(fmt.Sprintf("matmul%sx%d", c, rows), "func("+codedParams+"ahead *byte, pace int)")
-	newCodedTile(ymm, c, rows, 1).run("", AllocLocal((rows+1)*cacheLine), nil, nil, paced())
+	newCodedTile(ymm, c, rows, 1).run("", AllocLocal((rows+1)*cacheLine), nil, nil, paced(""))
 	leave()
 }
 
-// matmulCoded512 is [matmul512] for coded panels. It has a prefetch for each panel.
+// matmulCoded512 is [matmul512] for coded panels.
 func matmulCoded512(c codes) {
 	function(fmt.Sprint("matmul512", c), "func("+codedParams+"ahead *byte, pace, rows, panels, size int)")
 	Attributes(0) // The frame is too large to go without a check of the stack.
 	frame := AllocLocal((tileRows*blockPanels + 1) * cacheLine)
 	choose("", "panels", []int{1, blockPanels}, func(prefix string, panels int) {
 		choose(prefix, "rows", upTo(tileRows), func(prefix string, rows int) {
-			prefetch := paced()
-			newCodedTile(zmm, c, rows, panels).run(prefix, frame, param("size"), nil, func(step int) {
-				for range panels {
-					prefetch(step)
-				}
-			})
+			newCodedTile(zmm, c, rows, panels).run(prefix, frame, param("size"), nil, paced(prefix))
 			leave()
 		})
 	})

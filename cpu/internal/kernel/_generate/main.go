@@ -47,6 +47,8 @@ func avx2() {
 	}
 	quantizeRow()
 	unpackI12()
+	shared(tileRows - 1)
+	shared(tileRows)
 	coded()
 	transpose16()
 	elementwise()

@@ -19,20 +19,20 @@ const (
 
 func lowNibble() Mem { return bits("low_nibble", 0x000f000f) }
 
-// loadI12 returns half of step k as int16s.
-func loadI12(src Mem, k int) reg.VecVirtual {
-	src = src.Offset(k / 4 * 3 * cacheLine)
-	v := fetch(src.Offset(k % 4 % 3 * cacheLine))
-	if k%4 < 3 {
-		VPSRAW(Imm(4), v, v)
+// loadI12 returns half of one of four steps as int16s. line returns a copy of half a line,
+// which is only read.
+func loadI12(step int, line func(i int) reg.VecVirtual, low Op) reg.VecVirtual {
+	v := YMM()
+	if step < 3 {
+		VPSRAW(Imm(4), line(step), v)
 		return v
 	}
-	VPSLLW(Imm(12), v, v)
+	VPSLLW(Imm(12), line(0), v)
 	VPSRAW(Imm(4), v, v)
-	for line := 1; line < 3; line++ {
-		nibble := fetch(src.Offset(line * cacheLine))
-		VPAND(lowNibble(), nibble, nibble)
-		if line == 1 {
+	for i := 1; i < 3; i++ {
+		nibble := YMM()
+		VPAND(low, line(i), nibble)
+		if i == 1 {
 			VPSLLW(Imm(4), nibble, nibble)
 		}
 		VPOR(nibble, v, v)
@@ -43,11 +43,18 @@ func loadI12(src Mem, k int) reg.VecVirtual {
 // unpackI12 turns n groups into int16s.
 func unpackI12() {
 	function("unpackI12", "func(dst, src *byte, n int)")
-	dst, src := param("dst"), param("src")
+	dst, src, low := param("dst"), param("src"), fetch(lowNibble())
 	const steps = groupInputs / 2
 	countDown("group", param("n"), 1, func() {
-		for i := range 2 * steps {
-			VMOVDQU(loadI12(at(src, i%2*vectorBytes), i/2), at(dst, i*vectorBytes))
+		for k := 0; k < steps; k += 4 {
+			var lines [2][3]reg.VecVirtual
+			for i := range 6 {
+				lines[i%2][i/2] = fetch(at(src, k*i12.stepBytes()+i*vectorBytes))
+			}
+			for i := range 8 {
+				v := loadI12(i/2, func(line int) reg.VecVirtual { return lines[i%2][line] }, low)
+				VMOVDQU(v, at(dst, k*i16.stepBytes()+i*vectorBytes))
+			}
 		}
 		VMOVDQU(fetch(at(src, steps*i12.stepBytes())), at(dst, steps*i16.stepBytes()))
 		ADDQ(U32(steps*i12.stepBytes()+vectorBytes), src)
@@ -56,15 +63,19 @@ func unpackI12() {
 	leave()
 }
 
-// pairStep adds two columns of x times two rows of the quantized panel at w.
-func (t tile) pairStep(x matrix, w reg.Register, k int) {
+// pairStep adds two columns of x times two rows of the quantized panel at w. If it
+// is the first, it sets the sums instead.
+func (t tile) pairStep(x matrix, w reg.Register, k int, first bool) {
 	left, right, src := YMM(), YMM(), at(w, k*t.stepBytes())
 	switch t.format {
 	case i8:
 		VPMOVSXBW(src, left)
 		VPMOVSXBW(src.Offset(16), right)
 	case i12:
-		left, right = loadI12(at(w, 0), k), loadI12(at(w, vectorBytes), k)
+		half := func(offset int) reg.VecVirtual {
+			return loadI12(k%4, func(line int) reg.VecVirtual { return fetch(at(w, (k/4*3+line)*cacheLine+offset)) }, lowNibble())
+		}
+		left, right = half(0), half(vectorBytes)
 	default:
 		VMOVDQU(src, left)
 		VMOVDQU(src.Offset(vectorBytes), right)
@@ -72,6 +83,11 @@ func (t tile) pairStep(x matrix, w reg.Register, k int) {
 	for row, pair := range t.sums {
 		factors, products := YMM(), YMM()
 		VBROADCASTSS(x.at(row, 4*k), factors)
+		if first {
+			VPMADDWD(left, factors, pair[0])
+			VPMADDWD(right, factors, pair[1])
+			continue
+		}
 		VPMADDWD(left, factors, products)
 		VPMADDWD(right, factors, factors)
 		VPADDD(products, pair[0], pair[0])
@@ -79,10 +95,65 @@ func (t tile) pairStep(x matrix, w reg.Register, k int) {
 	}
 }
 
+// turns returns the body of a group that runs steps, which are count, until it is done.
+func turns(tiles []tile, count int, steps func()) func() {
+	return func() {
+		for _, t := range tiles {
+			t.clear()
+		}
+		left := GP64()
+		MOVQ(U32(groupInputs/2/count), left)
+		Label("turn")
+		steps()
+		DECQ(left)
+		JNZ(LabelRef("turn"))
+	}
+}
+
+// prefetcher returns a function that prefetches the next pace bytes from ahead, which are
+// parameters. It takes few instructions when many tiles share the work.
+func prefetcher(ahead reg.Register) func(label string) {
+	limit, pace := clone(ahead), place("pace")
+	return func(label string) {
+		ADDQ(pace, limit)
+		CMPQ(ahead, limit)
+		JAE(LabelRef(label + "_done"))
+		Label(label)
+		PREFETCHT0(at(ahead, 0))
+		ADDQ(Imm(cacheLine), ahead)
+		CMPQ(ahead, limit)
+		JB(LabelRef(label))
+		Label(label + "_done")
+	}
+}
+
+// shared is a tile of int16s for a panel that many tiles read. These do most of a batch's
+// work, and so repay the code for a whole group without a loop.
+func shared(rows int) {
+	function(fmt.Sprint("sharedI16x", rows),
+		"func(out *float32, outStride int, x *float32, xStride int, w *byte, k int, bias *float32, ahead *byte, pace int)")
+	t := newTile(i16, rows)
+	start(nil, t)
+	x, w, prefetch := newMatrix("x", rows), param("w"), prefetcher(param("ahead"))
+	eachGroup([]tile{t}, x, []reg.Register{w}, func() {
+		const steps = groupInputs / 2
+		for k := range steps {
+			if k%(steps/2) == 0 {
+				prefetch(fmt.Sprint("prefetch", k))
+			}
+			t.pairStep(x, w, k, k == 0)
+		}
+		x.advance(4 * steps)
+		ADDQ(U32(steps*t.stepBytes()), w)
+	}, func() {})
+	t.store(newMatrix("out", rows))
+	leave()
+}
+
 // eachGroup runs tiles over the parameter k's count of inputs, a panel to each.
-// It emits steps(count) for a part of a group, and then end. The registers hold
+// It emits sum for a group, and then end. The registers hold
 // one group's integer sums, while the totals wait on the stack.
-func eachGroup(tiles []tile, x matrix, streams []reg.Register, count int, steps, end func()) {
+func eachGroup(tiles []tile, x matrix, streams []reg.Register, sum, end func()) {
 	tileBytes, totals := len(tiles[0].sums)*2*vectorBytes, GP64()
 	LEAQ(AllocLocal(len(tiles)*tileBytes+vectorBytes).Offset(vectorBytes), totals)
 	ANDQ(I8(-vectorBytes), totals)
@@ -90,16 +161,9 @@ func eachGroup(tiles []tile, x matrix, streams []reg.Register, count int, steps,
 	for p, t := range tiles {
 		t.each(func(sum reg.VecVirtual, row, offset int) { VMOVUPS(sum, total(p, row, offset)) })
 	}
-	k, turns := param("k"), GP64()
+	k := param("k")
 	Label("group")
-	for _, t := range tiles {
-		t.clear()
-	}
-	MOVQ(U32(groupInputs/2/count), turns)
-	Label("turn")
-	steps()
-	DECQ(turns)
-	JNZ(LabelRef("turn"))
+	sum()
 	for p, t := range tiles {
 		var scales [2]reg.VecVirtual
 		scales[0], scales[1] = bf16.widen(at(streams[p], 0), highHalf())

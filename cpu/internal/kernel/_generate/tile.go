@@ -168,7 +168,7 @@ func (t tile) store(out matrix) {
 // step adds column k of x times row k of the panel at w.
 func (t tile) step(x matrix, w reg.Register, k int) {
 	if t.quantized() {
-		t.pairStep(x, w, k)
+		t.pairStep(x, w, k, false)
 		return
 	}
 	left, right := t.widen(at(w, k*t.stepBytes()), t.high)
@@ -244,7 +244,7 @@ func matmul(f format, rows int) {
 		}
 	}
 	if f.quantized() {
-		eachGroup([]tile{t}, x, []reg.Register{w}, t.unroll(), t.steps(x, w, t.unroll(), prefetch), func() {
+		eachGroup([]tile{t}, x, []reg.Register{w}, turns([]tile{t}, t.unroll(), t.steps(x, w, t.unroll(), prefetch)), func() {
 			// The scales are a quarter of two cache lines.
 			quarter := clone(pace)
 			SHRQ(Imm(2), quarter)
@@ -288,7 +288,7 @@ func wide(f format, rows, panels int) {
 		}
 	}
 	if f.quantized() {
-		eachGroup(tiles, x, streams, perLine, steps(perLine), func() {})
+		eachGroup(tiles, x, streams, turns(tiles, perLine, steps(perLine)), func() {})
 	} else {
 		k := param("k")
 		countDown("line", k, perLine, steps(perLine))

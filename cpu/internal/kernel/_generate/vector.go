@@ -83,12 +83,15 @@ func fetch(src Mem) reg.VecVirtual { return ymm.copyOf(src) }
 func broadcast(name string) reg.VecVirtual { return ymm.broadcast(name) }
 
 // broadcast returns a parameter in every lane.
-func (w width) broadcast(name string) reg.VecVirtual {
+func (w width) broadcast(name string) reg.VecVirtual { return w.splat(place(name)) }
+
+// place returns where a parameter lies.
+func place(name string) Mem {
 	scalar, err := Param(name).Resolve()
 	if err != nil {
 		log.Fatal(err)
 	}
-	return w.splat(scalar.Addr)
+	return scalar.Addr
 }
 
 // splat returns the float32 at src in every lane.

@@ -94,6 +94,8 @@ func (a *assembler) matmulCoded(name string, rows int) {
 	a.param("w", w0)
 	a.param("ahead", ahead)
 	a.param("pace", pace)
+	a.emit("ADD $%d, %s", blockSteps-1, pace)
+	a.emit("LSR $3, %s", pace) // Each step takes a share.
 	t.start()
 	t.emit("MOVD $totals-%d(SP), %s", vectors*vectorBytes, totals)
 	t.store(sum0, vectors, totals, 0)
