@@ -64,6 +64,12 @@ func TestTheDefaultHasAFifthOfBFloat16sErrorDespiteOutliers(t *testing.T) {
 	}
 }
 
+func TestNoneIsTakenByAPlatformThatDoesNotDeclareIt(t *testing.T) {
+	useStandIn(t)
+	engine := start(t, host.Config{Model: fixture.Load(t, "llama").Dir, Device: "ascend", Quantization: "none", MaxNumSeqs: 1, EnforceEager: true})
+	assert.Empty(t, engine.Info().Config.Quantization)
+}
+
 func TestARefusalCountsQuantizedWeightsAtTheirOwnWidth(t *testing.T) {
 	refusal := func(dtype, quantization string) string {
 		cfg := host.Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu", DType: dtype, Quantization: quantization, MemoryUtilization: 1e-8}
