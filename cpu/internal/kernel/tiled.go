@@ -176,15 +176,13 @@ func (a *tiled) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
 			continue
 		}
 		with, weights := t, w.Data[panel*size:][:size]
-		if t.unpack != nil && x.Rows > unpackRows {
+		if t.unpack != nil && x.Rows > TileRows {
 			with, weights = &a.int16, w.Scratch.Data[:w.unpackedBytes()]
 			t.unpack(&weights[0], &w.Data[panel*size], groups(w.K))
 		}
 		with.multiply(out.Data[panel*PanelCols:], out.Stride, &x, weights, w.K, biasAt(bias, panel), w.following(panel, i+1 == order.to), size)
 	}
 }
-
-var unpackRows = TileRows
 
 // multiply runs x against one panel, in tiles of nearly equal height. Each tile
 // prefetches a share of the size bytes at next, so that memory is busy for as long as
