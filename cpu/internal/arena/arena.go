@@ -25,6 +25,8 @@ type Arena struct {
 	// Huge asks for huge pages, which suit buffers that are written in full.
 	// Otherwise they are declined, so that a sparse buffer stays small.
 	Huge bool
+	// Place, unless it is nil, is given each mapping before any of it is written.
+	Place func(mapping []byte)
 
 	mappings [][]byte
 	free     []byte
@@ -44,6 +46,9 @@ func (a *Arena) Bytes(n int) ([]byte, error) {
 			return nil, fmt.Errorf("cannot map %d MiB of memory: %w", n>>20, err)
 		}
 		advise(mapping, a.Huge)
+		if a.Place != nil {
+			a.Place(mapping)
+		}
 		a.mappings, a.free = append(a.mappings, mapping), align(mapping, hugePage)
 	}
 	buffer := a.free[:n:n]
@@ -80,7 +85,7 @@ func (a *Arena) Close() error {
 	for _, mapping := range a.mappings {
 		err = errors.Join(err, unix.Munmap(mapping))
 	}
-	*a = Arena{Huge: a.Huge}
+	*a = Arena{Huge: a.Huge, Place: a.Place}
 	return err
 }
 

@@ -21,6 +21,8 @@ type Machine struct {
 	// Memory is the bytes that it could have if it ran alone, and Available the
 	// bytes that it can take now. Both are 0 if unknown.
 	Memory, Available int64
+	// Nodes is empty if the system reports no NUMA nodes.
+	Nodes []Node
 }
 
 // Threads returns how many threads can run all the time without being throttled.
@@ -36,6 +38,7 @@ func Linux(root fs.FS, cores int) Machine {
 		Quota:     math.Inf(1),
 		Memory:    number(field(meminfo, "MemTotal:")) << 10,
 		Available: number(field(meminfo, "MemAvailable:")) << 10,
+		Nodes:     nodes(root),
 	}
 	for _, dir := range cgroups(root, "cpu") {
 		quota, period, v2 := strings.Cut(read(root, dir, "cpu.max"), " ")

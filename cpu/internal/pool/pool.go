@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/cpu"
+
+	"github.com/belay-engine/belay/cpu/internal/numa"
 )
 
 const (
@@ -30,11 +32,13 @@ type Job interface {
 // Each worker is offered a run of neighbouring tasks, so that it reads memory in
 // one stream. One that has finished its own takes others' from the far end, so
 // nobody waits for a worker that is asleep or has lost its core, unless that
-// worker is in the middle of a task.
+// worker is in the middle of a task. It turns to those on its own NUMA node first.
 type Pool struct {
 	workers []worker
 	exited  sync.WaitGroup
 	closed  atomic.Bool
+	// release frees worker 0 from its node.
+	release func()
 
 	_ cpu.CacheLinePad
 	// job may be read only by a worker that holds one of its tasks.
@@ -53,21 +57,31 @@ type worker struct {
 	offer  atomic.Uint64
 	parked atomic.Bool
 	bell   chan struct{}
-	_      cpu.CacheLinePad
+	// Workers from to to-1 share this one's node.
+	from, to int
+	_        cpu.CacheLinePad
 }
 
 // New returns a pool of that many workers, the caller included. It raises
 // GOMAXPROCS to match: a worker that polls would keep one with a task from running.
-func New(threads int) *Pool {
+func New(threads int) *Pool { return NewPlaced(threads, nil) }
+
+// NewPlaced is [New] with each worker bound to its node. That includes the calling
+// goroutine, which must be the one that calls Run and Close.
+func NewPlaced(threads int, placement *numa.Placement) *Pool {
 	if threads > runtime.GOMAXPROCS(0) {
 		runtime.GOMAXPROCS(threads)
 	}
-	p := &Pool{workers: make([]worker, threads)}
+	p := &Pool{workers: make([]worker, threads), release: placement.Bind(0)}
 	for i := range p.workers {
 		p.workers[i].bell = make(chan struct{}, 1)
+		p.workers[i].from, p.workers[i].to = placement.Neighbours(i, threads)
 	}
 	for i := 1; i < threads; i++ {
-		p.exited.Go(func() { p.serve(i) })
+		p.exited.Go(func() {
+			defer placement.Bind(i)()
+			p.serve(i)
+		})
 	}
 	return p
 }
@@ -114,6 +128,7 @@ func (p *Pool) Close() {
 		p.workers[i].wake()
 	}
 	p.exited.Wait()
+	p.release()
 }
 
 func (p *Pool) serve(id int) {
@@ -128,8 +143,14 @@ func (p *Pool) serve(id int) {
 // work does tasks until none is on offer.
 func (p *Pool) work(id int) {
 	var done int64
+	from, to := p.workers[id].from, p.workers[id].to
 	for i := range p.workers {
-		owner := &p.workers[(id+i)%len(p.workers)]
+		// The order is this worker, the rest of its node, and then the other nodes.
+		next := from + i
+		if next < to {
+			next = from + (id-from+i)%(to-from)
+		}
+		owner := &p.workers[next%len(p.workers)]
 		for task, ok := owner.claim(i == 0); ok; task, ok = owner.claim(i == 0) {
 			p.job.Do(id, task)
 			done++

@@ -9,6 +9,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
+
+	"github.com/belay-engine/belay/cpu/internal/machine"
+	"github.com/belay-engine/belay/cpu/internal/numa"
+	"github.com/belay-engine/belay/cpu/internal/numa/numatest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -58,6 +62,36 @@ func TestCallerDoesNotWaitForAbsentWorkers(t *testing.T) {
 	var done []int
 	p.Run(jobFunc(func(_, task int) { done = append(done, task) }), 8)
 	assert.Equal(t, []int{0, 1, 3, 2, 5, 4, 7, 6}, done)
+}
+
+func TestWorkerTakesFromItsOwnNodeFirst(t *testing.T) {
+	nodes := machine.Linux(numatest.Files("0-1", "2-4", "5"), 6).Nodes
+	for _, c := range []struct {
+		placement *numa.Placement
+		want      map[int][]int
+	}{
+		{nil, map[int][]int{0: {0, 1, 2, 3, 4, 5}, 3: {3, 4, 5, 0, 1, 2}}},
+		{numa.Plan(new(numatest.System), nodes, 6), map[int][]int{1: {1, 0, 2, 3, 4, 5}, 3: {3, 4, 2, 5, 0, 1}, 5: {5, 0, 1, 2, 3, 4}}},
+	} {
+		p := NewPlaced(6, c.placement)
+		p.Close() // Only this goroutine works from here on.
+		for id, want := range c.want {
+			var done []int
+			p.job = jobFunc(func(_, task int) { done = append(done, task) })
+			for i := range p.workers {
+				p.workers[i].offer.Store(uint64(i)<<32 | uint64(i+1))
+			}
+			p.work(id)
+			assert.Equal(t, want, done)
+		}
+	}
+}
+
+func TestEveryWorkerIsBoundUntilClose(t *testing.T) {
+	system := new(numatest.System)
+	NewPlaced(3, numa.Plan(system, machine.Linux(numatest.Files("0", "1-2"), 3).Nodes, 3)).Close()
+	assert.Equal(t, [][]int{{0}, {1, 2}, {1, 2}}, system.Bound)
+	assert.Equal(t, [][]int{{1, 2}, {1, 2}, {0}}, system.Restored)
 }
 
 func TestParkedWorkersAndCallerAreWoken(t *testing.T) {
