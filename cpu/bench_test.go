@@ -112,7 +112,7 @@ func BenchmarkPack(b *testing.B) {
 	eachWidth(b, func(b *testing.B, quantization string) {
 		b.SetBytes(int64(len(weight.Data)))
 		for b.Loop() {
-			d := newDevice(fastest(), plugin.BFloat16, benchThreads(), 1<<30)
+			d := newDevice(fastest(), plugin.BFloat16, benchThreads(), 1<<30, nil)
 			d.quantization = quantization
 			newLinear(b, d, false, device.LinearPart{Weight: weight})
 			require.NoError(b, d.Close())

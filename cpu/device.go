@@ -6,6 +6,7 @@ import (
 
 	"github.com/belay-engine/belay/cpu/internal/arena"
 	"github.com/belay-engine/belay/cpu/internal/kernel"
+	"github.com/belay-engine/belay/cpu/internal/numa"
 	"github.com/belay-engine/belay/cpu/internal/pool"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
@@ -18,6 +19,8 @@ const defaultKVBytes = 4 << 30
 type dev struct {
 	kernels kernel.Set
 	pool    *pool.Pool
+	// placement is nil on one NUMA node.
+	placement *numa.Placement
 	// dtype is the type of the weights.
 	dtype plugin.DType
 	// quantization is --quantization, which [dev.formatOf] applies.
@@ -43,12 +46,13 @@ var (
 	_ device.WeightOnly  = (*dev)(nil)
 )
 
-func newDevice(kernels kernel.Set, dtype plugin.DType, threads int, available int64) *dev {
-	workers := pool.New(threads)
+func newDevice(kernels kernel.Set, dtype plugin.DType, threads int, available int64, placement *numa.Placement) *dev {
+	workers := pool.NewPlaced(threads, placement)
 	shared := &multiplier{kernels: kernels, pool: workers, workers: make([]multiplierScratch, threads)}
 	return &dev{
-		kernels: kernels, pool: workers, dtype: dtype, available: available,
-		weights: arena.Arena{Huge: true},
+		kernels: kernels, pool: workers, placement: placement, dtype: dtype, available: available,
+		weights: arena.Arena{Huge: true, Place: placement.Interleave},
+		sparse:  arena.Arena{Place: placement.Interleave},
 		rows:    rowJob{kernels: kernels},
 		matmul:  matmulJob{multiplier: shared, scratch: make([]matmulScratch, threads)},
 		moe:     moeState{matmul: groupedJob{multiplier: shared, inputs: make([]groupedInput, threads)}},

@@ -28,7 +28,7 @@ func fastest() kernel.Set { return kernel.Available()[0] }
 
 // open opens a device that keeps weights in dtype.
 func open(t tester, set kernel.Set, dtype plugin.DType, threads int) *dev {
-	d := newDevice(set, dtype, threads, 8<<30)
+	d := newDevice(set, dtype, threads, 8<<30, nil)
 	d.quantization = noScheme
 	t.Cleanup(func() { assert.NoError(t, d.Close()) })
 	return d

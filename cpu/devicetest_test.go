@@ -7,13 +7,14 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/belay-engine/belay/cpu/internal/machine"
+	"github.com/belay-engine/belay/cpu/internal/numa"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/plugin/device/devicetest"
 )
 
 func TestOperatorsMatchTheirDefinitions(t *testing.T) {
-	p := platform{probe: machine.Probe}
+	p := platform{probe: machine.Probe, system: numa.OS()}
 	for _, dtype := range p.Describe().DTypes {
 		t.Run(string(dtype), func(t *testing.T) {
 			d, err := p.Open(plugin.Config{DType: dtype, Threads: 2, Quantization: noScheme})

@@ -86,6 +86,9 @@
 // Large buffers are anonymous mappings. Weights ask for transparent huge pages.
 // Activations and the KV pool decline them, because they are seldom filled.
 //
+// On several NUMA nodes every mapping is interleaved, and then each linear layer is cut
+// where the workers' runs of tasks pass from one node to the next.
+//
 // # Working on the kernels
 //
 // Package internal/kernel has one Set of kernels per instruction set, each tested

@@ -194,7 +194,9 @@ func (m *multiplier) multiply(worker int, out, x kernel.Matrix, p *part, from, t
 	const width = kernel.PanelCols
 	whole, w := p.cols/width, p.weight
 	w.Scratch = &m.workers[worker].scratch
-	if from < whole {
+	if p.cuts != nil {
+		m.matMulByNode(out.Columns(0, whole*width), x, w, p, from, min(to, whole))
+	} else if from < whole {
 		m.kernels.MatMul(out.Columns(0, whole*width), x, w, p.bias, from, min(to, whole))
 	}
 	if whole < to {

@@ -15,6 +15,7 @@ import (
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/cpu/internal/kernel"
 	"github.com/belay-engine/belay/cpu/internal/machine"
+	"github.com/belay-engine/belay/cpu/internal/numa"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/worker"
 )
@@ -31,7 +32,7 @@ func New(version string) plugin.Platform {
 			Platform: "CPUPlatform", ModelRunner: "ModelRunner",
 			AttentionBackend: "CPUAttentionBackend", BatchAdapter: "SliceAdapter",
 		},
-		Platform:     platform{version: version, isa: os.Getenv(isaVariable), probe: machine.Probe},
+		Platform:     platform{version: version, isa: os.Getenv(isaVariable), probe: machine.Probe, system: numa.OS()},
 		NewAttention: newBackend,
 		NewAdapter:   newAdapter,
 
@@ -44,8 +45,9 @@ func New(version string) plugin.Platform {
 type platform struct {
 	version string
 	// isa names the kernels, or is empty for the fastest.
-	isa   string
-	probe func() machine.Machine
+	isa    string
+	probe  func() machine.Machine
+	system numa.System
 }
 
 var _ worker.SizingPlatform = platform{}
@@ -178,7 +180,8 @@ func (p platform) Open(cfg plugin.Config) (*dev, error) {
 	if m.Available == 0 {
 		return nil, errors.New("cannot tell how much memory is available; check that /proc is mounted")
 	}
-	d := newDevice(set, cfg.DType, cmp.Or(cfg.Threads, m.Threads()), m.Available)
+	threads := cmp.Or(cfg.Threads, m.Threads())
+	d := newDevice(set, cfg.DType, threads, m.Available, numa.Plan(p.system, m.Nodes, threads))
 	d.quantization = cfg.Quantization
 	return d, nil
 }

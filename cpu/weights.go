@@ -26,6 +26,8 @@ type part struct {
 	bias []float32
 	// cols counts the outputs without the padding.
 	cols int
+	// cuts lists the panels at which another NUMA node's share starts.
+	cuts []int
 }
 
 func (p *part) panels() int { return ceilDiv(p.cols, kernel.PanelCols) }
@@ -33,11 +35,17 @@ func (p *part) panels() int { return ceilDiv(p.cols, kernel.PanelCols) }
 func (d *dev) NewLinear(spec device.LinearSpec) (device.Linear, error) {
 	l := &linear{split: spec.Split}
 	for _, src := range spec.Parts {
-		p, err := d.pack(src, d.formatOf(src.Weight, spec.Head))
+		p, err := d.newPart(src, d.formatOf(src.Weight, spec.Head))
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", src.Name, err)
 		}
 		l.parts = append(l.parts, p)
+	}
+	d.place(l)
+	for i, src := range spec.Parts {
+		if err := d.fill(&l.parts[i], src); err != nil {
+			return nil, fmt.Errorf("%s: %w", src.Name, err)
+		}
 	}
 	return l, nil
 }
@@ -62,6 +70,15 @@ func (d *dev) TakesQuantizedExperts(e device.Expert) bool {
 
 // pack copies src into panels. Floats take the format of the empty panels given.
 func (d *dev) pack(src device.LinearPart, format kernel.Panels) (part, error) {
+	p, err := d.newPart(src, format)
+	if err == nil {
+		err = d.fill(&p, src)
+	}
+	return p, err
+}
+
+// newPart allocates the panels for src, and leaves them unwritten.
+func (d *dev) newPart(src device.LinearPart, format kernel.Panels) (part, error) {
 	p := part{weight: format, cols: src.Weight.Rows}
 	p.weight.K = src.Weight.Cols
 	if src.Quantized != nil {
@@ -80,12 +97,16 @@ func (d *dev) pack(src device.LinearPart, format kernel.Panels) (part, error) {
 			return part{}, err
 		}
 	}
+	return p, nil
+}
+
+func (d *dev) fill(p *part, src device.LinearPart) error {
 	switch threads := d.pool.Threads(); {
 	case src.Quantized != nil:
 		j := codeJob{p.weight, src.Quantized, make([]*kernel.Coder, threads), make([]error, threads)}
 		d.pool.Run(j, p.panels())
 		if err := cmp.Or(j.errs...); err != nil {
-			return part{}, err
+			return err
 		}
 	case p.weight.Quantized():
 		d.pool.Run(quantizeJob{packJob{p.weight, src.Weight}, d.matmul.multiplier, make([][]byte, threads)}, p.panels())
@@ -96,7 +117,7 @@ func (d *dev) pack(src device.LinearPart, format kernel.Panels) (part, error) {
 		p.bias = make([]float32, p.panels()*kernel.PanelCols)
 		device.Decode(p.bias[:p.cols], src.Bias.DType, src.Bias.Data)
 	}
-	return p, nil
+	return nil
 }
 
 // transpose returns the elements of a, column by column.

@@ -123,19 +123,25 @@ func (p *Placement) Interleave(memory []byte) {
 
 // Divide puts each worker's share of memory on its node. start returns the offset of
 // a worker's share, which ends at the next worker's; it may lie outside the slice.
-// The share of a node without memory keeps the policy that it had.
+// The share of a node without memory keeps the policy that it had. Divide returns the
+// offset at which each node's share ends, but for the last.
 //
 // The cuts are not rounded to huge pages, which would leave much of a small matrix on the
 // wrong node. The kernel uses small pages next to a cut, and huge ones wherever they fit.
-func (p *Placement) Divide(memory []byte, start func(worker int) int) {
+func (p *Placement) Divide(memory []byte, start func(worker int) int) (cuts []int) {
 	if p == nil {
-		return
+		return nil
 	}
 	for _, r := range p.runs {
-		if from, to := max(start(r.from), 0), min(start(r.to), len(memory)); from < to && slices.Contains(p.memories, r.ID) {
+		from, to := max(start(r.from), 0), min(start(r.to), len(memory))
+		if from < to && to < len(memory) {
+			cuts = append(cuts, to)
+		}
+		if from < to && slices.Contains(p.memories, r.ID) {
 			p.warn(p.system.Prefer(memory[from:to], r.ID))
 		}
 	}
+	return cuts
 }
 
 // warn logs the first error. Placement affects only speed.
