@@ -16,21 +16,28 @@ import (
 	"github.com/belay-engine/belay/plugin/device"
 )
 
-// SmolLM2-135M's shape.
-const (
-	smolHidden, smolKV, smolMLP, smolVocabulary, smolLayers = 576, 192, 1536, 49152, 30
+// SmolLM2-135M's sizes.
+const smolHidden, smolMLP, smolVocabulary = 576, 1536, 49152
 
-	smolBody = smolLayers * smolHidden * (2*smolHidden + 2*smolKV + 3*smolMLP)
-	smolHead = smolVocabulary * smolHidden
-)
+// modelShape is the sizes of a [stack].
+type modelShape struct {
+	name                                              string
+	heads, kvHeads, headSize, mlp, vocabulary, layers int
+}
+
+// modelShapes returns SmolLM2-135M, and two layers of Qwen3-8B with a small vocabulary.
+func modelShapes() []modelShape {
+	return []modelShape{{"135M", 9, 3, 64, smolMLP, smolVocabulary, 30}, {"wide", 32, 8, 128, 12288, 8192, 2}}
+}
+
+// flops counts the multiplications and additions in a step of that many requests alike.
+func (m modelShape) flops(requests int, r attention.Row) int {
+	hidden := m.heads * m.headSize
+	layer := 2*hidden + 2*m.kvHeads*m.headSize + 3*m.mlp + 2*(r.Computed+(r.Scheduled+1)/2)
+	return 2 * requests * hidden * (r.Scheduled*m.layers*layer + m.vocabulary)
+}
 
 func benchThreads() int { return min(machine.Probe().Threads(), runtime.GOMAXPROCS(0)) }
-
-func newSmolStack(b *testing.B, quantization string) *stack {
-	spec := newSpec(9, 3, 64, 16)
-	spec.Scale, spec.Layers, spec.MaxNumBatchedTokens, spec.MaxModelLen = 0.125, smolLayers, 512, 4096
-	return newStack(b, openAs(b, fastest(), plugin.BFloat16, benchThreads(), quantization), spec, smolMLP, smolVocabulary, 256)
-}
 
 func eachWidth(b *testing.B, run func(b *testing.B, quantization string)) {
 	for _, quantization := range weightForms() {
@@ -40,10 +47,16 @@ func eachWidth(b *testing.B, run func(b *testing.B, quantization string)) {
 
 // BenchmarkStep reports each step's traffic and arithmetic as shares of the
 // machine's limits, measured just before it.
-func BenchmarkStep(b *testing.B) { eachWidth(b, benchmarkSteps) }
+func BenchmarkStep(b *testing.B) {
+	for _, m := range modelShapes() {
+		b.Run(m.name, func(b *testing.B) { eachWidth(b, m.benchmarkSteps) })
+	}
+}
 
-func benchmarkSteps(b *testing.B, quantization string) {
-	s := newSmolStack(b, quantization)
+func (m modelShape) benchmarkSteps(b *testing.B, quantization string) {
+	spec := newSpec(m.heads, m.kvHeads, m.headSize, 16)
+	spec.Scale, spec.Layers, spec.MaxNumBatchedTokens, spec.MaxModelLen = 0.125, m.layers, 512, 4096
+	s := newStack(b, openAs(b, fastest(), plugin.BFloat16, benchThreads(), quantization), spec, m.mlp, m.vocabulary, 256)
 	for _, c := range []struct {
 		name     string
 		requests int
@@ -61,13 +74,12 @@ func benchmarkSteps(b *testing.B, quantization string) {
 				require.NoError(b, s.step(in))
 			}
 			steps, tokens := float64(b.N)/b.Elapsed().Seconds(), c.requests*c.Scheduled
-			bytes := int(s.weights.Used()) + 2*c.requests*(c.Computed+c.Scheduled)*smolLayers*2*smolKV
-			flops := 2 * (tokens*smolBody + c.requests*smolHead + tokens*(c.Computed+(c.Scheduled+1)/2)*smolLayers*2*smolHidden)
+			bytes := int(s.weights.Used()) + 2*c.requests*(c.Computed+c.Scheduled)*m.layers*2*m.kvHeads*m.headSize
 			b.ReportMetric(steps*float64(tokens), "tokens/s")
 			b.ReportMetric(bandwidth/1e9, "limit-GB/s")
 			b.ReportMetric(peak/1e9, "limit-GFLOP/s")
 			b.ReportMetric(100*steps*float64(bytes)/bandwidth, "%bandwidth")
-			b.ReportMetric(100*steps*float64(flops)/peak, "%FMA")
+			b.ReportMetric(100*steps*float64(m.flops(c.requests, c.Row))/peak, "%FMA")
 		})
 	}
 }
@@ -108,7 +120,7 @@ func benchmarkExperts(b *testing.B, quantization string) {
 }
 
 func BenchmarkPack(b *testing.B) {
-	weight := device.NewArray(plugin.BFloat16, smolHidden, random(1, smolHead))
+	weight := device.NewArray(plugin.BFloat16, smolHidden, random(1, smolVocabulary*smolHidden))
 	eachWidth(b, func(b *testing.B, quantization string) {
 		b.SetBytes(int64(len(weight.Data)))
 		for b.Loop() {

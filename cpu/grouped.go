@@ -71,9 +71,8 @@ type groupedInput struct {
 	gated []float32
 }
 
-// inputStride leaves room for a row of k inputs in any form. The extra cache
-// line keeps rows whose size is a power of two out of each other's cache sets.
-func inputStride(k int) int { return max(k, kernel.GroupInputs) + 16 }
+// inputStride leaves room for a row of k inputs in any form.
+func inputStride(k int) int { return rowStride(max(k, kernel.GroupInputs)) }
 
 // reserve makes room for that many experts, with rows of up to k inputs.
 func (j *groupedJob) reserve(a *arena.Arena, experts, k int) error {

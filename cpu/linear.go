@@ -12,7 +12,7 @@ import (
 const (
 	// groupRows is the most rows in a task: few enough to stay in the L2 cache
 	// while the weights stream past.
-	groupRows = 8 * kernel.TileRows
+	groupRows = kernel.QuantizedRows
 	// taskBytes is about the least weights in a task.
 	taskBytes = 32 << 10
 	// inlineMACs is the most multiply-adds that are not worth sharing.
@@ -83,10 +83,14 @@ type preparedRows struct {
 	format      kernel.RowFormat
 }
 
+// rowStride pads a row of that many words to an odd number of cache lines, which keeps
+// neighbouring rows out of each other's cache sets.
+func rowStride(words int) int { return (ceilDiv(words, 16) | 1) * 16 }
+
 // reserve makes room to multiply by quantized weights.
 func (j *matmulJob) reserve(a *arena.Arena, w kernel.Panels) (err error) {
 	for i := range j.scratch {
-		err = cmp.Or(err, arena.Grow(a, &j.scratch[i].quantized, groupRows*w.RowFormat().Len(w.K)),
+		err = cmp.Or(err, arena.Grow(a, &j.scratch[i].quantized, groupRows*rowStride(w.RowFormat().Len(w.K))),
 			arena.Grow(a, &j.workers[i].scratch.Data, w.ScratchBytes()))
 	}
 	return err
@@ -150,7 +154,8 @@ func (j *matmulJob) input(worker, top, bottom int, w *kernel.Panels) kernel.Matr
 		return x
 	}
 	s, want := &j.scratch[worker], preparedRows{j.serial, top, w.RowFormat()}
-	quantized := dense(s.quantized, x.Rows, want.format.Len(x.Cols))
+	words := want.format.Len(x.Cols)
+	quantized := kernel.Matrix{Data: s.quantized, Rows: x.Rows, Cols: words, Stride: rowStride(words)}
 	if s.holds != want {
 		s.holds = want
 		for i := range x.Rows {

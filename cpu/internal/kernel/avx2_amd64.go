@@ -86,14 +86,10 @@ func (f RowFormat) quantize(out, x *float32, n int) {
 	switch c := f.coding; {
 	case c.Bits == 0:
 		quantizeRow(out, x, n)
-	case c.Bits == 8 && c.run() == BlockInputs:
-		quantizeForQ8By32(out, x, n, 0)
-	case c.Bits == 8:
-		quantizeForQ8By16(out, x, n, 0)
 	case c.run() == BlockInputs:
-		quantizeForBytesBy32(out, x, n, -int32(c.zero()))
+		quantizeBytesBy32(out, x, n, -int32(c.zero()), -c.half())
 	default:
-		quantizeForBytesBy16(out, x, n, -int32(c.zero()))
+		quantizeBytesBy16(out, x, n, -int32(c.zero()), -c.half())
 	}
 }
 

@@ -18,73 +18,31 @@ func (*avx512) Name() string { return "avx512" }
 
 func (*avx512) PanelsAtOnce(int) int { return blockPanels }
 
-// MatMul runs x against neighbouring panels in blocks of nearly equal height. Each
+// MatMul runs x against neighbouring panels of floats in blocks of nearly equal height. Each
 // prefetches a share of what comes next, so that memory is read as one stream,
 // and for as long as they compute.
-func (a *avx512) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
-	// A few rows wait for memory, and AVX2's tiles unpack as they go. They give the same bits.
-	if (w.coded() || w.Quantization == Int12) && x.Rows <= TileRows/2 {
-		a.avx2.MatMul(out, x, w, bias, from, to)
-		return
-	}
+func (*avx512) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
 	checkMatMul(out, x, w, bias)
-	if w.coded() {
-		a.matMulCoded(out, x, w, bias, from, min(to, out.Cols/PanelCols))
+	to = min(to, out.Cols/PanelCols)
+	if w.Quantized() {
+		matMulQuantized(out, x, w, bias, from, to)
 		return
 	}
 	multiply := matmul512F32
-	switch {
-	case w.Quantization == Int8:
-		multiply = matmul512I8
-	case w.Quantized():
-		multiply = matmul512I16
-	case w.DType == plugin.BFloat16:
+	switch w.DType {
+	case plugin.BFloat16:
 		multiply = matmul512BF16
-	case w.DType == plugin.Float16:
+	case plugin.Float16:
 		multiply = matmul512F16
 	}
-	size, unpacked, count := w.PanelBytes(), w.unpackedBytes(), (x.Rows+blockRows-1)/blockRows
-	pace := (cacheLine*size/unpacked + count - 1) / count
-	for to = min(to, out.Cols/PanelCols); from < to; from += blockPanels {
-		n, next := min(blockPanels, to-from), w.Next
-		if from+n < to || len(next) == 0 {
-			next = w.Data[min(from+n, to-1)*size:]
-		}
-		weights := &w.Data[from*size]
-		if w.Quantization == Int12 {
-			weights = first(w.Scratch.Data, n*unpacked)
-			unpackI12(weights, &w.Data[from*size], n*groups(w.K))
-		}
+	size, count := w.PanelBytes(), ceilDiv(x.Rows, blockRows)
+	for ; from < to; from += blockPanels {
+		n := min(blockPanels, to-from)
+		next := w.following(from+n-1, from+n == to)
 		for row, i := 0, 0; i < count; i++ {
 			rows := (x.Rows - row) / (count - i)
 			multiply(&out.Data[row*out.Stride+from*PanelCols], out.Stride, &x.Data[row*x.Stride], x.Stride, rows,
-				weights, w.K, biasAt(bias, from), n, unpacked, &next[min(i*n*size/count, len(next)-1)], pace)
-			row += rows
-		}
-	}
-}
-
-// matMulCoded unpacks blockPanels panels at a time, and any others one by one.
-func (a *avx512) matMulCoded(out, x Matrix, w Panels, bias []float32, from, to int) {
-	multiply, unpack := matmul512Q8, a.coded[w.Coding.Bits].unpack
-	size, unpacked, count := w.PanelBytes(), w.unpackedBytes(), (x.Rows+TileRows-1)/TileRows
-	shape, pace := &w.Scratch.shape, blockPanels*size/(count*blocks(w.K))+1
-	*shape = w.Coding.shape(w.K)
-	for n := blockPanels; from < to; from += n {
-		if to-from < n {
-			n = 1
-		}
-		codes, next := &w.Data[from*size], w.following(from+n-1, from+n == to)
-		if unpack != nil {
-			multiply, codes = matmul512Bytes, first(w.Scratch.Data, n*unpacked)
-			for i := range n {
-				unpack(&w.Scratch.Data[i*unpacked], &w.Data[(from+i)*size], shape)
-			}
-		}
-		for row, i := 0, 0; i < count; i++ {
-			rows := (x.Rows - row) / (count - i)
-			multiply(&out.Data[row*out.Stride+from*PanelCols], out.Stride, &x.Data[row*x.Stride], x.Stride,
-				codes, shape, biasAt(bias, from), &next[min(i*n*size/count, len(next)-1)], pace, rows, n, unpacked)
+				&w.Data[from*size], w.K, biasAt(bias, from), n, size, &next[min(i*n*size/count, len(next)-1)], ceilDiv(cacheLine, count))
 			row += rows
 		}
 	}

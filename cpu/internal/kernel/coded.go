@@ -15,10 +15,10 @@ import (
 // codes for each [BlockInputs] of its group. The header holds each output's scale, and
 // then each one's offset, if there are any. Two groups of 16 share a section and a block.
 //
-// A block of codes below 8 bits is made of 8 steps. A step has a byte for each of 4
+// A block is made of 8 steps. A step has a byte for each of 4
 // inputs of output 0, then of output 1, and so on, and holds the code plus 2^(Bits-1).
 // [Coding.pieces] says how the steps are squeezed into Bits lines of 64 bytes.
-// A block of 8-bit codes is laid out like half a group of [Int8].
+// Codes of 8 bits need no squeezing, and stay signed.
 type Coding struct {
 	// Bits is from 2 to 6, or 8.
 	Bits int
@@ -155,12 +155,7 @@ func (c Coding) zero() byte {
 }
 
 // codeAt returns where an unpacked block has an output's code for one of its inputs.
-func (c Coding) codeAt(output, input int) int {
-	if c.Bits == 8 {
-		return Int8.weightAt(output, input)
-	}
-	return input/4*lineBytes + 4*output + input%4
-}
+func codeAt(output, input int) int { return input/4*lineBytes + 4*output + input%4 }
 
 // terms returns the scales and offsets of a group, whose header starts data.
 func (c Coding) terms(data []byte) (scales, offsets [PanelCols]float32) {
@@ -183,75 +178,64 @@ func (p Panels) unpackCoded(out []float32, output int) {
 		}
 		scales, offsets := c.terms(panel[header:])
 		for k := from; k < min(from+half, p.K); k++ {
-			code := int8(steps[c.codeAt(output, k%BlockInputs)] - c.zero())
+			code := int8(steps[codeAt(output, k%BlockInputs)] - c.zero())
 			out[k] = float32(float32(code)*scales[output]) + offsets[output]
 		}
 	}
 }
 
 // A row of activations for a coded panel is a run of blocks, kept in 32-bit words. A block
-// has its inputs as integers, and then three words for each run:
+// has its inputs as signed bytes, and then four words for each run:
 //
 //   - Two int16s from which sums start, to make up for [Coding.zero]. The first is
 //     for inputs 0 and 1 of every step, and the second for inputs 2 and 3.
 //   - The scale.
 //   - The sum of the run's activations, by which offsets are multiplied.
-//
-// The integers are bytes, of which one instruction multiplies twice as many. With 8-bit
-// codes that instruction would saturate, so those get int16s.
-const runWords = 3
+//   - An int32 from which sums start if every code is unsigned.
+const integerWords, runWords = BlockInputs / 4, 4
 
-// integerWords returns the words that a block's integers take.
-func (c Coding) integerWords() int {
-	if c.Bits == 8 {
-		return BlockInputs / 2
-	}
-	return BlockInputs / 4
-}
+func (c Coding) blockWords() int { return integerWords + BlockInputs/c.run()*runWords }
 
-func (c Coding) blockWords() int { return c.integerWords() + BlockInputs/c.run()*runWords }
+// half returns the magnitude of the lowest code.
+func (c Coding) half() int32 { return 1 << (c.Bits - 1) }
 
 func (c Coding) quantizeRow(out, x []float32) {
-	largest, perWord, run := float32(math.MaxInt8), BlockInputs/c.integerWords(), c.run()
-	if c.Bits == 8 {
-		largest = activationSteps
-	}
-	width := 32 / perWord
+	run := c.run()
 	for b := range blocks(len(x)) {
 		var padded [BlockInputs]float32
 		copy(padded[:], x[b*BlockInputs:])
 		words := out[b*c.blockWords():][:c.blockWords()]
 		for from := 0; from < BlockInputs; from += run {
 			var sums [2]int32
-			scale := peak(padded[from:from+run], 1) / largest
+			scale := peak(padded[from:from+run], 1) / math.MaxInt8
 			inverse := 1 / scale
-			for k := from; k < from+run; k += perWord {
+			for k := from; k < from+run; k += 4 {
 				var word uint32
-				for i := range perWord {
+				for i := range 4 {
 					n := steps(padded[k+i], inverse)
-					word |= uint32(n) & (1<<width - 1) << (i * width)
-					sums[(k+i)/2%2] += n
+					word |= uint32(byte(n)) << (8 * i)
+					sums[i/2] += n
 				}
-				words[k/perWord] = math.Float32frombits(word)
+				words[k/4] = math.Float32frombits(word)
 			}
-			tail, minus := words[c.integerWords()+from/run*runWords:], -int32(c.zero())
+			tail, minus, sum := words[integerWords+from/run*runWords:], -int32(c.zero()), sums[0]+sums[1]
 			tail[0] = math.Float32frombits(uint32(uint16(minus*sums[0])) | uint32(minus*sums[1])<<16)
-			tail[1], tail[2] = scale, scale*float32(sums[0]+sums[1])
+			tail[1], tail[2] = scale, scale*float32(sum)
+			tail[3] = math.Float32frombits(uint32(-c.half() * sum))
 		}
 	}
 }
 
 // accumulate adds quantized rows of k inputs times one panel to out.
 func (c Coding) accumulate(out, x Matrix, panel []byte, k int) {
-	perWord, run := BlockInputs/c.integerWords(), c.run()
-	width := 32 / perWord
+	run := c.run()
 	for b := range blocks(k) {
 		block, _ := c.locate(b * BlockInputs)
 		steps := c.unpackBlock(panel[block:])
 		var codes [PanelCols][BlockInputs]int32
 		for output := range codes {
 			for k := range BlockInputs {
-				codes[output][k] = int32(int8(steps[c.codeAt(output, k)] - c.zero()))
+				codes[output][k] = int32(int8(steps[codeAt(output, k)] - c.zero()))
 			}
 		}
 		for from := 0; from < BlockInputs; from += run {
@@ -261,9 +245,9 @@ func (c Coding) accumulate(out, x Matrix, panel []byte, k int) {
 				words := x.Row(i)[b*c.blockWords():]
 				var inputs [BlockInputs]int32
 				for k := from; k < from+run; k++ {
-					inputs[k] = int32(math.Float32bits(words[k/perWord])) << (32 - width - k%perWord*width) >> (32 - width)
+					inputs[k] = int32(int8(math.Float32bits(words[k/4]) >> (k % 4 * 8)))
 				}
-				tail, sums := words[c.integerWords()+from/run*runWords:], out.Row(i)
+				tail, sums := words[integerWords+from/run*runWords:], out.Row(i)
 				for output := range codes {
 					var dot int32
 					for k := from; k < from+run; k++ {

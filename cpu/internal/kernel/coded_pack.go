@@ -61,12 +61,6 @@ func (r *Coder) packCodes(c Coding, dst []byte, k int) {
 	le, zeros := binary.LittleEndian, uint32(c.zero())*(everyByte>>32)
 	for output, row := range &r.codes {
 		codes, lane := (*[BlockInputs]byte)(unsafe.Pointer((*[BlockInputs]int8)(row[k:]))), output%PanelCols
-		if c.Bits == 8 {
-			for i := range BlockInputs / 2 {
-				le.PutUint16(steps[i*halvesBytes+2*lane:], le.Uint16(codes[2*i:]))
-			}
-			continue
-		}
 		// Within Bits bits, adding zero's byte is the same as flipping the sign bit.
 		for i := range blockSteps {
 			le.PutUint32(steps[i*lineBytes+4*lane:], le.Uint32(codes[4*i:])^zeros)

@@ -24,8 +24,10 @@ const (
 	// DeltaPanels is the most panels in a call of DeltaRule. For keys of 128 they take
 	// 16 KiB, and so stay in the L1 cache.
 	DeltaPanels = 2
-	// unpackedPanels is the most panels that a set unpacks at once.
-	unpackedPanels = 3
+	// QuantizedRows is the most rows in a MatMul by quantized panels.
+	QuantizedRows = 8 * TileRows
+	// AVX-512 needs rowSumsBytes for the sums of each of them, and keptBytes for unpacked weights.
+	rowSumsBytes, keptBytes = 6 * lineBytes, 9 * 36 * lineBytes
 )
 
 // Set is the kernels of one instruction set. No dimension of an argument may be
@@ -143,6 +145,8 @@ func Select(name string) (Set, error) {
 	}
 	return nil, fmt.Errorf("this processor has no %q kernels; it can run %s", name, strings.Join(names, " or "))
 }
+
+func ceilDiv(a, b int) int { return (a + b - 1) / b }
 
 // Activation is g·sigmoid(Linear·g + Cubic·g³)·(u + Shift). There g is the gate, cut
 // off above Limit, and u is up, cut off at ±Limit.

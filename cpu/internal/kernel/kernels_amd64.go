@@ -399,16 +399,10 @@ func unpackQ5(dst *byte, src *byte, shape *[7]int)
 func unpackQ6(dst *byte, src *byte, shape *[7]int)
 
 //go:noescape
-func quantizeForBytesBy16(out *float32, x *float32, n int, minusZero int32)
+func quantizeBytesBy16(out *float32, x *float32, n int, minusZero int32, minusHalf int32)
 
 //go:noescape
-func quantizeForQ8By16(out *float32, x *float32, n int, minusZero int32)
-
-//go:noescape
-func quantizeForBytesBy32(out *float32, x *float32, n int, minusZero int32)
-
-//go:noescape
-func quantizeForQ8By32(out *float32, x *float32, n int, minusZero int32)
+func quantizeBytesBy32(out *float32, x *float32, n int, minusZero int32, minusHalf int32)
 
 //go:noescape
 func transpose16(dst *byte, data *byte, offsets *int, k int)

@@ -222,37 +222,19 @@ func deltaF32(out, recalled *float32, dst, src *byte, query, key, next, value *f
 func matmulBytesx1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
 
 //go:noescape
-func matmulQ8x1(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
-
-//go:noescape
 func matmulBytesx2(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
-
-//go:noescape
-func matmulQ8x2(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
 
 //go:noescape
 func matmulBytesx3(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
 
 //go:noescape
-func matmulQ8x3(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
-
-//go:noescape
 func matmulBytesx4(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
-
-//go:noescape
-func matmulQ8x4(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
 
 //go:noescape
 func matmulBytesx5(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
 
 //go:noescape
-func matmulQ8x5(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
-
-//go:noescape
 func matmulBytesx6(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
-
-//go:noescape
-func matmulQ8x6(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int)
 
 //go:noescape
 func unpackQ2(dst, src *byte, shape *[7]int)

@@ -12,10 +12,16 @@ func matmul512F16(out *float32, outStride int, x *float32, xStride int, rows int
 func matmul512F32(out *float32, outStride int, x *float32, xStride int, rows int, w *byte, k int, bias *float32, panels int, size int, ahead *byte, pace int)
 
 //go:noescape
-func matmul512I8(out *float32, outStride int, x *float32, xStride int, rows int, w *byte, k int, bias *float32, panels int, size int, ahead *byte, pace int)
+func sweepI8(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, pace int)
 
 //go:noescape
-func matmul512I16(out *float32, outStride int, x *float32, xStride int, rows int, w *byte, k int, bias *float32, panels int, size int, ahead *byte, pace int)
+func sweepI12(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, pace int)
+
+//go:noescape
+func sweepI16(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, pace int)
+
+//go:noescape
+func sweepCoded(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, pace int)
 
 //go:noescape
 func scores512F16(out *float32, outStride int, x *float32, xStride int, rows int, base *byte, pages *int, ahead *int, panels int, k int)
@@ -28,12 +34,6 @@ func scores512F32(out *float32, outStride int, x *float32, xStride int, rows int
 
 //go:noescape
 func values512F32(out *float32, outStride int, x *float32, xStride int, rows int, base *byte, pages *int, ahead *int, panels int, k int)
-
-//go:noescape
-func matmul512Bytes(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int, rows int, panels int, size int)
-
-//go:noescape
-func matmul512Q8(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int, rows int, panels int, size int)
 
 //go:noescape
 func delta512F32(out *float32, recalled *float32, dst *byte, src *byte, query *float32, key *float32, next *float32, value *float32, n int, decay float32, beta float32)

@@ -9321,4403 +9321,616 @@ panels2_rows7_line_done:
 	VZEROUPPER
 	RET
 
-// func matmul512I8(out *float32, outStride int, x *float32, xStride int, rows int, w *byte, k int, bias *float32, panels int, size int, ahead *byte, pace int)
+// func sweepI8(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, pace int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·matmul512I8(SB), $1600-96
-	MOVQ       panels+64(FP), AX
-	CMPQ       AX, $0x01
-	JE         panels1_
-	CMPQ       AX, $0x02
-	JE         panels2_
-	MOVQ       rows+32(FP), AX
-	CMPQ       AX, $0x01
-	JE         panels3_rows1_
-	CMPQ       AX, $0x02
-	JE         panels3_rows2_
-	CMPQ       AX, $0x03
-	JE         panels3_rows3_
-	CMPQ       AX, $0x04
-	JE         panels3_rows4_
-	CMPQ       AX, $0x05
-	JE         panels3_rows5_
-	CMPQ       AX, $0x06
-	JE         panels3_rows6_
-	CMPQ       AX, $0x07
-	JE         panels3_rows7_
-	VMOVUPS    bfloat16_order<>+0(SB), Z24
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	LEAQ       (DX)(CX*2), BX
-	ADDQ       CX, BX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 128(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 128(DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 64(DX)(CX*1)
-	PREFETCHT0 128(DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	PREFETCHT0 64(DX)(CX*2)
-	PREFETCHT0 128(DX)(CX*2)
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 (BX)(CX*1)
-	PREFETCHT0 64(BX)(CX*1)
-	PREFETCHT0 128(BX)(CX*1)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	VXORPS     Z9, Z9, Z9
-	VXORPS     Z10, Z10, Z10
-	VXORPS     Z11, Z11, Z11
-	VXORPS     Z12, Z12, Z12
-	VXORPS     Z13, Z13, Z13
-	VXORPS     Z14, Z14, Z14
-	VXORPS     Z15, Z15, Z15
-	VXORPS     Z16, Z16, Z16
-	VXORPS     Z17, Z17, Z17
-	VXORPS     Z18, Z18, Z18
-	VXORPS     Z19, Z19, Z19
-	VXORPS     Z20, Z20, Z20
-	VXORPS     Z21, Z21, Z21
-	VXORPS     Z22, Z22, Z22
-	VXORPS     Z23, Z23, Z23
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels3_rows8_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    128(AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    64(AX), Z4
-	VMOVUPS    128(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    128(AX), Z8
-	VMOVUPS    (AX), Z9
-	VMOVUPS    64(AX), Z10
-	VMOVUPS    128(AX), Z11
-	VMOVUPS    (AX), Z12
-	VMOVUPS    64(AX), Z13
-	VMOVUPS    128(AX), Z14
-	VMOVUPS    (AX), Z15
-	VMOVUPS    64(AX), Z16
-	VMOVUPS    128(AX), Z17
-	VMOVUPS    (AX), Z18
-	VMOVUPS    64(AX), Z19
-	VMOVUPS    128(AX), Z20
-	VMOVUPS    (AX), Z21
-	VMOVUPS    64(AX), Z22
-	VMOVUPS    128(AX), Z23
-
-panels3_rows8_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 128(AX)
-	VMOVUPS Z3, 192(AX)
-	VMOVUPS Z4, 256(AX)
-	VMOVUPS Z5, 320(AX)
-	VMOVUPS Z6, 384(AX)
-	VMOVUPS Z7, 448(AX)
-	VMOVUPS Z8, 512(AX)
-	VMOVUPS Z9, 576(AX)
-	VMOVUPS Z10, 640(AX)
-	VMOVUPS Z11, 704(AX)
-	VMOVUPS Z12, 768(AX)
-	VMOVUPS Z13, 832(AX)
-	VMOVUPS Z14, 896(AX)
-	VMOVUPS Z15, 960(AX)
-	VMOVUPS Z16, 1024(AX)
-	VMOVUPS Z17, 1088(AX)
-	VMOVUPS Z18, 1152(AX)
-	VMOVUPS Z19, 1216(AX)
-	VMOVUPS Z20, 1280(AX)
-	VMOVUPS Z21, 1344(AX)
-	VMOVUPS Z22, 1408(AX)
-	VMOVUPS Z23, 1472(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	LEAQ    (BX)(DX*2), SI
-	ADDQ    DX, SI
-	MOVQ    w+40(FP), DI
-	MOVQ    size+72(FP), R8
-	MOVQ    ahead+80(FP), R9
-	MOVQ    pace+88(FP), R10
-	MOVQ    k+48(FP), R11
-
-panels3_rows8_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	VXORPS Z16, Z16, Z16
-	VXORPS Z17, Z17, Z17
-	VXORPS Z18, Z18, Z18
-	VXORPS Z19, Z19, Z19
-	VXORPS Z20, Z20, Z20
-	VXORPS Z21, Z21, Z21
-	VXORPS Z22, Z22, Z22
-	VXORPS Z23, Z23, Z23
-	MOVQ   $0x00000010, R12
-
-panels3_rows8_turn:
-	PREFETCHT0      (R9)
-	VPMOVSXBW       (DI), Z25
-	PREFETCHT0      (R9)(R10*1)
-	VPMOVSXBW       (DI)(R8*1), Z26
-	PREFETCHT0      (R9)(R10*2)
-	VPMOVSXBW       (DI)(R8*2), Z27
-	VBROADCASTSS    (CX), Z28
-	VPDPWSSD        Z25, Z28, Z0
-	VPDPWSSD        Z26, Z28, Z1
-	VPDPWSSD        Z27, Z28, Z2
-	VBROADCASTSS    (CX)(DX*1), Z28
-	VPDPWSSD        Z25, Z28, Z3
-	VPDPWSSD        Z26, Z28, Z4
-	VPDPWSSD        Z27, Z28, Z5
-	VBROADCASTSS    (CX)(DX*2), Z28
-	VPDPWSSD        Z25, Z28, Z6
-	VPDPWSSD        Z26, Z28, Z7
-	VPDPWSSD        Z27, Z28, Z8
-	VBROADCASTSS    (BX), Z28
-	VPDPWSSD        Z25, Z28, Z9
-	VPDPWSSD        Z26, Z28, Z10
-	VPDPWSSD        Z27, Z28, Z11
-	VBROADCASTSS    (BX)(DX*1), Z28
-	VPDPWSSD        Z25, Z28, Z12
-	VPDPWSSD        Z26, Z28, Z13
-	VPDPWSSD        Z27, Z28, Z14
-	VBROADCASTSS    (BX)(DX*2), Z28
-	VPDPWSSD        Z25, Z28, Z15
-	VPDPWSSD        Z26, Z28, Z16
-	VPDPWSSD        Z27, Z28, Z17
-	VBROADCASTSS    (SI), Z28
-	VPDPWSSD        Z25, Z28, Z18
-	VPDPWSSD        Z26, Z28, Z19
-	VPDPWSSD        Z27, Z28, Z20
-	VBROADCASTSS    (SI)(DX*1), Z28
-	VPDPWSSD        Z25, Z28, Z21
-	VPDPWSSD        Z26, Z28, Z22
-	VPDPWSSD        Z27, Z28, Z23
-	VPMOVSXBW       32(DI), Z25
-	VPMOVSXBW       32(DI)(R8*1), Z26
-	VPMOVSXBW       32(DI)(R8*2), Z27
-	VBROADCASTSS    4(CX), Z28
-	VPDPWSSD        Z25, Z28, Z0
-	VPDPWSSD        Z26, Z28, Z1
-	VPDPWSSD        Z27, Z28, Z2
-	VBROADCASTSS    4(CX)(DX*1), Z28
-	VPDPWSSD        Z25, Z28, Z3
-	VPDPWSSD        Z26, Z28, Z4
-	VPDPWSSD        Z27, Z28, Z5
-	VBROADCASTSS    4(CX)(DX*2), Z28
-	VPDPWSSD        Z25, Z28, Z6
-	VPDPWSSD        Z26, Z28, Z7
-	VPDPWSSD        Z27, Z28, Z8
-	VBROADCASTSS    4(BX), Z28
-	VPDPWSSD        Z25, Z28, Z9
-	VPDPWSSD        Z26, Z28, Z10
-	VPDPWSSD        Z27, Z28, Z11
-	VBROADCASTSS    4(BX)(DX*1), Z28
-	VPDPWSSD        Z25, Z28, Z12
-	VPDPWSSD        Z26, Z28, Z13
-	VPDPWSSD        Z27, Z28, Z14
-	VBROADCASTSS    4(BX)(DX*2), Z28
-	VPDPWSSD        Z25, Z28, Z15
-	VPDPWSSD        Z26, Z28, Z16
-	VPDPWSSD        Z27, Z28, Z17
-	VBROADCASTSS    4(SI), Z28
-	VPDPWSSD        Z25, Z28, Z18
-	VPDPWSSD        Z26, Z28, Z19
-	VPDPWSSD        Z27, Z28, Z20
-	VBROADCASTSS    4(SI)(DX*1), Z28
-	VPDPWSSD        Z25, Z28, Z21
-	VPDPWSSD        Z26, Z28, Z22
-	VPDPWSSD        Z27, Z28, Z23
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000008, SI
-	ADDQ            $0x00000040, DI
-	ADDQ            R10, R9
-	ADDQ            R10, R9
-	ADDQ            R10, R9
-	DECQ            R12
-	JNZ             panels3_rows8_turn
-	VBROADCASTI64X4 (DI), Z25
-	VPSHUFB         Z24, Z25, Z25
-	VBROADCASTI64X4 (DI)(R8*1), Z26
-	VPSHUFB         Z24, Z26, Z26
-	VBROADCASTI64X4 (DI)(R8*2), Z27
-	VPSHUFB         Z24, Z27, Z27
-	VBROADCASTSS    (CX), Z28
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z25, Z0, Z0
-	VFMADD213PS     (AX), Z28, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z26, Z1, Z1
-	VFMADD213PS     64(AX), Z28, Z1
-	VMOVUPS         Z1, 64(AX)
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z27, Z2, Z2
-	VFMADD213PS     128(AX), Z28, Z2
-	VMOVUPS         Z2, 128(AX)
-	VBROADCASTSS    (CX)(DX*1), Z28
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z25, Z3, Z3
-	VFMADD213PS     192(AX), Z28, Z3
-	VMOVUPS         Z3, 192(AX)
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z26, Z4, Z4
-	VFMADD213PS     256(AX), Z28, Z4
-	VMOVUPS         Z4, 256(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z27, Z5, Z5
-	VFMADD213PS     320(AX), Z28, Z5
-	VMOVUPS         Z5, 320(AX)
-	VBROADCASTSS    (CX)(DX*2), Z28
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z25, Z6, Z6
-	VFMADD213PS     384(AX), Z28, Z6
-	VMOVUPS         Z6, 384(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z26, Z7, Z7
-	VFMADD213PS     448(AX), Z28, Z7
-	VMOVUPS         Z7, 448(AX)
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z27, Z8, Z8
-	VFMADD213PS     512(AX), Z28, Z8
-	VMOVUPS         Z8, 512(AX)
-	VBROADCASTSS    (BX), Z28
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z25, Z9, Z9
-	VFMADD213PS     576(AX), Z28, Z9
-	VMOVUPS         Z9, 576(AX)
-	VCVTDQ2PS       Z10, Z10
-	VMULPS          Z26, Z10, Z10
-	VFMADD213PS     640(AX), Z28, Z10
-	VMOVUPS         Z10, 640(AX)
-	VCVTDQ2PS       Z11, Z11
-	VMULPS          Z27, Z11, Z11
-	VFMADD213PS     704(AX), Z28, Z11
-	VMOVUPS         Z11, 704(AX)
-	VBROADCASTSS    (BX)(DX*1), Z28
-	VCVTDQ2PS       Z12, Z12
-	VMULPS          Z25, Z12, Z12
-	VFMADD213PS     768(AX), Z28, Z12
-	VMOVUPS         Z12, 768(AX)
-	VCVTDQ2PS       Z13, Z13
-	VMULPS          Z26, Z13, Z13
-	VFMADD213PS     832(AX), Z28, Z13
-	VMOVUPS         Z13, 832(AX)
-	VCVTDQ2PS       Z14, Z14
-	VMULPS          Z27, Z14, Z14
-	VFMADD213PS     896(AX), Z28, Z14
-	VMOVUPS         Z14, 896(AX)
-	VBROADCASTSS    (BX)(DX*2), Z28
-	VCVTDQ2PS       Z15, Z15
-	VMULPS          Z25, Z15, Z15
-	VFMADD213PS     960(AX), Z28, Z15
-	VMOVUPS         Z15, 960(AX)
-	VCVTDQ2PS       Z16, Z16
-	VMULPS          Z26, Z16, Z16
-	VFMADD213PS     1024(AX), Z28, Z16
-	VMOVUPS         Z16, 1024(AX)
-	VCVTDQ2PS       Z17, Z17
-	VMULPS          Z27, Z17, Z17
-	VFMADD213PS     1088(AX), Z28, Z17
-	VMOVUPS         Z17, 1088(AX)
-	VBROADCASTSS    (SI), Z28
-	VCVTDQ2PS       Z18, Z18
-	VMULPS          Z25, Z18, Z18
-	VFMADD213PS     1152(AX), Z28, Z18
-	VMOVUPS         Z18, 1152(AX)
-	VCVTDQ2PS       Z19, Z19
-	VMULPS          Z26, Z19, Z19
-	VFMADD213PS     1216(AX), Z28, Z19
-	VMOVUPS         Z19, 1216(AX)
-	VCVTDQ2PS       Z20, Z20
-	VMULPS          Z27, Z20, Z20
-	VFMADD213PS     1280(AX), Z28, Z20
-	VMOVUPS         Z20, 1280(AX)
-	VBROADCASTSS    (SI)(DX*1), Z28
-	VCVTDQ2PS       Z21, Z21
-	VMULPS          Z25, Z21, Z21
-	VFMADD213PS     1344(AX), Z28, Z21
-	VMOVUPS         Z21, 1344(AX)
-	VCVTDQ2PS       Z22, Z22
-	VMULPS          Z26, Z22, Z22
-	VFMADD213PS     1408(AX), Z28, Z22
-	VMOVUPS         Z22, 1408(AX)
-	VCVTDQ2PS       Z23, Z23
-	VMULPS          Z27, Z23, Z23
-	VFMADD213PS     1472(AX), Z28, Z23
-	VMOVUPS         Z23, 1472(AX)
-	ADDQ            $0x00000020, DI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	SUBQ            $0x40, R11
-	JG              panels3_rows8_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	LEAQ            (DX)(CX*2), BX
-	ADDQ            CX, BX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, 128(AX)
-	VMOVUPS         Z3, (AX)(CX*1)
-	VMOVUPS         Z4, 64(AX)(CX*1)
-	VMOVUPS         Z5, 128(AX)(CX*1)
-	VMOVUPS         Z6, (AX)(CX*2)
-	VMOVUPS         Z7, 64(AX)(CX*2)
-	VMOVUPS         Z8, 128(AX)(CX*2)
-	VMOVUPS         Z9, (DX)
-	VMOVUPS         Z10, 64(DX)
-	VMOVUPS         Z11, 128(DX)
-	VMOVUPS         Z12, (DX)(CX*1)
-	VMOVUPS         Z13, 64(DX)(CX*1)
-	VMOVUPS         Z14, 128(DX)(CX*1)
-	VMOVUPS         Z15, (DX)(CX*2)
-	VMOVUPS         Z16, 64(DX)(CX*2)
-	VMOVUPS         Z17, 128(DX)(CX*2)
-	VMOVUPS         Z18, (BX)
-	VMOVUPS         Z19, 64(BX)
-	VMOVUPS         Z20, 128(BX)
-	VMOVUPS         Z21, (BX)(CX*1)
-	VMOVUPS         Z22, 64(BX)(CX*1)
-	VMOVUPS         Z23, 128(BX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels3_rows1_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z3
-	MOVQ       out+0(FP), AX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels3_rows1_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    128(AX), Z2
-
-panels3_rows1_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 128(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    w+40(FP), DX
-	MOVQ    size+72(FP), BX
-	MOVQ    ahead+80(FP), SI
-	MOVQ    pace+88(FP), DI
-	MOVQ    k+48(FP), R8
-
-panels3_rows1_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	MOVQ   $0x00000010, R9
-
-panels3_rows1_turn:
-	PREFETCHT0      (SI)
-	VPMOVSXBW       (DX), Z4
-	PREFETCHT0      (SI)(DI*1)
-	VPMOVSXBW       (DX)(BX*1), Z5
-	PREFETCHT0      (SI)(DI*2)
-	VPMOVSXBW       (DX)(BX*2), Z6
-	VBROADCASTSS    (CX), Z7
-	VPDPWSSD        Z4, Z7, Z0
-	VPDPWSSD        Z5, Z7, Z1
-	VPDPWSSD        Z6, Z7, Z2
-	VPMOVSXBW       32(DX), Z4
-	VPMOVSXBW       32(DX)(BX*1), Z5
-	VPMOVSXBW       32(DX)(BX*2), Z6
-	VBROADCASTSS    4(CX), Z7
-	VPDPWSSD        Z4, Z7, Z0
-	VPDPWSSD        Z5, Z7, Z1
-	VPDPWSSD        Z6, Z7, Z2
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000040, DX
-	ADDQ            DI, SI
-	ADDQ            DI, SI
-	ADDQ            DI, SI
-	DECQ            R9
-	JNZ             panels3_rows1_turn
-	VBROADCASTI64X4 (DX), Z4
-	VPSHUFB         Z3, Z4, Z4
-	VBROADCASTI64X4 (DX)(BX*1), Z5
-	VPSHUFB         Z3, Z5, Z5
-	VBROADCASTI64X4 (DX)(BX*2), Z6
-	VPSHUFB         Z3, Z6, Z6
-	VBROADCASTSS    (CX), Z7
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z4, Z0, Z0
-	VFMADD213PS     (AX), Z7, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z5, Z1, Z1
-	VFMADD213PS     64(AX), Z7, Z1
-	VMOVUPS         Z1, 64(AX)
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z6, Z2, Z2
-	VFMADD213PS     128(AX), Z7, Z2
-	VMOVUPS         Z2, 128(AX)
-	ADDQ            $0x00000020, DX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, R8
-	JG              panels3_rows1_group
-	MOVQ            out+0(FP), AX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, 128(AX)
-	VZEROUPPER
-	RET
-
-panels3_rows2_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z6
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels3_rows2_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    128(AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    64(AX), Z4
-	VMOVUPS    128(AX), Z5
-
-panels3_rows2_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 128(AX)
-	VMOVUPS Z3, 192(AX)
-	VMOVUPS Z4, 256(AX)
-	VMOVUPS Z5, 320(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	MOVQ    w+40(FP), BX
-	MOVQ    size+72(FP), SI
-	MOVQ    ahead+80(FP), DI
-	MOVQ    pace+88(FP), R8
-	MOVQ    k+48(FP), R9
-
-panels3_rows2_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	MOVQ   $0x00000010, R10
-
-panels3_rows2_turn:
-	PREFETCHT0      (DI)
-	VPMOVSXBW       (BX), Z7
-	PREFETCHT0      (DI)(R8*1)
-	VPMOVSXBW       (BX)(SI*1), Z8
-	PREFETCHT0      (DI)(R8*2)
-	VPMOVSXBW       (BX)(SI*2), Z9
-	VBROADCASTSS    (CX), Z10
-	VPDPWSSD        Z7, Z10, Z0
-	VPDPWSSD        Z8, Z10, Z1
-	VPDPWSSD        Z9, Z10, Z2
-	VBROADCASTSS    (CX)(DX*1), Z10
-	VPDPWSSD        Z7, Z10, Z3
-	VPDPWSSD        Z8, Z10, Z4
-	VPDPWSSD        Z9, Z10, Z5
-	VPMOVSXBW       32(BX), Z7
-	VPMOVSXBW       32(BX)(SI*1), Z8
-	VPMOVSXBW       32(BX)(SI*2), Z9
-	VBROADCASTSS    4(CX), Z10
-	VPDPWSSD        Z7, Z10, Z0
-	VPDPWSSD        Z8, Z10, Z1
-	VPDPWSSD        Z9, Z10, Z2
-	VBROADCASTSS    4(CX)(DX*1), Z10
-	VPDPWSSD        Z7, Z10, Z3
-	VPDPWSSD        Z8, Z10, Z4
-	VPDPWSSD        Z9, Z10, Z5
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000040, BX
-	ADDQ            R8, DI
-	ADDQ            R8, DI
-	ADDQ            R8, DI
-	DECQ            R10
-	JNZ             panels3_rows2_turn
-	VBROADCASTI64X4 (BX), Z7
-	VPSHUFB         Z6, Z7, Z7
-	VBROADCASTI64X4 (BX)(SI*1), Z8
-	VPSHUFB         Z6, Z8, Z8
-	VBROADCASTI64X4 (BX)(SI*2), Z9
-	VPSHUFB         Z6, Z9, Z9
-	VBROADCASTSS    (CX), Z10
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z7, Z0, Z0
-	VFMADD213PS     (AX), Z10, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z8, Z1, Z1
-	VFMADD213PS     64(AX), Z10, Z1
-	VMOVUPS         Z1, 64(AX)
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z9, Z2, Z2
-	VFMADD213PS     128(AX), Z10, Z2
-	VMOVUPS         Z2, 128(AX)
-	VBROADCASTSS    (CX)(DX*1), Z10
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z7, Z3, Z3
-	VFMADD213PS     192(AX), Z10, Z3
-	VMOVUPS         Z3, 192(AX)
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z8, Z4, Z4
-	VFMADD213PS     256(AX), Z10, Z4
-	VMOVUPS         Z4, 256(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z9, Z5, Z5
-	VFMADD213PS     320(AX), Z10, Z5
-	VMOVUPS         Z5, 320(AX)
-	ADDQ            $0x00000020, BX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, R9
-	JG              panels3_rows2_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, 128(AX)
-	VMOVUPS         Z3, (AX)(CX*1)
-	VMOVUPS         Z4, 64(AX)(CX*1)
-	VMOVUPS         Z5, 128(AX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels3_rows3_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z9
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 128(AX)(CX*2)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels3_rows3_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    128(AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    64(AX), Z4
-	VMOVUPS    128(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    128(AX), Z8
-
-panels3_rows3_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 128(AX)
-	VMOVUPS Z3, 192(AX)
-	VMOVUPS Z4, 256(AX)
-	VMOVUPS Z5, 320(AX)
-	VMOVUPS Z6, 384(AX)
-	VMOVUPS Z7, 448(AX)
-	VMOVUPS Z8, 512(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	MOVQ    w+40(FP), BX
-	MOVQ    size+72(FP), SI
-	MOVQ    ahead+80(FP), DI
-	MOVQ    pace+88(FP), R8
-	MOVQ    k+48(FP), R9
-
-panels3_rows3_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	MOVQ   $0x00000010, R10
-
-panels3_rows3_turn:
-	PREFETCHT0      (DI)
-	VPMOVSXBW       (BX), Z10
-	PREFETCHT0      (DI)(R8*1)
-	VPMOVSXBW       (BX)(SI*1), Z11
-	PREFETCHT0      (DI)(R8*2)
-	VPMOVSXBW       (BX)(SI*2), Z12
-	VBROADCASTSS    (CX), Z13
-	VPDPWSSD        Z10, Z13, Z0
-	VPDPWSSD        Z11, Z13, Z1
-	VPDPWSSD        Z12, Z13, Z2
-	VBROADCASTSS    (CX)(DX*1), Z13
-	VPDPWSSD        Z10, Z13, Z3
-	VPDPWSSD        Z11, Z13, Z4
-	VPDPWSSD        Z12, Z13, Z5
-	VBROADCASTSS    (CX)(DX*2), Z13
-	VPDPWSSD        Z10, Z13, Z6
-	VPDPWSSD        Z11, Z13, Z7
-	VPDPWSSD        Z12, Z13, Z8
-	VPMOVSXBW       32(BX), Z10
-	VPMOVSXBW       32(BX)(SI*1), Z11
-	VPMOVSXBW       32(BX)(SI*2), Z12
-	VBROADCASTSS    4(CX), Z13
-	VPDPWSSD        Z10, Z13, Z0
-	VPDPWSSD        Z11, Z13, Z1
-	VPDPWSSD        Z12, Z13, Z2
-	VBROADCASTSS    4(CX)(DX*1), Z13
-	VPDPWSSD        Z10, Z13, Z3
-	VPDPWSSD        Z11, Z13, Z4
-	VPDPWSSD        Z12, Z13, Z5
-	VBROADCASTSS    4(CX)(DX*2), Z13
-	VPDPWSSD        Z10, Z13, Z6
-	VPDPWSSD        Z11, Z13, Z7
-	VPDPWSSD        Z12, Z13, Z8
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000040, BX
-	ADDQ            R8, DI
-	ADDQ            R8, DI
-	ADDQ            R8, DI
-	DECQ            R10
-	JNZ             panels3_rows3_turn
-	VBROADCASTI64X4 (BX), Z10
-	VPSHUFB         Z9, Z10, Z10
-	VBROADCASTI64X4 (BX)(SI*1), Z11
-	VPSHUFB         Z9, Z11, Z11
-	VBROADCASTI64X4 (BX)(SI*2), Z12
-	VPSHUFB         Z9, Z12, Z12
-	VBROADCASTSS    (CX), Z13
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z10, Z0, Z0
-	VFMADD213PS     (AX), Z13, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z11, Z1, Z1
-	VFMADD213PS     64(AX), Z13, Z1
-	VMOVUPS         Z1, 64(AX)
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z12, Z2, Z2
-	VFMADD213PS     128(AX), Z13, Z2
-	VMOVUPS         Z2, 128(AX)
-	VBROADCASTSS    (CX)(DX*1), Z13
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z10, Z3, Z3
-	VFMADD213PS     192(AX), Z13, Z3
-	VMOVUPS         Z3, 192(AX)
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z11, Z4, Z4
-	VFMADD213PS     256(AX), Z13, Z4
-	VMOVUPS         Z4, 256(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z12, Z5, Z5
-	VFMADD213PS     320(AX), Z13, Z5
-	VMOVUPS         Z5, 320(AX)
-	VBROADCASTSS    (CX)(DX*2), Z13
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z10, Z6, Z6
-	VFMADD213PS     384(AX), Z13, Z6
-	VMOVUPS         Z6, 384(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z11, Z7, Z7
-	VFMADD213PS     448(AX), Z13, Z7
-	VMOVUPS         Z7, 448(AX)
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z12, Z8, Z8
-	VFMADD213PS     512(AX), Z13, Z8
-	VMOVUPS         Z8, 512(AX)
-	ADDQ            $0x00000020, BX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, R9
-	JG              panels3_rows3_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, 128(AX)
-	VMOVUPS         Z3, (AX)(CX*1)
-	VMOVUPS         Z4, 64(AX)(CX*1)
-	VMOVUPS         Z5, 128(AX)(CX*1)
-	VMOVUPS         Z6, (AX)(CX*2)
-	VMOVUPS         Z7, 64(AX)(CX*2)
-	VMOVUPS         Z8, 128(AX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels3_rows4_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z12
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 128(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 128(DX)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	VXORPS     Z9, Z9, Z9
-	VXORPS     Z10, Z10, Z10
-	VXORPS     Z11, Z11, Z11
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels3_rows4_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    128(AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    64(AX), Z4
-	VMOVUPS    128(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    128(AX), Z8
-	VMOVUPS    (AX), Z9
-	VMOVUPS    64(AX), Z10
-	VMOVUPS    128(AX), Z11
-
-panels3_rows4_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 128(AX)
-	VMOVUPS Z3, 192(AX)
-	VMOVUPS Z4, 256(AX)
-	VMOVUPS Z5, 320(AX)
-	VMOVUPS Z6, 384(AX)
-	VMOVUPS Z7, 448(AX)
-	VMOVUPS Z8, 512(AX)
-	VMOVUPS Z9, 576(AX)
-	VMOVUPS Z10, 640(AX)
-	VMOVUPS Z11, 704(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), R8
-	MOVQ    pace+88(FP), R9
-	MOVQ    k+48(FP), R10
-
-panels3_rows4_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	MOVQ   $0x00000010, R11
-
-panels3_rows4_turn:
-	PREFETCHT0      (R8)
-	VPMOVSXBW       (SI), Z13
-	PREFETCHT0      (R8)(R9*1)
-	VPMOVSXBW       (SI)(DI*1), Z14
-	PREFETCHT0      (R8)(R9*2)
-	VPMOVSXBW       (SI)(DI*2), Z15
-	VBROADCASTSS    (CX), Z16
-	VPDPWSSD        Z13, Z16, Z0
-	VPDPWSSD        Z14, Z16, Z1
-	VPDPWSSD        Z15, Z16, Z2
-	VBROADCASTSS    (CX)(DX*1), Z16
-	VPDPWSSD        Z13, Z16, Z3
-	VPDPWSSD        Z14, Z16, Z4
-	VPDPWSSD        Z15, Z16, Z5
-	VBROADCASTSS    (CX)(DX*2), Z16
-	VPDPWSSD        Z13, Z16, Z6
-	VPDPWSSD        Z14, Z16, Z7
-	VPDPWSSD        Z15, Z16, Z8
-	VBROADCASTSS    (BX), Z16
-	VPDPWSSD        Z13, Z16, Z9
-	VPDPWSSD        Z14, Z16, Z10
-	VPDPWSSD        Z15, Z16, Z11
-	VPMOVSXBW       32(SI), Z13
-	VPMOVSXBW       32(SI)(DI*1), Z14
-	VPMOVSXBW       32(SI)(DI*2), Z15
-	VBROADCASTSS    4(CX), Z16
-	VPDPWSSD        Z13, Z16, Z0
-	VPDPWSSD        Z14, Z16, Z1
-	VPDPWSSD        Z15, Z16, Z2
-	VBROADCASTSS    4(CX)(DX*1), Z16
-	VPDPWSSD        Z13, Z16, Z3
-	VPDPWSSD        Z14, Z16, Z4
-	VPDPWSSD        Z15, Z16, Z5
-	VBROADCASTSS    4(CX)(DX*2), Z16
-	VPDPWSSD        Z13, Z16, Z6
-	VPDPWSSD        Z14, Z16, Z7
-	VPDPWSSD        Z15, Z16, Z8
-	VBROADCASTSS    4(BX), Z16
-	VPDPWSSD        Z13, Z16, Z9
-	VPDPWSSD        Z14, Z16, Z10
-	VPDPWSSD        Z15, Z16, Z11
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	DECQ            R11
-	JNZ             panels3_rows4_turn
-	VBROADCASTI64X4 (SI), Z13
-	VPSHUFB         Z12, Z13, Z13
-	VBROADCASTI64X4 (SI)(DI*1), Z14
-	VPSHUFB         Z12, Z14, Z14
-	VBROADCASTI64X4 (SI)(DI*2), Z15
-	VPSHUFB         Z12, Z15, Z15
-	VBROADCASTSS    (CX), Z16
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z13, Z0, Z0
-	VFMADD213PS     (AX), Z16, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z14, Z1, Z1
-	VFMADD213PS     64(AX), Z16, Z1
-	VMOVUPS         Z1, 64(AX)
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z15, Z2, Z2
-	VFMADD213PS     128(AX), Z16, Z2
-	VMOVUPS         Z2, 128(AX)
-	VBROADCASTSS    (CX)(DX*1), Z16
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z13, Z3, Z3
-	VFMADD213PS     192(AX), Z16, Z3
-	VMOVUPS         Z3, 192(AX)
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z14, Z4, Z4
-	VFMADD213PS     256(AX), Z16, Z4
-	VMOVUPS         Z4, 256(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z15, Z5, Z5
-	VFMADD213PS     320(AX), Z16, Z5
-	VMOVUPS         Z5, 320(AX)
-	VBROADCASTSS    (CX)(DX*2), Z16
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z13, Z6, Z6
-	VFMADD213PS     384(AX), Z16, Z6
-	VMOVUPS         Z6, 384(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z14, Z7, Z7
-	VFMADD213PS     448(AX), Z16, Z7
-	VMOVUPS         Z7, 448(AX)
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z15, Z8, Z8
-	VFMADD213PS     512(AX), Z16, Z8
-	VMOVUPS         Z8, 512(AX)
-	VBROADCASTSS    (BX), Z16
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z13, Z9, Z9
-	VFMADD213PS     576(AX), Z16, Z9
-	VMOVUPS         Z9, 576(AX)
-	VCVTDQ2PS       Z10, Z10
-	VMULPS          Z14, Z10, Z10
-	VFMADD213PS     640(AX), Z16, Z10
-	VMOVUPS         Z10, 640(AX)
-	VCVTDQ2PS       Z11, Z11
-	VMULPS          Z15, Z11, Z11
-	VFMADD213PS     704(AX), Z16, Z11
-	VMOVUPS         Z11, 704(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R10
-	JG              panels3_rows4_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, 128(AX)
-	VMOVUPS         Z3, (AX)(CX*1)
-	VMOVUPS         Z4, 64(AX)(CX*1)
-	VMOVUPS         Z5, 128(AX)(CX*1)
-	VMOVUPS         Z6, (AX)(CX*2)
-	VMOVUPS         Z7, 64(AX)(CX*2)
-	VMOVUPS         Z8, 128(AX)(CX*2)
-	VMOVUPS         Z9, (DX)
-	VMOVUPS         Z10, 64(DX)
-	VMOVUPS         Z11, 128(DX)
-	VZEROUPPER
-	RET
-
-panels3_rows5_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z15
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 128(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 128(DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 64(DX)(CX*1)
-	PREFETCHT0 128(DX)(CX*1)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	VXORPS     Z9, Z9, Z9
-	VXORPS     Z10, Z10, Z10
-	VXORPS     Z11, Z11, Z11
-	VXORPS     Z12, Z12, Z12
-	VXORPS     Z13, Z13, Z13
-	VXORPS     Z14, Z14, Z14
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels3_rows5_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    128(AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    64(AX), Z4
-	VMOVUPS    128(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    128(AX), Z8
-	VMOVUPS    (AX), Z9
-	VMOVUPS    64(AX), Z10
-	VMOVUPS    128(AX), Z11
-	VMOVUPS    (AX), Z12
-	VMOVUPS    64(AX), Z13
-	VMOVUPS    128(AX), Z14
-
-panels3_rows5_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 128(AX)
-	VMOVUPS Z3, 192(AX)
-	VMOVUPS Z4, 256(AX)
-	VMOVUPS Z5, 320(AX)
-	VMOVUPS Z6, 384(AX)
-	VMOVUPS Z7, 448(AX)
-	VMOVUPS Z8, 512(AX)
-	VMOVUPS Z9, 576(AX)
-	VMOVUPS Z10, 640(AX)
-	VMOVUPS Z11, 704(AX)
-	VMOVUPS Z12, 768(AX)
-	VMOVUPS Z13, 832(AX)
-	VMOVUPS Z14, 896(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), R8
-	MOVQ    pace+88(FP), R9
-	MOVQ    k+48(FP), R10
-
-panels3_rows5_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	MOVQ   $0x00000010, R11
-
-panels3_rows5_turn:
-	PREFETCHT0      (R8)
-	VPMOVSXBW       (SI), Z16
-	PREFETCHT0      (R8)(R9*1)
-	VPMOVSXBW       (SI)(DI*1), Z17
-	PREFETCHT0      (R8)(R9*2)
-	VPMOVSXBW       (SI)(DI*2), Z18
-	VBROADCASTSS    (CX), Z19
-	VPDPWSSD        Z16, Z19, Z0
-	VPDPWSSD        Z17, Z19, Z1
-	VPDPWSSD        Z18, Z19, Z2
-	VBROADCASTSS    (CX)(DX*1), Z19
-	VPDPWSSD        Z16, Z19, Z3
-	VPDPWSSD        Z17, Z19, Z4
-	VPDPWSSD        Z18, Z19, Z5
-	VBROADCASTSS    (CX)(DX*2), Z19
-	VPDPWSSD        Z16, Z19, Z6
-	VPDPWSSD        Z17, Z19, Z7
-	VPDPWSSD        Z18, Z19, Z8
-	VBROADCASTSS    (BX), Z19
-	VPDPWSSD        Z16, Z19, Z9
-	VPDPWSSD        Z17, Z19, Z10
-	VPDPWSSD        Z18, Z19, Z11
-	VBROADCASTSS    (BX)(DX*1), Z19
-	VPDPWSSD        Z16, Z19, Z12
-	VPDPWSSD        Z17, Z19, Z13
-	VPDPWSSD        Z18, Z19, Z14
-	VPMOVSXBW       32(SI), Z16
-	VPMOVSXBW       32(SI)(DI*1), Z17
-	VPMOVSXBW       32(SI)(DI*2), Z18
-	VBROADCASTSS    4(CX), Z19
-	VPDPWSSD        Z16, Z19, Z0
-	VPDPWSSD        Z17, Z19, Z1
-	VPDPWSSD        Z18, Z19, Z2
-	VBROADCASTSS    4(CX)(DX*1), Z19
-	VPDPWSSD        Z16, Z19, Z3
-	VPDPWSSD        Z17, Z19, Z4
-	VPDPWSSD        Z18, Z19, Z5
-	VBROADCASTSS    4(CX)(DX*2), Z19
-	VPDPWSSD        Z16, Z19, Z6
-	VPDPWSSD        Z17, Z19, Z7
-	VPDPWSSD        Z18, Z19, Z8
-	VBROADCASTSS    4(BX), Z19
-	VPDPWSSD        Z16, Z19, Z9
-	VPDPWSSD        Z17, Z19, Z10
-	VPDPWSSD        Z18, Z19, Z11
-	VBROADCASTSS    4(BX)(DX*1), Z19
-	VPDPWSSD        Z16, Z19, Z12
-	VPDPWSSD        Z17, Z19, Z13
-	VPDPWSSD        Z18, Z19, Z14
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	DECQ            R11
-	JNZ             panels3_rows5_turn
-	VBROADCASTI64X4 (SI), Z16
-	VPSHUFB         Z15, Z16, Z16
-	VBROADCASTI64X4 (SI)(DI*1), Z17
-	VPSHUFB         Z15, Z17, Z17
-	VBROADCASTI64X4 (SI)(DI*2), Z18
-	VPSHUFB         Z15, Z18, Z18
-	VBROADCASTSS    (CX), Z19
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z16, Z0, Z0
-	VFMADD213PS     (AX), Z19, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z17, Z1, Z1
-	VFMADD213PS     64(AX), Z19, Z1
-	VMOVUPS         Z1, 64(AX)
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z18, Z2, Z2
-	VFMADD213PS     128(AX), Z19, Z2
-	VMOVUPS         Z2, 128(AX)
-	VBROADCASTSS    (CX)(DX*1), Z19
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z16, Z3, Z3
-	VFMADD213PS     192(AX), Z19, Z3
-	VMOVUPS         Z3, 192(AX)
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z17, Z4, Z4
-	VFMADD213PS     256(AX), Z19, Z4
-	VMOVUPS         Z4, 256(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z18, Z5, Z5
-	VFMADD213PS     320(AX), Z19, Z5
-	VMOVUPS         Z5, 320(AX)
-	VBROADCASTSS    (CX)(DX*2), Z19
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z16, Z6, Z6
-	VFMADD213PS     384(AX), Z19, Z6
-	VMOVUPS         Z6, 384(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z17, Z7, Z7
-	VFMADD213PS     448(AX), Z19, Z7
-	VMOVUPS         Z7, 448(AX)
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z18, Z8, Z8
-	VFMADD213PS     512(AX), Z19, Z8
-	VMOVUPS         Z8, 512(AX)
-	VBROADCASTSS    (BX), Z19
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z16, Z9, Z9
-	VFMADD213PS     576(AX), Z19, Z9
-	VMOVUPS         Z9, 576(AX)
-	VCVTDQ2PS       Z10, Z10
-	VMULPS          Z17, Z10, Z10
-	VFMADD213PS     640(AX), Z19, Z10
-	VMOVUPS         Z10, 640(AX)
-	VCVTDQ2PS       Z11, Z11
-	VMULPS          Z18, Z11, Z11
-	VFMADD213PS     704(AX), Z19, Z11
-	VMOVUPS         Z11, 704(AX)
-	VBROADCASTSS    (BX)(DX*1), Z19
-	VCVTDQ2PS       Z12, Z12
-	VMULPS          Z16, Z12, Z12
-	VFMADD213PS     768(AX), Z19, Z12
-	VMOVUPS         Z12, 768(AX)
-	VCVTDQ2PS       Z13, Z13
-	VMULPS          Z17, Z13, Z13
-	VFMADD213PS     832(AX), Z19, Z13
-	VMOVUPS         Z13, 832(AX)
-	VCVTDQ2PS       Z14, Z14
-	VMULPS          Z18, Z14, Z14
-	VFMADD213PS     896(AX), Z19, Z14
-	VMOVUPS         Z14, 896(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R10
-	JG              panels3_rows5_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, 128(AX)
-	VMOVUPS         Z3, (AX)(CX*1)
-	VMOVUPS         Z4, 64(AX)(CX*1)
-	VMOVUPS         Z5, 128(AX)(CX*1)
-	VMOVUPS         Z6, (AX)(CX*2)
-	VMOVUPS         Z7, 64(AX)(CX*2)
-	VMOVUPS         Z8, 128(AX)(CX*2)
-	VMOVUPS         Z9, (DX)
-	VMOVUPS         Z10, 64(DX)
-	VMOVUPS         Z11, 128(DX)
-	VMOVUPS         Z12, (DX)(CX*1)
-	VMOVUPS         Z13, 64(DX)(CX*1)
-	VMOVUPS         Z14, 128(DX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels3_rows6_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z18
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 128(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 128(DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 64(DX)(CX*1)
-	PREFETCHT0 128(DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	PREFETCHT0 64(DX)(CX*2)
-	PREFETCHT0 128(DX)(CX*2)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	VXORPS     Z9, Z9, Z9
-	VXORPS     Z10, Z10, Z10
-	VXORPS     Z11, Z11, Z11
-	VXORPS     Z12, Z12, Z12
-	VXORPS     Z13, Z13, Z13
-	VXORPS     Z14, Z14, Z14
-	VXORPS     Z15, Z15, Z15
-	VXORPS     Z16, Z16, Z16
-	VXORPS     Z17, Z17, Z17
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels3_rows6_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    128(AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    64(AX), Z4
-	VMOVUPS    128(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    128(AX), Z8
-	VMOVUPS    (AX), Z9
-	VMOVUPS    64(AX), Z10
-	VMOVUPS    128(AX), Z11
-	VMOVUPS    (AX), Z12
-	VMOVUPS    64(AX), Z13
-	VMOVUPS    128(AX), Z14
-	VMOVUPS    (AX), Z15
-	VMOVUPS    64(AX), Z16
-	VMOVUPS    128(AX), Z17
-
-panels3_rows6_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 128(AX)
-	VMOVUPS Z3, 192(AX)
-	VMOVUPS Z4, 256(AX)
-	VMOVUPS Z5, 320(AX)
-	VMOVUPS Z6, 384(AX)
-	VMOVUPS Z7, 448(AX)
-	VMOVUPS Z8, 512(AX)
-	VMOVUPS Z9, 576(AX)
-	VMOVUPS Z10, 640(AX)
-	VMOVUPS Z11, 704(AX)
-	VMOVUPS Z12, 768(AX)
-	VMOVUPS Z13, 832(AX)
-	VMOVUPS Z14, 896(AX)
-	VMOVUPS Z15, 960(AX)
-	VMOVUPS Z16, 1024(AX)
-	VMOVUPS Z17, 1088(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), R8
-	MOVQ    pace+88(FP), R9
-	MOVQ    k+48(FP), R10
-
-panels3_rows6_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	VXORPS Z16, Z16, Z16
-	VXORPS Z17, Z17, Z17
-	MOVQ   $0x00000010, R11
-
-panels3_rows6_turn:
-	PREFETCHT0      (R8)
-	VPMOVSXBW       (SI), Z19
-	PREFETCHT0      (R8)(R9*1)
-	VPMOVSXBW       (SI)(DI*1), Z20
-	PREFETCHT0      (R8)(R9*2)
-	VPMOVSXBW       (SI)(DI*2), Z21
-	VBROADCASTSS    (CX), Z22
-	VPDPWSSD        Z19, Z22, Z0
-	VPDPWSSD        Z20, Z22, Z1
-	VPDPWSSD        Z21, Z22, Z2
-	VBROADCASTSS    (CX)(DX*1), Z22
-	VPDPWSSD        Z19, Z22, Z3
-	VPDPWSSD        Z20, Z22, Z4
-	VPDPWSSD        Z21, Z22, Z5
-	VBROADCASTSS    (CX)(DX*2), Z22
-	VPDPWSSD        Z19, Z22, Z6
-	VPDPWSSD        Z20, Z22, Z7
-	VPDPWSSD        Z21, Z22, Z8
-	VBROADCASTSS    (BX), Z22
-	VPDPWSSD        Z19, Z22, Z9
-	VPDPWSSD        Z20, Z22, Z10
-	VPDPWSSD        Z21, Z22, Z11
-	VBROADCASTSS    (BX)(DX*1), Z22
-	VPDPWSSD        Z19, Z22, Z12
-	VPDPWSSD        Z20, Z22, Z13
-	VPDPWSSD        Z21, Z22, Z14
-	VBROADCASTSS    (BX)(DX*2), Z22
-	VPDPWSSD        Z19, Z22, Z15
-	VPDPWSSD        Z20, Z22, Z16
-	VPDPWSSD        Z21, Z22, Z17
-	VPMOVSXBW       32(SI), Z19
-	VPMOVSXBW       32(SI)(DI*1), Z20
-	VPMOVSXBW       32(SI)(DI*2), Z21
-	VBROADCASTSS    4(CX), Z22
-	VPDPWSSD        Z19, Z22, Z0
-	VPDPWSSD        Z20, Z22, Z1
-	VPDPWSSD        Z21, Z22, Z2
-	VBROADCASTSS    4(CX)(DX*1), Z22
-	VPDPWSSD        Z19, Z22, Z3
-	VPDPWSSD        Z20, Z22, Z4
-	VPDPWSSD        Z21, Z22, Z5
-	VBROADCASTSS    4(CX)(DX*2), Z22
-	VPDPWSSD        Z19, Z22, Z6
-	VPDPWSSD        Z20, Z22, Z7
-	VPDPWSSD        Z21, Z22, Z8
-	VBROADCASTSS    4(BX), Z22
-	VPDPWSSD        Z19, Z22, Z9
-	VPDPWSSD        Z20, Z22, Z10
-	VPDPWSSD        Z21, Z22, Z11
-	VBROADCASTSS    4(BX)(DX*1), Z22
-	VPDPWSSD        Z19, Z22, Z12
-	VPDPWSSD        Z20, Z22, Z13
-	VPDPWSSD        Z21, Z22, Z14
-	VBROADCASTSS    4(BX)(DX*2), Z22
-	VPDPWSSD        Z19, Z22, Z15
-	VPDPWSSD        Z20, Z22, Z16
-	VPDPWSSD        Z21, Z22, Z17
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	DECQ            R11
-	JNZ             panels3_rows6_turn
-	VBROADCASTI64X4 (SI), Z19
-	VPSHUFB         Z18, Z19, Z19
-	VBROADCASTI64X4 (SI)(DI*1), Z20
-	VPSHUFB         Z18, Z20, Z20
-	VBROADCASTI64X4 (SI)(DI*2), Z21
-	VPSHUFB         Z18, Z21, Z21
-	VBROADCASTSS    (CX), Z22
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z19, Z0, Z0
-	VFMADD213PS     (AX), Z22, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z20, Z1, Z1
-	VFMADD213PS     64(AX), Z22, Z1
-	VMOVUPS         Z1, 64(AX)
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z21, Z2, Z2
-	VFMADD213PS     128(AX), Z22, Z2
-	VMOVUPS         Z2, 128(AX)
-	VBROADCASTSS    (CX)(DX*1), Z22
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z19, Z3, Z3
-	VFMADD213PS     192(AX), Z22, Z3
-	VMOVUPS         Z3, 192(AX)
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z20, Z4, Z4
-	VFMADD213PS     256(AX), Z22, Z4
-	VMOVUPS         Z4, 256(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z21, Z5, Z5
-	VFMADD213PS     320(AX), Z22, Z5
-	VMOVUPS         Z5, 320(AX)
-	VBROADCASTSS    (CX)(DX*2), Z22
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z19, Z6, Z6
-	VFMADD213PS     384(AX), Z22, Z6
-	VMOVUPS         Z6, 384(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z20, Z7, Z7
-	VFMADD213PS     448(AX), Z22, Z7
-	VMOVUPS         Z7, 448(AX)
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z21, Z8, Z8
-	VFMADD213PS     512(AX), Z22, Z8
-	VMOVUPS         Z8, 512(AX)
-	VBROADCASTSS    (BX), Z22
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z19, Z9, Z9
-	VFMADD213PS     576(AX), Z22, Z9
-	VMOVUPS         Z9, 576(AX)
-	VCVTDQ2PS       Z10, Z10
-	VMULPS          Z20, Z10, Z10
-	VFMADD213PS     640(AX), Z22, Z10
-	VMOVUPS         Z10, 640(AX)
-	VCVTDQ2PS       Z11, Z11
-	VMULPS          Z21, Z11, Z11
-	VFMADD213PS     704(AX), Z22, Z11
-	VMOVUPS         Z11, 704(AX)
-	VBROADCASTSS    (BX)(DX*1), Z22
-	VCVTDQ2PS       Z12, Z12
-	VMULPS          Z19, Z12, Z12
-	VFMADD213PS     768(AX), Z22, Z12
-	VMOVUPS         Z12, 768(AX)
-	VCVTDQ2PS       Z13, Z13
-	VMULPS          Z20, Z13, Z13
-	VFMADD213PS     832(AX), Z22, Z13
-	VMOVUPS         Z13, 832(AX)
-	VCVTDQ2PS       Z14, Z14
-	VMULPS          Z21, Z14, Z14
-	VFMADD213PS     896(AX), Z22, Z14
-	VMOVUPS         Z14, 896(AX)
-	VBROADCASTSS    (BX)(DX*2), Z22
-	VCVTDQ2PS       Z15, Z15
-	VMULPS          Z19, Z15, Z15
-	VFMADD213PS     960(AX), Z22, Z15
-	VMOVUPS         Z15, 960(AX)
-	VCVTDQ2PS       Z16, Z16
-	VMULPS          Z20, Z16, Z16
-	VFMADD213PS     1024(AX), Z22, Z16
-	VMOVUPS         Z16, 1024(AX)
-	VCVTDQ2PS       Z17, Z17
-	VMULPS          Z21, Z17, Z17
-	VFMADD213PS     1088(AX), Z22, Z17
-	VMOVUPS         Z17, 1088(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R10
-	JG              panels3_rows6_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, 128(AX)
-	VMOVUPS         Z3, (AX)(CX*1)
-	VMOVUPS         Z4, 64(AX)(CX*1)
-	VMOVUPS         Z5, 128(AX)(CX*1)
-	VMOVUPS         Z6, (AX)(CX*2)
-	VMOVUPS         Z7, 64(AX)(CX*2)
-	VMOVUPS         Z8, 128(AX)(CX*2)
-	VMOVUPS         Z9, (DX)
-	VMOVUPS         Z10, 64(DX)
-	VMOVUPS         Z11, 128(DX)
-	VMOVUPS         Z12, (DX)(CX*1)
-	VMOVUPS         Z13, 64(DX)(CX*1)
-	VMOVUPS         Z14, 128(DX)(CX*1)
-	VMOVUPS         Z15, (DX)(CX*2)
-	VMOVUPS         Z16, 64(DX)(CX*2)
-	VMOVUPS         Z17, 128(DX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels3_rows7_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z21
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	LEAQ       (DX)(CX*2), BX
-	ADDQ       CX, BX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 128(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 128(DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 64(DX)(CX*1)
-	PREFETCHT0 128(DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	PREFETCHT0 64(DX)(CX*2)
-	PREFETCHT0 128(DX)(CX*2)
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	VXORPS     Z9, Z9, Z9
-	VXORPS     Z10, Z10, Z10
-	VXORPS     Z11, Z11, Z11
-	VXORPS     Z12, Z12, Z12
-	VXORPS     Z13, Z13, Z13
-	VXORPS     Z14, Z14, Z14
-	VXORPS     Z15, Z15, Z15
-	VXORPS     Z16, Z16, Z16
-	VXORPS     Z17, Z17, Z17
-	VXORPS     Z18, Z18, Z18
-	VXORPS     Z19, Z19, Z19
-	VXORPS     Z20, Z20, Z20
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels3_rows7_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    128(AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    64(AX), Z4
-	VMOVUPS    128(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    128(AX), Z8
-	VMOVUPS    (AX), Z9
-	VMOVUPS    64(AX), Z10
-	VMOVUPS    128(AX), Z11
-	VMOVUPS    (AX), Z12
-	VMOVUPS    64(AX), Z13
-	VMOVUPS    128(AX), Z14
-	VMOVUPS    (AX), Z15
-	VMOVUPS    64(AX), Z16
-	VMOVUPS    128(AX), Z17
-	VMOVUPS    (AX), Z18
-	VMOVUPS    64(AX), Z19
-	VMOVUPS    128(AX), Z20
-
-panels3_rows7_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 128(AX)
-	VMOVUPS Z3, 192(AX)
-	VMOVUPS Z4, 256(AX)
-	VMOVUPS Z5, 320(AX)
-	VMOVUPS Z6, 384(AX)
-	VMOVUPS Z7, 448(AX)
-	VMOVUPS Z8, 512(AX)
-	VMOVUPS Z9, 576(AX)
-	VMOVUPS Z10, 640(AX)
-	VMOVUPS Z11, 704(AX)
-	VMOVUPS Z12, 768(AX)
-	VMOVUPS Z13, 832(AX)
-	VMOVUPS Z14, 896(AX)
-	VMOVUPS Z15, 960(AX)
-	VMOVUPS Z16, 1024(AX)
-	VMOVUPS Z17, 1088(AX)
-	VMOVUPS Z18, 1152(AX)
-	VMOVUPS Z19, 1216(AX)
-	VMOVUPS Z20, 1280(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	LEAQ    (BX)(DX*2), SI
-	ADDQ    DX, SI
-	MOVQ    w+40(FP), DI
-	MOVQ    size+72(FP), R8
-	MOVQ    ahead+80(FP), R9
-	MOVQ    pace+88(FP), R10
-	MOVQ    k+48(FP), R11
-
-panels3_rows7_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	VXORPS Z16, Z16, Z16
-	VXORPS Z17, Z17, Z17
-	VXORPS Z18, Z18, Z18
-	VXORPS Z19, Z19, Z19
-	VXORPS Z20, Z20, Z20
-	MOVQ   $0x00000010, R12
-
-panels3_rows7_turn:
-	PREFETCHT0      (R9)
-	VPMOVSXBW       (DI), Z22
-	PREFETCHT0      (R9)(R10*1)
-	VPMOVSXBW       (DI)(R8*1), Z23
-	PREFETCHT0      (R9)(R10*2)
-	VPMOVSXBW       (DI)(R8*2), Z24
-	VBROADCASTSS    (CX), Z25
-	VPDPWSSD        Z22, Z25, Z0
-	VPDPWSSD        Z23, Z25, Z1
-	VPDPWSSD        Z24, Z25, Z2
-	VBROADCASTSS    (CX)(DX*1), Z25
-	VPDPWSSD        Z22, Z25, Z3
-	VPDPWSSD        Z23, Z25, Z4
-	VPDPWSSD        Z24, Z25, Z5
-	VBROADCASTSS    (CX)(DX*2), Z25
-	VPDPWSSD        Z22, Z25, Z6
-	VPDPWSSD        Z23, Z25, Z7
-	VPDPWSSD        Z24, Z25, Z8
-	VBROADCASTSS    (BX), Z25
-	VPDPWSSD        Z22, Z25, Z9
-	VPDPWSSD        Z23, Z25, Z10
-	VPDPWSSD        Z24, Z25, Z11
-	VBROADCASTSS    (BX)(DX*1), Z25
-	VPDPWSSD        Z22, Z25, Z12
-	VPDPWSSD        Z23, Z25, Z13
-	VPDPWSSD        Z24, Z25, Z14
-	VBROADCASTSS    (BX)(DX*2), Z25
-	VPDPWSSD        Z22, Z25, Z15
-	VPDPWSSD        Z23, Z25, Z16
-	VPDPWSSD        Z24, Z25, Z17
-	VBROADCASTSS    (SI), Z25
-	VPDPWSSD        Z22, Z25, Z18
-	VPDPWSSD        Z23, Z25, Z19
-	VPDPWSSD        Z24, Z25, Z20
-	VPMOVSXBW       32(DI), Z22
-	VPMOVSXBW       32(DI)(R8*1), Z23
-	VPMOVSXBW       32(DI)(R8*2), Z24
-	VBROADCASTSS    4(CX), Z25
-	VPDPWSSD        Z22, Z25, Z0
-	VPDPWSSD        Z23, Z25, Z1
-	VPDPWSSD        Z24, Z25, Z2
-	VBROADCASTSS    4(CX)(DX*1), Z25
-	VPDPWSSD        Z22, Z25, Z3
-	VPDPWSSD        Z23, Z25, Z4
-	VPDPWSSD        Z24, Z25, Z5
-	VBROADCASTSS    4(CX)(DX*2), Z25
-	VPDPWSSD        Z22, Z25, Z6
-	VPDPWSSD        Z23, Z25, Z7
-	VPDPWSSD        Z24, Z25, Z8
-	VBROADCASTSS    4(BX), Z25
-	VPDPWSSD        Z22, Z25, Z9
-	VPDPWSSD        Z23, Z25, Z10
-	VPDPWSSD        Z24, Z25, Z11
-	VBROADCASTSS    4(BX)(DX*1), Z25
-	VPDPWSSD        Z22, Z25, Z12
-	VPDPWSSD        Z23, Z25, Z13
-	VPDPWSSD        Z24, Z25, Z14
-	VBROADCASTSS    4(BX)(DX*2), Z25
-	VPDPWSSD        Z22, Z25, Z15
-	VPDPWSSD        Z23, Z25, Z16
-	VPDPWSSD        Z24, Z25, Z17
-	VBROADCASTSS    4(SI), Z25
-	VPDPWSSD        Z22, Z25, Z18
-	VPDPWSSD        Z23, Z25, Z19
-	VPDPWSSD        Z24, Z25, Z20
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000008, SI
-	ADDQ            $0x00000040, DI
-	ADDQ            R10, R9
-	ADDQ            R10, R9
-	ADDQ            R10, R9
-	DECQ            R12
-	JNZ             panels3_rows7_turn
-	VBROADCASTI64X4 (DI), Z22
-	VPSHUFB         Z21, Z22, Z22
-	VBROADCASTI64X4 (DI)(R8*1), Z23
-	VPSHUFB         Z21, Z23, Z23
-	VBROADCASTI64X4 (DI)(R8*2), Z24
-	VPSHUFB         Z21, Z24, Z24
-	VBROADCASTSS    (CX), Z25
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z22, Z0, Z0
-	VFMADD213PS     (AX), Z25, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z23, Z1, Z1
-	VFMADD213PS     64(AX), Z25, Z1
-	VMOVUPS         Z1, 64(AX)
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z24, Z2, Z2
-	VFMADD213PS     128(AX), Z25, Z2
-	VMOVUPS         Z2, 128(AX)
-	VBROADCASTSS    (CX)(DX*1), Z25
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z22, Z3, Z3
-	VFMADD213PS     192(AX), Z25, Z3
-	VMOVUPS         Z3, 192(AX)
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z23, Z4, Z4
-	VFMADD213PS     256(AX), Z25, Z4
-	VMOVUPS         Z4, 256(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z24, Z5, Z5
-	VFMADD213PS     320(AX), Z25, Z5
-	VMOVUPS         Z5, 320(AX)
-	VBROADCASTSS    (CX)(DX*2), Z25
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z22, Z6, Z6
-	VFMADD213PS     384(AX), Z25, Z6
-	VMOVUPS         Z6, 384(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z23, Z7, Z7
-	VFMADD213PS     448(AX), Z25, Z7
-	VMOVUPS         Z7, 448(AX)
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z24, Z8, Z8
-	VFMADD213PS     512(AX), Z25, Z8
-	VMOVUPS         Z8, 512(AX)
-	VBROADCASTSS    (BX), Z25
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z22, Z9, Z9
-	VFMADD213PS     576(AX), Z25, Z9
-	VMOVUPS         Z9, 576(AX)
-	VCVTDQ2PS       Z10, Z10
-	VMULPS          Z23, Z10, Z10
-	VFMADD213PS     640(AX), Z25, Z10
-	VMOVUPS         Z10, 640(AX)
-	VCVTDQ2PS       Z11, Z11
-	VMULPS          Z24, Z11, Z11
-	VFMADD213PS     704(AX), Z25, Z11
-	VMOVUPS         Z11, 704(AX)
-	VBROADCASTSS    (BX)(DX*1), Z25
-	VCVTDQ2PS       Z12, Z12
-	VMULPS          Z22, Z12, Z12
-	VFMADD213PS     768(AX), Z25, Z12
-	VMOVUPS         Z12, 768(AX)
-	VCVTDQ2PS       Z13, Z13
-	VMULPS          Z23, Z13, Z13
-	VFMADD213PS     832(AX), Z25, Z13
-	VMOVUPS         Z13, 832(AX)
-	VCVTDQ2PS       Z14, Z14
-	VMULPS          Z24, Z14, Z14
-	VFMADD213PS     896(AX), Z25, Z14
-	VMOVUPS         Z14, 896(AX)
-	VBROADCASTSS    (BX)(DX*2), Z25
-	VCVTDQ2PS       Z15, Z15
-	VMULPS          Z22, Z15, Z15
-	VFMADD213PS     960(AX), Z25, Z15
-	VMOVUPS         Z15, 960(AX)
-	VCVTDQ2PS       Z16, Z16
-	VMULPS          Z23, Z16, Z16
-	VFMADD213PS     1024(AX), Z25, Z16
-	VMOVUPS         Z16, 1024(AX)
-	VCVTDQ2PS       Z17, Z17
-	VMULPS          Z24, Z17, Z17
-	VFMADD213PS     1088(AX), Z25, Z17
-	VMOVUPS         Z17, 1088(AX)
-	VBROADCASTSS    (SI), Z25
-	VCVTDQ2PS       Z18, Z18
-	VMULPS          Z22, Z18, Z18
-	VFMADD213PS     1152(AX), Z25, Z18
-	VMOVUPS         Z18, 1152(AX)
-	VCVTDQ2PS       Z19, Z19
-	VMULPS          Z23, Z19, Z19
-	VFMADD213PS     1216(AX), Z25, Z19
-	VMOVUPS         Z19, 1216(AX)
-	VCVTDQ2PS       Z20, Z20
-	VMULPS          Z24, Z20, Z20
-	VFMADD213PS     1280(AX), Z25, Z20
-	VMOVUPS         Z20, 1280(AX)
-	ADDQ            $0x00000020, DI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	SUBQ            $0x40, R11
-	JG              panels3_rows7_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	LEAQ            (DX)(CX*2), BX
-	ADDQ            CX, BX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, 128(AX)
-	VMOVUPS         Z3, (AX)(CX*1)
-	VMOVUPS         Z4, 64(AX)(CX*1)
-	VMOVUPS         Z5, 128(AX)(CX*1)
-	VMOVUPS         Z6, (AX)(CX*2)
-	VMOVUPS         Z7, 64(AX)(CX*2)
-	VMOVUPS         Z8, 128(AX)(CX*2)
-	VMOVUPS         Z9, (DX)
-	VMOVUPS         Z10, 64(DX)
-	VMOVUPS         Z11, 128(DX)
-	VMOVUPS         Z12, (DX)(CX*1)
-	VMOVUPS         Z13, 64(DX)(CX*1)
-	VMOVUPS         Z14, 128(DX)(CX*1)
-	VMOVUPS         Z15, (DX)(CX*2)
-	VMOVUPS         Z16, 64(DX)(CX*2)
-	VMOVUPS         Z17, 128(DX)(CX*2)
-	VMOVUPS         Z18, (BX)
-	VMOVUPS         Z19, 64(BX)
-	VMOVUPS         Z20, 128(BX)
-	VZEROUPPER
-	RET
-
-panels1_:
-	MOVQ       rows+32(FP), AX
-	CMPQ       AX, $0x01
-	JE         panels1_rows1_
-	CMPQ       AX, $0x02
-	JE         panels1_rows2_
-	CMPQ       AX, $0x03
-	JE         panels1_rows3_
-	CMPQ       AX, $0x04
-	JE         panels1_rows4_
-	CMPQ       AX, $0x05
-	JE         panels1_rows5_
-	CMPQ       AX, $0x06
-	JE         panels1_rows6_
-	CMPQ       AX, $0x07
-	JE         panels1_rows7_
-	VMOVUPS    bfloat16_order<>+0(SB), Z8
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	LEAQ       (DX)(CX*2), BX
-	ADDQ       CX, BX
-	PREFETCHT0 (AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	PREFETCHT0 (BX)
-	PREFETCHT0 (BX)(CX*1)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels1_rows8_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    (AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    (AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    (AX), Z7
-
-panels1_rows8_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 192(AX)
-	VMOVUPS Z2, 384(AX)
-	VMOVUPS Z3, 576(AX)
-	VMOVUPS Z4, 768(AX)
-	VMOVUPS Z5, 960(AX)
-	VMOVUPS Z6, 1152(AX)
-	VMOVUPS Z7, 1344(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	LEAQ    (BX)(DX*2), SI
-	ADDQ    DX, SI
-	MOVQ    w+40(FP), DI
-	MOVQ    size+72(FP), R8
-	MOVQ    ahead+80(FP), R8
-	MOVQ    pace+88(FP), R9
-	MOVQ    k+48(FP), R10
-
-panels1_rows8_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	MOVQ   $0x00000010, R11
-
-panels1_rows8_turn:
-	PREFETCHT0      (R8)
-	VPMOVSXBW       (DI), Z9
-	VBROADCASTSS    (CX), Z10
-	VPDPWSSD        Z9, Z10, Z0
-	VBROADCASTSS    (CX)(DX*1), Z10
-	VPDPWSSD        Z9, Z10, Z1
-	VBROADCASTSS    (CX)(DX*2), Z10
-	VPDPWSSD        Z9, Z10, Z2
-	VBROADCASTSS    (BX), Z10
-	VPDPWSSD        Z9, Z10, Z3
-	VBROADCASTSS    (BX)(DX*1), Z10
-	VPDPWSSD        Z9, Z10, Z4
-	VBROADCASTSS    (BX)(DX*2), Z10
-	VPDPWSSD        Z9, Z10, Z5
-	VBROADCASTSS    (SI), Z10
-	VPDPWSSD        Z9, Z10, Z6
-	VBROADCASTSS    (SI)(DX*1), Z10
-	VPDPWSSD        Z9, Z10, Z7
-	VPMOVSXBW       32(DI), Z9
-	VBROADCASTSS    4(CX), Z10
-	VPDPWSSD        Z9, Z10, Z0
-	VBROADCASTSS    4(CX)(DX*1), Z10
-	VPDPWSSD        Z9, Z10, Z1
-	VBROADCASTSS    4(CX)(DX*2), Z10
-	VPDPWSSD        Z9, Z10, Z2
-	VBROADCASTSS    4(BX), Z10
-	VPDPWSSD        Z9, Z10, Z3
-	VBROADCASTSS    4(BX)(DX*1), Z10
-	VPDPWSSD        Z9, Z10, Z4
-	VBROADCASTSS    4(BX)(DX*2), Z10
-	VPDPWSSD        Z9, Z10, Z5
-	VBROADCASTSS    4(SI), Z10
-	VPDPWSSD        Z9, Z10, Z6
-	VBROADCASTSS    4(SI)(DX*1), Z10
-	VPDPWSSD        Z9, Z10, Z7
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000008, SI
-	ADDQ            $0x00000040, DI
-	ADDQ            R9, R8
-	DECQ            R11
-	JNZ             panels1_rows8_turn
-	VBROADCASTI64X4 (DI), Z9
-	VPSHUFB         Z8, Z9, Z9
-	VBROADCASTSS    (CX), Z10
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z9, Z0, Z0
-	VFMADD213PS     (AX), Z10, Z0
-	VMOVUPS         Z0, (AX)
-	VBROADCASTSS    (CX)(DX*1), Z10
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z9, Z1, Z1
-	VFMADD213PS     192(AX), Z10, Z1
-	VMOVUPS         Z1, 192(AX)
-	VBROADCASTSS    (CX)(DX*2), Z10
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z9, Z2, Z2
-	VFMADD213PS     384(AX), Z10, Z2
-	VMOVUPS         Z2, 384(AX)
-	VBROADCASTSS    (BX), Z10
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z9, Z3, Z3
-	VFMADD213PS     576(AX), Z10, Z3
-	VMOVUPS         Z3, 576(AX)
-	VBROADCASTSS    (BX)(DX*1), Z10
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z9, Z4, Z4
-	VFMADD213PS     768(AX), Z10, Z4
-	VMOVUPS         Z4, 768(AX)
-	VBROADCASTSS    (BX)(DX*2), Z10
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z9, Z5, Z5
-	VFMADD213PS     960(AX), Z10, Z5
-	VMOVUPS         Z5, 960(AX)
-	VBROADCASTSS    (SI), Z10
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z9, Z6, Z6
-	VFMADD213PS     1152(AX), Z10, Z6
-	VMOVUPS         Z6, 1152(AX)
-	VBROADCASTSS    (SI)(DX*1), Z10
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z9, Z7, Z7
-	VFMADD213PS     1344(AX), Z10, Z7
-	VMOVUPS         Z7, 1344(AX)
-	ADDQ            $0x00000020, DI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	SUBQ            $0x40, R10
-	JG              panels1_rows8_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	LEAQ            (DX)(CX*2), BX
-	ADDQ            CX, BX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, (AX)(CX*1)
-	VMOVUPS         Z2, (AX)(CX*2)
-	VMOVUPS         Z3, (DX)
-	VMOVUPS         Z4, (DX)(CX*1)
-	VMOVUPS         Z5, (DX)(CX*2)
-	VMOVUPS         Z6, (BX)
-	VMOVUPS         Z7, (BX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels1_rows1_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z1
-	MOVQ       out+0(FP), AX
-	PREFETCHT0 (AX)
-	VXORPS     Z0, Z0, Z0
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels1_rows1_started
-	VMOVUPS    (AX), Z0
-
-panels1_rows1_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    w+40(FP), DX
-	MOVQ    size+72(FP), BX
-	MOVQ    ahead+80(FP), BX
-	MOVQ    pace+88(FP), SI
-	MOVQ    k+48(FP), DI
-
-panels1_rows1_group:
-	VXORPS Z0, Z0, Z0
-	MOVQ   $0x00000010, R8
-
-panels1_rows1_turn:
-	PREFETCHT0      (BX)
-	VPMOVSXBW       (DX), Z2
-	VBROADCASTSS    (CX), Z3
-	VPDPWSSD        Z2, Z3, Z0
-	VPMOVSXBW       32(DX), Z2
-	VBROADCASTSS    4(CX), Z3
-	VPDPWSSD        Z2, Z3, Z0
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000040, DX
-	ADDQ            SI, BX
-	DECQ            R8
-	JNZ             panels1_rows1_turn
-	VBROADCASTI64X4 (DX), Z2
-	VPSHUFB         Z1, Z2, Z2
-	VBROADCASTSS    (CX), Z3
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z2, Z0, Z0
-	VFMADD213PS     (AX), Z3, Z0
-	VMOVUPS         Z0, (AX)
-	ADDQ            $0x00000020, DX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, DI
-	JG              panels1_rows1_group
-	MOVQ            out+0(FP), AX
-	VMOVUPS         Z0, (AX)
-	VZEROUPPER
-	RET
-
-panels1_rows2_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z2
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	PREFETCHT0 (AX)
-	PREFETCHT0 (AX)(CX*1)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels1_rows2_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    (AX), Z1
-
-panels1_rows2_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 192(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	MOVQ    w+40(FP), BX
-	MOVQ    size+72(FP), SI
-	MOVQ    ahead+80(FP), SI
-	MOVQ    pace+88(FP), DI
-	MOVQ    k+48(FP), R8
-
-panels1_rows2_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	MOVQ   $0x00000010, R9
-
-panels1_rows2_turn:
-	PREFETCHT0      (SI)
-	VPMOVSXBW       (BX), Z3
-	VBROADCASTSS    (CX), Z4
-	VPDPWSSD        Z3, Z4, Z0
-	VBROADCASTSS    (CX)(DX*1), Z4
-	VPDPWSSD        Z3, Z4, Z1
-	VPMOVSXBW       32(BX), Z3
-	VBROADCASTSS    4(CX), Z4
-	VPDPWSSD        Z3, Z4, Z0
-	VBROADCASTSS    4(CX)(DX*1), Z4
-	VPDPWSSD        Z3, Z4, Z1
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000040, BX
-	ADDQ            DI, SI
-	DECQ            R9
-	JNZ             panels1_rows2_turn
-	VBROADCASTI64X4 (BX), Z3
-	VPSHUFB         Z2, Z3, Z3
-	VBROADCASTSS    (CX), Z4
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z3, Z0, Z0
-	VFMADD213PS     (AX), Z4, Z0
-	VMOVUPS         Z0, (AX)
-	VBROADCASTSS    (CX)(DX*1), Z4
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z3, Z1, Z1
-	VFMADD213PS     192(AX), Z4, Z1
-	VMOVUPS         Z1, 192(AX)
-	ADDQ            $0x00000020, BX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, R8
-	JG              panels1_rows2_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, (AX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels1_rows3_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z3
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	PREFETCHT0 (AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels1_rows3_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    (AX), Z1
-	VMOVUPS    (AX), Z2
-
-panels1_rows3_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 192(AX)
-	VMOVUPS Z2, 384(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	MOVQ    w+40(FP), BX
-	MOVQ    size+72(FP), SI
-	MOVQ    ahead+80(FP), SI
-	MOVQ    pace+88(FP), DI
-	MOVQ    k+48(FP), R8
-
-panels1_rows3_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	MOVQ   $0x00000010, R9
-
-panels1_rows3_turn:
-	PREFETCHT0      (SI)
-	VPMOVSXBW       (BX), Z4
-	VBROADCASTSS    (CX), Z5
-	VPDPWSSD        Z4, Z5, Z0
-	VBROADCASTSS    (CX)(DX*1), Z5
-	VPDPWSSD        Z4, Z5, Z1
-	VBROADCASTSS    (CX)(DX*2), Z5
-	VPDPWSSD        Z4, Z5, Z2
-	VPMOVSXBW       32(BX), Z4
-	VBROADCASTSS    4(CX), Z5
-	VPDPWSSD        Z4, Z5, Z0
-	VBROADCASTSS    4(CX)(DX*1), Z5
-	VPDPWSSD        Z4, Z5, Z1
-	VBROADCASTSS    4(CX)(DX*2), Z5
-	VPDPWSSD        Z4, Z5, Z2
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000040, BX
-	ADDQ            DI, SI
-	DECQ            R9
-	JNZ             panels1_rows3_turn
-	VBROADCASTI64X4 (BX), Z4
-	VPSHUFB         Z3, Z4, Z4
-	VBROADCASTSS    (CX), Z5
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z4, Z0, Z0
-	VFMADD213PS     (AX), Z5, Z0
-	VMOVUPS         Z0, (AX)
-	VBROADCASTSS    (CX)(DX*1), Z5
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z4, Z1, Z1
-	VFMADD213PS     192(AX), Z5, Z1
-	VMOVUPS         Z1, 192(AX)
-	VBROADCASTSS    (CX)(DX*2), Z5
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z4, Z2, Z2
-	VFMADD213PS     384(AX), Z5, Z2
-	VMOVUPS         Z2, 384(AX)
-	ADDQ            $0x00000020, BX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, R8
-	JG              panels1_rows3_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, (AX)(CX*1)
-	VMOVUPS         Z2, (AX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels1_rows4_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z4
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 (DX)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels1_rows4_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    (AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    (AX), Z3
-
-panels1_rows4_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 192(AX)
-	VMOVUPS Z2, 384(AX)
-	VMOVUPS Z3, 576(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), DI
-	MOVQ    pace+88(FP), R8
-	MOVQ    k+48(FP), R9
-
-panels1_rows4_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	MOVQ   $0x00000010, R10
-
-panels1_rows4_turn:
-	PREFETCHT0      (DI)
-	VPMOVSXBW       (SI), Z5
-	VBROADCASTSS    (CX), Z6
-	VPDPWSSD        Z5, Z6, Z0
-	VBROADCASTSS    (CX)(DX*1), Z6
-	VPDPWSSD        Z5, Z6, Z1
-	VBROADCASTSS    (CX)(DX*2), Z6
-	VPDPWSSD        Z5, Z6, Z2
-	VBROADCASTSS    (BX), Z6
-	VPDPWSSD        Z5, Z6, Z3
-	VPMOVSXBW       32(SI), Z5
-	VBROADCASTSS    4(CX), Z6
-	VPDPWSSD        Z5, Z6, Z0
-	VBROADCASTSS    4(CX)(DX*1), Z6
-	VPDPWSSD        Z5, Z6, Z1
-	VBROADCASTSS    4(CX)(DX*2), Z6
-	VPDPWSSD        Z5, Z6, Z2
-	VBROADCASTSS    4(BX), Z6
-	VPDPWSSD        Z5, Z6, Z3
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R8, DI
-	DECQ            R10
-	JNZ             panels1_rows4_turn
-	VBROADCASTI64X4 (SI), Z5
-	VPSHUFB         Z4, Z5, Z5
-	VBROADCASTSS    (CX), Z6
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z5, Z0, Z0
-	VFMADD213PS     (AX), Z6, Z0
-	VMOVUPS         Z0, (AX)
-	VBROADCASTSS    (CX)(DX*1), Z6
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z5, Z1, Z1
-	VFMADD213PS     192(AX), Z6, Z1
-	VMOVUPS         Z1, 192(AX)
-	VBROADCASTSS    (CX)(DX*2), Z6
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z5, Z2, Z2
-	VFMADD213PS     384(AX), Z6, Z2
-	VMOVUPS         Z2, 384(AX)
-	VBROADCASTSS    (BX), Z6
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z5, Z3, Z3
-	VFMADD213PS     576(AX), Z6, Z3
-	VMOVUPS         Z3, 576(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R9
-	JG              panels1_rows4_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, (AX)(CX*1)
-	VMOVUPS         Z2, (AX)(CX*2)
-	VMOVUPS         Z3, (DX)
-	VZEROUPPER
-	RET
-
-panels1_rows5_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z5
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 (DX)(CX*1)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels1_rows5_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    (AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    (AX), Z4
-
-panels1_rows5_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 192(AX)
-	VMOVUPS Z2, 384(AX)
-	VMOVUPS Z3, 576(AX)
-	VMOVUPS Z4, 768(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), DI
-	MOVQ    pace+88(FP), R8
-	MOVQ    k+48(FP), R9
-
-panels1_rows5_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	MOVQ   $0x00000010, R10
-
-panels1_rows5_turn:
-	PREFETCHT0      (DI)
-	VPMOVSXBW       (SI), Z6
-	VBROADCASTSS    (CX), Z7
-	VPDPWSSD        Z6, Z7, Z0
-	VBROADCASTSS    (CX)(DX*1), Z7
-	VPDPWSSD        Z6, Z7, Z1
-	VBROADCASTSS    (CX)(DX*2), Z7
-	VPDPWSSD        Z6, Z7, Z2
-	VBROADCASTSS    (BX), Z7
-	VPDPWSSD        Z6, Z7, Z3
-	VBROADCASTSS    (BX)(DX*1), Z7
-	VPDPWSSD        Z6, Z7, Z4
-	VPMOVSXBW       32(SI), Z6
-	VBROADCASTSS    4(CX), Z7
-	VPDPWSSD        Z6, Z7, Z0
-	VBROADCASTSS    4(CX)(DX*1), Z7
-	VPDPWSSD        Z6, Z7, Z1
-	VBROADCASTSS    4(CX)(DX*2), Z7
-	VPDPWSSD        Z6, Z7, Z2
-	VBROADCASTSS    4(BX), Z7
-	VPDPWSSD        Z6, Z7, Z3
-	VBROADCASTSS    4(BX)(DX*1), Z7
-	VPDPWSSD        Z6, Z7, Z4
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R8, DI
-	DECQ            R10
-	JNZ             panels1_rows5_turn
-	VBROADCASTI64X4 (SI), Z6
-	VPSHUFB         Z5, Z6, Z6
-	VBROADCASTSS    (CX), Z7
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z6, Z0, Z0
-	VFMADD213PS     (AX), Z7, Z0
-	VMOVUPS         Z0, (AX)
-	VBROADCASTSS    (CX)(DX*1), Z7
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z6, Z1, Z1
-	VFMADD213PS     192(AX), Z7, Z1
-	VMOVUPS         Z1, 192(AX)
-	VBROADCASTSS    (CX)(DX*2), Z7
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z6, Z2, Z2
-	VFMADD213PS     384(AX), Z7, Z2
-	VMOVUPS         Z2, 384(AX)
-	VBROADCASTSS    (BX), Z7
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z6, Z3, Z3
-	VFMADD213PS     576(AX), Z7, Z3
-	VMOVUPS         Z3, 576(AX)
-	VBROADCASTSS    (BX)(DX*1), Z7
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z6, Z4, Z4
-	VFMADD213PS     768(AX), Z7, Z4
-	VMOVUPS         Z4, 768(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R9
-	JG              panels1_rows5_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, (AX)(CX*1)
-	VMOVUPS         Z2, (AX)(CX*2)
-	VMOVUPS         Z3, (DX)
-	VMOVUPS         Z4, (DX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels1_rows6_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z6
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels1_rows6_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    (AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    (AX), Z5
-
-panels1_rows6_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 192(AX)
-	VMOVUPS Z2, 384(AX)
-	VMOVUPS Z3, 576(AX)
-	VMOVUPS Z4, 768(AX)
-	VMOVUPS Z5, 960(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), DI
-	MOVQ    pace+88(FP), R8
-	MOVQ    k+48(FP), R9
-
-panels1_rows6_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	MOVQ   $0x00000010, R10
-
-panels1_rows6_turn:
-	PREFETCHT0      (DI)
-	VPMOVSXBW       (SI), Z7
-	VBROADCASTSS    (CX), Z8
-	VPDPWSSD        Z7, Z8, Z0
-	VBROADCASTSS    (CX)(DX*1), Z8
-	VPDPWSSD        Z7, Z8, Z1
-	VBROADCASTSS    (CX)(DX*2), Z8
-	VPDPWSSD        Z7, Z8, Z2
-	VBROADCASTSS    (BX), Z8
-	VPDPWSSD        Z7, Z8, Z3
-	VBROADCASTSS    (BX)(DX*1), Z8
-	VPDPWSSD        Z7, Z8, Z4
-	VBROADCASTSS    (BX)(DX*2), Z8
-	VPDPWSSD        Z7, Z8, Z5
-	VPMOVSXBW       32(SI), Z7
-	VBROADCASTSS    4(CX), Z8
-	VPDPWSSD        Z7, Z8, Z0
-	VBROADCASTSS    4(CX)(DX*1), Z8
-	VPDPWSSD        Z7, Z8, Z1
-	VBROADCASTSS    4(CX)(DX*2), Z8
-	VPDPWSSD        Z7, Z8, Z2
-	VBROADCASTSS    4(BX), Z8
-	VPDPWSSD        Z7, Z8, Z3
-	VBROADCASTSS    4(BX)(DX*1), Z8
-	VPDPWSSD        Z7, Z8, Z4
-	VBROADCASTSS    4(BX)(DX*2), Z8
-	VPDPWSSD        Z7, Z8, Z5
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R8, DI
-	DECQ            R10
-	JNZ             panels1_rows6_turn
-	VBROADCASTI64X4 (SI), Z7
-	VPSHUFB         Z6, Z7, Z7
-	VBROADCASTSS    (CX), Z8
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z7, Z0, Z0
-	VFMADD213PS     (AX), Z8, Z0
-	VMOVUPS         Z0, (AX)
-	VBROADCASTSS    (CX)(DX*1), Z8
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z7, Z1, Z1
-	VFMADD213PS     192(AX), Z8, Z1
-	VMOVUPS         Z1, 192(AX)
-	VBROADCASTSS    (CX)(DX*2), Z8
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z7, Z2, Z2
-	VFMADD213PS     384(AX), Z8, Z2
-	VMOVUPS         Z2, 384(AX)
-	VBROADCASTSS    (BX), Z8
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z7, Z3, Z3
-	VFMADD213PS     576(AX), Z8, Z3
-	VMOVUPS         Z3, 576(AX)
-	VBROADCASTSS    (BX)(DX*1), Z8
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z7, Z4, Z4
-	VFMADD213PS     768(AX), Z8, Z4
-	VMOVUPS         Z4, 768(AX)
-	VBROADCASTSS    (BX)(DX*2), Z8
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z7, Z5, Z5
-	VFMADD213PS     960(AX), Z8, Z5
-	VMOVUPS         Z5, 960(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R9
-	JG              panels1_rows6_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, (AX)(CX*1)
-	VMOVUPS         Z2, (AX)(CX*2)
-	VMOVUPS         Z3, (DX)
-	VMOVUPS         Z4, (DX)(CX*1)
-	VMOVUPS         Z5, (DX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels1_rows7_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z7
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	LEAQ       (DX)(CX*2), BX
-	ADDQ       CX, BX
-	PREFETCHT0 (AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	PREFETCHT0 (BX)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels1_rows7_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    (AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    (AX), Z5
-	VMOVUPS    (AX), Z6
-
-panels1_rows7_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 192(AX)
-	VMOVUPS Z2, 384(AX)
-	VMOVUPS Z3, 576(AX)
-	VMOVUPS Z4, 768(AX)
-	VMOVUPS Z5, 960(AX)
-	VMOVUPS Z6, 1152(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	LEAQ    (BX)(DX*2), SI
-	ADDQ    DX, SI
-	MOVQ    w+40(FP), DI
-	MOVQ    size+72(FP), R8
-	MOVQ    ahead+80(FP), R8
-	MOVQ    pace+88(FP), R9
-	MOVQ    k+48(FP), R10
-
-panels1_rows7_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	MOVQ   $0x00000010, R11
-
-panels1_rows7_turn:
-	PREFETCHT0      (R8)
-	VPMOVSXBW       (DI), Z8
-	VBROADCASTSS    (CX), Z9
-	VPDPWSSD        Z8, Z9, Z0
-	VBROADCASTSS    (CX)(DX*1), Z9
-	VPDPWSSD        Z8, Z9, Z1
-	VBROADCASTSS    (CX)(DX*2), Z9
-	VPDPWSSD        Z8, Z9, Z2
-	VBROADCASTSS    (BX), Z9
-	VPDPWSSD        Z8, Z9, Z3
-	VBROADCASTSS    (BX)(DX*1), Z9
-	VPDPWSSD        Z8, Z9, Z4
-	VBROADCASTSS    (BX)(DX*2), Z9
-	VPDPWSSD        Z8, Z9, Z5
-	VBROADCASTSS    (SI), Z9
-	VPDPWSSD        Z8, Z9, Z6
-	VPMOVSXBW       32(DI), Z8
-	VBROADCASTSS    4(CX), Z9
-	VPDPWSSD        Z8, Z9, Z0
-	VBROADCASTSS    4(CX)(DX*1), Z9
-	VPDPWSSD        Z8, Z9, Z1
-	VBROADCASTSS    4(CX)(DX*2), Z9
-	VPDPWSSD        Z8, Z9, Z2
-	VBROADCASTSS    4(BX), Z9
-	VPDPWSSD        Z8, Z9, Z3
-	VBROADCASTSS    4(BX)(DX*1), Z9
-	VPDPWSSD        Z8, Z9, Z4
-	VBROADCASTSS    4(BX)(DX*2), Z9
-	VPDPWSSD        Z8, Z9, Z5
-	VBROADCASTSS    4(SI), Z9
-	VPDPWSSD        Z8, Z9, Z6
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000008, SI
-	ADDQ            $0x00000040, DI
-	ADDQ            R9, R8
-	DECQ            R11
-	JNZ             panels1_rows7_turn
-	VBROADCASTI64X4 (DI), Z8
-	VPSHUFB         Z7, Z8, Z8
-	VBROADCASTSS    (CX), Z9
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z8, Z0, Z0
-	VFMADD213PS     (AX), Z9, Z0
-	VMOVUPS         Z0, (AX)
-	VBROADCASTSS    (CX)(DX*1), Z9
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z8, Z1, Z1
-	VFMADD213PS     192(AX), Z9, Z1
-	VMOVUPS         Z1, 192(AX)
-	VBROADCASTSS    (CX)(DX*2), Z9
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z8, Z2, Z2
-	VFMADD213PS     384(AX), Z9, Z2
-	VMOVUPS         Z2, 384(AX)
-	VBROADCASTSS    (BX), Z9
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z8, Z3, Z3
-	VFMADD213PS     576(AX), Z9, Z3
-	VMOVUPS         Z3, 576(AX)
-	VBROADCASTSS    (BX)(DX*1), Z9
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z8, Z4, Z4
-	VFMADD213PS     768(AX), Z9, Z4
-	VMOVUPS         Z4, 768(AX)
-	VBROADCASTSS    (BX)(DX*2), Z9
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z8, Z5, Z5
-	VFMADD213PS     960(AX), Z9, Z5
-	VMOVUPS         Z5, 960(AX)
-	VBROADCASTSS    (SI), Z9
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z8, Z6, Z6
-	VFMADD213PS     1152(AX), Z9, Z6
-	VMOVUPS         Z6, 1152(AX)
-	ADDQ            $0x00000020, DI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	SUBQ            $0x40, R10
-	JG              panels1_rows7_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	LEAQ            (DX)(CX*2), BX
-	ADDQ            CX, BX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, (AX)(CX*1)
-	VMOVUPS         Z2, (AX)(CX*2)
-	VMOVUPS         Z3, (DX)
-	VMOVUPS         Z4, (DX)(CX*1)
-	VMOVUPS         Z5, (DX)(CX*2)
-	VMOVUPS         Z6, (BX)
-	VZEROUPPER
-	RET
-
-panels2_:
-	MOVQ       rows+32(FP), AX
-	CMPQ       AX, $0x01
-	JE         panels2_rows1_
-	CMPQ       AX, $0x02
-	JE         panels2_rows2_
-	CMPQ       AX, $0x03
-	JE         panels2_rows3_
-	CMPQ       AX, $0x04
-	JE         panels2_rows4_
-	CMPQ       AX, $0x05
-	JE         panels2_rows5_
-	CMPQ       AX, $0x06
-	JE         panels2_rows6_
-	CMPQ       AX, $0x07
-	JE         panels2_rows7_
-	VMOVUPS    bfloat16_order<>+0(SB), Z16
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	LEAQ       (DX)(CX*2), BX
-	ADDQ       CX, BX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 64(DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	PREFETCHT0 64(DX)(CX*2)
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 (BX)(CX*1)
-	PREFETCHT0 64(BX)(CX*1)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	VXORPS     Z9, Z9, Z9
-	VXORPS     Z10, Z10, Z10
-	VXORPS     Z11, Z11, Z11
-	VXORPS     Z12, Z12, Z12
-	VXORPS     Z13, Z13, Z13
-	VXORPS     Z14, Z14, Z14
-	VXORPS     Z15, Z15, Z15
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels2_rows8_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    64(AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    64(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    (AX), Z8
-	VMOVUPS    64(AX), Z9
-	VMOVUPS    (AX), Z10
-	VMOVUPS    64(AX), Z11
-	VMOVUPS    (AX), Z12
-	VMOVUPS    64(AX), Z13
-	VMOVUPS    (AX), Z14
-	VMOVUPS    64(AX), Z15
-
-panels2_rows8_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 192(AX)
-	VMOVUPS Z3, 256(AX)
-	VMOVUPS Z4, 384(AX)
-	VMOVUPS Z5, 448(AX)
-	VMOVUPS Z6, 576(AX)
-	VMOVUPS Z7, 640(AX)
-	VMOVUPS Z8, 768(AX)
-	VMOVUPS Z9, 832(AX)
-	VMOVUPS Z10, 960(AX)
-	VMOVUPS Z11, 1024(AX)
-	VMOVUPS Z12, 1152(AX)
-	VMOVUPS Z13, 1216(AX)
-	VMOVUPS Z14, 1344(AX)
-	VMOVUPS Z15, 1408(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	LEAQ    (BX)(DX*2), SI
-	ADDQ    DX, SI
-	MOVQ    w+40(FP), DI
-	MOVQ    size+72(FP), R8
-	MOVQ    ahead+80(FP), R9
-	MOVQ    pace+88(FP), R10
-	MOVQ    k+48(FP), R11
-
-panels2_rows8_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	MOVQ   $0x00000010, R12
-
-panels2_rows8_turn:
-	PREFETCHT0      (R9)
-	VPMOVSXBW       (DI), Z17
-	PREFETCHT0      (R9)(R10*1)
-	VPMOVSXBW       (DI)(R8*1), Z18
-	VBROADCASTSS    (CX), Z19
-	VPDPWSSD        Z17, Z19, Z0
-	VPDPWSSD        Z18, Z19, Z1
-	VBROADCASTSS    (CX)(DX*1), Z19
-	VPDPWSSD        Z17, Z19, Z2
-	VPDPWSSD        Z18, Z19, Z3
-	VBROADCASTSS    (CX)(DX*2), Z19
-	VPDPWSSD        Z17, Z19, Z4
-	VPDPWSSD        Z18, Z19, Z5
-	VBROADCASTSS    (BX), Z19
-	VPDPWSSD        Z17, Z19, Z6
-	VPDPWSSD        Z18, Z19, Z7
-	VBROADCASTSS    (BX)(DX*1), Z19
-	VPDPWSSD        Z17, Z19, Z8
-	VPDPWSSD        Z18, Z19, Z9
-	VBROADCASTSS    (BX)(DX*2), Z19
-	VPDPWSSD        Z17, Z19, Z10
-	VPDPWSSD        Z18, Z19, Z11
-	VBROADCASTSS    (SI), Z19
-	VPDPWSSD        Z17, Z19, Z12
-	VPDPWSSD        Z18, Z19, Z13
-	VBROADCASTSS    (SI)(DX*1), Z19
-	VPDPWSSD        Z17, Z19, Z14
-	VPDPWSSD        Z18, Z19, Z15
-	VPMOVSXBW       32(DI), Z17
-	VPMOVSXBW       32(DI)(R8*1), Z18
-	VBROADCASTSS    4(CX), Z19
-	VPDPWSSD        Z17, Z19, Z0
-	VPDPWSSD        Z18, Z19, Z1
-	VBROADCASTSS    4(CX)(DX*1), Z19
-	VPDPWSSD        Z17, Z19, Z2
-	VPDPWSSD        Z18, Z19, Z3
-	VBROADCASTSS    4(CX)(DX*2), Z19
-	VPDPWSSD        Z17, Z19, Z4
-	VPDPWSSD        Z18, Z19, Z5
-	VBROADCASTSS    4(BX), Z19
-	VPDPWSSD        Z17, Z19, Z6
-	VPDPWSSD        Z18, Z19, Z7
-	VBROADCASTSS    4(BX)(DX*1), Z19
-	VPDPWSSD        Z17, Z19, Z8
-	VPDPWSSD        Z18, Z19, Z9
-	VBROADCASTSS    4(BX)(DX*2), Z19
-	VPDPWSSD        Z17, Z19, Z10
-	VPDPWSSD        Z18, Z19, Z11
-	VBROADCASTSS    4(SI), Z19
-	VPDPWSSD        Z17, Z19, Z12
-	VPDPWSSD        Z18, Z19, Z13
-	VBROADCASTSS    4(SI)(DX*1), Z19
-	VPDPWSSD        Z17, Z19, Z14
-	VPDPWSSD        Z18, Z19, Z15
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000008, SI
-	ADDQ            $0x00000040, DI
-	ADDQ            R10, R9
-	ADDQ            R10, R9
-	DECQ            R12
-	JNZ             panels2_rows8_turn
-	VBROADCASTI64X4 (DI), Z17
-	VPSHUFB         Z16, Z17, Z17
-	VBROADCASTI64X4 (DI)(R8*1), Z18
-	VPSHUFB         Z16, Z18, Z18
-	VBROADCASTSS    (CX), Z19
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z17, Z0, Z0
-	VFMADD213PS     (AX), Z19, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z18, Z1, Z1
-	VFMADD213PS     64(AX), Z19, Z1
-	VMOVUPS         Z1, 64(AX)
-	VBROADCASTSS    (CX)(DX*1), Z19
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z17, Z2, Z2
-	VFMADD213PS     192(AX), Z19, Z2
-	VMOVUPS         Z2, 192(AX)
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z18, Z3, Z3
-	VFMADD213PS     256(AX), Z19, Z3
-	VMOVUPS         Z3, 256(AX)
-	VBROADCASTSS    (CX)(DX*2), Z19
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z17, Z4, Z4
-	VFMADD213PS     384(AX), Z19, Z4
-	VMOVUPS         Z4, 384(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z18, Z5, Z5
-	VFMADD213PS     448(AX), Z19, Z5
-	VMOVUPS         Z5, 448(AX)
-	VBROADCASTSS    (BX), Z19
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z17, Z6, Z6
-	VFMADD213PS     576(AX), Z19, Z6
-	VMOVUPS         Z6, 576(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z18, Z7, Z7
-	VFMADD213PS     640(AX), Z19, Z7
-	VMOVUPS         Z7, 640(AX)
-	VBROADCASTSS    (BX)(DX*1), Z19
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z17, Z8, Z8
-	VFMADD213PS     768(AX), Z19, Z8
-	VMOVUPS         Z8, 768(AX)
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z18, Z9, Z9
-	VFMADD213PS     832(AX), Z19, Z9
-	VMOVUPS         Z9, 832(AX)
-	VBROADCASTSS    (BX)(DX*2), Z19
-	VCVTDQ2PS       Z10, Z10
-	VMULPS          Z17, Z10, Z10
-	VFMADD213PS     960(AX), Z19, Z10
-	VMOVUPS         Z10, 960(AX)
-	VCVTDQ2PS       Z11, Z11
-	VMULPS          Z18, Z11, Z11
-	VFMADD213PS     1024(AX), Z19, Z11
-	VMOVUPS         Z11, 1024(AX)
-	VBROADCASTSS    (SI), Z19
-	VCVTDQ2PS       Z12, Z12
-	VMULPS          Z17, Z12, Z12
-	VFMADD213PS     1152(AX), Z19, Z12
-	VMOVUPS         Z12, 1152(AX)
-	VCVTDQ2PS       Z13, Z13
-	VMULPS          Z18, Z13, Z13
-	VFMADD213PS     1216(AX), Z19, Z13
-	VMOVUPS         Z13, 1216(AX)
-	VBROADCASTSS    (SI)(DX*1), Z19
-	VCVTDQ2PS       Z14, Z14
-	VMULPS          Z17, Z14, Z14
-	VFMADD213PS     1344(AX), Z19, Z14
-	VMOVUPS         Z14, 1344(AX)
-	VCVTDQ2PS       Z15, Z15
-	VMULPS          Z18, Z15, Z15
-	VFMADD213PS     1408(AX), Z19, Z15
-	VMOVUPS         Z15, 1408(AX)
-	ADDQ            $0x00000020, DI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	SUBQ            $0x40, R11
-	JG              panels2_rows8_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	LEAQ            (DX)(CX*2), BX
-	ADDQ            CX, BX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, (AX)(CX*1)
-	VMOVUPS         Z3, 64(AX)(CX*1)
-	VMOVUPS         Z4, (AX)(CX*2)
-	VMOVUPS         Z5, 64(AX)(CX*2)
-	VMOVUPS         Z6, (DX)
-	VMOVUPS         Z7, 64(DX)
-	VMOVUPS         Z8, (DX)(CX*1)
-	VMOVUPS         Z9, 64(DX)(CX*1)
-	VMOVUPS         Z10, (DX)(CX*2)
-	VMOVUPS         Z11, 64(DX)(CX*2)
-	VMOVUPS         Z12, (BX)
-	VMOVUPS         Z13, 64(BX)
-	VMOVUPS         Z14, (BX)(CX*1)
-	VMOVUPS         Z15, 64(BX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels2_rows1_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z2
-	MOVQ       out+0(FP), AX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels2_rows1_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-
-panels2_rows1_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    w+40(FP), DX
-	MOVQ    size+72(FP), BX
-	MOVQ    ahead+80(FP), SI
-	MOVQ    pace+88(FP), DI
-	MOVQ    k+48(FP), R8
-
-panels2_rows1_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	MOVQ   $0x00000010, R9
-
-panels2_rows1_turn:
-	PREFETCHT0      (SI)
-	VPMOVSXBW       (DX), Z3
-	PREFETCHT0      (SI)(DI*1)
-	VPMOVSXBW       (DX)(BX*1), Z4
-	VBROADCASTSS    (CX), Z5
-	VPDPWSSD        Z3, Z5, Z0
-	VPDPWSSD        Z4, Z5, Z1
+TEXT ·sweepI8(SB), NOSPLIT, $24-168
+	MOVQ  x+32(FP), AX
+	MOVQ  xStride+40(FP), CX
+	MOVQ  $0x00000040, DX
+	MOVQ  start+16(FP), BX
+	MOVQ  last+88(FP), SI
+	MOVQ  last+88(FP), DI
+	INCQ  SI
+	SHRQ  $0x01, SI
+	IMULQ DX, SI
+	IMULQ DX, DI
+	MOVQ  sums+120(FP), DX
+	MOVQ  rows+64(FP), R8
+	CMPQ  R8, $0x01
+	JL    start_row_done
+
+start_row:
+	VMOVUPS (BX), Z0
+	VMOVUPS Z0, (DX)
+	VMOVUPS (BX)(SI*1), Z0
+	VMOVUPS Z0, 64(DX)
+	VMOVUPS (BX)(DI*1), Z0
+	VMOVUPS Z0, 128(DX)
+	ADDQ    startStride+24(FP), BX
+	ADDQ    $0x00000180, DX
+	SUBQ    $0x01, R8
+	CMPQ    R8, $0x01
+	JGE     start_row
+
+start_row_done:
+	MOVQ  $0x00000000, (SP)
+	MOVQ  $0x00000000, 8(SP)
+	MOVQ  w+72(FP), DX
+	MOVQ  last+88(FP), BX
+	MOVQ  last+88(FP), SI
+	INCQ  BX
+	SHRQ  $0x01, BX
+	IMULQ size+80(FP), BX
+	IMULQ size+80(FP), SI
+
+group:
+	MOVQ AX, DI
+	CMPQ blocks+56(FP), $0x00
+	JNE  quarter0_prefetch_done
+	MOVQ pace+160(FP), R8
+	ADDQ R8, (SP)
+	JLE  quarter0_prefetch_done
+
+quarter0_prefetch:
+	MOVQ       ahead+136(FP), R8
+	MOVQ       stream+152(FP), R9
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         quarter0_prefetch
+
+quarter0_prefetch_done:
+	VPMOVSXBW (DX), Z0
+	VPMOVSXBW 32(DX), Z3
+	VPMOVSXBW 64(DX), Z6
+	VPMOVSXBW 96(DX), Z9
+	VPMOVSXBW 128(DX), Z12
+	VPMOVSXBW 160(DX), Z15
+	VPMOVSXBW 192(DX), Z18
+	VPMOVSXBW 224(DX), Z21
+	VPMOVSXBW (DX)(BX*1), Z1
+	VPMOVSXBW 32(DX)(BX*1), Z4
+	VPMOVSXBW 64(DX)(BX*1), Z7
+	VPMOVSXBW 96(DX)(BX*1), Z10
+	VPMOVSXBW 128(DX)(BX*1), Z13
+	VPMOVSXBW 160(DX)(BX*1), Z16
+	VPMOVSXBW 192(DX)(BX*1), Z19
+	VPMOVSXBW 224(DX)(BX*1), Z22
+	VPMOVSXBW (DX)(SI*1), Z2
+	VPMOVSXBW 32(DX)(SI*1), Z5
+	VPMOVSXBW 64(DX)(SI*1), Z8
+	VPMOVSXBW 96(DX)(SI*1), Z11
+	VPMOVSXBW 128(DX)(SI*1), Z14
+	VPMOVSXBW 160(DX)(SI*1), Z17
+	VPMOVSXBW 192(DX)(SI*1), Z20
+	VPMOVSXBW 224(DX)(SI*1), Z23
+	ADDQ      $0x00000100, DX
+	CMPQ      blocks+56(FP), $0x00
+	JE        quarter0_kept
+	MOVQ      unpacked+128(FP), R8
+	VMOVUPS   Z0, (R8)
+	VMOVUPS   Z1, 64(R8)
+	VMOVUPS   Z2, 128(R8)
+	VMOVUPS   Z3, 192(R8)
+	VMOVUPS   Z4, 256(R8)
+	VMOVUPS   Z5, 320(R8)
+	VMOVUPS   Z6, 384(R8)
+	VMOVUPS   Z7, 448(R8)
+	VMOVUPS   Z8, 512(R8)
+	VMOVUPS   Z9, 576(R8)
+	VMOVUPS   Z10, 640(R8)
+	VMOVUPS   Z11, 704(R8)
+	VMOVUPS   Z12, 768(R8)
+	VMOVUPS   Z13, 832(R8)
+	VMOVUPS   Z14, 896(R8)
+	VMOVUPS   Z15, 960(R8)
+	VMOVUPS   Z16, 1024(R8)
+	VMOVUPS   Z17, 1088(R8)
+	VMOVUPS   Z18, 1152(R8)
+	VMOVUPS   Z19, 1216(R8)
+	VMOVUPS   Z20, 1280(R8)
+	VMOVUPS   Z21, 1344(R8)
+	VMOVUPS   Z22, 1408(R8)
+	VMOVUPS   Z23, 1472(R8)
+
+quarter0_kept:
+	MOVQ AX, R8
+	MOVQ sums+120(FP), R9
+	MOVQ singles+48(FP), R10
+	CMPQ R10, $0x01
+	JL   quarter0_done
+
+quarter0:
+	VXORPS       Z24, Z24, Z24
+	VXORPS       Z25, Z25, Z25
+	VXORPS       Z26, Z26, Z26
+	VBROADCASTSS (R8), Z27
+	VPDPWSSD     Z27, Z0, Z24
+	VPDPWSSD     Z27, Z1, Z25
+	VPDPWSSD     Z27, Z2, Z26
+	VBROADCASTSS 4(R8), Z27
+	VPDPWSSD     Z27, Z3, Z24
+	VPDPWSSD     Z27, Z4, Z25
+	VPDPWSSD     Z27, Z5, Z26
+	VBROADCASTSS 8(R8), Z27
+	VPDPWSSD     Z27, Z6, Z24
+	VPDPWSSD     Z27, Z7, Z25
+	VPDPWSSD     Z27, Z8, Z26
+	VBROADCASTSS 12(R8), Z27
+	VPDPWSSD     Z27, Z9, Z24
+	VPDPWSSD     Z27, Z10, Z25
+	VPDPWSSD     Z27, Z11, Z26
+	VBROADCASTSS 16(R8), Z27
+	VPDPWSSD     Z27, Z12, Z24
+	VPDPWSSD     Z27, Z13, Z25
+	VPDPWSSD     Z27, Z14, Z26
+	VBROADCASTSS 20(R8), Z27
+	VPDPWSSD     Z27, Z15, Z24
+	VPDPWSSD     Z27, Z16, Z25
+	VPDPWSSD     Z27, Z17, Z26
+	VBROADCASTSS 24(R8), Z27
+	VPDPWSSD     Z27, Z18, Z24
+	VPDPWSSD     Z27, Z19, Z25
+	VPDPWSSD     Z27, Z20, Z26
+	VBROADCASTSS 28(R8), Z27
+	VPDPWSSD     Z27, Z21, Z24
+	VPDPWSSD     Z27, Z22, Z25
+	VPDPWSSD     Z27, Z23, Z26
+	VMOVUPS      Z24, 192(R9)
+	VMOVUPS      Z25, 256(R9)
+	VMOVUPS      Z26, 320(R9)
+	ADDQ         CX, R8
+	ADDQ         $0x00000180, R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          quarter0
+
+quarter0_done:
+	ADDQ $0x20, AX
+	CMPQ blocks+56(FP), $0x00
+	JNE  quarter1_prefetch_done
+	MOVQ pace+160(FP), R8
+	ADDQ R8, (SP)
+	JLE  quarter1_prefetch_done
+
+quarter1_prefetch:
+	MOVQ       ahead+136(FP), R8
+	MOVQ       stream+152(FP), R9
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         quarter1_prefetch
+
+quarter1_prefetch_done:
+	VPMOVSXBW (DX), Z0
+	VPMOVSXBW 32(DX), Z3
+	VPMOVSXBW 64(DX), Z6
+	VPMOVSXBW 96(DX), Z9
+	VPMOVSXBW 128(DX), Z12
+	VPMOVSXBW 160(DX), Z15
+	VPMOVSXBW 192(DX), Z18
+	VPMOVSXBW 224(DX), Z21
+	VPMOVSXBW (DX)(BX*1), Z1
+	VPMOVSXBW 32(DX)(BX*1), Z4
+	VPMOVSXBW 64(DX)(BX*1), Z7
+	VPMOVSXBW 96(DX)(BX*1), Z10
+	VPMOVSXBW 128(DX)(BX*1), Z13
+	VPMOVSXBW 160(DX)(BX*1), Z16
+	VPMOVSXBW 192(DX)(BX*1), Z19
+	VPMOVSXBW 224(DX)(BX*1), Z22
+	VPMOVSXBW (DX)(SI*1), Z2
+	VPMOVSXBW 32(DX)(SI*1), Z5
+	VPMOVSXBW 64(DX)(SI*1), Z8
+	VPMOVSXBW 96(DX)(SI*1), Z11
+	VPMOVSXBW 128(DX)(SI*1), Z14
+	VPMOVSXBW 160(DX)(SI*1), Z17
+	VPMOVSXBW 192(DX)(SI*1), Z20
+	VPMOVSXBW 224(DX)(SI*1), Z23
+	ADDQ      $0x00000100, DX
+	CMPQ      blocks+56(FP), $0x00
+	JE        quarter1_kept
+	MOVQ      unpacked+128(FP), R8
+	VMOVUPS   Z0, 1536(R8)
+	VMOVUPS   Z1, 1600(R8)
+	VMOVUPS   Z2, 1664(R8)
+	VMOVUPS   Z3, 1728(R8)
+	VMOVUPS   Z4, 1792(R8)
+	VMOVUPS   Z5, 1856(R8)
+	VMOVUPS   Z6, 1920(R8)
+	VMOVUPS   Z7, 1984(R8)
+	VMOVUPS   Z8, 2048(R8)
+	VMOVUPS   Z9, 2112(R8)
+	VMOVUPS   Z10, 2176(R8)
+	VMOVUPS   Z11, 2240(R8)
+	VMOVUPS   Z12, 2304(R8)
+	VMOVUPS   Z13, 2368(R8)
+	VMOVUPS   Z14, 2432(R8)
+	VMOVUPS   Z15, 2496(R8)
+	VMOVUPS   Z16, 2560(R8)
+	VMOVUPS   Z17, 2624(R8)
+	VMOVUPS   Z18, 2688(R8)
+	VMOVUPS   Z19, 2752(R8)
+	VMOVUPS   Z20, 2816(R8)
+	VMOVUPS   Z21, 2880(R8)
+	VMOVUPS   Z22, 2944(R8)
+	VMOVUPS   Z23, 3008(R8)
+
+quarter1_kept:
+	MOVQ AX, R8
+	MOVQ sums+120(FP), R9
+	MOVQ singles+48(FP), R10
+	CMPQ R10, $0x01
+	JL   quarter1_done
+
+quarter1:
+	VMOVUPS      192(R9), Z24
+	VMOVUPS      256(R9), Z25
+	VMOVUPS      320(R9), Z26
+	VBROADCASTSS (R8), Z27
+	VPDPWSSD     Z27, Z0, Z24
+	VPDPWSSD     Z27, Z1, Z25
+	VPDPWSSD     Z27, Z2, Z26
+	VBROADCASTSS 4(R8), Z27
+	VPDPWSSD     Z27, Z3, Z24
+	VPDPWSSD     Z27, Z4, Z25
+	VPDPWSSD     Z27, Z5, Z26
+	VBROADCASTSS 8(R8), Z27
+	VPDPWSSD     Z27, Z6, Z24
+	VPDPWSSD     Z27, Z7, Z25
+	VPDPWSSD     Z27, Z8, Z26
+	VBROADCASTSS 12(R8), Z27
+	VPDPWSSD     Z27, Z9, Z24
+	VPDPWSSD     Z27, Z10, Z25
+	VPDPWSSD     Z27, Z11, Z26
+	VBROADCASTSS 16(R8), Z27
+	VPDPWSSD     Z27, Z12, Z24
+	VPDPWSSD     Z27, Z13, Z25
+	VPDPWSSD     Z27, Z14, Z26
+	VBROADCASTSS 20(R8), Z27
+	VPDPWSSD     Z27, Z15, Z24
+	VPDPWSSD     Z27, Z16, Z25
+	VPDPWSSD     Z27, Z17, Z26
+	VBROADCASTSS 24(R8), Z27
+	VPDPWSSD     Z27, Z18, Z24
+	VPDPWSSD     Z27, Z19, Z25
+	VPDPWSSD     Z27, Z20, Z26
+	VBROADCASTSS 28(R8), Z27
+	VPDPWSSD     Z27, Z21, Z24
+	VPDPWSSD     Z27, Z22, Z25
+	VPDPWSSD     Z27, Z23, Z26
+	VMOVUPS      Z24, 192(R9)
+	VMOVUPS      Z25, 256(R9)
+	VMOVUPS      Z26, 320(R9)
+	ADDQ         CX, R8
+	ADDQ         $0x00000180, R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          quarter1
+
+quarter1_done:
+	ADDQ $0x20, AX
+	CMPQ blocks+56(FP), $0x00
+	JNE  quarter2_prefetch_done
+	MOVQ pace+160(FP), R8
+	ADDQ R8, (SP)
+	JLE  quarter2_prefetch_done
+
+quarter2_prefetch:
+	MOVQ       ahead+136(FP), R8
+	MOVQ       stream+152(FP), R9
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         quarter2_prefetch
+
+quarter2_prefetch_done:
+	VPMOVSXBW (DX), Z0
+	VPMOVSXBW 32(DX), Z3
+	VPMOVSXBW 64(DX), Z6
+	VPMOVSXBW 96(DX), Z9
+	VPMOVSXBW 128(DX), Z12
+	VPMOVSXBW 160(DX), Z15
+	VPMOVSXBW 192(DX), Z18
+	VPMOVSXBW 224(DX), Z21
+	VPMOVSXBW (DX)(BX*1), Z1
+	VPMOVSXBW 32(DX)(BX*1), Z4
+	VPMOVSXBW 64(DX)(BX*1), Z7
+	VPMOVSXBW 96(DX)(BX*1), Z10
+	VPMOVSXBW 128(DX)(BX*1), Z13
+	VPMOVSXBW 160(DX)(BX*1), Z16
+	VPMOVSXBW 192(DX)(BX*1), Z19
+	VPMOVSXBW 224(DX)(BX*1), Z22
+	VPMOVSXBW (DX)(SI*1), Z2
+	VPMOVSXBW 32(DX)(SI*1), Z5
+	VPMOVSXBW 64(DX)(SI*1), Z8
+	VPMOVSXBW 96(DX)(SI*1), Z11
+	VPMOVSXBW 128(DX)(SI*1), Z14
+	VPMOVSXBW 160(DX)(SI*1), Z17
+	VPMOVSXBW 192(DX)(SI*1), Z20
+	VPMOVSXBW 224(DX)(SI*1), Z23
+	ADDQ      $0x00000100, DX
+	CMPQ      blocks+56(FP), $0x00
+	JE        quarter2_kept
+	MOVQ      unpacked+128(FP), R8
+	VMOVUPS   Z0, 3072(R8)
+	VMOVUPS   Z1, 3136(R8)
+	VMOVUPS   Z2, 3200(R8)
+	VMOVUPS   Z3, 3264(R8)
+	VMOVUPS   Z4, 3328(R8)
+	VMOVUPS   Z5, 3392(R8)
+	VMOVUPS   Z6, 3456(R8)
+	VMOVUPS   Z7, 3520(R8)
+	VMOVUPS   Z8, 3584(R8)
+	VMOVUPS   Z9, 3648(R8)
+	VMOVUPS   Z10, 3712(R8)
+	VMOVUPS   Z11, 3776(R8)
+	VMOVUPS   Z12, 3840(R8)
+	VMOVUPS   Z13, 3904(R8)
+	VMOVUPS   Z14, 3968(R8)
+	VMOVUPS   Z15, 4032(R8)
+	VMOVUPS   Z16, 4096(R8)
+	VMOVUPS   Z17, 4160(R8)
+	VMOVUPS   Z18, 4224(R8)
+	VMOVUPS   Z19, 4288(R8)
+	VMOVUPS   Z20, 4352(R8)
+	VMOVUPS   Z21, 4416(R8)
+	VMOVUPS   Z22, 4480(R8)
+	VMOVUPS   Z23, 4544(R8)
+
+quarter2_kept:
+	MOVQ AX, R8
+	MOVQ sums+120(FP), R9
+	MOVQ singles+48(FP), R10
+	CMPQ R10, $0x01
+	JL   quarter2_done
+
+quarter2:
+	VMOVUPS      192(R9), Z24
+	VMOVUPS      256(R9), Z25
+	VMOVUPS      320(R9), Z26
+	VBROADCASTSS (R8), Z27
+	VPDPWSSD     Z27, Z0, Z24
+	VPDPWSSD     Z27, Z1, Z25
+	VPDPWSSD     Z27, Z2, Z26
+	VBROADCASTSS 4(R8), Z27
+	VPDPWSSD     Z27, Z3, Z24
+	VPDPWSSD     Z27, Z4, Z25
+	VPDPWSSD     Z27, Z5, Z26
+	VBROADCASTSS 8(R8), Z27
+	VPDPWSSD     Z27, Z6, Z24
+	VPDPWSSD     Z27, Z7, Z25
+	VPDPWSSD     Z27, Z8, Z26
+	VBROADCASTSS 12(R8), Z27
+	VPDPWSSD     Z27, Z9, Z24
+	VPDPWSSD     Z27, Z10, Z25
+	VPDPWSSD     Z27, Z11, Z26
+	VBROADCASTSS 16(R8), Z27
+	VPDPWSSD     Z27, Z12, Z24
+	VPDPWSSD     Z27, Z13, Z25
+	VPDPWSSD     Z27, Z14, Z26
+	VBROADCASTSS 20(R8), Z27
+	VPDPWSSD     Z27, Z15, Z24
+	VPDPWSSD     Z27, Z16, Z25
+	VPDPWSSD     Z27, Z17, Z26
+	VBROADCASTSS 24(R8), Z27
+	VPDPWSSD     Z27, Z18, Z24
+	VPDPWSSD     Z27, Z19, Z25
+	VPDPWSSD     Z27, Z20, Z26
+	VBROADCASTSS 28(R8), Z27
+	VPDPWSSD     Z27, Z21, Z24
+	VPDPWSSD     Z27, Z22, Z25
+	VPDPWSSD     Z27, Z23, Z26
+	VMOVUPS      Z24, 192(R9)
+	VMOVUPS      Z25, 256(R9)
+	VMOVUPS      Z26, 320(R9)
+	ADDQ         CX, R8
+	ADDQ         $0x00000180, R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          quarter2
+
+quarter2_done:
+	ADDQ $0x20, AX
+	CMPQ blocks+56(FP), $0x00
+	JNE  quarter3_prefetch_done
+	MOVQ pace+160(FP), R8
+	ADDQ R8, (SP)
+	JLE  quarter3_prefetch_done
+
+quarter3_prefetch:
+	MOVQ       ahead+136(FP), R8
+	MOVQ       stream+152(FP), R9
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         quarter3_prefetch
+
+quarter3_prefetch_done:
+	VPMOVSXBW       (DX), Z0
 	VPMOVSXBW       32(DX), Z3
+	VPMOVSXBW       64(DX), Z6
+	VPMOVSXBW       96(DX), Z9
+	VPMOVSXBW       128(DX), Z12
+	VPMOVSXBW       160(DX), Z15
+	VPMOVSXBW       192(DX), Z18
+	VPMOVSXBW       224(DX), Z21
+	VPMOVSXBW       (DX)(BX*1), Z1
 	VPMOVSXBW       32(DX)(BX*1), Z4
-	VBROADCASTSS    4(CX), Z5
-	VPDPWSSD        Z3, Z5, Z0
-	VPDPWSSD        Z4, Z5, Z1
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000040, DX
-	ADDQ            DI, SI
-	ADDQ            DI, SI
-	DECQ            R9
-	JNZ             panels2_rows1_turn
-	VBROADCASTI64X4 (DX), Z3
-	VPSHUFB         Z2, Z3, Z3
-	VBROADCASTI64X4 (DX)(BX*1), Z4
-	VPSHUFB         Z2, Z4, Z4
-	VBROADCASTSS    (CX), Z5
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z3, Z0, Z0
-	VFMADD213PS     (AX), Z5, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z4, Z1, Z1
-	VFMADD213PS     64(AX), Z5, Z1
-	VMOVUPS         Z1, 64(AX)
-	ADDQ            $0x00000020, DX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, R8
-	JG              panels2_rows1_group
-	MOVQ            out+0(FP), AX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VZEROUPPER
-	RET
+	VPMOVSXBW       64(DX)(BX*1), Z7
+	VPMOVSXBW       96(DX)(BX*1), Z10
+	VPMOVSXBW       128(DX)(BX*1), Z13
+	VPMOVSXBW       160(DX)(BX*1), Z16
+	VPMOVSXBW       192(DX)(BX*1), Z19
+	VPMOVSXBW       224(DX)(BX*1), Z22
+	VPMOVSXBW       (DX)(SI*1), Z2
+	VPMOVSXBW       32(DX)(SI*1), Z5
+	VPMOVSXBW       64(DX)(SI*1), Z8
+	VPMOVSXBW       96(DX)(SI*1), Z11
+	VPMOVSXBW       128(DX)(SI*1), Z14
+	VPMOVSXBW       160(DX)(SI*1), Z17
+	VPMOVSXBW       192(DX)(SI*1), Z20
+	VPMOVSXBW       224(DX)(SI*1), Z23
+	ADDQ            $0x00000100, DX
+	VMOVUPS         bfloat16_order<>+0(SB), Z24
+	VBROADCASTI64X4 (DX), Z25
+	VPSHUFB         Z24, Z25, Z25
+	VBROADCASTI64X4 (DX)(BX*1), Z26
+	VPSHUFB         Z24, Z26, Z26
+	VBROADCASTI64X4 (DX)(SI*1), Z27
+	VPSHUFB         Z24, Z27, Z27
+	CMPQ            blocks+56(FP), $0x00
+	JE              quarter3_kept
+	MOVQ            unpacked+128(FP), R8
+	VMOVUPS         Z0, 4608(R8)
+	VMOVUPS         Z1, 4672(R8)
+	VMOVUPS         Z2, 4736(R8)
+	VMOVUPS         Z3, 4800(R8)
+	VMOVUPS         Z4, 4864(R8)
+	VMOVUPS         Z5, 4928(R8)
+	VMOVUPS         Z6, 4992(R8)
+	VMOVUPS         Z7, 5056(R8)
+	VMOVUPS         Z8, 5120(R8)
+	VMOVUPS         Z9, 5184(R8)
+	VMOVUPS         Z10, 5248(R8)
+	VMOVUPS         Z11, 5312(R8)
+	VMOVUPS         Z12, 5376(R8)
+	VMOVUPS         Z13, 5440(R8)
+	VMOVUPS         Z14, 5504(R8)
+	VMOVUPS         Z15, 5568(R8)
+	VMOVUPS         Z16, 5632(R8)
+	VMOVUPS         Z17, 5696(R8)
+	VMOVUPS         Z18, 5760(R8)
+	VMOVUPS         Z19, 5824(R8)
+	VMOVUPS         Z20, 5888(R8)
+	VMOVUPS         Z21, 5952(R8)
+	VMOVUPS         Z22, 6016(R8)
+	VMOVUPS         Z23, 6080(R8)
+	VMOVUPS         Z25, 6144(R8)
+	VMOVUPS         Z26, 6208(R8)
+	VMOVUPS         Z27, 6272(R8)
 
-panels2_rows2_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z4
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels2_rows2_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    64(AX), Z3
+quarter3_kept:
+	MOVQ AX, R8
+	MOVQ sums+120(FP), R9
+	MOVQ singles+48(FP), R10
+	CMPQ R10, $0x01
+	JL   quarter3_done
 
-panels2_rows2_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 192(AX)
-	VMOVUPS Z3, 256(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	MOVQ    w+40(FP), BX
-	MOVQ    size+72(FP), SI
-	MOVQ    ahead+80(FP), DI
-	MOVQ    pace+88(FP), R8
-	MOVQ    k+48(FP), R9
+quarter3:
+	VMOVUPS      192(R9), Z24
+	VMOVUPS      256(R9), Z28
+	VMOVUPS      320(R9), Z29
+	VBROADCASTSS (R8), Z30
+	VPDPWSSD     Z30, Z0, Z24
+	VPDPWSSD     Z30, Z1, Z28
+	VPDPWSSD     Z30, Z2, Z29
+	VBROADCASTSS 4(R8), Z30
+	VPDPWSSD     Z30, Z3, Z24
+	VPDPWSSD     Z30, Z4, Z28
+	VPDPWSSD     Z30, Z5, Z29
+	VBROADCASTSS 8(R8), Z30
+	VPDPWSSD     Z30, Z6, Z24
+	VPDPWSSD     Z30, Z7, Z28
+	VPDPWSSD     Z30, Z8, Z29
+	VBROADCASTSS 12(R8), Z30
+	VPDPWSSD     Z30, Z9, Z24
+	VPDPWSSD     Z30, Z10, Z28
+	VPDPWSSD     Z30, Z11, Z29
+	VBROADCASTSS 16(R8), Z30
+	VPDPWSSD     Z30, Z12, Z24
+	VPDPWSSD     Z30, Z13, Z28
+	VPDPWSSD     Z30, Z14, Z29
+	VBROADCASTSS 20(R8), Z30
+	VPDPWSSD     Z30, Z15, Z24
+	VPDPWSSD     Z30, Z16, Z28
+	VPDPWSSD     Z30, Z17, Z29
+	VBROADCASTSS 24(R8), Z30
+	VPDPWSSD     Z30, Z18, Z24
+	VPDPWSSD     Z30, Z19, Z28
+	VPDPWSSD     Z30, Z20, Z29
+	VBROADCASTSS 28(R8), Z30
+	VPDPWSSD     Z30, Z21, Z24
+	VPDPWSSD     Z30, Z22, Z28
+	VPDPWSSD     Z30, Z23, Z29
+	VCVTDQ2PS    Z24, Z24
+	VMULPS       Z25, Z24, Z24
+	VCVTDQ2PS    Z28, Z28
+	VMULPS       Z26, Z28, Z28
+	VCVTDQ2PS    Z29, Z29
+	VMULPS       Z27, Z29, Z29
+	VBROADCASTSS 32(R8), Z30
+	VFMADD213PS  (R9), Z30, Z24
+	VFMADD213PS  64(R9), Z30, Z28
+	VFMADD213PS  128(R9), Z30, Z29
+	VMOVUPS      Z24, (R9)
+	VMOVUPS      Z28, 64(R9)
+	VMOVUPS      Z29, 128(R9)
+	ADDQ         CX, R8
+	ADDQ         $0x00000180, R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          quarter3
 
-panels2_rows2_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	MOVQ   $0x00000010, R10
+quarter3_done:
+	ADDQ   $0x20, AX
+	ADDQ   $0x20, DX
+	ADDQ   $0x04, AX
+	MOVQ   singles+48(FP), R8
+	MOVQ   singles+48(FP), R9
+	IMULQ  CX, R8
+	ADDQ   DI, R8
+	IMUL3Q $0x00000180, R9, R9
+	ADDQ   sums+120(FP), R9
+	MOVQ   blocks+56(FP), DI
+	CMPQ   DI, $0x01
+	JL     block_done
 
-panels2_rows2_turn:
-	PREFETCHT0      (DI)
-	VPMOVSXBW       (BX), Z5
-	PREFETCHT0      (DI)(R8*1)
-	VPMOVSXBW       (BX)(SI*1), Z6
-	VBROADCASTSS    (CX), Z7
-	VPDPWSSD        Z5, Z7, Z0
-	VPDPWSSD        Z6, Z7, Z1
-	VBROADCASTSS    (CX)(DX*1), Z7
-	VPDPWSSD        Z5, Z7, Z2
-	VPDPWSSD        Z6, Z7, Z3
-	VPMOVSXBW       32(BX), Z5
-	VPMOVSXBW       32(BX)(SI*1), Z6
-	VBROADCASTSS    4(CX), Z7
-	VPDPWSSD        Z5, Z7, Z0
-	VPDPWSSD        Z6, Z7, Z1
-	VBROADCASTSS    4(CX)(DX*1), Z7
-	VPDPWSSD        Z5, Z7, Z2
-	VPDPWSSD        Z6, Z7, Z3
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000040, BX
-	ADDQ            R8, DI
-	ADDQ            R8, DI
-	DECQ            R10
-	JNZ             panels2_rows2_turn
-	VBROADCASTI64X4 (BX), Z5
-	VPSHUFB         Z4, Z5, Z5
-	VBROADCASTI64X4 (BX)(SI*1), Z6
-	VPSHUFB         Z4, Z6, Z6
-	VBROADCASTSS    (CX), Z7
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z5, Z0, Z0
-	VFMADD213PS     (AX), Z7, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z6, Z1, Z1
-	VFMADD213PS     64(AX), Z7, Z1
-	VMOVUPS         Z1, 64(AX)
-	VBROADCASTSS    (CX)(DX*1), Z7
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z5, Z2, Z2
-	VFMADD213PS     192(AX), Z7, Z2
-	VMOVUPS         Z2, 192(AX)
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z6, Z3, Z3
-	VFMADD213PS     256(AX), Z7, Z3
-	VMOVUPS         Z3, 256(AX)
-	ADDQ            $0x00000020, BX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, R9
-	JG              panels2_rows2_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, (AX)(CX*1)
-	VMOVUPS         Z3, 64(AX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels2_rows3_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z6
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels2_rows3_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    64(AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    64(AX), Z5
-
-panels2_rows3_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 192(AX)
-	VMOVUPS Z3, 256(AX)
-	VMOVUPS Z4, 384(AX)
-	VMOVUPS Z5, 448(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	MOVQ    w+40(FP), BX
-	MOVQ    size+72(FP), SI
-	MOVQ    ahead+80(FP), DI
-	MOVQ    pace+88(FP), R8
-	MOVQ    k+48(FP), R9
-
-panels2_rows3_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	MOVQ   $0x00000010, R10
-
-panels2_rows3_turn:
-	PREFETCHT0      (DI)
-	VPMOVSXBW       (BX), Z7
-	PREFETCHT0      (DI)(R8*1)
-	VPMOVSXBW       (BX)(SI*1), Z8
-	VBROADCASTSS    (CX), Z9
-	VPDPWSSD        Z7, Z9, Z0
-	VPDPWSSD        Z8, Z9, Z1
-	VBROADCASTSS    (CX)(DX*1), Z9
-	VPDPWSSD        Z7, Z9, Z2
-	VPDPWSSD        Z8, Z9, Z3
-	VBROADCASTSS    (CX)(DX*2), Z9
-	VPDPWSSD        Z7, Z9, Z4
-	VPDPWSSD        Z8, Z9, Z5
-	VPMOVSXBW       32(BX), Z7
-	VPMOVSXBW       32(BX)(SI*1), Z8
-	VBROADCASTSS    4(CX), Z9
-	VPDPWSSD        Z7, Z9, Z0
-	VPDPWSSD        Z8, Z9, Z1
-	VBROADCASTSS    4(CX)(DX*1), Z9
-	VPDPWSSD        Z7, Z9, Z2
-	VPDPWSSD        Z8, Z9, Z3
-	VBROADCASTSS    4(CX)(DX*2), Z9
-	VPDPWSSD        Z7, Z9, Z4
-	VPDPWSSD        Z8, Z9, Z5
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000040, BX
-	ADDQ            R8, DI
-	ADDQ            R8, DI
-	DECQ            R10
-	JNZ             panels2_rows3_turn
-	VBROADCASTI64X4 (BX), Z7
-	VPSHUFB         Z6, Z7, Z7
-	VBROADCASTI64X4 (BX)(SI*1), Z8
-	VPSHUFB         Z6, Z8, Z8
-	VBROADCASTSS    (CX), Z9
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z7, Z0, Z0
-	VFMADD213PS     (AX), Z9, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z8, Z1, Z1
-	VFMADD213PS     64(AX), Z9, Z1
-	VMOVUPS         Z1, 64(AX)
-	VBROADCASTSS    (CX)(DX*1), Z9
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z7, Z2, Z2
-	VFMADD213PS     192(AX), Z9, Z2
-	VMOVUPS         Z2, 192(AX)
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z8, Z3, Z3
-	VFMADD213PS     256(AX), Z9, Z3
-	VMOVUPS         Z3, 256(AX)
-	VBROADCASTSS    (CX)(DX*2), Z9
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z7, Z4, Z4
-	VFMADD213PS     384(AX), Z9, Z4
-	VMOVUPS         Z4, 384(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z8, Z5, Z5
-	VFMADD213PS     448(AX), Z9, Z5
-	VMOVUPS         Z5, 448(AX)
-	ADDQ            $0x00000020, BX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, R9
-	JG              panels2_rows3_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, (AX)(CX*1)
-	VMOVUPS         Z3, 64(AX)(CX*1)
-	VMOVUPS         Z4, (AX)(CX*2)
-	VMOVUPS         Z5, 64(AX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels2_rows4_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z8
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels2_rows4_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    64(AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    64(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-
-panels2_rows4_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 192(AX)
-	VMOVUPS Z3, 256(AX)
-	VMOVUPS Z4, 384(AX)
-	VMOVUPS Z5, 448(AX)
-	VMOVUPS Z6, 576(AX)
-	VMOVUPS Z7, 640(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), R8
-	MOVQ    pace+88(FP), R9
-	MOVQ    k+48(FP), R10
-
-panels2_rows4_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	MOVQ   $0x00000010, R11
-
-panels2_rows4_turn:
-	PREFETCHT0      (R8)
-	VPMOVSXBW       (SI), Z9
-	PREFETCHT0      (R8)(R9*1)
-	VPMOVSXBW       (SI)(DI*1), Z10
-	VBROADCASTSS    (CX), Z11
-	VPDPWSSD        Z9, Z11, Z0
-	VPDPWSSD        Z10, Z11, Z1
-	VBROADCASTSS    (CX)(DX*1), Z11
-	VPDPWSSD        Z9, Z11, Z2
-	VPDPWSSD        Z10, Z11, Z3
-	VBROADCASTSS    (CX)(DX*2), Z11
-	VPDPWSSD        Z9, Z11, Z4
-	VPDPWSSD        Z10, Z11, Z5
-	VBROADCASTSS    (BX), Z11
-	VPDPWSSD        Z9, Z11, Z6
-	VPDPWSSD        Z10, Z11, Z7
-	VPMOVSXBW       32(SI), Z9
-	VPMOVSXBW       32(SI)(DI*1), Z10
-	VBROADCASTSS    4(CX), Z11
-	VPDPWSSD        Z9, Z11, Z0
-	VPDPWSSD        Z10, Z11, Z1
-	VBROADCASTSS    4(CX)(DX*1), Z11
-	VPDPWSSD        Z9, Z11, Z2
-	VPDPWSSD        Z10, Z11, Z3
-	VBROADCASTSS    4(CX)(DX*2), Z11
-	VPDPWSSD        Z9, Z11, Z4
-	VPDPWSSD        Z10, Z11, Z5
-	VBROADCASTSS    4(BX), Z11
-	VPDPWSSD        Z9, Z11, Z6
-	VPDPWSSD        Z10, Z11, Z7
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	DECQ            R11
-	JNZ             panels2_rows4_turn
-	VBROADCASTI64X4 (SI), Z9
-	VPSHUFB         Z8, Z9, Z9
-	VBROADCASTI64X4 (SI)(DI*1), Z10
-	VPSHUFB         Z8, Z10, Z10
-	VBROADCASTSS    (CX), Z11
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z9, Z0, Z0
-	VFMADD213PS     (AX), Z11, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z10, Z1, Z1
-	VFMADD213PS     64(AX), Z11, Z1
-	VMOVUPS         Z1, 64(AX)
-	VBROADCASTSS    (CX)(DX*1), Z11
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z9, Z2, Z2
-	VFMADD213PS     192(AX), Z11, Z2
-	VMOVUPS         Z2, 192(AX)
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z10, Z3, Z3
-	VFMADD213PS     256(AX), Z11, Z3
-	VMOVUPS         Z3, 256(AX)
-	VBROADCASTSS    (CX)(DX*2), Z11
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z9, Z4, Z4
-	VFMADD213PS     384(AX), Z11, Z4
-	VMOVUPS         Z4, 384(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z10, Z5, Z5
-	VFMADD213PS     448(AX), Z11, Z5
-	VMOVUPS         Z5, 448(AX)
-	VBROADCASTSS    (BX), Z11
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z9, Z6, Z6
-	VFMADD213PS     576(AX), Z11, Z6
-	VMOVUPS         Z6, 576(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z10, Z7, Z7
-	VFMADD213PS     640(AX), Z11, Z7
-	VMOVUPS         Z7, 640(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R10
-	JG              panels2_rows4_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, (AX)(CX*1)
-	VMOVUPS         Z3, 64(AX)(CX*1)
-	VMOVUPS         Z4, (AX)(CX*2)
-	VMOVUPS         Z5, 64(AX)(CX*2)
-	VMOVUPS         Z6, (DX)
-	VMOVUPS         Z7, 64(DX)
-	VZEROUPPER
-	RET
-
-panels2_rows5_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z10
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 64(DX)(CX*1)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	VXORPS     Z9, Z9, Z9
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels2_rows5_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    64(AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    64(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    (AX), Z8
-	VMOVUPS    64(AX), Z9
-
-panels2_rows5_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 192(AX)
-	VMOVUPS Z3, 256(AX)
-	VMOVUPS Z4, 384(AX)
-	VMOVUPS Z5, 448(AX)
-	VMOVUPS Z6, 576(AX)
-	VMOVUPS Z7, 640(AX)
-	VMOVUPS Z8, 768(AX)
-	VMOVUPS Z9, 832(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), R8
-	MOVQ    pace+88(FP), R9
-	MOVQ    k+48(FP), R10
-
-panels2_rows5_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	MOVQ   $0x00000010, R11
-
-panels2_rows5_turn:
-	PREFETCHT0      (R8)
-	VPMOVSXBW       (SI), Z11
-	PREFETCHT0      (R8)(R9*1)
-	VPMOVSXBW       (SI)(DI*1), Z12
-	VBROADCASTSS    (CX), Z13
-	VPDPWSSD        Z11, Z13, Z0
-	VPDPWSSD        Z12, Z13, Z1
-	VBROADCASTSS    (CX)(DX*1), Z13
-	VPDPWSSD        Z11, Z13, Z2
-	VPDPWSSD        Z12, Z13, Z3
-	VBROADCASTSS    (CX)(DX*2), Z13
-	VPDPWSSD        Z11, Z13, Z4
-	VPDPWSSD        Z12, Z13, Z5
-	VBROADCASTSS    (BX), Z13
-	VPDPWSSD        Z11, Z13, Z6
-	VPDPWSSD        Z12, Z13, Z7
-	VBROADCASTSS    (BX)(DX*1), Z13
-	VPDPWSSD        Z11, Z13, Z8
-	VPDPWSSD        Z12, Z13, Z9
-	VPMOVSXBW       32(SI), Z11
-	VPMOVSXBW       32(SI)(DI*1), Z12
-	VBROADCASTSS    4(CX), Z13
-	VPDPWSSD        Z11, Z13, Z0
-	VPDPWSSD        Z12, Z13, Z1
-	VBROADCASTSS    4(CX)(DX*1), Z13
-	VPDPWSSD        Z11, Z13, Z2
-	VPDPWSSD        Z12, Z13, Z3
-	VBROADCASTSS    4(CX)(DX*2), Z13
-	VPDPWSSD        Z11, Z13, Z4
-	VPDPWSSD        Z12, Z13, Z5
-	VBROADCASTSS    4(BX), Z13
-	VPDPWSSD        Z11, Z13, Z6
-	VPDPWSSD        Z12, Z13, Z7
-	VBROADCASTSS    4(BX)(DX*1), Z13
-	VPDPWSSD        Z11, Z13, Z8
-	VPDPWSSD        Z12, Z13, Z9
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	DECQ            R11
-	JNZ             panels2_rows5_turn
-	VBROADCASTI64X4 (SI), Z11
-	VPSHUFB         Z10, Z11, Z11
-	VBROADCASTI64X4 (SI)(DI*1), Z12
-	VPSHUFB         Z10, Z12, Z12
-	VBROADCASTSS    (CX), Z13
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z11, Z0, Z0
-	VFMADD213PS     (AX), Z13, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z12, Z1, Z1
-	VFMADD213PS     64(AX), Z13, Z1
-	VMOVUPS         Z1, 64(AX)
-	VBROADCASTSS    (CX)(DX*1), Z13
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z11, Z2, Z2
-	VFMADD213PS     192(AX), Z13, Z2
-	VMOVUPS         Z2, 192(AX)
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z12, Z3, Z3
-	VFMADD213PS     256(AX), Z13, Z3
-	VMOVUPS         Z3, 256(AX)
-	VBROADCASTSS    (CX)(DX*2), Z13
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z11, Z4, Z4
-	VFMADD213PS     384(AX), Z13, Z4
-	VMOVUPS         Z4, 384(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z12, Z5, Z5
-	VFMADD213PS     448(AX), Z13, Z5
-	VMOVUPS         Z5, 448(AX)
-	VBROADCASTSS    (BX), Z13
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z11, Z6, Z6
-	VFMADD213PS     576(AX), Z13, Z6
-	VMOVUPS         Z6, 576(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z12, Z7, Z7
-	VFMADD213PS     640(AX), Z13, Z7
-	VMOVUPS         Z7, 640(AX)
-	VBROADCASTSS    (BX)(DX*1), Z13
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z11, Z8, Z8
-	VFMADD213PS     768(AX), Z13, Z8
-	VMOVUPS         Z8, 768(AX)
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z12, Z9, Z9
-	VFMADD213PS     832(AX), Z13, Z9
-	VMOVUPS         Z9, 832(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R10
-	JG              panels2_rows5_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, (AX)(CX*1)
-	VMOVUPS         Z3, 64(AX)(CX*1)
-	VMOVUPS         Z4, (AX)(CX*2)
-	VMOVUPS         Z5, 64(AX)(CX*2)
-	VMOVUPS         Z6, (DX)
-	VMOVUPS         Z7, 64(DX)
-	VMOVUPS         Z8, (DX)(CX*1)
-	VMOVUPS         Z9, 64(DX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels2_rows6_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z12
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 64(DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	PREFETCHT0 64(DX)(CX*2)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	VXORPS     Z9, Z9, Z9
-	VXORPS     Z10, Z10, Z10
-	VXORPS     Z11, Z11, Z11
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels2_rows6_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    64(AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    64(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    (AX), Z8
-	VMOVUPS    64(AX), Z9
-	VMOVUPS    (AX), Z10
-	VMOVUPS    64(AX), Z11
-
-panels2_rows6_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 192(AX)
-	VMOVUPS Z3, 256(AX)
-	VMOVUPS Z4, 384(AX)
-	VMOVUPS Z5, 448(AX)
-	VMOVUPS Z6, 576(AX)
-	VMOVUPS Z7, 640(AX)
-	VMOVUPS Z8, 768(AX)
-	VMOVUPS Z9, 832(AX)
-	VMOVUPS Z10, 960(AX)
-	VMOVUPS Z11, 1024(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), R8
-	MOVQ    pace+88(FP), R9
-	MOVQ    k+48(FP), R10
-
-panels2_rows6_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	MOVQ   $0x00000010, R11
-
-panels2_rows6_turn:
-	PREFETCHT0      (R8)
-	VPMOVSXBW       (SI), Z13
-	PREFETCHT0      (R8)(R9*1)
-	VPMOVSXBW       (SI)(DI*1), Z14
-	VBROADCASTSS    (CX), Z15
-	VPDPWSSD        Z13, Z15, Z0
-	VPDPWSSD        Z14, Z15, Z1
-	VBROADCASTSS    (CX)(DX*1), Z15
-	VPDPWSSD        Z13, Z15, Z2
-	VPDPWSSD        Z14, Z15, Z3
-	VBROADCASTSS    (CX)(DX*2), Z15
-	VPDPWSSD        Z13, Z15, Z4
-	VPDPWSSD        Z14, Z15, Z5
-	VBROADCASTSS    (BX), Z15
-	VPDPWSSD        Z13, Z15, Z6
-	VPDPWSSD        Z14, Z15, Z7
-	VBROADCASTSS    (BX)(DX*1), Z15
-	VPDPWSSD        Z13, Z15, Z8
-	VPDPWSSD        Z14, Z15, Z9
-	VBROADCASTSS    (BX)(DX*2), Z15
-	VPDPWSSD        Z13, Z15, Z10
-	VPDPWSSD        Z14, Z15, Z11
-	VPMOVSXBW       32(SI), Z13
-	VPMOVSXBW       32(SI)(DI*1), Z14
-	VBROADCASTSS    4(CX), Z15
-	VPDPWSSD        Z13, Z15, Z0
-	VPDPWSSD        Z14, Z15, Z1
-	VBROADCASTSS    4(CX)(DX*1), Z15
-	VPDPWSSD        Z13, Z15, Z2
-	VPDPWSSD        Z14, Z15, Z3
-	VBROADCASTSS    4(CX)(DX*2), Z15
-	VPDPWSSD        Z13, Z15, Z4
-	VPDPWSSD        Z14, Z15, Z5
-	VBROADCASTSS    4(BX), Z15
-	VPDPWSSD        Z13, Z15, Z6
-	VPDPWSSD        Z14, Z15, Z7
-	VBROADCASTSS    4(BX)(DX*1), Z15
-	VPDPWSSD        Z13, Z15, Z8
-	VPDPWSSD        Z14, Z15, Z9
-	VBROADCASTSS    4(BX)(DX*2), Z15
-	VPDPWSSD        Z13, Z15, Z10
-	VPDPWSSD        Z14, Z15, Z11
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	DECQ            R11
-	JNZ             panels2_rows6_turn
-	VBROADCASTI64X4 (SI), Z13
-	VPSHUFB         Z12, Z13, Z13
-	VBROADCASTI64X4 (SI)(DI*1), Z14
-	VPSHUFB         Z12, Z14, Z14
-	VBROADCASTSS    (CX), Z15
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z13, Z0, Z0
-	VFMADD213PS     (AX), Z15, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z14, Z1, Z1
-	VFMADD213PS     64(AX), Z15, Z1
-	VMOVUPS         Z1, 64(AX)
-	VBROADCASTSS    (CX)(DX*1), Z15
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z13, Z2, Z2
-	VFMADD213PS     192(AX), Z15, Z2
-	VMOVUPS         Z2, 192(AX)
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z14, Z3, Z3
-	VFMADD213PS     256(AX), Z15, Z3
-	VMOVUPS         Z3, 256(AX)
-	VBROADCASTSS    (CX)(DX*2), Z15
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z13, Z4, Z4
-	VFMADD213PS     384(AX), Z15, Z4
-	VMOVUPS         Z4, 384(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z14, Z5, Z5
-	VFMADD213PS     448(AX), Z15, Z5
-	VMOVUPS         Z5, 448(AX)
-	VBROADCASTSS    (BX), Z15
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z13, Z6, Z6
-	VFMADD213PS     576(AX), Z15, Z6
-	VMOVUPS         Z6, 576(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z14, Z7, Z7
-	VFMADD213PS     640(AX), Z15, Z7
-	VMOVUPS         Z7, 640(AX)
-	VBROADCASTSS    (BX)(DX*1), Z15
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z13, Z8, Z8
-	VFMADD213PS     768(AX), Z15, Z8
-	VMOVUPS         Z8, 768(AX)
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z14, Z9, Z9
-	VFMADD213PS     832(AX), Z15, Z9
-	VMOVUPS         Z9, 832(AX)
-	VBROADCASTSS    (BX)(DX*2), Z15
-	VCVTDQ2PS       Z10, Z10
-	VMULPS          Z13, Z10, Z10
-	VFMADD213PS     960(AX), Z15, Z10
-	VMOVUPS         Z10, 960(AX)
-	VCVTDQ2PS       Z11, Z11
-	VMULPS          Z14, Z11, Z11
-	VFMADD213PS     1024(AX), Z15, Z11
-	VMOVUPS         Z11, 1024(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R10
-	JG              panels2_rows6_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, (AX)(CX*1)
-	VMOVUPS         Z3, 64(AX)(CX*1)
-	VMOVUPS         Z4, (AX)(CX*2)
-	VMOVUPS         Z5, 64(AX)(CX*2)
-	VMOVUPS         Z6, (DX)
-	VMOVUPS         Z7, 64(DX)
-	VMOVUPS         Z8, (DX)(CX*1)
-	VMOVUPS         Z9, 64(DX)(CX*1)
-	VMOVUPS         Z10, (DX)(CX*2)
-	VMOVUPS         Z11, 64(DX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels2_rows7_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z14
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	LEAQ       (DX)(CX*2), BX
-	ADDQ       CX, BX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 64(DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	PREFETCHT0 64(DX)(CX*2)
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	VXORPS     Z9, Z9, Z9
-	VXORPS     Z10, Z10, Z10
-	VXORPS     Z11, Z11, Z11
-	VXORPS     Z12, Z12, Z12
-	VXORPS     Z13, Z13, Z13
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels2_rows7_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    64(AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    64(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    (AX), Z8
-	VMOVUPS    64(AX), Z9
-	VMOVUPS    (AX), Z10
-	VMOVUPS    64(AX), Z11
-	VMOVUPS    (AX), Z12
-	VMOVUPS    64(AX), Z13
-
-panels2_rows7_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 192(AX)
-	VMOVUPS Z3, 256(AX)
-	VMOVUPS Z4, 384(AX)
-	VMOVUPS Z5, 448(AX)
-	VMOVUPS Z6, 576(AX)
-	VMOVUPS Z7, 640(AX)
-	VMOVUPS Z8, 768(AX)
-	VMOVUPS Z9, 832(AX)
-	VMOVUPS Z10, 960(AX)
-	VMOVUPS Z11, 1024(AX)
-	VMOVUPS Z12, 1152(AX)
-	VMOVUPS Z13, 1216(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	LEAQ    (BX)(DX*2), SI
-	ADDQ    DX, SI
-	MOVQ    w+40(FP), DI
-	MOVQ    size+72(FP), R8
-	MOVQ    ahead+80(FP), R9
-	MOVQ    pace+88(FP), R10
-	MOVQ    k+48(FP), R11
-
-panels2_rows7_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	MOVQ   $0x00000010, R12
-
-panels2_rows7_turn:
-	PREFETCHT0      (R9)
-	VPMOVSXBW       (DI), Z15
-	PREFETCHT0      (R9)(R10*1)
-	VPMOVSXBW       (DI)(R8*1), Z16
-	VBROADCASTSS    (CX), Z17
-	VPDPWSSD        Z15, Z17, Z0
-	VPDPWSSD        Z16, Z17, Z1
-	VBROADCASTSS    (CX)(DX*1), Z17
-	VPDPWSSD        Z15, Z17, Z2
-	VPDPWSSD        Z16, Z17, Z3
-	VBROADCASTSS    (CX)(DX*2), Z17
-	VPDPWSSD        Z15, Z17, Z4
-	VPDPWSSD        Z16, Z17, Z5
-	VBROADCASTSS    (BX), Z17
-	VPDPWSSD        Z15, Z17, Z6
-	VPDPWSSD        Z16, Z17, Z7
-	VBROADCASTSS    (BX)(DX*1), Z17
-	VPDPWSSD        Z15, Z17, Z8
-	VPDPWSSD        Z16, Z17, Z9
-	VBROADCASTSS    (BX)(DX*2), Z17
-	VPDPWSSD        Z15, Z17, Z10
-	VPDPWSSD        Z16, Z17, Z11
-	VBROADCASTSS    (SI), Z17
-	VPDPWSSD        Z15, Z17, Z12
-	VPDPWSSD        Z16, Z17, Z13
-	VPMOVSXBW       32(DI), Z15
-	VPMOVSXBW       32(DI)(R8*1), Z16
-	VBROADCASTSS    4(CX), Z17
-	VPDPWSSD        Z15, Z17, Z0
-	VPDPWSSD        Z16, Z17, Z1
-	VBROADCASTSS    4(CX)(DX*1), Z17
-	VPDPWSSD        Z15, Z17, Z2
-	VPDPWSSD        Z16, Z17, Z3
-	VBROADCASTSS    4(CX)(DX*2), Z17
-	VPDPWSSD        Z15, Z17, Z4
-	VPDPWSSD        Z16, Z17, Z5
-	VBROADCASTSS    4(BX), Z17
-	VPDPWSSD        Z15, Z17, Z6
-	VPDPWSSD        Z16, Z17, Z7
-	VBROADCASTSS    4(BX)(DX*1), Z17
-	VPDPWSSD        Z15, Z17, Z8
-	VPDPWSSD        Z16, Z17, Z9
-	VBROADCASTSS    4(BX)(DX*2), Z17
-	VPDPWSSD        Z15, Z17, Z10
-	VPDPWSSD        Z16, Z17, Z11
-	VBROADCASTSS    4(SI), Z17
-	VPDPWSSD        Z15, Z17, Z12
-	VPDPWSSD        Z16, Z17, Z13
-	ADDQ            $0x00000008, CX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000008, SI
-	ADDQ            $0x00000040, DI
-	ADDQ            R10, R9
-	ADDQ            R10, R9
-	DECQ            R12
-	JNZ             panels2_rows7_turn
-	VBROADCASTI64X4 (DI), Z15
-	VPSHUFB         Z14, Z15, Z15
-	VBROADCASTI64X4 (DI)(R8*1), Z16
-	VPSHUFB         Z14, Z16, Z16
-	VBROADCASTSS    (CX), Z17
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z15, Z0, Z0
-	VFMADD213PS     (AX), Z17, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z16, Z1, Z1
-	VFMADD213PS     64(AX), Z17, Z1
-	VMOVUPS         Z1, 64(AX)
-	VBROADCASTSS    (CX)(DX*1), Z17
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z15, Z2, Z2
-	VFMADD213PS     192(AX), Z17, Z2
-	VMOVUPS         Z2, 192(AX)
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z16, Z3, Z3
-	VFMADD213PS     256(AX), Z17, Z3
-	VMOVUPS         Z3, 256(AX)
-	VBROADCASTSS    (CX)(DX*2), Z17
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z15, Z4, Z4
-	VFMADD213PS     384(AX), Z17, Z4
-	VMOVUPS         Z4, 384(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z16, Z5, Z5
-	VFMADD213PS     448(AX), Z17, Z5
-	VMOVUPS         Z5, 448(AX)
-	VBROADCASTSS    (BX), Z17
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z15, Z6, Z6
-	VFMADD213PS     576(AX), Z17, Z6
-	VMOVUPS         Z6, 576(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z16, Z7, Z7
-	VFMADD213PS     640(AX), Z17, Z7
-	VMOVUPS         Z7, 640(AX)
-	VBROADCASTSS    (BX)(DX*1), Z17
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z15, Z8, Z8
-	VFMADD213PS     768(AX), Z17, Z8
-	VMOVUPS         Z8, 768(AX)
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z16, Z9, Z9
-	VFMADD213PS     832(AX), Z17, Z9
-	VMOVUPS         Z9, 832(AX)
-	VBROADCASTSS    (BX)(DX*2), Z17
-	VCVTDQ2PS       Z10, Z10
-	VMULPS          Z15, Z10, Z10
-	VFMADD213PS     960(AX), Z17, Z10
-	VMOVUPS         Z10, 960(AX)
-	VCVTDQ2PS       Z11, Z11
-	VMULPS          Z16, Z11, Z11
-	VFMADD213PS     1024(AX), Z17, Z11
-	VMOVUPS         Z11, 1024(AX)
-	VBROADCASTSS    (SI), Z17
-	VCVTDQ2PS       Z12, Z12
-	VMULPS          Z15, Z12, Z12
-	VFMADD213PS     1152(AX), Z17, Z12
-	VMOVUPS         Z12, 1152(AX)
-	VCVTDQ2PS       Z13, Z13
-	VMULPS          Z16, Z13, Z13
-	VFMADD213PS     1216(AX), Z17, Z13
-	VMOVUPS         Z13, 1216(AX)
-	ADDQ            $0x00000020, DI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	SUBQ            $0x40, R11
-	JG              panels2_rows7_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	LEAQ            (DX)(CX*2), BX
-	ADDQ            CX, BX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, (AX)(CX*1)
-	VMOVUPS         Z3, 64(AX)(CX*1)
-	VMOVUPS         Z4, (AX)(CX*2)
-	VMOVUPS         Z5, 64(AX)(CX*2)
-	VMOVUPS         Z6, (DX)
-	VMOVUPS         Z7, 64(DX)
-	VMOVUPS         Z8, (DX)(CX*1)
-	VMOVUPS         Z9, 64(DX)(CX*1)
-	VMOVUPS         Z10, (DX)(CX*2)
-	VMOVUPS         Z11, 64(DX)(CX*2)
-	VMOVUPS         Z12, (BX)
-	VMOVUPS         Z13, 64(BX)
-	VZEROUPPER
-	RET
-
-// func matmul512I16(out *float32, outStride int, x *float32, xStride int, rows int, w *byte, k int, bias *float32, panels int, size int, ahead *byte, pace int)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·matmul512I16(SB), $1600-96
-	MOVQ       panels+64(FP), AX
-	CMPQ       AX, $0x01
-	JE         panels1_
-	CMPQ       AX, $0x02
-	JE         panels2_
-	MOVQ       rows+32(FP), AX
-	CMPQ       AX, $0x01
-	JE         panels3_rows1_
-	CMPQ       AX, $0x02
-	JE         panels3_rows2_
-	CMPQ       AX, $0x03
-	JE         panels3_rows3_
-	CMPQ       AX, $0x04
-	JE         panels3_rows4_
-	CMPQ       AX, $0x05
-	JE         panels3_rows5_
-	CMPQ       AX, $0x06
-	JE         panels3_rows6_
-	CMPQ       AX, $0x07
-	JE         panels3_rows7_
-	VMOVUPS    bfloat16_order<>+0(SB), Z24
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	LEAQ       (DX)(CX*2), BX
-	ADDQ       CX, BX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 128(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 128(DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 64(DX)(CX*1)
-	PREFETCHT0 128(DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	PREFETCHT0 64(DX)(CX*2)
-	PREFETCHT0 128(DX)(CX*2)
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 (BX)(CX*1)
-	PREFETCHT0 64(BX)(CX*1)
-	PREFETCHT0 128(BX)(CX*1)
+block:
+	MOVQ       R8, R10
+	LEAQ       (R10)(CX*2), R11
+	ADDQ       CX, R11
+	LEAQ       (R11)(CX*2), R12
+	ADDQ       CX, R12
 	VXORPS     Z0, Z0, Z0
 	VXORPS     Z1, Z1, Z1
 	VXORPS     Z2, Z2, Z2
@@ -13742,1406 +9955,1253 @@ TEXT ·matmul512I16(SB), $1600-96
 	VXORPS     Z21, Z21, Z21
 	VXORPS     Z22, Z22, Z22
 	VXORPS     Z23, Z23, Z23
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels3_rows8_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    128(AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    64(AX), Z4
-	VMOVUPS    128(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    128(AX), Z8
-	VMOVUPS    (AX), Z9
-	VMOVUPS    64(AX), Z10
-	VMOVUPS    128(AX), Z11
-	VMOVUPS    (AX), Z12
-	VMOVUPS    64(AX), Z13
-	VMOVUPS    128(AX), Z14
-	VMOVUPS    (AX), Z15
-	VMOVUPS    64(AX), Z16
-	VMOVUPS    128(AX), Z17
-	VMOVUPS    (AX), Z18
-	VMOVUPS    64(AX), Z19
-	VMOVUPS    128(AX), Z20
-	VMOVUPS    (AX), Z21
-	VMOVUPS    64(AX), Z22
-	VMOVUPS    128(AX), Z23
+	MOVQ       unpacked+128(FP), R13
+	MOVQ       $0x00000004, 16(SP)
+	MOVQ       8(SP), R14
+	CMPQ       R14, rows+64(FP)
+	JGE        output
+	INCQ       8(SP)
+	IMULQ      outStride+8(FP), R14
+	ADDQ       out+0(FP), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
 
-panels3_rows8_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 128(AX)
-	VMOVUPS Z3, 192(AX)
-	VMOVUPS Z4, 256(AX)
-	VMOVUPS Z5, 320(AX)
-	VMOVUPS Z6, 384(AX)
-	VMOVUPS Z7, 448(AX)
-	VMOVUPS Z8, 512(AX)
-	VMOVUPS Z9, 576(AX)
-	VMOVUPS Z10, 640(AX)
-	VMOVUPS Z11, 704(AX)
-	VMOVUPS Z12, 768(AX)
-	VMOVUPS Z13, 832(AX)
-	VMOVUPS Z14, 896(AX)
-	VMOVUPS Z15, 960(AX)
-	VMOVUPS Z16, 1024(AX)
-	VMOVUPS Z17, 1088(AX)
-	VMOVUPS Z18, 1152(AX)
-	VMOVUPS Z19, 1216(AX)
-	VMOVUPS Z20, 1280(AX)
-	VMOVUPS Z21, 1344(AX)
-	VMOVUPS Z22, 1408(AX)
-	VMOVUPS Z23, 1472(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	LEAQ    (BX)(DX*2), SI
-	ADDQ    DX, SI
-	MOVQ    w+40(FP), DI
-	MOVQ    size+72(FP), R8
-	MOVQ    ahead+80(FP), R9
-	MOVQ    pace+88(FP), R10
-	MOVQ    k+48(FP), R11
+output:
+turn:
+	MOVQ pace+160(FP), R14
+	ADDQ R14, (SP)
+	JLE  prefetch_done
 
-panels3_rows8_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	VXORPS Z16, Z16, Z16
-	VXORPS Z17, Z17, Z17
-	VXORPS Z18, Z18, Z18
-	VXORPS Z19, Z19, Z19
-	VXORPS Z20, Z20, Z20
-	VXORPS Z21, Z21, Z21
-	VXORPS Z22, Z22, Z22
-	VXORPS Z23, Z23, Z23
-	MOVQ   $0x00000020, R12
+prefetch:
+	MOVQ       ahead+136(FP), R14
+	MOVQ       stream+152(FP), R15
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R15*1)
+	PREFETCHT0 (R14)(R15*2)
+	ADDQ       gap+144(FP), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R15*1)
+	PREFETCHT0 (R14)(R15*2)
+	ADDQ       gap+144(FP), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R15*1)
+	PREFETCHT0 (R14)(R15*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         prefetch
 
-panels3_rows8_turn:
-	PREFETCHT0      (R9)
-	VMOVUPS         (DI), Z25
-	PREFETCHT0      (R9)(R10*1)
-	VMOVUPS         (DI)(R8*1), Z26
-	PREFETCHT0      (R9)(R10*2)
-	VMOVUPS         (DI)(R8*2), Z27
-	VBROADCASTSS    (CX), Z28
-	VPDPWSSD        Z25, Z28, Z0
-	VPDPWSSD        Z26, Z28, Z1
-	VPDPWSSD        Z27, Z28, Z2
-	VBROADCASTSS    (CX)(DX*1), Z28
-	VPDPWSSD        Z25, Z28, Z3
-	VPDPWSSD        Z26, Z28, Z4
-	VPDPWSSD        Z27, Z28, Z5
-	VBROADCASTSS    (CX)(DX*2), Z28
-	VPDPWSSD        Z25, Z28, Z6
-	VPDPWSSD        Z26, Z28, Z7
-	VPDPWSSD        Z27, Z28, Z8
-	VBROADCASTSS    (BX), Z28
-	VPDPWSSD        Z25, Z28, Z9
-	VPDPWSSD        Z26, Z28, Z10
-	VPDPWSSD        Z27, Z28, Z11
-	VBROADCASTSS    (BX)(DX*1), Z28
-	VPDPWSSD        Z25, Z28, Z12
-	VPDPWSSD        Z26, Z28, Z13
-	VPDPWSSD        Z27, Z28, Z14
-	VBROADCASTSS    (BX)(DX*2), Z28
-	VPDPWSSD        Z25, Z28, Z15
-	VPDPWSSD        Z26, Z28, Z16
-	VPDPWSSD        Z27, Z28, Z17
-	VBROADCASTSS    (SI), Z28
-	VPDPWSSD        Z25, Z28, Z18
-	VPDPWSSD        Z26, Z28, Z19
-	VPDPWSSD        Z27, Z28, Z20
-	VBROADCASTSS    (SI)(DX*1), Z28
-	VPDPWSSD        Z25, Z28, Z21
-	VPDPWSSD        Z26, Z28, Z22
-	VPDPWSSD        Z27, Z28, Z23
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	ADDQ            $0x00000040, DI
-	ADDQ            R10, R9
-	ADDQ            R10, R9
-	ADDQ            R10, R9
-	DECQ            R12
-	JNZ             panels3_rows8_turn
-	VBROADCASTI64X4 (DI), Z25
+prefetch_done:
+	VMOVUPS      (R13), Z24
+	VMOVUPS      64(R13), Z25
+	VMOVUPS      128(R13), Z26
+	VBROADCASTSS (R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS (R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS (R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS (R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS (R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS (R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS (R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS (R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      192(R13), Z24
+	VMOVUPS      256(R13), Z25
+	VMOVUPS      320(R13), Z26
+	VBROADCASTSS 4(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 4(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 4(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 4(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 4(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 4(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 4(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 4(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      384(R13), Z24
+	VMOVUPS      448(R13), Z25
+	VMOVUPS      512(R13), Z26
+	VBROADCASTSS 8(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 8(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 8(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 8(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 8(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 8(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 8(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 8(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      576(R13), Z24
+	VMOVUPS      640(R13), Z25
+	VMOVUPS      704(R13), Z26
+	VBROADCASTSS 12(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 12(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 12(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 12(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 12(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 12(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 12(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 12(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      768(R13), Z24
+	VMOVUPS      832(R13), Z25
+	VMOVUPS      896(R13), Z26
+	VBROADCASTSS 16(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 16(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 16(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 16(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 16(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 16(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 16(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 16(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      960(R13), Z24
+	VMOVUPS      1024(R13), Z25
+	VMOVUPS      1088(R13), Z26
+	VBROADCASTSS 20(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 20(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 20(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 20(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 20(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 20(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 20(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 20(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      1152(R13), Z24
+	VMOVUPS      1216(R13), Z25
+	VMOVUPS      1280(R13), Z26
+	VBROADCASTSS 24(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 24(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 24(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 24(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 24(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 24(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 24(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 24(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      1344(R13), Z24
+	VMOVUPS      1408(R13), Z25
+	VMOVUPS      1472(R13), Z26
+	VBROADCASTSS 28(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 28(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 28(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 28(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 28(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 28(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 28(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 28(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000020, R11
+	ADDQ         $0x00000020, R12
+	ADDQ         $0x00000600, R13
+	DECQ         16(SP)
+	JNZ          turn
+	VMOVUPS      (R13), Z24
+	VMOVUPS      64(R13), Z25
+	VMOVUPS      128(R13), Z26
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z24, Z0, Z0
+	VCVTDQ2PS    Z1, Z1
+	VMULPS       Z25, Z1, Z1
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z26, Z2, Z2
+	VBROADCASTSS (R10), Z27
+	VFMADD213PS  (R9), Z27, Z0
+	VFMADD213PS  64(R9), Z27, Z1
+	VFMADD213PS  128(R9), Z27, Z2
+	VMOVUPS      Z0, (R9)
+	VMOVUPS      Z1, 64(R9)
+	VMOVUPS      Z2, 128(R9)
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z24, Z3, Z3
+	VCVTDQ2PS    Z4, Z4
+	VMULPS       Z25, Z4, Z4
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z26, Z5, Z5
+	VBROADCASTSS (R10)(CX*1), Z0
+	VFMADD213PS  384(R9), Z0, Z3
+	VFMADD213PS  448(R9), Z0, Z4
+	VFMADD213PS  512(R9), Z0, Z5
+	VMOVUPS      Z3, 384(R9)
+	VMOVUPS      Z4, 448(R9)
+	VMOVUPS      Z5, 512(R9)
+	VCVTDQ2PS    Z6, Z6
+	VMULPS       Z24, Z6, Z6
+	VCVTDQ2PS    Z7, Z7
+	VMULPS       Z25, Z7, Z7
+	VCVTDQ2PS    Z8, Z8
+	VMULPS       Z26, Z8, Z8
+	VBROADCASTSS (R10)(CX*2), Z0
+	VFMADD213PS  768(R9), Z0, Z6
+	VFMADD213PS  832(R9), Z0, Z7
+	VFMADD213PS  896(R9), Z0, Z8
+	VMOVUPS      Z6, 768(R9)
+	VMOVUPS      Z7, 832(R9)
+	VMOVUPS      Z8, 896(R9)
+	VCVTDQ2PS    Z9, Z9
+	VMULPS       Z24, Z9, Z9
+	VCVTDQ2PS    Z10, Z10
+	VMULPS       Z25, Z10, Z10
+	VCVTDQ2PS    Z11, Z11
+	VMULPS       Z26, Z11, Z11
+	VBROADCASTSS (R11), Z0
+	VFMADD213PS  1152(R9), Z0, Z9
+	VFMADD213PS  1216(R9), Z0, Z10
+	VFMADD213PS  1280(R9), Z0, Z11
+	VMOVUPS      Z9, 1152(R9)
+	VMOVUPS      Z10, 1216(R9)
+	VMOVUPS      Z11, 1280(R9)
+	VCVTDQ2PS    Z12, Z12
+	VMULPS       Z24, Z12, Z12
+	VCVTDQ2PS    Z13, Z13
+	VMULPS       Z25, Z13, Z13
+	VCVTDQ2PS    Z14, Z14
+	VMULPS       Z26, Z14, Z14
+	VBROADCASTSS (R11)(CX*1), Z0
+	VFMADD213PS  1536(R9), Z0, Z12
+	VFMADD213PS  1600(R9), Z0, Z13
+	VFMADD213PS  1664(R9), Z0, Z14
+	VMOVUPS      Z12, 1536(R9)
+	VMOVUPS      Z13, 1600(R9)
+	VMOVUPS      Z14, 1664(R9)
+	VCVTDQ2PS    Z15, Z15
+	VMULPS       Z24, Z15, Z15
+	VCVTDQ2PS    Z16, Z16
+	VMULPS       Z25, Z16, Z16
+	VCVTDQ2PS    Z17, Z17
+	VMULPS       Z26, Z17, Z17
+	VBROADCASTSS (R11)(CX*2), Z0
+	VFMADD213PS  1920(R9), Z0, Z15
+	VFMADD213PS  1984(R9), Z0, Z16
+	VFMADD213PS  2048(R9), Z0, Z17
+	VMOVUPS      Z15, 1920(R9)
+	VMOVUPS      Z16, 1984(R9)
+	VMOVUPS      Z17, 2048(R9)
+	VCVTDQ2PS    Z18, Z18
+	VMULPS       Z24, Z18, Z18
+	VCVTDQ2PS    Z19, Z19
+	VMULPS       Z25, Z19, Z19
+	VCVTDQ2PS    Z20, Z20
+	VMULPS       Z26, Z20, Z20
+	VBROADCASTSS (R12), Z0
+	VFMADD213PS  2304(R9), Z0, Z18
+	VFMADD213PS  2368(R9), Z0, Z19
+	VFMADD213PS  2432(R9), Z0, Z20
+	VMOVUPS      Z18, 2304(R9)
+	VMOVUPS      Z19, 2368(R9)
+	VMOVUPS      Z20, 2432(R9)
+	VCVTDQ2PS    Z21, Z21
+	VMULPS       Z24, Z21, Z21
+	VCVTDQ2PS    Z22, Z22
+	VMULPS       Z25, Z22, Z22
+	VCVTDQ2PS    Z23, Z23
+	VMULPS       Z26, Z23, Z23
+	VBROADCASTSS (R12)(CX*1), Z0
+	VFMADD213PS  2688(R9), Z0, Z21
+	VFMADD213PS  2752(R9), Z0, Z22
+	VFMADD213PS  2816(R9), Z0, Z23
+	VMOVUPS      Z21, 2688(R9)
+	VMOVUPS      Z22, 2752(R9)
+	VMOVUPS      Z23, 2816(R9)
+	LEAQ         (R8)(CX*8), R8
+	ADDQ         $0x00000c00, R9
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
+	JGE          block
+
+block_done:
+	DECQ  sections+96(FP)
+	JNZ   group
+	MOVQ  $0x00000040, AX
+	MOVQ  out+0(FP), CX
+	MOVQ  last+88(FP), DX
+	MOVQ  last+88(FP), BX
+	INCQ  DX
+	SHRQ  $0x01, DX
+	IMULQ AX, DX
+	IMULQ AX, BX
+	MOVQ  sums+120(FP), AX
+	MOVQ  rows+64(FP), SI
+	CMPQ  SI, $0x01
+	JL    out_row_done
+
+out_row:
+	VMOVUPS (AX), Z0
+	VMOVUPS Z0, (CX)
+	VMOVUPS 64(AX), Z0
+	VMOVUPS Z0, (CX)(DX*1)
+	VMOVUPS 128(AX), Z0
+	VMOVUPS Z0, (CX)(BX*1)
+	ADDQ    outStride+8(FP), CX
+	ADDQ    $0x00000180, AX
+	SUBQ    $0x01, SI
+	CMPQ    SI, $0x01
+	JGE     out_row
+
+out_row_done:
+	VZEROUPPER
+	RET
+
+// func sweepI12(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, pace int)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·sweepI12(SB), NOSPLIT, $24-168
+	MOVQ  x+32(FP), AX
+	MOVQ  xStride+40(FP), CX
+	MOVQ  $0x00000040, DX
+	MOVQ  start+16(FP), BX
+	MOVQ  last+88(FP), SI
+	MOVQ  last+88(FP), DI
+	INCQ  SI
+	SHRQ  $0x01, SI
+	IMULQ DX, SI
+	IMULQ DX, DI
+	MOVQ  sums+120(FP), DX
+	MOVQ  rows+64(FP), R8
+	CMPQ  R8, $0x01
+	JL    start_row_done
+
+start_row:
+	VMOVUPS (BX), Z0
+	VMOVUPS Z0, (DX)
+	VMOVUPS (BX)(SI*1), Z0
+	VMOVUPS Z0, 64(DX)
+	VMOVUPS (BX)(DI*1), Z0
+	VMOVUPS Z0, 128(DX)
+	ADDQ    startStride+24(FP), BX
+	ADDQ    $0x00000180, DX
+	SUBQ    $0x01, R8
+	CMPQ    R8, $0x01
+	JGE     start_row
+
+start_row_done:
+	MOVQ  $0x00000000, (SP)
+	MOVQ  $0x00000000, 8(SP)
+	MOVQ  w+72(FP), DX
+	MOVQ  last+88(FP), BX
+	MOVQ  last+88(FP), SI
+	INCQ  BX
+	SHRQ  $0x01, BX
+	IMULQ size+80(FP), BX
+	IMULQ size+80(FP), SI
+
+group:
+	MOVQ AX, DI
+	CMPQ blocks+56(FP), $0x00
+	JNE  quarter0_prefetch_done
+	MOVQ pace+160(FP), R8
+	ADDQ R8, (SP)
+	JLE  quarter0_prefetch_done
+
+quarter0_prefetch:
+	MOVQ       ahead+136(FP), R8
+	MOVQ       stream+152(FP), R9
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         quarter0_prefetch
+
+quarter0_prefetch_done:
+	VMOVUPS         (DX), Z0
+	VMOVUPS         64(DX), Z3
+	VMOVUPS         128(DX), Z6
+	VPSLLW          $0x0c, Z0, Z9
+	VPSRAW          $0x04, Z9, Z9
+	VPSLLW          $0x04, Z3, Z1
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z1, Z9
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z6, Z9
+	VPSRAW          $0x04, Z0, Z0
+	VPSRAW          $0x04, Z3, Z3
+	VPSRAW          $0x04, Z6, Z6
+	VMOVUPS         192(DX), Z12
+	VMOVUPS         256(DX), Z15
+	VMOVUPS         320(DX), Z18
+	VPSLLW          $0x0c, Z12, Z21
+	VPSRAW          $0x04, Z21, Z21
+	VPSLLW          $0x04, Z15, Z1
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z1, Z21
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z18, Z21
+	VPSRAW          $0x04, Z12, Z12
+	VPSRAW          $0x04, Z15, Z15
+	VPSRAW          $0x04, Z18, Z18
+	VMOVUPS         (DX)(BX*1), Z1
+	VMOVUPS         64(DX)(BX*1), Z4
+	VMOVUPS         128(DX)(BX*1), Z7
+	VPSLLW          $0x0c, Z1, Z10
+	VPSRAW          $0x04, Z10, Z10
+	VPSLLW          $0x04, Z4, Z2
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z2, Z10
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z7, Z10
+	VPSRAW          $0x04, Z1, Z1
+	VPSRAW          $0x04, Z4, Z4
+	VPSRAW          $0x04, Z7, Z7
+	VMOVUPS         192(DX)(BX*1), Z13
+	VMOVUPS         256(DX)(BX*1), Z16
+	VMOVUPS         320(DX)(BX*1), Z19
+	VPSLLW          $0x0c, Z13, Z22
+	VPSRAW          $0x04, Z22, Z22
+	VPSLLW          $0x04, Z16, Z2
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z2, Z22
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z19, Z22
+	VPSRAW          $0x04, Z13, Z13
+	VPSRAW          $0x04, Z16, Z16
+	VPSRAW          $0x04, Z19, Z19
+	VMOVUPS         (DX)(SI*1), Z2
+	VMOVUPS         64(DX)(SI*1), Z5
+	VMOVUPS         128(DX)(SI*1), Z8
+	VPSLLW          $0x0c, Z2, Z11
+	VPSRAW          $0x04, Z11, Z11
+	VPSLLW          $0x04, Z5, Z14
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z14, Z11
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z8, Z11
+	VPSRAW          $0x04, Z2, Z2
+	VPSRAW          $0x04, Z5, Z5
+	VPSRAW          $0x04, Z8, Z8
+	VMOVUPS         192(DX)(SI*1), Z14
+	VMOVUPS         256(DX)(SI*1), Z17
+	VMOVUPS         320(DX)(SI*1), Z20
+	VPSLLW          $0x0c, Z14, Z23
+	VPSRAW          $0x04, Z23, Z23
+	VPSLLW          $0x04, Z17, Z24
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z24, Z23
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z20, Z23
+	VPSRAW          $0x04, Z14, Z14
+	VPSRAW          $0x04, Z17, Z17
+	VPSRAW          $0x04, Z20, Z20
+	ADDQ            $0x00000180, DX
+	CMPQ            blocks+56(FP), $0x00
+	JE              quarter0_kept
+	MOVQ            unpacked+128(FP), R8
+	VMOVUPS         Z0, (R8)
+	VMOVUPS         Z1, 64(R8)
+	VMOVUPS         Z2, 128(R8)
+	VMOVUPS         Z3, 192(R8)
+	VMOVUPS         Z4, 256(R8)
+	VMOVUPS         Z5, 320(R8)
+	VMOVUPS         Z6, 384(R8)
+	VMOVUPS         Z7, 448(R8)
+	VMOVUPS         Z8, 512(R8)
+	VMOVUPS         Z9, 576(R8)
+	VMOVUPS         Z10, 640(R8)
+	VMOVUPS         Z11, 704(R8)
+	VMOVUPS         Z12, 768(R8)
+	VMOVUPS         Z13, 832(R8)
+	VMOVUPS         Z14, 896(R8)
+	VMOVUPS         Z15, 960(R8)
+	VMOVUPS         Z16, 1024(R8)
+	VMOVUPS         Z17, 1088(R8)
+	VMOVUPS         Z18, 1152(R8)
+	VMOVUPS         Z19, 1216(R8)
+	VMOVUPS         Z20, 1280(R8)
+	VMOVUPS         Z21, 1344(R8)
+	VMOVUPS         Z22, 1408(R8)
+	VMOVUPS         Z23, 1472(R8)
+
+quarter0_kept:
+	MOVQ AX, R8
+	MOVQ sums+120(FP), R9
+	MOVQ singles+48(FP), R10
+	CMPQ R10, $0x01
+	JL   quarter0_done
+
+quarter0:
+	VXORPS       Z24, Z24, Z24
+	VXORPS       Z25, Z25, Z25
+	VXORPS       Z26, Z26, Z26
+	VBROADCASTSS (R8), Z27
+	VPDPWSSD     Z27, Z0, Z24
+	VPDPWSSD     Z27, Z1, Z25
+	VPDPWSSD     Z27, Z2, Z26
+	VBROADCASTSS 4(R8), Z27
+	VPDPWSSD     Z27, Z3, Z24
+	VPDPWSSD     Z27, Z4, Z25
+	VPDPWSSD     Z27, Z5, Z26
+	VBROADCASTSS 8(R8), Z27
+	VPDPWSSD     Z27, Z6, Z24
+	VPDPWSSD     Z27, Z7, Z25
+	VPDPWSSD     Z27, Z8, Z26
+	VBROADCASTSS 12(R8), Z27
+	VPDPWSSD     Z27, Z9, Z24
+	VPDPWSSD     Z27, Z10, Z25
+	VPDPWSSD     Z27, Z11, Z26
+	VBROADCASTSS 16(R8), Z27
+	VPDPWSSD     Z27, Z12, Z24
+	VPDPWSSD     Z27, Z13, Z25
+	VPDPWSSD     Z27, Z14, Z26
+	VBROADCASTSS 20(R8), Z27
+	VPDPWSSD     Z27, Z15, Z24
+	VPDPWSSD     Z27, Z16, Z25
+	VPDPWSSD     Z27, Z17, Z26
+	VBROADCASTSS 24(R8), Z27
+	VPDPWSSD     Z27, Z18, Z24
+	VPDPWSSD     Z27, Z19, Z25
+	VPDPWSSD     Z27, Z20, Z26
+	VBROADCASTSS 28(R8), Z27
+	VPDPWSSD     Z27, Z21, Z24
+	VPDPWSSD     Z27, Z22, Z25
+	VPDPWSSD     Z27, Z23, Z26
+	VMOVUPS      Z24, 192(R9)
+	VMOVUPS      Z25, 256(R9)
+	VMOVUPS      Z26, 320(R9)
+	ADDQ         CX, R8
+	ADDQ         $0x00000180, R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          quarter0
+
+quarter0_done:
+	ADDQ $0x20, AX
+	CMPQ blocks+56(FP), $0x00
+	JNE  quarter1_prefetch_done
+	MOVQ pace+160(FP), R8
+	ADDQ R8, (SP)
+	JLE  quarter1_prefetch_done
+
+quarter1_prefetch:
+	MOVQ       ahead+136(FP), R8
+	MOVQ       stream+152(FP), R9
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         quarter1_prefetch
+
+quarter1_prefetch_done:
+	VMOVUPS         (DX), Z0
+	VMOVUPS         64(DX), Z3
+	VMOVUPS         128(DX), Z6
+	VPSLLW          $0x0c, Z0, Z9
+	VPSRAW          $0x04, Z9, Z9
+	VPSLLW          $0x04, Z3, Z1
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z1, Z9
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z6, Z9
+	VPSRAW          $0x04, Z0, Z0
+	VPSRAW          $0x04, Z3, Z3
+	VPSRAW          $0x04, Z6, Z6
+	VMOVUPS         192(DX), Z12
+	VMOVUPS         256(DX), Z15
+	VMOVUPS         320(DX), Z18
+	VPSLLW          $0x0c, Z12, Z21
+	VPSRAW          $0x04, Z21, Z21
+	VPSLLW          $0x04, Z15, Z1
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z1, Z21
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z18, Z21
+	VPSRAW          $0x04, Z12, Z12
+	VPSRAW          $0x04, Z15, Z15
+	VPSRAW          $0x04, Z18, Z18
+	VMOVUPS         (DX)(BX*1), Z1
+	VMOVUPS         64(DX)(BX*1), Z4
+	VMOVUPS         128(DX)(BX*1), Z7
+	VPSLLW          $0x0c, Z1, Z10
+	VPSRAW          $0x04, Z10, Z10
+	VPSLLW          $0x04, Z4, Z2
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z2, Z10
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z7, Z10
+	VPSRAW          $0x04, Z1, Z1
+	VPSRAW          $0x04, Z4, Z4
+	VPSRAW          $0x04, Z7, Z7
+	VMOVUPS         192(DX)(BX*1), Z13
+	VMOVUPS         256(DX)(BX*1), Z16
+	VMOVUPS         320(DX)(BX*1), Z19
+	VPSLLW          $0x0c, Z13, Z22
+	VPSRAW          $0x04, Z22, Z22
+	VPSLLW          $0x04, Z16, Z2
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z2, Z22
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z19, Z22
+	VPSRAW          $0x04, Z13, Z13
+	VPSRAW          $0x04, Z16, Z16
+	VPSRAW          $0x04, Z19, Z19
+	VMOVUPS         (DX)(SI*1), Z2
+	VMOVUPS         64(DX)(SI*1), Z5
+	VMOVUPS         128(DX)(SI*1), Z8
+	VPSLLW          $0x0c, Z2, Z11
+	VPSRAW          $0x04, Z11, Z11
+	VPSLLW          $0x04, Z5, Z14
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z14, Z11
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z8, Z11
+	VPSRAW          $0x04, Z2, Z2
+	VPSRAW          $0x04, Z5, Z5
+	VPSRAW          $0x04, Z8, Z8
+	VMOVUPS         192(DX)(SI*1), Z14
+	VMOVUPS         256(DX)(SI*1), Z17
+	VMOVUPS         320(DX)(SI*1), Z20
+	VPSLLW          $0x0c, Z14, Z23
+	VPSRAW          $0x04, Z23, Z23
+	VPSLLW          $0x04, Z17, Z24
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z24, Z23
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z20, Z23
+	VPSRAW          $0x04, Z14, Z14
+	VPSRAW          $0x04, Z17, Z17
+	VPSRAW          $0x04, Z20, Z20
+	ADDQ            $0x00000180, DX
+	CMPQ            blocks+56(FP), $0x00
+	JE              quarter1_kept
+	MOVQ            unpacked+128(FP), R8
+	VMOVUPS         Z0, 1536(R8)
+	VMOVUPS         Z1, 1600(R8)
+	VMOVUPS         Z2, 1664(R8)
+	VMOVUPS         Z3, 1728(R8)
+	VMOVUPS         Z4, 1792(R8)
+	VMOVUPS         Z5, 1856(R8)
+	VMOVUPS         Z6, 1920(R8)
+	VMOVUPS         Z7, 1984(R8)
+	VMOVUPS         Z8, 2048(R8)
+	VMOVUPS         Z9, 2112(R8)
+	VMOVUPS         Z10, 2176(R8)
+	VMOVUPS         Z11, 2240(R8)
+	VMOVUPS         Z12, 2304(R8)
+	VMOVUPS         Z13, 2368(R8)
+	VMOVUPS         Z14, 2432(R8)
+	VMOVUPS         Z15, 2496(R8)
+	VMOVUPS         Z16, 2560(R8)
+	VMOVUPS         Z17, 2624(R8)
+	VMOVUPS         Z18, 2688(R8)
+	VMOVUPS         Z19, 2752(R8)
+	VMOVUPS         Z20, 2816(R8)
+	VMOVUPS         Z21, 2880(R8)
+	VMOVUPS         Z22, 2944(R8)
+	VMOVUPS         Z23, 3008(R8)
+
+quarter1_kept:
+	MOVQ AX, R8
+	MOVQ sums+120(FP), R9
+	MOVQ singles+48(FP), R10
+	CMPQ R10, $0x01
+	JL   quarter1_done
+
+quarter1:
+	VMOVUPS      192(R9), Z24
+	VMOVUPS      256(R9), Z25
+	VMOVUPS      320(R9), Z26
+	VBROADCASTSS (R8), Z27
+	VPDPWSSD     Z27, Z0, Z24
+	VPDPWSSD     Z27, Z1, Z25
+	VPDPWSSD     Z27, Z2, Z26
+	VBROADCASTSS 4(R8), Z27
+	VPDPWSSD     Z27, Z3, Z24
+	VPDPWSSD     Z27, Z4, Z25
+	VPDPWSSD     Z27, Z5, Z26
+	VBROADCASTSS 8(R8), Z27
+	VPDPWSSD     Z27, Z6, Z24
+	VPDPWSSD     Z27, Z7, Z25
+	VPDPWSSD     Z27, Z8, Z26
+	VBROADCASTSS 12(R8), Z27
+	VPDPWSSD     Z27, Z9, Z24
+	VPDPWSSD     Z27, Z10, Z25
+	VPDPWSSD     Z27, Z11, Z26
+	VBROADCASTSS 16(R8), Z27
+	VPDPWSSD     Z27, Z12, Z24
+	VPDPWSSD     Z27, Z13, Z25
+	VPDPWSSD     Z27, Z14, Z26
+	VBROADCASTSS 20(R8), Z27
+	VPDPWSSD     Z27, Z15, Z24
+	VPDPWSSD     Z27, Z16, Z25
+	VPDPWSSD     Z27, Z17, Z26
+	VBROADCASTSS 24(R8), Z27
+	VPDPWSSD     Z27, Z18, Z24
+	VPDPWSSD     Z27, Z19, Z25
+	VPDPWSSD     Z27, Z20, Z26
+	VBROADCASTSS 28(R8), Z27
+	VPDPWSSD     Z27, Z21, Z24
+	VPDPWSSD     Z27, Z22, Z25
+	VPDPWSSD     Z27, Z23, Z26
+	VMOVUPS      Z24, 192(R9)
+	VMOVUPS      Z25, 256(R9)
+	VMOVUPS      Z26, 320(R9)
+	ADDQ         CX, R8
+	ADDQ         $0x00000180, R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          quarter1
+
+quarter1_done:
+	ADDQ $0x20, AX
+	CMPQ blocks+56(FP), $0x00
+	JNE  quarter2_prefetch_done
+	MOVQ pace+160(FP), R8
+	ADDQ R8, (SP)
+	JLE  quarter2_prefetch_done
+
+quarter2_prefetch:
+	MOVQ       ahead+136(FP), R8
+	MOVQ       stream+152(FP), R9
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         quarter2_prefetch
+
+quarter2_prefetch_done:
+	VMOVUPS         (DX), Z0
+	VMOVUPS         64(DX), Z3
+	VMOVUPS         128(DX), Z6
+	VPSLLW          $0x0c, Z0, Z9
+	VPSRAW          $0x04, Z9, Z9
+	VPSLLW          $0x04, Z3, Z1
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z1, Z9
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z6, Z9
+	VPSRAW          $0x04, Z0, Z0
+	VPSRAW          $0x04, Z3, Z3
+	VPSRAW          $0x04, Z6, Z6
+	VMOVUPS         192(DX), Z12
+	VMOVUPS         256(DX), Z15
+	VMOVUPS         320(DX), Z18
+	VPSLLW          $0x0c, Z12, Z21
+	VPSRAW          $0x04, Z21, Z21
+	VPSLLW          $0x04, Z15, Z1
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z1, Z21
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z18, Z21
+	VPSRAW          $0x04, Z12, Z12
+	VPSRAW          $0x04, Z15, Z15
+	VPSRAW          $0x04, Z18, Z18
+	VMOVUPS         (DX)(BX*1), Z1
+	VMOVUPS         64(DX)(BX*1), Z4
+	VMOVUPS         128(DX)(BX*1), Z7
+	VPSLLW          $0x0c, Z1, Z10
+	VPSRAW          $0x04, Z10, Z10
+	VPSLLW          $0x04, Z4, Z2
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z2, Z10
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z7, Z10
+	VPSRAW          $0x04, Z1, Z1
+	VPSRAW          $0x04, Z4, Z4
+	VPSRAW          $0x04, Z7, Z7
+	VMOVUPS         192(DX)(BX*1), Z13
+	VMOVUPS         256(DX)(BX*1), Z16
+	VMOVUPS         320(DX)(BX*1), Z19
+	VPSLLW          $0x0c, Z13, Z22
+	VPSRAW          $0x04, Z22, Z22
+	VPSLLW          $0x04, Z16, Z2
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z2, Z22
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z19, Z22
+	VPSRAW          $0x04, Z13, Z13
+	VPSRAW          $0x04, Z16, Z16
+	VPSRAW          $0x04, Z19, Z19
+	VMOVUPS         (DX)(SI*1), Z2
+	VMOVUPS         64(DX)(SI*1), Z5
+	VMOVUPS         128(DX)(SI*1), Z8
+	VPSLLW          $0x0c, Z2, Z11
+	VPSRAW          $0x04, Z11, Z11
+	VPSLLW          $0x04, Z5, Z14
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z14, Z11
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z8, Z11
+	VPSRAW          $0x04, Z2, Z2
+	VPSRAW          $0x04, Z5, Z5
+	VPSRAW          $0x04, Z8, Z8
+	VMOVUPS         192(DX)(SI*1), Z14
+	VMOVUPS         256(DX)(SI*1), Z17
+	VMOVUPS         320(DX)(SI*1), Z20
+	VPSLLW          $0x0c, Z14, Z23
+	VPSRAW          $0x04, Z23, Z23
+	VPSLLW          $0x04, Z17, Z24
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z24, Z23
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z20, Z23
+	VPSRAW          $0x04, Z14, Z14
+	VPSRAW          $0x04, Z17, Z17
+	VPSRAW          $0x04, Z20, Z20
+	ADDQ            $0x00000180, DX
+	CMPQ            blocks+56(FP), $0x00
+	JE              quarter2_kept
+	MOVQ            unpacked+128(FP), R8
+	VMOVUPS         Z0, 3072(R8)
+	VMOVUPS         Z1, 3136(R8)
+	VMOVUPS         Z2, 3200(R8)
+	VMOVUPS         Z3, 3264(R8)
+	VMOVUPS         Z4, 3328(R8)
+	VMOVUPS         Z5, 3392(R8)
+	VMOVUPS         Z6, 3456(R8)
+	VMOVUPS         Z7, 3520(R8)
+	VMOVUPS         Z8, 3584(R8)
+	VMOVUPS         Z9, 3648(R8)
+	VMOVUPS         Z10, 3712(R8)
+	VMOVUPS         Z11, 3776(R8)
+	VMOVUPS         Z12, 3840(R8)
+	VMOVUPS         Z13, 3904(R8)
+	VMOVUPS         Z14, 3968(R8)
+	VMOVUPS         Z15, 4032(R8)
+	VMOVUPS         Z16, 4096(R8)
+	VMOVUPS         Z17, 4160(R8)
+	VMOVUPS         Z18, 4224(R8)
+	VMOVUPS         Z19, 4288(R8)
+	VMOVUPS         Z20, 4352(R8)
+	VMOVUPS         Z21, 4416(R8)
+	VMOVUPS         Z22, 4480(R8)
+	VMOVUPS         Z23, 4544(R8)
+
+quarter2_kept:
+	MOVQ AX, R8
+	MOVQ sums+120(FP), R9
+	MOVQ singles+48(FP), R10
+	CMPQ R10, $0x01
+	JL   quarter2_done
+
+quarter2:
+	VMOVUPS      192(R9), Z24
+	VMOVUPS      256(R9), Z25
+	VMOVUPS      320(R9), Z26
+	VBROADCASTSS (R8), Z27
+	VPDPWSSD     Z27, Z0, Z24
+	VPDPWSSD     Z27, Z1, Z25
+	VPDPWSSD     Z27, Z2, Z26
+	VBROADCASTSS 4(R8), Z27
+	VPDPWSSD     Z27, Z3, Z24
+	VPDPWSSD     Z27, Z4, Z25
+	VPDPWSSD     Z27, Z5, Z26
+	VBROADCASTSS 8(R8), Z27
+	VPDPWSSD     Z27, Z6, Z24
+	VPDPWSSD     Z27, Z7, Z25
+	VPDPWSSD     Z27, Z8, Z26
+	VBROADCASTSS 12(R8), Z27
+	VPDPWSSD     Z27, Z9, Z24
+	VPDPWSSD     Z27, Z10, Z25
+	VPDPWSSD     Z27, Z11, Z26
+	VBROADCASTSS 16(R8), Z27
+	VPDPWSSD     Z27, Z12, Z24
+	VPDPWSSD     Z27, Z13, Z25
+	VPDPWSSD     Z27, Z14, Z26
+	VBROADCASTSS 20(R8), Z27
+	VPDPWSSD     Z27, Z15, Z24
+	VPDPWSSD     Z27, Z16, Z25
+	VPDPWSSD     Z27, Z17, Z26
+	VBROADCASTSS 24(R8), Z27
+	VPDPWSSD     Z27, Z18, Z24
+	VPDPWSSD     Z27, Z19, Z25
+	VPDPWSSD     Z27, Z20, Z26
+	VBROADCASTSS 28(R8), Z27
+	VPDPWSSD     Z27, Z21, Z24
+	VPDPWSSD     Z27, Z22, Z25
+	VPDPWSSD     Z27, Z23, Z26
+	VMOVUPS      Z24, 192(R9)
+	VMOVUPS      Z25, 256(R9)
+	VMOVUPS      Z26, 320(R9)
+	ADDQ         CX, R8
+	ADDQ         $0x00000180, R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          quarter2
+
+quarter2_done:
+	ADDQ $0x20, AX
+	CMPQ blocks+56(FP), $0x00
+	JNE  quarter3_prefetch_done
+	MOVQ pace+160(FP), R8
+	ADDQ R8, (SP)
+	JLE  quarter3_prefetch_done
+
+quarter3_prefetch:
+	MOVQ       ahead+136(FP), R8
+	MOVQ       stream+152(FP), R9
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         quarter3_prefetch
+
+quarter3_prefetch_done:
+	VMOVUPS         (DX), Z0
+	VMOVUPS         64(DX), Z3
+	VMOVUPS         128(DX), Z6
+	VPSLLW          $0x0c, Z0, Z9
+	VPSRAW          $0x04, Z9, Z9
+	VPSLLW          $0x04, Z3, Z1
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z1, Z9
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z6, Z9
+	VPSRAW          $0x04, Z0, Z0
+	VPSRAW          $0x04, Z3, Z3
+	VPSRAW          $0x04, Z6, Z6
+	VMOVUPS         192(DX), Z12
+	VMOVUPS         256(DX), Z15
+	VMOVUPS         320(DX), Z18
+	VPSLLW          $0x0c, Z12, Z21
+	VPSRAW          $0x04, Z21, Z21
+	VPSLLW          $0x04, Z15, Z1
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z1, Z21
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z18, Z21
+	VPSRAW          $0x04, Z12, Z12
+	VPSRAW          $0x04, Z15, Z15
+	VPSRAW          $0x04, Z18, Z18
+	VMOVUPS         (DX)(BX*1), Z1
+	VMOVUPS         64(DX)(BX*1), Z4
+	VMOVUPS         128(DX)(BX*1), Z7
+	VPSLLW          $0x0c, Z1, Z10
+	VPSRAW          $0x04, Z10, Z10
+	VPSLLW          $0x04, Z4, Z2
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z2, Z10
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z7, Z10
+	VPSRAW          $0x04, Z1, Z1
+	VPSRAW          $0x04, Z4, Z4
+	VPSRAW          $0x04, Z7, Z7
+	VMOVUPS         192(DX)(BX*1), Z13
+	VMOVUPS         256(DX)(BX*1), Z16
+	VMOVUPS         320(DX)(BX*1), Z19
+	VPSLLW          $0x0c, Z13, Z22
+	VPSRAW          $0x04, Z22, Z22
+	VPSLLW          $0x04, Z16, Z2
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z2, Z22
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z19, Z22
+	VPSRAW          $0x04, Z13, Z13
+	VPSRAW          $0x04, Z16, Z16
+	VPSRAW          $0x04, Z19, Z19
+	VMOVUPS         (DX)(SI*1), Z2
+	VMOVUPS         64(DX)(SI*1), Z5
+	VMOVUPS         128(DX)(SI*1), Z8
+	VPSLLW          $0x0c, Z2, Z11
+	VPSRAW          $0x04, Z11, Z11
+	VPSLLW          $0x04, Z5, Z14
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z14, Z11
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z8, Z11
+	VPSRAW          $0x04, Z2, Z2
+	VPSRAW          $0x04, Z5, Z5
+	VPSRAW          $0x04, Z8, Z8
+	VMOVUPS         192(DX)(SI*1), Z14
+	VMOVUPS         256(DX)(SI*1), Z17
+	VMOVUPS         320(DX)(SI*1), Z20
+	VPSLLW          $0x0c, Z14, Z23
+	VPSRAW          $0x04, Z23, Z23
+	VPSLLW          $0x04, Z17, Z24
+	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z24, Z23
+	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z20, Z23
+	VPSRAW          $0x04, Z14, Z14
+	VPSRAW          $0x04, Z17, Z17
+	VPSRAW          $0x04, Z20, Z20
+	ADDQ            $0x00000180, DX
+	VMOVUPS         bfloat16_order<>+0(SB), Z24
+	VBROADCASTI64X4 (DX), Z25
 	VPSHUFB         Z24, Z25, Z25
-	VBROADCASTI64X4 (DI)(R8*1), Z26
+	VBROADCASTI64X4 (DX)(BX*1), Z26
 	VPSHUFB         Z24, Z26, Z26
-	VBROADCASTI64X4 (DI)(R8*2), Z27
+	VBROADCASTI64X4 (DX)(SI*1), Z27
 	VPSHUFB         Z24, Z27, Z27
-	VBROADCASTSS    (CX), Z28
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z25, Z0, Z0
-	VFMADD213PS     (AX), Z28, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z26, Z1, Z1
-	VFMADD213PS     64(AX), Z28, Z1
-	VMOVUPS         Z1, 64(AX)
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z27, Z2, Z2
-	VFMADD213PS     128(AX), Z28, Z2
-	VMOVUPS         Z2, 128(AX)
-	VBROADCASTSS    (CX)(DX*1), Z28
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z25, Z3, Z3
-	VFMADD213PS     192(AX), Z28, Z3
-	VMOVUPS         Z3, 192(AX)
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z26, Z4, Z4
-	VFMADD213PS     256(AX), Z28, Z4
-	VMOVUPS         Z4, 256(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z27, Z5, Z5
-	VFMADD213PS     320(AX), Z28, Z5
-	VMOVUPS         Z5, 320(AX)
-	VBROADCASTSS    (CX)(DX*2), Z28
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z25, Z6, Z6
-	VFMADD213PS     384(AX), Z28, Z6
-	VMOVUPS         Z6, 384(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z26, Z7, Z7
-	VFMADD213PS     448(AX), Z28, Z7
-	VMOVUPS         Z7, 448(AX)
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z27, Z8, Z8
-	VFMADD213PS     512(AX), Z28, Z8
-	VMOVUPS         Z8, 512(AX)
-	VBROADCASTSS    (BX), Z28
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z25, Z9, Z9
-	VFMADD213PS     576(AX), Z28, Z9
-	VMOVUPS         Z9, 576(AX)
-	VCVTDQ2PS       Z10, Z10
-	VMULPS          Z26, Z10, Z10
-	VFMADD213PS     640(AX), Z28, Z10
-	VMOVUPS         Z10, 640(AX)
-	VCVTDQ2PS       Z11, Z11
-	VMULPS          Z27, Z11, Z11
-	VFMADD213PS     704(AX), Z28, Z11
-	VMOVUPS         Z11, 704(AX)
-	VBROADCASTSS    (BX)(DX*1), Z28
-	VCVTDQ2PS       Z12, Z12
-	VMULPS          Z25, Z12, Z12
-	VFMADD213PS     768(AX), Z28, Z12
-	VMOVUPS         Z12, 768(AX)
-	VCVTDQ2PS       Z13, Z13
-	VMULPS          Z26, Z13, Z13
-	VFMADD213PS     832(AX), Z28, Z13
-	VMOVUPS         Z13, 832(AX)
-	VCVTDQ2PS       Z14, Z14
-	VMULPS          Z27, Z14, Z14
-	VFMADD213PS     896(AX), Z28, Z14
-	VMOVUPS         Z14, 896(AX)
-	VBROADCASTSS    (BX)(DX*2), Z28
-	VCVTDQ2PS       Z15, Z15
-	VMULPS          Z25, Z15, Z15
-	VFMADD213PS     960(AX), Z28, Z15
-	VMOVUPS         Z15, 960(AX)
-	VCVTDQ2PS       Z16, Z16
-	VMULPS          Z26, Z16, Z16
-	VFMADD213PS     1024(AX), Z28, Z16
-	VMOVUPS         Z16, 1024(AX)
-	VCVTDQ2PS       Z17, Z17
-	VMULPS          Z27, Z17, Z17
-	VFMADD213PS     1088(AX), Z28, Z17
-	VMOVUPS         Z17, 1088(AX)
-	VBROADCASTSS    (SI), Z28
-	VCVTDQ2PS       Z18, Z18
-	VMULPS          Z25, Z18, Z18
-	VFMADD213PS     1152(AX), Z28, Z18
-	VMOVUPS         Z18, 1152(AX)
-	VCVTDQ2PS       Z19, Z19
-	VMULPS          Z26, Z19, Z19
-	VFMADD213PS     1216(AX), Z28, Z19
-	VMOVUPS         Z19, 1216(AX)
-	VCVTDQ2PS       Z20, Z20
-	VMULPS          Z27, Z20, Z20
-	VFMADD213PS     1280(AX), Z28, Z20
-	VMOVUPS         Z20, 1280(AX)
-	VBROADCASTSS    (SI)(DX*1), Z28
-	VCVTDQ2PS       Z21, Z21
-	VMULPS          Z25, Z21, Z21
-	VFMADD213PS     1344(AX), Z28, Z21
-	VMOVUPS         Z21, 1344(AX)
-	VCVTDQ2PS       Z22, Z22
-	VMULPS          Z26, Z22, Z22
-	VFMADD213PS     1408(AX), Z28, Z22
-	VMOVUPS         Z22, 1408(AX)
-	VCVTDQ2PS       Z23, Z23
-	VMULPS          Z27, Z23, Z23
-	VFMADD213PS     1472(AX), Z28, Z23
-	VMOVUPS         Z23, 1472(AX)
-	ADDQ            $0x00000020, DI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	SUBQ            $0x40, R11
-	JG              panels3_rows8_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	LEAQ            (DX)(CX*2), BX
-	ADDQ            CX, BX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, 128(AX)
-	VMOVUPS         Z3, (AX)(CX*1)
-	VMOVUPS         Z4, 64(AX)(CX*1)
-	VMOVUPS         Z5, 128(AX)(CX*1)
-	VMOVUPS         Z6, (AX)(CX*2)
-	VMOVUPS         Z7, 64(AX)(CX*2)
-	VMOVUPS         Z8, 128(AX)(CX*2)
-	VMOVUPS         Z9, (DX)
-	VMOVUPS         Z10, 64(DX)
-	VMOVUPS         Z11, 128(DX)
-	VMOVUPS         Z12, (DX)(CX*1)
-	VMOVUPS         Z13, 64(DX)(CX*1)
-	VMOVUPS         Z14, 128(DX)(CX*1)
-	VMOVUPS         Z15, (DX)(CX*2)
-	VMOVUPS         Z16, 64(DX)(CX*2)
-	VMOVUPS         Z17, 128(DX)(CX*2)
-	VMOVUPS         Z18, (BX)
-	VMOVUPS         Z19, 64(BX)
-	VMOVUPS         Z20, 128(BX)
-	VMOVUPS         Z21, (BX)(CX*1)
-	VMOVUPS         Z22, 64(BX)(CX*1)
-	VMOVUPS         Z23, 128(BX)(CX*1)
-	VZEROUPPER
-	RET
+	CMPQ            blocks+56(FP), $0x00
+	JE              quarter3_kept
+	MOVQ            unpacked+128(FP), R8
+	VMOVUPS         Z0, 4608(R8)
+	VMOVUPS         Z1, 4672(R8)
+	VMOVUPS         Z2, 4736(R8)
+	VMOVUPS         Z3, 4800(R8)
+	VMOVUPS         Z4, 4864(R8)
+	VMOVUPS         Z5, 4928(R8)
+	VMOVUPS         Z6, 4992(R8)
+	VMOVUPS         Z7, 5056(R8)
+	VMOVUPS         Z8, 5120(R8)
+	VMOVUPS         Z9, 5184(R8)
+	VMOVUPS         Z10, 5248(R8)
+	VMOVUPS         Z11, 5312(R8)
+	VMOVUPS         Z12, 5376(R8)
+	VMOVUPS         Z13, 5440(R8)
+	VMOVUPS         Z14, 5504(R8)
+	VMOVUPS         Z15, 5568(R8)
+	VMOVUPS         Z16, 5632(R8)
+	VMOVUPS         Z17, 5696(R8)
+	VMOVUPS         Z18, 5760(R8)
+	VMOVUPS         Z19, 5824(R8)
+	VMOVUPS         Z20, 5888(R8)
+	VMOVUPS         Z21, 5952(R8)
+	VMOVUPS         Z22, 6016(R8)
+	VMOVUPS         Z23, 6080(R8)
+	VMOVUPS         Z25, 6144(R8)
+	VMOVUPS         Z26, 6208(R8)
+	VMOVUPS         Z27, 6272(R8)
 
-panels3_rows1_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z3
-	MOVQ       out+0(FP), AX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels3_rows1_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    128(AX), Z2
+quarter3_kept:
+	MOVQ AX, R8
+	MOVQ sums+120(FP), R9
+	MOVQ singles+48(FP), R10
+	CMPQ R10, $0x01
+	JL   quarter3_done
 
-panels3_rows1_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 128(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    w+40(FP), DX
-	MOVQ    size+72(FP), BX
-	MOVQ    ahead+80(FP), SI
-	MOVQ    pace+88(FP), DI
-	MOVQ    k+48(FP), R8
+quarter3:
+	VMOVUPS      192(R9), Z24
+	VMOVUPS      256(R9), Z28
+	VMOVUPS      320(R9), Z29
+	VBROADCASTSS (R8), Z30
+	VPDPWSSD     Z30, Z0, Z24
+	VPDPWSSD     Z30, Z1, Z28
+	VPDPWSSD     Z30, Z2, Z29
+	VBROADCASTSS 4(R8), Z30
+	VPDPWSSD     Z30, Z3, Z24
+	VPDPWSSD     Z30, Z4, Z28
+	VPDPWSSD     Z30, Z5, Z29
+	VBROADCASTSS 8(R8), Z30
+	VPDPWSSD     Z30, Z6, Z24
+	VPDPWSSD     Z30, Z7, Z28
+	VPDPWSSD     Z30, Z8, Z29
+	VBROADCASTSS 12(R8), Z30
+	VPDPWSSD     Z30, Z9, Z24
+	VPDPWSSD     Z30, Z10, Z28
+	VPDPWSSD     Z30, Z11, Z29
+	VBROADCASTSS 16(R8), Z30
+	VPDPWSSD     Z30, Z12, Z24
+	VPDPWSSD     Z30, Z13, Z28
+	VPDPWSSD     Z30, Z14, Z29
+	VBROADCASTSS 20(R8), Z30
+	VPDPWSSD     Z30, Z15, Z24
+	VPDPWSSD     Z30, Z16, Z28
+	VPDPWSSD     Z30, Z17, Z29
+	VBROADCASTSS 24(R8), Z30
+	VPDPWSSD     Z30, Z18, Z24
+	VPDPWSSD     Z30, Z19, Z28
+	VPDPWSSD     Z30, Z20, Z29
+	VBROADCASTSS 28(R8), Z30
+	VPDPWSSD     Z30, Z21, Z24
+	VPDPWSSD     Z30, Z22, Z28
+	VPDPWSSD     Z30, Z23, Z29
+	VCVTDQ2PS    Z24, Z24
+	VMULPS       Z25, Z24, Z24
+	VCVTDQ2PS    Z28, Z28
+	VMULPS       Z26, Z28, Z28
+	VCVTDQ2PS    Z29, Z29
+	VMULPS       Z27, Z29, Z29
+	VBROADCASTSS 32(R8), Z30
+	VFMADD213PS  (R9), Z30, Z24
+	VFMADD213PS  64(R9), Z30, Z28
+	VFMADD213PS  128(R9), Z30, Z29
+	VMOVUPS      Z24, (R9)
+	VMOVUPS      Z28, 64(R9)
+	VMOVUPS      Z29, 128(R9)
+	ADDQ         CX, R8
+	ADDQ         $0x00000180, R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          quarter3
 
-panels3_rows1_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	MOVQ   $0x00000020, R9
+quarter3_done:
+	ADDQ   $0x20, AX
+	ADDQ   $0x20, DX
+	ADDQ   $0x04, AX
+	MOVQ   singles+48(FP), R8
+	MOVQ   singles+48(FP), R9
+	IMULQ  CX, R8
+	ADDQ   DI, R8
+	IMUL3Q $0x00000180, R9, R9
+	ADDQ   sums+120(FP), R9
+	MOVQ   blocks+56(FP), DI
+	CMPQ   DI, $0x01
+	JL     block_done
 
-panels3_rows1_turn:
-	PREFETCHT0      (SI)
-	VMOVUPS         (DX), Z4
-	PREFETCHT0      (SI)(DI*1)
-	VMOVUPS         (DX)(BX*1), Z5
-	PREFETCHT0      (SI)(DI*2)
-	VMOVUPS         (DX)(BX*2), Z6
-	VBROADCASTSS    (CX), Z7
-	VPDPWSSD        Z4, Z7, Z0
-	VPDPWSSD        Z5, Z7, Z1
-	VPDPWSSD        Z6, Z7, Z2
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000040, DX
-	ADDQ            DI, SI
-	ADDQ            DI, SI
-	ADDQ            DI, SI
-	DECQ            R9
-	JNZ             panels3_rows1_turn
-	VBROADCASTI64X4 (DX), Z4
-	VPSHUFB         Z3, Z4, Z4
-	VBROADCASTI64X4 (DX)(BX*1), Z5
-	VPSHUFB         Z3, Z5, Z5
-	VBROADCASTI64X4 (DX)(BX*2), Z6
-	VPSHUFB         Z3, Z6, Z6
-	VBROADCASTSS    (CX), Z7
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z4, Z0, Z0
-	VFMADD213PS     (AX), Z7, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z5, Z1, Z1
-	VFMADD213PS     64(AX), Z7, Z1
-	VMOVUPS         Z1, 64(AX)
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z6, Z2, Z2
-	VFMADD213PS     128(AX), Z7, Z2
-	VMOVUPS         Z2, 128(AX)
-	ADDQ            $0x00000020, DX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, R8
-	JG              panels3_rows1_group
-	MOVQ            out+0(FP), AX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, 128(AX)
-	VZEROUPPER
-	RET
-
-panels3_rows2_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z6
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels3_rows2_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    128(AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    64(AX), Z4
-	VMOVUPS    128(AX), Z5
-
-panels3_rows2_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 128(AX)
-	VMOVUPS Z3, 192(AX)
-	VMOVUPS Z4, 256(AX)
-	VMOVUPS Z5, 320(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	MOVQ    w+40(FP), BX
-	MOVQ    size+72(FP), SI
-	MOVQ    ahead+80(FP), DI
-	MOVQ    pace+88(FP), R8
-	MOVQ    k+48(FP), R9
-
-panels3_rows2_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	MOVQ   $0x00000020, R10
-
-panels3_rows2_turn:
-	PREFETCHT0      (DI)
-	VMOVUPS         (BX), Z7
-	PREFETCHT0      (DI)(R8*1)
-	VMOVUPS         (BX)(SI*1), Z8
-	PREFETCHT0      (DI)(R8*2)
-	VMOVUPS         (BX)(SI*2), Z9
-	VBROADCASTSS    (CX), Z10
-	VPDPWSSD        Z7, Z10, Z0
-	VPDPWSSD        Z8, Z10, Z1
-	VPDPWSSD        Z9, Z10, Z2
-	VBROADCASTSS    (CX)(DX*1), Z10
-	VPDPWSSD        Z7, Z10, Z3
-	VPDPWSSD        Z8, Z10, Z4
-	VPDPWSSD        Z9, Z10, Z5
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000040, BX
-	ADDQ            R8, DI
-	ADDQ            R8, DI
-	ADDQ            R8, DI
-	DECQ            R10
-	JNZ             panels3_rows2_turn
-	VBROADCASTI64X4 (BX), Z7
-	VPSHUFB         Z6, Z7, Z7
-	VBROADCASTI64X4 (BX)(SI*1), Z8
-	VPSHUFB         Z6, Z8, Z8
-	VBROADCASTI64X4 (BX)(SI*2), Z9
-	VPSHUFB         Z6, Z9, Z9
-	VBROADCASTSS    (CX), Z10
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z7, Z0, Z0
-	VFMADD213PS     (AX), Z10, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z8, Z1, Z1
-	VFMADD213PS     64(AX), Z10, Z1
-	VMOVUPS         Z1, 64(AX)
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z9, Z2, Z2
-	VFMADD213PS     128(AX), Z10, Z2
-	VMOVUPS         Z2, 128(AX)
-	VBROADCASTSS    (CX)(DX*1), Z10
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z7, Z3, Z3
-	VFMADD213PS     192(AX), Z10, Z3
-	VMOVUPS         Z3, 192(AX)
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z8, Z4, Z4
-	VFMADD213PS     256(AX), Z10, Z4
-	VMOVUPS         Z4, 256(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z9, Z5, Z5
-	VFMADD213PS     320(AX), Z10, Z5
-	VMOVUPS         Z5, 320(AX)
-	ADDQ            $0x00000020, BX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, R9
-	JG              panels3_rows2_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, 128(AX)
-	VMOVUPS         Z3, (AX)(CX*1)
-	VMOVUPS         Z4, 64(AX)(CX*1)
-	VMOVUPS         Z5, 128(AX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels3_rows3_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z9
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 128(AX)(CX*2)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels3_rows3_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    128(AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    64(AX), Z4
-	VMOVUPS    128(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    128(AX), Z8
-
-panels3_rows3_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 128(AX)
-	VMOVUPS Z3, 192(AX)
-	VMOVUPS Z4, 256(AX)
-	VMOVUPS Z5, 320(AX)
-	VMOVUPS Z6, 384(AX)
-	VMOVUPS Z7, 448(AX)
-	VMOVUPS Z8, 512(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	MOVQ    w+40(FP), BX
-	MOVQ    size+72(FP), SI
-	MOVQ    ahead+80(FP), DI
-	MOVQ    pace+88(FP), R8
-	MOVQ    k+48(FP), R9
-
-panels3_rows3_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	MOVQ   $0x00000020, R10
-
-panels3_rows3_turn:
-	PREFETCHT0      (DI)
-	VMOVUPS         (BX), Z10
-	PREFETCHT0      (DI)(R8*1)
-	VMOVUPS         (BX)(SI*1), Z11
-	PREFETCHT0      (DI)(R8*2)
-	VMOVUPS         (BX)(SI*2), Z12
-	VBROADCASTSS    (CX), Z13
-	VPDPWSSD        Z10, Z13, Z0
-	VPDPWSSD        Z11, Z13, Z1
-	VPDPWSSD        Z12, Z13, Z2
-	VBROADCASTSS    (CX)(DX*1), Z13
-	VPDPWSSD        Z10, Z13, Z3
-	VPDPWSSD        Z11, Z13, Z4
-	VPDPWSSD        Z12, Z13, Z5
-	VBROADCASTSS    (CX)(DX*2), Z13
-	VPDPWSSD        Z10, Z13, Z6
-	VPDPWSSD        Z11, Z13, Z7
-	VPDPWSSD        Z12, Z13, Z8
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000040, BX
-	ADDQ            R8, DI
-	ADDQ            R8, DI
-	ADDQ            R8, DI
-	DECQ            R10
-	JNZ             panels3_rows3_turn
-	VBROADCASTI64X4 (BX), Z10
-	VPSHUFB         Z9, Z10, Z10
-	VBROADCASTI64X4 (BX)(SI*1), Z11
-	VPSHUFB         Z9, Z11, Z11
-	VBROADCASTI64X4 (BX)(SI*2), Z12
-	VPSHUFB         Z9, Z12, Z12
-	VBROADCASTSS    (CX), Z13
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z10, Z0, Z0
-	VFMADD213PS     (AX), Z13, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z11, Z1, Z1
-	VFMADD213PS     64(AX), Z13, Z1
-	VMOVUPS         Z1, 64(AX)
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z12, Z2, Z2
-	VFMADD213PS     128(AX), Z13, Z2
-	VMOVUPS         Z2, 128(AX)
-	VBROADCASTSS    (CX)(DX*1), Z13
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z10, Z3, Z3
-	VFMADD213PS     192(AX), Z13, Z3
-	VMOVUPS         Z3, 192(AX)
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z11, Z4, Z4
-	VFMADD213PS     256(AX), Z13, Z4
-	VMOVUPS         Z4, 256(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z12, Z5, Z5
-	VFMADD213PS     320(AX), Z13, Z5
-	VMOVUPS         Z5, 320(AX)
-	VBROADCASTSS    (CX)(DX*2), Z13
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z10, Z6, Z6
-	VFMADD213PS     384(AX), Z13, Z6
-	VMOVUPS         Z6, 384(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z11, Z7, Z7
-	VFMADD213PS     448(AX), Z13, Z7
-	VMOVUPS         Z7, 448(AX)
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z12, Z8, Z8
-	VFMADD213PS     512(AX), Z13, Z8
-	VMOVUPS         Z8, 512(AX)
-	ADDQ            $0x00000020, BX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, R9
-	JG              panels3_rows3_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, 128(AX)
-	VMOVUPS         Z3, (AX)(CX*1)
-	VMOVUPS         Z4, 64(AX)(CX*1)
-	VMOVUPS         Z5, 128(AX)(CX*1)
-	VMOVUPS         Z6, (AX)(CX*2)
-	VMOVUPS         Z7, 64(AX)(CX*2)
-	VMOVUPS         Z8, 128(AX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels3_rows4_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z12
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 128(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 128(DX)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	VXORPS     Z9, Z9, Z9
-	VXORPS     Z10, Z10, Z10
-	VXORPS     Z11, Z11, Z11
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels3_rows4_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    128(AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    64(AX), Z4
-	VMOVUPS    128(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    128(AX), Z8
-	VMOVUPS    (AX), Z9
-	VMOVUPS    64(AX), Z10
-	VMOVUPS    128(AX), Z11
-
-panels3_rows4_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 128(AX)
-	VMOVUPS Z3, 192(AX)
-	VMOVUPS Z4, 256(AX)
-	VMOVUPS Z5, 320(AX)
-	VMOVUPS Z6, 384(AX)
-	VMOVUPS Z7, 448(AX)
-	VMOVUPS Z8, 512(AX)
-	VMOVUPS Z9, 576(AX)
-	VMOVUPS Z10, 640(AX)
-	VMOVUPS Z11, 704(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), R8
-	MOVQ    pace+88(FP), R9
-	MOVQ    k+48(FP), R10
-
-panels3_rows4_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	MOVQ   $0x00000020, R11
-
-panels3_rows4_turn:
-	PREFETCHT0      (R8)
-	VMOVUPS         (SI), Z13
-	PREFETCHT0      (R8)(R9*1)
-	VMOVUPS         (SI)(DI*1), Z14
-	PREFETCHT0      (R8)(R9*2)
-	VMOVUPS         (SI)(DI*2), Z15
-	VBROADCASTSS    (CX), Z16
-	VPDPWSSD        Z13, Z16, Z0
-	VPDPWSSD        Z14, Z16, Z1
-	VPDPWSSD        Z15, Z16, Z2
-	VBROADCASTSS    (CX)(DX*1), Z16
-	VPDPWSSD        Z13, Z16, Z3
-	VPDPWSSD        Z14, Z16, Z4
-	VPDPWSSD        Z15, Z16, Z5
-	VBROADCASTSS    (CX)(DX*2), Z16
-	VPDPWSSD        Z13, Z16, Z6
-	VPDPWSSD        Z14, Z16, Z7
-	VPDPWSSD        Z15, Z16, Z8
-	VBROADCASTSS    (BX), Z16
-	VPDPWSSD        Z13, Z16, Z9
-	VPDPWSSD        Z14, Z16, Z10
-	VPDPWSSD        Z15, Z16, Z11
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	DECQ            R11
-	JNZ             panels3_rows4_turn
-	VBROADCASTI64X4 (SI), Z13
-	VPSHUFB         Z12, Z13, Z13
-	VBROADCASTI64X4 (SI)(DI*1), Z14
-	VPSHUFB         Z12, Z14, Z14
-	VBROADCASTI64X4 (SI)(DI*2), Z15
-	VPSHUFB         Z12, Z15, Z15
-	VBROADCASTSS    (CX), Z16
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z13, Z0, Z0
-	VFMADD213PS     (AX), Z16, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z14, Z1, Z1
-	VFMADD213PS     64(AX), Z16, Z1
-	VMOVUPS         Z1, 64(AX)
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z15, Z2, Z2
-	VFMADD213PS     128(AX), Z16, Z2
-	VMOVUPS         Z2, 128(AX)
-	VBROADCASTSS    (CX)(DX*1), Z16
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z13, Z3, Z3
-	VFMADD213PS     192(AX), Z16, Z3
-	VMOVUPS         Z3, 192(AX)
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z14, Z4, Z4
-	VFMADD213PS     256(AX), Z16, Z4
-	VMOVUPS         Z4, 256(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z15, Z5, Z5
-	VFMADD213PS     320(AX), Z16, Z5
-	VMOVUPS         Z5, 320(AX)
-	VBROADCASTSS    (CX)(DX*2), Z16
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z13, Z6, Z6
-	VFMADD213PS     384(AX), Z16, Z6
-	VMOVUPS         Z6, 384(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z14, Z7, Z7
-	VFMADD213PS     448(AX), Z16, Z7
-	VMOVUPS         Z7, 448(AX)
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z15, Z8, Z8
-	VFMADD213PS     512(AX), Z16, Z8
-	VMOVUPS         Z8, 512(AX)
-	VBROADCASTSS    (BX), Z16
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z13, Z9, Z9
-	VFMADD213PS     576(AX), Z16, Z9
-	VMOVUPS         Z9, 576(AX)
-	VCVTDQ2PS       Z10, Z10
-	VMULPS          Z14, Z10, Z10
-	VFMADD213PS     640(AX), Z16, Z10
-	VMOVUPS         Z10, 640(AX)
-	VCVTDQ2PS       Z11, Z11
-	VMULPS          Z15, Z11, Z11
-	VFMADD213PS     704(AX), Z16, Z11
-	VMOVUPS         Z11, 704(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R10
-	JG              panels3_rows4_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, 128(AX)
-	VMOVUPS         Z3, (AX)(CX*1)
-	VMOVUPS         Z4, 64(AX)(CX*1)
-	VMOVUPS         Z5, 128(AX)(CX*1)
-	VMOVUPS         Z6, (AX)(CX*2)
-	VMOVUPS         Z7, 64(AX)(CX*2)
-	VMOVUPS         Z8, 128(AX)(CX*2)
-	VMOVUPS         Z9, (DX)
-	VMOVUPS         Z10, 64(DX)
-	VMOVUPS         Z11, 128(DX)
-	VZEROUPPER
-	RET
-
-panels3_rows5_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z15
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 128(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 128(DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 64(DX)(CX*1)
-	PREFETCHT0 128(DX)(CX*1)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	VXORPS     Z9, Z9, Z9
-	VXORPS     Z10, Z10, Z10
-	VXORPS     Z11, Z11, Z11
-	VXORPS     Z12, Z12, Z12
-	VXORPS     Z13, Z13, Z13
-	VXORPS     Z14, Z14, Z14
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels3_rows5_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    128(AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    64(AX), Z4
-	VMOVUPS    128(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    128(AX), Z8
-	VMOVUPS    (AX), Z9
-	VMOVUPS    64(AX), Z10
-	VMOVUPS    128(AX), Z11
-	VMOVUPS    (AX), Z12
-	VMOVUPS    64(AX), Z13
-	VMOVUPS    128(AX), Z14
-
-panels3_rows5_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 128(AX)
-	VMOVUPS Z3, 192(AX)
-	VMOVUPS Z4, 256(AX)
-	VMOVUPS Z5, 320(AX)
-	VMOVUPS Z6, 384(AX)
-	VMOVUPS Z7, 448(AX)
-	VMOVUPS Z8, 512(AX)
-	VMOVUPS Z9, 576(AX)
-	VMOVUPS Z10, 640(AX)
-	VMOVUPS Z11, 704(AX)
-	VMOVUPS Z12, 768(AX)
-	VMOVUPS Z13, 832(AX)
-	VMOVUPS Z14, 896(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), R8
-	MOVQ    pace+88(FP), R9
-	MOVQ    k+48(FP), R10
-
-panels3_rows5_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	MOVQ   $0x00000020, R11
-
-panels3_rows5_turn:
-	PREFETCHT0      (R8)
-	VMOVUPS         (SI), Z16
-	PREFETCHT0      (R8)(R9*1)
-	VMOVUPS         (SI)(DI*1), Z17
-	PREFETCHT0      (R8)(R9*2)
-	VMOVUPS         (SI)(DI*2), Z18
-	VBROADCASTSS    (CX), Z19
-	VPDPWSSD        Z16, Z19, Z0
-	VPDPWSSD        Z17, Z19, Z1
-	VPDPWSSD        Z18, Z19, Z2
-	VBROADCASTSS    (CX)(DX*1), Z19
-	VPDPWSSD        Z16, Z19, Z3
-	VPDPWSSD        Z17, Z19, Z4
-	VPDPWSSD        Z18, Z19, Z5
-	VBROADCASTSS    (CX)(DX*2), Z19
-	VPDPWSSD        Z16, Z19, Z6
-	VPDPWSSD        Z17, Z19, Z7
-	VPDPWSSD        Z18, Z19, Z8
-	VBROADCASTSS    (BX), Z19
-	VPDPWSSD        Z16, Z19, Z9
-	VPDPWSSD        Z17, Z19, Z10
-	VPDPWSSD        Z18, Z19, Z11
-	VBROADCASTSS    (BX)(DX*1), Z19
-	VPDPWSSD        Z16, Z19, Z12
-	VPDPWSSD        Z17, Z19, Z13
-	VPDPWSSD        Z18, Z19, Z14
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	DECQ            R11
-	JNZ             panels3_rows5_turn
-	VBROADCASTI64X4 (SI), Z16
-	VPSHUFB         Z15, Z16, Z16
-	VBROADCASTI64X4 (SI)(DI*1), Z17
-	VPSHUFB         Z15, Z17, Z17
-	VBROADCASTI64X4 (SI)(DI*2), Z18
-	VPSHUFB         Z15, Z18, Z18
-	VBROADCASTSS    (CX), Z19
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z16, Z0, Z0
-	VFMADD213PS     (AX), Z19, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z17, Z1, Z1
-	VFMADD213PS     64(AX), Z19, Z1
-	VMOVUPS         Z1, 64(AX)
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z18, Z2, Z2
-	VFMADD213PS     128(AX), Z19, Z2
-	VMOVUPS         Z2, 128(AX)
-	VBROADCASTSS    (CX)(DX*1), Z19
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z16, Z3, Z3
-	VFMADD213PS     192(AX), Z19, Z3
-	VMOVUPS         Z3, 192(AX)
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z17, Z4, Z4
-	VFMADD213PS     256(AX), Z19, Z4
-	VMOVUPS         Z4, 256(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z18, Z5, Z5
-	VFMADD213PS     320(AX), Z19, Z5
-	VMOVUPS         Z5, 320(AX)
-	VBROADCASTSS    (CX)(DX*2), Z19
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z16, Z6, Z6
-	VFMADD213PS     384(AX), Z19, Z6
-	VMOVUPS         Z6, 384(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z17, Z7, Z7
-	VFMADD213PS     448(AX), Z19, Z7
-	VMOVUPS         Z7, 448(AX)
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z18, Z8, Z8
-	VFMADD213PS     512(AX), Z19, Z8
-	VMOVUPS         Z8, 512(AX)
-	VBROADCASTSS    (BX), Z19
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z16, Z9, Z9
-	VFMADD213PS     576(AX), Z19, Z9
-	VMOVUPS         Z9, 576(AX)
-	VCVTDQ2PS       Z10, Z10
-	VMULPS          Z17, Z10, Z10
-	VFMADD213PS     640(AX), Z19, Z10
-	VMOVUPS         Z10, 640(AX)
-	VCVTDQ2PS       Z11, Z11
-	VMULPS          Z18, Z11, Z11
-	VFMADD213PS     704(AX), Z19, Z11
-	VMOVUPS         Z11, 704(AX)
-	VBROADCASTSS    (BX)(DX*1), Z19
-	VCVTDQ2PS       Z12, Z12
-	VMULPS          Z16, Z12, Z12
-	VFMADD213PS     768(AX), Z19, Z12
-	VMOVUPS         Z12, 768(AX)
-	VCVTDQ2PS       Z13, Z13
-	VMULPS          Z17, Z13, Z13
-	VFMADD213PS     832(AX), Z19, Z13
-	VMOVUPS         Z13, 832(AX)
-	VCVTDQ2PS       Z14, Z14
-	VMULPS          Z18, Z14, Z14
-	VFMADD213PS     896(AX), Z19, Z14
-	VMOVUPS         Z14, 896(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R10
-	JG              panels3_rows5_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, 128(AX)
-	VMOVUPS         Z3, (AX)(CX*1)
-	VMOVUPS         Z4, 64(AX)(CX*1)
-	VMOVUPS         Z5, 128(AX)(CX*1)
-	VMOVUPS         Z6, (AX)(CX*2)
-	VMOVUPS         Z7, 64(AX)(CX*2)
-	VMOVUPS         Z8, 128(AX)(CX*2)
-	VMOVUPS         Z9, (DX)
-	VMOVUPS         Z10, 64(DX)
-	VMOVUPS         Z11, 128(DX)
-	VMOVUPS         Z12, (DX)(CX*1)
-	VMOVUPS         Z13, 64(DX)(CX*1)
-	VMOVUPS         Z14, 128(DX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels3_rows6_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z18
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 128(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 128(DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 64(DX)(CX*1)
-	PREFETCHT0 128(DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	PREFETCHT0 64(DX)(CX*2)
-	PREFETCHT0 128(DX)(CX*2)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	VXORPS     Z9, Z9, Z9
-	VXORPS     Z10, Z10, Z10
-	VXORPS     Z11, Z11, Z11
-	VXORPS     Z12, Z12, Z12
-	VXORPS     Z13, Z13, Z13
-	VXORPS     Z14, Z14, Z14
-	VXORPS     Z15, Z15, Z15
-	VXORPS     Z16, Z16, Z16
-	VXORPS     Z17, Z17, Z17
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels3_rows6_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    128(AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    64(AX), Z4
-	VMOVUPS    128(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    128(AX), Z8
-	VMOVUPS    (AX), Z9
-	VMOVUPS    64(AX), Z10
-	VMOVUPS    128(AX), Z11
-	VMOVUPS    (AX), Z12
-	VMOVUPS    64(AX), Z13
-	VMOVUPS    128(AX), Z14
-	VMOVUPS    (AX), Z15
-	VMOVUPS    64(AX), Z16
-	VMOVUPS    128(AX), Z17
-
-panels3_rows6_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 128(AX)
-	VMOVUPS Z3, 192(AX)
-	VMOVUPS Z4, 256(AX)
-	VMOVUPS Z5, 320(AX)
-	VMOVUPS Z6, 384(AX)
-	VMOVUPS Z7, 448(AX)
-	VMOVUPS Z8, 512(AX)
-	VMOVUPS Z9, 576(AX)
-	VMOVUPS Z10, 640(AX)
-	VMOVUPS Z11, 704(AX)
-	VMOVUPS Z12, 768(AX)
-	VMOVUPS Z13, 832(AX)
-	VMOVUPS Z14, 896(AX)
-	VMOVUPS Z15, 960(AX)
-	VMOVUPS Z16, 1024(AX)
-	VMOVUPS Z17, 1088(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), R8
-	MOVQ    pace+88(FP), R9
-	MOVQ    k+48(FP), R10
-
-panels3_rows6_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	VXORPS Z16, Z16, Z16
-	VXORPS Z17, Z17, Z17
-	MOVQ   $0x00000020, R11
-
-panels3_rows6_turn:
-	PREFETCHT0      (R8)
-	VMOVUPS         (SI), Z19
-	PREFETCHT0      (R8)(R9*1)
-	VMOVUPS         (SI)(DI*1), Z20
-	PREFETCHT0      (R8)(R9*2)
-	VMOVUPS         (SI)(DI*2), Z21
-	VBROADCASTSS    (CX), Z22
-	VPDPWSSD        Z19, Z22, Z0
-	VPDPWSSD        Z20, Z22, Z1
-	VPDPWSSD        Z21, Z22, Z2
-	VBROADCASTSS    (CX)(DX*1), Z22
-	VPDPWSSD        Z19, Z22, Z3
-	VPDPWSSD        Z20, Z22, Z4
-	VPDPWSSD        Z21, Z22, Z5
-	VBROADCASTSS    (CX)(DX*2), Z22
-	VPDPWSSD        Z19, Z22, Z6
-	VPDPWSSD        Z20, Z22, Z7
-	VPDPWSSD        Z21, Z22, Z8
-	VBROADCASTSS    (BX), Z22
-	VPDPWSSD        Z19, Z22, Z9
-	VPDPWSSD        Z20, Z22, Z10
-	VPDPWSSD        Z21, Z22, Z11
-	VBROADCASTSS    (BX)(DX*1), Z22
-	VPDPWSSD        Z19, Z22, Z12
-	VPDPWSSD        Z20, Z22, Z13
-	VPDPWSSD        Z21, Z22, Z14
-	VBROADCASTSS    (BX)(DX*2), Z22
-	VPDPWSSD        Z19, Z22, Z15
-	VPDPWSSD        Z20, Z22, Z16
-	VPDPWSSD        Z21, Z22, Z17
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	DECQ            R11
-	JNZ             panels3_rows6_turn
-	VBROADCASTI64X4 (SI), Z19
-	VPSHUFB         Z18, Z19, Z19
-	VBROADCASTI64X4 (SI)(DI*1), Z20
-	VPSHUFB         Z18, Z20, Z20
-	VBROADCASTI64X4 (SI)(DI*2), Z21
-	VPSHUFB         Z18, Z21, Z21
-	VBROADCASTSS    (CX), Z22
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z19, Z0, Z0
-	VFMADD213PS     (AX), Z22, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z20, Z1, Z1
-	VFMADD213PS     64(AX), Z22, Z1
-	VMOVUPS         Z1, 64(AX)
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z21, Z2, Z2
-	VFMADD213PS     128(AX), Z22, Z2
-	VMOVUPS         Z2, 128(AX)
-	VBROADCASTSS    (CX)(DX*1), Z22
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z19, Z3, Z3
-	VFMADD213PS     192(AX), Z22, Z3
-	VMOVUPS         Z3, 192(AX)
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z20, Z4, Z4
-	VFMADD213PS     256(AX), Z22, Z4
-	VMOVUPS         Z4, 256(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z21, Z5, Z5
-	VFMADD213PS     320(AX), Z22, Z5
-	VMOVUPS         Z5, 320(AX)
-	VBROADCASTSS    (CX)(DX*2), Z22
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z19, Z6, Z6
-	VFMADD213PS     384(AX), Z22, Z6
-	VMOVUPS         Z6, 384(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z20, Z7, Z7
-	VFMADD213PS     448(AX), Z22, Z7
-	VMOVUPS         Z7, 448(AX)
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z21, Z8, Z8
-	VFMADD213PS     512(AX), Z22, Z8
-	VMOVUPS         Z8, 512(AX)
-	VBROADCASTSS    (BX), Z22
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z19, Z9, Z9
-	VFMADD213PS     576(AX), Z22, Z9
-	VMOVUPS         Z9, 576(AX)
-	VCVTDQ2PS       Z10, Z10
-	VMULPS          Z20, Z10, Z10
-	VFMADD213PS     640(AX), Z22, Z10
-	VMOVUPS         Z10, 640(AX)
-	VCVTDQ2PS       Z11, Z11
-	VMULPS          Z21, Z11, Z11
-	VFMADD213PS     704(AX), Z22, Z11
-	VMOVUPS         Z11, 704(AX)
-	VBROADCASTSS    (BX)(DX*1), Z22
-	VCVTDQ2PS       Z12, Z12
-	VMULPS          Z19, Z12, Z12
-	VFMADD213PS     768(AX), Z22, Z12
-	VMOVUPS         Z12, 768(AX)
-	VCVTDQ2PS       Z13, Z13
-	VMULPS          Z20, Z13, Z13
-	VFMADD213PS     832(AX), Z22, Z13
-	VMOVUPS         Z13, 832(AX)
-	VCVTDQ2PS       Z14, Z14
-	VMULPS          Z21, Z14, Z14
-	VFMADD213PS     896(AX), Z22, Z14
-	VMOVUPS         Z14, 896(AX)
-	VBROADCASTSS    (BX)(DX*2), Z22
-	VCVTDQ2PS       Z15, Z15
-	VMULPS          Z19, Z15, Z15
-	VFMADD213PS     960(AX), Z22, Z15
-	VMOVUPS         Z15, 960(AX)
-	VCVTDQ2PS       Z16, Z16
-	VMULPS          Z20, Z16, Z16
-	VFMADD213PS     1024(AX), Z22, Z16
-	VMOVUPS         Z16, 1024(AX)
-	VCVTDQ2PS       Z17, Z17
-	VMULPS          Z21, Z17, Z17
-	VFMADD213PS     1088(AX), Z22, Z17
-	VMOVUPS         Z17, 1088(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R10
-	JG              panels3_rows6_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, 128(AX)
-	VMOVUPS         Z3, (AX)(CX*1)
-	VMOVUPS         Z4, 64(AX)(CX*1)
-	VMOVUPS         Z5, 128(AX)(CX*1)
-	VMOVUPS         Z6, (AX)(CX*2)
-	VMOVUPS         Z7, 64(AX)(CX*2)
-	VMOVUPS         Z8, 128(AX)(CX*2)
-	VMOVUPS         Z9, (DX)
-	VMOVUPS         Z10, 64(DX)
-	VMOVUPS         Z11, 128(DX)
-	VMOVUPS         Z12, (DX)(CX*1)
-	VMOVUPS         Z13, 64(DX)(CX*1)
-	VMOVUPS         Z14, 128(DX)(CX*1)
-	VMOVUPS         Z15, (DX)(CX*2)
-	VMOVUPS         Z16, 64(DX)(CX*2)
-	VMOVUPS         Z17, 128(DX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels3_rows7_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z21
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	LEAQ       (DX)(CX*2), BX
-	ADDQ       CX, BX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 128(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 128(DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 64(DX)(CX*1)
-	PREFETCHT0 128(DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	PREFETCHT0 64(DX)(CX*2)
-	PREFETCHT0 128(DX)(CX*2)
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
+block:
+	MOVQ       R8, R10
+	LEAQ       (R10)(CX*2), R11
+	ADDQ       CX, R11
+	LEAQ       (R11)(CX*2), R12
+	ADDQ       CX, R12
 	VXORPS     Z0, Z0, Z0
 	VXORPS     Z1, Z1, Z1
 	VXORPS     Z2, Z2, Z2
@@ -15163,1195 +11223,1100 @@ panels3_rows7_:
 	VXORPS     Z18, Z18, Z18
 	VXORPS     Z19, Z19, Z19
 	VXORPS     Z20, Z20, Z20
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels3_rows7_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    128(AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    64(AX), Z4
-	VMOVUPS    128(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    128(AX), Z8
-	VMOVUPS    (AX), Z9
-	VMOVUPS    64(AX), Z10
-	VMOVUPS    128(AX), Z11
-	VMOVUPS    (AX), Z12
-	VMOVUPS    64(AX), Z13
-	VMOVUPS    128(AX), Z14
-	VMOVUPS    (AX), Z15
-	VMOVUPS    64(AX), Z16
-	VMOVUPS    128(AX), Z17
-	VMOVUPS    (AX), Z18
-	VMOVUPS    64(AX), Z19
-	VMOVUPS    128(AX), Z20
+	VXORPS     Z21, Z21, Z21
+	VXORPS     Z22, Z22, Z22
+	VXORPS     Z23, Z23, Z23
+	MOVQ       unpacked+128(FP), R13
+	MOVQ       $0x00000004, 16(SP)
+	MOVQ       8(SP), R14
+	CMPQ       R14, rows+64(FP)
+	JGE        output
+	INCQ       8(SP)
+	IMULQ      outStride+8(FP), R14
+	ADDQ       out+0(FP), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
 
-panels3_rows7_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 128(AX)
-	VMOVUPS Z3, 192(AX)
-	VMOVUPS Z4, 256(AX)
-	VMOVUPS Z5, 320(AX)
-	VMOVUPS Z6, 384(AX)
-	VMOVUPS Z7, 448(AX)
-	VMOVUPS Z8, 512(AX)
-	VMOVUPS Z9, 576(AX)
-	VMOVUPS Z10, 640(AX)
-	VMOVUPS Z11, 704(AX)
-	VMOVUPS Z12, 768(AX)
-	VMOVUPS Z13, 832(AX)
-	VMOVUPS Z14, 896(AX)
-	VMOVUPS Z15, 960(AX)
-	VMOVUPS Z16, 1024(AX)
-	VMOVUPS Z17, 1088(AX)
-	VMOVUPS Z18, 1152(AX)
-	VMOVUPS Z19, 1216(AX)
-	VMOVUPS Z20, 1280(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	LEAQ    (BX)(DX*2), SI
-	ADDQ    DX, SI
-	MOVQ    w+40(FP), DI
-	MOVQ    size+72(FP), R8
-	MOVQ    ahead+80(FP), R9
-	MOVQ    pace+88(FP), R10
-	MOVQ    k+48(FP), R11
+output:
+turn:
+	MOVQ pace+160(FP), R14
+	ADDQ R14, (SP)
+	JLE  prefetch_done
 
-panels3_rows7_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	VXORPS Z16, Z16, Z16
-	VXORPS Z17, Z17, Z17
-	VXORPS Z18, Z18, Z18
-	VXORPS Z19, Z19, Z19
-	VXORPS Z20, Z20, Z20
-	MOVQ   $0x00000020, R12
+prefetch:
+	MOVQ       ahead+136(FP), R14
+	MOVQ       stream+152(FP), R15
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R15*1)
+	PREFETCHT0 (R14)(R15*2)
+	ADDQ       gap+144(FP), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R15*1)
+	PREFETCHT0 (R14)(R15*2)
+	ADDQ       gap+144(FP), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R15*1)
+	PREFETCHT0 (R14)(R15*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         prefetch
 
-panels3_rows7_turn:
-	PREFETCHT0      (R9)
-	VMOVUPS         (DI), Z22
-	PREFETCHT0      (R9)(R10*1)
-	VMOVUPS         (DI)(R8*1), Z23
-	PREFETCHT0      (R9)(R10*2)
-	VMOVUPS         (DI)(R8*2), Z24
-	VBROADCASTSS    (CX), Z25
-	VPDPWSSD        Z22, Z25, Z0
-	VPDPWSSD        Z23, Z25, Z1
-	VPDPWSSD        Z24, Z25, Z2
-	VBROADCASTSS    (CX)(DX*1), Z25
-	VPDPWSSD        Z22, Z25, Z3
-	VPDPWSSD        Z23, Z25, Z4
-	VPDPWSSD        Z24, Z25, Z5
-	VBROADCASTSS    (CX)(DX*2), Z25
-	VPDPWSSD        Z22, Z25, Z6
-	VPDPWSSD        Z23, Z25, Z7
-	VPDPWSSD        Z24, Z25, Z8
-	VBROADCASTSS    (BX), Z25
-	VPDPWSSD        Z22, Z25, Z9
-	VPDPWSSD        Z23, Z25, Z10
-	VPDPWSSD        Z24, Z25, Z11
-	VBROADCASTSS    (BX)(DX*1), Z25
-	VPDPWSSD        Z22, Z25, Z12
-	VPDPWSSD        Z23, Z25, Z13
-	VPDPWSSD        Z24, Z25, Z14
-	VBROADCASTSS    (BX)(DX*2), Z25
-	VPDPWSSD        Z22, Z25, Z15
-	VPDPWSSD        Z23, Z25, Z16
-	VPDPWSSD        Z24, Z25, Z17
-	VBROADCASTSS    (SI), Z25
-	VPDPWSSD        Z22, Z25, Z18
-	VPDPWSSD        Z23, Z25, Z19
-	VPDPWSSD        Z24, Z25, Z20
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	ADDQ            $0x00000040, DI
-	ADDQ            R10, R9
-	ADDQ            R10, R9
-	ADDQ            R10, R9
-	DECQ            R12
-	JNZ             panels3_rows7_turn
-	VBROADCASTI64X4 (DI), Z22
-	VPSHUFB         Z21, Z22, Z22
-	VBROADCASTI64X4 (DI)(R8*1), Z23
-	VPSHUFB         Z21, Z23, Z23
-	VBROADCASTI64X4 (DI)(R8*2), Z24
-	VPSHUFB         Z21, Z24, Z24
-	VBROADCASTSS    (CX), Z25
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z22, Z0, Z0
-	VFMADD213PS     (AX), Z25, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z23, Z1, Z1
-	VFMADD213PS     64(AX), Z25, Z1
-	VMOVUPS         Z1, 64(AX)
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z24, Z2, Z2
-	VFMADD213PS     128(AX), Z25, Z2
-	VMOVUPS         Z2, 128(AX)
-	VBROADCASTSS    (CX)(DX*1), Z25
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z22, Z3, Z3
-	VFMADD213PS     192(AX), Z25, Z3
-	VMOVUPS         Z3, 192(AX)
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z23, Z4, Z4
-	VFMADD213PS     256(AX), Z25, Z4
-	VMOVUPS         Z4, 256(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z24, Z5, Z5
-	VFMADD213PS     320(AX), Z25, Z5
-	VMOVUPS         Z5, 320(AX)
-	VBROADCASTSS    (CX)(DX*2), Z25
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z22, Z6, Z6
-	VFMADD213PS     384(AX), Z25, Z6
-	VMOVUPS         Z6, 384(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z23, Z7, Z7
-	VFMADD213PS     448(AX), Z25, Z7
-	VMOVUPS         Z7, 448(AX)
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z24, Z8, Z8
-	VFMADD213PS     512(AX), Z25, Z8
-	VMOVUPS         Z8, 512(AX)
-	VBROADCASTSS    (BX), Z25
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z22, Z9, Z9
-	VFMADD213PS     576(AX), Z25, Z9
-	VMOVUPS         Z9, 576(AX)
-	VCVTDQ2PS       Z10, Z10
-	VMULPS          Z23, Z10, Z10
-	VFMADD213PS     640(AX), Z25, Z10
-	VMOVUPS         Z10, 640(AX)
-	VCVTDQ2PS       Z11, Z11
-	VMULPS          Z24, Z11, Z11
-	VFMADD213PS     704(AX), Z25, Z11
-	VMOVUPS         Z11, 704(AX)
-	VBROADCASTSS    (BX)(DX*1), Z25
-	VCVTDQ2PS       Z12, Z12
-	VMULPS          Z22, Z12, Z12
-	VFMADD213PS     768(AX), Z25, Z12
-	VMOVUPS         Z12, 768(AX)
-	VCVTDQ2PS       Z13, Z13
-	VMULPS          Z23, Z13, Z13
-	VFMADD213PS     832(AX), Z25, Z13
-	VMOVUPS         Z13, 832(AX)
-	VCVTDQ2PS       Z14, Z14
-	VMULPS          Z24, Z14, Z14
-	VFMADD213PS     896(AX), Z25, Z14
-	VMOVUPS         Z14, 896(AX)
-	VBROADCASTSS    (BX)(DX*2), Z25
-	VCVTDQ2PS       Z15, Z15
-	VMULPS          Z22, Z15, Z15
-	VFMADD213PS     960(AX), Z25, Z15
-	VMOVUPS         Z15, 960(AX)
-	VCVTDQ2PS       Z16, Z16
-	VMULPS          Z23, Z16, Z16
-	VFMADD213PS     1024(AX), Z25, Z16
-	VMOVUPS         Z16, 1024(AX)
-	VCVTDQ2PS       Z17, Z17
-	VMULPS          Z24, Z17, Z17
-	VFMADD213PS     1088(AX), Z25, Z17
-	VMOVUPS         Z17, 1088(AX)
-	VBROADCASTSS    (SI), Z25
-	VCVTDQ2PS       Z18, Z18
-	VMULPS          Z22, Z18, Z18
-	VFMADD213PS     1152(AX), Z25, Z18
-	VMOVUPS         Z18, 1152(AX)
-	VCVTDQ2PS       Z19, Z19
-	VMULPS          Z23, Z19, Z19
-	VFMADD213PS     1216(AX), Z25, Z19
-	VMOVUPS         Z19, 1216(AX)
-	VCVTDQ2PS       Z20, Z20
-	VMULPS          Z24, Z20, Z20
-	VFMADD213PS     1280(AX), Z25, Z20
-	VMOVUPS         Z20, 1280(AX)
-	ADDQ            $0x00000020, DI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	SUBQ            $0x40, R11
-	JG              panels3_rows7_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	LEAQ            (DX)(CX*2), BX
-	ADDQ            CX, BX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, 128(AX)
-	VMOVUPS         Z3, (AX)(CX*1)
-	VMOVUPS         Z4, 64(AX)(CX*1)
-	VMOVUPS         Z5, 128(AX)(CX*1)
-	VMOVUPS         Z6, (AX)(CX*2)
-	VMOVUPS         Z7, 64(AX)(CX*2)
-	VMOVUPS         Z8, 128(AX)(CX*2)
-	VMOVUPS         Z9, (DX)
-	VMOVUPS         Z10, 64(DX)
-	VMOVUPS         Z11, 128(DX)
-	VMOVUPS         Z12, (DX)(CX*1)
-	VMOVUPS         Z13, 64(DX)(CX*1)
-	VMOVUPS         Z14, 128(DX)(CX*1)
-	VMOVUPS         Z15, (DX)(CX*2)
-	VMOVUPS         Z16, 64(DX)(CX*2)
-	VMOVUPS         Z17, 128(DX)(CX*2)
-	VMOVUPS         Z18, (BX)
-	VMOVUPS         Z19, 64(BX)
-	VMOVUPS         Z20, 128(BX)
+prefetch_done:
+	VMOVUPS      (R13), Z24
+	VMOVUPS      64(R13), Z25
+	VMOVUPS      128(R13), Z26
+	VBROADCASTSS (R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS (R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS (R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS (R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS (R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS (R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS (R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS (R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      192(R13), Z24
+	VMOVUPS      256(R13), Z25
+	VMOVUPS      320(R13), Z26
+	VBROADCASTSS 4(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 4(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 4(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 4(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 4(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 4(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 4(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 4(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      384(R13), Z24
+	VMOVUPS      448(R13), Z25
+	VMOVUPS      512(R13), Z26
+	VBROADCASTSS 8(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 8(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 8(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 8(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 8(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 8(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 8(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 8(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      576(R13), Z24
+	VMOVUPS      640(R13), Z25
+	VMOVUPS      704(R13), Z26
+	VBROADCASTSS 12(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 12(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 12(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 12(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 12(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 12(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 12(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 12(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      768(R13), Z24
+	VMOVUPS      832(R13), Z25
+	VMOVUPS      896(R13), Z26
+	VBROADCASTSS 16(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 16(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 16(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 16(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 16(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 16(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 16(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 16(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      960(R13), Z24
+	VMOVUPS      1024(R13), Z25
+	VMOVUPS      1088(R13), Z26
+	VBROADCASTSS 20(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 20(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 20(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 20(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 20(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 20(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 20(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 20(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      1152(R13), Z24
+	VMOVUPS      1216(R13), Z25
+	VMOVUPS      1280(R13), Z26
+	VBROADCASTSS 24(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 24(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 24(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 24(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 24(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 24(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 24(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 24(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      1344(R13), Z24
+	VMOVUPS      1408(R13), Z25
+	VMOVUPS      1472(R13), Z26
+	VBROADCASTSS 28(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 28(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 28(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 28(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 28(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 28(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 28(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 28(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000020, R11
+	ADDQ         $0x00000020, R12
+	ADDQ         $0x00000600, R13
+	DECQ         16(SP)
+	JNZ          turn
+	VMOVUPS      (R13), Z24
+	VMOVUPS      64(R13), Z25
+	VMOVUPS      128(R13), Z26
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z24, Z0, Z0
+	VCVTDQ2PS    Z1, Z1
+	VMULPS       Z25, Z1, Z1
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z26, Z2, Z2
+	VBROADCASTSS (R10), Z27
+	VFMADD213PS  (R9), Z27, Z0
+	VFMADD213PS  64(R9), Z27, Z1
+	VFMADD213PS  128(R9), Z27, Z2
+	VMOVUPS      Z0, (R9)
+	VMOVUPS      Z1, 64(R9)
+	VMOVUPS      Z2, 128(R9)
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z24, Z3, Z3
+	VCVTDQ2PS    Z4, Z4
+	VMULPS       Z25, Z4, Z4
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z26, Z5, Z5
+	VBROADCASTSS (R10)(CX*1), Z0
+	VFMADD213PS  384(R9), Z0, Z3
+	VFMADD213PS  448(R9), Z0, Z4
+	VFMADD213PS  512(R9), Z0, Z5
+	VMOVUPS      Z3, 384(R9)
+	VMOVUPS      Z4, 448(R9)
+	VMOVUPS      Z5, 512(R9)
+	VCVTDQ2PS    Z6, Z6
+	VMULPS       Z24, Z6, Z6
+	VCVTDQ2PS    Z7, Z7
+	VMULPS       Z25, Z7, Z7
+	VCVTDQ2PS    Z8, Z8
+	VMULPS       Z26, Z8, Z8
+	VBROADCASTSS (R10)(CX*2), Z0
+	VFMADD213PS  768(R9), Z0, Z6
+	VFMADD213PS  832(R9), Z0, Z7
+	VFMADD213PS  896(R9), Z0, Z8
+	VMOVUPS      Z6, 768(R9)
+	VMOVUPS      Z7, 832(R9)
+	VMOVUPS      Z8, 896(R9)
+	VCVTDQ2PS    Z9, Z9
+	VMULPS       Z24, Z9, Z9
+	VCVTDQ2PS    Z10, Z10
+	VMULPS       Z25, Z10, Z10
+	VCVTDQ2PS    Z11, Z11
+	VMULPS       Z26, Z11, Z11
+	VBROADCASTSS (R11), Z0
+	VFMADD213PS  1152(R9), Z0, Z9
+	VFMADD213PS  1216(R9), Z0, Z10
+	VFMADD213PS  1280(R9), Z0, Z11
+	VMOVUPS      Z9, 1152(R9)
+	VMOVUPS      Z10, 1216(R9)
+	VMOVUPS      Z11, 1280(R9)
+	VCVTDQ2PS    Z12, Z12
+	VMULPS       Z24, Z12, Z12
+	VCVTDQ2PS    Z13, Z13
+	VMULPS       Z25, Z13, Z13
+	VCVTDQ2PS    Z14, Z14
+	VMULPS       Z26, Z14, Z14
+	VBROADCASTSS (R11)(CX*1), Z0
+	VFMADD213PS  1536(R9), Z0, Z12
+	VFMADD213PS  1600(R9), Z0, Z13
+	VFMADD213PS  1664(R9), Z0, Z14
+	VMOVUPS      Z12, 1536(R9)
+	VMOVUPS      Z13, 1600(R9)
+	VMOVUPS      Z14, 1664(R9)
+	VCVTDQ2PS    Z15, Z15
+	VMULPS       Z24, Z15, Z15
+	VCVTDQ2PS    Z16, Z16
+	VMULPS       Z25, Z16, Z16
+	VCVTDQ2PS    Z17, Z17
+	VMULPS       Z26, Z17, Z17
+	VBROADCASTSS (R11)(CX*2), Z0
+	VFMADD213PS  1920(R9), Z0, Z15
+	VFMADD213PS  1984(R9), Z0, Z16
+	VFMADD213PS  2048(R9), Z0, Z17
+	VMOVUPS      Z15, 1920(R9)
+	VMOVUPS      Z16, 1984(R9)
+	VMOVUPS      Z17, 2048(R9)
+	VCVTDQ2PS    Z18, Z18
+	VMULPS       Z24, Z18, Z18
+	VCVTDQ2PS    Z19, Z19
+	VMULPS       Z25, Z19, Z19
+	VCVTDQ2PS    Z20, Z20
+	VMULPS       Z26, Z20, Z20
+	VBROADCASTSS (R12), Z0
+	VFMADD213PS  2304(R9), Z0, Z18
+	VFMADD213PS  2368(R9), Z0, Z19
+	VFMADD213PS  2432(R9), Z0, Z20
+	VMOVUPS      Z18, 2304(R9)
+	VMOVUPS      Z19, 2368(R9)
+	VMOVUPS      Z20, 2432(R9)
+	VCVTDQ2PS    Z21, Z21
+	VMULPS       Z24, Z21, Z21
+	VCVTDQ2PS    Z22, Z22
+	VMULPS       Z25, Z22, Z22
+	VCVTDQ2PS    Z23, Z23
+	VMULPS       Z26, Z23, Z23
+	VBROADCASTSS (R12)(CX*1), Z0
+	VFMADD213PS  2688(R9), Z0, Z21
+	VFMADD213PS  2752(R9), Z0, Z22
+	VFMADD213PS  2816(R9), Z0, Z23
+	VMOVUPS      Z21, 2688(R9)
+	VMOVUPS      Z22, 2752(R9)
+	VMOVUPS      Z23, 2816(R9)
+	LEAQ         (R8)(CX*8), R8
+	ADDQ         $0x00000c00, R9
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
+	JGE          block
+
+block_done:
+	DECQ  sections+96(FP)
+	JNZ   group
+	MOVQ  $0x00000040, AX
+	MOVQ  out+0(FP), CX
+	MOVQ  last+88(FP), DX
+	MOVQ  last+88(FP), BX
+	INCQ  DX
+	SHRQ  $0x01, DX
+	IMULQ AX, DX
+	IMULQ AX, BX
+	MOVQ  sums+120(FP), AX
+	MOVQ  rows+64(FP), SI
+	CMPQ  SI, $0x01
+	JL    out_row_done
+
+out_row:
+	VMOVUPS (AX), Z0
+	VMOVUPS Z0, (CX)
+	VMOVUPS 64(AX), Z0
+	VMOVUPS Z0, (CX)(DX*1)
+	VMOVUPS 128(AX), Z0
+	VMOVUPS Z0, (CX)(BX*1)
+	ADDQ    outStride+8(FP), CX
+	ADDQ    $0x00000180, AX
+	SUBQ    $0x01, SI
+	CMPQ    SI, $0x01
+	JGE     out_row
+
+out_row_done:
 	VZEROUPPER
 	RET
 
-panels1_:
-	MOVQ       rows+32(FP), AX
-	CMPQ       AX, $0x01
-	JE         panels1_rows1_
-	CMPQ       AX, $0x02
-	JE         panels1_rows2_
-	CMPQ       AX, $0x03
-	JE         panels1_rows3_
-	CMPQ       AX, $0x04
-	JE         panels1_rows4_
-	CMPQ       AX, $0x05
-	JE         panels1_rows5_
-	CMPQ       AX, $0x06
-	JE         panels1_rows6_
-	CMPQ       AX, $0x07
-	JE         panels1_rows7_
-	VMOVUPS    bfloat16_order<>+0(SB), Z8
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	LEAQ       (DX)(CX*2), BX
-	ADDQ       CX, BX
-	PREFETCHT0 (AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	PREFETCHT0 (BX)
-	PREFETCHT0 (BX)(CX*1)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels1_rows8_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    (AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    (AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    (AX), Z7
+DATA second_nibble<>+0(SB)/8, $0x00f000f000f000f0
+DATA second_nibble<>+8(SB)/8, $0x00f000f000f000f0
+DATA second_nibble<>+16(SB)/8, $0x00f000f000f000f0
+DATA second_nibble<>+24(SB)/8, $0x00f000f000f000f0
+GLOBL second_nibble<>(SB), RODATA|NOPTR, $32
 
-panels1_rows8_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 192(AX)
-	VMOVUPS Z2, 384(AX)
-	VMOVUPS Z3, 576(AX)
-	VMOVUPS Z4, 768(AX)
-	VMOVUPS Z5, 960(AX)
-	VMOVUPS Z6, 1152(AX)
-	VMOVUPS Z7, 1344(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	LEAQ    (BX)(DX*2), SI
-	ADDQ    DX, SI
-	MOVQ    w+40(FP), DI
-	MOVQ    size+72(FP), R8
-	MOVQ    ahead+80(FP), R8
-	MOVQ    pace+88(FP), R9
-	MOVQ    k+48(FP), R10
+DATA low_nibble<>+0(SB)/8, $0x000f000f000f000f
+DATA low_nibble<>+8(SB)/8, $0x000f000f000f000f
+DATA low_nibble<>+16(SB)/8, $0x000f000f000f000f
+DATA low_nibble<>+24(SB)/8, $0x000f000f000f000f
+GLOBL low_nibble<>(SB), RODATA|NOPTR, $32
 
-panels1_rows8_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	MOVQ   $0x00000020, R11
+// func sweepI16(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, pace int)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·sweepI16(SB), NOSPLIT, $24-168
+	MOVQ  x+32(FP), AX
+	MOVQ  xStride+40(FP), CX
+	MOVQ  $0x00000040, DX
+	MOVQ  start+16(FP), BX
+	MOVQ  last+88(FP), SI
+	MOVQ  last+88(FP), DI
+	INCQ  SI
+	SHRQ  $0x01, SI
+	IMULQ DX, SI
+	IMULQ DX, DI
+	MOVQ  sums+120(FP), DX
+	MOVQ  rows+64(FP), R8
+	CMPQ  R8, $0x01
+	JL    start_row_done
 
-panels1_rows8_turn:
-	PREFETCHT0      (R8)
-	VMOVUPS         (DI), Z9
-	VBROADCASTSS    (CX), Z10
-	VPDPWSSD        Z9, Z10, Z0
-	VBROADCASTSS    (CX)(DX*1), Z10
-	VPDPWSSD        Z9, Z10, Z1
-	VBROADCASTSS    (CX)(DX*2), Z10
-	VPDPWSSD        Z9, Z10, Z2
-	VBROADCASTSS    (BX), Z10
-	VPDPWSSD        Z9, Z10, Z3
-	VBROADCASTSS    (BX)(DX*1), Z10
-	VPDPWSSD        Z9, Z10, Z4
-	VBROADCASTSS    (BX)(DX*2), Z10
-	VPDPWSSD        Z9, Z10, Z5
-	VBROADCASTSS    (SI), Z10
-	VPDPWSSD        Z9, Z10, Z6
-	VBROADCASTSS    (SI)(DX*1), Z10
-	VPDPWSSD        Z9, Z10, Z7
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	ADDQ            $0x00000040, DI
-	ADDQ            R9, R8
-	DECQ            R11
-	JNZ             panels1_rows8_turn
-	VBROADCASTI64X4 (DI), Z9
-	VPSHUFB         Z8, Z9, Z9
-	VBROADCASTSS    (CX), Z10
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z9, Z0, Z0
-	VFMADD213PS     (AX), Z10, Z0
-	VMOVUPS         Z0, (AX)
-	VBROADCASTSS    (CX)(DX*1), Z10
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z9, Z1, Z1
-	VFMADD213PS     192(AX), Z10, Z1
-	VMOVUPS         Z1, 192(AX)
-	VBROADCASTSS    (CX)(DX*2), Z10
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z9, Z2, Z2
-	VFMADD213PS     384(AX), Z10, Z2
-	VMOVUPS         Z2, 384(AX)
-	VBROADCASTSS    (BX), Z10
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z9, Z3, Z3
-	VFMADD213PS     576(AX), Z10, Z3
-	VMOVUPS         Z3, 576(AX)
-	VBROADCASTSS    (BX)(DX*1), Z10
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z9, Z4, Z4
-	VFMADD213PS     768(AX), Z10, Z4
-	VMOVUPS         Z4, 768(AX)
-	VBROADCASTSS    (BX)(DX*2), Z10
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z9, Z5, Z5
-	VFMADD213PS     960(AX), Z10, Z5
-	VMOVUPS         Z5, 960(AX)
-	VBROADCASTSS    (SI), Z10
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z9, Z6, Z6
-	VFMADD213PS     1152(AX), Z10, Z6
-	VMOVUPS         Z6, 1152(AX)
-	VBROADCASTSS    (SI)(DX*1), Z10
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z9, Z7, Z7
-	VFMADD213PS     1344(AX), Z10, Z7
-	VMOVUPS         Z7, 1344(AX)
-	ADDQ            $0x00000020, DI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	SUBQ            $0x40, R10
-	JG              panels1_rows8_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	LEAQ            (DX)(CX*2), BX
-	ADDQ            CX, BX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, (AX)(CX*1)
-	VMOVUPS         Z2, (AX)(CX*2)
-	VMOVUPS         Z3, (DX)
-	VMOVUPS         Z4, (DX)(CX*1)
-	VMOVUPS         Z5, (DX)(CX*2)
-	VMOVUPS         Z6, (BX)
-	VMOVUPS         Z7, (BX)(CX*1)
-	VZEROUPPER
-	RET
+start_row:
+	VMOVUPS (BX), Z0
+	VMOVUPS Z0, (DX)
+	VMOVUPS (BX)(SI*1), Z0
+	VMOVUPS Z0, 64(DX)
+	VMOVUPS (BX)(DI*1), Z0
+	VMOVUPS Z0, 128(DX)
+	ADDQ    startStride+24(FP), BX
+	ADDQ    $0x00000180, DX
+	SUBQ    $0x01, R8
+	CMPQ    R8, $0x01
+	JGE     start_row
 
-panels1_rows1_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z1
-	MOVQ       out+0(FP), AX
-	PREFETCHT0 (AX)
-	VXORPS     Z0, Z0, Z0
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels1_rows1_started
-	VMOVUPS    (AX), Z0
+start_row_done:
+	MOVQ  $0x00000000, (SP)
+	MOVQ  $0x00000000, 8(SP)
+	MOVQ  w+72(FP), DX
+	MOVQ  last+88(FP), BX
+	MOVQ  last+88(FP), SI
+	INCQ  BX
+	SHRQ  $0x01, BX
+	IMULQ size+80(FP), BX
+	IMULQ size+80(FP), SI
 
-panels1_rows1_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    w+40(FP), DX
-	MOVQ    size+72(FP), BX
-	MOVQ    ahead+80(FP), BX
-	MOVQ    pace+88(FP), SI
-	MOVQ    k+48(FP), DI
+group:
+	MOVQ AX, DI
+	CMPQ blocks+56(FP), $0x00
+	JNE  quarter0_prefetch_done
+	MOVQ pace+160(FP), R8
+	ADDQ R8, (SP)
+	JLE  quarter0_prefetch_done
 
-panels1_rows1_group:
-	VXORPS Z0, Z0, Z0
-	MOVQ   $0x00000020, R8
+quarter0_prefetch:
+	MOVQ       ahead+136(FP), R8
+	MOVQ       stream+152(FP), R9
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         quarter0_prefetch
 
-panels1_rows1_turn:
-	PREFETCHT0      (BX)
-	VMOVUPS         (DX), Z2
-	VBROADCASTSS    (CX), Z3
-	VPDPWSSD        Z2, Z3, Z0
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000040, DX
-	ADDQ            SI, BX
-	DECQ            R8
-	JNZ             panels1_rows1_turn
-	VBROADCASTI64X4 (DX), Z2
-	VPSHUFB         Z1, Z2, Z2
-	VBROADCASTSS    (CX), Z3
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z2, Z0, Z0
-	VFMADD213PS     (AX), Z3, Z0
-	VMOVUPS         Z0, (AX)
-	ADDQ            $0x00000020, DX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, DI
-	JG              panels1_rows1_group
-	MOVQ            out+0(FP), AX
-	VMOVUPS         Z0, (AX)
-	VZEROUPPER
-	RET
+quarter0_prefetch_done:
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z3
+	VMOVUPS 128(DX), Z6
+	VMOVUPS 192(DX), Z9
+	VMOVUPS 256(DX), Z12
+	VMOVUPS 320(DX), Z15
+	VMOVUPS 384(DX), Z18
+	VMOVUPS 448(DX), Z21
+	VMOVUPS (DX)(BX*1), Z1
+	VMOVUPS 64(DX)(BX*1), Z4
+	VMOVUPS 128(DX)(BX*1), Z7
+	VMOVUPS 192(DX)(BX*1), Z10
+	VMOVUPS 256(DX)(BX*1), Z13
+	VMOVUPS 320(DX)(BX*1), Z16
+	VMOVUPS 384(DX)(BX*1), Z19
+	VMOVUPS 448(DX)(BX*1), Z22
+	VMOVUPS (DX)(SI*1), Z2
+	VMOVUPS 64(DX)(SI*1), Z5
+	VMOVUPS 128(DX)(SI*1), Z8
+	VMOVUPS 192(DX)(SI*1), Z11
+	VMOVUPS 256(DX)(SI*1), Z14
+	VMOVUPS 320(DX)(SI*1), Z17
+	VMOVUPS 384(DX)(SI*1), Z20
+	VMOVUPS 448(DX)(SI*1), Z23
+	ADDQ    $0x00000200, DX
+	CMPQ    blocks+56(FP), $0x00
+	JE      quarter0_kept
+	MOVQ    unpacked+128(FP), R8
+	VMOVUPS Z0, (R8)
+	VMOVUPS Z1, 64(R8)
+	VMOVUPS Z2, 128(R8)
+	VMOVUPS Z3, 192(R8)
+	VMOVUPS Z4, 256(R8)
+	VMOVUPS Z5, 320(R8)
+	VMOVUPS Z6, 384(R8)
+	VMOVUPS Z7, 448(R8)
+	VMOVUPS Z8, 512(R8)
+	VMOVUPS Z9, 576(R8)
+	VMOVUPS Z10, 640(R8)
+	VMOVUPS Z11, 704(R8)
+	VMOVUPS Z12, 768(R8)
+	VMOVUPS Z13, 832(R8)
+	VMOVUPS Z14, 896(R8)
+	VMOVUPS Z15, 960(R8)
+	VMOVUPS Z16, 1024(R8)
+	VMOVUPS Z17, 1088(R8)
+	VMOVUPS Z18, 1152(R8)
+	VMOVUPS Z19, 1216(R8)
+	VMOVUPS Z20, 1280(R8)
+	VMOVUPS Z21, 1344(R8)
+	VMOVUPS Z22, 1408(R8)
+	VMOVUPS Z23, 1472(R8)
 
-panels1_rows2_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z2
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	PREFETCHT0 (AX)
-	PREFETCHT0 (AX)(CX*1)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels1_rows2_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    (AX), Z1
+quarter0_kept:
+	MOVQ AX, R8
+	MOVQ sums+120(FP), R9
+	MOVQ singles+48(FP), R10
+	CMPQ R10, $0x01
+	JL   quarter0_done
 
-panels1_rows2_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 192(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	MOVQ    w+40(FP), BX
-	MOVQ    size+72(FP), SI
-	MOVQ    ahead+80(FP), SI
-	MOVQ    pace+88(FP), DI
-	MOVQ    k+48(FP), R8
+quarter0:
+	VXORPS       Z24, Z24, Z24
+	VXORPS       Z25, Z25, Z25
+	VXORPS       Z26, Z26, Z26
+	VBROADCASTSS (R8), Z27
+	VPDPWSSD     Z27, Z0, Z24
+	VPDPWSSD     Z27, Z1, Z25
+	VPDPWSSD     Z27, Z2, Z26
+	VBROADCASTSS 4(R8), Z27
+	VPDPWSSD     Z27, Z3, Z24
+	VPDPWSSD     Z27, Z4, Z25
+	VPDPWSSD     Z27, Z5, Z26
+	VBROADCASTSS 8(R8), Z27
+	VPDPWSSD     Z27, Z6, Z24
+	VPDPWSSD     Z27, Z7, Z25
+	VPDPWSSD     Z27, Z8, Z26
+	VBROADCASTSS 12(R8), Z27
+	VPDPWSSD     Z27, Z9, Z24
+	VPDPWSSD     Z27, Z10, Z25
+	VPDPWSSD     Z27, Z11, Z26
+	VBROADCASTSS 16(R8), Z27
+	VPDPWSSD     Z27, Z12, Z24
+	VPDPWSSD     Z27, Z13, Z25
+	VPDPWSSD     Z27, Z14, Z26
+	VBROADCASTSS 20(R8), Z27
+	VPDPWSSD     Z27, Z15, Z24
+	VPDPWSSD     Z27, Z16, Z25
+	VPDPWSSD     Z27, Z17, Z26
+	VBROADCASTSS 24(R8), Z27
+	VPDPWSSD     Z27, Z18, Z24
+	VPDPWSSD     Z27, Z19, Z25
+	VPDPWSSD     Z27, Z20, Z26
+	VBROADCASTSS 28(R8), Z27
+	VPDPWSSD     Z27, Z21, Z24
+	VPDPWSSD     Z27, Z22, Z25
+	VPDPWSSD     Z27, Z23, Z26
+	VMOVUPS      Z24, 192(R9)
+	VMOVUPS      Z25, 256(R9)
+	VMOVUPS      Z26, 320(R9)
+	ADDQ         CX, R8
+	ADDQ         $0x00000180, R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          quarter0
 
-panels1_rows2_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	MOVQ   $0x00000020, R9
+quarter0_done:
+	ADDQ $0x20, AX
+	CMPQ blocks+56(FP), $0x00
+	JNE  quarter1_prefetch_done
+	MOVQ pace+160(FP), R8
+	ADDQ R8, (SP)
+	JLE  quarter1_prefetch_done
 
-panels1_rows2_turn:
-	PREFETCHT0      (SI)
-	VMOVUPS         (BX), Z3
-	VBROADCASTSS    (CX), Z4
-	VPDPWSSD        Z3, Z4, Z0
-	VBROADCASTSS    (CX)(DX*1), Z4
-	VPDPWSSD        Z3, Z4, Z1
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000040, BX
-	ADDQ            DI, SI
-	DECQ            R9
-	JNZ             panels1_rows2_turn
-	VBROADCASTI64X4 (BX), Z3
-	VPSHUFB         Z2, Z3, Z3
-	VBROADCASTSS    (CX), Z4
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z3, Z0, Z0
-	VFMADD213PS     (AX), Z4, Z0
-	VMOVUPS         Z0, (AX)
-	VBROADCASTSS    (CX)(DX*1), Z4
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z3, Z1, Z1
-	VFMADD213PS     192(AX), Z4, Z1
-	VMOVUPS         Z1, 192(AX)
-	ADDQ            $0x00000020, BX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, R8
-	JG              panels1_rows2_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, (AX)(CX*1)
-	VZEROUPPER
-	RET
+quarter1_prefetch:
+	MOVQ       ahead+136(FP), R8
+	MOVQ       stream+152(FP), R9
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         quarter1_prefetch
 
-panels1_rows3_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z3
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	PREFETCHT0 (AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels1_rows3_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    (AX), Z1
-	VMOVUPS    (AX), Z2
+quarter1_prefetch_done:
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z3
+	VMOVUPS 128(DX), Z6
+	VMOVUPS 192(DX), Z9
+	VMOVUPS 256(DX), Z12
+	VMOVUPS 320(DX), Z15
+	VMOVUPS 384(DX), Z18
+	VMOVUPS 448(DX), Z21
+	VMOVUPS (DX)(BX*1), Z1
+	VMOVUPS 64(DX)(BX*1), Z4
+	VMOVUPS 128(DX)(BX*1), Z7
+	VMOVUPS 192(DX)(BX*1), Z10
+	VMOVUPS 256(DX)(BX*1), Z13
+	VMOVUPS 320(DX)(BX*1), Z16
+	VMOVUPS 384(DX)(BX*1), Z19
+	VMOVUPS 448(DX)(BX*1), Z22
+	VMOVUPS (DX)(SI*1), Z2
+	VMOVUPS 64(DX)(SI*1), Z5
+	VMOVUPS 128(DX)(SI*1), Z8
+	VMOVUPS 192(DX)(SI*1), Z11
+	VMOVUPS 256(DX)(SI*1), Z14
+	VMOVUPS 320(DX)(SI*1), Z17
+	VMOVUPS 384(DX)(SI*1), Z20
+	VMOVUPS 448(DX)(SI*1), Z23
+	ADDQ    $0x00000200, DX
+	CMPQ    blocks+56(FP), $0x00
+	JE      quarter1_kept
+	MOVQ    unpacked+128(FP), R8
+	VMOVUPS Z0, 1536(R8)
+	VMOVUPS Z1, 1600(R8)
+	VMOVUPS Z2, 1664(R8)
+	VMOVUPS Z3, 1728(R8)
+	VMOVUPS Z4, 1792(R8)
+	VMOVUPS Z5, 1856(R8)
+	VMOVUPS Z6, 1920(R8)
+	VMOVUPS Z7, 1984(R8)
+	VMOVUPS Z8, 2048(R8)
+	VMOVUPS Z9, 2112(R8)
+	VMOVUPS Z10, 2176(R8)
+	VMOVUPS Z11, 2240(R8)
+	VMOVUPS Z12, 2304(R8)
+	VMOVUPS Z13, 2368(R8)
+	VMOVUPS Z14, 2432(R8)
+	VMOVUPS Z15, 2496(R8)
+	VMOVUPS Z16, 2560(R8)
+	VMOVUPS Z17, 2624(R8)
+	VMOVUPS Z18, 2688(R8)
+	VMOVUPS Z19, 2752(R8)
+	VMOVUPS Z20, 2816(R8)
+	VMOVUPS Z21, 2880(R8)
+	VMOVUPS Z22, 2944(R8)
+	VMOVUPS Z23, 3008(R8)
 
-panels1_rows3_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 192(AX)
-	VMOVUPS Z2, 384(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	MOVQ    w+40(FP), BX
-	MOVQ    size+72(FP), SI
-	MOVQ    ahead+80(FP), SI
-	MOVQ    pace+88(FP), DI
-	MOVQ    k+48(FP), R8
+quarter1_kept:
+	MOVQ AX, R8
+	MOVQ sums+120(FP), R9
+	MOVQ singles+48(FP), R10
+	CMPQ R10, $0x01
+	JL   quarter1_done
 
-panels1_rows3_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	MOVQ   $0x00000020, R9
+quarter1:
+	VMOVUPS      192(R9), Z24
+	VMOVUPS      256(R9), Z25
+	VMOVUPS      320(R9), Z26
+	VBROADCASTSS (R8), Z27
+	VPDPWSSD     Z27, Z0, Z24
+	VPDPWSSD     Z27, Z1, Z25
+	VPDPWSSD     Z27, Z2, Z26
+	VBROADCASTSS 4(R8), Z27
+	VPDPWSSD     Z27, Z3, Z24
+	VPDPWSSD     Z27, Z4, Z25
+	VPDPWSSD     Z27, Z5, Z26
+	VBROADCASTSS 8(R8), Z27
+	VPDPWSSD     Z27, Z6, Z24
+	VPDPWSSD     Z27, Z7, Z25
+	VPDPWSSD     Z27, Z8, Z26
+	VBROADCASTSS 12(R8), Z27
+	VPDPWSSD     Z27, Z9, Z24
+	VPDPWSSD     Z27, Z10, Z25
+	VPDPWSSD     Z27, Z11, Z26
+	VBROADCASTSS 16(R8), Z27
+	VPDPWSSD     Z27, Z12, Z24
+	VPDPWSSD     Z27, Z13, Z25
+	VPDPWSSD     Z27, Z14, Z26
+	VBROADCASTSS 20(R8), Z27
+	VPDPWSSD     Z27, Z15, Z24
+	VPDPWSSD     Z27, Z16, Z25
+	VPDPWSSD     Z27, Z17, Z26
+	VBROADCASTSS 24(R8), Z27
+	VPDPWSSD     Z27, Z18, Z24
+	VPDPWSSD     Z27, Z19, Z25
+	VPDPWSSD     Z27, Z20, Z26
+	VBROADCASTSS 28(R8), Z27
+	VPDPWSSD     Z27, Z21, Z24
+	VPDPWSSD     Z27, Z22, Z25
+	VPDPWSSD     Z27, Z23, Z26
+	VMOVUPS      Z24, 192(R9)
+	VMOVUPS      Z25, 256(R9)
+	VMOVUPS      Z26, 320(R9)
+	ADDQ         CX, R8
+	ADDQ         $0x00000180, R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          quarter1
 
-panels1_rows3_turn:
-	PREFETCHT0      (SI)
-	VMOVUPS         (BX), Z4
-	VBROADCASTSS    (CX), Z5
-	VPDPWSSD        Z4, Z5, Z0
-	VBROADCASTSS    (CX)(DX*1), Z5
-	VPDPWSSD        Z4, Z5, Z1
-	VBROADCASTSS    (CX)(DX*2), Z5
-	VPDPWSSD        Z4, Z5, Z2
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000040, BX
-	ADDQ            DI, SI
-	DECQ            R9
-	JNZ             panels1_rows3_turn
-	VBROADCASTI64X4 (BX), Z4
-	VPSHUFB         Z3, Z4, Z4
-	VBROADCASTSS    (CX), Z5
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z4, Z0, Z0
-	VFMADD213PS     (AX), Z5, Z0
-	VMOVUPS         Z0, (AX)
-	VBROADCASTSS    (CX)(DX*1), Z5
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z4, Z1, Z1
-	VFMADD213PS     192(AX), Z5, Z1
-	VMOVUPS         Z1, 192(AX)
-	VBROADCASTSS    (CX)(DX*2), Z5
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z4, Z2, Z2
-	VFMADD213PS     384(AX), Z5, Z2
-	VMOVUPS         Z2, 384(AX)
-	ADDQ            $0x00000020, BX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, R8
-	JG              panels1_rows3_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, (AX)(CX*1)
-	VMOVUPS         Z2, (AX)(CX*2)
-	VZEROUPPER
-	RET
+quarter1_done:
+	ADDQ $0x20, AX
+	CMPQ blocks+56(FP), $0x00
+	JNE  quarter2_prefetch_done
+	MOVQ pace+160(FP), R8
+	ADDQ R8, (SP)
+	JLE  quarter2_prefetch_done
 
-panels1_rows4_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z4
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 (DX)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels1_rows4_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    (AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    (AX), Z3
+quarter2_prefetch:
+	MOVQ       ahead+136(FP), R8
+	MOVQ       stream+152(FP), R9
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         quarter2_prefetch
 
-panels1_rows4_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 192(AX)
-	VMOVUPS Z2, 384(AX)
-	VMOVUPS Z3, 576(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), DI
-	MOVQ    pace+88(FP), R8
-	MOVQ    k+48(FP), R9
+quarter2_prefetch_done:
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z3
+	VMOVUPS 128(DX), Z6
+	VMOVUPS 192(DX), Z9
+	VMOVUPS 256(DX), Z12
+	VMOVUPS 320(DX), Z15
+	VMOVUPS 384(DX), Z18
+	VMOVUPS 448(DX), Z21
+	VMOVUPS (DX)(BX*1), Z1
+	VMOVUPS 64(DX)(BX*1), Z4
+	VMOVUPS 128(DX)(BX*1), Z7
+	VMOVUPS 192(DX)(BX*1), Z10
+	VMOVUPS 256(DX)(BX*1), Z13
+	VMOVUPS 320(DX)(BX*1), Z16
+	VMOVUPS 384(DX)(BX*1), Z19
+	VMOVUPS 448(DX)(BX*1), Z22
+	VMOVUPS (DX)(SI*1), Z2
+	VMOVUPS 64(DX)(SI*1), Z5
+	VMOVUPS 128(DX)(SI*1), Z8
+	VMOVUPS 192(DX)(SI*1), Z11
+	VMOVUPS 256(DX)(SI*1), Z14
+	VMOVUPS 320(DX)(SI*1), Z17
+	VMOVUPS 384(DX)(SI*1), Z20
+	VMOVUPS 448(DX)(SI*1), Z23
+	ADDQ    $0x00000200, DX
+	CMPQ    blocks+56(FP), $0x00
+	JE      quarter2_kept
+	MOVQ    unpacked+128(FP), R8
+	VMOVUPS Z0, 3072(R8)
+	VMOVUPS Z1, 3136(R8)
+	VMOVUPS Z2, 3200(R8)
+	VMOVUPS Z3, 3264(R8)
+	VMOVUPS Z4, 3328(R8)
+	VMOVUPS Z5, 3392(R8)
+	VMOVUPS Z6, 3456(R8)
+	VMOVUPS Z7, 3520(R8)
+	VMOVUPS Z8, 3584(R8)
+	VMOVUPS Z9, 3648(R8)
+	VMOVUPS Z10, 3712(R8)
+	VMOVUPS Z11, 3776(R8)
+	VMOVUPS Z12, 3840(R8)
+	VMOVUPS Z13, 3904(R8)
+	VMOVUPS Z14, 3968(R8)
+	VMOVUPS Z15, 4032(R8)
+	VMOVUPS Z16, 4096(R8)
+	VMOVUPS Z17, 4160(R8)
+	VMOVUPS Z18, 4224(R8)
+	VMOVUPS Z19, 4288(R8)
+	VMOVUPS Z20, 4352(R8)
+	VMOVUPS Z21, 4416(R8)
+	VMOVUPS Z22, 4480(R8)
+	VMOVUPS Z23, 4544(R8)
 
-panels1_rows4_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	MOVQ   $0x00000020, R10
+quarter2_kept:
+	MOVQ AX, R8
+	MOVQ sums+120(FP), R9
+	MOVQ singles+48(FP), R10
+	CMPQ R10, $0x01
+	JL   quarter2_done
 
-panels1_rows4_turn:
-	PREFETCHT0      (DI)
-	VMOVUPS         (SI), Z5
-	VBROADCASTSS    (CX), Z6
-	VPDPWSSD        Z5, Z6, Z0
-	VBROADCASTSS    (CX)(DX*1), Z6
-	VPDPWSSD        Z5, Z6, Z1
-	VBROADCASTSS    (CX)(DX*2), Z6
-	VPDPWSSD        Z5, Z6, Z2
-	VBROADCASTSS    (BX), Z6
-	VPDPWSSD        Z5, Z6, Z3
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R8, DI
-	DECQ            R10
-	JNZ             panels1_rows4_turn
-	VBROADCASTI64X4 (SI), Z5
-	VPSHUFB         Z4, Z5, Z5
-	VBROADCASTSS    (CX), Z6
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z5, Z0, Z0
-	VFMADD213PS     (AX), Z6, Z0
-	VMOVUPS         Z0, (AX)
-	VBROADCASTSS    (CX)(DX*1), Z6
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z5, Z1, Z1
-	VFMADD213PS     192(AX), Z6, Z1
-	VMOVUPS         Z1, 192(AX)
-	VBROADCASTSS    (CX)(DX*2), Z6
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z5, Z2, Z2
-	VFMADD213PS     384(AX), Z6, Z2
-	VMOVUPS         Z2, 384(AX)
-	VBROADCASTSS    (BX), Z6
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z5, Z3, Z3
-	VFMADD213PS     576(AX), Z6, Z3
-	VMOVUPS         Z3, 576(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R9
-	JG              panels1_rows4_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, (AX)(CX*1)
-	VMOVUPS         Z2, (AX)(CX*2)
-	VMOVUPS         Z3, (DX)
-	VZEROUPPER
-	RET
+quarter2:
+	VMOVUPS      192(R9), Z24
+	VMOVUPS      256(R9), Z25
+	VMOVUPS      320(R9), Z26
+	VBROADCASTSS (R8), Z27
+	VPDPWSSD     Z27, Z0, Z24
+	VPDPWSSD     Z27, Z1, Z25
+	VPDPWSSD     Z27, Z2, Z26
+	VBROADCASTSS 4(R8), Z27
+	VPDPWSSD     Z27, Z3, Z24
+	VPDPWSSD     Z27, Z4, Z25
+	VPDPWSSD     Z27, Z5, Z26
+	VBROADCASTSS 8(R8), Z27
+	VPDPWSSD     Z27, Z6, Z24
+	VPDPWSSD     Z27, Z7, Z25
+	VPDPWSSD     Z27, Z8, Z26
+	VBROADCASTSS 12(R8), Z27
+	VPDPWSSD     Z27, Z9, Z24
+	VPDPWSSD     Z27, Z10, Z25
+	VPDPWSSD     Z27, Z11, Z26
+	VBROADCASTSS 16(R8), Z27
+	VPDPWSSD     Z27, Z12, Z24
+	VPDPWSSD     Z27, Z13, Z25
+	VPDPWSSD     Z27, Z14, Z26
+	VBROADCASTSS 20(R8), Z27
+	VPDPWSSD     Z27, Z15, Z24
+	VPDPWSSD     Z27, Z16, Z25
+	VPDPWSSD     Z27, Z17, Z26
+	VBROADCASTSS 24(R8), Z27
+	VPDPWSSD     Z27, Z18, Z24
+	VPDPWSSD     Z27, Z19, Z25
+	VPDPWSSD     Z27, Z20, Z26
+	VBROADCASTSS 28(R8), Z27
+	VPDPWSSD     Z27, Z21, Z24
+	VPDPWSSD     Z27, Z22, Z25
+	VPDPWSSD     Z27, Z23, Z26
+	VMOVUPS      Z24, 192(R9)
+	VMOVUPS      Z25, 256(R9)
+	VMOVUPS      Z26, 320(R9)
+	ADDQ         CX, R8
+	ADDQ         $0x00000180, R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          quarter2
 
-panels1_rows5_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z5
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 (DX)(CX*1)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels1_rows5_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    (AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    (AX), Z4
+quarter2_done:
+	ADDQ $0x20, AX
+	CMPQ blocks+56(FP), $0x00
+	JNE  quarter3_prefetch_done
+	MOVQ pace+160(FP), R8
+	ADDQ R8, (SP)
+	JLE  quarter3_prefetch_done
 
-panels1_rows5_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 192(AX)
-	VMOVUPS Z2, 384(AX)
-	VMOVUPS Z3, 576(AX)
-	VMOVUPS Z4, 768(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), DI
-	MOVQ    pace+88(FP), R8
-	MOVQ    k+48(FP), R9
+quarter3_prefetch:
+	MOVQ       ahead+136(FP), R8
+	MOVQ       stream+152(FP), R9
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       gap+144(FP), R8
+	PREFETCHT0 (R8)
+	PREFETCHT0 (R8)(R9*1)
+	PREFETCHT0 (R8)(R9*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         quarter3_prefetch
 
-panels1_rows5_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	MOVQ   $0x00000020, R10
+quarter3_prefetch_done:
+	VMOVUPS         (DX), Z0
+	VMOVUPS         64(DX), Z3
+	VMOVUPS         128(DX), Z6
+	VMOVUPS         192(DX), Z9
+	VMOVUPS         256(DX), Z12
+	VMOVUPS         320(DX), Z15
+	VMOVUPS         384(DX), Z18
+	VMOVUPS         448(DX), Z21
+	VMOVUPS         (DX)(BX*1), Z1
+	VMOVUPS         64(DX)(BX*1), Z4
+	VMOVUPS         128(DX)(BX*1), Z7
+	VMOVUPS         192(DX)(BX*1), Z10
+	VMOVUPS         256(DX)(BX*1), Z13
+	VMOVUPS         320(DX)(BX*1), Z16
+	VMOVUPS         384(DX)(BX*1), Z19
+	VMOVUPS         448(DX)(BX*1), Z22
+	VMOVUPS         (DX)(SI*1), Z2
+	VMOVUPS         64(DX)(SI*1), Z5
+	VMOVUPS         128(DX)(SI*1), Z8
+	VMOVUPS         192(DX)(SI*1), Z11
+	VMOVUPS         256(DX)(SI*1), Z14
+	VMOVUPS         320(DX)(SI*1), Z17
+	VMOVUPS         384(DX)(SI*1), Z20
+	VMOVUPS         448(DX)(SI*1), Z23
+	ADDQ            $0x00000200, DX
+	VMOVUPS         bfloat16_order<>+0(SB), Z24
+	VBROADCASTI64X4 (DX), Z25
+	VPSHUFB         Z24, Z25, Z25
+	VBROADCASTI64X4 (DX)(BX*1), Z26
+	VPSHUFB         Z24, Z26, Z26
+	VBROADCASTI64X4 (DX)(SI*1), Z27
+	VPSHUFB         Z24, Z27, Z27
+	CMPQ            blocks+56(FP), $0x00
+	JE              quarter3_kept
+	MOVQ            unpacked+128(FP), R8
+	VMOVUPS         Z0, 4608(R8)
+	VMOVUPS         Z1, 4672(R8)
+	VMOVUPS         Z2, 4736(R8)
+	VMOVUPS         Z3, 4800(R8)
+	VMOVUPS         Z4, 4864(R8)
+	VMOVUPS         Z5, 4928(R8)
+	VMOVUPS         Z6, 4992(R8)
+	VMOVUPS         Z7, 5056(R8)
+	VMOVUPS         Z8, 5120(R8)
+	VMOVUPS         Z9, 5184(R8)
+	VMOVUPS         Z10, 5248(R8)
+	VMOVUPS         Z11, 5312(R8)
+	VMOVUPS         Z12, 5376(R8)
+	VMOVUPS         Z13, 5440(R8)
+	VMOVUPS         Z14, 5504(R8)
+	VMOVUPS         Z15, 5568(R8)
+	VMOVUPS         Z16, 5632(R8)
+	VMOVUPS         Z17, 5696(R8)
+	VMOVUPS         Z18, 5760(R8)
+	VMOVUPS         Z19, 5824(R8)
+	VMOVUPS         Z20, 5888(R8)
+	VMOVUPS         Z21, 5952(R8)
+	VMOVUPS         Z22, 6016(R8)
+	VMOVUPS         Z23, 6080(R8)
+	VMOVUPS         Z25, 6144(R8)
+	VMOVUPS         Z26, 6208(R8)
+	VMOVUPS         Z27, 6272(R8)
 
-panels1_rows5_turn:
-	PREFETCHT0      (DI)
-	VMOVUPS         (SI), Z6
-	VBROADCASTSS    (CX), Z7
-	VPDPWSSD        Z6, Z7, Z0
-	VBROADCASTSS    (CX)(DX*1), Z7
-	VPDPWSSD        Z6, Z7, Z1
-	VBROADCASTSS    (CX)(DX*2), Z7
-	VPDPWSSD        Z6, Z7, Z2
-	VBROADCASTSS    (BX), Z7
-	VPDPWSSD        Z6, Z7, Z3
-	VBROADCASTSS    (BX)(DX*1), Z7
-	VPDPWSSD        Z6, Z7, Z4
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R8, DI
-	DECQ            R10
-	JNZ             panels1_rows5_turn
-	VBROADCASTI64X4 (SI), Z6
-	VPSHUFB         Z5, Z6, Z6
-	VBROADCASTSS    (CX), Z7
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z6, Z0, Z0
-	VFMADD213PS     (AX), Z7, Z0
-	VMOVUPS         Z0, (AX)
-	VBROADCASTSS    (CX)(DX*1), Z7
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z6, Z1, Z1
-	VFMADD213PS     192(AX), Z7, Z1
-	VMOVUPS         Z1, 192(AX)
-	VBROADCASTSS    (CX)(DX*2), Z7
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z6, Z2, Z2
-	VFMADD213PS     384(AX), Z7, Z2
-	VMOVUPS         Z2, 384(AX)
-	VBROADCASTSS    (BX), Z7
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z6, Z3, Z3
-	VFMADD213PS     576(AX), Z7, Z3
-	VMOVUPS         Z3, 576(AX)
-	VBROADCASTSS    (BX)(DX*1), Z7
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z6, Z4, Z4
-	VFMADD213PS     768(AX), Z7, Z4
-	VMOVUPS         Z4, 768(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R9
-	JG              panels1_rows5_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, (AX)(CX*1)
-	VMOVUPS         Z2, (AX)(CX*2)
-	VMOVUPS         Z3, (DX)
-	VMOVUPS         Z4, (DX)(CX*1)
-	VZEROUPPER
-	RET
+quarter3_kept:
+	MOVQ AX, R8
+	MOVQ sums+120(FP), R9
+	MOVQ singles+48(FP), R10
+	CMPQ R10, $0x01
+	JL   quarter3_done
 
-panels1_rows6_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z6
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels1_rows6_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    (AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    (AX), Z5
+quarter3:
+	VMOVUPS      192(R9), Z24
+	VMOVUPS      256(R9), Z28
+	VMOVUPS      320(R9), Z29
+	VBROADCASTSS (R8), Z30
+	VPDPWSSD     Z30, Z0, Z24
+	VPDPWSSD     Z30, Z1, Z28
+	VPDPWSSD     Z30, Z2, Z29
+	VBROADCASTSS 4(R8), Z30
+	VPDPWSSD     Z30, Z3, Z24
+	VPDPWSSD     Z30, Z4, Z28
+	VPDPWSSD     Z30, Z5, Z29
+	VBROADCASTSS 8(R8), Z30
+	VPDPWSSD     Z30, Z6, Z24
+	VPDPWSSD     Z30, Z7, Z28
+	VPDPWSSD     Z30, Z8, Z29
+	VBROADCASTSS 12(R8), Z30
+	VPDPWSSD     Z30, Z9, Z24
+	VPDPWSSD     Z30, Z10, Z28
+	VPDPWSSD     Z30, Z11, Z29
+	VBROADCASTSS 16(R8), Z30
+	VPDPWSSD     Z30, Z12, Z24
+	VPDPWSSD     Z30, Z13, Z28
+	VPDPWSSD     Z30, Z14, Z29
+	VBROADCASTSS 20(R8), Z30
+	VPDPWSSD     Z30, Z15, Z24
+	VPDPWSSD     Z30, Z16, Z28
+	VPDPWSSD     Z30, Z17, Z29
+	VBROADCASTSS 24(R8), Z30
+	VPDPWSSD     Z30, Z18, Z24
+	VPDPWSSD     Z30, Z19, Z28
+	VPDPWSSD     Z30, Z20, Z29
+	VBROADCASTSS 28(R8), Z30
+	VPDPWSSD     Z30, Z21, Z24
+	VPDPWSSD     Z30, Z22, Z28
+	VPDPWSSD     Z30, Z23, Z29
+	VCVTDQ2PS    Z24, Z24
+	VMULPS       Z25, Z24, Z24
+	VCVTDQ2PS    Z28, Z28
+	VMULPS       Z26, Z28, Z28
+	VCVTDQ2PS    Z29, Z29
+	VMULPS       Z27, Z29, Z29
+	VBROADCASTSS 32(R8), Z30
+	VFMADD213PS  (R9), Z30, Z24
+	VFMADD213PS  64(R9), Z30, Z28
+	VFMADD213PS  128(R9), Z30, Z29
+	VMOVUPS      Z24, (R9)
+	VMOVUPS      Z28, 64(R9)
+	VMOVUPS      Z29, 128(R9)
+	ADDQ         CX, R8
+	ADDQ         $0x00000180, R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          quarter3
 
-panels1_rows6_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 192(AX)
-	VMOVUPS Z2, 384(AX)
-	VMOVUPS Z3, 576(AX)
-	VMOVUPS Z4, 768(AX)
-	VMOVUPS Z5, 960(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), DI
-	MOVQ    pace+88(FP), R8
-	MOVQ    k+48(FP), R9
+quarter3_done:
+	ADDQ   $0x20, AX
+	ADDQ   $0x20, DX
+	ADDQ   $0x04, AX
+	MOVQ   singles+48(FP), R8
+	MOVQ   singles+48(FP), R9
+	IMULQ  CX, R8
+	ADDQ   DI, R8
+	IMUL3Q $0x00000180, R9, R9
+	ADDQ   sums+120(FP), R9
+	MOVQ   blocks+56(FP), DI
+	CMPQ   DI, $0x01
+	JL     block_done
 
-panels1_rows6_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	MOVQ   $0x00000020, R10
-
-panels1_rows6_turn:
-	PREFETCHT0      (DI)
-	VMOVUPS         (SI), Z7
-	VBROADCASTSS    (CX), Z8
-	VPDPWSSD        Z7, Z8, Z0
-	VBROADCASTSS    (CX)(DX*1), Z8
-	VPDPWSSD        Z7, Z8, Z1
-	VBROADCASTSS    (CX)(DX*2), Z8
-	VPDPWSSD        Z7, Z8, Z2
-	VBROADCASTSS    (BX), Z8
-	VPDPWSSD        Z7, Z8, Z3
-	VBROADCASTSS    (BX)(DX*1), Z8
-	VPDPWSSD        Z7, Z8, Z4
-	VBROADCASTSS    (BX)(DX*2), Z8
-	VPDPWSSD        Z7, Z8, Z5
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R8, DI
-	DECQ            R10
-	JNZ             panels1_rows6_turn
-	VBROADCASTI64X4 (SI), Z7
-	VPSHUFB         Z6, Z7, Z7
-	VBROADCASTSS    (CX), Z8
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z7, Z0, Z0
-	VFMADD213PS     (AX), Z8, Z0
-	VMOVUPS         Z0, (AX)
-	VBROADCASTSS    (CX)(DX*1), Z8
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z7, Z1, Z1
-	VFMADD213PS     192(AX), Z8, Z1
-	VMOVUPS         Z1, 192(AX)
-	VBROADCASTSS    (CX)(DX*2), Z8
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z7, Z2, Z2
-	VFMADD213PS     384(AX), Z8, Z2
-	VMOVUPS         Z2, 384(AX)
-	VBROADCASTSS    (BX), Z8
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z7, Z3, Z3
-	VFMADD213PS     576(AX), Z8, Z3
-	VMOVUPS         Z3, 576(AX)
-	VBROADCASTSS    (BX)(DX*1), Z8
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z7, Z4, Z4
-	VFMADD213PS     768(AX), Z8, Z4
-	VMOVUPS         Z4, 768(AX)
-	VBROADCASTSS    (BX)(DX*2), Z8
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z7, Z5, Z5
-	VFMADD213PS     960(AX), Z8, Z5
-	VMOVUPS         Z5, 960(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R9
-	JG              panels1_rows6_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, (AX)(CX*1)
-	VMOVUPS         Z2, (AX)(CX*2)
-	VMOVUPS         Z3, (DX)
-	VMOVUPS         Z4, (DX)(CX*1)
-	VMOVUPS         Z5, (DX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels1_rows7_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z7
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	LEAQ       (DX)(CX*2), BX
-	ADDQ       CX, BX
-	PREFETCHT0 (AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	PREFETCHT0 (BX)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels1_rows7_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    (AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    (AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    (AX), Z5
-	VMOVUPS    (AX), Z6
-
-panels1_rows7_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 192(AX)
-	VMOVUPS Z2, 384(AX)
-	VMOVUPS Z3, 576(AX)
-	VMOVUPS Z4, 768(AX)
-	VMOVUPS Z5, 960(AX)
-	VMOVUPS Z6, 1152(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	LEAQ    (BX)(DX*2), SI
-	ADDQ    DX, SI
-	MOVQ    w+40(FP), DI
-	MOVQ    size+72(FP), R8
-	MOVQ    ahead+80(FP), R8
-	MOVQ    pace+88(FP), R9
-	MOVQ    k+48(FP), R10
-
-panels1_rows7_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	MOVQ   $0x00000020, R11
-
-panels1_rows7_turn:
-	PREFETCHT0      (R8)
-	VMOVUPS         (DI), Z8
-	VBROADCASTSS    (CX), Z9
-	VPDPWSSD        Z8, Z9, Z0
-	VBROADCASTSS    (CX)(DX*1), Z9
-	VPDPWSSD        Z8, Z9, Z1
-	VBROADCASTSS    (CX)(DX*2), Z9
-	VPDPWSSD        Z8, Z9, Z2
-	VBROADCASTSS    (BX), Z9
-	VPDPWSSD        Z8, Z9, Z3
-	VBROADCASTSS    (BX)(DX*1), Z9
-	VPDPWSSD        Z8, Z9, Z4
-	VBROADCASTSS    (BX)(DX*2), Z9
-	VPDPWSSD        Z8, Z9, Z5
-	VBROADCASTSS    (SI), Z9
-	VPDPWSSD        Z8, Z9, Z6
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	ADDQ            $0x00000040, DI
-	ADDQ            R9, R8
-	DECQ            R11
-	JNZ             panels1_rows7_turn
-	VBROADCASTI64X4 (DI), Z8
-	VPSHUFB         Z7, Z8, Z8
-	VBROADCASTSS    (CX), Z9
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z8, Z0, Z0
-	VFMADD213PS     (AX), Z9, Z0
-	VMOVUPS         Z0, (AX)
-	VBROADCASTSS    (CX)(DX*1), Z9
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z8, Z1, Z1
-	VFMADD213PS     192(AX), Z9, Z1
-	VMOVUPS         Z1, 192(AX)
-	VBROADCASTSS    (CX)(DX*2), Z9
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z8, Z2, Z2
-	VFMADD213PS     384(AX), Z9, Z2
-	VMOVUPS         Z2, 384(AX)
-	VBROADCASTSS    (BX), Z9
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z8, Z3, Z3
-	VFMADD213PS     576(AX), Z9, Z3
-	VMOVUPS         Z3, 576(AX)
-	VBROADCASTSS    (BX)(DX*1), Z9
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z8, Z4, Z4
-	VFMADD213PS     768(AX), Z9, Z4
-	VMOVUPS         Z4, 768(AX)
-	VBROADCASTSS    (BX)(DX*2), Z9
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z8, Z5, Z5
-	VFMADD213PS     960(AX), Z9, Z5
-	VMOVUPS         Z5, 960(AX)
-	VBROADCASTSS    (SI), Z9
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z8, Z6, Z6
-	VFMADD213PS     1152(AX), Z9, Z6
-	VMOVUPS         Z6, 1152(AX)
-	ADDQ            $0x00000020, DI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	SUBQ            $0x40, R10
-	JG              panels1_rows7_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	LEAQ            (DX)(CX*2), BX
-	ADDQ            CX, BX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, (AX)(CX*1)
-	VMOVUPS         Z2, (AX)(CX*2)
-	VMOVUPS         Z3, (DX)
-	VMOVUPS         Z4, (DX)(CX*1)
-	VMOVUPS         Z5, (DX)(CX*2)
-	VMOVUPS         Z6, (BX)
-	VZEROUPPER
-	RET
-
-panels2_:
-	MOVQ       rows+32(FP), AX
-	CMPQ       AX, $0x01
-	JE         panels2_rows1_
-	CMPQ       AX, $0x02
-	JE         panels2_rows2_
-	CMPQ       AX, $0x03
-	JE         panels2_rows3_
-	CMPQ       AX, $0x04
-	JE         panels2_rows4_
-	CMPQ       AX, $0x05
-	JE         panels2_rows5_
-	CMPQ       AX, $0x06
-	JE         panels2_rows6_
-	CMPQ       AX, $0x07
-	JE         panels2_rows7_
-	VMOVUPS    bfloat16_order<>+0(SB), Z16
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	LEAQ       (DX)(CX*2), BX
-	ADDQ       CX, BX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 64(DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	PREFETCHT0 64(DX)(CX*2)
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 (BX)(CX*1)
-	PREFETCHT0 64(BX)(CX*1)
+block:
+	MOVQ       R8, R10
+	LEAQ       (R10)(CX*2), R11
+	ADDQ       CX, R11
+	LEAQ       (R11)(CX*2), R12
+	ADDQ       CX, R12
 	VXORPS     Z0, Z0, Z0
 	VXORPS     Z1, Z1, Z1
 	VXORPS     Z2, Z2, Z2
@@ -16368,1270 +12333,2909 @@ panels2_:
 	VXORPS     Z13, Z13, Z13
 	VXORPS     Z14, Z14, Z14
 	VXORPS     Z15, Z15, Z15
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels2_rows8_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    64(AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    64(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    (AX), Z8
-	VMOVUPS    64(AX), Z9
-	VMOVUPS    (AX), Z10
-	VMOVUPS    64(AX), Z11
-	VMOVUPS    (AX), Z12
-	VMOVUPS    64(AX), Z13
-	VMOVUPS    (AX), Z14
-	VMOVUPS    64(AX), Z15
+	VXORPS     Z16, Z16, Z16
+	VXORPS     Z17, Z17, Z17
+	VXORPS     Z18, Z18, Z18
+	VXORPS     Z19, Z19, Z19
+	VXORPS     Z20, Z20, Z20
+	VXORPS     Z21, Z21, Z21
+	VXORPS     Z22, Z22, Z22
+	VXORPS     Z23, Z23, Z23
+	MOVQ       unpacked+128(FP), R13
+	MOVQ       $0x00000004, 16(SP)
+	MOVQ       8(SP), R14
+	CMPQ       R14, rows+64(FP)
+	JGE        output
+	INCQ       8(SP)
+	IMULQ      outStride+8(FP), R14
+	ADDQ       out+0(FP), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
 
-panels2_rows8_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 192(AX)
-	VMOVUPS Z3, 256(AX)
-	VMOVUPS Z4, 384(AX)
-	VMOVUPS Z5, 448(AX)
-	VMOVUPS Z6, 576(AX)
-	VMOVUPS Z7, 640(AX)
-	VMOVUPS Z8, 768(AX)
-	VMOVUPS Z9, 832(AX)
-	VMOVUPS Z10, 960(AX)
-	VMOVUPS Z11, 1024(AX)
-	VMOVUPS Z12, 1152(AX)
-	VMOVUPS Z13, 1216(AX)
-	VMOVUPS Z14, 1344(AX)
-	VMOVUPS Z15, 1408(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	LEAQ    (BX)(DX*2), SI
-	ADDQ    DX, SI
-	MOVQ    w+40(FP), DI
-	MOVQ    size+72(FP), R8
-	MOVQ    ahead+80(FP), R9
-	MOVQ    pace+88(FP), R10
-	MOVQ    k+48(FP), R11
+output:
+turn:
+	MOVQ pace+160(FP), R14
+	ADDQ R14, (SP)
+	JLE  prefetch_done
 
-panels2_rows8_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	MOVQ   $0x00000020, R12
+prefetch:
+	MOVQ       ahead+136(FP), R14
+	MOVQ       stream+152(FP), R15
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R15*1)
+	PREFETCHT0 (R14)(R15*2)
+	ADDQ       gap+144(FP), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R15*1)
+	PREFETCHT0 (R14)(R15*2)
+	ADDQ       gap+144(FP), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R15*1)
+	PREFETCHT0 (R14)(R15*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         prefetch
 
-panels2_rows8_turn:
-	PREFETCHT0      (R9)
-	VMOVUPS         (DI), Z17
-	PREFETCHT0      (R9)(R10*1)
-	VMOVUPS         (DI)(R8*1), Z18
-	VBROADCASTSS    (CX), Z19
-	VPDPWSSD        Z17, Z19, Z0
-	VPDPWSSD        Z18, Z19, Z1
-	VBROADCASTSS    (CX)(DX*1), Z19
-	VPDPWSSD        Z17, Z19, Z2
-	VPDPWSSD        Z18, Z19, Z3
-	VBROADCASTSS    (CX)(DX*2), Z19
-	VPDPWSSD        Z17, Z19, Z4
-	VPDPWSSD        Z18, Z19, Z5
-	VBROADCASTSS    (BX), Z19
-	VPDPWSSD        Z17, Z19, Z6
-	VPDPWSSD        Z18, Z19, Z7
-	VBROADCASTSS    (BX)(DX*1), Z19
-	VPDPWSSD        Z17, Z19, Z8
-	VPDPWSSD        Z18, Z19, Z9
-	VBROADCASTSS    (BX)(DX*2), Z19
-	VPDPWSSD        Z17, Z19, Z10
-	VPDPWSSD        Z18, Z19, Z11
-	VBROADCASTSS    (SI), Z19
-	VPDPWSSD        Z17, Z19, Z12
-	VPDPWSSD        Z18, Z19, Z13
-	VBROADCASTSS    (SI)(DX*1), Z19
-	VPDPWSSD        Z17, Z19, Z14
-	VPDPWSSD        Z18, Z19, Z15
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	ADDQ            $0x00000040, DI
-	ADDQ            R10, R9
-	ADDQ            R10, R9
-	DECQ            R12
-	JNZ             panels2_rows8_turn
-	VBROADCASTI64X4 (DI), Z17
-	VPSHUFB         Z16, Z17, Z17
-	VBROADCASTI64X4 (DI)(R8*1), Z18
-	VPSHUFB         Z16, Z18, Z18
-	VBROADCASTSS    (CX), Z19
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z17, Z0, Z0
-	VFMADD213PS     (AX), Z19, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z18, Z1, Z1
-	VFMADD213PS     64(AX), Z19, Z1
-	VMOVUPS         Z1, 64(AX)
-	VBROADCASTSS    (CX)(DX*1), Z19
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z17, Z2, Z2
-	VFMADD213PS     192(AX), Z19, Z2
-	VMOVUPS         Z2, 192(AX)
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z18, Z3, Z3
-	VFMADD213PS     256(AX), Z19, Z3
-	VMOVUPS         Z3, 256(AX)
-	VBROADCASTSS    (CX)(DX*2), Z19
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z17, Z4, Z4
-	VFMADD213PS     384(AX), Z19, Z4
-	VMOVUPS         Z4, 384(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z18, Z5, Z5
-	VFMADD213PS     448(AX), Z19, Z5
-	VMOVUPS         Z5, 448(AX)
-	VBROADCASTSS    (BX), Z19
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z17, Z6, Z6
-	VFMADD213PS     576(AX), Z19, Z6
-	VMOVUPS         Z6, 576(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z18, Z7, Z7
-	VFMADD213PS     640(AX), Z19, Z7
-	VMOVUPS         Z7, 640(AX)
-	VBROADCASTSS    (BX)(DX*1), Z19
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z17, Z8, Z8
-	VFMADD213PS     768(AX), Z19, Z8
-	VMOVUPS         Z8, 768(AX)
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z18, Z9, Z9
-	VFMADD213PS     832(AX), Z19, Z9
-	VMOVUPS         Z9, 832(AX)
-	VBROADCASTSS    (BX)(DX*2), Z19
-	VCVTDQ2PS       Z10, Z10
-	VMULPS          Z17, Z10, Z10
-	VFMADD213PS     960(AX), Z19, Z10
-	VMOVUPS         Z10, 960(AX)
-	VCVTDQ2PS       Z11, Z11
-	VMULPS          Z18, Z11, Z11
-	VFMADD213PS     1024(AX), Z19, Z11
-	VMOVUPS         Z11, 1024(AX)
-	VBROADCASTSS    (SI), Z19
-	VCVTDQ2PS       Z12, Z12
-	VMULPS          Z17, Z12, Z12
-	VFMADD213PS     1152(AX), Z19, Z12
-	VMOVUPS         Z12, 1152(AX)
-	VCVTDQ2PS       Z13, Z13
-	VMULPS          Z18, Z13, Z13
-	VFMADD213PS     1216(AX), Z19, Z13
-	VMOVUPS         Z13, 1216(AX)
-	VBROADCASTSS    (SI)(DX*1), Z19
-	VCVTDQ2PS       Z14, Z14
-	VMULPS          Z17, Z14, Z14
-	VFMADD213PS     1344(AX), Z19, Z14
-	VMOVUPS         Z14, 1344(AX)
-	VCVTDQ2PS       Z15, Z15
-	VMULPS          Z18, Z15, Z15
-	VFMADD213PS     1408(AX), Z19, Z15
-	VMOVUPS         Z15, 1408(AX)
-	ADDQ            $0x00000020, DI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	SUBQ            $0x40, R11
-	JG              panels2_rows8_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	LEAQ            (DX)(CX*2), BX
-	ADDQ            CX, BX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, (AX)(CX*1)
-	VMOVUPS         Z3, 64(AX)(CX*1)
-	VMOVUPS         Z4, (AX)(CX*2)
-	VMOVUPS         Z5, 64(AX)(CX*2)
-	VMOVUPS         Z6, (DX)
-	VMOVUPS         Z7, 64(DX)
-	VMOVUPS         Z8, (DX)(CX*1)
-	VMOVUPS         Z9, 64(DX)(CX*1)
-	VMOVUPS         Z10, (DX)(CX*2)
-	VMOVUPS         Z11, 64(DX)(CX*2)
-	VMOVUPS         Z12, (BX)
-	VMOVUPS         Z13, 64(BX)
-	VMOVUPS         Z14, (BX)(CX*1)
-	VMOVUPS         Z15, 64(BX)(CX*1)
+prefetch_done:
+	VMOVUPS      (R13), Z24
+	VMOVUPS      64(R13), Z25
+	VMOVUPS      128(R13), Z26
+	VBROADCASTSS (R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS (R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS (R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS (R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS (R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS (R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS (R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS (R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      192(R13), Z24
+	VMOVUPS      256(R13), Z25
+	VMOVUPS      320(R13), Z26
+	VBROADCASTSS 4(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 4(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 4(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 4(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 4(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 4(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 4(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 4(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      384(R13), Z24
+	VMOVUPS      448(R13), Z25
+	VMOVUPS      512(R13), Z26
+	VBROADCASTSS 8(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 8(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 8(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 8(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 8(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 8(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 8(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 8(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      576(R13), Z24
+	VMOVUPS      640(R13), Z25
+	VMOVUPS      704(R13), Z26
+	VBROADCASTSS 12(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 12(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 12(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 12(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 12(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 12(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 12(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 12(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      768(R13), Z24
+	VMOVUPS      832(R13), Z25
+	VMOVUPS      896(R13), Z26
+	VBROADCASTSS 16(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 16(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 16(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 16(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 16(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 16(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 16(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 16(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      960(R13), Z24
+	VMOVUPS      1024(R13), Z25
+	VMOVUPS      1088(R13), Z26
+	VBROADCASTSS 20(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 20(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 20(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 20(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 20(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 20(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 20(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 20(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      1152(R13), Z24
+	VMOVUPS      1216(R13), Z25
+	VMOVUPS      1280(R13), Z26
+	VBROADCASTSS 24(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 24(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 24(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 24(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 24(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 24(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 24(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 24(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	VMOVUPS      1344(R13), Z24
+	VMOVUPS      1408(R13), Z25
+	VMOVUPS      1472(R13), Z26
+	VBROADCASTSS 28(R10), Z27
+	VPDPWSSD     Z27, Z24, Z0
+	VPDPWSSD     Z27, Z25, Z1
+	VPDPWSSD     Z27, Z26, Z2
+	VBROADCASTSS 28(R10)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z3
+	VPDPWSSD     Z27, Z25, Z4
+	VPDPWSSD     Z27, Z26, Z5
+	VBROADCASTSS 28(R10)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z6
+	VPDPWSSD     Z27, Z25, Z7
+	VPDPWSSD     Z27, Z26, Z8
+	VBROADCASTSS 28(R11), Z27
+	VPDPWSSD     Z27, Z24, Z9
+	VPDPWSSD     Z27, Z25, Z10
+	VPDPWSSD     Z27, Z26, Z11
+	VBROADCASTSS 28(R11)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z12
+	VPDPWSSD     Z27, Z25, Z13
+	VPDPWSSD     Z27, Z26, Z14
+	VBROADCASTSS 28(R11)(CX*2), Z27
+	VPDPWSSD     Z27, Z24, Z15
+	VPDPWSSD     Z27, Z25, Z16
+	VPDPWSSD     Z27, Z26, Z17
+	VBROADCASTSS 28(R12), Z27
+	VPDPWSSD     Z27, Z24, Z18
+	VPDPWSSD     Z27, Z25, Z19
+	VPDPWSSD     Z27, Z26, Z20
+	VBROADCASTSS 28(R12)(CX*1), Z27
+	VPDPWSSD     Z27, Z24, Z21
+	VPDPWSSD     Z27, Z25, Z22
+	VPDPWSSD     Z27, Z26, Z23
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000020, R11
+	ADDQ         $0x00000020, R12
+	ADDQ         $0x00000600, R13
+	DECQ         16(SP)
+	JNZ          turn
+	VMOVUPS      (R13), Z24
+	VMOVUPS      64(R13), Z25
+	VMOVUPS      128(R13), Z26
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z24, Z0, Z0
+	VCVTDQ2PS    Z1, Z1
+	VMULPS       Z25, Z1, Z1
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z26, Z2, Z2
+	VBROADCASTSS (R10), Z27
+	VFMADD213PS  (R9), Z27, Z0
+	VFMADD213PS  64(R9), Z27, Z1
+	VFMADD213PS  128(R9), Z27, Z2
+	VMOVUPS      Z0, (R9)
+	VMOVUPS      Z1, 64(R9)
+	VMOVUPS      Z2, 128(R9)
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z24, Z3, Z3
+	VCVTDQ2PS    Z4, Z4
+	VMULPS       Z25, Z4, Z4
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z26, Z5, Z5
+	VBROADCASTSS (R10)(CX*1), Z0
+	VFMADD213PS  384(R9), Z0, Z3
+	VFMADD213PS  448(R9), Z0, Z4
+	VFMADD213PS  512(R9), Z0, Z5
+	VMOVUPS      Z3, 384(R9)
+	VMOVUPS      Z4, 448(R9)
+	VMOVUPS      Z5, 512(R9)
+	VCVTDQ2PS    Z6, Z6
+	VMULPS       Z24, Z6, Z6
+	VCVTDQ2PS    Z7, Z7
+	VMULPS       Z25, Z7, Z7
+	VCVTDQ2PS    Z8, Z8
+	VMULPS       Z26, Z8, Z8
+	VBROADCASTSS (R10)(CX*2), Z0
+	VFMADD213PS  768(R9), Z0, Z6
+	VFMADD213PS  832(R9), Z0, Z7
+	VFMADD213PS  896(R9), Z0, Z8
+	VMOVUPS      Z6, 768(R9)
+	VMOVUPS      Z7, 832(R9)
+	VMOVUPS      Z8, 896(R9)
+	VCVTDQ2PS    Z9, Z9
+	VMULPS       Z24, Z9, Z9
+	VCVTDQ2PS    Z10, Z10
+	VMULPS       Z25, Z10, Z10
+	VCVTDQ2PS    Z11, Z11
+	VMULPS       Z26, Z11, Z11
+	VBROADCASTSS (R11), Z0
+	VFMADD213PS  1152(R9), Z0, Z9
+	VFMADD213PS  1216(R9), Z0, Z10
+	VFMADD213PS  1280(R9), Z0, Z11
+	VMOVUPS      Z9, 1152(R9)
+	VMOVUPS      Z10, 1216(R9)
+	VMOVUPS      Z11, 1280(R9)
+	VCVTDQ2PS    Z12, Z12
+	VMULPS       Z24, Z12, Z12
+	VCVTDQ2PS    Z13, Z13
+	VMULPS       Z25, Z13, Z13
+	VCVTDQ2PS    Z14, Z14
+	VMULPS       Z26, Z14, Z14
+	VBROADCASTSS (R11)(CX*1), Z0
+	VFMADD213PS  1536(R9), Z0, Z12
+	VFMADD213PS  1600(R9), Z0, Z13
+	VFMADD213PS  1664(R9), Z0, Z14
+	VMOVUPS      Z12, 1536(R9)
+	VMOVUPS      Z13, 1600(R9)
+	VMOVUPS      Z14, 1664(R9)
+	VCVTDQ2PS    Z15, Z15
+	VMULPS       Z24, Z15, Z15
+	VCVTDQ2PS    Z16, Z16
+	VMULPS       Z25, Z16, Z16
+	VCVTDQ2PS    Z17, Z17
+	VMULPS       Z26, Z17, Z17
+	VBROADCASTSS (R11)(CX*2), Z0
+	VFMADD213PS  1920(R9), Z0, Z15
+	VFMADD213PS  1984(R9), Z0, Z16
+	VFMADD213PS  2048(R9), Z0, Z17
+	VMOVUPS      Z15, 1920(R9)
+	VMOVUPS      Z16, 1984(R9)
+	VMOVUPS      Z17, 2048(R9)
+	VCVTDQ2PS    Z18, Z18
+	VMULPS       Z24, Z18, Z18
+	VCVTDQ2PS    Z19, Z19
+	VMULPS       Z25, Z19, Z19
+	VCVTDQ2PS    Z20, Z20
+	VMULPS       Z26, Z20, Z20
+	VBROADCASTSS (R12), Z0
+	VFMADD213PS  2304(R9), Z0, Z18
+	VFMADD213PS  2368(R9), Z0, Z19
+	VFMADD213PS  2432(R9), Z0, Z20
+	VMOVUPS      Z18, 2304(R9)
+	VMOVUPS      Z19, 2368(R9)
+	VMOVUPS      Z20, 2432(R9)
+	VCVTDQ2PS    Z21, Z21
+	VMULPS       Z24, Z21, Z21
+	VCVTDQ2PS    Z22, Z22
+	VMULPS       Z25, Z22, Z22
+	VCVTDQ2PS    Z23, Z23
+	VMULPS       Z26, Z23, Z23
+	VBROADCASTSS (R12)(CX*1), Z0
+	VFMADD213PS  2688(R9), Z0, Z21
+	VFMADD213PS  2752(R9), Z0, Z22
+	VFMADD213PS  2816(R9), Z0, Z23
+	VMOVUPS      Z21, 2688(R9)
+	VMOVUPS      Z22, 2752(R9)
+	VMOVUPS      Z23, 2816(R9)
+	LEAQ         (R8)(CX*8), R8
+	ADDQ         $0x00000c00, R9
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
+	JGE          block
+
+block_done:
+	DECQ  sections+96(FP)
+	JNZ   group
+	MOVQ  $0x00000040, AX
+	MOVQ  out+0(FP), CX
+	MOVQ  last+88(FP), DX
+	MOVQ  last+88(FP), BX
+	INCQ  DX
+	SHRQ  $0x01, DX
+	IMULQ AX, DX
+	IMULQ AX, BX
+	MOVQ  sums+120(FP), AX
+	MOVQ  rows+64(FP), SI
+	CMPQ  SI, $0x01
+	JL    out_row_done
+
+out_row:
+	VMOVUPS (AX), Z0
+	VMOVUPS Z0, (CX)
+	VMOVUPS 64(AX), Z0
+	VMOVUPS Z0, (CX)(DX*1)
+	VMOVUPS 128(AX), Z0
+	VMOVUPS Z0, (CX)(BX*1)
+	ADDQ    outStride+8(FP), CX
+	ADDQ    $0x00000180, AX
+	SUBQ    $0x01, SI
+	CMPQ    SI, $0x01
+	JGE     out_row
+
+out_row_done:
 	VZEROUPPER
 	RET
 
-panels2_rows1_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z2
-	MOVQ       out+0(FP), AX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels2_rows1_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
+// func sweepCoded(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, pace int)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·sweepCoded(SB), NOSPLIT, $48-168
+	MOVQ  x+32(FP), AX
+	MOVQ  xStride+40(FP), CX
+	MOVQ  $0x00000040, DX
+	MOVQ  start+16(FP), BX
+	MOVQ  last+88(FP), SI
+	MOVQ  last+88(FP), DI
+	INCQ  SI
+	SHRQ  $0x01, SI
+	IMULQ DX, SI
+	IMULQ DX, DI
+	MOVQ  sums+120(FP), DX
+	MOVQ  rows+64(FP), R8
+	CMPQ  R8, $0x01
+	JL    start_row_done
 
-panels2_rows1_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    w+40(FP), DX
-	MOVQ    size+72(FP), BX
-	MOVQ    ahead+80(FP), SI
-	MOVQ    pace+88(FP), DI
-	MOVQ    k+48(FP), R8
+start_row:
+	VMOVUPS (BX), Z0
+	VMOVUPS Z0, (DX)
+	VMOVUPS (BX)(SI*1), Z0
+	VMOVUPS Z0, 64(DX)
+	VMOVUPS (BX)(DI*1), Z0
+	VMOVUPS Z0, 128(DX)
+	ADDQ    startStride+24(FP), BX
+	ADDQ    $0x00000180, DX
+	SUBQ    $0x01, R8
+	CMPQ    R8, $0x01
+	JGE     start_row
 
-panels2_rows1_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	MOVQ   $0x00000020, R9
+start_row_done:
+	MOVQ  $0x00000000, (SP)
+	MOVQ  $0x00000000, 8(SP)
+	MOVQ  w+72(FP), DX
+	MOVQ  last+88(FP), BX
+	MOVQ  last+88(FP), SI
+	INCQ  BX
+	SHRQ  $0x01, BX
+	IMULQ size+80(FP), BX
+	IMULQ size+80(FP), SI
+	MOVQ  $0x00000000, 24(SP)
 
-panels2_rows1_turn:
-	PREFETCHT0      (SI)
-	VMOVUPS         (DX), Z3
-	PREFETCHT0      (SI)(DI*1)
-	VMOVUPS         (DX)(BX*1), Z4
-	VBROADCASTSS    (CX), Z5
-	VPDPWSSD        Z3, Z5, Z0
-	VPDPWSSD        Z4, Z5, Z1
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000040, DX
-	ADDQ            DI, SI
-	ADDQ            DI, SI
-	DECQ            R9
-	JNZ             panels2_rows1_turn
-	VBROADCASTI64X4 (DX), Z3
-	VPSHUFB         Z2, Z3, Z3
-	VBROADCASTI64X4 (DX)(BX*1), Z4
-	VPSHUFB         Z2, Z4, Z4
-	VBROADCASTSS    (CX), Z5
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z3, Z0, Z0
-	VFMADD213PS     (AX), Z5, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z4, Z1, Z1
-	VFMADD213PS     64(AX), Z5, Z1
-	VMOVUPS         Z1, 64(AX)
-	ADDQ            $0x00000020, DX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, R8
-	JG              panels2_rows1_group
-	MOVQ            out+0(FP), AX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
+chunk:
+	MOVQ AX, 32(SP)
+	MOVQ unpacked+128(FP), DI
+	MOVQ DI, 40(SP)
+
+block:
+	CMPQ 24(SP), $0x00
+	JNE  in_section
+	MOVQ DX, 16(SP)
+	MOVQ shape+104(FP), DI
+	ADDQ 16(DI), DX
+	MOVQ shape+104(FP), DI
+	MOVQ 8(DI), DI
+	MOVQ DI, 24(SP)
+	DECQ sections+96(FP)
+
+in_section:
+	CMPQ blocks+56(FP), $0x00
+	JNE  prefetch_done
+	MOVQ pace+160(FP), DI
+	ADDQ DI, (SP)
+	JLE  prefetch_done
+
+prefetch:
+	MOVQ       ahead+136(FP), DI
+	MOVQ       stream+152(FP), R8
+	PREFETCHT0 (DI)
+	PREFETCHT0 (DI)(R8*1)
+	PREFETCHT0 (DI)(R8*2)
+	ADDQ       gap+144(FP), DI
+	PREFETCHT0 (DI)
+	PREFETCHT0 (DI)(R8*1)
+	PREFETCHT0 (DI)(R8*2)
+	ADDQ       gap+144(FP), DI
+	PREFETCHT0 (DI)
+	PREFETCHT0 (DI)(R8*1)
+	PREFETCHT0 (DI)(R8*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         prefetch
+
+prefetch_done:
+	MOVQ        bits+112(FP), DI
+	CMPQ        DI, $0x04
+	JE          bits4_
+	CMPQ        DI, $0x05
+	JE          bits5_
+	CMPQ        DI, $0x06
+	JE          bits6_
+	CMPQ        DI, $0x08
+	JE          bits8_
+	CMPQ        DI, $0x03
+	JE          bits3_
+	VMOVUPS     (DX), Z0
+	VMOVUPS     64(DX), Z3
+	VPSRLW      $0x06, Z3, Z1
+	VPANDD.BCST bytes_03<>+0(SB), Z1, Z21
+	VPSRLW      $0x04, Z3, Z1
+	VPANDD.BCST bytes_03<>+0(SB), Z1, Z18
+	VPSRLW      $0x02, Z3, Z1
+	VPANDD.BCST bytes_03<>+0(SB), Z1, Z15
+	VPSRLW      $0x06, Z0, Z1
+	VPANDD.BCST bytes_03<>+0(SB), Z1, Z12
+	VPSRLW      $0x04, Z0, Z1
+	VPANDD.BCST bytes_03<>+0(SB), Z1, Z9
+	VPSRLW      $0x02, Z0, Z1
+	VPANDD.BCST bytes_03<>+0(SB), Z1, Z6
+	VPANDD.BCST bytes_03<>+0(SB), Z3, Z3
+	VPANDD.BCST bytes_03<>+0(SB), Z0, Z0
+	VMOVUPS     (DX)(BX*1), Z1
+	VMOVUPS     64(DX)(BX*1), Z4
+	VPSRLW      $0x06, Z4, Z2
+	VPANDD.BCST bytes_03<>+0(SB), Z2, Z22
+	VPSRLW      $0x04, Z4, Z2
+	VPANDD.BCST bytes_03<>+0(SB), Z2, Z19
+	VPSRLW      $0x02, Z4, Z2
+	VPANDD.BCST bytes_03<>+0(SB), Z2, Z16
+	VPSRLW      $0x06, Z1, Z2
+	VPANDD.BCST bytes_03<>+0(SB), Z2, Z13
+	VPSRLW      $0x04, Z1, Z2
+	VPANDD.BCST bytes_03<>+0(SB), Z2, Z10
+	VPSRLW      $0x02, Z1, Z2
+	VPANDD.BCST bytes_03<>+0(SB), Z2, Z7
+	VPANDD.BCST bytes_03<>+0(SB), Z4, Z4
+	VPANDD.BCST bytes_03<>+0(SB), Z1, Z1
+	VMOVUPS     (DX)(SI*1), Z2
+	VMOVUPS     64(DX)(SI*1), Z5
+	VPSRLW      $0x06, Z5, Z8
+	VPANDD.BCST bytes_03<>+0(SB), Z8, Z23
+	VPSRLW      $0x04, Z5, Z8
+	VPANDD.BCST bytes_03<>+0(SB), Z8, Z20
+	VPSRLW      $0x02, Z5, Z8
+	VPANDD.BCST bytes_03<>+0(SB), Z8, Z17
+	VPSRLW      $0x06, Z2, Z8
+	VPANDD.BCST bytes_03<>+0(SB), Z8, Z14
+	VPSRLW      $0x04, Z2, Z8
+	VPANDD.BCST bytes_03<>+0(SB), Z8, Z11
+	VPSRLW      $0x02, Z2, Z8
+	VPANDD.BCST bytes_03<>+0(SB), Z8, Z8
+	VPANDD.BCST bytes_03<>+0(SB), Z5, Z5
+	VPANDD.BCST bytes_03<>+0(SB), Z2, Z2
+	ADDQ        $0x00000080, DX
+	JMP         unpacked
+
+bits4_:
+	VMOVUPS     (DX), Z0
+	VMOVUPS     64(DX), Z3
+	VMOVUPS     128(DX), Z6
+	VMOVUPS     192(DX), Z9
+	VPSRLW      $0x04, Z9, Z1
+	VPANDD.BCST bytes_0f<>+0(SB), Z1, Z21
+	VPSRLW      $0x04, Z6, Z1
+	VPANDD.BCST bytes_0f<>+0(SB), Z1, Z18
+	VPSRLW      $0x04, Z3, Z1
+	VPANDD.BCST bytes_0f<>+0(SB), Z1, Z15
+	VPSRLW      $0x04, Z0, Z1
+	VPANDD.BCST bytes_0f<>+0(SB), Z1, Z12
+	VPANDD.BCST bytes_0f<>+0(SB), Z9, Z9
+	VPANDD.BCST bytes_0f<>+0(SB), Z6, Z6
+	VPANDD.BCST bytes_0f<>+0(SB), Z3, Z3
+	VPANDD.BCST bytes_0f<>+0(SB), Z0, Z0
+	VMOVUPS     (DX)(BX*1), Z1
+	VMOVUPS     64(DX)(BX*1), Z4
+	VMOVUPS     128(DX)(BX*1), Z7
+	VMOVUPS     192(DX)(BX*1), Z10
+	VPSRLW      $0x04, Z10, Z2
+	VPANDD.BCST bytes_0f<>+0(SB), Z2, Z22
+	VPSRLW      $0x04, Z7, Z2
+	VPANDD.BCST bytes_0f<>+0(SB), Z2, Z19
+	VPSRLW      $0x04, Z4, Z2
+	VPANDD.BCST bytes_0f<>+0(SB), Z2, Z16
+	VPSRLW      $0x04, Z1, Z2
+	VPANDD.BCST bytes_0f<>+0(SB), Z2, Z13
+	VPANDD.BCST bytes_0f<>+0(SB), Z10, Z10
+	VPANDD.BCST bytes_0f<>+0(SB), Z7, Z7
+	VPANDD.BCST bytes_0f<>+0(SB), Z4, Z4
+	VPANDD.BCST bytes_0f<>+0(SB), Z1, Z1
+	VMOVUPS     (DX)(SI*1), Z2
+	VMOVUPS     64(DX)(SI*1), Z5
+	VMOVUPS     128(DX)(SI*1), Z8
+	VMOVUPS     192(DX)(SI*1), Z11
+	VPSRLW      $0x04, Z11, Z14
+	VPANDD.BCST bytes_0f<>+0(SB), Z14, Z23
+	VPSRLW      $0x04, Z8, Z14
+	VPANDD.BCST bytes_0f<>+0(SB), Z14, Z20
+	VPSRLW      $0x04, Z5, Z14
+	VPANDD.BCST bytes_0f<>+0(SB), Z14, Z17
+	VPSRLW      $0x04, Z2, Z14
+	VPANDD.BCST bytes_0f<>+0(SB), Z14, Z14
+	VPANDD.BCST bytes_0f<>+0(SB), Z11, Z11
+	VPANDD.BCST bytes_0f<>+0(SB), Z8, Z8
+	VPANDD.BCST bytes_0f<>+0(SB), Z5, Z5
+	VPANDD.BCST bytes_0f<>+0(SB), Z2, Z2
+	ADDQ        $0x00000100, DX
+	JMP         unpacked
+
+bits5_:
+	VMOVUPS         (DX), Z0
+	VMOVUPS         64(DX), Z3
+	VMOVUPS         128(DX), Z6
+	VMOVUPS         192(DX), Z9
+	VMOVUPS         256(DX), Z12
+	VPSRLW          $0x06, Z9, Z1
+	VPANDD.BCST     bytes_03<>+0(SB), Z1, Z21
+	VPSRLW          $0x03, Z12, Z1
+	VPTERNLOGD.BCST $0xf8, bytes_1c<>+0(SB), Z1, Z21
+	VPSRLW          $0x07, Z3, Z1
+	VPANDD.BCST     bytes_01<>+0(SB), Z1, Z18
+	VPSRLW          $0x04, Z6, Z1
+	VPTERNLOGD.BCST $0xf8, bytes_0e<>+0(SB), Z1, Z18
+	VPSRLW          $0x01, Z9, Z1
+	VPTERNLOGD.BCST $0xf8, bytes_10<>+0(SB), Z1, Z18
+	VPSRLW          $0x05, Z0, Z1
+	VPANDD.BCST     bytes_07<>+0(SB), Z1, Z15
+	VPSRLW          $0x02, Z3, Z1
+	VPTERNLOGD.BCST $0xf8, bytes_18<>+0(SB), Z1, Z15
+	VPANDD.BCST     bytes_1f<>+0(SB), Z12, Z12
+	VPANDD.BCST     bytes_1f<>+0(SB), Z9, Z9
+	VPANDD.BCST     bytes_1f<>+0(SB), Z6, Z6
+	VPANDD.BCST     bytes_1f<>+0(SB), Z3, Z3
+	VPANDD.BCST     bytes_1f<>+0(SB), Z0, Z0
+	VMOVUPS         (DX)(BX*1), Z1
+	VMOVUPS         64(DX)(BX*1), Z4
+	VMOVUPS         128(DX)(BX*1), Z7
+	VMOVUPS         192(DX)(BX*1), Z10
+	VMOVUPS         256(DX)(BX*1), Z13
+	VPSRLW          $0x06, Z10, Z2
+	VPANDD.BCST     bytes_03<>+0(SB), Z2, Z22
+	VPSRLW          $0x03, Z13, Z2
+	VPTERNLOGD.BCST $0xf8, bytes_1c<>+0(SB), Z2, Z22
+	VPSRLW          $0x07, Z4, Z2
+	VPANDD.BCST     bytes_01<>+0(SB), Z2, Z19
+	VPSRLW          $0x04, Z7, Z2
+	VPTERNLOGD.BCST $0xf8, bytes_0e<>+0(SB), Z2, Z19
+	VPSRLW          $0x01, Z10, Z2
+	VPTERNLOGD.BCST $0xf8, bytes_10<>+0(SB), Z2, Z19
+	VPSRLW          $0x05, Z1, Z2
+	VPANDD.BCST     bytes_07<>+0(SB), Z2, Z16
+	VPSRLW          $0x02, Z4, Z2
+	VPTERNLOGD.BCST $0xf8, bytes_18<>+0(SB), Z2, Z16
+	VPANDD.BCST     bytes_1f<>+0(SB), Z13, Z13
+	VPANDD.BCST     bytes_1f<>+0(SB), Z10, Z10
+	VPANDD.BCST     bytes_1f<>+0(SB), Z7, Z7
+	VPANDD.BCST     bytes_1f<>+0(SB), Z4, Z4
+	VPANDD.BCST     bytes_1f<>+0(SB), Z1, Z1
+	VMOVUPS         (DX)(SI*1), Z2
+	VMOVUPS         64(DX)(SI*1), Z5
+	VMOVUPS         128(DX)(SI*1), Z8
+	VMOVUPS         192(DX)(SI*1), Z11
+	VMOVUPS         256(DX)(SI*1), Z14
+	VPSRLW          $0x06, Z11, Z17
+	VPANDD.BCST     bytes_03<>+0(SB), Z17, Z23
+	VPSRLW          $0x03, Z14, Z17
+	VPTERNLOGD.BCST $0xf8, bytes_1c<>+0(SB), Z17, Z23
+	VPSRLW          $0x07, Z5, Z17
+	VPANDD.BCST     bytes_01<>+0(SB), Z17, Z20
+	VPSRLW          $0x04, Z8, Z17
+	VPTERNLOGD.BCST $0xf8, bytes_0e<>+0(SB), Z17, Z20
+	VPSRLW          $0x01, Z11, Z17
+	VPTERNLOGD.BCST $0xf8, bytes_10<>+0(SB), Z17, Z20
+	VPSRLW          $0x05, Z2, Z17
+	VPANDD.BCST     bytes_07<>+0(SB), Z17, Z17
+	VPSRLW          $0x02, Z5, Z24
+	VPTERNLOGD.BCST $0xf8, bytes_18<>+0(SB), Z24, Z17
+	VPANDD.BCST     bytes_1f<>+0(SB), Z14, Z14
+	VPANDD.BCST     bytes_1f<>+0(SB), Z11, Z11
+	VPANDD.BCST     bytes_1f<>+0(SB), Z8, Z8
+	VPANDD.BCST     bytes_1f<>+0(SB), Z5, Z5
+	VPANDD.BCST     bytes_1f<>+0(SB), Z2, Z2
+	ADDQ            $0x00000140, DX
+	JMP             unpacked
+
+bits6_:
+	VMOVUPS         (DX), Z0
+	VMOVUPS         64(DX), Z3
+	VMOVUPS         128(DX), Z6
+	VMOVUPS         192(DX), Z9
+	VMOVUPS         256(DX), Z12
+	VMOVUPS         320(DX), Z15
+	VPSRLW          $0x06, Z9, Z1
+	VPANDD.BCST     bytes_03<>+0(SB), Z1, Z21
+	VPSRLW          $0x04, Z12, Z1
+	VPTERNLOGD.BCST $0xf8, bytes_0c<>+0(SB), Z1, Z21
+	VPSRLW          $0x02, Z15, Z1
+	VPTERNLOGD.BCST $0xf8, bytes_30<>+0(SB), Z1, Z21
+	VPSRLW          $0x06, Z0, Z1
+	VPANDD.BCST     bytes_03<>+0(SB), Z1, Z18
+	VPSRLW          $0x04, Z3, Z1
+	VPTERNLOGD.BCST $0xf8, bytes_0c<>+0(SB), Z1, Z18
+	VPSRLW          $0x02, Z6, Z1
+	VPTERNLOGD.BCST $0xf8, bytes_30<>+0(SB), Z1, Z18
+	VPANDD.BCST     bytes_3f<>+0(SB), Z15, Z15
+	VPANDD.BCST     bytes_3f<>+0(SB), Z12, Z12
+	VPANDD.BCST     bytes_3f<>+0(SB), Z9, Z9
+	VPANDD.BCST     bytes_3f<>+0(SB), Z6, Z6
+	VPANDD.BCST     bytes_3f<>+0(SB), Z3, Z3
+	VPANDD.BCST     bytes_3f<>+0(SB), Z0, Z0
+	VMOVUPS         (DX)(BX*1), Z1
+	VMOVUPS         64(DX)(BX*1), Z4
+	VMOVUPS         128(DX)(BX*1), Z7
+	VMOVUPS         192(DX)(BX*1), Z10
+	VMOVUPS         256(DX)(BX*1), Z13
+	VMOVUPS         320(DX)(BX*1), Z16
+	VPSRLW          $0x06, Z10, Z2
+	VPANDD.BCST     bytes_03<>+0(SB), Z2, Z22
+	VPSRLW          $0x04, Z13, Z2
+	VPTERNLOGD.BCST $0xf8, bytes_0c<>+0(SB), Z2, Z22
+	VPSRLW          $0x02, Z16, Z2
+	VPTERNLOGD.BCST $0xf8, bytes_30<>+0(SB), Z2, Z22
+	VPSRLW          $0x06, Z1, Z2
+	VPANDD.BCST     bytes_03<>+0(SB), Z2, Z19
+	VPSRLW          $0x04, Z4, Z2
+	VPTERNLOGD.BCST $0xf8, bytes_0c<>+0(SB), Z2, Z19
+	VPSRLW          $0x02, Z7, Z2
+	VPTERNLOGD.BCST $0xf8, bytes_30<>+0(SB), Z2, Z19
+	VPANDD.BCST     bytes_3f<>+0(SB), Z16, Z16
+	VPANDD.BCST     bytes_3f<>+0(SB), Z13, Z13
+	VPANDD.BCST     bytes_3f<>+0(SB), Z10, Z10
+	VPANDD.BCST     bytes_3f<>+0(SB), Z7, Z7
+	VPANDD.BCST     bytes_3f<>+0(SB), Z4, Z4
+	VPANDD.BCST     bytes_3f<>+0(SB), Z1, Z1
+	VMOVUPS         (DX)(SI*1), Z2
+	VMOVUPS         64(DX)(SI*1), Z5
+	VMOVUPS         128(DX)(SI*1), Z8
+	VMOVUPS         192(DX)(SI*1), Z11
+	VMOVUPS         256(DX)(SI*1), Z14
+	VMOVUPS         320(DX)(SI*1), Z17
+	VPSRLW          $0x06, Z11, Z20
+	VPANDD.BCST     bytes_03<>+0(SB), Z20, Z23
+	VPSRLW          $0x04, Z14, Z20
+	VPTERNLOGD.BCST $0xf8, bytes_0c<>+0(SB), Z20, Z23
+	VPSRLW          $0x02, Z17, Z20
+	VPTERNLOGD.BCST $0xf8, bytes_30<>+0(SB), Z20, Z23
+	VPSRLW          $0x06, Z2, Z20
+	VPANDD.BCST     bytes_03<>+0(SB), Z20, Z20
+	VPSRLW          $0x04, Z5, Z24
+	VPTERNLOGD.BCST $0xf8, bytes_0c<>+0(SB), Z24, Z20
+	VPSRLW          $0x02, Z8, Z24
+	VPTERNLOGD.BCST $0xf8, bytes_30<>+0(SB), Z24, Z20
+	VPANDD.BCST     bytes_3f<>+0(SB), Z17, Z17
+	VPANDD.BCST     bytes_3f<>+0(SB), Z14, Z14
+	VPANDD.BCST     bytes_3f<>+0(SB), Z11, Z11
+	VPANDD.BCST     bytes_3f<>+0(SB), Z8, Z8
+	VPANDD.BCST     bytes_3f<>+0(SB), Z5, Z5
+	VPANDD.BCST     bytes_3f<>+0(SB), Z2, Z2
+	ADDQ            $0x00000180, DX
+	JMP             unpacked
+
+bits8_:
+	VMOVUPS     (DX), Z0
+	VMOVUPS     64(DX), Z3
+	VMOVUPS     128(DX), Z6
+	VMOVUPS     192(DX), Z9
+	VMOVUPS     256(DX), Z12
+	VMOVUPS     320(DX), Z15
+	VMOVUPS     384(DX), Z18
+	VMOVUPS     448(DX), Z21
+	VPXORD.BCST bytes_80<>+0(SB), Z21, Z21
+	VPXORD.BCST bytes_80<>+0(SB), Z18, Z18
+	VPXORD.BCST bytes_80<>+0(SB), Z15, Z15
+	VPXORD.BCST bytes_80<>+0(SB), Z12, Z12
+	VPXORD.BCST bytes_80<>+0(SB), Z9, Z9
+	VPXORD.BCST bytes_80<>+0(SB), Z6, Z6
+	VPXORD.BCST bytes_80<>+0(SB), Z3, Z3
+	VPXORD.BCST bytes_80<>+0(SB), Z0, Z0
+	VMOVUPS     (DX)(BX*1), Z1
+	VMOVUPS     64(DX)(BX*1), Z4
+	VMOVUPS     128(DX)(BX*1), Z7
+	VMOVUPS     192(DX)(BX*1), Z10
+	VMOVUPS     256(DX)(BX*1), Z13
+	VMOVUPS     320(DX)(BX*1), Z16
+	VMOVUPS     384(DX)(BX*1), Z19
+	VMOVUPS     448(DX)(BX*1), Z22
+	VPXORD.BCST bytes_80<>+0(SB), Z22, Z22
+	VPXORD.BCST bytes_80<>+0(SB), Z19, Z19
+	VPXORD.BCST bytes_80<>+0(SB), Z16, Z16
+	VPXORD.BCST bytes_80<>+0(SB), Z13, Z13
+	VPXORD.BCST bytes_80<>+0(SB), Z10, Z10
+	VPXORD.BCST bytes_80<>+0(SB), Z7, Z7
+	VPXORD.BCST bytes_80<>+0(SB), Z4, Z4
+	VPXORD.BCST bytes_80<>+0(SB), Z1, Z1
+	VMOVUPS     (DX)(SI*1), Z2
+	VMOVUPS     64(DX)(SI*1), Z5
+	VMOVUPS     128(DX)(SI*1), Z8
+	VMOVUPS     192(DX)(SI*1), Z11
+	VMOVUPS     256(DX)(SI*1), Z14
+	VMOVUPS     320(DX)(SI*1), Z17
+	VMOVUPS     384(DX)(SI*1), Z20
+	VMOVUPS     448(DX)(SI*1), Z23
+	VPXORD.BCST bytes_80<>+0(SB), Z23, Z23
+	VPXORD.BCST bytes_80<>+0(SB), Z20, Z20
+	VPXORD.BCST bytes_80<>+0(SB), Z17, Z17
+	VPXORD.BCST bytes_80<>+0(SB), Z14, Z14
+	VPXORD.BCST bytes_80<>+0(SB), Z11, Z11
+	VPXORD.BCST bytes_80<>+0(SB), Z8, Z8
+	VPXORD.BCST bytes_80<>+0(SB), Z5, Z5
+	VPXORD.BCST bytes_80<>+0(SB), Z2, Z2
+	ADDQ        $0x00000200, DX
+	JMP         unpacked
+
+bits3_:
+	VMOVUPS         (DX), Z0
+	VMOVUPS         64(DX), Z3
+	VMOVUPS         128(DX), Z6
+	VPSRLW          $0x05, Z6, Z1
+	VPANDD.BCST     bytes_07<>+0(SB), Z1, Z21
+	VPSRLW          $0x07, Z3, Z1
+	VPANDD.BCST     bytes_01<>+0(SB), Z1, Z18
+	VPSRLW          $0x02, Z6, Z1
+	VPTERNLOGD.BCST $0xf8, bytes_06<>+0(SB), Z1, Z18
+	VPSRLW          $0x04, Z3, Z1
+	VPANDD.BCST     bytes_07<>+0(SB), Z1, Z15
+	VPSRLW          $0x06, Z0, Z1
+	VPANDD.BCST     bytes_03<>+0(SB), Z1, Z12
+	VPSRLW          $0x01, Z3, Z1
+	VPTERNLOGD.BCST $0xf8, bytes_04<>+0(SB), Z1, Z12
+	VPSRLW          $0x03, Z0, Z1
+	VPANDD.BCST     bytes_07<>+0(SB), Z1, Z9
+	VPANDD.BCST     bytes_07<>+0(SB), Z6, Z6
+	VPANDD.BCST     bytes_07<>+0(SB), Z3, Z3
+	VPANDD.BCST     bytes_07<>+0(SB), Z0, Z0
+	VMOVUPS         (DX)(BX*1), Z1
+	VMOVUPS         64(DX)(BX*1), Z4
+	VMOVUPS         128(DX)(BX*1), Z7
+	VPSRLW          $0x05, Z7, Z2
+	VPANDD.BCST     bytes_07<>+0(SB), Z2, Z22
+	VPSRLW          $0x07, Z4, Z2
+	VPANDD.BCST     bytes_01<>+0(SB), Z2, Z19
+	VPSRLW          $0x02, Z7, Z2
+	VPTERNLOGD.BCST $0xf8, bytes_06<>+0(SB), Z2, Z19
+	VPSRLW          $0x04, Z4, Z2
+	VPANDD.BCST     bytes_07<>+0(SB), Z2, Z16
+	VPSRLW          $0x06, Z1, Z2
+	VPANDD.BCST     bytes_03<>+0(SB), Z2, Z13
+	VPSRLW          $0x01, Z4, Z2
+	VPTERNLOGD.BCST $0xf8, bytes_04<>+0(SB), Z2, Z13
+	VPSRLW          $0x03, Z1, Z2
+	VPANDD.BCST     bytes_07<>+0(SB), Z2, Z10
+	VPANDD.BCST     bytes_07<>+0(SB), Z7, Z7
+	VPANDD.BCST     bytes_07<>+0(SB), Z4, Z4
+	VPANDD.BCST     bytes_07<>+0(SB), Z1, Z1
+	VMOVUPS         (DX)(SI*1), Z2
+	VMOVUPS         64(DX)(SI*1), Z5
+	VMOVUPS         128(DX)(SI*1), Z8
+	VPSRLW          $0x05, Z8, Z11
+	VPANDD.BCST     bytes_07<>+0(SB), Z11, Z23
+	VPSRLW          $0x07, Z5, Z11
+	VPANDD.BCST     bytes_01<>+0(SB), Z11, Z20
+	VPSRLW          $0x02, Z8, Z11
+	VPTERNLOGD.BCST $0xf8, bytes_06<>+0(SB), Z11, Z20
+	VPSRLW          $0x04, Z5, Z11
+	VPANDD.BCST     bytes_07<>+0(SB), Z11, Z17
+	VPSRLW          $0x06, Z2, Z11
+	VPANDD.BCST     bytes_03<>+0(SB), Z11, Z14
+	VPSRLW          $0x01, Z5, Z11
+	VPTERNLOGD.BCST $0xf8, bytes_04<>+0(SB), Z11, Z14
+	VPSRLW          $0x03, Z2, Z11
+	VPANDD.BCST     bytes_07<>+0(SB), Z11, Z11
+	VPANDD.BCST     bytes_07<>+0(SB), Z8, Z8
+	VPANDD.BCST     bytes_07<>+0(SB), Z5, Z5
+	VPANDD.BCST     bytes_07<>+0(SB), Z2, Z2
+	ADDQ            $0x000000c0, DX
+
+unpacked:
+	MOVQ    40(SP), DI
+	MOVQ    16(SP), R8
+	CMPQ    blocks+56(FP), $0x00
+	JE      kept
+	VMOVUPS Z0, (DI)
+	VMOVUPS Z1, 64(DI)
+	VMOVUPS Z2, 128(DI)
+	VMOVUPS Z3, 192(DI)
+	VMOVUPS Z4, 256(DI)
+	VMOVUPS Z5, 320(DI)
+	VMOVUPS Z6, 384(DI)
+	VMOVUPS Z7, 448(DI)
+	VMOVUPS Z8, 512(DI)
+	VMOVUPS Z9, 576(DI)
+	VMOVUPS Z10, 640(DI)
+	VMOVUPS Z11, 704(DI)
+	VMOVUPS Z12, 768(DI)
+	VMOVUPS Z13, 832(DI)
+	VMOVUPS Z14, 896(DI)
+	VMOVUPS Z15, 960(DI)
+	VMOVUPS Z16, 1024(DI)
+	VMOVUPS Z17, 1088(DI)
+	VMOVUPS Z18, 1152(DI)
+	VMOVUPS Z19, 1216(DI)
+	VMOVUPS Z20, 1280(DI)
+	VMOVUPS Z21, 1344(DI)
+	VMOVUPS Z22, 1408(DI)
+	VMOVUPS Z23, 1472(DI)
+
+kept:
+	MOVQ      shape+104(FP), R9
+	CMPQ      40(R9), $0x00
+	JNE       single_offsets
+	MOVQ      shape+104(FP), R9
+	CMPQ      24(R9), $0x00
+	JNE       single_plain_two
+	VCVTPH2PS (R8), Z24
+	VCVTPH2PS (R8)(BX*1), Z25
+	VCVTPH2PS (R8)(SI*1), Z26
+	VMOVUPS   Z24, 1536(DI)
+	VMOVUPS   Z25, 1600(DI)
+	VMOVUPS   Z26, 1664(DI)
+	MOVQ      AX, DI
+	MOVQ      sums+120(FP), R8
+	MOVQ      singles+48(FP), R9
+	CMPQ      R9, $0x01
+	JL        single_plain_one_0_done
+
+single_plain_one_0:
+	VBROADCASTSS 44(DI), Z27
+	VMOVAPS      Z27, Z28
+	VMOVAPS      Z27, Z29
+	VBROADCASTSS (DI), Z30
+	VPDPBUSD     Z30, Z0, Z27
+	VPDPBUSD     Z30, Z1, Z28
+	VPDPBUSD     Z30, Z2, Z29
+	VBROADCASTSS 4(DI), Z30
+	VPDPBUSD     Z30, Z3, Z27
+	VPDPBUSD     Z30, Z4, Z28
+	VPDPBUSD     Z30, Z5, Z29
+	VBROADCASTSS 8(DI), Z30
+	VPDPBUSD     Z30, Z6, Z27
+	VPDPBUSD     Z30, Z7, Z28
+	VPDPBUSD     Z30, Z8, Z29
+	VBROADCASTSS 12(DI), Z30
+	VPDPBUSD     Z30, Z9, Z27
+	VPDPBUSD     Z30, Z10, Z28
+	VPDPBUSD     Z30, Z11, Z29
+	VBROADCASTSS 16(DI), Z30
+	VPDPBUSD     Z30, Z12, Z27
+	VPDPBUSD     Z30, Z13, Z28
+	VPDPBUSD     Z30, Z14, Z29
+	VBROADCASTSS 20(DI), Z30
+	VPDPBUSD     Z30, Z15, Z27
+	VPDPBUSD     Z30, Z16, Z28
+	VPDPBUSD     Z30, Z17, Z29
+	VBROADCASTSS 24(DI), Z30
+	VPDPBUSD     Z30, Z18, Z27
+	VPDPBUSD     Z30, Z19, Z28
+	VPDPBUSD     Z30, Z20, Z29
+	VBROADCASTSS 28(DI), Z30
+	VPDPBUSD     Z30, Z21, Z27
+	VPDPBUSD     Z30, Z22, Z28
+	VPDPBUSD     Z30, Z23, Z29
+	VCVTDQ2PS    Z27, Z27
+	VMULPS       Z24, Z27, Z27
+	VCVTDQ2PS    Z28, Z28
+	VMULPS       Z25, Z28, Z28
+	VCVTDQ2PS    Z29, Z29
+	VMULPS       Z26, Z29, Z29
+	VBROADCASTSS 36(DI), Z30
+	VFMADD213PS  (R8), Z30, Z27
+	VFMADD213PS  64(R8), Z30, Z28
+	VFMADD213PS  128(R8), Z30, Z29
+	VMOVUPS      Z27, (R8)
+	VMOVUPS      Z28, 64(R8)
+	VMOVUPS      Z29, 128(R8)
+	ADDQ         CX, DI
+	ADDQ         $0x00000180, R8
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
+	JGE          single_plain_one_0
+
+single_plain_one_0_done:
+	JMP single_plain_done
+
+single_plain_two:
+	VCVTPH2PS (R8), Z24
+	VCVTPH2PS (R8)(BX*1), Z25
+	VCVTPH2PS (R8)(SI*1), Z26
+	VMOVUPS   Z24, 1536(DI)
+	VMOVUPS   Z25, 1600(DI)
+	VMOVUPS   Z26, 1664(DI)
+	MOVQ      AX, R9
+	MOVQ      sums+120(FP), R10
+	MOVQ      singles+48(FP), R11
+	CMPQ      R11, $0x01
+	JL        single_plain_two_0_done
+
+single_plain_two_0:
+	VBROADCASTSS 44(R9), Z27
+	VMOVAPS      Z27, Z28
+	VMOVAPS      Z27, Z29
+	VBROADCASTSS (R9), Z30
+	VPDPBUSD     Z30, Z0, Z27
+	VPDPBUSD     Z30, Z1, Z28
+	VPDPBUSD     Z30, Z2, Z29
+	VBROADCASTSS 4(R9), Z30
+	VPDPBUSD     Z30, Z3, Z27
+	VPDPBUSD     Z30, Z4, Z28
+	VPDPBUSD     Z30, Z5, Z29
+	VBROADCASTSS 8(R9), Z30
+	VPDPBUSD     Z30, Z6, Z27
+	VPDPBUSD     Z30, Z7, Z28
+	VPDPBUSD     Z30, Z8, Z29
+	VBROADCASTSS 12(R9), Z30
+	VPDPBUSD     Z30, Z9, Z27
+	VPDPBUSD     Z30, Z10, Z28
+	VPDPBUSD     Z30, Z11, Z29
+	VCVTDQ2PS    Z27, Z27
+	VMULPS       Z24, Z27, Z27
+	VCVTDQ2PS    Z28, Z28
+	VMULPS       Z25, Z28, Z28
+	VCVTDQ2PS    Z29, Z29
+	VMULPS       Z26, Z29, Z29
+	VBROADCASTSS 36(R9), Z30
+	VFMADD213PS  (R10), Z30, Z27
+	VFMADD213PS  64(R10), Z30, Z28
+	VFMADD213PS  128(R10), Z30, Z29
+	VMOVUPS      Z27, (R10)
+	VMOVUPS      Z28, 64(R10)
+	VMOVUPS      Z29, 128(R10)
+	ADDQ         CX, R9
+	ADDQ         $0x00000180, R10
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
+	JGE          single_plain_two_0
+
+single_plain_two_0_done:
+	MOVQ      shape+104(FP), R9
+	ADDQ      32(R9), R8
+	VCVTPH2PS (R8), Z0
+	VCVTPH2PS (R8)(BX*1), Z1
+	VCVTPH2PS (R8)(SI*1), Z2
+	VMOVUPS   Z0, 1920(DI)
+	VMOVUPS   Z1, 1984(DI)
+	VMOVUPS   Z2, 2048(DI)
+	MOVQ      AX, DI
+	MOVQ      sums+120(FP), R8
+	MOVQ      singles+48(FP), R9
+	CMPQ      R9, $0x01
+	JL        single_plain_two_1_done
+
+single_plain_two_1:
+	VBROADCASTSS 60(DI), Z3
+	VMOVAPS      Z3, Z4
+	VMOVAPS      Z3, Z5
+	VBROADCASTSS 16(DI), Z6
+	VPDPBUSD     Z6, Z12, Z3
+	VPDPBUSD     Z6, Z13, Z4
+	VPDPBUSD     Z6, Z14, Z5
+	VBROADCASTSS 20(DI), Z6
+	VPDPBUSD     Z6, Z15, Z3
+	VPDPBUSD     Z6, Z16, Z4
+	VPDPBUSD     Z6, Z17, Z5
+	VBROADCASTSS 24(DI), Z6
+	VPDPBUSD     Z6, Z18, Z3
+	VPDPBUSD     Z6, Z19, Z4
+	VPDPBUSD     Z6, Z20, Z5
+	VBROADCASTSS 28(DI), Z6
+	VPDPBUSD     Z6, Z21, Z3
+	VPDPBUSD     Z6, Z22, Z4
+	VPDPBUSD     Z6, Z23, Z5
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z0, Z3, Z3
+	VCVTDQ2PS    Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS 52(DI), Z6
+	VFMADD213PS  (R8), Z6, Z3
+	VFMADD213PS  64(R8), Z6, Z4
+	VFMADD213PS  128(R8), Z6, Z5
+	VMOVUPS      Z3, (R8)
+	VMOVUPS      Z4, 64(R8)
+	VMOVUPS      Z5, 128(R8)
+	ADDQ         CX, DI
+	ADDQ         $0x00000180, R8
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
+	JGE          single_plain_two_1
+
+single_plain_two_1_done:
+single_plain_done:
+	JMP single_done
+
+single_offsets:
+	MOVQ         shape+104(FP), R9
+	CMPQ         24(R9), $0x00
+	JNE          single_offsets_two
+	VCVTPH2PS    (R8), Z24
+	VCVTPH2PS    (R8)(BX*1), Z25
+	VCVTPH2PS    (R8)(SI*1), Z26
+	VMOVUPS      Z24, 1536(DI)
+	VMOVUPS      Z25, 1600(DI)
+	VMOVUPS      Z26, 1664(DI)
+	VPBROADCASTD bits+112(FP), Z27
+	VPADDD.BCST  half_exponent<>+0(SB), Z27, Z27
+	VPSLLD       $0x17, Z27, Z27
+	VCVTPH2PS    32(R8), Z28
+	VFNMADD231PS Z27, Z24, Z28
+	VCVTPH2PS    32(R8)(BX*1), Z29
+	VFNMADD231PS Z27, Z25, Z29
+	VCVTPH2PS    32(R8)(SI*1), Z30
+	VFNMADD231PS Z27, Z26, Z30
+	VMOVUPS      Z28, 1728(DI)
+	VMOVUPS      Z29, 1792(DI)
+	VMOVUPS      Z30, 1856(DI)
+	MOVQ         AX, R8
+	MOVQ         sums+120(FP), R9
+	MOVQ         singles+48(FP), R10
+	CMPQ         R10, $0x01
+	JL           single_offsets_one_0_done
+
+single_offsets_one_0:
+	VXORPS       Z27, Z27, Z27
+	VXORPS       Z28, Z28, Z28
+	VXORPS       Z29, Z29, Z29
+	VBROADCASTSS (R8), Z30
+	VPDPBUSD     Z30, Z0, Z27
+	VPDPBUSD     Z30, Z1, Z28
+	VPDPBUSD     Z30, Z2, Z29
+	VBROADCASTSS 4(R8), Z30
+	VPDPBUSD     Z30, Z3, Z27
+	VPDPBUSD     Z30, Z4, Z28
+	VPDPBUSD     Z30, Z5, Z29
+	VBROADCASTSS 8(R8), Z30
+	VPDPBUSD     Z30, Z6, Z27
+	VPDPBUSD     Z30, Z7, Z28
+	VPDPBUSD     Z30, Z8, Z29
+	VBROADCASTSS 12(R8), Z30
+	VPDPBUSD     Z30, Z9, Z27
+	VPDPBUSD     Z30, Z10, Z28
+	VPDPBUSD     Z30, Z11, Z29
+	VBROADCASTSS 16(R8), Z30
+	VPDPBUSD     Z30, Z12, Z27
+	VPDPBUSD     Z30, Z13, Z28
+	VPDPBUSD     Z30, Z14, Z29
+	VBROADCASTSS 20(R8), Z30
+	VPDPBUSD     Z30, Z15, Z27
+	VPDPBUSD     Z30, Z16, Z28
+	VPDPBUSD     Z30, Z17, Z29
+	VBROADCASTSS 24(R8), Z30
+	VPDPBUSD     Z30, Z18, Z27
+	VPDPBUSD     Z30, Z19, Z28
+	VPDPBUSD     Z30, Z20, Z29
+	VBROADCASTSS 28(R8), Z30
+	VPDPBUSD     Z30, Z21, Z27
+	VPDPBUSD     Z30, Z22, Z28
+	VPDPBUSD     Z30, Z23, Z29
+	VCVTDQ2PS    Z27, Z27
+	VMULPS       Z24, Z27, Z27
+	VCVTDQ2PS    Z28, Z28
+	VMULPS       Z25, Z28, Z28
+	VCVTDQ2PS    Z29, Z29
+	VMULPS       Z26, Z29, Z29
+	VBROADCASTSS 36(R8), Z30
+	VFMADD213PS  (R9), Z30, Z27
+	VFMADD213PS  64(R9), Z30, Z28
+	VFMADD213PS  128(R9), Z30, Z29
+	VBROADCASTSS 40(R8), Z30
+	VFMADD231PS  1728(DI), Z30, Z27
+	VFMADD231PS  1792(DI), Z30, Z28
+	VFMADD231PS  1856(DI), Z30, Z29
+	VMOVUPS      Z27, (R9)
+	VMOVUPS      Z28, 64(R9)
+	VMOVUPS      Z29, 128(R9)
+	ADDQ         CX, R8
+	ADDQ         $0x00000180, R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          single_offsets_one_0
+
+single_offsets_one_0_done:
+	JMP single_offsets_done
+
+single_offsets_two:
+	VCVTPH2PS    (R8), Z24
+	VCVTPH2PS    (R8)(BX*1), Z25
+	VCVTPH2PS    (R8)(SI*1), Z26
+	VMOVUPS      Z24, 1536(DI)
+	VMOVUPS      Z25, 1600(DI)
+	VMOVUPS      Z26, 1664(DI)
+	VPBROADCASTD bits+112(FP), Z27
+	VPADDD.BCST  half_exponent<>+0(SB), Z27, Z27
+	VPSLLD       $0x17, Z27, Z27
+	VCVTPH2PS    32(R8), Z28
+	VFNMADD231PS Z27, Z24, Z28
+	VCVTPH2PS    32(R8)(BX*1), Z29
+	VFNMADD231PS Z27, Z25, Z29
+	VCVTPH2PS    32(R8)(SI*1), Z30
+	VFNMADD231PS Z27, Z26, Z30
+	VMOVUPS      Z28, 1728(DI)
+	VMOVUPS      Z29, 1792(DI)
+	VMOVUPS      Z30, 1856(DI)
+	MOVQ         AX, R9
+	MOVQ         sums+120(FP), R10
+	MOVQ         singles+48(FP), R11
+	CMPQ         R11, $0x01
+	JL           single_offsets_two_0_done
+
+single_offsets_two_0:
+	VXORPS       Z27, Z27, Z27
+	VXORPS       Z28, Z28, Z28
+	VXORPS       Z29, Z29, Z29
+	VBROADCASTSS (R9), Z30
+	VPDPBUSD     Z30, Z0, Z27
+	VPDPBUSD     Z30, Z1, Z28
+	VPDPBUSD     Z30, Z2, Z29
+	VBROADCASTSS 4(R9), Z30
+	VPDPBUSD     Z30, Z3, Z27
+	VPDPBUSD     Z30, Z4, Z28
+	VPDPBUSD     Z30, Z5, Z29
+	VBROADCASTSS 8(R9), Z30
+	VPDPBUSD     Z30, Z6, Z27
+	VPDPBUSD     Z30, Z7, Z28
+	VPDPBUSD     Z30, Z8, Z29
+	VBROADCASTSS 12(R9), Z30
+	VPDPBUSD     Z30, Z9, Z27
+	VPDPBUSD     Z30, Z10, Z28
+	VPDPBUSD     Z30, Z11, Z29
+	VCVTDQ2PS    Z27, Z27
+	VMULPS       Z24, Z27, Z27
+	VCVTDQ2PS    Z28, Z28
+	VMULPS       Z25, Z28, Z28
+	VCVTDQ2PS    Z29, Z29
+	VMULPS       Z26, Z29, Z29
+	VBROADCASTSS 36(R9), Z30
+	VFMADD213PS  (R10), Z30, Z27
+	VFMADD213PS  64(R10), Z30, Z28
+	VFMADD213PS  128(R10), Z30, Z29
+	VBROADCASTSS 40(R9), Z30
+	VFMADD231PS  1728(DI), Z30, Z27
+	VFMADD231PS  1792(DI), Z30, Z28
+	VFMADD231PS  1856(DI), Z30, Z29
+	VMOVUPS      Z27, (R10)
+	VMOVUPS      Z28, 64(R10)
+	VMOVUPS      Z29, 128(R10)
+	ADDQ         CX, R9
+	ADDQ         $0x00000180, R10
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
+	JGE          single_offsets_two_0
+
+single_offsets_two_0_done:
+	MOVQ         shape+104(FP), R9
+	ADDQ         32(R9), R8
+	VCVTPH2PS    (R8), Z0
+	VCVTPH2PS    (R8)(BX*1), Z1
+	VCVTPH2PS    (R8)(SI*1), Z2
+	VMOVUPS      Z0, 1920(DI)
+	VMOVUPS      Z1, 1984(DI)
+	VMOVUPS      Z2, 2048(DI)
+	VPBROADCASTD bits+112(FP), Z3
+	VPADDD.BCST  half_exponent<>+0(SB), Z3, Z3
+	VPSLLD       $0x17, Z3, Z3
+	VCVTPH2PS    32(R8), Z4
+	VFNMADD231PS Z3, Z0, Z4
+	VCVTPH2PS    32(R8)(BX*1), Z5
+	VFNMADD231PS Z3, Z1, Z5
+	VCVTPH2PS    32(R8)(SI*1), Z6
+	VFNMADD231PS Z3, Z2, Z6
+	VMOVUPS      Z4, 2112(DI)
+	VMOVUPS      Z5, 2176(DI)
+	VMOVUPS      Z6, 2240(DI)
+	MOVQ         AX, R8
+	MOVQ         sums+120(FP), R9
+	MOVQ         singles+48(FP), R10
+	CMPQ         R10, $0x01
+	JL           single_offsets_two_1_done
+
+single_offsets_two_1:
+	VXORPS       Z3, Z3, Z3
+	VXORPS       Z4, Z4, Z4
+	VXORPS       Z5, Z5, Z5
+	VBROADCASTSS 16(R8), Z6
+	VPDPBUSD     Z6, Z12, Z3
+	VPDPBUSD     Z6, Z13, Z4
+	VPDPBUSD     Z6, Z14, Z5
+	VBROADCASTSS 20(R8), Z6
+	VPDPBUSD     Z6, Z15, Z3
+	VPDPBUSD     Z6, Z16, Z4
+	VPDPBUSD     Z6, Z17, Z5
+	VBROADCASTSS 24(R8), Z6
+	VPDPBUSD     Z6, Z18, Z3
+	VPDPBUSD     Z6, Z19, Z4
+	VPDPBUSD     Z6, Z20, Z5
+	VBROADCASTSS 28(R8), Z6
+	VPDPBUSD     Z6, Z21, Z3
+	VPDPBUSD     Z6, Z22, Z4
+	VPDPBUSD     Z6, Z23, Z5
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z0, Z3, Z3
+	VCVTDQ2PS    Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS 52(R8), Z6
+	VFMADD213PS  (R9), Z6, Z3
+	VFMADD213PS  64(R9), Z6, Z4
+	VFMADD213PS  128(R9), Z6, Z5
+	VBROADCASTSS 56(R8), Z6
+	VFMADD231PS  2112(DI), Z6, Z3
+	VFMADD231PS  2176(DI), Z6, Z4
+	VFMADD231PS  2240(DI), Z6, Z5
+	VMOVUPS      Z3, (R9)
+	VMOVUPS      Z4, 64(R9)
+	VMOVUPS      Z5, 128(R9)
+	ADDQ         CX, R8
+	ADDQ         $0x00000180, R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          single_offsets_two_1
+
+single_offsets_two_1_done:
+single_offsets_done:
+single_done:
+	MOVQ shape+104(FP), DI
+	ADDQ 48(DI), AX
+	ADDQ $0x00000900, 40(SP)
+	DECQ 24(SP)
+	MOVQ sections+96(FP), DI
+	ORQ  24(SP), DI
+	JZ   full
+	MOVQ unpacked+128(FP), DI
+	ADDQ $0x00005100, DI
+	CMPQ 40(SP), DI
+	JB   block
+
+full:
+	CMPQ   blocks+56(FP), $0x00
+	JE     multiplied
+	MOVQ   shape+104(FP), DI
+	CMPQ   40(DI), $0x00
+	JNE    blocks_offsets
+	MOVQ   shape+104(FP), DI
+	CMPQ   24(DI), $0x00
+	JNE    blocks_plain_two
+	MOVQ   32(SP), DI
+	MOVQ   singles+48(FP), R8
+	MOVQ   singles+48(FP), R9
+	IMULQ  CX, R8
+	ADDQ   DI, R8
+	IMUL3Q $0x00000180, R9, R9
+	ADDQ   sums+120(FP), R9
+	MOVQ   blocks+56(FP), DI
+	CMPQ   DI, $0x01
+	JL     blocks_plain_one_block_done
+
+blocks_plain_one_block:
+	MOVQ    R8, R10
+	LEAQ    (R10)(CX*2), R11
+	ADDQ    CX, R11
+	MOVQ    unpacked+128(FP), R12
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 384(R9), Z15
+	VMOVUPS 448(R9), Z16
+	VMOVUPS 512(R9), Z17
+	VMOVUPS 768(R9), Z18
+	VMOVUPS 832(R9), Z19
+	VMOVUPS 896(R9), Z20
+	VMOVUPS 1152(R9), Z21
+	VMOVUPS 1216(R9), Z22
+	VMOVUPS 1280(R9), Z23
+
+blocks_plain_one_kept:
+	MOVQ pace+160(FP), R13
+	ADDQ R13, (SP)
+	JLE  blocks_plain_one_prefetch_done
+
+blocks_plain_one_prefetch:
+	MOVQ       ahead+136(FP), R13
+	MOVQ       stream+152(FP), R14
+	PREFETCHT0 (R13)
+	PREFETCHT0 (R13)(R14*1)
+	PREFETCHT0 (R13)(R14*2)
+	ADDQ       gap+144(FP), R13
+	PREFETCHT0 (R13)
+	PREFETCHT0 (R13)(R14*1)
+	PREFETCHT0 (R13)(R14*2)
+	ADDQ       gap+144(FP), R13
+	PREFETCHT0 (R13)
+	PREFETCHT0 (R13)(R14*1)
+	PREFETCHT0 (R13)(R14*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         blocks_plain_one_prefetch
+
+blocks_plain_one_prefetch_done:
+	MOVQ       8(SP), R13
+	CMPQ       R13, rows+64(FP)
+	JGE        blocks_plain_one_output
+	INCQ       8(SP)
+	IMULQ      outStride+8(FP), R13
+	ADDQ       out+0(FP), R13
+	PREFETCHT0 (R13)
+	PREFETCHT0 64(R13)
+	PREFETCHT0 128(R13)
+
+blocks_plain_one_output:
+	VBROADCASTSS 44(R10), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VBROADCASTSS 44(R10)(CX*1), Z3
+	VMOVAPS      Z3, Z4
+	VMOVAPS      Z3, Z5
+	VBROADCASTSS 44(R10)(CX*2), Z6
+	VMOVAPS      Z6, Z7
+	VMOVAPS      Z6, Z8
+	VBROADCASTSS 44(R11), Z9
+	VMOVAPS      Z9, Z10
+	VMOVAPS      Z9, Z11
+	VMOVUPS      (R12), Z24
+	VMOVUPS      64(R12), Z25
+	VMOVUPS      128(R12), Z26
+	VBROADCASTSS (R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS (R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS (R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS (R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      192(R12), Z24
+	VMOVUPS      256(R12), Z25
+	VMOVUPS      320(R12), Z26
+	VBROADCASTSS 4(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 4(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 4(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 4(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      384(R12), Z24
+	VMOVUPS      448(R12), Z25
+	VMOVUPS      512(R12), Z26
+	VBROADCASTSS 8(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 8(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 8(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 8(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      576(R12), Z24
+	VMOVUPS      640(R12), Z25
+	VMOVUPS      704(R12), Z26
+	VBROADCASTSS 12(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 12(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 12(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 12(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      768(R12), Z24
+	VMOVUPS      832(R12), Z25
+	VMOVUPS      896(R12), Z26
+	VBROADCASTSS 16(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 16(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 16(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 16(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      960(R12), Z24
+	VMOVUPS      1024(R12), Z25
+	VMOVUPS      1088(R12), Z26
+	VBROADCASTSS 20(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 20(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 20(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 20(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      1152(R12), Z24
+	VMOVUPS      1216(R12), Z25
+	VMOVUPS      1280(R12), Z26
+	VBROADCASTSS 24(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 24(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 24(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 24(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      1344(R12), Z24
+	VMOVUPS      1408(R12), Z25
+	VMOVUPS      1472(R12), Z26
+	VBROADCASTSS 28(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 28(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 28(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 28(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      1536(R12), Z24
+	VMOVUPS      1600(R12), Z25
+	VMOVUPS      1664(R12), Z26
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z24, Z0, Z0
+	VCVTDQ2PS    Z1, Z1
+	VMULPS       Z25, Z1, Z1
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z26, Z2, Z2
+	VBROADCASTSS 36(R10), Z27
+	VFMADD231PS  Z0, Z27, Z12
+	VFMADD231PS  Z1, Z27, Z13
+	VFMADD231PS  Z2, Z27, Z14
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z24, Z3, Z3
+	VCVTDQ2PS    Z4, Z4
+	VMULPS       Z25, Z4, Z4
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z26, Z5, Z5
+	VBROADCASTSS 36(R10)(CX*1), Z0
+	VFMADD231PS  Z3, Z0, Z15
+	VFMADD231PS  Z4, Z0, Z16
+	VFMADD231PS  Z5, Z0, Z17
+	VCVTDQ2PS    Z6, Z6
+	VMULPS       Z24, Z6, Z6
+	VCVTDQ2PS    Z7, Z7
+	VMULPS       Z25, Z7, Z7
+	VCVTDQ2PS    Z8, Z8
+	VMULPS       Z26, Z8, Z8
+	VBROADCASTSS 36(R10)(CX*2), Z0
+	VFMADD231PS  Z6, Z0, Z18
+	VFMADD231PS  Z7, Z0, Z19
+	VFMADD231PS  Z8, Z0, Z20
+	VCVTDQ2PS    Z9, Z9
+	VMULPS       Z24, Z9, Z9
+	VCVTDQ2PS    Z10, Z10
+	VMULPS       Z25, Z10, Z10
+	VCVTDQ2PS    Z11, Z11
+	VMULPS       Z26, Z11, Z11
+	VBROADCASTSS 36(R11), Z0
+	VFMADD231PS  Z9, Z0, Z21
+	VFMADD231PS  Z10, Z0, Z22
+	VFMADD231PS  Z11, Z0, Z23
+	ADDQ         $0x00000030, R10
+	ADDQ         $0x00000030, R11
+	ADDQ         $0x00000900, R12
+	CMPQ         R12, 40(SP)
+	JB           blocks_plain_one_kept
+	VMOVUPS      Z12, (R9)
+	VMOVUPS      Z13, 64(R9)
+	VMOVUPS      Z14, 128(R9)
+	VMOVUPS      Z15, 384(R9)
+	VMOVUPS      Z16, 448(R9)
+	VMOVUPS      Z17, 512(R9)
+	VMOVUPS      Z18, 768(R9)
+	VMOVUPS      Z19, 832(R9)
+	VMOVUPS      Z20, 896(R9)
+	VMOVUPS      Z21, 1152(R9)
+	VMOVUPS      Z22, 1216(R9)
+	VMOVUPS      Z23, 1280(R9)
+	LEAQ         (R8)(CX*4), R8
+	ADDQ         $0x00000600, R9
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
+	JGE          blocks_plain_one_block
+
+blocks_plain_one_block_done:
+	JMP blocks_plain_done
+
+blocks_plain_two:
+	MOVQ   32(SP), DI
+	MOVQ   singles+48(FP), R8
+	MOVQ   singles+48(FP), R9
+	IMULQ  CX, R8
+	ADDQ   DI, R8
+	IMUL3Q $0x00000180, R9, R9
+	ADDQ   sums+120(FP), R9
+	MOVQ   blocks+56(FP), DI
+	CMPQ   DI, $0x01
+	JL     blocks_plain_two_block_done
+
+blocks_plain_two_block:
+	MOVQ    R8, R10
+	LEAQ    (R10)(CX*2), R11
+	ADDQ    CX, R11
+	MOVQ    unpacked+128(FP), R12
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 384(R9), Z15
+	VMOVUPS 448(R9), Z16
+	VMOVUPS 512(R9), Z17
+	VMOVUPS 768(R9), Z18
+	VMOVUPS 832(R9), Z19
+	VMOVUPS 896(R9), Z20
+	VMOVUPS 1152(R9), Z21
+	VMOVUPS 1216(R9), Z22
+	VMOVUPS 1280(R9), Z23
+
+blocks_plain_two_kept:
+	MOVQ pace+160(FP), R13
+	ADDQ R13, (SP)
+	JLE  blocks_plain_two_prefetch_done
+
+blocks_plain_two_prefetch:
+	MOVQ       ahead+136(FP), R13
+	MOVQ       stream+152(FP), R14
+	PREFETCHT0 (R13)
+	PREFETCHT0 (R13)(R14*1)
+	PREFETCHT0 (R13)(R14*2)
+	ADDQ       gap+144(FP), R13
+	PREFETCHT0 (R13)
+	PREFETCHT0 (R13)(R14*1)
+	PREFETCHT0 (R13)(R14*2)
+	ADDQ       gap+144(FP), R13
+	PREFETCHT0 (R13)
+	PREFETCHT0 (R13)(R14*1)
+	PREFETCHT0 (R13)(R14*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         blocks_plain_two_prefetch
+
+blocks_plain_two_prefetch_done:
+	MOVQ       8(SP), R13
+	CMPQ       R13, rows+64(FP)
+	JGE        blocks_plain_two_output
+	INCQ       8(SP)
+	IMULQ      outStride+8(FP), R13
+	ADDQ       out+0(FP), R13
+	PREFETCHT0 (R13)
+	PREFETCHT0 64(R13)
+	PREFETCHT0 128(R13)
+
+blocks_plain_two_output:
+	VBROADCASTSS 44(R10), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VBROADCASTSS 44(R10)(CX*1), Z3
+	VMOVAPS      Z3, Z4
+	VMOVAPS      Z3, Z5
+	VBROADCASTSS 44(R10)(CX*2), Z6
+	VMOVAPS      Z6, Z7
+	VMOVAPS      Z6, Z8
+	VBROADCASTSS 44(R11), Z9
+	VMOVAPS      Z9, Z10
+	VMOVAPS      Z9, Z11
+	VMOVUPS      (R12), Z24
+	VMOVUPS      64(R12), Z25
+	VMOVUPS      128(R12), Z26
+	VBROADCASTSS (R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS (R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS (R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS (R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      192(R12), Z24
+	VMOVUPS      256(R12), Z25
+	VMOVUPS      320(R12), Z26
+	VBROADCASTSS 4(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 4(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 4(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 4(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      384(R12), Z24
+	VMOVUPS      448(R12), Z25
+	VMOVUPS      512(R12), Z26
+	VBROADCASTSS 8(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 8(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 8(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 8(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      576(R12), Z24
+	VMOVUPS      640(R12), Z25
+	VMOVUPS      704(R12), Z26
+	VBROADCASTSS 12(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 12(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 12(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 12(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      1536(R12), Z24
+	VMOVUPS      1600(R12), Z25
+	VMOVUPS      1664(R12), Z26
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z24, Z0, Z0
+	VCVTDQ2PS    Z1, Z1
+	VMULPS       Z25, Z1, Z1
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z26, Z2, Z2
+	VBROADCASTSS 36(R10), Z27
+	VFMADD231PS  Z0, Z27, Z12
+	VFMADD231PS  Z1, Z27, Z13
+	VFMADD231PS  Z2, Z27, Z14
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z24, Z3, Z3
+	VCVTDQ2PS    Z4, Z4
+	VMULPS       Z25, Z4, Z4
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z26, Z5, Z5
+	VBROADCASTSS 36(R10)(CX*1), Z0
+	VFMADD231PS  Z3, Z0, Z15
+	VFMADD231PS  Z4, Z0, Z16
+	VFMADD231PS  Z5, Z0, Z17
+	VCVTDQ2PS    Z6, Z6
+	VMULPS       Z24, Z6, Z6
+	VCVTDQ2PS    Z7, Z7
+	VMULPS       Z25, Z7, Z7
+	VCVTDQ2PS    Z8, Z8
+	VMULPS       Z26, Z8, Z8
+	VBROADCASTSS 36(R10)(CX*2), Z0
+	VFMADD231PS  Z6, Z0, Z18
+	VFMADD231PS  Z7, Z0, Z19
+	VFMADD231PS  Z8, Z0, Z20
+	VCVTDQ2PS    Z9, Z9
+	VMULPS       Z24, Z9, Z9
+	VCVTDQ2PS    Z10, Z10
+	VMULPS       Z25, Z10, Z10
+	VCVTDQ2PS    Z11, Z11
+	VMULPS       Z26, Z11, Z11
+	VBROADCASTSS 36(R11), Z0
+	VFMADD231PS  Z9, Z0, Z21
+	VFMADD231PS  Z10, Z0, Z22
+	VFMADD231PS  Z11, Z0, Z23
+	VBROADCASTSS 60(R10), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VBROADCASTSS 60(R10)(CX*1), Z3
+	VMOVAPS      Z3, Z4
+	VMOVAPS      Z3, Z5
+	VBROADCASTSS 60(R10)(CX*2), Z6
+	VMOVAPS      Z6, Z7
+	VMOVAPS      Z6, Z8
+	VBROADCASTSS 60(R11), Z9
+	VMOVAPS      Z9, Z10
+	VMOVAPS      Z9, Z11
+	VMOVUPS      768(R12), Z24
+	VMOVUPS      832(R12), Z25
+	VMOVUPS      896(R12), Z26
+	VBROADCASTSS 16(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 16(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 16(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 16(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      960(R12), Z24
+	VMOVUPS      1024(R12), Z25
+	VMOVUPS      1088(R12), Z26
+	VBROADCASTSS 20(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 20(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 20(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 20(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      1152(R12), Z24
+	VMOVUPS      1216(R12), Z25
+	VMOVUPS      1280(R12), Z26
+	VBROADCASTSS 24(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 24(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 24(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 24(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      1344(R12), Z24
+	VMOVUPS      1408(R12), Z25
+	VMOVUPS      1472(R12), Z26
+	VBROADCASTSS 28(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 28(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 28(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 28(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      1920(R12), Z24
+	VMOVUPS      1984(R12), Z25
+	VMOVUPS      2048(R12), Z26
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z24, Z0, Z0
+	VCVTDQ2PS    Z1, Z1
+	VMULPS       Z25, Z1, Z1
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z26, Z2, Z2
+	VBROADCASTSS 52(R10), Z27
+	VFMADD231PS  Z0, Z27, Z12
+	VFMADD231PS  Z1, Z27, Z13
+	VFMADD231PS  Z2, Z27, Z14
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z24, Z3, Z3
+	VCVTDQ2PS    Z4, Z4
+	VMULPS       Z25, Z4, Z4
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z26, Z5, Z5
+	VBROADCASTSS 52(R10)(CX*1), Z0
+	VFMADD231PS  Z3, Z0, Z15
+	VFMADD231PS  Z4, Z0, Z16
+	VFMADD231PS  Z5, Z0, Z17
+	VCVTDQ2PS    Z6, Z6
+	VMULPS       Z24, Z6, Z6
+	VCVTDQ2PS    Z7, Z7
+	VMULPS       Z25, Z7, Z7
+	VCVTDQ2PS    Z8, Z8
+	VMULPS       Z26, Z8, Z8
+	VBROADCASTSS 52(R10)(CX*2), Z0
+	VFMADD231PS  Z6, Z0, Z18
+	VFMADD231PS  Z7, Z0, Z19
+	VFMADD231PS  Z8, Z0, Z20
+	VCVTDQ2PS    Z9, Z9
+	VMULPS       Z24, Z9, Z9
+	VCVTDQ2PS    Z10, Z10
+	VMULPS       Z25, Z10, Z10
+	VCVTDQ2PS    Z11, Z11
+	VMULPS       Z26, Z11, Z11
+	VBROADCASTSS 52(R11), Z0
+	VFMADD231PS  Z9, Z0, Z21
+	VFMADD231PS  Z10, Z0, Z22
+	VFMADD231PS  Z11, Z0, Z23
+	ADDQ         $0x00000040, R10
+	ADDQ         $0x00000040, R11
+	ADDQ         $0x00000900, R12
+	CMPQ         R12, 40(SP)
+	JB           blocks_plain_two_kept
+	VMOVUPS      Z12, (R9)
+	VMOVUPS      Z13, 64(R9)
+	VMOVUPS      Z14, 128(R9)
+	VMOVUPS      Z15, 384(R9)
+	VMOVUPS      Z16, 448(R9)
+	VMOVUPS      Z17, 512(R9)
+	VMOVUPS      Z18, 768(R9)
+	VMOVUPS      Z19, 832(R9)
+	VMOVUPS      Z20, 896(R9)
+	VMOVUPS      Z21, 1152(R9)
+	VMOVUPS      Z22, 1216(R9)
+	VMOVUPS      Z23, 1280(R9)
+	LEAQ         (R8)(CX*4), R8
+	ADDQ         $0x00000600, R9
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
+	JGE          blocks_plain_two_block
+
+blocks_plain_two_block_done:
+blocks_plain_done:
+	JMP blocks_done
+
+blocks_offsets:
+	MOVQ   shape+104(FP), DI
+	CMPQ   24(DI), $0x00
+	JNE    blocks_offsets_two
+	MOVQ   32(SP), DI
+	MOVQ   singles+48(FP), R8
+	MOVQ   singles+48(FP), R9
+	IMULQ  CX, R8
+	ADDQ   DI, R8
+	IMUL3Q $0x00000180, R9, R9
+	ADDQ   sums+120(FP), R9
+	MOVQ   blocks+56(FP), DI
+	CMPQ   DI, $0x01
+	JL     blocks_offsets_one_block_done
+
+blocks_offsets_one_block:
+	MOVQ    R8, R10
+	LEAQ    (R10)(CX*2), R11
+	ADDQ    CX, R11
+	MOVQ    unpacked+128(FP), R12
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 384(R9), Z15
+	VMOVUPS 448(R9), Z16
+	VMOVUPS 512(R9), Z17
+	VMOVUPS 768(R9), Z18
+	VMOVUPS 832(R9), Z19
+	VMOVUPS 896(R9), Z20
+	VMOVUPS 1152(R9), Z21
+	VMOVUPS 1216(R9), Z22
+	VMOVUPS 1280(R9), Z23
+
+blocks_offsets_one_kept:
+	MOVQ pace+160(FP), R13
+	ADDQ R13, (SP)
+	JLE  blocks_offsets_one_prefetch_done
+
+blocks_offsets_one_prefetch:
+	MOVQ       ahead+136(FP), R13
+	MOVQ       stream+152(FP), R14
+	PREFETCHT0 (R13)
+	PREFETCHT0 (R13)(R14*1)
+	PREFETCHT0 (R13)(R14*2)
+	ADDQ       gap+144(FP), R13
+	PREFETCHT0 (R13)
+	PREFETCHT0 (R13)(R14*1)
+	PREFETCHT0 (R13)(R14*2)
+	ADDQ       gap+144(FP), R13
+	PREFETCHT0 (R13)
+	PREFETCHT0 (R13)(R14*1)
+	PREFETCHT0 (R13)(R14*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         blocks_offsets_one_prefetch
+
+blocks_offsets_one_prefetch_done:
+	MOVQ       8(SP), R13
+	CMPQ       R13, rows+64(FP)
+	JGE        blocks_offsets_one_output
+	INCQ       8(SP)
+	IMULQ      outStride+8(FP), R13
+	ADDQ       out+0(FP), R13
+	PREFETCHT0 (R13)
+	PREFETCHT0 64(R13)
+	PREFETCHT0 128(R13)
+
+blocks_offsets_one_output:
+	VXORPS       Z0, Z0, Z0
+	VXORPS       Z1, Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VXORPS       Z4, Z4, Z4
+	VXORPS       Z5, Z5, Z5
+	VXORPS       Z6, Z6, Z6
+	VXORPS       Z7, Z7, Z7
+	VXORPS       Z8, Z8, Z8
+	VXORPS       Z9, Z9, Z9
+	VXORPS       Z10, Z10, Z10
+	VXORPS       Z11, Z11, Z11
+	VMOVUPS      (R12), Z24
+	VMOVUPS      64(R12), Z25
+	VMOVUPS      128(R12), Z26
+	VBROADCASTSS (R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS (R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS (R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS (R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      192(R12), Z24
+	VMOVUPS      256(R12), Z25
+	VMOVUPS      320(R12), Z26
+	VBROADCASTSS 4(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 4(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 4(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 4(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      384(R12), Z24
+	VMOVUPS      448(R12), Z25
+	VMOVUPS      512(R12), Z26
+	VBROADCASTSS 8(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 8(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 8(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 8(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      576(R12), Z24
+	VMOVUPS      640(R12), Z25
+	VMOVUPS      704(R12), Z26
+	VBROADCASTSS 12(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 12(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 12(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 12(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      768(R12), Z24
+	VMOVUPS      832(R12), Z25
+	VMOVUPS      896(R12), Z26
+	VBROADCASTSS 16(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 16(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 16(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 16(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      960(R12), Z24
+	VMOVUPS      1024(R12), Z25
+	VMOVUPS      1088(R12), Z26
+	VBROADCASTSS 20(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 20(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 20(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 20(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      1152(R12), Z24
+	VMOVUPS      1216(R12), Z25
+	VMOVUPS      1280(R12), Z26
+	VBROADCASTSS 24(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 24(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 24(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 24(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      1344(R12), Z24
+	VMOVUPS      1408(R12), Z25
+	VMOVUPS      1472(R12), Z26
+	VBROADCASTSS 28(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 28(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 28(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 28(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      1536(R12), Z24
+	VMOVUPS      1600(R12), Z25
+	VMOVUPS      1664(R12), Z26
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z24, Z0, Z0
+	VCVTDQ2PS    Z1, Z1
+	VMULPS       Z25, Z1, Z1
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z26, Z2, Z2
+	VBROADCASTSS 36(R10), Z27
+	VFMADD231PS  Z0, Z27, Z12
+	VFMADD231PS  Z1, Z27, Z13
+	VFMADD231PS  Z2, Z27, Z14
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z24, Z3, Z3
+	VCVTDQ2PS    Z4, Z4
+	VMULPS       Z25, Z4, Z4
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z26, Z5, Z5
+	VBROADCASTSS 36(R10)(CX*1), Z0
+	VFMADD231PS  Z3, Z0, Z15
+	VFMADD231PS  Z4, Z0, Z16
+	VFMADD231PS  Z5, Z0, Z17
+	VCVTDQ2PS    Z6, Z6
+	VMULPS       Z24, Z6, Z6
+	VCVTDQ2PS    Z7, Z7
+	VMULPS       Z25, Z7, Z7
+	VCVTDQ2PS    Z8, Z8
+	VMULPS       Z26, Z8, Z8
+	VBROADCASTSS 36(R10)(CX*2), Z0
+	VFMADD231PS  Z6, Z0, Z18
+	VFMADD231PS  Z7, Z0, Z19
+	VFMADD231PS  Z8, Z0, Z20
+	VCVTDQ2PS    Z9, Z9
+	VMULPS       Z24, Z9, Z9
+	VCVTDQ2PS    Z10, Z10
+	VMULPS       Z25, Z10, Z10
+	VCVTDQ2PS    Z11, Z11
+	VMULPS       Z26, Z11, Z11
+	VBROADCASTSS 36(R11), Z0
+	VFMADD231PS  Z9, Z0, Z21
+	VFMADD231PS  Z10, Z0, Z22
+	VFMADD231PS  Z11, Z0, Z23
+	VMOVUPS      1728(R12), Z0
+	VMOVUPS      1792(R12), Z1
+	VMOVUPS      1856(R12), Z2
+	VBROADCASTSS 40(R10), Z3
+	VFMADD231PS  Z0, Z3, Z12
+	VFMADD231PS  Z1, Z3, Z13
+	VFMADD231PS  Z2, Z3, Z14
+	VBROADCASTSS 40(R10)(CX*1), Z3
+	VFMADD231PS  Z0, Z3, Z15
+	VFMADD231PS  Z1, Z3, Z16
+	VFMADD231PS  Z2, Z3, Z17
+	VBROADCASTSS 40(R10)(CX*2), Z3
+	VFMADD231PS  Z0, Z3, Z18
+	VFMADD231PS  Z1, Z3, Z19
+	VFMADD231PS  Z2, Z3, Z20
+	VBROADCASTSS 40(R11), Z3
+	VFMADD231PS  Z0, Z3, Z21
+	VFMADD231PS  Z1, Z3, Z22
+	VFMADD231PS  Z2, Z3, Z23
+	ADDQ         $0x00000030, R10
+	ADDQ         $0x00000030, R11
+	ADDQ         $0x00000900, R12
+	CMPQ         R12, 40(SP)
+	JB           blocks_offsets_one_kept
+	VMOVUPS      Z12, (R9)
+	VMOVUPS      Z13, 64(R9)
+	VMOVUPS      Z14, 128(R9)
+	VMOVUPS      Z15, 384(R9)
+	VMOVUPS      Z16, 448(R9)
+	VMOVUPS      Z17, 512(R9)
+	VMOVUPS      Z18, 768(R9)
+	VMOVUPS      Z19, 832(R9)
+	VMOVUPS      Z20, 896(R9)
+	VMOVUPS      Z21, 1152(R9)
+	VMOVUPS      Z22, 1216(R9)
+	VMOVUPS      Z23, 1280(R9)
+	LEAQ         (R8)(CX*4), R8
+	ADDQ         $0x00000600, R9
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
+	JGE          blocks_offsets_one_block
+
+blocks_offsets_one_block_done:
+	JMP blocks_offsets_done
+
+blocks_offsets_two:
+	MOVQ   32(SP), DI
+	MOVQ   singles+48(FP), R8
+	MOVQ   singles+48(FP), R9
+	IMULQ  CX, R8
+	ADDQ   DI, R8
+	IMUL3Q $0x00000180, R9, R9
+	ADDQ   sums+120(FP), R9
+	MOVQ   blocks+56(FP), DI
+	CMPQ   DI, $0x01
+	JL     blocks_offsets_two_block_done
+
+blocks_offsets_two_block:
+	MOVQ    R8, R10
+	LEAQ    (R10)(CX*2), R11
+	ADDQ    CX, R11
+	MOVQ    unpacked+128(FP), R12
+	VMOVUPS (R9), Z12
+	VMOVUPS 64(R9), Z13
+	VMOVUPS 128(R9), Z14
+	VMOVUPS 384(R9), Z15
+	VMOVUPS 448(R9), Z16
+	VMOVUPS 512(R9), Z17
+	VMOVUPS 768(R9), Z18
+	VMOVUPS 832(R9), Z19
+	VMOVUPS 896(R9), Z20
+	VMOVUPS 1152(R9), Z21
+	VMOVUPS 1216(R9), Z22
+	VMOVUPS 1280(R9), Z23
+
+blocks_offsets_two_kept:
+	MOVQ pace+160(FP), R13
+	ADDQ R13, (SP)
+	JLE  blocks_offsets_two_prefetch_done
+
+blocks_offsets_two_prefetch:
+	MOVQ       ahead+136(FP), R13
+	MOVQ       stream+152(FP), R14
+	PREFETCHT0 (R13)
+	PREFETCHT0 (R13)(R14*1)
+	PREFETCHT0 (R13)(R14*2)
+	ADDQ       gap+144(FP), R13
+	PREFETCHT0 (R13)
+	PREFETCHT0 (R13)(R14*1)
+	PREFETCHT0 (R13)(R14*2)
+	ADDQ       gap+144(FP), R13
+	PREFETCHT0 (R13)
+	PREFETCHT0 (R13)(R14*1)
+	PREFETCHT0 (R13)(R14*2)
+	ADDQ       $0x40, ahead+136(FP)
+	SUBQ       $0x00000100, (SP)
+	JG         blocks_offsets_two_prefetch
+
+blocks_offsets_two_prefetch_done:
+	MOVQ       8(SP), R13
+	CMPQ       R13, rows+64(FP)
+	JGE        blocks_offsets_two_output
+	INCQ       8(SP)
+	IMULQ      outStride+8(FP), R13
+	ADDQ       out+0(FP), R13
+	PREFETCHT0 (R13)
+	PREFETCHT0 64(R13)
+	PREFETCHT0 128(R13)
+
+blocks_offsets_two_output:
+	VXORPS       Z0, Z0, Z0
+	VXORPS       Z1, Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VXORPS       Z4, Z4, Z4
+	VXORPS       Z5, Z5, Z5
+	VXORPS       Z6, Z6, Z6
+	VXORPS       Z7, Z7, Z7
+	VXORPS       Z8, Z8, Z8
+	VXORPS       Z9, Z9, Z9
+	VXORPS       Z10, Z10, Z10
+	VXORPS       Z11, Z11, Z11
+	VMOVUPS      (R12), Z24
+	VMOVUPS      64(R12), Z25
+	VMOVUPS      128(R12), Z26
+	VBROADCASTSS (R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS (R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS (R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS (R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      192(R12), Z24
+	VMOVUPS      256(R12), Z25
+	VMOVUPS      320(R12), Z26
+	VBROADCASTSS 4(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 4(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 4(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 4(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      384(R12), Z24
+	VMOVUPS      448(R12), Z25
+	VMOVUPS      512(R12), Z26
+	VBROADCASTSS 8(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 8(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 8(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 8(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      576(R12), Z24
+	VMOVUPS      640(R12), Z25
+	VMOVUPS      704(R12), Z26
+	VBROADCASTSS 12(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 12(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 12(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 12(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      1536(R12), Z24
+	VMOVUPS      1600(R12), Z25
+	VMOVUPS      1664(R12), Z26
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z24, Z0, Z0
+	VCVTDQ2PS    Z1, Z1
+	VMULPS       Z25, Z1, Z1
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z26, Z2, Z2
+	VBROADCASTSS 36(R10), Z27
+	VFMADD231PS  Z0, Z27, Z12
+	VFMADD231PS  Z1, Z27, Z13
+	VFMADD231PS  Z2, Z27, Z14
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z24, Z3, Z3
+	VCVTDQ2PS    Z4, Z4
+	VMULPS       Z25, Z4, Z4
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z26, Z5, Z5
+	VBROADCASTSS 36(R10)(CX*1), Z0
+	VFMADD231PS  Z3, Z0, Z15
+	VFMADD231PS  Z4, Z0, Z16
+	VFMADD231PS  Z5, Z0, Z17
+	VCVTDQ2PS    Z6, Z6
+	VMULPS       Z24, Z6, Z6
+	VCVTDQ2PS    Z7, Z7
+	VMULPS       Z25, Z7, Z7
+	VCVTDQ2PS    Z8, Z8
+	VMULPS       Z26, Z8, Z8
+	VBROADCASTSS 36(R10)(CX*2), Z0
+	VFMADD231PS  Z6, Z0, Z18
+	VFMADD231PS  Z7, Z0, Z19
+	VFMADD231PS  Z8, Z0, Z20
+	VCVTDQ2PS    Z9, Z9
+	VMULPS       Z24, Z9, Z9
+	VCVTDQ2PS    Z10, Z10
+	VMULPS       Z25, Z10, Z10
+	VCVTDQ2PS    Z11, Z11
+	VMULPS       Z26, Z11, Z11
+	VBROADCASTSS 36(R11), Z0
+	VFMADD231PS  Z9, Z0, Z21
+	VFMADD231PS  Z10, Z0, Z22
+	VFMADD231PS  Z11, Z0, Z23
+	VMOVUPS      1728(R12), Z0
+	VMOVUPS      1792(R12), Z1
+	VMOVUPS      1856(R12), Z2
+	VBROADCASTSS 40(R10), Z3
+	VFMADD231PS  Z0, Z3, Z12
+	VFMADD231PS  Z1, Z3, Z13
+	VFMADD231PS  Z2, Z3, Z14
+	VBROADCASTSS 40(R10)(CX*1), Z3
+	VFMADD231PS  Z0, Z3, Z15
+	VFMADD231PS  Z1, Z3, Z16
+	VFMADD231PS  Z2, Z3, Z17
+	VBROADCASTSS 40(R10)(CX*2), Z3
+	VFMADD231PS  Z0, Z3, Z18
+	VFMADD231PS  Z1, Z3, Z19
+	VFMADD231PS  Z2, Z3, Z20
+	VBROADCASTSS 40(R11), Z3
+	VFMADD231PS  Z0, Z3, Z21
+	VFMADD231PS  Z1, Z3, Z22
+	VFMADD231PS  Z2, Z3, Z23
+	VXORPS       Z0, Z0, Z0
+	VXORPS       Z1, Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VXORPS       Z4, Z4, Z4
+	VXORPS       Z5, Z5, Z5
+	VXORPS       Z6, Z6, Z6
+	VXORPS       Z7, Z7, Z7
+	VXORPS       Z8, Z8, Z8
+	VXORPS       Z9, Z9, Z9
+	VXORPS       Z10, Z10, Z10
+	VXORPS       Z11, Z11, Z11
+	VMOVUPS      768(R12), Z24
+	VMOVUPS      832(R12), Z25
+	VMOVUPS      896(R12), Z26
+	VBROADCASTSS 16(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 16(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 16(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 16(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      960(R12), Z24
+	VMOVUPS      1024(R12), Z25
+	VMOVUPS      1088(R12), Z26
+	VBROADCASTSS 20(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 20(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 20(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 20(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      1152(R12), Z24
+	VMOVUPS      1216(R12), Z25
+	VMOVUPS      1280(R12), Z26
+	VBROADCASTSS 24(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 24(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 24(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 24(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      1344(R12), Z24
+	VMOVUPS      1408(R12), Z25
+	VMOVUPS      1472(R12), Z26
+	VBROADCASTSS 28(R10), Z27
+	VPDPBUSD     Z27, Z24, Z0
+	VPDPBUSD     Z27, Z25, Z1
+	VPDPBUSD     Z27, Z26, Z2
+	VBROADCASTSS 28(R10)(CX*1), Z27
+	VPDPBUSD     Z27, Z24, Z3
+	VPDPBUSD     Z27, Z25, Z4
+	VPDPBUSD     Z27, Z26, Z5
+	VBROADCASTSS 28(R10)(CX*2), Z27
+	VPDPBUSD     Z27, Z24, Z6
+	VPDPBUSD     Z27, Z25, Z7
+	VPDPBUSD     Z27, Z26, Z8
+	VBROADCASTSS 28(R11), Z27
+	VPDPBUSD     Z27, Z24, Z9
+	VPDPBUSD     Z27, Z25, Z10
+	VPDPBUSD     Z27, Z26, Z11
+	VMOVUPS      1920(R12), Z24
+	VMOVUPS      1984(R12), Z25
+	VMOVUPS      2048(R12), Z26
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z24, Z0, Z0
+	VCVTDQ2PS    Z1, Z1
+	VMULPS       Z25, Z1, Z1
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z26, Z2, Z2
+	VBROADCASTSS 52(R10), Z27
+	VFMADD231PS  Z0, Z27, Z12
+	VFMADD231PS  Z1, Z27, Z13
+	VFMADD231PS  Z2, Z27, Z14
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z24, Z3, Z3
+	VCVTDQ2PS    Z4, Z4
+	VMULPS       Z25, Z4, Z4
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       Z26, Z5, Z5
+	VBROADCASTSS 52(R10)(CX*1), Z0
+	VFMADD231PS  Z3, Z0, Z15
+	VFMADD231PS  Z4, Z0, Z16
+	VFMADD231PS  Z5, Z0, Z17
+	VCVTDQ2PS    Z6, Z6
+	VMULPS       Z24, Z6, Z6
+	VCVTDQ2PS    Z7, Z7
+	VMULPS       Z25, Z7, Z7
+	VCVTDQ2PS    Z8, Z8
+	VMULPS       Z26, Z8, Z8
+	VBROADCASTSS 52(R10)(CX*2), Z0
+	VFMADD231PS  Z6, Z0, Z18
+	VFMADD231PS  Z7, Z0, Z19
+	VFMADD231PS  Z8, Z0, Z20
+	VCVTDQ2PS    Z9, Z9
+	VMULPS       Z24, Z9, Z9
+	VCVTDQ2PS    Z10, Z10
+	VMULPS       Z25, Z10, Z10
+	VCVTDQ2PS    Z11, Z11
+	VMULPS       Z26, Z11, Z11
+	VBROADCASTSS 52(R11), Z0
+	VFMADD231PS  Z9, Z0, Z21
+	VFMADD231PS  Z10, Z0, Z22
+	VFMADD231PS  Z11, Z0, Z23
+	VMOVUPS      2112(R12), Z0
+	VMOVUPS      2176(R12), Z1
+	VMOVUPS      2240(R12), Z2
+	VBROADCASTSS 56(R10), Z3
+	VFMADD231PS  Z0, Z3, Z12
+	VFMADD231PS  Z1, Z3, Z13
+	VFMADD231PS  Z2, Z3, Z14
+	VBROADCASTSS 56(R10)(CX*1), Z3
+	VFMADD231PS  Z0, Z3, Z15
+	VFMADD231PS  Z1, Z3, Z16
+	VFMADD231PS  Z2, Z3, Z17
+	VBROADCASTSS 56(R10)(CX*2), Z3
+	VFMADD231PS  Z0, Z3, Z18
+	VFMADD231PS  Z1, Z3, Z19
+	VFMADD231PS  Z2, Z3, Z20
+	VBROADCASTSS 56(R11), Z3
+	VFMADD231PS  Z0, Z3, Z21
+	VFMADD231PS  Z1, Z3, Z22
+	VFMADD231PS  Z2, Z3, Z23
+	ADDQ         $0x00000040, R10
+	ADDQ         $0x00000040, R11
+	ADDQ         $0x00000900, R12
+	CMPQ         R12, 40(SP)
+	JB           blocks_offsets_two_kept
+	VMOVUPS      Z12, (R9)
+	VMOVUPS      Z13, 64(R9)
+	VMOVUPS      Z14, 128(R9)
+	VMOVUPS      Z15, 384(R9)
+	VMOVUPS      Z16, 448(R9)
+	VMOVUPS      Z17, 512(R9)
+	VMOVUPS      Z18, 768(R9)
+	VMOVUPS      Z19, 832(R9)
+	VMOVUPS      Z20, 896(R9)
+	VMOVUPS      Z21, 1152(R9)
+	VMOVUPS      Z22, 1216(R9)
+	VMOVUPS      Z23, 1280(R9)
+	LEAQ         (R8)(CX*4), R8
+	ADDQ         $0x00000600, R9
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
+	JGE          blocks_offsets_two_block
+
+blocks_offsets_two_block_done:
+blocks_offsets_done:
+blocks_done:
+multiplied:
+	MOVQ  sections+96(FP), DI
+	ORQ   24(SP), DI
+	JNZ   chunk
+	MOVQ  $0x00000040, AX
+	MOVQ  out+0(FP), CX
+	MOVQ  last+88(FP), DX
+	MOVQ  last+88(FP), BX
+	INCQ  DX
+	SHRQ  $0x01, DX
+	IMULQ AX, DX
+	IMULQ AX, BX
+	MOVQ  sums+120(FP), AX
+	MOVQ  rows+64(FP), SI
+	CMPQ  SI, $0x01
+	JL    out_row_done
+
+out_row:
+	VMOVUPS (AX), Z0
+	VMOVUPS Z0, (CX)
+	VMOVUPS 64(AX), Z0
+	VMOVUPS Z0, (CX)(DX*1)
+	VMOVUPS 128(AX), Z0
+	VMOVUPS Z0, (CX)(BX*1)
+	ADDQ    outStride+8(FP), CX
+	ADDQ    $0x00000180, AX
+	SUBQ    $0x01, SI
+	CMPQ    SI, $0x01
+	JGE     out_row
+
+out_row_done:
 	VZEROUPPER
 	RET
 
-panels2_rows2_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z4
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels2_rows2_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    64(AX), Z3
+DATA bytes_03<>+0(SB)/8, $0x0303030303030303
+DATA bytes_03<>+8(SB)/8, $0x0303030303030303
+DATA bytes_03<>+16(SB)/8, $0x0303030303030303
+DATA bytes_03<>+24(SB)/8, $0x0303030303030303
+GLOBL bytes_03<>(SB), RODATA|NOPTR, $32
 
-panels2_rows2_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 192(AX)
-	VMOVUPS Z3, 256(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	MOVQ    w+40(FP), BX
-	MOVQ    size+72(FP), SI
-	MOVQ    ahead+80(FP), DI
-	MOVQ    pace+88(FP), R8
-	MOVQ    k+48(FP), R9
+DATA bytes_0f<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA bytes_0f<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA bytes_0f<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA bytes_0f<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL bytes_0f<>(SB), RODATA|NOPTR, $32
 
-panels2_rows2_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	MOVQ   $0x00000020, R10
+DATA bytes_1c<>+0(SB)/8, $0x1c1c1c1c1c1c1c1c
+DATA bytes_1c<>+8(SB)/8, $0x1c1c1c1c1c1c1c1c
+DATA bytes_1c<>+16(SB)/8, $0x1c1c1c1c1c1c1c1c
+DATA bytes_1c<>+24(SB)/8, $0x1c1c1c1c1c1c1c1c
+GLOBL bytes_1c<>(SB), RODATA|NOPTR, $32
 
-panels2_rows2_turn:
-	PREFETCHT0      (DI)
-	VMOVUPS         (BX), Z5
-	PREFETCHT0      (DI)(R8*1)
-	VMOVUPS         (BX)(SI*1), Z6
-	VBROADCASTSS    (CX), Z7
-	VPDPWSSD        Z5, Z7, Z0
-	VPDPWSSD        Z6, Z7, Z1
-	VBROADCASTSS    (CX)(DX*1), Z7
-	VPDPWSSD        Z5, Z7, Z2
-	VPDPWSSD        Z6, Z7, Z3
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000040, BX
-	ADDQ            R8, DI
-	ADDQ            R8, DI
-	DECQ            R10
-	JNZ             panels2_rows2_turn
-	VBROADCASTI64X4 (BX), Z5
-	VPSHUFB         Z4, Z5, Z5
-	VBROADCASTI64X4 (BX)(SI*1), Z6
-	VPSHUFB         Z4, Z6, Z6
-	VBROADCASTSS    (CX), Z7
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z5, Z0, Z0
-	VFMADD213PS     (AX), Z7, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z6, Z1, Z1
-	VFMADD213PS     64(AX), Z7, Z1
-	VMOVUPS         Z1, 64(AX)
-	VBROADCASTSS    (CX)(DX*1), Z7
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z5, Z2, Z2
-	VFMADD213PS     192(AX), Z7, Z2
-	VMOVUPS         Z2, 192(AX)
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z6, Z3, Z3
-	VFMADD213PS     256(AX), Z7, Z3
-	VMOVUPS         Z3, 256(AX)
-	ADDQ            $0x00000020, BX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, R9
-	JG              panels2_rows2_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, (AX)(CX*1)
-	VMOVUPS         Z3, 64(AX)(CX*1)
-	VZEROUPPER
-	RET
+DATA bytes_01<>+0(SB)/8, $0x0101010101010101
+DATA bytes_01<>+8(SB)/8, $0x0101010101010101
+DATA bytes_01<>+16(SB)/8, $0x0101010101010101
+DATA bytes_01<>+24(SB)/8, $0x0101010101010101
+GLOBL bytes_01<>(SB), RODATA|NOPTR, $32
 
-panels2_rows3_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z6
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels2_rows3_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    64(AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    64(AX), Z5
+DATA bytes_0e<>+0(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA bytes_0e<>+8(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA bytes_0e<>+16(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA bytes_0e<>+24(SB)/8, $0x0e0e0e0e0e0e0e0e
+GLOBL bytes_0e<>(SB), RODATA|NOPTR, $32
 
-panels2_rows3_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 192(AX)
-	VMOVUPS Z3, 256(AX)
-	VMOVUPS Z4, 384(AX)
-	VMOVUPS Z5, 448(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	MOVQ    w+40(FP), BX
-	MOVQ    size+72(FP), SI
-	MOVQ    ahead+80(FP), DI
-	MOVQ    pace+88(FP), R8
-	MOVQ    k+48(FP), R9
+DATA bytes_10<>+0(SB)/8, $0x1010101010101010
+DATA bytes_10<>+8(SB)/8, $0x1010101010101010
+DATA bytes_10<>+16(SB)/8, $0x1010101010101010
+DATA bytes_10<>+24(SB)/8, $0x1010101010101010
+GLOBL bytes_10<>(SB), RODATA|NOPTR, $32
 
-panels2_rows3_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	MOVQ   $0x00000020, R10
+DATA bytes_07<>+0(SB)/8, $0x0707070707070707
+DATA bytes_07<>+8(SB)/8, $0x0707070707070707
+DATA bytes_07<>+16(SB)/8, $0x0707070707070707
+DATA bytes_07<>+24(SB)/8, $0x0707070707070707
+GLOBL bytes_07<>(SB), RODATA|NOPTR, $32
 
-panels2_rows3_turn:
-	PREFETCHT0      (DI)
-	VMOVUPS         (BX), Z7
-	PREFETCHT0      (DI)(R8*1)
-	VMOVUPS         (BX)(SI*1), Z8
-	VBROADCASTSS    (CX), Z9
-	VPDPWSSD        Z7, Z9, Z0
-	VPDPWSSD        Z8, Z9, Z1
-	VBROADCASTSS    (CX)(DX*1), Z9
-	VPDPWSSD        Z7, Z9, Z2
-	VPDPWSSD        Z8, Z9, Z3
-	VBROADCASTSS    (CX)(DX*2), Z9
-	VPDPWSSD        Z7, Z9, Z4
-	VPDPWSSD        Z8, Z9, Z5
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000040, BX
-	ADDQ            R8, DI
-	ADDQ            R8, DI
-	DECQ            R10
-	JNZ             panels2_rows3_turn
-	VBROADCASTI64X4 (BX), Z7
-	VPSHUFB         Z6, Z7, Z7
-	VBROADCASTI64X4 (BX)(SI*1), Z8
-	VPSHUFB         Z6, Z8, Z8
-	VBROADCASTSS    (CX), Z9
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z7, Z0, Z0
-	VFMADD213PS     (AX), Z9, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z8, Z1, Z1
-	VFMADD213PS     64(AX), Z9, Z1
-	VMOVUPS         Z1, 64(AX)
-	VBROADCASTSS    (CX)(DX*1), Z9
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z7, Z2, Z2
-	VFMADD213PS     192(AX), Z9, Z2
-	VMOVUPS         Z2, 192(AX)
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z8, Z3, Z3
-	VFMADD213PS     256(AX), Z9, Z3
-	VMOVUPS         Z3, 256(AX)
-	VBROADCASTSS    (CX)(DX*2), Z9
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z7, Z4, Z4
-	VFMADD213PS     384(AX), Z9, Z4
-	VMOVUPS         Z4, 384(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z8, Z5, Z5
-	VFMADD213PS     448(AX), Z9, Z5
-	VMOVUPS         Z5, 448(AX)
-	ADDQ            $0x00000020, BX
-	ADDQ            $0x00000004, CX
-	SUBQ            $0x40, R9
-	JG              panels2_rows3_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, (AX)(CX*1)
-	VMOVUPS         Z3, 64(AX)(CX*1)
-	VMOVUPS         Z4, (AX)(CX*2)
-	VMOVUPS         Z5, 64(AX)(CX*2)
-	VZEROUPPER
-	RET
+DATA bytes_18<>+0(SB)/8, $0x1818181818181818
+DATA bytes_18<>+8(SB)/8, $0x1818181818181818
+DATA bytes_18<>+16(SB)/8, $0x1818181818181818
+DATA bytes_18<>+24(SB)/8, $0x1818181818181818
+GLOBL bytes_18<>(SB), RODATA|NOPTR, $32
 
-panels2_rows4_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z8
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels2_rows4_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    64(AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    64(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
+DATA bytes_1f<>+0(SB)/8, $0x1f1f1f1f1f1f1f1f
+DATA bytes_1f<>+8(SB)/8, $0x1f1f1f1f1f1f1f1f
+DATA bytes_1f<>+16(SB)/8, $0x1f1f1f1f1f1f1f1f
+DATA bytes_1f<>+24(SB)/8, $0x1f1f1f1f1f1f1f1f
+GLOBL bytes_1f<>(SB), RODATA|NOPTR, $32
 
-panels2_rows4_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 192(AX)
-	VMOVUPS Z3, 256(AX)
-	VMOVUPS Z4, 384(AX)
-	VMOVUPS Z5, 448(AX)
-	VMOVUPS Z6, 576(AX)
-	VMOVUPS Z7, 640(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), R8
-	MOVQ    pace+88(FP), R9
-	MOVQ    k+48(FP), R10
+DATA bytes_0c<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA bytes_0c<>+8(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA bytes_0c<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA bytes_0c<>+24(SB)/8, $0x0c0c0c0c0c0c0c0c
+GLOBL bytes_0c<>(SB), RODATA|NOPTR, $32
 
-panels2_rows4_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	MOVQ   $0x00000020, R11
+DATA bytes_30<>+0(SB)/8, $0x3030303030303030
+DATA bytes_30<>+8(SB)/8, $0x3030303030303030
+DATA bytes_30<>+16(SB)/8, $0x3030303030303030
+DATA bytes_30<>+24(SB)/8, $0x3030303030303030
+GLOBL bytes_30<>(SB), RODATA|NOPTR, $32
 
-panels2_rows4_turn:
-	PREFETCHT0      (R8)
-	VMOVUPS         (SI), Z9
-	PREFETCHT0      (R8)(R9*1)
-	VMOVUPS         (SI)(DI*1), Z10
-	VBROADCASTSS    (CX), Z11
-	VPDPWSSD        Z9, Z11, Z0
-	VPDPWSSD        Z10, Z11, Z1
-	VBROADCASTSS    (CX)(DX*1), Z11
-	VPDPWSSD        Z9, Z11, Z2
-	VPDPWSSD        Z10, Z11, Z3
-	VBROADCASTSS    (CX)(DX*2), Z11
-	VPDPWSSD        Z9, Z11, Z4
-	VPDPWSSD        Z10, Z11, Z5
-	VBROADCASTSS    (BX), Z11
-	VPDPWSSD        Z9, Z11, Z6
-	VPDPWSSD        Z10, Z11, Z7
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	DECQ            R11
-	JNZ             panels2_rows4_turn
-	VBROADCASTI64X4 (SI), Z9
-	VPSHUFB         Z8, Z9, Z9
-	VBROADCASTI64X4 (SI)(DI*1), Z10
-	VPSHUFB         Z8, Z10, Z10
-	VBROADCASTSS    (CX), Z11
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z9, Z0, Z0
-	VFMADD213PS     (AX), Z11, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z10, Z1, Z1
-	VFMADD213PS     64(AX), Z11, Z1
-	VMOVUPS         Z1, 64(AX)
-	VBROADCASTSS    (CX)(DX*1), Z11
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z9, Z2, Z2
-	VFMADD213PS     192(AX), Z11, Z2
-	VMOVUPS         Z2, 192(AX)
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z10, Z3, Z3
-	VFMADD213PS     256(AX), Z11, Z3
-	VMOVUPS         Z3, 256(AX)
-	VBROADCASTSS    (CX)(DX*2), Z11
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z9, Z4, Z4
-	VFMADD213PS     384(AX), Z11, Z4
-	VMOVUPS         Z4, 384(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z10, Z5, Z5
-	VFMADD213PS     448(AX), Z11, Z5
-	VMOVUPS         Z5, 448(AX)
-	VBROADCASTSS    (BX), Z11
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z9, Z6, Z6
-	VFMADD213PS     576(AX), Z11, Z6
-	VMOVUPS         Z6, 576(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z10, Z7, Z7
-	VFMADD213PS     640(AX), Z11, Z7
-	VMOVUPS         Z7, 640(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R10
-	JG              panels2_rows4_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, (AX)(CX*1)
-	VMOVUPS         Z3, 64(AX)(CX*1)
-	VMOVUPS         Z4, (AX)(CX*2)
-	VMOVUPS         Z5, 64(AX)(CX*2)
-	VMOVUPS         Z6, (DX)
-	VMOVUPS         Z7, 64(DX)
-	VZEROUPPER
-	RET
+DATA bytes_3f<>+0(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA bytes_3f<>+8(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA bytes_3f<>+16(SB)/8, $0x3f3f3f3f3f3f3f3f
+DATA bytes_3f<>+24(SB)/8, $0x3f3f3f3f3f3f3f3f
+GLOBL bytes_3f<>(SB), RODATA|NOPTR, $32
 
-panels2_rows5_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z10
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 64(DX)(CX*1)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	VXORPS     Z9, Z9, Z9
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels2_rows5_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    64(AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    64(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    (AX), Z8
-	VMOVUPS    64(AX), Z9
+DATA bytes_80<>+0(SB)/8, $0x8080808080808080
+DATA bytes_80<>+8(SB)/8, $0x8080808080808080
+DATA bytes_80<>+16(SB)/8, $0x8080808080808080
+DATA bytes_80<>+24(SB)/8, $0x8080808080808080
+GLOBL bytes_80<>(SB), RODATA|NOPTR, $32
 
-panels2_rows5_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 192(AX)
-	VMOVUPS Z3, 256(AX)
-	VMOVUPS Z4, 384(AX)
-	VMOVUPS Z5, 448(AX)
-	VMOVUPS Z6, 576(AX)
-	VMOVUPS Z7, 640(AX)
-	VMOVUPS Z8, 768(AX)
-	VMOVUPS Z9, 832(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), R8
-	MOVQ    pace+88(FP), R9
-	MOVQ    k+48(FP), R10
+DATA bytes_06<>+0(SB)/8, $0x0606060606060606
+DATA bytes_06<>+8(SB)/8, $0x0606060606060606
+DATA bytes_06<>+16(SB)/8, $0x0606060606060606
+DATA bytes_06<>+24(SB)/8, $0x0606060606060606
+GLOBL bytes_06<>(SB), RODATA|NOPTR, $32
 
-panels2_rows5_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	MOVQ   $0x00000020, R11
+DATA bytes_04<>+0(SB)/8, $0x0404040404040404
+DATA bytes_04<>+8(SB)/8, $0x0404040404040404
+DATA bytes_04<>+16(SB)/8, $0x0404040404040404
+DATA bytes_04<>+24(SB)/8, $0x0404040404040404
+GLOBL bytes_04<>(SB), RODATA|NOPTR, $32
 
-panels2_rows5_turn:
-	PREFETCHT0      (R8)
-	VMOVUPS         (SI), Z11
-	PREFETCHT0      (R8)(R9*1)
-	VMOVUPS         (SI)(DI*1), Z12
-	VBROADCASTSS    (CX), Z13
-	VPDPWSSD        Z11, Z13, Z0
-	VPDPWSSD        Z12, Z13, Z1
-	VBROADCASTSS    (CX)(DX*1), Z13
-	VPDPWSSD        Z11, Z13, Z2
-	VPDPWSSD        Z12, Z13, Z3
-	VBROADCASTSS    (CX)(DX*2), Z13
-	VPDPWSSD        Z11, Z13, Z4
-	VPDPWSSD        Z12, Z13, Z5
-	VBROADCASTSS    (BX), Z13
-	VPDPWSSD        Z11, Z13, Z6
-	VPDPWSSD        Z12, Z13, Z7
-	VBROADCASTSS    (BX)(DX*1), Z13
-	VPDPWSSD        Z11, Z13, Z8
-	VPDPWSSD        Z12, Z13, Z9
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	DECQ            R11
-	JNZ             panels2_rows5_turn
-	VBROADCASTI64X4 (SI), Z11
-	VPSHUFB         Z10, Z11, Z11
-	VBROADCASTI64X4 (SI)(DI*1), Z12
-	VPSHUFB         Z10, Z12, Z12
-	VBROADCASTSS    (CX), Z13
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z11, Z0, Z0
-	VFMADD213PS     (AX), Z13, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z12, Z1, Z1
-	VFMADD213PS     64(AX), Z13, Z1
-	VMOVUPS         Z1, 64(AX)
-	VBROADCASTSS    (CX)(DX*1), Z13
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z11, Z2, Z2
-	VFMADD213PS     192(AX), Z13, Z2
-	VMOVUPS         Z2, 192(AX)
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z12, Z3, Z3
-	VFMADD213PS     256(AX), Z13, Z3
-	VMOVUPS         Z3, 256(AX)
-	VBROADCASTSS    (CX)(DX*2), Z13
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z11, Z4, Z4
-	VFMADD213PS     384(AX), Z13, Z4
-	VMOVUPS         Z4, 384(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z12, Z5, Z5
-	VFMADD213PS     448(AX), Z13, Z5
-	VMOVUPS         Z5, 448(AX)
-	VBROADCASTSS    (BX), Z13
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z11, Z6, Z6
-	VFMADD213PS     576(AX), Z13, Z6
-	VMOVUPS         Z6, 576(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z12, Z7, Z7
-	VFMADD213PS     640(AX), Z13, Z7
-	VMOVUPS         Z7, 640(AX)
-	VBROADCASTSS    (BX)(DX*1), Z13
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z11, Z8, Z8
-	VFMADD213PS     768(AX), Z13, Z8
-	VMOVUPS         Z8, 768(AX)
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z12, Z9, Z9
-	VFMADD213PS     832(AX), Z13, Z9
-	VMOVUPS         Z9, 832(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R10
-	JG              panels2_rows5_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, (AX)(CX*1)
-	VMOVUPS         Z3, 64(AX)(CX*1)
-	VMOVUPS         Z4, (AX)(CX*2)
-	VMOVUPS         Z5, 64(AX)(CX*2)
-	VMOVUPS         Z6, (DX)
-	VMOVUPS         Z7, 64(DX)
-	VMOVUPS         Z8, (DX)(CX*1)
-	VMOVUPS         Z9, 64(DX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels2_rows6_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z12
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 64(DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	PREFETCHT0 64(DX)(CX*2)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	VXORPS     Z9, Z9, Z9
-	VXORPS     Z10, Z10, Z10
-	VXORPS     Z11, Z11, Z11
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels2_rows6_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    64(AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    64(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    (AX), Z8
-	VMOVUPS    64(AX), Z9
-	VMOVUPS    (AX), Z10
-	VMOVUPS    64(AX), Z11
-
-panels2_rows6_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 192(AX)
-	VMOVUPS Z3, 256(AX)
-	VMOVUPS Z4, 384(AX)
-	VMOVUPS Z5, 448(AX)
-	VMOVUPS Z6, 576(AX)
-	VMOVUPS Z7, 640(AX)
-	VMOVUPS Z8, 768(AX)
-	VMOVUPS Z9, 832(AX)
-	VMOVUPS Z10, 960(AX)
-	VMOVUPS Z11, 1024(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	MOVQ    w+40(FP), SI
-	MOVQ    size+72(FP), DI
-	MOVQ    ahead+80(FP), R8
-	MOVQ    pace+88(FP), R9
-	MOVQ    k+48(FP), R10
-
-panels2_rows6_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	MOVQ   $0x00000020, R11
-
-panels2_rows6_turn:
-	PREFETCHT0      (R8)
-	VMOVUPS         (SI), Z13
-	PREFETCHT0      (R8)(R9*1)
-	VMOVUPS         (SI)(DI*1), Z14
-	VBROADCASTSS    (CX), Z15
-	VPDPWSSD        Z13, Z15, Z0
-	VPDPWSSD        Z14, Z15, Z1
-	VBROADCASTSS    (CX)(DX*1), Z15
-	VPDPWSSD        Z13, Z15, Z2
-	VPDPWSSD        Z14, Z15, Z3
-	VBROADCASTSS    (CX)(DX*2), Z15
-	VPDPWSSD        Z13, Z15, Z4
-	VPDPWSSD        Z14, Z15, Z5
-	VBROADCASTSS    (BX), Z15
-	VPDPWSSD        Z13, Z15, Z6
-	VPDPWSSD        Z14, Z15, Z7
-	VBROADCASTSS    (BX)(DX*1), Z15
-	VPDPWSSD        Z13, Z15, Z8
-	VPDPWSSD        Z14, Z15, Z9
-	VBROADCASTSS    (BX)(DX*2), Z15
-	VPDPWSSD        Z13, Z15, Z10
-	VPDPWSSD        Z14, Z15, Z11
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R9, R8
-	ADDQ            R9, R8
-	DECQ            R11
-	JNZ             panels2_rows6_turn
-	VBROADCASTI64X4 (SI), Z13
-	VPSHUFB         Z12, Z13, Z13
-	VBROADCASTI64X4 (SI)(DI*1), Z14
-	VPSHUFB         Z12, Z14, Z14
-	VBROADCASTSS    (CX), Z15
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z13, Z0, Z0
-	VFMADD213PS     (AX), Z15, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z14, Z1, Z1
-	VFMADD213PS     64(AX), Z15, Z1
-	VMOVUPS         Z1, 64(AX)
-	VBROADCASTSS    (CX)(DX*1), Z15
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z13, Z2, Z2
-	VFMADD213PS     192(AX), Z15, Z2
-	VMOVUPS         Z2, 192(AX)
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z14, Z3, Z3
-	VFMADD213PS     256(AX), Z15, Z3
-	VMOVUPS         Z3, 256(AX)
-	VBROADCASTSS    (CX)(DX*2), Z15
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z13, Z4, Z4
-	VFMADD213PS     384(AX), Z15, Z4
-	VMOVUPS         Z4, 384(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z14, Z5, Z5
-	VFMADD213PS     448(AX), Z15, Z5
-	VMOVUPS         Z5, 448(AX)
-	VBROADCASTSS    (BX), Z15
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z13, Z6, Z6
-	VFMADD213PS     576(AX), Z15, Z6
-	VMOVUPS         Z6, 576(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z14, Z7, Z7
-	VFMADD213PS     640(AX), Z15, Z7
-	VMOVUPS         Z7, 640(AX)
-	VBROADCASTSS    (BX)(DX*1), Z15
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z13, Z8, Z8
-	VFMADD213PS     768(AX), Z15, Z8
-	VMOVUPS         Z8, 768(AX)
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z14, Z9, Z9
-	VFMADD213PS     832(AX), Z15, Z9
-	VMOVUPS         Z9, 832(AX)
-	VBROADCASTSS    (BX)(DX*2), Z15
-	VCVTDQ2PS       Z10, Z10
-	VMULPS          Z13, Z10, Z10
-	VFMADD213PS     960(AX), Z15, Z10
-	VMOVUPS         Z10, 960(AX)
-	VCVTDQ2PS       Z11, Z11
-	VMULPS          Z14, Z11, Z11
-	VFMADD213PS     1024(AX), Z15, Z11
-	VMOVUPS         Z11, 1024(AX)
-	ADDQ            $0x00000020, SI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	SUBQ            $0x40, R10
-	JG              panels2_rows6_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, (AX)(CX*1)
-	VMOVUPS         Z3, 64(AX)(CX*1)
-	VMOVUPS         Z4, (AX)(CX*2)
-	VMOVUPS         Z5, 64(AX)(CX*2)
-	VMOVUPS         Z6, (DX)
-	VMOVUPS         Z7, 64(DX)
-	VMOVUPS         Z8, (DX)(CX*1)
-	VMOVUPS         Z9, 64(DX)(CX*1)
-	VMOVUPS         Z10, (DX)(CX*2)
-	VMOVUPS         Z11, 64(DX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels2_rows7_:
-	VMOVUPS    bfloat16_order<>+0(SB), Z14
-	MOVQ       out+0(FP), AX
-	MOVQ       outStride+8(FP), CX
-	SHLQ       $0x02, CX
-	LEAQ       (AX)(CX*2), DX
-	ADDQ       CX, DX
-	LEAQ       (DX)(CX*2), BX
-	ADDQ       CX, BX
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 (AX)(CX*2)
-	PREFETCHT0 64(AX)(CX*2)
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
-	PREFETCHT0 (DX)(CX*1)
-	PREFETCHT0 64(DX)(CX*1)
-	PREFETCHT0 (DX)(CX*2)
-	PREFETCHT0 64(DX)(CX*2)
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	VXORPS     Z0, Z0, Z0
-	VXORPS     Z1, Z1, Z1
-	VXORPS     Z2, Z2, Z2
-	VXORPS     Z3, Z3, Z3
-	VXORPS     Z4, Z4, Z4
-	VXORPS     Z5, Z5, Z5
-	VXORPS     Z6, Z6, Z6
-	VXORPS     Z7, Z7, Z7
-	VXORPS     Z8, Z8, Z8
-	VXORPS     Z9, Z9, Z9
-	VXORPS     Z10, Z10, Z10
-	VXORPS     Z11, Z11, Z11
-	VXORPS     Z12, Z12, Z12
-	VXORPS     Z13, Z13, Z13
-	MOVQ       bias+56(FP), AX
-	TESTQ      AX, AX
-	JZ         panels2_rows7_started
-	VMOVUPS    (AX), Z0
-	VMOVUPS    64(AX), Z1
-	VMOVUPS    (AX), Z2
-	VMOVUPS    64(AX), Z3
-	VMOVUPS    (AX), Z4
-	VMOVUPS    64(AX), Z5
-	VMOVUPS    (AX), Z6
-	VMOVUPS    64(AX), Z7
-	VMOVUPS    (AX), Z8
-	VMOVUPS    64(AX), Z9
-	VMOVUPS    (AX), Z10
-	VMOVUPS    64(AX), Z11
-	VMOVUPS    (AX), Z12
-	VMOVUPS    64(AX), Z13
-
-panels2_rows7_started:
-	LEAQ    64(SP), AX
-	ANDQ    $-64, AX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, 64(AX)
-	VMOVUPS Z2, 192(AX)
-	VMOVUPS Z3, 256(AX)
-	VMOVUPS Z4, 384(AX)
-	VMOVUPS Z5, 448(AX)
-	VMOVUPS Z6, 576(AX)
-	VMOVUPS Z7, 640(AX)
-	VMOVUPS Z8, 768(AX)
-	VMOVUPS Z9, 832(AX)
-	VMOVUPS Z10, 960(AX)
-	VMOVUPS Z11, 1024(AX)
-	VMOVUPS Z12, 1152(AX)
-	VMOVUPS Z13, 1216(AX)
-	MOVQ    x+16(FP), CX
-	MOVQ    xStride+24(FP), DX
-	SHLQ    $0x02, DX
-	LEAQ    (CX)(DX*2), BX
-	ADDQ    DX, BX
-	LEAQ    (BX)(DX*2), SI
-	ADDQ    DX, SI
-	MOVQ    w+40(FP), DI
-	MOVQ    size+72(FP), R8
-	MOVQ    ahead+80(FP), R9
-	MOVQ    pace+88(FP), R10
-	MOVQ    k+48(FP), R11
-
-panels2_rows7_group:
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	MOVQ   $0x00000020, R12
-
-panels2_rows7_turn:
-	PREFETCHT0      (R9)
-	VMOVUPS         (DI), Z15
-	PREFETCHT0      (R9)(R10*1)
-	VMOVUPS         (DI)(R8*1), Z16
-	VBROADCASTSS    (CX), Z17
-	VPDPWSSD        Z15, Z17, Z0
-	VPDPWSSD        Z16, Z17, Z1
-	VBROADCASTSS    (CX)(DX*1), Z17
-	VPDPWSSD        Z15, Z17, Z2
-	VPDPWSSD        Z16, Z17, Z3
-	VBROADCASTSS    (CX)(DX*2), Z17
-	VPDPWSSD        Z15, Z17, Z4
-	VPDPWSSD        Z16, Z17, Z5
-	VBROADCASTSS    (BX), Z17
-	VPDPWSSD        Z15, Z17, Z6
-	VPDPWSSD        Z16, Z17, Z7
-	VBROADCASTSS    (BX)(DX*1), Z17
-	VPDPWSSD        Z15, Z17, Z8
-	VPDPWSSD        Z16, Z17, Z9
-	VBROADCASTSS    (BX)(DX*2), Z17
-	VPDPWSSD        Z15, Z17, Z10
-	VPDPWSSD        Z16, Z17, Z11
-	VBROADCASTSS    (SI), Z17
-	VPDPWSSD        Z15, Z17, Z12
-	VPDPWSSD        Z16, Z17, Z13
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	ADDQ            $0x00000040, DI
-	ADDQ            R10, R9
-	ADDQ            R10, R9
-	DECQ            R12
-	JNZ             panels2_rows7_turn
-	VBROADCASTI64X4 (DI), Z15
-	VPSHUFB         Z14, Z15, Z15
-	VBROADCASTI64X4 (DI)(R8*1), Z16
-	VPSHUFB         Z14, Z16, Z16
-	VBROADCASTSS    (CX), Z17
-	VCVTDQ2PS       Z0, Z0
-	VMULPS          Z15, Z0, Z0
-	VFMADD213PS     (AX), Z17, Z0
-	VMOVUPS         Z0, (AX)
-	VCVTDQ2PS       Z1, Z1
-	VMULPS          Z16, Z1, Z1
-	VFMADD213PS     64(AX), Z17, Z1
-	VMOVUPS         Z1, 64(AX)
-	VBROADCASTSS    (CX)(DX*1), Z17
-	VCVTDQ2PS       Z2, Z2
-	VMULPS          Z15, Z2, Z2
-	VFMADD213PS     192(AX), Z17, Z2
-	VMOVUPS         Z2, 192(AX)
-	VCVTDQ2PS       Z3, Z3
-	VMULPS          Z16, Z3, Z3
-	VFMADD213PS     256(AX), Z17, Z3
-	VMOVUPS         Z3, 256(AX)
-	VBROADCASTSS    (CX)(DX*2), Z17
-	VCVTDQ2PS       Z4, Z4
-	VMULPS          Z15, Z4, Z4
-	VFMADD213PS     384(AX), Z17, Z4
-	VMOVUPS         Z4, 384(AX)
-	VCVTDQ2PS       Z5, Z5
-	VMULPS          Z16, Z5, Z5
-	VFMADD213PS     448(AX), Z17, Z5
-	VMOVUPS         Z5, 448(AX)
-	VBROADCASTSS    (BX), Z17
-	VCVTDQ2PS       Z6, Z6
-	VMULPS          Z15, Z6, Z6
-	VFMADD213PS     576(AX), Z17, Z6
-	VMOVUPS         Z6, 576(AX)
-	VCVTDQ2PS       Z7, Z7
-	VMULPS          Z16, Z7, Z7
-	VFMADD213PS     640(AX), Z17, Z7
-	VMOVUPS         Z7, 640(AX)
-	VBROADCASTSS    (BX)(DX*1), Z17
-	VCVTDQ2PS       Z8, Z8
-	VMULPS          Z15, Z8, Z8
-	VFMADD213PS     768(AX), Z17, Z8
-	VMOVUPS         Z8, 768(AX)
-	VCVTDQ2PS       Z9, Z9
-	VMULPS          Z16, Z9, Z9
-	VFMADD213PS     832(AX), Z17, Z9
-	VMOVUPS         Z9, 832(AX)
-	VBROADCASTSS    (BX)(DX*2), Z17
-	VCVTDQ2PS       Z10, Z10
-	VMULPS          Z15, Z10, Z10
-	VFMADD213PS     960(AX), Z17, Z10
-	VMOVUPS         Z10, 960(AX)
-	VCVTDQ2PS       Z11, Z11
-	VMULPS          Z16, Z11, Z11
-	VFMADD213PS     1024(AX), Z17, Z11
-	VMOVUPS         Z11, 1024(AX)
-	VBROADCASTSS    (SI), Z17
-	VCVTDQ2PS       Z12, Z12
-	VMULPS          Z15, Z12, Z12
-	VFMADD213PS     1152(AX), Z17, Z12
-	VMOVUPS         Z12, 1152(AX)
-	VCVTDQ2PS       Z13, Z13
-	VMULPS          Z16, Z13, Z13
-	VFMADD213PS     1216(AX), Z17, Z13
-	VMOVUPS         Z13, 1216(AX)
-	ADDQ            $0x00000020, DI
-	ADDQ            $0x00000004, CX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000004, SI
-	SUBQ            $0x40, R11
-	JG              panels2_rows7_group
-	MOVQ            out+0(FP), AX
-	MOVQ            outStride+8(FP), CX
-	SHLQ            $0x02, CX
-	LEAQ            (AX)(CX*2), DX
-	ADDQ            CX, DX
-	LEAQ            (DX)(CX*2), BX
-	ADDQ            CX, BX
-	VMOVUPS         Z0, (AX)
-	VMOVUPS         Z1, 64(AX)
-	VMOVUPS         Z2, (AX)(CX*1)
-	VMOVUPS         Z3, 64(AX)(CX*1)
-	VMOVUPS         Z4, (AX)(CX*2)
-	VMOVUPS         Z5, 64(AX)(CX*2)
-	VMOVUPS         Z6, (DX)
-	VMOVUPS         Z7, 64(DX)
-	VMOVUPS         Z8, (DX)(CX*1)
-	VMOVUPS         Z9, 64(DX)(CX*1)
-	VMOVUPS         Z10, (DX)(CX*2)
-	VMOVUPS         Z11, 64(DX)(CX*2)
-	VMOVUPS         Z12, (BX)
-	VMOVUPS         Z13, 64(BX)
-	VZEROUPPER
-	RET
+DATA half_exponent<>+0(SB)/8, $0x0000007e0000007e
+DATA half_exponent<>+8(SB)/8, $0x0000007e0000007e
+DATA half_exponent<>+16(SB)/8, $0x0000007e0000007e
+DATA half_exponent<>+24(SB)/8, $0x0000007e0000007e
+GLOBL half_exponent<>(SB), RODATA|NOPTR, $32
 
 // func scores512F16(out *float32, outStride int, x *float32, xStride int, rows int, base *byte, pages *int, ahead *int, panels int, k int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
@@ -24702,10448 +22306,6 @@ panels2_rows5_line_done:
 	VMOVUPS Z7, 64(DX)
 	VMOVUPS Z8, (DX)(CX*1)
 	VMOVUPS Z9, 64(DX)(CX*1)
-	VZEROUPPER
-	RET
-
-// func matmul512Bytes(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int, rows int, panels int, size int)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·matmul512Bytes(SB), $1216-96
-	MOVQ    panels+80(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels1_
-	MOVQ    rows+72(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels3_rows1_
-	CMPQ    AX, $0x02
-	JE      panels3_rows2_
-	CMPQ    AX, $0x03
-	JE      panels3_rows3_
-	CMPQ    AX, $0x04
-	JE      panels3_rows4_
-	CMPQ    AX, $0x05
-	JE      panels3_rows5_
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), CX
-	MOVQ    CX, DX
-	LEAQ    64(SP), BX
-	ANDQ    $-64, BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	MOVQ    bias+48(FP), SI
-	TESTQ   SI, SI
-	JZ      panels3_rows6_started
-	VMOVUPS (SI), Z0
-	VMOVUPS (SI), Z1
-	VMOVUPS (SI), Z2
-	VMOVUPS (SI), Z3
-	VMOVUPS (SI), Z4
-	VMOVUPS (SI), Z5
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z6
-	VMOVUPS (SI), Z7
-	VMOVUPS (SI), Z8
-	VMOVUPS (SI), Z9
-	VMOVUPS (SI), Z10
-	VMOVUPS (SI), Z11
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z12
-	VMOVUPS (SI), Z13
-	VMOVUPS (SI), Z14
-	VMOVUPS (SI), Z15
-	VMOVUPS (SI), Z16
-	VMOVUPS (SI), Z17
-
-panels3_rows6_started:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	VMOVUPS Z9, 576(BX)
-	VMOVUPS Z10, 640(BX)
-	VMOVUPS Z11, 704(BX)
-	VMOVUPS Z12, 768(BX)
-	VMOVUPS Z13, 832(BX)
-	VMOVUPS Z14, 896(BX)
-	VMOVUPS Z15, 960(BX)
-	VMOVUPS Z16, 1024(BX)
-	VMOVUPS Z17, 1088(BX)
-	MOVQ    x+16(FP), SI
-	MOVQ    xStride+24(FP), DI
-	SHLQ    $0x02, DI
-	LEAQ    (SI)(DI*2), R8
-	ADDQ    DI, R8
-	MOVQ    w+32(FP), R9
-	MOVQ    shape+40(FP), R10
-	MOVQ    (R10), R11
-
-panels3_rows6_section:
-	MOVQ R9, R13
-	ADDQ 16(R10), R9
-	MOVQ 8(R10), R12
-
-panels3_rows6_block:
-	MOVQ R13, R14
-	ADDQ pace+64(FP), DX
-	CMPQ CX, DX
-	JAE  panels3_rows6_prefetch_done
-
-panels3_rows6_prefetch:
-	PREFETCHT0 (CX)
-	ADDQ       $0x40, CX
-	CMPQ       CX, DX
-	JB         panels3_rows6_prefetch
-
-panels3_rows6_prefetch_done:
-	VMOVUPS      (R9), Z5
-	VMOVUPS      (R9)(AX*1), Z11
-	VMOVUPS      (R9)(AX*2), Z17
-	VBROADCASTSS (SI), Z1
-	VPMADDUBSW   Z1, Z5, Z0
-	VPMADDUBSW   Z1, Z11, Z6
-	VPMADDUBSW   Z1, Z17, Z12
-	VBROADCASTSS 32(SI), Z1
-	VPADDW       Z1, Z0, Z0
-	VPADDW       Z1, Z6, Z6
-	VPADDW       Z1, Z12, Z12
-	VBROADCASTSS (SI)(DI*1), Z2
-	VPMADDUBSW   Z2, Z5, Z1
-	VPMADDUBSW   Z2, Z11, Z7
-	VPMADDUBSW   Z2, Z17, Z13
-	VBROADCASTSS 32(SI)(DI*1), Z2
-	VPADDW       Z2, Z1, Z1
-	VPADDW       Z2, Z7, Z7
-	VPADDW       Z2, Z13, Z13
-	VBROADCASTSS (SI)(DI*2), Z3
-	VPMADDUBSW   Z3, Z5, Z2
-	VPMADDUBSW   Z3, Z11, Z8
-	VPMADDUBSW   Z3, Z17, Z14
-	VBROADCASTSS 32(SI)(DI*2), Z3
-	VPADDW       Z3, Z2, Z2
-	VPADDW       Z3, Z8, Z8
-	VPADDW       Z3, Z14, Z14
-	VBROADCASTSS (R8), Z4
-	VPMADDUBSW   Z4, Z5, Z3
-	VPMADDUBSW   Z4, Z11, Z9
-	VPMADDUBSW   Z4, Z17, Z15
-	VBROADCASTSS 32(R8), Z4
-	VPADDW       Z4, Z3, Z3
-	VPADDW       Z4, Z9, Z9
-	VPADDW       Z4, Z15, Z15
-	VBROADCASTSS (R8)(DI*1), Z16
-	VPMADDUBSW   Z16, Z5, Z4
-	VPMADDUBSW   Z16, Z11, Z10
-	VPMADDUBSW   Z16, Z17, Z16
-	VBROADCASTSS 32(R8)(DI*1), Z18
-	VPADDW       Z18, Z4, Z4
-	VPADDW       Z18, Z10, Z10
-	VPADDW       Z18, Z16, Z16
-	VBROADCASTSS (R8)(DI*2), Z18
-	VPMADDUBSW   Z18, Z5, Z5
-	VPMADDUBSW   Z18, Z11, Z11
-	VPMADDUBSW   Z18, Z17, Z17
-	VBROADCASTSS 32(R8)(DI*2), Z18
-	VPADDW       Z18, Z5, Z5
-	VPADDW       Z18, Z11, Z11
-	VPADDW       Z18, Z17, Z17
-	VMOVUPS      64(R9), Z18
-	VMOVUPS      64(R9)(AX*1), Z19
-	VMOVUPS      64(R9)(AX*2), Z20
-	VBROADCASTSS 4(SI), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z0, Z0
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z6, Z6
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z12, Z12
-	VBROADCASTSS 4(SI)(DI*1), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z1, Z1
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z7, Z7
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z13, Z13
-	VBROADCASTSS 4(SI)(DI*2), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z2, Z2
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z8, Z8
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z14, Z14
-	VBROADCASTSS 4(R8), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z3, Z3
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z9, Z9
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z15, Z15
-	VBROADCASTSS 4(R8)(DI*1), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z4, Z4
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z10, Z10
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z16, Z16
-	VBROADCASTSS 4(R8)(DI*2), Z21
-	VPMADDUBSW   Z21, Z18, Z18
-	VPADDW       Z18, Z5, Z5
-	VPMADDUBSW   Z21, Z19, Z18
-	VPADDW       Z18, Z11, Z11
-	VPMADDUBSW   Z21, Z20, Z18
-	VPADDW       Z18, Z17, Z17
-	VMOVUPS      128(R9), Z18
-	VMOVUPS      128(R9)(AX*1), Z19
-	VMOVUPS      128(R9)(AX*2), Z20
-	VBROADCASTSS 8(SI), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z0, Z0
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z6, Z6
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z12, Z12
-	VBROADCASTSS 8(SI)(DI*1), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z1, Z1
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z7, Z7
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z13, Z13
-	VBROADCASTSS 8(SI)(DI*2), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z2, Z2
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z8, Z8
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z14, Z14
-	VBROADCASTSS 8(R8), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z3, Z3
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z9, Z9
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z15, Z15
-	VBROADCASTSS 8(R8)(DI*1), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z4, Z4
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z10, Z10
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z16, Z16
-	VBROADCASTSS 8(R8)(DI*2), Z21
-	VPMADDUBSW   Z21, Z18, Z18
-	VPADDW       Z18, Z5, Z5
-	VPMADDUBSW   Z21, Z19, Z18
-	VPADDW       Z18, Z11, Z11
-	VPMADDUBSW   Z21, Z20, Z18
-	VPADDW       Z18, Z17, Z17
-	VMOVUPS      192(R9), Z18
-	VMOVUPS      192(R9)(AX*1), Z19
-	VMOVUPS      192(R9)(AX*2), Z20
-	VBROADCASTSS 12(SI), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z0, Z0
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z6, Z6
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z12, Z12
-	VBROADCASTSS 12(SI)(DI*1), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z1, Z1
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z7, Z7
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z13, Z13
-	VBROADCASTSS 12(SI)(DI*2), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z2, Z2
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z8, Z8
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z14, Z14
-	VBROADCASTSS 12(R8), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z3, Z3
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z9, Z9
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z15, Z15
-	VBROADCASTSS 12(R8)(DI*1), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z4, Z4
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z10, Z10
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z16, Z16
-	VBROADCASTSS 12(R8)(DI*2), Z21
-	VPMADDUBSW   Z21, Z18, Z18
-	VPADDW       Z18, Z5, Z5
-	VPMADDUBSW   Z21, Z19, Z18
-	VPADDW       Z18, Z11, Z11
-	VPMADDUBSW   Z21, Z20, Z18
-	VPADDW       Z18, Z17, Z17
-	CMPQ         24(R10), $0x00
-	JE           panels3_rows6_second_half
-	VBROADCASTSS int16_ones<>+0(SB), Z18
-	VCVTPH2PS    (R14), Z19
-	VCVTPH2PS    (R14)(AX*1), Z20
-	VCVTPH2PS    (R14)(AX*2), Z21
-	VBROADCASTSS 36(SI), Z22
-	VPMADDWD     Z18, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z19, Z0, Z0
-	VFMADD213PS  (BX), Z22, Z0
-	VPMADDWD     Z18, Z6, Z6
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       Z20, Z6, Z6
-	VFMADD213PS  384(BX), Z22, Z6
-	VPMADDWD     Z18, Z12, Z12
-	VCVTDQ2PS    Z12, Z12
-	VMULPS       Z21, Z12, Z12
-	VFMADD213PS  768(BX), Z22, Z12
-	VBROADCASTSS 36(SI)(DI*1), Z22
-	VPMADDWD     Z18, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z19, Z1, Z1
-	VFMADD213PS  64(BX), Z22, Z1
-	VPMADDWD     Z18, Z7, Z7
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       Z20, Z7, Z7
-	VFMADD213PS  448(BX), Z22, Z7
-	VPMADDWD     Z18, Z13, Z13
-	VCVTDQ2PS    Z13, Z13
-	VMULPS       Z21, Z13, Z13
-	VFMADD213PS  832(BX), Z22, Z13
-	VBROADCASTSS 36(SI)(DI*2), Z22
-	VPMADDWD     Z18, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z19, Z2, Z2
-	VFMADD213PS  128(BX), Z22, Z2
-	VPMADDWD     Z18, Z8, Z8
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       Z20, Z8, Z8
-	VFMADD213PS  512(BX), Z22, Z8
-	VPMADDWD     Z18, Z14, Z14
-	VCVTDQ2PS    Z14, Z14
-	VMULPS       Z21, Z14, Z14
-	VFMADD213PS  896(BX), Z22, Z14
-	VBROADCASTSS 36(R8), Z22
-	VPMADDWD     Z18, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z19, Z3, Z3
-	VFMADD213PS  192(BX), Z22, Z3
-	VPMADDWD     Z18, Z9, Z9
-	VCVTDQ2PS    Z9, Z9
-	VMULPS       Z20, Z9, Z9
-	VFMADD213PS  576(BX), Z22, Z9
-	VPMADDWD     Z18, Z15, Z15
-	VCVTDQ2PS    Z15, Z15
-	VMULPS       Z21, Z15, Z15
-	VFMADD213PS  960(BX), Z22, Z15
-	VBROADCASTSS 36(R8)(DI*1), Z22
-	VPMADDWD     Z18, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z19, Z4, Z4
-	VFMADD213PS  256(BX), Z22, Z4
-	VPMADDWD     Z18, Z10, Z10
-	VCVTDQ2PS    Z10, Z10
-	VMULPS       Z20, Z10, Z10
-	VFMADD213PS  640(BX), Z22, Z10
-	VPMADDWD     Z18, Z16, Z16
-	VCVTDQ2PS    Z16, Z16
-	VMULPS       Z21, Z16, Z16
-	VFMADD213PS  1024(BX), Z22, Z16
-	VBROADCASTSS 36(R8)(DI*2), Z22
-	VPMADDWD     Z18, Z5, Z5
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z19, Z5, Z5
-	VFMADD213PS  320(BX), Z22, Z5
-	VPMADDWD     Z18, Z11, Z11
-	VCVTDQ2PS    Z11, Z11
-	VMULPS       Z20, Z11, Z11
-	VFMADD213PS  704(BX), Z22, Z11
-	VPMADDWD     Z18, Z17, Z17
-	VCVTDQ2PS    Z17, Z17
-	VMULPS       Z21, Z17, Z17
-	VFMADD213PS  1088(BX), Z22, Z17
-	CMPQ         40(R10), $0x00
-	JE           panels3_rows6_first_scaled
-	VCVTPH2PS    32(R14), Z18
-	VCVTPH2PS    32(R14)(AX*1), Z19
-	VCVTPH2PS    32(R14)(AX*2), Z20
-	VBROADCASTSS 40(SI), Z21
-	VFMADD231PS  Z18, Z21, Z0
-	VFMADD231PS  Z19, Z21, Z6
-	VFMADD231PS  Z20, Z21, Z12
-	VBROADCASTSS 40(SI)(DI*1), Z21
-	VFMADD231PS  Z18, Z21, Z1
-	VFMADD231PS  Z19, Z21, Z7
-	VFMADD231PS  Z20, Z21, Z13
-	VBROADCASTSS 40(SI)(DI*2), Z21
-	VFMADD231PS  Z18, Z21, Z2
-	VFMADD231PS  Z19, Z21, Z8
-	VFMADD231PS  Z20, Z21, Z14
-	VBROADCASTSS 40(R8), Z21
-	VFMADD231PS  Z18, Z21, Z3
-	VFMADD231PS  Z19, Z21, Z9
-	VFMADD231PS  Z20, Z21, Z15
-	VBROADCASTSS 40(R8)(DI*1), Z21
-	VFMADD231PS  Z18, Z21, Z4
-	VFMADD231PS  Z19, Z21, Z10
-	VFMADD231PS  Z20, Z21, Z16
-	VBROADCASTSS 40(R8)(DI*2), Z21
-	VFMADD231PS  Z18, Z21, Z5
-	VFMADD231PS  Z19, Z21, Z11
-	VFMADD231PS  Z20, Z21, Z17
-
-panels3_rows6_first_scaled:
-	VMOVUPS      Z0, (BX)
-	VMOVUPS      Z1, 64(BX)
-	VMOVUPS      Z2, 128(BX)
-	VMOVUPS      Z3, 192(BX)
-	VMOVUPS      Z4, 256(BX)
-	VMOVUPS      Z5, 320(BX)
-	VMOVUPS      Z6, 384(BX)
-	VMOVUPS      Z7, 448(BX)
-	VMOVUPS      Z8, 512(BX)
-	VMOVUPS      Z9, 576(BX)
-	VMOVUPS      Z10, 640(BX)
-	VMOVUPS      Z11, 704(BX)
-	VMOVUPS      Z12, 768(BX)
-	VMOVUPS      Z13, 832(BX)
-	VMOVUPS      Z14, 896(BX)
-	VMOVUPS      Z15, 960(BX)
-	VMOVUPS      Z16, 1024(BX)
-	VMOVUPS      Z17, 1088(BX)
-	VBROADCASTSS 44(SI), Z0
-	VBROADCASTSS 44(SI)(DI*1), Z1
-	VBROADCASTSS 44(SI)(DI*2), Z2
-	VBROADCASTSS 44(R8), Z3
-	VBROADCASTSS 44(R8)(DI*1), Z4
-	VBROADCASTSS 44(R8)(DI*2), Z5
-	VMOVAPS      Z0, Z6
-	VMOVAPS      Z1, Z7
-	VMOVAPS      Z2, Z8
-	VMOVAPS      Z3, Z9
-	VMOVAPS      Z4, Z10
-	VMOVAPS      Z5, Z11
-	VMOVAPS      Z0, Z12
-	VMOVAPS      Z1, Z13
-	VMOVAPS      Z2, Z14
-	VMOVAPS      Z3, Z15
-	VMOVAPS      Z4, Z16
-	VMOVAPS      Z5, Z17
-	ADDQ         32(R10), R14
-
-panels3_rows6_second_half:
-	VMOVUPS      256(R9), Z18
-	VMOVUPS      256(R9)(AX*1), Z19
-	VMOVUPS      256(R9)(AX*2), Z20
-	VBROADCASTSS 16(SI), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z0, Z0
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z6, Z6
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z12, Z12
-	VBROADCASTSS 16(SI)(DI*1), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z1, Z1
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z7, Z7
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z13, Z13
-	VBROADCASTSS 16(SI)(DI*2), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z2, Z2
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z8, Z8
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z14, Z14
-	VBROADCASTSS 16(R8), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z3, Z3
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z9, Z9
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z15, Z15
-	VBROADCASTSS 16(R8)(DI*1), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z4, Z4
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z10, Z10
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z16, Z16
-	VBROADCASTSS 16(R8)(DI*2), Z21
-	VPMADDUBSW   Z21, Z18, Z18
-	VPADDW       Z18, Z5, Z5
-	VPMADDUBSW   Z21, Z19, Z18
-	VPADDW       Z18, Z11, Z11
-	VPMADDUBSW   Z21, Z20, Z18
-	VPADDW       Z18, Z17, Z17
-	VMOVUPS      320(R9), Z18
-	VMOVUPS      320(R9)(AX*1), Z19
-	VMOVUPS      320(R9)(AX*2), Z20
-	VBROADCASTSS 20(SI), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z0, Z0
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z6, Z6
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z12, Z12
-	VBROADCASTSS 20(SI)(DI*1), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z1, Z1
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z7, Z7
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z13, Z13
-	VBROADCASTSS 20(SI)(DI*2), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z2, Z2
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z8, Z8
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z14, Z14
-	VBROADCASTSS 20(R8), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z3, Z3
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z9, Z9
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z15, Z15
-	VBROADCASTSS 20(R8)(DI*1), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z4, Z4
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z10, Z10
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z16, Z16
-	VBROADCASTSS 20(R8)(DI*2), Z21
-	VPMADDUBSW   Z21, Z18, Z18
-	VPADDW       Z18, Z5, Z5
-	VPMADDUBSW   Z21, Z19, Z18
-	VPADDW       Z18, Z11, Z11
-	VPMADDUBSW   Z21, Z20, Z18
-	VPADDW       Z18, Z17, Z17
-	VMOVUPS      384(R9), Z18
-	VMOVUPS      384(R9)(AX*1), Z19
-	VMOVUPS      384(R9)(AX*2), Z20
-	VBROADCASTSS 24(SI), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z0, Z0
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z6, Z6
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z12, Z12
-	VBROADCASTSS 24(SI)(DI*1), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z1, Z1
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z7, Z7
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z13, Z13
-	VBROADCASTSS 24(SI)(DI*2), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z2, Z2
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z8, Z8
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z14, Z14
-	VBROADCASTSS 24(R8), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z3, Z3
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z9, Z9
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z15, Z15
-	VBROADCASTSS 24(R8)(DI*1), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z4, Z4
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z10, Z10
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z16, Z16
-	VBROADCASTSS 24(R8)(DI*2), Z21
-	VPMADDUBSW   Z21, Z18, Z18
-	VPADDW       Z18, Z5, Z5
-	VPMADDUBSW   Z21, Z19, Z18
-	VPADDW       Z18, Z11, Z11
-	VPMADDUBSW   Z21, Z20, Z18
-	VPADDW       Z18, Z17, Z17
-	VMOVUPS      448(R9), Z18
-	VMOVUPS      448(R9)(AX*1), Z19
-	VMOVUPS      448(R9)(AX*2), Z20
-	VBROADCASTSS 28(SI), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z0, Z0
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z6, Z6
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z12, Z12
-	VBROADCASTSS 28(SI)(DI*1), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z1, Z1
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z7, Z7
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z13, Z13
-	VBROADCASTSS 28(SI)(DI*2), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z2, Z2
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z8, Z8
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z14, Z14
-	VBROADCASTSS 28(R8), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z3, Z3
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z9, Z9
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z15, Z15
-	VBROADCASTSS 28(R8)(DI*1), Z21
-	VPMADDUBSW   Z21, Z18, Z22
-	VPADDW       Z22, Z4, Z4
-	VPMADDUBSW   Z21, Z19, Z22
-	VPADDW       Z22, Z10, Z10
-	VPMADDUBSW   Z21, Z20, Z21
-	VPADDW       Z21, Z16, Z16
-	VBROADCASTSS 28(R8)(DI*2), Z21
-	VPMADDUBSW   Z21, Z18, Z18
-	VPADDW       Z18, Z5, Z5
-	VPMADDUBSW   Z21, Z19, Z18
-	VPADDW       Z18, Z11, Z11
-	VPMADDUBSW   Z21, Z20, Z18
-	VPADDW       Z18, Z17, Z17
-	ADDQ         48(R10), SI
-	ADDQ         48(R10), R8
-	VBROADCASTSS int16_ones<>+0(SB), Z18
-	VCVTPH2PS    (R14), Z19
-	VCVTPH2PS    (R14)(AX*1), Z20
-	VCVTPH2PS    (R14)(AX*2), Z21
-	VBROADCASTSS -8(SI), Z22
-	VPMADDWD     Z18, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z19, Z0, Z0
-	VFMADD213PS  (BX), Z22, Z0
-	VPMADDWD     Z18, Z6, Z6
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       Z20, Z6, Z6
-	VFMADD213PS  384(BX), Z22, Z6
-	VPMADDWD     Z18, Z12, Z12
-	VCVTDQ2PS    Z12, Z12
-	VMULPS       Z21, Z12, Z12
-	VFMADD213PS  768(BX), Z22, Z12
-	VBROADCASTSS -8(SI)(DI*1), Z22
-	VPMADDWD     Z18, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z19, Z1, Z1
-	VFMADD213PS  64(BX), Z22, Z1
-	VPMADDWD     Z18, Z7, Z7
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       Z20, Z7, Z7
-	VFMADD213PS  448(BX), Z22, Z7
-	VPMADDWD     Z18, Z13, Z13
-	VCVTDQ2PS    Z13, Z13
-	VMULPS       Z21, Z13, Z13
-	VFMADD213PS  832(BX), Z22, Z13
-	VBROADCASTSS -8(SI)(DI*2), Z22
-	VPMADDWD     Z18, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z19, Z2, Z2
-	VFMADD213PS  128(BX), Z22, Z2
-	VPMADDWD     Z18, Z8, Z8
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       Z20, Z8, Z8
-	VFMADD213PS  512(BX), Z22, Z8
-	VPMADDWD     Z18, Z14, Z14
-	VCVTDQ2PS    Z14, Z14
-	VMULPS       Z21, Z14, Z14
-	VFMADD213PS  896(BX), Z22, Z14
-	VBROADCASTSS -8(R8), Z22
-	VPMADDWD     Z18, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z19, Z3, Z3
-	VFMADD213PS  192(BX), Z22, Z3
-	VPMADDWD     Z18, Z9, Z9
-	VCVTDQ2PS    Z9, Z9
-	VMULPS       Z20, Z9, Z9
-	VFMADD213PS  576(BX), Z22, Z9
-	VPMADDWD     Z18, Z15, Z15
-	VCVTDQ2PS    Z15, Z15
-	VMULPS       Z21, Z15, Z15
-	VFMADD213PS  960(BX), Z22, Z15
-	VBROADCASTSS -8(R8)(DI*1), Z22
-	VPMADDWD     Z18, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z19, Z4, Z4
-	VFMADD213PS  256(BX), Z22, Z4
-	VPMADDWD     Z18, Z10, Z10
-	VCVTDQ2PS    Z10, Z10
-	VMULPS       Z20, Z10, Z10
-	VFMADD213PS  640(BX), Z22, Z10
-	VPMADDWD     Z18, Z16, Z16
-	VCVTDQ2PS    Z16, Z16
-	VMULPS       Z21, Z16, Z16
-	VFMADD213PS  1024(BX), Z22, Z16
-	VBROADCASTSS -8(R8)(DI*2), Z22
-	VPMADDWD     Z18, Z5, Z5
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z19, Z5, Z5
-	VFMADD213PS  320(BX), Z22, Z5
-	VPMADDWD     Z18, Z11, Z11
-	VCVTDQ2PS    Z11, Z11
-	VMULPS       Z20, Z11, Z11
-	VFMADD213PS  704(BX), Z22, Z11
-	VPMADDWD     Z18, Z17, Z17
-	VCVTDQ2PS    Z17, Z17
-	VMULPS       Z21, Z17, Z17
-	VFMADD213PS  1088(BX), Z22, Z17
-	CMPQ         40(R10), $0x00
-	JE           panels3_rows6_last_scaled
-	VCVTPH2PS    32(R14), Z18
-	VCVTPH2PS    32(R14)(AX*1), Z19
-	VCVTPH2PS    32(R14)(AX*2), Z20
-	VBROADCASTSS -4(SI), Z21
-	VFMADD231PS  Z18, Z21, Z0
-	VFMADD231PS  Z19, Z21, Z6
-	VFMADD231PS  Z20, Z21, Z12
-	VBROADCASTSS -4(SI)(DI*1), Z21
-	VFMADD231PS  Z18, Z21, Z1
-	VFMADD231PS  Z19, Z21, Z7
-	VFMADD231PS  Z20, Z21, Z13
-	VBROADCASTSS -4(SI)(DI*2), Z21
-	VFMADD231PS  Z18, Z21, Z2
-	VFMADD231PS  Z19, Z21, Z8
-	VFMADD231PS  Z20, Z21, Z14
-	VBROADCASTSS -4(R8), Z21
-	VFMADD231PS  Z18, Z21, Z3
-	VFMADD231PS  Z19, Z21, Z9
-	VFMADD231PS  Z20, Z21, Z15
-	VBROADCASTSS -4(R8)(DI*1), Z21
-	VFMADD231PS  Z18, Z21, Z4
-	VFMADD231PS  Z19, Z21, Z10
-	VFMADD231PS  Z20, Z21, Z16
-	VBROADCASTSS -4(R8)(DI*2), Z21
-	VFMADD231PS  Z18, Z21, Z5
-	VFMADD231PS  Z19, Z21, Z11
-	VFMADD231PS  Z20, Z21, Z17
-
-panels3_rows6_last_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	VMOVUPS Z9, 576(BX)
-	VMOVUPS Z10, 640(BX)
-	VMOVUPS Z11, 704(BX)
-	VMOVUPS Z12, 768(BX)
-	VMOVUPS Z13, 832(BX)
-	VMOVUPS Z14, 896(BX)
-	VMOVUPS Z15, 960(BX)
-	VMOVUPS Z16, 1024(BX)
-	VMOVUPS Z17, 1088(BX)
-	ADDQ    $0x00000200, R9
-	DECQ    R12
-	JNZ     panels3_rows6_block
-	DECQ    R11
-	JNZ     panels3_rows6_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	LEAQ    (AX)(CX*2), DX
-	ADDQ    CX, DX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VMOVUPS Z2, (AX)(CX*2)
-	VMOVUPS Z3, (DX)
-	VMOVUPS Z4, (DX)(CX*1)
-	VMOVUPS Z5, (DX)(CX*2)
-	ADDQ    $0x00000040, AX
-	ADDQ    $0x00000040, DX
-	VMOVUPS Z6, (AX)
-	VMOVUPS Z7, (AX)(CX*1)
-	VMOVUPS Z8, (AX)(CX*2)
-	VMOVUPS Z9, (DX)
-	VMOVUPS Z10, (DX)(CX*1)
-	VMOVUPS Z11, (DX)(CX*2)
-	ADDQ    $0x00000040, AX
-	ADDQ    $0x00000040, DX
-	VMOVUPS Z12, (AX)
-	VMOVUPS Z13, (AX)(CX*1)
-	VMOVUPS Z14, (AX)(CX*2)
-	VMOVUPS Z15, (DX)
-	VMOVUPS Z16, (DX)(CX*1)
-	VMOVUPS Z17, (DX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels3_rows1_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), CX
-	MOVQ    CX, DX
-	LEAQ    64(SP), BX
-	ANDQ    $-64, BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	MOVQ    bias+48(FP), SI
-	TESTQ   SI, SI
-	JZ      panels3_rows1_started
-	VMOVUPS (SI), Z0
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z1
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z2
-
-panels3_rows1_started:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	MOVQ    x+16(FP), SI
-	MOVQ    w+32(FP), DI
-	MOVQ    shape+40(FP), R8
-	MOVQ    (R8), R9
-
-panels3_rows1_section:
-	MOVQ DI, R11
-	ADDQ 16(R8), DI
-	MOVQ 8(R8), R10
-
-panels3_rows1_block:
-	MOVQ R11, R12
-	ADDQ pace+64(FP), DX
-	CMPQ CX, DX
-	JAE  panels3_rows1_prefetch_done
-
-panels3_rows1_prefetch:
-	PREFETCHT0 (CX)
-	ADDQ       $0x40, CX
-	CMPQ       CX, DX
-	JB         panels3_rows1_prefetch
-
-panels3_rows1_prefetch_done:
-	VMOVUPS      (DI), Z0
-	VMOVUPS      (DI)(AX*1), Z1
-	VMOVUPS      (DI)(AX*2), Z2
-	VBROADCASTSS (SI), Z3
-	VPMADDUBSW   Z3, Z0, Z0
-	VPMADDUBSW   Z3, Z1, Z1
-	VPMADDUBSW   Z3, Z2, Z2
-	VBROADCASTSS 32(SI), Z3
-	VPADDW       Z3, Z0, Z0
-	VPADDW       Z3, Z1, Z1
-	VPADDW       Z3, Z2, Z2
-	VMOVUPS      64(DI), Z3
-	VMOVUPS      64(DI)(AX*1), Z4
-	VMOVUPS      64(DI)(AX*2), Z5
-	VBROADCASTSS 4(SI), Z6
-	VPMADDUBSW   Z6, Z3, Z3
-	VPADDW       Z3, Z0, Z0
-	VPMADDUBSW   Z6, Z4, Z3
-	VPADDW       Z3, Z1, Z1
-	VPMADDUBSW   Z6, Z5, Z3
-	VPADDW       Z3, Z2, Z2
-	VMOVUPS      128(DI), Z3
-	VMOVUPS      128(DI)(AX*1), Z4
-	VMOVUPS      128(DI)(AX*2), Z5
-	VBROADCASTSS 8(SI), Z6
-	VPMADDUBSW   Z6, Z3, Z3
-	VPADDW       Z3, Z0, Z0
-	VPMADDUBSW   Z6, Z4, Z3
-	VPADDW       Z3, Z1, Z1
-	VPMADDUBSW   Z6, Z5, Z3
-	VPADDW       Z3, Z2, Z2
-	VMOVUPS      192(DI), Z3
-	VMOVUPS      192(DI)(AX*1), Z4
-	VMOVUPS      192(DI)(AX*2), Z5
-	VBROADCASTSS 12(SI), Z6
-	VPMADDUBSW   Z6, Z3, Z3
-	VPADDW       Z3, Z0, Z0
-	VPMADDUBSW   Z6, Z4, Z3
-	VPADDW       Z3, Z1, Z1
-	VPMADDUBSW   Z6, Z5, Z3
-	VPADDW       Z3, Z2, Z2
-	CMPQ         24(R8), $0x00
-	JE           panels3_rows1_second_half
-	VBROADCASTSS int16_ones<>+0(SB), Z3
-	VCVTPH2PS    (R12), Z4
-	VCVTPH2PS    (R12)(AX*1), Z5
-	VCVTPH2PS    (R12)(AX*2), Z6
-	VBROADCASTSS 36(SI), Z7
-	VPMADDWD     Z3, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z4, Z0, Z0
-	VFMADD213PS  (BX), Z7, Z0
-	VPMADDWD     Z3, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z5, Z1, Z1
-	VFMADD213PS  64(BX), Z7, Z1
-	VPMADDWD     Z3, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z6, Z2, Z2
-	VFMADD213PS  128(BX), Z7, Z2
-	CMPQ         40(R8), $0x00
-	JE           panels3_rows1_first_scaled
-	VCVTPH2PS    32(R12), Z3
-	VCVTPH2PS    32(R12)(AX*1), Z4
-	VCVTPH2PS    32(R12)(AX*2), Z5
-	VBROADCASTSS 40(SI), Z6
-	VFMADD231PS  Z3, Z6, Z0
-	VFMADD231PS  Z4, Z6, Z1
-	VFMADD231PS  Z5, Z6, Z2
-
-panels3_rows1_first_scaled:
-	VMOVUPS      Z0, (BX)
-	VMOVUPS      Z1, 64(BX)
-	VMOVUPS      Z2, 128(BX)
-	VBROADCASTSS 44(SI), Z0
-	VMOVAPS      Z0, Z1
-	VMOVAPS      Z0, Z2
-	ADDQ         32(R8), R12
-
-panels3_rows1_second_half:
-	VMOVUPS      256(DI), Z3
-	VMOVUPS      256(DI)(AX*1), Z4
-	VMOVUPS      256(DI)(AX*2), Z5
-	VBROADCASTSS 16(SI), Z6
-	VPMADDUBSW   Z6, Z3, Z3
-	VPADDW       Z3, Z0, Z0
-	VPMADDUBSW   Z6, Z4, Z3
-	VPADDW       Z3, Z1, Z1
-	VPMADDUBSW   Z6, Z5, Z3
-	VPADDW       Z3, Z2, Z2
-	VMOVUPS      320(DI), Z3
-	VMOVUPS      320(DI)(AX*1), Z4
-	VMOVUPS      320(DI)(AX*2), Z5
-	VBROADCASTSS 20(SI), Z6
-	VPMADDUBSW   Z6, Z3, Z3
-	VPADDW       Z3, Z0, Z0
-	VPMADDUBSW   Z6, Z4, Z3
-	VPADDW       Z3, Z1, Z1
-	VPMADDUBSW   Z6, Z5, Z3
-	VPADDW       Z3, Z2, Z2
-	VMOVUPS      384(DI), Z3
-	VMOVUPS      384(DI)(AX*1), Z4
-	VMOVUPS      384(DI)(AX*2), Z5
-	VBROADCASTSS 24(SI), Z6
-	VPMADDUBSW   Z6, Z3, Z3
-	VPADDW       Z3, Z0, Z0
-	VPMADDUBSW   Z6, Z4, Z3
-	VPADDW       Z3, Z1, Z1
-	VPMADDUBSW   Z6, Z5, Z3
-	VPADDW       Z3, Z2, Z2
-	VMOVUPS      448(DI), Z3
-	VMOVUPS      448(DI)(AX*1), Z4
-	VMOVUPS      448(DI)(AX*2), Z5
-	VBROADCASTSS 28(SI), Z6
-	VPMADDUBSW   Z6, Z3, Z3
-	VPADDW       Z3, Z0, Z0
-	VPMADDUBSW   Z6, Z4, Z3
-	VPADDW       Z3, Z1, Z1
-	VPMADDUBSW   Z6, Z5, Z3
-	VPADDW       Z3, Z2, Z2
-	ADDQ         48(R8), SI
-	VBROADCASTSS int16_ones<>+0(SB), Z3
-	VCVTPH2PS    (R12), Z4
-	VCVTPH2PS    (R12)(AX*1), Z5
-	VCVTPH2PS    (R12)(AX*2), Z6
-	VBROADCASTSS -8(SI), Z7
-	VPMADDWD     Z3, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z4, Z0, Z0
-	VFMADD213PS  (BX), Z7, Z0
-	VPMADDWD     Z3, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z5, Z1, Z1
-	VFMADD213PS  64(BX), Z7, Z1
-	VPMADDWD     Z3, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z6, Z2, Z2
-	VFMADD213PS  128(BX), Z7, Z2
-	CMPQ         40(R8), $0x00
-	JE           panels3_rows1_last_scaled
-	VCVTPH2PS    32(R12), Z3
-	VCVTPH2PS    32(R12)(AX*1), Z4
-	VCVTPH2PS    32(R12)(AX*2), Z5
-	VBROADCASTSS -4(SI), Z6
-	VFMADD231PS  Z3, Z6, Z0
-	VFMADD231PS  Z4, Z6, Z1
-	VFMADD231PS  Z5, Z6, Z2
-
-panels3_rows1_last_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	ADDQ    $0x00000200, DI
-	DECQ    R10
-	JNZ     panels3_rows1_block
-	DECQ    R9
-	JNZ     panels3_rows1_section
-	MOVQ    out+0(FP), AX
-	VMOVUPS Z0, (AX)
-	ADDQ    $0x00000040, AX
-	VMOVUPS Z1, (AX)
-	ADDQ    $0x00000040, AX
-	VMOVUPS Z2, (AX)
-	VZEROUPPER
-	RET
-
-panels3_rows2_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), CX
-	MOVQ    CX, DX
-	LEAQ    64(SP), BX
-	ANDQ    $-64, BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+48(FP), SI
-	TESTQ   SI, SI
-	JZ      panels3_rows2_started
-	VMOVUPS (SI), Z0
-	VMOVUPS (SI), Z1
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z2
-	VMOVUPS (SI), Z3
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z4
-	VMOVUPS (SI), Z5
-
-panels3_rows2_started:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	MOVQ    x+16(FP), SI
-	MOVQ    xStride+24(FP), DI
-	SHLQ    $0x02, DI
-	MOVQ    w+32(FP), R8
-	MOVQ    shape+40(FP), R9
-	MOVQ    (R9), R10
-
-panels3_rows2_section:
-	MOVQ R8, R12
-	ADDQ 16(R9), R8
-	MOVQ 8(R9), R11
-
-panels3_rows2_block:
-	MOVQ R12, R13
-	ADDQ pace+64(FP), DX
-	CMPQ CX, DX
-	JAE  panels3_rows2_prefetch_done
-
-panels3_rows2_prefetch:
-	PREFETCHT0 (CX)
-	ADDQ       $0x40, CX
-	CMPQ       CX, DX
-	JB         panels3_rows2_prefetch
-
-panels3_rows2_prefetch_done:
-	VMOVUPS      (R8), Z1
-	VMOVUPS      (R8)(AX*1), Z3
-	VMOVUPS      (R8)(AX*2), Z5
-	VBROADCASTSS (SI), Z4
-	VPMADDUBSW   Z4, Z1, Z0
-	VPMADDUBSW   Z4, Z3, Z2
-	VPMADDUBSW   Z4, Z5, Z4
-	VBROADCASTSS 32(SI), Z6
-	VPADDW       Z6, Z0, Z0
-	VPADDW       Z6, Z2, Z2
-	VPADDW       Z6, Z4, Z4
-	VBROADCASTSS (SI)(DI*1), Z6
-	VPMADDUBSW   Z6, Z1, Z1
-	VPMADDUBSW   Z6, Z3, Z3
-	VPMADDUBSW   Z6, Z5, Z5
-	VBROADCASTSS 32(SI)(DI*1), Z6
-	VPADDW       Z6, Z1, Z1
-	VPADDW       Z6, Z3, Z3
-	VPADDW       Z6, Z5, Z5
-	VMOVUPS      64(R8), Z6
-	VMOVUPS      64(R8)(AX*1), Z7
-	VMOVUPS      64(R8)(AX*2), Z8
-	VBROADCASTSS 4(SI), Z9
-	VPMADDUBSW   Z9, Z6, Z10
-	VPADDW       Z10, Z0, Z0
-	VPMADDUBSW   Z9, Z7, Z10
-	VPADDW       Z10, Z2, Z2
-	VPMADDUBSW   Z9, Z8, Z9
-	VPADDW       Z9, Z4, Z4
-	VBROADCASTSS 4(SI)(DI*1), Z9
-	VPMADDUBSW   Z9, Z6, Z6
-	VPADDW       Z6, Z1, Z1
-	VPMADDUBSW   Z9, Z7, Z6
-	VPADDW       Z6, Z3, Z3
-	VPMADDUBSW   Z9, Z8, Z6
-	VPADDW       Z6, Z5, Z5
-	VMOVUPS      128(R8), Z6
-	VMOVUPS      128(R8)(AX*1), Z7
-	VMOVUPS      128(R8)(AX*2), Z8
-	VBROADCASTSS 8(SI), Z9
-	VPMADDUBSW   Z9, Z6, Z10
-	VPADDW       Z10, Z0, Z0
-	VPMADDUBSW   Z9, Z7, Z10
-	VPADDW       Z10, Z2, Z2
-	VPMADDUBSW   Z9, Z8, Z9
-	VPADDW       Z9, Z4, Z4
-	VBROADCASTSS 8(SI)(DI*1), Z9
-	VPMADDUBSW   Z9, Z6, Z6
-	VPADDW       Z6, Z1, Z1
-	VPMADDUBSW   Z9, Z7, Z6
-	VPADDW       Z6, Z3, Z3
-	VPMADDUBSW   Z9, Z8, Z6
-	VPADDW       Z6, Z5, Z5
-	VMOVUPS      192(R8), Z6
-	VMOVUPS      192(R8)(AX*1), Z7
-	VMOVUPS      192(R8)(AX*2), Z8
-	VBROADCASTSS 12(SI), Z9
-	VPMADDUBSW   Z9, Z6, Z10
-	VPADDW       Z10, Z0, Z0
-	VPMADDUBSW   Z9, Z7, Z10
-	VPADDW       Z10, Z2, Z2
-	VPMADDUBSW   Z9, Z8, Z9
-	VPADDW       Z9, Z4, Z4
-	VBROADCASTSS 12(SI)(DI*1), Z9
-	VPMADDUBSW   Z9, Z6, Z6
-	VPADDW       Z6, Z1, Z1
-	VPMADDUBSW   Z9, Z7, Z6
-	VPADDW       Z6, Z3, Z3
-	VPMADDUBSW   Z9, Z8, Z6
-	VPADDW       Z6, Z5, Z5
-	CMPQ         24(R9), $0x00
-	JE           panels3_rows2_second_half
-	VBROADCASTSS int16_ones<>+0(SB), Z6
-	VCVTPH2PS    (R13), Z7
-	VCVTPH2PS    (R13)(AX*1), Z8
-	VCVTPH2PS    (R13)(AX*2), Z9
-	VBROADCASTSS 36(SI), Z10
-	VPMADDWD     Z6, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z7, Z0, Z0
-	VFMADD213PS  (BX), Z10, Z0
-	VPMADDWD     Z6, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z8, Z2, Z2
-	VFMADD213PS  128(BX), Z10, Z2
-	VPMADDWD     Z6, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z9, Z4, Z4
-	VFMADD213PS  256(BX), Z10, Z4
-	VBROADCASTSS 36(SI)(DI*1), Z10
-	VPMADDWD     Z6, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z7, Z1, Z1
-	VFMADD213PS  64(BX), Z10, Z1
-	VPMADDWD     Z6, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z8, Z3, Z3
-	VFMADD213PS  192(BX), Z10, Z3
-	VPMADDWD     Z6, Z5, Z5
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z9, Z5, Z5
-	VFMADD213PS  320(BX), Z10, Z5
-	CMPQ         40(R9), $0x00
-	JE           panels3_rows2_first_scaled
-	VCVTPH2PS    32(R13), Z6
-	VCVTPH2PS    32(R13)(AX*1), Z7
-	VCVTPH2PS    32(R13)(AX*2), Z8
-	VBROADCASTSS 40(SI), Z9
-	VFMADD231PS  Z6, Z9, Z0
-	VFMADD231PS  Z7, Z9, Z2
-	VFMADD231PS  Z8, Z9, Z4
-	VBROADCASTSS 40(SI)(DI*1), Z9
-	VFMADD231PS  Z6, Z9, Z1
-	VFMADD231PS  Z7, Z9, Z3
-	VFMADD231PS  Z8, Z9, Z5
-
-panels3_rows2_first_scaled:
-	VMOVUPS      Z0, (BX)
-	VMOVUPS      Z1, 64(BX)
-	VMOVUPS      Z2, 128(BX)
-	VMOVUPS      Z3, 192(BX)
-	VMOVUPS      Z4, 256(BX)
-	VMOVUPS      Z5, 320(BX)
-	VBROADCASTSS 44(SI), Z0
-	VBROADCASTSS 44(SI)(DI*1), Z1
-	VMOVAPS      Z0, Z2
-	VMOVAPS      Z1, Z3
-	VMOVAPS      Z0, Z4
-	VMOVAPS      Z1, Z5
-	ADDQ         32(R9), R13
-
-panels3_rows2_second_half:
-	VMOVUPS      256(R8), Z6
-	VMOVUPS      256(R8)(AX*1), Z7
-	VMOVUPS      256(R8)(AX*2), Z8
-	VBROADCASTSS 16(SI), Z9
-	VPMADDUBSW   Z9, Z6, Z10
-	VPADDW       Z10, Z0, Z0
-	VPMADDUBSW   Z9, Z7, Z10
-	VPADDW       Z10, Z2, Z2
-	VPMADDUBSW   Z9, Z8, Z9
-	VPADDW       Z9, Z4, Z4
-	VBROADCASTSS 16(SI)(DI*1), Z9
-	VPMADDUBSW   Z9, Z6, Z6
-	VPADDW       Z6, Z1, Z1
-	VPMADDUBSW   Z9, Z7, Z6
-	VPADDW       Z6, Z3, Z3
-	VPMADDUBSW   Z9, Z8, Z6
-	VPADDW       Z6, Z5, Z5
-	VMOVUPS      320(R8), Z6
-	VMOVUPS      320(R8)(AX*1), Z7
-	VMOVUPS      320(R8)(AX*2), Z8
-	VBROADCASTSS 20(SI), Z9
-	VPMADDUBSW   Z9, Z6, Z10
-	VPADDW       Z10, Z0, Z0
-	VPMADDUBSW   Z9, Z7, Z10
-	VPADDW       Z10, Z2, Z2
-	VPMADDUBSW   Z9, Z8, Z9
-	VPADDW       Z9, Z4, Z4
-	VBROADCASTSS 20(SI)(DI*1), Z9
-	VPMADDUBSW   Z9, Z6, Z6
-	VPADDW       Z6, Z1, Z1
-	VPMADDUBSW   Z9, Z7, Z6
-	VPADDW       Z6, Z3, Z3
-	VPMADDUBSW   Z9, Z8, Z6
-	VPADDW       Z6, Z5, Z5
-	VMOVUPS      384(R8), Z6
-	VMOVUPS      384(R8)(AX*1), Z7
-	VMOVUPS      384(R8)(AX*2), Z8
-	VBROADCASTSS 24(SI), Z9
-	VPMADDUBSW   Z9, Z6, Z10
-	VPADDW       Z10, Z0, Z0
-	VPMADDUBSW   Z9, Z7, Z10
-	VPADDW       Z10, Z2, Z2
-	VPMADDUBSW   Z9, Z8, Z9
-	VPADDW       Z9, Z4, Z4
-	VBROADCASTSS 24(SI)(DI*1), Z9
-	VPMADDUBSW   Z9, Z6, Z6
-	VPADDW       Z6, Z1, Z1
-	VPMADDUBSW   Z9, Z7, Z6
-	VPADDW       Z6, Z3, Z3
-	VPMADDUBSW   Z9, Z8, Z6
-	VPADDW       Z6, Z5, Z5
-	VMOVUPS      448(R8), Z6
-	VMOVUPS      448(R8)(AX*1), Z7
-	VMOVUPS      448(R8)(AX*2), Z8
-	VBROADCASTSS 28(SI), Z9
-	VPMADDUBSW   Z9, Z6, Z10
-	VPADDW       Z10, Z0, Z0
-	VPMADDUBSW   Z9, Z7, Z10
-	VPADDW       Z10, Z2, Z2
-	VPMADDUBSW   Z9, Z8, Z9
-	VPADDW       Z9, Z4, Z4
-	VBROADCASTSS 28(SI)(DI*1), Z9
-	VPMADDUBSW   Z9, Z6, Z6
-	VPADDW       Z6, Z1, Z1
-	VPMADDUBSW   Z9, Z7, Z6
-	VPADDW       Z6, Z3, Z3
-	VPMADDUBSW   Z9, Z8, Z6
-	VPADDW       Z6, Z5, Z5
-	ADDQ         48(R9), SI
-	VBROADCASTSS int16_ones<>+0(SB), Z6
-	VCVTPH2PS    (R13), Z7
-	VCVTPH2PS    (R13)(AX*1), Z8
-	VCVTPH2PS    (R13)(AX*2), Z9
-	VBROADCASTSS -8(SI), Z10
-	VPMADDWD     Z6, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z7, Z0, Z0
-	VFMADD213PS  (BX), Z10, Z0
-	VPMADDWD     Z6, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z8, Z2, Z2
-	VFMADD213PS  128(BX), Z10, Z2
-	VPMADDWD     Z6, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z9, Z4, Z4
-	VFMADD213PS  256(BX), Z10, Z4
-	VBROADCASTSS -8(SI)(DI*1), Z10
-	VPMADDWD     Z6, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z7, Z1, Z1
-	VFMADD213PS  64(BX), Z10, Z1
-	VPMADDWD     Z6, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z8, Z3, Z3
-	VFMADD213PS  192(BX), Z10, Z3
-	VPMADDWD     Z6, Z5, Z5
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z9, Z5, Z5
-	VFMADD213PS  320(BX), Z10, Z5
-	CMPQ         40(R9), $0x00
-	JE           panels3_rows2_last_scaled
-	VCVTPH2PS    32(R13), Z6
-	VCVTPH2PS    32(R13)(AX*1), Z7
-	VCVTPH2PS    32(R13)(AX*2), Z8
-	VBROADCASTSS -4(SI), Z9
-	VFMADD231PS  Z6, Z9, Z0
-	VFMADD231PS  Z7, Z9, Z2
-	VFMADD231PS  Z8, Z9, Z4
-	VBROADCASTSS -4(SI)(DI*1), Z9
-	VFMADD231PS  Z6, Z9, Z1
-	VFMADD231PS  Z7, Z9, Z3
-	VFMADD231PS  Z8, Z9, Z5
-
-panels3_rows2_last_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	ADDQ    $0x00000200, R8
-	DECQ    R11
-	JNZ     panels3_rows2_block
-	DECQ    R10
-	JNZ     panels3_rows2_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	ADDQ    $0x00000040, AX
-	VMOVUPS Z2, (AX)
-	VMOVUPS Z3, (AX)(CX*1)
-	ADDQ    $0x00000040, AX
-	VMOVUPS Z4, (AX)
-	VMOVUPS Z5, (AX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels3_rows3_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), CX
-	MOVQ    CX, DX
-	LEAQ    64(SP), BX
-	ANDQ    $-64, BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	MOVQ    bias+48(FP), SI
-	TESTQ   SI, SI
-	JZ      panels3_rows3_started
-	VMOVUPS (SI), Z0
-	VMOVUPS (SI), Z1
-	VMOVUPS (SI), Z2
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z3
-	VMOVUPS (SI), Z4
-	VMOVUPS (SI), Z5
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z6
-	VMOVUPS (SI), Z7
-	VMOVUPS (SI), Z8
-
-panels3_rows3_started:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	MOVQ    x+16(FP), SI
-	MOVQ    xStride+24(FP), DI
-	SHLQ    $0x02, DI
-	MOVQ    w+32(FP), R8
-	MOVQ    shape+40(FP), R9
-	MOVQ    (R9), R10
-
-panels3_rows3_section:
-	MOVQ R8, R12
-	ADDQ 16(R9), R8
-	MOVQ 8(R9), R11
-
-panels3_rows3_block:
-	MOVQ R12, R13
-	ADDQ pace+64(FP), DX
-	CMPQ CX, DX
-	JAE  panels3_rows3_prefetch_done
-
-panels3_rows3_prefetch:
-	PREFETCHT0 (CX)
-	ADDQ       $0x40, CX
-	CMPQ       CX, DX
-	JB         panels3_rows3_prefetch
-
-panels3_rows3_prefetch_done:
-	VMOVUPS      (R8), Z2
-	VMOVUPS      (R8)(AX*1), Z5
-	VMOVUPS      (R8)(AX*2), Z8
-	VBROADCASTSS (SI), Z1
-	VPMADDUBSW   Z1, Z2, Z0
-	VPMADDUBSW   Z1, Z5, Z3
-	VPMADDUBSW   Z1, Z8, Z6
-	VBROADCASTSS 32(SI), Z1
-	VPADDW       Z1, Z0, Z0
-	VPADDW       Z1, Z3, Z3
-	VPADDW       Z1, Z6, Z6
-	VBROADCASTSS (SI)(DI*1), Z7
-	VPMADDUBSW   Z7, Z2, Z1
-	VPMADDUBSW   Z7, Z5, Z4
-	VPMADDUBSW   Z7, Z8, Z7
-	VBROADCASTSS 32(SI)(DI*1), Z9
-	VPADDW       Z9, Z1, Z1
-	VPADDW       Z9, Z4, Z4
-	VPADDW       Z9, Z7, Z7
-	VBROADCASTSS (SI)(DI*2), Z9
-	VPMADDUBSW   Z9, Z2, Z2
-	VPMADDUBSW   Z9, Z5, Z5
-	VPMADDUBSW   Z9, Z8, Z8
-	VBROADCASTSS 32(SI)(DI*2), Z9
-	VPADDW       Z9, Z2, Z2
-	VPADDW       Z9, Z5, Z5
-	VPADDW       Z9, Z8, Z8
-	VMOVUPS      64(R8), Z9
-	VMOVUPS      64(R8)(AX*1), Z10
-	VMOVUPS      64(R8)(AX*2), Z11
-	VBROADCASTSS 4(SI), Z12
-	VPMADDUBSW   Z12, Z9, Z13
-	VPADDW       Z13, Z0, Z0
-	VPMADDUBSW   Z12, Z10, Z13
-	VPADDW       Z13, Z3, Z3
-	VPMADDUBSW   Z12, Z11, Z12
-	VPADDW       Z12, Z6, Z6
-	VBROADCASTSS 4(SI)(DI*1), Z12
-	VPMADDUBSW   Z12, Z9, Z13
-	VPADDW       Z13, Z1, Z1
-	VPMADDUBSW   Z12, Z10, Z13
-	VPADDW       Z13, Z4, Z4
-	VPMADDUBSW   Z12, Z11, Z12
-	VPADDW       Z12, Z7, Z7
-	VBROADCASTSS 4(SI)(DI*2), Z12
-	VPMADDUBSW   Z12, Z9, Z9
-	VPADDW       Z9, Z2, Z2
-	VPMADDUBSW   Z12, Z10, Z9
-	VPADDW       Z9, Z5, Z5
-	VPMADDUBSW   Z12, Z11, Z9
-	VPADDW       Z9, Z8, Z8
-	VMOVUPS      128(R8), Z9
-	VMOVUPS      128(R8)(AX*1), Z10
-	VMOVUPS      128(R8)(AX*2), Z11
-	VBROADCASTSS 8(SI), Z12
-	VPMADDUBSW   Z12, Z9, Z13
-	VPADDW       Z13, Z0, Z0
-	VPMADDUBSW   Z12, Z10, Z13
-	VPADDW       Z13, Z3, Z3
-	VPMADDUBSW   Z12, Z11, Z12
-	VPADDW       Z12, Z6, Z6
-	VBROADCASTSS 8(SI)(DI*1), Z12
-	VPMADDUBSW   Z12, Z9, Z13
-	VPADDW       Z13, Z1, Z1
-	VPMADDUBSW   Z12, Z10, Z13
-	VPADDW       Z13, Z4, Z4
-	VPMADDUBSW   Z12, Z11, Z12
-	VPADDW       Z12, Z7, Z7
-	VBROADCASTSS 8(SI)(DI*2), Z12
-	VPMADDUBSW   Z12, Z9, Z9
-	VPADDW       Z9, Z2, Z2
-	VPMADDUBSW   Z12, Z10, Z9
-	VPADDW       Z9, Z5, Z5
-	VPMADDUBSW   Z12, Z11, Z9
-	VPADDW       Z9, Z8, Z8
-	VMOVUPS      192(R8), Z9
-	VMOVUPS      192(R8)(AX*1), Z10
-	VMOVUPS      192(R8)(AX*2), Z11
-	VBROADCASTSS 12(SI), Z12
-	VPMADDUBSW   Z12, Z9, Z13
-	VPADDW       Z13, Z0, Z0
-	VPMADDUBSW   Z12, Z10, Z13
-	VPADDW       Z13, Z3, Z3
-	VPMADDUBSW   Z12, Z11, Z12
-	VPADDW       Z12, Z6, Z6
-	VBROADCASTSS 12(SI)(DI*1), Z12
-	VPMADDUBSW   Z12, Z9, Z13
-	VPADDW       Z13, Z1, Z1
-	VPMADDUBSW   Z12, Z10, Z13
-	VPADDW       Z13, Z4, Z4
-	VPMADDUBSW   Z12, Z11, Z12
-	VPADDW       Z12, Z7, Z7
-	VBROADCASTSS 12(SI)(DI*2), Z12
-	VPMADDUBSW   Z12, Z9, Z9
-	VPADDW       Z9, Z2, Z2
-	VPMADDUBSW   Z12, Z10, Z9
-	VPADDW       Z9, Z5, Z5
-	VPMADDUBSW   Z12, Z11, Z9
-	VPADDW       Z9, Z8, Z8
-	CMPQ         24(R9), $0x00
-	JE           panels3_rows3_second_half
-	VBROADCASTSS int16_ones<>+0(SB), Z9
-	VCVTPH2PS    (R13), Z10
-	VCVTPH2PS    (R13)(AX*1), Z11
-	VCVTPH2PS    (R13)(AX*2), Z12
-	VBROADCASTSS 36(SI), Z13
-	VPMADDWD     Z9, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z10, Z0, Z0
-	VFMADD213PS  (BX), Z13, Z0
-	VPMADDWD     Z9, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z11, Z3, Z3
-	VFMADD213PS  192(BX), Z13, Z3
-	VPMADDWD     Z9, Z6, Z6
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       Z12, Z6, Z6
-	VFMADD213PS  384(BX), Z13, Z6
-	VBROADCASTSS 36(SI)(DI*1), Z13
-	VPMADDWD     Z9, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z10, Z1, Z1
-	VFMADD213PS  64(BX), Z13, Z1
-	VPMADDWD     Z9, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z11, Z4, Z4
-	VFMADD213PS  256(BX), Z13, Z4
-	VPMADDWD     Z9, Z7, Z7
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       Z12, Z7, Z7
-	VFMADD213PS  448(BX), Z13, Z7
-	VBROADCASTSS 36(SI)(DI*2), Z13
-	VPMADDWD     Z9, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z10, Z2, Z2
-	VFMADD213PS  128(BX), Z13, Z2
-	VPMADDWD     Z9, Z5, Z5
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z11, Z5, Z5
-	VFMADD213PS  320(BX), Z13, Z5
-	VPMADDWD     Z9, Z8, Z8
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       Z12, Z8, Z8
-	VFMADD213PS  512(BX), Z13, Z8
-	CMPQ         40(R9), $0x00
-	JE           panels3_rows3_first_scaled
-	VCVTPH2PS    32(R13), Z9
-	VCVTPH2PS    32(R13)(AX*1), Z10
-	VCVTPH2PS    32(R13)(AX*2), Z11
-	VBROADCASTSS 40(SI), Z12
-	VFMADD231PS  Z9, Z12, Z0
-	VFMADD231PS  Z10, Z12, Z3
-	VFMADD231PS  Z11, Z12, Z6
-	VBROADCASTSS 40(SI)(DI*1), Z12
-	VFMADD231PS  Z9, Z12, Z1
-	VFMADD231PS  Z10, Z12, Z4
-	VFMADD231PS  Z11, Z12, Z7
-	VBROADCASTSS 40(SI)(DI*2), Z12
-	VFMADD231PS  Z9, Z12, Z2
-	VFMADD231PS  Z10, Z12, Z5
-	VFMADD231PS  Z11, Z12, Z8
-
-panels3_rows3_first_scaled:
-	VMOVUPS      Z0, (BX)
-	VMOVUPS      Z1, 64(BX)
-	VMOVUPS      Z2, 128(BX)
-	VMOVUPS      Z3, 192(BX)
-	VMOVUPS      Z4, 256(BX)
-	VMOVUPS      Z5, 320(BX)
-	VMOVUPS      Z6, 384(BX)
-	VMOVUPS      Z7, 448(BX)
-	VMOVUPS      Z8, 512(BX)
-	VBROADCASTSS 44(SI), Z0
-	VBROADCASTSS 44(SI)(DI*1), Z1
-	VBROADCASTSS 44(SI)(DI*2), Z2
-	VMOVAPS      Z0, Z3
-	VMOVAPS      Z1, Z4
-	VMOVAPS      Z2, Z5
-	VMOVAPS      Z0, Z6
-	VMOVAPS      Z1, Z7
-	VMOVAPS      Z2, Z8
-	ADDQ         32(R9), R13
-
-panels3_rows3_second_half:
-	VMOVUPS      256(R8), Z9
-	VMOVUPS      256(R8)(AX*1), Z10
-	VMOVUPS      256(R8)(AX*2), Z11
-	VBROADCASTSS 16(SI), Z12
-	VPMADDUBSW   Z12, Z9, Z13
-	VPADDW       Z13, Z0, Z0
-	VPMADDUBSW   Z12, Z10, Z13
-	VPADDW       Z13, Z3, Z3
-	VPMADDUBSW   Z12, Z11, Z12
-	VPADDW       Z12, Z6, Z6
-	VBROADCASTSS 16(SI)(DI*1), Z12
-	VPMADDUBSW   Z12, Z9, Z13
-	VPADDW       Z13, Z1, Z1
-	VPMADDUBSW   Z12, Z10, Z13
-	VPADDW       Z13, Z4, Z4
-	VPMADDUBSW   Z12, Z11, Z12
-	VPADDW       Z12, Z7, Z7
-	VBROADCASTSS 16(SI)(DI*2), Z12
-	VPMADDUBSW   Z12, Z9, Z9
-	VPADDW       Z9, Z2, Z2
-	VPMADDUBSW   Z12, Z10, Z9
-	VPADDW       Z9, Z5, Z5
-	VPMADDUBSW   Z12, Z11, Z9
-	VPADDW       Z9, Z8, Z8
-	VMOVUPS      320(R8), Z9
-	VMOVUPS      320(R8)(AX*1), Z10
-	VMOVUPS      320(R8)(AX*2), Z11
-	VBROADCASTSS 20(SI), Z12
-	VPMADDUBSW   Z12, Z9, Z13
-	VPADDW       Z13, Z0, Z0
-	VPMADDUBSW   Z12, Z10, Z13
-	VPADDW       Z13, Z3, Z3
-	VPMADDUBSW   Z12, Z11, Z12
-	VPADDW       Z12, Z6, Z6
-	VBROADCASTSS 20(SI)(DI*1), Z12
-	VPMADDUBSW   Z12, Z9, Z13
-	VPADDW       Z13, Z1, Z1
-	VPMADDUBSW   Z12, Z10, Z13
-	VPADDW       Z13, Z4, Z4
-	VPMADDUBSW   Z12, Z11, Z12
-	VPADDW       Z12, Z7, Z7
-	VBROADCASTSS 20(SI)(DI*2), Z12
-	VPMADDUBSW   Z12, Z9, Z9
-	VPADDW       Z9, Z2, Z2
-	VPMADDUBSW   Z12, Z10, Z9
-	VPADDW       Z9, Z5, Z5
-	VPMADDUBSW   Z12, Z11, Z9
-	VPADDW       Z9, Z8, Z8
-	VMOVUPS      384(R8), Z9
-	VMOVUPS      384(R8)(AX*1), Z10
-	VMOVUPS      384(R8)(AX*2), Z11
-	VBROADCASTSS 24(SI), Z12
-	VPMADDUBSW   Z12, Z9, Z13
-	VPADDW       Z13, Z0, Z0
-	VPMADDUBSW   Z12, Z10, Z13
-	VPADDW       Z13, Z3, Z3
-	VPMADDUBSW   Z12, Z11, Z12
-	VPADDW       Z12, Z6, Z6
-	VBROADCASTSS 24(SI)(DI*1), Z12
-	VPMADDUBSW   Z12, Z9, Z13
-	VPADDW       Z13, Z1, Z1
-	VPMADDUBSW   Z12, Z10, Z13
-	VPADDW       Z13, Z4, Z4
-	VPMADDUBSW   Z12, Z11, Z12
-	VPADDW       Z12, Z7, Z7
-	VBROADCASTSS 24(SI)(DI*2), Z12
-	VPMADDUBSW   Z12, Z9, Z9
-	VPADDW       Z9, Z2, Z2
-	VPMADDUBSW   Z12, Z10, Z9
-	VPADDW       Z9, Z5, Z5
-	VPMADDUBSW   Z12, Z11, Z9
-	VPADDW       Z9, Z8, Z8
-	VMOVUPS      448(R8), Z9
-	VMOVUPS      448(R8)(AX*1), Z10
-	VMOVUPS      448(R8)(AX*2), Z11
-	VBROADCASTSS 28(SI), Z12
-	VPMADDUBSW   Z12, Z9, Z13
-	VPADDW       Z13, Z0, Z0
-	VPMADDUBSW   Z12, Z10, Z13
-	VPADDW       Z13, Z3, Z3
-	VPMADDUBSW   Z12, Z11, Z12
-	VPADDW       Z12, Z6, Z6
-	VBROADCASTSS 28(SI)(DI*1), Z12
-	VPMADDUBSW   Z12, Z9, Z13
-	VPADDW       Z13, Z1, Z1
-	VPMADDUBSW   Z12, Z10, Z13
-	VPADDW       Z13, Z4, Z4
-	VPMADDUBSW   Z12, Z11, Z12
-	VPADDW       Z12, Z7, Z7
-	VBROADCASTSS 28(SI)(DI*2), Z12
-	VPMADDUBSW   Z12, Z9, Z9
-	VPADDW       Z9, Z2, Z2
-	VPMADDUBSW   Z12, Z10, Z9
-	VPADDW       Z9, Z5, Z5
-	VPMADDUBSW   Z12, Z11, Z9
-	VPADDW       Z9, Z8, Z8
-	ADDQ         48(R9), SI
-	VBROADCASTSS int16_ones<>+0(SB), Z9
-	VCVTPH2PS    (R13), Z10
-	VCVTPH2PS    (R13)(AX*1), Z11
-	VCVTPH2PS    (R13)(AX*2), Z12
-	VBROADCASTSS -8(SI), Z13
-	VPMADDWD     Z9, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z10, Z0, Z0
-	VFMADD213PS  (BX), Z13, Z0
-	VPMADDWD     Z9, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z11, Z3, Z3
-	VFMADD213PS  192(BX), Z13, Z3
-	VPMADDWD     Z9, Z6, Z6
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       Z12, Z6, Z6
-	VFMADD213PS  384(BX), Z13, Z6
-	VBROADCASTSS -8(SI)(DI*1), Z13
-	VPMADDWD     Z9, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z10, Z1, Z1
-	VFMADD213PS  64(BX), Z13, Z1
-	VPMADDWD     Z9, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z11, Z4, Z4
-	VFMADD213PS  256(BX), Z13, Z4
-	VPMADDWD     Z9, Z7, Z7
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       Z12, Z7, Z7
-	VFMADD213PS  448(BX), Z13, Z7
-	VBROADCASTSS -8(SI)(DI*2), Z13
-	VPMADDWD     Z9, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z10, Z2, Z2
-	VFMADD213PS  128(BX), Z13, Z2
-	VPMADDWD     Z9, Z5, Z5
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z11, Z5, Z5
-	VFMADD213PS  320(BX), Z13, Z5
-	VPMADDWD     Z9, Z8, Z8
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       Z12, Z8, Z8
-	VFMADD213PS  512(BX), Z13, Z8
-	CMPQ         40(R9), $0x00
-	JE           panels3_rows3_last_scaled
-	VCVTPH2PS    32(R13), Z9
-	VCVTPH2PS    32(R13)(AX*1), Z10
-	VCVTPH2PS    32(R13)(AX*2), Z11
-	VBROADCASTSS -4(SI), Z12
-	VFMADD231PS  Z9, Z12, Z0
-	VFMADD231PS  Z10, Z12, Z3
-	VFMADD231PS  Z11, Z12, Z6
-	VBROADCASTSS -4(SI)(DI*1), Z12
-	VFMADD231PS  Z9, Z12, Z1
-	VFMADD231PS  Z10, Z12, Z4
-	VFMADD231PS  Z11, Z12, Z7
-	VBROADCASTSS -4(SI)(DI*2), Z12
-	VFMADD231PS  Z9, Z12, Z2
-	VFMADD231PS  Z10, Z12, Z5
-	VFMADD231PS  Z11, Z12, Z8
-
-panels3_rows3_last_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	ADDQ    $0x00000200, R8
-	DECQ    R11
-	JNZ     panels3_rows3_block
-	DECQ    R10
-	JNZ     panels3_rows3_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VMOVUPS Z2, (AX)(CX*2)
-	ADDQ    $0x00000040, AX
-	VMOVUPS Z3, (AX)
-	VMOVUPS Z4, (AX)(CX*1)
-	VMOVUPS Z5, (AX)(CX*2)
-	ADDQ    $0x00000040, AX
-	VMOVUPS Z6, (AX)
-	VMOVUPS Z7, (AX)(CX*1)
-	VMOVUPS Z8, (AX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels3_rows4_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), CX
-	MOVQ    CX, DX
-	LEAQ    64(SP), BX
-	ANDQ    $-64, BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	MOVQ    bias+48(FP), SI
-	TESTQ   SI, SI
-	JZ      panels3_rows4_started
-	VMOVUPS (SI), Z0
-	VMOVUPS (SI), Z1
-	VMOVUPS (SI), Z2
-	VMOVUPS (SI), Z3
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z4
-	VMOVUPS (SI), Z5
-	VMOVUPS (SI), Z6
-	VMOVUPS (SI), Z7
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z8
-	VMOVUPS (SI), Z9
-	VMOVUPS (SI), Z10
-	VMOVUPS (SI), Z11
-
-panels3_rows4_started:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	VMOVUPS Z9, 576(BX)
-	VMOVUPS Z10, 640(BX)
-	VMOVUPS Z11, 704(BX)
-	MOVQ    x+16(FP), SI
-	MOVQ    xStride+24(FP), DI
-	SHLQ    $0x02, DI
-	LEAQ    (SI)(DI*2), R8
-	ADDQ    DI, R8
-	MOVQ    w+32(FP), R9
-	MOVQ    shape+40(FP), R10
-	MOVQ    (R10), R11
-
-panels3_rows4_section:
-	MOVQ R9, R13
-	ADDQ 16(R10), R9
-	MOVQ 8(R10), R12
-
-panels3_rows4_block:
-	MOVQ R13, R14
-	ADDQ pace+64(FP), DX
-	CMPQ CX, DX
-	JAE  panels3_rows4_prefetch_done
-
-panels3_rows4_prefetch:
-	PREFETCHT0 (CX)
-	ADDQ       $0x40, CX
-	CMPQ       CX, DX
-	JB         panels3_rows4_prefetch
-
-panels3_rows4_prefetch_done:
-	VMOVUPS      (R9), Z3
-	VMOVUPS      (R9)(AX*1), Z7
-	VMOVUPS      (R9)(AX*2), Z11
-	VBROADCASTSS (SI), Z1
-	VPMADDUBSW   Z1, Z3, Z0
-	VPMADDUBSW   Z1, Z7, Z4
-	VPMADDUBSW   Z1, Z11, Z8
-	VBROADCASTSS 32(SI), Z1
-	VPADDW       Z1, Z0, Z0
-	VPADDW       Z1, Z4, Z4
-	VPADDW       Z1, Z8, Z8
-	VBROADCASTSS (SI)(DI*1), Z2
-	VPMADDUBSW   Z2, Z3, Z1
-	VPMADDUBSW   Z2, Z7, Z5
-	VPMADDUBSW   Z2, Z11, Z9
-	VBROADCASTSS 32(SI)(DI*1), Z2
-	VPADDW       Z2, Z1, Z1
-	VPADDW       Z2, Z5, Z5
-	VPADDW       Z2, Z9, Z9
-	VBROADCASTSS (SI)(DI*2), Z10
-	VPMADDUBSW   Z10, Z3, Z2
-	VPMADDUBSW   Z10, Z7, Z6
-	VPMADDUBSW   Z10, Z11, Z10
-	VBROADCASTSS 32(SI)(DI*2), Z12
-	VPADDW       Z12, Z2, Z2
-	VPADDW       Z12, Z6, Z6
-	VPADDW       Z12, Z10, Z10
-	VBROADCASTSS (R8), Z12
-	VPMADDUBSW   Z12, Z3, Z3
-	VPMADDUBSW   Z12, Z7, Z7
-	VPMADDUBSW   Z12, Z11, Z11
-	VBROADCASTSS 32(R8), Z12
-	VPADDW       Z12, Z3, Z3
-	VPADDW       Z12, Z7, Z7
-	VPADDW       Z12, Z11, Z11
-	VMOVUPS      64(R9), Z12
-	VMOVUPS      64(R9)(AX*1), Z13
-	VMOVUPS      64(R9)(AX*2), Z14
-	VBROADCASTSS 4(SI), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z0, Z0
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z4, Z4
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z8, Z8
-	VBROADCASTSS 4(SI)(DI*1), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z1, Z1
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z5, Z5
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z9, Z9
-	VBROADCASTSS 4(SI)(DI*2), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z2, Z2
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z6, Z6
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z10, Z10
-	VBROADCASTSS 4(R8), Z15
-	VPMADDUBSW   Z15, Z12, Z12
-	VPADDW       Z12, Z3, Z3
-	VPMADDUBSW   Z15, Z13, Z12
-	VPADDW       Z12, Z7, Z7
-	VPMADDUBSW   Z15, Z14, Z12
-	VPADDW       Z12, Z11, Z11
-	VMOVUPS      128(R9), Z12
-	VMOVUPS      128(R9)(AX*1), Z13
-	VMOVUPS      128(R9)(AX*2), Z14
-	VBROADCASTSS 8(SI), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z0, Z0
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z4, Z4
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z8, Z8
-	VBROADCASTSS 8(SI)(DI*1), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z1, Z1
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z5, Z5
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z9, Z9
-	VBROADCASTSS 8(SI)(DI*2), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z2, Z2
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z6, Z6
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z10, Z10
-	VBROADCASTSS 8(R8), Z15
-	VPMADDUBSW   Z15, Z12, Z12
-	VPADDW       Z12, Z3, Z3
-	VPMADDUBSW   Z15, Z13, Z12
-	VPADDW       Z12, Z7, Z7
-	VPMADDUBSW   Z15, Z14, Z12
-	VPADDW       Z12, Z11, Z11
-	VMOVUPS      192(R9), Z12
-	VMOVUPS      192(R9)(AX*1), Z13
-	VMOVUPS      192(R9)(AX*2), Z14
-	VBROADCASTSS 12(SI), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z0, Z0
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z4, Z4
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z8, Z8
-	VBROADCASTSS 12(SI)(DI*1), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z1, Z1
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z5, Z5
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z9, Z9
-	VBROADCASTSS 12(SI)(DI*2), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z2, Z2
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z6, Z6
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z10, Z10
-	VBROADCASTSS 12(R8), Z15
-	VPMADDUBSW   Z15, Z12, Z12
-	VPADDW       Z12, Z3, Z3
-	VPMADDUBSW   Z15, Z13, Z12
-	VPADDW       Z12, Z7, Z7
-	VPMADDUBSW   Z15, Z14, Z12
-	VPADDW       Z12, Z11, Z11
-	CMPQ         24(R10), $0x00
-	JE           panels3_rows4_second_half
-	VBROADCASTSS int16_ones<>+0(SB), Z12
-	VCVTPH2PS    (R14), Z13
-	VCVTPH2PS    (R14)(AX*1), Z14
-	VCVTPH2PS    (R14)(AX*2), Z15
-	VBROADCASTSS 36(SI), Z16
-	VPMADDWD     Z12, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z13, Z0, Z0
-	VFMADD213PS  (BX), Z16, Z0
-	VPMADDWD     Z12, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z14, Z4, Z4
-	VFMADD213PS  256(BX), Z16, Z4
-	VPMADDWD     Z12, Z8, Z8
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       Z15, Z8, Z8
-	VFMADD213PS  512(BX), Z16, Z8
-	VBROADCASTSS 36(SI)(DI*1), Z16
-	VPMADDWD     Z12, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z13, Z1, Z1
-	VFMADD213PS  64(BX), Z16, Z1
-	VPMADDWD     Z12, Z5, Z5
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z14, Z5, Z5
-	VFMADD213PS  320(BX), Z16, Z5
-	VPMADDWD     Z12, Z9, Z9
-	VCVTDQ2PS    Z9, Z9
-	VMULPS       Z15, Z9, Z9
-	VFMADD213PS  576(BX), Z16, Z9
-	VBROADCASTSS 36(SI)(DI*2), Z16
-	VPMADDWD     Z12, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z13, Z2, Z2
-	VFMADD213PS  128(BX), Z16, Z2
-	VPMADDWD     Z12, Z6, Z6
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       Z14, Z6, Z6
-	VFMADD213PS  384(BX), Z16, Z6
-	VPMADDWD     Z12, Z10, Z10
-	VCVTDQ2PS    Z10, Z10
-	VMULPS       Z15, Z10, Z10
-	VFMADD213PS  640(BX), Z16, Z10
-	VBROADCASTSS 36(R8), Z16
-	VPMADDWD     Z12, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z13, Z3, Z3
-	VFMADD213PS  192(BX), Z16, Z3
-	VPMADDWD     Z12, Z7, Z7
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       Z14, Z7, Z7
-	VFMADD213PS  448(BX), Z16, Z7
-	VPMADDWD     Z12, Z11, Z11
-	VCVTDQ2PS    Z11, Z11
-	VMULPS       Z15, Z11, Z11
-	VFMADD213PS  704(BX), Z16, Z11
-	CMPQ         40(R10), $0x00
-	JE           panels3_rows4_first_scaled
-	VCVTPH2PS    32(R14), Z12
-	VCVTPH2PS    32(R14)(AX*1), Z13
-	VCVTPH2PS    32(R14)(AX*2), Z14
-	VBROADCASTSS 40(SI), Z15
-	VFMADD231PS  Z12, Z15, Z0
-	VFMADD231PS  Z13, Z15, Z4
-	VFMADD231PS  Z14, Z15, Z8
-	VBROADCASTSS 40(SI)(DI*1), Z15
-	VFMADD231PS  Z12, Z15, Z1
-	VFMADD231PS  Z13, Z15, Z5
-	VFMADD231PS  Z14, Z15, Z9
-	VBROADCASTSS 40(SI)(DI*2), Z15
-	VFMADD231PS  Z12, Z15, Z2
-	VFMADD231PS  Z13, Z15, Z6
-	VFMADD231PS  Z14, Z15, Z10
-	VBROADCASTSS 40(R8), Z15
-	VFMADD231PS  Z12, Z15, Z3
-	VFMADD231PS  Z13, Z15, Z7
-	VFMADD231PS  Z14, Z15, Z11
-
-panels3_rows4_first_scaled:
-	VMOVUPS      Z0, (BX)
-	VMOVUPS      Z1, 64(BX)
-	VMOVUPS      Z2, 128(BX)
-	VMOVUPS      Z3, 192(BX)
-	VMOVUPS      Z4, 256(BX)
-	VMOVUPS      Z5, 320(BX)
-	VMOVUPS      Z6, 384(BX)
-	VMOVUPS      Z7, 448(BX)
-	VMOVUPS      Z8, 512(BX)
-	VMOVUPS      Z9, 576(BX)
-	VMOVUPS      Z10, 640(BX)
-	VMOVUPS      Z11, 704(BX)
-	VBROADCASTSS 44(SI), Z0
-	VBROADCASTSS 44(SI)(DI*1), Z1
-	VBROADCASTSS 44(SI)(DI*2), Z2
-	VBROADCASTSS 44(R8), Z3
-	VMOVAPS      Z0, Z4
-	VMOVAPS      Z1, Z5
-	VMOVAPS      Z2, Z6
-	VMOVAPS      Z3, Z7
-	VMOVAPS      Z0, Z8
-	VMOVAPS      Z1, Z9
-	VMOVAPS      Z2, Z10
-	VMOVAPS      Z3, Z11
-	ADDQ         32(R10), R14
-
-panels3_rows4_second_half:
-	VMOVUPS      256(R9), Z12
-	VMOVUPS      256(R9)(AX*1), Z13
-	VMOVUPS      256(R9)(AX*2), Z14
-	VBROADCASTSS 16(SI), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z0, Z0
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z4, Z4
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z8, Z8
-	VBROADCASTSS 16(SI)(DI*1), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z1, Z1
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z5, Z5
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z9, Z9
-	VBROADCASTSS 16(SI)(DI*2), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z2, Z2
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z6, Z6
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z10, Z10
-	VBROADCASTSS 16(R8), Z15
-	VPMADDUBSW   Z15, Z12, Z12
-	VPADDW       Z12, Z3, Z3
-	VPMADDUBSW   Z15, Z13, Z12
-	VPADDW       Z12, Z7, Z7
-	VPMADDUBSW   Z15, Z14, Z12
-	VPADDW       Z12, Z11, Z11
-	VMOVUPS      320(R9), Z12
-	VMOVUPS      320(R9)(AX*1), Z13
-	VMOVUPS      320(R9)(AX*2), Z14
-	VBROADCASTSS 20(SI), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z0, Z0
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z4, Z4
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z8, Z8
-	VBROADCASTSS 20(SI)(DI*1), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z1, Z1
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z5, Z5
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z9, Z9
-	VBROADCASTSS 20(SI)(DI*2), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z2, Z2
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z6, Z6
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z10, Z10
-	VBROADCASTSS 20(R8), Z15
-	VPMADDUBSW   Z15, Z12, Z12
-	VPADDW       Z12, Z3, Z3
-	VPMADDUBSW   Z15, Z13, Z12
-	VPADDW       Z12, Z7, Z7
-	VPMADDUBSW   Z15, Z14, Z12
-	VPADDW       Z12, Z11, Z11
-	VMOVUPS      384(R9), Z12
-	VMOVUPS      384(R9)(AX*1), Z13
-	VMOVUPS      384(R9)(AX*2), Z14
-	VBROADCASTSS 24(SI), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z0, Z0
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z4, Z4
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z8, Z8
-	VBROADCASTSS 24(SI)(DI*1), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z1, Z1
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z5, Z5
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z9, Z9
-	VBROADCASTSS 24(SI)(DI*2), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z2, Z2
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z6, Z6
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z10, Z10
-	VBROADCASTSS 24(R8), Z15
-	VPMADDUBSW   Z15, Z12, Z12
-	VPADDW       Z12, Z3, Z3
-	VPMADDUBSW   Z15, Z13, Z12
-	VPADDW       Z12, Z7, Z7
-	VPMADDUBSW   Z15, Z14, Z12
-	VPADDW       Z12, Z11, Z11
-	VMOVUPS      448(R9), Z12
-	VMOVUPS      448(R9)(AX*1), Z13
-	VMOVUPS      448(R9)(AX*2), Z14
-	VBROADCASTSS 28(SI), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z0, Z0
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z4, Z4
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z8, Z8
-	VBROADCASTSS 28(SI)(DI*1), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z1, Z1
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z5, Z5
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z9, Z9
-	VBROADCASTSS 28(SI)(DI*2), Z15
-	VPMADDUBSW   Z15, Z12, Z16
-	VPADDW       Z16, Z2, Z2
-	VPMADDUBSW   Z15, Z13, Z16
-	VPADDW       Z16, Z6, Z6
-	VPMADDUBSW   Z15, Z14, Z15
-	VPADDW       Z15, Z10, Z10
-	VBROADCASTSS 28(R8), Z15
-	VPMADDUBSW   Z15, Z12, Z12
-	VPADDW       Z12, Z3, Z3
-	VPMADDUBSW   Z15, Z13, Z12
-	VPADDW       Z12, Z7, Z7
-	VPMADDUBSW   Z15, Z14, Z12
-	VPADDW       Z12, Z11, Z11
-	ADDQ         48(R10), SI
-	ADDQ         48(R10), R8
-	VBROADCASTSS int16_ones<>+0(SB), Z12
-	VCVTPH2PS    (R14), Z13
-	VCVTPH2PS    (R14)(AX*1), Z14
-	VCVTPH2PS    (R14)(AX*2), Z15
-	VBROADCASTSS -8(SI), Z16
-	VPMADDWD     Z12, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z13, Z0, Z0
-	VFMADD213PS  (BX), Z16, Z0
-	VPMADDWD     Z12, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z14, Z4, Z4
-	VFMADD213PS  256(BX), Z16, Z4
-	VPMADDWD     Z12, Z8, Z8
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       Z15, Z8, Z8
-	VFMADD213PS  512(BX), Z16, Z8
-	VBROADCASTSS -8(SI)(DI*1), Z16
-	VPMADDWD     Z12, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z13, Z1, Z1
-	VFMADD213PS  64(BX), Z16, Z1
-	VPMADDWD     Z12, Z5, Z5
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z14, Z5, Z5
-	VFMADD213PS  320(BX), Z16, Z5
-	VPMADDWD     Z12, Z9, Z9
-	VCVTDQ2PS    Z9, Z9
-	VMULPS       Z15, Z9, Z9
-	VFMADD213PS  576(BX), Z16, Z9
-	VBROADCASTSS -8(SI)(DI*2), Z16
-	VPMADDWD     Z12, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z13, Z2, Z2
-	VFMADD213PS  128(BX), Z16, Z2
-	VPMADDWD     Z12, Z6, Z6
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       Z14, Z6, Z6
-	VFMADD213PS  384(BX), Z16, Z6
-	VPMADDWD     Z12, Z10, Z10
-	VCVTDQ2PS    Z10, Z10
-	VMULPS       Z15, Z10, Z10
-	VFMADD213PS  640(BX), Z16, Z10
-	VBROADCASTSS -8(R8), Z16
-	VPMADDWD     Z12, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z13, Z3, Z3
-	VFMADD213PS  192(BX), Z16, Z3
-	VPMADDWD     Z12, Z7, Z7
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       Z14, Z7, Z7
-	VFMADD213PS  448(BX), Z16, Z7
-	VPMADDWD     Z12, Z11, Z11
-	VCVTDQ2PS    Z11, Z11
-	VMULPS       Z15, Z11, Z11
-	VFMADD213PS  704(BX), Z16, Z11
-	CMPQ         40(R10), $0x00
-	JE           panels3_rows4_last_scaled
-	VCVTPH2PS    32(R14), Z12
-	VCVTPH2PS    32(R14)(AX*1), Z13
-	VCVTPH2PS    32(R14)(AX*2), Z14
-	VBROADCASTSS -4(SI), Z15
-	VFMADD231PS  Z12, Z15, Z0
-	VFMADD231PS  Z13, Z15, Z4
-	VFMADD231PS  Z14, Z15, Z8
-	VBROADCASTSS -4(SI)(DI*1), Z15
-	VFMADD231PS  Z12, Z15, Z1
-	VFMADD231PS  Z13, Z15, Z5
-	VFMADD231PS  Z14, Z15, Z9
-	VBROADCASTSS -4(SI)(DI*2), Z15
-	VFMADD231PS  Z12, Z15, Z2
-	VFMADD231PS  Z13, Z15, Z6
-	VFMADD231PS  Z14, Z15, Z10
-	VBROADCASTSS -4(R8), Z15
-	VFMADD231PS  Z12, Z15, Z3
-	VFMADD231PS  Z13, Z15, Z7
-	VFMADD231PS  Z14, Z15, Z11
-
-panels3_rows4_last_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	VMOVUPS Z9, 576(BX)
-	VMOVUPS Z10, 640(BX)
-	VMOVUPS Z11, 704(BX)
-	ADDQ    $0x00000200, R9
-	DECQ    R12
-	JNZ     panels3_rows4_block
-	DECQ    R11
-	JNZ     panels3_rows4_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	LEAQ    (AX)(CX*2), DX
-	ADDQ    CX, DX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VMOVUPS Z2, (AX)(CX*2)
-	VMOVUPS Z3, (DX)
-	ADDQ    $0x00000040, AX
-	ADDQ    $0x00000040, DX
-	VMOVUPS Z4, (AX)
-	VMOVUPS Z5, (AX)(CX*1)
-	VMOVUPS Z6, (AX)(CX*2)
-	VMOVUPS Z7, (DX)
-	ADDQ    $0x00000040, AX
-	ADDQ    $0x00000040, DX
-	VMOVUPS Z8, (AX)
-	VMOVUPS Z9, (AX)(CX*1)
-	VMOVUPS Z10, (AX)(CX*2)
-	VMOVUPS Z11, (DX)
-	VZEROUPPER
-	RET
-
-panels3_rows5_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), CX
-	MOVQ    CX, DX
-	LEAQ    64(SP), BX
-	ANDQ    $-64, BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	MOVQ    bias+48(FP), SI
-	TESTQ   SI, SI
-	JZ      panels3_rows5_started
-	VMOVUPS (SI), Z0
-	VMOVUPS (SI), Z1
-	VMOVUPS (SI), Z2
-	VMOVUPS (SI), Z3
-	VMOVUPS (SI), Z4
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z5
-	VMOVUPS (SI), Z6
-	VMOVUPS (SI), Z7
-	VMOVUPS (SI), Z8
-	VMOVUPS (SI), Z9
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z10
-	VMOVUPS (SI), Z11
-	VMOVUPS (SI), Z12
-	VMOVUPS (SI), Z13
-	VMOVUPS (SI), Z14
-
-panels3_rows5_started:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	VMOVUPS Z9, 576(BX)
-	VMOVUPS Z10, 640(BX)
-	VMOVUPS Z11, 704(BX)
-	VMOVUPS Z12, 768(BX)
-	VMOVUPS Z13, 832(BX)
-	VMOVUPS Z14, 896(BX)
-	MOVQ    x+16(FP), SI
-	MOVQ    xStride+24(FP), DI
-	SHLQ    $0x02, DI
-	LEAQ    (SI)(DI*2), R8
-	ADDQ    DI, R8
-	MOVQ    w+32(FP), R9
-	MOVQ    shape+40(FP), R10
-	MOVQ    (R10), R11
-
-panels3_rows5_section:
-	MOVQ R9, R13
-	ADDQ 16(R10), R9
-	MOVQ 8(R10), R12
-
-panels3_rows5_block:
-	MOVQ R13, R14
-	ADDQ pace+64(FP), DX
-	CMPQ CX, DX
-	JAE  panels3_rows5_prefetch_done
-
-panels3_rows5_prefetch:
-	PREFETCHT0 (CX)
-	ADDQ       $0x40, CX
-	CMPQ       CX, DX
-	JB         panels3_rows5_prefetch
-
-panels3_rows5_prefetch_done:
-	VMOVUPS      (R9), Z4
-	VMOVUPS      (R9)(AX*1), Z9
-	VMOVUPS      (R9)(AX*2), Z14
-	VBROADCASTSS (SI), Z1
-	VPMADDUBSW   Z1, Z4, Z0
-	VPMADDUBSW   Z1, Z9, Z5
-	VPMADDUBSW   Z1, Z14, Z10
-	VBROADCASTSS 32(SI), Z1
-	VPADDW       Z1, Z0, Z0
-	VPADDW       Z1, Z5, Z5
-	VPADDW       Z1, Z10, Z10
-	VBROADCASTSS (SI)(DI*1), Z2
-	VPMADDUBSW   Z2, Z4, Z1
-	VPMADDUBSW   Z2, Z9, Z6
-	VPMADDUBSW   Z2, Z14, Z11
-	VBROADCASTSS 32(SI)(DI*1), Z2
-	VPADDW       Z2, Z1, Z1
-	VPADDW       Z2, Z6, Z6
-	VPADDW       Z2, Z11, Z11
-	VBROADCASTSS (SI)(DI*2), Z3
-	VPMADDUBSW   Z3, Z4, Z2
-	VPMADDUBSW   Z3, Z9, Z7
-	VPMADDUBSW   Z3, Z14, Z12
-	VBROADCASTSS 32(SI)(DI*2), Z3
-	VPADDW       Z3, Z2, Z2
-	VPADDW       Z3, Z7, Z7
-	VPADDW       Z3, Z12, Z12
-	VBROADCASTSS (R8), Z13
-	VPMADDUBSW   Z13, Z4, Z3
-	VPMADDUBSW   Z13, Z9, Z8
-	VPMADDUBSW   Z13, Z14, Z13
-	VBROADCASTSS 32(R8), Z15
-	VPADDW       Z15, Z3, Z3
-	VPADDW       Z15, Z8, Z8
-	VPADDW       Z15, Z13, Z13
-	VBROADCASTSS (R8)(DI*1), Z15
-	VPMADDUBSW   Z15, Z4, Z4
-	VPMADDUBSW   Z15, Z9, Z9
-	VPMADDUBSW   Z15, Z14, Z14
-	VBROADCASTSS 32(R8)(DI*1), Z15
-	VPADDW       Z15, Z4, Z4
-	VPADDW       Z15, Z9, Z9
-	VPADDW       Z15, Z14, Z14
-	VMOVUPS      64(R9), Z15
-	VMOVUPS      64(R9)(AX*1), Z16
-	VMOVUPS      64(R9)(AX*2), Z17
-	VBROADCASTSS 4(SI), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z0, Z0
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z5, Z5
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z10, Z10
-	VBROADCASTSS 4(SI)(DI*1), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z1, Z1
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z6, Z6
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z11, Z11
-	VBROADCASTSS 4(SI)(DI*2), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z2, Z2
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z7, Z7
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z12, Z12
-	VBROADCASTSS 4(R8), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z3, Z3
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z8, Z8
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z13, Z13
-	VBROADCASTSS 4(R8)(DI*1), Z18
-	VPMADDUBSW   Z18, Z15, Z15
-	VPADDW       Z15, Z4, Z4
-	VPMADDUBSW   Z18, Z16, Z15
-	VPADDW       Z15, Z9, Z9
-	VPMADDUBSW   Z18, Z17, Z15
-	VPADDW       Z15, Z14, Z14
-	VMOVUPS      128(R9), Z15
-	VMOVUPS      128(R9)(AX*1), Z16
-	VMOVUPS      128(R9)(AX*2), Z17
-	VBROADCASTSS 8(SI), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z0, Z0
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z5, Z5
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z10, Z10
-	VBROADCASTSS 8(SI)(DI*1), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z1, Z1
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z6, Z6
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z11, Z11
-	VBROADCASTSS 8(SI)(DI*2), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z2, Z2
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z7, Z7
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z12, Z12
-	VBROADCASTSS 8(R8), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z3, Z3
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z8, Z8
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z13, Z13
-	VBROADCASTSS 8(R8)(DI*1), Z18
-	VPMADDUBSW   Z18, Z15, Z15
-	VPADDW       Z15, Z4, Z4
-	VPMADDUBSW   Z18, Z16, Z15
-	VPADDW       Z15, Z9, Z9
-	VPMADDUBSW   Z18, Z17, Z15
-	VPADDW       Z15, Z14, Z14
-	VMOVUPS      192(R9), Z15
-	VMOVUPS      192(R9)(AX*1), Z16
-	VMOVUPS      192(R9)(AX*2), Z17
-	VBROADCASTSS 12(SI), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z0, Z0
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z5, Z5
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z10, Z10
-	VBROADCASTSS 12(SI)(DI*1), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z1, Z1
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z6, Z6
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z11, Z11
-	VBROADCASTSS 12(SI)(DI*2), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z2, Z2
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z7, Z7
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z12, Z12
-	VBROADCASTSS 12(R8), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z3, Z3
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z8, Z8
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z13, Z13
-	VBROADCASTSS 12(R8)(DI*1), Z18
-	VPMADDUBSW   Z18, Z15, Z15
-	VPADDW       Z15, Z4, Z4
-	VPMADDUBSW   Z18, Z16, Z15
-	VPADDW       Z15, Z9, Z9
-	VPMADDUBSW   Z18, Z17, Z15
-	VPADDW       Z15, Z14, Z14
-	CMPQ         24(R10), $0x00
-	JE           panels3_rows5_second_half
-	VBROADCASTSS int16_ones<>+0(SB), Z15
-	VCVTPH2PS    (R14), Z16
-	VCVTPH2PS    (R14)(AX*1), Z17
-	VCVTPH2PS    (R14)(AX*2), Z18
-	VBROADCASTSS 36(SI), Z19
-	VPMADDWD     Z15, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z16, Z0, Z0
-	VFMADD213PS  (BX), Z19, Z0
-	VPMADDWD     Z15, Z5, Z5
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z17, Z5, Z5
-	VFMADD213PS  320(BX), Z19, Z5
-	VPMADDWD     Z15, Z10, Z10
-	VCVTDQ2PS    Z10, Z10
-	VMULPS       Z18, Z10, Z10
-	VFMADD213PS  640(BX), Z19, Z10
-	VBROADCASTSS 36(SI)(DI*1), Z19
-	VPMADDWD     Z15, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z16, Z1, Z1
-	VFMADD213PS  64(BX), Z19, Z1
-	VPMADDWD     Z15, Z6, Z6
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       Z17, Z6, Z6
-	VFMADD213PS  384(BX), Z19, Z6
-	VPMADDWD     Z15, Z11, Z11
-	VCVTDQ2PS    Z11, Z11
-	VMULPS       Z18, Z11, Z11
-	VFMADD213PS  704(BX), Z19, Z11
-	VBROADCASTSS 36(SI)(DI*2), Z19
-	VPMADDWD     Z15, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z16, Z2, Z2
-	VFMADD213PS  128(BX), Z19, Z2
-	VPMADDWD     Z15, Z7, Z7
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       Z17, Z7, Z7
-	VFMADD213PS  448(BX), Z19, Z7
-	VPMADDWD     Z15, Z12, Z12
-	VCVTDQ2PS    Z12, Z12
-	VMULPS       Z18, Z12, Z12
-	VFMADD213PS  768(BX), Z19, Z12
-	VBROADCASTSS 36(R8), Z19
-	VPMADDWD     Z15, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z16, Z3, Z3
-	VFMADD213PS  192(BX), Z19, Z3
-	VPMADDWD     Z15, Z8, Z8
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       Z17, Z8, Z8
-	VFMADD213PS  512(BX), Z19, Z8
-	VPMADDWD     Z15, Z13, Z13
-	VCVTDQ2PS    Z13, Z13
-	VMULPS       Z18, Z13, Z13
-	VFMADD213PS  832(BX), Z19, Z13
-	VBROADCASTSS 36(R8)(DI*1), Z19
-	VPMADDWD     Z15, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z16, Z4, Z4
-	VFMADD213PS  256(BX), Z19, Z4
-	VPMADDWD     Z15, Z9, Z9
-	VCVTDQ2PS    Z9, Z9
-	VMULPS       Z17, Z9, Z9
-	VFMADD213PS  576(BX), Z19, Z9
-	VPMADDWD     Z15, Z14, Z14
-	VCVTDQ2PS    Z14, Z14
-	VMULPS       Z18, Z14, Z14
-	VFMADD213PS  896(BX), Z19, Z14
-	CMPQ         40(R10), $0x00
-	JE           panels3_rows5_first_scaled
-	VCVTPH2PS    32(R14), Z15
-	VCVTPH2PS    32(R14)(AX*1), Z16
-	VCVTPH2PS    32(R14)(AX*2), Z17
-	VBROADCASTSS 40(SI), Z18
-	VFMADD231PS  Z15, Z18, Z0
-	VFMADD231PS  Z16, Z18, Z5
-	VFMADD231PS  Z17, Z18, Z10
-	VBROADCASTSS 40(SI)(DI*1), Z18
-	VFMADD231PS  Z15, Z18, Z1
-	VFMADD231PS  Z16, Z18, Z6
-	VFMADD231PS  Z17, Z18, Z11
-	VBROADCASTSS 40(SI)(DI*2), Z18
-	VFMADD231PS  Z15, Z18, Z2
-	VFMADD231PS  Z16, Z18, Z7
-	VFMADD231PS  Z17, Z18, Z12
-	VBROADCASTSS 40(R8), Z18
-	VFMADD231PS  Z15, Z18, Z3
-	VFMADD231PS  Z16, Z18, Z8
-	VFMADD231PS  Z17, Z18, Z13
-	VBROADCASTSS 40(R8)(DI*1), Z18
-	VFMADD231PS  Z15, Z18, Z4
-	VFMADD231PS  Z16, Z18, Z9
-	VFMADD231PS  Z17, Z18, Z14
-
-panels3_rows5_first_scaled:
-	VMOVUPS      Z0, (BX)
-	VMOVUPS      Z1, 64(BX)
-	VMOVUPS      Z2, 128(BX)
-	VMOVUPS      Z3, 192(BX)
-	VMOVUPS      Z4, 256(BX)
-	VMOVUPS      Z5, 320(BX)
-	VMOVUPS      Z6, 384(BX)
-	VMOVUPS      Z7, 448(BX)
-	VMOVUPS      Z8, 512(BX)
-	VMOVUPS      Z9, 576(BX)
-	VMOVUPS      Z10, 640(BX)
-	VMOVUPS      Z11, 704(BX)
-	VMOVUPS      Z12, 768(BX)
-	VMOVUPS      Z13, 832(BX)
-	VMOVUPS      Z14, 896(BX)
-	VBROADCASTSS 44(SI), Z0
-	VBROADCASTSS 44(SI)(DI*1), Z1
-	VBROADCASTSS 44(SI)(DI*2), Z2
-	VBROADCASTSS 44(R8), Z3
-	VBROADCASTSS 44(R8)(DI*1), Z4
-	VMOVAPS      Z0, Z5
-	VMOVAPS      Z1, Z6
-	VMOVAPS      Z2, Z7
-	VMOVAPS      Z3, Z8
-	VMOVAPS      Z4, Z9
-	VMOVAPS      Z0, Z10
-	VMOVAPS      Z1, Z11
-	VMOVAPS      Z2, Z12
-	VMOVAPS      Z3, Z13
-	VMOVAPS      Z4, Z14
-	ADDQ         32(R10), R14
-
-panels3_rows5_second_half:
-	VMOVUPS      256(R9), Z15
-	VMOVUPS      256(R9)(AX*1), Z16
-	VMOVUPS      256(R9)(AX*2), Z17
-	VBROADCASTSS 16(SI), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z0, Z0
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z5, Z5
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z10, Z10
-	VBROADCASTSS 16(SI)(DI*1), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z1, Z1
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z6, Z6
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z11, Z11
-	VBROADCASTSS 16(SI)(DI*2), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z2, Z2
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z7, Z7
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z12, Z12
-	VBROADCASTSS 16(R8), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z3, Z3
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z8, Z8
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z13, Z13
-	VBROADCASTSS 16(R8)(DI*1), Z18
-	VPMADDUBSW   Z18, Z15, Z15
-	VPADDW       Z15, Z4, Z4
-	VPMADDUBSW   Z18, Z16, Z15
-	VPADDW       Z15, Z9, Z9
-	VPMADDUBSW   Z18, Z17, Z15
-	VPADDW       Z15, Z14, Z14
-	VMOVUPS      320(R9), Z15
-	VMOVUPS      320(R9)(AX*1), Z16
-	VMOVUPS      320(R9)(AX*2), Z17
-	VBROADCASTSS 20(SI), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z0, Z0
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z5, Z5
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z10, Z10
-	VBROADCASTSS 20(SI)(DI*1), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z1, Z1
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z6, Z6
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z11, Z11
-	VBROADCASTSS 20(SI)(DI*2), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z2, Z2
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z7, Z7
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z12, Z12
-	VBROADCASTSS 20(R8), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z3, Z3
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z8, Z8
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z13, Z13
-	VBROADCASTSS 20(R8)(DI*1), Z18
-	VPMADDUBSW   Z18, Z15, Z15
-	VPADDW       Z15, Z4, Z4
-	VPMADDUBSW   Z18, Z16, Z15
-	VPADDW       Z15, Z9, Z9
-	VPMADDUBSW   Z18, Z17, Z15
-	VPADDW       Z15, Z14, Z14
-	VMOVUPS      384(R9), Z15
-	VMOVUPS      384(R9)(AX*1), Z16
-	VMOVUPS      384(R9)(AX*2), Z17
-	VBROADCASTSS 24(SI), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z0, Z0
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z5, Z5
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z10, Z10
-	VBROADCASTSS 24(SI)(DI*1), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z1, Z1
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z6, Z6
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z11, Z11
-	VBROADCASTSS 24(SI)(DI*2), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z2, Z2
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z7, Z7
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z12, Z12
-	VBROADCASTSS 24(R8), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z3, Z3
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z8, Z8
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z13, Z13
-	VBROADCASTSS 24(R8)(DI*1), Z18
-	VPMADDUBSW   Z18, Z15, Z15
-	VPADDW       Z15, Z4, Z4
-	VPMADDUBSW   Z18, Z16, Z15
-	VPADDW       Z15, Z9, Z9
-	VPMADDUBSW   Z18, Z17, Z15
-	VPADDW       Z15, Z14, Z14
-	VMOVUPS      448(R9), Z15
-	VMOVUPS      448(R9)(AX*1), Z16
-	VMOVUPS      448(R9)(AX*2), Z17
-	VBROADCASTSS 28(SI), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z0, Z0
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z5, Z5
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z10, Z10
-	VBROADCASTSS 28(SI)(DI*1), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z1, Z1
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z6, Z6
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z11, Z11
-	VBROADCASTSS 28(SI)(DI*2), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z2, Z2
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z7, Z7
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z12, Z12
-	VBROADCASTSS 28(R8), Z18
-	VPMADDUBSW   Z18, Z15, Z19
-	VPADDW       Z19, Z3, Z3
-	VPMADDUBSW   Z18, Z16, Z19
-	VPADDW       Z19, Z8, Z8
-	VPMADDUBSW   Z18, Z17, Z18
-	VPADDW       Z18, Z13, Z13
-	VBROADCASTSS 28(R8)(DI*1), Z18
-	VPMADDUBSW   Z18, Z15, Z15
-	VPADDW       Z15, Z4, Z4
-	VPMADDUBSW   Z18, Z16, Z15
-	VPADDW       Z15, Z9, Z9
-	VPMADDUBSW   Z18, Z17, Z15
-	VPADDW       Z15, Z14, Z14
-	ADDQ         48(R10), SI
-	ADDQ         48(R10), R8
-	VBROADCASTSS int16_ones<>+0(SB), Z15
-	VCVTPH2PS    (R14), Z16
-	VCVTPH2PS    (R14)(AX*1), Z17
-	VCVTPH2PS    (R14)(AX*2), Z18
-	VBROADCASTSS -8(SI), Z19
-	VPMADDWD     Z15, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z16, Z0, Z0
-	VFMADD213PS  (BX), Z19, Z0
-	VPMADDWD     Z15, Z5, Z5
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z17, Z5, Z5
-	VFMADD213PS  320(BX), Z19, Z5
-	VPMADDWD     Z15, Z10, Z10
-	VCVTDQ2PS    Z10, Z10
-	VMULPS       Z18, Z10, Z10
-	VFMADD213PS  640(BX), Z19, Z10
-	VBROADCASTSS -8(SI)(DI*1), Z19
-	VPMADDWD     Z15, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z16, Z1, Z1
-	VFMADD213PS  64(BX), Z19, Z1
-	VPMADDWD     Z15, Z6, Z6
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       Z17, Z6, Z6
-	VFMADD213PS  384(BX), Z19, Z6
-	VPMADDWD     Z15, Z11, Z11
-	VCVTDQ2PS    Z11, Z11
-	VMULPS       Z18, Z11, Z11
-	VFMADD213PS  704(BX), Z19, Z11
-	VBROADCASTSS -8(SI)(DI*2), Z19
-	VPMADDWD     Z15, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z16, Z2, Z2
-	VFMADD213PS  128(BX), Z19, Z2
-	VPMADDWD     Z15, Z7, Z7
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       Z17, Z7, Z7
-	VFMADD213PS  448(BX), Z19, Z7
-	VPMADDWD     Z15, Z12, Z12
-	VCVTDQ2PS    Z12, Z12
-	VMULPS       Z18, Z12, Z12
-	VFMADD213PS  768(BX), Z19, Z12
-	VBROADCASTSS -8(R8), Z19
-	VPMADDWD     Z15, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z16, Z3, Z3
-	VFMADD213PS  192(BX), Z19, Z3
-	VPMADDWD     Z15, Z8, Z8
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       Z17, Z8, Z8
-	VFMADD213PS  512(BX), Z19, Z8
-	VPMADDWD     Z15, Z13, Z13
-	VCVTDQ2PS    Z13, Z13
-	VMULPS       Z18, Z13, Z13
-	VFMADD213PS  832(BX), Z19, Z13
-	VBROADCASTSS -8(R8)(DI*1), Z19
-	VPMADDWD     Z15, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z16, Z4, Z4
-	VFMADD213PS  256(BX), Z19, Z4
-	VPMADDWD     Z15, Z9, Z9
-	VCVTDQ2PS    Z9, Z9
-	VMULPS       Z17, Z9, Z9
-	VFMADD213PS  576(BX), Z19, Z9
-	VPMADDWD     Z15, Z14, Z14
-	VCVTDQ2PS    Z14, Z14
-	VMULPS       Z18, Z14, Z14
-	VFMADD213PS  896(BX), Z19, Z14
-	CMPQ         40(R10), $0x00
-	JE           panels3_rows5_last_scaled
-	VCVTPH2PS    32(R14), Z15
-	VCVTPH2PS    32(R14)(AX*1), Z16
-	VCVTPH2PS    32(R14)(AX*2), Z17
-	VBROADCASTSS -4(SI), Z18
-	VFMADD231PS  Z15, Z18, Z0
-	VFMADD231PS  Z16, Z18, Z5
-	VFMADD231PS  Z17, Z18, Z10
-	VBROADCASTSS -4(SI)(DI*1), Z18
-	VFMADD231PS  Z15, Z18, Z1
-	VFMADD231PS  Z16, Z18, Z6
-	VFMADD231PS  Z17, Z18, Z11
-	VBROADCASTSS -4(SI)(DI*2), Z18
-	VFMADD231PS  Z15, Z18, Z2
-	VFMADD231PS  Z16, Z18, Z7
-	VFMADD231PS  Z17, Z18, Z12
-	VBROADCASTSS -4(R8), Z18
-	VFMADD231PS  Z15, Z18, Z3
-	VFMADD231PS  Z16, Z18, Z8
-	VFMADD231PS  Z17, Z18, Z13
-	VBROADCASTSS -4(R8)(DI*1), Z18
-	VFMADD231PS  Z15, Z18, Z4
-	VFMADD231PS  Z16, Z18, Z9
-	VFMADD231PS  Z17, Z18, Z14
-
-panels3_rows5_last_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	VMOVUPS Z9, 576(BX)
-	VMOVUPS Z10, 640(BX)
-	VMOVUPS Z11, 704(BX)
-	VMOVUPS Z12, 768(BX)
-	VMOVUPS Z13, 832(BX)
-	VMOVUPS Z14, 896(BX)
-	ADDQ    $0x00000200, R9
-	DECQ    R12
-	JNZ     panels3_rows5_block
-	DECQ    R11
-	JNZ     panels3_rows5_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	LEAQ    (AX)(CX*2), DX
-	ADDQ    CX, DX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VMOVUPS Z2, (AX)(CX*2)
-	VMOVUPS Z3, (DX)
-	VMOVUPS Z4, (DX)(CX*1)
-	ADDQ    $0x00000040, AX
-	ADDQ    $0x00000040, DX
-	VMOVUPS Z5, (AX)
-	VMOVUPS Z6, (AX)(CX*1)
-	VMOVUPS Z7, (AX)(CX*2)
-	VMOVUPS Z8, (DX)
-	VMOVUPS Z9, (DX)(CX*1)
-	ADDQ    $0x00000040, AX
-	ADDQ    $0x00000040, DX
-	VMOVUPS Z10, (AX)
-	VMOVUPS Z11, (AX)(CX*1)
-	VMOVUPS Z12, (AX)(CX*2)
-	VMOVUPS Z13, (DX)
-	VMOVUPS Z14, (DX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels1_:
-	MOVQ    rows+72(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels1_rows1_
-	CMPQ    AX, $0x02
-	JE      panels1_rows2_
-	CMPQ    AX, $0x03
-	JE      panels1_rows3_
-	CMPQ    AX, $0x04
-	JE      panels1_rows4_
-	CMPQ    AX, $0x05
-	JE      panels1_rows5_
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), AX
-	MOVQ    AX, CX
-	LEAQ    64(SP), DX
-	ANDQ    $-64, DX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+48(FP), BX
-	TESTQ   BX, BX
-	JZ      panels1_rows6_started
-	VMOVUPS (BX), Z0
-	VMOVUPS (BX), Z1
-	VMOVUPS (BX), Z2
-	VMOVUPS (BX), Z3
-	VMOVUPS (BX), Z4
-	VMOVUPS (BX), Z5
-
-panels1_rows6_started:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	VMOVUPS Z3, 192(DX)
-	VMOVUPS Z4, 256(DX)
-	VMOVUPS Z5, 320(DX)
-	MOVQ    x+16(FP), BX
-	MOVQ    xStride+24(FP), SI
-	SHLQ    $0x02, SI
-	LEAQ    (BX)(SI*2), DI
-	ADDQ    SI, DI
-	MOVQ    w+32(FP), R8
-	MOVQ    shape+40(FP), R9
-	MOVQ    (R9), R10
-
-panels1_rows6_section:
-	MOVQ R8, R12
-	ADDQ 16(R9), R8
-	MOVQ 8(R9), R11
-
-panels1_rows6_block:
-	MOVQ R12, R13
-	ADDQ pace+64(FP), CX
-	CMPQ AX, CX
-	JAE  panels1_rows6_prefetch_done
-
-panels1_rows6_prefetch:
-	PREFETCHT0 (AX)
-	ADDQ       $0x40, AX
-	CMPQ       AX, CX
-	JB         panels1_rows6_prefetch
-
-panels1_rows6_prefetch_done:
-	VMOVUPS      (R8), Z5
-	VBROADCASTSS (BX), Z0
-	VPMADDUBSW   Z0, Z5, Z0
-	VBROADCASTSS 32(BX), Z1
-	VPADDW       Z1, Z0, Z0
-	VBROADCASTSS (BX)(SI*1), Z1
-	VPMADDUBSW   Z1, Z5, Z1
-	VBROADCASTSS 32(BX)(SI*1), Z2
-	VPADDW       Z2, Z1, Z1
-	VBROADCASTSS (BX)(SI*2), Z2
-	VPMADDUBSW   Z2, Z5, Z2
-	VBROADCASTSS 32(BX)(SI*2), Z3
-	VPADDW       Z3, Z2, Z2
-	VBROADCASTSS (DI), Z3
-	VPMADDUBSW   Z3, Z5, Z3
-	VBROADCASTSS 32(DI), Z4
-	VPADDW       Z4, Z3, Z3
-	VBROADCASTSS (DI)(SI*1), Z4
-	VPMADDUBSW   Z4, Z5, Z4
-	VBROADCASTSS 32(DI)(SI*1), Z6
-	VPADDW       Z6, Z4, Z4
-	VBROADCASTSS (DI)(SI*2), Z6
-	VPMADDUBSW   Z6, Z5, Z5
-	VBROADCASTSS 32(DI)(SI*2), Z6
-	VPADDW       Z6, Z5, Z5
-	VMOVUPS      64(R8), Z6
-	VBROADCASTSS 4(BX), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z0, Z0
-	VBROADCASTSS 4(BX)(SI*1), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z1, Z1
-	VBROADCASTSS 4(BX)(SI*2), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z2, Z2
-	VBROADCASTSS 4(DI), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z3, Z3
-	VBROADCASTSS 4(DI)(SI*1), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z4, Z4
-	VBROADCASTSS 4(DI)(SI*2), Z7
-	VPMADDUBSW   Z7, Z6, Z6
-	VPADDW       Z6, Z5, Z5
-	VMOVUPS      128(R8), Z6
-	VBROADCASTSS 8(BX), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z0, Z0
-	VBROADCASTSS 8(BX)(SI*1), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z1, Z1
-	VBROADCASTSS 8(BX)(SI*2), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z2, Z2
-	VBROADCASTSS 8(DI), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z3, Z3
-	VBROADCASTSS 8(DI)(SI*1), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z4, Z4
-	VBROADCASTSS 8(DI)(SI*2), Z7
-	VPMADDUBSW   Z7, Z6, Z6
-	VPADDW       Z6, Z5, Z5
-	VMOVUPS      192(R8), Z6
-	VBROADCASTSS 12(BX), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z0, Z0
-	VBROADCASTSS 12(BX)(SI*1), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z1, Z1
-	VBROADCASTSS 12(BX)(SI*2), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z2, Z2
-	VBROADCASTSS 12(DI), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z3, Z3
-	VBROADCASTSS 12(DI)(SI*1), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z4, Z4
-	VBROADCASTSS 12(DI)(SI*2), Z7
-	VPMADDUBSW   Z7, Z6, Z6
-	VPADDW       Z6, Z5, Z5
-	CMPQ         24(R9), $0x00
-	JE           panels1_rows6_second_half
-	VBROADCASTSS int16_ones<>+0(SB), Z6
-	VCVTPH2PS    (R13), Z7
-	VBROADCASTSS 36(BX), Z8
-	VPMADDWD     Z6, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z7, Z0, Z0
-	VFMADD213PS  (DX), Z8, Z0
-	VBROADCASTSS 36(BX)(SI*1), Z8
-	VPMADDWD     Z6, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z7, Z1, Z1
-	VFMADD213PS  64(DX), Z8, Z1
-	VBROADCASTSS 36(BX)(SI*2), Z8
-	VPMADDWD     Z6, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z7, Z2, Z2
-	VFMADD213PS  128(DX), Z8, Z2
-	VBROADCASTSS 36(DI), Z8
-	VPMADDWD     Z6, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z7, Z3, Z3
-	VFMADD213PS  192(DX), Z8, Z3
-	VBROADCASTSS 36(DI)(SI*1), Z8
-	VPMADDWD     Z6, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z7, Z4, Z4
-	VFMADD213PS  256(DX), Z8, Z4
-	VBROADCASTSS 36(DI)(SI*2), Z8
-	VPMADDWD     Z6, Z5, Z5
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z7, Z5, Z5
-	VFMADD213PS  320(DX), Z8, Z5
-	CMPQ         40(R9), $0x00
-	JE           panels1_rows6_first_scaled
-	VCVTPH2PS    32(R13), Z6
-	VBROADCASTSS 40(BX), Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS 40(BX)(SI*1), Z7
-	VFMADD231PS  Z6, Z7, Z1
-	VBROADCASTSS 40(BX)(SI*2), Z7
-	VFMADD231PS  Z6, Z7, Z2
-	VBROADCASTSS 40(DI), Z7
-	VFMADD231PS  Z6, Z7, Z3
-	VBROADCASTSS 40(DI)(SI*1), Z7
-	VFMADD231PS  Z6, Z7, Z4
-	VBROADCASTSS 40(DI)(SI*2), Z7
-	VFMADD231PS  Z6, Z7, Z5
-
-panels1_rows6_first_scaled:
-	VMOVUPS      Z0, (DX)
-	VMOVUPS      Z1, 64(DX)
-	VMOVUPS      Z2, 128(DX)
-	VMOVUPS      Z3, 192(DX)
-	VMOVUPS      Z4, 256(DX)
-	VMOVUPS      Z5, 320(DX)
-	VBROADCASTSS 44(BX), Z0
-	VBROADCASTSS 44(BX)(SI*1), Z1
-	VBROADCASTSS 44(BX)(SI*2), Z2
-	VBROADCASTSS 44(DI), Z3
-	VBROADCASTSS 44(DI)(SI*1), Z4
-	VBROADCASTSS 44(DI)(SI*2), Z5
-	ADDQ         32(R9), R13
-
-panels1_rows6_second_half:
-	VMOVUPS      256(R8), Z6
-	VBROADCASTSS 16(BX), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z0, Z0
-	VBROADCASTSS 16(BX)(SI*1), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z1, Z1
-	VBROADCASTSS 16(BX)(SI*2), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z2, Z2
-	VBROADCASTSS 16(DI), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z3, Z3
-	VBROADCASTSS 16(DI)(SI*1), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z4, Z4
-	VBROADCASTSS 16(DI)(SI*2), Z7
-	VPMADDUBSW   Z7, Z6, Z6
-	VPADDW       Z6, Z5, Z5
-	VMOVUPS      320(R8), Z6
-	VBROADCASTSS 20(BX), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z0, Z0
-	VBROADCASTSS 20(BX)(SI*1), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z1, Z1
-	VBROADCASTSS 20(BX)(SI*2), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z2, Z2
-	VBROADCASTSS 20(DI), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z3, Z3
-	VBROADCASTSS 20(DI)(SI*1), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z4, Z4
-	VBROADCASTSS 20(DI)(SI*2), Z7
-	VPMADDUBSW   Z7, Z6, Z6
-	VPADDW       Z6, Z5, Z5
-	VMOVUPS      384(R8), Z6
-	VBROADCASTSS 24(BX), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z0, Z0
-	VBROADCASTSS 24(BX)(SI*1), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z1, Z1
-	VBROADCASTSS 24(BX)(SI*2), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z2, Z2
-	VBROADCASTSS 24(DI), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z3, Z3
-	VBROADCASTSS 24(DI)(SI*1), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z4, Z4
-	VBROADCASTSS 24(DI)(SI*2), Z7
-	VPMADDUBSW   Z7, Z6, Z6
-	VPADDW       Z6, Z5, Z5
-	VMOVUPS      448(R8), Z6
-	VBROADCASTSS 28(BX), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z0, Z0
-	VBROADCASTSS 28(BX)(SI*1), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z1, Z1
-	VBROADCASTSS 28(BX)(SI*2), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z2, Z2
-	VBROADCASTSS 28(DI), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z3, Z3
-	VBROADCASTSS 28(DI)(SI*1), Z7
-	VPMADDUBSW   Z7, Z6, Z7
-	VPADDW       Z7, Z4, Z4
-	VBROADCASTSS 28(DI)(SI*2), Z7
-	VPMADDUBSW   Z7, Z6, Z6
-	VPADDW       Z6, Z5, Z5
-	ADDQ         48(R9), BX
-	ADDQ         48(R9), DI
-	VBROADCASTSS int16_ones<>+0(SB), Z6
-	VCVTPH2PS    (R13), Z7
-	VBROADCASTSS -8(BX), Z8
-	VPMADDWD     Z6, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z7, Z0, Z0
-	VFMADD213PS  (DX), Z8, Z0
-	VBROADCASTSS -8(BX)(SI*1), Z8
-	VPMADDWD     Z6, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z7, Z1, Z1
-	VFMADD213PS  64(DX), Z8, Z1
-	VBROADCASTSS -8(BX)(SI*2), Z8
-	VPMADDWD     Z6, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z7, Z2, Z2
-	VFMADD213PS  128(DX), Z8, Z2
-	VBROADCASTSS -8(DI), Z8
-	VPMADDWD     Z6, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z7, Z3, Z3
-	VFMADD213PS  192(DX), Z8, Z3
-	VBROADCASTSS -8(DI)(SI*1), Z8
-	VPMADDWD     Z6, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z7, Z4, Z4
-	VFMADD213PS  256(DX), Z8, Z4
-	VBROADCASTSS -8(DI)(SI*2), Z8
-	VPMADDWD     Z6, Z5, Z5
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z7, Z5, Z5
-	VFMADD213PS  320(DX), Z8, Z5
-	CMPQ         40(R9), $0x00
-	JE           panels1_rows6_last_scaled
-	VCVTPH2PS    32(R13), Z6
-	VBROADCASTSS -4(BX), Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS -4(BX)(SI*1), Z7
-	VFMADD231PS  Z6, Z7, Z1
-	VBROADCASTSS -4(BX)(SI*2), Z7
-	VFMADD231PS  Z6, Z7, Z2
-	VBROADCASTSS -4(DI), Z7
-	VFMADD231PS  Z6, Z7, Z3
-	VBROADCASTSS -4(DI)(SI*1), Z7
-	VFMADD231PS  Z6, Z7, Z4
-	VBROADCASTSS -4(DI)(SI*2), Z7
-	VFMADD231PS  Z6, Z7, Z5
-
-panels1_rows6_last_scaled:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	VMOVUPS Z3, 192(DX)
-	VMOVUPS Z4, 256(DX)
-	VMOVUPS Z5, 320(DX)
-	ADDQ    $0x00000200, R8
-	DECQ    R11
-	JNZ     panels1_rows6_block
-	DECQ    R10
-	JNZ     panels1_rows6_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	LEAQ    (AX)(CX*2), DX
-	ADDQ    CX, DX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VMOVUPS Z2, (AX)(CX*2)
-	VMOVUPS Z3, (DX)
-	VMOVUPS Z4, (DX)(CX*1)
-	VMOVUPS Z5, (DX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels1_rows1_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), AX
-	MOVQ    AX, CX
-	LEAQ    64(SP), DX
-	ANDQ    $-64, DX
-	VXORPS  Z0, Z0, Z0
-	MOVQ    bias+48(FP), BX
-	TESTQ   BX, BX
-	JZ      panels1_rows1_started
-	VMOVUPS (BX), Z0
-
-panels1_rows1_started:
-	VMOVUPS Z0, (DX)
-	MOVQ    x+16(FP), BX
-	MOVQ    w+32(FP), SI
-	MOVQ    shape+40(FP), DI
-	MOVQ    (DI), R8
-
-panels1_rows1_section:
-	MOVQ SI, R10
-	ADDQ 16(DI), SI
-	MOVQ 8(DI), R9
-
-panels1_rows1_block:
-	MOVQ R10, R11
-	ADDQ pace+64(FP), CX
-	CMPQ AX, CX
-	JAE  panels1_rows1_prefetch_done
-
-panels1_rows1_prefetch:
-	PREFETCHT0 (AX)
-	ADDQ       $0x40, AX
-	CMPQ       AX, CX
-	JB         panels1_rows1_prefetch
-
-panels1_rows1_prefetch_done:
-	VMOVUPS      (SI), Z0
-	VBROADCASTSS (BX), Z1
-	VPMADDUBSW   Z1, Z0, Z0
-	VBROADCASTSS 32(BX), Z1
-	VPADDW       Z1, Z0, Z0
-	VMOVUPS      64(SI), Z1
-	VBROADCASTSS 4(BX), Z2
-	VPMADDUBSW   Z2, Z1, Z1
-	VPADDW       Z1, Z0, Z0
-	VMOVUPS      128(SI), Z1
-	VBROADCASTSS 8(BX), Z2
-	VPMADDUBSW   Z2, Z1, Z1
-	VPADDW       Z1, Z0, Z0
-	VMOVUPS      192(SI), Z1
-	VBROADCASTSS 12(BX), Z2
-	VPMADDUBSW   Z2, Z1, Z1
-	VPADDW       Z1, Z0, Z0
-	CMPQ         24(DI), $0x00
-	JE           panels1_rows1_second_half
-	VBROADCASTSS int16_ones<>+0(SB), Z1
-	VCVTPH2PS    (R11), Z2
-	VBROADCASTSS 36(BX), Z3
-	VPMADDWD     Z1, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VFMADD213PS  (DX), Z3, Z0
-	CMPQ         40(DI), $0x00
-	JE           panels1_rows1_first_scaled
-	VCVTPH2PS    32(R11), Z1
-	VBROADCASTSS 40(BX), Z2
-	VFMADD231PS  Z1, Z2, Z0
-
-panels1_rows1_first_scaled:
-	VMOVUPS      Z0, (DX)
-	VBROADCASTSS 44(BX), Z0
-	ADDQ         32(DI), R11
-
-panels1_rows1_second_half:
-	VMOVUPS      256(SI), Z1
-	VBROADCASTSS 16(BX), Z2
-	VPMADDUBSW   Z2, Z1, Z1
-	VPADDW       Z1, Z0, Z0
-	VMOVUPS      320(SI), Z1
-	VBROADCASTSS 20(BX), Z2
-	VPMADDUBSW   Z2, Z1, Z1
-	VPADDW       Z1, Z0, Z0
-	VMOVUPS      384(SI), Z1
-	VBROADCASTSS 24(BX), Z2
-	VPMADDUBSW   Z2, Z1, Z1
-	VPADDW       Z1, Z0, Z0
-	VMOVUPS      448(SI), Z1
-	VBROADCASTSS 28(BX), Z2
-	VPMADDUBSW   Z2, Z1, Z1
-	VPADDW       Z1, Z0, Z0
-	ADDQ         48(DI), BX
-	VBROADCASTSS int16_ones<>+0(SB), Z1
-	VCVTPH2PS    (R11), Z2
-	VBROADCASTSS -8(BX), Z3
-	VPMADDWD     Z1, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VFMADD213PS  (DX), Z3, Z0
-	CMPQ         40(DI), $0x00
-	JE           panels1_rows1_last_scaled
-	VCVTPH2PS    32(R11), Z1
-	VBROADCASTSS -4(BX), Z2
-	VFMADD231PS  Z1, Z2, Z0
-
-panels1_rows1_last_scaled:
-	VMOVUPS Z0, (DX)
-	ADDQ    $0x00000200, SI
-	DECQ    R9
-	JNZ     panels1_rows1_block
-	DECQ    R8
-	JNZ     panels1_rows1_section
-	MOVQ    out+0(FP), AX
-	VMOVUPS Z0, (AX)
-	VZEROUPPER
-	RET
-
-panels1_rows2_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), AX
-	MOVQ    AX, CX
-	LEAQ    64(SP), DX
-	ANDQ    $-64, DX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	MOVQ    bias+48(FP), BX
-	TESTQ   BX, BX
-	JZ      panels1_rows2_started
-	VMOVUPS (BX), Z0
-	VMOVUPS (BX), Z1
-
-panels1_rows2_started:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	MOVQ    x+16(FP), BX
-	MOVQ    xStride+24(FP), SI
-	SHLQ    $0x02, SI
-	MOVQ    w+32(FP), DI
-	MOVQ    shape+40(FP), R8
-	MOVQ    (R8), R9
-
-panels1_rows2_section:
-	MOVQ DI, R11
-	ADDQ 16(R8), DI
-	MOVQ 8(R8), R10
-
-panels1_rows2_block:
-	MOVQ R11, R12
-	ADDQ pace+64(FP), CX
-	CMPQ AX, CX
-	JAE  panels1_rows2_prefetch_done
-
-panels1_rows2_prefetch:
-	PREFETCHT0 (AX)
-	ADDQ       $0x40, AX
-	CMPQ       AX, CX
-	JB         panels1_rows2_prefetch
-
-panels1_rows2_prefetch_done:
-	VMOVUPS      (DI), Z1
-	VBROADCASTSS (BX), Z0
-	VPMADDUBSW   Z0, Z1, Z0
-	VBROADCASTSS 32(BX), Z2
-	VPADDW       Z2, Z0, Z0
-	VBROADCASTSS (BX)(SI*1), Z2
-	VPMADDUBSW   Z2, Z1, Z1
-	VBROADCASTSS 32(BX)(SI*1), Z2
-	VPADDW       Z2, Z1, Z1
-	VMOVUPS      64(DI), Z2
-	VBROADCASTSS 4(BX), Z3
-	VPMADDUBSW   Z3, Z2, Z3
-	VPADDW       Z3, Z0, Z0
-	VBROADCASTSS 4(BX)(SI*1), Z3
-	VPMADDUBSW   Z3, Z2, Z2
-	VPADDW       Z2, Z1, Z1
-	VMOVUPS      128(DI), Z2
-	VBROADCASTSS 8(BX), Z3
-	VPMADDUBSW   Z3, Z2, Z3
-	VPADDW       Z3, Z0, Z0
-	VBROADCASTSS 8(BX)(SI*1), Z3
-	VPMADDUBSW   Z3, Z2, Z2
-	VPADDW       Z2, Z1, Z1
-	VMOVUPS      192(DI), Z2
-	VBROADCASTSS 12(BX), Z3
-	VPMADDUBSW   Z3, Z2, Z3
-	VPADDW       Z3, Z0, Z0
-	VBROADCASTSS 12(BX)(SI*1), Z3
-	VPMADDUBSW   Z3, Z2, Z2
-	VPADDW       Z2, Z1, Z1
-	CMPQ         24(R8), $0x00
-	JE           panels1_rows2_second_half
-	VBROADCASTSS int16_ones<>+0(SB), Z2
-	VCVTPH2PS    (R12), Z3
-	VBROADCASTSS 36(BX), Z4
-	VPMADDWD     Z2, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z3, Z0, Z0
-	VFMADD213PS  (DX), Z4, Z0
-	VBROADCASTSS 36(BX)(SI*1), Z4
-	VPMADDWD     Z2, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z3, Z1, Z1
-	VFMADD213PS  64(DX), Z4, Z1
-	CMPQ         40(R8), $0x00
-	JE           panels1_rows2_first_scaled
-	VCVTPH2PS    32(R12), Z2
-	VBROADCASTSS 40(BX), Z3
-	VFMADD231PS  Z2, Z3, Z0
-	VBROADCASTSS 40(BX)(SI*1), Z3
-	VFMADD231PS  Z2, Z3, Z1
-
-panels1_rows2_first_scaled:
-	VMOVUPS      Z0, (DX)
-	VMOVUPS      Z1, 64(DX)
-	VBROADCASTSS 44(BX), Z0
-	VBROADCASTSS 44(BX)(SI*1), Z1
-	ADDQ         32(R8), R12
-
-panels1_rows2_second_half:
-	VMOVUPS      256(DI), Z2
-	VBROADCASTSS 16(BX), Z3
-	VPMADDUBSW   Z3, Z2, Z3
-	VPADDW       Z3, Z0, Z0
-	VBROADCASTSS 16(BX)(SI*1), Z3
-	VPMADDUBSW   Z3, Z2, Z2
-	VPADDW       Z2, Z1, Z1
-	VMOVUPS      320(DI), Z2
-	VBROADCASTSS 20(BX), Z3
-	VPMADDUBSW   Z3, Z2, Z3
-	VPADDW       Z3, Z0, Z0
-	VBROADCASTSS 20(BX)(SI*1), Z3
-	VPMADDUBSW   Z3, Z2, Z2
-	VPADDW       Z2, Z1, Z1
-	VMOVUPS      384(DI), Z2
-	VBROADCASTSS 24(BX), Z3
-	VPMADDUBSW   Z3, Z2, Z3
-	VPADDW       Z3, Z0, Z0
-	VBROADCASTSS 24(BX)(SI*1), Z3
-	VPMADDUBSW   Z3, Z2, Z2
-	VPADDW       Z2, Z1, Z1
-	VMOVUPS      448(DI), Z2
-	VBROADCASTSS 28(BX), Z3
-	VPMADDUBSW   Z3, Z2, Z3
-	VPADDW       Z3, Z0, Z0
-	VBROADCASTSS 28(BX)(SI*1), Z3
-	VPMADDUBSW   Z3, Z2, Z2
-	VPADDW       Z2, Z1, Z1
-	ADDQ         48(R8), BX
-	VBROADCASTSS int16_ones<>+0(SB), Z2
-	VCVTPH2PS    (R12), Z3
-	VBROADCASTSS -8(BX), Z4
-	VPMADDWD     Z2, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z3, Z0, Z0
-	VFMADD213PS  (DX), Z4, Z0
-	VBROADCASTSS -8(BX)(SI*1), Z4
-	VPMADDWD     Z2, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z3, Z1, Z1
-	VFMADD213PS  64(DX), Z4, Z1
-	CMPQ         40(R8), $0x00
-	JE           panels1_rows2_last_scaled
-	VCVTPH2PS    32(R12), Z2
-	VBROADCASTSS -4(BX), Z3
-	VFMADD231PS  Z2, Z3, Z0
-	VBROADCASTSS -4(BX)(SI*1), Z3
-	VFMADD231PS  Z2, Z3, Z1
-
-panels1_rows2_last_scaled:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	ADDQ    $0x00000200, DI
-	DECQ    R10
-	JNZ     panels1_rows2_block
-	DECQ    R9
-	JNZ     panels1_rows2_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels1_rows3_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), AX
-	MOVQ    AX, CX
-	LEAQ    64(SP), DX
-	ANDQ    $-64, DX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	MOVQ    bias+48(FP), BX
-	TESTQ   BX, BX
-	JZ      panels1_rows3_started
-	VMOVUPS (BX), Z0
-	VMOVUPS (BX), Z1
-	VMOVUPS (BX), Z2
-
-panels1_rows3_started:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	MOVQ    x+16(FP), BX
-	MOVQ    xStride+24(FP), SI
-	SHLQ    $0x02, SI
-	MOVQ    w+32(FP), DI
-	MOVQ    shape+40(FP), R8
-	MOVQ    (R8), R9
-
-panels1_rows3_section:
-	MOVQ DI, R11
-	ADDQ 16(R8), DI
-	MOVQ 8(R8), R10
-
-panels1_rows3_block:
-	MOVQ R11, R12
-	ADDQ pace+64(FP), CX
-	CMPQ AX, CX
-	JAE  panels1_rows3_prefetch_done
-
-panels1_rows3_prefetch:
-	PREFETCHT0 (AX)
-	ADDQ       $0x40, AX
-	CMPQ       AX, CX
-	JB         panels1_rows3_prefetch
-
-panels1_rows3_prefetch_done:
-	VMOVUPS      (DI), Z2
-	VBROADCASTSS (BX), Z0
-	VPMADDUBSW   Z0, Z2, Z0
-	VBROADCASTSS 32(BX), Z1
-	VPADDW       Z1, Z0, Z0
-	VBROADCASTSS (BX)(SI*1), Z1
-	VPMADDUBSW   Z1, Z2, Z1
-	VBROADCASTSS 32(BX)(SI*1), Z3
-	VPADDW       Z3, Z1, Z1
-	VBROADCASTSS (BX)(SI*2), Z3
-	VPMADDUBSW   Z3, Z2, Z2
-	VBROADCASTSS 32(BX)(SI*2), Z3
-	VPADDW       Z3, Z2, Z2
-	VMOVUPS      64(DI), Z3
-	VBROADCASTSS 4(BX), Z4
-	VPMADDUBSW   Z4, Z3, Z4
-	VPADDW       Z4, Z0, Z0
-	VBROADCASTSS 4(BX)(SI*1), Z4
-	VPMADDUBSW   Z4, Z3, Z4
-	VPADDW       Z4, Z1, Z1
-	VBROADCASTSS 4(BX)(SI*2), Z4
-	VPMADDUBSW   Z4, Z3, Z3
-	VPADDW       Z3, Z2, Z2
-	VMOVUPS      128(DI), Z3
-	VBROADCASTSS 8(BX), Z4
-	VPMADDUBSW   Z4, Z3, Z4
-	VPADDW       Z4, Z0, Z0
-	VBROADCASTSS 8(BX)(SI*1), Z4
-	VPMADDUBSW   Z4, Z3, Z4
-	VPADDW       Z4, Z1, Z1
-	VBROADCASTSS 8(BX)(SI*2), Z4
-	VPMADDUBSW   Z4, Z3, Z3
-	VPADDW       Z3, Z2, Z2
-	VMOVUPS      192(DI), Z3
-	VBROADCASTSS 12(BX), Z4
-	VPMADDUBSW   Z4, Z3, Z4
-	VPADDW       Z4, Z0, Z0
-	VBROADCASTSS 12(BX)(SI*1), Z4
-	VPMADDUBSW   Z4, Z3, Z4
-	VPADDW       Z4, Z1, Z1
-	VBROADCASTSS 12(BX)(SI*2), Z4
-	VPMADDUBSW   Z4, Z3, Z3
-	VPADDW       Z3, Z2, Z2
-	CMPQ         24(R8), $0x00
-	JE           panels1_rows3_second_half
-	VBROADCASTSS int16_ones<>+0(SB), Z3
-	VCVTPH2PS    (R12), Z4
-	VBROADCASTSS 36(BX), Z5
-	VPMADDWD     Z3, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z4, Z0, Z0
-	VFMADD213PS  (DX), Z5, Z0
-	VBROADCASTSS 36(BX)(SI*1), Z5
-	VPMADDWD     Z3, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z4, Z1, Z1
-	VFMADD213PS  64(DX), Z5, Z1
-	VBROADCASTSS 36(BX)(SI*2), Z5
-	VPMADDWD     Z3, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z4, Z2, Z2
-	VFMADD213PS  128(DX), Z5, Z2
-	CMPQ         40(R8), $0x00
-	JE           panels1_rows3_first_scaled
-	VCVTPH2PS    32(R12), Z3
-	VBROADCASTSS 40(BX), Z4
-	VFMADD231PS  Z3, Z4, Z0
-	VBROADCASTSS 40(BX)(SI*1), Z4
-	VFMADD231PS  Z3, Z4, Z1
-	VBROADCASTSS 40(BX)(SI*2), Z4
-	VFMADD231PS  Z3, Z4, Z2
-
-panels1_rows3_first_scaled:
-	VMOVUPS      Z0, (DX)
-	VMOVUPS      Z1, 64(DX)
-	VMOVUPS      Z2, 128(DX)
-	VBROADCASTSS 44(BX), Z0
-	VBROADCASTSS 44(BX)(SI*1), Z1
-	VBROADCASTSS 44(BX)(SI*2), Z2
-	ADDQ         32(R8), R12
-
-panels1_rows3_second_half:
-	VMOVUPS      256(DI), Z3
-	VBROADCASTSS 16(BX), Z4
-	VPMADDUBSW   Z4, Z3, Z4
-	VPADDW       Z4, Z0, Z0
-	VBROADCASTSS 16(BX)(SI*1), Z4
-	VPMADDUBSW   Z4, Z3, Z4
-	VPADDW       Z4, Z1, Z1
-	VBROADCASTSS 16(BX)(SI*2), Z4
-	VPMADDUBSW   Z4, Z3, Z3
-	VPADDW       Z3, Z2, Z2
-	VMOVUPS      320(DI), Z3
-	VBROADCASTSS 20(BX), Z4
-	VPMADDUBSW   Z4, Z3, Z4
-	VPADDW       Z4, Z0, Z0
-	VBROADCASTSS 20(BX)(SI*1), Z4
-	VPMADDUBSW   Z4, Z3, Z4
-	VPADDW       Z4, Z1, Z1
-	VBROADCASTSS 20(BX)(SI*2), Z4
-	VPMADDUBSW   Z4, Z3, Z3
-	VPADDW       Z3, Z2, Z2
-	VMOVUPS      384(DI), Z3
-	VBROADCASTSS 24(BX), Z4
-	VPMADDUBSW   Z4, Z3, Z4
-	VPADDW       Z4, Z0, Z0
-	VBROADCASTSS 24(BX)(SI*1), Z4
-	VPMADDUBSW   Z4, Z3, Z4
-	VPADDW       Z4, Z1, Z1
-	VBROADCASTSS 24(BX)(SI*2), Z4
-	VPMADDUBSW   Z4, Z3, Z3
-	VPADDW       Z3, Z2, Z2
-	VMOVUPS      448(DI), Z3
-	VBROADCASTSS 28(BX), Z4
-	VPMADDUBSW   Z4, Z3, Z4
-	VPADDW       Z4, Z0, Z0
-	VBROADCASTSS 28(BX)(SI*1), Z4
-	VPMADDUBSW   Z4, Z3, Z4
-	VPADDW       Z4, Z1, Z1
-	VBROADCASTSS 28(BX)(SI*2), Z4
-	VPMADDUBSW   Z4, Z3, Z3
-	VPADDW       Z3, Z2, Z2
-	ADDQ         48(R8), BX
-	VBROADCASTSS int16_ones<>+0(SB), Z3
-	VCVTPH2PS    (R12), Z4
-	VBROADCASTSS -8(BX), Z5
-	VPMADDWD     Z3, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z4, Z0, Z0
-	VFMADD213PS  (DX), Z5, Z0
-	VBROADCASTSS -8(BX)(SI*1), Z5
-	VPMADDWD     Z3, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z4, Z1, Z1
-	VFMADD213PS  64(DX), Z5, Z1
-	VBROADCASTSS -8(BX)(SI*2), Z5
-	VPMADDWD     Z3, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z4, Z2, Z2
-	VFMADD213PS  128(DX), Z5, Z2
-	CMPQ         40(R8), $0x00
-	JE           panels1_rows3_last_scaled
-	VCVTPH2PS    32(R12), Z3
-	VBROADCASTSS -4(BX), Z4
-	VFMADD231PS  Z3, Z4, Z0
-	VBROADCASTSS -4(BX)(SI*1), Z4
-	VFMADD231PS  Z3, Z4, Z1
-	VBROADCASTSS -4(BX)(SI*2), Z4
-	VFMADD231PS  Z3, Z4, Z2
-
-panels1_rows3_last_scaled:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	ADDQ    $0x00000200, DI
-	DECQ    R10
-	JNZ     panels1_rows3_block
-	DECQ    R9
-	JNZ     panels1_rows3_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VMOVUPS Z2, (AX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels1_rows4_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), AX
-	MOVQ    AX, CX
-	LEAQ    64(SP), DX
-	ANDQ    $-64, DX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	MOVQ    bias+48(FP), BX
-	TESTQ   BX, BX
-	JZ      panels1_rows4_started
-	VMOVUPS (BX), Z0
-	VMOVUPS (BX), Z1
-	VMOVUPS (BX), Z2
-	VMOVUPS (BX), Z3
-
-panels1_rows4_started:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	VMOVUPS Z3, 192(DX)
-	MOVQ    x+16(FP), BX
-	MOVQ    xStride+24(FP), SI
-	SHLQ    $0x02, SI
-	LEAQ    (BX)(SI*2), DI
-	ADDQ    SI, DI
-	MOVQ    w+32(FP), R8
-	MOVQ    shape+40(FP), R9
-	MOVQ    (R9), R10
-
-panels1_rows4_section:
-	MOVQ R8, R12
-	ADDQ 16(R9), R8
-	MOVQ 8(R9), R11
-
-panels1_rows4_block:
-	MOVQ R12, R13
-	ADDQ pace+64(FP), CX
-	CMPQ AX, CX
-	JAE  panels1_rows4_prefetch_done
-
-panels1_rows4_prefetch:
-	PREFETCHT0 (AX)
-	ADDQ       $0x40, AX
-	CMPQ       AX, CX
-	JB         panels1_rows4_prefetch
-
-panels1_rows4_prefetch_done:
-	VMOVUPS      (R8), Z3
-	VBROADCASTSS (BX), Z0
-	VPMADDUBSW   Z0, Z3, Z0
-	VBROADCASTSS 32(BX), Z1
-	VPADDW       Z1, Z0, Z0
-	VBROADCASTSS (BX)(SI*1), Z1
-	VPMADDUBSW   Z1, Z3, Z1
-	VBROADCASTSS 32(BX)(SI*1), Z2
-	VPADDW       Z2, Z1, Z1
-	VBROADCASTSS (BX)(SI*2), Z2
-	VPMADDUBSW   Z2, Z3, Z2
-	VBROADCASTSS 32(BX)(SI*2), Z4
-	VPADDW       Z4, Z2, Z2
-	VBROADCASTSS (DI), Z4
-	VPMADDUBSW   Z4, Z3, Z3
-	VBROADCASTSS 32(DI), Z4
-	VPADDW       Z4, Z3, Z3
-	VMOVUPS      64(R8), Z4
-	VBROADCASTSS 4(BX), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z0, Z0
-	VBROADCASTSS 4(BX)(SI*1), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z1, Z1
-	VBROADCASTSS 4(BX)(SI*2), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z2, Z2
-	VBROADCASTSS 4(DI), Z5
-	VPMADDUBSW   Z5, Z4, Z4
-	VPADDW       Z4, Z3, Z3
-	VMOVUPS      128(R8), Z4
-	VBROADCASTSS 8(BX), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z0, Z0
-	VBROADCASTSS 8(BX)(SI*1), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z1, Z1
-	VBROADCASTSS 8(BX)(SI*2), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z2, Z2
-	VBROADCASTSS 8(DI), Z5
-	VPMADDUBSW   Z5, Z4, Z4
-	VPADDW       Z4, Z3, Z3
-	VMOVUPS      192(R8), Z4
-	VBROADCASTSS 12(BX), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z0, Z0
-	VBROADCASTSS 12(BX)(SI*1), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z1, Z1
-	VBROADCASTSS 12(BX)(SI*2), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z2, Z2
-	VBROADCASTSS 12(DI), Z5
-	VPMADDUBSW   Z5, Z4, Z4
-	VPADDW       Z4, Z3, Z3
-	CMPQ         24(R9), $0x00
-	JE           panels1_rows4_second_half
-	VBROADCASTSS int16_ones<>+0(SB), Z4
-	VCVTPH2PS    (R13), Z5
-	VBROADCASTSS 36(BX), Z6
-	VPMADDWD     Z4, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z5, Z0, Z0
-	VFMADD213PS  (DX), Z6, Z0
-	VBROADCASTSS 36(BX)(SI*1), Z6
-	VPMADDWD     Z4, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z5, Z1, Z1
-	VFMADD213PS  64(DX), Z6, Z1
-	VBROADCASTSS 36(BX)(SI*2), Z6
-	VPMADDWD     Z4, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z5, Z2, Z2
-	VFMADD213PS  128(DX), Z6, Z2
-	VBROADCASTSS 36(DI), Z6
-	VPMADDWD     Z4, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z5, Z3, Z3
-	VFMADD213PS  192(DX), Z6, Z3
-	CMPQ         40(R9), $0x00
-	JE           panels1_rows4_first_scaled
-	VCVTPH2PS    32(R13), Z4
-	VBROADCASTSS 40(BX), Z5
-	VFMADD231PS  Z4, Z5, Z0
-	VBROADCASTSS 40(BX)(SI*1), Z5
-	VFMADD231PS  Z4, Z5, Z1
-	VBROADCASTSS 40(BX)(SI*2), Z5
-	VFMADD231PS  Z4, Z5, Z2
-	VBROADCASTSS 40(DI), Z5
-	VFMADD231PS  Z4, Z5, Z3
-
-panels1_rows4_first_scaled:
-	VMOVUPS      Z0, (DX)
-	VMOVUPS      Z1, 64(DX)
-	VMOVUPS      Z2, 128(DX)
-	VMOVUPS      Z3, 192(DX)
-	VBROADCASTSS 44(BX), Z0
-	VBROADCASTSS 44(BX)(SI*1), Z1
-	VBROADCASTSS 44(BX)(SI*2), Z2
-	VBROADCASTSS 44(DI), Z3
-	ADDQ         32(R9), R13
-
-panels1_rows4_second_half:
-	VMOVUPS      256(R8), Z4
-	VBROADCASTSS 16(BX), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z0, Z0
-	VBROADCASTSS 16(BX)(SI*1), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z1, Z1
-	VBROADCASTSS 16(BX)(SI*2), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z2, Z2
-	VBROADCASTSS 16(DI), Z5
-	VPMADDUBSW   Z5, Z4, Z4
-	VPADDW       Z4, Z3, Z3
-	VMOVUPS      320(R8), Z4
-	VBROADCASTSS 20(BX), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z0, Z0
-	VBROADCASTSS 20(BX)(SI*1), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z1, Z1
-	VBROADCASTSS 20(BX)(SI*2), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z2, Z2
-	VBROADCASTSS 20(DI), Z5
-	VPMADDUBSW   Z5, Z4, Z4
-	VPADDW       Z4, Z3, Z3
-	VMOVUPS      384(R8), Z4
-	VBROADCASTSS 24(BX), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z0, Z0
-	VBROADCASTSS 24(BX)(SI*1), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z1, Z1
-	VBROADCASTSS 24(BX)(SI*2), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z2, Z2
-	VBROADCASTSS 24(DI), Z5
-	VPMADDUBSW   Z5, Z4, Z4
-	VPADDW       Z4, Z3, Z3
-	VMOVUPS      448(R8), Z4
-	VBROADCASTSS 28(BX), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z0, Z0
-	VBROADCASTSS 28(BX)(SI*1), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z1, Z1
-	VBROADCASTSS 28(BX)(SI*2), Z5
-	VPMADDUBSW   Z5, Z4, Z5
-	VPADDW       Z5, Z2, Z2
-	VBROADCASTSS 28(DI), Z5
-	VPMADDUBSW   Z5, Z4, Z4
-	VPADDW       Z4, Z3, Z3
-	ADDQ         48(R9), BX
-	ADDQ         48(R9), DI
-	VBROADCASTSS int16_ones<>+0(SB), Z4
-	VCVTPH2PS    (R13), Z5
-	VBROADCASTSS -8(BX), Z6
-	VPMADDWD     Z4, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z5, Z0, Z0
-	VFMADD213PS  (DX), Z6, Z0
-	VBROADCASTSS -8(BX)(SI*1), Z6
-	VPMADDWD     Z4, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z5, Z1, Z1
-	VFMADD213PS  64(DX), Z6, Z1
-	VBROADCASTSS -8(BX)(SI*2), Z6
-	VPMADDWD     Z4, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z5, Z2, Z2
-	VFMADD213PS  128(DX), Z6, Z2
-	VBROADCASTSS -8(DI), Z6
-	VPMADDWD     Z4, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z5, Z3, Z3
-	VFMADD213PS  192(DX), Z6, Z3
-	CMPQ         40(R9), $0x00
-	JE           panels1_rows4_last_scaled
-	VCVTPH2PS    32(R13), Z4
-	VBROADCASTSS -4(BX), Z5
-	VFMADD231PS  Z4, Z5, Z0
-	VBROADCASTSS -4(BX)(SI*1), Z5
-	VFMADD231PS  Z4, Z5, Z1
-	VBROADCASTSS -4(BX)(SI*2), Z5
-	VFMADD231PS  Z4, Z5, Z2
-	VBROADCASTSS -4(DI), Z5
-	VFMADD231PS  Z4, Z5, Z3
-
-panels1_rows4_last_scaled:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	VMOVUPS Z3, 192(DX)
-	ADDQ    $0x00000200, R8
-	DECQ    R11
-	JNZ     panels1_rows4_block
-	DECQ    R10
-	JNZ     panels1_rows4_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	LEAQ    (AX)(CX*2), DX
-	ADDQ    CX, DX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VMOVUPS Z2, (AX)(CX*2)
-	VMOVUPS Z3, (DX)
-	VZEROUPPER
-	RET
-
-panels1_rows5_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), AX
-	MOVQ    AX, CX
-	LEAQ    64(SP), DX
-	ANDQ    $-64, DX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	MOVQ    bias+48(FP), BX
-	TESTQ   BX, BX
-	JZ      panels1_rows5_started
-	VMOVUPS (BX), Z0
-	VMOVUPS (BX), Z1
-	VMOVUPS (BX), Z2
-	VMOVUPS (BX), Z3
-	VMOVUPS (BX), Z4
-
-panels1_rows5_started:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	VMOVUPS Z3, 192(DX)
-	VMOVUPS Z4, 256(DX)
-	MOVQ    x+16(FP), BX
-	MOVQ    xStride+24(FP), SI
-	SHLQ    $0x02, SI
-	LEAQ    (BX)(SI*2), DI
-	ADDQ    SI, DI
-	MOVQ    w+32(FP), R8
-	MOVQ    shape+40(FP), R9
-	MOVQ    (R9), R10
-
-panels1_rows5_section:
-	MOVQ R8, R12
-	ADDQ 16(R9), R8
-	MOVQ 8(R9), R11
-
-panels1_rows5_block:
-	MOVQ R12, R13
-	ADDQ pace+64(FP), CX
-	CMPQ AX, CX
-	JAE  panels1_rows5_prefetch_done
-
-panels1_rows5_prefetch:
-	PREFETCHT0 (AX)
-	ADDQ       $0x40, AX
-	CMPQ       AX, CX
-	JB         panels1_rows5_prefetch
-
-panels1_rows5_prefetch_done:
-	VMOVUPS      (R8), Z4
-	VBROADCASTSS (BX), Z0
-	VPMADDUBSW   Z0, Z4, Z0
-	VBROADCASTSS 32(BX), Z1
-	VPADDW       Z1, Z0, Z0
-	VBROADCASTSS (BX)(SI*1), Z1
-	VPMADDUBSW   Z1, Z4, Z1
-	VBROADCASTSS 32(BX)(SI*1), Z2
-	VPADDW       Z2, Z1, Z1
-	VBROADCASTSS (BX)(SI*2), Z2
-	VPMADDUBSW   Z2, Z4, Z2
-	VBROADCASTSS 32(BX)(SI*2), Z3
-	VPADDW       Z3, Z2, Z2
-	VBROADCASTSS (DI), Z3
-	VPMADDUBSW   Z3, Z4, Z3
-	VBROADCASTSS 32(DI), Z5
-	VPADDW       Z5, Z3, Z3
-	VBROADCASTSS (DI)(SI*1), Z5
-	VPMADDUBSW   Z5, Z4, Z4
-	VBROADCASTSS 32(DI)(SI*1), Z5
-	VPADDW       Z5, Z4, Z4
-	VMOVUPS      64(R8), Z5
-	VBROADCASTSS 4(BX), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z0, Z0
-	VBROADCASTSS 4(BX)(SI*1), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z1, Z1
-	VBROADCASTSS 4(BX)(SI*2), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z2, Z2
-	VBROADCASTSS 4(DI), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z3, Z3
-	VBROADCASTSS 4(DI)(SI*1), Z6
-	VPMADDUBSW   Z6, Z5, Z5
-	VPADDW       Z5, Z4, Z4
-	VMOVUPS      128(R8), Z5
-	VBROADCASTSS 8(BX), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z0, Z0
-	VBROADCASTSS 8(BX)(SI*1), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z1, Z1
-	VBROADCASTSS 8(BX)(SI*2), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z2, Z2
-	VBROADCASTSS 8(DI), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z3, Z3
-	VBROADCASTSS 8(DI)(SI*1), Z6
-	VPMADDUBSW   Z6, Z5, Z5
-	VPADDW       Z5, Z4, Z4
-	VMOVUPS      192(R8), Z5
-	VBROADCASTSS 12(BX), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z0, Z0
-	VBROADCASTSS 12(BX)(SI*1), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z1, Z1
-	VBROADCASTSS 12(BX)(SI*2), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z2, Z2
-	VBROADCASTSS 12(DI), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z3, Z3
-	VBROADCASTSS 12(DI)(SI*1), Z6
-	VPMADDUBSW   Z6, Z5, Z5
-	VPADDW       Z5, Z4, Z4
-	CMPQ         24(R9), $0x00
-	JE           panels1_rows5_second_half
-	VBROADCASTSS int16_ones<>+0(SB), Z5
-	VCVTPH2PS    (R13), Z6
-	VBROADCASTSS 36(BX), Z7
-	VPMADDWD     Z5, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z6, Z0, Z0
-	VFMADD213PS  (DX), Z7, Z0
-	VBROADCASTSS 36(BX)(SI*1), Z7
-	VPMADDWD     Z5, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z6, Z1, Z1
-	VFMADD213PS  64(DX), Z7, Z1
-	VBROADCASTSS 36(BX)(SI*2), Z7
-	VPMADDWD     Z5, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z6, Z2, Z2
-	VFMADD213PS  128(DX), Z7, Z2
-	VBROADCASTSS 36(DI), Z7
-	VPMADDWD     Z5, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z6, Z3, Z3
-	VFMADD213PS  192(DX), Z7, Z3
-	VBROADCASTSS 36(DI)(SI*1), Z7
-	VPMADDWD     Z5, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z6, Z4, Z4
-	VFMADD213PS  256(DX), Z7, Z4
-	CMPQ         40(R9), $0x00
-	JE           panels1_rows5_first_scaled
-	VCVTPH2PS    32(R13), Z5
-	VBROADCASTSS 40(BX), Z6
-	VFMADD231PS  Z5, Z6, Z0
-	VBROADCASTSS 40(BX)(SI*1), Z6
-	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS 40(BX)(SI*2), Z6
-	VFMADD231PS  Z5, Z6, Z2
-	VBROADCASTSS 40(DI), Z6
-	VFMADD231PS  Z5, Z6, Z3
-	VBROADCASTSS 40(DI)(SI*1), Z6
-	VFMADD231PS  Z5, Z6, Z4
-
-panels1_rows5_first_scaled:
-	VMOVUPS      Z0, (DX)
-	VMOVUPS      Z1, 64(DX)
-	VMOVUPS      Z2, 128(DX)
-	VMOVUPS      Z3, 192(DX)
-	VMOVUPS      Z4, 256(DX)
-	VBROADCASTSS 44(BX), Z0
-	VBROADCASTSS 44(BX)(SI*1), Z1
-	VBROADCASTSS 44(BX)(SI*2), Z2
-	VBROADCASTSS 44(DI), Z3
-	VBROADCASTSS 44(DI)(SI*1), Z4
-	ADDQ         32(R9), R13
-
-panels1_rows5_second_half:
-	VMOVUPS      256(R8), Z5
-	VBROADCASTSS 16(BX), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z0, Z0
-	VBROADCASTSS 16(BX)(SI*1), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z1, Z1
-	VBROADCASTSS 16(BX)(SI*2), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z2, Z2
-	VBROADCASTSS 16(DI), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z3, Z3
-	VBROADCASTSS 16(DI)(SI*1), Z6
-	VPMADDUBSW   Z6, Z5, Z5
-	VPADDW       Z5, Z4, Z4
-	VMOVUPS      320(R8), Z5
-	VBROADCASTSS 20(BX), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z0, Z0
-	VBROADCASTSS 20(BX)(SI*1), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z1, Z1
-	VBROADCASTSS 20(BX)(SI*2), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z2, Z2
-	VBROADCASTSS 20(DI), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z3, Z3
-	VBROADCASTSS 20(DI)(SI*1), Z6
-	VPMADDUBSW   Z6, Z5, Z5
-	VPADDW       Z5, Z4, Z4
-	VMOVUPS      384(R8), Z5
-	VBROADCASTSS 24(BX), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z0, Z0
-	VBROADCASTSS 24(BX)(SI*1), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z1, Z1
-	VBROADCASTSS 24(BX)(SI*2), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z2, Z2
-	VBROADCASTSS 24(DI), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z3, Z3
-	VBROADCASTSS 24(DI)(SI*1), Z6
-	VPMADDUBSW   Z6, Z5, Z5
-	VPADDW       Z5, Z4, Z4
-	VMOVUPS      448(R8), Z5
-	VBROADCASTSS 28(BX), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z0, Z0
-	VBROADCASTSS 28(BX)(SI*1), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z1, Z1
-	VBROADCASTSS 28(BX)(SI*2), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z2, Z2
-	VBROADCASTSS 28(DI), Z6
-	VPMADDUBSW   Z6, Z5, Z6
-	VPADDW       Z6, Z3, Z3
-	VBROADCASTSS 28(DI)(SI*1), Z6
-	VPMADDUBSW   Z6, Z5, Z5
-	VPADDW       Z5, Z4, Z4
-	ADDQ         48(R9), BX
-	ADDQ         48(R9), DI
-	VBROADCASTSS int16_ones<>+0(SB), Z5
-	VCVTPH2PS    (R13), Z6
-	VBROADCASTSS -8(BX), Z7
-	VPMADDWD     Z5, Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z6, Z0, Z0
-	VFMADD213PS  (DX), Z7, Z0
-	VBROADCASTSS -8(BX)(SI*1), Z7
-	VPMADDWD     Z5, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z6, Z1, Z1
-	VFMADD213PS  64(DX), Z7, Z1
-	VBROADCASTSS -8(BX)(SI*2), Z7
-	VPMADDWD     Z5, Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z6, Z2, Z2
-	VFMADD213PS  128(DX), Z7, Z2
-	VBROADCASTSS -8(DI), Z7
-	VPMADDWD     Z5, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z6, Z3, Z3
-	VFMADD213PS  192(DX), Z7, Z3
-	VBROADCASTSS -8(DI)(SI*1), Z7
-	VPMADDWD     Z5, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z6, Z4, Z4
-	VFMADD213PS  256(DX), Z7, Z4
-	CMPQ         40(R9), $0x00
-	JE           panels1_rows5_last_scaled
-	VCVTPH2PS    32(R13), Z5
-	VBROADCASTSS -4(BX), Z6
-	VFMADD231PS  Z5, Z6, Z0
-	VBROADCASTSS -4(BX)(SI*1), Z6
-	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS -4(BX)(SI*2), Z6
-	VFMADD231PS  Z5, Z6, Z2
-	VBROADCASTSS -4(DI), Z6
-	VFMADD231PS  Z5, Z6, Z3
-	VBROADCASTSS -4(DI)(SI*1), Z6
-	VFMADD231PS  Z5, Z6, Z4
-
-panels1_rows5_last_scaled:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	VMOVUPS Z3, 192(DX)
-	VMOVUPS Z4, 256(DX)
-	ADDQ    $0x00000200, R8
-	DECQ    R11
-	JNZ     panels1_rows5_block
-	DECQ    R10
-	JNZ     panels1_rows5_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	LEAQ    (AX)(CX*2), DX
-	ADDQ    CX, DX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VMOVUPS Z2, (AX)(CX*2)
-	VMOVUPS Z3, (DX)
-	VMOVUPS Z4, (DX)(CX*1)
-	VZEROUPPER
-	RET
-
-DATA int16_ones<>+0(SB)/8, $0x0001000100010001
-DATA int16_ones<>+8(SB)/8, $0x0001000100010001
-DATA int16_ones<>+16(SB)/8, $0x0001000100010001
-DATA int16_ones<>+24(SB)/8, $0x0001000100010001
-GLOBL int16_ones<>(SB), RODATA|NOPTR, $32
-
-// func matmul512Q8(out *float32, outStride int, x *float32, xStride int, w *byte, shape *[7]int, bias *float32, ahead *byte, pace int, rows int, panels int, size int)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·matmul512Q8(SB), $1216-96
-	MOVQ    panels+80(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels1_
-	MOVQ    rows+72(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels3_rows1_
-	CMPQ    AX, $0x02
-	JE      panels3_rows2_
-	CMPQ    AX, $0x03
-	JE      panels3_rows3_
-	CMPQ    AX, $0x04
-	JE      panels3_rows4_
-	CMPQ    AX, $0x05
-	JE      panels3_rows5_
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), CX
-	MOVQ    CX, DX
-	LEAQ    64(SP), BX
-	ANDQ    $-64, BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	MOVQ    bias+48(FP), SI
-	TESTQ   SI, SI
-	JZ      panels3_rows6_started
-	VMOVUPS (SI), Z0
-	VMOVUPS (SI), Z1
-	VMOVUPS (SI), Z2
-	VMOVUPS (SI), Z3
-	VMOVUPS (SI), Z4
-	VMOVUPS (SI), Z5
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z6
-	VMOVUPS (SI), Z7
-	VMOVUPS (SI), Z8
-	VMOVUPS (SI), Z9
-	VMOVUPS (SI), Z10
-	VMOVUPS (SI), Z11
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z12
-	VMOVUPS (SI), Z13
-	VMOVUPS (SI), Z14
-	VMOVUPS (SI), Z15
-	VMOVUPS (SI), Z16
-	VMOVUPS (SI), Z17
-
-panels3_rows6_started:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	VMOVUPS Z9, 576(BX)
-	VMOVUPS Z10, 640(BX)
-	VMOVUPS Z11, 704(BX)
-	VMOVUPS Z12, 768(BX)
-	VMOVUPS Z13, 832(BX)
-	VMOVUPS Z14, 896(BX)
-	VMOVUPS Z15, 960(BX)
-	VMOVUPS Z16, 1024(BX)
-	VMOVUPS Z17, 1088(BX)
-	MOVQ    x+16(FP), SI
-	MOVQ    xStride+24(FP), DI
-	SHLQ    $0x02, DI
-	LEAQ    (SI)(DI*2), R8
-	ADDQ    DI, R8
-	MOVQ    w+32(FP), R9
-	MOVQ    shape+40(FP), R10
-	MOVQ    (R10), R11
-
-panels3_rows6_section:
-	MOVQ R9, R13
-	ADDQ 16(R10), R9
-	MOVQ 8(R10), R12
-
-panels3_rows6_block:
-	MOVQ R13, R14
-	ADDQ pace+64(FP), DX
-	CMPQ CX, DX
-	JAE  panels3_rows6_prefetch_done
-
-panels3_rows6_prefetch:
-	PREFETCHT0 (CX)
-	ADDQ       $0x40, CX
-	CMPQ       CX, DX
-	JB         panels3_rows6_prefetch
-
-panels3_rows6_prefetch_done:
-	VPMOVSXBW    (R9), Z5
-	VPMOVSXBW    (R9)(AX*1), Z11
-	VPMOVSXBW    (R9)(AX*2), Z17
-	VBROADCASTSS (SI), Z1
-	VPMADDWD     Z1, Z5, Z0
-	VPMADDWD     Z1, Z11, Z6
-	VPMADDWD     Z1, Z17, Z12
-	VBROADCASTSS (SI)(DI*1), Z2
-	VPMADDWD     Z2, Z5, Z1
-	VPMADDWD     Z2, Z11, Z7
-	VPMADDWD     Z2, Z17, Z13
-	VBROADCASTSS (SI)(DI*2), Z3
-	VPMADDWD     Z3, Z5, Z2
-	VPMADDWD     Z3, Z11, Z8
-	VPMADDWD     Z3, Z17, Z14
-	VBROADCASTSS (R8), Z4
-	VPMADDWD     Z4, Z5, Z3
-	VPMADDWD     Z4, Z11, Z9
-	VPMADDWD     Z4, Z17, Z15
-	VBROADCASTSS (R8)(DI*1), Z16
-	VPMADDWD     Z16, Z5, Z4
-	VPMADDWD     Z16, Z11, Z10
-	VPMADDWD     Z16, Z17, Z16
-	VBROADCASTSS (R8)(DI*2), Z18
-	VPMADDWD     Z18, Z5, Z5
-	VPMADDWD     Z18, Z11, Z11
-	VPMADDWD     Z18, Z17, Z17
-	VPMOVSXBW    32(R9), Z18
-	VPMOVSXBW    32(R9)(AX*1), Z19
-	VPMOVSXBW    32(R9)(AX*2), Z20
-	VBROADCASTSS 4(SI), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z0, Z0
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z6, Z6
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z12, Z12
-	VBROADCASTSS 4(SI)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z1, Z1
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z7, Z7
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z13, Z13
-	VBROADCASTSS 4(SI)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z2, Z2
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z8, Z8
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z14, Z14
-	VBROADCASTSS 4(R8), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z3, Z3
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z9, Z9
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z15, Z15
-	VBROADCASTSS 4(R8)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z4, Z4
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z10, Z10
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z16, Z16
-	VBROADCASTSS 4(R8)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z18
-	VPADDD       Z18, Z5, Z5
-	VPMADDWD     Z21, Z19, Z18
-	VPADDD       Z18, Z11, Z11
-	VPMADDWD     Z21, Z20, Z18
-	VPADDD       Z18, Z17, Z17
-	VPMOVSXBW    64(R9), Z18
-	VPMOVSXBW    64(R9)(AX*1), Z19
-	VPMOVSXBW    64(R9)(AX*2), Z20
-	VBROADCASTSS 8(SI), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z0, Z0
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z6, Z6
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z12, Z12
-	VBROADCASTSS 8(SI)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z1, Z1
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z7, Z7
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z13, Z13
-	VBROADCASTSS 8(SI)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z2, Z2
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z8, Z8
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z14, Z14
-	VBROADCASTSS 8(R8), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z3, Z3
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z9, Z9
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z15, Z15
-	VBROADCASTSS 8(R8)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z4, Z4
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z10, Z10
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z16, Z16
-	VBROADCASTSS 8(R8)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z18
-	VPADDD       Z18, Z5, Z5
-	VPMADDWD     Z21, Z19, Z18
-	VPADDD       Z18, Z11, Z11
-	VPMADDWD     Z21, Z20, Z18
-	VPADDD       Z18, Z17, Z17
-	VPMOVSXBW    96(R9), Z18
-	VPMOVSXBW    96(R9)(AX*1), Z19
-	VPMOVSXBW    96(R9)(AX*2), Z20
-	VBROADCASTSS 12(SI), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z0, Z0
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z6, Z6
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z12, Z12
-	VBROADCASTSS 12(SI)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z1, Z1
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z7, Z7
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z13, Z13
-	VBROADCASTSS 12(SI)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z2, Z2
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z8, Z8
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z14, Z14
-	VBROADCASTSS 12(R8), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z3, Z3
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z9, Z9
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z15, Z15
-	VBROADCASTSS 12(R8)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z4, Z4
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z10, Z10
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z16, Z16
-	VBROADCASTSS 12(R8)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z18
-	VPADDD       Z18, Z5, Z5
-	VPMADDWD     Z21, Z19, Z18
-	VPADDD       Z18, Z11, Z11
-	VPMADDWD     Z21, Z20, Z18
-	VPADDD       Z18, Z17, Z17
-	VPMOVSXBW    128(R9), Z18
-	VPMOVSXBW    128(R9)(AX*1), Z19
-	VPMOVSXBW    128(R9)(AX*2), Z20
-	VBROADCASTSS 16(SI), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z0, Z0
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z6, Z6
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z12, Z12
-	VBROADCASTSS 16(SI)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z1, Z1
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z7, Z7
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z13, Z13
-	VBROADCASTSS 16(SI)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z2, Z2
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z8, Z8
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z14, Z14
-	VBROADCASTSS 16(R8), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z3, Z3
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z9, Z9
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z15, Z15
-	VBROADCASTSS 16(R8)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z4, Z4
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z10, Z10
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z16, Z16
-	VBROADCASTSS 16(R8)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z18
-	VPADDD       Z18, Z5, Z5
-	VPMADDWD     Z21, Z19, Z18
-	VPADDD       Z18, Z11, Z11
-	VPMADDWD     Z21, Z20, Z18
-	VPADDD       Z18, Z17, Z17
-	VPMOVSXBW    160(R9), Z18
-	VPMOVSXBW    160(R9)(AX*1), Z19
-	VPMOVSXBW    160(R9)(AX*2), Z20
-	VBROADCASTSS 20(SI), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z0, Z0
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z6, Z6
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z12, Z12
-	VBROADCASTSS 20(SI)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z1, Z1
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z7, Z7
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z13, Z13
-	VBROADCASTSS 20(SI)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z2, Z2
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z8, Z8
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z14, Z14
-	VBROADCASTSS 20(R8), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z3, Z3
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z9, Z9
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z15, Z15
-	VBROADCASTSS 20(R8)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z4, Z4
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z10, Z10
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z16, Z16
-	VBROADCASTSS 20(R8)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z18
-	VPADDD       Z18, Z5, Z5
-	VPMADDWD     Z21, Z19, Z18
-	VPADDD       Z18, Z11, Z11
-	VPMADDWD     Z21, Z20, Z18
-	VPADDD       Z18, Z17, Z17
-	VPMOVSXBW    192(R9), Z18
-	VPMOVSXBW    192(R9)(AX*1), Z19
-	VPMOVSXBW    192(R9)(AX*2), Z20
-	VBROADCASTSS 24(SI), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z0, Z0
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z6, Z6
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z12, Z12
-	VBROADCASTSS 24(SI)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z1, Z1
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z7, Z7
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z13, Z13
-	VBROADCASTSS 24(SI)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z2, Z2
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z8, Z8
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z14, Z14
-	VBROADCASTSS 24(R8), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z3, Z3
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z9, Z9
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z15, Z15
-	VBROADCASTSS 24(R8)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z4, Z4
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z10, Z10
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z16, Z16
-	VBROADCASTSS 24(R8)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z18
-	VPADDD       Z18, Z5, Z5
-	VPMADDWD     Z21, Z19, Z18
-	VPADDD       Z18, Z11, Z11
-	VPMADDWD     Z21, Z20, Z18
-	VPADDD       Z18, Z17, Z17
-	VPMOVSXBW    224(R9), Z18
-	VPMOVSXBW    224(R9)(AX*1), Z19
-	VPMOVSXBW    224(R9)(AX*2), Z20
-	VBROADCASTSS 28(SI), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z0, Z0
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z6, Z6
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z12, Z12
-	VBROADCASTSS 28(SI)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z1, Z1
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z7, Z7
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z13, Z13
-	VBROADCASTSS 28(SI)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z2, Z2
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z8, Z8
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z14, Z14
-	VBROADCASTSS 28(R8), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z3, Z3
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z9, Z9
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z15, Z15
-	VBROADCASTSS 28(R8)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z4, Z4
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z10, Z10
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z16, Z16
-	VBROADCASTSS 28(R8)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z18
-	VPADDD       Z18, Z5, Z5
-	VPMADDWD     Z21, Z19, Z18
-	VPADDD       Z18, Z11, Z11
-	VPMADDWD     Z21, Z20, Z18
-	VPADDD       Z18, Z17, Z17
-	CMPQ         24(R10), $0x00
-	JE           panels3_rows6_second_half
-	VCVTPH2PS    (R14), Z18
-	VCVTPH2PS    (R14)(AX*1), Z19
-	VCVTPH2PS    (R14)(AX*2), Z20
-	VBROADCASTSS 68(SI), Z21
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z18, Z0, Z0
-	VFMADD213PS  (BX), Z21, Z0
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       Z19, Z6, Z6
-	VFMADD213PS  384(BX), Z21, Z6
-	VCVTDQ2PS    Z12, Z12
-	VMULPS       Z20, Z12, Z12
-	VFMADD213PS  768(BX), Z21, Z12
-	VBROADCASTSS 68(SI)(DI*1), Z21
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z18, Z1, Z1
-	VFMADD213PS  64(BX), Z21, Z1
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       Z19, Z7, Z7
-	VFMADD213PS  448(BX), Z21, Z7
-	VCVTDQ2PS    Z13, Z13
-	VMULPS       Z20, Z13, Z13
-	VFMADD213PS  832(BX), Z21, Z13
-	VBROADCASTSS 68(SI)(DI*2), Z21
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z18, Z2, Z2
-	VFMADD213PS  128(BX), Z21, Z2
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       Z19, Z8, Z8
-	VFMADD213PS  512(BX), Z21, Z8
-	VCVTDQ2PS    Z14, Z14
-	VMULPS       Z20, Z14, Z14
-	VFMADD213PS  896(BX), Z21, Z14
-	VBROADCASTSS 68(R8), Z21
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z18, Z3, Z3
-	VFMADD213PS  192(BX), Z21, Z3
-	VCVTDQ2PS    Z9, Z9
-	VMULPS       Z19, Z9, Z9
-	VFMADD213PS  576(BX), Z21, Z9
-	VCVTDQ2PS    Z15, Z15
-	VMULPS       Z20, Z15, Z15
-	VFMADD213PS  960(BX), Z21, Z15
-	VBROADCASTSS 68(R8)(DI*1), Z21
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z18, Z4, Z4
-	VFMADD213PS  256(BX), Z21, Z4
-	VCVTDQ2PS    Z10, Z10
-	VMULPS       Z19, Z10, Z10
-	VFMADD213PS  640(BX), Z21, Z10
-	VCVTDQ2PS    Z16, Z16
-	VMULPS       Z20, Z16, Z16
-	VFMADD213PS  1024(BX), Z21, Z16
-	VBROADCASTSS 68(R8)(DI*2), Z21
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z18, Z5, Z5
-	VFMADD213PS  320(BX), Z21, Z5
-	VCVTDQ2PS    Z11, Z11
-	VMULPS       Z19, Z11, Z11
-	VFMADD213PS  704(BX), Z21, Z11
-	VCVTDQ2PS    Z17, Z17
-	VMULPS       Z20, Z17, Z17
-	VFMADD213PS  1088(BX), Z21, Z17
-	CMPQ         40(R10), $0x00
-	JE           panels3_rows6_first_scaled
-	VCVTPH2PS    32(R14), Z18
-	VCVTPH2PS    32(R14)(AX*1), Z19
-	VCVTPH2PS    32(R14)(AX*2), Z20
-	VBROADCASTSS 72(SI), Z21
-	VFMADD231PS  Z18, Z21, Z0
-	VFMADD231PS  Z19, Z21, Z6
-	VFMADD231PS  Z20, Z21, Z12
-	VBROADCASTSS 72(SI)(DI*1), Z21
-	VFMADD231PS  Z18, Z21, Z1
-	VFMADD231PS  Z19, Z21, Z7
-	VFMADD231PS  Z20, Z21, Z13
-	VBROADCASTSS 72(SI)(DI*2), Z21
-	VFMADD231PS  Z18, Z21, Z2
-	VFMADD231PS  Z19, Z21, Z8
-	VFMADD231PS  Z20, Z21, Z14
-	VBROADCASTSS 72(R8), Z21
-	VFMADD231PS  Z18, Z21, Z3
-	VFMADD231PS  Z19, Z21, Z9
-	VFMADD231PS  Z20, Z21, Z15
-	VBROADCASTSS 72(R8)(DI*1), Z21
-	VFMADD231PS  Z18, Z21, Z4
-	VFMADD231PS  Z19, Z21, Z10
-	VFMADD231PS  Z20, Z21, Z16
-	VBROADCASTSS 72(R8)(DI*2), Z21
-	VFMADD231PS  Z18, Z21, Z5
-	VFMADD231PS  Z19, Z21, Z11
-	VFMADD231PS  Z20, Z21, Z17
-
-panels3_rows6_first_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	VMOVUPS Z9, 576(BX)
-	VMOVUPS Z10, 640(BX)
-	VMOVUPS Z11, 704(BX)
-	VMOVUPS Z12, 768(BX)
-	VMOVUPS Z13, 832(BX)
-	VMOVUPS Z14, 896(BX)
-	VMOVUPS Z15, 960(BX)
-	VMOVUPS Z16, 1024(BX)
-	VMOVUPS Z17, 1088(BX)
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	VXORPS  Z16, Z16, Z16
-	VXORPS  Z17, Z17, Z17
-	ADDQ    32(R10), R14
-
-panels3_rows6_second_half:
-	VPMOVSXBW    256(R9), Z18
-	VPMOVSXBW    256(R9)(AX*1), Z19
-	VPMOVSXBW    256(R9)(AX*2), Z20
-	VBROADCASTSS 32(SI), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z0, Z0
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z6, Z6
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z12, Z12
-	VBROADCASTSS 32(SI)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z1, Z1
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z7, Z7
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z13, Z13
-	VBROADCASTSS 32(SI)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z2, Z2
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z8, Z8
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z14, Z14
-	VBROADCASTSS 32(R8), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z3, Z3
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z9, Z9
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z15, Z15
-	VBROADCASTSS 32(R8)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z4, Z4
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z10, Z10
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z16, Z16
-	VBROADCASTSS 32(R8)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z18
-	VPADDD       Z18, Z5, Z5
-	VPMADDWD     Z21, Z19, Z18
-	VPADDD       Z18, Z11, Z11
-	VPMADDWD     Z21, Z20, Z18
-	VPADDD       Z18, Z17, Z17
-	VPMOVSXBW    288(R9), Z18
-	VPMOVSXBW    288(R9)(AX*1), Z19
-	VPMOVSXBW    288(R9)(AX*2), Z20
-	VBROADCASTSS 36(SI), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z0, Z0
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z6, Z6
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z12, Z12
-	VBROADCASTSS 36(SI)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z1, Z1
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z7, Z7
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z13, Z13
-	VBROADCASTSS 36(SI)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z2, Z2
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z8, Z8
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z14, Z14
-	VBROADCASTSS 36(R8), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z3, Z3
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z9, Z9
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z15, Z15
-	VBROADCASTSS 36(R8)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z4, Z4
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z10, Z10
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z16, Z16
-	VBROADCASTSS 36(R8)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z18
-	VPADDD       Z18, Z5, Z5
-	VPMADDWD     Z21, Z19, Z18
-	VPADDD       Z18, Z11, Z11
-	VPMADDWD     Z21, Z20, Z18
-	VPADDD       Z18, Z17, Z17
-	VPMOVSXBW    320(R9), Z18
-	VPMOVSXBW    320(R9)(AX*1), Z19
-	VPMOVSXBW    320(R9)(AX*2), Z20
-	VBROADCASTSS 40(SI), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z0, Z0
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z6, Z6
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z12, Z12
-	VBROADCASTSS 40(SI)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z1, Z1
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z7, Z7
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z13, Z13
-	VBROADCASTSS 40(SI)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z2, Z2
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z8, Z8
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z14, Z14
-	VBROADCASTSS 40(R8), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z3, Z3
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z9, Z9
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z15, Z15
-	VBROADCASTSS 40(R8)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z4, Z4
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z10, Z10
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z16, Z16
-	VBROADCASTSS 40(R8)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z18
-	VPADDD       Z18, Z5, Z5
-	VPMADDWD     Z21, Z19, Z18
-	VPADDD       Z18, Z11, Z11
-	VPMADDWD     Z21, Z20, Z18
-	VPADDD       Z18, Z17, Z17
-	VPMOVSXBW    352(R9), Z18
-	VPMOVSXBW    352(R9)(AX*1), Z19
-	VPMOVSXBW    352(R9)(AX*2), Z20
-	VBROADCASTSS 44(SI), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z0, Z0
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z6, Z6
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z12, Z12
-	VBROADCASTSS 44(SI)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z1, Z1
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z7, Z7
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z13, Z13
-	VBROADCASTSS 44(SI)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z2, Z2
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z8, Z8
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z14, Z14
-	VBROADCASTSS 44(R8), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z3, Z3
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z9, Z9
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z15, Z15
-	VBROADCASTSS 44(R8)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z4, Z4
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z10, Z10
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z16, Z16
-	VBROADCASTSS 44(R8)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z18
-	VPADDD       Z18, Z5, Z5
-	VPMADDWD     Z21, Z19, Z18
-	VPADDD       Z18, Z11, Z11
-	VPMADDWD     Z21, Z20, Z18
-	VPADDD       Z18, Z17, Z17
-	VPMOVSXBW    384(R9), Z18
-	VPMOVSXBW    384(R9)(AX*1), Z19
-	VPMOVSXBW    384(R9)(AX*2), Z20
-	VBROADCASTSS 48(SI), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z0, Z0
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z6, Z6
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z12, Z12
-	VBROADCASTSS 48(SI)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z1, Z1
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z7, Z7
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z13, Z13
-	VBROADCASTSS 48(SI)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z2, Z2
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z8, Z8
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z14, Z14
-	VBROADCASTSS 48(R8), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z3, Z3
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z9, Z9
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z15, Z15
-	VBROADCASTSS 48(R8)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z4, Z4
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z10, Z10
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z16, Z16
-	VBROADCASTSS 48(R8)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z18
-	VPADDD       Z18, Z5, Z5
-	VPMADDWD     Z21, Z19, Z18
-	VPADDD       Z18, Z11, Z11
-	VPMADDWD     Z21, Z20, Z18
-	VPADDD       Z18, Z17, Z17
-	VPMOVSXBW    416(R9), Z18
-	VPMOVSXBW    416(R9)(AX*1), Z19
-	VPMOVSXBW    416(R9)(AX*2), Z20
-	VBROADCASTSS 52(SI), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z0, Z0
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z6, Z6
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z12, Z12
-	VBROADCASTSS 52(SI)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z1, Z1
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z7, Z7
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z13, Z13
-	VBROADCASTSS 52(SI)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z2, Z2
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z8, Z8
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z14, Z14
-	VBROADCASTSS 52(R8), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z3, Z3
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z9, Z9
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z15, Z15
-	VBROADCASTSS 52(R8)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z4, Z4
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z10, Z10
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z16, Z16
-	VBROADCASTSS 52(R8)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z18
-	VPADDD       Z18, Z5, Z5
-	VPMADDWD     Z21, Z19, Z18
-	VPADDD       Z18, Z11, Z11
-	VPMADDWD     Z21, Z20, Z18
-	VPADDD       Z18, Z17, Z17
-	VPMOVSXBW    448(R9), Z18
-	VPMOVSXBW    448(R9)(AX*1), Z19
-	VPMOVSXBW    448(R9)(AX*2), Z20
-	VBROADCASTSS 56(SI), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z0, Z0
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z6, Z6
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z12, Z12
-	VBROADCASTSS 56(SI)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z1, Z1
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z7, Z7
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z13, Z13
-	VBROADCASTSS 56(SI)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z2, Z2
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z8, Z8
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z14, Z14
-	VBROADCASTSS 56(R8), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z3, Z3
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z9, Z9
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z15, Z15
-	VBROADCASTSS 56(R8)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z4, Z4
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z10, Z10
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z16, Z16
-	VBROADCASTSS 56(R8)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z18
-	VPADDD       Z18, Z5, Z5
-	VPMADDWD     Z21, Z19, Z18
-	VPADDD       Z18, Z11, Z11
-	VPMADDWD     Z21, Z20, Z18
-	VPADDD       Z18, Z17, Z17
-	VPMOVSXBW    480(R9), Z18
-	VPMOVSXBW    480(R9)(AX*1), Z19
-	VPMOVSXBW    480(R9)(AX*2), Z20
-	VBROADCASTSS 60(SI), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z0, Z0
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z6, Z6
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z12, Z12
-	VBROADCASTSS 60(SI)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z1, Z1
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z7, Z7
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z13, Z13
-	VBROADCASTSS 60(SI)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z2, Z2
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z8, Z8
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z14, Z14
-	VBROADCASTSS 60(R8), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z3, Z3
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z9, Z9
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z15, Z15
-	VBROADCASTSS 60(R8)(DI*1), Z21
-	VPMADDWD     Z21, Z18, Z22
-	VPADDD       Z22, Z4, Z4
-	VPMADDWD     Z21, Z19, Z22
-	VPADDD       Z22, Z10, Z10
-	VPMADDWD     Z21, Z20, Z21
-	VPADDD       Z21, Z16, Z16
-	VBROADCASTSS 60(R8)(DI*2), Z21
-	VPMADDWD     Z21, Z18, Z18
-	VPADDD       Z18, Z5, Z5
-	VPMADDWD     Z21, Z19, Z18
-	VPADDD       Z18, Z11, Z11
-	VPMADDWD     Z21, Z20, Z18
-	VPADDD       Z18, Z17, Z17
-	ADDQ         48(R10), SI
-	ADDQ         48(R10), R8
-	VCVTPH2PS    (R14), Z18
-	VCVTPH2PS    (R14)(AX*1), Z19
-	VCVTPH2PS    (R14)(AX*2), Z20
-	VBROADCASTSS -8(SI), Z21
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z18, Z0, Z0
-	VFMADD213PS  (BX), Z21, Z0
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       Z19, Z6, Z6
-	VFMADD213PS  384(BX), Z21, Z6
-	VCVTDQ2PS    Z12, Z12
-	VMULPS       Z20, Z12, Z12
-	VFMADD213PS  768(BX), Z21, Z12
-	VBROADCASTSS -8(SI)(DI*1), Z21
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z18, Z1, Z1
-	VFMADD213PS  64(BX), Z21, Z1
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       Z19, Z7, Z7
-	VFMADD213PS  448(BX), Z21, Z7
-	VCVTDQ2PS    Z13, Z13
-	VMULPS       Z20, Z13, Z13
-	VFMADD213PS  832(BX), Z21, Z13
-	VBROADCASTSS -8(SI)(DI*2), Z21
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z18, Z2, Z2
-	VFMADD213PS  128(BX), Z21, Z2
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       Z19, Z8, Z8
-	VFMADD213PS  512(BX), Z21, Z8
-	VCVTDQ2PS    Z14, Z14
-	VMULPS       Z20, Z14, Z14
-	VFMADD213PS  896(BX), Z21, Z14
-	VBROADCASTSS -8(R8), Z21
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z18, Z3, Z3
-	VFMADD213PS  192(BX), Z21, Z3
-	VCVTDQ2PS    Z9, Z9
-	VMULPS       Z19, Z9, Z9
-	VFMADD213PS  576(BX), Z21, Z9
-	VCVTDQ2PS    Z15, Z15
-	VMULPS       Z20, Z15, Z15
-	VFMADD213PS  960(BX), Z21, Z15
-	VBROADCASTSS -8(R8)(DI*1), Z21
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z18, Z4, Z4
-	VFMADD213PS  256(BX), Z21, Z4
-	VCVTDQ2PS    Z10, Z10
-	VMULPS       Z19, Z10, Z10
-	VFMADD213PS  640(BX), Z21, Z10
-	VCVTDQ2PS    Z16, Z16
-	VMULPS       Z20, Z16, Z16
-	VFMADD213PS  1024(BX), Z21, Z16
-	VBROADCASTSS -8(R8)(DI*2), Z21
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z18, Z5, Z5
-	VFMADD213PS  320(BX), Z21, Z5
-	VCVTDQ2PS    Z11, Z11
-	VMULPS       Z19, Z11, Z11
-	VFMADD213PS  704(BX), Z21, Z11
-	VCVTDQ2PS    Z17, Z17
-	VMULPS       Z20, Z17, Z17
-	VFMADD213PS  1088(BX), Z21, Z17
-	CMPQ         40(R10), $0x00
-	JE           panels3_rows6_last_scaled
-	VCVTPH2PS    32(R14), Z18
-	VCVTPH2PS    32(R14)(AX*1), Z19
-	VCVTPH2PS    32(R14)(AX*2), Z20
-	VBROADCASTSS -4(SI), Z21
-	VFMADD231PS  Z18, Z21, Z0
-	VFMADD231PS  Z19, Z21, Z6
-	VFMADD231PS  Z20, Z21, Z12
-	VBROADCASTSS -4(SI)(DI*1), Z21
-	VFMADD231PS  Z18, Z21, Z1
-	VFMADD231PS  Z19, Z21, Z7
-	VFMADD231PS  Z20, Z21, Z13
-	VBROADCASTSS -4(SI)(DI*2), Z21
-	VFMADD231PS  Z18, Z21, Z2
-	VFMADD231PS  Z19, Z21, Z8
-	VFMADD231PS  Z20, Z21, Z14
-	VBROADCASTSS -4(R8), Z21
-	VFMADD231PS  Z18, Z21, Z3
-	VFMADD231PS  Z19, Z21, Z9
-	VFMADD231PS  Z20, Z21, Z15
-	VBROADCASTSS -4(R8)(DI*1), Z21
-	VFMADD231PS  Z18, Z21, Z4
-	VFMADD231PS  Z19, Z21, Z10
-	VFMADD231PS  Z20, Z21, Z16
-	VBROADCASTSS -4(R8)(DI*2), Z21
-	VFMADD231PS  Z18, Z21, Z5
-	VFMADD231PS  Z19, Z21, Z11
-	VFMADD231PS  Z20, Z21, Z17
-
-panels3_rows6_last_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	VMOVUPS Z9, 576(BX)
-	VMOVUPS Z10, 640(BX)
-	VMOVUPS Z11, 704(BX)
-	VMOVUPS Z12, 768(BX)
-	VMOVUPS Z13, 832(BX)
-	VMOVUPS Z14, 896(BX)
-	VMOVUPS Z15, 960(BX)
-	VMOVUPS Z16, 1024(BX)
-	VMOVUPS Z17, 1088(BX)
-	ADDQ    $0x00000200, R9
-	DECQ    R12
-	JNZ     panels3_rows6_block
-	DECQ    R11
-	JNZ     panels3_rows6_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	LEAQ    (AX)(CX*2), DX
-	ADDQ    CX, DX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VMOVUPS Z2, (AX)(CX*2)
-	VMOVUPS Z3, (DX)
-	VMOVUPS Z4, (DX)(CX*1)
-	VMOVUPS Z5, (DX)(CX*2)
-	ADDQ    $0x00000040, AX
-	ADDQ    $0x00000040, DX
-	VMOVUPS Z6, (AX)
-	VMOVUPS Z7, (AX)(CX*1)
-	VMOVUPS Z8, (AX)(CX*2)
-	VMOVUPS Z9, (DX)
-	VMOVUPS Z10, (DX)(CX*1)
-	VMOVUPS Z11, (DX)(CX*2)
-	ADDQ    $0x00000040, AX
-	ADDQ    $0x00000040, DX
-	VMOVUPS Z12, (AX)
-	VMOVUPS Z13, (AX)(CX*1)
-	VMOVUPS Z14, (AX)(CX*2)
-	VMOVUPS Z15, (DX)
-	VMOVUPS Z16, (DX)(CX*1)
-	VMOVUPS Z17, (DX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels3_rows1_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), CX
-	MOVQ    CX, DX
-	LEAQ    64(SP), BX
-	ANDQ    $-64, BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	MOVQ    bias+48(FP), SI
-	TESTQ   SI, SI
-	JZ      panels3_rows1_started
-	VMOVUPS (SI), Z0
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z1
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z2
-
-panels3_rows1_started:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	MOVQ    x+16(FP), SI
-	MOVQ    w+32(FP), DI
-	MOVQ    shape+40(FP), R8
-	MOVQ    (R8), R9
-
-panels3_rows1_section:
-	MOVQ DI, R11
-	ADDQ 16(R8), DI
-	MOVQ 8(R8), R10
-
-panels3_rows1_block:
-	MOVQ R11, R12
-	ADDQ pace+64(FP), DX
-	CMPQ CX, DX
-	JAE  panels3_rows1_prefetch_done
-
-panels3_rows1_prefetch:
-	PREFETCHT0 (CX)
-	ADDQ       $0x40, CX
-	CMPQ       CX, DX
-	JB         panels3_rows1_prefetch
-
-panels3_rows1_prefetch_done:
-	VPMOVSXBW    (DI), Z0
-	VPMOVSXBW    (DI)(AX*1), Z1
-	VPMOVSXBW    (DI)(AX*2), Z2
-	VBROADCASTSS (SI), Z3
-	VPMADDWD     Z3, Z0, Z0
-	VPMADDWD     Z3, Z1, Z1
-	VPMADDWD     Z3, Z2, Z2
-	VPMOVSXBW    32(DI), Z3
-	VPMOVSXBW    32(DI)(AX*1), Z4
-	VPMOVSXBW    32(DI)(AX*2), Z5
-	VBROADCASTSS 4(SI), Z6
-	VPMADDWD     Z6, Z3, Z3
-	VPADDD       Z3, Z0, Z0
-	VPMADDWD     Z6, Z4, Z3
-	VPADDD       Z3, Z1, Z1
-	VPMADDWD     Z6, Z5, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    64(DI), Z3
-	VPMOVSXBW    64(DI)(AX*1), Z4
-	VPMOVSXBW    64(DI)(AX*2), Z5
-	VBROADCASTSS 8(SI), Z6
-	VPMADDWD     Z6, Z3, Z3
-	VPADDD       Z3, Z0, Z0
-	VPMADDWD     Z6, Z4, Z3
-	VPADDD       Z3, Z1, Z1
-	VPMADDWD     Z6, Z5, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    96(DI), Z3
-	VPMOVSXBW    96(DI)(AX*1), Z4
-	VPMOVSXBW    96(DI)(AX*2), Z5
-	VBROADCASTSS 12(SI), Z6
-	VPMADDWD     Z6, Z3, Z3
-	VPADDD       Z3, Z0, Z0
-	VPMADDWD     Z6, Z4, Z3
-	VPADDD       Z3, Z1, Z1
-	VPMADDWD     Z6, Z5, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    128(DI), Z3
-	VPMOVSXBW    128(DI)(AX*1), Z4
-	VPMOVSXBW    128(DI)(AX*2), Z5
-	VBROADCASTSS 16(SI), Z6
-	VPMADDWD     Z6, Z3, Z3
-	VPADDD       Z3, Z0, Z0
-	VPMADDWD     Z6, Z4, Z3
-	VPADDD       Z3, Z1, Z1
-	VPMADDWD     Z6, Z5, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    160(DI), Z3
-	VPMOVSXBW    160(DI)(AX*1), Z4
-	VPMOVSXBW    160(DI)(AX*2), Z5
-	VBROADCASTSS 20(SI), Z6
-	VPMADDWD     Z6, Z3, Z3
-	VPADDD       Z3, Z0, Z0
-	VPMADDWD     Z6, Z4, Z3
-	VPADDD       Z3, Z1, Z1
-	VPMADDWD     Z6, Z5, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    192(DI), Z3
-	VPMOVSXBW    192(DI)(AX*1), Z4
-	VPMOVSXBW    192(DI)(AX*2), Z5
-	VBROADCASTSS 24(SI), Z6
-	VPMADDWD     Z6, Z3, Z3
-	VPADDD       Z3, Z0, Z0
-	VPMADDWD     Z6, Z4, Z3
-	VPADDD       Z3, Z1, Z1
-	VPMADDWD     Z6, Z5, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    224(DI), Z3
-	VPMOVSXBW    224(DI)(AX*1), Z4
-	VPMOVSXBW    224(DI)(AX*2), Z5
-	VBROADCASTSS 28(SI), Z6
-	VPMADDWD     Z6, Z3, Z3
-	VPADDD       Z3, Z0, Z0
-	VPMADDWD     Z6, Z4, Z3
-	VPADDD       Z3, Z1, Z1
-	VPMADDWD     Z6, Z5, Z3
-	VPADDD       Z3, Z2, Z2
-	CMPQ         24(R8), $0x00
-	JE           panels3_rows1_second_half
-	VCVTPH2PS    (R12), Z3
-	VCVTPH2PS    (R12)(AX*1), Z4
-	VCVTPH2PS    (R12)(AX*2), Z5
-	VBROADCASTSS 68(SI), Z6
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z3, Z0, Z0
-	VFMADD213PS  (BX), Z6, Z0
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z4, Z1, Z1
-	VFMADD213PS  64(BX), Z6, Z1
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z5, Z2, Z2
-	VFMADD213PS  128(BX), Z6, Z2
-	CMPQ         40(R8), $0x00
-	JE           panels3_rows1_first_scaled
-	VCVTPH2PS    32(R12), Z3
-	VCVTPH2PS    32(R12)(AX*1), Z4
-	VCVTPH2PS    32(R12)(AX*2), Z5
-	VBROADCASTSS 72(SI), Z6
-	VFMADD231PS  Z3, Z6, Z0
-	VFMADD231PS  Z4, Z6, Z1
-	VFMADD231PS  Z5, Z6, Z2
-
-panels3_rows1_first_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	ADDQ    32(R8), R12
-
-panels3_rows1_second_half:
-	VPMOVSXBW    256(DI), Z3
-	VPMOVSXBW    256(DI)(AX*1), Z4
-	VPMOVSXBW    256(DI)(AX*2), Z5
-	VBROADCASTSS 32(SI), Z6
-	VPMADDWD     Z6, Z3, Z3
-	VPADDD       Z3, Z0, Z0
-	VPMADDWD     Z6, Z4, Z3
-	VPADDD       Z3, Z1, Z1
-	VPMADDWD     Z6, Z5, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    288(DI), Z3
-	VPMOVSXBW    288(DI)(AX*1), Z4
-	VPMOVSXBW    288(DI)(AX*2), Z5
-	VBROADCASTSS 36(SI), Z6
-	VPMADDWD     Z6, Z3, Z3
-	VPADDD       Z3, Z0, Z0
-	VPMADDWD     Z6, Z4, Z3
-	VPADDD       Z3, Z1, Z1
-	VPMADDWD     Z6, Z5, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    320(DI), Z3
-	VPMOVSXBW    320(DI)(AX*1), Z4
-	VPMOVSXBW    320(DI)(AX*2), Z5
-	VBROADCASTSS 40(SI), Z6
-	VPMADDWD     Z6, Z3, Z3
-	VPADDD       Z3, Z0, Z0
-	VPMADDWD     Z6, Z4, Z3
-	VPADDD       Z3, Z1, Z1
-	VPMADDWD     Z6, Z5, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    352(DI), Z3
-	VPMOVSXBW    352(DI)(AX*1), Z4
-	VPMOVSXBW    352(DI)(AX*2), Z5
-	VBROADCASTSS 44(SI), Z6
-	VPMADDWD     Z6, Z3, Z3
-	VPADDD       Z3, Z0, Z0
-	VPMADDWD     Z6, Z4, Z3
-	VPADDD       Z3, Z1, Z1
-	VPMADDWD     Z6, Z5, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    384(DI), Z3
-	VPMOVSXBW    384(DI)(AX*1), Z4
-	VPMOVSXBW    384(DI)(AX*2), Z5
-	VBROADCASTSS 48(SI), Z6
-	VPMADDWD     Z6, Z3, Z3
-	VPADDD       Z3, Z0, Z0
-	VPMADDWD     Z6, Z4, Z3
-	VPADDD       Z3, Z1, Z1
-	VPMADDWD     Z6, Z5, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    416(DI), Z3
-	VPMOVSXBW    416(DI)(AX*1), Z4
-	VPMOVSXBW    416(DI)(AX*2), Z5
-	VBROADCASTSS 52(SI), Z6
-	VPMADDWD     Z6, Z3, Z3
-	VPADDD       Z3, Z0, Z0
-	VPMADDWD     Z6, Z4, Z3
-	VPADDD       Z3, Z1, Z1
-	VPMADDWD     Z6, Z5, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    448(DI), Z3
-	VPMOVSXBW    448(DI)(AX*1), Z4
-	VPMOVSXBW    448(DI)(AX*2), Z5
-	VBROADCASTSS 56(SI), Z6
-	VPMADDWD     Z6, Z3, Z3
-	VPADDD       Z3, Z0, Z0
-	VPMADDWD     Z6, Z4, Z3
-	VPADDD       Z3, Z1, Z1
-	VPMADDWD     Z6, Z5, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    480(DI), Z3
-	VPMOVSXBW    480(DI)(AX*1), Z4
-	VPMOVSXBW    480(DI)(AX*2), Z5
-	VBROADCASTSS 60(SI), Z6
-	VPMADDWD     Z6, Z3, Z3
-	VPADDD       Z3, Z0, Z0
-	VPMADDWD     Z6, Z4, Z3
-	VPADDD       Z3, Z1, Z1
-	VPMADDWD     Z6, Z5, Z3
-	VPADDD       Z3, Z2, Z2
-	ADDQ         48(R8), SI
-	VCVTPH2PS    (R12), Z3
-	VCVTPH2PS    (R12)(AX*1), Z4
-	VCVTPH2PS    (R12)(AX*2), Z5
-	VBROADCASTSS -8(SI), Z6
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z3, Z0, Z0
-	VFMADD213PS  (BX), Z6, Z0
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z4, Z1, Z1
-	VFMADD213PS  64(BX), Z6, Z1
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z5, Z2, Z2
-	VFMADD213PS  128(BX), Z6, Z2
-	CMPQ         40(R8), $0x00
-	JE           panels3_rows1_last_scaled
-	VCVTPH2PS    32(R12), Z3
-	VCVTPH2PS    32(R12)(AX*1), Z4
-	VCVTPH2PS    32(R12)(AX*2), Z5
-	VBROADCASTSS -4(SI), Z6
-	VFMADD231PS  Z3, Z6, Z0
-	VFMADD231PS  Z4, Z6, Z1
-	VFMADD231PS  Z5, Z6, Z2
-
-panels3_rows1_last_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	ADDQ    $0x00000200, DI
-	DECQ    R10
-	JNZ     panels3_rows1_block
-	DECQ    R9
-	JNZ     panels3_rows1_section
-	MOVQ    out+0(FP), AX
-	VMOVUPS Z0, (AX)
-	ADDQ    $0x00000040, AX
-	VMOVUPS Z1, (AX)
-	ADDQ    $0x00000040, AX
-	VMOVUPS Z2, (AX)
-	VZEROUPPER
-	RET
-
-panels3_rows2_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), CX
-	MOVQ    CX, DX
-	LEAQ    64(SP), BX
-	ANDQ    $-64, BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+48(FP), SI
-	TESTQ   SI, SI
-	JZ      panels3_rows2_started
-	VMOVUPS (SI), Z0
-	VMOVUPS (SI), Z1
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z2
-	VMOVUPS (SI), Z3
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z4
-	VMOVUPS (SI), Z5
-
-panels3_rows2_started:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	MOVQ    x+16(FP), SI
-	MOVQ    xStride+24(FP), DI
-	SHLQ    $0x02, DI
-	MOVQ    w+32(FP), R8
-	MOVQ    shape+40(FP), R9
-	MOVQ    (R9), R10
-
-panels3_rows2_section:
-	MOVQ R8, R12
-	ADDQ 16(R9), R8
-	MOVQ 8(R9), R11
-
-panels3_rows2_block:
-	MOVQ R12, R13
-	ADDQ pace+64(FP), DX
-	CMPQ CX, DX
-	JAE  panels3_rows2_prefetch_done
-
-panels3_rows2_prefetch:
-	PREFETCHT0 (CX)
-	ADDQ       $0x40, CX
-	CMPQ       CX, DX
-	JB         panels3_rows2_prefetch
-
-panels3_rows2_prefetch_done:
-	VPMOVSXBW    (R8), Z1
-	VPMOVSXBW    (R8)(AX*1), Z3
-	VPMOVSXBW    (R8)(AX*2), Z5
-	VBROADCASTSS (SI), Z4
-	VPMADDWD     Z4, Z1, Z0
-	VPMADDWD     Z4, Z3, Z2
-	VPMADDWD     Z4, Z5, Z4
-	VBROADCASTSS (SI)(DI*1), Z6
-	VPMADDWD     Z6, Z1, Z1
-	VPMADDWD     Z6, Z3, Z3
-	VPMADDWD     Z6, Z5, Z5
-	VPMOVSXBW    32(R8), Z6
-	VPMOVSXBW    32(R8)(AX*1), Z7
-	VPMOVSXBW    32(R8)(AX*2), Z8
-	VBROADCASTSS 4(SI), Z9
-	VPMADDWD     Z9, Z6, Z10
-	VPADDD       Z10, Z0, Z0
-	VPMADDWD     Z9, Z7, Z10
-	VPADDD       Z10, Z2, Z2
-	VPMADDWD     Z9, Z8, Z9
-	VPADDD       Z9, Z4, Z4
-	VBROADCASTSS 4(SI)(DI*1), Z9
-	VPMADDWD     Z9, Z6, Z6
-	VPADDD       Z6, Z1, Z1
-	VPMADDWD     Z9, Z7, Z6
-	VPADDD       Z6, Z3, Z3
-	VPMADDWD     Z9, Z8, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    64(R8), Z6
-	VPMOVSXBW    64(R8)(AX*1), Z7
-	VPMOVSXBW    64(R8)(AX*2), Z8
-	VBROADCASTSS 8(SI), Z9
-	VPMADDWD     Z9, Z6, Z10
-	VPADDD       Z10, Z0, Z0
-	VPMADDWD     Z9, Z7, Z10
-	VPADDD       Z10, Z2, Z2
-	VPMADDWD     Z9, Z8, Z9
-	VPADDD       Z9, Z4, Z4
-	VBROADCASTSS 8(SI)(DI*1), Z9
-	VPMADDWD     Z9, Z6, Z6
-	VPADDD       Z6, Z1, Z1
-	VPMADDWD     Z9, Z7, Z6
-	VPADDD       Z6, Z3, Z3
-	VPMADDWD     Z9, Z8, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    96(R8), Z6
-	VPMOVSXBW    96(R8)(AX*1), Z7
-	VPMOVSXBW    96(R8)(AX*2), Z8
-	VBROADCASTSS 12(SI), Z9
-	VPMADDWD     Z9, Z6, Z10
-	VPADDD       Z10, Z0, Z0
-	VPMADDWD     Z9, Z7, Z10
-	VPADDD       Z10, Z2, Z2
-	VPMADDWD     Z9, Z8, Z9
-	VPADDD       Z9, Z4, Z4
-	VBROADCASTSS 12(SI)(DI*1), Z9
-	VPMADDWD     Z9, Z6, Z6
-	VPADDD       Z6, Z1, Z1
-	VPMADDWD     Z9, Z7, Z6
-	VPADDD       Z6, Z3, Z3
-	VPMADDWD     Z9, Z8, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    128(R8), Z6
-	VPMOVSXBW    128(R8)(AX*1), Z7
-	VPMOVSXBW    128(R8)(AX*2), Z8
-	VBROADCASTSS 16(SI), Z9
-	VPMADDWD     Z9, Z6, Z10
-	VPADDD       Z10, Z0, Z0
-	VPMADDWD     Z9, Z7, Z10
-	VPADDD       Z10, Z2, Z2
-	VPMADDWD     Z9, Z8, Z9
-	VPADDD       Z9, Z4, Z4
-	VBROADCASTSS 16(SI)(DI*1), Z9
-	VPMADDWD     Z9, Z6, Z6
-	VPADDD       Z6, Z1, Z1
-	VPMADDWD     Z9, Z7, Z6
-	VPADDD       Z6, Z3, Z3
-	VPMADDWD     Z9, Z8, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    160(R8), Z6
-	VPMOVSXBW    160(R8)(AX*1), Z7
-	VPMOVSXBW    160(R8)(AX*2), Z8
-	VBROADCASTSS 20(SI), Z9
-	VPMADDWD     Z9, Z6, Z10
-	VPADDD       Z10, Z0, Z0
-	VPMADDWD     Z9, Z7, Z10
-	VPADDD       Z10, Z2, Z2
-	VPMADDWD     Z9, Z8, Z9
-	VPADDD       Z9, Z4, Z4
-	VBROADCASTSS 20(SI)(DI*1), Z9
-	VPMADDWD     Z9, Z6, Z6
-	VPADDD       Z6, Z1, Z1
-	VPMADDWD     Z9, Z7, Z6
-	VPADDD       Z6, Z3, Z3
-	VPMADDWD     Z9, Z8, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    192(R8), Z6
-	VPMOVSXBW    192(R8)(AX*1), Z7
-	VPMOVSXBW    192(R8)(AX*2), Z8
-	VBROADCASTSS 24(SI), Z9
-	VPMADDWD     Z9, Z6, Z10
-	VPADDD       Z10, Z0, Z0
-	VPMADDWD     Z9, Z7, Z10
-	VPADDD       Z10, Z2, Z2
-	VPMADDWD     Z9, Z8, Z9
-	VPADDD       Z9, Z4, Z4
-	VBROADCASTSS 24(SI)(DI*1), Z9
-	VPMADDWD     Z9, Z6, Z6
-	VPADDD       Z6, Z1, Z1
-	VPMADDWD     Z9, Z7, Z6
-	VPADDD       Z6, Z3, Z3
-	VPMADDWD     Z9, Z8, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    224(R8), Z6
-	VPMOVSXBW    224(R8)(AX*1), Z7
-	VPMOVSXBW    224(R8)(AX*2), Z8
-	VBROADCASTSS 28(SI), Z9
-	VPMADDWD     Z9, Z6, Z10
-	VPADDD       Z10, Z0, Z0
-	VPMADDWD     Z9, Z7, Z10
-	VPADDD       Z10, Z2, Z2
-	VPMADDWD     Z9, Z8, Z9
-	VPADDD       Z9, Z4, Z4
-	VBROADCASTSS 28(SI)(DI*1), Z9
-	VPMADDWD     Z9, Z6, Z6
-	VPADDD       Z6, Z1, Z1
-	VPMADDWD     Z9, Z7, Z6
-	VPADDD       Z6, Z3, Z3
-	VPMADDWD     Z9, Z8, Z6
-	VPADDD       Z6, Z5, Z5
-	CMPQ         24(R9), $0x00
-	JE           panels3_rows2_second_half
-	VCVTPH2PS    (R13), Z6
-	VCVTPH2PS    (R13)(AX*1), Z7
-	VCVTPH2PS    (R13)(AX*2), Z8
-	VBROADCASTSS 68(SI), Z9
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z6, Z0, Z0
-	VFMADD213PS  (BX), Z9, Z0
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z7, Z2, Z2
-	VFMADD213PS  128(BX), Z9, Z2
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z8, Z4, Z4
-	VFMADD213PS  256(BX), Z9, Z4
-	VBROADCASTSS 68(SI)(DI*1), Z9
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z6, Z1, Z1
-	VFMADD213PS  64(BX), Z9, Z1
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z7, Z3, Z3
-	VFMADD213PS  192(BX), Z9, Z3
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z8, Z5, Z5
-	VFMADD213PS  320(BX), Z9, Z5
-	CMPQ         40(R9), $0x00
-	JE           panels3_rows2_first_scaled
-	VCVTPH2PS    32(R13), Z6
-	VCVTPH2PS    32(R13)(AX*1), Z7
-	VCVTPH2PS    32(R13)(AX*2), Z8
-	VBROADCASTSS 72(SI), Z9
-	VFMADD231PS  Z6, Z9, Z0
-	VFMADD231PS  Z7, Z9, Z2
-	VFMADD231PS  Z8, Z9, Z4
-	VBROADCASTSS 72(SI)(DI*1), Z9
-	VFMADD231PS  Z6, Z9, Z1
-	VFMADD231PS  Z7, Z9, Z3
-	VFMADD231PS  Z8, Z9, Z5
-
-panels3_rows2_first_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	ADDQ    32(R9), R13
-
-panels3_rows2_second_half:
-	VPMOVSXBW    256(R8), Z6
-	VPMOVSXBW    256(R8)(AX*1), Z7
-	VPMOVSXBW    256(R8)(AX*2), Z8
-	VBROADCASTSS 32(SI), Z9
-	VPMADDWD     Z9, Z6, Z10
-	VPADDD       Z10, Z0, Z0
-	VPMADDWD     Z9, Z7, Z10
-	VPADDD       Z10, Z2, Z2
-	VPMADDWD     Z9, Z8, Z9
-	VPADDD       Z9, Z4, Z4
-	VBROADCASTSS 32(SI)(DI*1), Z9
-	VPMADDWD     Z9, Z6, Z6
-	VPADDD       Z6, Z1, Z1
-	VPMADDWD     Z9, Z7, Z6
-	VPADDD       Z6, Z3, Z3
-	VPMADDWD     Z9, Z8, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    288(R8), Z6
-	VPMOVSXBW    288(R8)(AX*1), Z7
-	VPMOVSXBW    288(R8)(AX*2), Z8
-	VBROADCASTSS 36(SI), Z9
-	VPMADDWD     Z9, Z6, Z10
-	VPADDD       Z10, Z0, Z0
-	VPMADDWD     Z9, Z7, Z10
-	VPADDD       Z10, Z2, Z2
-	VPMADDWD     Z9, Z8, Z9
-	VPADDD       Z9, Z4, Z4
-	VBROADCASTSS 36(SI)(DI*1), Z9
-	VPMADDWD     Z9, Z6, Z6
-	VPADDD       Z6, Z1, Z1
-	VPMADDWD     Z9, Z7, Z6
-	VPADDD       Z6, Z3, Z3
-	VPMADDWD     Z9, Z8, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    320(R8), Z6
-	VPMOVSXBW    320(R8)(AX*1), Z7
-	VPMOVSXBW    320(R8)(AX*2), Z8
-	VBROADCASTSS 40(SI), Z9
-	VPMADDWD     Z9, Z6, Z10
-	VPADDD       Z10, Z0, Z0
-	VPMADDWD     Z9, Z7, Z10
-	VPADDD       Z10, Z2, Z2
-	VPMADDWD     Z9, Z8, Z9
-	VPADDD       Z9, Z4, Z4
-	VBROADCASTSS 40(SI)(DI*1), Z9
-	VPMADDWD     Z9, Z6, Z6
-	VPADDD       Z6, Z1, Z1
-	VPMADDWD     Z9, Z7, Z6
-	VPADDD       Z6, Z3, Z3
-	VPMADDWD     Z9, Z8, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    352(R8), Z6
-	VPMOVSXBW    352(R8)(AX*1), Z7
-	VPMOVSXBW    352(R8)(AX*2), Z8
-	VBROADCASTSS 44(SI), Z9
-	VPMADDWD     Z9, Z6, Z10
-	VPADDD       Z10, Z0, Z0
-	VPMADDWD     Z9, Z7, Z10
-	VPADDD       Z10, Z2, Z2
-	VPMADDWD     Z9, Z8, Z9
-	VPADDD       Z9, Z4, Z4
-	VBROADCASTSS 44(SI)(DI*1), Z9
-	VPMADDWD     Z9, Z6, Z6
-	VPADDD       Z6, Z1, Z1
-	VPMADDWD     Z9, Z7, Z6
-	VPADDD       Z6, Z3, Z3
-	VPMADDWD     Z9, Z8, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    384(R8), Z6
-	VPMOVSXBW    384(R8)(AX*1), Z7
-	VPMOVSXBW    384(R8)(AX*2), Z8
-	VBROADCASTSS 48(SI), Z9
-	VPMADDWD     Z9, Z6, Z10
-	VPADDD       Z10, Z0, Z0
-	VPMADDWD     Z9, Z7, Z10
-	VPADDD       Z10, Z2, Z2
-	VPMADDWD     Z9, Z8, Z9
-	VPADDD       Z9, Z4, Z4
-	VBROADCASTSS 48(SI)(DI*1), Z9
-	VPMADDWD     Z9, Z6, Z6
-	VPADDD       Z6, Z1, Z1
-	VPMADDWD     Z9, Z7, Z6
-	VPADDD       Z6, Z3, Z3
-	VPMADDWD     Z9, Z8, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    416(R8), Z6
-	VPMOVSXBW    416(R8)(AX*1), Z7
-	VPMOVSXBW    416(R8)(AX*2), Z8
-	VBROADCASTSS 52(SI), Z9
-	VPMADDWD     Z9, Z6, Z10
-	VPADDD       Z10, Z0, Z0
-	VPMADDWD     Z9, Z7, Z10
-	VPADDD       Z10, Z2, Z2
-	VPMADDWD     Z9, Z8, Z9
-	VPADDD       Z9, Z4, Z4
-	VBROADCASTSS 52(SI)(DI*1), Z9
-	VPMADDWD     Z9, Z6, Z6
-	VPADDD       Z6, Z1, Z1
-	VPMADDWD     Z9, Z7, Z6
-	VPADDD       Z6, Z3, Z3
-	VPMADDWD     Z9, Z8, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    448(R8), Z6
-	VPMOVSXBW    448(R8)(AX*1), Z7
-	VPMOVSXBW    448(R8)(AX*2), Z8
-	VBROADCASTSS 56(SI), Z9
-	VPMADDWD     Z9, Z6, Z10
-	VPADDD       Z10, Z0, Z0
-	VPMADDWD     Z9, Z7, Z10
-	VPADDD       Z10, Z2, Z2
-	VPMADDWD     Z9, Z8, Z9
-	VPADDD       Z9, Z4, Z4
-	VBROADCASTSS 56(SI)(DI*1), Z9
-	VPMADDWD     Z9, Z6, Z6
-	VPADDD       Z6, Z1, Z1
-	VPMADDWD     Z9, Z7, Z6
-	VPADDD       Z6, Z3, Z3
-	VPMADDWD     Z9, Z8, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    480(R8), Z6
-	VPMOVSXBW    480(R8)(AX*1), Z7
-	VPMOVSXBW    480(R8)(AX*2), Z8
-	VBROADCASTSS 60(SI), Z9
-	VPMADDWD     Z9, Z6, Z10
-	VPADDD       Z10, Z0, Z0
-	VPMADDWD     Z9, Z7, Z10
-	VPADDD       Z10, Z2, Z2
-	VPMADDWD     Z9, Z8, Z9
-	VPADDD       Z9, Z4, Z4
-	VBROADCASTSS 60(SI)(DI*1), Z9
-	VPMADDWD     Z9, Z6, Z6
-	VPADDD       Z6, Z1, Z1
-	VPMADDWD     Z9, Z7, Z6
-	VPADDD       Z6, Z3, Z3
-	VPMADDWD     Z9, Z8, Z6
-	VPADDD       Z6, Z5, Z5
-	ADDQ         48(R9), SI
-	VCVTPH2PS    (R13), Z6
-	VCVTPH2PS    (R13)(AX*1), Z7
-	VCVTPH2PS    (R13)(AX*2), Z8
-	VBROADCASTSS -8(SI), Z9
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z6, Z0, Z0
-	VFMADD213PS  (BX), Z9, Z0
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z7, Z2, Z2
-	VFMADD213PS  128(BX), Z9, Z2
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z8, Z4, Z4
-	VFMADD213PS  256(BX), Z9, Z4
-	VBROADCASTSS -8(SI)(DI*1), Z9
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z6, Z1, Z1
-	VFMADD213PS  64(BX), Z9, Z1
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z7, Z3, Z3
-	VFMADD213PS  192(BX), Z9, Z3
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z8, Z5, Z5
-	VFMADD213PS  320(BX), Z9, Z5
-	CMPQ         40(R9), $0x00
-	JE           panels3_rows2_last_scaled
-	VCVTPH2PS    32(R13), Z6
-	VCVTPH2PS    32(R13)(AX*1), Z7
-	VCVTPH2PS    32(R13)(AX*2), Z8
-	VBROADCASTSS -4(SI), Z9
-	VFMADD231PS  Z6, Z9, Z0
-	VFMADD231PS  Z7, Z9, Z2
-	VFMADD231PS  Z8, Z9, Z4
-	VBROADCASTSS -4(SI)(DI*1), Z9
-	VFMADD231PS  Z6, Z9, Z1
-	VFMADD231PS  Z7, Z9, Z3
-	VFMADD231PS  Z8, Z9, Z5
-
-panels3_rows2_last_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	ADDQ    $0x00000200, R8
-	DECQ    R11
-	JNZ     panels3_rows2_block
-	DECQ    R10
-	JNZ     panels3_rows2_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	ADDQ    $0x00000040, AX
-	VMOVUPS Z2, (AX)
-	VMOVUPS Z3, (AX)(CX*1)
-	ADDQ    $0x00000040, AX
-	VMOVUPS Z4, (AX)
-	VMOVUPS Z5, (AX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels3_rows3_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), CX
-	MOVQ    CX, DX
-	LEAQ    64(SP), BX
-	ANDQ    $-64, BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	MOVQ    bias+48(FP), SI
-	TESTQ   SI, SI
-	JZ      panels3_rows3_started
-	VMOVUPS (SI), Z0
-	VMOVUPS (SI), Z1
-	VMOVUPS (SI), Z2
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z3
-	VMOVUPS (SI), Z4
-	VMOVUPS (SI), Z5
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z6
-	VMOVUPS (SI), Z7
-	VMOVUPS (SI), Z8
-
-panels3_rows3_started:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	MOVQ    x+16(FP), SI
-	MOVQ    xStride+24(FP), DI
-	SHLQ    $0x02, DI
-	MOVQ    w+32(FP), R8
-	MOVQ    shape+40(FP), R9
-	MOVQ    (R9), R10
-
-panels3_rows3_section:
-	MOVQ R8, R12
-	ADDQ 16(R9), R8
-	MOVQ 8(R9), R11
-
-panels3_rows3_block:
-	MOVQ R12, R13
-	ADDQ pace+64(FP), DX
-	CMPQ CX, DX
-	JAE  panels3_rows3_prefetch_done
-
-panels3_rows3_prefetch:
-	PREFETCHT0 (CX)
-	ADDQ       $0x40, CX
-	CMPQ       CX, DX
-	JB         panels3_rows3_prefetch
-
-panels3_rows3_prefetch_done:
-	VPMOVSXBW    (R8), Z2
-	VPMOVSXBW    (R8)(AX*1), Z5
-	VPMOVSXBW    (R8)(AX*2), Z8
-	VBROADCASTSS (SI), Z1
-	VPMADDWD     Z1, Z2, Z0
-	VPMADDWD     Z1, Z5, Z3
-	VPMADDWD     Z1, Z8, Z6
-	VBROADCASTSS (SI)(DI*1), Z7
-	VPMADDWD     Z7, Z2, Z1
-	VPMADDWD     Z7, Z5, Z4
-	VPMADDWD     Z7, Z8, Z7
-	VBROADCASTSS (SI)(DI*2), Z9
-	VPMADDWD     Z9, Z2, Z2
-	VPMADDWD     Z9, Z5, Z5
-	VPMADDWD     Z9, Z8, Z8
-	VPMOVSXBW    32(R8), Z9
-	VPMOVSXBW    32(R8)(AX*1), Z10
-	VPMOVSXBW    32(R8)(AX*2), Z11
-	VBROADCASTSS 4(SI), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z0, Z0
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z3, Z3
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z6, Z6
-	VBROADCASTSS 4(SI)(DI*1), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z1, Z1
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z4, Z4
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z7, Z7
-	VBROADCASTSS 4(SI)(DI*2), Z12
-	VPMADDWD     Z12, Z9, Z9
-	VPADDD       Z9, Z2, Z2
-	VPMADDWD     Z12, Z10, Z9
-	VPADDD       Z9, Z5, Z5
-	VPMADDWD     Z12, Z11, Z9
-	VPADDD       Z9, Z8, Z8
-	VPMOVSXBW    64(R8), Z9
-	VPMOVSXBW    64(R8)(AX*1), Z10
-	VPMOVSXBW    64(R8)(AX*2), Z11
-	VBROADCASTSS 8(SI), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z0, Z0
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z3, Z3
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z6, Z6
-	VBROADCASTSS 8(SI)(DI*1), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z1, Z1
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z4, Z4
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z7, Z7
-	VBROADCASTSS 8(SI)(DI*2), Z12
-	VPMADDWD     Z12, Z9, Z9
-	VPADDD       Z9, Z2, Z2
-	VPMADDWD     Z12, Z10, Z9
-	VPADDD       Z9, Z5, Z5
-	VPMADDWD     Z12, Z11, Z9
-	VPADDD       Z9, Z8, Z8
-	VPMOVSXBW    96(R8), Z9
-	VPMOVSXBW    96(R8)(AX*1), Z10
-	VPMOVSXBW    96(R8)(AX*2), Z11
-	VBROADCASTSS 12(SI), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z0, Z0
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z3, Z3
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z6, Z6
-	VBROADCASTSS 12(SI)(DI*1), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z1, Z1
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z4, Z4
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z7, Z7
-	VBROADCASTSS 12(SI)(DI*2), Z12
-	VPMADDWD     Z12, Z9, Z9
-	VPADDD       Z9, Z2, Z2
-	VPMADDWD     Z12, Z10, Z9
-	VPADDD       Z9, Z5, Z5
-	VPMADDWD     Z12, Z11, Z9
-	VPADDD       Z9, Z8, Z8
-	VPMOVSXBW    128(R8), Z9
-	VPMOVSXBW    128(R8)(AX*1), Z10
-	VPMOVSXBW    128(R8)(AX*2), Z11
-	VBROADCASTSS 16(SI), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z0, Z0
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z3, Z3
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z6, Z6
-	VBROADCASTSS 16(SI)(DI*1), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z1, Z1
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z4, Z4
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z7, Z7
-	VBROADCASTSS 16(SI)(DI*2), Z12
-	VPMADDWD     Z12, Z9, Z9
-	VPADDD       Z9, Z2, Z2
-	VPMADDWD     Z12, Z10, Z9
-	VPADDD       Z9, Z5, Z5
-	VPMADDWD     Z12, Z11, Z9
-	VPADDD       Z9, Z8, Z8
-	VPMOVSXBW    160(R8), Z9
-	VPMOVSXBW    160(R8)(AX*1), Z10
-	VPMOVSXBW    160(R8)(AX*2), Z11
-	VBROADCASTSS 20(SI), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z0, Z0
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z3, Z3
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z6, Z6
-	VBROADCASTSS 20(SI)(DI*1), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z1, Z1
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z4, Z4
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z7, Z7
-	VBROADCASTSS 20(SI)(DI*2), Z12
-	VPMADDWD     Z12, Z9, Z9
-	VPADDD       Z9, Z2, Z2
-	VPMADDWD     Z12, Z10, Z9
-	VPADDD       Z9, Z5, Z5
-	VPMADDWD     Z12, Z11, Z9
-	VPADDD       Z9, Z8, Z8
-	VPMOVSXBW    192(R8), Z9
-	VPMOVSXBW    192(R8)(AX*1), Z10
-	VPMOVSXBW    192(R8)(AX*2), Z11
-	VBROADCASTSS 24(SI), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z0, Z0
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z3, Z3
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z6, Z6
-	VBROADCASTSS 24(SI)(DI*1), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z1, Z1
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z4, Z4
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z7, Z7
-	VBROADCASTSS 24(SI)(DI*2), Z12
-	VPMADDWD     Z12, Z9, Z9
-	VPADDD       Z9, Z2, Z2
-	VPMADDWD     Z12, Z10, Z9
-	VPADDD       Z9, Z5, Z5
-	VPMADDWD     Z12, Z11, Z9
-	VPADDD       Z9, Z8, Z8
-	VPMOVSXBW    224(R8), Z9
-	VPMOVSXBW    224(R8)(AX*1), Z10
-	VPMOVSXBW    224(R8)(AX*2), Z11
-	VBROADCASTSS 28(SI), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z0, Z0
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z3, Z3
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z6, Z6
-	VBROADCASTSS 28(SI)(DI*1), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z1, Z1
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z4, Z4
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z7, Z7
-	VBROADCASTSS 28(SI)(DI*2), Z12
-	VPMADDWD     Z12, Z9, Z9
-	VPADDD       Z9, Z2, Z2
-	VPMADDWD     Z12, Z10, Z9
-	VPADDD       Z9, Z5, Z5
-	VPMADDWD     Z12, Z11, Z9
-	VPADDD       Z9, Z8, Z8
-	CMPQ         24(R9), $0x00
-	JE           panels3_rows3_second_half
-	VCVTPH2PS    (R13), Z9
-	VCVTPH2PS    (R13)(AX*1), Z10
-	VCVTPH2PS    (R13)(AX*2), Z11
-	VBROADCASTSS 68(SI), Z12
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z9, Z0, Z0
-	VFMADD213PS  (BX), Z12, Z0
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z10, Z3, Z3
-	VFMADD213PS  192(BX), Z12, Z3
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       Z11, Z6, Z6
-	VFMADD213PS  384(BX), Z12, Z6
-	VBROADCASTSS 68(SI)(DI*1), Z12
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z9, Z1, Z1
-	VFMADD213PS  64(BX), Z12, Z1
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z10, Z4, Z4
-	VFMADD213PS  256(BX), Z12, Z4
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       Z11, Z7, Z7
-	VFMADD213PS  448(BX), Z12, Z7
-	VBROADCASTSS 68(SI)(DI*2), Z12
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z9, Z2, Z2
-	VFMADD213PS  128(BX), Z12, Z2
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z10, Z5, Z5
-	VFMADD213PS  320(BX), Z12, Z5
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       Z11, Z8, Z8
-	VFMADD213PS  512(BX), Z12, Z8
-	CMPQ         40(R9), $0x00
-	JE           panels3_rows3_first_scaled
-	VCVTPH2PS    32(R13), Z9
-	VCVTPH2PS    32(R13)(AX*1), Z10
-	VCVTPH2PS    32(R13)(AX*2), Z11
-	VBROADCASTSS 72(SI), Z12
-	VFMADD231PS  Z9, Z12, Z0
-	VFMADD231PS  Z10, Z12, Z3
-	VFMADD231PS  Z11, Z12, Z6
-	VBROADCASTSS 72(SI)(DI*1), Z12
-	VFMADD231PS  Z9, Z12, Z1
-	VFMADD231PS  Z10, Z12, Z4
-	VFMADD231PS  Z11, Z12, Z7
-	VBROADCASTSS 72(SI)(DI*2), Z12
-	VFMADD231PS  Z9, Z12, Z2
-	VFMADD231PS  Z10, Z12, Z5
-	VFMADD231PS  Z11, Z12, Z8
-
-panels3_rows3_first_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	ADDQ    32(R9), R13
-
-panels3_rows3_second_half:
-	VPMOVSXBW    256(R8), Z9
-	VPMOVSXBW    256(R8)(AX*1), Z10
-	VPMOVSXBW    256(R8)(AX*2), Z11
-	VBROADCASTSS 32(SI), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z0, Z0
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z3, Z3
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z6, Z6
-	VBROADCASTSS 32(SI)(DI*1), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z1, Z1
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z4, Z4
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z7, Z7
-	VBROADCASTSS 32(SI)(DI*2), Z12
-	VPMADDWD     Z12, Z9, Z9
-	VPADDD       Z9, Z2, Z2
-	VPMADDWD     Z12, Z10, Z9
-	VPADDD       Z9, Z5, Z5
-	VPMADDWD     Z12, Z11, Z9
-	VPADDD       Z9, Z8, Z8
-	VPMOVSXBW    288(R8), Z9
-	VPMOVSXBW    288(R8)(AX*1), Z10
-	VPMOVSXBW    288(R8)(AX*2), Z11
-	VBROADCASTSS 36(SI), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z0, Z0
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z3, Z3
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z6, Z6
-	VBROADCASTSS 36(SI)(DI*1), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z1, Z1
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z4, Z4
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z7, Z7
-	VBROADCASTSS 36(SI)(DI*2), Z12
-	VPMADDWD     Z12, Z9, Z9
-	VPADDD       Z9, Z2, Z2
-	VPMADDWD     Z12, Z10, Z9
-	VPADDD       Z9, Z5, Z5
-	VPMADDWD     Z12, Z11, Z9
-	VPADDD       Z9, Z8, Z8
-	VPMOVSXBW    320(R8), Z9
-	VPMOVSXBW    320(R8)(AX*1), Z10
-	VPMOVSXBW    320(R8)(AX*2), Z11
-	VBROADCASTSS 40(SI), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z0, Z0
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z3, Z3
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z6, Z6
-	VBROADCASTSS 40(SI)(DI*1), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z1, Z1
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z4, Z4
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z7, Z7
-	VBROADCASTSS 40(SI)(DI*2), Z12
-	VPMADDWD     Z12, Z9, Z9
-	VPADDD       Z9, Z2, Z2
-	VPMADDWD     Z12, Z10, Z9
-	VPADDD       Z9, Z5, Z5
-	VPMADDWD     Z12, Z11, Z9
-	VPADDD       Z9, Z8, Z8
-	VPMOVSXBW    352(R8), Z9
-	VPMOVSXBW    352(R8)(AX*1), Z10
-	VPMOVSXBW    352(R8)(AX*2), Z11
-	VBROADCASTSS 44(SI), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z0, Z0
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z3, Z3
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z6, Z6
-	VBROADCASTSS 44(SI)(DI*1), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z1, Z1
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z4, Z4
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z7, Z7
-	VBROADCASTSS 44(SI)(DI*2), Z12
-	VPMADDWD     Z12, Z9, Z9
-	VPADDD       Z9, Z2, Z2
-	VPMADDWD     Z12, Z10, Z9
-	VPADDD       Z9, Z5, Z5
-	VPMADDWD     Z12, Z11, Z9
-	VPADDD       Z9, Z8, Z8
-	VPMOVSXBW    384(R8), Z9
-	VPMOVSXBW    384(R8)(AX*1), Z10
-	VPMOVSXBW    384(R8)(AX*2), Z11
-	VBROADCASTSS 48(SI), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z0, Z0
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z3, Z3
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z6, Z6
-	VBROADCASTSS 48(SI)(DI*1), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z1, Z1
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z4, Z4
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z7, Z7
-	VBROADCASTSS 48(SI)(DI*2), Z12
-	VPMADDWD     Z12, Z9, Z9
-	VPADDD       Z9, Z2, Z2
-	VPMADDWD     Z12, Z10, Z9
-	VPADDD       Z9, Z5, Z5
-	VPMADDWD     Z12, Z11, Z9
-	VPADDD       Z9, Z8, Z8
-	VPMOVSXBW    416(R8), Z9
-	VPMOVSXBW    416(R8)(AX*1), Z10
-	VPMOVSXBW    416(R8)(AX*2), Z11
-	VBROADCASTSS 52(SI), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z0, Z0
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z3, Z3
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z6, Z6
-	VBROADCASTSS 52(SI)(DI*1), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z1, Z1
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z4, Z4
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z7, Z7
-	VBROADCASTSS 52(SI)(DI*2), Z12
-	VPMADDWD     Z12, Z9, Z9
-	VPADDD       Z9, Z2, Z2
-	VPMADDWD     Z12, Z10, Z9
-	VPADDD       Z9, Z5, Z5
-	VPMADDWD     Z12, Z11, Z9
-	VPADDD       Z9, Z8, Z8
-	VPMOVSXBW    448(R8), Z9
-	VPMOVSXBW    448(R8)(AX*1), Z10
-	VPMOVSXBW    448(R8)(AX*2), Z11
-	VBROADCASTSS 56(SI), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z0, Z0
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z3, Z3
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z6, Z6
-	VBROADCASTSS 56(SI)(DI*1), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z1, Z1
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z4, Z4
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z7, Z7
-	VBROADCASTSS 56(SI)(DI*2), Z12
-	VPMADDWD     Z12, Z9, Z9
-	VPADDD       Z9, Z2, Z2
-	VPMADDWD     Z12, Z10, Z9
-	VPADDD       Z9, Z5, Z5
-	VPMADDWD     Z12, Z11, Z9
-	VPADDD       Z9, Z8, Z8
-	VPMOVSXBW    480(R8), Z9
-	VPMOVSXBW    480(R8)(AX*1), Z10
-	VPMOVSXBW    480(R8)(AX*2), Z11
-	VBROADCASTSS 60(SI), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z0, Z0
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z3, Z3
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z6, Z6
-	VBROADCASTSS 60(SI)(DI*1), Z12
-	VPMADDWD     Z12, Z9, Z13
-	VPADDD       Z13, Z1, Z1
-	VPMADDWD     Z12, Z10, Z13
-	VPADDD       Z13, Z4, Z4
-	VPMADDWD     Z12, Z11, Z12
-	VPADDD       Z12, Z7, Z7
-	VBROADCASTSS 60(SI)(DI*2), Z12
-	VPMADDWD     Z12, Z9, Z9
-	VPADDD       Z9, Z2, Z2
-	VPMADDWD     Z12, Z10, Z9
-	VPADDD       Z9, Z5, Z5
-	VPMADDWD     Z12, Z11, Z9
-	VPADDD       Z9, Z8, Z8
-	ADDQ         48(R9), SI
-	VCVTPH2PS    (R13), Z9
-	VCVTPH2PS    (R13)(AX*1), Z10
-	VCVTPH2PS    (R13)(AX*2), Z11
-	VBROADCASTSS -8(SI), Z12
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z9, Z0, Z0
-	VFMADD213PS  (BX), Z12, Z0
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z10, Z3, Z3
-	VFMADD213PS  192(BX), Z12, Z3
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       Z11, Z6, Z6
-	VFMADD213PS  384(BX), Z12, Z6
-	VBROADCASTSS -8(SI)(DI*1), Z12
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z9, Z1, Z1
-	VFMADD213PS  64(BX), Z12, Z1
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z10, Z4, Z4
-	VFMADD213PS  256(BX), Z12, Z4
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       Z11, Z7, Z7
-	VFMADD213PS  448(BX), Z12, Z7
-	VBROADCASTSS -8(SI)(DI*2), Z12
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z9, Z2, Z2
-	VFMADD213PS  128(BX), Z12, Z2
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z10, Z5, Z5
-	VFMADD213PS  320(BX), Z12, Z5
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       Z11, Z8, Z8
-	VFMADD213PS  512(BX), Z12, Z8
-	CMPQ         40(R9), $0x00
-	JE           panels3_rows3_last_scaled
-	VCVTPH2PS    32(R13), Z9
-	VCVTPH2PS    32(R13)(AX*1), Z10
-	VCVTPH2PS    32(R13)(AX*2), Z11
-	VBROADCASTSS -4(SI), Z12
-	VFMADD231PS  Z9, Z12, Z0
-	VFMADD231PS  Z10, Z12, Z3
-	VFMADD231PS  Z11, Z12, Z6
-	VBROADCASTSS -4(SI)(DI*1), Z12
-	VFMADD231PS  Z9, Z12, Z1
-	VFMADD231PS  Z10, Z12, Z4
-	VFMADD231PS  Z11, Z12, Z7
-	VBROADCASTSS -4(SI)(DI*2), Z12
-	VFMADD231PS  Z9, Z12, Z2
-	VFMADD231PS  Z10, Z12, Z5
-	VFMADD231PS  Z11, Z12, Z8
-
-panels3_rows3_last_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	ADDQ    $0x00000200, R8
-	DECQ    R11
-	JNZ     panels3_rows3_block
-	DECQ    R10
-	JNZ     panels3_rows3_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VMOVUPS Z2, (AX)(CX*2)
-	ADDQ    $0x00000040, AX
-	VMOVUPS Z3, (AX)
-	VMOVUPS Z4, (AX)(CX*1)
-	VMOVUPS Z5, (AX)(CX*2)
-	ADDQ    $0x00000040, AX
-	VMOVUPS Z6, (AX)
-	VMOVUPS Z7, (AX)(CX*1)
-	VMOVUPS Z8, (AX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels3_rows4_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), CX
-	MOVQ    CX, DX
-	LEAQ    64(SP), BX
-	ANDQ    $-64, BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	MOVQ    bias+48(FP), SI
-	TESTQ   SI, SI
-	JZ      panels3_rows4_started
-	VMOVUPS (SI), Z0
-	VMOVUPS (SI), Z1
-	VMOVUPS (SI), Z2
-	VMOVUPS (SI), Z3
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z4
-	VMOVUPS (SI), Z5
-	VMOVUPS (SI), Z6
-	VMOVUPS (SI), Z7
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z8
-	VMOVUPS (SI), Z9
-	VMOVUPS (SI), Z10
-	VMOVUPS (SI), Z11
-
-panels3_rows4_started:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	VMOVUPS Z9, 576(BX)
-	VMOVUPS Z10, 640(BX)
-	VMOVUPS Z11, 704(BX)
-	MOVQ    x+16(FP), SI
-	MOVQ    xStride+24(FP), DI
-	SHLQ    $0x02, DI
-	LEAQ    (SI)(DI*2), R8
-	ADDQ    DI, R8
-	MOVQ    w+32(FP), R9
-	MOVQ    shape+40(FP), R10
-	MOVQ    (R10), R11
-
-panels3_rows4_section:
-	MOVQ R9, R13
-	ADDQ 16(R10), R9
-	MOVQ 8(R10), R12
-
-panels3_rows4_block:
-	MOVQ R13, R14
-	ADDQ pace+64(FP), DX
-	CMPQ CX, DX
-	JAE  panels3_rows4_prefetch_done
-
-panels3_rows4_prefetch:
-	PREFETCHT0 (CX)
-	ADDQ       $0x40, CX
-	CMPQ       CX, DX
-	JB         panels3_rows4_prefetch
-
-panels3_rows4_prefetch_done:
-	VPMOVSXBW    (R9), Z3
-	VPMOVSXBW    (R9)(AX*1), Z7
-	VPMOVSXBW    (R9)(AX*2), Z11
-	VBROADCASTSS (SI), Z1
-	VPMADDWD     Z1, Z3, Z0
-	VPMADDWD     Z1, Z7, Z4
-	VPMADDWD     Z1, Z11, Z8
-	VBROADCASTSS (SI)(DI*1), Z2
-	VPMADDWD     Z2, Z3, Z1
-	VPMADDWD     Z2, Z7, Z5
-	VPMADDWD     Z2, Z11, Z9
-	VBROADCASTSS (SI)(DI*2), Z10
-	VPMADDWD     Z10, Z3, Z2
-	VPMADDWD     Z10, Z7, Z6
-	VPMADDWD     Z10, Z11, Z10
-	VBROADCASTSS (R8), Z12
-	VPMADDWD     Z12, Z3, Z3
-	VPMADDWD     Z12, Z7, Z7
-	VPMADDWD     Z12, Z11, Z11
-	VPMOVSXBW    32(R9), Z12
-	VPMOVSXBW    32(R9)(AX*1), Z13
-	VPMOVSXBW    32(R9)(AX*2), Z14
-	VBROADCASTSS 4(SI), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z0, Z0
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z4, Z4
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z8, Z8
-	VBROADCASTSS 4(SI)(DI*1), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z1, Z1
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z5, Z5
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z9, Z9
-	VBROADCASTSS 4(SI)(DI*2), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z2, Z2
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z6, Z6
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z10, Z10
-	VBROADCASTSS 4(R8), Z15
-	VPMADDWD     Z15, Z12, Z12
-	VPADDD       Z12, Z3, Z3
-	VPMADDWD     Z15, Z13, Z12
-	VPADDD       Z12, Z7, Z7
-	VPMADDWD     Z15, Z14, Z12
-	VPADDD       Z12, Z11, Z11
-	VPMOVSXBW    64(R9), Z12
-	VPMOVSXBW    64(R9)(AX*1), Z13
-	VPMOVSXBW    64(R9)(AX*2), Z14
-	VBROADCASTSS 8(SI), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z0, Z0
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z4, Z4
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z8, Z8
-	VBROADCASTSS 8(SI)(DI*1), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z1, Z1
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z5, Z5
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z9, Z9
-	VBROADCASTSS 8(SI)(DI*2), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z2, Z2
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z6, Z6
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z10, Z10
-	VBROADCASTSS 8(R8), Z15
-	VPMADDWD     Z15, Z12, Z12
-	VPADDD       Z12, Z3, Z3
-	VPMADDWD     Z15, Z13, Z12
-	VPADDD       Z12, Z7, Z7
-	VPMADDWD     Z15, Z14, Z12
-	VPADDD       Z12, Z11, Z11
-	VPMOVSXBW    96(R9), Z12
-	VPMOVSXBW    96(R9)(AX*1), Z13
-	VPMOVSXBW    96(R9)(AX*2), Z14
-	VBROADCASTSS 12(SI), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z0, Z0
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z4, Z4
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z8, Z8
-	VBROADCASTSS 12(SI)(DI*1), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z1, Z1
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z5, Z5
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z9, Z9
-	VBROADCASTSS 12(SI)(DI*2), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z2, Z2
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z6, Z6
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z10, Z10
-	VBROADCASTSS 12(R8), Z15
-	VPMADDWD     Z15, Z12, Z12
-	VPADDD       Z12, Z3, Z3
-	VPMADDWD     Z15, Z13, Z12
-	VPADDD       Z12, Z7, Z7
-	VPMADDWD     Z15, Z14, Z12
-	VPADDD       Z12, Z11, Z11
-	VPMOVSXBW    128(R9), Z12
-	VPMOVSXBW    128(R9)(AX*1), Z13
-	VPMOVSXBW    128(R9)(AX*2), Z14
-	VBROADCASTSS 16(SI), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z0, Z0
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z4, Z4
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z8, Z8
-	VBROADCASTSS 16(SI)(DI*1), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z1, Z1
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z5, Z5
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z9, Z9
-	VBROADCASTSS 16(SI)(DI*2), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z2, Z2
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z6, Z6
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z10, Z10
-	VBROADCASTSS 16(R8), Z15
-	VPMADDWD     Z15, Z12, Z12
-	VPADDD       Z12, Z3, Z3
-	VPMADDWD     Z15, Z13, Z12
-	VPADDD       Z12, Z7, Z7
-	VPMADDWD     Z15, Z14, Z12
-	VPADDD       Z12, Z11, Z11
-	VPMOVSXBW    160(R9), Z12
-	VPMOVSXBW    160(R9)(AX*1), Z13
-	VPMOVSXBW    160(R9)(AX*2), Z14
-	VBROADCASTSS 20(SI), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z0, Z0
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z4, Z4
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z8, Z8
-	VBROADCASTSS 20(SI)(DI*1), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z1, Z1
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z5, Z5
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z9, Z9
-	VBROADCASTSS 20(SI)(DI*2), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z2, Z2
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z6, Z6
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z10, Z10
-	VBROADCASTSS 20(R8), Z15
-	VPMADDWD     Z15, Z12, Z12
-	VPADDD       Z12, Z3, Z3
-	VPMADDWD     Z15, Z13, Z12
-	VPADDD       Z12, Z7, Z7
-	VPMADDWD     Z15, Z14, Z12
-	VPADDD       Z12, Z11, Z11
-	VPMOVSXBW    192(R9), Z12
-	VPMOVSXBW    192(R9)(AX*1), Z13
-	VPMOVSXBW    192(R9)(AX*2), Z14
-	VBROADCASTSS 24(SI), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z0, Z0
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z4, Z4
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z8, Z8
-	VBROADCASTSS 24(SI)(DI*1), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z1, Z1
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z5, Z5
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z9, Z9
-	VBROADCASTSS 24(SI)(DI*2), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z2, Z2
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z6, Z6
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z10, Z10
-	VBROADCASTSS 24(R8), Z15
-	VPMADDWD     Z15, Z12, Z12
-	VPADDD       Z12, Z3, Z3
-	VPMADDWD     Z15, Z13, Z12
-	VPADDD       Z12, Z7, Z7
-	VPMADDWD     Z15, Z14, Z12
-	VPADDD       Z12, Z11, Z11
-	VPMOVSXBW    224(R9), Z12
-	VPMOVSXBW    224(R9)(AX*1), Z13
-	VPMOVSXBW    224(R9)(AX*2), Z14
-	VBROADCASTSS 28(SI), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z0, Z0
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z4, Z4
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z8, Z8
-	VBROADCASTSS 28(SI)(DI*1), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z1, Z1
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z5, Z5
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z9, Z9
-	VBROADCASTSS 28(SI)(DI*2), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z2, Z2
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z6, Z6
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z10, Z10
-	VBROADCASTSS 28(R8), Z15
-	VPMADDWD     Z15, Z12, Z12
-	VPADDD       Z12, Z3, Z3
-	VPMADDWD     Z15, Z13, Z12
-	VPADDD       Z12, Z7, Z7
-	VPMADDWD     Z15, Z14, Z12
-	VPADDD       Z12, Z11, Z11
-	CMPQ         24(R10), $0x00
-	JE           panels3_rows4_second_half
-	VCVTPH2PS    (R14), Z12
-	VCVTPH2PS    (R14)(AX*1), Z13
-	VCVTPH2PS    (R14)(AX*2), Z14
-	VBROADCASTSS 68(SI), Z15
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z12, Z0, Z0
-	VFMADD213PS  (BX), Z15, Z0
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z13, Z4, Z4
-	VFMADD213PS  256(BX), Z15, Z4
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       Z14, Z8, Z8
-	VFMADD213PS  512(BX), Z15, Z8
-	VBROADCASTSS 68(SI)(DI*1), Z15
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z12, Z1, Z1
-	VFMADD213PS  64(BX), Z15, Z1
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z13, Z5, Z5
-	VFMADD213PS  320(BX), Z15, Z5
-	VCVTDQ2PS    Z9, Z9
-	VMULPS       Z14, Z9, Z9
-	VFMADD213PS  576(BX), Z15, Z9
-	VBROADCASTSS 68(SI)(DI*2), Z15
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z12, Z2, Z2
-	VFMADD213PS  128(BX), Z15, Z2
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       Z13, Z6, Z6
-	VFMADD213PS  384(BX), Z15, Z6
-	VCVTDQ2PS    Z10, Z10
-	VMULPS       Z14, Z10, Z10
-	VFMADD213PS  640(BX), Z15, Z10
-	VBROADCASTSS 68(R8), Z15
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z12, Z3, Z3
-	VFMADD213PS  192(BX), Z15, Z3
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       Z13, Z7, Z7
-	VFMADD213PS  448(BX), Z15, Z7
-	VCVTDQ2PS    Z11, Z11
-	VMULPS       Z14, Z11, Z11
-	VFMADD213PS  704(BX), Z15, Z11
-	CMPQ         40(R10), $0x00
-	JE           panels3_rows4_first_scaled
-	VCVTPH2PS    32(R14), Z12
-	VCVTPH2PS    32(R14)(AX*1), Z13
-	VCVTPH2PS    32(R14)(AX*2), Z14
-	VBROADCASTSS 72(SI), Z15
-	VFMADD231PS  Z12, Z15, Z0
-	VFMADD231PS  Z13, Z15, Z4
-	VFMADD231PS  Z14, Z15, Z8
-	VBROADCASTSS 72(SI)(DI*1), Z15
-	VFMADD231PS  Z12, Z15, Z1
-	VFMADD231PS  Z13, Z15, Z5
-	VFMADD231PS  Z14, Z15, Z9
-	VBROADCASTSS 72(SI)(DI*2), Z15
-	VFMADD231PS  Z12, Z15, Z2
-	VFMADD231PS  Z13, Z15, Z6
-	VFMADD231PS  Z14, Z15, Z10
-	VBROADCASTSS 72(R8), Z15
-	VFMADD231PS  Z12, Z15, Z3
-	VFMADD231PS  Z13, Z15, Z7
-	VFMADD231PS  Z14, Z15, Z11
-
-panels3_rows4_first_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	VMOVUPS Z9, 576(BX)
-	VMOVUPS Z10, 640(BX)
-	VMOVUPS Z11, 704(BX)
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	ADDQ    32(R10), R14
-
-panels3_rows4_second_half:
-	VPMOVSXBW    256(R9), Z12
-	VPMOVSXBW    256(R9)(AX*1), Z13
-	VPMOVSXBW    256(R9)(AX*2), Z14
-	VBROADCASTSS 32(SI), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z0, Z0
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z4, Z4
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z8, Z8
-	VBROADCASTSS 32(SI)(DI*1), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z1, Z1
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z5, Z5
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z9, Z9
-	VBROADCASTSS 32(SI)(DI*2), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z2, Z2
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z6, Z6
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z10, Z10
-	VBROADCASTSS 32(R8), Z15
-	VPMADDWD     Z15, Z12, Z12
-	VPADDD       Z12, Z3, Z3
-	VPMADDWD     Z15, Z13, Z12
-	VPADDD       Z12, Z7, Z7
-	VPMADDWD     Z15, Z14, Z12
-	VPADDD       Z12, Z11, Z11
-	VPMOVSXBW    288(R9), Z12
-	VPMOVSXBW    288(R9)(AX*1), Z13
-	VPMOVSXBW    288(R9)(AX*2), Z14
-	VBROADCASTSS 36(SI), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z0, Z0
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z4, Z4
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z8, Z8
-	VBROADCASTSS 36(SI)(DI*1), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z1, Z1
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z5, Z5
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z9, Z9
-	VBROADCASTSS 36(SI)(DI*2), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z2, Z2
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z6, Z6
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z10, Z10
-	VBROADCASTSS 36(R8), Z15
-	VPMADDWD     Z15, Z12, Z12
-	VPADDD       Z12, Z3, Z3
-	VPMADDWD     Z15, Z13, Z12
-	VPADDD       Z12, Z7, Z7
-	VPMADDWD     Z15, Z14, Z12
-	VPADDD       Z12, Z11, Z11
-	VPMOVSXBW    320(R9), Z12
-	VPMOVSXBW    320(R9)(AX*1), Z13
-	VPMOVSXBW    320(R9)(AX*2), Z14
-	VBROADCASTSS 40(SI), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z0, Z0
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z4, Z4
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z8, Z8
-	VBROADCASTSS 40(SI)(DI*1), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z1, Z1
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z5, Z5
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z9, Z9
-	VBROADCASTSS 40(SI)(DI*2), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z2, Z2
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z6, Z6
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z10, Z10
-	VBROADCASTSS 40(R8), Z15
-	VPMADDWD     Z15, Z12, Z12
-	VPADDD       Z12, Z3, Z3
-	VPMADDWD     Z15, Z13, Z12
-	VPADDD       Z12, Z7, Z7
-	VPMADDWD     Z15, Z14, Z12
-	VPADDD       Z12, Z11, Z11
-	VPMOVSXBW    352(R9), Z12
-	VPMOVSXBW    352(R9)(AX*1), Z13
-	VPMOVSXBW    352(R9)(AX*2), Z14
-	VBROADCASTSS 44(SI), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z0, Z0
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z4, Z4
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z8, Z8
-	VBROADCASTSS 44(SI)(DI*1), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z1, Z1
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z5, Z5
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z9, Z9
-	VBROADCASTSS 44(SI)(DI*2), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z2, Z2
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z6, Z6
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z10, Z10
-	VBROADCASTSS 44(R8), Z15
-	VPMADDWD     Z15, Z12, Z12
-	VPADDD       Z12, Z3, Z3
-	VPMADDWD     Z15, Z13, Z12
-	VPADDD       Z12, Z7, Z7
-	VPMADDWD     Z15, Z14, Z12
-	VPADDD       Z12, Z11, Z11
-	VPMOVSXBW    384(R9), Z12
-	VPMOVSXBW    384(R9)(AX*1), Z13
-	VPMOVSXBW    384(R9)(AX*2), Z14
-	VBROADCASTSS 48(SI), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z0, Z0
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z4, Z4
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z8, Z8
-	VBROADCASTSS 48(SI)(DI*1), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z1, Z1
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z5, Z5
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z9, Z9
-	VBROADCASTSS 48(SI)(DI*2), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z2, Z2
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z6, Z6
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z10, Z10
-	VBROADCASTSS 48(R8), Z15
-	VPMADDWD     Z15, Z12, Z12
-	VPADDD       Z12, Z3, Z3
-	VPMADDWD     Z15, Z13, Z12
-	VPADDD       Z12, Z7, Z7
-	VPMADDWD     Z15, Z14, Z12
-	VPADDD       Z12, Z11, Z11
-	VPMOVSXBW    416(R9), Z12
-	VPMOVSXBW    416(R9)(AX*1), Z13
-	VPMOVSXBW    416(R9)(AX*2), Z14
-	VBROADCASTSS 52(SI), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z0, Z0
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z4, Z4
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z8, Z8
-	VBROADCASTSS 52(SI)(DI*1), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z1, Z1
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z5, Z5
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z9, Z9
-	VBROADCASTSS 52(SI)(DI*2), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z2, Z2
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z6, Z6
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z10, Z10
-	VBROADCASTSS 52(R8), Z15
-	VPMADDWD     Z15, Z12, Z12
-	VPADDD       Z12, Z3, Z3
-	VPMADDWD     Z15, Z13, Z12
-	VPADDD       Z12, Z7, Z7
-	VPMADDWD     Z15, Z14, Z12
-	VPADDD       Z12, Z11, Z11
-	VPMOVSXBW    448(R9), Z12
-	VPMOVSXBW    448(R9)(AX*1), Z13
-	VPMOVSXBW    448(R9)(AX*2), Z14
-	VBROADCASTSS 56(SI), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z0, Z0
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z4, Z4
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z8, Z8
-	VBROADCASTSS 56(SI)(DI*1), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z1, Z1
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z5, Z5
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z9, Z9
-	VBROADCASTSS 56(SI)(DI*2), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z2, Z2
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z6, Z6
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z10, Z10
-	VBROADCASTSS 56(R8), Z15
-	VPMADDWD     Z15, Z12, Z12
-	VPADDD       Z12, Z3, Z3
-	VPMADDWD     Z15, Z13, Z12
-	VPADDD       Z12, Z7, Z7
-	VPMADDWD     Z15, Z14, Z12
-	VPADDD       Z12, Z11, Z11
-	VPMOVSXBW    480(R9), Z12
-	VPMOVSXBW    480(R9)(AX*1), Z13
-	VPMOVSXBW    480(R9)(AX*2), Z14
-	VBROADCASTSS 60(SI), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z0, Z0
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z4, Z4
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z8, Z8
-	VBROADCASTSS 60(SI)(DI*1), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z1, Z1
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z5, Z5
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z9, Z9
-	VBROADCASTSS 60(SI)(DI*2), Z15
-	VPMADDWD     Z15, Z12, Z16
-	VPADDD       Z16, Z2, Z2
-	VPMADDWD     Z15, Z13, Z16
-	VPADDD       Z16, Z6, Z6
-	VPMADDWD     Z15, Z14, Z15
-	VPADDD       Z15, Z10, Z10
-	VBROADCASTSS 60(R8), Z15
-	VPMADDWD     Z15, Z12, Z12
-	VPADDD       Z12, Z3, Z3
-	VPMADDWD     Z15, Z13, Z12
-	VPADDD       Z12, Z7, Z7
-	VPMADDWD     Z15, Z14, Z12
-	VPADDD       Z12, Z11, Z11
-	ADDQ         48(R10), SI
-	ADDQ         48(R10), R8
-	VCVTPH2PS    (R14), Z12
-	VCVTPH2PS    (R14)(AX*1), Z13
-	VCVTPH2PS    (R14)(AX*2), Z14
-	VBROADCASTSS -8(SI), Z15
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z12, Z0, Z0
-	VFMADD213PS  (BX), Z15, Z0
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z13, Z4, Z4
-	VFMADD213PS  256(BX), Z15, Z4
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       Z14, Z8, Z8
-	VFMADD213PS  512(BX), Z15, Z8
-	VBROADCASTSS -8(SI)(DI*1), Z15
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z12, Z1, Z1
-	VFMADD213PS  64(BX), Z15, Z1
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z13, Z5, Z5
-	VFMADD213PS  320(BX), Z15, Z5
-	VCVTDQ2PS    Z9, Z9
-	VMULPS       Z14, Z9, Z9
-	VFMADD213PS  576(BX), Z15, Z9
-	VBROADCASTSS -8(SI)(DI*2), Z15
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z12, Z2, Z2
-	VFMADD213PS  128(BX), Z15, Z2
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       Z13, Z6, Z6
-	VFMADD213PS  384(BX), Z15, Z6
-	VCVTDQ2PS    Z10, Z10
-	VMULPS       Z14, Z10, Z10
-	VFMADD213PS  640(BX), Z15, Z10
-	VBROADCASTSS -8(R8), Z15
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z12, Z3, Z3
-	VFMADD213PS  192(BX), Z15, Z3
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       Z13, Z7, Z7
-	VFMADD213PS  448(BX), Z15, Z7
-	VCVTDQ2PS    Z11, Z11
-	VMULPS       Z14, Z11, Z11
-	VFMADD213PS  704(BX), Z15, Z11
-	CMPQ         40(R10), $0x00
-	JE           panels3_rows4_last_scaled
-	VCVTPH2PS    32(R14), Z12
-	VCVTPH2PS    32(R14)(AX*1), Z13
-	VCVTPH2PS    32(R14)(AX*2), Z14
-	VBROADCASTSS -4(SI), Z15
-	VFMADD231PS  Z12, Z15, Z0
-	VFMADD231PS  Z13, Z15, Z4
-	VFMADD231PS  Z14, Z15, Z8
-	VBROADCASTSS -4(SI)(DI*1), Z15
-	VFMADD231PS  Z12, Z15, Z1
-	VFMADD231PS  Z13, Z15, Z5
-	VFMADD231PS  Z14, Z15, Z9
-	VBROADCASTSS -4(SI)(DI*2), Z15
-	VFMADD231PS  Z12, Z15, Z2
-	VFMADD231PS  Z13, Z15, Z6
-	VFMADD231PS  Z14, Z15, Z10
-	VBROADCASTSS -4(R8), Z15
-	VFMADD231PS  Z12, Z15, Z3
-	VFMADD231PS  Z13, Z15, Z7
-	VFMADD231PS  Z14, Z15, Z11
-
-panels3_rows4_last_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	VMOVUPS Z9, 576(BX)
-	VMOVUPS Z10, 640(BX)
-	VMOVUPS Z11, 704(BX)
-	ADDQ    $0x00000200, R9
-	DECQ    R12
-	JNZ     panels3_rows4_block
-	DECQ    R11
-	JNZ     panels3_rows4_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	LEAQ    (AX)(CX*2), DX
-	ADDQ    CX, DX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VMOVUPS Z2, (AX)(CX*2)
-	VMOVUPS Z3, (DX)
-	ADDQ    $0x00000040, AX
-	ADDQ    $0x00000040, DX
-	VMOVUPS Z4, (AX)
-	VMOVUPS Z5, (AX)(CX*1)
-	VMOVUPS Z6, (AX)(CX*2)
-	VMOVUPS Z7, (DX)
-	ADDQ    $0x00000040, AX
-	ADDQ    $0x00000040, DX
-	VMOVUPS Z8, (AX)
-	VMOVUPS Z9, (AX)(CX*1)
-	VMOVUPS Z10, (AX)(CX*2)
-	VMOVUPS Z11, (DX)
-	VZEROUPPER
-	RET
-
-panels3_rows5_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), CX
-	MOVQ    CX, DX
-	LEAQ    64(SP), BX
-	ANDQ    $-64, BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	MOVQ    bias+48(FP), SI
-	TESTQ   SI, SI
-	JZ      panels3_rows5_started
-	VMOVUPS (SI), Z0
-	VMOVUPS (SI), Z1
-	VMOVUPS (SI), Z2
-	VMOVUPS (SI), Z3
-	VMOVUPS (SI), Z4
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z5
-	VMOVUPS (SI), Z6
-	VMOVUPS (SI), Z7
-	VMOVUPS (SI), Z8
-	VMOVUPS (SI), Z9
-	ADDQ    $0x00000040, SI
-	VMOVUPS (SI), Z10
-	VMOVUPS (SI), Z11
-	VMOVUPS (SI), Z12
-	VMOVUPS (SI), Z13
-	VMOVUPS (SI), Z14
-
-panels3_rows5_started:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	VMOVUPS Z9, 576(BX)
-	VMOVUPS Z10, 640(BX)
-	VMOVUPS Z11, 704(BX)
-	VMOVUPS Z12, 768(BX)
-	VMOVUPS Z13, 832(BX)
-	VMOVUPS Z14, 896(BX)
-	MOVQ    x+16(FP), SI
-	MOVQ    xStride+24(FP), DI
-	SHLQ    $0x02, DI
-	LEAQ    (SI)(DI*2), R8
-	ADDQ    DI, R8
-	MOVQ    w+32(FP), R9
-	MOVQ    shape+40(FP), R10
-	MOVQ    (R10), R11
-
-panels3_rows5_section:
-	MOVQ R9, R13
-	ADDQ 16(R10), R9
-	MOVQ 8(R10), R12
-
-panels3_rows5_block:
-	MOVQ R13, R14
-	ADDQ pace+64(FP), DX
-	CMPQ CX, DX
-	JAE  panels3_rows5_prefetch_done
-
-panels3_rows5_prefetch:
-	PREFETCHT0 (CX)
-	ADDQ       $0x40, CX
-	CMPQ       CX, DX
-	JB         panels3_rows5_prefetch
-
-panels3_rows5_prefetch_done:
-	VPMOVSXBW    (R9), Z4
-	VPMOVSXBW    (R9)(AX*1), Z9
-	VPMOVSXBW    (R9)(AX*2), Z14
-	VBROADCASTSS (SI), Z1
-	VPMADDWD     Z1, Z4, Z0
-	VPMADDWD     Z1, Z9, Z5
-	VPMADDWD     Z1, Z14, Z10
-	VBROADCASTSS (SI)(DI*1), Z2
-	VPMADDWD     Z2, Z4, Z1
-	VPMADDWD     Z2, Z9, Z6
-	VPMADDWD     Z2, Z14, Z11
-	VBROADCASTSS (SI)(DI*2), Z3
-	VPMADDWD     Z3, Z4, Z2
-	VPMADDWD     Z3, Z9, Z7
-	VPMADDWD     Z3, Z14, Z12
-	VBROADCASTSS (R8), Z13
-	VPMADDWD     Z13, Z4, Z3
-	VPMADDWD     Z13, Z9, Z8
-	VPMADDWD     Z13, Z14, Z13
-	VBROADCASTSS (R8)(DI*1), Z15
-	VPMADDWD     Z15, Z4, Z4
-	VPMADDWD     Z15, Z9, Z9
-	VPMADDWD     Z15, Z14, Z14
-	VPMOVSXBW    32(R9), Z15
-	VPMOVSXBW    32(R9)(AX*1), Z16
-	VPMOVSXBW    32(R9)(AX*2), Z17
-	VBROADCASTSS 4(SI), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z0, Z0
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z5, Z5
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z10, Z10
-	VBROADCASTSS 4(SI)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z1, Z1
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z6, Z6
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z11, Z11
-	VBROADCASTSS 4(SI)(DI*2), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z2, Z2
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z7, Z7
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z12, Z12
-	VBROADCASTSS 4(R8), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z3, Z3
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z8, Z8
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z13, Z13
-	VBROADCASTSS 4(R8)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z15
-	VPADDD       Z15, Z4, Z4
-	VPMADDWD     Z18, Z16, Z15
-	VPADDD       Z15, Z9, Z9
-	VPMADDWD     Z18, Z17, Z15
-	VPADDD       Z15, Z14, Z14
-	VPMOVSXBW    64(R9), Z15
-	VPMOVSXBW    64(R9)(AX*1), Z16
-	VPMOVSXBW    64(R9)(AX*2), Z17
-	VBROADCASTSS 8(SI), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z0, Z0
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z5, Z5
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z10, Z10
-	VBROADCASTSS 8(SI)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z1, Z1
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z6, Z6
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z11, Z11
-	VBROADCASTSS 8(SI)(DI*2), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z2, Z2
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z7, Z7
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z12, Z12
-	VBROADCASTSS 8(R8), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z3, Z3
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z8, Z8
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z13, Z13
-	VBROADCASTSS 8(R8)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z15
-	VPADDD       Z15, Z4, Z4
-	VPMADDWD     Z18, Z16, Z15
-	VPADDD       Z15, Z9, Z9
-	VPMADDWD     Z18, Z17, Z15
-	VPADDD       Z15, Z14, Z14
-	VPMOVSXBW    96(R9), Z15
-	VPMOVSXBW    96(R9)(AX*1), Z16
-	VPMOVSXBW    96(R9)(AX*2), Z17
-	VBROADCASTSS 12(SI), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z0, Z0
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z5, Z5
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z10, Z10
-	VBROADCASTSS 12(SI)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z1, Z1
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z6, Z6
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z11, Z11
-	VBROADCASTSS 12(SI)(DI*2), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z2, Z2
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z7, Z7
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z12, Z12
-	VBROADCASTSS 12(R8), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z3, Z3
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z8, Z8
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z13, Z13
-	VBROADCASTSS 12(R8)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z15
-	VPADDD       Z15, Z4, Z4
-	VPMADDWD     Z18, Z16, Z15
-	VPADDD       Z15, Z9, Z9
-	VPMADDWD     Z18, Z17, Z15
-	VPADDD       Z15, Z14, Z14
-	VPMOVSXBW    128(R9), Z15
-	VPMOVSXBW    128(R9)(AX*1), Z16
-	VPMOVSXBW    128(R9)(AX*2), Z17
-	VBROADCASTSS 16(SI), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z0, Z0
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z5, Z5
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z10, Z10
-	VBROADCASTSS 16(SI)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z1, Z1
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z6, Z6
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z11, Z11
-	VBROADCASTSS 16(SI)(DI*2), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z2, Z2
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z7, Z7
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z12, Z12
-	VBROADCASTSS 16(R8), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z3, Z3
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z8, Z8
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z13, Z13
-	VBROADCASTSS 16(R8)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z15
-	VPADDD       Z15, Z4, Z4
-	VPMADDWD     Z18, Z16, Z15
-	VPADDD       Z15, Z9, Z9
-	VPMADDWD     Z18, Z17, Z15
-	VPADDD       Z15, Z14, Z14
-	VPMOVSXBW    160(R9), Z15
-	VPMOVSXBW    160(R9)(AX*1), Z16
-	VPMOVSXBW    160(R9)(AX*2), Z17
-	VBROADCASTSS 20(SI), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z0, Z0
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z5, Z5
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z10, Z10
-	VBROADCASTSS 20(SI)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z1, Z1
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z6, Z6
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z11, Z11
-	VBROADCASTSS 20(SI)(DI*2), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z2, Z2
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z7, Z7
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z12, Z12
-	VBROADCASTSS 20(R8), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z3, Z3
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z8, Z8
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z13, Z13
-	VBROADCASTSS 20(R8)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z15
-	VPADDD       Z15, Z4, Z4
-	VPMADDWD     Z18, Z16, Z15
-	VPADDD       Z15, Z9, Z9
-	VPMADDWD     Z18, Z17, Z15
-	VPADDD       Z15, Z14, Z14
-	VPMOVSXBW    192(R9), Z15
-	VPMOVSXBW    192(R9)(AX*1), Z16
-	VPMOVSXBW    192(R9)(AX*2), Z17
-	VBROADCASTSS 24(SI), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z0, Z0
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z5, Z5
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z10, Z10
-	VBROADCASTSS 24(SI)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z1, Z1
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z6, Z6
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z11, Z11
-	VBROADCASTSS 24(SI)(DI*2), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z2, Z2
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z7, Z7
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z12, Z12
-	VBROADCASTSS 24(R8), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z3, Z3
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z8, Z8
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z13, Z13
-	VBROADCASTSS 24(R8)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z15
-	VPADDD       Z15, Z4, Z4
-	VPMADDWD     Z18, Z16, Z15
-	VPADDD       Z15, Z9, Z9
-	VPMADDWD     Z18, Z17, Z15
-	VPADDD       Z15, Z14, Z14
-	VPMOVSXBW    224(R9), Z15
-	VPMOVSXBW    224(R9)(AX*1), Z16
-	VPMOVSXBW    224(R9)(AX*2), Z17
-	VBROADCASTSS 28(SI), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z0, Z0
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z5, Z5
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z10, Z10
-	VBROADCASTSS 28(SI)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z1, Z1
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z6, Z6
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z11, Z11
-	VBROADCASTSS 28(SI)(DI*2), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z2, Z2
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z7, Z7
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z12, Z12
-	VBROADCASTSS 28(R8), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z3, Z3
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z8, Z8
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z13, Z13
-	VBROADCASTSS 28(R8)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z15
-	VPADDD       Z15, Z4, Z4
-	VPMADDWD     Z18, Z16, Z15
-	VPADDD       Z15, Z9, Z9
-	VPMADDWD     Z18, Z17, Z15
-	VPADDD       Z15, Z14, Z14
-	CMPQ         24(R10), $0x00
-	JE           panels3_rows5_second_half
-	VCVTPH2PS    (R14), Z15
-	VCVTPH2PS    (R14)(AX*1), Z16
-	VCVTPH2PS    (R14)(AX*2), Z17
-	VBROADCASTSS 68(SI), Z18
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z15, Z0, Z0
-	VFMADD213PS  (BX), Z18, Z0
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z16, Z5, Z5
-	VFMADD213PS  320(BX), Z18, Z5
-	VCVTDQ2PS    Z10, Z10
-	VMULPS       Z17, Z10, Z10
-	VFMADD213PS  640(BX), Z18, Z10
-	VBROADCASTSS 68(SI)(DI*1), Z18
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z15, Z1, Z1
-	VFMADD213PS  64(BX), Z18, Z1
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       Z16, Z6, Z6
-	VFMADD213PS  384(BX), Z18, Z6
-	VCVTDQ2PS    Z11, Z11
-	VMULPS       Z17, Z11, Z11
-	VFMADD213PS  704(BX), Z18, Z11
-	VBROADCASTSS 68(SI)(DI*2), Z18
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z15, Z2, Z2
-	VFMADD213PS  128(BX), Z18, Z2
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       Z16, Z7, Z7
-	VFMADD213PS  448(BX), Z18, Z7
-	VCVTDQ2PS    Z12, Z12
-	VMULPS       Z17, Z12, Z12
-	VFMADD213PS  768(BX), Z18, Z12
-	VBROADCASTSS 68(R8), Z18
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z15, Z3, Z3
-	VFMADD213PS  192(BX), Z18, Z3
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       Z16, Z8, Z8
-	VFMADD213PS  512(BX), Z18, Z8
-	VCVTDQ2PS    Z13, Z13
-	VMULPS       Z17, Z13, Z13
-	VFMADD213PS  832(BX), Z18, Z13
-	VBROADCASTSS 68(R8)(DI*1), Z18
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z15, Z4, Z4
-	VFMADD213PS  256(BX), Z18, Z4
-	VCVTDQ2PS    Z9, Z9
-	VMULPS       Z16, Z9, Z9
-	VFMADD213PS  576(BX), Z18, Z9
-	VCVTDQ2PS    Z14, Z14
-	VMULPS       Z17, Z14, Z14
-	VFMADD213PS  896(BX), Z18, Z14
-	CMPQ         40(R10), $0x00
-	JE           panels3_rows5_first_scaled
-	VCVTPH2PS    32(R14), Z15
-	VCVTPH2PS    32(R14)(AX*1), Z16
-	VCVTPH2PS    32(R14)(AX*2), Z17
-	VBROADCASTSS 72(SI), Z18
-	VFMADD231PS  Z15, Z18, Z0
-	VFMADD231PS  Z16, Z18, Z5
-	VFMADD231PS  Z17, Z18, Z10
-	VBROADCASTSS 72(SI)(DI*1), Z18
-	VFMADD231PS  Z15, Z18, Z1
-	VFMADD231PS  Z16, Z18, Z6
-	VFMADD231PS  Z17, Z18, Z11
-	VBROADCASTSS 72(SI)(DI*2), Z18
-	VFMADD231PS  Z15, Z18, Z2
-	VFMADD231PS  Z16, Z18, Z7
-	VFMADD231PS  Z17, Z18, Z12
-	VBROADCASTSS 72(R8), Z18
-	VFMADD231PS  Z15, Z18, Z3
-	VFMADD231PS  Z16, Z18, Z8
-	VFMADD231PS  Z17, Z18, Z13
-	VBROADCASTSS 72(R8)(DI*1), Z18
-	VFMADD231PS  Z15, Z18, Z4
-	VFMADD231PS  Z16, Z18, Z9
-	VFMADD231PS  Z17, Z18, Z14
-
-panels3_rows5_first_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	VMOVUPS Z9, 576(BX)
-	VMOVUPS Z10, 640(BX)
-	VMOVUPS Z11, 704(BX)
-	VMOVUPS Z12, 768(BX)
-	VMOVUPS Z13, 832(BX)
-	VMOVUPS Z14, 896(BX)
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	ADDQ    32(R10), R14
-
-panels3_rows5_second_half:
-	VPMOVSXBW    256(R9), Z15
-	VPMOVSXBW    256(R9)(AX*1), Z16
-	VPMOVSXBW    256(R9)(AX*2), Z17
-	VBROADCASTSS 32(SI), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z0, Z0
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z5, Z5
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z10, Z10
-	VBROADCASTSS 32(SI)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z1, Z1
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z6, Z6
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z11, Z11
-	VBROADCASTSS 32(SI)(DI*2), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z2, Z2
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z7, Z7
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z12, Z12
-	VBROADCASTSS 32(R8), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z3, Z3
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z8, Z8
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z13, Z13
-	VBROADCASTSS 32(R8)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z15
-	VPADDD       Z15, Z4, Z4
-	VPMADDWD     Z18, Z16, Z15
-	VPADDD       Z15, Z9, Z9
-	VPMADDWD     Z18, Z17, Z15
-	VPADDD       Z15, Z14, Z14
-	VPMOVSXBW    288(R9), Z15
-	VPMOVSXBW    288(R9)(AX*1), Z16
-	VPMOVSXBW    288(R9)(AX*2), Z17
-	VBROADCASTSS 36(SI), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z0, Z0
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z5, Z5
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z10, Z10
-	VBROADCASTSS 36(SI)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z1, Z1
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z6, Z6
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z11, Z11
-	VBROADCASTSS 36(SI)(DI*2), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z2, Z2
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z7, Z7
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z12, Z12
-	VBROADCASTSS 36(R8), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z3, Z3
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z8, Z8
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z13, Z13
-	VBROADCASTSS 36(R8)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z15
-	VPADDD       Z15, Z4, Z4
-	VPMADDWD     Z18, Z16, Z15
-	VPADDD       Z15, Z9, Z9
-	VPMADDWD     Z18, Z17, Z15
-	VPADDD       Z15, Z14, Z14
-	VPMOVSXBW    320(R9), Z15
-	VPMOVSXBW    320(R9)(AX*1), Z16
-	VPMOVSXBW    320(R9)(AX*2), Z17
-	VBROADCASTSS 40(SI), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z0, Z0
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z5, Z5
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z10, Z10
-	VBROADCASTSS 40(SI)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z1, Z1
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z6, Z6
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z11, Z11
-	VBROADCASTSS 40(SI)(DI*2), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z2, Z2
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z7, Z7
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z12, Z12
-	VBROADCASTSS 40(R8), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z3, Z3
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z8, Z8
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z13, Z13
-	VBROADCASTSS 40(R8)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z15
-	VPADDD       Z15, Z4, Z4
-	VPMADDWD     Z18, Z16, Z15
-	VPADDD       Z15, Z9, Z9
-	VPMADDWD     Z18, Z17, Z15
-	VPADDD       Z15, Z14, Z14
-	VPMOVSXBW    352(R9), Z15
-	VPMOVSXBW    352(R9)(AX*1), Z16
-	VPMOVSXBW    352(R9)(AX*2), Z17
-	VBROADCASTSS 44(SI), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z0, Z0
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z5, Z5
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z10, Z10
-	VBROADCASTSS 44(SI)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z1, Z1
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z6, Z6
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z11, Z11
-	VBROADCASTSS 44(SI)(DI*2), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z2, Z2
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z7, Z7
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z12, Z12
-	VBROADCASTSS 44(R8), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z3, Z3
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z8, Z8
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z13, Z13
-	VBROADCASTSS 44(R8)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z15
-	VPADDD       Z15, Z4, Z4
-	VPMADDWD     Z18, Z16, Z15
-	VPADDD       Z15, Z9, Z9
-	VPMADDWD     Z18, Z17, Z15
-	VPADDD       Z15, Z14, Z14
-	VPMOVSXBW    384(R9), Z15
-	VPMOVSXBW    384(R9)(AX*1), Z16
-	VPMOVSXBW    384(R9)(AX*2), Z17
-	VBROADCASTSS 48(SI), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z0, Z0
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z5, Z5
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z10, Z10
-	VBROADCASTSS 48(SI)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z1, Z1
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z6, Z6
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z11, Z11
-	VBROADCASTSS 48(SI)(DI*2), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z2, Z2
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z7, Z7
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z12, Z12
-	VBROADCASTSS 48(R8), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z3, Z3
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z8, Z8
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z13, Z13
-	VBROADCASTSS 48(R8)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z15
-	VPADDD       Z15, Z4, Z4
-	VPMADDWD     Z18, Z16, Z15
-	VPADDD       Z15, Z9, Z9
-	VPMADDWD     Z18, Z17, Z15
-	VPADDD       Z15, Z14, Z14
-	VPMOVSXBW    416(R9), Z15
-	VPMOVSXBW    416(R9)(AX*1), Z16
-	VPMOVSXBW    416(R9)(AX*2), Z17
-	VBROADCASTSS 52(SI), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z0, Z0
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z5, Z5
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z10, Z10
-	VBROADCASTSS 52(SI)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z1, Z1
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z6, Z6
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z11, Z11
-	VBROADCASTSS 52(SI)(DI*2), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z2, Z2
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z7, Z7
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z12, Z12
-	VBROADCASTSS 52(R8), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z3, Z3
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z8, Z8
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z13, Z13
-	VBROADCASTSS 52(R8)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z15
-	VPADDD       Z15, Z4, Z4
-	VPMADDWD     Z18, Z16, Z15
-	VPADDD       Z15, Z9, Z9
-	VPMADDWD     Z18, Z17, Z15
-	VPADDD       Z15, Z14, Z14
-	VPMOVSXBW    448(R9), Z15
-	VPMOVSXBW    448(R9)(AX*1), Z16
-	VPMOVSXBW    448(R9)(AX*2), Z17
-	VBROADCASTSS 56(SI), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z0, Z0
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z5, Z5
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z10, Z10
-	VBROADCASTSS 56(SI)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z1, Z1
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z6, Z6
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z11, Z11
-	VBROADCASTSS 56(SI)(DI*2), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z2, Z2
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z7, Z7
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z12, Z12
-	VBROADCASTSS 56(R8), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z3, Z3
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z8, Z8
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z13, Z13
-	VBROADCASTSS 56(R8)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z15
-	VPADDD       Z15, Z4, Z4
-	VPMADDWD     Z18, Z16, Z15
-	VPADDD       Z15, Z9, Z9
-	VPMADDWD     Z18, Z17, Z15
-	VPADDD       Z15, Z14, Z14
-	VPMOVSXBW    480(R9), Z15
-	VPMOVSXBW    480(R9)(AX*1), Z16
-	VPMOVSXBW    480(R9)(AX*2), Z17
-	VBROADCASTSS 60(SI), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z0, Z0
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z5, Z5
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z10, Z10
-	VBROADCASTSS 60(SI)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z1, Z1
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z6, Z6
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z11, Z11
-	VBROADCASTSS 60(SI)(DI*2), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z2, Z2
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z7, Z7
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z12, Z12
-	VBROADCASTSS 60(R8), Z18
-	VPMADDWD     Z18, Z15, Z19
-	VPADDD       Z19, Z3, Z3
-	VPMADDWD     Z18, Z16, Z19
-	VPADDD       Z19, Z8, Z8
-	VPMADDWD     Z18, Z17, Z18
-	VPADDD       Z18, Z13, Z13
-	VBROADCASTSS 60(R8)(DI*1), Z18
-	VPMADDWD     Z18, Z15, Z15
-	VPADDD       Z15, Z4, Z4
-	VPMADDWD     Z18, Z16, Z15
-	VPADDD       Z15, Z9, Z9
-	VPMADDWD     Z18, Z17, Z15
-	VPADDD       Z15, Z14, Z14
-	ADDQ         48(R10), SI
-	ADDQ         48(R10), R8
-	VCVTPH2PS    (R14), Z15
-	VCVTPH2PS    (R14)(AX*1), Z16
-	VCVTPH2PS    (R14)(AX*2), Z17
-	VBROADCASTSS -8(SI), Z18
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z15, Z0, Z0
-	VFMADD213PS  (BX), Z18, Z0
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z16, Z5, Z5
-	VFMADD213PS  320(BX), Z18, Z5
-	VCVTDQ2PS    Z10, Z10
-	VMULPS       Z17, Z10, Z10
-	VFMADD213PS  640(BX), Z18, Z10
-	VBROADCASTSS -8(SI)(DI*1), Z18
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z15, Z1, Z1
-	VFMADD213PS  64(BX), Z18, Z1
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       Z16, Z6, Z6
-	VFMADD213PS  384(BX), Z18, Z6
-	VCVTDQ2PS    Z11, Z11
-	VMULPS       Z17, Z11, Z11
-	VFMADD213PS  704(BX), Z18, Z11
-	VBROADCASTSS -8(SI)(DI*2), Z18
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z15, Z2, Z2
-	VFMADD213PS  128(BX), Z18, Z2
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       Z16, Z7, Z7
-	VFMADD213PS  448(BX), Z18, Z7
-	VCVTDQ2PS    Z12, Z12
-	VMULPS       Z17, Z12, Z12
-	VFMADD213PS  768(BX), Z18, Z12
-	VBROADCASTSS -8(R8), Z18
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z15, Z3, Z3
-	VFMADD213PS  192(BX), Z18, Z3
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       Z16, Z8, Z8
-	VFMADD213PS  512(BX), Z18, Z8
-	VCVTDQ2PS    Z13, Z13
-	VMULPS       Z17, Z13, Z13
-	VFMADD213PS  832(BX), Z18, Z13
-	VBROADCASTSS -8(R8)(DI*1), Z18
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z15, Z4, Z4
-	VFMADD213PS  256(BX), Z18, Z4
-	VCVTDQ2PS    Z9, Z9
-	VMULPS       Z16, Z9, Z9
-	VFMADD213PS  576(BX), Z18, Z9
-	VCVTDQ2PS    Z14, Z14
-	VMULPS       Z17, Z14, Z14
-	VFMADD213PS  896(BX), Z18, Z14
-	CMPQ         40(R10), $0x00
-	JE           panels3_rows5_last_scaled
-	VCVTPH2PS    32(R14), Z15
-	VCVTPH2PS    32(R14)(AX*1), Z16
-	VCVTPH2PS    32(R14)(AX*2), Z17
-	VBROADCASTSS -4(SI), Z18
-	VFMADD231PS  Z15, Z18, Z0
-	VFMADD231PS  Z16, Z18, Z5
-	VFMADD231PS  Z17, Z18, Z10
-	VBROADCASTSS -4(SI)(DI*1), Z18
-	VFMADD231PS  Z15, Z18, Z1
-	VFMADD231PS  Z16, Z18, Z6
-	VFMADD231PS  Z17, Z18, Z11
-	VBROADCASTSS -4(SI)(DI*2), Z18
-	VFMADD231PS  Z15, Z18, Z2
-	VFMADD231PS  Z16, Z18, Z7
-	VFMADD231PS  Z17, Z18, Z12
-	VBROADCASTSS -4(R8), Z18
-	VFMADD231PS  Z15, Z18, Z3
-	VFMADD231PS  Z16, Z18, Z8
-	VFMADD231PS  Z17, Z18, Z13
-	VBROADCASTSS -4(R8)(DI*1), Z18
-	VFMADD231PS  Z15, Z18, Z4
-	VFMADD231PS  Z16, Z18, Z9
-	VFMADD231PS  Z17, Z18, Z14
-
-panels3_rows5_last_scaled:
-	VMOVUPS Z0, (BX)
-	VMOVUPS Z1, 64(BX)
-	VMOVUPS Z2, 128(BX)
-	VMOVUPS Z3, 192(BX)
-	VMOVUPS Z4, 256(BX)
-	VMOVUPS Z5, 320(BX)
-	VMOVUPS Z6, 384(BX)
-	VMOVUPS Z7, 448(BX)
-	VMOVUPS Z8, 512(BX)
-	VMOVUPS Z9, 576(BX)
-	VMOVUPS Z10, 640(BX)
-	VMOVUPS Z11, 704(BX)
-	VMOVUPS Z12, 768(BX)
-	VMOVUPS Z13, 832(BX)
-	VMOVUPS Z14, 896(BX)
-	ADDQ    $0x00000200, R9
-	DECQ    R12
-	JNZ     panels3_rows5_block
-	DECQ    R11
-	JNZ     panels3_rows5_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	LEAQ    (AX)(CX*2), DX
-	ADDQ    CX, DX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VMOVUPS Z2, (AX)(CX*2)
-	VMOVUPS Z3, (DX)
-	VMOVUPS Z4, (DX)(CX*1)
-	ADDQ    $0x00000040, AX
-	ADDQ    $0x00000040, DX
-	VMOVUPS Z5, (AX)
-	VMOVUPS Z6, (AX)(CX*1)
-	VMOVUPS Z7, (AX)(CX*2)
-	VMOVUPS Z8, (DX)
-	VMOVUPS Z9, (DX)(CX*1)
-	ADDQ    $0x00000040, AX
-	ADDQ    $0x00000040, DX
-	VMOVUPS Z10, (AX)
-	VMOVUPS Z11, (AX)(CX*1)
-	VMOVUPS Z12, (AX)(CX*2)
-	VMOVUPS Z13, (DX)
-	VMOVUPS Z14, (DX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels1_:
-	MOVQ    rows+72(FP), AX
-	CMPQ    AX, $0x01
-	JE      panels1_rows1_
-	CMPQ    AX, $0x02
-	JE      panels1_rows2_
-	CMPQ    AX, $0x03
-	JE      panels1_rows3_
-	CMPQ    AX, $0x04
-	JE      panels1_rows4_
-	CMPQ    AX, $0x05
-	JE      panels1_rows5_
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), AX
-	MOVQ    AX, CX
-	LEAQ    64(SP), DX
-	ANDQ    $-64, DX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    bias+48(FP), BX
-	TESTQ   BX, BX
-	JZ      panels1_rows6_started
-	VMOVUPS (BX), Z0
-	VMOVUPS (BX), Z1
-	VMOVUPS (BX), Z2
-	VMOVUPS (BX), Z3
-	VMOVUPS (BX), Z4
-	VMOVUPS (BX), Z5
-
-panels1_rows6_started:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	VMOVUPS Z3, 192(DX)
-	VMOVUPS Z4, 256(DX)
-	VMOVUPS Z5, 320(DX)
-	MOVQ    x+16(FP), BX
-	MOVQ    xStride+24(FP), SI
-	SHLQ    $0x02, SI
-	LEAQ    (BX)(SI*2), DI
-	ADDQ    SI, DI
-	MOVQ    w+32(FP), R8
-	MOVQ    shape+40(FP), R9
-	MOVQ    (R9), R10
-
-panels1_rows6_section:
-	MOVQ R8, R12
-	ADDQ 16(R9), R8
-	MOVQ 8(R9), R11
-
-panels1_rows6_block:
-	MOVQ R12, R13
-	ADDQ pace+64(FP), CX
-	CMPQ AX, CX
-	JAE  panels1_rows6_prefetch_done
-
-panels1_rows6_prefetch:
-	PREFETCHT0 (AX)
-	ADDQ       $0x40, AX
-	CMPQ       AX, CX
-	JB         panels1_rows6_prefetch
-
-panels1_rows6_prefetch_done:
-	VPMOVSXBW    (R8), Z5
-	VBROADCASTSS (BX), Z0
-	VPMADDWD     Z0, Z5, Z0
-	VBROADCASTSS (BX)(SI*1), Z1
-	VPMADDWD     Z1, Z5, Z1
-	VBROADCASTSS (BX)(SI*2), Z2
-	VPMADDWD     Z2, Z5, Z2
-	VBROADCASTSS (DI), Z3
-	VPMADDWD     Z3, Z5, Z3
-	VBROADCASTSS (DI)(SI*1), Z4
-	VPMADDWD     Z4, Z5, Z4
-	VBROADCASTSS (DI)(SI*2), Z6
-	VPMADDWD     Z6, Z5, Z5
-	VPMOVSXBW    32(R8), Z6
-	VBROADCASTSS 4(BX), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z0, Z0
-	VBROADCASTSS 4(BX)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z1, Z1
-	VBROADCASTSS 4(BX)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z2, Z2
-	VBROADCASTSS 4(DI), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z3, Z3
-	VBROADCASTSS 4(DI)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z4, Z4
-	VBROADCASTSS 4(DI)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    64(R8), Z6
-	VBROADCASTSS 8(BX), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z0, Z0
-	VBROADCASTSS 8(BX)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z1, Z1
-	VBROADCASTSS 8(BX)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z2, Z2
-	VBROADCASTSS 8(DI), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z3, Z3
-	VBROADCASTSS 8(DI)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z4, Z4
-	VBROADCASTSS 8(DI)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    96(R8), Z6
-	VBROADCASTSS 12(BX), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z0, Z0
-	VBROADCASTSS 12(BX)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z1, Z1
-	VBROADCASTSS 12(BX)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z2, Z2
-	VBROADCASTSS 12(DI), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z3, Z3
-	VBROADCASTSS 12(DI)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z4, Z4
-	VBROADCASTSS 12(DI)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    128(R8), Z6
-	VBROADCASTSS 16(BX), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z0, Z0
-	VBROADCASTSS 16(BX)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z1, Z1
-	VBROADCASTSS 16(BX)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z2, Z2
-	VBROADCASTSS 16(DI), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z3, Z3
-	VBROADCASTSS 16(DI)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z4, Z4
-	VBROADCASTSS 16(DI)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    160(R8), Z6
-	VBROADCASTSS 20(BX), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z0, Z0
-	VBROADCASTSS 20(BX)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z1, Z1
-	VBROADCASTSS 20(BX)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z2, Z2
-	VBROADCASTSS 20(DI), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z3, Z3
-	VBROADCASTSS 20(DI)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z4, Z4
-	VBROADCASTSS 20(DI)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    192(R8), Z6
-	VBROADCASTSS 24(BX), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z0, Z0
-	VBROADCASTSS 24(BX)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z1, Z1
-	VBROADCASTSS 24(BX)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z2, Z2
-	VBROADCASTSS 24(DI), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z3, Z3
-	VBROADCASTSS 24(DI)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z4, Z4
-	VBROADCASTSS 24(DI)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    224(R8), Z6
-	VBROADCASTSS 28(BX), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z0, Z0
-	VBROADCASTSS 28(BX)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z1, Z1
-	VBROADCASTSS 28(BX)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z2, Z2
-	VBROADCASTSS 28(DI), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z3, Z3
-	VBROADCASTSS 28(DI)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z4, Z4
-	VBROADCASTSS 28(DI)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z6
-	VPADDD       Z6, Z5, Z5
-	CMPQ         24(R9), $0x00
-	JE           panels1_rows6_second_half
-	VCVTPH2PS    (R13), Z6
-	VBROADCASTSS 68(BX), Z7
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z6, Z0, Z0
-	VFMADD213PS  (DX), Z7, Z0
-	VBROADCASTSS 68(BX)(SI*1), Z7
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z6, Z1, Z1
-	VFMADD213PS  64(DX), Z7, Z1
-	VBROADCASTSS 68(BX)(SI*2), Z7
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z6, Z2, Z2
-	VFMADD213PS  128(DX), Z7, Z2
-	VBROADCASTSS 68(DI), Z7
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z6, Z3, Z3
-	VFMADD213PS  192(DX), Z7, Z3
-	VBROADCASTSS 68(DI)(SI*1), Z7
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z6, Z4, Z4
-	VFMADD213PS  256(DX), Z7, Z4
-	VBROADCASTSS 68(DI)(SI*2), Z7
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z6, Z5, Z5
-	VFMADD213PS  320(DX), Z7, Z5
-	CMPQ         40(R9), $0x00
-	JE           panels1_rows6_first_scaled
-	VCVTPH2PS    32(R13), Z6
-	VBROADCASTSS 72(BX), Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS 72(BX)(SI*1), Z7
-	VFMADD231PS  Z6, Z7, Z1
-	VBROADCASTSS 72(BX)(SI*2), Z7
-	VFMADD231PS  Z6, Z7, Z2
-	VBROADCASTSS 72(DI), Z7
-	VFMADD231PS  Z6, Z7, Z3
-	VBROADCASTSS 72(DI)(SI*1), Z7
-	VFMADD231PS  Z6, Z7, Z4
-	VBROADCASTSS 72(DI)(SI*2), Z7
-	VFMADD231PS  Z6, Z7, Z5
-
-panels1_rows6_first_scaled:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	VMOVUPS Z3, 192(DX)
-	VMOVUPS Z4, 256(DX)
-	VMOVUPS Z5, 320(DX)
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	ADDQ    32(R9), R13
-
-panels1_rows6_second_half:
-	VPMOVSXBW    256(R8), Z6
-	VBROADCASTSS 32(BX), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z0, Z0
-	VBROADCASTSS 32(BX)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z1, Z1
-	VBROADCASTSS 32(BX)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z2, Z2
-	VBROADCASTSS 32(DI), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z3, Z3
-	VBROADCASTSS 32(DI)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z4, Z4
-	VBROADCASTSS 32(DI)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    288(R8), Z6
-	VBROADCASTSS 36(BX), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z0, Z0
-	VBROADCASTSS 36(BX)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z1, Z1
-	VBROADCASTSS 36(BX)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z2, Z2
-	VBROADCASTSS 36(DI), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z3, Z3
-	VBROADCASTSS 36(DI)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z4, Z4
-	VBROADCASTSS 36(DI)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    320(R8), Z6
-	VBROADCASTSS 40(BX), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z0, Z0
-	VBROADCASTSS 40(BX)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z1, Z1
-	VBROADCASTSS 40(BX)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z2, Z2
-	VBROADCASTSS 40(DI), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z3, Z3
-	VBROADCASTSS 40(DI)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z4, Z4
-	VBROADCASTSS 40(DI)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    352(R8), Z6
-	VBROADCASTSS 44(BX), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z0, Z0
-	VBROADCASTSS 44(BX)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z1, Z1
-	VBROADCASTSS 44(BX)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z2, Z2
-	VBROADCASTSS 44(DI), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z3, Z3
-	VBROADCASTSS 44(DI)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z4, Z4
-	VBROADCASTSS 44(DI)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    384(R8), Z6
-	VBROADCASTSS 48(BX), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z0, Z0
-	VBROADCASTSS 48(BX)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z1, Z1
-	VBROADCASTSS 48(BX)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z2, Z2
-	VBROADCASTSS 48(DI), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z3, Z3
-	VBROADCASTSS 48(DI)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z4, Z4
-	VBROADCASTSS 48(DI)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    416(R8), Z6
-	VBROADCASTSS 52(BX), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z0, Z0
-	VBROADCASTSS 52(BX)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z1, Z1
-	VBROADCASTSS 52(BX)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z2, Z2
-	VBROADCASTSS 52(DI), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z3, Z3
-	VBROADCASTSS 52(DI)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z4, Z4
-	VBROADCASTSS 52(DI)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    448(R8), Z6
-	VBROADCASTSS 56(BX), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z0, Z0
-	VBROADCASTSS 56(BX)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z1, Z1
-	VBROADCASTSS 56(BX)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z2, Z2
-	VBROADCASTSS 56(DI), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z3, Z3
-	VBROADCASTSS 56(DI)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z4, Z4
-	VBROADCASTSS 56(DI)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z6
-	VPADDD       Z6, Z5, Z5
-	VPMOVSXBW    480(R8), Z6
-	VBROADCASTSS 60(BX), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z0, Z0
-	VBROADCASTSS 60(BX)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z1, Z1
-	VBROADCASTSS 60(BX)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z2, Z2
-	VBROADCASTSS 60(DI), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z3, Z3
-	VBROADCASTSS 60(DI)(SI*1), Z7
-	VPMADDWD     Z7, Z6, Z7
-	VPADDD       Z7, Z4, Z4
-	VBROADCASTSS 60(DI)(SI*2), Z7
-	VPMADDWD     Z7, Z6, Z6
-	VPADDD       Z6, Z5, Z5
-	ADDQ         48(R9), BX
-	ADDQ         48(R9), DI
-	VCVTPH2PS    (R13), Z6
-	VBROADCASTSS -8(BX), Z7
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z6, Z0, Z0
-	VFMADD213PS  (DX), Z7, Z0
-	VBROADCASTSS -8(BX)(SI*1), Z7
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z6, Z1, Z1
-	VFMADD213PS  64(DX), Z7, Z1
-	VBROADCASTSS -8(BX)(SI*2), Z7
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z6, Z2, Z2
-	VFMADD213PS  128(DX), Z7, Z2
-	VBROADCASTSS -8(DI), Z7
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z6, Z3, Z3
-	VFMADD213PS  192(DX), Z7, Z3
-	VBROADCASTSS -8(DI)(SI*1), Z7
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z6, Z4, Z4
-	VFMADD213PS  256(DX), Z7, Z4
-	VBROADCASTSS -8(DI)(SI*2), Z7
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       Z6, Z5, Z5
-	VFMADD213PS  320(DX), Z7, Z5
-	CMPQ         40(R9), $0x00
-	JE           panels1_rows6_last_scaled
-	VCVTPH2PS    32(R13), Z6
-	VBROADCASTSS -4(BX), Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS -4(BX)(SI*1), Z7
-	VFMADD231PS  Z6, Z7, Z1
-	VBROADCASTSS -4(BX)(SI*2), Z7
-	VFMADD231PS  Z6, Z7, Z2
-	VBROADCASTSS -4(DI), Z7
-	VFMADD231PS  Z6, Z7, Z3
-	VBROADCASTSS -4(DI)(SI*1), Z7
-	VFMADD231PS  Z6, Z7, Z4
-	VBROADCASTSS -4(DI)(SI*2), Z7
-	VFMADD231PS  Z6, Z7, Z5
-
-panels1_rows6_last_scaled:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	VMOVUPS Z3, 192(DX)
-	VMOVUPS Z4, 256(DX)
-	VMOVUPS Z5, 320(DX)
-	ADDQ    $0x00000200, R8
-	DECQ    R11
-	JNZ     panels1_rows6_block
-	DECQ    R10
-	JNZ     panels1_rows6_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	LEAQ    (AX)(CX*2), DX
-	ADDQ    CX, DX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VMOVUPS Z2, (AX)(CX*2)
-	VMOVUPS Z3, (DX)
-	VMOVUPS Z4, (DX)(CX*1)
-	VMOVUPS Z5, (DX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels1_rows1_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), AX
-	MOVQ    AX, CX
-	LEAQ    64(SP), DX
-	ANDQ    $-64, DX
-	VXORPS  Z0, Z0, Z0
-	MOVQ    bias+48(FP), BX
-	TESTQ   BX, BX
-	JZ      panels1_rows1_started
-	VMOVUPS (BX), Z0
-
-panels1_rows1_started:
-	VMOVUPS Z0, (DX)
-	MOVQ    x+16(FP), BX
-	MOVQ    w+32(FP), SI
-	MOVQ    shape+40(FP), DI
-	MOVQ    (DI), R8
-
-panels1_rows1_section:
-	MOVQ SI, R10
-	ADDQ 16(DI), SI
-	MOVQ 8(DI), R9
-
-panels1_rows1_block:
-	MOVQ R10, R11
-	ADDQ pace+64(FP), CX
-	CMPQ AX, CX
-	JAE  panels1_rows1_prefetch_done
-
-panels1_rows1_prefetch:
-	PREFETCHT0 (AX)
-	ADDQ       $0x40, AX
-	CMPQ       AX, CX
-	JB         panels1_rows1_prefetch
-
-panels1_rows1_prefetch_done:
-	VPMOVSXBW    (SI), Z0
-	VBROADCASTSS (BX), Z1
-	VPMADDWD     Z1, Z0, Z0
-	VPMOVSXBW    32(SI), Z1
-	VBROADCASTSS 4(BX), Z2
-	VPMADDWD     Z2, Z1, Z1
-	VPADDD       Z1, Z0, Z0
-	VPMOVSXBW    64(SI), Z1
-	VBROADCASTSS 8(BX), Z2
-	VPMADDWD     Z2, Z1, Z1
-	VPADDD       Z1, Z0, Z0
-	VPMOVSXBW    96(SI), Z1
-	VBROADCASTSS 12(BX), Z2
-	VPMADDWD     Z2, Z1, Z1
-	VPADDD       Z1, Z0, Z0
-	VPMOVSXBW    128(SI), Z1
-	VBROADCASTSS 16(BX), Z2
-	VPMADDWD     Z2, Z1, Z1
-	VPADDD       Z1, Z0, Z0
-	VPMOVSXBW    160(SI), Z1
-	VBROADCASTSS 20(BX), Z2
-	VPMADDWD     Z2, Z1, Z1
-	VPADDD       Z1, Z0, Z0
-	VPMOVSXBW    192(SI), Z1
-	VBROADCASTSS 24(BX), Z2
-	VPMADDWD     Z2, Z1, Z1
-	VPADDD       Z1, Z0, Z0
-	VPMOVSXBW    224(SI), Z1
-	VBROADCASTSS 28(BX), Z2
-	VPMADDWD     Z2, Z1, Z1
-	VPADDD       Z1, Z0, Z0
-	CMPQ         24(DI), $0x00
-	JE           panels1_rows1_second_half
-	VCVTPH2PS    (R11), Z1
-	VBROADCASTSS 68(BX), Z2
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z1, Z0, Z0
-	VFMADD213PS  (DX), Z2, Z0
-	CMPQ         40(DI), $0x00
-	JE           panels1_rows1_first_scaled
-	VCVTPH2PS    32(R11), Z1
-	VBROADCASTSS 72(BX), Z2
-	VFMADD231PS  Z1, Z2, Z0
-
-panels1_rows1_first_scaled:
-	VMOVUPS Z0, (DX)
-	VXORPS  Z0, Z0, Z0
-	ADDQ    32(DI), R11
-
-panels1_rows1_second_half:
-	VPMOVSXBW    256(SI), Z1
-	VBROADCASTSS 32(BX), Z2
-	VPMADDWD     Z2, Z1, Z1
-	VPADDD       Z1, Z0, Z0
-	VPMOVSXBW    288(SI), Z1
-	VBROADCASTSS 36(BX), Z2
-	VPMADDWD     Z2, Z1, Z1
-	VPADDD       Z1, Z0, Z0
-	VPMOVSXBW    320(SI), Z1
-	VBROADCASTSS 40(BX), Z2
-	VPMADDWD     Z2, Z1, Z1
-	VPADDD       Z1, Z0, Z0
-	VPMOVSXBW    352(SI), Z1
-	VBROADCASTSS 44(BX), Z2
-	VPMADDWD     Z2, Z1, Z1
-	VPADDD       Z1, Z0, Z0
-	VPMOVSXBW    384(SI), Z1
-	VBROADCASTSS 48(BX), Z2
-	VPMADDWD     Z2, Z1, Z1
-	VPADDD       Z1, Z0, Z0
-	VPMOVSXBW    416(SI), Z1
-	VBROADCASTSS 52(BX), Z2
-	VPMADDWD     Z2, Z1, Z1
-	VPADDD       Z1, Z0, Z0
-	VPMOVSXBW    448(SI), Z1
-	VBROADCASTSS 56(BX), Z2
-	VPMADDWD     Z2, Z1, Z1
-	VPADDD       Z1, Z0, Z0
-	VPMOVSXBW    480(SI), Z1
-	VBROADCASTSS 60(BX), Z2
-	VPMADDWD     Z2, Z1, Z1
-	VPADDD       Z1, Z0, Z0
-	ADDQ         48(DI), BX
-	VCVTPH2PS    (R11), Z1
-	VBROADCASTSS -8(BX), Z2
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z1, Z0, Z0
-	VFMADD213PS  (DX), Z2, Z0
-	CMPQ         40(DI), $0x00
-	JE           panels1_rows1_last_scaled
-	VCVTPH2PS    32(R11), Z1
-	VBROADCASTSS -4(BX), Z2
-	VFMADD231PS  Z1, Z2, Z0
-
-panels1_rows1_last_scaled:
-	VMOVUPS Z0, (DX)
-	ADDQ    $0x00000200, SI
-	DECQ    R9
-	JNZ     panels1_rows1_block
-	DECQ    R8
-	JNZ     panels1_rows1_section
-	MOVQ    out+0(FP), AX
-	VMOVUPS Z0, (AX)
-	VZEROUPPER
-	RET
-
-panels1_rows2_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), AX
-	MOVQ    AX, CX
-	LEAQ    64(SP), DX
-	ANDQ    $-64, DX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	MOVQ    bias+48(FP), BX
-	TESTQ   BX, BX
-	JZ      panels1_rows2_started
-	VMOVUPS (BX), Z0
-	VMOVUPS (BX), Z1
-
-panels1_rows2_started:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	MOVQ    x+16(FP), BX
-	MOVQ    xStride+24(FP), SI
-	SHLQ    $0x02, SI
-	MOVQ    w+32(FP), DI
-	MOVQ    shape+40(FP), R8
-	MOVQ    (R8), R9
-
-panels1_rows2_section:
-	MOVQ DI, R11
-	ADDQ 16(R8), DI
-	MOVQ 8(R8), R10
-
-panels1_rows2_block:
-	MOVQ R11, R12
-	ADDQ pace+64(FP), CX
-	CMPQ AX, CX
-	JAE  panels1_rows2_prefetch_done
-
-panels1_rows2_prefetch:
-	PREFETCHT0 (AX)
-	ADDQ       $0x40, AX
-	CMPQ       AX, CX
-	JB         panels1_rows2_prefetch
-
-panels1_rows2_prefetch_done:
-	VPMOVSXBW    (DI), Z1
-	VBROADCASTSS (BX), Z0
-	VPMADDWD     Z0, Z1, Z0
-	VBROADCASTSS (BX)(SI*1), Z2
-	VPMADDWD     Z2, Z1, Z1
-	VPMOVSXBW    32(DI), Z2
-	VBROADCASTSS 4(BX), Z3
-	VPMADDWD     Z3, Z2, Z3
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS 4(BX)(SI*1), Z3
-	VPMADDWD     Z3, Z2, Z2
-	VPADDD       Z2, Z1, Z1
-	VPMOVSXBW    64(DI), Z2
-	VBROADCASTSS 8(BX), Z3
-	VPMADDWD     Z3, Z2, Z3
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS 8(BX)(SI*1), Z3
-	VPMADDWD     Z3, Z2, Z2
-	VPADDD       Z2, Z1, Z1
-	VPMOVSXBW    96(DI), Z2
-	VBROADCASTSS 12(BX), Z3
-	VPMADDWD     Z3, Z2, Z3
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS 12(BX)(SI*1), Z3
-	VPMADDWD     Z3, Z2, Z2
-	VPADDD       Z2, Z1, Z1
-	VPMOVSXBW    128(DI), Z2
-	VBROADCASTSS 16(BX), Z3
-	VPMADDWD     Z3, Z2, Z3
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS 16(BX)(SI*1), Z3
-	VPMADDWD     Z3, Z2, Z2
-	VPADDD       Z2, Z1, Z1
-	VPMOVSXBW    160(DI), Z2
-	VBROADCASTSS 20(BX), Z3
-	VPMADDWD     Z3, Z2, Z3
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS 20(BX)(SI*1), Z3
-	VPMADDWD     Z3, Z2, Z2
-	VPADDD       Z2, Z1, Z1
-	VPMOVSXBW    192(DI), Z2
-	VBROADCASTSS 24(BX), Z3
-	VPMADDWD     Z3, Z2, Z3
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS 24(BX)(SI*1), Z3
-	VPMADDWD     Z3, Z2, Z2
-	VPADDD       Z2, Z1, Z1
-	VPMOVSXBW    224(DI), Z2
-	VBROADCASTSS 28(BX), Z3
-	VPMADDWD     Z3, Z2, Z3
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS 28(BX)(SI*1), Z3
-	VPMADDWD     Z3, Z2, Z2
-	VPADDD       Z2, Z1, Z1
-	CMPQ         24(R8), $0x00
-	JE           panels1_rows2_second_half
-	VCVTPH2PS    (R12), Z2
-	VBROADCASTSS 68(BX), Z3
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VFMADD213PS  (DX), Z3, Z0
-	VBROADCASTSS 68(BX)(SI*1), Z3
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VFMADD213PS  64(DX), Z3, Z1
-	CMPQ         40(R8), $0x00
-	JE           panels1_rows2_first_scaled
-	VCVTPH2PS    32(R12), Z2
-	VBROADCASTSS 72(BX), Z3
-	VFMADD231PS  Z2, Z3, Z0
-	VBROADCASTSS 72(BX)(SI*1), Z3
-	VFMADD231PS  Z2, Z3, Z1
-
-panels1_rows2_first_scaled:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	ADDQ    32(R8), R12
-
-panels1_rows2_second_half:
-	VPMOVSXBW    256(DI), Z2
-	VBROADCASTSS 32(BX), Z3
-	VPMADDWD     Z3, Z2, Z3
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS 32(BX)(SI*1), Z3
-	VPMADDWD     Z3, Z2, Z2
-	VPADDD       Z2, Z1, Z1
-	VPMOVSXBW    288(DI), Z2
-	VBROADCASTSS 36(BX), Z3
-	VPMADDWD     Z3, Z2, Z3
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS 36(BX)(SI*1), Z3
-	VPMADDWD     Z3, Z2, Z2
-	VPADDD       Z2, Z1, Z1
-	VPMOVSXBW    320(DI), Z2
-	VBROADCASTSS 40(BX), Z3
-	VPMADDWD     Z3, Z2, Z3
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS 40(BX)(SI*1), Z3
-	VPMADDWD     Z3, Z2, Z2
-	VPADDD       Z2, Z1, Z1
-	VPMOVSXBW    352(DI), Z2
-	VBROADCASTSS 44(BX), Z3
-	VPMADDWD     Z3, Z2, Z3
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS 44(BX)(SI*1), Z3
-	VPMADDWD     Z3, Z2, Z2
-	VPADDD       Z2, Z1, Z1
-	VPMOVSXBW    384(DI), Z2
-	VBROADCASTSS 48(BX), Z3
-	VPMADDWD     Z3, Z2, Z3
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS 48(BX)(SI*1), Z3
-	VPMADDWD     Z3, Z2, Z2
-	VPADDD       Z2, Z1, Z1
-	VPMOVSXBW    416(DI), Z2
-	VBROADCASTSS 52(BX), Z3
-	VPMADDWD     Z3, Z2, Z3
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS 52(BX)(SI*1), Z3
-	VPMADDWD     Z3, Z2, Z2
-	VPADDD       Z2, Z1, Z1
-	VPMOVSXBW    448(DI), Z2
-	VBROADCASTSS 56(BX), Z3
-	VPMADDWD     Z3, Z2, Z3
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS 56(BX)(SI*1), Z3
-	VPMADDWD     Z3, Z2, Z2
-	VPADDD       Z2, Z1, Z1
-	VPMOVSXBW    480(DI), Z2
-	VBROADCASTSS 60(BX), Z3
-	VPMADDWD     Z3, Z2, Z3
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS 60(BX)(SI*1), Z3
-	VPMADDWD     Z3, Z2, Z2
-	VPADDD       Z2, Z1, Z1
-	ADDQ         48(R8), BX
-	VCVTPH2PS    (R12), Z2
-	VBROADCASTSS -8(BX), Z3
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VFMADD213PS  (DX), Z3, Z0
-	VBROADCASTSS -8(BX)(SI*1), Z3
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VFMADD213PS  64(DX), Z3, Z1
-	CMPQ         40(R8), $0x00
-	JE           panels1_rows2_last_scaled
-	VCVTPH2PS    32(R12), Z2
-	VBROADCASTSS -4(BX), Z3
-	VFMADD231PS  Z2, Z3, Z0
-	VBROADCASTSS -4(BX)(SI*1), Z3
-	VFMADD231PS  Z2, Z3, Z1
-
-panels1_rows2_last_scaled:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	ADDQ    $0x00000200, DI
-	DECQ    R10
-	JNZ     panels1_rows2_block
-	DECQ    R9
-	JNZ     panels1_rows2_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VZEROUPPER
-	RET
-
-panels1_rows3_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), AX
-	MOVQ    AX, CX
-	LEAQ    64(SP), DX
-	ANDQ    $-64, DX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	MOVQ    bias+48(FP), BX
-	TESTQ   BX, BX
-	JZ      panels1_rows3_started
-	VMOVUPS (BX), Z0
-	VMOVUPS (BX), Z1
-	VMOVUPS (BX), Z2
-
-panels1_rows3_started:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	MOVQ    x+16(FP), BX
-	MOVQ    xStride+24(FP), SI
-	SHLQ    $0x02, SI
-	MOVQ    w+32(FP), DI
-	MOVQ    shape+40(FP), R8
-	MOVQ    (R8), R9
-
-panels1_rows3_section:
-	MOVQ DI, R11
-	ADDQ 16(R8), DI
-	MOVQ 8(R8), R10
-
-panels1_rows3_block:
-	MOVQ R11, R12
-	ADDQ pace+64(FP), CX
-	CMPQ AX, CX
-	JAE  panels1_rows3_prefetch_done
-
-panels1_rows3_prefetch:
-	PREFETCHT0 (AX)
-	ADDQ       $0x40, AX
-	CMPQ       AX, CX
-	JB         panels1_rows3_prefetch
-
-panels1_rows3_prefetch_done:
-	VPMOVSXBW    (DI), Z2
-	VBROADCASTSS (BX), Z0
-	VPMADDWD     Z0, Z2, Z0
-	VBROADCASTSS (BX)(SI*1), Z1
-	VPMADDWD     Z1, Z2, Z1
-	VBROADCASTSS (BX)(SI*2), Z3
-	VPMADDWD     Z3, Z2, Z2
-	VPMOVSXBW    32(DI), Z3
-	VBROADCASTSS 4(BX), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z0, Z0
-	VBROADCASTSS 4(BX)(SI*1), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z1, Z1
-	VBROADCASTSS 4(BX)(SI*2), Z4
-	VPMADDWD     Z4, Z3, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    64(DI), Z3
-	VBROADCASTSS 8(BX), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z0, Z0
-	VBROADCASTSS 8(BX)(SI*1), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z1, Z1
-	VBROADCASTSS 8(BX)(SI*2), Z4
-	VPMADDWD     Z4, Z3, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    96(DI), Z3
-	VBROADCASTSS 12(BX), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z0, Z0
-	VBROADCASTSS 12(BX)(SI*1), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z1, Z1
-	VBROADCASTSS 12(BX)(SI*2), Z4
-	VPMADDWD     Z4, Z3, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    128(DI), Z3
-	VBROADCASTSS 16(BX), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z0, Z0
-	VBROADCASTSS 16(BX)(SI*1), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z1, Z1
-	VBROADCASTSS 16(BX)(SI*2), Z4
-	VPMADDWD     Z4, Z3, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    160(DI), Z3
-	VBROADCASTSS 20(BX), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z0, Z0
-	VBROADCASTSS 20(BX)(SI*1), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z1, Z1
-	VBROADCASTSS 20(BX)(SI*2), Z4
-	VPMADDWD     Z4, Z3, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    192(DI), Z3
-	VBROADCASTSS 24(BX), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z0, Z0
-	VBROADCASTSS 24(BX)(SI*1), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z1, Z1
-	VBROADCASTSS 24(BX)(SI*2), Z4
-	VPMADDWD     Z4, Z3, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    224(DI), Z3
-	VBROADCASTSS 28(BX), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z0, Z0
-	VBROADCASTSS 28(BX)(SI*1), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z1, Z1
-	VBROADCASTSS 28(BX)(SI*2), Z4
-	VPMADDWD     Z4, Z3, Z3
-	VPADDD       Z3, Z2, Z2
-	CMPQ         24(R8), $0x00
-	JE           panels1_rows3_second_half
-	VCVTPH2PS    (R12), Z3
-	VBROADCASTSS 68(BX), Z4
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z3, Z0, Z0
-	VFMADD213PS  (DX), Z4, Z0
-	VBROADCASTSS 68(BX)(SI*1), Z4
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z3, Z1, Z1
-	VFMADD213PS  64(DX), Z4, Z1
-	VBROADCASTSS 68(BX)(SI*2), Z4
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z3, Z2, Z2
-	VFMADD213PS  128(DX), Z4, Z2
-	CMPQ         40(R8), $0x00
-	JE           panels1_rows3_first_scaled
-	VCVTPH2PS    32(R12), Z3
-	VBROADCASTSS 72(BX), Z4
-	VFMADD231PS  Z3, Z4, Z0
-	VBROADCASTSS 72(BX)(SI*1), Z4
-	VFMADD231PS  Z3, Z4, Z1
-	VBROADCASTSS 72(BX)(SI*2), Z4
-	VFMADD231PS  Z3, Z4, Z2
-
-panels1_rows3_first_scaled:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	ADDQ    32(R8), R12
-
-panels1_rows3_second_half:
-	VPMOVSXBW    256(DI), Z3
-	VBROADCASTSS 32(BX), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z0, Z0
-	VBROADCASTSS 32(BX)(SI*1), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z1, Z1
-	VBROADCASTSS 32(BX)(SI*2), Z4
-	VPMADDWD     Z4, Z3, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    288(DI), Z3
-	VBROADCASTSS 36(BX), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z0, Z0
-	VBROADCASTSS 36(BX)(SI*1), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z1, Z1
-	VBROADCASTSS 36(BX)(SI*2), Z4
-	VPMADDWD     Z4, Z3, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    320(DI), Z3
-	VBROADCASTSS 40(BX), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z0, Z0
-	VBROADCASTSS 40(BX)(SI*1), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z1, Z1
-	VBROADCASTSS 40(BX)(SI*2), Z4
-	VPMADDWD     Z4, Z3, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    352(DI), Z3
-	VBROADCASTSS 44(BX), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z0, Z0
-	VBROADCASTSS 44(BX)(SI*1), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z1, Z1
-	VBROADCASTSS 44(BX)(SI*2), Z4
-	VPMADDWD     Z4, Z3, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    384(DI), Z3
-	VBROADCASTSS 48(BX), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z0, Z0
-	VBROADCASTSS 48(BX)(SI*1), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z1, Z1
-	VBROADCASTSS 48(BX)(SI*2), Z4
-	VPMADDWD     Z4, Z3, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    416(DI), Z3
-	VBROADCASTSS 52(BX), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z0, Z0
-	VBROADCASTSS 52(BX)(SI*1), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z1, Z1
-	VBROADCASTSS 52(BX)(SI*2), Z4
-	VPMADDWD     Z4, Z3, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    448(DI), Z3
-	VBROADCASTSS 56(BX), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z0, Z0
-	VBROADCASTSS 56(BX)(SI*1), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z1, Z1
-	VBROADCASTSS 56(BX)(SI*2), Z4
-	VPMADDWD     Z4, Z3, Z3
-	VPADDD       Z3, Z2, Z2
-	VPMOVSXBW    480(DI), Z3
-	VBROADCASTSS 60(BX), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z0, Z0
-	VBROADCASTSS 60(BX)(SI*1), Z4
-	VPMADDWD     Z4, Z3, Z4
-	VPADDD       Z4, Z1, Z1
-	VBROADCASTSS 60(BX)(SI*2), Z4
-	VPMADDWD     Z4, Z3, Z3
-	VPADDD       Z3, Z2, Z2
-	ADDQ         48(R8), BX
-	VCVTPH2PS    (R12), Z3
-	VBROADCASTSS -8(BX), Z4
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z3, Z0, Z0
-	VFMADD213PS  (DX), Z4, Z0
-	VBROADCASTSS -8(BX)(SI*1), Z4
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z3, Z1, Z1
-	VFMADD213PS  64(DX), Z4, Z1
-	VBROADCASTSS -8(BX)(SI*2), Z4
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z3, Z2, Z2
-	VFMADD213PS  128(DX), Z4, Z2
-	CMPQ         40(R8), $0x00
-	JE           panels1_rows3_last_scaled
-	VCVTPH2PS    32(R12), Z3
-	VBROADCASTSS -4(BX), Z4
-	VFMADD231PS  Z3, Z4, Z0
-	VBROADCASTSS -4(BX)(SI*1), Z4
-	VFMADD231PS  Z3, Z4, Z1
-	VBROADCASTSS -4(BX)(SI*2), Z4
-	VFMADD231PS  Z3, Z4, Z2
-
-panels1_rows3_last_scaled:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	ADDQ    $0x00000200, DI
-	DECQ    R10
-	JNZ     panels1_rows3_block
-	DECQ    R9
-	JNZ     panels1_rows3_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VMOVUPS Z2, (AX)(CX*2)
-	VZEROUPPER
-	RET
-
-panels1_rows4_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), AX
-	MOVQ    AX, CX
-	LEAQ    64(SP), DX
-	ANDQ    $-64, DX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	MOVQ    bias+48(FP), BX
-	TESTQ   BX, BX
-	JZ      panels1_rows4_started
-	VMOVUPS (BX), Z0
-	VMOVUPS (BX), Z1
-	VMOVUPS (BX), Z2
-	VMOVUPS (BX), Z3
-
-panels1_rows4_started:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	VMOVUPS Z3, 192(DX)
-	MOVQ    x+16(FP), BX
-	MOVQ    xStride+24(FP), SI
-	SHLQ    $0x02, SI
-	LEAQ    (BX)(SI*2), DI
-	ADDQ    SI, DI
-	MOVQ    w+32(FP), R8
-	MOVQ    shape+40(FP), R9
-	MOVQ    (R9), R10
-
-panels1_rows4_section:
-	MOVQ R8, R12
-	ADDQ 16(R9), R8
-	MOVQ 8(R9), R11
-
-panels1_rows4_block:
-	MOVQ R12, R13
-	ADDQ pace+64(FP), CX
-	CMPQ AX, CX
-	JAE  panels1_rows4_prefetch_done
-
-panels1_rows4_prefetch:
-	PREFETCHT0 (AX)
-	ADDQ       $0x40, AX
-	CMPQ       AX, CX
-	JB         panels1_rows4_prefetch
-
-panels1_rows4_prefetch_done:
-	VPMOVSXBW    (R8), Z3
-	VBROADCASTSS (BX), Z0
-	VPMADDWD     Z0, Z3, Z0
-	VBROADCASTSS (BX)(SI*1), Z1
-	VPMADDWD     Z1, Z3, Z1
-	VBROADCASTSS (BX)(SI*2), Z2
-	VPMADDWD     Z2, Z3, Z2
-	VBROADCASTSS (DI), Z4
-	VPMADDWD     Z4, Z3, Z3
-	VPMOVSXBW    32(R8), Z4
-	VBROADCASTSS 4(BX), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z0, Z0
-	VBROADCASTSS 4(BX)(SI*1), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z1, Z1
-	VBROADCASTSS 4(BX)(SI*2), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z2, Z2
-	VBROADCASTSS 4(DI), Z5
-	VPMADDWD     Z5, Z4, Z4
-	VPADDD       Z4, Z3, Z3
-	VPMOVSXBW    64(R8), Z4
-	VBROADCASTSS 8(BX), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z0, Z0
-	VBROADCASTSS 8(BX)(SI*1), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z1, Z1
-	VBROADCASTSS 8(BX)(SI*2), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z2, Z2
-	VBROADCASTSS 8(DI), Z5
-	VPMADDWD     Z5, Z4, Z4
-	VPADDD       Z4, Z3, Z3
-	VPMOVSXBW    96(R8), Z4
-	VBROADCASTSS 12(BX), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z0, Z0
-	VBROADCASTSS 12(BX)(SI*1), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z1, Z1
-	VBROADCASTSS 12(BX)(SI*2), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z2, Z2
-	VBROADCASTSS 12(DI), Z5
-	VPMADDWD     Z5, Z4, Z4
-	VPADDD       Z4, Z3, Z3
-	VPMOVSXBW    128(R8), Z4
-	VBROADCASTSS 16(BX), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z0, Z0
-	VBROADCASTSS 16(BX)(SI*1), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z1, Z1
-	VBROADCASTSS 16(BX)(SI*2), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z2, Z2
-	VBROADCASTSS 16(DI), Z5
-	VPMADDWD     Z5, Z4, Z4
-	VPADDD       Z4, Z3, Z3
-	VPMOVSXBW    160(R8), Z4
-	VBROADCASTSS 20(BX), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z0, Z0
-	VBROADCASTSS 20(BX)(SI*1), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z1, Z1
-	VBROADCASTSS 20(BX)(SI*2), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z2, Z2
-	VBROADCASTSS 20(DI), Z5
-	VPMADDWD     Z5, Z4, Z4
-	VPADDD       Z4, Z3, Z3
-	VPMOVSXBW    192(R8), Z4
-	VBROADCASTSS 24(BX), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z0, Z0
-	VBROADCASTSS 24(BX)(SI*1), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z1, Z1
-	VBROADCASTSS 24(BX)(SI*2), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z2, Z2
-	VBROADCASTSS 24(DI), Z5
-	VPMADDWD     Z5, Z4, Z4
-	VPADDD       Z4, Z3, Z3
-	VPMOVSXBW    224(R8), Z4
-	VBROADCASTSS 28(BX), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z0, Z0
-	VBROADCASTSS 28(BX)(SI*1), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z1, Z1
-	VBROADCASTSS 28(BX)(SI*2), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z2, Z2
-	VBROADCASTSS 28(DI), Z5
-	VPMADDWD     Z5, Z4, Z4
-	VPADDD       Z4, Z3, Z3
-	CMPQ         24(R9), $0x00
-	JE           panels1_rows4_second_half
-	VCVTPH2PS    (R13), Z4
-	VBROADCASTSS 68(BX), Z5
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z4, Z0, Z0
-	VFMADD213PS  (DX), Z5, Z0
-	VBROADCASTSS 68(BX)(SI*1), Z5
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z4, Z1, Z1
-	VFMADD213PS  64(DX), Z5, Z1
-	VBROADCASTSS 68(BX)(SI*2), Z5
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z4, Z2, Z2
-	VFMADD213PS  128(DX), Z5, Z2
-	VBROADCASTSS 68(DI), Z5
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z4, Z3, Z3
-	VFMADD213PS  192(DX), Z5, Z3
-	CMPQ         40(R9), $0x00
-	JE           panels1_rows4_first_scaled
-	VCVTPH2PS    32(R13), Z4
-	VBROADCASTSS 72(BX), Z5
-	VFMADD231PS  Z4, Z5, Z0
-	VBROADCASTSS 72(BX)(SI*1), Z5
-	VFMADD231PS  Z4, Z5, Z1
-	VBROADCASTSS 72(BX)(SI*2), Z5
-	VFMADD231PS  Z4, Z5, Z2
-	VBROADCASTSS 72(DI), Z5
-	VFMADD231PS  Z4, Z5, Z3
-
-panels1_rows4_first_scaled:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	VMOVUPS Z3, 192(DX)
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	ADDQ    32(R9), R13
-
-panels1_rows4_second_half:
-	VPMOVSXBW    256(R8), Z4
-	VBROADCASTSS 32(BX), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z0, Z0
-	VBROADCASTSS 32(BX)(SI*1), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z1, Z1
-	VBROADCASTSS 32(BX)(SI*2), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z2, Z2
-	VBROADCASTSS 32(DI), Z5
-	VPMADDWD     Z5, Z4, Z4
-	VPADDD       Z4, Z3, Z3
-	VPMOVSXBW    288(R8), Z4
-	VBROADCASTSS 36(BX), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z0, Z0
-	VBROADCASTSS 36(BX)(SI*1), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z1, Z1
-	VBROADCASTSS 36(BX)(SI*2), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z2, Z2
-	VBROADCASTSS 36(DI), Z5
-	VPMADDWD     Z5, Z4, Z4
-	VPADDD       Z4, Z3, Z3
-	VPMOVSXBW    320(R8), Z4
-	VBROADCASTSS 40(BX), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z0, Z0
-	VBROADCASTSS 40(BX)(SI*1), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z1, Z1
-	VBROADCASTSS 40(BX)(SI*2), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z2, Z2
-	VBROADCASTSS 40(DI), Z5
-	VPMADDWD     Z5, Z4, Z4
-	VPADDD       Z4, Z3, Z3
-	VPMOVSXBW    352(R8), Z4
-	VBROADCASTSS 44(BX), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z0, Z0
-	VBROADCASTSS 44(BX)(SI*1), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z1, Z1
-	VBROADCASTSS 44(BX)(SI*2), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z2, Z2
-	VBROADCASTSS 44(DI), Z5
-	VPMADDWD     Z5, Z4, Z4
-	VPADDD       Z4, Z3, Z3
-	VPMOVSXBW    384(R8), Z4
-	VBROADCASTSS 48(BX), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z0, Z0
-	VBROADCASTSS 48(BX)(SI*1), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z1, Z1
-	VBROADCASTSS 48(BX)(SI*2), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z2, Z2
-	VBROADCASTSS 48(DI), Z5
-	VPMADDWD     Z5, Z4, Z4
-	VPADDD       Z4, Z3, Z3
-	VPMOVSXBW    416(R8), Z4
-	VBROADCASTSS 52(BX), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z0, Z0
-	VBROADCASTSS 52(BX)(SI*1), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z1, Z1
-	VBROADCASTSS 52(BX)(SI*2), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z2, Z2
-	VBROADCASTSS 52(DI), Z5
-	VPMADDWD     Z5, Z4, Z4
-	VPADDD       Z4, Z3, Z3
-	VPMOVSXBW    448(R8), Z4
-	VBROADCASTSS 56(BX), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z0, Z0
-	VBROADCASTSS 56(BX)(SI*1), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z1, Z1
-	VBROADCASTSS 56(BX)(SI*2), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z2, Z2
-	VBROADCASTSS 56(DI), Z5
-	VPMADDWD     Z5, Z4, Z4
-	VPADDD       Z4, Z3, Z3
-	VPMOVSXBW    480(R8), Z4
-	VBROADCASTSS 60(BX), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z0, Z0
-	VBROADCASTSS 60(BX)(SI*1), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z1, Z1
-	VBROADCASTSS 60(BX)(SI*2), Z5
-	VPMADDWD     Z5, Z4, Z5
-	VPADDD       Z5, Z2, Z2
-	VBROADCASTSS 60(DI), Z5
-	VPMADDWD     Z5, Z4, Z4
-	VPADDD       Z4, Z3, Z3
-	ADDQ         48(R9), BX
-	ADDQ         48(R9), DI
-	VCVTPH2PS    (R13), Z4
-	VBROADCASTSS -8(BX), Z5
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z4, Z0, Z0
-	VFMADD213PS  (DX), Z5, Z0
-	VBROADCASTSS -8(BX)(SI*1), Z5
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z4, Z1, Z1
-	VFMADD213PS  64(DX), Z5, Z1
-	VBROADCASTSS -8(BX)(SI*2), Z5
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z4, Z2, Z2
-	VFMADD213PS  128(DX), Z5, Z2
-	VBROADCASTSS -8(DI), Z5
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z4, Z3, Z3
-	VFMADD213PS  192(DX), Z5, Z3
-	CMPQ         40(R9), $0x00
-	JE           panels1_rows4_last_scaled
-	VCVTPH2PS    32(R13), Z4
-	VBROADCASTSS -4(BX), Z5
-	VFMADD231PS  Z4, Z5, Z0
-	VBROADCASTSS -4(BX)(SI*1), Z5
-	VFMADD231PS  Z4, Z5, Z1
-	VBROADCASTSS -4(BX)(SI*2), Z5
-	VFMADD231PS  Z4, Z5, Z2
-	VBROADCASTSS -4(DI), Z5
-	VFMADD231PS  Z4, Z5, Z3
-
-panels1_rows4_last_scaled:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	VMOVUPS Z3, 192(DX)
-	ADDQ    $0x00000200, R8
-	DECQ    R11
-	JNZ     panels1_rows4_block
-	DECQ    R10
-	JNZ     panels1_rows4_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	LEAQ    (AX)(CX*2), DX
-	ADDQ    CX, DX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VMOVUPS Z2, (AX)(CX*2)
-	VMOVUPS Z3, (DX)
-	VZEROUPPER
-	RET
-
-panels1_rows5_:
-	MOVQ    size+88(FP), AX
-	MOVQ    ahead+56(FP), AX
-	MOVQ    AX, CX
-	LEAQ    64(SP), DX
-	ANDQ    $-64, DX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	MOVQ    bias+48(FP), BX
-	TESTQ   BX, BX
-	JZ      panels1_rows5_started
-	VMOVUPS (BX), Z0
-	VMOVUPS (BX), Z1
-	VMOVUPS (BX), Z2
-	VMOVUPS (BX), Z3
-	VMOVUPS (BX), Z4
-
-panels1_rows5_started:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	VMOVUPS Z3, 192(DX)
-	VMOVUPS Z4, 256(DX)
-	MOVQ    x+16(FP), BX
-	MOVQ    xStride+24(FP), SI
-	SHLQ    $0x02, SI
-	LEAQ    (BX)(SI*2), DI
-	ADDQ    SI, DI
-	MOVQ    w+32(FP), R8
-	MOVQ    shape+40(FP), R9
-	MOVQ    (R9), R10
-
-panels1_rows5_section:
-	MOVQ R8, R12
-	ADDQ 16(R9), R8
-	MOVQ 8(R9), R11
-
-panels1_rows5_block:
-	MOVQ R12, R13
-	ADDQ pace+64(FP), CX
-	CMPQ AX, CX
-	JAE  panels1_rows5_prefetch_done
-
-panels1_rows5_prefetch:
-	PREFETCHT0 (AX)
-	ADDQ       $0x40, AX
-	CMPQ       AX, CX
-	JB         panels1_rows5_prefetch
-
-panels1_rows5_prefetch_done:
-	VPMOVSXBW    (R8), Z4
-	VBROADCASTSS (BX), Z0
-	VPMADDWD     Z0, Z4, Z0
-	VBROADCASTSS (BX)(SI*1), Z1
-	VPMADDWD     Z1, Z4, Z1
-	VBROADCASTSS (BX)(SI*2), Z2
-	VPMADDWD     Z2, Z4, Z2
-	VBROADCASTSS (DI), Z3
-	VPMADDWD     Z3, Z4, Z3
-	VBROADCASTSS (DI)(SI*1), Z5
-	VPMADDWD     Z5, Z4, Z4
-	VPMOVSXBW    32(R8), Z5
-	VBROADCASTSS 4(BX), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z0, Z0
-	VBROADCASTSS 4(BX)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z1, Z1
-	VBROADCASTSS 4(BX)(SI*2), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z2, Z2
-	VBROADCASTSS 4(DI), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z3, Z3
-	VBROADCASTSS 4(DI)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z5
-	VPADDD       Z5, Z4, Z4
-	VPMOVSXBW    64(R8), Z5
-	VBROADCASTSS 8(BX), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z0, Z0
-	VBROADCASTSS 8(BX)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z1, Z1
-	VBROADCASTSS 8(BX)(SI*2), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z2, Z2
-	VBROADCASTSS 8(DI), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z3, Z3
-	VBROADCASTSS 8(DI)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z5
-	VPADDD       Z5, Z4, Z4
-	VPMOVSXBW    96(R8), Z5
-	VBROADCASTSS 12(BX), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z0, Z0
-	VBROADCASTSS 12(BX)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z1, Z1
-	VBROADCASTSS 12(BX)(SI*2), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z2, Z2
-	VBROADCASTSS 12(DI), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z3, Z3
-	VBROADCASTSS 12(DI)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z5
-	VPADDD       Z5, Z4, Z4
-	VPMOVSXBW    128(R8), Z5
-	VBROADCASTSS 16(BX), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z0, Z0
-	VBROADCASTSS 16(BX)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z1, Z1
-	VBROADCASTSS 16(BX)(SI*2), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z2, Z2
-	VBROADCASTSS 16(DI), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z3, Z3
-	VBROADCASTSS 16(DI)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z5
-	VPADDD       Z5, Z4, Z4
-	VPMOVSXBW    160(R8), Z5
-	VBROADCASTSS 20(BX), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z0, Z0
-	VBROADCASTSS 20(BX)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z1, Z1
-	VBROADCASTSS 20(BX)(SI*2), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z2, Z2
-	VBROADCASTSS 20(DI), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z3, Z3
-	VBROADCASTSS 20(DI)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z5
-	VPADDD       Z5, Z4, Z4
-	VPMOVSXBW    192(R8), Z5
-	VBROADCASTSS 24(BX), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z0, Z0
-	VBROADCASTSS 24(BX)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z1, Z1
-	VBROADCASTSS 24(BX)(SI*2), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z2, Z2
-	VBROADCASTSS 24(DI), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z3, Z3
-	VBROADCASTSS 24(DI)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z5
-	VPADDD       Z5, Z4, Z4
-	VPMOVSXBW    224(R8), Z5
-	VBROADCASTSS 28(BX), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z0, Z0
-	VBROADCASTSS 28(BX)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z1, Z1
-	VBROADCASTSS 28(BX)(SI*2), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z2, Z2
-	VBROADCASTSS 28(DI), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z3, Z3
-	VBROADCASTSS 28(DI)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z5
-	VPADDD       Z5, Z4, Z4
-	CMPQ         24(R9), $0x00
-	JE           panels1_rows5_second_half
-	VCVTPH2PS    (R13), Z5
-	VBROADCASTSS 68(BX), Z6
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z5, Z0, Z0
-	VFMADD213PS  (DX), Z6, Z0
-	VBROADCASTSS 68(BX)(SI*1), Z6
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z5, Z1, Z1
-	VFMADD213PS  64(DX), Z6, Z1
-	VBROADCASTSS 68(BX)(SI*2), Z6
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z5, Z2, Z2
-	VFMADD213PS  128(DX), Z6, Z2
-	VBROADCASTSS 68(DI), Z6
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z5, Z3, Z3
-	VFMADD213PS  192(DX), Z6, Z3
-	VBROADCASTSS 68(DI)(SI*1), Z6
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z5, Z4, Z4
-	VFMADD213PS  256(DX), Z6, Z4
-	CMPQ         40(R9), $0x00
-	JE           panels1_rows5_first_scaled
-	VCVTPH2PS    32(R13), Z5
-	VBROADCASTSS 72(BX), Z6
-	VFMADD231PS  Z5, Z6, Z0
-	VBROADCASTSS 72(BX)(SI*1), Z6
-	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS 72(BX)(SI*2), Z6
-	VFMADD231PS  Z5, Z6, Z2
-	VBROADCASTSS 72(DI), Z6
-	VFMADD231PS  Z5, Z6, Z3
-	VBROADCASTSS 72(DI)(SI*1), Z6
-	VFMADD231PS  Z5, Z6, Z4
-
-panels1_rows5_first_scaled:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	VMOVUPS Z3, 192(DX)
-	VMOVUPS Z4, 256(DX)
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	ADDQ    32(R9), R13
-
-panels1_rows5_second_half:
-	VPMOVSXBW    256(R8), Z5
-	VBROADCASTSS 32(BX), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z0, Z0
-	VBROADCASTSS 32(BX)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z1, Z1
-	VBROADCASTSS 32(BX)(SI*2), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z2, Z2
-	VBROADCASTSS 32(DI), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z3, Z3
-	VBROADCASTSS 32(DI)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z5
-	VPADDD       Z5, Z4, Z4
-	VPMOVSXBW    288(R8), Z5
-	VBROADCASTSS 36(BX), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z0, Z0
-	VBROADCASTSS 36(BX)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z1, Z1
-	VBROADCASTSS 36(BX)(SI*2), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z2, Z2
-	VBROADCASTSS 36(DI), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z3, Z3
-	VBROADCASTSS 36(DI)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z5
-	VPADDD       Z5, Z4, Z4
-	VPMOVSXBW    320(R8), Z5
-	VBROADCASTSS 40(BX), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z0, Z0
-	VBROADCASTSS 40(BX)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z1, Z1
-	VBROADCASTSS 40(BX)(SI*2), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z2, Z2
-	VBROADCASTSS 40(DI), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z3, Z3
-	VBROADCASTSS 40(DI)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z5
-	VPADDD       Z5, Z4, Z4
-	VPMOVSXBW    352(R8), Z5
-	VBROADCASTSS 44(BX), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z0, Z0
-	VBROADCASTSS 44(BX)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z1, Z1
-	VBROADCASTSS 44(BX)(SI*2), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z2, Z2
-	VBROADCASTSS 44(DI), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z3, Z3
-	VBROADCASTSS 44(DI)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z5
-	VPADDD       Z5, Z4, Z4
-	VPMOVSXBW    384(R8), Z5
-	VBROADCASTSS 48(BX), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z0, Z0
-	VBROADCASTSS 48(BX)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z1, Z1
-	VBROADCASTSS 48(BX)(SI*2), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z2, Z2
-	VBROADCASTSS 48(DI), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z3, Z3
-	VBROADCASTSS 48(DI)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z5
-	VPADDD       Z5, Z4, Z4
-	VPMOVSXBW    416(R8), Z5
-	VBROADCASTSS 52(BX), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z0, Z0
-	VBROADCASTSS 52(BX)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z1, Z1
-	VBROADCASTSS 52(BX)(SI*2), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z2, Z2
-	VBROADCASTSS 52(DI), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z3, Z3
-	VBROADCASTSS 52(DI)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z5
-	VPADDD       Z5, Z4, Z4
-	VPMOVSXBW    448(R8), Z5
-	VBROADCASTSS 56(BX), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z0, Z0
-	VBROADCASTSS 56(BX)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z1, Z1
-	VBROADCASTSS 56(BX)(SI*2), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z2, Z2
-	VBROADCASTSS 56(DI), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z3, Z3
-	VBROADCASTSS 56(DI)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z5
-	VPADDD       Z5, Z4, Z4
-	VPMOVSXBW    480(R8), Z5
-	VBROADCASTSS 60(BX), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z0, Z0
-	VBROADCASTSS 60(BX)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z1, Z1
-	VBROADCASTSS 60(BX)(SI*2), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z2, Z2
-	VBROADCASTSS 60(DI), Z6
-	VPMADDWD     Z6, Z5, Z6
-	VPADDD       Z6, Z3, Z3
-	VBROADCASTSS 60(DI)(SI*1), Z6
-	VPMADDWD     Z6, Z5, Z5
-	VPADDD       Z5, Z4, Z4
-	ADDQ         48(R9), BX
-	ADDQ         48(R9), DI
-	VCVTPH2PS    (R13), Z5
-	VBROADCASTSS -8(BX), Z6
-	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z5, Z0, Z0
-	VFMADD213PS  (DX), Z6, Z0
-	VBROADCASTSS -8(BX)(SI*1), Z6
-	VCVTDQ2PS    Z1, Z1
-	VMULPS       Z5, Z1, Z1
-	VFMADD213PS  64(DX), Z6, Z1
-	VBROADCASTSS -8(BX)(SI*2), Z6
-	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z5, Z2, Z2
-	VFMADD213PS  128(DX), Z6, Z2
-	VBROADCASTSS -8(DI), Z6
-	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z5, Z3, Z3
-	VFMADD213PS  192(DX), Z6, Z3
-	VBROADCASTSS -8(DI)(SI*1), Z6
-	VCVTDQ2PS    Z4, Z4
-	VMULPS       Z5, Z4, Z4
-	VFMADD213PS  256(DX), Z6, Z4
-	CMPQ         40(R9), $0x00
-	JE           panels1_rows5_last_scaled
-	VCVTPH2PS    32(R13), Z5
-	VBROADCASTSS -4(BX), Z6
-	VFMADD231PS  Z5, Z6, Z0
-	VBROADCASTSS -4(BX)(SI*1), Z6
-	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS -4(BX)(SI*2), Z6
-	VFMADD231PS  Z5, Z6, Z2
-	VBROADCASTSS -4(DI), Z6
-	VFMADD231PS  Z5, Z6, Z3
-	VBROADCASTSS -4(DI)(SI*1), Z6
-	VFMADD231PS  Z5, Z6, Z4
-
-panels1_rows5_last_scaled:
-	VMOVUPS Z0, (DX)
-	VMOVUPS Z1, 64(DX)
-	VMOVUPS Z2, 128(DX)
-	VMOVUPS Z3, 192(DX)
-	VMOVUPS Z4, 256(DX)
-	ADDQ    $0x00000200, R8
-	DECQ    R11
-	JNZ     panels1_rows5_block
-	DECQ    R10
-	JNZ     panels1_rows5_section
-	MOVQ    out+0(FP), AX
-	MOVQ    outStride+8(FP), CX
-	SHLQ    $0x02, CX
-	LEAQ    (AX)(CX*2), DX
-	ADDQ    CX, DX
-	VMOVUPS Z0, (AX)
-	VMOVUPS Z1, (AX)(CX*1)
-	VMOVUPS Z2, (AX)(CX*2)
-	VMOVUPS Z3, (DX)
-	VMOVUPS Z4, (DX)(CX*1)
 	VZEROUPPER
 	RET
 

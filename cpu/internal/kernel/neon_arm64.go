@@ -11,9 +11,9 @@ const lanes = 4
 
 func accelerated() []Set {
 	set := &neon{newTiled()}
-	set.coded[8].matmul = [...]codedTile{matmulQ8x1, matmulQ8x2, matmulQ8x3, matmulQ8x4, matmulQ8x5, matmulQ8x6}
 	if cpu.ARM64.HasASIMDDP {
 		bytes := [...]codedTile{matmulBytesx1, matmulBytesx2, matmulBytesx3, matmulBytesx4, matmulBytesx5, matmulBytesx6}
+		set.coded[8].matmul = bytes
 		for i, unpack := range []func(dst, src *byte, shape *codedShape){unpackQ2, unpackQ3, unpackQ4, unpackQ5, unpackQ6} {
 			set.coded[2+i] = codedTiles{matmul: bytes, unpack: unpack}
 		}
@@ -22,7 +22,7 @@ func accelerated() []Set {
 }
 
 // neon needs only what every arm64 processor has, though without dot products of bytes it
-// leaves codes below 8 bits to Go. It pads the tail of a row to a whole vector,
+// leaves coded panels to Go. It pads the tail of a row to a whole vector,
 // so that no result depends on its place.
 type neon struct{ tiled }
 

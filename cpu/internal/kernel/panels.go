@@ -34,6 +34,8 @@ type Scratch struct {
 	Data []byte
 	// shape is here because an argument of assembly in a table would be allocated.
 	shape [7]int
+	// zeros stands in for the bias of three panels that have none.
+	zeros [3 * PanelCols]float32
 }
 
 // Quantized reports whether Data holds groups of integers.
@@ -53,10 +55,7 @@ func (p Panels) unpackedBytes() int {
 
 // ScratchBytes returns the size of the [Scratch] that MatMul needs.
 func (p Panels) ScratchBytes() int {
-	if p.coded() || p.Quantization == Int12 {
-		return unpackedPanels * p.unpackedBytes()
-	}
-	return 0
+	return max(p.unpackedBytes(), QuantizedRows*rowSumsBytes+keptBytes)
 }
 
 // RowFormat is the form in which some panels take their activations. Rows can be shared by

@@ -56,7 +56,7 @@ func searchBlock(header []byte, steps *[blockBytes]byte, dtype plugin.DType, src
 		device.Decode(scale[:], plugin.Float16, header[2*output:])
 		inverse := 1 / scale[0]
 		for k, w := range weights {
-			steps[c.codeAt(output, k)] = byte(code(w*inverse) + half)
+			steps[codeAt(output, k)] = byte(code(w*inverse) + half)
 		}
 	}
 }

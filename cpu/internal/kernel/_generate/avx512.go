@@ -27,7 +27,7 @@ func newBlock(f format, rows, panels int) block {
 			b.sums[row] = append(b.sums[row], ZMM())
 		}
 	}
-	if f == bf16 || f.quantized() {
+	if f == bf16 {
 		b.order = bfloat16Order()
 	}
 	return b
@@ -45,7 +45,7 @@ func bfloat16Order() reg.VecVirtual {
 	return zmm.copyOf(table("bfloat16_order", words...))
 }
 
-// widen512 loads a panel's elements for one k: as float32s, or as pairs of int16s.
+// widen512 loads a panel's elements for one k as float32s.
 func (f format) widen512(src Mem, order reg.VecVirtual) reg.VecVirtual {
 	v := ZMM()
 	switch f {
@@ -54,10 +54,8 @@ func (f format) widen512(src Mem, order reg.VecVirtual) reg.VecVirtual {
 		VPSHUFB(order, v, v)
 	case f16:
 		VCVTPH2PS(src, v)
-	case f32, i16:
+	case f32:
 		VMOVUPS(src, v)
-	case i8:
-		VPMOVSXBW(src, v)
 	}
 	return v
 }
@@ -106,11 +104,7 @@ func (b block) steps(x matrix, w source, count int) func() {
 				factor := ZMM()
 				VBROADCASTSS(x.at(row, 4*k), factor)
 				for panel, sum := range sums {
-					if b.quantized() {
-						VPDPWSSD(weights[panel], factor, sum)
-					} else {
-						VFMADD231PS(weights[panel], factor, sum)
-					}
+					VFMADD231PS(weights[panel], factor, sum)
 				}
 			}
 		}
@@ -155,20 +149,11 @@ func (b block) start(prefix string) {
 func matmul512(f format) {
 	function("matmul512"+f.name, "func(out *float32, outStride int, x *float32, xStride, rows int, "+
 		"w *byte, k int, bias *float32, panels, size int, ahead *byte, pace int)")
-	var frame Mem
-	if f.quantized() {
-		Attributes(0) // The frame is too large to go without a check of the stack.
-		frame = AllocLocal((blockRows*blockPanels + 1) * cacheLine)
-	}
 	eachBlock(f, blockRows, upTo(blockPanels), func(prefix string, b block) {
 		// The output is seldom in this core's cache, and the next task waits for its stores.
 		b.eachOutput(func(_ reg.VecVirtual, place Mem) { PREFETCHT0(place) })
 		b.start(prefix)
-		if f.quantized() {
-			b.runGroups(prefix, frame)
-		} else {
-			b.run(prefix, newMatrix("x", len(b.sums)), b.neighbours(), param("k"))
-		}
+		b.run(prefix, newMatrix("x", len(b.sums)), b.neighbours(), param("k"))
 		b.store()
 	})
 }
@@ -185,41 +170,6 @@ func (b block) neighbours() source {
 			}
 		}
 	}}
-}
-
-// runGroups adds quantized panels to the sums. The registers hold one group's
-// integer sums, while the totals wait on the stack.
-func (b block) runGroups(prefix string, frame Mem) {
-	totals := GP64()
-	LEAQ(frame.Offset(cacheLine), totals)
-	ANDQ(I8(-cacheLine), totals)
-	total := func(row, panel int) Mem { return at(totals, (row*blockPanels+panel)*cacheLine) }
-	b.each(func(sum reg.VecVirtual, row, panel int) { VMOVUPS(sum, total(row, panel)) })
-	x, w, k, turns := newMatrix("x", len(b.sums)), b.neighbours(), param("k"), GP64()
-	Label(prefix + "group")
-	b.clear()
-	MOVQ(U32(groupInputs/2/b.lineSteps()), turns)
-	Label(prefix + "turn")
-	b.steps(x, w, b.lineSteps())()
-	DECQ(turns)
-	JNZ(LabelRef(prefix + "turn"))
-	var scales []reg.VecVirtual
-	for panel := range b.sums[0] {
-		scales = append(scales, bf16.widen512(w.at(panel, 0), b.order))
-	}
-	for row, sums := range b.sums {
-		scale := zmm.fetch(x.at(row, 0))
-		for panel, sum := range sums {
-			VCVTDQ2PS(sum, sum)
-			VMULPS(scales[panel], sum, sum)
-			VFMADD213PS(total(row, panel), scale, sum)
-			VMOVUPS(sum, total(row, panel))
-		}
-	}
-	w.advance(cacheLine / 2)
-	x.advance(4)
-	SUBQ(Imm(groupInputs), k)
-	JG(LabelRef(prefix + "group"))
 }
 
 // scores512 multiplies by the first pages of a list, side by side.

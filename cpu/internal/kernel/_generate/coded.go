@@ -12,7 +12,15 @@ import (
 // These repeat constants of package kernel.
 const (
 	blockInputs, blockSteps = 32, 8
-	halvesBytes, runBytes   = 2 * panelCols, 12
+	halvesBytes, runBytes   = 2 * panelCols, 16
+)
+
+// These are the words that follow a run's activations.
+const (
+	runStart = 4 * iota
+	runScale
+	runTotal
+	runUnsigned
 )
 
 // These are the elements of a codedShape.
@@ -34,7 +42,7 @@ type codes int
 const (
 	// unpacked is any width below 8 bits, with a byte for each code.
 	unpacked codes = 0
-	// signed is 8-bit codes, which multiply int16s.
+	// signed is 8-bit codes, whose products need 32-bit sums.
 	signed codes = 8
 )
 
@@ -52,14 +60,6 @@ func (c codes) lines() int {
 		return blockSteps
 	}
 	return int(c)
-}
-
-// steps returns the words of a row's integers in a block.
-func (c codes) steps() int {
-	if c == signed {
-		return 2 * blockSteps
-	}
-	return blockSteps
 }
 
 // piece repeats the type of package kernel.
@@ -82,18 +82,13 @@ func (c codes) pieces(step int) (pieces []piece) {
 func byteMask(mask int) Mem { return bits(fmt.Sprintf("bytes_%02x", mask), uint32(mask)*0x01010101) }
 
 // load returns one vector of a step of the block at src. low, unless it is nil, holds the
-// mask of a whole code. Packed codes come only in AVX2 vectors.
-func (c codes) load(w width, src Mem, step, part int, low reg.VecVirtual) (v reg.VecVirtual) {
-	switch c {
-	case unpacked:
-		return w.copyOf(src.Offset(step*cacheLine + part*vectorBytes))
-	case signed:
-		v = w.vector()
-		VPMOVSXBW(src.Offset(step*vectorBytes+part*vectorBytes/2), v)
-		return v
+// mask of a whole code.
+func (c codes) load(src Mem, step, part int, low reg.VecVirtual) (v reg.VecVirtual) {
+	if c == unpacked || c == signed {
+		return fetch(src.Offset(step*cacheLine + part*vectorBytes))
 	}
 	for _, p := range c.pieces(step) {
-		line, bits := src.Offset(p.line*cacheLine+part*vectorBytes), w.vector()
+		line, bits := src.Offset(p.line*cacheLine+part*vectorBytes), YMM()
 		if p.from == 0 && low != nil {
 			VANDPS(line, low, bits)
 			return bits
@@ -148,7 +143,7 @@ func unpackCodes(c codes) {
 		JNZ(LabelRef("header"))
 	}, func() {
 		for i := range 2 * blockSteps {
-			VMOVUPS(c.load(ymm, at(src, 0), i/2, i%2, low), at(dst, i*vectorBytes))
+			VMOVUPS(c.load(at(src, 0), i/2, i%2, low), at(dst, i*vectorBytes))
 		}
 		ADDQ(U32(c.lines()*cacheLine), src)
 		ADDQ(U32(blockSteps*cacheLine), dst)
@@ -159,10 +154,9 @@ func unpackCodes(c codes) {
 // codedTile multiplies some rows by some coded panels. The registers hold one run's integer
 // sums, while the totals wait on the stack. Every shape does the same float arithmetic.
 type codedTile struct {
-	width
 	codes
 	rows, panels int
-	// columns holds the vectors of outputs, in the batches that share a load of x.
+	// columns holds the vectors of outputs, by panel. Those of a panel share a load of x.
 	columns [][]column
 
 	x, w, header  matrix
@@ -176,18 +170,16 @@ type column struct {
 	sums        []reg.VecVirtual
 }
 
-func newCodedTile(w width, c codes, rows, panels int) *codedTile {
-	t := &codedTile{width: w, codes: c, rows: rows, panels: panels}
+func newCodedTile(c codes, rows, panels int) *codedTile {
+	t := &codedTile{codes: c, rows: rows, panels: panels}
 	for panel := range panels {
-		if w == ymm || panel == 0 {
-			t.columns = append(t.columns, nil)
-		}
-		for part := range panelCols / int(w) {
+		t.columns = append(t.columns, nil)
+		for part := range panelCols / lanes {
 			col := column{panel: panel, part: part}
 			for range rows {
-				col.sums = append(col.sums, w.vector())
+				col.sums = append(col.sums, YMM())
 			}
-			t.columns[len(t.columns)-1] = append(t.columns[len(t.columns)-1], col)
+			t.columns[panel] = append(t.columns[panel], col)
 		}
 	}
 	return t
@@ -207,8 +199,7 @@ func (t *codedTile) total(col column, row int) Mem {
 	return at(t.totals, (col.panel*t.rows+row)*cacheLine+col.part*vectorBytes)
 }
 
-// run emits the whole product. Panels lie size bytes apart, and their outputs gap bytes, or
-// side by side if that is nil.
+// run emits the whole product. Panels lie size bytes apart, and their outputs gap bytes.
 // frame has room for the totals, and a cache line more. prefetch is called at each step.
 func (t *codedTile) run(prefix string, frame Mem, size, gap reg.Register, prefetch func(step int)) {
 	t.totals = GP64()
@@ -224,7 +215,7 @@ func (t *codedTile) run(prefix string, frame Mem, size, gap reg.Register, prefet
 
 	t.x, t.w, t.shape = newMatrix("x", t.rows), strided(param("w"), size, t.panels), param("shape")
 	if t.codes != unpacked && t.codes != signed && t.rows == 1 {
-		t.low = t.fetch(byteMask(1<<t.codes - 1))
+		t.low = fetch(byteMask(1<<t.codes - 1))
 	}
 	eachBlockOf(prefix, t.shape, func() {
 		t.header = t.w.clone()
@@ -238,10 +229,8 @@ func (t *codedTile) run(prefix string, frame Mem, size, gap reg.Register, prefet
 // eachOutput calls do with each sum, and moves m on to each panel's outputs in turn.
 func (t *codedTile) eachOutput(m matrix, gap reg.Register, do func(sum reg.VecVirtual, row, offset int)) {
 	for panel := range t.panels {
-		if panel > 0 && gap != nil {
+		if panel > 0 {
 			m.move(gap)
-		} else if panel > 0 {
-			m.advance(cacheLine)
 		}
 		t.each(func(col column, row int, sum reg.VecVirtual) {
 			if col.panel == panel {
@@ -253,15 +242,20 @@ func (t *codedTile) eachOutput(m matrix, gap reg.Register, do func(sum reg.VecVi
 
 // block emits the one or two runs of a block.
 func (t *codedTile) block(prefix string, prefetch func(step int)) {
-	steps := t.steps()
-	tail, header := 4*steps, t.header.clone()
+	const steps, tail = blockSteps, blockInputs
+	header := t.header.clone()
 	half := func(from int) {
 		for step := from; step < from+steps/2; step++ {
-			if step*blockSteps%steps == 0 {
-				prefetch(step * blockSteps / steps)
+			prefetch(step)
+			if t.codes == signed {
+				t.signedStep(step)
+			} else {
+				t.step(step, step == 0)
 			}
-			t.step(step, step == 0)
 		}
+	}
+	if t.codes == signed {
+		t.begin(tail)
 	}
 	half(0)
 	CMPQ(at(t.shape, shapeTwoRuns), Imm(0))
@@ -295,36 +289,52 @@ func (t *codedTile) begin(tail int) {
 // step adds one word of each row times one step of each panel. Sums of int16s may wrap
 // round on the way, but end within range. The first step of a block also begins its sums.
 func (t *codedTile) step(step int, first bool) {
-	multiply, add := VPMADDUBSW, VPADDW
-	if t.codes == signed {
-		multiply, add = VPMADDWD, VPADDD
-	}
 	for _, batch := range t.columns {
 		var weights []reg.VecVirtual
 		for _, col := range batch {
-			weights = append(weights, t.load(t.width, t.w.at(col.panel, 0), step, col.part, t.low))
+			weights = append(weights, t.load(t.w.at(col.panel, 0), step, col.part, t.low))
 		}
 		for row := range t.rows {
-			factors := t.splat(t.x.at(row, 4*step))
+			factors := ymm.splat(t.x.at(row, 4*step))
 			for i, col := range batch {
-				products, sum := t.vector(), col.sums[row]
+				products, sum := YMM(), col.sums[row]
 				if first {
 					products = sum
 				}
-				multiply(factors, weights[i], products)
+				VPMADDUBSW(factors, weights[i], products)
 				if !first {
-					add(products, sum, sum)
+					VPADDW(products, sum, sum)
 				}
 			}
-			if first && t.codes != signed {
-				start := t.splat(t.x.at(row, 4*t.steps()))
+			if first {
+				start := ymm.splat(t.x.at(row, blockInputs+runStart))
 				for _, col := range batch {
-					add(start, col.sums[row], col.sums[row])
+					VPADDW(start, col.sums[row], col.sums[row])
 				}
 			}
 		}
 	}
 }
+
+// signedStep is step for 8-bit codes. A pair of their products fits in 16 bits only if the
+// unsigned operand is a magnitude, so the activations take over the codes' signs.
+func (t *codedTile) signedStep(step int) {
+	for _, batch := range t.columns {
+		for _, col := range batch {
+			weights, sizes := t.load(t.w.at(col.panel, 0), step, col.part, nil), YMM()
+			VPABSB(weights, sizes)
+			for row, sum := range col.sums {
+				v := ymm.splat(t.x.at(row, 4*step))
+				VPSIGNB(weights, v, v)
+				VPMADDUBSW(v, sizes, v)
+				VPMADDWD(int16Ones(), v, v)
+				VPADDD(v, sum, sum)
+			}
+		}
+	}
+}
+
+func int16Ones() Mem { return bits("int16_ones", 0x00010001) }
 
 // finish adds a run's sums to the totals, and leaves those in the registers too.
 func (t *codedTile) finish(prefix string, header matrix, tail int) {
@@ -333,11 +343,11 @@ func (t *codedTile) finish(prefix string, header matrix, tail int) {
 		for _, batch := range t.columns {
 			var terms []reg.VecVirtual
 			for i, col := range batch {
-				terms = append(terms, t.vector())
+				terms = append(terms, YMM())
 				VCVTPH2PS(header.at(col.panel, offset+col.part*vectorBytes/2), terms[i])
 			}
 			for row := range t.rows {
-				factor := t.splat(t.x.at(row, tail+4*word))
+				factor := ymm.splat(t.x.at(row, tail+word))
 				for i, col := range batch {
 					do(col.sums[row], terms[i], factor, t.total(col, row))
 				}
@@ -346,9 +356,9 @@ func (t *codedTile) finish(prefix string, header matrix, tail int) {
 	}
 	var ones reg.VecVirtual
 	if t.codes != signed {
-		ones = t.fetch(bits("int16_ones", 0x00010001))
+		ones = fetch(int16Ones())
 	}
-	withTerms(0, 1, func(sum, scales, scale reg.VecVirtual, total Mem) {
+	withTerms(0, runScale, func(sum, scales, scale reg.VecVirtual, total Mem) {
 		if ones != nil {
 			VPMADDWD(ones, sum, sum)
 		}
@@ -358,7 +368,7 @@ func (t *codedTile) finish(prefix string, header matrix, tail int) {
 	})
 	CMPQ(at(t.shape, shapeOffsets), Imm(0))
 	JE(LabelRef(prefix + "scaled"))
-	withTerms(halvesBytes, 2, func(sum, offsets, inputs reg.VecVirtual, _ Mem) { VFMADD231PS(offsets, inputs, sum) })
+	withTerms(halvesBytes, runTotal, func(sum, offsets, inputs reg.VecVirtual, _ Mem) { VFMADD231PS(offsets, inputs, sum) })
 	Label(prefix + "scaled")
 	t.each(func(col column, row int, sum reg.VecVirtual) { VMOVUPS(sum, t.total(col, row)) })
 }
@@ -375,27 +385,14 @@ func paced(prefix string) func(int) {
 
 func matmulCoded(c codes, rows int) {
 	function(fmt.Sprintf("matmul%sx%d", c, rows), "func("+codedParams+"ahead *byte, pace int)")
-	newCodedTile(ymm, c, rows, 1).run("", AllocLocal((rows+1)*cacheLine), nil, nil, paced(""))
+	newCodedTile(c, rows, 1).run("", AllocLocal((rows+1)*cacheLine), nil, nil, paced(""))
 	leave()
-}
-
-// matmulCoded512 is [matmul512] for coded panels.
-func matmulCoded512(c codes) {
-	function(fmt.Sprint("matmul512", c), "func("+codedParams+"ahead *byte, pace, rows, panels, size int)")
-	Attributes(0) // The frame is too large to go without a check of the stack.
-	frame := AllocLocal((tileRows*blockPanels + 1) * cacheLine)
-	choose("", "panels", []int{1, blockPanels}, func(prefix string, panels int) {
-		choose(prefix, "rows", upTo(tileRows), func(prefix string, rows int) {
-			newCodedTile(zmm, c, rows, panels).run(prefix, frame, param("size"), nil, paced(prefix))
-			leave()
-		})
-	})
 }
 
 // wideCoded is [wide] for coded panels.
 func wideCoded(c codes, rows, panels int) {
 	function(fmt.Sprintf("wide%sx%d", c, rows), "func("+codedParams+"gap, size int)")
-	t, gap, size := newCodedTile(ymm, c, rows, panels), param("gap"), param("size")
+	t, gap, size := newCodedTile(c, rows, panels), param("gap"), param("size")
 	IMULQ(gap, size)
 	IMUL3Q(U32(4*panelCols), gap, gap)
 	t.run("", AllocLocal((rows*panels+1)*cacheLine), size, gap, func(step int) {
@@ -411,14 +408,11 @@ func wideCoded(c codes, rows, panels int) {
 	leave()
 }
 
-// quantizeBlocks quantizes n whole blocks of activations for codes, which is unpacked or signed.
-func quantizeBlocks(c codes, run int) {
-	function(fmt.Sprintf("quantizeFor%sBy%d", c, run), "func(out, x *float32, n int, minusZero int32)")
-	out, x, minusZero := param("out"), param("x"), broadcast("minusZero")
-	largest, size := constant("byte_steps", math.MaxInt8), 4*c.steps()/blockInputs
-	if c == signed {
-		largest = constant("activation_steps", activationSteps)
-	}
+// quantizeBlocks quantizes n whole blocks of activations.
+func quantizeBlocks(run int) {
+	function(fmt.Sprint("quantizeBytesBy", run), "func(out, x *float32, n int, minusZero, minusHalf int32)")
+	out, x, minusZero, minusHalf := param("out"), param("x"), broadcast("minusZero"), broadcast("minusHalf")
+	largest := constant("byte_steps", math.MaxInt8)
 	countDown("block", param("n"), 1, func() {
 		for from := 0; from < blockInputs; from += run {
 			scale := fetch(constant("least_peak", leastPeak))
@@ -436,26 +430,22 @@ func quantizeBlocks(c codes, run int) {
 					VCVTPS2DQ(v, v)
 					VPADDD(v, sums, sums)
 				}
-				if c == signed {
-					narrow(a, b, at(out, k*size))
-					continue
-				}
 				VPACKSSDW(b, a, a)
 				VEXTRACTI128(Imm(1), a, b.AsX())
 				VPACKSSWB(b.AsX(), a.AsX(), a.AsX())
 				VPSHUFD(Imm(0b11011000), a.AsX(), a.AsX())
-				VMOVDQU(a.AsX(), at(out, k*size))
+				VMOVDQU(a.AsX(), at(out, k))
 			}
-			storeRun(at(out, blockInputs*size+from/run*runBytes), sums, scale, minusZero)
+			storeRun(at(out, blockInputs+from/run*runBytes), sums, scale, minusZero, minusHalf)
 		}
 		ADDQ(U32(4*blockInputs), x)
-		ADDQ(U32(blockInputs*size+blockInputs/run*runBytes), out)
+		ADDQ(U32(blockInputs+blockInputs/run*runBytes), out)
 	})
 	leave()
 }
 
-// storeRun writes the three words of a run. Lane i of sums has those of inputs i, i+8 and so on.
-func storeRun(dst Mem, sums, scale, minusZero reg.VecVirtual) {
+// storeRun writes the four words of a run. Lane i of sums has those of inputs i, i+8 and so on.
+func storeRun(dst Mem, sums, scale, minusZero, minusHalf reg.VecVirtual) {
 	s, other := sums.AsX(), XMM()
 	VEXTRACTI128(Imm(1), sums, other)
 	VPADDD(other, s, s)
@@ -463,11 +453,13 @@ func storeRun(dst Mem, sums, scale, minusZero reg.VecVirtual) {
 	VPMULLD(minusZero.AsX(), s, other)
 	VPACKSSDW(other, other, other)
 	VMOVD(other, dst)
-	VMOVSS(scale.AsX(), dst.Offset(4))
+	VMOVSS(scale.AsX(), dst.Offset(runScale))
 	VPHADDD(s, s, s)
+	VPMULLD(minusHalf.AsX(), s, other)
+	VMOVD(other, dst.Offset(runUnsigned))
 	VCVTDQ2PS(s, s)
 	VMULSS(scale.AsX(), s, s)
-	VMOVSS(s, dst.Offset(8))
+	VMOVSS(s, dst.Offset(runTotal))
 }
 
 func coded() {
@@ -484,7 +476,6 @@ func coded() {
 		unpackCodes(c)
 	}
 	for _, run := range []int{blockInputs / 2, blockInputs} {
-		quantizeBlocks(unpacked, run)
-		quantizeBlocks(signed, run)
+		quantizeBlocks(run)
 	}
 }

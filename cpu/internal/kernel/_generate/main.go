@@ -56,15 +56,17 @@ func avx2() {
 }
 
 func avx512() {
-	for _, f := range []format{bf16, f16, f32, i8, i16} {
+	for _, f := range []format{bf16, f16, f32} {
 		matmul512(f)
 	}
+	for _, f := range []format{i8, i12, i16} {
+		sweepIntegers(f)
+	}
+	sweepCoded()
 	for _, f := range []format{f16, f32} {
 		scores512(f)
 		values512(f)
 	}
-	matmulCoded512(unpacked)
-	matmulCoded512(signed)
 	delta(zmm, f32)
 	mulAdd(zmm)
 	gates(zmm)

@@ -5,7 +5,7 @@ import "fmt"
 // These repeat constants of package kernel.
 const (
 	blockSteps            = 8
-	halvesBytes, runBytes = 2 * panelCols, 12
+	halvesBytes, runBytes = 2 * panelCols, 16
 )
 
 // These are the elements of a codedShape.
@@ -86,10 +86,9 @@ func (a *assembler) unpackCodes(bits int) {
 	a.emit("RET")
 }
 
-// matmulCoded multiplies by a panel with a byte for each code. Those of 8 bits take int16s
-// as int8 panels do, and the others take bytes, for which it needs the dot product extension.
-func (a *assembler) matmulCoded(name string, rows int) {
-	t := a.newTile("matmul", format{name, i8.stepBytes}, rows, 1, "w *byte, shape *[7]int, bias *float32, ahead *byte, pace int")
+// matmulCoded multiplies by a panel with a byte for each code. It needs the dot product extension.
+func (a *assembler) matmulCoded(rows int) {
+	t := a.newTile("matmul", format{"Bytes", i8.stepBytes}, rows, 1, "w *byte, shape *[7]int, bias *float32, ahead *byte, pace int")
 	vectors := rows * rowVectors
 	a.param("w", w0)
 	a.param("ahead", ahead)
@@ -110,16 +109,11 @@ func (a *assembler) matmulCoded(name string, rows int) {
 // block emits the one or two runs of a block. termsAt points at a run's scales, and its words
 // are skip bytes past those of the first.
 func (t tile) block() {
-	steps := blockSteps
-	if t.name == signedCodes {
-		steps *= 2
-	}
+	const steps = blockSteps
 	half := func(from int) {
 		for step := from; step < from+steps/2; step++ {
-			if step*blockSteps%steps == 0 {
-				t.emit("PRFM (%s), PLDL1KEEP", ahead)
-				t.emit("ADD %s, %s", pace, ahead)
-			}
+			t.emit("PRFM (%s), PLDL1KEEP", ahead)
+			t.emit("ADD %s, %s", pace, ahead)
 			t.codedStep(step)
 		}
 	}
@@ -163,11 +157,6 @@ func (t tile) beginRun() {
 }
 
 func (t tile) codedStep(step int) {
-	if t.name == signedCodes {
-		t.format = i8
-		t.step(0, step)
-		return
-	}
 	t.load(weight0, rowVectors, w0, step*cacheLine)
 	for row := range t.rows {
 		factors := t.factor(row, step)
@@ -203,13 +192,9 @@ func (t tile) finishRun(label string) {
 	t.store(sum0, t.rows*rowVectors, totals, 0)
 }
 
-// These name the coded tiles.
-const unpackedCodes, signedCodes = "Bytes", "Q8"
-
 func (a *assembler) coded() {
 	for rows := 1; rows <= tileRows; rows++ {
-		a.matmulCoded(unpackedCodes, rows)
-		a.matmulCoded(signedCodes, rows)
+		a.matmulCoded(rows)
 	}
 	for bits := 2; bits <= 6; bits++ {
 		a.unpackCodes(bits)
