@@ -6,6 +6,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/cpu/internal/machine"
 )
 
 func TestReadBandwidthNeedsAThread(t *testing.T) {
@@ -14,7 +16,7 @@ func TestReadBandwidthNeedsAThread(t *testing.T) {
 }
 
 func TestReadBandwidthKeepsWithinTheAvailableMemory(t *testing.T) {
-	_, err := readBandwidth(1, 200<<20)
+	_, err := readBandwidth(1, machine.Machine{Available: 200 << 20})
 	assert.EqualError(t, err, "measuring memory bandwidth needs 256 MiB of free memory, but there are 200")
 }
 

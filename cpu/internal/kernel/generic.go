@@ -215,7 +215,7 @@ func (generic) ToFloat16(out []byte, x []float32) {
 	}
 }
 
-func (generic) Scan(data []byte) bool {
+func (generic) Scan(data []byte, _, _ int) bool {
 	le := binary.LittleEndian
 	var seen uint64
 	for ; len(data) >= 32; data = data[32:] {

@@ -121,9 +121,9 @@ type Set interface {
 	// may overwrite out as far as the next multiple of PanelCols elements.
 	ToFloat16(out []byte, x []float32)
 
-	// Scan reads data, a multiple of 256 bytes, as fast as it can, and reports
-	// whether any of it is not zero.
-	Scan(data []byte) bool
+	// Scan reads data, and reports whether any of it is not zero. A set may read it as that
+	// many streams, which must be whole cache lines, and prefetch that many bytes ahead in each.
+	Scan(data []byte, streams, ahead int) bool
 
 	// Burn multiplies and adds as fast as it can for some rounds, and returns
 	// the number of floating-point operations.

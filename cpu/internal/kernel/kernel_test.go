@@ -270,10 +270,10 @@ func TestToFloat16RoundsAndSaturates(t *testing.T) {
 func TestScanReadsEveryByte(t *testing.T) {
 	for _, set := range Available() {
 		data := make([]byte, 768)
-		assert.False(t, set.Scan(data))
+		assert.False(t, set.Scan(data, 3, 512))
 		for i := range data {
 			data[i] = 1
-			require.True(t, set.Scan(data), "%s misses byte %d", set.Name(), i)
+			require.True(t, set.Scan(data, 3, 512), "%s misses byte %d", set.Name(), i)
 			data[i] = 0
 		}
 	}

@@ -444,7 +444,7 @@ func toFloat16(out *byte, x *float32, n int)
 func features() (ecx uint32)
 
 //go:noescape
-func scan(data *byte, gap int, n int) (nonzero bool)
+func scan(data *byte, streams int, n int, ahead int) (nonzero bool)
 
 //go:noescape
 func burn(n int)

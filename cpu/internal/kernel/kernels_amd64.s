@@ -43410,51 +43410,43 @@ TEXT ·features(SB), NOSPLIT, $0-4
 	MOVL CX, ecx+0(FP)
 	RET
 
-// func scan(data *byte, gap int, n int) (nonzero bool)
+// func scan(data *byte, streams int, n int, ahead int) (nonzero bool)
 // Requires: AVX, AVX2, MMX+
-TEXT ·scan(SB), NOSPLIT, $0-25
+TEXT ·scan(SB), NOSPLIT, $0-33
 	MOVQ   data+0(FP), AX
-	MOVQ   gap+8(FP), CX
-	MOVQ   AX, DX
-	ADDQ   CX, DX
-	MOVQ   DX, BX
-	ADDQ   CX, BX
-	MOVQ   BX, SI
-	ADDQ   CX, SI
-	VXORPS Y0, Y0, Y0
 	MOVQ   n+16(FP), CX
-	CMPQ   CX, $0x40
+	MOVQ   ahead+24(FP), DX
+	VXORPS Y0, Y0, Y0
+	MOVQ   n+16(FP), BX
+	CMPQ   BX, $0x40
 	JL     line_done
 
 line:
-	PREFETCHT0 512(AX)
-	VMOVUPS    (AX), Y1
-	VPOR       32(AX), Y1, Y1
-	VPOR       Y1, Y0, Y0
-	ADDQ       $0x40, AX
-	PREFETCHT0 512(DX)
-	VMOVUPS    (DX), Y1
-	VPOR       32(DX), Y1, Y1
-	VPOR       Y1, Y0, Y0
-	ADDQ       $0x40, DX
-	PREFETCHT0 512(BX)
-	VMOVUPS    (BX), Y1
-	VPOR       32(BX), Y1, Y1
-	VPOR       Y1, Y0, Y0
-	ADDQ       $0x40, BX
-	PREFETCHT0 512(SI)
+	MOVQ AX, SI
+	MOVQ streams+8(FP), DI
+	CMPQ DI, $0x01
+	JL   stream_done
+
+stream:
+	PREFETCHT0 (SI)(DX*1)
 	VMOVUPS    (SI), Y1
 	VPOR       32(SI), Y1, Y1
 	VPOR       Y1, Y0, Y0
-	ADDQ       $0x40, SI
-	SUBQ       $0x40, CX
-	CMPQ       CX, $0x40
-	JGE        line
+	ADDQ       CX, SI
+	SUBQ       $0x01, DI
+	CMPQ       DI, $0x01
+	JGE        stream
+
+stream_done:
+	ADDQ $0x40, AX
+	SUBQ $0x40, BX
+	CMPQ BX, $0x40
+	JGE  line
 
 line_done:
 	VPTEST Y0, Y0
 	SETNE  AL
-	MOVB   AL, nonzero+24(FP)
+	MOVB   AL, nonzero+32(FP)
 	VZEROUPPER
 	RET
 

@@ -276,7 +276,7 @@ func glu(out, gate, up *float32, n int, linear, cubic, limit, floor, shift float
 func sigmoidGate(out, gate, x *float32, n int)
 
 //go:noescape
-func scan(data *byte, gap, n int) (nonzero bool)
+func scan(data *byte, streams, n, ahead int) (nonzero bool)
 
 //go:noescape
 func burn(n int)

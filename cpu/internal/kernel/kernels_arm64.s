@@ -21921,54 +21921,38 @@ vector_done:
 	ADD $4, R11
 	RET
 
-// func scan(data *byte, gap, n int) (nonzero bool)
-TEXT ·scan(SB), NOSPLIT, $0-25
+// func scan(data *byte, streams, n, ahead int) (nonzero bool)
+TEXT ·scan(SB), NOSPLIT, $0-33
 	MOVD data+0(FP), R0
-	MOVD gap+8(FP), R15
+	MOVD n+16(FP), R15
 	MOVD n+16(FP), R11
+	MOVD ahead+24(FP), R2
 	VEOR V0.B16, V0.B16, V0.B16
-	ADD R15, R0, R1
 	VEOR V1.B16, V1.B16, V1.B16
-	ADD R15, R1, R2
 	VEOR V2.B16, V2.B16, V2.B16
-	ADD R15, R2, R3
 	VEOR V3.B16, V3.B16, V3.B16
-	ADD R15, R3, R4
 	SUBS $64, R11
 	BLT line_done
 line:
-	PRFM 512(R0), PLDL1KEEP
-	FLDPQ 0(R0), (F4, F5)
-	FLDPQ 32(R0), (F6, F7)
-	ADD $64, R0
-	VORR V4.B16, V0.B16, V0.B16
-	VORR V5.B16, V1.B16, V1.B16
-	VORR V6.B16, V2.B16, V2.B16
-	VORR V7.B16, V3.B16, V3.B16
-	PRFM 512(R1), PLDL1KEEP
+	MOVD R0, R1
+	MOVD streams+8(FP), R3
+	SUBS $1, R3
+	BLT stream_done
+stream:
+	ADD R2, R1, R13
+	PRFM (R13), PLDL1KEEP
 	FLDPQ 0(R1), (F4, F5)
 	FLDPQ 32(R1), (F6, F7)
-	ADD $64, R1
+	ADD R15, R1
 	VORR V4.B16, V0.B16, V0.B16
 	VORR V5.B16, V1.B16, V1.B16
 	VORR V6.B16, V2.B16, V2.B16
 	VORR V7.B16, V3.B16, V3.B16
-	PRFM 512(R2), PLDL1KEEP
-	FLDPQ 0(R2), (F4, F5)
-	FLDPQ 32(R2), (F6, F7)
-	ADD $64, R2
-	VORR V4.B16, V0.B16, V0.B16
-	VORR V5.B16, V1.B16, V1.B16
-	VORR V6.B16, V2.B16, V2.B16
-	VORR V7.B16, V3.B16, V3.B16
-	PRFM 512(R3), PLDL1KEEP
-	FLDPQ 0(R3), (F4, F5)
-	FLDPQ 32(R3), (F6, F7)
-	ADD $64, R3
-	VORR V4.B16, V0.B16, V0.B16
-	VORR V5.B16, V1.B16, V1.B16
-	VORR V6.B16, V2.B16, V2.B16
-	VORR V7.B16, V3.B16, V3.B16
+	SUBS $1, R3
+	BGE stream
+stream_done:
+	ADD $1, R3
+	ADD $64, R0
 	SUBS $64, R11
 	BGE line
 line_done:
@@ -21981,7 +21965,7 @@ line_done:
 	ORR R11, R13
 	CMP $0, R13
 	CSET NE, R13
-	MOVB R13, nonzero+24(FP)
+	MOVB R13, nonzero+32(FP)
 	RET
 
 // func burn(n int)

@@ -265,13 +265,8 @@ func (tile deltaTile) run(out Matrix, dst, src Panels, in *DeltaTokens, from, to
 	}
 }
 
-func (*tiled) Scan(data []byte) bool {
-	const stretch = 1 << 20
-	quarter, seen := len(data)/4, false
-	for at := 0; at < quarter; at += stretch {
-		seen = scan(&data[at], quarter, min(stretch, quarter-at)) || seen
-	}
-	return seen
+func (*tiled) Scan(data []byte, streams, ahead int) bool {
+	return scan(&data[0], streams, len(data)/streams, ahead)
 }
 
 func (*tiled) Burn(rounds int) int {

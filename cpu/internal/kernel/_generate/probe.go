@@ -21,24 +21,22 @@ func features() {
 	RET()
 }
 
-// scan reads n bytes from each of four streams that start gap bytes apart. One
-// stream would understate what a core can read by a third.
+// scan reads streams of n bytes that lie end to end, a line from each in turn. It prefetches
+// that many bytes ahead in each.
 func scan() {
-	function("scan", "func(data *byte, gap, n int) (nonzero bool)")
-	streams, gap, seen := []reg.Register{param("data")}, param("gap"), YMM()
-	for i := range 3 {
-		streams = append(streams, clone(streams[i]))
-		ADDQ(gap, streams[i+1])
-	}
+	function("scan", "func(data *byte, streams, n, ahead int) (nonzero bool)")
+	data, gap, ahead, seen := param("data"), param("n"), param("ahead"), YMM()
 	zero(seen)
 	countDown("line", param("n"), cacheLine, func() {
-		for _, p := range streams {
-			PREFETCHT0(at(p, streamAhead))
+		p := clone(data)
+		countDown("stream", param("streams"), 1, func() {
+			PREFETCHT0(Mem{Base: p, Index: ahead, Scale: 1})
 			v := fetch(at(p, 0))
 			VPOR(at(p, vectorBytes), v, v)
 			VPOR(v, seen, seen)
-			ADDQ(Imm(cacheLine), p)
-		}
+			ADDQ(gap, p)
+		})
+		ADDQ(Imm(cacheLine), data)
 	})
 	found := GP8()
 	VPTEST(seen, seen)

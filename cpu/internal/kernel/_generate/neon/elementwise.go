@@ -208,27 +208,33 @@ func (a *assembler) sigmoidGate() {
 	a.gated("x", func(gate, x vec) { a.timesSigmoid(gate, x, gate) })
 }
 
-// scan reads n bytes from each of four streams that start gap bytes apart.
+// scan reads streams of n bytes that lie end to end, a line from each in turn. It prefetches
+// that many bytes ahead in each.
 func (a *assembler) scan() {
-	const streams, seen, line = 4, vec(0), vec(4)
-	a.function("scan", "(data *byte, gap, n int) (nonzero bool)", 0)
-	a.param("data", x0)
-	a.param("gap", gap)
+	const seen, line = vec(0), vec(4)
+	const data, next, distance, streams = x0, x0 + 1, x0 + 2, x0 + 3
+	a.function("scan", "(data *byte, streams, n, ahead int) (nonzero bool)", 0)
+	a.param("data", data)
+	a.param("n", gap)
 	a.param("n", count)
-	for i := range streams {
-		a.zero(seen + vec(i))
-		a.emit("ADD %s, %s, %s", gap, x0+gpr(i), x0+gpr(i+1))
+	a.param("ahead", distance)
+	for i := range vec(4) {
+		a.zero(seen + i)
 	}
 	or := func(dst, src vec) { a.emit("VORR V%d.B16, V%d.B16, V%[2]d.B16", src, dst) }
 	a.countDown("line", count, cacheLine, func() {
-		for stream := range gpr(streams) {
-			a.emit("PRFM %d(%s), PLDL1KEEP", streamAhead, x0+stream)
-			a.load(line, 4, x0+stream, 0)
-			a.emit("ADD $%d, %s", cacheLine, x0+stream)
+		a.emit("MOVD %s, %s", data, next)
+		a.param("streams", streams)
+		a.countDown("stream", streams, 1, func() {
+			a.emit("ADD %s, %s, %s", distance, next, temp)
+			a.emit("PRFM (%s), PLDL1KEEP", temp)
+			a.load(line, 4, next, 0)
+			a.emit("ADD %s, %s", gap, next)
 			for i := range vec(4) {
 				or(seen+i, line+i)
 			}
-		}
+		})
+		a.emit("ADD $%d, %s", cacheLine, data)
 	})
 	for i := range vec(3) {
 		or(seen, seen+i+1)
