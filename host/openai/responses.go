@@ -18,7 +18,7 @@ func (a *api) createResponse(x *httpapi.Exchange) error {
 	if err := x.Account.Hold(int64(r.echo.size()), "the fields that its response repeats"); err != nil {
 		return err
 	}
-	items, borrowed, err := a.readInput(x, &r)
+	input, borrowed, err := a.readInput(x, &r)
 	if err != nil {
 		return err
 	}
@@ -41,7 +41,7 @@ func (a *api) createResponse(x *httpapi.Exchange) error {
 	}
 	// The client may go on from the response as soon as it hears of its end.
 	if f.response.Store {
-		if err := a.keep(x, f.response, items); err != nil {
+		if err := a.keep(x, f.response, input); err != nil {
 			return err
 		}
 	}
@@ -52,12 +52,12 @@ func (a *api) createResponse(x *httpapi.Exchange) error {
 }
 
 // readInput makes the conversation of a request's input and of the stored items that
-// it names. If the response is to be stored, it returns a copy of each item's JSON.
+// it names. If the response is to be stored, it returns that conversation as a link.
 // The caller releases borrowed bytes of the account once the prompt is tokenized.
-func (a *api) readInput(x *httpapi.Exchange, r *responseRequest) (items []string, borrowed int64, err error) {
+func (a *api) readInput(x *httpapi.Exchange, r *responseRequest) (_ *link, borrowed int64, err error) {
 	input := r.input
 	r.input = responseInput{} // It refers to the body, which is not counted for long.
-	sources, err := input.resolve(a.responses)
+	previous, sources, err := input.resolve(a.responses)
 	if err != nil {
 		return nil, 0, err
 	}
@@ -85,13 +85,14 @@ func (a *api) readInput(x *httpapi.Exchange, r *responseRequest) (items []string
 	if r.turn.Messages = a.Model.Arrange(r.turn.Messages); !r.echo.Store {
 		return nil, borrowed, nil
 	}
-	for _, s := range sources {
+	var items []string
+	for _, s := range sources[len(sources)-len(input.items):] {
 		if !s.stored {
 			s.text = strings.Clone(s.text)
 		}
 		items = append(items, s.text)
 	}
-	return items, borrowed, nil
+	return newLink(previous, items), borrowed, nil
 }
 
 // checkConversation gives a conversation the limits of a body that spells it out, and
@@ -113,25 +114,20 @@ func (a *api) checkConversation(r *responseRequest, items, size int) (int, error
 
 // keep stores a finished response after the items that led to it. If its output has
 // made it too large, the response says that it is not stored.
-func (a *api) keep(x *httpapi.Exchange, r *response, items []string) error {
+func (a *api) keep(x *httpapi.Exchange, r *response, input *link) error {
 	size := r.outputSize()
 	work, err := x.Account.Turn(x.Request.Context(), budget.TextCost(size))
 	if err != nil {
 		return err
 	}
 	defer work.End()
-	entry := &storedResponse{response: r, items: slices.Grow(items, len(r.Output)), bytes: size + r.size()}
+	items := slices.Grow(input.items, len(r.Output))
 	for _, item := range r.Output {
-		entry.items = append(entry.items, item.asInput())
+		items = append(items, item.asInput())
 	}
-	for _, item := range entry.items {
-		entry.bytes += len(item) + storedItemBytes
-	}
-	if entry.bytes > a.responses.entryLimit() {
+	if !a.responses.add(&storedResponse{response: r, bytes: size + r.size(), conversation: newLink(input.previous, items)}) {
 		r.Store = false
-		return nil
 	}
-	a.responses.add(entry)
 	return nil
 }
 
@@ -150,7 +146,7 @@ func (a *api) serveStored(x *httpapi.Exchange) error {
 		return x.Respond(http.StatusOK, map[string]any{"id": id, "object": "response.deleted", "deleted": true})
 	}
 	// A slow client would keep the response in memory after the store has forgotten it.
-	if err := x.Account.HoldShared(entry, int64(entry.bytes), "the stored response"); err != nil {
+	if err := x.Account.HoldShared(entry.response, int64(entry.bytes), "the stored response"); err != nil {
 		return err
 	}
 	return x.Respond(http.StatusOK, entry.response)

@@ -19,7 +19,7 @@ func FuzzDecodeResponse(f *testing.F) {
 		"tools":[{"type":"namespace","name":"n","tools":[{"type":"function","name":"f","parameters":{}}]},{"type":"web_search","external_web_access":false}],
 		"tool_choice":{"type":"allowed_tools","mode":"required","tools":[{"type":"function","namespace":"n","name":"f"}]}}`)
 	store, item := newResponseStore(DefaultRequestMemory), outputItem{kind: turn.CallStart, id: "i", text: `{"a`, function: functionName{name: "f"}}
-	store.add(&storedResponse{response: &response{ID: "r", Output: []outputItem{item}}, items: []string{item.asInput()}})
+	store.add(&storedResponse{response: &response{ID: "r", Output: []outputItem{item}}, conversation: newLink(nil, []string{item.asInput()})})
 	decode := func(text string, r *responseRequest) error {
 		body, err := httpapi.ParseBody(text, httpapi.MaxChatValues)
 		if err != nil {
@@ -28,7 +28,7 @@ func FuzzDecodeResponse(f *testing.F) {
 		if r.decode(body); body.Err() != nil {
 			return body.Err()
 		}
-		items, err := r.input.resolve(store)
+		_, items, err := r.input.resolve(store)
 		if err != nil {
 			return err
 		}

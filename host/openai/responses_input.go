@@ -51,26 +51,27 @@ func newResponseInput(body httpapi.Object) responseInput {
 	return in
 }
 
-// resolve returns the items of the previous response's conversation, and then the input's.
-func (in responseInput) resolve(store *responseStore) (items []inputItem, err error) {
+// resolve returns the previous response's conversation, and its items followed by the input's.
+func (in responseInput) resolve(store *responseStore) (previous *link, items []inputItem, err error) {
 	if field := in.body.Get("previous_response_id"); field.Str != "" {
-		previous := store.get(field.Str)
-		if previous == nil {
-			return nil, notStored(field.Path, "response", field.Str)
+		entry := store.get(field.Str)
+		if entry == nil {
+			return nil, nil, notStored(field.Path, "response", field.Str)
 		}
-		for _, text := range previous.items {
+		previous = entry.conversation
+		for _, text := range previous.all() {
 			items = append(items, inputItem{field: field, text: text, stored: true})
 		}
 	}
 	for _, item := range in.items {
 		if item.text == "" {
 			if item.text, item.stored = store.output(item.reference); !item.stored {
-				return nil, notStored(item.field.Path, "item", item.reference)
+				return nil, nil, notStored(item.field.Path, "item", item.reference)
 			}
 		}
 		items = append(items, item)
 	}
-	return items, nil
+	return previous, items, nil
 }
 
 // decode gives c a message for the instructions, and one for each item.

@@ -2,6 +2,7 @@ package openai
 
 import (
 	"container/list"
+	"slices"
 	"sync"
 )
 
@@ -11,15 +12,52 @@ const (
 	storeShare, entryShare = 8, 4
 	// storedItemBytes is the memory of an item in a conversation, apart from its JSON.
 	storedItemBytes = 32
+	// linkBytes is the memory of a [link], apart from its items.
+	linkBytes = 64
 )
+
+// link is a conversation: the items that one response added, after those of the
+// response that it went on from. The empty conversation is nil.
+type link struct {
+	previous *link
+	// items holds the JSON of the request's input and then of the response's output.
+	items []string
+	// bytes is the memory of this link alone, and total that of the whole conversation.
+	bytes, total int
+	// holders counts the stored responses and the counted links that point here. The
+	// store counts the link while there are any, and its lock guards the field.
+	holders int
+}
+
+func newLink(previous *link, items []string) *link {
+	l := &link{previous: previous, items: items, bytes: linkBytes}
+	for _, item := range items {
+		l.bytes += len(item) + storedItemBytes
+	}
+	if l.total = l.bytes; previous != nil {
+		l.total += previous.total
+	}
+	return l
+}
+
+// all returns the JSON of every item of the conversation, in order.
+func (l *link) all() (items []string) {
+	for ; l != nil; l = l.previous {
+		for _, item := range slices.Backward(l.items) {
+			items = append(items, item)
+		}
+	}
+	slices.Reverse(items)
+	return items
+}
 
 // storedResponse is a finished response. It never changes.
 type storedResponse struct {
 	response *response
-	// items holds the JSON of the whole conversation, which ends in the response's output.
-	// A response thus outlives those before it, whose texts it shares but counts again.
-	items []string
+	// bytes is the memory of response.
 	bytes int
+	// conversation ends in the response's output. It outlives the responses before it.
+	conversation *link
 }
 
 // responseStore keeps responses in memory, and forgets first the one that has been
@@ -46,18 +84,29 @@ func newResponseStore(requestMemory int64) *responseStore {
 
 func (s *responseStore) entryLimit() int { return s.limit / entryShare }
 
-// add stores an entry of at most entryLimit bytes.
-func (s *responseStore) add(entry *storedResponse) {
+// add stores an entry, unless it passes entryLimit with its conversation.
+func (s *responseStore) add(entry *storedResponse) (stored bool) {
+	if entry.bytes+entry.conversation.total > s.entryLimit() {
+		return false
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for s.bytes+entry.bytes > s.limit {
-		s.forget(s.recent.Back())
-	}
-	element, output := s.recent.PushFront(entry), entry.response.Output
+	element, output, items := s.recent.PushFront(entry), entry.response.Output, entry.conversation.items
 	s.byID[entry.response.ID], s.bytes = element, s.bytes+entry.bytes
-	for i, text := range entry.items[len(entry.items)-len(output):] {
+	for i, text := range items[len(items)-len(output):] {
 		s.outputs[output[i].id] = storedOutput{text, element}
 	}
+	// Earlier links count again if they were forgotten while the response was made.
+	for l := entry.conversation; l != nil; l = l.previous {
+		if l.holders++; l.holders > 1 {
+			break
+		}
+		s.bytes += l.bytes
+	}
+	for s.bytes > s.limit {
+		s.forget(s.recent.Back())
+	}
+	return true
 }
 
 // get returns a response, or nil.
@@ -97,5 +146,11 @@ func (s *responseStore) forget(element *list.Element) {
 	delete(s.byID, entry.response.ID)
 	for _, item := range entry.response.Output {
 		delete(s.outputs, item.id)
+	}
+	for l := entry.conversation; l != nil; l = l.previous {
+		if l.holders--; l.holders > 0 {
+			break
+		}
+		s.bytes -= l.bytes
 	}
 }

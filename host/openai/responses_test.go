@@ -174,6 +174,18 @@ func TestTheStoreForgetsWhatHasBeenUnusedForLongest(t *testing.T) {
 	awaitMemory(t, s, none)
 }
 
+func TestAChainOfResponsesTakesTheRoomOfOneConversation(t *testing.T) {
+	s := startResponses(t, 8<<20) // The store has 1 MiB. Counted in full, the links would take 2.1 MB.
+	ids := []string{""}
+	for range 20 {
+		ids = append(ids, s.Post(t, responsesRoute, `{"seed":2,"previous_response_id":"`+ids[len(ids)-1]+`",
+			"input":[{"role":"user","content":"a","padding":"`+strings.Repeat("a", 10_000)+`"}]}`).Get("id").Str)
+	}
+	for _, id := range ids[1:] {
+		require.Equal(t, http.StatusOK, s.Do(t, http.MethodGet, responsesRoute+"/"+id, "").Status)
+	}
+}
+
 func TestResponsesRefusesByNameWhatWouldChangeTheAnswer(t *testing.T) {
 	s := startResponses(t, 0)
 	stored := s.Post(t, responsesRoute, `{"input":"a","seed":2}`).Get("id").Raw
