@@ -3,6 +3,7 @@ package openai
 import (
 	"cmp"
 	"net/http"
+	"regexp"
 	"slices"
 	"time"
 
@@ -35,7 +36,7 @@ func NewHandler(engine *host.Engine, cfg Config) (http.Handler, error) {
 
 	get, post := []string{http.MethodGet, http.MethodHead}, []string{http.MethodPost}
 	mux := http.NewServeMux()
-	service.Mount(mux, httpapi.API{ErrorBody: errorBody}, []httpapi.Route{
+	service.Mount(mux, httpapi.API{ErrorBody: errorBody, SecretIDs: regexp.MustCompile(idPattern)}, []httpapi.Route{
 		{Pattern: "/v1/chat/completions", Methods: post, Serve: a.chat},
 		{Pattern: "/v1/completions", Methods: post, Serve: a.complete},
 		{Pattern: "/v1/responses", Methods: post, Serve: a.createResponse},

@@ -97,3 +97,29 @@ func TestKeysGuardAllButProbesAndStayOutOfTheLog(t *testing.T) {
 	}
 	assert.NotContains(t, log.String(), "secret")
 }
+
+func TestStoredIDsStayOutOfTheLog(t *testing.T) {
+	t.Parallel()
+	var log strings.Builder
+	s := apitest.Start(t, apitest.Options{API: openai.Config{Logger: slog.New(slog.NewJSONHandler(&log, nil))}})
+	call := func(method, path, body string) gjson.Result {
+		response := httptest.NewRecorder()
+		s.Config.Handler.ServeHTTP(response, httptest.NewRequest(method, path, strings.NewReader(body)))
+		return gjson.Parse(response.Body.String())
+	}
+	created := call(http.MethodPost, responsesRoute, `{"input":"a"}`)
+	id, item := created.Get("id").Str, created.Get("output.0.id").Str
+	assert.NotContains(t, log.String(), strings.TrimPrefix(id, "resp_"))
+	for _, c := range [][3]string{
+		{http.MethodGet, "/v1/responses/" + id, `["/v1/responses/{id}",200]`},
+		{http.MethodPost, "/v1/responses/" + id, `["/v1/responses/{id}",405]`},
+		{http.MethodGet, "/v1/responses/" + id + "/input_items", `["/v1/responses/{id}/input_items",404]`},
+		{http.MethodGet, "/responses/" + id, `["/responses/{id}",404]`},
+		{http.MethodGet, "/v1/conversations/c/items/" + item, `["/v1/conversations/c/items/{id}",404]`},
+		{http.MethodDelete, "/v1/responses/" + id, `["/v1/responses/{id}",200]`},
+	} {
+		log.Reset()
+		call(c[0], c[1], "")
+		assert.JSONEq(t, c[2], gjson.Get(log.String(), "[path,status]").Raw)
+	}
+}

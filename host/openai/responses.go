@@ -157,5 +157,8 @@ func notStored(param, what, id string) error {
 		"Send the conversation's items instead", what, httpapi.Excerpt(id))
 }
 
+// idPattern matches a [newID], or most of one. Clients also put ids in paths that have no route.
+const idPattern = `[a-z]+_[a-z2-7]{16,}`
+
 // newID returns an id with 128 random bits. Knowing it is what lets a client read a stored response.
 func newID(prefix string) string { return prefix + strings.ToLower(rand.Text()) }

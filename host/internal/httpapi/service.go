@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -71,6 +72,8 @@ type API struct {
 	ErrorBody func(*Error) any
 	// KeyHeader, if set, is a header that may carry the key in place of Authorization.
 	KeyHeader string
+	// SecretIDs, if set, matches what the log leaves out of a path.
+	SecretIDs *regexp.Regexp
 }
 
 // Route is a path, and the function that serves it.
@@ -196,8 +199,12 @@ func (s *Service) record(rt Route, x *Exchange, failure *Error) {
 	}
 	s.metrics.countRequest(rt.Pattern, status)
 
+	path := Excerpt(x.Request.URL.Path)
+	if x.api.SecretIDs != nil {
+		path = x.api.SecretIDs.ReplaceAllLiteralString(path, "{id}")
+	}
 	attrs := []any{
-		"id", x.ID, "method", Excerpt(x.Request.Method), "path", Excerpt(x.Request.URL.Path), "status", status,
+		"id", x.ID, "method", Excerpt(x.Request.Method), "path", path, "status", status,
 		"duration", time.Since(x.Began).Round(100 * time.Microsecond),
 	}
 	if x.Usage.Prompt > 0 {
