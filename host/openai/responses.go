@@ -82,7 +82,10 @@ func (a *api) readInput(x *httpapi.Exchange, r *responseRequest) (_ *link, borro
 	if err := input.decode(sources, &r.turn.Conversation); err != nil {
 		return nil, 0, err
 	}
-	if r.turn.Messages = a.Model.Arrange(r.turn.Messages); !r.echo.Store {
+	if r.turn.Messages = a.Model.Arrange(r.turn.Messages); r.currentTurn {
+		dropEarlierReasoning(r.turn.Messages)
+	}
+	if !r.echo.Store {
 		return nil, borrowed, nil
 	}
 	var items []string

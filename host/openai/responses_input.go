@@ -2,6 +2,7 @@ package openai
 
 import (
 	"cmp"
+	"slices"
 	"strings"
 
 	"github.com/tidwall/gjson"
@@ -98,6 +99,16 @@ func (in responseInput) decode(items []inputItem, c *turn.Conversation) error {
 		in.body.Get("input").MustBe("a string or an array of at least one item")
 	}
 	return in.body.Err()
+}
+
+// dropEarlierReasoning clears the reasoning that precedes the last user's message.
+func dropEarlierReasoning(messages []turn.Message) {
+	earlier := false
+	for i, m := range slices.Backward(messages) {
+		if earlier = earlier || m.Role == turn.User; earlier {
+			messages[i].Reasoning = ""
+		}
+	}
 }
 
 func decodeItem(item httpapi.Object) (m turn.Message) {

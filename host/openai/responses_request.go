@@ -19,6 +19,8 @@ type responseRequest struct {
 	// namespaced holds the functions that are in a namespace, by the name that the model sees.
 	namespaced               map[string]functionName
 	stream, includeReasoning bool
+	// currentTurn hides from the model its reasoning before the last user's message.
+	currentTurn bool
 }
 
 // responseEcho holds the fields of a request that its response repeats.
@@ -36,7 +38,7 @@ func (r *responseRequest) decode(body httpapi.Object) {
 	r.spellings = decodeSharedFields(body, &r.turn)
 	r.spellings["messages"] = "input"
 	r.stream, r.includeReasoning = body.Get("stream").Boolean(false), body.Get("include_reasoning").Boolean(true)
-	r.turn.ReasoningEffort = body.Get("reasoning").Object().Get("effort").Name(httpapi.MaxNameBytes)
+	r.decodeReasoning(body.Get("reasoning").Object())
 
 	p, maxTokens := &r.turn.Params, body.Get("max_output_tokens")
 	p.MaxTokens, r.spellings["max_tokens"] = httpapi.Or(maxTokens.Integer(), 0), maxTokens.Path
@@ -55,6 +57,13 @@ func (r *responseRequest) decode(body httpapi.Object) {
 	r.decodeTools(body.Get("tools"))
 	r.decodeToolChoice(body)
 	r.input, r.echo = newResponseInput(body), decodeEcho(body)
+}
+
+func (r *responseRequest) decodeReasoning(reasoning httpapi.Object) {
+	r.turn.ReasoningEffort = reasoning.Get("effort").Name(httpapi.MaxNameBytes)
+	context := reasoning.Get("context")
+	r.currentTurn = context.Str == "current_turn"
+	context.Is(r.currentTurn || context.Str == "auto", `"auto" or "current_turn": only the chat template can show the model the reasoning of earlier turns`)
 }
 
 // refuseHostedFields fails a request that needs more of OpenAI's service than a model.

@@ -68,6 +68,18 @@ func TestInputItemsGiveThePromptOfTheSameChat(t *testing.T) {
 	}
 }
 
+func TestReasoningContextCanHideEarlierTurns(t *testing.T) {
+	s := startResponses(t, 0)
+	const input = `"input":[{"role":"user","content":"a"},{"type":"reasoning","summary":[{"text":"old"}]},{"role":"assistant","content":"b"},
+		{"role":"user","content":"c"},{"type":"reasoning","summary":[{"text":"new"}]},
+		{"type":"function_call","call_id":"1","name":"f","arguments":"{}"},{"type":"function_call_output","call_id":"1","output":"d"}]`
+	for context, shown := range map[string]string{"auto": "old", "current_turn": ""} {
+		samePrompt(t, s, input+`,"reasoning":{"context":"`+context+`"}`,
+			`"messages":[{"role":"user","content":"a"},{"role":"assistant","reasoning":"`+shown+`","content":"b"},{"role":"user","content":"c"},
+			{"role":"assistant","reasoning":"new","tool_calls":[{"id":"1","function":{"name":"f"}}]},{"role":"tool","tool_call_id":"1","content":"d"}]`)
+	}
+}
+
 func TestAResponseIsItemsWholeOrStreamed(t *testing.T) {
 	s := startResponses(t, 0)
 	body := `{"input":"hi","seed":1,"metadata":{"a":"<b>"},` + artTools + `}`
@@ -204,6 +216,7 @@ func TestResponsesRefusesByNameWhatWouldChangeTheAnswer(t *testing.T) {
 		`"prompt":{"id":"p"}`:                                          "prompt",
 		`"truncation":"auto"`:                                          "truncation",
 		`"prompt_cache_options":{"prewarm":true}`:                      "prompt_cache_options.prewarm",
+		`"reasoning":{"context":"all_turns"}`:                          "reasoning.context",
 		`"reasoning":{"mode":"pro"}`:                                   "reasoning.mode",
 		`"text":{"verbosity":"low"}`:                                   "text.verbosity",
 		`"text":{"format":{"type":"json_schema","schema":{"type":1}}}`: "text.format",
