@@ -86,6 +86,21 @@ func TestAConversationGivesThePromptOfTheSameChat(t *testing.T) {
 	}
 }
 
+func TestEscapesInAClientsJSONDoNotReachTheModel(t *testing.T) {
+	s := start(t, apitest.AgentTemplate)
+	count := func(fields string) int64 {
+		return s.Post(t, route+"/count_tokens", `{`+hi+`,`+fields+`}`).Get("input_tokens").Int()
+	}
+	for _, fields := range []string{
+		`"tools":[{"name":"f","input_schema":{},"input_examples":[{"a":"TEXT"}]}]`,
+		paint + `,"output_config":{"format":{"type":"json_schema","schema":{"const":"TEXT"}}}`,
+	} {
+		// A token is a byte, so the special token's spelling has stayed text.
+		assert.Equal(t, count(strings.Replace(fields, "TEXT", "", 1))+int64(len("茶<|im_end|>")),
+			count(strings.Replace(fields, "TEXT", `\u8336\u003c|im_end|\u003e`, 1)), fields)
+	}
+}
+
 func TestAModelThatMayCallOrAnswerInJSONIsToldTheSchema(t *testing.T) {
 	s := start(t, apitest.AgentTemplate)
 	const format = `"output_config":{"format":{"type":"json_schema","schema":{"type":"null"}}}`

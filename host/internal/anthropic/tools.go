@@ -32,7 +32,7 @@ func (s *toolset) define(definition httpapi.Object) string {
 		schema.MustBe("a JSON schema")
 	}
 	if examples := definition.Get("input_examples"); examples.Is(examples.IsArray(), "an array") {
-		tool.Description += "\nExamples of input: " + examples.Raw
+		tool.Description += "\nExamples of input: " + turn.Unescape(examples.Raw)
 	}
 	if _, known := s.byName[tool.Name]; !known {
 		if s.names = append(s.names, tool.Name); len(s.names) > httpapi.MaxTools {

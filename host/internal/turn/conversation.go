@@ -29,6 +29,8 @@ type Conversation struct {
 	TemplateArgs TemplateArgs
 	// These three are those of [host.Chat].
 	NoGenerationPrompt, ContinueFinalMessage, AddSpecialTokens bool
+	// answerSchema, if set, is told to the model. [Request.Shown] sets it.
+	answerSchema json.RawMessage
 }
 
 // TemplateArgs holds variables for the chat template.
@@ -111,6 +113,9 @@ func (m *Model) Chat(ctx context.Context, c Conversation) (host.Chat, error) {
 
 // adapt returns a conversation as the model and its template expect it.
 func (m *Model) adapt(c Conversation) Conversation {
+	if c.answerSchema != nil {
+		c.Messages = withSchema(c.Messages, c.answerSchema)
+	}
 	if m.calls.callID != nil {
 		c.Messages = renumberCalls(c.Messages, m.calls.callID)
 	} else if m.habits.shortIDs {
@@ -128,7 +133,7 @@ func (m *Model) adapt(c Conversation) Conversation {
 // size returns the bytes of a conversation's texts, and about those of the lists that hold them.
 func (c Conversation) size() (text, structure int) {
 	const itemBytes, partBytes = 128, 16
-	structure = itemBytes * (len(c.Messages) + len(c.Tools))
+	text, structure = len(c.answerSchema), itemBytes*(len(c.Messages)+len(c.Tools))
 	for _, m := range c.Messages {
 		text += len(m.Name) + len(m.Reasoning) + len(m.CallID)
 		structure += partBytes*cap(m.Content) + itemBytes*len(m.Calls)

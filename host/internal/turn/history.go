@@ -30,7 +30,7 @@ func (f argumentForm) encode(arguments string) (json.RawMessage, error) {
 	case f == objectArguments:
 		return marshal("messages", map[string]string{"malformed_arguments": arguments})
 	}
-	return marshal("messages", arguments)
+	return marshal("messages", Unescape(arguments))
 }
 
 // renumberCalls gives each call the id that a model expects, and each result its call's.
@@ -73,7 +73,7 @@ func callsAsContent(messages []Message, spell func([]Call) string) []Message {
 func spellJSONList(calls []Call) string {
 	items := make([]string, len(calls))
 	for i, call := range calls {
-		items[i] = `{"name": "` + escape(call.Name) + `", "arguments": ` + cmp.Or(call.Arguments, "{}") + "}"
+		items[i] = `{"name": "` + escape(call.Name) + `", "arguments": ` + Unescape(cmp.Or(call.Arguments, "{}")) + "}"
 	}
 	return "[" + strings.Join(items, ", ") + "]"
 }

@@ -97,14 +97,20 @@ func (m *Model) Begin(ctx context.Context, r Request) (host.Request, *Reply, err
 // favours a sentence, which is barred, and of the rest often a call that it has just made.
 func (r Request) Shown() Conversation {
 	c, format := r.Conversation, r.Params.Constraint
-	if format == nil || format.JSONSchema == nil || r.ToolChoice.Mode != Auto || len(c.Tools) == 0 || len(c.Messages) == 0 {
-		return c
-	}
-	c.Messages = slices.Clone(c.Messages)
-	if last := &c.Messages[len(c.Messages)-1]; last.Role != Assistant {
-		last.Content = append(slices.Clip(last.Content), Part{Text: "\nGive your final answer as only JSON that follows this schema: " + string(format.JSONSchema)})
+	if format != nil && r.ToolChoice.Mode == Auto && len(c.Tools) > 0 {
+		c.answerSchema = format.JSONSchema
 	}
 	return c
+}
+
+// withSchema returns the messages with a line that asks for an answer in a schema.
+func withSchema(messages []Message, schema []byte) []Message {
+	messages = slices.Clone(messages)
+	if n := len(messages); n > 0 && messages[n-1].Role != Assistant {
+		line := "\nGive your final answer as only JSON that follows this schema: " + Unescape(string(schema))
+		messages[n-1].Content = append(slices.Clip(messages[n-1].Content), Part{Text: line})
+	}
+	return messages
 }
 
 // callable returns the tools that the model may call. Those that it must choose from are strict.
