@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"slices"
@@ -68,9 +69,9 @@ func (c *call) restrict(s *sample, p Params, turn *budget.Turn) error {
 
 // thinkingBound returns the bound on the reasoning, which has no spans if it could never apply.
 func (e *Engine) thinkingBound(p Params, maxTokens int) (matcher.Bound, error) {
-	bound := matcher.Bound{Tokens: p.ThinkingBudget}
+	bound := matcher.Bound{Tokens: *cmp.Or(p.ThinkingBudget, &maxTokens)}
 	switch {
-	case p.ThinkingBudget <= 0 || p.ThinkingBudget >= maxTokens || len(p.ThinkingSpans) == 0:
+	case bound.Tokens >= maxTokens || len(p.ThinkingSpans) == 0:
 		return bound, nil
 	case !e.info.Platform.Has(plugin.GrammarMasks):
 		return bound, badRequest("thinking_token_budget", "a thinking budget needs the capability %s, which the %s platform lacks", plugin.GrammarMasks, e.info.Platform.Name)

@@ -73,9 +73,9 @@ type Params struct {
 
 	// Constraint, if set, restricts the form of the text.
 	Constraint *Constraint
-	// ThinkingBudget, if above 0, is the most tokens that the reasoning may have. The
+	// ThinkingBudget, if set, is the most tokens that the reasoning may have. The
 	// sample is then made to write the closing tag, and goes on with its answer.
-	ThinkingBudget int
+	ThinkingBudget *int
 	// ThinkingSpans lists the tags that may stand round the reasoning, which leads the
 	// text. If several have the same Open, the first Close is the one that is forced.
 	ThinkingSpans []Span
@@ -121,12 +121,14 @@ func (e *Engine) sampling(p Params) (plugin.Sampling, error) {
 	minP := *cmp.Or(p.MinP, defaults.MinP, new(0.0))
 	repetition := *cmp.Or(p.RepetitionPenalty, defaults.RepetitionPenalty, new(1.0))
 	logprobs, promptLogprobs := *cmp.Or(p.Logprobs, new(0)), *cmp.Or(p.PromptLogprobs, new(0))
+	thinkingBudget := *cmp.Or(p.ThinkingBudget, new(0))
 
 	// Each condition is written so that NaN fails it.
 	err := cmp.Or(
 		check(p.N >= 0, "n", p.N, "at least 1"),
 		check(p.MaxTokens >= 0, "max_tokens", p.MaxTokens, "at least 1"),
 		check(p.MinTokens >= 0, "min_tokens", p.MinTokens, "at least 0"),
+		check(thinkingBudget >= 0, "thinking_token_budget", thinkingBudget, "at least 0"),
 		check(temperature >= 0 && temperature <= math.MaxFloat32, "temperature", temperature, "a finite number, at least 0"),
 		check(float32(topP) > 0 && topP <= 1, "top_p", topP, "above 0 and at most 1"),
 		check(topK >= -1, "top_k", topK, "at least 1, or 0 or -1 for all tokens"),

@@ -62,6 +62,10 @@ func workloads() *rapid.Generator[[]host.Request] {
 			if p.AllowedTokens == nil && rapid.Bool().Draw(t, "bad words") {
 				p.BadWords = []string{"qzqzqz", "e"}
 			}
+			// The closing tag is one that the constraint allows, and that takes several tokens.
+			if p.AllowedTokens == nil && rapid.Bool().Draw(t, "bounded thinking") {
+				p.ThinkingBudget, p.ThinkingSpans = new(rapid.IntRange(0, 20).Draw(t, "thinking budget")), []host.Span{{Close: "qqjqz"}}
+			}
 			p.Priority = rapid.Int64Range(-1, 1).Draw(t, "priority")
 			if rapid.IntRange(0, 3).Draw(t, "prompt logprobs") == 3 {
 				p.PromptLogprobs = new(1)

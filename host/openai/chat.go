@@ -29,6 +29,10 @@ func (a *api) chat(x *httpapi.Exchange) error {
 }
 
 func (a *api) answerChat(x *httpapi.Exchange, r *chatRequest) error {
+	if r.params.ThinkingBudget != nil && !a.Model.ReadsReasoning() {
+		return httpapi.Errorf(http.StatusBadRequest, thinkingBudgetField, "%s needs a reasoning parser, and this server has none. "+
+			"If the model reasons, name one with --reasoning-parser", thinkingBudgetField)
+	}
 	if err := holdText(x, len(r.prefill)); err != nil {
 		return err
 	}
@@ -55,6 +59,7 @@ func (r *chatRequest) decode(body httpapi.Object) {
 		r.checkConstrainable(body.Get("tool_choice"))
 	}
 	r.decodeMaxTokens(body, 0, 1)
+	r.params.ThinkingBudget = decodeThinkingBudget(body.Get(thinkingBudgetField))
 
 	top := body.Get("top_logprobs")
 	if count := httpapi.Or(top.Integer(), 0); body.Get("logprobs").Boolean(false) {

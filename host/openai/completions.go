@@ -65,6 +65,7 @@ func (a *api) answerText(x *httpapi.Exchange, r *textRequest) error {
 
 func (r *textRequest) decode(body httpapi.Object) {
 	r.options = decodeOptions(body)
+	refuseThinkingBudget(body)
 	r.prompts = decodePrompts(body.Get("prompt"), body.Get("add_special_tokens").Boolean(true))
 	if samples := len(r.prompts) * r.params.N; samples > maxSamples {
 		body.Get("n").Fail("is %d for each of %d prompts, but a request may have at most %d choices", r.params.N, len(r.prompts), maxSamples)

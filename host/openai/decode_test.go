@@ -17,7 +17,7 @@ func FuzzDecodeRequest(f *testing.F) {
 		`{"prompt":[[1,2],"a"],"n":2,"echo":true,"max_tokens":0,"logprobs":1,"stop":["a"],"logit_bias":{"1":-1.5e1},"seed":-1,"bad_words":[]}`,
 		`{"prompt":"\ud83d\u00e9","structured_outputs":{"json":"{\"type\":\"string\"}"},"stream":true,"stream_options":{"include_usage":true}}`,
 		`{"messages":[{"role":"user","content":[{"type":"text","text":"a"}]},{"role":"assistant","content":null,"reasoning":"r",
-			"tool_calls":[{"id":"1","function":{"name":"f","arguments":"{\"a\":1}"}}]}],"chat_template_kwargs":{"a":[1]},"reasoning_effort":"none",
+			"tool_calls":[{"id":"1","function":{"name":"f","arguments":"{\"a\":1}"}}]}],"chat_template_kwargs":{"a":[1]},"reasoning_effort":"none","thinking_token_budget":0,
 			"tools":[{"type":"function","function":{"name":"f","parameters":{"anyOf":[{"$ref":"#/$defs/a"}],"$defs":{"a":{"enum":[1]}}}}}],"tool_choice":"required"}`,
 		`{"prompt":"a","bad_words":["b"],"top_k":"5","structural_tag":{"triggers":["<"],"structures":[{"begin":"<f>","schema":{},"end":"."}]}}`,
 		`{"messages":[{"role":"critic"}],"echo":1,"grammar":"","tool_choice":{"type":"allowed_tools","allowed_tools":{"mode":"auto","tools":[{"function":{"name":"f"}}]}}}`,

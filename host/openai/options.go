@@ -84,6 +84,23 @@ func decodeParams(body httpapi.Object) host.Params {
 	return p
 }
 
+const thinkingBudgetField = "thinking_token_budget"
+
+// decodeThinkingBudget returns nil if the reasoning is not bounded.
+func decodeThinkingBudget(field httpapi.Value) *int {
+	if tokens := httpapi.Or(field.Integer(), -1); field.Is(tokens >= -1, "at least 0, or -1 for no bound") && tokens >= 0 {
+		return &tokens
+	}
+	return nil
+}
+
+// refuseThinkingBudget fails a request that has the field, outside a chat completion.
+func refuseThinkingBudget(body httpapi.Object) {
+	if field := body.Get(thinkingBudgetField); decodeThinkingBudget(field) != nil {
+		field.Fail("is not supported in this API: use /v1/chat/completions, or thinking.budget_tokens in /v1/messages")
+	}
+}
+
 func decodeTruncation(body httpapi.Object) (keep int, right bool) {
 	count, side := body.Get("truncate_prompt_tokens"), body.Get("truncation_side")
 	keep = httpapi.Or(count.Integer(), 0)

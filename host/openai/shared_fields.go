@@ -9,6 +9,7 @@ import (
 // sampling parameters, vLLM's constraints and the template's variables.
 func decodeSharedFields(body httpapi.Object, r *turn.Request) httpapi.Spellings {
 	o := decodeOptions(body)
+	refuseThinkingBudget(body)
 	body.Get("n").Is(o.params.N == 1, "1: this API has room for one reply")
 	for _, key := range []string{"prompt_logprobs", "return_token_ids"} {
 		if field := body.Get(key); field.Present() && !field.Equals("false") {

@@ -26,7 +26,6 @@ func refuseUnsupported(body httpapi.Object) {
 		{"repetition_detection", "{}", "bound the output with max_tokens, or use repetition_penalty"},
 		{"return_prompt_text", "false", "use return_token_ids, and /detokenize"},
 		{"suffix", `""`, "write the model's fill-in-the-middle tokens into the prompt"},
-		{"thinking_token_budget", "", "max_tokens bounds the thinking and the answer together"},
 		{"use_beam_search", "false", "Belay has no beam search"},
 		{"vllm_xargs", "{}", "Belay has no custom sampling arguments"},
 		{"watermarking", "false", "Belay adds no watermark"},

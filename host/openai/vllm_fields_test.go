@@ -133,3 +133,35 @@ func TestAStructuralTagBindsOnlyWhatFollowsATrigger(t *testing.T) {
 	refused(t, s, textRoute, `{"prompt":"a","response_format":`+strings.Replace(tag, "<f=a>", "<g>", 1)+`}`, "response_format.structures[0].begin")
 	refused(t, s, textRoute, `{"prompt":"a","response_format":{"type":"structural_tag","format":{}}}`, "response_format.format")
 }
+
+// A forced token takes the place of a scripted one, and a token is a byte.
+func TestAChatsReasoningEndsAtItsBudget(t *testing.T) {
+	t.Parallel()
+	start := func(parser, opening string) *apitest.Server {
+		return apitest.Start(t, apitest.Options{
+			Engine: host.Config{MaxModelLen: 256, ChatTemplate: apitest.AgentTemplate + opening}, API: openai.Config{ReasoningParser: parser},
+			Script: scripted.Script{Replies: replies{1: apitest.Say("<think>0123456789ABCDEF"), 2: apitest.Say("0123456789ABCDEF")}},
+		})
+	}
+	s, opened := start("qwen3", ""), start("qwen3", "<think>")
+	for _, c := range []struct {
+		s            *apitest.Server
+		fields, want string
+	}{
+		{s, `4,"seed":1`, `["0123","CDEF"]`},
+		{s, `0,"seed":1`, `[null,"89ABCDEF"]`},
+		{s, `-1,"seed":1`, `["0123456789ABCDEF",null]`},
+		{s, `0,"seed":2`, `[null,"0123456789ABCDEF"]`},
+		{s, `4,"seed":1,"guided_choice":["yes"]`, `["0123","yes"]`},
+		{opened, `4,"seed":2`, `["0123","CDEF"]`},
+		{opened, `0,"seed":2`, `[null,"89ABCDEF"]`},
+		{opened, `0,"seed":2,"guided_choice":["yes"]`, `[null,"yes"]`},
+	} {
+		assert.JSONEq(t, c.want, c.s.Post(t, chatRoute, `{`+hi+`,"thinking_token_budget":`+c.fields+`}`).Get("choices.0.message.[reasoning,content]").Raw, c.fields)
+	}
+	const field = "thinking_token_budget"
+	refused(t, s, chatRoute, `{`+hi+`,"thinking_token_budget":-2}`, field)
+	refused(t, s, textRoute, `{"prompt":"a","thinking_token_budget":4}`, field)
+	refused(t, s, responsesRoute, `{"input":"a","thinking_token_budget":4}`, field)
+	assert.Contains(t, refused(t, start("none", ""), chatRoute, `{`+hi+`,"thinking_token_budget":4}`, field), "--reasoning-parser")
+}

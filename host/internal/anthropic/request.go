@@ -98,7 +98,7 @@ func (r *request) decodeThinking(thinking httpapi.Object, effort string) {
 		if tokens < 1 {
 			budget.MustBe("at least 1")
 		}
-		r.turn.Params.ThinkingBudget, r.spellings["thinking_token_budget"] = tokens, budget.Path
+		r.turn.Params.ThinkingBudget, r.spellings["thinking_token_budget"] = &tokens, budget.Path
 		effort = cmp.Or(effort, effortOf(tokens))
 	case kind.Str == "adaptive":
 		if _, set := r.turn.TemplateArgs["enable_thinking"]; !set {

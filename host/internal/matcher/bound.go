@@ -22,10 +22,13 @@ type Bound struct {
 // Span is a pair of tags. Open is "" if the text begins within the stretch.
 type Span struct{ Open, Close string }
 
+// opened reports whether the stretch has begun. There must be a span.
+func (b Bound) opened() bool { return b.within || b.Spans[0].Open == "" }
+
 // next returns the bound after a token's text. Only the spans that fit the text remain.
 func (b Bound) next(token []byte) Bound {
 	text := b.tail + string(token)
-	if !b.within && b.Spans[0].Open != "" {
+	if !b.opened() {
 		b.tail = strings.TrimLeft(text, " \t\r\n")
 		b.Spans = slices.DeleteFunc(slices.Clone(b.Spans), func(s Span) bool {
 			return !strings.HasPrefix(b.tail, s.Open) && !strings.HasPrefix(s.Open, b.tail)
@@ -46,7 +49,7 @@ func (b Bound) next(token []byte) Bound {
 // narrow leaves in a mask only the longest token that goes on with the closing tag, once
 // that is due. The model may have begun the tag itself.
 func (b Bound) narrow(mask []uint32, cfg *Config) {
-	if len(b.Spans) == 0 || b.Tokens > 0 {
+	if len(b.Spans) == 0 || b.Tokens > 0 || !b.opened() {
 		return
 	}
 	tag := b.Spans[0].Close

@@ -71,7 +71,7 @@ func (s *syntax) replyForm(r Request, tools []Tool) (host.Part, error) {
 	if s.thinking != doesNotThink {
 		// An object at the very start is an answer, even where the prompt has opened the
 		// reasoning. A budget would take it for reasoning, and close that within it.
-		s.objectAnswers = s.thinking == thinks && !forced && r.Params.ThinkingBudget == 0 &&
+		s.objectAnswers = s.thinking == thinks && !forced && r.Params.ThinkingBudget == nil &&
 			format != nil && gjson.GetBytes(format.JSONSchema, "type").Str == "object"
 		if reply = s.afterReasoning(reply, calls); s.objectAnswers {
 			reply = anyOf(reply, partOf(format))

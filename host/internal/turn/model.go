@@ -74,6 +74,9 @@ func NewModel(engine *host.Engine, cfg Config) (*Model, error) {
 	return m, nil
 }
 
+// ReadsReasoning reports whether the tags round the model's reasoning are known.
+func (m *Model) ReadsReasoning() bool { return m.reasoning.close != "" }
+
 // checkToolsShow fails if the template leaves the tools out of a conversation that
 // begins as chat does. Some print them only within a system message.
 func (m *Model) checkToolsShow(ctx context.Context, chat host.Chat) error {
