@@ -139,6 +139,7 @@ func TestABadLineGetsAnErrorAndTheRestRun(t *testing.T) {
 		"line 3: body must be a JSON":                   {requestLine("x", "null"), `"x"`, 400},
 		"line 3: stream must be false":                  {requestLine("x", `{"stream":true}`), `"x"`, 400},
 		"line 3: not UTF-8":                             {requestLine("x", `{"a":"caf`+"\xe9"+`"}`), `"x"`, 400},
+		"line 3: lines end in a carriage return (CR)":   {"{}\r{}\n", `null`, 400},
 		"line 3: longer than 17 MiB":                    {strings.Repeat("x", maxLineBytes+1) + "\n", `null`, 400},
 		"refused":                                       {requestLine("x", `{"status":500}`), `"x"`, 500},
 	} {
@@ -167,6 +168,7 @@ func TestAnInputReadsTheSameHoweverItWasSaved(t *testing.T) {
 	require.Equal(t, 3, strings.Count(want, `"text":"<茶🍵>"}},"error":null`))
 	for name, saved := range map[string]string{
 		"BOM": "\uFEFF" + input, "CRLF": windows, "UTF-16LE": utf16(unicode.LittleEndian), "UTF-16BE": utf16(unicode.BigEndian),
+		"CR CR LF":    strings.ReplaceAll(input, "\n", "\r\r\n"),
 		"joined":      strings.ReplaceAll(input, "\n", "\n\uFEFF"),
 		"blank lines": "\n" + strings.ReplaceAll(input, "\n", "\n \t\n"), "no last newline": strings.TrimSpace(input),
 	} {
@@ -307,6 +309,8 @@ func TestAnUnusableInputCreatesNoOutput(t *testing.T) {
 	array := files(t, "[\n  {\n    \"custom_id\": \"a\"\n  }\n]\n").Input
 	for input, want := range map[string]string{
 		cfg.Input: "holds no requests", array: "a whole JSON object on each line",
+		files(t, strings.ReplaceAll(requestLines(2), "\n", "\r")).Input: "carriage return (CR) alone",
+
 		cfg.Input + "x": "no such file", t.TempDir(): "must be a regular file",
 	} {
 		_, err := Open(Config{Input: input, Output: cfg.Output})

@@ -31,6 +31,17 @@ type line struct {
 
 func (l line) id() string { return idPrefix + l.digest }
 
+var errCarriageReturns = errors.New("lines end in a carriage return (CR) alone; save the file with LF or CRLF line ends")
+
+// endsEarly reports whether a carriage return divides a whole request from more text.
+// Within a request, one is only white space.
+func (l line) endsEarly() bool {
+	first, _, found := bytes.Cut(l.text, []byte("\r"))
+	return found && isObject(first)
+}
+
+func isObject(text []byte) bool { return bytes.HasPrefix(text, []byte("{")) && json.Valid(text) }
+
 // lineReader reads an input from its start, whatever other readers do.
 type lineReader struct {
 	text            *bufio.Reader
@@ -90,16 +101,18 @@ func (r *lineReader) read() (line, error) {
 // countRequests refuses a file in which no line is a JSON object: that is the
 // wrong kind of file, not one with bad lines.
 func countRequests(file *os.File) (int, error) {
-	r, anyObject := newLineReader(file), false
+	r, anyObject, anyEarlyEnd := newLineReader(file), false, false
 	for {
 		l, err := r.next()
 		switch {
 		case err == nil:
-			anyObject = anyObject || bytes.HasPrefix(l.text, []byte("{")) && json.Valid(l.text)
+			anyObject, anyEarlyEnd = anyObject || isObject(l.text), anyEarlyEnd || l.endsEarly()
 		case !errors.Is(err, io.EOF):
 			return 0, err
 		case anyObject:
 			return r.requests, nil
+		case anyEarlyEnd:
+			return 0, fmt.Errorf("%s: %w", file.Name(), errCarriageReturns)
 		default:
 			return 0, fmt.Errorf("%s holds no requests; it must have a whole JSON object on each line", file.Name())
 		}

@@ -167,6 +167,9 @@ func seeded(body json.RawMessage, seed int64, digest string) json.RawMessage {
 
 // parse returns as much of the request as it could read, even with an error.
 func parse(l line) (req request, err error) {
+	if l.endsEarly() {
+		return req, errCarriageReturns
+	}
 	if l.tooLong {
 		return req, fmt.Errorf("longer than %d MiB", maxLineBytes>>20)
 	}
