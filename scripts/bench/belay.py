@@ -1,7 +1,7 @@
 """Time `belay serve` from outside, over HTTP on loopback."""
 
 import json
-import random
+import re
 import socket
 import subprocess
 import tempfile
@@ -12,48 +12,86 @@ from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
 
-from cells import WARM_UP_TOKENS, Rates, Workload
+from cells import WARM_UP_TOKENS, Prompts, Rates, Width, Workload
 from commands import BenchError, last_line
+from divergence import TOP, Scores
+from model import Model
 
 HOST = "127.0.0.1"
 TIMEOUT_SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Belay:
-    binary: Path
-    checkpoint: Path
-    threads: int
+class Server:
+    """A running `belay serve`, which sleeps between runs."""
 
-    def run(self, workload: Workload, width: str) -> Rates:
-        config = json.loads((self.checkpoint / "config.json").read_text())
-        with self._serve(width) as port:
-            _complete(port, Workload(1, WARM_UP_TOKENS, 1), config["vocab_size"])
-            return _complete(port, workload, config["vocab_size"])
+    port: int
+    # The whole server once it has loaded, which bounds its weights.
+    resident_bytes: int
 
-    @contextmanager
-    def _serve(self, width: str) -> Iterator[int]:
-        with socket.create_server((HOST, 0)) as unused:
-            port: int = unused.getsockname()[1]
-        command = [str(self.binary), "serve", str(self.checkpoint), "--device=cpu"]
-        command += [f"--host={HOST}", f"--port={port}", f"--threads={self.threads}"]
-        command.append("--served-model-name=bench")
-        if width != "16-bit":
-            command.append(f"--quantization={width}")
-        with (
-            tempfile.TemporaryFile("w+") as log,
-            subprocess.Popen(command, stdout=log, stderr=log) as server,
-        ):
-            try:
-                deadline = time.monotonic() + TIMEOUT_SECONDS
-                while not _healthy(port):
-                    if server.poll() is not None or time.monotonic() > deadline:
-                        log.seek(0)
-                        raise BenchError(f"belay serve: {last_line(log.read())}")
-                    time.sleep(0.05)
-                yield port
-            finally:
-                server.terminate()
+    def time(self, prompts: Prompts, steps: int) -> Rates:
+        """Send every prompt in one request, so that the streams start together."""
+        lines = self._complete(
+            prompt=prompts, max_tokens=1 + steps, return_token_ids=True, stream=True
+        )
+        return rates_of(Workload(len(prompts), len(prompts[0]), steps), lines)
+
+    def score(self, tokens: list[int]) -> Scores:
+        lines = self._complete(prompt=tokens, max_tokens=1, prompt_logprobs=TOP)
+        choice = json.loads(b"".join(line for _, line in lines))["choices"][0]
+        return [
+            [(int(t), entry["logprob"]) for t, entry in row.items() if entry["rank"] <= TOP]
+            for row in choice["prompt_logprobs"][1:]
+        ]
+
+    def _complete(self, **fields: object) -> list[tuple[float, bytes]]:
+        """Return each line of the response, and the seconds until it came."""
+        body = {"model": "bench", "temperature": 0, "ignore_eos": True} | fields
+        text, headers = json.dumps(body), {"Content-Type": "application/json"}
+        with closing(HTTPConnection(HOST, self.port, TIMEOUT_SECONDS)) as connection:
+            start = time.perf_counter()
+            connection.request("POST", "/v1/completions", text, headers)
+            response = connection.getresponse()
+            if response.status != 200:
+                raise BenchError(f"belay serve: {response.read().decode()}")
+            # Parsing waits for the end, as the client shares the server's cores.
+            return [(time.perf_counter() - start, line) for line in response]
+
+
+@contextmanager
+def serve(binary: Path, model: Model, width: Width, threads: int) -> Iterator[Server]:
+    with socket.create_server((HOST, 0)) as unused:
+        port: int = unused.getsockname()[1]
+    weights = model.gguf(width.gguf) if width.same_file else model.checkpoint
+    command = [str(binary), "serve", str(weights), "--device=cpu"]
+    command += [f"--host={HOST}", f"--port={port}", f"--threads={threads}"]
+    command += ["--served-model-name=bench", f"--max-logprobs={TOP}"]
+    if not width.same_file and width.name != "default":
+        command.append(f"--quantization={width.name}")
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(command, stdout=log, stderr=log) as process,
+    ):
+        try:
+            deadline = time.monotonic() + TIMEOUT_SECONDS
+            while not _healthy(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    cause = last_line(Path(log.name).read_text())
+                    raise BenchError(f"belay serve: {cause}")
+                time.sleep(0.05)
+            server = Server(port, _resident_bytes(process.pid))
+            server.time([list(range(WARM_UP_TOKENS))], 1)
+            yield server
+        finally:
+            process.terminate()
+
+
+def _resident_bytes(pid: int) -> int:
+    """Return the memory of a process and its descendants, without mapped files."""
+    folder = Path(f"/proc/{pid}")
+    own = re.findall(r"RssAnon:\s*(\d+) kB", (folder / "status").read_text())
+    children = " ".join(f.read_text() for f in folder.glob("task/*/children")).split()
+    return 1024 * int(own[0]) + sum(_resident_bytes(int(c)) for c in children)
 
 
 def _healthy(port: int) -> bool:
@@ -63,32 +101,6 @@ def _healthy(port: int) -> bool:
             return connection.getresponse().status == 200
         except OSError:
             return False
-
-
-def _complete(port: int, workload: Workload, vocab_size: int) -> Rates:
-    """Send every prompt in one request, so that the streams start together."""
-    body = {
-        "model": "bench",
-        "prompt": [
-            random.choices(range(vocab_size), k=workload.prompt)
-            for _ in range(workload.streams)
-        ],
-        "max_tokens": 1 + workload.steps,
-        "temperature": 0,
-        "ignore_eos": True,
-        "return_token_ids": True,
-        "stream": True,
-    }
-    text, headers = json.dumps(body), {"Content-Type": "application/json"}
-    with closing(HTTPConnection(HOST, port, timeout=TIMEOUT_SECONDS)) as connection:
-        start = time.perf_counter()
-        connection.request("POST", "/v1/completions", text, headers)
-        response = connection.getresponse()
-        if response.status != 200:
-            raise BenchError(f"belay serve: {response.read().decode()}")
-        # Parsing waits for the end, as the client shares the server's cores.
-        lines = [(time.perf_counter() - start, line) for line in response]
-    return rates_of(workload, lines)
 
 
 def rates_of(workload: Workload, lines: list[tuple[float, bytes]]) -> Rates:

@@ -1,92 +1,85 @@
 """Run Belay and its peers in turn, and report median ratios against the best peer."""
 
 import argparse
-import hashlib
 import json
 import os
 import re
 import time
-from dataclasses import asdict, dataclass
-from functools import partial
+from contextlib import ExitStack
+from dataclasses import asdict
+from itertools import groupby
 from pathlib import Path
 from statistics import median
 
-from belay import Belay
-from cells import CELLS, WIDTHS, Cell, Rates, Workload
+from cells import CELLS, WIDTHS, Width
 from commands import BenchError, note, output
-from huggingface_hub import snapshot_download
-from peers import IkLlamaCpp, LlamaCpp, LlamaCppPython
-from report import BELAY, Result, chart, markdown
-from trial import Settings, Workshop, describe
+from contest import Contest
+from model import Model
+from peers import IkLlamaCpp, LlamaCppPython, OpenVino, Peer
+from report import BELAY, chart, markdown
+from trial import Winners
 
-# With --prune, a peer stops once it has trailed so far in each of so many rounds.
-PRUNE_SHARE, PRUNE_ROUNDS = 0.85, 2
-
-
-@dataclass
-class Contest:
-    """One cell at one width, with each peer's settings for it."""
-
-    cell: Cell
-    settings: dict[LlamaCpp, Settings]
-    result: Result
-
-    def peers(self) -> list[LlamaCpp]:
-        """Return the peers with the fastest so far first, to run next to Belay."""
-        rates = self.result.rates
-        return sorted(self.settings, key=lambda p: -median(rates.get(p.name, [0])))
-
-    def prune(self) -> None:
-        rates = self.result.rates
-        best = rates[self.result.best_peer]
-        self.settings = {
-            peer: settings
-            for peer, settings in self.settings.items()
-            if any(r >= PRUNE_SHARE * b for r, b in zip(rates[peer.name], best))
-        }
+PEERS = ("ik", "llama", "openvino")
+NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
-def prepare(
-    workshop: Workshop, peers: list[LlamaCpp], cells: list[Cell], width: str
-) -> list[Contest]:
-    contests = []
-    # Cells with one workload start from the same settings, to share runs if they can.
-    latest: dict[Workload, dict[LlamaCpp, Settings]] = {}
-    for cell in cells:
-        base = latest.get(cell.workload, {})
-        settings = {
-            p: workshop.best(p, WIDTHS[width], cell, base.get(p, {})) for p in peers
-        }
-        latest[cell.workload] = settings
-        flags = {peer.name: describe(chosen) for peer, chosen in settings.items()}
-        contests.append(Contest(cell, settings, Result(cell.title, width, flags)))
-    return contests
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    cells, widths = [cell.name for cell in CELLS], [width.name for width in WIDTHS]
+    add("model", help="a checkpoint's folder or hub name")
+    add("--belay", type=Path, required=True, help="the belay program")
+    add("--converter", type=Path, required=True, help="convert_hf_to_gguf.py")
+    add("--ik-llama", type=Path, help="ik_llama.cpp's source, built in build/")
+    add("--peers", nargs="+", choices=PEERS, default=PEERS)
+    add("--cells", nargs="+", choices=cells, default=cells[:3])
+    add("--widths", nargs="+", choices=widths, default=widths[:4])
+    add("--rounds", type=int, default=5, help="0 only makes the files")
+    add("--threads", type=int, default=2)
+    add("--trials", action="store_true", help="search for the peers' best flags")
+    add("--prune", action="store_true", help="stop running peers that clearly trail")
+    add("--cache", type=Path, required=True, help="folder for the files and flags")
+    add("--out", type=Path, required=True, help="gets .md, .json and .svg added")
+    args = parser.parse_args()
+    if "ik" in args.peers and not args.ik_llama:
+        parser.error("give --ik-llama, or leave ik out of --peers")
+    if args.rounds < 0 or args.threads < 1:
+        parser.error("--rounds must be at least 0, and --threads at least 1")
+    return args
 
 
-def run_round(
-    number: int, contests: list[Contest], belay: Belay, workshop: Workshop
-) -> None:
-    """Run every contest once. Even rounds reverse the engines, to cancel drift."""
-    done: dict[tuple[str, Workload, str, str | None], Rates] = {}
-    for contest in contests:
-        cell, result = contest.cell, contest.result
-        runs = [(BELAY, partial(belay.run, cell.workload, result.width))]
-        for peer in contest.peers():
-            run = partial(workshop.run, peer, cell.workload, contest.settings[peer])
-            runs.append((peer.name, run))
-        for engine, run in runs if number % 2 else reversed(runs):
-            key = (engine, cell.workload, result.width, result.flags.get(engine))
-            if key not in done:
-                done[key] = run()
-            result.rates.setdefault(engine, []).append(cell.rate(done[key]))
-        latest = ", ".join(f"{e} {result.rates[e][-1]:.1f}" for e, _ in runs)
-        note(f"round {number}, {cell.name}, {result.width}: {latest}")
+def chosen_peers(args: argparse.Namespace) -> list[Peer]:
+    peers: list[Peer] = []
+    if "ik" in args.peers:
+        peers.append(IkLlamaCpp(args.ik_llama, args.cache))
+    if "llama" in args.peers:
+        peers.append(LlamaCppPython())
+    if "openvino" in args.peers:
+        peers.append(OpenVino())
+    return peers
+
+
+def prepare(model: Model, peers: list[Peer], widths: list[Width]) -> None:
+    """Make every file now, so that nothing is converted between the rounds."""
+    if model.trained:
+        model.reference()
+    for width in widths:
+        files = []
+        for peer in peers:
+            try:
+                files.append(peer.weights(model, width))
+            except BenchError as error:
+                note(f"{peer.name}, {width.name}: {error}")
+        if not any(files):
+            raise BenchError(f"no peer has weights for the width {width.name}")
 
 
 def save(
-    args: argparse.Namespace, results: list[Result], builds: dict[str, str]
+    args: argparse.Namespace, contests: list[Contest], builds: dict[str, str]
 ) -> str:
     """Write the table, its data and the chart, and return the table."""
+    results = [result for contest in contests for result in contest.results()]
+    weights = {w: row for contest in contests for w, row in contest.weights.items()}
     found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     caption = (
         f"{Path(args.model).name}, {args.threads} threads of "
@@ -96,76 +89,43 @@ def save(
         asdict(r) | {"best_peer": r.best_peer, "ratio": median(r.ratios), "ratios": r.ratios}
         for r in results
     ]  # fmt: skip
-    data = {"caption": caption, "builds": builds, "cells": cells}
-    table = markdown(caption, results)
+    data = {"caption": caption, "builds": builds, "weights": weights, "cells": cells}
+    table = markdown(caption, results, weights)
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    Path(f"{args.out}.json").write_text(json.dumps(data, indent=2) + "\n")
+    text = json.dumps(data, indent=2, default=asdict)
+    Path(f"{args.out}.json").write_text(text + "\n")
     Path(f"{args.out}.md").write_text(table)
     Path(f"{args.out}.svg").write_text(chart(caption, results))
     return table
 
 
-def open_workshop(args: argparse.Namespace) -> Workshop:
-    checkpoint = Path(args.model)
-    if not checkpoint.is_dir():
-        patterns = ["*.json", "*.safetensors", "merges.txt", "tokenizer.model"]
-        checkpoint = Path(snapshot_download(args.model, allow_patterns=patterns))
-    # Other weights get another folder, and so never meet stale GGUF files.
-    files = [f.resolve() for f in sorted(checkpoint.glob("*.safetensors"))]
-    identity = repr([(str(f), f.stat().st_mtime_ns) for f in files]).encode()
-    name = f"{Path(args.model).name}-{hashlib.sha256(identity).hexdigest()[:8]}"
-    (args.cache / name).mkdir(parents=True, exist_ok=True)
-    return Workshop(args.cache / name, checkpoint, args.converter)
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add, cells = parser.add_argument, [cell.name for cell in CELLS]
-    add("model", help="a checkpoint's folder or hub name")
-    add("--belay", type=Path, required=True, help="the belay program")
-    add("--converter", type=Path, required=True, help="convert_hf_to_gguf.py")
-    add("--ik-llama", type=Path, help="folder of ik_llama.cpp's programs")
-    add("--llama", type=Path, help="folder of llama.cpp's programs")
-    add("--llama-python", type=Path, help="a Python that has llama-cpp-python")
-    add("--cells", nargs="+", choices=cells, default=cells)
-    add("--widths", nargs="+", choices=WIDTHS, default=list(WIDTHS))
-    add("--rounds", type=int, default=5)
-    add("--threads", type=int, default=2)
-    add("--prune", action="store_true", help="stop running peers that clearly trail")
-    add("--cache", type=Path, required=True, help="folder for GGUF files and flags")
-    add("--out", type=Path, required=True, help="gets .md, .json and .svg added")
-    args = parser.parse_args()
-    if not (args.ik_llama or args.llama or args.llama_python):
-        parser.error("name a peer with --ik-llama, --llama or --llama-python")
-    if min(args.rounds, args.threads) < 1:
-        parser.error("--rounds and --threads must be at least 1")
-    return args
-
-
 def compare(args: argparse.Namespace) -> None:
-    kinds = (
-        (IkLlamaCpp, "ik_llama.cpp", args.ik_llama),
-        (LlamaCpp, "llama.cpp", args.llama),
-        (LlamaCppPython, "llama-cpp-python", args.llama_python),
-    )
-    peers = [kind(name, path, args.threads) for kind, name, path in kinds if path]
-    builds = {peer.name: peer.system_info() for peer in peers}
+    os.environ.update(NO_TELEMETRY)
+    model = Model.open(args.model, args.cache, args.converter)
+    peers = chosen_peers(args)
+    builds = {peer.name: peer.build() for peer in peers}
     builds[BELAY] = output(args.belay, "version").strip()
-    workshop = open_workshop(args)
-    belay = Belay(args.belay, workshop.checkpoint, args.threads)
-    for width in args.widths:
-        belay.run(Workload(1, 1, 1), width)  # A refusal should come before the trials.
-
+    widths = [width for width in WIDTHS if width.name in args.widths]
     cells = [cell for cell in CELLS if cell.name in args.cells]
-    contests = [c for w in args.widths for c in prepare(workshop, peers, cells, w)]
-    for number in range(1, args.rounds + 1):
-        start = time.monotonic()
-        run_round(number, contests, belay, workshop)
-        table = save(args, [contest.result for contest in contests], builds)
-        note(f"round {number} took {time.monotonic() - start:.0f} s; see {args.out}.md")
-        if args.prune and number == PRUNE_ROUNDS:
-            for contest in contests:
-                contest.prune()
+    prepare(model, peers, widths)
+    if not args.rounds:
+        return
+
+    contests = []
+    for _, group in groupby(widths, lambda width: width.gguf):
+        with ExitStack() as stack:
+            contest = Contest(stack, model, list(group), cells, args.threads)
+            contests.append(contest)
+            contest.enter_belay(args.belay)
+            for peer in peers:
+                contest.enter(peer, Winners(args.cache / "flags.json"), args.trials)
+            for number in range(1, args.rounds + 1):
+                start = time.monotonic()
+                contest.run_round(number, args.prune)
+                save(args, contests, builds)
+                note(f"round {number} took {time.monotonic() - start:.0f} s")
+            contest.measure_kl()
+            table = save(args, contests, builds)
     print(table, end="")
 
 

@@ -1,113 +1,162 @@
 """The engines to beat, and the settings of theirs that are worth a trial."""
 
 import json
+import os
 import platform
-import re
+import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryFile
+from typing import IO, Any, Protocol
 
-from cells import Cell, Rates, Workload
-from commands import BenchError, output
+from cells import Cell, Prompts, Rates, Width
+from commands import BenchError, last_line, output
+from divergence import Scores
+from model import HERE, Model
 
-MICRO_BATCHES = ("512", "128")
 # Belay asks for huge pages. A peer gets them too, if it mallocs its weights.
-HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+# Each setting's alternative flags, the likeliest winner first.
+Choices = dict[str, tuple[str, ...]]
 
 
-@dataclass(frozen=True)
-class LlamaCpp:
-    """llama.cpp, whose path is the folder that holds llama-batched-bench."""
+class Peer(Protocol):
+    name: str
+
+    def build(self) -> str:
+        """Describe the build, and refuse one that is no fair peer."""
+
+    def weights(self, model: Model, width: Width) -> Path | None:
+        """Return the peer's file for a width, if it has one."""
+
+    def command(self, weights: Path, threads: int) -> list[object]:
+        """Return the arguments of Python that start the peer's driver."""
+
+    def choices(self, model: Model, cell: Cell) -> Choices: ...
+
+
+@dataclass
+class Driver:
+    """A peer's process, which keeps its weights loaded and sleeps between runs."""
 
     name: str
-    path: Path
-    threads: int
+    process: "subprocess.Popen[str]"
+    log: IO[str]
 
-    @cached_property
-    def library(self) -> Path:
-        program = self.path / "llama-batched-bench"
-        found = re.search(r"libllama\.so\S* => (/\S+)", output("ldd", program))
-        if not found:
-            raise BenchError(
-                f"{program} has no libllama.so to ask for its system_info; "
-                "build it with shared libraries"
-            )
-        return Path(found[1])
+    def time(self, prompts: Prompts, steps: int, flags: str) -> Rates:
+        return Rates(**self._ask(prompts=prompts, steps=steps, flags=flags))
 
-    def system_info(self) -> str:
-        """Return the build's instruction sets, which must make it a fair peer."""
-        program = (
-            "import ctypes, sys;"
-            "library = ctypes.CDLL(sys.argv[1]);"
-            "library.llama_print_system_info.restype = ctypes.c_char_p;"
-            "print(library.llama_print_system_info().decode())"
+    def score(self, tokens: list[int], flags: str) -> Scores:
+        return list(self._ask(score=tokens, flags=flags))
+
+    def _ask(self, **request: object) -> Any:
+        assert self.process.stdin and self.process.stdout
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        if reply := self.process.stdout.readline():
+            return json.loads(reply)
+        self.log.seek(0)
+        cause = last_line(self.log.read())
+        raise BenchError(f"{self.name} ended with `{request['flags']}`: {cause}")
+
+
+@contextmanager
+def start(peer: Peer, weights: Path, threads: int) -> Iterator[Driver]:
+    with (
+        TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(
+            [sys.executable, *map(str, peer.command(weights, threads))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            env=os.environ | HUGE_PAGES,
+        ) as process,
+    ):
+        try:
+            yield Driver(peer.name, process, log)
+        finally:
+            process.kill()
+
+
+class LlamaCppPython:
+    name = "llama-cpp-python"
+
+    def build(self) -> str:
+        return self._system_info(
+            "import llama_cpp as c; print(c.__version__, c.llama_print_system_info())"
         )
-        info = output(sys.executable, "-c", program, self.library).strip()
+
+    def _system_info(self, program: str) -> str:
+        info = output(sys.executable, "-c", program).strip()
         if platform.machine() == "x86_64" and "AVX2 = 1" not in info:
             raise BenchError(f"{self.name} was built without AVX2: {info}")
         return info
 
-    @cached_property
-    def usage(self) -> str:
-        """The help text, which tells what flags a build of this age takes."""
-        return self._bench("--help", check=False)
+    def weights(self, model: Model, width: Width) -> Path:
+        has_bf16 = "bf16" in Path("/proc/cpuinfo").read_text()
+        return model.gguf("bf16" if has_bf16 and width.gguf == "f16" else width.gguf)
 
-    def _bench(self, *args: object, check: bool = True) -> str:
-        program = self.path.absolute() / "llama-batched-bench"
-        with TemporaryDirectory() as folder:  # Some builds leave a log where they run.
-            return output(*HUGE_PAGES, program, *args, check=check, cwd=Path(folder))
+    def command(self, weights: Path, threads: int) -> list[object]:
+        return [HERE / "llama_driver.py", weights, threads]
 
-    def choices(self, cell: Cell) -> dict[str, tuple[str, ...]]:
-        """Return each setting's alternative flags, the likeliest winner first."""
-        attention = ("-fa on", "-fa off") if "on|off" in self.usage else ("", "-fa")
-        choices: dict[str, tuple[str, ...]] = {"attention": attention}
-        if cell.phase == "prefill":
-            choices["micro-batch"] = tuple(f"-ub {n}" for n in MICRO_BATCHES)
-        if cell.workload.streams > 1 and "-kvu" in self.usage:
-            choices["cache"] = ("", "-kvu")
+    def choices(self, model: Model, cell: Cell) -> Choices:
+        choices = _llama_choices(cell)
+        return choices | {"cache": ("-kvu", "")} if cell.short.streams > 1 else choices
+
+
+class IkLlamaCpp(LlamaCppPython):
+    name = "ik_llama.cpp"
+
+    def __init__(self, source: Path, cache: Path) -> None:
+        built = int((source / "build" / "src" / "libllama.so").stat().st_mtime)
+        self.binding = cache / f"ik-binding-{built}"
+        if not any(self.binding.glob("*.so")):
+            output(sys.executable, HERE / "ik_binding.py", source, self.binding)
+
+    def build(self) -> str:
+        return self._system_info(
+            f"import sys; sys.path.append({str(self.binding)!r});"
+            "from ik_llama import ffi, lib;"
+            "print(ffi.string(lib.llama_print_system_info()))"
+        )
+
+    def command(self, weights: Path, threads: int) -> list[object]:
+        return [*super().command(weights, threads), self.binding]
+
+    def choices(self, model: Model, cell: Cell) -> Choices:
+        choices = _llama_choices(cell) | {"repack": ("-rtr", ""), "qkv": ("", "-mqkv")}
+        if {"num_local_experts", "num_experts"} & model.config.keys():
+            choices["experts"] = ("", "-muge")
         return choices
 
-    def run(self, gguf: Path, workload: Workload, flags: list[str]) -> Rates:
-        """Time a workload in a fresh process."""
-        text = self._bench(
-            *("-m", gguf.absolute(), "--no-mmap", "-c", workload.context),
-            *("-t", self.threads, "-tb", self.threads, "-npl", workload.streams),
-            *("-npp", workload.prompt, "-ntg", workload.steps, *flags),
-        )
-        # The columns are PP, TG, B, N_KV, T_PP, S_PP, T_TG, S_TG, T and S.
-        row = re.search(r"^\|((?: *[\d.]+ \|){10})", text, re.MULTILINE)
-        if not row:
-            raise BenchError(f"{self.name} printed no result for {workload}")
-        columns = row[1].split("|")
-        return Rates(float(columns[5]), float(columns[7]))
+
+def _llama_choices(cell: Cell) -> Choices:
+    choices: Choices = {"attention": ("-fa on", "-fa off")}
+    if cell.phase == "prefill":
+        choices["micro-batch"] = ("-ub 512", "-ub 128")
+    return choices
 
 
-class IkLlamaCpp(LlamaCpp):
-    """ik_llama.cpp, which can also repack weights and merge Q, K and V."""
+class OpenVino:
+    name = "OpenVINO GenAI"
 
-    def choices(self, cell: Cell) -> dict[str, tuple[str, ...]]:
-        return super().choices(cell) | {"repack": ("-rtr", ""), "merge": ("", "-mqkv")}
+    def build(self) -> str:
+        return version("openvino-genai")
 
+    def weights(self, model: Model, width: Width) -> Path | None:
+        if not width.openvino:
+            return None
+        return model.openvino(width.openvino) / "openvino_model.bin"
 
-class LlamaCppPython(LlamaCpp):
-    """llama-cpp-python, whose path is a Python that has the package."""
+    def command(self, weights: Path, threads: int) -> list[object]:
+        return [HERE / "openvino_driver.py", weights.parent, threads]
 
-    DRIVER = Path(__file__).with_name("llama_cpp_driver.py")
-
-    @cached_property
-    def library(self) -> Path:
-        program = "import llama_cpp; print(llama_cpp.llama_cpp._lib._name)"
-        return Path(output(self.path, "-c", program).splitlines()[0])
-
-    @cached_property
-    def usage(self) -> str:
-        return output(self.path, self.DRIVER, "--help")
-
-    def run(self, gguf: Path, workload: Workload, flags: list[str]) -> Rates:
-        text = output(
-            *(*HUGE_PAGES, self.path, self.DRIVER, gguf, self.threads),
-            *(workload.streams, workload.prompt, workload.steps, *flags),
-        )
-        return Rates(**json.loads(text.splitlines()[0]))
+    def choices(self, model: Model, cell: Cell) -> Choices:
+        return {
+            "attention": ("paged", "stateful"),
+            "cache": ("KV_CACHE_PRECISION=f16", "KV_CACHE_PRECISION=u8"),
+        }

@@ -34,22 +34,41 @@ class Result:
         return [ours / theirs for ours, theirs in pairs]
 
 
-def markdown(caption: str, results: list[Result]) -> str:
-    """Return a table of median rates and ratios, and one of the peers' flags."""
-    peers = list(results[0].flags)
-    rates = [["Work", "Weights", "Ratio (range)", BELAY, *peers]]
-    flags = [["Work", "Weights", *peers]]
-    for r in results:
-        ratio = f"**{median(r.ratios):.2f}x** ({min(r.ratios):.2f}-{max(r.ratios):.2f})"
-        rates.append([r.title, r.width, ratio, *(_rate(r, e) for e in (BELAY, *peers))])
-        row = [r.title, WIDTHS[r.width], *(f"`{r.flags[peer]}`" for peer in peers)]
-        if row not in flags:
-            flags.append(row)
+@dataclass
+class Weights:
+    """One engine's weights at one width: their size and error, or why it has none."""
+
+    size: int = 0
+    size_of: str = ""
+    kl: float | None = None
+    failure: str = ""
+
+    def __str__(self) -> str:
+        kl = "" if self.kl is None else f", KL {self.kl:.2g}"
+        return self.failure or f"{self.size / 1e6:.1f} MB {self.size_of}{kl}"
+
+
+def markdown(
+    caption: str, results: list[Result], weights: dict[str, dict[str, Weights]]
+) -> str:
+    """Return a table of rates and ratios with each width's weights, and one of flags."""
+    engines = list(dict.fromkeys(e for row in weights.values() for e in row))
+    rates = [["Weights", "Work", "Ratio (range)", *engines]]
+    flags = [["Weights", "Work", *engines[1:]]]
+    for width, row in weights.items():
+        for r in (r for r in results if r.width == width):
+            spread = f"{min(r.ratios):.2f}-{max(r.ratios):.2f}"
+            ratio = f"**{median(r.ratios):.2f}x** ({spread})"
+            rates.append([width, r.title, ratio, *(_rate(r, e) for e in engines)])
+            flags.append([width, r.title, *(r.flags.get(e, "") for e in engines[1:])])
+        rates.append([width, "Size, error", "", *(str(row.get(e, "")) for e in engines)])
     legend = "Rates are medians in tokens a second. The best peer's is in italics."
     return f"{caption}\n{legend}\n\n{_table(rates)}\n{_table(flags)}"
 
 
 def _rate(result: Result, engine: str) -> str:
+    if engine not in result.rates:
+        return ""
     text = f"{median(result.rates[engine]):.1f}"
     return f"*{text}*" if engine == result.best_peer else text
 
@@ -65,7 +84,8 @@ def chart(caption: str, results: list[Result]) -> str:
     most = max(1, *(max(r.ratios) for r in results))
     scale = span / most
     bottom = top + pitch * len(results)
-    colours = dict(zip(WIDTHS, ("#4c8fd6", "#58b08a", "#e8a33d"), strict=True))
+    palette = "#4c8fd6", "#58b08a", "#e8a33d", "#a583cf", "#d9776c"
+    colours = {w.name: c for w, c in zip(WIDTHS, palette, strict=True)}
     rows = ""
     for row, r in enumerate(results):
         y, ratio = top + pitch * row, median(r.ratios)

@@ -2,11 +2,13 @@
 
 import json
 import unittest
+from math import log
 
 from belay import rates_of
 from cells import Rates, Workload
 from commands import BenchError
-from report import BELAY, Result, markdown
+from divergence import kl
+from report import BELAY, Result, Weights, markdown
 
 
 def chunk(seconds: float, index: int, tokens: int) -> tuple[float, bytes]:
@@ -42,5 +44,29 @@ class RatesTest(unittest.TestCase):
             "pruned": [10, 20],
         }
         result = Result("Work", "int8", {"steady": "", "pruned": ""}, rates)
-        row = "| Work | int8 | **2.00x** (2.00-4.00) | 80.0 | *30.0* | 15.0 |"
-        self.assertIn(row, markdown("", [result]).splitlines())
+        weights = {
+            BELAY: Weights(2_500_000, "in memory", 0.00123),
+            "steady": Weights(3_000_000, "file"),
+            "pruned": Weights(3_000_000, "file", 0.5),
+            "absent": Weights(failure="No export"),
+        }
+        self.assertEqual(
+            markdown("", [result], {"int8": weights}).splitlines()[5:7],
+            [
+                "| int8 | Work | **2.00x** (2.00-4.00) | 80.0 | *30.0* | 15.0 |  |",
+                (
+                    "| int8 | Size, error |  | 2.5 MB in memory, KL 0.0012 "
+                    "| 3.0 MB file | 3.0 MB file, KL 0.5 | No export |"
+                ),
+            ],
+        )
+
+
+class DivergenceTest(unittest.TestCase):
+    def test_the_unlisted_tokens_count_as_one(self) -> None:
+        # 0.5 ln(0.5 / 0.8) + 0.25 ln(0.25 / 0.1) + 0.25 ln(0.25 / 0.1)
+        got = kl([log(0.5), log(0.25)], [log(0.8), log(0.1)])
+        self.assertAlmostEqual(got, 0.5 * log(1.5625))
+
+    def test_rounding_past_a_sum_of_one_is_no_divergence(self) -> None:
+        self.assertAlmostEqual(kl([log(0.5)] * 2, [log(0.500001)] * 2), 0, places=9)

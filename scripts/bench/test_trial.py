@@ -1,37 +1,31 @@
-"""Check how a trial decides between two settings."""
+"""Check how a trial decides between settings, and which ones a model then gets."""
 
 import unittest
-from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
-from cells import CELLS, Rates, Workload
-from commands import BenchError
-from trial import Settings, Workshop, beats
+from trial import Winners, beats, search
 
 
 class SearchTest(unittest.TestCase):
-    def search(self, run: Callable[[Path, Workload, list[str]], Rates]) -> Settings:
-        """Return the choice for a peer that has one flag, in the cell of 16 streams."""
-        with TemporaryDirectory() as name, patch("trial.note"):
-            folder = Path(name)
-            (folder / "q8_0.gguf").touch()
-            peer = Mock(library=folder, run=run, choices=lambda _: {"x": ("", "-x")})
-            return Workshop(folder, folder, folder).best(peer, "int8", CELLS[1], {})
+    def test_each_change_that_helps_is_kept(self) -> None:
+        rates = {"": 100, "-x": 110, "-x -y": 105, "-x -z": 120}
+        with patch("trial.note"):
+            best = search({name: ("", f"-{name}") for name in "xyz"}, rates.__getitem__)
+        self.assertEqual(best, {"x": "-x", "y": "", "z": "-z"})
 
-    def test_the_faster_flag_wins(self) -> None:
-        best = self.search(lambda _, __, flags: Rates(1, 110 if flags else 100))
-        self.assertEqual(best, {"weights": "q8_0", "x": "-x"})
-
-    def test_a_cell_that_always_fails_is_an_error(self) -> None:
-        def run(_: Path, workload: Workload, __: list[str]) -> Rates:
-            if workload.streams > 1:
-                raise BenchError("no batches")
-            return Rates(1, 1)
-
-        with self.assertRaisesRegex(BenchError, "no batches"):
-            self.search(run)
+    def test_an_untried_model_borrows_all_but_the_micro_batch(self) -> None:
+        choices: dict[str, tuple[str, ...]] = {
+            "x": ("-a", "-b"),
+            "micro-batch": ("-ub 512", "-ub 128"),
+        }
+        with TemporaryDirectory() as folder:
+            winners = Winners(Path(folder, "flags.json"))
+            self.assertEqual(winners.flags("key", "small", choices), "-a -ub 512")
+            winners.put("key", "small", {"x": "-b", "micro-batch": "-ub 128"})
+            self.assertEqual(winners.flags("key", "small", choices), "-b -ub 128")
+            self.assertEqual(winners.flags("key", "large", choices), "-b -ub 512")
 
 
 class BeatsTest(unittest.TestCase):
