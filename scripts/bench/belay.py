@@ -40,7 +40,11 @@ class Server:
         lines = self._complete(prompt=tokens, max_tokens=1, prompt_logprobs=TOP)
         choice = json.loads(b"".join(line for _, line in lines))["choices"][0]
         return [
-            [(int(t), entry["logprob"]) for t, entry in row.items() if entry["rank"] <= TOP]
+            [
+                (int(t), entry["logprob"])
+                for t, entry in row.items()
+                if entry["rank"] <= TOP
+            ]
             for row in choice["prompt_logprobs"][1:]
         ]
 

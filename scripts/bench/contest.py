@@ -98,10 +98,14 @@ class Contest:
         cells = [c for c, key in keys.items() if not winners.has(key, self.model.name)]
         if not cells:
             return
+        warm: set[tuple[Cell, str]] = set()
         with start(peer, path, self.threads) as driver:
 
             def rate(cell: Cell, flags: str) -> float:
                 prompts = cell.short.prompts(self.model.config["vocab_size"])
+                if (cell, flags) not in warm:  # A new shape's first run is slower.
+                    warm.add((cell, flags))
+                    driver.time(prompts, 1, flags)
                 return cell.rate(driver.time(prompts, cell.short.steps, flags))
 
             for cell in cells:
@@ -122,7 +126,9 @@ class Contest:
             for entrant in order if number % 2 else reversed(order):
                 rates = entrant.time(cell, prompts, workload.steps)
                 entrant.rates.setdefault(cell, []).append(cell.rate(rates))
-            latest = (f"{e.name} {e.widths[0].name} {e.rates[cell][-1]:.1f}" for e in order)
+            latest = (
+                f"{e.name} {e.widths[0].name} {e.rates[cell][-1]:.1f}" for e in order
+            )
             note(f"round {number}, {cell.name}: {', '.join(latest)}")
 
     def _trails(self, entrant: Entrant, cell: Cell) -> bool:

@@ -44,7 +44,7 @@ class Weights:
     failure: str = ""
 
     def __str__(self) -> str:
-        kl = "" if self.kl is None else f", KL {self.kl:.2g}"
+        kl = "" if self.kl is None else f", KL {self.kl:.3g}"
         return self.failure or f"{self.size / 1e6:.1f} MB {self.size_of}{kl}"
 
 
@@ -61,7 +61,9 @@ def markdown(
             ratio = f"**{median(r.ratios):.2f}x** ({spread})"
             rates.append([width, r.title, ratio, *(_rate(r, e) for e in engines)])
             flags.append([width, r.title, *(r.flags.get(e, "") for e in engines[1:])])
-        rates.append([width, "Size, error", "", *(str(row.get(e, "")) for e in engines)])
+        rates.append(
+            [width, "Size, error", "", *(str(row.get(e, "")) for e in engines)]
+        )
     legend = "Rates are medians in tokens a second. The best peer's is in italics."
     return f"{caption}\n{legend}\n\n{_table(rates)}\n{_table(flags)}"
 

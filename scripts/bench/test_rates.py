@@ -55,7 +55,7 @@ class RatesTest(unittest.TestCase):
             [
                 "| int8 | Work | **2.00x** (2.00-4.00) | 80.0 | *30.0* | 15.0 |  |",
                 (
-                    "| int8 | Size, error |  | 2.5 MB in memory, KL 0.0012 "
+                    "| int8 | Size, error |  | 2.5 MB in memory, KL 0.00123 "
                     "| 3.0 MB file | 3.0 MB file, KL 0.5 | No export |"
                 ),
             ],
