@@ -11,7 +11,7 @@
 //
 // With AVX-512 a panel is one vector wide, so the kernel multiplies up to 8 rows by
 // 3 panels instead. It prefetches the panels that its thread will need next, even
-// those of the next operator.
+// those of the next operator. Quantized panels are prefetched as nine streams.
 //
 // The KV cache is made of pages. A page holds one KV head's keys and values for 16
 // slots, also as panels. The same tiles therefore compute attention, and up to 6
@@ -50,12 +50,12 @@
 // the small ones that share a group with an outlier.
 //
 // A checkpoint's own integers, and int4, are coded panels instead: codes of 2 to 8 bits
-// with float16 scales and offsets. Below 8 bits they multiply bytes, twice as fast.
+// with float16 scales and offsets. They multiply bytes, up to twice as fast.
 //
 // Weights that are narrower than their products are unpacked in one of two ways. A few
 // rows wait for memory, so their tiles unpack in registers. For more rows a worker unpacks
 // a panel once into its cache, where one tile serves every width. The generator derives
-// both from where each code's bits lie.
+// both from where each code's bits lie. With AVX-512 one kernel, the sweep, does both.
 //
 // # The same bits every time
 //
@@ -101,7 +101,7 @@
 //
 //	go generate ./cpu/...                   # rebuild the assembly from internal/kernel/_generate
 //	make test-cpu-arm64                     # the tests on arm64; needs qemu-aarch64
-//	go test ./cpu -run '^$' -bench Step     # SmolLM2-135M's shape, against the machine's limits
+//	go test ./cpu -run '^$' -bench Step     # two models' shapes, against the machine's limits
 //	go test ./cpu -run '^$' -bench Experts  # experts, against dense MLPs
 //	go test ./cpu -run '^$' -bench Formats  # each format of weights, against bfloat16
 //	make bench-attention                    # a decode step of each kind of attention
