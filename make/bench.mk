@@ -20,6 +20,8 @@ bench-experts: ## Compare a mixture of experts with a dense model; downloads 3.4
 bench-peers: host ## Compare speed with OpenVINO GenAI, llama.cpp and ik_llama.cpp
 	@$(call compare,$(MODEL))
 
+# OpenVINO needs over 10 GB for this model, so it runs only when PEERS names it.
+bench-peers-granite: PEERS ?= ik llama
 bench-peers-granite: host ## The same on Granite's mixture of experts
 	@$(call compare,$(BENCH_EXPERTS))
 

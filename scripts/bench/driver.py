@@ -46,12 +46,13 @@ def serve(load: Callable[[str], Engine]) -> None:
 
     for line in sys.stdin:
         request = json.loads(line)
-        engine = warm(request["flags"])
+        flags = request["flags"]
         if "score" in request:
-            reply: object = likeliest(engine.logits(request["score"]))
+            warm.cache_clear()  # OpenVINO scores with a second copy of the weights.
+            reply: object = likeliest(load(flags).logits(request["score"]))
         else:
             prompts, steps = request["prompts"], request["steps"]
-            prefill, decode = engine.time(prompts, steps)
+            prefill, decode = warm(flags).time(prompts, steps)
             tokens = sum(map(len, prompts))
             reply = asdict(Rates(tokens / prefill, len(prompts) * steps / decode))
         print(json.dumps(reply), file=replies, flush=True)

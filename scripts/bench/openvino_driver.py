@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -27,17 +28,19 @@ class OpenVino:
         self.folder, self.paged, self.ids = folder, attention == "paged", count()
         self.properties = dict(p.split("=") for p in properties)
         self.properties |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_MMAP": "NO"}
-        if self.paged:
-            scheduler = genai.SchedulerConfig()
-            scheduler.max_num_batched_tokens = BATCH_TOKENS
-            scheduler.cache_size = KV_CACHE_GB
-            self.pipeline = genai.ContinuousBatchingPipeline(
-                folder, scheduler, "CPU", self.properties
+
+    @cached_property
+    def pipeline(self) -> Any:
+        if not self.paged:
+            return genai.LLMPipeline(
+                self.folder, "CPU", ATTENTION_BACKEND="SDPA", **self.properties
             )
-        else:
-            self.pipeline = genai.LLMPipeline(
-                folder, "CPU", ATTENTION_BACKEND="SDPA", **self.properties
-            )
+        scheduler = genai.SchedulerConfig()
+        scheduler.max_num_batched_tokens = BATCH_TOKENS
+        scheduler.cache_size = KV_CACHE_GB
+        return genai.ContinuousBatchingPipeline(
+            self.folder, scheduler, "CPU", self.properties
+        )
 
     def time(self, prompts: Prompts, steps: int) -> tuple[float, float]:
         return (self._paged if self.paged else self._stateful)(prompts, steps)

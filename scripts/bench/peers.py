@@ -60,7 +60,10 @@ class Driver:
             return json.loads(reply)
         self.log.seek(0)
         cause = last_line(self.log.read())
-        raise BenchError(f"{self.name} ended with `{request['flags']}`: {cause}")
+        raise BenchError(
+            f"{self.name}, given `{request['flags']}`, "
+            f"ended with status {self.process.wait()}: {cause}"
+        )
 
 
 @contextmanager
