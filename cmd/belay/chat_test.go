@@ -65,12 +65,14 @@ func TestChatEditsWideCharacters(t *testing.T) {
 
 func TestChatKeepsTheConversationOnCtrlC(t *testing.T) {
 	t.Parallel()
-	press, wait := chatOnTerminal(t, "--ignore-eos", "--max-tokens", "4000", "--temperature", "0")
+	// However late the key comes on a busy machine, the answer has not ended, nor filled the context.
+	press, wait := chatOnTerminal(t, "--ignore-eos", "--max-tokens", "30000", "--temperature", "0", "--hf-overrides", `{"max_position_embeddings": 131072}`)
 	interruptedPrompt := func() string {
 		press("hello\r", "\x1b[?2004l")
 		press("", "e") // The answer has begun.
-		rate := ratePattern.FindStringSubmatch(press("\x03", nextPrompt))
-		require.NotNil(t, rate)
+		shown := press("\x03", nextPrompt)
+		rate := ratePattern.FindStringSubmatch(shown)
+		require.NotNil(t, rate, "%q", shown)
 		return rate[1]
 	}
 	first := interruptedPrompt()

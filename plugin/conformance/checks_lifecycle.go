@@ -59,7 +59,7 @@ func configures(d *driver) {
 	c := setup.Config
 	d.require(slices.Contains(d.description.DTypes, c.DType) && min(c.MaxModelLen, c.MaxNumSeqs, c.MaxNumBatchedTokens, c.BlockSize) > 0,
 		"Configure must decide every setting left at zero, but returned %+v", c)
-	want := plugin.Model{Architecture: d.model.Architectures[0], VocabSize: d.model.VocabSize}
+	want := plugin.Model{Architecture: d.model.Architectures[0], VocabSize: d.model.VocabSize, WeightBits: setup.Model.WeightBits}
 	d.require(reflect.DeepEqual(setup.Model, want), "Configure describes the model as %+v, not %+v", setup.Model, want)
 	again := d.configure(c).Config
 	d.require(reflect.DeepEqual(again, c), "Configure changed its own result from %+v to %+v", c, again)

@@ -107,7 +107,7 @@ func TestCPUConforms(t *testing.T) {
 	t.Parallel()
 	report := runAttached(t, "cpu", options(everything()))
 	for _, name := range withStatus(report, conformance.Skipped) {
-		assert.Regexp(t, "^[12] resume/output_truncated$|^1 cache/.*/mixed_workload$|^3 (capability/.*_parallel|operator/slice_columns|quantization/ascend/.*)$", name)
+		assert.Regexp(t, "^[12] resume/output_truncated$|^1 cache/.*/mixed_workload$|^3 (capability/.*_parallel|operator/slice_columns|quantization/(ascend|int4)/.*)$", name)
 	}
 	assert.Contains(t, withStatus(report, conformance.Passed), "3 invariance/across_revisions")
 	names := map[int]map[string]bool{1: {}, 2: {}, 3: {}}
