@@ -129,7 +129,7 @@ func (d *dev) Experts(out, x device.Tensor, handle device.Experts) {
 	rows := m.sortByExpert(x.Rows)
 	for m.from = 0; m.from < rows; m.from = m.to {
 		m.to = min(m.from+e.passRows, rows)
-		m.multiply(matrix(x), planMatmul(d.kernels, cmp.Or(e.next, &e.router), x.Rows))
+		m.multiply(matrix(x), d.matmul.planShared(cmp.Or(e.next, &e.router), x.Rows))
 		d.eachRow(operands{out: matrix(out), moe: m}, func(j *rowJob, _, token int) {
 			j.moe.addResults(j.kernels, j.out.Row(token), token)
 		})

@@ -27,7 +27,7 @@ func (g *groupedPlan) reset(out kernel.Matrix) { *g = groupedPlan{out: out, expe
 
 // add gives rows top to bottom-1 to an expert's layer.
 func (g *groupedPlan) add(kernels kernel.Set, l *linear, top, bottom int) {
-	plan := planMatmul(kernels, l, bottom-top)
+	plan := planMatmul(kernels, l, bottom-top, 1)
 	g.experts = append(g.experts, expertPlan{plan, top, bottom, g.tasks})
 	g.tasks += plan.tasks
 }

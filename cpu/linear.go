@@ -13,8 +13,8 @@ const (
 	// groupRows is the most rows in a task: few enough to stay in the L2 cache
 	// while the weights stream past.
 	groupRows = kernel.QuantizedRows
-	// taskBytes is about the least weights in a task.
-	taskBytes = 32 << 10
+	// taskBytes is about the least weights in a task, unless that would leave a thread without one.
+	taskBytes = 64 << 10
 	// inlineMACs is the most multiply-adds that are not worth sharing.
 	inlineMACs = 32 << 10
 )
@@ -27,10 +27,15 @@ type matmulPlan struct {
 	rows, panels, perGroup, tasks int
 }
 
-func planMatmul(kernels kernel.Set, l *linear, rows int) matmulPlan {
-	plan, atOnce := matmulPlan{parts: l.parts}, kernels.PanelsAtOnce(rows)
+// planMatmul makes about a whole number of tasks for each of that many threads.
+func planMatmul(kernels kernel.Set, l *linear, rows, threads int) matmulPlan {
+	plan, atOnce, panels := matmulPlan{parts: l.parts}, kernels.PanelsAtOnce(rows), 0
 	plan.rows = ceilDiv(rows, ceilDiv(rows, groupRows)*kernel.TileRows) * kernel.TileRows
-	plan.panels = ceilDiv(taskBytes, atOnce*l.parts[0].weight.PanelBytes()) * atOnce
+	for i := range l.parts {
+		panels += l.parts[i].panels()
+	}
+	share, least := ceilDiv(panels, threads), max(atOnce, taskBytes/l.parts[0].weight.PanelBytes())
+	plan.panels = ceilDiv(share, atOnce*max(1, share/least)) * atOnce
 	for i := range l.parts {
 		plan.perGroup += ceilDiv(l.parts[i].panels(), plan.panels)
 	}
@@ -119,7 +124,7 @@ func (j *matmulJob) run(x kernel.Matrix, l *linear) {
 		*j.successor = l
 	}
 	j.successor, j.x = &l.next, x
-	j.plan, j.following = planMatmul(j.kernels, l, x.Rows), planMatmul(j.kernels, cmp.Or(l.next, l), x.Rows)
+	j.plan, j.following = j.planShared(l, x.Rows), j.planShared(cmp.Or(l.next, l), x.Rows)
 	j.serial++
 
 	cols := 0
@@ -177,6 +182,11 @@ type multiplierScratch struct {
 	scratch kernel.Scratch
 	// edge holds the results for a panel with padding.
 	edge [groupRows * kernel.PanelCols]float32
+}
+
+// planShared plans a matmul that has the pool to itself.
+func (m *multiplier) planShared(l *linear, rows int) matmulPlan {
+	return planMatmul(m.kernels, l, rows, m.pool.Threads())
 }
 
 // share runs a job of that many multiply-adds, on every worker if that is worthwhile.

@@ -9,7 +9,7 @@ func (d *dev) place(l *linear) {
 	if d.placement == nil {
 		return
 	}
-	plan, firstTask := planMatmul(d.kernels, l, 1), 0
+	plan, firstTask := d.matmul.planShared(l, 1), 0
 	for i := range l.parts {
 		p := &l.parts[i]
 		size := p.weight.PanelBytes()

@@ -27,7 +27,7 @@ const (
 	// QuantizedRows is the most rows in a MatMul by quantized panels.
 	QuantizedRows = 8 * TileRows
 	// AVX-512 needs rowSumsBytes for the sums of each of them, and keptBytes for unpacked weights.
-	rowSumsBytes, keptBytes = 6 * lineBytes, 9 * 36 * lineBytes
+	rowSumsBytes, keptBytes = 6 * lineBytes, 6 * 36 * lineBytes
 )
 
 // Set is the kernels of one instruction set. No dimension of an argument may be

@@ -12,16 +12,16 @@ func matmul512F16(out *float32, outStride int, x *float32, xStride int, rows int
 func matmul512F32(out *float32, outStride int, x *float32, xStride int, rows int, w *byte, k int, bias *float32, panels int, size int, ahead *byte, pace int)
 
 //go:noescape
-func sweepI8(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, pace int)
+func sweepI8(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, unpackPace int, blockPace int)
 
 //go:noescape
-func sweepI12(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, pace int)
+func sweepI12(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, unpackPace int, blockPace int)
 
 //go:noescape
-func sweepI16(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, pace int)
+func sweepI16(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, unpackPace int, blockPace int)
 
 //go:noescape
-func sweepCoded(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, pace int)
+func sweepCoded(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, unpackPace int, blockPace int)
 
 //go:noescape
 func scores512F16(out *float32, outStride int, x *float32, xStride int, rows int, base *byte, pages *int, ahead *int, panels int, k int)

@@ -9321,9 +9321,9 @@ panels2_rows7_line_done:
 	VZEROUPPER
 	RET
 
-// func sweepI8(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, pace int)
+// func sweepI8(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, unpackPace int, blockPace int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·sweepI8(SB), NOSPLIT, $24-168
+TEXT ·sweepI8(SB), NOSPLIT, $24-176
 	MOVQ  x+32(FP), AX
 	MOVQ  xStride+40(FP), CX
 	MOVQ  $0x00000040, DX
@@ -9365,26 +9365,24 @@ start_row_done:
 
 group:
 	MOVQ AX, DI
-	CMPQ blocks+56(FP), $0x00
-	JNE  quarter0_prefetch_done
-	MOVQ pace+160(FP), R8
+	MOVQ unpackPace+160(FP), R8
 	ADDQ R8, (SP)
 	JLE  quarter0_prefetch_done
 
 quarter0_prefetch:
 	MOVQ       ahead+136(FP), R8
 	MOVQ       stream+152(FP), R9
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         quarter0_prefetch
@@ -9497,26 +9495,24 @@ quarter0:
 
 quarter0_done:
 	ADDQ $0x20, AX
-	CMPQ blocks+56(FP), $0x00
-	JNE  quarter1_prefetch_done
-	MOVQ pace+160(FP), R8
+	MOVQ unpackPace+160(FP), R8
 	ADDQ R8, (SP)
 	JLE  quarter1_prefetch_done
 
 quarter1_prefetch:
 	MOVQ       ahead+136(FP), R8
 	MOVQ       stream+152(FP), R9
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         quarter1_prefetch
@@ -9629,26 +9625,24 @@ quarter1:
 
 quarter1_done:
 	ADDQ $0x20, AX
-	CMPQ blocks+56(FP), $0x00
-	JNE  quarter2_prefetch_done
-	MOVQ pace+160(FP), R8
+	MOVQ unpackPace+160(FP), R8
 	ADDQ R8, (SP)
 	JLE  quarter2_prefetch_done
 
 quarter2_prefetch:
 	MOVQ       ahead+136(FP), R8
 	MOVQ       stream+152(FP), R9
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         quarter2_prefetch
@@ -9761,26 +9755,24 @@ quarter2:
 
 quarter2_done:
 	ADDQ $0x20, AX
-	CMPQ blocks+56(FP), $0x00
-	JNE  quarter3_prefetch_done
-	MOVQ pace+160(FP), R8
+	MOVQ unpackPace+160(FP), R8
 	ADDQ R8, (SP)
 	JLE  quarter3_prefetch_done
 
 quarter3_prefetch:
 	MOVQ       ahead+136(FP), R8
 	MOVQ       stream+152(FP), R9
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         quarter3_prefetch
@@ -9969,24 +9961,24 @@ block:
 
 output:
 turn:
-	MOVQ pace+160(FP), R14
+	MOVQ blockPace+168(FP), R14
 	ADDQ R14, (SP)
 	JLE  prefetch_done
 
 prefetch:
 	MOVQ       ahead+136(FP), R14
 	MOVQ       stream+152(FP), R15
-	PREFETCHT0 (R14)
-	PREFETCHT0 (R14)(R15*1)
-	PREFETCHT0 (R14)(R15*2)
+	PREFETCHT1 (R14)
+	PREFETCHT1 (R14)(R15*1)
+	PREFETCHT1 (R14)(R15*2)
 	ADDQ       gap+144(FP), R14
-	PREFETCHT0 (R14)
-	PREFETCHT0 (R14)(R15*1)
-	PREFETCHT0 (R14)(R15*2)
+	PREFETCHT1 (R14)
+	PREFETCHT1 (R14)(R15*1)
+	PREFETCHT1 (R14)(R15*2)
 	ADDQ       gap+144(FP), R14
-	PREFETCHT0 (R14)
-	PREFETCHT0 (R14)(R15*1)
-	PREFETCHT0 (R14)(R15*2)
+	PREFETCHT1 (R14)
+	PREFETCHT1 (R14)(R15*1)
+	PREFETCHT1 (R14)(R15*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         prefetch
@@ -10424,9 +10416,9 @@ out_row_done:
 	VZEROUPPER
 	RET
 
-// func sweepI12(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, pace int)
+// func sweepI12(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, unpackPace int, blockPace int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·sweepI12(SB), NOSPLIT, $24-168
+TEXT ·sweepI12(SB), NOSPLIT, $24-176
 	MOVQ  x+32(FP), AX
 	MOVQ  xStride+40(FP), CX
 	MOVQ  $0x00000040, DX
@@ -10468,125 +10460,125 @@ start_row_done:
 
 group:
 	MOVQ AX, DI
-	CMPQ blocks+56(FP), $0x00
-	JNE  quarter0_prefetch_done
-	MOVQ pace+160(FP), R8
+	MOVQ unpackPace+160(FP), R8
 	ADDQ R8, (SP)
 	JLE  quarter0_prefetch_done
 
 quarter0_prefetch:
 	MOVQ       ahead+136(FP), R8
 	MOVQ       stream+152(FP), R9
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         quarter0_prefetch
 
 quarter0_prefetch_done:
-	VMOVUPS         (DX), Z0
-	VMOVUPS         64(DX), Z3
-	VMOVUPS         128(DX), Z6
-	VPSLLW          $0x0c, Z0, Z9
-	VPSRAW          $0x04, Z9, Z9
-	VPSLLW          $0x04, Z3, Z1
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z1, Z9
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z6, Z9
-	VPSRAW          $0x04, Z0, Z0
-	VPSRAW          $0x04, Z3, Z3
-	VPSRAW          $0x04, Z6, Z6
-	VMOVUPS         192(DX), Z12
-	VMOVUPS         256(DX), Z15
-	VMOVUPS         320(DX), Z18
-	VPSLLW          $0x0c, Z12, Z21
-	VPSRAW          $0x04, Z21, Z21
-	VPSLLW          $0x04, Z15, Z1
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z1, Z21
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z18, Z21
-	VPSRAW          $0x04, Z12, Z12
-	VPSRAW          $0x04, Z15, Z15
-	VPSRAW          $0x04, Z18, Z18
-	VMOVUPS         (DX)(BX*1), Z1
-	VMOVUPS         64(DX)(BX*1), Z4
-	VMOVUPS         128(DX)(BX*1), Z7
-	VPSLLW          $0x0c, Z1, Z10
-	VPSRAW          $0x04, Z10, Z10
-	VPSLLW          $0x04, Z4, Z2
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z2, Z10
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z7, Z10
-	VPSRAW          $0x04, Z1, Z1
-	VPSRAW          $0x04, Z4, Z4
-	VPSRAW          $0x04, Z7, Z7
-	VMOVUPS         192(DX)(BX*1), Z13
-	VMOVUPS         256(DX)(BX*1), Z16
-	VMOVUPS         320(DX)(BX*1), Z19
-	VPSLLW          $0x0c, Z13, Z22
-	VPSRAW          $0x04, Z22, Z22
-	VPSLLW          $0x04, Z16, Z2
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z2, Z22
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z19, Z22
-	VPSRAW          $0x04, Z13, Z13
-	VPSRAW          $0x04, Z16, Z16
-	VPSRAW          $0x04, Z19, Z19
-	VMOVUPS         (DX)(SI*1), Z2
-	VMOVUPS         64(DX)(SI*1), Z5
-	VMOVUPS         128(DX)(SI*1), Z8
-	VPSLLW          $0x0c, Z2, Z11
-	VPSRAW          $0x04, Z11, Z11
-	VPSLLW          $0x04, Z5, Z14
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z14, Z11
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z8, Z11
-	VPSRAW          $0x04, Z2, Z2
-	VPSRAW          $0x04, Z5, Z5
-	VPSRAW          $0x04, Z8, Z8
-	VMOVUPS         192(DX)(SI*1), Z14
-	VMOVUPS         256(DX)(SI*1), Z17
-	VMOVUPS         320(DX)(SI*1), Z20
-	VPSLLW          $0x0c, Z14, Z23
-	VPSRAW          $0x04, Z23, Z23
-	VPSLLW          $0x04, Z17, Z24
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z24, Z23
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z20, Z23
-	VPSRAW          $0x04, Z14, Z14
-	VPSRAW          $0x04, Z17, Z17
-	VPSRAW          $0x04, Z20, Z20
-	ADDQ            $0x00000180, DX
-	CMPQ            blocks+56(FP), $0x00
-	JE              quarter0_kept
-	MOVQ            unpacked+128(FP), R8
-	VMOVUPS         Z0, (R8)
-	VMOVUPS         Z1, 64(R8)
-	VMOVUPS         Z2, 128(R8)
-	VMOVUPS         Z3, 192(R8)
-	VMOVUPS         Z4, 256(R8)
-	VMOVUPS         Z5, 320(R8)
-	VMOVUPS         Z6, 384(R8)
-	VMOVUPS         Z7, 448(R8)
-	VMOVUPS         Z8, 512(R8)
-	VMOVUPS         Z9, 576(R8)
-	VMOVUPS         Z10, 640(R8)
-	VMOVUPS         Z11, 704(R8)
-	VMOVUPS         Z12, 768(R8)
-	VMOVUPS         Z13, 832(R8)
-	VMOVUPS         Z14, 896(R8)
-	VMOVUPS         Z15, 960(R8)
-	VMOVUPS         Z16, 1024(R8)
-	VMOVUPS         Z17, 1088(R8)
-	VMOVUPS         Z18, 1152(R8)
-	VMOVUPS         Z19, 1216(R8)
-	VMOVUPS         Z20, 1280(R8)
-	VMOVUPS         Z21, 1344(R8)
-	VMOVUPS         Z22, 1408(R8)
-	VMOVUPS         Z23, 1472(R8)
+	VBROADCASTSS low_nibble<>+0(SB), Z24
+	VBROADCASTSS second_nibble<>+0(SB), Z25
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z3
+	VMOVUPS      128(DX), Z6
+	VPSLLW       $0x0c, Z0, Z9
+	VPSRAW       $0x04, Z9, Z9
+	VPSLLW       $0x04, Z3, Z1
+	VPTERNLOGD   $0xf8, Z25, Z1, Z9
+	VPTERNLOGD   $0xf8, Z24, Z6, Z9
+	VPSRAW       $0x04, Z0, Z0
+	VPSRAW       $0x04, Z3, Z3
+	VPSRAW       $0x04, Z6, Z6
+	VMOVUPS      192(DX), Z12
+	VMOVUPS      256(DX), Z15
+	VMOVUPS      320(DX), Z18
+	VPSLLW       $0x0c, Z12, Z21
+	VPSRAW       $0x04, Z21, Z21
+	VPSLLW       $0x04, Z15, Z1
+	VPTERNLOGD   $0xf8, Z25, Z1, Z21
+	VPTERNLOGD   $0xf8, Z24, Z18, Z21
+	VPSRAW       $0x04, Z12, Z12
+	VPSRAW       $0x04, Z15, Z15
+	VPSRAW       $0x04, Z18, Z18
+	VMOVUPS      (DX)(BX*1), Z1
+	VMOVUPS      64(DX)(BX*1), Z4
+	VMOVUPS      128(DX)(BX*1), Z7
+	VPSLLW       $0x0c, Z1, Z10
+	VPSRAW       $0x04, Z10, Z10
+	VPSLLW       $0x04, Z4, Z2
+	VPTERNLOGD   $0xf8, Z25, Z2, Z10
+	VPTERNLOGD   $0xf8, Z24, Z7, Z10
+	VPSRAW       $0x04, Z1, Z1
+	VPSRAW       $0x04, Z4, Z4
+	VPSRAW       $0x04, Z7, Z7
+	VMOVUPS      192(DX)(BX*1), Z13
+	VMOVUPS      256(DX)(BX*1), Z16
+	VMOVUPS      320(DX)(BX*1), Z19
+	VPSLLW       $0x0c, Z13, Z22
+	VPSRAW       $0x04, Z22, Z22
+	VPSLLW       $0x04, Z16, Z2
+	VPTERNLOGD   $0xf8, Z25, Z2, Z22
+	VPTERNLOGD   $0xf8, Z24, Z19, Z22
+	VPSRAW       $0x04, Z13, Z13
+	VPSRAW       $0x04, Z16, Z16
+	VPSRAW       $0x04, Z19, Z19
+	VMOVUPS      (DX)(SI*1), Z2
+	VMOVUPS      64(DX)(SI*1), Z5
+	VMOVUPS      128(DX)(SI*1), Z8
+	VPSLLW       $0x0c, Z2, Z11
+	VPSRAW       $0x04, Z11, Z11
+	VPSLLW       $0x04, Z5, Z14
+	VPTERNLOGD   $0xf8, Z25, Z14, Z11
+	VPTERNLOGD   $0xf8, Z24, Z8, Z11
+	VPSRAW       $0x04, Z2, Z2
+	VPSRAW       $0x04, Z5, Z5
+	VPSRAW       $0x04, Z8, Z8
+	VMOVUPS      192(DX)(SI*1), Z14
+	VMOVUPS      256(DX)(SI*1), Z17
+	VMOVUPS      320(DX)(SI*1), Z20
+	VPSLLW       $0x0c, Z14, Z23
+	VPSRAW       $0x04, Z23, Z23
+	VPSLLW       $0x04, Z17, Z26
+	VPTERNLOGD   $0xf8, Z25, Z26, Z23
+	VPTERNLOGD   $0xf8, Z24, Z20, Z23
+	VPSRAW       $0x04, Z14, Z14
+	VPSRAW       $0x04, Z17, Z17
+	VPSRAW       $0x04, Z20, Z20
+	ADDQ         $0x00000180, DX
+	CMPQ         blocks+56(FP), $0x00
+	JE           quarter0_kept
+	MOVQ         unpacked+128(FP), R8
+	VMOVUPS      Z0, (R8)
+	VMOVUPS      Z1, 64(R8)
+	VMOVUPS      Z2, 128(R8)
+	VMOVUPS      Z3, 192(R8)
+	VMOVUPS      Z4, 256(R8)
+	VMOVUPS      Z5, 320(R8)
+	VMOVUPS      Z6, 384(R8)
+	VMOVUPS      Z7, 448(R8)
+	VMOVUPS      Z8, 512(R8)
+	VMOVUPS      Z9, 576(R8)
+	VMOVUPS      Z10, 640(R8)
+	VMOVUPS      Z11, 704(R8)
+	VMOVUPS      Z12, 768(R8)
+	VMOVUPS      Z13, 832(R8)
+	VMOVUPS      Z14, 896(R8)
+	VMOVUPS      Z15, 960(R8)
+	VMOVUPS      Z16, 1024(R8)
+	VMOVUPS      Z17, 1088(R8)
+	VMOVUPS      Z18, 1152(R8)
+	VMOVUPS      Z19, 1216(R8)
+	VMOVUPS      Z20, 1280(R8)
+	VMOVUPS      Z21, 1344(R8)
+	VMOVUPS      Z22, 1408(R8)
+	VMOVUPS      Z23, 1472(R8)
 
 quarter0_kept:
 	MOVQ AX, R8
@@ -10642,125 +10634,125 @@ quarter0:
 
 quarter0_done:
 	ADDQ $0x20, AX
-	CMPQ blocks+56(FP), $0x00
-	JNE  quarter1_prefetch_done
-	MOVQ pace+160(FP), R8
+	MOVQ unpackPace+160(FP), R8
 	ADDQ R8, (SP)
 	JLE  quarter1_prefetch_done
 
 quarter1_prefetch:
 	MOVQ       ahead+136(FP), R8
 	MOVQ       stream+152(FP), R9
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         quarter1_prefetch
 
 quarter1_prefetch_done:
-	VMOVUPS         (DX), Z0
-	VMOVUPS         64(DX), Z3
-	VMOVUPS         128(DX), Z6
-	VPSLLW          $0x0c, Z0, Z9
-	VPSRAW          $0x04, Z9, Z9
-	VPSLLW          $0x04, Z3, Z1
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z1, Z9
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z6, Z9
-	VPSRAW          $0x04, Z0, Z0
-	VPSRAW          $0x04, Z3, Z3
-	VPSRAW          $0x04, Z6, Z6
-	VMOVUPS         192(DX), Z12
-	VMOVUPS         256(DX), Z15
-	VMOVUPS         320(DX), Z18
-	VPSLLW          $0x0c, Z12, Z21
-	VPSRAW          $0x04, Z21, Z21
-	VPSLLW          $0x04, Z15, Z1
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z1, Z21
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z18, Z21
-	VPSRAW          $0x04, Z12, Z12
-	VPSRAW          $0x04, Z15, Z15
-	VPSRAW          $0x04, Z18, Z18
-	VMOVUPS         (DX)(BX*1), Z1
-	VMOVUPS         64(DX)(BX*1), Z4
-	VMOVUPS         128(DX)(BX*1), Z7
-	VPSLLW          $0x0c, Z1, Z10
-	VPSRAW          $0x04, Z10, Z10
-	VPSLLW          $0x04, Z4, Z2
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z2, Z10
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z7, Z10
-	VPSRAW          $0x04, Z1, Z1
-	VPSRAW          $0x04, Z4, Z4
-	VPSRAW          $0x04, Z7, Z7
-	VMOVUPS         192(DX)(BX*1), Z13
-	VMOVUPS         256(DX)(BX*1), Z16
-	VMOVUPS         320(DX)(BX*1), Z19
-	VPSLLW          $0x0c, Z13, Z22
-	VPSRAW          $0x04, Z22, Z22
-	VPSLLW          $0x04, Z16, Z2
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z2, Z22
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z19, Z22
-	VPSRAW          $0x04, Z13, Z13
-	VPSRAW          $0x04, Z16, Z16
-	VPSRAW          $0x04, Z19, Z19
-	VMOVUPS         (DX)(SI*1), Z2
-	VMOVUPS         64(DX)(SI*1), Z5
-	VMOVUPS         128(DX)(SI*1), Z8
-	VPSLLW          $0x0c, Z2, Z11
-	VPSRAW          $0x04, Z11, Z11
-	VPSLLW          $0x04, Z5, Z14
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z14, Z11
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z8, Z11
-	VPSRAW          $0x04, Z2, Z2
-	VPSRAW          $0x04, Z5, Z5
-	VPSRAW          $0x04, Z8, Z8
-	VMOVUPS         192(DX)(SI*1), Z14
-	VMOVUPS         256(DX)(SI*1), Z17
-	VMOVUPS         320(DX)(SI*1), Z20
-	VPSLLW          $0x0c, Z14, Z23
-	VPSRAW          $0x04, Z23, Z23
-	VPSLLW          $0x04, Z17, Z24
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z24, Z23
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z20, Z23
-	VPSRAW          $0x04, Z14, Z14
-	VPSRAW          $0x04, Z17, Z17
-	VPSRAW          $0x04, Z20, Z20
-	ADDQ            $0x00000180, DX
-	CMPQ            blocks+56(FP), $0x00
-	JE              quarter1_kept
-	MOVQ            unpacked+128(FP), R8
-	VMOVUPS         Z0, 1536(R8)
-	VMOVUPS         Z1, 1600(R8)
-	VMOVUPS         Z2, 1664(R8)
-	VMOVUPS         Z3, 1728(R8)
-	VMOVUPS         Z4, 1792(R8)
-	VMOVUPS         Z5, 1856(R8)
-	VMOVUPS         Z6, 1920(R8)
-	VMOVUPS         Z7, 1984(R8)
-	VMOVUPS         Z8, 2048(R8)
-	VMOVUPS         Z9, 2112(R8)
-	VMOVUPS         Z10, 2176(R8)
-	VMOVUPS         Z11, 2240(R8)
-	VMOVUPS         Z12, 2304(R8)
-	VMOVUPS         Z13, 2368(R8)
-	VMOVUPS         Z14, 2432(R8)
-	VMOVUPS         Z15, 2496(R8)
-	VMOVUPS         Z16, 2560(R8)
-	VMOVUPS         Z17, 2624(R8)
-	VMOVUPS         Z18, 2688(R8)
-	VMOVUPS         Z19, 2752(R8)
-	VMOVUPS         Z20, 2816(R8)
-	VMOVUPS         Z21, 2880(R8)
-	VMOVUPS         Z22, 2944(R8)
-	VMOVUPS         Z23, 3008(R8)
+	VBROADCASTSS low_nibble<>+0(SB), Z24
+	VBROADCASTSS second_nibble<>+0(SB), Z25
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z3
+	VMOVUPS      128(DX), Z6
+	VPSLLW       $0x0c, Z0, Z9
+	VPSRAW       $0x04, Z9, Z9
+	VPSLLW       $0x04, Z3, Z1
+	VPTERNLOGD   $0xf8, Z25, Z1, Z9
+	VPTERNLOGD   $0xf8, Z24, Z6, Z9
+	VPSRAW       $0x04, Z0, Z0
+	VPSRAW       $0x04, Z3, Z3
+	VPSRAW       $0x04, Z6, Z6
+	VMOVUPS      192(DX), Z12
+	VMOVUPS      256(DX), Z15
+	VMOVUPS      320(DX), Z18
+	VPSLLW       $0x0c, Z12, Z21
+	VPSRAW       $0x04, Z21, Z21
+	VPSLLW       $0x04, Z15, Z1
+	VPTERNLOGD   $0xf8, Z25, Z1, Z21
+	VPTERNLOGD   $0xf8, Z24, Z18, Z21
+	VPSRAW       $0x04, Z12, Z12
+	VPSRAW       $0x04, Z15, Z15
+	VPSRAW       $0x04, Z18, Z18
+	VMOVUPS      (DX)(BX*1), Z1
+	VMOVUPS      64(DX)(BX*1), Z4
+	VMOVUPS      128(DX)(BX*1), Z7
+	VPSLLW       $0x0c, Z1, Z10
+	VPSRAW       $0x04, Z10, Z10
+	VPSLLW       $0x04, Z4, Z2
+	VPTERNLOGD   $0xf8, Z25, Z2, Z10
+	VPTERNLOGD   $0xf8, Z24, Z7, Z10
+	VPSRAW       $0x04, Z1, Z1
+	VPSRAW       $0x04, Z4, Z4
+	VPSRAW       $0x04, Z7, Z7
+	VMOVUPS      192(DX)(BX*1), Z13
+	VMOVUPS      256(DX)(BX*1), Z16
+	VMOVUPS      320(DX)(BX*1), Z19
+	VPSLLW       $0x0c, Z13, Z22
+	VPSRAW       $0x04, Z22, Z22
+	VPSLLW       $0x04, Z16, Z2
+	VPTERNLOGD   $0xf8, Z25, Z2, Z22
+	VPTERNLOGD   $0xf8, Z24, Z19, Z22
+	VPSRAW       $0x04, Z13, Z13
+	VPSRAW       $0x04, Z16, Z16
+	VPSRAW       $0x04, Z19, Z19
+	VMOVUPS      (DX)(SI*1), Z2
+	VMOVUPS      64(DX)(SI*1), Z5
+	VMOVUPS      128(DX)(SI*1), Z8
+	VPSLLW       $0x0c, Z2, Z11
+	VPSRAW       $0x04, Z11, Z11
+	VPSLLW       $0x04, Z5, Z14
+	VPTERNLOGD   $0xf8, Z25, Z14, Z11
+	VPTERNLOGD   $0xf8, Z24, Z8, Z11
+	VPSRAW       $0x04, Z2, Z2
+	VPSRAW       $0x04, Z5, Z5
+	VPSRAW       $0x04, Z8, Z8
+	VMOVUPS      192(DX)(SI*1), Z14
+	VMOVUPS      256(DX)(SI*1), Z17
+	VMOVUPS      320(DX)(SI*1), Z20
+	VPSLLW       $0x0c, Z14, Z23
+	VPSRAW       $0x04, Z23, Z23
+	VPSLLW       $0x04, Z17, Z26
+	VPTERNLOGD   $0xf8, Z25, Z26, Z23
+	VPTERNLOGD   $0xf8, Z24, Z20, Z23
+	VPSRAW       $0x04, Z14, Z14
+	VPSRAW       $0x04, Z17, Z17
+	VPSRAW       $0x04, Z20, Z20
+	ADDQ         $0x00000180, DX
+	CMPQ         blocks+56(FP), $0x00
+	JE           quarter1_kept
+	MOVQ         unpacked+128(FP), R8
+	VMOVUPS      Z0, 1536(R8)
+	VMOVUPS      Z1, 1600(R8)
+	VMOVUPS      Z2, 1664(R8)
+	VMOVUPS      Z3, 1728(R8)
+	VMOVUPS      Z4, 1792(R8)
+	VMOVUPS      Z5, 1856(R8)
+	VMOVUPS      Z6, 1920(R8)
+	VMOVUPS      Z7, 1984(R8)
+	VMOVUPS      Z8, 2048(R8)
+	VMOVUPS      Z9, 2112(R8)
+	VMOVUPS      Z10, 2176(R8)
+	VMOVUPS      Z11, 2240(R8)
+	VMOVUPS      Z12, 2304(R8)
+	VMOVUPS      Z13, 2368(R8)
+	VMOVUPS      Z14, 2432(R8)
+	VMOVUPS      Z15, 2496(R8)
+	VMOVUPS      Z16, 2560(R8)
+	VMOVUPS      Z17, 2624(R8)
+	VMOVUPS      Z18, 2688(R8)
+	VMOVUPS      Z19, 2752(R8)
+	VMOVUPS      Z20, 2816(R8)
+	VMOVUPS      Z21, 2880(R8)
+	VMOVUPS      Z22, 2944(R8)
+	VMOVUPS      Z23, 3008(R8)
 
 quarter1_kept:
 	MOVQ AX, R8
@@ -10816,125 +10808,125 @@ quarter1:
 
 quarter1_done:
 	ADDQ $0x20, AX
-	CMPQ blocks+56(FP), $0x00
-	JNE  quarter2_prefetch_done
-	MOVQ pace+160(FP), R8
+	MOVQ unpackPace+160(FP), R8
 	ADDQ R8, (SP)
 	JLE  quarter2_prefetch_done
 
 quarter2_prefetch:
 	MOVQ       ahead+136(FP), R8
 	MOVQ       stream+152(FP), R9
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         quarter2_prefetch
 
 quarter2_prefetch_done:
-	VMOVUPS         (DX), Z0
-	VMOVUPS         64(DX), Z3
-	VMOVUPS         128(DX), Z6
-	VPSLLW          $0x0c, Z0, Z9
-	VPSRAW          $0x04, Z9, Z9
-	VPSLLW          $0x04, Z3, Z1
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z1, Z9
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z6, Z9
-	VPSRAW          $0x04, Z0, Z0
-	VPSRAW          $0x04, Z3, Z3
-	VPSRAW          $0x04, Z6, Z6
-	VMOVUPS         192(DX), Z12
-	VMOVUPS         256(DX), Z15
-	VMOVUPS         320(DX), Z18
-	VPSLLW          $0x0c, Z12, Z21
-	VPSRAW          $0x04, Z21, Z21
-	VPSLLW          $0x04, Z15, Z1
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z1, Z21
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z18, Z21
-	VPSRAW          $0x04, Z12, Z12
-	VPSRAW          $0x04, Z15, Z15
-	VPSRAW          $0x04, Z18, Z18
-	VMOVUPS         (DX)(BX*1), Z1
-	VMOVUPS         64(DX)(BX*1), Z4
-	VMOVUPS         128(DX)(BX*1), Z7
-	VPSLLW          $0x0c, Z1, Z10
-	VPSRAW          $0x04, Z10, Z10
-	VPSLLW          $0x04, Z4, Z2
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z2, Z10
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z7, Z10
-	VPSRAW          $0x04, Z1, Z1
-	VPSRAW          $0x04, Z4, Z4
-	VPSRAW          $0x04, Z7, Z7
-	VMOVUPS         192(DX)(BX*1), Z13
-	VMOVUPS         256(DX)(BX*1), Z16
-	VMOVUPS         320(DX)(BX*1), Z19
-	VPSLLW          $0x0c, Z13, Z22
-	VPSRAW          $0x04, Z22, Z22
-	VPSLLW          $0x04, Z16, Z2
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z2, Z22
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z19, Z22
-	VPSRAW          $0x04, Z13, Z13
-	VPSRAW          $0x04, Z16, Z16
-	VPSRAW          $0x04, Z19, Z19
-	VMOVUPS         (DX)(SI*1), Z2
-	VMOVUPS         64(DX)(SI*1), Z5
-	VMOVUPS         128(DX)(SI*1), Z8
-	VPSLLW          $0x0c, Z2, Z11
-	VPSRAW          $0x04, Z11, Z11
-	VPSLLW          $0x04, Z5, Z14
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z14, Z11
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z8, Z11
-	VPSRAW          $0x04, Z2, Z2
-	VPSRAW          $0x04, Z5, Z5
-	VPSRAW          $0x04, Z8, Z8
-	VMOVUPS         192(DX)(SI*1), Z14
-	VMOVUPS         256(DX)(SI*1), Z17
-	VMOVUPS         320(DX)(SI*1), Z20
-	VPSLLW          $0x0c, Z14, Z23
-	VPSRAW          $0x04, Z23, Z23
-	VPSLLW          $0x04, Z17, Z24
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z24, Z23
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z20, Z23
-	VPSRAW          $0x04, Z14, Z14
-	VPSRAW          $0x04, Z17, Z17
-	VPSRAW          $0x04, Z20, Z20
-	ADDQ            $0x00000180, DX
-	CMPQ            blocks+56(FP), $0x00
-	JE              quarter2_kept
-	MOVQ            unpacked+128(FP), R8
-	VMOVUPS         Z0, 3072(R8)
-	VMOVUPS         Z1, 3136(R8)
-	VMOVUPS         Z2, 3200(R8)
-	VMOVUPS         Z3, 3264(R8)
-	VMOVUPS         Z4, 3328(R8)
-	VMOVUPS         Z5, 3392(R8)
-	VMOVUPS         Z6, 3456(R8)
-	VMOVUPS         Z7, 3520(R8)
-	VMOVUPS         Z8, 3584(R8)
-	VMOVUPS         Z9, 3648(R8)
-	VMOVUPS         Z10, 3712(R8)
-	VMOVUPS         Z11, 3776(R8)
-	VMOVUPS         Z12, 3840(R8)
-	VMOVUPS         Z13, 3904(R8)
-	VMOVUPS         Z14, 3968(R8)
-	VMOVUPS         Z15, 4032(R8)
-	VMOVUPS         Z16, 4096(R8)
-	VMOVUPS         Z17, 4160(R8)
-	VMOVUPS         Z18, 4224(R8)
-	VMOVUPS         Z19, 4288(R8)
-	VMOVUPS         Z20, 4352(R8)
-	VMOVUPS         Z21, 4416(R8)
-	VMOVUPS         Z22, 4480(R8)
-	VMOVUPS         Z23, 4544(R8)
+	VBROADCASTSS low_nibble<>+0(SB), Z24
+	VBROADCASTSS second_nibble<>+0(SB), Z25
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z3
+	VMOVUPS      128(DX), Z6
+	VPSLLW       $0x0c, Z0, Z9
+	VPSRAW       $0x04, Z9, Z9
+	VPSLLW       $0x04, Z3, Z1
+	VPTERNLOGD   $0xf8, Z25, Z1, Z9
+	VPTERNLOGD   $0xf8, Z24, Z6, Z9
+	VPSRAW       $0x04, Z0, Z0
+	VPSRAW       $0x04, Z3, Z3
+	VPSRAW       $0x04, Z6, Z6
+	VMOVUPS      192(DX), Z12
+	VMOVUPS      256(DX), Z15
+	VMOVUPS      320(DX), Z18
+	VPSLLW       $0x0c, Z12, Z21
+	VPSRAW       $0x04, Z21, Z21
+	VPSLLW       $0x04, Z15, Z1
+	VPTERNLOGD   $0xf8, Z25, Z1, Z21
+	VPTERNLOGD   $0xf8, Z24, Z18, Z21
+	VPSRAW       $0x04, Z12, Z12
+	VPSRAW       $0x04, Z15, Z15
+	VPSRAW       $0x04, Z18, Z18
+	VMOVUPS      (DX)(BX*1), Z1
+	VMOVUPS      64(DX)(BX*1), Z4
+	VMOVUPS      128(DX)(BX*1), Z7
+	VPSLLW       $0x0c, Z1, Z10
+	VPSRAW       $0x04, Z10, Z10
+	VPSLLW       $0x04, Z4, Z2
+	VPTERNLOGD   $0xf8, Z25, Z2, Z10
+	VPTERNLOGD   $0xf8, Z24, Z7, Z10
+	VPSRAW       $0x04, Z1, Z1
+	VPSRAW       $0x04, Z4, Z4
+	VPSRAW       $0x04, Z7, Z7
+	VMOVUPS      192(DX)(BX*1), Z13
+	VMOVUPS      256(DX)(BX*1), Z16
+	VMOVUPS      320(DX)(BX*1), Z19
+	VPSLLW       $0x0c, Z13, Z22
+	VPSRAW       $0x04, Z22, Z22
+	VPSLLW       $0x04, Z16, Z2
+	VPTERNLOGD   $0xf8, Z25, Z2, Z22
+	VPTERNLOGD   $0xf8, Z24, Z19, Z22
+	VPSRAW       $0x04, Z13, Z13
+	VPSRAW       $0x04, Z16, Z16
+	VPSRAW       $0x04, Z19, Z19
+	VMOVUPS      (DX)(SI*1), Z2
+	VMOVUPS      64(DX)(SI*1), Z5
+	VMOVUPS      128(DX)(SI*1), Z8
+	VPSLLW       $0x0c, Z2, Z11
+	VPSRAW       $0x04, Z11, Z11
+	VPSLLW       $0x04, Z5, Z14
+	VPTERNLOGD   $0xf8, Z25, Z14, Z11
+	VPTERNLOGD   $0xf8, Z24, Z8, Z11
+	VPSRAW       $0x04, Z2, Z2
+	VPSRAW       $0x04, Z5, Z5
+	VPSRAW       $0x04, Z8, Z8
+	VMOVUPS      192(DX)(SI*1), Z14
+	VMOVUPS      256(DX)(SI*1), Z17
+	VMOVUPS      320(DX)(SI*1), Z20
+	VPSLLW       $0x0c, Z14, Z23
+	VPSRAW       $0x04, Z23, Z23
+	VPSLLW       $0x04, Z17, Z26
+	VPTERNLOGD   $0xf8, Z25, Z26, Z23
+	VPTERNLOGD   $0xf8, Z24, Z20, Z23
+	VPSRAW       $0x04, Z14, Z14
+	VPSRAW       $0x04, Z17, Z17
+	VPSRAW       $0x04, Z20, Z20
+	ADDQ         $0x00000180, DX
+	CMPQ         blocks+56(FP), $0x00
+	JE           quarter2_kept
+	MOVQ         unpacked+128(FP), R8
+	VMOVUPS      Z0, 3072(R8)
+	VMOVUPS      Z1, 3136(R8)
+	VMOVUPS      Z2, 3200(R8)
+	VMOVUPS      Z3, 3264(R8)
+	VMOVUPS      Z4, 3328(R8)
+	VMOVUPS      Z5, 3392(R8)
+	VMOVUPS      Z6, 3456(R8)
+	VMOVUPS      Z7, 3520(R8)
+	VMOVUPS      Z8, 3584(R8)
+	VMOVUPS      Z9, 3648(R8)
+	VMOVUPS      Z10, 3712(R8)
+	VMOVUPS      Z11, 3776(R8)
+	VMOVUPS      Z12, 3840(R8)
+	VMOVUPS      Z13, 3904(R8)
+	VMOVUPS      Z14, 3968(R8)
+	VMOVUPS      Z15, 4032(R8)
+	VMOVUPS      Z16, 4096(R8)
+	VMOVUPS      Z17, 4160(R8)
+	VMOVUPS      Z18, 4224(R8)
+	VMOVUPS      Z19, 4288(R8)
+	VMOVUPS      Z20, 4352(R8)
+	VMOVUPS      Z21, 4416(R8)
+	VMOVUPS      Z22, 4480(R8)
+	VMOVUPS      Z23, 4544(R8)
 
 quarter2_kept:
 	MOVQ AX, R8
@@ -10990,39 +10982,39 @@ quarter2:
 
 quarter2_done:
 	ADDQ $0x20, AX
-	CMPQ blocks+56(FP), $0x00
-	JNE  quarter3_prefetch_done
-	MOVQ pace+160(FP), R8
+	MOVQ unpackPace+160(FP), R8
 	ADDQ R8, (SP)
 	JLE  quarter3_prefetch_done
 
 quarter3_prefetch:
 	MOVQ       ahead+136(FP), R8
 	MOVQ       stream+152(FP), R9
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         quarter3_prefetch
 
 quarter3_prefetch_done:
+	VBROADCASTSS    low_nibble<>+0(SB), Z24
+	VBROADCASTSS    second_nibble<>+0(SB), Z25
 	VMOVUPS         (DX), Z0
 	VMOVUPS         64(DX), Z3
 	VMOVUPS         128(DX), Z6
 	VPSLLW          $0x0c, Z0, Z9
 	VPSRAW          $0x04, Z9, Z9
 	VPSLLW          $0x04, Z3, Z1
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z1, Z9
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z6, Z9
+	VPTERNLOGD      $0xf8, Z25, Z1, Z9
+	VPTERNLOGD      $0xf8, Z24, Z6, Z9
 	VPSRAW          $0x04, Z0, Z0
 	VPSRAW          $0x04, Z3, Z3
 	VPSRAW          $0x04, Z6, Z6
@@ -11032,8 +11024,8 @@ quarter3_prefetch_done:
 	VPSLLW          $0x0c, Z12, Z21
 	VPSRAW          $0x04, Z21, Z21
 	VPSLLW          $0x04, Z15, Z1
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z1, Z21
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z18, Z21
+	VPTERNLOGD      $0xf8, Z25, Z1, Z21
+	VPTERNLOGD      $0xf8, Z24, Z18, Z21
 	VPSRAW          $0x04, Z12, Z12
 	VPSRAW          $0x04, Z15, Z15
 	VPSRAW          $0x04, Z18, Z18
@@ -11043,8 +11035,8 @@ quarter3_prefetch_done:
 	VPSLLW          $0x0c, Z1, Z10
 	VPSRAW          $0x04, Z10, Z10
 	VPSLLW          $0x04, Z4, Z2
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z2, Z10
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z7, Z10
+	VPTERNLOGD      $0xf8, Z25, Z2, Z10
+	VPTERNLOGD      $0xf8, Z24, Z7, Z10
 	VPSRAW          $0x04, Z1, Z1
 	VPSRAW          $0x04, Z4, Z4
 	VPSRAW          $0x04, Z7, Z7
@@ -11054,8 +11046,8 @@ quarter3_prefetch_done:
 	VPSLLW          $0x0c, Z13, Z22
 	VPSRAW          $0x04, Z22, Z22
 	VPSLLW          $0x04, Z16, Z2
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z2, Z22
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z19, Z22
+	VPTERNLOGD      $0xf8, Z25, Z2, Z22
+	VPTERNLOGD      $0xf8, Z24, Z19, Z22
 	VPSRAW          $0x04, Z13, Z13
 	VPSRAW          $0x04, Z16, Z16
 	VPSRAW          $0x04, Z19, Z19
@@ -11065,8 +11057,8 @@ quarter3_prefetch_done:
 	VPSLLW          $0x0c, Z2, Z11
 	VPSRAW          $0x04, Z11, Z11
 	VPSLLW          $0x04, Z5, Z14
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z14, Z11
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z8, Z11
+	VPTERNLOGD      $0xf8, Z25, Z14, Z11
+	VPTERNLOGD      $0xf8, Z24, Z8, Z11
 	VPSRAW          $0x04, Z2, Z2
 	VPSRAW          $0x04, Z5, Z5
 	VPSRAW          $0x04, Z8, Z8
@@ -11075,9 +11067,9 @@ quarter3_prefetch_done:
 	VMOVUPS         320(DX)(SI*1), Z20
 	VPSLLW          $0x0c, Z14, Z23
 	VPSRAW          $0x04, Z23, Z23
-	VPSLLW          $0x04, Z17, Z24
-	VPTERNLOGD.BCST $0xf8, second_nibble<>+0(SB), Z24, Z23
-	VPTERNLOGD.BCST $0xf8, low_nibble<>+0(SB), Z20, Z23
+	VPSLLW          $0x04, Z17, Z26
+	VPTERNLOGD      $0xf8, Z25, Z26, Z23
+	VPTERNLOGD      $0xf8, Z24, Z20, Z23
 	VPSRAW          $0x04, Z14, Z14
 	VPSRAW          $0x04, Z17, Z17
 	VPSRAW          $0x04, Z20, Z20
@@ -11240,24 +11232,24 @@ block:
 
 output:
 turn:
-	MOVQ pace+160(FP), R14
+	MOVQ blockPace+168(FP), R14
 	ADDQ R14, (SP)
 	JLE  prefetch_done
 
 prefetch:
 	MOVQ       ahead+136(FP), R14
 	MOVQ       stream+152(FP), R15
-	PREFETCHT0 (R14)
-	PREFETCHT0 (R14)(R15*1)
-	PREFETCHT0 (R14)(R15*2)
+	PREFETCHT1 (R14)
+	PREFETCHT1 (R14)(R15*1)
+	PREFETCHT1 (R14)(R15*2)
 	ADDQ       gap+144(FP), R14
-	PREFETCHT0 (R14)
-	PREFETCHT0 (R14)(R15*1)
-	PREFETCHT0 (R14)(R15*2)
+	PREFETCHT1 (R14)
+	PREFETCHT1 (R14)(R15*1)
+	PREFETCHT1 (R14)(R15*2)
 	ADDQ       gap+144(FP), R14
-	PREFETCHT0 (R14)
-	PREFETCHT0 (R14)(R15*1)
-	PREFETCHT0 (R14)(R15*2)
+	PREFETCHT1 (R14)
+	PREFETCHT1 (R14)(R15*1)
+	PREFETCHT1 (R14)(R15*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         prefetch
@@ -11695,21 +11687,21 @@ out_row_done:
 	VZEROUPPER
 	RET
 
-DATA second_nibble<>+0(SB)/8, $0x00f000f000f000f0
-DATA second_nibble<>+8(SB)/8, $0x00f000f000f000f0
-DATA second_nibble<>+16(SB)/8, $0x00f000f000f000f0
-DATA second_nibble<>+24(SB)/8, $0x00f000f000f000f0
-GLOBL second_nibble<>(SB), RODATA|NOPTR, $32
-
 DATA low_nibble<>+0(SB)/8, $0x000f000f000f000f
 DATA low_nibble<>+8(SB)/8, $0x000f000f000f000f
 DATA low_nibble<>+16(SB)/8, $0x000f000f000f000f
 DATA low_nibble<>+24(SB)/8, $0x000f000f000f000f
 GLOBL low_nibble<>(SB), RODATA|NOPTR, $32
 
-// func sweepI16(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, pace int)
+DATA second_nibble<>+0(SB)/8, $0x00f000f000f000f0
+DATA second_nibble<>+8(SB)/8, $0x00f000f000f000f0
+DATA second_nibble<>+16(SB)/8, $0x00f000f000f000f0
+DATA second_nibble<>+24(SB)/8, $0x00f000f000f000f0
+GLOBL second_nibble<>(SB), RODATA|NOPTR, $32
+
+// func sweepI16(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, unpackPace int, blockPace int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·sweepI16(SB), NOSPLIT, $24-168
+TEXT ·sweepI16(SB), NOSPLIT, $24-176
 	MOVQ  x+32(FP), AX
 	MOVQ  xStride+40(FP), CX
 	MOVQ  $0x00000040, DX
@@ -11751,26 +11743,24 @@ start_row_done:
 
 group:
 	MOVQ AX, DI
-	CMPQ blocks+56(FP), $0x00
-	JNE  quarter0_prefetch_done
-	MOVQ pace+160(FP), R8
+	MOVQ unpackPace+160(FP), R8
 	ADDQ R8, (SP)
 	JLE  quarter0_prefetch_done
 
 quarter0_prefetch:
 	MOVQ       ahead+136(FP), R8
 	MOVQ       stream+152(FP), R9
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         quarter0_prefetch
@@ -11883,26 +11873,24 @@ quarter0:
 
 quarter0_done:
 	ADDQ $0x20, AX
-	CMPQ blocks+56(FP), $0x00
-	JNE  quarter1_prefetch_done
-	MOVQ pace+160(FP), R8
+	MOVQ unpackPace+160(FP), R8
 	ADDQ R8, (SP)
 	JLE  quarter1_prefetch_done
 
 quarter1_prefetch:
 	MOVQ       ahead+136(FP), R8
 	MOVQ       stream+152(FP), R9
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         quarter1_prefetch
@@ -12015,26 +12003,24 @@ quarter1:
 
 quarter1_done:
 	ADDQ $0x20, AX
-	CMPQ blocks+56(FP), $0x00
-	JNE  quarter2_prefetch_done
-	MOVQ pace+160(FP), R8
+	MOVQ unpackPace+160(FP), R8
 	ADDQ R8, (SP)
 	JLE  quarter2_prefetch_done
 
 quarter2_prefetch:
 	MOVQ       ahead+136(FP), R8
 	MOVQ       stream+152(FP), R9
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         quarter2_prefetch
@@ -12147,26 +12133,24 @@ quarter2:
 
 quarter2_done:
 	ADDQ $0x20, AX
-	CMPQ blocks+56(FP), $0x00
-	JNE  quarter3_prefetch_done
-	MOVQ pace+160(FP), R8
+	MOVQ unpackPace+160(FP), R8
 	ADDQ R8, (SP)
 	JLE  quarter3_prefetch_done
 
 quarter3_prefetch:
 	MOVQ       ahead+136(FP), R8
 	MOVQ       stream+152(FP), R9
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       gap+144(FP), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 (R8)(R9*1)
-	PREFETCHT0 (R8)(R9*2)
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(R9*1)
+	PREFETCHT1 (R8)(R9*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         quarter3_prefetch
@@ -12355,24 +12339,24 @@ block:
 
 output:
 turn:
-	MOVQ pace+160(FP), R14
+	MOVQ blockPace+168(FP), R14
 	ADDQ R14, (SP)
 	JLE  prefetch_done
 
 prefetch:
 	MOVQ       ahead+136(FP), R14
 	MOVQ       stream+152(FP), R15
-	PREFETCHT0 (R14)
-	PREFETCHT0 (R14)(R15*1)
-	PREFETCHT0 (R14)(R15*2)
+	PREFETCHT1 (R14)
+	PREFETCHT1 (R14)(R15*1)
+	PREFETCHT1 (R14)(R15*2)
 	ADDQ       gap+144(FP), R14
-	PREFETCHT0 (R14)
-	PREFETCHT0 (R14)(R15*1)
-	PREFETCHT0 (R14)(R15*2)
+	PREFETCHT1 (R14)
+	PREFETCHT1 (R14)(R15*1)
+	PREFETCHT1 (R14)(R15*2)
 	ADDQ       gap+144(FP), R14
-	PREFETCHT0 (R14)
-	PREFETCHT0 (R14)(R15*1)
-	PREFETCHT0 (R14)(R15*2)
+	PREFETCHT1 (R14)
+	PREFETCHT1 (R14)(R15*1)
+	PREFETCHT1 (R14)(R15*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         prefetch
@@ -12810,9 +12794,9 @@ out_row_done:
 	VZEROUPPER
 	RET
 
-// func sweepCoded(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, pace int)
+// func sweepCoded(out *float32, outStride int, start *float32, startStride int, x *float32, xStride int, singles int, blocks int, rows int, w *byte, size int, last int, sections int, shape *[7]int, bits int, sums *byte, unpacked *byte, ahead *byte, gap int, stream int, unpackPace int, blockPace int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·sweepCoded(SB), NOSPLIT, $48-168
+TEXT ·sweepCoded(SB), NOSPLIT, $48-176
 	MOVQ  x+32(FP), AX
 	MOVQ  xStride+40(FP), CX
 	MOVQ  $0x00000040, DX
@@ -12870,411 +12854,429 @@ block:
 	DECQ sections+96(FP)
 
 in_section:
-	CMPQ blocks+56(FP), $0x00
-	JNE  prefetch_done
-	MOVQ pace+160(FP), DI
+	MOVQ unpackPace+160(FP), DI
 	ADDQ DI, (SP)
 	JLE  prefetch_done
 
 prefetch:
 	MOVQ       ahead+136(FP), DI
 	MOVQ       stream+152(FP), R8
-	PREFETCHT0 (DI)
-	PREFETCHT0 (DI)(R8*1)
-	PREFETCHT0 (DI)(R8*2)
+	PREFETCHT1 (DI)
+	PREFETCHT1 (DI)(R8*1)
+	PREFETCHT1 (DI)(R8*2)
 	ADDQ       gap+144(FP), DI
-	PREFETCHT0 (DI)
-	PREFETCHT0 (DI)(R8*1)
-	PREFETCHT0 (DI)(R8*2)
+	PREFETCHT1 (DI)
+	PREFETCHT1 (DI)(R8*1)
+	PREFETCHT1 (DI)(R8*2)
 	ADDQ       gap+144(FP), DI
-	PREFETCHT0 (DI)
-	PREFETCHT0 (DI)(R8*1)
-	PREFETCHT0 (DI)(R8*2)
+	PREFETCHT1 (DI)
+	PREFETCHT1 (DI)(R8*1)
+	PREFETCHT1 (DI)(R8*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         prefetch
 
 prefetch_done:
-	MOVQ        bits+112(FP), DI
-	CMPQ        DI, $0x04
-	JE          bits4_
-	CMPQ        DI, $0x05
-	JE          bits5_
-	CMPQ        DI, $0x06
-	JE          bits6_
-	CMPQ        DI, $0x08
-	JE          bits8_
-	CMPQ        DI, $0x03
-	JE          bits3_
-	VMOVUPS     (DX), Z0
-	VMOVUPS     64(DX), Z3
-	VPSRLW      $0x06, Z3, Z1
-	VPANDD.BCST bytes_03<>+0(SB), Z1, Z21
-	VPSRLW      $0x04, Z3, Z1
-	VPANDD.BCST bytes_03<>+0(SB), Z1, Z18
-	VPSRLW      $0x02, Z3, Z1
-	VPANDD.BCST bytes_03<>+0(SB), Z1, Z15
-	VPSRLW      $0x06, Z0, Z1
-	VPANDD.BCST bytes_03<>+0(SB), Z1, Z12
-	VPSRLW      $0x04, Z0, Z1
-	VPANDD.BCST bytes_03<>+0(SB), Z1, Z9
-	VPSRLW      $0x02, Z0, Z1
-	VPANDD.BCST bytes_03<>+0(SB), Z1, Z6
-	VPANDD.BCST bytes_03<>+0(SB), Z3, Z3
-	VPANDD.BCST bytes_03<>+0(SB), Z0, Z0
-	VMOVUPS     (DX)(BX*1), Z1
-	VMOVUPS     64(DX)(BX*1), Z4
-	VPSRLW      $0x06, Z4, Z2
-	VPANDD.BCST bytes_03<>+0(SB), Z2, Z22
-	VPSRLW      $0x04, Z4, Z2
-	VPANDD.BCST bytes_03<>+0(SB), Z2, Z19
-	VPSRLW      $0x02, Z4, Z2
-	VPANDD.BCST bytes_03<>+0(SB), Z2, Z16
-	VPSRLW      $0x06, Z1, Z2
-	VPANDD.BCST bytes_03<>+0(SB), Z2, Z13
-	VPSRLW      $0x04, Z1, Z2
-	VPANDD.BCST bytes_03<>+0(SB), Z2, Z10
-	VPSRLW      $0x02, Z1, Z2
-	VPANDD.BCST bytes_03<>+0(SB), Z2, Z7
-	VPANDD.BCST bytes_03<>+0(SB), Z4, Z4
-	VPANDD.BCST bytes_03<>+0(SB), Z1, Z1
-	VMOVUPS     (DX)(SI*1), Z2
-	VMOVUPS     64(DX)(SI*1), Z5
-	VPSRLW      $0x06, Z5, Z8
-	VPANDD.BCST bytes_03<>+0(SB), Z8, Z23
-	VPSRLW      $0x04, Z5, Z8
-	VPANDD.BCST bytes_03<>+0(SB), Z8, Z20
-	VPSRLW      $0x02, Z5, Z8
-	VPANDD.BCST bytes_03<>+0(SB), Z8, Z17
-	VPSRLW      $0x06, Z2, Z8
-	VPANDD.BCST bytes_03<>+0(SB), Z8, Z14
-	VPSRLW      $0x04, Z2, Z8
-	VPANDD.BCST bytes_03<>+0(SB), Z8, Z11
-	VPSRLW      $0x02, Z2, Z8
-	VPANDD.BCST bytes_03<>+0(SB), Z8, Z8
-	VPANDD.BCST bytes_03<>+0(SB), Z5, Z5
-	VPANDD.BCST bytes_03<>+0(SB), Z2, Z2
-	ADDQ        $0x00000080, DX
-	JMP         unpacked
+	MOVQ         bits+112(FP), DI
+	CMPQ         DI, $0x04
+	JE           bits4_
+	CMPQ         DI, $0x05
+	JE           bits5_
+	CMPQ         DI, $0x06
+	JE           bits6_
+	CMPQ         DI, $0x08
+	JE           bits8_
+	CMPQ         DI, $0x03
+	JE           bits3_
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z3
+	VBROADCASTSS bytes_03<>+0(SB), Z24
+	VPSRLW       $0x06, Z3, Z1
+	VPANDD       Z24, Z1, Z21
+	VPSRLW       $0x04, Z3, Z1
+	VPANDD       Z24, Z1, Z18
+	VPSRLW       $0x02, Z3, Z1
+	VPANDD       Z24, Z1, Z15
+	VPSRLW       $0x06, Z0, Z1
+	VPANDD       Z24, Z1, Z12
+	VPSRLW       $0x04, Z0, Z1
+	VPANDD       Z24, Z1, Z9
+	VPSRLW       $0x02, Z0, Z1
+	VPANDD       Z24, Z1, Z6
+	VPANDD       Z24, Z3, Z3
+	VPANDD       Z24, Z0, Z0
+	VMOVUPS      (DX)(BX*1), Z1
+	VMOVUPS      64(DX)(BX*1), Z4
+	VPSRLW       $0x06, Z4, Z2
+	VPANDD       Z24, Z2, Z22
+	VPSRLW       $0x04, Z4, Z2
+	VPANDD       Z24, Z2, Z19
+	VPSRLW       $0x02, Z4, Z2
+	VPANDD       Z24, Z2, Z16
+	VPSRLW       $0x06, Z1, Z2
+	VPANDD       Z24, Z2, Z13
+	VPSRLW       $0x04, Z1, Z2
+	VPANDD       Z24, Z2, Z10
+	VPSRLW       $0x02, Z1, Z2
+	VPANDD       Z24, Z2, Z7
+	VPANDD       Z24, Z4, Z4
+	VPANDD       Z24, Z1, Z1
+	VMOVUPS      (DX)(SI*1), Z2
+	VMOVUPS      64(DX)(SI*1), Z5
+	VPSRLW       $0x06, Z5, Z8
+	VPANDD       Z24, Z8, Z23
+	VPSRLW       $0x04, Z5, Z8
+	VPANDD       Z24, Z8, Z20
+	VPSRLW       $0x02, Z5, Z8
+	VPANDD       Z24, Z8, Z17
+	VPSRLW       $0x06, Z2, Z8
+	VPANDD       Z24, Z8, Z14
+	VPSRLW       $0x04, Z2, Z8
+	VPANDD       Z24, Z8, Z11
+	VPSRLW       $0x02, Z2, Z8
+	VPANDD       Z24, Z8, Z8
+	VPANDD       Z24, Z5, Z5
+	VPANDD       Z24, Z2, Z2
+	ADDQ         $0x00000080, DX
+	JMP          unpacked
 
 bits4_:
-	VMOVUPS     (DX), Z0
-	VMOVUPS     64(DX), Z3
-	VMOVUPS     128(DX), Z6
-	VMOVUPS     192(DX), Z9
-	VPSRLW      $0x04, Z9, Z1
-	VPANDD.BCST bytes_0f<>+0(SB), Z1, Z21
-	VPSRLW      $0x04, Z6, Z1
-	VPANDD.BCST bytes_0f<>+0(SB), Z1, Z18
-	VPSRLW      $0x04, Z3, Z1
-	VPANDD.BCST bytes_0f<>+0(SB), Z1, Z15
-	VPSRLW      $0x04, Z0, Z1
-	VPANDD.BCST bytes_0f<>+0(SB), Z1, Z12
-	VPANDD.BCST bytes_0f<>+0(SB), Z9, Z9
-	VPANDD.BCST bytes_0f<>+0(SB), Z6, Z6
-	VPANDD.BCST bytes_0f<>+0(SB), Z3, Z3
-	VPANDD.BCST bytes_0f<>+0(SB), Z0, Z0
-	VMOVUPS     (DX)(BX*1), Z1
-	VMOVUPS     64(DX)(BX*1), Z4
-	VMOVUPS     128(DX)(BX*1), Z7
-	VMOVUPS     192(DX)(BX*1), Z10
-	VPSRLW      $0x04, Z10, Z2
-	VPANDD.BCST bytes_0f<>+0(SB), Z2, Z22
-	VPSRLW      $0x04, Z7, Z2
-	VPANDD.BCST bytes_0f<>+0(SB), Z2, Z19
-	VPSRLW      $0x04, Z4, Z2
-	VPANDD.BCST bytes_0f<>+0(SB), Z2, Z16
-	VPSRLW      $0x04, Z1, Z2
-	VPANDD.BCST bytes_0f<>+0(SB), Z2, Z13
-	VPANDD.BCST bytes_0f<>+0(SB), Z10, Z10
-	VPANDD.BCST bytes_0f<>+0(SB), Z7, Z7
-	VPANDD.BCST bytes_0f<>+0(SB), Z4, Z4
-	VPANDD.BCST bytes_0f<>+0(SB), Z1, Z1
-	VMOVUPS     (DX)(SI*1), Z2
-	VMOVUPS     64(DX)(SI*1), Z5
-	VMOVUPS     128(DX)(SI*1), Z8
-	VMOVUPS     192(DX)(SI*1), Z11
-	VPSRLW      $0x04, Z11, Z14
-	VPANDD.BCST bytes_0f<>+0(SB), Z14, Z23
-	VPSRLW      $0x04, Z8, Z14
-	VPANDD.BCST bytes_0f<>+0(SB), Z14, Z20
-	VPSRLW      $0x04, Z5, Z14
-	VPANDD.BCST bytes_0f<>+0(SB), Z14, Z17
-	VPSRLW      $0x04, Z2, Z14
-	VPANDD.BCST bytes_0f<>+0(SB), Z14, Z14
-	VPANDD.BCST bytes_0f<>+0(SB), Z11, Z11
-	VPANDD.BCST bytes_0f<>+0(SB), Z8, Z8
-	VPANDD.BCST bytes_0f<>+0(SB), Z5, Z5
-	VPANDD.BCST bytes_0f<>+0(SB), Z2, Z2
-	ADDQ        $0x00000100, DX
-	JMP         unpacked
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z3
+	VMOVUPS      128(DX), Z6
+	VMOVUPS      192(DX), Z9
+	VBROADCASTSS bytes_0f<>+0(SB), Z24
+	VPSRLW       $0x04, Z9, Z1
+	VPANDD       Z24, Z1, Z21
+	VPSRLW       $0x04, Z6, Z1
+	VPANDD       Z24, Z1, Z18
+	VPSRLW       $0x04, Z3, Z1
+	VPANDD       Z24, Z1, Z15
+	VPSRLW       $0x04, Z0, Z1
+	VPANDD       Z24, Z1, Z12
+	VPANDD       Z24, Z9, Z9
+	VPANDD       Z24, Z6, Z6
+	VPANDD       Z24, Z3, Z3
+	VPANDD       Z24, Z0, Z0
+	VMOVUPS      (DX)(BX*1), Z1
+	VMOVUPS      64(DX)(BX*1), Z4
+	VMOVUPS      128(DX)(BX*1), Z7
+	VMOVUPS      192(DX)(BX*1), Z10
+	VPSRLW       $0x04, Z10, Z2
+	VPANDD       Z24, Z2, Z22
+	VPSRLW       $0x04, Z7, Z2
+	VPANDD       Z24, Z2, Z19
+	VPSRLW       $0x04, Z4, Z2
+	VPANDD       Z24, Z2, Z16
+	VPSRLW       $0x04, Z1, Z2
+	VPANDD       Z24, Z2, Z13
+	VPANDD       Z24, Z10, Z10
+	VPANDD       Z24, Z7, Z7
+	VPANDD       Z24, Z4, Z4
+	VPANDD       Z24, Z1, Z1
+	VMOVUPS      (DX)(SI*1), Z2
+	VMOVUPS      64(DX)(SI*1), Z5
+	VMOVUPS      128(DX)(SI*1), Z8
+	VMOVUPS      192(DX)(SI*1), Z11
+	VPSRLW       $0x04, Z11, Z14
+	VPANDD       Z24, Z14, Z23
+	VPSRLW       $0x04, Z8, Z14
+	VPANDD       Z24, Z14, Z20
+	VPSRLW       $0x04, Z5, Z14
+	VPANDD       Z24, Z14, Z17
+	VPSRLW       $0x04, Z2, Z14
+	VPANDD       Z24, Z14, Z14
+	VPANDD       Z24, Z11, Z11
+	VPANDD       Z24, Z8, Z8
+	VPANDD       Z24, Z5, Z5
+	VPANDD       Z24, Z2, Z2
+	ADDQ         $0x00000100, DX
+	JMP          unpacked
 
 bits5_:
-	VMOVUPS         (DX), Z0
-	VMOVUPS         64(DX), Z3
-	VMOVUPS         128(DX), Z6
-	VMOVUPS         192(DX), Z9
-	VMOVUPS         256(DX), Z12
-	VPSRLW          $0x06, Z9, Z1
-	VPANDD.BCST     bytes_03<>+0(SB), Z1, Z21
-	VPSRLW          $0x03, Z12, Z1
-	VPTERNLOGD.BCST $0xf8, bytes_1c<>+0(SB), Z1, Z21
-	VPSRLW          $0x07, Z3, Z1
-	VPANDD.BCST     bytes_01<>+0(SB), Z1, Z18
-	VPSRLW          $0x04, Z6, Z1
-	VPTERNLOGD.BCST $0xf8, bytes_0e<>+0(SB), Z1, Z18
-	VPSRLW          $0x01, Z9, Z1
-	VPTERNLOGD.BCST $0xf8, bytes_10<>+0(SB), Z1, Z18
-	VPSRLW          $0x05, Z0, Z1
-	VPANDD.BCST     bytes_07<>+0(SB), Z1, Z15
-	VPSRLW          $0x02, Z3, Z1
-	VPTERNLOGD.BCST $0xf8, bytes_18<>+0(SB), Z1, Z15
-	VPANDD.BCST     bytes_1f<>+0(SB), Z12, Z12
-	VPANDD.BCST     bytes_1f<>+0(SB), Z9, Z9
-	VPANDD.BCST     bytes_1f<>+0(SB), Z6, Z6
-	VPANDD.BCST     bytes_1f<>+0(SB), Z3, Z3
-	VPANDD.BCST     bytes_1f<>+0(SB), Z0, Z0
-	VMOVUPS         (DX)(BX*1), Z1
-	VMOVUPS         64(DX)(BX*1), Z4
-	VMOVUPS         128(DX)(BX*1), Z7
-	VMOVUPS         192(DX)(BX*1), Z10
-	VMOVUPS         256(DX)(BX*1), Z13
-	VPSRLW          $0x06, Z10, Z2
-	VPANDD.BCST     bytes_03<>+0(SB), Z2, Z22
-	VPSRLW          $0x03, Z13, Z2
-	VPTERNLOGD.BCST $0xf8, bytes_1c<>+0(SB), Z2, Z22
-	VPSRLW          $0x07, Z4, Z2
-	VPANDD.BCST     bytes_01<>+0(SB), Z2, Z19
-	VPSRLW          $0x04, Z7, Z2
-	VPTERNLOGD.BCST $0xf8, bytes_0e<>+0(SB), Z2, Z19
-	VPSRLW          $0x01, Z10, Z2
-	VPTERNLOGD.BCST $0xf8, bytes_10<>+0(SB), Z2, Z19
-	VPSRLW          $0x05, Z1, Z2
-	VPANDD.BCST     bytes_07<>+0(SB), Z2, Z16
-	VPSRLW          $0x02, Z4, Z2
-	VPTERNLOGD.BCST $0xf8, bytes_18<>+0(SB), Z2, Z16
-	VPANDD.BCST     bytes_1f<>+0(SB), Z13, Z13
-	VPANDD.BCST     bytes_1f<>+0(SB), Z10, Z10
-	VPANDD.BCST     bytes_1f<>+0(SB), Z7, Z7
-	VPANDD.BCST     bytes_1f<>+0(SB), Z4, Z4
-	VPANDD.BCST     bytes_1f<>+0(SB), Z1, Z1
-	VMOVUPS         (DX)(SI*1), Z2
-	VMOVUPS         64(DX)(SI*1), Z5
-	VMOVUPS         128(DX)(SI*1), Z8
-	VMOVUPS         192(DX)(SI*1), Z11
-	VMOVUPS         256(DX)(SI*1), Z14
-	VPSRLW          $0x06, Z11, Z17
-	VPANDD.BCST     bytes_03<>+0(SB), Z17, Z23
-	VPSRLW          $0x03, Z14, Z17
-	VPTERNLOGD.BCST $0xf8, bytes_1c<>+0(SB), Z17, Z23
-	VPSRLW          $0x07, Z5, Z17
-	VPANDD.BCST     bytes_01<>+0(SB), Z17, Z20
-	VPSRLW          $0x04, Z8, Z17
-	VPTERNLOGD.BCST $0xf8, bytes_0e<>+0(SB), Z17, Z20
-	VPSRLW          $0x01, Z11, Z17
-	VPTERNLOGD.BCST $0xf8, bytes_10<>+0(SB), Z17, Z20
-	VPSRLW          $0x05, Z2, Z17
-	VPANDD.BCST     bytes_07<>+0(SB), Z17, Z17
-	VPSRLW          $0x02, Z5, Z24
-	VPTERNLOGD.BCST $0xf8, bytes_18<>+0(SB), Z24, Z17
-	VPANDD.BCST     bytes_1f<>+0(SB), Z14, Z14
-	VPANDD.BCST     bytes_1f<>+0(SB), Z11, Z11
-	VPANDD.BCST     bytes_1f<>+0(SB), Z8, Z8
-	VPANDD.BCST     bytes_1f<>+0(SB), Z5, Z5
-	VPANDD.BCST     bytes_1f<>+0(SB), Z2, Z2
-	ADDQ            $0x00000140, DX
-	JMP             unpacked
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z3
+	VMOVUPS      128(DX), Z6
+	VMOVUPS      192(DX), Z9
+	VMOVUPS      256(DX), Z12
+	VBROADCASTSS bytes_03<>+0(SB), Z23
+	VPSRLW       $0x06, Z9, Z1
+	VPANDD       Z23, Z1, Z21
+	VBROADCASTSS bytes_1c<>+0(SB), Z20
+	VPSRLW       $0x03, Z12, Z1
+	VPTERNLOGD   $0xf8, Z20, Z1, Z21
+	VBROADCASTSS bytes_01<>+0(SB), Z28
+	VPSRLW       $0x07, Z3, Z1
+	VPANDD       Z28, Z1, Z18
+	VBROADCASTSS bytes_0e<>+0(SB), Z17
+	VPSRLW       $0x04, Z6, Z1
+	VPTERNLOGD   $0xf8, Z17, Z1, Z18
+	VBROADCASTSS bytes_10<>+0(SB), Z26
+	VPSRLW       $0x01, Z9, Z1
+	VPTERNLOGD   $0xf8, Z26, Z1, Z18
+	VBROADCASTSS bytes_07<>+0(SB), Z27
+	VPSRLW       $0x05, Z0, Z1
+	VPANDD       Z27, Z1, Z15
+	VBROADCASTSS bytes_18<>+0(SB), Z24
+	VPSRLW       $0x02, Z3, Z1
+	VPTERNLOGD   $0xf8, Z24, Z1, Z15
+	VBROADCASTSS bytes_1f<>+0(SB), Z25
+	VPANDD       Z25, Z12, Z12
+	VPANDD       Z25, Z9, Z9
+	VPANDD       Z25, Z6, Z6
+	VPANDD       Z25, Z3, Z3
+	VPANDD       Z25, Z0, Z0
+	VMOVUPS      (DX)(BX*1), Z1
+	VMOVUPS      64(DX)(BX*1), Z4
+	VMOVUPS      128(DX)(BX*1), Z7
+	VMOVUPS      192(DX)(BX*1), Z10
+	VMOVUPS      256(DX)(BX*1), Z13
+	VPSRLW       $0x06, Z10, Z2
+	VPANDD       Z23, Z2, Z22
+	VPSRLW       $0x03, Z13, Z2
+	VPTERNLOGD   $0xf8, Z20, Z2, Z22
+	VPSRLW       $0x07, Z4, Z2
+	VPANDD       Z28, Z2, Z19
+	VPSRLW       $0x04, Z7, Z2
+	VPTERNLOGD   $0xf8, Z17, Z2, Z19
+	VPSRLW       $0x01, Z10, Z2
+	VPTERNLOGD   $0xf8, Z26, Z2, Z19
+	VPSRLW       $0x05, Z1, Z2
+	VPANDD       Z27, Z2, Z16
+	VPSRLW       $0x02, Z4, Z2
+	VPTERNLOGD   $0xf8, Z24, Z2, Z16
+	VPANDD       Z25, Z13, Z13
+	VPANDD       Z25, Z10, Z10
+	VPANDD       Z25, Z7, Z7
+	VPANDD       Z25, Z4, Z4
+	VPANDD       Z25, Z1, Z1
+	VMOVUPS      (DX)(SI*1), Z2
+	VMOVUPS      64(DX)(SI*1), Z5
+	VMOVUPS      128(DX)(SI*1), Z8
+	VMOVUPS      192(DX)(SI*1), Z11
+	VMOVUPS      256(DX)(SI*1), Z14
+	VPSRLW       $0x06, Z11, Z29
+	VPANDD       Z23, Z29, Z23
+	VPSRLW       $0x03, Z14, Z29
+	VPTERNLOGD   $0xf8, Z20, Z29, Z23
+	VPSRLW       $0x07, Z5, Z20
+	VPANDD       Z28, Z20, Z20
+	VPSRLW       $0x04, Z8, Z28
+	VPTERNLOGD   $0xf8, Z17, Z28, Z20
+	VPSRLW       $0x01, Z11, Z17
+	VPTERNLOGD   $0xf8, Z26, Z17, Z20
+	VPSRLW       $0x05, Z2, Z17
+	VPANDD       Z27, Z17, Z17
+	VPSRLW       $0x02, Z5, Z26
+	VPTERNLOGD   $0xf8, Z24, Z26, Z17
+	VPANDD       Z25, Z14, Z14
+	VPANDD       Z25, Z11, Z11
+	VPANDD       Z25, Z8, Z8
+	VPANDD       Z25, Z5, Z5
+	VPANDD       Z25, Z2, Z2
+	ADDQ         $0x00000140, DX
+	JMP          unpacked
 
 bits6_:
-	VMOVUPS         (DX), Z0
-	VMOVUPS         64(DX), Z3
-	VMOVUPS         128(DX), Z6
-	VMOVUPS         192(DX), Z9
-	VMOVUPS         256(DX), Z12
-	VMOVUPS         320(DX), Z15
-	VPSRLW          $0x06, Z9, Z1
-	VPANDD.BCST     bytes_03<>+0(SB), Z1, Z21
-	VPSRLW          $0x04, Z12, Z1
-	VPTERNLOGD.BCST $0xf8, bytes_0c<>+0(SB), Z1, Z21
-	VPSRLW          $0x02, Z15, Z1
-	VPTERNLOGD.BCST $0xf8, bytes_30<>+0(SB), Z1, Z21
-	VPSRLW          $0x06, Z0, Z1
-	VPANDD.BCST     bytes_03<>+0(SB), Z1, Z18
-	VPSRLW          $0x04, Z3, Z1
-	VPTERNLOGD.BCST $0xf8, bytes_0c<>+0(SB), Z1, Z18
-	VPSRLW          $0x02, Z6, Z1
-	VPTERNLOGD.BCST $0xf8, bytes_30<>+0(SB), Z1, Z18
-	VPANDD.BCST     bytes_3f<>+0(SB), Z15, Z15
-	VPANDD.BCST     bytes_3f<>+0(SB), Z12, Z12
-	VPANDD.BCST     bytes_3f<>+0(SB), Z9, Z9
-	VPANDD.BCST     bytes_3f<>+0(SB), Z6, Z6
-	VPANDD.BCST     bytes_3f<>+0(SB), Z3, Z3
-	VPANDD.BCST     bytes_3f<>+0(SB), Z0, Z0
-	VMOVUPS         (DX)(BX*1), Z1
-	VMOVUPS         64(DX)(BX*1), Z4
-	VMOVUPS         128(DX)(BX*1), Z7
-	VMOVUPS         192(DX)(BX*1), Z10
-	VMOVUPS         256(DX)(BX*1), Z13
-	VMOVUPS         320(DX)(BX*1), Z16
-	VPSRLW          $0x06, Z10, Z2
-	VPANDD.BCST     bytes_03<>+0(SB), Z2, Z22
-	VPSRLW          $0x04, Z13, Z2
-	VPTERNLOGD.BCST $0xf8, bytes_0c<>+0(SB), Z2, Z22
-	VPSRLW          $0x02, Z16, Z2
-	VPTERNLOGD.BCST $0xf8, bytes_30<>+0(SB), Z2, Z22
-	VPSRLW          $0x06, Z1, Z2
-	VPANDD.BCST     bytes_03<>+0(SB), Z2, Z19
-	VPSRLW          $0x04, Z4, Z2
-	VPTERNLOGD.BCST $0xf8, bytes_0c<>+0(SB), Z2, Z19
-	VPSRLW          $0x02, Z7, Z2
-	VPTERNLOGD.BCST $0xf8, bytes_30<>+0(SB), Z2, Z19
-	VPANDD.BCST     bytes_3f<>+0(SB), Z16, Z16
-	VPANDD.BCST     bytes_3f<>+0(SB), Z13, Z13
-	VPANDD.BCST     bytes_3f<>+0(SB), Z10, Z10
-	VPANDD.BCST     bytes_3f<>+0(SB), Z7, Z7
-	VPANDD.BCST     bytes_3f<>+0(SB), Z4, Z4
-	VPANDD.BCST     bytes_3f<>+0(SB), Z1, Z1
-	VMOVUPS         (DX)(SI*1), Z2
-	VMOVUPS         64(DX)(SI*1), Z5
-	VMOVUPS         128(DX)(SI*1), Z8
-	VMOVUPS         192(DX)(SI*1), Z11
-	VMOVUPS         256(DX)(SI*1), Z14
-	VMOVUPS         320(DX)(SI*1), Z17
-	VPSRLW          $0x06, Z11, Z20
-	VPANDD.BCST     bytes_03<>+0(SB), Z20, Z23
-	VPSRLW          $0x04, Z14, Z20
-	VPTERNLOGD.BCST $0xf8, bytes_0c<>+0(SB), Z20, Z23
-	VPSRLW          $0x02, Z17, Z20
-	VPTERNLOGD.BCST $0xf8, bytes_30<>+0(SB), Z20, Z23
-	VPSRLW          $0x06, Z2, Z20
-	VPANDD.BCST     bytes_03<>+0(SB), Z20, Z20
-	VPSRLW          $0x04, Z5, Z24
-	VPTERNLOGD.BCST $0xf8, bytes_0c<>+0(SB), Z24, Z20
-	VPSRLW          $0x02, Z8, Z24
-	VPTERNLOGD.BCST $0xf8, bytes_30<>+0(SB), Z24, Z20
-	VPANDD.BCST     bytes_3f<>+0(SB), Z17, Z17
-	VPANDD.BCST     bytes_3f<>+0(SB), Z14, Z14
-	VPANDD.BCST     bytes_3f<>+0(SB), Z11, Z11
-	VPANDD.BCST     bytes_3f<>+0(SB), Z8, Z8
-	VPANDD.BCST     bytes_3f<>+0(SB), Z5, Z5
-	VPANDD.BCST     bytes_3f<>+0(SB), Z2, Z2
-	ADDQ            $0x00000180, DX
-	JMP             unpacked
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z3
+	VMOVUPS      128(DX), Z6
+	VMOVUPS      192(DX), Z9
+	VMOVUPS      256(DX), Z12
+	VMOVUPS      320(DX), Z15
+	VBROADCASTSS bytes_03<>+0(SB), Z20
+	VPSRLW       $0x06, Z9, Z1
+	VPANDD       Z20, Z1, Z21
+	VBROADCASTSS bytes_0c<>+0(SB), Z24
+	VPSRLW       $0x04, Z12, Z1
+	VPTERNLOGD   $0xf8, Z24, Z1, Z21
+	VBROADCASTSS bytes_30<>+0(SB), Z25
+	VPSRLW       $0x02, Z15, Z1
+	VPTERNLOGD   $0xf8, Z25, Z1, Z21
+	VPSRLW       $0x06, Z0, Z1
+	VPANDD       Z20, Z1, Z18
+	VPSRLW       $0x04, Z3, Z1
+	VPTERNLOGD   $0xf8, Z24, Z1, Z18
+	VPSRLW       $0x02, Z6, Z1
+	VPTERNLOGD   $0xf8, Z25, Z1, Z18
+	VBROADCASTSS bytes_3f<>+0(SB), Z26
+	VPANDD       Z26, Z15, Z15
+	VPANDD       Z26, Z12, Z12
+	VPANDD       Z26, Z9, Z9
+	VPANDD       Z26, Z6, Z6
+	VPANDD       Z26, Z3, Z3
+	VPANDD       Z26, Z0, Z0
+	VMOVUPS      (DX)(BX*1), Z1
+	VMOVUPS      64(DX)(BX*1), Z4
+	VMOVUPS      128(DX)(BX*1), Z7
+	VMOVUPS      192(DX)(BX*1), Z10
+	VMOVUPS      256(DX)(BX*1), Z13
+	VMOVUPS      320(DX)(BX*1), Z16
+	VPSRLW       $0x06, Z10, Z2
+	VPANDD       Z20, Z2, Z22
+	VPSRLW       $0x04, Z13, Z2
+	VPTERNLOGD   $0xf8, Z24, Z2, Z22
+	VPSRLW       $0x02, Z16, Z2
+	VPTERNLOGD   $0xf8, Z25, Z2, Z22
+	VPSRLW       $0x06, Z1, Z2
+	VPANDD       Z20, Z2, Z19
+	VPSRLW       $0x04, Z4, Z2
+	VPTERNLOGD   $0xf8, Z24, Z2, Z19
+	VPSRLW       $0x02, Z7, Z2
+	VPTERNLOGD   $0xf8, Z25, Z2, Z19
+	VPANDD       Z26, Z16, Z16
+	VPANDD       Z26, Z13, Z13
+	VPANDD       Z26, Z10, Z10
+	VPANDD       Z26, Z7, Z7
+	VPANDD       Z26, Z4, Z4
+	VPANDD       Z26, Z1, Z1
+	VMOVUPS      (DX)(SI*1), Z2
+	VMOVUPS      64(DX)(SI*1), Z5
+	VMOVUPS      128(DX)(SI*1), Z8
+	VMOVUPS      192(DX)(SI*1), Z11
+	VMOVUPS      256(DX)(SI*1), Z14
+	VMOVUPS      320(DX)(SI*1), Z17
+	VPSRLW       $0x06, Z11, Z23
+	VPANDD       Z20, Z23, Z23
+	VPSRLW       $0x04, Z14, Z27
+	VPTERNLOGD   $0xf8, Z24, Z27, Z23
+	VPSRLW       $0x02, Z17, Z27
+	VPTERNLOGD   $0xf8, Z25, Z27, Z23
+	VPSRLW       $0x06, Z2, Z27
+	VPANDD       Z20, Z27, Z20
+	VPSRLW       $0x04, Z5, Z27
+	VPTERNLOGD   $0xf8, Z24, Z27, Z20
+	VPSRLW       $0x02, Z8, Z24
+	VPTERNLOGD   $0xf8, Z25, Z24, Z20
+	VPANDD       Z26, Z17, Z17
+	VPANDD       Z26, Z14, Z14
+	VPANDD       Z26, Z11, Z11
+	VPANDD       Z26, Z8, Z8
+	VPANDD       Z26, Z5, Z5
+	VPANDD       Z26, Z2, Z2
+	ADDQ         $0x00000180, DX
+	JMP          unpacked
 
 bits8_:
-	VMOVUPS     (DX), Z0
-	VMOVUPS     64(DX), Z3
-	VMOVUPS     128(DX), Z6
-	VMOVUPS     192(DX), Z9
-	VMOVUPS     256(DX), Z12
-	VMOVUPS     320(DX), Z15
-	VMOVUPS     384(DX), Z18
-	VMOVUPS     448(DX), Z21
-	VPXORD.BCST bytes_80<>+0(SB), Z21, Z21
-	VPXORD.BCST bytes_80<>+0(SB), Z18, Z18
-	VPXORD.BCST bytes_80<>+0(SB), Z15, Z15
-	VPXORD.BCST bytes_80<>+0(SB), Z12, Z12
-	VPXORD.BCST bytes_80<>+0(SB), Z9, Z9
-	VPXORD.BCST bytes_80<>+0(SB), Z6, Z6
-	VPXORD.BCST bytes_80<>+0(SB), Z3, Z3
-	VPXORD.BCST bytes_80<>+0(SB), Z0, Z0
-	VMOVUPS     (DX)(BX*1), Z1
-	VMOVUPS     64(DX)(BX*1), Z4
-	VMOVUPS     128(DX)(BX*1), Z7
-	VMOVUPS     192(DX)(BX*1), Z10
-	VMOVUPS     256(DX)(BX*1), Z13
-	VMOVUPS     320(DX)(BX*1), Z16
-	VMOVUPS     384(DX)(BX*1), Z19
-	VMOVUPS     448(DX)(BX*1), Z22
-	VPXORD.BCST bytes_80<>+0(SB), Z22, Z22
-	VPXORD.BCST bytes_80<>+0(SB), Z19, Z19
-	VPXORD.BCST bytes_80<>+0(SB), Z16, Z16
-	VPXORD.BCST bytes_80<>+0(SB), Z13, Z13
-	VPXORD.BCST bytes_80<>+0(SB), Z10, Z10
-	VPXORD.BCST bytes_80<>+0(SB), Z7, Z7
-	VPXORD.BCST bytes_80<>+0(SB), Z4, Z4
-	VPXORD.BCST bytes_80<>+0(SB), Z1, Z1
-	VMOVUPS     (DX)(SI*1), Z2
-	VMOVUPS     64(DX)(SI*1), Z5
-	VMOVUPS     128(DX)(SI*1), Z8
-	VMOVUPS     192(DX)(SI*1), Z11
-	VMOVUPS     256(DX)(SI*1), Z14
-	VMOVUPS     320(DX)(SI*1), Z17
-	VMOVUPS     384(DX)(SI*1), Z20
-	VMOVUPS     448(DX)(SI*1), Z23
-	VPXORD.BCST bytes_80<>+0(SB), Z23, Z23
-	VPXORD.BCST bytes_80<>+0(SB), Z20, Z20
-	VPXORD.BCST bytes_80<>+0(SB), Z17, Z17
-	VPXORD.BCST bytes_80<>+0(SB), Z14, Z14
-	VPXORD.BCST bytes_80<>+0(SB), Z11, Z11
-	VPXORD.BCST bytes_80<>+0(SB), Z8, Z8
-	VPXORD.BCST bytes_80<>+0(SB), Z5, Z5
-	VPXORD.BCST bytes_80<>+0(SB), Z2, Z2
-	ADDQ        $0x00000200, DX
-	JMP         unpacked
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z3
+	VMOVUPS      128(DX), Z6
+	VMOVUPS      192(DX), Z9
+	VMOVUPS      256(DX), Z12
+	VMOVUPS      320(DX), Z15
+	VMOVUPS      384(DX), Z18
+	VMOVUPS      448(DX), Z21
+	VBROADCASTSS bytes_80<>+0(SB), Z24
+	VPXORD       Z24, Z21, Z21
+	VPXORD       Z24, Z18, Z18
+	VPXORD       Z24, Z15, Z15
+	VPXORD       Z24, Z12, Z12
+	VPXORD       Z24, Z9, Z9
+	VPXORD       Z24, Z6, Z6
+	VPXORD       Z24, Z3, Z3
+	VPXORD       Z24, Z0, Z0
+	VMOVUPS      (DX)(BX*1), Z1
+	VMOVUPS      64(DX)(BX*1), Z4
+	VMOVUPS      128(DX)(BX*1), Z7
+	VMOVUPS      192(DX)(BX*1), Z10
+	VMOVUPS      256(DX)(BX*1), Z13
+	VMOVUPS      320(DX)(BX*1), Z16
+	VMOVUPS      384(DX)(BX*1), Z19
+	VMOVUPS      448(DX)(BX*1), Z22
+	VPXORD       Z24, Z22, Z22
+	VPXORD       Z24, Z19, Z19
+	VPXORD       Z24, Z16, Z16
+	VPXORD       Z24, Z13, Z13
+	VPXORD       Z24, Z10, Z10
+	VPXORD       Z24, Z7, Z7
+	VPXORD       Z24, Z4, Z4
+	VPXORD       Z24, Z1, Z1
+	VMOVUPS      (DX)(SI*1), Z2
+	VMOVUPS      64(DX)(SI*1), Z5
+	VMOVUPS      128(DX)(SI*1), Z8
+	VMOVUPS      192(DX)(SI*1), Z11
+	VMOVUPS      256(DX)(SI*1), Z14
+	VMOVUPS      320(DX)(SI*1), Z17
+	VMOVUPS      384(DX)(SI*1), Z20
+	VMOVUPS      448(DX)(SI*1), Z23
+	VPXORD       Z24, Z23, Z23
+	VPXORD       Z24, Z20, Z20
+	VPXORD       Z24, Z17, Z17
+	VPXORD       Z24, Z14, Z14
+	VPXORD       Z24, Z11, Z11
+	VPXORD       Z24, Z8, Z8
+	VPXORD       Z24, Z5, Z5
+	VPXORD       Z24, Z2, Z2
+	ADDQ         $0x00000200, DX
+	JMP          unpacked
 
 bits3_:
-	VMOVUPS         (DX), Z0
-	VMOVUPS         64(DX), Z3
-	VMOVUPS         128(DX), Z6
-	VPSRLW          $0x05, Z6, Z1
-	VPANDD.BCST     bytes_07<>+0(SB), Z1, Z21
-	VPSRLW          $0x07, Z3, Z1
-	VPANDD.BCST     bytes_01<>+0(SB), Z1, Z18
-	VPSRLW          $0x02, Z6, Z1
-	VPTERNLOGD.BCST $0xf8, bytes_06<>+0(SB), Z1, Z18
-	VPSRLW          $0x04, Z3, Z1
-	VPANDD.BCST     bytes_07<>+0(SB), Z1, Z15
-	VPSRLW          $0x06, Z0, Z1
-	VPANDD.BCST     bytes_03<>+0(SB), Z1, Z12
-	VPSRLW          $0x01, Z3, Z1
-	VPTERNLOGD.BCST $0xf8, bytes_04<>+0(SB), Z1, Z12
-	VPSRLW          $0x03, Z0, Z1
-	VPANDD.BCST     bytes_07<>+0(SB), Z1, Z9
-	VPANDD.BCST     bytes_07<>+0(SB), Z6, Z6
-	VPANDD.BCST     bytes_07<>+0(SB), Z3, Z3
-	VPANDD.BCST     bytes_07<>+0(SB), Z0, Z0
-	VMOVUPS         (DX)(BX*1), Z1
-	VMOVUPS         64(DX)(BX*1), Z4
-	VMOVUPS         128(DX)(BX*1), Z7
-	VPSRLW          $0x05, Z7, Z2
-	VPANDD.BCST     bytes_07<>+0(SB), Z2, Z22
-	VPSRLW          $0x07, Z4, Z2
-	VPANDD.BCST     bytes_01<>+0(SB), Z2, Z19
-	VPSRLW          $0x02, Z7, Z2
-	VPTERNLOGD.BCST $0xf8, bytes_06<>+0(SB), Z2, Z19
-	VPSRLW          $0x04, Z4, Z2
-	VPANDD.BCST     bytes_07<>+0(SB), Z2, Z16
-	VPSRLW          $0x06, Z1, Z2
-	VPANDD.BCST     bytes_03<>+0(SB), Z2, Z13
-	VPSRLW          $0x01, Z4, Z2
-	VPTERNLOGD.BCST $0xf8, bytes_04<>+0(SB), Z2, Z13
-	VPSRLW          $0x03, Z1, Z2
-	VPANDD.BCST     bytes_07<>+0(SB), Z2, Z10
-	VPANDD.BCST     bytes_07<>+0(SB), Z7, Z7
-	VPANDD.BCST     bytes_07<>+0(SB), Z4, Z4
-	VPANDD.BCST     bytes_07<>+0(SB), Z1, Z1
-	VMOVUPS         (DX)(SI*1), Z2
-	VMOVUPS         64(DX)(SI*1), Z5
-	VMOVUPS         128(DX)(SI*1), Z8
-	VPSRLW          $0x05, Z8, Z11
-	VPANDD.BCST     bytes_07<>+0(SB), Z11, Z23
-	VPSRLW          $0x07, Z5, Z11
-	VPANDD.BCST     bytes_01<>+0(SB), Z11, Z20
-	VPSRLW          $0x02, Z8, Z11
-	VPTERNLOGD.BCST $0xf8, bytes_06<>+0(SB), Z11, Z20
-	VPSRLW          $0x04, Z5, Z11
-	VPANDD.BCST     bytes_07<>+0(SB), Z11, Z17
-	VPSRLW          $0x06, Z2, Z11
-	VPANDD.BCST     bytes_03<>+0(SB), Z11, Z14
-	VPSRLW          $0x01, Z5, Z11
-	VPTERNLOGD.BCST $0xf8, bytes_04<>+0(SB), Z11, Z14
-	VPSRLW          $0x03, Z2, Z11
-	VPANDD.BCST     bytes_07<>+0(SB), Z11, Z11
-	VPANDD.BCST     bytes_07<>+0(SB), Z8, Z8
-	VPANDD.BCST     bytes_07<>+0(SB), Z5, Z5
-	VPANDD.BCST     bytes_07<>+0(SB), Z2, Z2
-	ADDQ            $0x000000c0, DX
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z3
+	VMOVUPS      128(DX), Z6
+	VBROADCASTSS bytes_07<>+0(SB), Z24
+	VPSRLW       $0x05, Z6, Z1
+	VPANDD       Z24, Z1, Z21
+	VBROADCASTSS bytes_01<>+0(SB), Z20
+	VPSRLW       $0x07, Z3, Z1
+	VPANDD       Z20, Z1, Z18
+	VBROADCASTSS bytes_06<>+0(SB), Z17
+	VPSRLW       $0x02, Z6, Z1
+	VPTERNLOGD   $0xf8, Z17, Z1, Z18
+	VPSRLW       $0x04, Z3, Z1
+	VPANDD       Z24, Z1, Z15
+	VBROADCASTSS bytes_03<>+0(SB), Z14
+	VPSRLW       $0x06, Z0, Z1
+	VPANDD       Z14, Z1, Z12
+	VBROADCASTSS bytes_04<>+0(SB), Z11
+	VPSRLW       $0x01, Z3, Z1
+	VPTERNLOGD   $0xf8, Z11, Z1, Z12
+	VPSRLW       $0x03, Z0, Z1
+	VPANDD       Z24, Z1, Z9
+	VPANDD       Z24, Z6, Z6
+	VPANDD       Z24, Z3, Z3
+	VPANDD       Z24, Z0, Z0
+	VMOVUPS      (DX)(BX*1), Z1
+	VMOVUPS      64(DX)(BX*1), Z4
+	VMOVUPS      128(DX)(BX*1), Z7
+	VPSRLW       $0x05, Z7, Z2
+	VPANDD       Z24, Z2, Z22
+	VPSRLW       $0x07, Z4, Z2
+	VPANDD       Z20, Z2, Z19
+	VPSRLW       $0x02, Z7, Z2
+	VPTERNLOGD   $0xf8, Z17, Z2, Z19
+	VPSRLW       $0x04, Z4, Z2
+	VPANDD       Z24, Z2, Z16
+	VPSRLW       $0x06, Z1, Z2
+	VPANDD       Z14, Z2, Z13
+	VPSRLW       $0x01, Z4, Z2
+	VPTERNLOGD   $0xf8, Z11, Z2, Z13
+	VPSRLW       $0x03, Z1, Z2
+	VPANDD       Z24, Z2, Z10
+	VPANDD       Z24, Z7, Z7
+	VPANDD       Z24, Z4, Z4
+	VPANDD       Z24, Z1, Z1
+	VMOVUPS      (DX)(SI*1), Z2
+	VMOVUPS      64(DX)(SI*1), Z5
+	VMOVUPS      128(DX)(SI*1), Z8
+	VPSRLW       $0x05, Z8, Z23
+	VPANDD       Z24, Z23, Z23
+	VPSRLW       $0x07, Z5, Z25
+	VPANDD       Z20, Z25, Z20
+	VPSRLW       $0x02, Z8, Z25
+	VPTERNLOGD   $0xf8, Z17, Z25, Z20
+	VPSRLW       $0x04, Z5, Z17
+	VPANDD       Z24, Z17, Z17
+	VPSRLW       $0x06, Z2, Z25
+	VPANDD       Z14, Z25, Z14
+	VPSRLW       $0x01, Z5, Z25
+	VPTERNLOGD   $0xf8, Z11, Z25, Z14
+	VPSRLW       $0x03, Z2, Z11
+	VPANDD       Z24, Z11, Z11
+	VPANDD       Z24, Z8, Z8
+	VPANDD       Z24, Z5, Z5
+	VPANDD       Z24, Z2, Z2
+	ADDQ         $0x000000c0, DX
 
 unpacked:
 	MOVQ    40(SP), DI
@@ -13732,7 +13734,7 @@ single_done:
 	ORQ  24(SP), DI
 	JZ   full
 	MOVQ unpacked+128(FP), DI
-	ADDQ $0x00005100, DI
+	ADDQ $0x00003600, DI
 	CMPQ 40(SP), DI
 	JB   block
 
@@ -13775,24 +13777,24 @@ blocks_plain_one_block:
 	VMOVUPS 1280(R9), Z23
 
 blocks_plain_one_kept:
-	MOVQ pace+160(FP), R13
+	MOVQ blockPace+168(FP), R13
 	ADDQ R13, (SP)
 	JLE  blocks_plain_one_prefetch_done
 
 blocks_plain_one_prefetch:
 	MOVQ       ahead+136(FP), R13
 	MOVQ       stream+152(FP), R14
-	PREFETCHT0 (R13)
-	PREFETCHT0 (R13)(R14*1)
-	PREFETCHT0 (R13)(R14*2)
+	PREFETCHT1 (R13)
+	PREFETCHT1 (R13)(R14*1)
+	PREFETCHT1 (R13)(R14*2)
 	ADDQ       gap+144(FP), R13
-	PREFETCHT0 (R13)
-	PREFETCHT0 (R13)(R14*1)
-	PREFETCHT0 (R13)(R14*2)
+	PREFETCHT1 (R13)
+	PREFETCHT1 (R13)(R14*1)
+	PREFETCHT1 (R13)(R14*2)
 	ADDQ       gap+144(FP), R13
-	PREFETCHT0 (R13)
-	PREFETCHT0 (R13)(R14*1)
-	PREFETCHT0 (R13)(R14*2)
+	PREFETCHT1 (R13)
+	PREFETCHT1 (R13)(R14*1)
+	PREFETCHT1 (R13)(R14*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         blocks_plain_one_prefetch
@@ -14073,24 +14075,24 @@ blocks_plain_two_block:
 	VMOVUPS 1280(R9), Z23
 
 blocks_plain_two_kept:
-	MOVQ pace+160(FP), R13
+	MOVQ blockPace+168(FP), R13
 	ADDQ R13, (SP)
 	JLE  blocks_plain_two_prefetch_done
 
 blocks_plain_two_prefetch:
 	MOVQ       ahead+136(FP), R13
 	MOVQ       stream+152(FP), R14
-	PREFETCHT0 (R13)
-	PREFETCHT0 (R13)(R14*1)
-	PREFETCHT0 (R13)(R14*2)
+	PREFETCHT1 (R13)
+	PREFETCHT1 (R13)(R14*1)
+	PREFETCHT1 (R13)(R14*2)
 	ADDQ       gap+144(FP), R13
-	PREFETCHT0 (R13)
-	PREFETCHT0 (R13)(R14*1)
-	PREFETCHT0 (R13)(R14*2)
+	PREFETCHT1 (R13)
+	PREFETCHT1 (R13)(R14*1)
+	PREFETCHT1 (R13)(R14*2)
 	ADDQ       gap+144(FP), R13
-	PREFETCHT0 (R13)
-	PREFETCHT0 (R13)(R14*1)
-	PREFETCHT0 (R13)(R14*2)
+	PREFETCHT1 (R13)
+	PREFETCHT1 (R13)(R14*1)
+	PREFETCHT1 (R13)(R14*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         blocks_plain_two_prefetch
@@ -14430,24 +14432,24 @@ blocks_offsets_one_block:
 	VMOVUPS 1280(R9), Z23
 
 blocks_offsets_one_kept:
-	MOVQ pace+160(FP), R13
+	MOVQ blockPace+168(FP), R13
 	ADDQ R13, (SP)
 	JLE  blocks_offsets_one_prefetch_done
 
 blocks_offsets_one_prefetch:
 	MOVQ       ahead+136(FP), R13
 	MOVQ       stream+152(FP), R14
-	PREFETCHT0 (R13)
-	PREFETCHT0 (R13)(R14*1)
-	PREFETCHT0 (R13)(R14*2)
+	PREFETCHT1 (R13)
+	PREFETCHT1 (R13)(R14*1)
+	PREFETCHT1 (R13)(R14*2)
 	ADDQ       gap+144(FP), R13
-	PREFETCHT0 (R13)
-	PREFETCHT0 (R13)(R14*1)
-	PREFETCHT0 (R13)(R14*2)
+	PREFETCHT1 (R13)
+	PREFETCHT1 (R13)(R14*1)
+	PREFETCHT1 (R13)(R14*2)
 	ADDQ       gap+144(FP), R13
-	PREFETCHT0 (R13)
-	PREFETCHT0 (R13)(R14*1)
-	PREFETCHT0 (R13)(R14*2)
+	PREFETCHT1 (R13)
+	PREFETCHT1 (R13)(R14*1)
+	PREFETCHT1 (R13)(R14*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         blocks_offsets_one_prefetch
@@ -14747,24 +14749,24 @@ blocks_offsets_two_block:
 	VMOVUPS 1280(R9), Z23
 
 blocks_offsets_two_kept:
-	MOVQ pace+160(FP), R13
+	MOVQ blockPace+168(FP), R13
 	ADDQ R13, (SP)
 	JLE  blocks_offsets_two_prefetch_done
 
 blocks_offsets_two_prefetch:
 	MOVQ       ahead+136(FP), R13
 	MOVQ       stream+152(FP), R14
-	PREFETCHT0 (R13)
-	PREFETCHT0 (R13)(R14*1)
-	PREFETCHT0 (R13)(R14*2)
+	PREFETCHT1 (R13)
+	PREFETCHT1 (R13)(R14*1)
+	PREFETCHT1 (R13)(R14*2)
 	ADDQ       gap+144(FP), R13
-	PREFETCHT0 (R13)
-	PREFETCHT0 (R13)(R14*1)
-	PREFETCHT0 (R13)(R14*2)
+	PREFETCHT1 (R13)
+	PREFETCHT1 (R13)(R14*1)
+	PREFETCHT1 (R13)(R14*2)
 	ADDQ       gap+144(FP), R13
-	PREFETCHT0 (R13)
-	PREFETCHT0 (R13)(R14*1)
-	PREFETCHT0 (R13)(R14*2)
+	PREFETCHT1 (R13)
+	PREFETCHT1 (R13)(R14*1)
+	PREFETCHT1 (R13)(R14*2)
 	ADDQ       $0x40, ahead+136(FP)
 	SUBQ       $0x00000100, (SP)
 	JG         blocks_offsets_two_prefetch

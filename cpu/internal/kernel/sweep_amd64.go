@@ -1,13 +1,13 @@
 package kernel
 
 const (
-	// slabInputs is about the most inputs that go through all of a call's panels before the
-	// next ones do. That many of each row stay in the L2 cache, however wide the model is.
+	// slabInputs is about the most inputs that go through a call's panels before the next ones do.
+	// However wide the model is, what is prefetched then stays in the L2 cache until it is used.
 	slabInputs = 2048
 	// A window is the weights that are prefetched together, while the window before is
 	// multiplied. It has panelStreams streams in each third, since a core reads many streams
 	// of memory faster than a few, and at least windowBytes, since each is slow to start.
-	windowBytes, panelStreams = 48 << 10, 3
+	windowBytes, panelStreams = 64 << 10, 3
 	// codedBlockRows is blockRows for coded panels, whose totals take half of the registers.
 	codedBlockRows = 4
 )
@@ -15,10 +15,10 @@ const (
 // A sweep sets out to start plus x times some sections of panels 0 to last, which are size
 // bytes apart. The rows are some single ones, and then blocks. Strides count bytes.
 //
-// For every eight steps of each block, or of the single rows if there is none, it prefetches
-// pace 256ths of a line from each stream of a window, whose thirds are gap bytes apart.
+// It prefetches from each stream of a window, whose thirds are gap bytes apart: unpackPace 256ths
+// of a line for every eight steps that it unpacks, and blockPace for every eight of each block.
 type sweep func(out *float32, outStride int, start *float32, startStride int, x *float32, xStride, singles, blocks, rows int,
-	w *byte, size, last, sections int, shape *codedShape, bits int, sums, unpacked, ahead *byte, gap, stream, pace int)
+	w *byte, size, last, sections int, shape *codedShape, bits int, sums, unpacked, ahead *byte, gap, stream, unpackPace, blockPace int)
 
 // sweepFormat describes a format of quantized panels to [matMulQuantized].
 type sweepFormat struct {
@@ -44,9 +44,16 @@ func matMulQuantized(out, x Matrix, w Panels, bias []float32, from, to int) {
 		*shape = w.Coding.shape(w.K)
 	}
 	sums, unpacked := first(w.Scratch.Data[keptBytes:], x.Rows*rowSumsBytes), &w.Scratch.Data[0]
-	sections, singles, blocks := ceilDiv(w.K, f.inputs), x.Rows%f.blockRows, x.Rows/f.blockRows
+	singles, blocks := x.Rows, 0
+	if x.Rows >= blockRows { // Fewer would not repay storing the weights.
+		singles, blocks = x.Rows%f.blockRows, x.Rows/f.blockRows
+	}
+	sections := ceilDiv(w.K, f.inputs)
 	size, perSlab := sections*f.bytes, ceilDiv(sections, ceilDiv(w.K, slabInputs))
-	pace := ceilDiv(256*f.bytes, lineBytes*panelStreams*f.eights*max(1, blocks))
+	// Prefetching keeps in step with the time, of which unpacking takes about two rows' worth.
+	pace := 256 * f.bytes / (lineBytes * panelStreams * f.eights)
+	unpackPace := pace * (singles + 2) / (x.Rows + 2)
+	blockPace := ceilDiv(pace-unpackPace, max(1, blocks))
 
 	// Only whole panels lie side by side, and can share a window.
 	window := blockPanels
@@ -77,7 +84,7 @@ func matMulQuantized(out, x Matrix, w Panels, bias []float32, from, to int) {
 				}
 				f.sweep(&out.Data[panel*PanelCols], 4*out.Stride, start, stride, &x.Data[section*f.words], 4*x.Stride, singles, blocks, x.Rows,
 					&w.Data[panel*size+section*f.bytes], size, min(blockPanels, to-panel)-1, count, shape, w.Coding.Bits,
-					sums, unpacked, &next[min(i*share, len(next)-1)], calls*size, calls*share, pace)
+					sums, unpacked, &next[min(i*share, len(next)-1)], calls*size, calls*share, unpackPace, blockPace)
 			}
 		}
 	}

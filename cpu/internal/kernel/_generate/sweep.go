@@ -55,7 +55,7 @@ func (s panelSet) clone() panelSet { return panelSet{clone(s.base), s.gaps} }
 // newSweep emits a kernel round body, which must move x and w through the parameter sections.
 func newSweep(name string, body func(s *sweep)) {
 	function(name, "func(out *float32, outStride int, start *float32, startStride int, x *float32, xStride, singles, blocks, rows int, "+
-		"w *byte, size, last, sections int, shape *[7]int, bits int, sums, unpacked, ahead *byte, gap, stream, pace int)")
+		"w *byte, size, last, sections int, shape *[7]int, bits int, sums, unpacked, ahead *byte, gap, stream, unpackPace, blockPace int)")
 	s := &sweep{x: param("x"), xStride: param("xStride"), due: AllocLocal(8), fetchedRows: AllocLocal(8)}
 	for i := range blockPanels * blockSteps {
 		s.weights[i%blockPanels][i/blockPanels] = ZMM()
@@ -83,9 +83,10 @@ func copyRows(name string, move func(row, total Mem)) {
 	})
 }
 
-// prefetchWindow fetches the parameter pace's share of each stream, in 256ths of a line.
-func (s *sweep) prefetchWindow(label string) {
-	ADDQ(param("pace"), s.due)
+// prefetchWindow fetches the parameter pace's share of each stream, in 256ths of a line. A window
+// would not fit in the L1 cache.
+func (s *sweep) prefetchWindow(label, pace string) {
+	ADDQ(param(pace), s.due)
 	JLE(LabelRef(label + "_done"))
 	Label(label)
 	streams := strided(param("ahead"), param("stream"), panelStreams)
@@ -94,7 +95,7 @@ func (s *sweep) prefetchWindow(label string) {
 			streams.move(place("gap"))
 		}
 		for i := range panelStreams {
-			PREFETCHT0(streams.at(i, 0))
+			PREFETCHT1(streams.at(i, 0))
 		}
 	}
 	ADDQ(Imm(cacheLine), place("ahead"))
@@ -125,13 +126,6 @@ func unlessZero(name, label string, body func()) {
 	JE(LabelRef(label))
 	body()
 	Label(label)
-}
-
-// prefetchUnlessBlocks leaves the prefetching to the blocks, if there are any. They take most of the time.
-func (s *sweep) prefetchUnlessBlocks(label string) {
-	CMPQ(place("blocks"), Imm(0))
-	JNE(LabelRef(label + "_done"))
-	s.prefetchWindow(label)
 }
 
 // vectors has one for each panel.

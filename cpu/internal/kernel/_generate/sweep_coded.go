@@ -13,7 +13,7 @@ const (
 	codedBlockRows = 4
 	// keptBlocks blocks of codes wait in the cache at once. Each has its steps, and then the
 	// scales and the offsets of each run.
-	keptBlocks, keptBlockBytes = 9, (blockSteps + 4) * vectorsBytes
+	keptBlocks, keptBlockBytes = 6, (blockSteps + 4) * vectorsBytes
 )
 
 func shapeField(offset int) Mem { return at(param("shape"), offset) }
@@ -108,10 +108,11 @@ func sweepCoded() {
 
 // unpackCodes sets the weights to the next block's codes.
 func (s *sweep) unpackCodes() {
-	s.prefetchUnlessBlocks("prefetch")
+	s.prefetchWindow("prefetch", "unpackPace")
 	choose("", "bits", []int{4, 5, 6, 8, 3, 2}, func(_ string, bits int) {
+		masks := map[int]reg.VecVirtual{}
 		for panel := range blockPanels {
-			codes(bits).unpack512(&s.weights[panel], s.w.at(panel, 0))
+			codes(bits).unpack512(&s.weights[panel], s.w.at(panel, 0), masks)
 		}
 		ADDQ(U32(bits*cacheLine), s.w.base)
 		JMP(LabelRef("unpacked"))
@@ -182,7 +183,7 @@ func (s *sweep) codedBlocks(first, end Mem) {
 				totals[i] = loadVectors(r.totals)
 			}
 			Label(prefix + "kept")
-			s.prefetchWindow(prefix + "prefetch")
+			s.prefetchWindow(prefix+"prefetch", "blockPace")
 			s.prefetchOutput(prefix + "output")
 			for _, u := range runs {
 				u.addToBlock(rows, totals, w)
@@ -223,8 +224,15 @@ func (u run) addToBlock(rows []row, totals []vectors, w reg.Register) {
 	}
 }
 
-// unpack512 sets weights to the codes of the block at src, as unsigned bytes.
-func (c codes) unpack512(weights *[blockSteps]reg.VecVirtual, src Mem) {
+// unpack512 sets weights to the codes of the block at src, as unsigned bytes. masks holds
+// the byte masks that are in registers already, as loads are scarcer than those.
+func (c codes) unpack512(weights *[blockSteps]reg.VecVirtual, src Mem, masks map[int]reg.VecVirtual) {
+	held := func(mask int) reg.VecVirtual {
+		if masks[mask] == nil {
+			masks[mask] = zmm.fetch(byteMask(mask))
+		}
+		return masks[mask]
+	}
 	for line := range c.lines() {
 		VMOVUPS(src.Offset(line*cacheLine), weights[line])
 	}
@@ -232,11 +240,11 @@ func (c codes) unpack512(weights *[blockSteps]reg.VecVirtual, src Mem) {
 	for step := blockSteps - 1; step >= 0; step-- {
 		v := weights[step]
 		if c == signed {
-			VPXORD_BCST(byteMask(0x80), v, v)
+			VPXORD(held(0x80), v, v)
 			continue
 		}
 		for i, p := range c.pieces(step) {
-			moved, mask := ZMM(), byteMask((1<<p.width-1)<<p.to)
+			moved, mask := ZMM(), held((1<<p.width-1)<<p.to)
 			switch {
 			case p.from > p.to:
 				VPSRLW(Imm(uint64(p.from-p.to)), weights[p.line], moved)
@@ -246,9 +254,9 @@ func (c codes) unpack512(weights *[blockSteps]reg.VecVirtual, src Mem) {
 				moved = weights[p.line]
 			}
 			if i == 0 {
-				VPANDD_BCST(mask, moved, v)
+				VPANDD(mask, moved, v)
 			} else {
-				VPTERNLOGD_BCST(Imm(orMasked), mask, moved, v)
+				VPTERNLOGD(Imm(orMasked), mask, moved, v)
 			}
 		}
 	}

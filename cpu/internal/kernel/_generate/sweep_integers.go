@@ -16,9 +16,13 @@ func sweepIntegers(f format) {
 		first := clone(s.x)
 		for i := range quarters {
 			label, last := fmt.Sprint("quarter", i), i == quarters-1
-			s.prefetchUnlessBlocks(label + "_prefetch")
+			s.prefetchWindow(label+"_prefetch", "unpackPace")
+			var nibbles [2]reg.VecVirtual
+			if f == i12 {
+				nibbles = [...]reg.VecVirtual{zmm.fetch(lowNibble()), zmm.fetch(bits("second_nibble", 0x00f000f0))}
+			}
 			for panel := range blockPanels {
-				f.unpack512(&s.weights[panel], s.w.at(panel, 0))
+				f.unpack512(&s.weights[panel], s.w.at(panel, 0), nibbles)
 			}
 			ADDQ(U32(blockSteps*f.stepBytes()), s.w.base)
 			var scales vectors
@@ -71,7 +75,7 @@ func (s *sweep) integerBlocks(first reg.Register) {
 		MOVQ(U32(groupInputs/2/blockSteps), turns)
 		s.prefetchOutput("output")
 		Label("turn")
-		s.prefetchWindow("prefetch")
+		s.prefetchWindow("prefetch", "blockPace")
 		addSteps(rows, VPDPWSSD, w, 0, blockSteps)
 		x.advance(4 * blockSteps)
 		ADDQ(U32(blockSteps*vectorsBytes), w)
@@ -85,8 +89,8 @@ func (s *sweep) integerBlocks(first reg.Register) {
 	})
 }
 
-// unpack512 sets weights to the int16s of the steps at src.
-func (f format) unpack512(weights *[blockSteps]reg.VecVirtual, src Mem) {
+// unpack512 sets weights to the int16s of the steps at src. For i12, nibbles masks the lowest two of each.
+func (f format) unpack512(weights *[blockSteps]reg.VecVirtual, src Mem, nibbles [2]reg.VecVirtual) {
 	for step, v := range weights {
 		switch {
 		case f == i8:
@@ -100,8 +104,8 @@ func (f format) unpack512(weights *[blockSteps]reg.VecVirtual, src Mem) {
 			VPSLLW(Imm(12), lines[0], v)
 			VPSRAW(Imm(4), v, v)
 			VPSLLW(Imm(4), lines[1], middle)
-			VPTERNLOGD_BCST(Imm(orMasked), bits("second_nibble", 0x00f000f0), middle, v)
-			VPTERNLOGD_BCST(Imm(orMasked), lowNibble(), lines[2], v)
+			VPTERNLOGD(Imm(orMasked), nibbles[1], middle, v)
+			VPTERNLOGD(Imm(orMasked), nibbles[0], lines[2], v)
 			for _, line := range lines {
 				VPSRAW(Imm(4), line, line)
 			}
