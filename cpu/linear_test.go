@@ -75,7 +75,7 @@ func TestEmbedReadsTheWeightsThatLinearUses(t *testing.T) {
 // With a panel to a task, two workers take panels 0-1 and 2-3 of the first layer,
 // and 0-2 and 3-5 of the second.
 func TestAWorkerPrefetchesItsOwnNextWeights(t *testing.T) {
-	const inputs, panel = 512, taskBytes
+	const inputs, panel = 1024, taskBytes
 	sets := kernel.Available()
 	d := open(t, sets[len(sets)-1], plugin.Float32, 2)
 	first := newLinear(t, d, false, randomPart(1, 16, inputs, false), randomPart(2, 48, inputs, false)).(*linear)
