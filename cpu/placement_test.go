@@ -44,7 +44,7 @@ func (u unwritten) Prefer(memory []byte, node int) error {
 // With a panel to a task, four workers take tasks 0-1, 2-4, 5-6 and 7-9 of parts with 6,
 // 2 and 2 panels. The first worker is on node 0, the next two on node 1, and the last on node 2.
 func TestWeightsLieOnTheNodeThatIsOfferedThem(t *testing.T) {
-	const inputs, panel = 512, taskBytes
+	const inputs, panel = 1024, taskBytes
 	sets, system := kernel.Available(), new(numatest.System)
 	d := openOnNodes(t, unwritten{system, t}, sets[len(sets)-1], plugin.Config{DType: plugin.Float32, Threads: 4}, "0", "1-2", "3")
 	l := newLinear(t, d, true, randomPart(1, 96, inputs, false), randomPart(2, 32, inputs, false), randomPart(3, 20, inputs, false)).(*linear)
