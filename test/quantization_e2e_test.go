@@ -81,6 +81,7 @@ func TestRealModelInInt16IsFarCloserToFloat32ThanBFloat16Arithmetic(t *testing.T
 	int16s := meanError("int16")
 	assert.Less(t, int16s, bfloat16Arithmetic[smolLM2]/10)
 	assert.NotEqual(t, meanError("none"), int16s, "the weights were not quantized")
+	assert.Less(t, int16s, meanError("int8"))
 }
 
 func TestRealModelInInt4IsNoFurtherFromFloat32ThanQ4_0(t *testing.T) {
