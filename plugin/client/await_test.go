@@ -23,3 +23,10 @@ func TestAKilledPluginThatNeverExitsIsGivenUp(t *testing.T) {
 		assert.EqualError(t, p.exitError("/p", ""), "plugin /p was ended by signal 9 (killed)")
 	})
 }
+
+func TestARoutineRecordIsNotGivenAsTheCauseOfAnExit(t *testing.T) {
+	const routine, failure = `{"level":"INFO","msg":"loaded"}`, `{"level":"ERROR","msg":"failed"}`
+	for stderr, cause := range map[string]string{routine: "", failure + "\n" + routine: ": " + failure, routine + "\noops": ": oops"} {
+		assert.EqualError(t, &ExitError{Path: "/p", Code: 1, Stderr: stderr}, "plugin /p exited with status 1"+cause)
+	}
+}

@@ -44,11 +44,12 @@ func (e *ExitError) describe(when string) string {
 }
 
 // lastWords returns ": " and the line that opens a Go crash report, or else the
-// last line, or nothing if there is none.
+// last line, or nothing if there is none. A record at Info tells of no failure, and is passed over.
 func lastWords(stderr string) string {
 	words := ""
 	for line := range strings.Lines(stderr) {
-		if line = strings.TrimSpace(line); line == "" {
+		line = strings.TrimSpace(line)
+		if level, _, _ := parseRecord(line); line == "" || level == slog.LevelInfo {
 			continue
 		}
 		words = fmt.Sprintf(": %.300s", line)
