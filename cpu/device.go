@@ -94,6 +94,7 @@ func (d *dev) Memory() (device.Memory, error) {
 		Total: d.available, FreeAtOpen: d.available,
 		Used:      d.weights.Used() + d.sparse.Used(),
 		DefaultKV: defaultKVBytes,
+		Weights:   d.weights.Used(),
 	}, nil
 }
 

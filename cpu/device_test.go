@@ -163,7 +163,7 @@ func TestWeightsCountAsUsedAndMustFit(t *testing.T) {
 	newLinear(t, d, false, part)
 	memory, err := d.Memory()
 	require.NoError(t, err)
-	assert.Equal(t, device.Memory{Total: 1 << 20, FreeAtOpen: 1 << 20, Used: 640 << 10, DefaultKV: 4 << 30}, memory)
+	assert.Equal(t, device.Memory{Total: 1 << 20, FreeAtOpen: 1 << 20, Used: 640 << 10, DefaultKV: 4 << 30, Weights: 640 << 10}, memory)
 
 	_, err = d.NewLinear(device.LinearSpec{Parts: []device.LinearPart{part}})
 	assert.ErrorContains(t, err, "lm_head: the weights need at least 2 MiB as bfloat16, but 1 MiB of memory is available")

@@ -143,3 +143,23 @@ func TestInt4KeepsZerosAndPassesOnANaN(t *testing.T) {
 		assert.True(t, math.IsNaN(float64(elements(out)[1])), set.Name())
 	}
 }
+
+// The shapes are those of a layer of SmolLM2-135M, and of a tied head with a 48th of its rows.
+// A Q4_0 block holds 32 weights in 18 bytes. A file's head is Q6_K, with 256 in 210 bytes, or larger.
+func TestInt4TakesNoMoreBytesThanQ4_0(t *testing.T) {
+	const hidden, kv, inner, vocabulary = 576, 192, 1536, 1024
+	d := openAs(t, fastest(), plugin.BFloat16, 2, "int4")
+	load := func(head bool, outputs, inputs int) int64 {
+		before, err := d.Memory()
+		require.NoError(t, err)
+		weight := device.Array{DType: plugin.BFloat16, Rows: outputs, Cols: inputs, Data: make([]byte, 2*outputs*inputs)}
+		_, err = d.NewLinear(device.LinearSpec{Head: head, Embedding: head, Parts: []device.LinearPart{{Weight: weight}}})
+		require.NoError(t, err)
+		after, err := d.Memory()
+		require.NoError(t, err)
+		return after.Weights - before.Weights
+	}
+	layer := load(false, hidden+2*kv, hidden) + load(false, hidden, hidden) + load(false, 2*inner, hidden) + load(false, hidden, inner)
+	assert.EqualValues(t, 3_538_944/32*18, layer)
+	assert.LessOrEqual(t, load(true, vocabulary, hidden), int64(vocabulary*hidden/256*210))
+}

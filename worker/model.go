@@ -92,3 +92,11 @@ func (w *deviceWorker) logGrouped() {
 			"weights", widened.Parameters, "first", widened.Name, "to", cmp.Or(cfg.Quantization, string(cfg.DType)))
 	}
 }
+
+// logWeights gives the size of the loaded matrices, which shows what their arithmetic came to be.
+func (w *deviceWorker) logWeights() {
+	if bytes := w.memory.Weights; bytes > 0 && w.settings.rank == 0 {
+		bits := 8 * float64(bytes) / float64(w.settings.model.Parameters)
+		slog.Info("loaded the weights", "size", size(bytes), "bits_per_weight", fmt.Sprintf("%.2f", bits))
+	}
+}

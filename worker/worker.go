@@ -66,6 +66,7 @@ func (w *deviceWorker) AvailableMemory() (_ int64, err error) {
 	if w.memory, err = w.dev.Memory(); err != nil {
 		return 0, err
 	}
+	w.logWeights()
 	return w.poolBytes(w.memory)
 }
 

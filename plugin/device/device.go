@@ -127,6 +127,9 @@ type Memory struct {
 	// one. The pool grows if the longest request needs more, and shrinks if less
 	// is available. Set it for memory that is shared with other programs.
 	DefaultKV int64
+	// Weights, if positive, is the part of Used that linear layers, experts and the
+	// embedding take. It is only logged.
+	Weights int64
 }
 
 // Tensor is a dense, row-major matrix in a device's memory. It is a view:
