@@ -104,6 +104,7 @@ const (
 // check compares the output with what transformers computes.
 func (j job) check(t *testing.T, tolerance float64) {
 	t.Helper()
+	require.NotEmpty(t, j.prompts)
 	for i, got := range j.answers(t) {
 		want := j.prompts[i]
 		require.Len(t, got.PromptLogprobs, len(want.Tokens))
