@@ -16,7 +16,7 @@ GOLANGCI_LINT_VERSION = v2.15.0
 GOLANGCI_LINT = bin/tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 LINT_VENV = bin/tools/lint-venv
 
-.PHONY: build host ascend sim run run-ascend-sim test test-all e2e bench lint generate clean help
+.PHONY: build host ascend sim run run-ascend-sim test test-all test-race e2e bench lint generate clean help
 
 build: host $(if $(filter linux,$(shell go env GOOS)),ascend) ## Build the host and the plugins into bin/
 
@@ -44,8 +44,17 @@ GO_TEST = go test -vet=off -p 3 $(1) ./test ./plugin/conformance ./host ./ascend
 test: ## Run the quick tests; they need neither a network nor Python
 	$(call GO_TEST,-short)
 
-test-all: ## Run every test, over the whole matrix and with the race detector
-	GORACE=atexit_sleep_ms=0 $(call GO_TEST,-race -timeout 30m)
+test-all: ## Run every test, over the whole matrix
+	$(call GO_TEST,-timeout 30m)
+
+# The race detector slows arithmetic tenfold, so it gets the tests that are about concurrency.
+RACE_PACKAGES = ./host/... ./cmd/belay ./plugin/client ./plugin/internal/... ./worker ./cpu/... ./test/soak
+RACE_TESTS = Kill|Crash|Restart|CostsNoRequest|Ranks[RST]|OnOneRank|AbortedRank
+
+test-race: export GORACE = atexit_sleep_ms=0
+test-race: ## Run the tests of concurrent code with the race detector
+	go test -vet=off -p 3 -race -short $(RACE_PACKAGES)
+	go test -vet=off -race -short -run '$(RACE_TESTS)' ./test ./ascend
 
 e2e: ## Check the real model against transformers, and kill the plugin 100 times
 	go test -tags e2e -count=1 -timeout 30m -p 1 -v -run '^Test(Real|Fifty)' ./host/internal/tokenizer ./host/internal/chat ./test
