@@ -92,8 +92,8 @@ func (s *settings) resolveQuantization() error {
 	stored, asked := s.model.Scheme, s.cfg.Quantization
 	if stored.Widened != "" {
 		s.changes = append(s.changes, plugin.Change{
-			Setting: "quantization", Old: stored.Widened, New: cmp.Or(asked, "none"),
-			Reason: fmt.Sprintf("the checkpoint's %s weights are widened as they load, and take as much memory as any in %s", stored.Widened, cmp.Or(asked, string(s.cfg.DType))),
+			Setting: "quantization", Old: stored.Widened, New: cmp.Or(asked, string(s.cfg.DType)),
+			Reason: fmt.Sprintf("the checkpoint's %s weights are widened as they load, and take as much memory as unquantized ones", stored.Widened),
 		})
 	}
 	switch wanted, inFiles := quant.FindScheme(asked); {

@@ -88,7 +88,7 @@ func (w *deviceWorker) logGrouped() {
 		slog.Info("the checkpoint's quantized weights stay quantized", "weights", kept.Parameters, "size", size(kept.Bytes))
 	}
 	if cfg := w.settings.cfg; widened.Parameters > 0 {
-		slog.Warn("quantized weights are widened as they load, since the device does not take them in their form",
+		slog.Warn("quantized weights are widened as they load, since the device does not take them in their form with this --dtype and --quantization",
 			"weights", widened.Parameters, "first", widened.Name, "to", cmp.Or(cfg.Quantization, string(cfg.DType)))
 	}
 }

@@ -38,10 +38,6 @@ func answerSettings(ctx context.Context, cfg apiConfig, info host.Info) (map[str
 		"override-generation-config":   canonicalJSON(cfg.engine.OverrideGenerationConfig),
 		"hf-overrides":                 canonicalJSON(cfg.engine.HFOverrides),
 	}
-	// Stored outputs without the setting were computed with the checkpoint's weights.
-	if settings["quantization"] == "none" {
-		delete(settings, "quantization")
-	}
 	// The length in force would not do: it can depend on the memory that is free.
 	if cfg.engine.MaxModelLen > 0 {
 		settings["max-model-len"] = strconv.Itoa(cfg.engine.MaxModelLen)

@@ -141,7 +141,7 @@ func TestABatchsSettingsChangeWithItsAnswers(t *testing.T) {
 	assert.Equal(t, base, settings(func(s *setup) {
 		s.Config.MaxNumSeqs, s.Config.Threads, s.Config.MaxModelLen = 3, 1, 64
 		s.engine.OverrideGenerationConfig, s.engine.GenerationConfig, s.api.TemplateArgs = `{"top_p": 1.0, "top_k": 1}`, "auto", "{}"
-		s.engine.HFOverrides, s.Config.ExpertParallel, s.Config.Quantization = "{}", true, "none"
+		s.engine.HFOverrides, s.Config.ExpertParallel = "{}", true
 		s.model.WriteFile(t, "results.json", nil)
 	}))
 	for name, change := range map[string]func(*setup){
@@ -151,7 +151,7 @@ func TestABatchsSettingsChangeWithItsAnswers(t *testing.T) {
 		"tokenizer":                        func(s *setup) { s.TokenizerDir = fixture.Load(t, "llama").Dir },
 		"device":                           func(s *setup) { s.Platform.Name = "other" },
 		"dtype":                            func(s *setup) { s.Config.DType = "bfloat16" },
-		"quantization":                     func(s *setup) { s.Config.Quantization = "int8" },
+		"quantization":                     func(s *setup) { s.Config.Quantization = "none" },
 		"max-model-len":                    func(s *setup) { s.engine.MaxModelLen = 64 },
 		"seed":                             func(s *setup) { s.engine.Seed = new(int64(0)) },
 		"chat-template":                    func(s *setup) { s.engine.ChatTemplate = "{{ 1 }}" },
