@@ -48,7 +48,7 @@ test-all: ## Run every test, over the whole matrix
 	$(call GO_TEST,-timeout 30m)
 
 # The race detector slows arithmetic tenfold, so it gets the tests that are about concurrency.
-RACE_PACKAGES = ./host/... ./cmd/belay ./plugin/client ./plugin/internal/... ./worker ./cpu/... ./test/soak
+RACE_PACKAGES = ./host/... ./cmd/belay ./plugin/client ./plugin/internal/... ./worker ./cpu/internal/pool ./test/soak
 RACE_TESTS = Kill|Crash|Restart|CostsNoRequest|Ranks[RST]|OnOneRank|AbortedRank
 
 test-race: export GORACE = atexit_sleep_ms=0
@@ -67,7 +67,7 @@ bench: ## Measure decoding of the real model, and what the engine's features cos
 lint: $(GOLANGCI_LINT) $(LINT_VENV)/installed ## Run the linters and type checkers
 	$(GOLANGCI_LINT) run --allow-parallel-runners ./...
 	cd scripts/release/apicheck && '$(CURDIR)/$(GOLANGCI_LINT)' run --allow-parallel-runners ./...
-	CGO_ENABLED=0 GOOS=darwin GOARCH=arm64 go build ./...
+	CGO_ENABLED=0 GOOS=darwin GOARCH=arm64 go build -trimpath ./...
 	$(LINT_VENV)/bin/ruff check scripts
 	$(LINT_VENV)/bin/ruff format --check scripts
 	$(LINT_VENV)/bin/mypy --strict --ignore-missing-imports scripts

@@ -7,7 +7,7 @@ check-cann-abi: ## Compare our CANN prototypes and constants with the headers in
 	@ascend/abicheck/check.sh '$(CANN_INCLUDE)'
 
 test-arm64: ## Cross-build the Ascend plugin and the stand-in, and run the self-test under QEMU
-	CGO_ENABLED=1 GOARCH=arm64 CC=$(ARM64_CC) $(GO_BUILD) -o bin/arm64/ ./cmd/belay-platform-ascend
+	CGO_ENABLED=1 GOARCH=arm64 CC=$(ARM64_CC) $(GO_BUILD) -trimpath -o bin/arm64/ ./cmd/belay-platform-ascend
 	$(MAKE) -s -C ascend/sim CC=$(ARM64_CC) OUT='$(CURDIR)/bin/arm64/cann-sim'
 	ASCEND_HOME_PATH=bin/arm64/cann-sim $(ARM64_RUN) bin/arm64/belay-platform-ascend selftest
 

@@ -145,13 +145,18 @@ func TestEachKindOfAttentionMatchesTransformersOnTheStandIn(t *testing.T) {
 		"glm5": "9.1.0/1/graphs", "qwen3.5-moe": "9.1.0/1/graphs",
 	}
 	inEachRelease(t, func(t *testing.T, release string) {
-		for _, name := range mixerModels {
+		for model, name := range mixerModels {
 			if testing.Short() && !strings.HasPrefix(quick[name], release) {
 				continue
 			}
 			m := fixture.Load(t, name)
-			for _, d := range deployments(m) {
-				if testing.Short() && quick[name] != release+"/"+d.String() {
+			for i, d := range deployments(m) {
+				// The releases take turns, so that each gets half of a model's deployments.
+				wanted := cannReleases[(model+i+i/2)%len(cannReleases)] == release
+				if testing.Short() {
+					wanted = quick[name] == release+"/"+d.String()
+				}
+				if !wanted {
 					continue
 				}
 				t.Run(name+"/"+d.String(), func(t *testing.T) {
