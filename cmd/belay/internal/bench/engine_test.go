@@ -248,7 +248,8 @@ func BenchmarkSpeculation(b *testing.B) {
 
 // BenchmarkCommand watches the real belay generate, from a warm page cache.
 func BenchmarkCommand(b *testing.B) {
-	belay, weights := buildBelay(b), checkpointBytes(b, model)
+	belay := buildBelay(b)
+	weights := loadedBytes(b, belay, model)
 	b.Run("first-token", func(b *testing.B) {
 		var times []float64
 		for b.Loop() {
@@ -270,26 +271,23 @@ func buildBelay(b *testing.B) string {
 	return belay
 }
 
-// checkpointBytes fetches a model, and returns the size of its weights.
-func checkpointBytes(b *testing.B, model string) (sum int64) {
-	engine := startReal(b, host.Config{Device: "cpu", Model: model})
-	files, err := filepath.Glob(filepath.Join(engine.Info().Config.ModelDir, "model*.safetensors"))
+// loadedBytes fetches a model, and returns the size of its weights as belay logs it.
+func loadedBytes(b *testing.B, belay, model string) float64 {
+	log, err := exec.Command(belay, "generate", model, "--prompt=Hi", "--max-tokens=1", "--log-level=info").CombinedOutput()
+	require.NoError(b, err, "%s", log)
+	match := regexp.MustCompile(`loaded the weights.* size="([\d.]+) ([MG])iB"`).FindStringSubmatch(string(log))
+	require.NotNil(b, match, "%s", log)
+	size, err := strconv.ParseFloat(match[1], 64)
 	require.NoError(b, err)
-	require.NoError(b, engine.Close())
-	for _, file := range files {
-		info, err := os.Stat(file)
-		require.NoError(b, err)
-		sum += info.Size()
-	}
-	return sum
+	return size * map[string]float64{"M": 1 << 20, "G": 1 << 30}[match[2]]
 }
 
 // benchmarkMemory reports what belay generate keeps resident at its first token.
-func benchmarkMemory(b *testing.B, belay, model string, weightBytes int64, kvBytesPerToken int) {
+func benchmarkMemory(b *testing.B, belay, model string, weightBytes float64, kvBytesPerToken int) {
 	// The longer prompt fills a step, which touches every activation buffer.
 	for _, tokens := range []int{16, 2048} {
 		b.Run(fmt.Sprintf("memory-%d-tokens", tokens), func(b *testing.B) {
-			needed := float64(weightBytes) + float64(tokens*kvBytesPerToken)
+			needed := weightBytes + float64(tokens*kvBytesPerToken)
 			var hostRSS, pluginRSS, peak float64
 			for b.Loop() {
 				if peak > 0 {

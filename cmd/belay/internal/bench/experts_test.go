@@ -22,10 +22,10 @@ const (
 // rate at which it gets through the weights that a token meets.
 func BenchmarkExperts(b *testing.B) {
 	for _, quantization := range []string{"", "int8"} {
-		b.Run(cmp.Or(quantization, "bf16"), func(b *testing.B) { compareWithDense(b, quantization) })
+		b.Run(cmp.Or(quantization, "default"), func(b *testing.B) { compareWithDense(b, quantization) })
 	}
-	// Layers, K and V, heads, head size, float16.
-	benchmarkMemory(b, buildBelay(b), expertModel, checkpointBytes(b, expertModel), 24*2*8*64*2)
+	belay := buildBelay(b)
+	benchmarkMemory(b, belay, expertModel, loadedBytes(b, belay, expertModel), 24*2*8*64*2) // Layers, K and V, heads, head size, float16.
 }
 
 func compareWithDense(b *testing.B, quantization string) {
