@@ -57,7 +57,7 @@ func CodingOf(q *device.QuantizedWeight) (Coding, bool) {
 	return c, true
 }
 
-func blocks(inputs int) int { return (inputs + BlockInputs - 1) / BlockInputs }
+func blocks(inputs int) int { return ceilDiv(inputs, BlockInputs) }
 
 // run returns how many inputs go into one integer sum. With bytes for activations, half
 // of them add up in 16 bits, which 16 products of a 6-bit code could overflow.
@@ -70,7 +70,7 @@ func (c Coding) run() int {
 
 func (c Coding) sectionInputs() int { return max(c.Group, BlockInputs) }
 
-func (c Coding) sections(inputs int) int { return (inputs + c.sectionInputs() - 1) / c.sectionInputs() }
+func (c Coding) sections(inputs int) int { return ceilDiv(inputs, c.sectionInputs()) }
 
 // groupHeader returns the size of one group's scales and offsets.
 func (c Coding) groupHeader() int {

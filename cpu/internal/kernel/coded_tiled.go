@@ -53,7 +53,7 @@ func (a *tiled) matMulCoded(out, x Matrix, w Panels, bias []float32, from, to in
 			t.unpack(first(w.Scratch.Data, w.unpackedBytes()), codes, shape)
 			codes = &w.Scratch.Data[0]
 		}
-		count := (x.Rows + TileRows - 1) / TileRows
+		count := ceilDiv(x.Rows, TileRows)
 		pace := size/(count*blocks(w.K)) + 1
 		for row, tile := 0, 0; tile < count; tile++ {
 			rows := (x.Rows - row) / (count - tile)

@@ -46,7 +46,7 @@ const (
 	leastPeak = 0x1p-80
 )
 
-func groups(inputs int) int { return (inputs + GroupInputs - 1) / GroupInputs }
+func groups(inputs int) int { return ceilDiv(inputs, GroupInputs) }
 
 func (q Quantization) groupBytes() int { return groupWeights*int(q)/8 + 2*PanelCols }
 

@@ -188,8 +188,8 @@ func (a *tiled) MatMul(out, x Matrix, w Panels, bias []float32, from, to int) {
 // prefetches a share of the size bytes at next, so that memory is busy for as long as
 // they compute. A lone tile waits for memory, and fetches two halves at once.
 func (t *tiles) multiply(out []float32, stride int, x *Matrix, panel []byte, k int, bias *float32, next []byte, size int) {
-	count, ahead := (x.Rows+TileRows-1)/TileRows, int(uintptr(unsafe.Pointer(&next[0]))-uintptr(unsafe.Pointer(&panel[0])))
-	pace := (2*cacheLine*size/len(panel) + count - 1) / count
+	count, ahead := ceilDiv(x.Rows, TileRows), int(uintptr(unsafe.Pointer(&next[0]))-uintptr(unsafe.Pointer(&panel[0])))
+	pace := ceilDiv(2*cacheLine*size/len(panel), count)
 	gap := pace / 2
 	if count == 1 {
 		gap, pace = size/2, pace/2
@@ -217,7 +217,7 @@ func checkValues(out, weights Matrix, values Pages) {
 	out.first(weights.Rows)
 	weights.first(weights.Rows)
 	rows := out.Cols - PanelCols + min(weights.Cols, PanelCols)
-	values.first((weights.Cols+PanelCols-1)/PanelCols, rows*PanelCols*values.DType.Size())
+	values.first(ceilDiv(weights.Cols, PanelCols), rows*PanelCols*values.DType.Size())
 }
 
 func (a *tiled) Values(out, weights Matrix, values Pages) {

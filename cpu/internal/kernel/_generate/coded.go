@@ -114,25 +114,25 @@ func (c codes) load(src Mem, step, part int, low reg.VecVirtual) (v reg.VecVirtu
 
 // eachBlockOf emits the loops through the sections and blocks of panels. header is told
 // that w is at a section's start, and must move it past the header.
-func eachBlockOf(prefix string, shape reg.Register, header, block func()) {
+func eachBlockOf(shape reg.Register, header, block func()) {
 	sections, blocks := GP64(), GP64()
 	MOVQ(at(shape, shapeSections), sections)
-	Label(prefix + "section")
+	Label("section")
 	header()
 	MOVQ(at(shape, shapeBlocks), blocks)
-	Label(prefix + "block")
+	Label("block")
 	block()
 	DECQ(blocks)
-	JNZ(LabelRef(prefix + "block"))
+	JNZ(LabelRef("block"))
 	DECQ(sections)
-	JNZ(LabelRef(prefix + "section"))
+	JNZ(LabelRef("section"))
 }
 
 // unpackCodes copies a panel, and gives each code a byte.
 func unpackCodes(c codes) {
 	function(fmt.Sprint("unpack", c), "func(dst, src *byte, shape *[7]int)")
 	dst, src, shape, low := param("dst"), param("src"), param("shape"), fetch(byteMask(1<<c-1))
-	eachBlockOf("", shape, func() {
+	eachBlockOf(shape, func() {
 		n := GP64()
 		MOVQ(at(shape, shapeHeader), n)
 		Label("header")
@@ -201,26 +201,26 @@ func (t *codedTile) total(col column, row int) Mem {
 
 // run emits the whole product. Panels lie size bytes apart, and their outputs gap bytes.
 // frame has room for the totals, and a cache line more. prefetch is called at each step.
-func (t *codedTile) run(prefix string, frame Mem, size, gap reg.Register, prefetch func(step int)) {
+func (t *codedTile) run(frame Mem, size, gap reg.Register, prefetch func(step int)) {
 	t.totals = GP64()
 	LEAQ(frame.Offset(cacheLine), t.totals)
 	ANDQ(I8(-cacheLine), t.totals)
 	t.each(func(_ column, _ int, sum reg.VecVirtual) { zero(sum) })
 	bias := strided(param("bias"), gap, 1)
 	TESTQ(bias.bases[0], bias.bases[0])
-	JZ(LabelRef(prefix + "started"))
+	JZ(LabelRef("started"))
 	t.eachOutput(bias, gap, func(sum reg.VecVirtual, _, offset int) { VMOVUPS(bias.at(0, offset), sum) })
-	Label(prefix + "started")
+	Label("started")
 	t.each(func(col column, row int, sum reg.VecVirtual) { VMOVUPS(sum, t.total(col, row)) })
 
 	t.x, t.w, t.shape = newMatrix("x", t.rows), strided(param("w"), size, t.panels), param("shape")
 	if t.codes != unpacked && t.codes != signed && t.rows == 1 {
 		t.low = fetch(byteMask(1<<t.codes - 1))
 	}
-	eachBlockOf(prefix, t.shape, func() {
+	eachBlockOf(t.shape, func() {
 		t.header = t.w.clone()
 		t.w.move(at(t.shape, shapeHeader))
-	}, func() { t.block(prefix, prefetch) })
+	}, func() { t.block(prefetch) })
 
 	out := newMatrix("out", t.rows)
 	t.eachOutput(out, gap, func(sum reg.VecVirtual, row, offset int) { VMOVUPS(sum, out.at(row, offset)) })
@@ -241,7 +241,7 @@ func (t *codedTile) eachOutput(m matrix, gap reg.Register, do func(sum reg.VecVi
 }
 
 // block emits the one or two runs of a block.
-func (t *codedTile) block(prefix string, prefetch func(step int)) {
+func (t *codedTile) block(prefetch func(step int)) {
 	const steps, tail = blockSteps, blockInputs
 	header := t.header.clone()
 	half := func(from int) {
@@ -259,15 +259,15 @@ func (t *codedTile) block(prefix string, prefetch func(step int)) {
 	}
 	half(0)
 	CMPQ(at(t.shape, shapeTwoRuns), Imm(0))
-	JE(LabelRef(prefix + "second_half"))
-	t.finish(prefix+"first_", header, tail)
+	JE(LabelRef("second_half"))
+	t.finish("first_", header, tail)
 	t.begin(tail + runBytes)
 	header.move(at(t.shape, shapeSecond))
-	Label(prefix + "second_half")
+	Label("second_half")
 	half(steps / 2)
 	// The last run's words end the block, whether it has one run or two.
 	t.x.move(at(t.shape, shapeBlockBytes))
-	t.finish(prefix+"last_", header, -runBytes)
+	t.finish("last_", header, -runBytes)
 	t.w.advance(t.lines() * cacheLine)
 }
 
@@ -374,18 +374,18 @@ func (t *codedTile) finish(prefix string, header matrix, tail int) {
 }
 
 // paced returns a prefetch of the parameter pace's bytes for each block.
-func paced(prefix string) func(int) {
+func paced() func(int) {
 	prefetch := prefetcher(param("ahead"))
 	return func(step int) {
 		if step == 0 {
-			prefetch(prefix + "prefetch")
+			prefetch("prefetch")
 		}
 	}
 }
 
 func matmulCoded(c codes, rows int) {
 	function(fmt.Sprintf("matmul%sx%d", c, rows), "func("+codedParams+"ahead *byte, pace int)")
-	newCodedTile(c, rows, 1).run("", AllocLocal((rows+1)*cacheLine), nil, nil, paced(""))
+	newCodedTile(c, rows, 1).run(AllocLocal((rows+1)*cacheLine), nil, nil, paced())
 	leave()
 }
 
@@ -395,7 +395,7 @@ func wideCoded(c codes, rows, panels int) {
 	t, gap, size := newCodedTile(c, rows, panels), param("gap"), param("size")
 	IMULQ(gap, size)
 	IMUL3Q(U32(4*panelCols), gap, gap)
-	t.run("", AllocLocal((rows*panels+1)*cacheLine), size, gap, func(step int) {
+	t.run(AllocLocal((rows*panels+1)*cacheLine), size, gap, func(step int) {
 		// One more line than a block has makes up for the headers.
 		for line := range c.lines() + 1 {
 			if line*blockSteps/(c.lines()+1) == step {
