@@ -130,6 +130,7 @@ func checkAnySchedule(t *testing.T, name, model string) {
 	}
 
 	ctx := t.Context()
+	crowdEach(t, solo, engines)
 	rapid.Check(t, func(t *rapid.T) {
 		requests := workloads().Draw(t, "workload")
 		want, err := solo.Generate(ctx, requests...)
@@ -138,18 +139,44 @@ func checkAnySchedule(t *testing.T, name, model string) {
 		require.NoError(t, err)
 		require.Equal(t, bitsOf(want), bitsOf(got))
 	})
+	for _, engine := range engines {
+		assert.Zero(t, engine.Stats().PluginRestarts)
+	}
+}
+
+// crowdEach gives every engine more long requests than its pool holds. Random workloads
+// may miss a mechanism of the scheduler, so this fixed one proves that each is reached.
+func crowdEach(t *testing.T, solo *host.Engine, engines []*host.Engine) {
+	var crowd []host.Request
+	for i := range int32(6) {
+		crowd = append(crowd, host.Request{
+			Prompt: host.Tokens(append(slices.Repeat([]int32{3, 4, 5}, 3), 6+i)),
+			// The penalty makes both tokens come up, so that some drafts hold and others do not.
+			Params: host.Params{
+				MaxTokens: invarianceContext - 10, Seed: new(int64(i)), Temperature: new(2.0), FrequencyPenalty: 1, AllowedTokens: []int32{3, 4}, Logprobs: new(2),
+			},
+		})
+	}
+	want, err := solo.Generate(t.Context(), crowd...)
+	require.NoError(t, err)
 
 	var preemptions, hits, chunked, accepted, rejected uint64
 	for _, engine := range engines {
+		got, err := engine.Generate(t.Context(), crowd...)
+		require.NoError(t, err)
+		require.Equal(t, bitsOf(want), bitsOf(got))
 		s := engine.Stats()
 		preemptions, hits, chunked = preemptions+s.Preemptions, hits+s.PrefixHits, chunked+s.Steps["ChunkedPrefill"]
 		if s.Drafts > 0 {
 			accepted, rejected = accepted+s.AcceptedDrafts[0], rejected+s.Drafts-s.AcceptedDrafts[0]
 		}
-		assert.Zero(t, s.PluginRestarts)
 	}
 	t.Logf("%d preemptions, %d tokens of prefix hits, %d chunked steps, %d drafts accepted and %d rejected", preemptions, hits, chunked, accepted, rejected)
-	assert.Positive(t, min(preemptions, hits, chunked, accepted, rejected))
+	require.Positive(t, min(hits, chunked, accepted, rejected))
+	// Admission reserves a short window's peak, so only a full group is sure to run out.
+	if slices.ContainsFunc(solo.Info().Groups, func(g plugin.CacheGroup) bool { return g.Kind == plugin.FullAttention }) {
+		require.Positive(t, preemptions)
+	}
 }
 
 func TestOneWorkloadGivesTheSameTokensUnderEveryRevision(t *testing.T) {
