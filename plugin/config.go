@@ -61,6 +61,15 @@ type Config struct {
 	// of every expert. It changes nothing on one device, or for a dense model. With
 	// several devices it needs [ExpertParallel].
 	ExpertParallel bool
+	// Pooling, unless it is empty, makes every request return one vector instead of
+	// tokens. It needs [Pooling].
+	Pooling PoolingMethod
+	// MaxImagePixels is the most pixels in an [Image]. At zero, the model's vision tower
+	// is not loaded. Otherwise it needs [Images].
+	MaxImagePixels int
+	// MaxLoRAs is the most adapters in a step, and MaxLoRARank bounds their rank. They
+	// are both zero, or need [LoRA].
+	MaxLoRAs, MaxLoRARank int
 	// Threads is the number of compute threads, on a platform that has them.
 	Threads int
 	// EnforceEager forbids captured graphs.
@@ -106,6 +115,14 @@ type Model struct {
 	// [Config.Quantization]. It is zero if the platform does not declare it. Without a
 	// scheme, that means the size of [Config.DType].
 	WeightBits int
+	// VectorSize is the length of a [RequestOutput.Vector]. It is zero without
+	// [Config.Pooling], or if [NewRequest.Labels] decide it.
+	VectorSize int
+	// TokenTypes bounds [NewRequest.TokenTypes]. It is zero if the model has none.
+	TokenTypes int
+	// ImageTokenSide is the side, in pixels, of the square of an [Image] that one token
+	// stands for. It is zero if the worker will take no images.
+	ImageTokenSide int
 }
 
 // ModelPath returns the path of the checkpoint: its folder, or else its GGUF file.

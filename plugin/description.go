@@ -69,6 +69,14 @@ const (
 	HFOverrides Capability = "hf_overrides"
 	// GGUF promises that [Config.WeightsFile] is honoured.
 	GGUF Capability = "gguf"
+	// Pooling promises that [Config.Pooling] is honoured.
+	Pooling Capability = "pooling"
+	// Images promises that [Config.MaxImagePixels] is honoured, and then that a request
+	// may have images if [Model.ImageTokenSide] is set.
+	Images Capability = "images"
+	// LoRA promises that [Config.MaxLoRAs] is honoured, and then that adapters may be
+	// loaded and chosen.
+	LoRA Capability = "lora"
 )
 
 // CacheGroups is a capability of the host, in [Config.HostCapabilities]. It promises

@@ -28,6 +28,9 @@ type RequestOutput struct {
 	// even if it computes it again, and none that was a prefix-cache hit.
 	PromptLogprobs      []Logprobs
 	PromptLogprobsStart int
+	// Vector takes the place of Tokens under [Config.Pooling], and ends the request. It
+	// is not normalised.
+	Vector []float32
 	// Failure, if set, says why this request cannot go on, such as logits that
 	// are not numbers. The other requests and the worker are unharmed.
 	Failure string

@@ -32,7 +32,8 @@ type Platform interface {
 // turns. Close comes once, at any point, and is the only call that follows an error
 // other than a refusal. The server enforces all this, so a Worker need not check it.
 type Worker interface {
-	// LoadModel puts the weights on the device and reports the KV cache's shape.
+	// LoadModel puts the weights on the device and reports the KV cache's shape. An
+	// encoder has no cache, and so no group.
 	LoadModel() ([]CacheGroup, error)
 
 	// AvailableMemory returns the bytes that the KV pool may take, which the

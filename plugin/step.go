@@ -22,6 +22,8 @@ type Step struct {
 	// Finished lists the requests to forget, before anything else is applied.
 	// An unknown id is ignored; one that is also in New is a fresh request.
 	Finished []RequestID
+	// Controls are applied next.
+	Controls Controls
 	// New lists the scheduled requests that the worker does not know.
 	New []NewRequest
 	// Cached lists the scheduled requests that it knows.
@@ -56,7 +58,7 @@ func (s *Step) Scheduled() iter.Seq2[RequestID, Work] {
 
 // Work is one request's share of a step: NumScheduled tokens from position
 // NumComputed on. The request's known tokens are its prompt, then its output.
-// It yields a token only in a step that reaches the last of them.
+// It yields a token, or its vector, only in a step that reaches the last of them.
 type Work struct {
 	// NumComputed counts the leading tokens whose KV is in the cache, or is put
 	// there by another request of this same step, which shares their blocks.
@@ -79,6 +81,16 @@ type NewRequest struct {
 	Sampling Sampling
 	// Blocks holds the request's block ids, per cache group.
 	Blocks [][]int32
+
+	// Adapter is a loaded adapter to run with, or zero. A step has at most
+	// [Config.MaxLoRAs] different ones.
+	Adapter AdapterID
+	// Images lie within the prompt, in order and apart. They need [Images].
+	Images []Image
+	// TokenTypes has an entry for each token of the prompt, or is empty for zeros.
+	TokenTypes []int32
+	// Labels lists the tokens whose logits a language model returns under [Classify].
+	Labels []int32
 }
 
 // CachedRequest continues a request that the worker knows.

@@ -2,11 +2,12 @@ package device
 
 // Writer is a [Device] whose tensors can be filled between operators. With it, the
 // worker computes in plain Go any optional operator that the device lacks, and any
-// kind of attention. That waits for the device, so steps then run eagerly.
+// kind of attention. That waits for the device, so steps then run eagerly. Images too
+// reach a device this way.
 type Writer interface {
 	// Write sets t's elements, row by row, after the work enqueued so far and
 	// before any that follows. values is valid only during the call. An error
-	// surfaces at the next Sync or Read.
+	// surfaces at the next Sync or Read. It is never captured in a graph.
 	Write(t Tensor, values []float32)
 }
 

@@ -9,10 +9,7 @@ import (
 
 // GeGLU implements [device.Activations].
 func (f *Fallback) GeGLU(out, x device.Tensor) {
-	f.glu(out, x, func(gate, up float32) float32 {
-		g := float64(gate)
-		return float32(g/2*(1+math.Tanh(math.Sqrt(2/math.Pi)*(g+0.044715*g*g*g)))) * up
-	})
+	f.glu(out, x, func(gate, up float32) float32 { return tanhGELU(gate) * up })
 }
 
 // clippedSwiGLU is the activation that a [device.Clipping] describes.

@@ -25,11 +25,15 @@ type Fallback struct {
 	x, y, out []float32
 	// staging holds the experts' tensors by shape, so that layers share them.
 	staging map[stagingShape]*staging
+	// slots holds each token's LoRA slot.
+	slots []int32
 }
 
 var (
 	_ device.Elementwise = (*Fallback)(nil)
 	_ device.Activations = (*Fallback)(nil)
+	_ device.Encoder     = (*Fallback)(nil)
+	_ device.LoRA        = (*Fallback)(nil)
 	_ device.MoE         = (*Fallback)(nil)
 )
 

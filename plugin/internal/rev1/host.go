@@ -80,6 +80,7 @@ func (h *host) Submit(step *plugin.Step, masks func() []plugin.Mask) (await shim
 		StepId:      step.ID,
 		Requires:    shim.Strings[string](step.Requires),
 		FinishedIds: shim.Integers[uint64](step.Finished),
+		Controls:    shim.EncodeControls(step.Controls),
 	}
 	if req.NewRequests, err = shim.TryMap(step.New, encodeNew); err != nil {
 		return nil, err

@@ -108,6 +108,7 @@ func decodeStep(req *pb.ExecuteRequest) (*plugin.Step, error) {
 		ID:       req.GetStepId(),
 		Requires: shim.Strings[plugin.Capability](req.GetRequires()),
 		Finished: shim.Integers[plugin.RequestID](req.GetFinishedIds()),
+		Controls: shim.DecodeControls(req.GetControls()),
 		New:      requests,
 		Cached:   shim.Map(req.GetCachedRequests(), decodeCached),
 	}, err

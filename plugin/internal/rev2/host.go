@@ -56,6 +56,7 @@ func (h *host) Submit(step *plugin.Step, masks func() []plugin.Mask) (shim.Await
 		StepId:      step.ID,
 		Requires:    shim.Strings[string](step.Requires),
 		FinishedIds: shim.Integers[uint64](step.Finished),
+		Controls:    shim.EncodeControls(step.Controls),
 		NewRequests: shim.Map(step.New, func(r plugin.NewRequest) *pb.NewRequest {
 			return &pb.NewRequest{Request: shim.EncodeRequest(r), Blocks: shim.EncodeBlocks(r.Blocks)}
 		}),

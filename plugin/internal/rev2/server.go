@@ -67,6 +67,7 @@ func decodeStep(req *pb.ExecuteRequest) (step *plugin.Step, err error) {
 		ID:       req.GetStepId(),
 		Requires: shim.Strings[plugin.Capability](req.GetRequires()),
 		Finished: shim.Integers[plugin.RequestID](req.GetFinishedIds()),
+		Controls: shim.DecodeControls(req.GetControls()),
 	}
 	step.New, err = shim.TryMap(req.GetNewRequests(), func(r *pb.NewRequest) (plugin.NewRequest, error) {
 		return shim.DecodeRequest(r.GetRequest(), shim.DecodeBlocks(r.GetBlocks()))

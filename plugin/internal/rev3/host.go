@@ -104,6 +104,7 @@ func encodeExecute(step *plugin.Step) *pb.Execute {
 	return &pb.Execute{
 		Requires:    shim.Strings[string](step.Requires),
 		FinishedIds: shim.Integers[uint64](step.Finished),
+		Controls:    shim.EncodeControls(step.Controls),
 		NewRequests: shim.Map(step.New, func(r plugin.NewRequest) *pb.NewRequest {
 			return &pb.NewRequest{Request: shim.EncodeRequest(r), Blocks: shim.EncodeBlocks(r.Blocks)}
 		}),

@@ -105,6 +105,7 @@ func decodeExecute(id uint64, e *pb.Execute) (step *plugin.Step, err error) {
 		ID:       id,
 		Requires: shim.Strings[plugin.Capability](e.GetRequires()),
 		Finished: shim.Integers[plugin.RequestID](e.GetFinishedIds()),
+		Controls: shim.DecodeControls(e.GetControls()),
 	}
 	step.New, err = shim.TryMap(e.GetNewRequests(), func(r *pb.NewRequest) (plugin.NewRequest, error) {
 		return shim.DecodeRequest(r.GetRequest(), shim.DecodeBlocks(r.GetBlocks()))

@@ -36,6 +36,10 @@ func EncodeConfig(c plugin.Config) *commonv1.Config {
 		HfOverrides:        c.HFOverrides,
 		ExpertParallel:     c.ExpertParallel,
 		WeightsFile:        []byte(c.WeightsFile),
+		Pooling:            string(c.Pooling),
+		MaxImagePixels:     int64(c.MaxImagePixels),
+		MaxLoras:           int64(c.MaxLoRAs),
+		MaxLoraRank:        int64(c.MaxLoRARank),
 		HostCapabilities:   Strings[string](c.HostCapabilities),
 	}
 }
@@ -71,6 +75,10 @@ func DecodeConfig(c *commonv1.Config) (plugin.Config, error) {
 		TensorParallelSize:   int(c.GetTensorParallelSize()),
 		HFOverrides:          c.GetHfOverrides(),
 		ExpertParallel:       c.GetExpertParallel(),
+		Pooling:              plugin.PoolingMethod(c.GetPooling()),
+		MaxImagePixels:       int(c.GetMaxImagePixels()),
+		MaxLoRAs:             int(c.GetMaxLoras()),
+		MaxLoRARank:          int(c.GetMaxLoraRank()),
 		HostCapabilities:     Strings[plugin.Capability](c.GetHostCapabilities()),
 	}, nil
 }
@@ -81,9 +89,12 @@ func encodeSetup(s plugin.Setup) *commonv1.ConfigureResponse {
 		Changes: Map(s.Changes, func(c plugin.Change) *commonv1.Change {
 			return &commonv1.Change{Setting: c.Setting, Old: c.Old, New: c.New, Reason: text(c.Reason)}
 		}),
-		Architecture: s.Model.Architecture,
-		VocabSize:    int64(s.Model.VocabSize),
-		WeightBits:   int64(s.Model.WeightBits),
+		Architecture:   s.Model.Architecture,
+		VocabSize:      int64(s.Model.VocabSize),
+		WeightBits:     int64(s.Model.WeightBits),
+		VectorSize:     int64(s.Model.VectorSize),
+		TokenTypes:     int64(s.Model.TokenTypes),
+		ImageTokenSide: int64(s.Model.ImageTokenSide),
 	}
 }
 
@@ -97,7 +108,10 @@ func decodeSetup(s *commonv1.ConfigureResponse) (plugin.Setup, error) {
 		Changes: Map(s.GetChanges(), func(c *commonv1.Change) plugin.Change {
 			return plugin.Change{Setting: c.GetSetting(), Old: c.GetOld(), New: c.GetNew(), Reason: c.GetReason()}
 		}),
-		Model: plugin.Model{Architecture: s.GetArchitecture(), VocabSize: int(s.GetVocabSize()), WeightBits: int(s.GetWeightBits())},
+		Model: plugin.Model{
+			Architecture: s.GetArchitecture(), VocabSize: int(s.GetVocabSize()), WeightBits: int(s.GetWeightBits()),
+			VectorSize: int(s.GetVectorSize()), TokenTypes: int(s.GetTokenTypes()), ImageTokenSide: int(s.GetImageTokenSide()),
+		},
 	}, nil
 }
 

@@ -93,6 +93,7 @@ func encodeRequestOutput(r plugin.RequestOutput) *commonv1.RequestOutput {
 		Logprobs:            Map(r.Logprobs, encodeLogprobs),
 		PromptLogprobs:      Map(r.PromptLogprobs, encodeLogprobs),
 		PromptLogprobsStart: int64(r.PromptLogprobsStart),
+		Vector:              r.Vector,
 		Failure:             text(r.Failure),
 	}
 }
@@ -102,6 +103,7 @@ func decodeRequestOutput(r *commonv1.RequestOutput) (out plugin.RequestOutput, e
 		ID:                  plugin.RequestID(r.GetId()),
 		Tokens:              r.GetTokens(),
 		PromptLogprobsStart: int(r.GetPromptLogprobsStart()),
+		Vector:              r.GetVector(),
 		Failure:             r.GetFailure(),
 	}
 	if out.Logprobs, err = TryMap(r.GetLogprobs(), decodeLogprobs); err != nil {

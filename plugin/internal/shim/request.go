@@ -17,6 +17,10 @@ func EncodeRequest(r plugin.NewRequest) *commonv1.Request {
 		NumComputed:  int64(r.NumComputed),
 		NumScheduled: int64(r.NumScheduled),
 		Drafts:       r.Drafts,
+		AdapterId:    uint64(r.Adapter),
+		Images:       Map(r.Images, encodeImage),
+		TokenTypes:   r.TokenTypes,
+		Labels:       r.Labels,
 	}
 }
 
@@ -28,14 +32,59 @@ func DecodeRequest(r *commonv1.Request, blocks [][]int32) (plugin.NewRequest, er
 	if r.GetSampling() == nil {
 		return plugin.NewRequest{}, plugin.Refuse("new request %d has no sampling", r.GetId())
 	}
+	images, err := TryMap(r.GetImages(), decodeImage)
 	return plugin.NewRequest{
-		ID:       plugin.RequestID(r.GetId()),
-		Work:     DecodeWork(r.GetNumComputed(), r.GetNumScheduled(), r.GetDrafts()),
-		Prompt:   r.GetPrompt(),
-		Output:   r.GetOutput(),
-		Sampling: decodeSampling(r.GetSampling()),
-		Blocks:   blocks,
+		ID:         plugin.RequestID(r.GetId()),
+		Work:       DecodeWork(r.GetNumComputed(), r.GetNumScheduled(), r.GetDrafts()),
+		Prompt:     r.GetPrompt(),
+		Output:     r.GetOutput(),
+		Sampling:   decodeSampling(r.GetSampling()),
+		Blocks:     blocks,
+		Adapter:    plugin.AdapterID(r.GetAdapterId()),
+		Images:     images,
+		TokenTypes: r.GetTokenTypes(),
+		Labels:     r.GetLabels(),
+	}, err
+}
+
+func encodeImage(i plugin.Image) *commonv1.Image {
+	return &commonv1.Image{
+		Start: int64(i.Start), Len: int64(i.Len), Hash: i.Hash[:],
+		Width: int64(i.Width), Height: int64(i.Height), Rgb: i.RGB, Mean: i.Mean[:], Std: i.Std[:],
+	}
+}
+
+func decodeImage(i *commonv1.Image) (plugin.Image, error) {
+	if len(i.GetHash()) != 32 || len(i.GetMean()) != 3 || len(i.GetStd()) != 3 {
+		return plugin.Image{}, plugin.Refuse("an image needs a hash of 32 bytes, and three each of mean and std")
+	}
+	return plugin.Image{
+		Start: int(i.GetStart()), Len: int(i.GetLen()), Hash: [32]byte(i.GetHash()),
+		Width: int(i.GetWidth()), Height: int(i.GetHeight()), RGB: i.GetRgb(), Mean: [3]float32(i.GetMean()), Std: [3]float32(i.GetStd()),
 	}, nil
+}
+
+// EncodeControls returns the wire form of a step's controls, which is nil if it has none.
+func EncodeControls(c plugin.Controls) *commonv1.Controls {
+	if c.Empty() {
+		return nil
+	}
+	return &commonv1.Controls{
+		UnloadAdapters: Integers[uint64](c.UnloadAdapters),
+		LoadAdapters: Map(c.LoadAdapters, func(a plugin.Adapter) *commonv1.Adapter {
+			return &commonv1.Adapter{Id: uint64(a.ID), Config: a.Config, Weights: a.Weights}
+		}),
+	}
+}
+
+// DecodeControls is the inverse of [EncodeControls].
+func DecodeControls(c *commonv1.Controls) plugin.Controls {
+	return plugin.Controls{
+		UnloadAdapters: Integers[plugin.AdapterID](c.GetUnloadAdapters()),
+		LoadAdapters: Map(c.GetLoadAdapters(), func(a *commonv1.Adapter) plugin.Adapter {
+			return plugin.Adapter{ID: plugin.AdapterID(a.GetId()), Config: a.GetConfig(), Weights: a.GetWeights()}
+		}),
+	}
 }
 
 // DecodeWork gathers a request's share of a step.

@@ -335,7 +335,14 @@ type Config struct {
 	HostCapabilities []string `protobuf:"bytes,13,rep,name=host_capabilities,json=hostCapabilities,proto3" json:"host_capabilities,omitempty"`
 	// The name in model_dir of a GGUF file, or of the first of its parts, which is then
 	// the whole checkpoint. Set only for a platform with the capability "gguf".
-	WeightsFile   []byte `protobuf:"bytes,14,opt,name=weights_file,json=weightsFile,proto3" json:"weights_file,omitempty"`
+	WeightsFile []byte `protobuf:"bytes,14,opt,name=weights_file,json=weightsFile,proto3" json:"weights_file,omitempty"`
+	// Set only for a platform with the capability "pooling".
+	Pooling string `protobuf:"bytes,15,opt,name=pooling,proto3" json:"pooling,omitempty"`
+	// Set only for a platform with the capability "images".
+	MaxImagePixels int64 `protobuf:"varint,16,opt,name=max_image_pixels,json=maxImagePixels,proto3" json:"max_image_pixels,omitempty"`
+	// Set only for a platform with the capability "lora".
+	MaxLoras      int64 `protobuf:"varint,17,opt,name=max_loras,json=maxLoras,proto3" json:"max_loras,omitempty"`
+	MaxLoraRank   int64 `protobuf:"varint,18,opt,name=max_lora_rank,json=maxLoraRank,proto3" json:"max_lora_rank,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -466,6 +473,34 @@ func (x *Config) GetWeightsFile() []byte {
 		return x.WeightsFile
 	}
 	return nil
+}
+
+func (x *Config) GetPooling() string {
+	if x != nil {
+		return x.Pooling
+	}
+	return ""
+}
+
+func (x *Config) GetMaxImagePixels() int64 {
+	if x != nil {
+		return x.MaxImagePixels
+	}
+	return 0
+}
+
+func (x *Config) GetMaxLoras() int64 {
+	if x != nil {
+		return x.MaxLoras
+	}
+	return 0
+}
+
+func (x *Config) GetMaxLoraRank() int64 {
+	if x != nil {
+		return x.MaxLoraRank
+	}
+	return 0
 }
 
 // SchedulerConfig bounds the host's steps.
@@ -701,9 +736,14 @@ type ConfigureResponse struct {
 	Architecture string    `protobuf:"bytes,3,opt,name=architecture,proto3" json:"architecture,omitempty"`
 	VocabSize    int64     `protobuf:"varint,4,opt,name=vocab_size,json=vocabSize,proto3" json:"vocab_size,omitempty"`
 	// The fewest bits in a weight under config.quantization, or zero if unknown.
-	WeightBits    int64 `protobuf:"varint,5,opt,name=weight_bits,json=weightBits,proto3" json:"weight_bits,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	WeightBits int64 `protobuf:"varint,5,opt,name=weight_bits,json=weightBits,proto3" json:"weight_bits,omitempty"`
+	// The length of a pooled vector, unless each request's labels decide it.
+	VectorSize int64 `protobuf:"varint,6,opt,name=vector_size,json=vectorSize,proto3" json:"vector_size,omitempty"`
+	TokenTypes int64 `protobuf:"varint,7,opt,name=token_types,json=tokenTypes,proto3" json:"token_types,omitempty"`
+	// The side of the square of pixels that a token stands for, or zero for no images.
+	ImageTokenSide int64 `protobuf:"varint,8,opt,name=image_token_side,json=imageTokenSide,proto3" json:"image_token_side,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *ConfigureResponse) Reset() {
@@ -767,6 +807,27 @@ func (x *ConfigureResponse) GetVocabSize() int64 {
 func (x *ConfigureResponse) GetWeightBits() int64 {
 	if x != nil {
 		return x.WeightBits
+	}
+	return 0
+}
+
+func (x *ConfigureResponse) GetVectorSize() int64 {
+	if x != nil {
+		return x.VectorSize
+	}
+	return 0
+}
+
+func (x *ConfigureResponse) GetTokenTypes() int64 {
+	if x != nil {
+		return x.TokenTypes
+	}
+	return 0
+}
+
+func (x *ConfigureResponse) GetImageTokenSide() int64 {
+	if x != nil {
+		return x.ImageTokenSide
 	}
 	return 0
 }
@@ -1224,7 +1285,7 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\x06Device\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x03R\vmemoryBytes\x12\x1c\n" +
-	"\tsimulated\x18\x03 \x01(\bR\tsimulated\"\xbe\x04\n" +
+	"\tsimulated\x18\x03 \x01(\bR\tsimulated\"\xc3\x05\n" +
 	"\x06Config\x12\x1b\n" +
 	"\tmodel_dir\x18\x01 \x01(\fR\bmodelDir\x12\x14\n" +
 	"\x05dtype\x18\x02 \x01(\tR\x05dtype\x12>\n" +
@@ -1240,7 +1301,11 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\fhf_overrides\x18\v \x01(\tR\vhfOverrides\x12'\n" +
 	"\x0fexpert_parallel\x18\f \x01(\bR\x0eexpertParallel\x12+\n" +
 	"\x11host_capabilities\x18\r \x03(\tR\x10hostCapabilities\x12!\n" +
-	"\fweights_file\x18\x0e \x01(\fR\vweightsFile\"\xc3\x02\n" +
+	"\fweights_file\x18\x0e \x01(\fR\vweightsFile\x12\x18\n" +
+	"\apooling\x18\x0f \x01(\tR\apooling\x12(\n" +
+	"\x10max_image_pixels\x18\x10 \x01(\x03R\x0emaxImagePixels\x12\x1b\n" +
+	"\tmax_loras\x18\x11 \x01(\x03R\bmaxLoras\x12\"\n" +
+	"\rmax_lora_rank\x18\x12 \x01(\x03R\vmaxLoraRank\"\xc3\x02\n" +
 	"\x0fSchedulerConfig\x12\"\n" +
 	"\rmax_model_len\x18\x01 \x01(\x03R\vmaxModelLen\x12 \n" +
 	"\fmax_num_seqs\x18\x02 \x01(\x03R\n" +
@@ -1261,7 +1326,7 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\vstate_dtype\x18\x06 \x01(\tR\n" +
 	"stateDtype\"C\n" +
 	"\x10ConfigureRequest\x12/\n" +
-	"\x06config\x18\x01 \x01(\v2\x17.belay.common.v1.ConfigR\x06config\"\xdb\x01\n" +
+	"\x06config\x18\x01 \x01(\v2\x17.belay.common.v1.ConfigR\x06config\"\xc7\x02\n" +
 	"\x11ConfigureResponse\x12/\n" +
 	"\x06config\x18\x01 \x01(\v2\x17.belay.common.v1.ConfigR\x06config\x121\n" +
 	"\achanges\x18\x02 \x03(\v2\x17.belay.common.v1.ChangeR\achanges\x12\"\n" +
@@ -1269,7 +1334,12 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\n" +
 	"vocab_size\x18\x04 \x01(\x03R\tvocabSize\x12\x1f\n" +
 	"\vweight_bits\x18\x05 \x01(\x03R\n" +
-	"weightBits\"^\n" +
+	"weightBits\x12\x1f\n" +
+	"\vvector_size\x18\x06 \x01(\x03R\n" +
+	"vectorSize\x12\x1f\n" +
+	"\vtoken_types\x18\a \x01(\x03R\n" +
+	"tokenTypes\x12(\n" +
+	"\x10image_token_side\x18\b \x01(\x03R\x0eimageTokenSide\"^\n" +
 	"\x06Change\x12\x18\n" +
 	"\asetting\x18\x01 \x01(\tR\asetting\x12\x10\n" +
 	"\x03old\x18\x02 \x01(\tR\x03old\x12\x10\n" +

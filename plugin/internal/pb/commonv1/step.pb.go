@@ -32,8 +32,15 @@ type Request struct {
 	Sampling    *Sampling `protobuf:"bytes,4,opt,name=sampling,proto3" json:"sampling,omitempty"`
 	NumComputed int64     `protobuf:"varint,5,opt,name=num_computed,json=numComputed,proto3" json:"num_computed,omitempty"`
 	// Drafts included.
-	NumScheduled  int64   `protobuf:"varint,6,opt,name=num_scheduled,json=numScheduled,proto3" json:"num_scheduled,omitempty"`
-	Drafts        []int32 `protobuf:"varint,7,rep,packed,name=drafts,proto3" json:"drafts,omitempty"`
+	NumScheduled int64   `protobuf:"varint,6,opt,name=num_scheduled,json=numScheduled,proto3" json:"num_scheduled,omitempty"`
+	Drafts       []int32 `protobuf:"varint,7,rep,packed,name=drafts,proto3" json:"drafts,omitempty"`
+	// Zero is the base model.
+	AdapterId uint64   `protobuf:"varint,8,opt,name=adapter_id,json=adapterId,proto3" json:"adapter_id,omitempty"`
+	Images    []*Image `protobuf:"bytes,9,rep,name=images,proto3" json:"images,omitempty"`
+	// One for each token of the prompt, or none for zeros.
+	TokenTypes []int32 `protobuf:"varint,10,rep,packed,name=token_types,json=tokenTypes,proto3" json:"token_types,omitempty"`
+	// The tokens whose logits a language model returns when it classifies.
+	Labels        []int32 `protobuf:"varint,11,rep,packed,name=labels,proto3" json:"labels,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -117,6 +124,253 @@ func (x *Request) GetDrafts() []int32 {
 	return nil
 }
 
+func (x *Request) GetAdapterId() uint64 {
+	if x != nil {
+		return x.AdapterId
+	}
+	return 0
+}
+
+func (x *Request) GetImages() []*Image {
+	if x != nil {
+		return x.Images
+	}
+	return nil
+}
+
+func (x *Request) GetTokenTypes() []int32 {
+	if x != nil {
+		return x.TokenTypes
+	}
+	return nil
+}
+
+func (x *Request) GetLabels() []int32 {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+// Image is a picture that stands in for a run of a prompt's tokens.
+type Image struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Start int64                  `protobuf:"varint,1,opt,name=start,proto3" json:"start,omitempty"`
+	Len   int64                  `protobuf:"varint,2,opt,name=len,proto3" json:"len,omitempty"`
+	// Exactly 32 bytes.
+	Hash   []byte `protobuf:"bytes,3,opt,name=hash,proto3" json:"hash,omitempty"`
+	Width  int64  `protobuf:"varint,4,opt,name=width,proto3" json:"width,omitempty"`
+	Height int64  `protobuf:"varint,5,opt,name=height,proto3" json:"height,omitempty"`
+	// Three bytes for each pixel, row by row.
+	Rgb []byte `protobuf:"bytes,6,opt,name=rgb,proto3" json:"rgb,omitempty"`
+	// Three each. The model sees (byte - mean) / std.
+	Mean          []float32 `protobuf:"fixed32,7,rep,packed,name=mean,proto3" json:"mean,omitempty"`
+	Std           []float32 `protobuf:"fixed32,8,rep,packed,name=std,proto3" json:"std,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Image) Reset() {
+	*x = Image{}
+	mi := &file_belay_common_v1_step_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Image) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Image) ProtoMessage() {}
+
+func (x *Image) ProtoReflect() protoreflect.Message {
+	mi := &file_belay_common_v1_step_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Image.ProtoReflect.Descriptor instead.
+func (*Image) Descriptor() ([]byte, []int) {
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Image) GetStart() int64 {
+	if x != nil {
+		return x.Start
+	}
+	return 0
+}
+
+func (x *Image) GetLen() int64 {
+	if x != nil {
+		return x.Len
+	}
+	return 0
+}
+
+func (x *Image) GetHash() []byte {
+	if x != nil {
+		return x.Hash
+	}
+	return nil
+}
+
+func (x *Image) GetWidth() int64 {
+	if x != nil {
+		return x.Width
+	}
+	return 0
+}
+
+func (x *Image) GetHeight() int64 {
+	if x != nil {
+		return x.Height
+	}
+	return 0
+}
+
+func (x *Image) GetRgb() []byte {
+	if x != nil {
+		return x.Rgb
+	}
+	return nil
+}
+
+func (x *Image) GetMean() []float32 {
+	if x != nil {
+		return x.Mean
+	}
+	return nil
+}
+
+func (x *Image) GetStd() []float32 {
+	if x != nil {
+		return x.Std
+	}
+	return nil
+}
+
+// Controls change the worker once a step's finished requests are forgotten.
+type Controls struct {
+	state          protoimpl.MessageState `protogen:"open.v1"`
+	UnloadAdapters []uint64               `protobuf:"varint,1,rep,packed,name=unload_adapters,json=unloadAdapters,proto3" json:"unload_adapters,omitempty"`
+	LoadAdapters   []*Adapter             `protobuf:"bytes,2,rep,name=load_adapters,json=loadAdapters,proto3" json:"load_adapters,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *Controls) Reset() {
+	*x = Controls{}
+	mi := &file_belay_common_v1_step_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Controls) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Controls) ProtoMessage() {}
+
+func (x *Controls) ProtoReflect() protoreflect.Message {
+	mi := &file_belay_common_v1_step_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Controls.ProtoReflect.Descriptor instead.
+func (*Controls) Descriptor() ([]byte, []int) {
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Controls) GetUnloadAdapters() []uint64 {
+	if x != nil {
+		return x.UnloadAdapters
+	}
+	return nil
+}
+
+func (x *Controls) GetLoadAdapters() []*Adapter {
+	if x != nil {
+		return x.LoadAdapters
+	}
+	return nil
+}
+
+// Adapter is a LoRA adapter, as PEFT saves it.
+type Adapter struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
+	// The contents of adapter_config.json and of adapter_model.safetensors.
+	Config        []byte `protobuf:"bytes,2,opt,name=config,proto3" json:"config,omitempty"`
+	Weights       []byte `protobuf:"bytes,3,opt,name=weights,proto3" json:"weights,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Adapter) Reset() {
+	*x = Adapter{}
+	mi := &file_belay_common_v1_step_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Adapter) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Adapter) ProtoMessage() {}
+
+func (x *Adapter) ProtoReflect() protoreflect.Message {
+	mi := &file_belay_common_v1_step_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Adapter.ProtoReflect.Descriptor instead.
+func (*Adapter) Descriptor() ([]byte, []int) {
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Adapter) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+func (x *Adapter) GetConfig() []byte {
+	if x != nil {
+		return x.Config
+	}
+	return nil
+}
+
+func (x *Adapter) GetWeights() []byte {
+	if x != nil {
+		return x.Weights
+	}
+	return nil
+}
+
 // Sampling says how tokens are picked. Each control is off at zero.
 type Sampling struct {
 	state             protoimpl.MessageState `protogen:"open.v1"`
@@ -143,7 +397,7 @@ type Sampling struct {
 
 func (x *Sampling) Reset() {
 	*x = Sampling{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[1]
+	mi := &file_belay_common_v1_step_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -155,7 +409,7 @@ func (x *Sampling) String() string {
 func (*Sampling) ProtoMessage() {}
 
 func (x *Sampling) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[1]
+	mi := &file_belay_common_v1_step_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -168,7 +422,7 @@ func (x *Sampling) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sampling.ProtoReflect.Descriptor instead.
 func (*Sampling) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{1}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Sampling) GetTemperature() float32 {
@@ -300,7 +554,7 @@ type Ids struct {
 
 func (x *Ids) Reset() {
 	*x = Ids{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[2]
+	mi := &file_belay_common_v1_step_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -312,7 +566,7 @@ func (x *Ids) String() string {
 func (*Ids) ProtoMessage() {}
 
 func (x *Ids) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[2]
+	mi := &file_belay_common_v1_step_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -325,7 +579,7 @@ func (x *Ids) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ids.ProtoReflect.Descriptor instead.
 func (*Ids) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{2}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Ids) GetIds() []int32 {
@@ -346,7 +600,7 @@ type Blocks struct {
 
 func (x *Blocks) Reset() {
 	*x = Blocks{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[3]
+	mi := &file_belay_common_v1_step_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -358,7 +612,7 @@ func (x *Blocks) String() string {
 func (*Blocks) ProtoMessage() {}
 
 func (x *Blocks) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[3]
+	mi := &file_belay_common_v1_step_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -371,7 +625,7 @@ func (x *Blocks) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Blocks.ProtoReflect.Descriptor instead.
 func (*Blocks) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{3}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Blocks) GetGroups() []*Ids {
@@ -394,7 +648,7 @@ type Mask struct {
 
 func (x *Mask) Reset() {
 	*x = Mask{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[4]
+	mi := &file_belay_common_v1_step_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -406,7 +660,7 @@ func (x *Mask) String() string {
 func (*Mask) ProtoMessage() {}
 
 func (x *Mask) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[4]
+	mi := &file_belay_common_v1_step_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -419,7 +673,7 @@ func (x *Mask) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mask.ProtoReflect.Descriptor instead.
 func (*Mask) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{4}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Mask) GetRequestId() uint64 {
@@ -447,7 +701,7 @@ type Draft struct {
 
 func (x *Draft) Reset() {
 	*x = Draft{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[5]
+	mi := &file_belay_common_v1_step_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -459,7 +713,7 @@ func (x *Draft) String() string {
 func (*Draft) ProtoMessage() {}
 
 func (x *Draft) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[5]
+	mi := &file_belay_common_v1_step_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -472,7 +726,7 @@ func (x *Draft) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Draft.ProtoReflect.Descriptor instead.
 func (*Draft) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{5}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Draft) GetRequestId() uint64 {
@@ -502,7 +756,7 @@ type Output struct {
 
 func (x *Output) Reset() {
 	*x = Output{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[6]
+	mi := &file_belay_common_v1_step_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -514,7 +768,7 @@ func (x *Output) String() string {
 func (*Output) ProtoMessage() {}
 
 func (x *Output) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[6]
+	mi := &file_belay_common_v1_step_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -527,7 +781,7 @@ func (x *Output) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Output.ProtoReflect.Descriptor instead.
 func (*Output) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{6}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Output) GetRequests() []*RequestOutput {
@@ -561,14 +815,16 @@ type RequestOutput struct {
 	PromptLogprobs      []*Logprobs `protobuf:"bytes,4,rep,name=prompt_logprobs,json=promptLogprobs,proto3" json:"prompt_logprobs,omitempty"`
 	PromptLogprobsStart int64       `protobuf:"varint,5,opt,name=prompt_logprobs_start,json=promptLogprobsStart,proto3" json:"prompt_logprobs_start,omitempty"`
 	// Why this request alone cannot go on.
-	Failure       string `protobuf:"bytes,6,opt,name=failure,proto3" json:"failure,omitempty"`
+	Failure string `protobuf:"bytes,6,opt,name=failure,proto3" json:"failure,omitempty"`
+	// With pooling, this takes the place of tokens.
+	Vector        []float32 `protobuf:"fixed32,7,rep,packed,name=vector,proto3" json:"vector,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RequestOutput) Reset() {
 	*x = RequestOutput{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[7]
+	mi := &file_belay_common_v1_step_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -580,7 +836,7 @@ func (x *RequestOutput) String() string {
 func (*RequestOutput) ProtoMessage() {}
 
 func (x *RequestOutput) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[7]
+	mi := &file_belay_common_v1_step_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -593,7 +849,7 @@ func (x *RequestOutput) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RequestOutput.ProtoReflect.Descriptor instead.
 func (*RequestOutput) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{7}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *RequestOutput) GetId() uint64 {
@@ -638,6 +894,13 @@ func (x *RequestOutput) GetFailure() string {
 	return ""
 }
 
+func (x *RequestOutput) GetVector() []float32 {
+	if x != nil {
+		return x.Vector
+	}
+	return nil
+}
+
 // Logprobs scores one position.
 type Logprobs struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -653,7 +916,7 @@ type Logprobs struct {
 
 func (x *Logprobs) Reset() {
 	*x = Logprobs{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[8]
+	mi := &file_belay_common_v1_step_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -665,7 +928,7 @@ func (x *Logprobs) String() string {
 func (*Logprobs) ProtoMessage() {}
 
 func (x *Logprobs) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[8]
+	mi := &file_belay_common_v1_step_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -678,7 +941,7 @@ func (x *Logprobs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Logprobs.ProtoReflect.Descriptor instead.
 func (*Logprobs) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{8}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Logprobs) GetToken() int32 {
@@ -727,7 +990,7 @@ type Counter struct {
 
 func (x *Counter) Reset() {
 	*x = Counter{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[9]
+	mi := &file_belay_common_v1_step_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -739,7 +1002,7 @@ func (x *Counter) String() string {
 func (*Counter) ProtoMessage() {}
 
 func (x *Counter) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[9]
+	mi := &file_belay_common_v1_step_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -752,7 +1015,7 @@ func (x *Counter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Counter.ProtoReflect.Descriptor instead.
 func (*Counter) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{9}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Counter) GetName() string {
@@ -781,7 +1044,7 @@ type Error struct {
 
 func (x *Error) Reset() {
 	*x = Error{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[10]
+	mi := &file_belay_common_v1_step_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -793,7 +1056,7 @@ func (x *Error) String() string {
 func (*Error) ProtoMessage() {}
 
 func (x *Error) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[10]
+	mi := &file_belay_common_v1_step_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -806,7 +1069,7 @@ func (x *Error) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Error.ProtoReflect.Descriptor instead.
 func (*Error) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{10}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Error) GetMessage() string {
@@ -827,7 +1090,7 @@ var File_belay_common_v1_step_proto protoreflect.FileDescriptor
 
 const file_belay_common_v1_step_proto_rawDesc = "" +
 	"\n" +
-	"\x1abelay/common/v1/step.proto\x12\x0fbelay.common.v1\"\xe0\x01\n" +
+	"\x1abelay/common/v1/step.proto\x12\x0fbelay.common.v1\"\xe8\x02\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x16\n" +
 	"\x06prompt\x18\x02 \x03(\x05R\x06prompt\x12\x16\n" +
@@ -835,7 +1098,30 @@ const file_belay_common_v1_step_proto_rawDesc = "" +
 	"\bsampling\x18\x04 \x01(\v2\x19.belay.common.v1.SamplingR\bsampling\x12!\n" +
 	"\fnum_computed\x18\x05 \x01(\x03R\vnumComputed\x12#\n" +
 	"\rnum_scheduled\x18\x06 \x01(\x03R\fnumScheduled\x12\x16\n" +
-	"\x06drafts\x18\a \x03(\x05R\x06drafts\"\xaf\x05\n" +
+	"\x06drafts\x18\a \x03(\x05R\x06drafts\x12\x1d\n" +
+	"\n" +
+	"adapter_id\x18\b \x01(\x04R\tadapterId\x12.\n" +
+	"\x06images\x18\t \x03(\v2\x16.belay.common.v1.ImageR\x06images\x12\x1f\n" +
+	"\vtoken_types\x18\n" +
+	" \x03(\x05R\n" +
+	"tokenTypes\x12\x16\n" +
+	"\x06labels\x18\v \x03(\x05R\x06labels\"\xa9\x01\n" +
+	"\x05Image\x12\x14\n" +
+	"\x05start\x18\x01 \x01(\x03R\x05start\x12\x10\n" +
+	"\x03len\x18\x02 \x01(\x03R\x03len\x12\x12\n" +
+	"\x04hash\x18\x03 \x01(\fR\x04hash\x12\x14\n" +
+	"\x05width\x18\x04 \x01(\x03R\x05width\x12\x16\n" +
+	"\x06height\x18\x05 \x01(\x03R\x06height\x12\x10\n" +
+	"\x03rgb\x18\x06 \x01(\fR\x03rgb\x12\x12\n" +
+	"\x04mean\x18\a \x03(\x02R\x04mean\x12\x10\n" +
+	"\x03std\x18\b \x03(\x02R\x03std\"r\n" +
+	"\bControls\x12'\n" +
+	"\x0funload_adapters\x18\x01 \x03(\x04R\x0eunloadAdapters\x12=\n" +
+	"\rload_adapters\x18\x02 \x03(\v2\x18.belay.common.v1.AdapterR\floadAdapters\"K\n" +
+	"\aAdapter\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x16\n" +
+	"\x06config\x18\x02 \x01(\fR\x06config\x12\x18\n" +
+	"\aweights\x18\x03 \x01(\fR\aweights\"\xaf\x05\n" +
 	"\bSampling\x12 \n" +
 	"\vtemperature\x18\x01 \x01(\x02R\vtemperature\x12\x13\n" +
 	"\x05top_k\x18\x02 \x01(\x03R\x04topK\x12\x13\n" +
@@ -876,14 +1162,15 @@ const file_belay_common_v1_step_proto_rawDesc = "" +
 	"\x06Output\x12:\n" +
 	"\brequests\x18\x01 \x03(\v2\x1e.belay.common.v1.RequestOutputR\brequests\x12'\n" +
 	"\x0fattention_state\x18\x02 \x01(\tR\x0eattentionState\x124\n" +
-	"\bcounters\x18\x03 \x03(\v2\x18.belay.common.v1.CounterR\bcounters\"\x80\x02\n" +
+	"\bcounters\x18\x03 \x03(\v2\x18.belay.common.v1.CounterR\bcounters\"\x98\x02\n" +
 	"\rRequestOutput\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x16\n" +
 	"\x06tokens\x18\x02 \x03(\x05R\x06tokens\x125\n" +
 	"\blogprobs\x18\x03 \x03(\v2\x19.belay.common.v1.LogprobsR\blogprobs\x12B\n" +
 	"\x0fprompt_logprobs\x18\x04 \x03(\v2\x19.belay.common.v1.LogprobsR\x0epromptLogprobs\x122\n" +
 	"\x15prompt_logprobs_start\x18\x05 \x01(\x03R\x13promptLogprobsStart\x12\x18\n" +
-	"\afailure\x18\x06 \x01(\tR\afailure\"\x90\x01\n" +
+	"\afailure\x18\x06 \x01(\tR\afailure\x12\x16\n" +
+	"\x06vector\x18\a \x03(\x02R\x06vector\"\x90\x01\n" +
 	"\bLogprobs\x12\x14\n" +
 	"\x05token\x18\x01 \x01(\x05R\x05token\x12\x18\n" +
 	"\alogprob\x18\x02 \x01(\x02R\alogprob\x12\x12\n" +
@@ -910,34 +1197,39 @@ func file_belay_common_v1_step_proto_rawDescGZIP() []byte {
 	return file_belay_common_v1_step_proto_rawDescData
 }
 
-var file_belay_common_v1_step_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_belay_common_v1_step_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_belay_common_v1_step_proto_goTypes = []any{
 	(*Request)(nil),       // 0: belay.common.v1.Request
-	(*Sampling)(nil),      // 1: belay.common.v1.Sampling
-	(*Ids)(nil),           // 2: belay.common.v1.Ids
-	(*Blocks)(nil),        // 3: belay.common.v1.Blocks
-	(*Mask)(nil),          // 4: belay.common.v1.Mask
-	(*Draft)(nil),         // 5: belay.common.v1.Draft
-	(*Output)(nil),        // 6: belay.common.v1.Output
-	(*RequestOutput)(nil), // 7: belay.common.v1.RequestOutput
-	(*Logprobs)(nil),      // 8: belay.common.v1.Logprobs
-	(*Counter)(nil),       // 9: belay.common.v1.Counter
-	(*Error)(nil),         // 10: belay.common.v1.Error
-	nil,                   // 11: belay.common.v1.Sampling.LogitBiasEntry
+	(*Image)(nil),         // 1: belay.common.v1.Image
+	(*Controls)(nil),      // 2: belay.common.v1.Controls
+	(*Adapter)(nil),       // 3: belay.common.v1.Adapter
+	(*Sampling)(nil),      // 4: belay.common.v1.Sampling
+	(*Ids)(nil),           // 5: belay.common.v1.Ids
+	(*Blocks)(nil),        // 6: belay.common.v1.Blocks
+	(*Mask)(nil),          // 7: belay.common.v1.Mask
+	(*Draft)(nil),         // 8: belay.common.v1.Draft
+	(*Output)(nil),        // 9: belay.common.v1.Output
+	(*RequestOutput)(nil), // 10: belay.common.v1.RequestOutput
+	(*Logprobs)(nil),      // 11: belay.common.v1.Logprobs
+	(*Counter)(nil),       // 12: belay.common.v1.Counter
+	(*Error)(nil),         // 13: belay.common.v1.Error
+	nil,                   // 14: belay.common.v1.Sampling.LogitBiasEntry
 }
 var file_belay_common_v1_step_proto_depIdxs = []int32{
-	1,  // 0: belay.common.v1.Request.sampling:type_name -> belay.common.v1.Sampling
-	11, // 1: belay.common.v1.Sampling.logit_bias:type_name -> belay.common.v1.Sampling.LogitBiasEntry
-	2,  // 2: belay.common.v1.Blocks.groups:type_name -> belay.common.v1.Ids
-	7,  // 3: belay.common.v1.Output.requests:type_name -> belay.common.v1.RequestOutput
-	9,  // 4: belay.common.v1.Output.counters:type_name -> belay.common.v1.Counter
-	8,  // 5: belay.common.v1.RequestOutput.logprobs:type_name -> belay.common.v1.Logprobs
-	8,  // 6: belay.common.v1.RequestOutput.prompt_logprobs:type_name -> belay.common.v1.Logprobs
-	7,  // [7:7] is the sub-list for method output_type
-	7,  // [7:7] is the sub-list for method input_type
-	7,  // [7:7] is the sub-list for extension type_name
-	7,  // [7:7] is the sub-list for extension extendee
-	0,  // [0:7] is the sub-list for field type_name
+	4,  // 0: belay.common.v1.Request.sampling:type_name -> belay.common.v1.Sampling
+	1,  // 1: belay.common.v1.Request.images:type_name -> belay.common.v1.Image
+	3,  // 2: belay.common.v1.Controls.load_adapters:type_name -> belay.common.v1.Adapter
+	14, // 3: belay.common.v1.Sampling.logit_bias:type_name -> belay.common.v1.Sampling.LogitBiasEntry
+	5,  // 4: belay.common.v1.Blocks.groups:type_name -> belay.common.v1.Ids
+	10, // 5: belay.common.v1.Output.requests:type_name -> belay.common.v1.RequestOutput
+	12, // 6: belay.common.v1.Output.counters:type_name -> belay.common.v1.Counter
+	11, // 7: belay.common.v1.RequestOutput.logprobs:type_name -> belay.common.v1.Logprobs
+	11, // 8: belay.common.v1.RequestOutput.prompt_logprobs:type_name -> belay.common.v1.Logprobs
+	9,  // [9:9] is the sub-list for method output_type
+	9,  // [9:9] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_belay_common_v1_step_proto_init() }
@@ -951,7 +1243,7 @@ func file_belay_common_v1_step_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_belay_common_v1_step_proto_rawDesc), len(file_belay_common_v1_step_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   12,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

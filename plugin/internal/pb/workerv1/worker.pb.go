@@ -356,6 +356,7 @@ type ExecuteRequest struct {
 	NewRequests    []*NewRequest          `protobuf:"bytes,4,rep,name=new_requests,json=newRequests,proto3" json:"new_requests,omitempty"`
 	CachedRequests []*CachedRequest       `protobuf:"bytes,5,rep,name=cached_requests,json=cachedRequests,proto3" json:"cached_requests,omitempty"`
 	Masks          []*commonv1.Mask       `protobuf:"bytes,6,rep,name=masks,proto3" json:"masks,omitempty"`
+	Controls       *commonv1.Controls     `protobuf:"bytes,7,opt,name=controls,proto3" json:"controls,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
 }
@@ -428,6 +429,13 @@ func (x *ExecuteRequest) GetCachedRequests() []*CachedRequest {
 func (x *ExecuteRequest) GetMasks() []*commonv1.Mask {
 	if x != nil {
 		return x.Masks
+	}
+	return nil
+}
+
+func (x *ExecuteRequest) GetControls() *commonv1.Controls {
+	if x != nil {
+		return x.Controls
 	}
 	return nil
 }
@@ -676,14 +684,15 @@ const file_belay_worker_v1_worker_proto_rawDesc = "" +
 	"\n" +
 	"num_blocks\x18\x01 \x01(\x03R\tnumBlocks\"D\n" +
 	"\x11InitCacheResponse\x12/\n" +
-	"\x06limits\x18\x01 \x01(\v2\x17.belay.common.v1.LimitsR\x06limits\"\x9e\x02\n" +
+	"\x06limits\x18\x01 \x01(\v2\x17.belay.common.v1.LimitsR\x06limits\"\xd5\x02\n" +
 	"\x0eExecuteRequest\x12\x17\n" +
 	"\astep_id\x18\x01 \x01(\x04R\x06stepId\x12\x1a\n" +
 	"\brequires\x18\x02 \x03(\tR\brequires\x12!\n" +
 	"\ffinished_ids\x18\x03 \x03(\x04R\vfinishedIds\x12>\n" +
 	"\fnew_requests\x18\x04 \x03(\v2\x1b.belay.worker.v1.NewRequestR\vnewRequests\x12G\n" +
 	"\x0fcached_requests\x18\x05 \x03(\v2\x1e.belay.worker.v1.CachedRequestR\x0ecachedRequests\x12+\n" +
-	"\x05masks\x18\x06 \x03(\v2\x15.belay.common.v1.MaskR\x05masks\"]\n" +
+	"\x05masks\x18\x06 \x03(\v2\x15.belay.common.v1.MaskR\x05masks\x125\n" +
+	"\bcontrols\x18\a \x01(\v2\x19.belay.common.v1.ControlsR\bcontrols\"]\n" +
 	"\n" +
 	"NewRequest\x122\n" +
 	"\arequest\x18\x01 \x01(\v2\x18.belay.common.v1.RequestR\arequest\x12\x1b\n" +
@@ -737,10 +746,11 @@ var file_belay_worker_v1_worker_proto_goTypes = []any{
 	(*commonv1.CacheGroup)(nil), // 12: belay.common.v1.CacheGroup
 	(*commonv1.Limits)(nil),     // 13: belay.common.v1.Limits
 	(*commonv1.Mask)(nil),       // 14: belay.common.v1.Mask
-	(*commonv1.Request)(nil),    // 15: belay.common.v1.Request
-	(*commonv1.Error)(nil),      // 16: belay.common.v1.Error
-	(*commonv1.Output)(nil),     // 17: belay.common.v1.Output
-	(*commonv1.Draft)(nil),      // 18: belay.common.v1.Draft
+	(*commonv1.Controls)(nil),   // 15: belay.common.v1.Controls
+	(*commonv1.Request)(nil),    // 16: belay.common.v1.Request
+	(*commonv1.Error)(nil),      // 17: belay.common.v1.Error
+	(*commonv1.Output)(nil),     // 18: belay.common.v1.Output
+	(*commonv1.Draft)(nil),      // 19: belay.common.v1.Draft
 }
 var file_belay_worker_v1_worker_proto_depIdxs = []int32{
 	11, // 0: belay.worker.v1.InitWorkerRequest.config:type_name -> belay.common.v1.Config
@@ -750,23 +760,24 @@ var file_belay_worker_v1_worker_proto_depIdxs = []int32{
 	8,  // 4: belay.worker.v1.ExecuteRequest.new_requests:type_name -> belay.worker.v1.NewRequest
 	9,  // 5: belay.worker.v1.ExecuteRequest.cached_requests:type_name -> belay.worker.v1.CachedRequest
 	14, // 6: belay.worker.v1.ExecuteRequest.masks:type_name -> belay.common.v1.Mask
-	15, // 7: belay.worker.v1.NewRequest.request:type_name -> belay.common.v1.Request
-	16, // 8: belay.worker.v1.ExecuteResponse.error:type_name -> belay.common.v1.Error
-	17, // 9: belay.worker.v1.ExecuteResponse.output:type_name -> belay.common.v1.Output
-	18, // 10: belay.worker.v1.ExecuteResponse.drafts:type_name -> belay.common.v1.Draft
-	0,  // 11: belay.worker.v1.WorkerService.InitWorker:input_type -> belay.worker.v1.InitWorkerRequest
-	3,  // 12: belay.worker.v1.WorkerService.LoadModel:input_type -> belay.worker.v1.LoadModelRequest
-	5,  // 13: belay.worker.v1.WorkerService.InitCache:input_type -> belay.worker.v1.InitCacheRequest
-	7,  // 14: belay.worker.v1.WorkerService.Execute:input_type -> belay.worker.v1.ExecuteRequest
-	2,  // 15: belay.worker.v1.WorkerService.InitWorker:output_type -> belay.worker.v1.InitWorkerResponse
-	4,  // 16: belay.worker.v1.WorkerService.LoadModel:output_type -> belay.worker.v1.LoadModelResponse
-	6,  // 17: belay.worker.v1.WorkerService.InitCache:output_type -> belay.worker.v1.InitCacheResponse
-	10, // 18: belay.worker.v1.WorkerService.Execute:output_type -> belay.worker.v1.ExecuteResponse
-	15, // [15:19] is the sub-list for method output_type
-	11, // [11:15] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	15, // 7: belay.worker.v1.ExecuteRequest.controls:type_name -> belay.common.v1.Controls
+	16, // 8: belay.worker.v1.NewRequest.request:type_name -> belay.common.v1.Request
+	17, // 9: belay.worker.v1.ExecuteResponse.error:type_name -> belay.common.v1.Error
+	18, // 10: belay.worker.v1.ExecuteResponse.output:type_name -> belay.common.v1.Output
+	19, // 11: belay.worker.v1.ExecuteResponse.drafts:type_name -> belay.common.v1.Draft
+	0,  // 12: belay.worker.v1.WorkerService.InitWorker:input_type -> belay.worker.v1.InitWorkerRequest
+	3,  // 13: belay.worker.v1.WorkerService.LoadModel:input_type -> belay.worker.v1.LoadModelRequest
+	5,  // 14: belay.worker.v1.WorkerService.InitCache:input_type -> belay.worker.v1.InitCacheRequest
+	7,  // 15: belay.worker.v1.WorkerService.Execute:input_type -> belay.worker.v1.ExecuteRequest
+	2,  // 16: belay.worker.v1.WorkerService.InitWorker:output_type -> belay.worker.v1.InitWorkerResponse
+	4,  // 17: belay.worker.v1.WorkerService.LoadModel:output_type -> belay.worker.v1.LoadModelResponse
+	6,  // 18: belay.worker.v1.WorkerService.InitCache:output_type -> belay.worker.v1.InitCacheResponse
+	10, // 19: belay.worker.v1.WorkerService.Execute:output_type -> belay.worker.v1.ExecuteResponse
+	16, // [16:20] is the sub-list for method output_type
+	12, // [12:16] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_belay_worker_v1_worker_proto_init() }

@@ -371,6 +371,7 @@ type ExecuteRequest struct {
 	NewRequests   []*NewRequest          `protobuf:"bytes,4,rep,name=new_requests,json=newRequests,proto3" json:"new_requests,omitempty"`
 	Cached        *CachedRequests        `protobuf:"bytes,5,opt,name=cached,proto3" json:"cached,omitempty"`
 	Masks         []*commonv1.Mask       `protobuf:"bytes,6,rep,name=masks,proto3" json:"masks,omitempty"`
+	Controls      *commonv1.Controls     `protobuf:"bytes,7,opt,name=controls,proto3" json:"controls,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -443,6 +444,13 @@ func (x *ExecuteRequest) GetCached() *CachedRequests {
 func (x *ExecuteRequest) GetMasks() []*commonv1.Mask {
 	if x != nil {
 		return x.Masks
+	}
+	return nil
+}
+
+func (x *ExecuteRequest) GetControls() *commonv1.Controls {
+	if x != nil {
+		return x.Controls
 	}
 	return nil
 }
@@ -684,14 +692,15 @@ const file_belay_worker_v2_worker_proto_rawDesc = "" +
 	"\vblock_sizes\x18\x04 \x03(\x03R\n" +
 	"blockSizes\"D\n" +
 	"\x11InitCacheResponse\x12/\n" +
-	"\x06limits\x18\x01 \x01(\v2\x17.belay.common.v1.LimitsR\x06limits\"\x8e\x02\n" +
+	"\x06limits\x18\x01 \x01(\v2\x17.belay.common.v1.LimitsR\x06limits\"\xc5\x02\n" +
 	"\x0eExecuteRequest\x12\x17\n" +
 	"\astep_id\x18\x01 \x01(\x04R\x06stepId\x12\x1a\n" +
 	"\brequires\x18\x02 \x03(\tR\brequires\x12!\n" +
 	"\ffinished_ids\x18\x03 \x03(\x04R\vfinishedIds\x12>\n" +
 	"\fnew_requests\x18\x04 \x03(\v2\x1b.belay.worker.v2.NewRequestR\vnewRequests\x127\n" +
 	"\x06cached\x18\x05 \x01(\v2\x1f.belay.worker.v2.CachedRequestsR\x06cached\x12+\n" +
-	"\x05masks\x18\x06 \x03(\v2\x15.belay.common.v1.MaskR\x05masks\"q\n" +
+	"\x05masks\x18\x06 \x03(\v2\x15.belay.common.v1.MaskR\x05masks\x125\n" +
+	"\bcontrols\x18\a \x01(\v2\x19.belay.common.v1.ControlsR\bcontrols\"q\n" +
 	"\n" +
 	"NewRequest\x122\n" +
 	"\arequest\x18\x01 \x01(\v2\x18.belay.common.v1.RequestR\arequest\x12/\n" +
@@ -745,12 +754,13 @@ var file_belay_worker_v2_worker_proto_goTypes = []any{
 	(*commonv1.CacheGroup)(nil), // 12: belay.common.v1.CacheGroup
 	(*commonv1.Limits)(nil),     // 13: belay.common.v1.Limits
 	(*commonv1.Mask)(nil),       // 14: belay.common.v1.Mask
-	(*commonv1.Request)(nil),    // 15: belay.common.v1.Request
-	(*commonv1.Blocks)(nil),     // 16: belay.common.v1.Blocks
-	(*commonv1.Ids)(nil),        // 17: belay.common.v1.Ids
-	(*commonv1.Error)(nil),      // 18: belay.common.v1.Error
-	(*commonv1.Output)(nil),     // 19: belay.common.v1.Output
-	(*commonv1.Draft)(nil),      // 20: belay.common.v1.Draft
+	(*commonv1.Controls)(nil),   // 15: belay.common.v1.Controls
+	(*commonv1.Request)(nil),    // 16: belay.common.v1.Request
+	(*commonv1.Blocks)(nil),     // 17: belay.common.v1.Blocks
+	(*commonv1.Ids)(nil),        // 18: belay.common.v1.Ids
+	(*commonv1.Error)(nil),      // 19: belay.common.v1.Error
+	(*commonv1.Output)(nil),     // 20: belay.common.v1.Output
+	(*commonv1.Draft)(nil),      // 21: belay.common.v1.Draft
 }
 var file_belay_worker_v2_worker_proto_depIdxs = []int32{
 	11, // 0: belay.worker.v2.InitWorkerRequest.config:type_name -> belay.common.v1.Config
@@ -760,26 +770,27 @@ var file_belay_worker_v2_worker_proto_depIdxs = []int32{
 	8,  // 4: belay.worker.v2.ExecuteRequest.new_requests:type_name -> belay.worker.v2.NewRequest
 	9,  // 5: belay.worker.v2.ExecuteRequest.cached:type_name -> belay.worker.v2.CachedRequests
 	14, // 6: belay.worker.v2.ExecuteRequest.masks:type_name -> belay.common.v1.Mask
-	15, // 7: belay.worker.v2.NewRequest.request:type_name -> belay.common.v1.Request
-	16, // 8: belay.worker.v2.NewRequest.blocks:type_name -> belay.common.v1.Blocks
-	16, // 9: belay.worker.v2.CachedRequests.new_blocks:type_name -> belay.common.v1.Blocks
-	17, // 10: belay.worker.v2.CachedRequests.drafts:type_name -> belay.common.v1.Ids
-	18, // 11: belay.worker.v2.ExecuteResponse.error:type_name -> belay.common.v1.Error
-	19, // 12: belay.worker.v2.ExecuteResponse.output:type_name -> belay.common.v1.Output
-	20, // 13: belay.worker.v2.ExecuteResponse.drafts:type_name -> belay.common.v1.Draft
-	0,  // 14: belay.worker.v2.WorkerService.InitWorker:input_type -> belay.worker.v2.InitWorkerRequest
-	2,  // 15: belay.worker.v2.WorkerService.LoadModel:input_type -> belay.worker.v2.LoadModelRequest
-	4,  // 16: belay.worker.v2.WorkerService.InitCache:input_type -> belay.worker.v2.InitCacheRequest
-	7,  // 17: belay.worker.v2.WorkerService.Execute:input_type -> belay.worker.v2.ExecuteRequest
-	1,  // 18: belay.worker.v2.WorkerService.InitWorker:output_type -> belay.worker.v2.InitWorkerResponse
-	3,  // 19: belay.worker.v2.WorkerService.LoadModel:output_type -> belay.worker.v2.LoadModelResponse
-	6,  // 20: belay.worker.v2.WorkerService.InitCache:output_type -> belay.worker.v2.InitCacheResponse
-	10, // 21: belay.worker.v2.WorkerService.Execute:output_type -> belay.worker.v2.ExecuteResponse
-	18, // [18:22] is the sub-list for method output_type
-	14, // [14:18] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	15, // 7: belay.worker.v2.ExecuteRequest.controls:type_name -> belay.common.v1.Controls
+	16, // 8: belay.worker.v2.NewRequest.request:type_name -> belay.common.v1.Request
+	17, // 9: belay.worker.v2.NewRequest.blocks:type_name -> belay.common.v1.Blocks
+	17, // 10: belay.worker.v2.CachedRequests.new_blocks:type_name -> belay.common.v1.Blocks
+	18, // 11: belay.worker.v2.CachedRequests.drafts:type_name -> belay.common.v1.Ids
+	19, // 12: belay.worker.v2.ExecuteResponse.error:type_name -> belay.common.v1.Error
+	20, // 13: belay.worker.v2.ExecuteResponse.output:type_name -> belay.common.v1.Output
+	21, // 14: belay.worker.v2.ExecuteResponse.drafts:type_name -> belay.common.v1.Draft
+	0,  // 15: belay.worker.v2.WorkerService.InitWorker:input_type -> belay.worker.v2.InitWorkerRequest
+	2,  // 16: belay.worker.v2.WorkerService.LoadModel:input_type -> belay.worker.v2.LoadModelRequest
+	4,  // 17: belay.worker.v2.WorkerService.InitCache:input_type -> belay.worker.v2.InitCacheRequest
+	7,  // 18: belay.worker.v2.WorkerService.Execute:input_type -> belay.worker.v2.ExecuteRequest
+	1,  // 19: belay.worker.v2.WorkerService.InitWorker:output_type -> belay.worker.v2.InitWorkerResponse
+	3,  // 20: belay.worker.v2.WorkerService.LoadModel:output_type -> belay.worker.v2.LoadModelResponse
+	6,  // 21: belay.worker.v2.WorkerService.InitCache:output_type -> belay.worker.v2.InitCacheResponse
+	10, // 22: belay.worker.v2.WorkerService.Execute:output_type -> belay.worker.v2.ExecuteResponse
+	19, // [19:23] is the sub-list for method output_type
+	15, // [15:19] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_belay_worker_v2_worker_proto_init() }

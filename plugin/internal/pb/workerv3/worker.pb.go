@@ -457,6 +457,7 @@ type Execute struct {
 	FinishedIds   []uint64               `protobuf:"varint,2,rep,packed,name=finished_ids,json=finishedIds,proto3" json:"finished_ids,omitempty"`
 	NewRequests   []*NewRequest          `protobuf:"bytes,3,rep,name=new_requests,json=newRequests,proto3" json:"new_requests,omitempty"`
 	Cached        *CachedRequests        `protobuf:"bytes,4,opt,name=cached,proto3" json:"cached,omitempty"`
+	Controls      *commonv1.Controls     `protobuf:"bytes,5,opt,name=controls,proto3" json:"controls,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -515,6 +516,13 @@ func (x *Execute) GetNewRequests() []*NewRequest {
 func (x *Execute) GetCached() *CachedRequests {
 	if x != nil {
 		return x.Cached
+	}
+	return nil
+}
+
+func (x *Execute) GetControls() *commonv1.Controls {
+	if x != nil {
+		return x.Controls
 	}
 	return nil
 }
@@ -867,12 +875,13 @@ const file_belay_worker_v3_worker_proto_rawDesc = "" +
 	"\aexecute\x18\x02 \x01(\v2\x18.belay.worker.v3.ExecuteR\aexecute\x12/\n" +
 	"\x06sample\x18\x03 \x01(\v2\x17.belay.worker.v3.SampleR\x06sample\x12<\n" +
 	"\vtake_drafts\x18\x04 \x01(\v2\x1b.belay.worker.v3.TakeDraftsR\n" +
-	"takeDrafts\"\xc1\x01\n" +
+	"takeDrafts\"\xf8\x01\n" +
 	"\aExecute\x12\x1a\n" +
 	"\brequires\x18\x01 \x03(\tR\brequires\x12!\n" +
 	"\ffinished_ids\x18\x02 \x03(\x04R\vfinishedIds\x12>\n" +
 	"\fnew_requests\x18\x03 \x03(\v2\x1b.belay.worker.v3.NewRequestR\vnewRequests\x127\n" +
-	"\x06cached\x18\x04 \x01(\v2\x1f.belay.worker.v3.CachedRequestsR\x06cached\"q\n" +
+	"\x06cached\x18\x04 \x01(\v2\x1f.belay.worker.v3.CachedRequestsR\x06cached\x125\n" +
+	"\bcontrols\x18\x05 \x01(\v2\x19.belay.common.v1.ControlsR\bcontrols\"q\n" +
 	"\n" +
 	"NewRequest\x122\n" +
 	"\arequest\x18\x01 \x01(\v2\x18.belay.common.v1.RequestR\arequest\x12/\n" +
@@ -949,13 +958,14 @@ var file_belay_worker_v3_worker_proto_goTypes = []any{
 	(*commonv1.Config)(nil),     // 17: belay.common.v1.Config
 	(*commonv1.CacheGroup)(nil), // 18: belay.common.v1.CacheGroup
 	(*commonv1.Limits)(nil),     // 19: belay.common.v1.Limits
-	(*commonv1.Request)(nil),    // 20: belay.common.v1.Request
-	(*commonv1.Blocks)(nil),     // 21: belay.common.v1.Blocks
-	(*commonv1.Mask)(nil),       // 22: belay.common.v1.Mask
-	(*commonv1.Error)(nil),      // 23: belay.common.v1.Error
-	(*commonv1.Output)(nil),     // 24: belay.common.v1.Output
-	(*commonv1.Draft)(nil),      // 25: belay.common.v1.Draft
-	(*commonv1.Ids)(nil),        // 26: belay.common.v1.Ids
+	(*commonv1.Controls)(nil),   // 20: belay.common.v1.Controls
+	(*commonv1.Request)(nil),    // 21: belay.common.v1.Request
+	(*commonv1.Blocks)(nil),     // 22: belay.common.v1.Blocks
+	(*commonv1.Mask)(nil),       // 23: belay.common.v1.Mask
+	(*commonv1.Error)(nil),      // 24: belay.common.v1.Error
+	(*commonv1.Output)(nil),     // 25: belay.common.v1.Output
+	(*commonv1.Draft)(nil),      // 26: belay.common.v1.Draft
+	(*commonv1.Ids)(nil),        // 27: belay.common.v1.Ids
 }
 var file_belay_worker_v3_worker_proto_depIdxs = []int32{
 	17, // 0: belay.worker.v3.InitWorkerRequest.config:type_name -> belay.common.v1.Config
@@ -967,31 +977,32 @@ var file_belay_worker_v3_worker_proto_depIdxs = []int32{
 	12, // 6: belay.worker.v3.StepRequest.take_drafts:type_name -> belay.worker.v3.TakeDrafts
 	9,  // 7: belay.worker.v3.Execute.new_requests:type_name -> belay.worker.v3.NewRequest
 	10, // 8: belay.worker.v3.Execute.cached:type_name -> belay.worker.v3.CachedRequests
-	20, // 9: belay.worker.v3.NewRequest.request:type_name -> belay.common.v1.Request
-	21, // 10: belay.worker.v3.NewRequest.blocks:type_name -> belay.common.v1.Blocks
-	14, // 11: belay.worker.v3.CachedRequests.new_blocks:type_name -> belay.worker.v3.CachedRequests.NewBlocksEntry
-	15, // 12: belay.worker.v3.CachedRequests.drafts:type_name -> belay.worker.v3.CachedRequests.DraftsEntry
-	16, // 13: belay.worker.v3.CachedRequests.all_tokens:type_name -> belay.worker.v3.CachedRequests.AllTokensEntry
-	22, // 14: belay.worker.v3.Sample.masks:type_name -> belay.common.v1.Mask
-	23, // 15: belay.worker.v3.StepResponse.error:type_name -> belay.common.v1.Error
-	24, // 16: belay.worker.v3.StepResponse.output:type_name -> belay.common.v1.Output
-	25, // 17: belay.worker.v3.StepResponse.drafts:type_name -> belay.common.v1.Draft
-	21, // 18: belay.worker.v3.CachedRequests.NewBlocksEntry.value:type_name -> belay.common.v1.Blocks
-	26, // 19: belay.worker.v3.CachedRequests.DraftsEntry.value:type_name -> belay.common.v1.Ids
-	26, // 20: belay.worker.v3.CachedRequests.AllTokensEntry.value:type_name -> belay.common.v1.Ids
-	0,  // 21: belay.worker.v3.WorkerService.InitWorker:input_type -> belay.worker.v3.InitWorkerRequest
-	2,  // 22: belay.worker.v3.WorkerService.LoadModel:input_type -> belay.worker.v3.LoadModelRequest
-	4,  // 23: belay.worker.v3.WorkerService.InitCache:input_type -> belay.worker.v3.InitCacheRequest
-	7,  // 24: belay.worker.v3.WorkerService.Step:input_type -> belay.worker.v3.StepRequest
-	1,  // 25: belay.worker.v3.WorkerService.InitWorker:output_type -> belay.worker.v3.InitWorkerResponse
-	3,  // 26: belay.worker.v3.WorkerService.LoadModel:output_type -> belay.worker.v3.LoadModelResponse
-	6,  // 27: belay.worker.v3.WorkerService.InitCache:output_type -> belay.worker.v3.InitCacheResponse
-	13, // 28: belay.worker.v3.WorkerService.Step:output_type -> belay.worker.v3.StepResponse
-	25, // [25:29] is the sub-list for method output_type
-	21, // [21:25] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	20, // 9: belay.worker.v3.Execute.controls:type_name -> belay.common.v1.Controls
+	21, // 10: belay.worker.v3.NewRequest.request:type_name -> belay.common.v1.Request
+	22, // 11: belay.worker.v3.NewRequest.blocks:type_name -> belay.common.v1.Blocks
+	14, // 12: belay.worker.v3.CachedRequests.new_blocks:type_name -> belay.worker.v3.CachedRequests.NewBlocksEntry
+	15, // 13: belay.worker.v3.CachedRequests.drafts:type_name -> belay.worker.v3.CachedRequests.DraftsEntry
+	16, // 14: belay.worker.v3.CachedRequests.all_tokens:type_name -> belay.worker.v3.CachedRequests.AllTokensEntry
+	23, // 15: belay.worker.v3.Sample.masks:type_name -> belay.common.v1.Mask
+	24, // 16: belay.worker.v3.StepResponse.error:type_name -> belay.common.v1.Error
+	25, // 17: belay.worker.v3.StepResponse.output:type_name -> belay.common.v1.Output
+	26, // 18: belay.worker.v3.StepResponse.drafts:type_name -> belay.common.v1.Draft
+	22, // 19: belay.worker.v3.CachedRequests.NewBlocksEntry.value:type_name -> belay.common.v1.Blocks
+	27, // 20: belay.worker.v3.CachedRequests.DraftsEntry.value:type_name -> belay.common.v1.Ids
+	27, // 21: belay.worker.v3.CachedRequests.AllTokensEntry.value:type_name -> belay.common.v1.Ids
+	0,  // 22: belay.worker.v3.WorkerService.InitWorker:input_type -> belay.worker.v3.InitWorkerRequest
+	2,  // 23: belay.worker.v3.WorkerService.LoadModel:input_type -> belay.worker.v3.LoadModelRequest
+	4,  // 24: belay.worker.v3.WorkerService.InitCache:input_type -> belay.worker.v3.InitCacheRequest
+	7,  // 25: belay.worker.v3.WorkerService.Step:input_type -> belay.worker.v3.StepRequest
+	1,  // 26: belay.worker.v3.WorkerService.InitWorker:output_type -> belay.worker.v3.InitWorkerResponse
+	3,  // 27: belay.worker.v3.WorkerService.LoadModel:output_type -> belay.worker.v3.LoadModelResponse
+	6,  // 28: belay.worker.v3.WorkerService.InitCache:output_type -> belay.worker.v3.InitCacheResponse
+	13, // 29: belay.worker.v3.WorkerService.Step:output_type -> belay.worker.v3.StepResponse
+	26, // [26:30] is the sub-list for method output_type
+	22, // [22:26] is the sub-list for method input_type
+	22, // [22:22] is the sub-list for extension type_name
+	22, // [22:22] is the sub-list for extension extendee
+	0,  // [0:22] is the sub-list for field type_name
 }
 
 func init() { file_belay_worker_v3_worker_proto_init() }
