@@ -9,10 +9,14 @@ import (
 
 func (d *dev) GeGLU(out, x device.Tensor) {
 	d.eachRow(operands{out: matrix(out), x: matrix(x)}, func(j *rowJob, _, row int) {
-		// (1 + tanh(y))/2 is sigmoid(2y).
-		const linear = 2 * math.Sqrt2 / math.SqrtPi
-		gelu, both := kernel.Activation{Linear: linear, Cubic: 0.044715 * linear, Limit: float32(math.Inf(1))}, j.x.Row(row)
+		gelu, both := kernel.Activation{Linear: kernel.TanhLinear, Cubic: kernel.TanhCubic, Limit: float32(math.Inf(1))}, j.x.Row(row)
 		j.kernels.GLU(j.out.Row(row), both[:j.out.Cols], both[j.out.Cols:], gelu)
+	})
+}
+
+func (d *dev) GELU(out, x device.Tensor, approximate bool) {
+	d.eachRow(operands{out: matrix(out), x: matrix(x), approximate: approximate}, func(j *rowJob, _, row int) {
+		j.kernels.GELU(j.out.Row(row), j.x.Row(row), j.approximate)
 	})
 }
 

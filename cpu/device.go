@@ -37,11 +37,15 @@ type dev struct {
 	rows   rowJob
 	matmul matmulJob
 	moe    moeState
+	lora   loraJob
 }
 
 var (
 	_ device.Elementwise = (*dev)(nil)
 	_ device.Activations = (*dev)(nil)
+	_ device.Encoder     = (*dev)(nil)
+	_ device.LoRA        = (*dev)(nil)
+	_ device.Writer      = (*dev)(nil)
 	_ device.MoE         = (*dev)(nil)
 	_ device.WeightOnly  = (*dev)(nil)
 )
@@ -56,6 +60,7 @@ func newDevice(kernels kernel.Set, dtype plugin.DType, threads int, available in
 		rows:    rowJob{kernels: kernels},
 		matmul:  matmulJob{multiplier: shared, scratch: make([]matmulScratch, threads)},
 		moe:     moeState{matmul: groupedJob{multiplier: shared, inputs: make([]groupedInput, threads)}},
+		lora:    loraJob{kernels: kernels, scratch: make([]loraScratch, threads)},
 	}
 }
 
@@ -94,7 +99,7 @@ func (d *dev) Memory() (device.Memory, error) {
 		Total: d.available, FreeAtOpen: d.available,
 		Used:      d.weights.Used() + d.sparse.Used(),
 		DefaultKV: defaultKVBytes,
-		Weights:   d.weights.Used(),
+		Weights:   d.weights.Used() - d.lora.bytes,
 	}, nil
 }
 
@@ -110,6 +115,8 @@ func (d *dev) Read(t device.Tensor) ([]float32, error) {
 	}
 	return matrix(t).Data, nil
 }
+
+func (d *dev) Write(t device.Tensor, values []float32) { copy(matrix(t).Data, values) }
 
 func (d *dev) Close() error {
 	d.pool.Close()

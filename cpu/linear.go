@@ -108,14 +108,18 @@ func (d *dev) Linear(out []device.Tensor, x device.Tensor, w device.Linear) {
 	l, j, cols := w.(*linear), &d.matmul, 0
 	j.outs = j.outs[:0]
 	for i, p := range l.parts {
-		if l.split {
-			j.outs = append(j.outs, matrix(out[i]))
-		} else {
-			j.outs = append(j.outs, matrix(out[0]).Columns(cols, cols+p.cols))
-		}
+		j.outs = append(j.outs, partOf(out, l.split, i, cols, p.cols))
 		cols += p.cols
 	}
 	j.run(matrix(x), l)
+}
+
+// partOf returns the result of a layer's part i. Unless the layer is split, its columns start at left.
+func partOf(out []device.Tensor, split bool, i, left, cols int) kernel.Matrix {
+	if split {
+		return matrix(out[i])
+	}
+	return matrix(out[0]).Columns(left, left+cols)
 }
 
 // run multiplies x by each part of l, into j.outs.

@@ -22,6 +22,7 @@ type operands struct {
 	embedding               kernel.Panels
 	indices                 []int32
 	eps, a, b               float32
+	approximate             bool
 	moe                     *moeState
 }
 

@@ -202,6 +202,16 @@ func (generic) GLU(out, gate, up []float32, a Activation) {
 	}
 }
 
+func (generic) GELU(out, x []float32, approximate bool) {
+	for i, v := range x {
+		if v := float64(v); approximate {
+			out[i] = float32(v / (1 + math.Exp(-(TanhLinear+TanhCubic*v*v)*v)))
+		} else {
+			out[i] = float32(v / 2 * math.Erfc(-v/math.Sqrt2))
+		}
+	}
+}
+
 func (generic) SigmoidGate(out, gate, x []float32) {
 	for i, g := range gate {
 		out[i] = x[i] / (1 + float32(math.Exp(float64(-g))))

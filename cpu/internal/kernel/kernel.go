@@ -11,6 +11,7 @@ package kernel
 
 import (
 	"fmt"
+	"math"
 	"strings"
 
 	"github.com/belay-engine/belay/plugin"
@@ -75,7 +76,7 @@ type Set interface {
 
 	// Transpose fills the first panel of dst, which is float16 or float32, from rows of
 	// K elements that lie scattered in data. Column j is the row that starts at
-	// offsets[j]. K is a multiple of PanelCols.
+	// offsets[j].
 	Transpose(dst Panels, data []byte, offsets *[PanelCols]int)
 
 	// DeltaRule runs tokens through some columns of one head's state, and gives out a
@@ -114,6 +115,9 @@ type Set interface {
 	// GLU is SwiGLU with another activation.
 	GLU(out, gate, up []float32, a Activation)
 
+	// GELU sets out to x·Φ(x), with the normal distribution function or its tanh approximation.
+	GELU(out, x []float32, approximate bool)
+
 	// SigmoidGate sets out to sigmoid(gate)·x.
 	SigmoidGate(out, gate, x []float32)
 
@@ -151,6 +155,12 @@ func ceilDiv(a, b int) int { return (a + b - 1) / b }
 // Activation is g·sigmoid(Linear·g + Cubic·g³)·(u + Shift). There g is the gate, cut
 // off above Limit, and u is up, cut off at ±Limit.
 type Activation struct{ Linear, Cubic, Limit, Shift float32 }
+
+// GELU's tanh approximation is x·sigmoid(TanhLinear·x + TanhCubic·x³), since (1 + tanh(y))/2 is sigmoid(2y).
+const (
+	TanhLinear = 2 * math.Sqrt2 / math.SqrtPi
+	TanhCubic  = 0.044715 * TanhLinear
+)
 
 // DeltaTokens holds the operands of a gated delta rule, with a row per token. A token
 // sets the state S to decay·S + Keyᵀ·beta·(Value - decay·Key·S). Its result is Query·S.

@@ -230,7 +230,7 @@ func (a *tiled) Values(out, weights Matrix, values Pages) {
 }
 
 func (a *tiled) Transpose(dst Panels, data []byte, offsets *[PanelCols]int) {
-	if dst.DType == plugin.Float32 {
+	if dst.DType == plugin.Float32 || dst.K%8 != 0 {
 		a.generic.Transpose(dst, data, offsets)
 		return
 	}
