@@ -30,6 +30,7 @@ type classSpec struct {
 	Class          string `json:"tokenizer_class"`
 	Legacy         bool   `json:"legacy"`
 	AddPrefixSpace *bool  `json:"add_prefix_space"`
+	TruncationSide string `json:"truncation_side"`
 }
 
 // choose returns the class that rebuilds the pipeline, or "" if tokenizer.json is to be obeyed.

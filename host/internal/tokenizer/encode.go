@@ -1,15 +1,18 @@
 package tokenizer
 
 import (
-	"math"
+	"strings"
+	"unicode"
 	"unicode/utf8"
 )
 
 const (
-	// firstProbe is the size of the shortest prefix that prefixExceeds tries.
+	// firstProbe is the size of the shortest prefix that is tried in place of a huge text.
 	firstProbe = 64 << 10
 	// probeSlack is far more tokens than a normalizer can save on seeing what follows a prefix.
 	probeSlack = 1024
+	// probeWords is far more words than a cut in a text can change, even inside an added token.
+	probeWords = 256
 )
 
 // EncodeOptions adjusts EncodeLimit.
@@ -35,23 +38,23 @@ func (t *Tokenizer) Encode(text string, addSpecial bool) []int32 {
 // EncodeLimit is Encode with options. It returns nil and false if, and only if, the text has more
 // than opts.MaxTokens ids, and gives up as soon as that is certain or opts.Stop is closed.
 func (t *Tokenizer) EncodeLimit(text string, opts EncodeOptions) (ids []int32, complete bool) {
-	var wrap template
-	if opts.AddSpecial {
-		wrap = t.template
-	}
-	e := encoder{Tokenizer: t, merger: t.mergers.Get().(*merger), limit: math.MaxInt}
-	if opts.MaxTokens > 0 {
-		e.limit = opts.MaxTokens - len(wrap.suffix)
-	}
-	e.ids, e.merger.stop = append([]int32{}, wrap.prefix...), opts.Stop
-	complete = e.room() >= 0 && t.added.raw.split(newSegment(text, opts.Literal), e.prefixExceeds, e.rawText, e.token)
-	if cap(e.merger.links) <= maxPooledSymbols {
-		t.mergers.Put(e.merger)
-	}
+	wrap := t.post.single.with(opts.AddSpecial)
+	ids, complete = t.encode(newSegment(text, opts.Literal), encoder{limit: wrap.room(opts.MaxTokens), stop: opts.Stop})
 	if !complete {
 		return nil, false
 	}
-	return append(e.ids, wrap.suffix...), true
+	return wrap.fill(ids, nil), true
+}
+
+// encode returns the ids of s without the post-processor's, as far as e's settings let it go.
+func (t *Tokenizer) encode(s segment, e encoder) (ids []int32, complete bool) {
+	e.Tokenizer, e.merger = t, t.mergers.Get().(*merger)
+	e.merger.stop = e.stop
+	complete = e.room() >= 0 && t.added.raw.split(s, e.prefixExceeds, e.rawText, e.token)
+	if cap(e.merger.links) <= maxPooledSymbols {
+		t.mergers.Put(e.merger)
+	}
+	return e.ids, complete
 }
 
 // encoder is the state of one call. Each stage returns false once the limit is certain to be passed.
@@ -60,6 +63,12 @@ type encoder struct {
 	merger *merger
 	ids    []int32
 	limit  int
+	stop   <-chan struct{}
+	// truncates makes it produce the ids that pass the limit, where it could merely foresee them.
+	truncates bool
+	// margin is how many more words it encodes past the limit. Spaces and digits do not count,
+	// because what follows a run of them can change all of it.
+	margin int
 }
 
 func (e *encoder) room() int {
@@ -67,21 +76,51 @@ func (e *encoder) room() int {
 }
 
 func (e *encoder) rawText(s segment) bool {
-	return !e.prefixExceeds(s.text) &&
-		e.added.normalized.split(e.normalizer.apply(s), e.exceeds, e.normalizedText, e.token)
+	return !e.prefixExceeds(s.text) && !e.prefixFills(s) && e.normalize(s)
+}
+
+func (e *encoder) normalize(s segment) bool {
+	return e.added.normalized.split(e.normalizer.apply(s), e.exceeds, e.normalizedText, e.token)
+}
+
+// probeSize returns the size of the first part of text that is worth trying for n tokens.
+func probeSize(n int, text string) int {
+	return max(firstProbe, 8*min(n, len(text)))
+}
+
+// prefixFills takes the place of prefixExceeds where the floor is of no use. It encodes prefixes
+// of s until one passes the limit well before its end, and keeps that one's ids.
+func (e *encoder) prefixFills(s segment) bool {
+	if !e.truncates {
+		return false
+	}
+	for size := probeSize(e.room(), s.text); size < len(s.text)/2; size *= 2 {
+		trial := *e
+		trial.margin = probeWords
+		if !trial.normalize(s.slice(0, runeStart(s.text, size))) {
+			e.ids = trial.ids
+			return true
+		}
+	}
+	return false
+}
+
+// runeStart returns the offset of the character that holds text[i].
+func runeStart(text string, i int) int {
+	for !utf8.RuneStart(text[i]) {
+		i--
+	}
+	return i
 }
 
 // prefixExceeds looks for a prefix of text that alone passes the limit, which saves normalizing the
 // whole of a huge text. The floor does not hold for text that may still contain added tokens.
 func (e *encoder) prefixExceeds(text string) bool {
-	if len(text) <= e.room() || !e.added.normalized.empty() {
+	if e.truncates || len(text) <= e.room() || !e.added.normalized.empty() {
 		return false
 	}
 	for size := firstProbe; size < len(text)/2; size *= 2 {
-		for !utf8.RuneStart(text[size]) {
-			size--
-		}
-		if e.floor.exceeds(e.normalizer.apply(segment{text: text[:size]}).text, e.room()+probeSlack) {
+		if e.floor.exceeds(e.normalizer.apply(segment{text: text[:runeStart(text, size)]}).text, e.room()+probeSlack) {
 			return true
 		}
 	}
@@ -90,7 +129,7 @@ func (e *encoder) prefixExceeds(text string) bool {
 
 // exceeds reports whether normalized text without added tokens is certain to pass the limit.
 func (e *encoder) exceeds(text string) bool {
-	return e.floor.exceeds(text, e.room())
+	return !e.truncates && e.floor.exceeds(text, e.room())
 }
 
 func (e *encoder) normalizedText(s segment) bool {
@@ -98,14 +137,25 @@ func (e *encoder) normalizedText(s segment) bool {
 }
 
 func (e *encoder) word(word string) bool {
-	if e.wordFloor.exceeds(word, e.room()) {
+	if !e.truncates && e.wordFloor.exceeds(word, e.room()) {
 		return false
 	}
+	if e.room() < 0 && strings.ContainsFunc(word, isLetterOrPunctuation) {
+		e.margin--
+	}
 	e.ids = e.merger.appendWord(e.ids, word)
-	return e.room() >= 0 && !e.merger.stopped()
+	return e.goesOn() && !e.merger.stopped()
+}
+
+func isLetterOrPunctuation(r rune) bool {
+	return unicode.IsLetter(r) || unicode.IsPunct(r)
 }
 
 func (e *encoder) token(id int32) bool {
 	e.ids = append(e.ids, id)
-	return e.room() >= 0
+	return e.goesOn()
+}
+
+func (e *encoder) goesOn() bool {
+	return e.room() >= 0 || e.margin > 0
 }

@@ -96,12 +96,14 @@ func fromVocabulary(v *gguf.Vocabulary) (*Tokenizer, error) {
 	if err != nil {
 		return nil, err
 	}
+	var prefix, suffix []int32
 	if id, ok := v.Roles["bos_token"]; ok && *cmp.Or(v.AddBOS, &addsBOS) {
-		t.template.prefix = []int32{id}
+		prefix = []int32{id}
 	}
 	if id, ok := v.Roles["eos_token"]; ok && *cmp.Or(v.AddEOS, new(false)) {
-		t.template.suffix = []int32{id}
+		suffix = []int32{id}
 	}
+	t.post = surround(prefix, suffix)
 	return t, nil
 }
 

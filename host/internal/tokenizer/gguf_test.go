@@ -35,10 +35,10 @@ func asGGUF(t *testing.T, family, model, pre string) *Tokenizer {
 	}
 	keys := map[string]any{
 		"tokenizer.ggml.model": model, "tokenizer.ggml.pre": pre, "tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": types,
-		"tokenizer.ggml.merges": merges, "tokenizer.ggml.add_bos_token": len(original.template.prefix) > 0,
+		"tokenizer.ggml.merges": merges, "tokenizer.ggml.add_bos_token": len(original.Encode("", true)) > 0,
 	}
-	if len(original.template.prefix) > 0 {
-		keys["tokenizer.ggml.bos_token_id"] = original.template.prefix[0]
+	if len(original.Encode("", true)) > 0 {
+		keys["tokenizer.ggml.bos_token_id"] = original.Encode("", true)[0]
 	}
 	if model == "llama" {
 		keys["tokenizer.ggml.merges"], keys["tokenizer.ggml.scores"], keys["tokenizer.ggml.metaspace.prepend_scheme"] = nil, scores, spec.PreTokenizer.PrependScheme

@@ -1,17 +1,19 @@
 package tokenizer
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/belay-engine/belay/internal/gguf"
 )
 
-// tokenizerSpec is tokenizer.json. Its padding and truncation are left out, because transformers
+// tokenizerSpec is tokenizer.json. Its padding and truncation never apply, because transformers
 // switches both off unless a call asks for them.
 type tokenizerSpec struct {
 	AddedTokens   []addedTokenSpec   `json:"added_tokens"`
@@ -20,6 +22,9 @@ type tokenizerSpec struct {
 	Model         modelSpec          `json:"model"`
 	PostProcessor *postProcessorSpec `json:"post_processor"`
 	Decoder       *decoderSpec       `json:"decoder"`
+	Truncation    struct {
+		Direction string `json:"direction"`
+	} `json:"truncation"`
 }
 
 // patternSpec is a literal string or a regular expression.
@@ -66,7 +71,10 @@ func LoadWithOverrides(dir, overrides string) (*Tokenizer, error) {
 }
 
 func build(spec *tokenizerSpec, config *config) (*Tokenizer, error) {
-	t := &Tokenizer{named: config.named}
+	t := &Tokenizer{named: config.named, truncationSide: TruncateRight}
+	if strings.EqualFold(cmp.Or(config.options.TruncationSide, spec.Truncation.Direction), "left") {
+		t.truncationSide = TruncateLeft
+	}
 	var err error
 	if t.normalizer, err = newNormalizer(spec.Normalizer); err != nil {
 		return nil, err
@@ -81,7 +89,7 @@ func build(spec *tokenizerSpec, config *config) (*Tokenizer, error) {
 	if t.model, err = newBPE(&spec.Model, t.preTokenizer.byteLevel, t.IsSpecial); err != nil {
 		return nil, err
 	}
-	if t.template, err = newTemplate(spec.PostProcessor, t.VocabSize()); err != nil {
+	if t.post, err = t.newPostProcessor(spec.PostProcessor); err != nil {
 		return nil, err
 	}
 	t.wordFloor = newTokenFloor(t.model)

@@ -60,6 +60,7 @@ type preTokenizer struct {
 	byteLevel bool   // the model's symbols are bytes, not characters
 	metaspace string // what spaces become, if anything
 	removes   bool   // some of a text may be in no word
+	counts    bool   // where it cuts depends on the distance from the text's start
 }
 
 func newPreTokenizer(spec *preTokenizerSpec) (preTokenizer, error) {
@@ -108,6 +109,7 @@ func (p *preTokenizer) add(spec *preTokenizerSpec) error {
 			return unsupported("FixedLength length", fmt.Sprint(length))
 		}
 		p.addSplit(matchEvery(length), isolated, false)
+		p.counts = true
 	case "WhitespaceSplit":
 		p.addSplit(matchRunes(unicode.IsSpace), removed, false)
 	case "Whitespace":

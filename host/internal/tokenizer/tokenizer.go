@@ -17,12 +17,14 @@ type Tokenizer struct {
 	normalizer   normalizer
 	preTokenizer preTokenizer
 	model        *bpe
-	template     template
+	post         postProcessor
 	decoder      *decoder
 	floor        *tokenFloor // of a normalized text
 	wordFloor    *tokenFloor
 	named        map[string]string
 	mergers      sync.Pool // of *merger
+
+	truncationSide Truncation
 }
 
 // VocabSize returns the highest token id plus one. The model's own vocabulary may differ in size.
