@@ -26,19 +26,8 @@ func (d *dev) SiLUGate(out, x, gate device.Tensor) {
 	})
 }
 
-// LayerNorm is the RMSNorm of a row without its mean, plus the bias.
 func (d *dev) LayerNorm(out, x, weight, bias device.Tensor, eps float32) {
 	d.eachRow(operands{out: matrix(out), x: matrix(x), table: matrix(weight), x2: matrix(bias), eps: eps}, func(j *rowJob, _, row int) {
-		out, x := j.out.Row(row), j.x.Row(row)
-		var sum float64
-		for _, v := range x {
-			sum += float64(v)
-		}
-		mean := sum / float64(len(x))
-		for i, v := range x {
-			out[i] = float32(float64(v) - mean)
-		}
-		j.kernels.RMSNorm(out, out, j.table.Data, j.eps)
-		j.kernels.Blend(out, out, j.x2.Data, 1)
+		j.kernels.LayerNorm(j.out.Row(row), j.x.Row(row), j.table.Data, j.x2.Data, j.eps)
 	})
 }

@@ -12,9 +12,13 @@ func (d *dev) Combine(out, x, y device.Tensor, a, b float32) {
 		args.x2 = matrix(y)
 	}
 	d.eachRow(args, func(j *rowJob, _, row int) {
-		j.kernels.Scale(j.out.Row(row), j.x.Row(row), j.a)
+		out, x := j.out.Row(row), j.x.Row(row)
+		if j.a != 1 || j.x2.Rows == 0 {
+			j.kernels.Scale(out, x, j.a)
+			x = out
+		}
 		if j.x2.Rows > 0 {
-			j.kernels.Blend(j.out.Row(row), j.out.Row(row), j.x2.Row(row), j.b)
+			j.kernels.Blend(out, x, j.x2.Row(row), j.b)
 		}
 	})
 }

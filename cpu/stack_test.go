@@ -22,6 +22,8 @@ type stack struct {
 	adapter   adapter
 	embedding device.Linear
 	layers    []stackLayer
+	// lowRanks holds the slots of the linear layers that have some.
+	lowRanks map[device.Linear]device.LowRank
 
 	norm, angles                                      device.Tensor
 	x, h, sumA, sumB, q, k, v, qr, kr, both, act, out device.Tensor
@@ -78,6 +80,30 @@ func (s *stack) withExperts(t testing.TB, routing device.Routing, size int) *sta
 	return s
 }
 
+// withAdapters gives every projection that many adapters.
+func (s *stack) withAdapters(t testing.TB, slots, rank int) *stack {
+	s.lowRanks = map[device.Linear]device.LowRank{}
+	for _, layer := range s.layers {
+		for _, w := range []device.Linear{layer.qkv, layer.output, layer.gateUp, layer.down} {
+			l := w.(*linear)
+			spec := device.LowRankSpec{Slots: slots, Rank: rank, Inputs: l.parts[0].weight.K, Split: l.split, MaxTokens: s.x.Rows}
+			for _, p := range l.parts {
+				spec.Outputs = append(spec.Outputs, p.cols)
+			}
+			adapter := randomAdapter(1, s.dtype, spec, slices.Repeat([]int{rank}, len(l.parts))...)
+			s.lowRanks[w] = newLowRank(t, s.dev, spec, slices.Repeat([][]device.LowRankPart{adapter}, slots)...)
+		}
+	}
+	return s
+}
+
+func (s *stack) project(out []device.Tensor, x device.Tensor, w device.Linear) {
+	s.Linear(out, x, w)
+	if lowRank, ok := s.lowRanks[w]; ok {
+		s.AddLowRank(out, x, lowRank)
+	}
+}
+
 // inputs returns a step of that many requests alike.
 func (s *stack) inputs(requests int, r attention.Row) *worker.Inputs {
 	stride := ceilDiv(r.Computed+r.Scheduled, s.spec.BlockSize)
@@ -102,10 +128,10 @@ func (s *stack) step(in *worker.Inputs) error {
 	s.Embed(sumA, s.embedding, staged.Tokens)
 	s.RMSNorm(h, sumA, s.norm, eps)
 	for _, l := range s.layers {
-		s.Linear([]device.Tensor{q, k, v}, h, l.qkv)
+		s.project([]device.Tensor{q, k, v}, h, l.qkv)
 		s.RoPE(qr, kr, q, k, staged.Positions, s.angles)
 		s.backend.Forward(h, qr, kr, v, l.cache, plan)
-		s.Linear([]device.Tensor{x}, h, l.output)
+		s.project([]device.Tensor{x}, h, l.output)
 		s.AddRMSNorm(h, sumB, x, sumA, s.norm, eps)
 		if l.experts != nil {
 			s.Experts(q, h, l.experts)
@@ -117,9 +143,9 @@ func (s *stack) step(in *worker.Inputs) error {
 			s.GeGLU(act, both)
 			s.Combine(x, q, h, 0.5, 0.25)
 		} else {
-			s.Linear([]device.Tensor{both}, h, l.gateUp)
+			s.project([]device.Tensor{both}, h, l.gateUp)
 			s.SwiGLU(act, both)
-			s.Linear([]device.Tensor{x}, act, l.down)
+			s.project([]device.Tensor{x}, act, l.down)
 		}
 		s.AddRMSNorm(h, sumA, x, sumB, s.norm, eps)
 	}

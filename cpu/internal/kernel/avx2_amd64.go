@@ -127,6 +127,15 @@ func (*avx2) SigmoidGate(out, gate, x []float32) {
 	sigmoidGate(first(out, len(gate)), &gate[0], first(x, len(gate)), len(gate))
 }
 
+func (*avx2) GELU(out, x []float32, approximate bool) {
+	terms := geluTerms(approximate)
+	gelu(first(out, len(x)), &x[0], &terms[0], len(x))
+}
+
+func (*avx2) LayerNorm(out, x, weight, bias []float32, eps float32) {
+	layerNorm(first(out, len(x)), &x[0], first(weight, len(x)), first(bias, len(x)), len(x), float32(len(x)), eps)
+}
+
 func (*avx2) ToFloat16(out []byte, x []float32) {
 	toFloat16(first(out, 2*((len(x)+7)&^7)), &x[0], len(x))
 }

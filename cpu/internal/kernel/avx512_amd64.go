@@ -112,6 +112,15 @@ func (*avx512) SigmoidGate(out, gate, x []float32) {
 	sigmoidGate512(first(out, len(gate)), &gate[0], first(x, len(gate)), len(gate))
 }
 
+func (*avx512) GELU(out, x []float32, approximate bool) {
+	terms := geluTerms(approximate)
+	gelu512(first(out, len(x)), &x[0], &terms[0], len(x))
+}
+
+func (*avx512) LayerNorm(out, x, weight, bias []float32, eps float32) {
+	layerNorm512(first(out, len(x)), &x[0], first(weight, len(x)), first(bias, len(x)), len(x), float32(len(x)), eps)
+}
+
 func (*avx512) Burn(rounds int) int {
 	burn512(rounds)
 	return rounds * blockRows * blockPanels * PanelCols * 2

@@ -180,6 +180,19 @@ func (generic) RMSNorm(out, x, weight []float32, eps float32) {
 	}
 }
 
+func (g generic) LayerNorm(out, x, weight, bias []float32, eps float32) {
+	var sum float64
+	for _, v := range x {
+		sum += float64(v)
+	}
+	mean := sum / float64(len(x))
+	for i, v := range x {
+		out[i] = float32(float64(v) - mean)
+	}
+	g.RMSNorm(out, out[:len(x)], weight, eps)
+	g.Blend(out, out[:len(x)], bias, 1)
+}
+
 func (generic) Rotate(out, x, table []float32) {
 	half := len(x) / 2
 	for i := range half {

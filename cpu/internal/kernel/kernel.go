@@ -105,6 +105,9 @@ type Set interface {
 	// RMSNorm sets out to weight · x / sqrt(mean(x²) + eps). It may be the same as x.
 	RMSNorm(out, x, weight []float32, eps float32)
 
+	// LayerNorm sets out to bias plus the RMSNorm of x without its mean.
+	LayerNorm(out, x, weight, bias []float32, eps float32)
+
 	// Rotate turns each pair of x, half its length apart, by the cosines and
 	// then the sines in table.
 	Rotate(out, x, table []float32)

@@ -197,6 +197,13 @@ func TestElementwiseKernelsMatchTheirTwins(t *testing.T) {
 			s.GLU(out, x, y, Activation{Linear: 1.7, Cubic: 0.9, Limit: 0.6, Shift: 1})
 		},
 		"SigmoidGate": func(s Set, out, x, y []float32) { s.SigmoidGate(out, x, y) },
+		"GELU":        func(s Set, out, x, _ []float32) { s.GELU(out, x, false) },
+		"tanh GELU":   func(s Set, out, x, _ []float32) { s.GELU(out, x, true) },
+		"LayerNorm":   func(s Set, out, x, y []float32) { s.LayerNorm(out, x, y, y[1:], 0.01) },
+		"LayerNorm far from zero": func(s Set, out, x, y []float32) {
+			s.Blend(x, x, slices.Repeat([]float32{1}, len(x)), 3000)
+			s.LayerNorm(out, x, y, y[1:], 1e-12)
+		},
 		"Softmax": func(s Set, out, x, _ []float32) {
 			s.Blend(out, x, slices.Repeat([]float32{1}, len(x)), -200) // Below the zeros of a masked load.
 			peak, sum := s.Softmax(out[:len(x)])
@@ -246,11 +253,12 @@ func TestExpIsAccurateOverItsRange(t *testing.T) {
 func TestGatesKeepANaN(t *testing.T) {
 	nan := float32(math.NaN())
 	for _, set := range Available() {
-		out, gate, up := make([]float32, 6), []float32{nan, 1}, []float32{1, nan}
+		out, gate, up := make([]float32, 7), []float32{nan, 1}, []float32{1, nan}
 		set.SwiGLU(out, gate, up)
 		set.GLU(out[2:], gate, up, Activation{Linear: 1, Limit: 7})
 		set.SigmoidGate(out[4:], gate, up)
-		assert.Equal(t, "[NaN NaN NaN NaN NaN NaN]", fmt.Sprint(out), set.Name())
+		set.GELU(out[6:], gate[:1], false)
+		assert.Equal(t, "[NaN NaN NaN NaN NaN NaN NaN]", fmt.Sprint(out), set.Name())
 	}
 }
 

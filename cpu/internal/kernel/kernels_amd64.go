@@ -408,6 +408,9 @@ func quantizeBytesBy32(out *float32, x *float32, n int, minusZero int32, minusHa
 func transpose16(dst *byte, data *byte, offsets *int, k int)
 
 //go:noescape
+func transpose32(dst *byte, data *byte, offsets *int, k int)
+
+//go:noescape
 func scale(out *float32, x *float32, n int, a float32)
 
 //go:noescape
@@ -423,6 +426,9 @@ func addReLU(sums *float32, x *float32, n int, a float32)
 func rmsNorm(out *float32, x *float32, weight *float32, n int, count float32, eps float32)
 
 //go:noescape
+func layerNorm(out *float32, x *float32, weight *float32, bias *float32, n int, count float32, eps float32)
+
+//go:noescape
 func rotate(out *float32, x *float32, table *float32, n int)
 
 //go:noescape
@@ -433,6 +439,9 @@ func glu(out *float32, gate *float32, up *float32, n int, linear float32, cubic 
 
 //go:noescape
 func sigmoidGate(out *float32, gate *float32, x *float32, n int)
+
+//go:noescape
+func gelu(out *float32, x *float32, terms *float32, n int)
 
 //go:noescape
 func softmax(x *float32, n int) (peak float32, sum float32)

@@ -42175,6 +42175,83 @@ square_done:
 	VZEROUPPER
 	RET
 
+// func transpose32(dst *byte, data *byte, offsets *int, k int)
+// Requires: AVX, AVX2
+TEXT ·transpose32(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ data+8(FP), CX
+	MOVQ offsets+16(FP), DX
+	MOVQ k+24(FP), BX
+	CMPQ BX, $0x04
+	JL   square_done
+
+square:
+	MOVQ           (DX), SI
+	VBROADCASTI128 (CX)(SI*1), Y0
+	MOVQ           32(DX), SI
+	VINSERTI128    $0x01, (CX)(SI*1), Y0, Y0
+	MOVQ           8(DX), SI
+	VBROADCASTI128 (CX)(SI*1), Y1
+	MOVQ           40(DX), SI
+	VINSERTI128    $0x01, (CX)(SI*1), Y1, Y1
+	MOVQ           16(DX), SI
+	VBROADCASTI128 (CX)(SI*1), Y2
+	MOVQ           48(DX), SI
+	VINSERTI128    $0x01, (CX)(SI*1), Y2, Y2
+	MOVQ           24(DX), SI
+	VBROADCASTI128 (CX)(SI*1), Y3
+	MOVQ           56(DX), SI
+	VINSERTI128    $0x01, (CX)(SI*1), Y3, Y3
+	VPUNPCKLDQ     Y2, Y0, Y4
+	VPUNPCKHDQ     Y2, Y0, Y0
+	VPUNPCKLDQ     Y3, Y1, Y2
+	VPUNPCKHDQ     Y3, Y1, Y1
+	VPUNPCKLDQ     Y2, Y4, Y3
+	VPUNPCKHDQ     Y2, Y4, Y2
+	VPUNPCKLDQ     Y1, Y0, Y4
+	VPUNPCKHDQ     Y1, Y0, Y0
+	VMOVDQU        Y3, (AX)
+	VMOVDQU        Y2, 64(AX)
+	VMOVDQU        Y4, 128(AX)
+	VMOVDQU        Y0, 192(AX)
+	MOVQ           64(DX), SI
+	VBROADCASTI128 (CX)(SI*1), Y0
+	MOVQ           96(DX), SI
+	VINSERTI128    $0x01, (CX)(SI*1), Y0, Y0
+	MOVQ           72(DX), SI
+	VBROADCASTI128 (CX)(SI*1), Y1
+	MOVQ           104(DX), SI
+	VINSERTI128    $0x01, (CX)(SI*1), Y1, Y1
+	MOVQ           80(DX), SI
+	VBROADCASTI128 (CX)(SI*1), Y2
+	MOVQ           112(DX), SI
+	VINSERTI128    $0x01, (CX)(SI*1), Y2, Y2
+	MOVQ           88(DX), SI
+	VBROADCASTI128 (CX)(SI*1), Y3
+	MOVQ           120(DX), SI
+	VINSERTI128    $0x01, (CX)(SI*1), Y3, Y3
+	VPUNPCKLDQ     Y2, Y0, Y4
+	VPUNPCKHDQ     Y2, Y0, Y0
+	VPUNPCKLDQ     Y3, Y1, Y2
+	VPUNPCKHDQ     Y3, Y1, Y1
+	VPUNPCKLDQ     Y2, Y4, Y3
+	VPUNPCKHDQ     Y2, Y4, Y2
+	VPUNPCKLDQ     Y1, Y0, Y4
+	VPUNPCKHDQ     Y1, Y0, Y0
+	VMOVDQU        Y3, 32(AX)
+	VMOVDQU        Y2, 96(AX)
+	VMOVDQU        Y4, 160(AX)
+	VMOVDQU        Y0, 224(AX)
+	ADDQ           $0x00000010, CX
+	ADDQ           $0x00000100, AX
+	SUBQ           $0x04, BX
+	CMPQ           BX, $0x04
+	JGE            square
+
+square_done:
+	VZEROUPPER
+	RET
+
 // func scale(out *float32, x *float32, n int, a float32)
 // Requires: AVX
 TEXT ·scale(SB), NOSPLIT, $0-28
@@ -42431,6 +42508,207 @@ scale_1_done:
 scale_end:
 	VZEROUPPER
 	RET
+
+// func layerNorm(out *float32, x *float32, weight *float32, bias *float32, n int, count float32, eps float32)
+// Requires: AVX, FMA3
+TEXT ·layerNorm(SB), NOSPLIT, $0-48
+	MOVQ   out+0(FP), AX
+	MOVQ   x+8(FP), CX
+	MOVQ   weight+16(FP), DX
+	MOVQ   bias+24(FP), BX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   n+32(FP), DI
+	XORQ   SI, SI
+	CMPQ   DI, $0x20
+	JL     sum_4_done
+
+sum_4:
+	VMOVUPS (CX)(SI*4), Y4
+	VADDPS  Y4, Y0, Y0
+	VMOVUPS 32(CX)(SI*4), Y4
+	VADDPS  Y4, Y1, Y1
+	VMOVUPS 64(CX)(SI*4), Y4
+	VADDPS  Y4, Y2, Y2
+	VMOVUPS 96(CX)(SI*4), Y4
+	VADDPS  Y4, Y3, Y3
+	ADDQ    $0x00000020, SI
+	SUBQ    $0x20, DI
+	CMPQ    DI, $0x20
+	JGE     sum_4
+
+sum_4_done:
+	CMPQ DI, $0x08
+	JL   sum_1_done
+
+sum_1:
+	VMOVUPS (CX)(SI*4), Y4
+	VADDPS  Y4, Y0, Y0
+	ADDQ    $0x00000008, SI
+	SUBQ    $0x08, DI
+	CMPQ    DI, $0x08
+	JGE     sum_1
+
+sum_1_done:
+	NEGQ       DI
+	JZ         sum_end
+	LEAQ       tail_masks<>+0(SB), R8
+	VMOVUPS    32(R8)(DI*4), Y4
+	VMASKMOVPS (CX)(SI*4), Y4, Y4
+	VADDPS     Y4, Y0, Y0
+
+sum_end:
+	VADDPS       Y1, Y0, Y0
+	VADDPS       Y2, Y0, Y0
+	VADDPS       Y3, Y0, Y0
+	VPERM2F128   $0x01, Y0, Y0, Y1
+	VADDPS       Y1, Y0, Y0
+	VPERMILPS    $0x4e, Y0, Y1
+	VADDPS       Y1, Y0, Y0
+	VPERMILPS    $0xb1, Y0, Y1
+	VADDPS       Y1, Y0, Y0
+	VBROADCASTSS count+40(FP), Y1
+	VDIVPS       Y1, Y0, Y0
+	VXORPS       Y1, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	MOVQ         n+32(FP), DI
+	XORQ         SI, SI
+	CMPQ         DI, $0x20
+	JL           squares_4_done
+
+squares_4:
+	VMOVUPS     (CX)(SI*4), Y9
+	VSUBPS      Y0, Y9, Y9
+	VADDPS      Y9, Y1, Y1
+	VFMADD231PS Y9, Y9, Y2
+	VMOVUPS     32(CX)(SI*4), Y9
+	VSUBPS      Y0, Y9, Y9
+	VADDPS      Y9, Y3, Y3
+	VFMADD231PS Y9, Y9, Y4
+	VMOVUPS     64(CX)(SI*4), Y9
+	VSUBPS      Y0, Y9, Y9
+	VADDPS      Y9, Y5, Y5
+	VFMADD231PS Y9, Y9, Y6
+	VMOVUPS     96(CX)(SI*4), Y9
+	VSUBPS      Y0, Y9, Y9
+	VADDPS      Y9, Y7, Y7
+	VFMADD231PS Y9, Y9, Y8
+	ADDQ        $0x00000020, SI
+	SUBQ        $0x20, DI
+	CMPQ        DI, $0x20
+	JGE         squares_4
+
+squares_4_done:
+	CMPQ DI, $0x08
+	JL   squares_1_done
+
+squares_1:
+	VMOVUPS     (CX)(SI*4), Y9
+	VSUBPS      Y0, Y9, Y9
+	VADDPS      Y9, Y1, Y1
+	VFMADD231PS Y9, Y9, Y2
+	ADDQ        $0x00000008, SI
+	SUBQ        $0x08, DI
+	CMPQ        DI, $0x08
+	JGE         squares_1
+
+squares_1_done:
+	NEGQ        DI
+	JZ          squares_end
+	LEAQ        tail_masks<>+0(SB), R8
+	VMOVUPS     32(R8)(DI*4), Y9
+	VMASKMOVPS  (CX)(SI*4), Y9, Y10
+	VMOVUPS     Y0, Y11
+	VBLENDVPS   Y9, Y10, Y11, Y10
+	VMOVUPS     Y10, Y9
+	VSUBPS      Y0, Y9, Y9
+	VADDPS      Y9, Y1, Y1
+	VFMADD231PS Y9, Y9, Y2
+
+squares_end:
+	VADDPS       Y3, Y1, Y1
+	VADDPS       Y5, Y1, Y1
+	VADDPS       Y7, Y1, Y1
+	VPERM2F128   $0x01, Y1, Y1, Y3
+	VADDPS       Y3, Y1, Y1
+	VPERMILPS    $0x4e, Y1, Y3
+	VADDPS       Y3, Y1, Y1
+	VPERMILPS    $0xb1, Y1, Y3
+	VADDPS       Y3, Y1, Y1
+	VBROADCASTSS count+40(FP), Y3
+	VDIVPS       Y3, Y1, Y1
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y6, Y2, Y2
+	VADDPS       Y8, Y2, Y2
+	VPERM2F128   $0x01, Y2, Y2, Y3
+	VADDPS       Y3, Y2, Y2
+	VPERMILPS    $0x4e, Y2, Y3
+	VADDPS       Y3, Y2, Y2
+	VPERMILPS    $0xb1, Y2, Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS count+40(FP), Y3
+	VDIVPS       Y3, Y2, Y2
+	VFNMADD231PS Y1, Y1, Y2
+	VMOVUPS      zero<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS eps+44(FP), Y3
+	VADDPS       Y3, Y2, Y2
+	VSQRTPS      Y2, Y2
+	VMOVUPS      one<>+0(SB), Y3
+	VDIVPS       Y2, Y3, Y2
+	MOVQ         n+32(FP), DI
+	XORQ         SI, SI
+	CMPQ         DI, $0x08
+	JL           scale_1_done
+
+scale_1:
+	VMOVUPS     (CX)(SI*4), Y3
+	VSUBPS      Y0, Y3, Y3
+	VSUBPS      Y1, Y3, Y3
+	VMULPS      Y2, Y3, Y3
+	VMOVUPS     (BX)(SI*4), Y4
+	VMOVUPS     (DX)(SI*4), Y5
+	VFMADD213PS Y4, Y5, Y3
+	VMOVUPS     Y3, (AX)(SI*4)
+	ADDQ        $0x00000008, SI
+	SUBQ        $0x08, DI
+	CMPQ        DI, $0x08
+	JGE         scale_1
+
+scale_1_done:
+	NEGQ        DI
+	JZ          scale_end
+	LEAQ        tail_masks<>+0(SB), R8
+	VMOVUPS     32(R8)(DI*4), Y3
+	VMASKMOVPS  (CX)(SI*4), Y3, Y4
+	VMOVUPS     Y0, Y5
+	VBLENDVPS   Y3, Y4, Y5, Y4
+	VMOVUPS     Y4, Y4
+	VSUBPS      Y0, Y4, Y4
+	VSUBPS      Y1, Y4, Y4
+	VMULPS      Y2, Y4, Y4
+	VMASKMOVPS  (BX)(SI*4), Y3, Y0
+	VMASKMOVPS  (DX)(SI*4), Y3, Y1
+	VFMADD213PS Y0, Y1, Y4
+	VMASKMOVPS  Y4, Y3, (AX)(SI*4)
+
+scale_end:
+	VZEROUPPER
+	RET
+
+DATA zero<>+0(SB)/8, $0x0000000000000000
+DATA zero<>+8(SB)/8, $0x0000000000000000
+DATA zero<>+16(SB)/8, $0x0000000000000000
+DATA zero<>+24(SB)/8, $0x0000000000000000
+GLOBL zero<>(SB), RODATA|NOPTR, $32
 
 // func rotate(out *float32, x *float32, table *float32, n int)
 // Requires: AVX, FMA3
@@ -43157,6 +43435,283 @@ loop_1_done:
 loop_end:
 	VZEROUPPER
 	RET
+
+// func gelu(out *float32, x *float32, terms *float32, n int)
+// Requires: AVX, AVX2, FMA3
+TEXT ·gelu(SB), NOSPLIT, $0-32
+	MOVQ x+8(FP), AX
+	MOVQ terms+16(FP), CX
+	MOVQ out+0(FP), DX
+	MOVQ n+24(FP), SI
+	XORQ BX, BX
+	CMPQ SI, $0x20
+	JL   loop_4_done
+
+loop_4:
+	VMOVUPS      exp_min<>+0(SB), Y0
+	VMOVUPS      (AX)(BX*4), Y1
+	VBROADCASTSS 24(CX), Y2
+	VMULPS       Y1, Y1, Y1
+	VMOVUPS      gelu_max<>+0(SB), Y3
+	VMINPS       Y3, Y1, Y1
+	VBROADCASTSS 20(CX), Y3
+	VFMADD213PS  Y3, Y1, Y2
+	VBROADCASTSS 16(CX), Y3
+	VFMADD213PS  Y3, Y1, Y2
+	VBROADCASTSS 12(CX), Y3
+	VFMADD213PS  Y3, Y1, Y2
+	VBROADCASTSS 8(CX), Y3
+	VFMADD213PS  Y3, Y1, Y2
+	VBROADCASTSS 4(CX), Y3
+	VFMADD213PS  Y3, Y1, Y2
+	VBROADCASTSS (CX), Y3
+	VFMADD213PS  Y3, Y1, Y2
+	VMOVUPS      (AX)(BX*4), Y1
+	VMULPS       Y1, Y2, Y2
+	VMAXPS       Y2, Y0, Y2
+	VMOVUPS      32(AX)(BX*4), Y1
+	VBROADCASTSS 24(CX), Y3
+	VMULPS       Y1, Y1, Y1
+	VMOVUPS      gelu_max<>+0(SB), Y4
+	VMINPS       Y4, Y1, Y1
+	VBROADCASTSS 20(CX), Y4
+	VFMADD213PS  Y4, Y1, Y3
+	VBROADCASTSS 16(CX), Y4
+	VFMADD213PS  Y4, Y1, Y3
+	VBROADCASTSS 12(CX), Y4
+	VFMADD213PS  Y4, Y1, Y3
+	VBROADCASTSS 8(CX), Y4
+	VFMADD213PS  Y4, Y1, Y3
+	VBROADCASTSS 4(CX), Y4
+	VFMADD213PS  Y4, Y1, Y3
+	VBROADCASTSS (CX), Y4
+	VFMADD213PS  Y4, Y1, Y3
+	VMOVUPS      32(AX)(BX*4), Y1
+	VMULPS       Y1, Y3, Y3
+	VMAXPS       Y3, Y0, Y3
+	VMOVUPS      64(AX)(BX*4), Y1
+	VBROADCASTSS 24(CX), Y4
+	VMULPS       Y1, Y1, Y1
+	VMOVUPS      gelu_max<>+0(SB), Y5
+	VMINPS       Y5, Y1, Y1
+	VBROADCASTSS 20(CX), Y5
+	VFMADD213PS  Y5, Y1, Y4
+	VBROADCASTSS 16(CX), Y5
+	VFMADD213PS  Y5, Y1, Y4
+	VBROADCASTSS 12(CX), Y5
+	VFMADD213PS  Y5, Y1, Y4
+	VBROADCASTSS 8(CX), Y5
+	VFMADD213PS  Y5, Y1, Y4
+	VBROADCASTSS 4(CX), Y5
+	VFMADD213PS  Y5, Y1, Y4
+	VBROADCASTSS (CX), Y5
+	VFMADD213PS  Y5, Y1, Y4
+	VMOVUPS      64(AX)(BX*4), Y1
+	VMULPS       Y1, Y4, Y4
+	VMAXPS       Y4, Y0, Y4
+	VMOVUPS      96(AX)(BX*4), Y1
+	VBROADCASTSS 24(CX), Y5
+	VMULPS       Y1, Y1, Y1
+	VMOVUPS      gelu_max<>+0(SB), Y6
+	VMINPS       Y6, Y1, Y1
+	VBROADCASTSS 20(CX), Y6
+	VFMADD213PS  Y6, Y1, Y5
+	VBROADCASTSS 16(CX), Y6
+	VFMADD213PS  Y6, Y1, Y5
+	VBROADCASTSS 12(CX), Y6
+	VFMADD213PS  Y6, Y1, Y5
+	VBROADCASTSS 8(CX), Y6
+	VFMADD213PS  Y6, Y1, Y5
+	VBROADCASTSS 4(CX), Y6
+	VFMADD213PS  Y6, Y1, Y5
+	VBROADCASTSS (CX), Y6
+	VFMADD213PS  Y6, Y1, Y5
+	VMOVUPS      96(AX)(BX*4), Y1
+	VMULPS       Y1, Y5, Y5
+	VMAXPS       Y5, Y0, Y5
+	VMOVUPS      exp_max<>+0(SB), Y0
+	VMINPS       Y2, Y0, Y2
+	VMINPS       Y3, Y0, Y3
+	VMINPS       Y4, Y0, Y4
+	VMINPS       Y5, Y0, Y5
+	VMOVUPS      exp_round<>+0(SB), Y0
+	VFNMADD231PS log2_e<>+0(SB), Y2, Y0
+	VMOVUPS      exp_round<>+0(SB), Y6
+	VFNMADD231PS log2_e<>+0(SB), Y3, Y6
+	VMOVUPS      exp_round<>+0(SB), Y8
+	VFNMADD231PS log2_e<>+0(SB), Y4, Y8
+	VMOVUPS      exp_round<>+0(SB), Y10
+	VFNMADD231PS log2_e<>+0(SB), Y5, Y10
+	VSUBPS       exp_round<>+0(SB), Y0, Y1
+	VSUBPS       exp_round<>+0(SB), Y6, Y7
+	VSUBPS       exp_round<>+0(SB), Y8, Y9
+	VSUBPS       exp_round<>+0(SB), Y10, Y11
+	VFMADD231PS  ln2_high<>+0(SB), Y1, Y2
+	VFMADD231PS  ln2_high<>+0(SB), Y7, Y3
+	VFMADD231PS  ln2_high<>+0(SB), Y9, Y4
+	VFMADD231PS  ln2_high<>+0(SB), Y11, Y5
+	VFMADD231PS  ln2_low<>+0(SB), Y1, Y2
+	VPSLLD       $0x17, Y0, Y0
+	VFMADD231PS  ln2_low<>+0(SB), Y7, Y3
+	VPSLLD       $0x17, Y6, Y6
+	VFMADD231PS  ln2_low<>+0(SB), Y9, Y4
+	VPSLLD       $0x17, Y8, Y8
+	VFMADD231PS  ln2_low<>+0(SB), Y11, Y5
+	VPSLLD       $0x17, Y10, Y10
+	VMOVUPS      exp_term_5<>+0(SB), Y1
+	VMOVUPS      exp_term_5<>+0(SB), Y7
+	VMOVUPS      exp_term_5<>+0(SB), Y9
+	VMOVUPS      exp_term_5<>+0(SB), Y11
+	VFMADD213PS  exp_term_4<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_4<>+0(SB), Y3, Y7
+	VFMADD213PS  exp_term_4<>+0(SB), Y4, Y9
+	VFMADD213PS  exp_term_4<>+0(SB), Y5, Y11
+	VFMADD213PS  exp_term_3<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_3<>+0(SB), Y3, Y7
+	VFMADD213PS  exp_term_3<>+0(SB), Y4, Y9
+	VFMADD213PS  exp_term_3<>+0(SB), Y5, Y11
+	VFMADD213PS  exp_term_2<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_2<>+0(SB), Y3, Y7
+	VFMADD213PS  exp_term_2<>+0(SB), Y4, Y9
+	VFMADD213PS  exp_term_2<>+0(SB), Y5, Y11
+	VFMADD213PS  exp_term_1<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_1<>+0(SB), Y3, Y7
+	VFMADD213PS  exp_term_1<>+0(SB), Y4, Y9
+	VFMADD213PS  exp_term_1<>+0(SB), Y5, Y11
+	VFMADD213PS  exp_term_0<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_0<>+0(SB), Y3, Y7
+	VFMADD213PS  exp_term_0<>+0(SB), Y4, Y9
+	VFMADD213PS  exp_term_0<>+0(SB), Y5, Y11
+	VMULPS       Y0, Y1, Y2
+	VMULPS       Y6, Y7, Y3
+	VMULPS       Y8, Y9, Y4
+	VMULPS       Y10, Y11, Y5
+	VADDPS       one<>+0(SB), Y2, Y2
+	VMOVUPS      (AX)(BX*4), Y0
+	VDIVPS       Y2, Y0, Y0
+	VMOVUPS      Y0, (DX)(BX*4)
+	VADDPS       one<>+0(SB), Y3, Y3
+	VMOVUPS      32(AX)(BX*4), Y0
+	VDIVPS       Y3, Y0, Y0
+	VMOVUPS      Y0, 32(DX)(BX*4)
+	VADDPS       one<>+0(SB), Y4, Y4
+	VMOVUPS      64(AX)(BX*4), Y0
+	VDIVPS       Y4, Y0, Y0
+	VMOVUPS      Y0, 64(DX)(BX*4)
+	VADDPS       one<>+0(SB), Y5, Y5
+	VMOVUPS      96(AX)(BX*4), Y0
+	VDIVPS       Y5, Y0, Y0
+	VMOVUPS      Y0, 96(DX)(BX*4)
+	ADDQ         $0x00000020, BX
+	SUBQ         $0x20, SI
+	CMPQ         SI, $0x20
+	JGE          loop_4
+
+loop_4_done:
+	CMPQ SI, $0x08
+	JL   loop_1_done
+
+loop_1:
+	VMOVUPS      exp_min<>+0(SB), Y0
+	VMOVUPS      (AX)(BX*4), Y1
+	VBROADCASTSS 24(CX), Y2
+	VMULPS       Y1, Y1, Y1
+	VMOVUPS      gelu_max<>+0(SB), Y3
+	VMINPS       Y3, Y1, Y1
+	VBROADCASTSS 20(CX), Y3
+	VFMADD213PS  Y3, Y1, Y2
+	VBROADCASTSS 16(CX), Y3
+	VFMADD213PS  Y3, Y1, Y2
+	VBROADCASTSS 12(CX), Y3
+	VFMADD213PS  Y3, Y1, Y2
+	VBROADCASTSS 8(CX), Y3
+	VFMADD213PS  Y3, Y1, Y2
+	VBROADCASTSS 4(CX), Y3
+	VFMADD213PS  Y3, Y1, Y2
+	VBROADCASTSS (CX), Y3
+	VFMADD213PS  Y3, Y1, Y2
+	VMOVUPS      (AX)(BX*4), Y1
+	VMULPS       Y1, Y2, Y2
+	VMAXPS       Y2, Y0, Y2
+	VMOVUPS      exp_max<>+0(SB), Y0
+	VMINPS       Y2, Y0, Y2
+	VMOVUPS      exp_round<>+0(SB), Y0
+	VFNMADD231PS log2_e<>+0(SB), Y2, Y0
+	VSUBPS       exp_round<>+0(SB), Y0, Y1
+	VFMADD231PS  ln2_high<>+0(SB), Y1, Y2
+	VFMADD231PS  ln2_low<>+0(SB), Y1, Y2
+	VPSLLD       $0x17, Y0, Y0
+	VMOVUPS      exp_term_5<>+0(SB), Y1
+	VFMADD213PS  exp_term_4<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_3<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_2<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_1<>+0(SB), Y2, Y1
+	VFMADD213PS  exp_term_0<>+0(SB), Y2, Y1
+	VMULPS       Y0, Y1, Y2
+	VADDPS       one<>+0(SB), Y2, Y2
+	VMOVUPS      (AX)(BX*4), Y0
+	VDIVPS       Y2, Y0, Y0
+	VMOVUPS      Y0, (DX)(BX*4)
+	ADDQ         $0x00000008, BX
+	SUBQ         $0x08, SI
+	CMPQ         SI, $0x08
+	JGE          loop_1
+
+loop_1_done:
+	NEGQ         SI
+	JZ           loop_end
+	LEAQ         tail_masks<>+0(SB), DI
+	VMOVUPS      32(DI)(SI*4), Y0
+	VMOVUPS      exp_min<>+0(SB), Y1
+	VMASKMOVPS   (AX)(BX*4), Y0, Y2
+	VBROADCASTSS 24(CX), Y3
+	VMULPS       Y2, Y2, Y2
+	VMOVUPS      gelu_max<>+0(SB), Y4
+	VMINPS       Y4, Y2, Y2
+	VBROADCASTSS 20(CX), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VBROADCASTSS 16(CX), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VBROADCASTSS 12(CX), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VBROADCASTSS 8(CX), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VBROADCASTSS 4(CX), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VBROADCASTSS (CX), Y4
+	VFMADD213PS  Y4, Y2, Y3
+	VMASKMOVPS   (AX)(BX*4), Y0, Y2
+	VMULPS       Y2, Y3, Y3
+	VMAXPS       Y3, Y1, Y3
+	VMOVUPS      exp_max<>+0(SB), Y1
+	VMINPS       Y3, Y1, Y3
+	VMOVUPS      exp_round<>+0(SB), Y1
+	VFNMADD231PS log2_e<>+0(SB), Y3, Y1
+	VSUBPS       exp_round<>+0(SB), Y1, Y2
+	VFMADD231PS  ln2_high<>+0(SB), Y2, Y3
+	VFMADD231PS  ln2_low<>+0(SB), Y2, Y3
+	VPSLLD       $0x17, Y1, Y1
+	VMOVUPS      exp_term_5<>+0(SB), Y2
+	VFMADD213PS  exp_term_4<>+0(SB), Y3, Y2
+	VFMADD213PS  exp_term_3<>+0(SB), Y3, Y2
+	VFMADD213PS  exp_term_2<>+0(SB), Y3, Y2
+	VFMADD213PS  exp_term_1<>+0(SB), Y3, Y2
+	VFMADD213PS  exp_term_0<>+0(SB), Y3, Y2
+	VMULPS       Y1, Y2, Y3
+	VADDPS       one<>+0(SB), Y3, Y3
+	VMASKMOVPS   (AX)(BX*4), Y0, Y1
+	VDIVPS       Y3, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(BX*4)
+
+loop_end:
+	VZEROUPPER
+	RET
+
+DATA gelu_max<>+0(SB)/8, $0x42c8000042c80000
+DATA gelu_max<>+8(SB)/8, $0x42c8000042c80000
+DATA gelu_max<>+16(SB)/8, $0x42c8000042c80000
+DATA gelu_max<>+24(SB)/8, $0x42c8000042c80000
+GLOBL gelu_max<>(SB), RODATA|NOPTR, $32
 
 // func softmax(x *float32, n int) (peak float32, sum float32)
 // Requires: AVX, AVX2, FMA3, SSE

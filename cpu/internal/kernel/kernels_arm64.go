@@ -255,6 +255,9 @@ func unpackQ6(dst, src *byte, shape *[7]int)
 func transpose16(dst, data *byte, offsets *int, k int)
 
 //go:noescape
+func transpose32(dst, data *byte, offsets *int, k int)
+
+//go:noescape
 func largest(x *float32, n int) (peak float32)
 
 //go:noescape
@@ -274,6 +277,21 @@ func glu(out, gate, up *float32, n int, linear, cubic, limit, floor, shift float
 
 //go:noescape
 func sigmoidGate(out, gate, x *float32, n int)
+
+//go:noescape
+func gelu(out, x, terms *float32, n int)
+
+//go:noescape
+func scale(out, x *float32, n int, a float32)
+
+//go:noescape
+func blend(out, x, y *float32, n int, a float32)
+
+//go:noescape
+func moments(x *float32, n int, centre float32) (sum, squares float32)
+
+//go:noescape
+func normalize(out, x, weight, bias *float32, n int, rough, rest, factor float32)
 
 //go:noescape
 func scan(data *byte, streams, n, ahead int) (nonzero bool)

@@ -21565,6 +21565,119 @@ square_done:
 	ADD $8, R11
 	RET
 
+// func transpose32(dst, data *byte, offsets *int, k int)
+TEXT ·transpose32(SB), NOSPLIT, $0-32
+	MOVD dst+0(FP), R9
+	MOVD data+8(FP), R0
+	MOVD offsets+16(FP), R1
+	MOVD k+24(FP), R11
+	SUBS $4, R11
+	BLT square_done
+square:
+	MOVD 0(R1), R2
+	ADD R0, R2
+	FMOVQ (R2), F0
+	MOVD 8(R1), R2
+	ADD R0, R2
+	FMOVQ (R2), F1
+	MOVD 16(R1), R2
+	ADD R0, R2
+	FMOVQ (R2), F2
+	MOVD 24(R1), R2
+	ADD R0, R2
+	FMOVQ (R2), F3
+	VZIP1 V2.S4, V0.S4, V4.S4
+	VZIP2 V2.S4, V0.S4, V5.S4
+	VZIP1 V3.S4, V1.S4, V6.S4
+	VZIP2 V3.S4, V1.S4, V7.S4
+	VZIP1 V6.S4, V4.S4, V0.S4
+	VZIP2 V6.S4, V4.S4, V1.S4
+	VZIP1 V7.S4, V5.S4, V2.S4
+	VZIP2 V7.S4, V5.S4, V3.S4
+	FMOVQ F0, 0(R9)
+	FMOVQ F1, 64(R9)
+	FMOVQ F2, 128(R9)
+	FMOVQ F3, 192(R9)
+	MOVD 32(R1), R2
+	ADD R0, R2
+	FMOVQ (R2), F0
+	MOVD 40(R1), R2
+	ADD R0, R2
+	FMOVQ (R2), F1
+	MOVD 48(R1), R2
+	ADD R0, R2
+	FMOVQ (R2), F2
+	MOVD 56(R1), R2
+	ADD R0, R2
+	FMOVQ (R2), F3
+	VZIP1 V2.S4, V0.S4, V4.S4
+	VZIP2 V2.S4, V0.S4, V5.S4
+	VZIP1 V3.S4, V1.S4, V6.S4
+	VZIP2 V3.S4, V1.S4, V7.S4
+	VZIP1 V6.S4, V4.S4, V0.S4
+	VZIP2 V6.S4, V4.S4, V1.S4
+	VZIP1 V7.S4, V5.S4, V2.S4
+	VZIP2 V7.S4, V5.S4, V3.S4
+	FMOVQ F0, 16(R9)
+	FMOVQ F1, 80(R9)
+	FMOVQ F2, 144(R9)
+	FMOVQ F3, 208(R9)
+	MOVD 64(R1), R2
+	ADD R0, R2
+	FMOVQ (R2), F0
+	MOVD 72(R1), R2
+	ADD R0, R2
+	FMOVQ (R2), F1
+	MOVD 80(R1), R2
+	ADD R0, R2
+	FMOVQ (R2), F2
+	MOVD 88(R1), R2
+	ADD R0, R2
+	FMOVQ (R2), F3
+	VZIP1 V2.S4, V0.S4, V4.S4
+	VZIP2 V2.S4, V0.S4, V5.S4
+	VZIP1 V3.S4, V1.S4, V6.S4
+	VZIP2 V3.S4, V1.S4, V7.S4
+	VZIP1 V6.S4, V4.S4, V0.S4
+	VZIP2 V6.S4, V4.S4, V1.S4
+	VZIP1 V7.S4, V5.S4, V2.S4
+	VZIP2 V7.S4, V5.S4, V3.S4
+	FMOVQ F0, 32(R9)
+	FMOVQ F1, 96(R9)
+	FMOVQ F2, 160(R9)
+	FMOVQ F3, 224(R9)
+	MOVD 96(R1), R2
+	ADD R0, R2
+	FMOVQ (R2), F0
+	MOVD 104(R1), R2
+	ADD R0, R2
+	FMOVQ (R2), F1
+	MOVD 112(R1), R2
+	ADD R0, R2
+	FMOVQ (R2), F2
+	MOVD 120(R1), R2
+	ADD R0, R2
+	FMOVQ (R2), F3
+	VZIP1 V2.S4, V0.S4, V4.S4
+	VZIP2 V2.S4, V0.S4, V5.S4
+	VZIP1 V3.S4, V1.S4, V6.S4
+	VZIP2 V3.S4, V1.S4, V7.S4
+	VZIP1 V6.S4, V4.S4, V0.S4
+	VZIP2 V6.S4, V4.S4, V1.S4
+	VZIP1 V7.S4, V5.S4, V2.S4
+	VZIP2 V7.S4, V5.S4, V3.S4
+	FMOVQ F0, 48(R9)
+	FMOVQ F1, 112(R9)
+	FMOVQ F2, 176(R9)
+	FMOVQ F3, 240(R9)
+	ADD $16, R0
+	ADD $256, R9
+	SUBS $4, R11
+	BGE square
+square_done:
+	ADD $4, R11
+	RET
+
 // func largest(x *float32, n int) (peak float32)
 TEXT ·largest(SB), NOSPLIT, $0-20
 	MOVD x+0(FP), R0
@@ -21699,9 +21812,6 @@ vector_done:
 
 // func swiGLU(out, gate, up *float32, n int)
 TEXT ·swiGLU(SB), NOSPLIT, $0-32
-	MOVD out+0(FP), R9
-	MOVD gate+8(FP), R0
-	MOVD up+16(FP), R1
 	MOVW $0xc2b00000, R13
 	VDUP R13, V16.S4
 	MOVW $0x42b00000, R13
@@ -21728,6 +21838,9 @@ TEXT ·swiGLU(SB), NOSPLIT, $0-32
 	VDUP R13, V27.S4
 	MOVW $0x3ab60b61, R13
 	VDUP R13, V28.S4
+	MOVD out+0(FP), R9
+	MOVD gate+8(FP), R0
+	MOVD up+16(FP), R1
 	MOVD n+24(FP), R11
 	SUBS $4, R11
 	BLT vector_done
@@ -21778,9 +21891,6 @@ TEXT ·glu(SB), NOSPLIT, $0-52
 	VDUP V7.S[0], V7.S4
 	FMOVS shift+48(FP), F8
 	VDUP V8.S[0], V8.S4
-	MOVD out+0(FP), R9
-	MOVD gate+8(FP), R0
-	MOVD up+16(FP), R1
 	MOVW $0xc2b00000, R13
 	VDUP R13, V16.S4
 	MOVW $0x42b00000, R13
@@ -21807,6 +21917,9 @@ TEXT ·glu(SB), NOSPLIT, $0-52
 	VDUP R13, V27.S4
 	MOVW $0x3ab60b61, R13
 	VDUP R13, V28.S4
+	MOVD out+0(FP), R9
+	MOVD gate+8(FP), R0
+	MOVD up+16(FP), R1
 	MOVD n+24(FP), R11
 	SUBS $4, R11
 	BLT vector_done
@@ -21855,9 +21968,6 @@ vector_done:
 
 // func sigmoidGate(out, gate, x *float32, n int)
 TEXT ·sigmoidGate(SB), NOSPLIT, $0-32
-	MOVD out+0(FP), R9
-	MOVD gate+8(FP), R0
-	MOVD x+16(FP), R1
 	MOVW $0xc2b00000, R13
 	VDUP R13, V16.S4
 	MOVW $0x42b00000, R13
@@ -21884,6 +21994,9 @@ TEXT ·sigmoidGate(SB), NOSPLIT, $0-32
 	VDUP R13, V27.S4
 	MOVW $0x3ab60b61, R13
 	VDUP R13, V28.S4
+	MOVD out+0(FP), R9
+	MOVD gate+8(FP), R0
+	MOVD x+16(FP), R1
 	MOVD n+24(FP), R11
 	SUBS $4, R11
 	BLT vector_done
@@ -21914,6 +22027,194 @@ vector:
 	WORD $0x6e2cddc2 // fmul v2.4s, v14.4s, v12.4s
 	WORD $0x4e36d442 // fadd v2.4s, v2.4s, v22.4s
 	WORD $0x6e22fc20 // fdiv v0.4s, v1.4s, v2.4s
+	FMOVQ.P F0, 16(R9)
+	SUBS $4, R11
+	BGE vector
+vector_done:
+	ADD $4, R11
+	RET
+
+// func gelu(out, x, terms *float32, n int)
+TEXT ·gelu(SB), NOSPLIT, $0-32
+	MOVD terms+16(FP), R0
+	VLD1R.P 4(R0), [V4.S4]
+	VLD1R.P 4(R0), [V5.S4]
+	VLD1R.P 4(R0), [V6.S4]
+	VLD1R.P 4(R0), [V7.S4]
+	VLD1R.P 4(R0), [V8.S4]
+	VLD1R.P 4(R0), [V9.S4]
+	VLD1R.P 4(R0), [V10.S4]
+	MOVW $0x42c80000, R13
+	VDUP R13, V3.S4
+	MOVW $0xc2b00000, R13
+	VDUP R13, V16.S4
+	MOVW $0x42b00000, R13
+	VDUP R13, V17.S4
+	MOVW $0x4b40007f, R13
+	VDUP R13, V18.S4
+	MOVW $0x3fb8aa3b, R13
+	VDUP R13, V19.S4
+	MOVW $0x3f317000, R13
+	VDUP R13, V20.S4
+	MOVW $0x3805fdf4, R13
+	VDUP R13, V21.S4
+	MOVW $0x3f800000, R13
+	VDUP R13, V22.S4
+	MOVW $0x3f800000, R13
+	VDUP R13, V23.S4
+	MOVW $0x3f000000, R13
+	VDUP R13, V24.S4
+	MOVW $0x3e2aaaab, R13
+	VDUP R13, V25.S4
+	MOVW $0x3d2aaaab, R13
+	VDUP R13, V26.S4
+	MOVW $0x3c088889, R13
+	VDUP R13, V27.S4
+	MOVW $0x3ab60b61, R13
+	VDUP R13, V28.S4
+	MOVD out+0(FP), R9
+	MOVD x+8(FP), R0
+	MOVD n+24(FP), R11
+	SUBS $4, R11
+	BLT vector_done
+vector:
+	FMOVQ.P 16(R0), F0
+	WORD $0x6e20dc01 // fmul v1.4s, v0.4s, v0.4s
+	WORD $0x4ea3f421 // fmin v1.4s, v1.4s, v3.4s
+	VMOV V9.B16, V15.B16
+	VFMLA V10.S4, V1.S4, V15.S4
+	VMOV V8.B16, V14.B16
+	VFMLA V15.S4, V1.S4, V14.S4
+	VMOV V7.B16, V15.B16
+	VFMLA V14.S4, V1.S4, V15.S4
+	VMOV V6.B16, V14.B16
+	VFMLA V15.S4, V1.S4, V14.S4
+	VMOV V5.B16, V15.B16
+	VFMLA V14.S4, V1.S4, V15.S4
+	VMOV V4.B16, V14.B16
+	VFMLA V15.S4, V1.S4, V14.S4
+	WORD $0x6e20ddc1 // fmul v1.4s, v14.4s, v0.4s
+	WORD $0x6ea0f822 // fneg v2.4s, v1.4s
+	WORD $0x4e30f442 // fmax v2.4s, v2.4s, v16.4s
+	WORD $0x4eb1f442 // fmin v2.4s, v2.4s, v17.4s
+	VMOV V18.B16, V12.B16
+	VFMLA V19.S4, V2.S4, V12.S4
+	WORD $0x4eb2d58d // fsub v13.4s, v12.4s, v18.4s
+	VSHL $23, V12.S4, V12.S4
+	VFMLS V20.S4, V13.S4, V2.S4
+	VFMLS V21.S4, V13.S4, V2.S4
+	VMOV V27.B16, V15.B16
+	VFMLA V28.S4, V2.S4, V15.S4
+	VMOV V26.B16, V14.B16
+	VFMLA V15.S4, V2.S4, V14.S4
+	VMOV V25.B16, V15.B16
+	VFMLA V14.S4, V2.S4, V15.S4
+	VMOV V24.B16, V14.B16
+	VFMLA V15.S4, V2.S4, V14.S4
+	VMOV V23.B16, V15.B16
+	VFMLA V14.S4, V2.S4, V15.S4
+	VMOV V22.B16, V14.B16
+	VFMLA V15.S4, V2.S4, V14.S4
+	WORD $0x6e2cddc2 // fmul v2.4s, v14.4s, v12.4s
+	WORD $0x4e36d442 // fadd v2.4s, v2.4s, v22.4s
+	WORD $0x6e22fc00 // fdiv v0.4s, v0.4s, v2.4s
+	FMOVQ.P F0, 16(R9)
+	SUBS $4, R11
+	BGE vector
+vector_done:
+	ADD $4, R11
+	RET
+
+// func scale(out, x *float32, n int, a float32)
+TEXT ·scale(SB), NOSPLIT, $0-28
+	FMOVS a+24(FP), F1
+	VDUP V1.S[0], V1.S4
+	MOVD out+0(FP), R9
+	MOVD x+8(FP), R0
+	MOVD n+16(FP), R11
+	SUBS $4, R11
+	BLT vector_done
+vector:
+	FMOVQ.P 16(R0), F0
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	FMOVQ.P F0, 16(R9)
+	SUBS $4, R11
+	BGE vector
+vector_done:
+	ADD $4, R11
+	RET
+
+// func blend(out, x, y *float32, n int, a float32)
+TEXT ·blend(SB), NOSPLIT, $0-36
+	FMOVS a+32(FP), F2
+	VDUP V2.S[0], V2.S4
+	MOVD out+0(FP), R9
+	MOVD x+8(FP), R0
+	MOVD y+16(FP), R1
+	MOVD n+24(FP), R11
+	SUBS $4, R11
+	BLT vector_done
+vector:
+	FMOVQ.P 16(R0), F0
+	FMOVQ.P 16(R1), F1
+	VFMLA V2.S4, V1.S4, V0.S4
+	FMOVQ.P F0, 16(R9)
+	SUBS $4, R11
+	BGE vector
+vector_done:
+	ADD $4, R11
+	RET
+
+// func moments(x *float32, n int, centre float32) (sum, squares float32)
+TEXT ·moments(SB), NOSPLIT, $0-32
+	MOVD x+0(FP), R0
+	FMOVS centre+16(FP), F1
+	VDUP V1.S[0], V1.S4
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	MOVD n+8(FP), R11
+	SUBS $4, R11
+	BLT vector_done
+vector:
+	FMOVQ.P 16(R0), F0
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	WORD $0x4e20d442 // fadd v2.4s, v2.4s, v0.4s
+	VFMLA V0.S4, V0.S4, V3.S4
+	SUBS $4, R11
+	BGE vector
+vector_done:
+	ADD $4, R11
+	WORD $0x6e22d442 // faddp v2.4s, v2.4s, v2.4s
+	WORD $0x6e22d442 // faddp v2.4s, v2.4s, v2.4s
+	FMOVS F2, sum+24(FP)
+	WORD $0x6e23d463 // faddp v3.4s, v3.4s, v3.4s
+	WORD $0x6e23d463 // faddp v3.4s, v3.4s, v3.4s
+	FMOVS F3, squares+28(FP)
+	RET
+
+// func normalize(out, x, weight, bias *float32, n int, rough, rest, factor float32)
+TEXT ·normalize(SB), NOSPLIT, $0-52
+	FMOVS rough+40(FP), F3
+	VDUP V3.S[0], V3.S4
+	FMOVS rest+44(FP), F4
+	VDUP V4.S[0], V4.S4
+	FMOVS factor+48(FP), F5
+	VDUP V5.S[0], V5.S4
+	MOVD out+0(FP), R9
+	MOVD bias+24(FP), R0
+	MOVD x+8(FP), R1
+	MOVD weight+16(FP), R2
+	MOVD n+32(FP), R11
+	SUBS $4, R11
+	BLT vector_done
+vector:
+	FMOVQ.P 16(R0), F0
+	FMOVQ.P 16(R1), F1
+	FMOVQ.P 16(R2), F2
+	WORD $0x4ea3d421 // fsub v1.4s, v1.4s, v3.4s
+	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
+	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
+	VFMLA V2.S4, V1.S4, V0.S4
 	FMOVQ.P F0, 16(R9)
 	SUBS $4, R11
 	BGE vector

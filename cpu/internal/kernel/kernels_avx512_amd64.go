@@ -42,6 +42,9 @@ func delta512F32(out *float32, recalled *float32, dst *byte, src *byte, query *f
 func mulAdd512(sums *float32, x *float32, y *float32, n int)
 
 //go:noescape
+func layerNorm512(out *float32, x *float32, weight *float32, bias *float32, n int, count float32, eps float32)
+
+//go:noescape
 func swiGLU512(out *float32, gate *float32, up *float32, n int)
 
 //go:noescape
@@ -49,6 +52,9 @@ func glu512(out *float32, gate *float32, up *float32, n int, linear float32, cub
 
 //go:noescape
 func sigmoidGate512(out *float32, gate *float32, x *float32, n int)
+
+//go:noescape
+func gelu512(out *float32, x *float32, terms *float32, n int)
 
 //go:noescape
 func softmax512(x *float32, n int) (peak float32, sum float32)

@@ -45,6 +45,45 @@ func (n *neon) MulAdd(sums, x, y []float32) {
 	n.generic.MulAdd(sums[whole:], x[whole:], y[whole:])
 }
 
+func (n *neon) Scale(out, x []float32, a float32) {
+	whole := len(x) &^ (lanes - 1)
+	scale(first(out, len(x)), &x[0], whole, a)
+	n.generic.Scale(out[whole:], x[whole:], a)
+}
+
+func (n *neon) Blend(out, x, y []float32, a float32) {
+	whole := len(x) &^ (lanes - 1)
+	blend(first(out, len(x)), &x[0], first(y, len(x)), whole, a)
+	n.generic.Blend(out[whole:], x[whole:], y[whole:], a)
+}
+
+// LayerNorm takes the mean off in two parts, because a float32 would round one that dwarfs
+// the deviations. The second is the mean of what the first leaves.
+func (*neon) LayerNorm(out, x, weight, bias []float32, eps float32) {
+	whole, count := len(x)&^(lanes-1), float32(len(x))
+	means := func(centre float32) (mean, meanSquare float32) {
+		sum, squares := moments(&x[0], whole, centre)
+		for _, v := range x[whole:] {
+			sum, squares = sum+(v-centre), squares+(v-centre)*(v-centre)
+		}
+		return sum / count, squares / count
+	}
+	rough, _ := means(0)
+	rest, meanSquare := means(rough)
+	factor := float32(1 / math.Sqrt(float64(max(meanSquare-rest*rest, 0)+eps)))
+	normalize(first(out, len(x)), &x[0], first(weight, len(x)), first(bias, len(x)), whole, rough, rest, factor)
+	for i := whole; i < len(x); i++ {
+		out[i] = (x[i]-rough-rest)*factor*weight[i] + bias[i]
+	}
+}
+
+func (*neon) GELU(out, x []float32, approximate bool) {
+	t, terms := tailOf(x, x), geluTerms(approximate)
+	gelu(first(out, len(x)), &x[0], &terms[0], t.whole)
+	gelu(&t.x[0], &t.x[0], &terms[0], lanes)
+	copy(out[t.whole:len(x)], t.x[:])
+}
+
 func (*neon) AddReLU(sums, x []float32, a float32) {
 	t := tailOf(x, sums)
 	addReLU(first(sums, len(x)), &x[0], t.whole, a)

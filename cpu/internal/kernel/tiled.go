@@ -230,14 +230,20 @@ func (a *tiled) Values(out, weights Matrix, values Pages) {
 }
 
 func (a *tiled) Transpose(dst Panels, data []byte, offsets *[PanelCols]int) {
-	if dst.DType == plugin.Float32 || dst.K%8 != 0 {
+	const vectorBytes = 16
+	size := dst.K * dst.DType.Size()
+	if size%vectorBytes != 0 {
 		a.generic.Transpose(dst, data, offsets)
 		return
 	}
 	for _, offset := range offsets {
-		first(data[offset:], 2*dst.K)
+		first(data[offset:], size)
 	}
-	transpose16(first(dst.Data, dst.PanelBytes()), &data[0], &offsets[0], dst.K)
+	if panel := first(dst.Data, size*PanelCols); dst.DType == plugin.Float32 {
+		transpose32(panel, &data[0], &offsets[0], dst.K)
+	} else {
+		transpose16(panel, &data[0], &offsets[0], dst.K)
+	}
 }
 
 func (a *tiled) DeltaRule(out Matrix, dst, src Panels, in DeltaTokens) {
@@ -263,6 +269,15 @@ func (tile deltaTile) run(out Matrix, dst, src Panels, in *DeltaTokens, from, to
 			&in.Value.Data[t*in.Value.Stride+col], src.K, gates[0], gates[1])
 		read = write
 	}
+}
+
+// geluTerms returns the odd polynomial whose sigmoid is GELU's Φ(x), from the term of x up. The
+// exact Φ's is a minimax fit that leaves x·Φ(x) off by 7e-8 at most, and rises without end.
+func geluTerms(approximate bool) [7]float32 {
+	if approximate {
+		return [7]float32{TanhLinear, TanhCubic}
+	}
+	return [...]float32{1.5957685, 0.07266857, -6.625991e-05, -0.00011048034, 7.938222e-06, -2.66893e-07, 3.611237e-09}
 }
 
 func (*tiled) Scan(data []byte, streams, ahead int) bool {

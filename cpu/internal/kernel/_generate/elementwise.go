@@ -14,6 +14,7 @@ func elementwise() {
 	mulAdd(ymm)
 	addReLU()
 	rmsNorm()
+	layerNorm(ymm)
 	rotate()
 	gates(ymm)
 	softmax(ymm)
@@ -85,6 +86,61 @@ func rmsNorm() {
 		v := c.load(x)
 		VMULPS(factor, v, v)
 		VMULPS(c.load(weight), v, v)
+		c.store(v, out)
+	})
+	leave()
+}
+
+// layerNorm takes the mean off in two parts, because a float32 would round one that dwarfs the
+// deviations. The second is the mean of what the first leaves.
+func layerNorm(w width) {
+	const chains = 4
+	function(w.name("layerNorm"), "func(out, x, weight, bias *float32, n int, count, eps float32)")
+	out, x, weight, bias := param("out"), param("x"), param("weight"), param("bias")
+	// means returns the means of n sums, to which add adds a vector's terms.
+	means := func(label string, n int, add func(c cursor, sums []reg.VecVirtual)) []reg.VecVirtual {
+		var sums [chains][]reg.VecVirtual
+		for i := range chains * n {
+			sums[i/n] = append(sums[i/n], w.vector())
+			zero(sums[i/n][i%n])
+		}
+		w.eachBatch(label, chains, func(batch []cursor) {
+			for i, c := range batch {
+				add(c, sums[i])
+			}
+		})
+		for i, sum := range sums[0] {
+			for _, chain := range sums[1:] {
+				VADDPS(chain[i], sum, sum)
+			}
+			w.reduce(sum, VADDPS)
+			VDIVPS(w.broadcast("count"), sum, sum)
+		}
+		return sums[0]
+	}
+	rough := means("sum", 1, func(c cursor, sums []reg.VecVirtual) { VADDPS(c.load(x), sums[0], sums[0]) })[0]
+	deviation := func(c cursor) reg.VecVirtual {
+		v := w.copyOf(c.loadOr(x, rough))
+		VSUBPS(rough, v, v)
+		return v
+	}
+	moments := means("squares", 2, func(c cursor, sums []reg.VecVirtual) {
+		v := deviation(c)
+		VADDPS(v, sums[0], sums[0])
+		VFMADD231PS(v, v, sums[1])
+	})
+	rest, factor := moments[0], moments[1]
+	VFNMADD231PS(rest, rest, factor)
+	VMAXPS(factor, w.fetch(constant("zero", 0)), factor)
+	VADDPS(w.broadcast("eps"), factor, factor)
+	VSQRTPS(factor, factor)
+	VDIVPS(factor, w.fetch(constant("one", 1)), factor)
+	w.eachBatch("scale", 1, func(batch []cursor) {
+		c := batch[0]
+		v := deviation(c)
+		VSUBPS(rest, v, v)
+		VMULPS(factor, v, v)
+		VFMADD213PS(c.load(bias), c.load(weight), v)
 		c.store(v, out)
 	})
 	leave()

@@ -10,6 +10,7 @@ func gates(w width) {
 	swiGLU(w)
 	glu(w)
 	sigmoidGate(w)
+	gelu(w)
 }
 
 // gated ends a kernel. It sets the parameter out to result, which is given 1 + exp(-logit).
@@ -71,6 +72,29 @@ func sigmoidGate(w width) {
 	function(w.name("sigmoidGate"), "func(out, gate, x *float32, n int)")
 	gate, x := param("gate"), param("x")
 	gated(w, func(c cursor) reg.VecVirtual { return c.load(gate) }, func(c cursor, divisor reg.VecVirtual) reg.VecVirtual {
+		v := c.load(x)
+		VDIVPS(divisor, v, v)
+		return v
+	})
+}
+
+// geluTerms repeats a constant of package kernel.
+const geluTerms = 7
+
+// gelu multiplies x by the sigmoid of an odd polynomial of x.
+func gelu(w width) {
+	function(w.name("gelu"), "func(out, x, terms *float32, n int)")
+	x, terms := param("x"), param("terms")
+	gated(w, func(c cursor) reg.VecVirtual {
+		square, sum := c.load(x), w.splat(at(terms, 4*(geluTerms-1)))
+		VMULPS(square, square, square)
+		VMINPS(w.fetch(constant("gelu_max", 100)), square, square) // Infinity times a term of zero would be NaN.
+		for i := geluTerms - 2; i >= 0; i-- {
+			VFMADD213PS(w.splat(at(terms, 4*i)), square, sum)
+		}
+		VMULPS(c.load(x), sum, sum)
+		return sum
+	}, func(c cursor, divisor reg.VecVirtual) reg.VecVirtual {
 		v := c.load(x)
 		VDIVPS(divisor, v, v)
 		return v

@@ -50,7 +50,8 @@ func avx2() {
 	shared(tileRows - 1)
 	shared(tileRows)
 	coded()
-	transpose16()
+	transpose(2)
+	transpose(4)
 	elementwise()
 	probes()
 }
@@ -69,6 +70,7 @@ func avx512() {
 	}
 	delta(zmm, f32)
 	mulAdd(zmm)
+	layerNorm(zmm)
 	gates(zmm)
 	softmax(zmm)
 	burn512()

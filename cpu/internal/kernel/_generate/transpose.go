@@ -1,17 +1,22 @@
 package main
 
 import (
+	"fmt"
+	"slices"
+
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
 )
 
-// transpose16 turns 16 rows of 16-bit elements into a panel, 8 elements of each at a
-// time. The lower halves of the vectors hold the first 8 rows, and the upper ones the
-// rest. Three rounds of interleaving transpose each half.
-func transpose16() {
-	const side = panelCols / 2
-	function("transpose16", "func(dst, data *byte, offsets *int, k int)")
+// transpose turns 16 rows of elements of that many bytes into a panel. Each half of a vector
+// holds a row of a square, and rounds of interleaving transpose both squares at once.
+func transpose(size int) {
+	side, low, high := vectorBytes/2/size, VPUNPCKLWD, VPUNPCKHWD
+	if size == 4 {
+		low, high = VPUNPCKLDQ, VPUNPCKHDQ
+	}
+	function(fmt.Sprint("transpose", 8*size), "func(dst, data *byte, offsets *int, k int)")
 	dst, data, offsets := param("dst"), param("data"), param("offsets")
 	row := func(i int) Mem {
 		offset := GP64()
@@ -19,25 +24,27 @@ func transpose16() {
 		return Mem{Base: data, Index: offset, Scale: 1}
 	}
 	countDown("square", param("k"), side, func() {
-		var rows [side]reg.VecVirtual
-		for i := range rows {
-			rows[i] = YMM()
-			VBROADCASTI128(row(i), rows[i])
-			VINSERTI128(Imm(1), row(side+i), rows[i], rows[i])
-		}
-		for range 3 {
-			before := rows
-			for i := range side / 2 {
-				rows[2*i], rows[2*i+1] = YMM(), YMM()
-				VPUNPCKLWD(before[i+side/2], before[i], rows[2*i])
-				VPUNPCKHWD(before[i+side/2], before[i], rows[2*i+1])
+		for top := 0; top < panelCols; top += 2 * side {
+			rows := make([]reg.VecVirtual, side)
+			for i := range rows {
+				rows[i] = YMM()
+				VBROADCASTI128(row(top+i), rows[i])
+				VINSERTI128(Imm(1), row(top+side+i), rows[i], rows[i])
+			}
+			for done := 1; done < side; done *= 2 {
+				before := slices.Clone(rows)
+				for i := range side / 2 {
+					rows[2*i], rows[2*i+1] = YMM(), YMM()
+					low(before[i+side/2], before[i], rows[2*i])
+					high(before[i+side/2], before[i], rows[2*i+1])
+				}
+			}
+			for i, v := range rows {
+				VMOVDQU(v, at(dst, (i*panelCols+top)*size))
 			}
 		}
-		for i, v := range rows {
-			VMOVDQU(v, at(dst, i*vectorBytes))
-		}
-		ADDQ(U32(2*side), data)
-		ADDQ(U32(side*vectorBytes), dst)
+		ADDQ(U32(side*size), data)
+		ADDQ(U32(side*panelCols*size), dst)
 	})
 	leave()
 }

@@ -20,6 +20,11 @@ func (a *assembler) elementwise() {
 	a.swiGLU()
 	a.glu()
 	a.sigmoidGate()
+	a.gelu()
+	a.scale()
+	a.blend()
+	a.moments()
+	a.normalize()
 	a.scan()
 	a.burn()
 }
@@ -60,14 +65,20 @@ func (a *assembler) exp(x vec) {
 	a.emit("VSHL $23, V%d.S4, V%[1]d.S4", power)
 	a.emit("VFMLS V%d.S4, V%d.S4, V%d.S4", ln2High, n, x)
 	a.emit("VFMLS V%d.S4, V%d.S4, V%d.S4", ln2Low, n, x)
-	sum := taylor0 + terms - 1
-	for i := vec(terms - 2); i >= 0; i-- {
+	a.encode(fmul, x, a.polynomial(x, taylor0, terms), power)
+}
+
+// polynomial evaluates the n terms in the registers from first on, the constant one first.
+// It returns which of v14 and v15 holds the result, and overwrites both.
+func (a *assembler) polynomial(x, first, n vec) vec {
+	sum := first + n - 1
+	for i := n - 2; i >= 0; i-- {
 		next := 14 + i%2
-		a.move(next, taylor0+i)
+		a.move(next, first+i)
 		a.emit("VFMLA V%d.S4, V%d.S4, V%d.S4", sum, x, next)
 		sum = next
 	}
-	a.encode(fmul, x, sum, power)
+	return sum
 }
 
 // eachVector emits body over the parameter n's count of elements.
@@ -107,10 +118,15 @@ func (a *assembler) expSum() {
 		a.encode(fadd, sum, sum, v)
 		a.emit("FMOVQ.P F%d, %d(%s)", v, vectorBytes, x0)
 	})
-	a.encode(faddp, sum, sum, sum)
-	a.encode(faddp, sum, sum, sum)
-	a.emit("FMOVS F%d, %s", sum, a.operands["sum"])
+	a.returnSum("sum", sum)
 	a.emit("RET")
+}
+
+// returnSum sets a result to the sum of v's lanes.
+func (a *assembler) returnSum(name string, v vec) {
+	a.encode(faddp, v, v, v)
+	a.encode(faddp, v, v, v)
+	a.emit("FMOVS F%d, %s", v, a.operands[name])
 }
 
 // accumulate ends a kernel whose first two parameters are sums and x. body adds to a
@@ -152,18 +168,8 @@ func (a *assembler) addReLU() {
 // gated ends a kernel whose parameters are out, gate and one more array. body turns a
 // vector of each into the result, which it leaves in the first.
 func (a *assembler) gated(other string, body func(gate, other vec)) {
-	const first, second vec = 0, 1
-	a.param("out", out)
-	a.param("gate", x0)
-	a.param(other, x0+1)
 	a.prepareExp()
-	a.eachVector(func() {
-		a.next(first, x0)
-		a.next(second, x0+1)
-		body(first, second)
-		a.emit("FMOVQ.P F%d, %d(%s)", first, vectorBytes, out)
-	})
-	a.emit("RET")
+	a.mapped(func() { body(0, 1) }, "gate", other)
 }
 
 // timesSigmoid sets dst to x·sigmoid(logit). It overwrites v2, and what exp does.

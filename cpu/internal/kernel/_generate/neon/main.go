@@ -38,7 +38,8 @@ func main() {
 		a.delta(f)
 	}
 	a.coded()
-	a.transpose16()
+	a.transpose(2)
+	a.transpose(4)
 	a.elementwise()
 	for path, content := range map[string][]byte{*out: a.text.Bytes(), *stubs: a.stubs.Bytes()} {
 		if err := os.WriteFile(path, content, 0o644); err != nil {
