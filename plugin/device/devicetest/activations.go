@@ -1,7 +1,6 @@
 package devicetest
 
 import (
-	"math"
 	"slices"
 
 	"github.com/belay-engine/belay/plugin/device"
@@ -20,9 +19,7 @@ func checkGeGLU(t *trial, cols int) {
 	ops, x := optional[device.Activations](t), t.random(height*2*cols)
 	out, input := t.empty(height, cols), t.upload(2*cols, x)
 	t.enqueue(func() { ops.GeGLU(out, input) })
-	t.expect(glu(x, cols, func(gate, up float32) float32 {
-		return gate * sigmoid(2*math.Sqrt2/math.SqrtPi*(gate+0.044715*gate*gate*gate)) * up
-	}), out)
+	t.expect(glu(x, cols, func(gate, up float32) float32 { return tanhGELU(gate) * up }), out)
 }
 
 func checkSiLUGate(t *trial) {

@@ -33,6 +33,9 @@ type Target struct {
 	// Enqueue, if set, is given the calls of the device's operators to make, such
 	// as by capturing a graph and replaying it.
 	Enqueue func(operators func())
+	// Capture, if set, makes a graph of the calls without running them, and returns a
+	// function that replays it. It serves the checks of what a graph must follow.
+	Capture func(operators func()) (replay func())
 }
 
 // Result is the outcome of one check.
@@ -50,11 +53,12 @@ type Result struct {
 func (r Result) Passed() bool { return r.Err == nil && r.Distance <= r.Bound }
 
 // Check runs the checks of the required operators, and of each of [device.Writer],
-// [device.Elementwise], [device.Activations], [device.MoE], [device.W8A8], [device.WeightOnly] and
-// [device.Selector] that the device implements. What a Writer lacks is checked in
-// package portable, as the worker would run it. A check of experts with biases, clipping
-// or softmax groups is left out if NewExperts answers with [plugin.ErrRefused], and so is
-// one of quantized weights that the device declines. Call Check on the device's goroutine.
+// [device.Elementwise], [device.Activations], [device.Encoder], [device.LoRA], [device.MoE],
+// [device.W8A8], [device.WeightOnly] and [device.Selector] that the device implements. What a
+// Writer lacks is checked in package portable, as the worker would run it. A check of experts
+// with biases, clipping or softmax groups is left out if NewExperts answers with
+// [plugin.ErrRefused], and so is one of quantized weights that the device declines. Call Check
+// on the device's goroutine.
 func Check(target Target) iter.Seq[Result] {
 	return func(yield func(Result) bool) {
 		for _, c := range checksFor(target.Device) {
@@ -98,6 +102,8 @@ func checksFor(dev device.Device) []check {
 	_, writes := dev.(device.Writer)
 	_, elementwise := dev.(device.Elementwise)
 	_, activations := dev.(device.Activations)
+	_, encoder := dev.(device.Encoder)
+	_, lora := dev.(device.LoRA)
 	_, moe := dev.(device.MoE)
 	_, w8a8 := dev.(device.W8A8)
 	_, weightOnly := dev.(device.WeightOnly)
@@ -110,9 +116,11 @@ func checksFor(dev device.Device) []check {
 	}
 	return slices.Concat(
 		requiredChecks(),
-		when(writes, check{"Write", 0, checkWrite}),
+		when(writes, writerChecks()...),
 		when(elementwise || writes, elementwiseChecks()...),
 		when(activations || writes, activationChecks()...),
+		when(encoder || writes, encoderChecks()...),
+		when(lora || writes, loraChecks()...),
 		when(moe || writes, expertChecks()...),
 		when(w8a8, int8Checks()...),
 		when(w8a8 && (moe || writes), int8ExpertChecks()...),

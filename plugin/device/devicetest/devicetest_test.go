@@ -35,10 +35,11 @@ func TestOnlyWhatADeviceHasIsChecked(t *testing.T) {
 	t.Parallel()
 	required := names(target(struct{ device.Device }{plain.Device{}}, plugin.Float32))
 	assert.Contains(t, required, "SwiGLU")
-	assert.NotRegexp(t, "Write|Combine|GeGLU|Experts|W8A8|Select", required)
+	assert.NotRegexp(t, "Write|Combine|GeGLU|GELU|LowRank|Experts|W8A8|Select", required)
 
 	writer := names(target(struct{ portable.Device }{plain.Device{}}, plugin.Float32))
-	assert.Subset(t, writer, append(required, "Write", "Combine, in portable", "GeGLU, in portable", "Experts, softmax, in portable"))
+	assert.Subset(t, writer, append(required, "Write", "Combine, in portable", "GeGLU, in portable",
+		"GELU, in portable", "AddLowRank, in portable", "Experts, softmax, in portable"))
 	assert.NotRegexp(t, "W8A8|bits", writer)
 
 	choosy := names(target(newFaulty("none"), plugin.Float32))
@@ -63,39 +64,54 @@ func TestOnlyRareExpertsMayBeRefused(t *testing.T) {
 func TestEachFaultIsCaught(t *testing.T) {
 	devicetest.Run(t, target(newFaulty("none"), plugin.BFloat16))
 	for fault, check := range map[string]string{
-		"offset ignored":              "Gather",
-		"bias dropped":                "Linear, split parts with a bias",
-		"epsilon dropped":             "RMSNorm",
-		"queries taken for keys":      "RoPE, head size 64",
-		"NaN":                         "SwiGLU",
-		"write runs past its rows":    "Write",
-		"factors swapped":             "Combine",
-		"first gate for all rows":     "SigmoidGate, one gate a row",
-		"slice from column 0":         "SliceColumns",
-		"SiLU for GELU":               "GeGLU",
-		"sigmoid for SiLU":            "SiLUGate",
-		"mean kept":                   "LayerNorm",
-		"softmax groups ignored":      "Experts, softmax in groups",
-		"router's bias dropped":       "Experts, biased",
-		"down's bias dropped":         "Experts, biased",
-		"no limit":                    "Experts, clipped",
-		"always normalized":           "Experts, softmax",
-		"never normalized":            "Experts, normalized softmax",
-		"correction bias dropped":     "Experts, sigmoid with a bias",
-		"groups ignored":              "Experts, normalized sigmoid in groups",
-		"scale ignored":               "Experts, normalized sigmoid in groups",
-		"last of equals":              "Experts, first of equals",
-		"first expert ignored":        "Experts, in shares",
-		"foreign tokens not zeroed":   "Experts, in shares",
-		"zero point dropped":          "Linear, static W8A8",
-		"gate's scales for up":        "Experts, W8A8",
-		"4 bits without a sign":       "Experts, W4A8",
-		"offsets dropped":             "Experts, 4 bits in 32s with offsets",
-		"offset lost without a scale": "Linear, 4 bits in 128s with offsets",
-		"one scale for a row":         "Linear, 4 bits in 32s",
-		"codes swapped in pairs":      "Embed, 4 bits",
-		"last token of equals":        "Select, first of equals",
-		"temperature ignored":         "Select, LogSum in float32",
+		"offset ignored":                "Gather",
+		"bias dropped":                  "Linear, split parts with a bias",
+		"epsilon dropped":               "RMSNorm",
+		"queries taken for keys":        "RoPE, head size 64",
+		"NaN":                           "SwiGLU",
+		"write runs past its rows":      "Write",
+		"factors swapped":               "Combine",
+		"first gate for all rows":       "SigmoidGate, one gate a row",
+		"slice from column 0":           "SliceColumns",
+		"SiLU for GELU":                 "GeGLU",
+		"sigmoid for SiLU":              "SiLUGate",
+		"mean kept":                     "LayerNorm",
+		"write rounded to 64 bytes":     "Write, rows of a table",
+		"always the tanh form":          "GELU",
+		"never the tanh form":           "GELU, approximate",
+		"causal mask":                   "AttendBidirectional, one sequence",
+		"plain average":                 "AttendBidirectional, one sequence",
+		"scale of the padded head":      "AttendBidirectional, one sequence",
+		"sequences leak":                "AttendBidirectional, packed sequences",
+		"first ends kept":               "AttendBidirectional, packed sequences",
+		"first token's slot for all":    "AddLowRank",
+		"no slot taken for slot 0":      "AddLowRank",
+		"adapter's scale ignored":       "AddLowRank",
+		"first part's scale for all":    "AddLowRank, joined parts",
+		"absent part left as it was":    "AddLowRank, slots that change",
+		"stale choice without adapters": "AddLowRank, slots that change",
+		"other slots multiplied by 0":   "AddLowRank, beside an overflow",
+		"softmax groups ignored":        "Experts, softmax in groups",
+		"router's bias dropped":         "Experts, biased",
+		"down's bias dropped":           "Experts, biased",
+		"no limit":                      "Experts, clipped",
+		"always normalized":             "Experts, softmax",
+		"never normalized":              "Experts, normalized softmax",
+		"correction bias dropped":       "Experts, sigmoid with a bias",
+		"groups ignored":                "Experts, normalized sigmoid in groups",
+		"scale ignored":                 "Experts, normalized sigmoid in groups",
+		"last of equals":                "Experts, first of equals",
+		"first expert ignored":          "Experts, in shares",
+		"foreign tokens not zeroed":     "Experts, in shares",
+		"zero point dropped":            "Linear, static W8A8",
+		"gate's scales for up":          "Experts, W8A8",
+		"4 bits without a sign":         "Experts, W4A8",
+		"offsets dropped":               "Experts, 4 bits in 32s with offsets",
+		"offset lost without a scale":   "Linear, 4 bits in 128s with offsets",
+		"one scale for a row":           "Linear, 4 bits in 32s",
+		"codes swapped in pairs":        "Embed, 4 bits",
+		"last token of equals":          "Select, first of equals",
+		"temperature ignored":           "Select, LogSum in float32",
 	} {
 		t.Run(fault, func(t *testing.T) {
 			t.Parallel()
@@ -139,7 +155,19 @@ func TestOperatorsGoThroughEnqueue(t *testing.T) {
 	idle.Enqueue = func(func()) {}
 	for r := range devicetest.Check(idle) {
 		if r.Passed() {
-			assert.Regexp(t, "^(Write|Select)", r.Name)
+			assert.Regexp(t, "^(Write|Select|GELU|AttendBidirectional)", r.Name)
 		}
+	}
+}
+
+func TestAGraphMustFollowTheSlots(t *testing.T) {
+	t.Parallel()
+	for fault, passes := range map[string]bool{"none": true, "slots frozen in a graph": false} {
+		dev := newFaulty(fault)
+		graphs := target(dev, plugin.BFloat16)
+		graphs.Capture = func(operators func()) func() { dev.captured = true; return operators }
+		r, err := devicetest.CheckOne(graphs, "AddLowRank, slots that change")
+		require.NoError(t, err)
+		assert.Equal(t, passes, r.Passed(), fault)
 	}
 }

@@ -6,25 +6,6 @@ import (
 	"github.com/belay-engine/belay/plugin/device"
 )
 
-// checkWrite overwrites some rows between two operators that read them, and then
-// reuses its slice, as the fallback does.
-func checkWrite(t *trial) {
-	old, update := t.random(4*width), t.random(2*width)
-	want := slices.Concat(old[:width], update, old[3*width:])
-	x, before, after, rows := t.empty(4, width), t.empty(4, width), t.empty(4, width), t.indices(t.Indices, 0, 1, 2, 3)
-	if t.result.Err != nil {
-		return
-	}
-	writer := t.Device.(device.Writer)
-	writer.Write(x, old)
-	t.Device.Gather(before, x, rows)
-	writer.Write(x.Slice(1, 3), update)
-	clear(update)
-	t.Device.Gather(after, x, rows)
-	t.expect(old, before)
-	t.expect(want, after)
-}
-
 func elementwiseChecks() []check {
 	return []check{
 		{"Combine", 4, func(t *trial) { checkCombine(t, 0.75, -0.22, true) }},

@@ -15,10 +15,15 @@ type faulty struct {
 	plain.Device
 	*portable.Fallback
 	fault string
+
+	// These are what the faults of attention and of LoRA remember.
+	ends     []int32
+	parts    map[int][]device.LowRankPart
+	captured bool
 }
 
 func newFaulty(fault string) *faulty {
-	return &faulty{Fallback: portable.New(plain.Device{}), fault: fault}
+	return &faulty{Fallback: portable.New(plain.Device{}), fault: fault, parts: map[int][]device.LowRankPart{}}
 }
 
 func (f *faulty) Gather(out, x, rows device.Tensor) {
@@ -96,6 +101,9 @@ func (f *faulty) Write(t device.Tensor, values []float32) {
 	if f.fault == "write runs past its rows" {
 		clear(plain.Values(t)[:cap(plain.Values(t))])
 	}
+	if f.fault == "write rounded to 64 bytes" {
+		t.Offset &^= 15
+	}
 	f.Device.Write(t, values)
 }
 
@@ -138,6 +146,76 @@ func (f *faulty) LayerNorm(out, x, weight, bias device.Tensor, eps float32) {
 		for i := range plain.Values(out) {
 			plain.Values(out)[i] += plain.Values(bias)[i%out.Cols]
 		}
+	}
+}
+
+func (f *faulty) GELU(out, x device.Tensor, approximate bool) {
+	f.Fallback.GELU(out, x, f.fault == "always the tanh form" || approximate && f.fault != "never the tanh form")
+}
+
+func (f *faulty) NewBidirectional(spec device.BidirectionalSpec) (device.Bidirectional, error) {
+	switch f.fault {
+	case "plain average":
+		spec.Scale = 0
+	case "scale of the padded head":
+		spec.Scale = float32(1 / math.Sqrt(float64(spec.HeadSize)))
+	}
+	return f.Fallback.NewBidirectional(spec)
+}
+
+func (f *faulty) AttendBidirectional(out, q, k, v device.Tensor, a device.Bidirectional, ends []int32) {
+	switch {
+	case f.fault == "sequences leak":
+		ends = ends[len(ends)-1:]
+	case f.fault == "first ends kept" && f.ends != nil:
+		ends = append(f.ends, int32(q.Rows))
+	}
+	f.ends = slices.Clone(ends)
+	f.Fallback.AttendBidirectional(out, q, k, v, a, ends)
+	// The last call to write a row is the one that ends with it.
+	for n := q.Rows - 1; n > 0 && f.fault == "causal mask" && len(ends) == 1; n-- {
+		f.Fallback.AttendBidirectional(out.Slice(0, n), q.Slice(0, n), k.Slice(0, n), v.Slice(0, n), a, []int32{int32(n)})
+	}
+}
+
+func (f *faulty) SetLowRank(w device.LowRank, slot int, parts []device.LowRankPart) error {
+	parts = slices.Clone(parts)
+	for i := range parts {
+		switch {
+		case f.fault == "adapter's scale ignored":
+			parts[i].Scale = 1
+		case f.fault == "first part's scale for all":
+			parts[i].Scale = parts[0].Scale
+		case f.fault == "absent part left as it was" && parts[i].A.Rows == 0 && f.parts[slot] != nil:
+			parts[i] = f.parts[slot][i]
+		}
+	}
+	f.parts[slot] = parts
+	return f.Fallback.SetLowRank(w, slot, parts)
+}
+
+func (f *faulty) ChooseSlots(slots []int32) {
+	if f.fault == "stale choice without adapters" && slices.Max(slots) == device.NoSlot || f.fault == "slots frozen in a graph" && f.captured {
+		return
+	}
+	for i := range slots {
+		switch f.fault {
+		case "first token's slot for all":
+			slots[i] = slots[0]
+		case "no slot taken for slot 0":
+			slots[i] = max(slots[i], 0)
+		}
+	}
+	f.Fallback.ChooseSlots(slots)
+}
+
+func (f *faulty) AddLowRank(out []device.Tensor, x device.Tensor, w device.LowRank) {
+	if f.Fallback.AddLowRank(out, x, w); f.fault == "other slots multiplied by 0" {
+		var low float32
+		for i, a := range f.parts[0][0].A.Slice(0, 1).Float32s() {
+			low += a * plain.Values(x)[i]
+		}
+		plain.Values(out[0])[0] += 0 * low
 	}
 }
 

@@ -81,28 +81,46 @@ func (t *trial) linear(spec device.LinearSpec) device.Linear {
 	return l
 }
 
-func (t *trial) enqueue(operators func()) {
-	switch {
-	case t.result.Err != nil:
-	case t.fallback != nil:
-		operators() // It waits for the device, which a graph cannot.
-		t.ok(t.fallback.Err())
-	case t.Enqueue != nil:
-		t.Enqueue(operators)
-	default:
-		operators()
-	}
-}
-
-// expect reads a tensor, and compares it.
-func (t *trial) expect(want []float32, tensor device.Tensor) {
+// eagerly makes calls that no graph may hold.
+func (t *trial) eagerly(calls func()) {
 	if t.result.Err != nil {
 		return
 	}
-	if got, err := t.Device.Read(tensor); t.ok(err) {
-		t.compare(want, got)
+	if calls(); t.fallback != nil {
+		t.ok(t.fallback.Err())
 	}
 }
+
+func (t *trial) enqueue(operators func()) {
+	// The fallback waits for the device, which a graph cannot.
+	if t.Enqueue == nil || t.fallback != nil {
+		t.eagerly(operators)
+	} else if t.result.Err == nil {
+		t.Enqueue(operators)
+	}
+}
+
+// capture returns a function that runs the operators, from one graph if the target has graphs.
+func (t *trial) capture(operators func()) (replay func()) {
+	if t.Capture == nil || t.fallback != nil || t.result.Err != nil {
+		return func() { t.enqueue(operators) }
+	}
+	graph := t.Capture(operators)
+	return func() { t.eagerly(graph) }
+}
+
+// read returns a tensor's elements, until the device's next call, or nil after an error.
+func (t *trial) read(tensor device.Tensor) []float32 {
+	if t.result.Err == nil {
+		if got, err := t.Device.Read(tensor); t.ok(err) {
+			return got
+		}
+	}
+	return nil
+}
+
+// expect reads a tensor, and compares it.
+func (t *trial) expect(want []float32, tensor device.Tensor) { t.compare(want, t.read(tensor)) }
 
 // compare raises the result's distance to that of got.
 func (t *trial) compare(want, got []float32) {
