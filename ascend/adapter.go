@@ -13,7 +13,7 @@ import (
 // adapter copies a step's arrays through pinned memory to device buffers whose
 // addresses never change.
 type adapter struct {
-	// pool is nil in a model without ordinary attention.
+	// pool is nil in a model without ordinary attention, and in an adapter for further indices.
 	pool                  *pool
 	attentionOnly         bool
 	tokens, logitsIndices mirror[int32]

@@ -28,6 +28,8 @@ type dev struct {
 	zeros map[int]cann.Addr
 	// graphSizes lists the batch sizes that are to have graphs.
 	graphSizes []int
+	// warming is set in the steps that prepare for captures, which must launch all that a graph holds.
+	warming bool
 	// mask is made by causalMask.
 	mask cann.Tensor
 
@@ -38,7 +40,9 @@ type dev struct {
 	rope              ropeScratch
 	gates             scratch
 	moe               moeScratch
+	lora              loraState
 
+	outbox   outbox
 	reader   reader
 	selector selector
 	group
@@ -124,7 +128,10 @@ func (d *dev) Profile(run func() error) (err error) {
 	return cmp.Or(err, d.Sync())
 }
 
-func (d *dev) Sync() error { return d.stream.Synchronize() }
+func (d *dev) Sync() error {
+	d.outbox.used = 0
+	return d.stream.Synchronize()
+}
 
 func (d *dev) NewTensor(rows, cols int) (device.Tensor, error) {
 	return d.newTensor(d.dtype, rows, cols)
@@ -133,6 +140,14 @@ func (d *dev) NewTensor(rows, cols int) (device.Tensor, error) {
 func (d *dev) newTensor(dtype plugin.DType, rows, cols int) (device.Tensor, error) {
 	b, err := d.arena.alloc(rows * cols * dtype.Size())
 	return device.Tensor{Storage: b.Addr, Rows: rows, Cols: cols, DType: dtype}, err
+}
+
+func (d *dev) newZeros(rows, cols int) (device.Tensor, error) {
+	t, err := d.NewTensor(rows, cols)
+	if err != nil {
+		return t, err
+	}
+	return t, d.lib.Zero(cann.Buffer{Addr: address(t), Size: t.Len() * t.DType.Size()})
 }
 
 // borrow returns a tensor in scratch memory. If there is none, the stream fails.

@@ -20,14 +20,6 @@ import (
 	"github.com/belay-engine/belay/plugin/device/portable"
 )
 
-// writable lets package portable run on the device, with its dense matmuls.
-type writable struct{ *dev }
-
-func (w writable) Write(t device.Tensor, values []float32) {
-	w.stream.Fail(w.Sync())
-	w.stream.Fail(w.lib.Upload(address(t), device.NewArray(t.DType, t.Cols, values).Data))
-}
-
 // mixture is a device and a layer of random experts for it.
 type mixture struct {
 	*testing.T
@@ -117,7 +109,7 @@ func (m *mixture) run(moe device.MoE, spec device.ExpertsSpec, tokens []float32)
 }
 
 func (m *mixture) reference(spec device.ExpertsSpec, tokens []float32) []float32 {
-	fallback := portable.New(writable{m.dev})
+	fallback := portable.New(m.dev)
 	values := m.run(fallback, spec, tokens)
 	require.NoError(m, fallback.Err())
 	return values
@@ -305,7 +297,7 @@ func TestAGraphRoutesTheTokensOfEachReplay(t *testing.T) {
 	graph := m.dev.stream.Capture(enqueue)
 	for range 3 {
 		tokens := m.normal(x.Len(), 1)
-		writable{m.dev}.Write(x, tokens)
+		m.dev.Write(x, tokens)
 		m.dev.stream.Replay(graph)
 		assert.Equal(t, m.read(out), m.run(m.dev, spec, tokens))
 	}

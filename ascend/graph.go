@@ -68,8 +68,8 @@ func (g *graphRunner) WarmUp(dummy func(numReqs int) error) error {
 		g.sizes = usableSizes(g.sizes, b.maxBatch())
 	}
 	run := func(size int, forward func(func())) error {
-		g.warming = forward
-		defer func() { g.warming = nil }()
+		g.warming, g.dev.warming = forward, true
+		defer func() { g.warming, g.dev.warming = nil, false }()
 		return dummy(size)
 	}
 	if err := g.prepareCaptures(run); err != nil {

@@ -5,7 +5,6 @@ package ascend
 import (
 	"cmp"
 
-	"github.com/belay-engine/belay/ascend/internal/cann"
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
@@ -60,7 +59,9 @@ func (p *pool) newCache(numBlocks int, widths ...int) ([]device.Tensor, error) {
 	for _, width := range widths {
 		elements += width
 	}
-	all, err := p.dev.NewTensor(slots*elements, 1)
+	// A kernel may read a block past a request's end, and a weight of zero does
+	// not cancel a NaN that was left there.
+	all, err := p.dev.newZeros(slots*elements, 1)
 	if err != nil {
 		return nil, err
 	}
@@ -70,9 +71,7 @@ func (p *pool) newCache(numBlocks int, widths ...int) ([]device.Tensor, error) {
 		parts = append(parts, all.Slice(start, start+slots*width).Reshape(width))
 		start += slots * width
 	}
-	// A kernel may read a block past a request's end, and a weight of zero does
-	// not cancel a NaN that was left there.
-	return parts, p.dev.lib.Zero(cann.Buffer{Addr: address(all), Size: all.Len() * all.DType.Size()})
+	return parts, nil
 }
 
 // maxBatch is the pool's size, as each request writes to a block of its own.

@@ -28,6 +28,7 @@ func checkDevice(d *dev) iter.Seq[devicetest.Result] {
 		}
 		target, captured := d.testTarget(), false
 		target.Enqueue = func(operators func()) { captured = true; enqueueAsGraph(d, operators) }
+		target.Capture = func(operators func()) func() { captured = true; return captureGraph(d, operators) }
 		for r := range devicetest.Check(target) {
 			if r.Name += ", in a graph"; (captured || !r.Passed()) && !yield(r) {
 				return
@@ -61,10 +62,13 @@ type enqueuer func(d *dev, operators func())
 
 func enqueueEagerly(_ *dev, operators func()) { operators() }
 
-// enqueueAsGraph computes nothing eagerly, so that only the replay can give the results.
-func enqueueAsGraph(d *dev, operators func()) {
+func enqueueAsGraph(d *dev, operators func()) { captureGraph(d, operators)() }
+
+// captureGraph computes nothing eagerly, so that only a replay can give the results.
+func captureGraph(d *dev, operators func()) (replay func()) {
 	d.stream.Measure(operators)
-	d.stream.Replay(d.stream.Capture(operators))
+	graph := d.stream.Capture(operators)
+	return func() { d.stream.Replay(graph) }
 }
 
 // checks lists the calls of CANN that no operator of package device makes.

@@ -38,6 +38,9 @@ func TestSelfTestReportsTheSystemAndEachOperator(t *testing.T) {
 	assert.Regexp(t, `\nLinear, static W8A8, in a graph +bfloat16 .* ok\n`, report.String())
 	assert.Regexp(t, `\nLinear, 4 bits in 128s with offsets, in a graph +float16 .* ok\n`, report.String())
 	assert.Regexp(t, `\nExperts, 4 bits in 32s, in a graph +bfloat16 .* ok\n`, report.String())
+	assert.Regexp(t, `\nAttendBidirectional, packed sequences +float16 .* ok\n`, report.String())
+	assert.Regexp(t, `\nAddLowRank, slots that change, in a graph +bfloat16 .* ok\n`, report.String())
+	assert.NotContains(t, report.String(), "in portable", "the device has every optional operator")
 	assert.Regexp(t, `\nWindow, one head of 256 \(BSH, preTokens W-1\) +bfloat16 .* ok\n`, report.String())
 	assert.GreaterOrEqual(t, simtest.Counter("replays"), int64(strings.Count(report.String(), "in a graph")))
 	assert.Zero(t, simtest.Counter("leaks"))
@@ -47,6 +50,7 @@ func TestACheckSaysWhyItFailed(t *testing.T) {
 	for _, c := range []struct{ setting, value, want string }{
 		{"NO_MATH", "1", `SwiGLU +float16 +1.0e\+00 +2.0e-03 +FAILED\n`},
 		{"FAULT", "malloc:1", `Embed +float16 +- .*FAILED: allocating .*aclrtMalloc failed with code 207001`},
+		{"PLAIN_AVERAGE", "1", `AttendBidirectional, one sequence +float16 +- .*FAILED: this CANN's attention is wrong without a mask`},
 		{"NO_CAPTURE", "update", `Graph replay.*FAILED: the driver cannot`},
 	} {
 		t.Run(c.setting, func(t *testing.T) {

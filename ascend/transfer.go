@@ -21,10 +21,10 @@ type mirror[T uint16 | int32 | int64 | float32] struct {
 	device device.Tensor
 }
 
-// reserve makes room for length elements. If that moves the arrays, their
-// contents are lost.
+// reserve makes room for length elements, and at least one. If that moves the arrays,
+// their contents are lost.
 func (m *mirror[T]) reserve(d *dev, dtype plugin.DType, length int) error {
-	if length <= len(m.host) {
+	if length = max(length, 1); length <= len(m.host) {
 		return nil
 	}
 	length = max(length, 2*len(m.host))

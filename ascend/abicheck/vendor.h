@@ -19,6 +19,7 @@
 #include <aclnnop/aclnn_fused_infer_attention_score_v3.h>
 #include <aclnnop/aclnn_fused_infer_attention_score_v4.h>
 #include <aclnnop/aclnn_geglu.h>
+#include <aclnnop/aclnn_gelu_v2.h>
 #include <aclnnop/aclnn_grouped_matmul_v5.h>
 #include <aclnnop/aclnn_incre_flash_attention_v4.h>
 #include <aclnnop/aclnn_index_select.h>

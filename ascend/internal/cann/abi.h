@@ -99,6 +99,9 @@
   CANN_OPERATOR(X, aclnnAddmm, const aclTensor *bias, const aclTensor *a, const aclTensor *b,    \
                 const aclScalar *beta, const aclScalar *alpha, aclTensor *out,                   \
                 int8_t cubeMathType)                                                             \
+  CANN_OPERATOR(X, aclnnInplaceAddmm, const aclTensor *sum, const aclTensor *a,                  \
+                const aclTensor *b, const aclScalar *beta, const aclScalar *alpha,               \
+                int8_t cubeMathType)                                                             \
   CANN_OPERATOR(X, aclnnQuantize, const aclTensor *x, const aclTensor *scales,                   \
                 const aclTensor *zeroPoints, aclDataType, int32_t axis, aclTensor *out)          \
   CANN_OPERATOR(X, aclnnDynamicQuant, const aclTensor *x, const aclTensor *smoothScales,         \
@@ -120,6 +123,7 @@
                 const aclTensor *gamma, double epsilon, const aclTensor *out,                    \
                 const aclTensor *rstd, const aclTensor *sum)                                     \
   CANN_OPERATOR(X, aclnnSwiGlu, const aclTensor *x, int64_t dim, const aclTensor *out)           \
+  CANN_OPERATOR(X, aclnnGeluV2, const aclTensor *x, int64_t approximate, aclTensor *out)         \
   CANN_OPERATOR(X, aclnnGeGluV3, const aclTensor *x, int64_t dim, int64_t approximate,           \
                 bool activateLeft, aclTensor *out, aclTensor *gelu)                              \
   CANN_OPERATOR(X, aclnnClippedSwiglu, const aclTensor *x, const aclTensor *counts, int64_t dim, \

@@ -122,7 +122,7 @@ typedef struct {
 // The arguments that both attention operators take.
 typedef struct {
   cann_tensor out, query, keys, values, block_table, mask, sinks;
-  int64_t heads, kv_heads, pre_tokens;
+  int64_t requests, heads, kv_heads, pre_tokens;
   bool band;
   double scale;
 } cann_attention;
@@ -134,6 +134,7 @@ cann_result cann_index_select(const cann_stream *s, cann_tensor out, cann_tensor
 cann_result cann_matmul(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor weight);
 cann_result cann_addmm(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor weight,
                        cann_tensor bias);
+cann_result cann_add_product(const cann_stream *s, cann_tensor sum, cann_tensor a, cann_tensor b);
 cann_result cann_batch_matmul(const cann_stream *s, cann_tensor out, cann_tensor a, cann_tensor b,
                               bool transpose_a, bool transpose_b);
 cann_result cann_quantize(const cann_stream *s, cann_tensor out, cann_tensor x, cann_tensor scale,
@@ -162,6 +163,7 @@ cann_result cann_add_rms_norm(const cann_stream *s, cann_tensor out, cann_tensor
                               double eps);
 cann_result cann_swi_glu(const cann_stream *s, cann_tensor out, cann_tensor x);
 cann_result cann_ge_glu(const cann_stream *s, cann_tensor out, cann_tensor gelu, cann_tensor x);
+cann_result cann_gelu(const cann_stream *s, cann_tensor out, cann_tensor x, bool approximate);
 cann_result cann_layer_norm(const cann_stream *s, cann_tensor out, cann_tensor x,
                             cann_tensor weight, cann_tensor bias, double eps);
 cann_result cann_rope(const cann_stream *s, cann_tensor q_out, cann_tensor k_out, cann_tensor q,
@@ -175,7 +177,7 @@ cann_result cann_mul(const cann_stream *s, cann_tensor out, cann_tensor a, cann_
 cann_result cann_arg_max(const cann_stream *s, cann_tensor out, cann_tensor x);
 cann_result cann_top_k(const cann_stream *s, cann_tensor values, cann_tensor indices, cann_tensor x);
 cann_result cann_log_sum_exp(const cann_stream *s, cann_tensor out, cann_tensor x);
-// The arrays have an entry per row of the block table. Without query_ends, the layout is BSH.
+// The arrays have an entry per request. Without query_ends, the layout is BSH.
 cann_result cann_fused_attention(const cann_stream *s, cann_attention a, const int64_t *query_ends,
                                  const int64_t *kv_lens);
 cann_result cann_paged_attention(const cann_stream *s, cann_attention a, const int64_t *kv_lens);

@@ -37,6 +37,12 @@ cann_result cann_addmm(const cann_stream *s, cann_tensor out, cann_tensor x, can
              tensor(c, out), KEEP_DTYPE);
 }
 
+cann_result cann_add_product(const cann_stream *s, cann_tensor sum, cann_tensor a, cann_tensor b) {
+  call *c = &(call){.stream = s};
+  const aclScalar *one = scalar(c, &(float){1}, ACL_FLOAT);
+  return RUN(c, aclnnInplaceAddmm, tensor(c, sum), tensor(c, a), tensor(c, b), one, one, KEEP_DTYPE);
+}
+
 cann_result cann_batch_matmul(const cann_stream *s, cann_tensor out, cann_tensor a, cann_tensor b,
                               bool transpose_a, bool transpose_b) {
   call *c = &(call){.stream = s};
@@ -148,6 +154,11 @@ cann_result cann_ge_glu(const cann_stream *s, cann_tensor out, cann_tensor gelu,
              /* activateLeft */ true, tensor(c, out), tensor(c, gelu));
 }
 
+cann_result cann_gelu(const cann_stream *s, cann_tensor out, cann_tensor x, bool approximate) {
+  call *c = &(call){.stream = s};
+  return RUN(c, aclnnGeluV2, tensor(c, x), /* 0 is erf, and 1 tanh */ approximate, tensor(c, out));
+}
+
 cann_result cann_layer_norm(const cann_stream *s, cann_tensor out, cann_tensor x,
                             cann_tensor weight, cann_tensor bias, double eps) {
   call *c = &(call){.stream = s};
@@ -209,13 +220,13 @@ cann_result cann_log_sum_exp(const cann_stream *s, cann_tensor out, cann_tensor 
 cann_result cann_fused_attention(const cann_stream *s, cann_attention a, const int64_t *query_ends,
                                  const int64_t *kv_lens) {
   call *c = &(call){.stream = s};
-  int64_t requests = a.block_table.dims[0], block_size = a.keys.dims[1];
-  bool causal = query_ends || a.query.dims[1] > 1, band = causal && a.band;
+  int64_t requests = a.requests, block_size = a.block_table.rank ? a.keys.dims[1] : 0;
+  bool causal = a.mask.rank && (query_ends || a.query.dims[1] > 1), band = causal && a.band;
   int64_t mode = band ? BAND : causal ? CAUSAL_BOTTOM_RIGHT : MASK_AS_GIVEN;
 #define INPUTS                                                                                   \
   tensor(c, a.query), list_of(c, a.keys), list_of(c, a.values), /* pseShift */ NULL,             \
       optional(c, a.mask), query_ends ? int_array(c, query_ends, requests) : NULL,               \
-      int_array(c, kv_lens, requests), NO_QUANTIZATION, tensor(c, a.block_table),                \
+      int_array(c, kv_lens, requests), NO_QUANTIZATION, optional(c, a.block_table),              \
       /* padding */ NULL, NULL, /* key and value antiquantization */ NULL, NULL, NULL, NULL,     \
       /* shared prefix */ NULL, NULL, NULL, /* separate RoPE parts */ NULL, NULL, NULL
 #define ATTRIBUTES                                                                               \
@@ -233,7 +244,7 @@ cann_result cann_fused_attention(const cann_stream *s, cann_attention a, const i
 
 cann_result cann_paged_attention(const cann_stream *s, cann_attention a, const int64_t *kv_lens) {
   call *c = &(call){.stream = s};
-  int64_t requests = a.block_table.dims[0], block_size = a.keys.dims[1];
+  int64_t requests = a.requests, block_size = a.keys.dims[1];
   return RUN(c, aclnnIncreFlashAttentionV4, tensor(c, a.query), list_of(c, a.keys),
              list_of(c, a.values), /* pseShift */ NULL, optional(c, a.mask),
              int_array(c, kv_lens, requests), NO_QUANTIZATION, tensor(c, a.block_table),

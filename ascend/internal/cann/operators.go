@@ -55,6 +55,11 @@ func (s *Stream) Addmm(out, x, weight, bias Tensor) {
 	s.launch("aclnnAddmm", func() C.cann_result { return C.cann_addmm(s.c, out.c, x.c, weight.c, bias.c) })
 }
 
+// AddProduct adds a [T,K] times b [K,N] to sum [T,N].
+func (s *Stream) AddProduct(sum, a, b Tensor) {
+	s.launch("aclnnInplaceAddmm", func() C.cann_result { return C.cann_add_product(s.c, sum.c, a.c, b.c) })
+}
+
 // Transpose says which factors of BatchMatmul are stored with their last two
 // dimensions exchanged.
 type Transpose struct{ A, B bool }
@@ -151,7 +156,8 @@ func (s *Stream) Less(out, x Tensor, bound int) {
 	s.launch("aclnnLtScalar", func() C.cann_result { return C.cann_less(s.c, out.c, x.c, C.int64_t(bound)) })
 }
 
-// MaskedFill sets x to value wherever mask, of type Bool, is true.
+// MaskedFill sets x to value wherever mask, of type Bool, is true. A dimension of
+// the mask that is 1 serves the whole of x's.
 func (s *Stream) MaskedFill(x, mask Tensor, value int) {
 	s.launch("aclnnInplaceMaskedFillScalar", func() C.cann_result {
 		return C.cann_masked_fill(s.c, x.c, mask.c, C.int64_t(value))
@@ -182,6 +188,11 @@ func (s *Stream) SwiGLU(out, x Tensor) {
 // writing the GELU itself to gelu [T,N].
 func (s *Stream) GeGLU(out, gelu, x Tensor) {
 	s.launch("aclnnGeGluV3", func() C.cann_result { return C.cann_ge_glu(s.c, out.c, gelu.c, x.c) })
+}
+
+// GELU sets out to the GELU of x: exactly, or else in its tanh approximation.
+func (s *Stream) GELU(out, x Tensor, approximate bool) {
+	s.launch("aclnnGeluV2", func() C.cann_result { return C.cann_gelu(s.c, out.c, x.c, C.bool(approximate)) })
 }
 
 // LayerNorm standardizes the rows of x [T,H], scales them by weight [H] and adds bias [H].
@@ -276,7 +287,7 @@ func (a *Attention) c() C.cann_attention {
 	return C.cann_attention{
 		out: a.Out.c, query: a.Query.c, keys: a.Keys.c, values: a.Values.c, block_table: a.BlockTable.c,
 		mask: a.Mask.c, band: C.bool(a.Band), pre_tokens: C.int64_t(a.PreTokens), sinks: a.Sinks.c,
-		heads: C.int64_t(a.Heads), kv_heads: C.int64_t(a.KVHeads), scale: C.double(a.Scale),
+		requests: C.int64_t(len(a.KVLens)), heads: C.int64_t(a.Heads), kv_heads: C.int64_t(a.KVHeads), scale: C.double(a.Scale),
 	}
 }
 
@@ -285,7 +296,8 @@ func (a *Attention) c() C.cann_attention {
 const MaskSize = 2048
 
 // FusedAttention computes causal attention for queries [T,Heads,D], of which
-// request i's end at row queryEnds[i].
+// request i's end at row queryEnds[i]. Without a mask it is not causal. Without a
+// block table, Keys and Values are [T,KVHeads,D], and KVLens holds the requests' ends in them.
 func (s *Stream) FusedAttention(a Attention, queryEnds []int64) {
 	name, ends, lens := "aclnnFusedInferAttentionScoreV3", (*C.int64_t)(&queryEnds[0]), (*C.int64_t)(&a.KVLens[0])
 	if a.Sinks.c.rank > 0 {

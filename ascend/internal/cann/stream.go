@@ -129,6 +129,9 @@ func (s *Stream) Measure(run func()) {
 	}
 }
 
+// Measuring reports whether the caller is within [Stream.Measure] or [Stream.Try].
+func (s *Stream) Measuring() bool { return bool(s.c.measuring) }
+
 // Try returns CANN's reason for refusing the arguments of an operator that run calls, or
 // nil. They neither run nor touch their tensors, and a refusal does not fail the stream.
 func (s *Stream) Try(run func()) error {

@@ -78,6 +78,8 @@ ACLNN_OPERATOR(aclnnMatmul, const aclTensor *self, const aclTensor *mat2, aclTen
 ACLNN_OPERATOR(aclnnBatchMatMul, const aclTensor *self, const aclTensor *mat2, aclTensor *out, int8_t cubeMathType);
 ACLNN_OPERATOR(aclnnAddmm, const aclTensor *bias, const aclTensor *mat1, const aclTensor *mat2, const aclScalar *beta,
                const aclScalar *alpha, aclTensor *out, int8_t cubeMathType);
+ACLNN_OPERATOR(aclnnInplaceAddmm, const aclTensor *selfRef, const aclTensor *mat1, const aclTensor *mat2,
+               const aclScalar *beta, const aclScalar *alpha, int8_t cubeMathType);
 ACLNN_OPERATOR(aclnnQuantize, const aclTensor *x, const aclTensor *scales, const aclTensor *zeroPoints,
                aclDataType dtype, int32_t axis, aclTensor *out);
 ACLNN_OPERATOR(aclnnDynamicQuant, const aclTensor *x, const aclTensor *smoothScales, const aclTensor *yOut,
@@ -93,6 +95,7 @@ ACLNN_OPERATOR(aclnnSigmoid, const aclTensor *self, aclTensor *out);
 ACLNN_OPERATOR(aclnnSwiGlu, const aclTensor *x, int64_t dim, const aclTensor *out);
 ACLNN_OPERATOR(aclnnSilu, const aclTensor *self, aclTensor *out);
 ACLNN_OPERATOR(aclnnSoftplus, const aclTensor *self, const aclScalar *beta, const aclScalar *threshold, aclTensor *out);
+ACLNN_OPERATOR(aclnnGeluV2, const aclTensor *x, int64_t approximate, aclTensor *y);
 ACLNN_OPERATOR(aclnnGeGluV3, const aclTensor *self, int64_t dim, int64_t approximate, bool activateLeft, aclTensor *out,
                aclTensor *outGelu);
 ACLNN_OPERATOR(aclnnClippedSwiglu, const aclTensor *x, const aclTensor *groupIndex, int64_t dim, double alpha,

@@ -121,6 +121,8 @@ int sim_installed_release(void);
 bool sim_ports_taken(void);
 // How many keys a query sees in a band, beyond preTokens.
 int64_t sim_band_extra(void);
+// Whether attention without a mask or a block table wrongly gives every key the same weight.
+bool sim_plain_average(void);
 bool sim_no_math(void);
 bool sim_batch_rounding(void);
 int64_t sim_connect_timeout_ms(void);

@@ -1,4 +1,4 @@
-// Sigmoid, Silu, Softplus, SwiGlu, Softmax and LogSoftmax.
+// Sigmoid, Silu, GeluV2, Softplus, SwiGlu, Softmax and LogSoftmax.
 #include "op.h"
 
 enum { X, RESULT };
@@ -30,6 +30,28 @@ aclnnStatus aclnnSiluGetWorkspaceSize(const aclTensor *self, aclTensor *out, uin
     return sim_op_finish(&op, workspaceSize, executor);
 }
 SIM_PHASE_2(aclnnSilu)
+
+static float gelu_erf(const Op *op, float x) {
+    (void)op;
+    return 0.5f * x * (1 + erff(x * (float)M_SQRT1_2));
+}
+
+static float gelu_tanh(const Op *op, float x) {
+    (void)op;
+    return 0.5f * x * (1 + tanhf((float)(M_2_SQRTPI * M_SQRT1_2) * x * (1 + 0.044715f * x * x)));
+}
+
+aclnnStatus aclnnGeluV2GetWorkspaceSize(const aclTensor *x, int64_t approximate, aclTensor *y, uint64_t *workspaceSize,
+                                        aclOpExecutor **executor) {
+    SIM_ENTER();
+    Op op = {.map = approximate ? gelu_tanh : gelu_erf};
+    SIM_TRY(sim_op_map(&op, "aclnnGeluV2", x, y));
+    SIM_TRY(sim_op_dtype(&op, RESULT, X));
+    SIM_REQUIRE(approximate == 0 || approximate == 1, ERR_INVALID, "approximate is %" PRId64 ", but must be 0 or 1",
+                approximate);
+    return sim_op_finish(&op, workspaceSize, executor);
+}
+SIM_PHASE_2(aclnnGeluV2)
 
 // This is the documents' formula, which loses the small results that log1p would keep.
 static float softplus(const Op *op, float x) {

@@ -1,9 +1,10 @@
-// Matmul and Addmm. Phase 1 transposes the right-hand view, so that a weight stored [N,K] is read in place.
+// Matmul, Addmm and InplaceAddmm. Phase 1 transposes the right-hand view, so that a weight stored [N,K] is read in
+// place.
 #include "op.h"
 
 enum { BETA, ALPHA }; // reals
 
-// Addmm has its bias first; the last three tensors are the same in both.
+// Addmm has its bias first; the last three tensors are the same in all. The bias of InplaceAddmm is its result.
 enum { LEFT = -3, RIGHT = -2, RESULT = -1 };
 
 static void add_bias(const Op *op, const Tensor *bias, int64_t r, float *row, float *scratch) {
@@ -30,8 +31,8 @@ static aclError multiply(const Op *op, const Tensor *t) {
         sim_multiply(out, &end[LEFT], first, rows, &end[RIGHT]);
         for (int64_t r = 0; r < rows; r++) {
             float *row = out + r * n;
-            if (end + LEFT != t)
-                add_bias(op, t, first + r, row, out + band * n);
+            if (end + LEFT != t || op->operands[op->count + RESULT].use & IN)
+                add_bias(op, end + LEFT != t ? t : &end[RESULT], first + r, row, out + band * n);
             sim_jitter(row, n, product_dtype(end), (uint64_t)(m << 24 | (first + r)));
             if (end[RESULT].dtype != product_dtype(end))
                 sim_round(row, product_dtype(end), n);
@@ -69,6 +70,17 @@ aclnnStatus aclnnMatmulGetWorkspaceSize(const aclTensor *self, const aclTensor *
 }
 SIM_PHASE_2(aclnnMatmul)
 
+static aclnnStatus plan_sum(Op *op, const aclScalar *beta, const aclScalar *alpha, int8_t cubeMathType) {
+    const unsigned scalars =
+        DTYPE(FLOAT) | DTYPE(FLOAT16) | DTYPE(DOUBLE) | INDICES | DTYPE(INT16) | DTYPE(INT8) | DTYPE(UINT8);
+    SIM_TRY(sim_op_scalar(op, "beta", beta, scalars, &op->reals[BETA]));
+    SIM_TRY(sim_op_scalar(op, "alpha", alpha, scalars, &op->reals[ALPHA]));
+    SIM_REQUIRE(op->tensors[op->count + LEFT].rank == 2, ERR_INVALID, "mat1 needs 2 dims");
+    for (int i = 1; i < op->count; i++)
+        SIM_TRY(sim_op_dtype(op, i, 0));
+    return plan(op, cubeMathType);
+}
+
 aclnnStatus aclnnAddmmGetWorkspaceSize(const aclTensor *bias, const aclTensor *mat1, const aclTensor *mat2,
                                        const aclScalar *beta, const aclScalar *alpha, aclTensor *out,
                                        int8_t cubeMathType, uint64_t *workspaceSize, aclOpExecutor **executor) {
@@ -79,16 +91,22 @@ aclnnStatus aclnnAddmmGetWorkspaceSize(const aclTensor *bias, const aclTensor *m
                                 {"mat2", mat2, IN, FLOATS},
                                 {"out", out, OUT | DENSE, FLOATS}};
     SIM_TRY(sim_op_begin(&op, "aclnnAddmm", operands, SIM_COUNT(operands)));
-    const unsigned scalars =
-        DTYPE(FLOAT) | DTYPE(FLOAT16) | DTYPE(DOUBLE) | INDICES | DTYPE(INT16) | DTYPE(INT8) | DTYPE(UINT8);
-    SIM_TRY(sim_op_scalar(&op, "beta", beta, scalars, &op.reals[BETA]));
-    SIM_TRY(sim_op_scalar(&op, "alpha", alpha, scalars, &op.reals[ALPHA]));
-    Tensor *end = op.tensors + op.count;
-    SIM_REQUIRE(op.tensors[0].rank >= 1 && end[LEFT].rank == 2, ERR_INVALID, "self needs 1 or 2 dims, and mat1 2");
-    for (int i = 1; i < op.count; i++)
-        SIM_TRY(sim_op_dtype(&op, i, 0));
-    SIM_TRY(plan(&op, cubeMathType));
-    SIM_TRY(sim_broadcast(&op.tensors[0], &end[RESULT]));
+    SIM_REQUIRE(op.tensors[0].rank >= 1, ERR_INVALID, "self needs 1 or 2 dims");
+    SIM_TRY(plan_sum(&op, beta, alpha, cubeMathType));
+    SIM_TRY(sim_broadcast(&op.tensors[0], &op.tensors[op.count + RESULT]));
     return sim_op_finish(&op, workspaceSize, executor);
 }
 SIM_PHASE_2(aclnnAddmm)
+
+aclnnStatus aclnnInplaceAddmmGetWorkspaceSize(const aclTensor *selfRef, const aclTensor *mat1, const aclTensor *mat2,
+                                              const aclScalar *beta, const aclScalar *alpha, int8_t cubeMathType,
+                                              uint64_t *workspaceSize, aclOpExecutor **executor) {
+    SIM_ENTER();
+    Op op = {.compute = multiply, .cube = true};
+    const Operand operands[] = {
+        {"mat1", mat1, IN, FLOATS}, {"mat2", mat2, IN, FLOATS}, {"selfRef", selfRef, IN | OUT, FLOATS}};
+    SIM_TRY(sim_op_begin(&op, "aclnnInplaceAddmm", operands, SIM_COUNT(operands)));
+    SIM_TRY(plan_sum(&op, beta, alpha, cubeMathType));
+    return sim_op_finish(&op, workspaceSize, executor);
+}
+SIM_PHASE_2(aclnnInplaceAddmm)

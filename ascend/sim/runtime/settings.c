@@ -11,6 +11,7 @@ Settings settings;
 int sim_release(void) { return settings.release; }
 bool sim_ports_taken(void) { return settings.ports_taken; }
 int64_t sim_band_extra(void) { return (int64_t)settings.band_extra; }
+bool sim_plain_average(void) { return settings.plain_average; }
 bool sim_no_math(void) { return settings.no_math; }
 bool sim_batch_rounding(void) { return settings.batch_rounding; }
 int64_t sim_connect_timeout_ms(void) { return (int64_t)settings.connect_seconds * 1000; }
@@ -124,6 +125,7 @@ aclError settings_load(void) {
     if (settings.collective_seconds == 0)
         settings.collective_seconds = INT32_MAX;
     SIM_TRY(flag("BELAY_SIM_PORTS_TAKEN", &settings.ports_taken));
+    SIM_TRY(flag("BELAY_SIM_PLAIN_AVERAGE", &settings.plain_average));
     SIM_TRY(flag("BELAY_SIM_NO_MATH", &settings.no_math));
     SIM_TRY(flag("BELAY_SIM_BATCH_ROUNDING", &settings.batch_rounding));
     settings.no_update = strcmp(text("BELAY_SIM_NO_CAPTURE", ""), "update") == 0;

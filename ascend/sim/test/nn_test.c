@@ -149,8 +149,32 @@ TEST(addmm_scales_and_broadcasts_the_bias) {
     REFUSED(161001, "alpha is NULL", PLAN(aclnnAddmm, bias, x, table(), one, NULL, out, 0));
     REFUSED(161002, "broadcast", PLAN(aclnnAddmm, blank(ACL_BF16, INTS(3)), x, table(), one, one, out, 0));
     REFUSED(161002, "self is float32", PLAN(aclnnAddmm, blank(ACL_FLOAT, INTS(2)), x, table(), one, one, out, 0));
-    REFUSED(161002, "mat1 2", PLAN(aclnnAddmm, bias, blank(ACL_BF16, INTS(1, 2, 3)), table(), one, one, out, 0));
+    REFUSED(161002, "mat1 needs 2", PLAN(aclnnAddmm, bias, blank(ACL_BF16, INTS(1, 2, 3)), table(), one, one, out, 0));
     OK(aclDestroyScalar(narrow));
+}
+
+TEST(inplace_addmm_adds_to_a_result_of_the_products_shape) {
+    aclTensor *x = tensor(ACL_BF16, INTS(2, 3), VALUES(1, 2, 3, -1, 0, 2));
+    aclTensor *sum = tensor(ACL_BF16, INTS(2, 2), VALUES(10, 20, 30, 40));
+    aclScalar *one = scalar(1);
+    RUN(aclnnInplaceAddmm, sum, x, table(), one, one, 0);
+    EXPECT(sum, 0, 32, 48, 39, 50);
+    RUN(aclnnInplaceAddmm, sum, x, table(), scalar(0.5f), scalar(2), 0);
+    EXPECT(sum, 0, 60, 80, 37.5, 45);
+    REFUSED(161002, "must be [2,2]", PLAN(aclnnInplaceAddmm, blank(ACL_BF16, INTS(1, 2)), x, table(), one, one, 0));
+    REFUSED(161002, "selfRef is float32", PLAN(aclnnInplaceAddmm, blank(ACL_FLOAT, INTS(2, 2)), x, table(), one, one, 0));
+    REFUSED(161001, "selfRef is NULL", PLAN(aclnnInplaceAddmm, NULL, x, table(), one, one, 0));
+}
+
+TEST(gelu_has_an_exact_form_and_an_approximate_one) {
+    aclTensor *x = tensor(ACL_FLOAT, INTS(4), VALUES(0, 1, -3, 200)), *y = blank(ACL_FLOAT, INTS(4));
+    RUN(aclnnGeluV2, x, 0, y);
+    EXPECT(y, 1e-6, 0, 0.8413447, -0.0040497, 200);
+    RUN(aclnnGeluV2, x, 1, y);
+    EXPECT(y, 1e-6, 0, 0.8411920, -0.0036374, 200);
+    REFUSED(161002, "0 or 1", PLAN(aclnnGeluV2, x, 2, y));
+    REFUSED(161002, "is float16", PLAN(aclnnGeluV2, x, 0, blank(ACL_FLOAT16, INTS(4))));
+    REFUSED(161002, "must be [4]", PLAN(aclnnGeluV2, x, 0, blank(ACL_FLOAT, INTS(2, 2))));
 }
 
 TEST(swiglu_gates_the_second_half_with_the_first) {

@@ -39,7 +39,8 @@ aclnnStatus attention_page(Op *op, bool allow_4d);
 aclnnStatus attention_check_lengths(const Op *op, const IntArray *lengths, int64_t *longest);
 // Checks that the cache has as many blocks as the sequences would take if they shared none.
 aclnnStatus attention_check_blocks(const Op *op, const IntArray *lengths);
-// The workspace that a batch needs when its longest sequence has this length.
+// The workspace that a batch needs when its longest sequence has this length. Without a block table, it depends on
+// the number of keys alone.
 uint64_t attention_scratch(const Op *op, int64_t longest);
 
 // Checks the contents of the causal mask, in a kernel.

@@ -27,12 +27,13 @@ aclnnStatus attention_begin(Op *op, const char *name, const AttentionArguments *
                 "%" PRId64 " heads must be 1 to 64 times the %" PRId64 " KV heads", a->heads, kv_heads);
     op->compute = attention_compute;
     // No model has a cache of one block. A caller makes one to see what the operator does, and acts on the result.
-    op->placeholder = a->table && op->tensors[KEY].dims[0] == 1 ? attention_compute : NULL;
+    // Without a cache, a call of a few keys may have that purpose, and costs little.
+    op->placeholder = op->tensors[KEY].dims[0] <= (a->table ? 1 : 16) ? attention_compute : NULL;
     op->cube = true;
     op->ints[HEADS] = a->heads;
     op->ints[KV_HEADS] = kv_heads;
     op->ints[BLOCK_SIZE] = a->block_size;
-    op->reals[SCALE] = a->scale;
+    op->reals[SCALE] = sim_plain_average() && !a->mask && !a->table ? 0 : a->scale;
     return ACL_OK;
 }
 
@@ -127,5 +128,7 @@ aclnnStatus attention_check_blocks(const Op *op, const IntArray *lengths) {
 }
 
 uint64_t attention_scratch(const Op *op, int64_t longest) {
+    if (!op->operands[TABLE].handle)
+        return (uint64_t)(8 * op->ints[HEADS] * op->tensors[KEY].dims[1]);
     return (uint64_t)(8 * op->ints[SEQUENCES] * op->ints[HEADS] * sim_ceil_div(longest, 16));
 }
