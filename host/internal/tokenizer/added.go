@@ -30,10 +30,10 @@ type addedVocabulary struct {
 
 // newAddedVocabulary numbers tokens as Hugging Face does, whatever ids the files state: a token
 // keeps its id in vocab, or else takes the next free one.
-func newAddedVocabulary(specs []addedTokenSpec, vocab map[string]int32, n normalizer) *addedVocabulary {
+func newAddedVocabulary(specs []addedTokenSpec, vocab vocabulary, n normalizer) *addedVocabulary {
 	v := &addedVocabulary{byContent: make(map[string]*addedToken, len(specs))}
 	var tokens []*addedToken
-	next := int32(len(vocab))
+	next := int32(vocab.size())
 	for _, spec := range specs {
 		if spec.Content == "" {
 			continue
@@ -42,7 +42,7 @@ func newAddedVocabulary(specs []addedTokenSpec, vocab map[string]int32, n normal
 			token.addedTokenSpec = spec
 			continue
 		}
-		id, ok := vocab[spec.Content]
+		id, ok := vocab.ids[spec.Content]
 		if !ok {
 			id = next
 		}

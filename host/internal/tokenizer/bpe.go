@@ -7,25 +7,6 @@ import (
 	"unicode/utf8"
 )
 
-// noToken marks an absent id.
-const noToken int32 = -1
-
-type modelSpec struct {
-	Type                    string           `json:"type"` // absent in the oldest files
-	Vocab                   map[string]int32 `json:"vocab"`
-	Merges                  []any            `json:"merges"` // "a b" or ["a", "b"]
-	UnkToken                string           `json:"unk_token"`
-	FuseUnk                 bool             `json:"fuse_unk"`
-	ByteFallback            bool             `json:"byte_fallback"`
-	IgnoreMerges            bool             `json:"ignore_merges"`
-	Dropout                 float64          `json:"dropout"`
-	ContinuingSubwordPrefix string           `json:"continuing_subword_prefix"`
-	EndOfWordSuffix         string           `json:"end_of_word_suffix"`
-
-	// pieces takes the place of Merges in a SentencePiece model, where any pair that spells a piece is merged.
-	pieces []piece
-}
-
 type piece struct {
 	text string
 	merge
@@ -42,6 +23,7 @@ type bpe struct {
 	fuseUnk      bool
 	ignoreMerges bool // a word that is in vocab is that token
 	isSpecial    func(int32) bool
+	floor        *tokenFloor
 }
 
 type pair uint64
@@ -60,7 +42,7 @@ func newBPE(spec *modelSpec, byteLevel bool, isSpecial func(int32) bool) (*bpe, 
 		return nil, err
 	}
 	m := &bpe{
-		vocab:        spec.Vocab,
+		vocab:        spec.Vocab.ids,
 		byteLevel:    byteLevel,
 		unk:          noToken,
 		fuseUnk:      spec.FuseUnk,
@@ -87,7 +69,16 @@ func newBPE(spec *modelSpec, byteLevel bool, isSpecial func(int32) bool) (*bpe, 
 		return nil, err
 	}
 	m.addPieces(spec.pieces)
+	m.floor = newTokenFloor(m)
 	return m, nil
+}
+
+func (m *bpe) exceeds(word string, limit int) bool {
+	return m.floor.exceeds(word, limit)
+}
+
+func (m *bpe) newWordEncoder() wordEncoder {
+	return newMerger(m)
 }
 
 func (m *bpe) addPieces(pieces []piece) {
@@ -104,7 +95,7 @@ func (m *bpe) addPieces(pieces []piece) {
 
 func (s *modelSpec) check() error {
 	switch {
-	case len(s.Vocab) == 0 || s.Merges == nil && s.pieces == nil:
+	case len(s.Vocab.ids) == 0 || s.Merges == nil && s.pieces == nil:
 		return errors.New("the model is not BPE: it lacks a vocab or merges")
 	case s.Dropout != 0:
 		return unsupported("BPE option", "dropout")

@@ -6,16 +6,25 @@ import (
 	"golang.org/x/text/unicode/rangetable"
 )
 
-// Hugging Face tokenizers takes punctuation and scripts from older editions of Unicode than Go's.
-// To it, a character that was added later has neither.
+// Hugging Face tokenizers takes these properties from older editions of Unicode than Go's. To it, a
+// character that was added later has none of them.
 const (
-	punctuationEdition = "8.0.0"
-	scriptsEdition     = "9.0.0"
+	categoriesEdition    = "8.0.0"
+	scriptsEdition       = "9.0.0"
+	normalizationEdition = "9.0.0"
 )
+
+// nonspacingMark returns a test for the category Mn.
+func nonspacingMark() func(rune) bool {
+	assigned := rangetable.Assigned(categoriesEdition)
+	return func(r rune) bool {
+		return unicode.Is(unicode.Mn, r) && unicode.Is(assigned, r)
+	}
+}
 
 // punctuation returns a test for Unicode's punctuation and ASCII's symbols.
 func punctuation() func(rune) bool {
-	assigned := rangetable.Assigned(punctuationEdition)
+	assigned := rangetable.Assigned(categoriesEdition)
 	return func(r rune) bool {
 		return unicode.IsPunct(r) && unicode.Is(assigned, r) || r <= unicode.MaxASCII && unicode.IsSymbol(r)
 	}

@@ -14,6 +14,9 @@ const (
 	llamaClass  = "LlamaTokenizer"
 	qwen2Class  = "Qwen2Tokenizer"
 	qwen35Class = "Qwen3_5Tokenizer"
+	// These two replace the post-processor as well.
+	bertClass       = "BertTokenizer"
+	xlmRobertaClass = "XLMRobertaTokenizer"
 )
 
 const (
@@ -31,15 +34,19 @@ type classSpec struct {
 	Legacy         bool   `json:"legacy"`
 	AddPrefixSpace *bool  `json:"add_prefix_space"`
 	TruncationSide string `json:"truncation_side"`
+	// BertTokenizer
+	DoLowerCase          *bool `json:"do_lower_case"`
+	TokenizeChineseChars *bool `json:"tokenize_chinese_chars"`
+	StripAccents         *bool `json:"strip_accents"`
 }
 
 // choose returns the class that rebuilds the pipeline, or "" if tokenizer.json is to be obeyed.
-// It never picks one that is for the other kind of vocabulary, which would garble the text.
+// It never picks one that is for another kind of vocabulary, which would garble the text.
 func (c classSpec) choose(spec *tokenizerSpec) string {
 	class := strings.TrimSuffix(c.Class, "Fast")
 	switch c.ModelType {
 	case "llama", "":
-	case "qwen3", "qwen2_moe", "qwen3_moe", "qwen3_next":
+	case "qwen3", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe":
 		class = cmp.Or(class, qwen2Class)
 	case "qwen2":
 		class = qwen2Class
@@ -47,13 +54,28 @@ func (c classSpec) choose(spec *tokenizerSpec) string {
 		class = cmp.Or(class, qwen35Class)
 	case "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text":
 		class = qwen35Class
+	case "bert":
+		class = cmp.Or(class, bertClass)
+	case "xlm-roberta":
+		class = cmp.Or(class, xlmRobertaClass)
 	default:
 		return ""
 	}
-	if byteLevel := spec.PreTokenizer.hasByteLevel(); class == llamaClass && !byteLevel || (class == qwen2Class || class == qwen35Class) && byteLevel {
-		return class
+	var fits bool
+	switch kind, byteLevel := spec.Model.kind(), spec.PreTokenizer.hasByteLevel(); class {
+	case llamaClass:
+		fits = kind == "BPE" && !byteLevel
+	case qwen2Class, qwen35Class:
+		fits = kind == "BPE" && byteLevel
+	case bertClass:
+		fits = kind == "WordPiece"
+	case xlmRobertaClass:
+		fits = kind == "Unigram"
 	}
-	return ""
+	if !fits {
+		return ""
+	}
+	return class
 }
 
 func (s *preTokenizerSpec) hasByteLevel() bool {
@@ -62,15 +84,22 @@ func (s *preTokenizerSpec) hasByteLevel() bool {
 
 // defaultTokens returns the tokens that a class has where the config files lack the key.
 func defaultTokens(class string) map[string]json.RawMessage {
+	var spellings map[string]string
 	switch class {
 	case llamaClass:
-		return map[string]json.RawMessage{"unk_token": []byte(`"<unk>"`), "bos_token": []byte(`"<s>"`), "eos_token": []byte(`"</s>"`)}
+		spellings = map[string]string{"unk": "<unk>", "bos": "<s>", "eos": "</s>"}
 	case qwen2Class, qwen35Class:
-		end := []byte(`"<|endoftext|>"`)
-		return map[string]json.RawMessage{"unk_token": end, "eos_token": end, "pad_token": end}
-	default:
-		return map[string]json.RawMessage{}
+		spellings = map[string]string{"unk": "<|endoftext|>", "eos": "<|endoftext|>", "pad": "<|endoftext|>"}
+	case bertClass:
+		spellings = map[string]string{"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
+	case xlmRobertaClass:
+		spellings = map[string]string{"unk": "<unk>", "bos": "<s>", "eos": "</s>", "sep": "</s>", "pad": "<pad>", "cls": "<s>", "mask": "<mask>"}
 	}
+	tokens := map[string]json.RawMessage{}
+	for role, spelling := range spellings {
+		tokens[role+"_token"] = []byte(`"` + spelling + `"`)
+	}
+	return tokens
 }
 
 // rebuild replaces the parts of spec that the config's class does not take from the file.
@@ -93,6 +122,10 @@ func (c *config) rebuild(spec *tokenizerSpec) {
 		}
 	case qwen35Class:
 		c.rebuildQwen(spec, qwen35Pattern)
+	case bertClass:
+		c.rebuildBERT(spec)
+	case xlmRobertaClass:
+		c.rebuildXLMRoberta(spec)
 	}
 }
 
@@ -122,4 +155,32 @@ func (c *config) rebuildQwen(spec *tokenizerSpec, pattern string) {
 		{Type: "ByteLevel", UseRegex: new(false), metaspaceSpec: metaspaceSpec{AddPrefixSpace: cmp.Or(c.options.AddPrefixSpace, new(false))}},
 	}}
 	spec.Decoder = &decoderSpec{Type: "ByteLevel"}
+}
+
+func (c *config) rebuildBERT(spec *tokenizerSpec) {
+	spec.Model.Type, spec.Model.UnkToken, spec.Model.ContinuingSubwordPrefix = "WordPiece", c.named["unk_token"], "##"
+	spec.Normalizer = &normalizerSpec{
+		Type: "BertNormalizer", HandleChineseChars: c.options.TokenizeChineseChars, StripAccents: c.options.StripAccents, Lowercase: c.options.DoLowerCase,
+	}
+	spec.PreTokenizer = &preTokenizerSpec{Type: "BertPreTokenizer"}
+	spec.PostProcessor = &postProcessorSpec{Type: "BertProcessing", CLS: tokenRef{spelling: c.named["cls_token"]}, SEP: tokenRef{spelling: c.named["sep_token"]}}
+	spec.Decoder = &decoderSpec{Type: "WordPiece", Prefix: "##", Cleanup: true}
+}
+
+func (c *config) rebuildXLMRoberta(spec *tokenizerSpec) {
+	spec.Model.UnkID = new(int32(3))
+	// Of the file's normalizers, only the charsmap is kept.
+	file := cmp.Or(spec.Normalizer, &normalizerSpec{})
+	spec.Normalizer = nil
+	for _, step := range append(file.Normalizers, file) {
+		if step != nil && step.Type == "Precompiled" {
+			spec.Normalizer = cmp.Or(spec.Normalizer, step)
+		}
+	}
+	marks := metaspaceSpec{Replacement: spaceMark, AddPrefixSpace: c.options.AddPrefixSpace}
+	spec.PreTokenizer = &preTokenizerSpec{Type: "Sequence", PreTokenizers: []*preTokenizerSpec{
+		{Type: "WhitespaceSplit"}, {Type: "Metaspace", metaspaceSpec: marks},
+	}}
+	spec.PostProcessor = &postProcessorSpec{Type: "RobertaProcessing", CLS: tokenRef{spelling: c.named["bos_token"]}, SEP: tokenRef{spelling: c.named["eos_token"]}}
+	spec.Decoder = &decoderSpec{Type: "Metaspace", metaspaceSpec: marks}
 }

@@ -17,6 +17,8 @@ type decoderSpec struct {
 	Content  string         `json:"content"`  // Replace, Strip
 	Start    int            `json:"start"`    // Strip
 	Stop     int            `json:"stop"`     // Strip
+	Prefix   string         `json:"prefix"`   // WordPiece
+	Cleanup  bool           `json:"cleanup"`  // WordPiece
 	metaspaceSpec
 }
 
@@ -25,7 +27,7 @@ type decoderSpec struct {
 type decoderStage int
 
 const (
-	stageRewrite decoderStage = iota // Replace, Metaspace: piece to piece
+	stageRewrite decoderStage = iota // Replace, Metaspace, WordPiece: piece to piece
 	stageBytes                       // ByteFallback: pieces to bytes
 	stageJoined                      // ByteLevel, Fuse: one text
 	stageStripped
@@ -50,7 +52,7 @@ type decodedToken struct {
 	fallback bool // text is the byte of a <0xNN> piece
 }
 
-func newDecoder(spec *decoderSpec, vocab map[string]int32, added *addedVocabulary) (*decoder, error) {
+func newDecoder(spec *decoderSpec, vocab vocabulary, added *addedVocabulary) (*decoder, error) {
 	d := &decoder{}
 	if spec == nil {
 		d.rewrites = append(d.rewrites, separateBySpace)
@@ -58,7 +60,7 @@ func newDecoder(spec *decoderSpec, vocab map[string]int32, added *addedVocabular
 		return nil, err
 	}
 	size := 0
-	for piece, id := range vocab {
+	for piece, id := range vocab.all() {
 		if id < 0 || id > maxTokenID {
 			return nil, fmt.Errorf("token %q has id %d, outside 0 to %d", piece, id, maxTokenID)
 		}
@@ -68,7 +70,7 @@ func newDecoder(spec *decoderSpec, vocab map[string]int32, added *addedVocabular
 		size = max(size, int(token.id)+1)
 	}
 	d.tokens = make([]decodedToken, size)
-	for piece, id := range vocab {
+	for piece, id := range vocab.all() {
 		d.tokens[id] = d.decodePiece(piece, false)
 	}
 	for _, token := range added.byContent {
@@ -105,6 +107,12 @@ func (d *decoder) add(spec *decoderSpec) error {
 		}
 		d.rewrites = append(d.rewrites, restoreSpaces(spec.Replacement, scheme))
 		return d.advance(spec, d.stage == stageRewrite, stageRewrite)
+	case "WordPiece":
+		d.rewrites = append(d.rewrites, joinSubwords(spec.Prefix))
+		if spec.Cleanup {
+			d.rewrites = append(d.rewrites, cleanUpSpaces)
+		}
+		return d.advance(spec, d.stage == stageRewrite, stageRewrite)
 	case "ByteLevel":
 		d.rewrites = append(d.rewrites, func(piece string, _ bool) string { return fromByteLevel(piece) })
 		return d.advance(spec, d.stage == stageRewrite, stageJoined)
@@ -138,6 +146,27 @@ func separateBySpace(piece string, first bool) string {
 		return piece
 	}
 	return " " + piece
+}
+
+// joinSubwords puts a space before each piece that lacks the prefix of a word's later pieces.
+func joinSubwords(prefix string) func(string, bool) string {
+	return func(piece string, first bool) string {
+		if rest, ok := strings.CutPrefix(piece, prefix); ok && !first {
+			return rest
+		}
+		return separateBySpace(piece, first)
+	}
+}
+
+// cleanUpSpaces removes the spaces before English punctuation and contractions, within one piece.
+func cleanUpSpaces(piece string, _ bool) string {
+	for _, rule := range [][2]string{
+		{" .", "."}, {" ?", "?"}, {" !", "!"}, {" ,", ","}, {" ' ", "'"}, {" n't", "n't"}, {" 'm", "'m"},
+		{" do not", " don't"}, {" 's", "'s"}, {" 've", "'ve"}, {" 're", "'re"},
+	} {
+		piece = strings.ReplaceAll(piece, rule[0], rule[1])
+	}
+	return piece
 }
 
 func restoreSpaces(marker, scheme string) func(string, bool) string {

@@ -14,8 +14,10 @@ import (
 	"github.com/belay-engine/belay/host/internal/hub"
 )
 
-func realModelDir(t testing.TB) string {
-	dir, err := hub.Resolve(t.Context(), "HuggingFaceTB/SmolLM2-135M-Instruct", hub.Options{Progress: os.Stderr})
+const smolLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+func realModelDir(t testing.TB, model string) string {
+	dir, err := hub.Resolve(t.Context(), model, hub.Options{Part: hub.TokenizerOnly, Progress: os.Stderr})
 	if errors.Is(err, hub.ErrUnavailable) {
 		fmt.Fprintf(os.Stderr, "\n*** SKIPPED %s: THE MODEL HUB IS UNAVAILABLE: %v\n\n", t.Name(), err)
 		t.SkipNow()
@@ -25,7 +27,7 @@ func realModelDir(t testing.TB) string {
 }
 
 func TestRealSmolLM2EqualsHuggingFace(t *testing.T) {
-	tok, err := Load(realModelDir(t))
+	tok, err := Load(realModelDir(t, smolLM2))
 	require.NoError(t, err)
 	checkAgainstOracle(t, tok, "smollm2_real")
 	eos, ok := tok.EOS()
@@ -33,10 +35,24 @@ func TestRealSmolLM2EqualsHuggingFace(t *testing.T) {
 	assert.EqualValues(t, 2, eos)
 }
 
-func BenchmarkLoadRealSmolLM2(b *testing.B) {
-	dir := realModelDir(b)
-	for b.Loop() {
-		_, err := Load(dir)
-		require.NoError(b, err)
+func TestRealEncodersEqualAutoTokenizer(t *testing.T) {
+	for _, v := range readVariants(t, "encoders_real") {
+		t.Run(v.Name, func(t *testing.T) {
+			tok, err := Load(realModelDir(t, v.Name))
+			require.NoError(t, err)
+			checkEncoder(t, tok, v.Checksums)
+		})
+	}
+}
+
+func BenchmarkLoadReal(b *testing.B) {
+	for _, model := range []string{smolLM2, "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"} {
+		b.Run(model, func(b *testing.B) {
+			dir := realModelDir(b, model)
+			for b.Loop() {
+				_, err := Load(dir)
+				require.NoError(b, err)
+			}
+		})
 	}
 }

@@ -39,7 +39,7 @@ func (t *Tokenizer) Encode(text string, addSpecial bool) []int32 {
 // than opts.MaxTokens ids, and gives up as soon as that is certain or opts.Stop is closed.
 func (t *Tokenizer) EncodeLimit(text string, opts EncodeOptions) (ids []int32, complete bool) {
 	wrap := t.post.single.with(opts.AddSpecial)
-	ids, complete = t.encode(newSegment(text, opts.Literal), encoder{limit: wrap.room(opts.MaxTokens), stop: opts.Stop})
+	ids, complete = t.encode(newSegment(text, opts.Literal), encoder{limit: wrap.room(opts.MaxTokens), wordOptions: wordOptions{stop: opts.Stop}})
 	if !complete {
 		return nil, false
 	}
@@ -48,11 +48,10 @@ func (t *Tokenizer) EncodeLimit(text string, opts EncodeOptions) (ids []int32, c
 
 // encode returns the ids of s without the post-processor's, as far as e's settings let it go.
 func (t *Tokenizer) encode(s segment, e encoder) (ids []int32, complete bool) {
-	e.Tokenizer, e.merger = t, t.mergers.Get().(*merger)
-	e.merger.stop = e.stop
+	e.Tokenizer, e.words, e.literal = t, t.wordEncoders.Get().(wordEncoder), len(s.literal) > 0
 	complete = e.room() >= 0 && t.added.raw.split(s, e.prefixExceeds, e.rawText, e.token)
-	if cap(e.merger.links) <= maxPooledSymbols {
-		t.mergers.Put(e.merger)
+	if e.words.symbols() <= maxPooledSymbols {
+		t.wordEncoders.Put(e.words)
 	}
 	return e.ids, complete
 }
@@ -60,10 +59,10 @@ func (t *Tokenizer) encode(s segment, e encoder) (ids []int32, complete bool) {
 // encoder is the state of one call. Each stage returns false once the limit is certain to be passed.
 type encoder struct {
 	*Tokenizer
-	merger *merger
-	ids    []int32
-	limit  int
-	stop   <-chan struct{}
+	wordOptions
+	words wordEncoder
+	ids   []int32
+	limit int
 	// truncates makes it produce the ids that pass the limit, where it could merely foresee them.
 	truncates bool
 	// margin is how many more words it encodes past the limit. Spaces and digits do not count,
@@ -73,6 +72,11 @@ type encoder struct {
 
 func (e *encoder) room() int {
 	return e.limit - len(e.ids)
+}
+
+// weighs reports whether the floor may end the call.
+func (e *encoder) weighs() bool {
+	return e.floor != nil && !e.truncates
 }
 
 func (e *encoder) rawText(s segment) bool {
@@ -91,7 +95,7 @@ func probeSize(n int, text string) int {
 // prefixFills takes the place of prefixExceeds where the floor is of no use. It encodes prefixes
 // of s until one passes the limit well before its end, and keeps that one's ids.
 func (e *encoder) prefixFills(s segment) bool {
-	if !e.truncates {
+	if e.weighs() {
 		return false
 	}
 	for size := probeSize(e.room(), s.text); size < len(s.text)/2; size *= 2 {
@@ -116,7 +120,7 @@ func runeStart(text string, i int) int {
 // prefixExceeds looks for a prefix of text that alone passes the limit, which saves normalizing the
 // whole of a huge text. The floor does not hold for text that may still contain added tokens.
 func (e *encoder) prefixExceeds(text string) bool {
-	if e.truncates || len(text) <= e.room() || !e.added.normalized.empty() {
+	if !e.weighs() || len(text) <= e.room() || !e.added.normalized.empty() {
 		return false
 	}
 	for size := firstProbe; size < len(text)/2; size *= 2 {
@@ -129,7 +133,7 @@ func (e *encoder) prefixExceeds(text string) bool {
 
 // exceeds reports whether normalized text without added tokens is certain to pass the limit.
 func (e *encoder) exceeds(text string) bool {
-	return !e.truncates && e.floor.exceeds(text, e.room())
+	return e.weighs() && e.floor.exceeds(text, e.room())
 }
 
 func (e *encoder) normalizedText(s segment) bool {
@@ -137,14 +141,15 @@ func (e *encoder) normalizedText(s segment) bool {
 }
 
 func (e *encoder) word(word string) bool {
-	if !e.truncates && e.wordFloor.exceeds(word, e.room()) {
+	// The last word of a prefix may be cut short, which the slack allows for.
+	if !e.truncates && e.model.exceeds(word, e.room()) && (e.margin == 0 || e.model.exceeds(word, e.room()+probeSlack)) {
 		return false
 	}
 	if e.room() < 0 && strings.ContainsFunc(word, isLetterOrPunctuation) {
 		e.margin--
 	}
-	e.ids = e.merger.appendWord(e.ids, word)
-	return e.goesOn() && !e.merger.stopped()
+	e.ids = e.words.appendWord(e.ids, word, e.wordOptions)
+	return e.goesOn() && !e.stopped()
 }
 
 func isLetterOrPunctuation(r rune) bool {

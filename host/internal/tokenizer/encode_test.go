@@ -32,7 +32,7 @@ func TestAStoppedEncodingLeavesNothingBehind(t *testing.T) {
 	stop := make(chan struct{})
 	close(stop)
 	text := strings.Repeat("the", 1<<14)
-	forEachFamily(t, func(t *testing.T, _ string, tok *Tokenizer) {
+	forEachOf(t, slices.Concat(families, encoderFamilies), func(t *testing.T, _ string, tok *Tokenizer) {
 		want := tok.Encode(text, false)
 		_, complete := tok.EncodeLimit(text, EncodeOptions{Stop: stop})
 		assert.False(t, complete)
@@ -55,10 +55,10 @@ func checkLimit(t *testing.T, tok *Tokenizer, texts []string) {
 
 func TestHugeWordIsRefusedWithoutMergingIt(t *testing.T) {
 	word := strings.Repeat("a", 1<<20)
-	forEachFamily(t, func(t *testing.T, _ string, tok *Tokenizer) {
-		e := encoder{Tokenizer: tok, merger: newMerger(tok.model), limit: 4096}
+	forEachOf(t, append(families, "unigram"), func(t *testing.T, _ string, tok *Tokenizer) {
+		e := encoder{Tokenizer: tok, words: tok.model.newWordEncoder(), limit: 4096}
 		assert.False(t, e.normalizedText(segment{text: word}))
-		assert.Empty(t, e.merger.links)
+		assert.Zero(t, e.words.symbols())
 	})
 }
 
@@ -136,9 +136,9 @@ func TestConcurrentCallsAgree(t *testing.T) {
 }
 
 func TestWordCacheIsBounded(t *testing.T) {
-	m := newMerger(loadFamily(t, "gpt2").model)
+	m := newMerger(loadFamily(t, "gpt2").model.(*bpe))
 	for r := range rune(maxCachedWords + 10) {
-		m.appendWord(nil, string(r))
+		m.appendWord(nil, string(r), wordOptions{})
 	}
 	assert.Len(t, m.cache, 10)
 }
@@ -157,7 +157,7 @@ func BenchmarkEncode(b *testing.B) {
 		{"prose", strings.Repeat("The kettle is on, and I'll pour 2 cups of tea.\n", 2000)},
 		{"one word", strings.Repeat("tea", 1<<18)},
 	} {
-		for _, family := range []string{"smollm2", "mistral", "qwen"} {
+		for _, family := range []string{"smollm2", "mistral", "qwen", "wordpiece", "unigram"} {
 			b.Run(c.name+"/"+family, func(b *testing.B) {
 				tok := loadFamily(b, family)
 				b.SetBytes(int64(len(c.text)))

@@ -13,7 +13,7 @@ import (
 )
 
 func loadFamilies(f *testing.F) (all []*Tokenizer) {
-	for _, family := range families {
+	for _, family := range slices.Concat(families, encoderFamilies) {
 		all = append(all, loadFamily(f, family))
 	}
 	return all
@@ -25,7 +25,7 @@ func FuzzEncode(f *testing.F) {
 		f.Add(uint8(i), text+"\xff", uint8(i), i%7, i)
 	}
 	f.Fuzz(func(t *testing.T, which uint8, text string, limit uint8, start, end int) {
-		family, tok := families[int(which)%len(all)], all[int(which)%len(all)]
+		family, tok := slices.Concat(families, encoderFamilies)[int(which)%len(all)], all[int(which)%len(all)]
 		opts := EncodeOptions{Literal: []Span{{start, end}}}
 		ids, complete := tok.EncodeLimit(text, opts)
 		require.True(t, complete)
@@ -39,7 +39,7 @@ func FuzzEncode(f *testing.F) {
 
 		ids, _ = tok.EncodeLimit(text, EncodeOptions{Literal: []Span{{0, len(text)}}})
 		for _, id := range ids {
-			require.True(t, id == tok.model.unk || !tok.IsSpecial(id), "special id %d from literal text", id)
+			require.True(t, !tok.IsSpecial(id) || slices.Contains([]string{"<unk>", "[UNK]"}, tok.decoder.token(id).piece), "special id %d from literal text", id)
 		}
 	})
 }

@@ -59,7 +59,7 @@ func FromGGUF(file *gguf.File) (*Tokenizer, error) {
 }
 
 func fromVocabulary(v *gguf.Vocabulary) (*Tokenizer, error) {
-	spec, c := &tokenizerSpec{Model: modelSpec{Vocab: make(map[string]int32, len(v.Tokens))}}, &config{named: map[string]string{}}
+	spec, c := &tokenizerSpec{Model: modelSpec{Vocab: vocabulary{ids: make(map[string]int32, len(v.Tokens))}}}, &config{named: map[string]string{}}
 	for role, id := range v.Roles {
 		c.named[role] = v.Tokens[id].Text
 		// As in transformers, a role makes an added token special.
@@ -72,7 +72,7 @@ func fromVocabulary(v *gguf.Vocabulary) (*Tokenizer, error) {
 			return nil, fmt.Errorf("token %d has %d bytes, and no tokenizer has more than %d", id, len(token.Text), maxPieceBytes)
 		}
 		if token.Type != gguf.Unused { // Those pad the vocabulary to the size of the embedding.
-			spec.Model.Vocab[token.Text] = int32(id)
+			spec.Model.Vocab.ids[token.Text] = int32(id)
 		}
 		if token.Type == gguf.Control || token.Type == gguf.Unknown || token.Type == gguf.UserDefined {
 			spec.AddedTokens = append(spec.AddedTokens, addedTokenSpec{Content: token.Text, Special: token.Type != gguf.UserDefined, RStrip: token.StripsAfter})

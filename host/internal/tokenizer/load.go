@@ -52,9 +52,6 @@ func LoadWithOverrides(dir, overrides string) (*Tokenizer, error) {
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		return nil, missingTokenizer(dir, err)
-	case spec.Model.Type != "" && spec.Model.Type != "BPE":
-		// Before err: another kind of model has a vocabulary of another shape, which fails to decode.
-		return nil, fmt.Errorf("%s: %w", path, unsupported("model", spec.Model.Type))
 	case err != nil:
 		return nil, err
 	}
@@ -71,7 +68,7 @@ func LoadWithOverrides(dir, overrides string) (*Tokenizer, error) {
 }
 
 func build(spec *tokenizerSpec, config *config) (*Tokenizer, error) {
-	t := &Tokenizer{named: config.named, truncationSide: TruncateRight}
+	t := &Tokenizer{vocab: spec.Model.Vocab.ids, named: config.named, truncationSide: TruncateRight}
 	if strings.EqualFold(cmp.Or(config.options.TruncationSide, spec.Truncation.Direction), "left") {
 		t.truncationSide = TruncateLeft
 	}
@@ -86,15 +83,13 @@ func build(spec *tokenizerSpec, config *config) (*Tokenizer, error) {
 	if t.decoder, err = newDecoder(spec.Decoder, spec.Model.Vocab, t.added); err != nil {
 		return nil, err
 	}
-	if t.model, err = newBPE(&spec.Model, t.preTokenizer.byteLevel, t.IsSpecial); err != nil {
+	if err = t.setModel(&spec.Model); err != nil {
 		return nil, err
 	}
 	if t.post, err = t.newPostProcessor(spec.PostProcessor); err != nil {
 		return nil, err
 	}
-	t.wordFloor = newTokenFloor(t.model)
-	t.floor = t.wordFloor.before(t.preTokenizer)
-	t.mergers.New = func() any { return newMerger(t.model) }
+	t.wordEncoders.New = func() any { return t.model.newWordEncoder() }
 	return t, nil
 }
 
@@ -121,6 +116,8 @@ func missingTokenizer(dir string, cause error) error {
 		{"tokenizer.model", "a SentencePiece or tiktoken tokenizer.model"},
 		{"tekken.json", "a tekken.json"},
 		{"vocab.json", "a vocab.json"},
+		{"vocab.txt", "a vocab.txt"},
+		{"sentencepiece.bpe.model", "a sentencepiece.bpe.model"},
 	} {
 		if _, err := os.Stat(filepath.Join(dir, other.file)); err == nil {
 			return fmt.Errorf("%s has %s but no tokenizer.json; write one with transformers: "+

@@ -10,7 +10,7 @@ const (
 	maxCachedWordBytes = 48
 	// maxPooledSymbols keeps the buffers of one huge word from staying in the pool.
 	maxPooledSymbols = 1 << 16
-	// stopInterval is how many merges pass between looks at stop. No cached word has as many.
+	// stopInterval is how many merges or characters pass between looks at stop. No cached word has as many.
 	stopInterval = 1 << 12
 )
 
@@ -21,8 +21,6 @@ type merger struct {
 	piece []byte
 	links []link
 	queue mergeQueue
-	// stop, once it is closed, leaves a long word partly merged.
-	stop <-chan struct{}
 }
 
 // link places a symbol in a doubly linked list. Its ends are -1 and the number of symbols.
@@ -34,8 +32,9 @@ func newMerger(model *bpe) *merger {
 	return &merger{model: model, cache: map[string][]int32{}}
 }
 
-// appendWord appends the tokens of one word.
-func (m *merger) appendWord(ids []int32, word string) []int32 {
+func (m *merger) symbols() int { return cap(m.links) }
+
+func (m *merger) appendWord(ids []int32, word string, opts wordOptions) []int32 {
 	if cached, ok := m.cache[word]; ok {
 		return append(ids, cached...)
 	}
@@ -44,7 +43,7 @@ func (m *merger) appendWord(ids []int32, word string) []int32 {
 		ids = append(ids, id)
 	} else {
 		ids = m.model.appendSymbols(ids, word)
-		ids = ids[:start+m.merge(ids[start:])]
+		ids = ids[:start+m.merge(ids[start:], opts)]
 	}
 	if len(word) <= maxCachedWordBytes {
 		if len(m.cache) == maxCachedWords {
@@ -70,7 +69,7 @@ func (m *merger) wholeWord(word string) (int32, bool) {
 }
 
 // merge joins symbols in place, lowest rank first and then leftmost, and returns how many remain.
-func (m *merger) merge(symbols []int32) int {
+func (m *merger) merge(symbols []int32, opts wordOptions) int {
 	end := int32(len(symbols))
 	m.links = slices.Grow(m.links[:0], len(symbols))
 	for i := range end {
@@ -78,7 +77,7 @@ func (m *merger) merge(symbols []int32) int {
 		m.offer(symbols, i)
 	}
 	for n := 1; len(m.queue) > 0; n++ {
-		if n%stopInterval == 0 && m.stopped() {
+		if n%stopInterval == 0 && opts.stopped() {
 			m.queue = m.queue[:0]
 			break
 		}
@@ -98,15 +97,6 @@ func (m *merger) merge(symbols []int32) int {
 		m.offer(symbols, left)
 	}
 	return len(slices.DeleteFunc(symbols, func(id int32) bool { return id == noToken }))
-}
-
-func (m *merger) stopped() bool {
-	select {
-	case <-m.stop:
-		return true
-	default:
-		return false
-	}
 }
 
 // ruleAt returns the merge of the symbol at left with the one after it.

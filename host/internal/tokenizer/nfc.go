@@ -53,13 +53,9 @@ type composer struct {
 }
 
 func (c *composer) compose(text string) string {
-	c.decomposed = c.decomposed[:0]
-	c.decompose(text)
-	c.reorder()
-
 	out := c.composed[:0]
 	starter, lastClass := -1, 0
-	for _, next := range c.decomposed {
+	for _, next := range c.nfd(text) {
 		unblocked := starter >= 0 && (starter == len(out)-1 || lastClass < next.class())
 		if unblocked {
 			if r, ok := c.combine(out[starter], next.rune()); ok {
@@ -76,7 +72,14 @@ func (c *composer) compose(text string) string {
 	return string(out)
 }
 
-// decompose leaves Hangul syllables whole, as they would only be composed again.
+// nfd returns text in NFD, except that Hangul syllables stay whole. It is valid until the next call.
+func (c *composer) nfd(text string) []classedRune {
+	c.decomposed = c.decomposed[:0]
+	c.decompose(text)
+	c.reorder()
+	return c.decomposed
+}
+
 func (c *composer) decompose(text string) {
 	for i, r := range text {
 		p := norm.NFD.PropertiesString(text[i:])

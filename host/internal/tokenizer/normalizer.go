@@ -1,13 +1,25 @@
 package tokenizer
 
-import "strings"
+import (
+	"fmt"
+	"strings"
+	"unicode"
+)
 
 type normalizerSpec struct {
 	Type        string            `json:"type"`
-	Normalizers []*normalizerSpec `json:"normalizers"` // Sequence
-	Prepend     string            `json:"prepend"`     // Prepend
-	Pattern     patternSpec       `json:"pattern"`     // Replace
-	Content     string            `json:"content"`     // Replace
+	Normalizers []*normalizerSpec `json:"normalizers"`          // Sequence
+	Prepend     string            `json:"prepend"`              // Prepend
+	Pattern     patternSpec       `json:"pattern"`              // Replace
+	Content     string            `json:"content"`              // Replace
+	StripLeft   bool              `json:"strip_left"`           // Strip
+	StripRight  bool              `json:"strip_right"`          // Strip
+	Charsmap    []byte            `json:"precompiled_charsmap"` // Precompiled
+	// BertNormalizer: each is true when absent, except that StripAccents then follows Lowercase.
+	CleanText          *bool `json:"clean_text"`
+	HandleChineseChars *bool `json:"handle_chinese_chars"`
+	StripAccents       *bool `json:"strip_accents"`
+	Lowercase          *bool `json:"lowercase"`
 }
 
 // normalizer is a list of passes over the text. Each reports its changes to the editor.
@@ -33,10 +45,26 @@ func newNormalizer(spec *normalizerSpec) (normalizer, error) {
 	case "Prepend":
 		return normalizer{prepend(spec.Prepend)}, nil
 	case "Replace":
-		if spec.Pattern.String == "" {
-			return nil, unsupported("normalizer Replace with the regex", spec.Pattern.Regex)
+		if spec.Pattern.String != "" {
+			return normalizer{replaceAll(spec.Pattern.String, spec.Content)}, nil
 		}
-		return normalizer{replaceAll(spec.Pattern.String, spec.Content)}, nil
+		match, err := matchPattern(spec.Pattern.Regex)
+		if err != nil {
+			return nil, fmt.Errorf("normalizer Replace: %w", err)
+		}
+		return normalizer{replaceMatches(match, spec.Content)}, nil
+	case "Strip":
+		return normalizer{strip(spec.StripLeft, spec.StripRight)}, nil
+	case "Lowercase":
+		return normalizer{lowercase}, nil
+	case "BertNormalizer":
+		return newBertNormalizer(spec), nil
+	case "Precompiled":
+		m, err := newCharsmap(spec.Charsmap)
+		if err != nil {
+			return nil, err
+		}
+		return normalizer{m.normalize}, nil
 	default:
 		return nil, unsupported("normalizer", spec.Type)
 	}
@@ -68,6 +96,28 @@ func replaceAll(old, replacement string) func(string, *editor) {
 			}
 			from += i + len(old)
 			e.replace(from-len(old), from, replacement)
+		}
+	}
+}
+
+func replaceMatches(match matcher, replacement string) func(string, *editor) {
+	return func(text string, e *editor) {
+		match(text, func(start, end int) bool {
+			e.replace(start, end, replacement)
+			return true
+		})
+	}
+}
+
+func strip(left, right bool) func(string, *editor) {
+	return func(text string, e *editor) {
+		start := 0
+		if left {
+			start = len(text) - len(strings.TrimLeftFunc(text, unicode.IsSpace))
+			e.replace(0, start, "")
+		}
+		if right {
+			e.replace(start+len(strings.TrimRightFunc(text[start:], unicode.IsSpace)), len(text), "")
 		}
 	}
 }

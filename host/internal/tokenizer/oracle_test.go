@@ -73,6 +73,10 @@ func loadFamily(t testing.TB, family string) *Tokenizer {
 }
 
 func forEachFamily(t *testing.T, test func(t *testing.T, family string, tok *Tokenizer)) {
+	forEachOf(t, families, test)
+}
+
+func forEachOf(t *testing.T, families []string, test func(t *testing.T, family string, tok *Tokenizer)) {
 	for _, family := range families {
 		t.Run(family, func(t *testing.T) {
 			t.Parallel()

@@ -54,8 +54,8 @@ func (t *Tokenizer) EncodePair(ctx context.Context, first string, second *string
 	var a, b []int32
 	switch {
 	case opts.Truncate == NoTruncation || room == math.MaxInt:
-		if a, complete = t.encode(newSegment(first, nil), encoder{limit: room, stop: ctx.Done()}); complete {
-			b, complete = t.encode(newSegment(texts[1], nil), encoder{limit: room - len(a), stop: ctx.Done()})
+		if a, complete = t.encode(newSegment(first, nil), encoder{limit: room, wordOptions: until(ctx)}); complete {
+			b, complete = t.encode(newSegment(texts[1], nil), encoder{limit: room - len(a), wordOptions: until(ctx)})
 		}
 		if !complete {
 			return nil, nil, false, ctx.Err()
@@ -68,6 +68,10 @@ func (t *Tokenizer) EncodePair(ctx context.Context, first string, second *string
 		}
 	}
 	return wrap.fill(a, b), wrap.types(a, b), complete, nil
+}
+
+func until(ctx context.Context) wordOptions {
+	return wordOptions{stop: ctx.Done()}
 }
 
 // excerpt is the ids at the kept end of a text, which are all of them if whole is set.
@@ -114,19 +118,19 @@ func (t *Tokenizer) longestFirst(ctx context.Context, texts [2]string, room int,
 
 // head returns all the ids of text, or more than n from its start.
 func (t *Tokenizer) head(ctx context.Context, text string, n int) excerpt {
-	ids, whole := t.encode(newSegment(text, nil), encoder{limit: n, truncates: true, stop: ctx.Done()})
+	ids, whole := t.encode(newSegment(text, nil), encoder{limit: n, truncates: true, wordOptions: until(ctx)})
 	return excerpt{ids[:min(len(ids), n+1)], whole}
 }
 
 // tail returns all the ids of text, or more than n from its end. It tries suffixes that begin at a
 // space, and distrusts their first words.
 func (t *Tokenizer) tail(ctx context.Context, text string, n int) excerpt {
-	all := encoder{limit: math.MaxInt, stop: ctx.Done()}
+	all := encoder{limit: math.MaxInt, wordOptions: until(ctx)}
 	for size := probeSize(n, text); size < len(text)/2 && !t.preTokenizer.counts; size *= 2 {
 		suffix := text[len(text)-size:]
 		if space := strings.IndexByte(suffix, ' '); space >= 0 {
 			s := newSegment(suffix[space:], nil)
-			doubtful, _ := t.encode(s, encoder{truncates: true, margin: probeWords, stop: ctx.Done()})
+			doubtful, _ := t.encode(s, encoder{truncates: true, margin: probeWords, wordOptions: until(ctx)})
 			if ids, _ := t.encode(s, all); len(ids)-len(doubtful) > n {
 				return excerpt{ids: ids[len(doubtful):]}
 			}

@@ -69,7 +69,7 @@ func TestAHugeTextIsTruncatedAsIfItWereEncodedWhole(t *testing.T) {
 	// Few of the spellings of added tokens are left, so that the text between them is huge.
 	awkward = strings.NewReplacer("<", "", "[", "", "solo", "").Replace(awkward)
 	text := strings.Repeat(awkward, 2*firstProbe/len(awkward)+1)
-	forEachFamily(t, func(t *testing.T, _ string, tok *Tokenizer) {
+	forEachOf(t, append(encoderFamilies, "llama3", "llama2_legacy", "byte_level_options"), func(t *testing.T, _ string, tok *Tokenizer) {
 		all := tok.Encode(text, false)
 		for side, want := range map[Truncation][]int32{TruncateRight: all[:500], TruncateLeft: all[len(all)-500:]} {
 			ids, _, complete, err := tok.EncodePair(t.Context(), text, nil, PairOptions{MaxTokens: 500, Truncate: side})

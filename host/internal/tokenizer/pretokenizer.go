@@ -139,12 +139,11 @@ func (p *preTokenizer) addPattern(pattern string, b behavior, invert bool) error
 	if !b.valid() {
 		return unsupported("pre-tokenizer Split with behavior", string(b))
 	}
-	// The patterns are written for Oniguruma, where ^ and $ match at every line.
-	re, err := regexp2.Compile(pattern, regexp2.Multiline, regexp2.OptionMaxBacktrackingStackSize(-1))
+	match, err := matchPattern(pattern)
 	if err != nil {
 		return fmt.Errorf("pre-tokenizer Split: %w", err)
 	}
-	p.addSplit(matchRegexp(re), b, invert)
+	p.addSplit(match, b, invert)
 	return nil
 }
 

@@ -75,6 +75,15 @@ func splitAt(match matcher, b behavior, invert bool) splitter {
 	}
 }
 
+// matchPattern compiles a pattern that is written for Oniguruma, where ^ and $ match at every line.
+func matchPattern(pattern string) (matcher, error) {
+	re, err := regexp2.Compile(pattern, regexp2.Multiline, regexp2.OptionMaxBacktrackingStackSize(-1))
+	if err != nil {
+		return nil, err
+	}
+	return matchRegexp(re), nil
+}
+
 // matchRegexp finds what Oniguruma does, which skips an empty match at the end of another.
 func matchRegexp(re *regexp2.Regexp) matcher {
 	return func(text string, yield func(int, int) bool) {

@@ -1,9 +1,9 @@
 // Package tokenizer turns text into token ids and back, as Hugging Face tokenizers does with the
-// same tokenizer.json, and as transformers does for the Llama and Qwen2 classes. It covers BPE with
-// any pre-tokenizer, and refuses other components at load.
+// same tokenizer.json, and as transformers does for the classes that rebuild it. It covers BPE,
+// WordPiece and Unigram with any pre-tokenizer, and refuses other components at load.
 //
-// Encoding has five stages: cut out added tokens, normalize, pre-tokenize into words, merge each
-// word, and wrap the result in the post-processor's tokens.
+// Encoding has five stages: cut out added tokens, normalize, pre-tokenize into words, cut each
+// word into pieces, and wrap the result in the post-processor's tokens.
 package tokenizer
 
 import (
@@ -16,13 +16,13 @@ type Tokenizer struct {
 	added        *addedVocabulary
 	normalizer   normalizer
 	preTokenizer preTokenizer
-	model        *bpe
+	vocab        map[string]int32
+	model        model
 	post         postProcessor
 	decoder      *decoder
-	floor        *tokenFloor // of a normalized text
-	wordFloor    *tokenFloor
+	floor        *tokenFloor // of a normalized text; only BPE has one
 	named        map[string]string
-	mergers      sync.Pool // of *merger
+	wordEncoders sync.Pool
 
 	truncationSide Truncation
 }
@@ -37,7 +37,7 @@ func (t *Tokenizer) TokenID(piece string) (int32, bool) {
 	if token, ok := t.added.byContent[piece]; ok {
 		return token.id, true
 	}
-	id, ok := t.model.vocab[piece]
+	id, ok := t.vocab[piece]
 	return id, ok
 }
 

@@ -35,11 +35,14 @@ func (v variant) load(t *testing.T) *Tokenizer {
 	return load(t, files)
 }
 
-func forEachVariant(t *testing.T, test func(t *testing.T, v variant, tok *Tokenizer)) {
-	var variants []variant
-	require.NoError(t, json.Unmarshal(readFixture(t, "variants"), &variants))
+func readVariants(t *testing.T, fixture string) (variants []variant) {
+	require.NoError(t, json.Unmarshal(readFixture(t, fixture), &variants))
 	require.NotEmpty(t, variants)
-	for _, v := range variants {
+	return variants
+}
+
+func forEachVariant(t *testing.T, fixture string, test func(t *testing.T, v variant, tok *Tokenizer)) {
+	for _, v := range readVariants(t, fixture) {
 		t.Run(v.Name, func(t *testing.T) {
 			t.Parallel()
 			test(t, v, v.load(t))
@@ -62,7 +65,7 @@ func spelledWords(tok *Tokenizer, text string) (words []string) {
 func TestVariantsEqualAutoTokenizer(t *testing.T) {
 	t.Parallel()
 	texts := awkwardTexts(t)
-	forEachVariant(t, func(t *testing.T, v variant, tok *Tokenizer) {
+	forEachVariant(t, "variants", func(t *testing.T, v variant, tok *Tokenizer) {
 		for block, texts := range slices.Collect(slices.Chunk(texts, len(texts)/len(v.Checksums))) {
 			var lines []string
 			for i, text := range texts {
@@ -85,7 +88,7 @@ func TestLimitIsExactWhenAPreTokenizerRemovesText(t *testing.T) {
 	for _, removed := range []string{" ", "\n", "e", "x", ".", "茶", "\ue000"} {
 		texts = append(texts, strings.Repeat(removed, 500)+"tea 1")
 	}
-	forEachVariant(t, func(t *testing.T, _ variant, tok *Tokenizer) {
+	forEachVariant(t, "variants", func(t *testing.T, _ variant, tok *Tokenizer) {
 		checkLimit(t, tok, texts)
 	})
 }
