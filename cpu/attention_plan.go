@@ -64,7 +64,7 @@ type plan struct {
 }
 
 func (p *plan) allocate(b *attender) (err error) {
-	p.partials, err = b.dev.newPartials(partialsPerThread*b.dev.pool.Threads(), b.layout)
+	p.partials, err = b.newPartials(partialsPerThread * b.dev.pool.Threads())
 	whole := (b.spec.MaxNumSeqs + b.spec.MaxNumBatchedTokens/b.taskTokens) * b.spec.KVHeads
 	p.tasks, p.merges = make([]task, 0, whole+p.partials.Rows/b.group), make([]task, 0, whole)
 	return err

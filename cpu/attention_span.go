@@ -94,8 +94,8 @@ func (s *scratch) allocate(b *attender) error {
 	queries, head := b.taskTokens*b.group, b.layout.padded*b.layout.dtype.Size()
 	var errs [7]error
 	s.queries, errs[0] = b.dev.newMatrix(queries, b.spec.HeadSize)
-	s.total, errs[1] = b.dev.newPartials(queries, b.layout)
-	s.latest, errs[2] = b.dev.newPartials(queries, b.layout)
+	s.total, errs[1] = b.newPartials(queries)
+	s.latest, errs[2] = b.newPartials(queries)
 	s.scores, errs[3] = b.dev.newMatrix(kernel.TileRows, spanLen)
 	s.gathered, errs[4] = b.dev.sparse.Bytes(spanPages * b.layout.bytes())
 	s.key, errs[5] = b.dev.sparse.Bytes(head)
@@ -104,8 +104,8 @@ func (s *scratch) allocate(b *attender) error {
 }
 
 // newPartials gives the two numbers a panel's width, so that rows stay aligned.
-func (d *dev) newPartials(rows int, layout pageLayout) (kernel.Matrix, error) {
-	return d.newMatrix(rows, layout.padded+kernel.PanelCols)
+func (b *attender) newPartials(rows int) (kernel.Matrix, error) {
+	return b.dev.newMatrix(rows, b.layout.padded+kernel.PanelCols)
 }
 
 // attendJob runs the plan's tasks.
@@ -226,26 +226,23 @@ func (b *attender) addValues(out, weights kernel.Matrix, pages kernel.Pages, fro
 	b.dev.kernels.Values(out.Columns(0, b.layout.padded), weights.Columns(from, to), pages)
 }
 
-// merge adds the partials of a span to those of the spans before it.
+// merge adds the partials of a span to those of the spans before it. Whichever
+// has the lower peak is scaled down to the other's.
 func (b *attender) merge(total, latest kernel.Matrix, t *task, span int) {
+	n := b.layout.padded
 	for i, end := b.queriesIn(t, span); i < end; i++ {
+		out, high, low := total.Row(i), total.Row(i), latest.Row(i)
 		if first, _ := b.visible(t, i); first >= span*spanLen {
-			copy(total.Row(i), latest.Row(i))
-		} else {
-			mergePartial(b.dev.kernels, total.Row(i), latest.Row(i))
+			copy(out, low)
+			continue
 		}
+		if low[n+peakAt] > high[n+peakAt] {
+			high, low = low, high
+		}
+		factor := float32(math.Exp(float64(low[n+peakAt] - high[n+peakAt])))
+		b.dev.kernels.Blend(out, high[:n], low, factor)
+		out[n+peakAt], out[n+sumAt] = high[n+peakAt], high[n+sumAt]+factor*low[n+sumAt]
 	}
-}
-
-// mergePartial adds latest to total. Whichever has the lower peak is scaled down to the other's.
-func mergePartial(kernels kernel.Set, total, latest []float32) {
-	n, high, low := len(total)-kernel.PanelCols, total, latest
-	if low[n+peakAt] > high[n+peakAt] {
-		high, low = low, high
-	}
-	factor := float32(math.Exp(float64(low[n+peakAt] - high[n+peakAt])))
-	kernels.Blend(total, high[:n], low, factor)
-	total[n+peakAt], total[n+sumAt] = high[n+peakAt], high[n+sumAt]+factor*low[n+sumAt]
 }
 
 // finish divides a task's partials, which now cover every position, into the result.

@@ -2,31 +2,29 @@ package cpu
 
 import (
 	"errors"
+	"math"
 
 	"github.com/belay-engine/belay/cpu/internal/arena"
 	"github.com/belay-engine/belay/cpu/internal/kernel"
-	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 )
 
 const (
-	// encoderSpan is the keys in a span of bidirectional attention. Their pages stay in the
-	// L2 cache. Changing it changes the results' bits.
-	encoderSpan = 512
-	// encoderQueries is the most queries in a task, which share the cost of making pages.
-	encoderQueries = 512
+	// encoderSpan is the keys in a span of bidirectional attention, whose scores stay in the
+	// L1 cache. Changing it changes the results' bits.
+	encoderSpan = 64
+	// tileQueries go through a span together. A task has up to taskQueries, which stay in the L2 cache.
+	tileQueries = kernel.QueryPanels * kernel.PanelCols
+	taskQueries = 22 * tileQueries
 )
 
-// bidirectional is a [device.Bidirectional], and the job that computes it. A task takes
-// some queries of one head through their sequence's keys, a span at a time. It copies each
-// span into pages of its own, so memory does not grow with the sequence.
+// bidirectional is a [device.Bidirectional], and the job that computes it. A task takes some
+// queries of one head through their sequence's keys and values, a span at a time, so its
+// memory does not grow with the sequence.
 type bidirectional struct {
 	kernels kernel.Set
 	spec    device.BidirectionalSpec
-	layout  pageLayout
-	// offsets lists a span's pages. keysAhead and valuesAhead are what to prefetch with each.
-	offsets, keysAhead, valuesAhead [encoderSpan / pageSlots]int
-	scratch                         []bidirectionalScratch
+	scratch []bidirectionalScratch
 
 	// The arguments of the call in progress. There is a task for each head of each block.
 	out, q, k, v kernel.Matrix
@@ -38,31 +36,22 @@ type queryBlock struct{ top, bottom, first, end int }
 
 // bidirectionalScratch is one worker's memory.
 type bidirectionalScratch struct {
-	pages []byte
-	// total holds a task's partials so far. latest and scores hold one tile against one span.
-	total, latest, scores kernel.Matrix
-	// rows lists where the keys of a page start.
-	rows [pageSlots]int
+	queries        kernel.Queries
+	scores, values []float32
 }
 
 func (d *dev) NewBidirectional(spec device.BidirectionalSpec) (device.Bidirectional, error) {
 	b := &bidirectional{
-		kernels: d.kernels, spec: spec, layout: newPageLayout(plugin.Float32, spec.HeadSize, spec.HeadSize),
+		kernels: d.kernels, spec: spec,
 		scratch: make([]bidirectionalScratch, d.pool.Threads()), blocks: make([]queryBlock, 0, spec.MaxTokens),
 	}
-	size := b.layout.bytes()
-	for i := range b.offsets {
-		// The kernels read the keys of up to four pages side by side, and the values of one.
-		b.offsets[i], b.keysAhead[i], b.valuesAhead[i] = i*size, (i+4)*size, (i+1)*size
-	}
 	for i := range b.scratch {
-		var errs [4]error
-		s := &b.scratch[i]
-		s.pages, errs[0] = d.sparse.Bytes(len(b.offsets) * size)
-		s.total, errs[1] = d.newPartials(encoderQueries, b.layout)
-		s.latest, errs[2] = d.newPartials(kernel.TileRows, b.layout)
-		s.scores, errs[3] = d.newMatrix(kernel.TileRows, rowStride(encoderSpan))
-		if err := errors.Join(errs[:]...); err != nil {
+		a, s, q := &d.sparse, &b.scratch[i], &b.scratch[i].queries
+		if err := errors.Join(
+			arena.Grow(a, &q.Panels, taskQueries*spec.HeadSize), arena.Grow(a, &q.Sums, taskQueries*spec.HeadSize),
+			arena.Grow(a, &q.Peaks, taskQueries), arena.Grow(a, &q.Totals, taskQueries),
+			arena.Grow(a, &s.scores, tileQueries*(encoderSpan+1)), arena.Grow(a, &s.values, encoderSpan*spec.HeadSize),
+		); err != nil {
 			return nil, err
 		}
 	}
@@ -72,13 +61,13 @@ func (d *dev) NewBidirectional(spec device.BidirectionalSpec) (device.Bidirectio
 func (d *dev) AttendBidirectional(out, q, k, v device.Tensor, a device.Bidirectional, ends []int32) {
 	b := a.(*bidirectional)
 	b.out, b.q, b.k, b.v, b.blocks = matrix(out), matrix(q), matrix(k), matrix(v), b.blocks[:0]
-	most, first := min(encoderQueries, max(groupRows, q.Rows*b.spec.Heads/(tasksPerThread*d.pool.Threads()))), 0
+	most, first := min(taskQueries, ceilDiv(q.Rows*b.spec.Heads, tileQueries*tasksPerThread*d.pool.Threads())*tileQueries), 0
 	for _, end := range ends {
 		end := int(end)
 		for top := first; top < end; {
-			rows := (end - top) / ceilDiv(end-top, most)
-			b.blocks = append(b.blocks, queryBlock{top, top + rows, first, end})
-			top += rows
+			bottom := min(end, top+ceilDiv(end-top, ceilDiv(end-top, most)*tileQueries)*tileQueries)
+			b.blocks = append(b.blocks, queryBlock{top, bottom, first, end})
+			top = bottom
 		}
 		first = end
 	}
@@ -86,69 +75,47 @@ func (d *dev) AttendBidirectional(out, q, k, v device.Tensor, a device.Bidirecti
 }
 
 func (b *bidirectional) Do(worker, task int) {
-	s, block, n := &b.scratch[worker], b.blocks[task/b.spec.Heads], b.layout.padded
-	left := task % b.spec.Heads * b.spec.HeadSize
-	head := func(m kernel.Matrix, from, to int) kernel.Matrix {
-		return m.Slice(from, to).Columns(left, left+b.spec.HeadSize)
-	}
-	out, q := head(b.out, block.top, block.bottom), head(b.q, block.top, block.bottom)
+	s, block, size := &b.scratch[worker], b.blocks[task/b.spec.Heads], b.spec.HeadSize
+	left, panels := task%b.spec.Heads*size, ceilDiv(block.bottom-block.top, kernel.PanelCols)
+	head := func(m kernel.Matrix, from, to int) kernel.Matrix { return m.Slice(from, to).Columns(left, left+size) }
+	b.begin(s.queries.Slice(0, panels, size), head(b.q, block.top, block.bottom))
 	for from := block.first; from < block.end; from += encoderSpan {
 		to := min(from+encoderSpan, block.end)
-		b.fillPages(s, head(b.k, from, to), head(b.v, from, to))
-		for top := 0; top < q.Rows; {
-			rows := (q.Rows - top) / ceilDiv(q.Rows-top, kernel.TileRows)
-			b.attendTile(s, q.Slice(top, top+rows), to-from)
-			for i := range rows {
-				partial, total := s.latest.Row(i), s.total.Row(top+i)
-				if from > block.first {
-					mergePartial(b.kernels, total, partial)
-					partial = total
-				} else if to < block.end {
-					copy(total, partial)
-				}
-				if to == block.end {
-					b.kernels.Scale(out.Row(top+i), partial[:out.Cols], 1/partial[n+sumAt])
-				}
-			}
-			top += rows
+		span := kernel.Span{Keys: head(b.k, from, to), Values: dense(s.values, to-from, size), Last: to == block.end}
+		// The values are read a few columns at a time, which is slow if their rows are far apart.
+		for i, values := 0, head(b.v, from, to); i < values.Rows; i++ {
+			copy(span.Values.Row(i), values.Row(i))
 		}
+		// The first tile prefetches the next span, or else the next head's first. The second
+		// prefetches that head's queries, and this one's results.
+		nextHead := (left + size) % b.k.Cols
+		next := to*b.k.Stride + left
+		if span.Last {
+			next = block.first*b.k.Stride + nextHead
+		}
+		ahead := [][2][]float32{{b.k.Data[next:], b.v.Data[next:]}, {b.q.Data[from*b.q.Stride+nextHead:], b.out.Data[from*b.out.Stride+left:]}, {}}
+		for tile, panel := 0, 0; panel < panels; tile++ {
+			n := ceilDiv(panels-panel, ceilDiv(panels-panel, kernel.QueryPanels))
+			span.Ahead = ahead[min(tile, len(ahead)-1)]
+			b.kernels.Attend(s.queries.Slice(panel, panel+n, size), span, s.scores)
+			panel += n
+		}
+	}
+	for top := block.top; top < block.bottom; top += kernel.PanelCols {
+		out, results := head(b.out, top, min(top+kernel.PanelCols, block.bottom)), dense(s.queries.Sums[(top-block.top)*size:], size, kernel.PanelCols)
+		b.kernels.TransposeMatrix(out, results.Columns(0, out.Rows))
 	}
 }
 
-// fillPages copies a span to the worker's pages, and scales the keys. The last key fills its page.
-func (b *bidirectional) fillPages(s *bidirectionalScratch, k, v kernel.Matrix) {
-	const width = kernel.PanelCols
-	for top := 0; top < k.Rows; top += pageSlots {
-		page := s.pages[b.offsets[top/pageSlots]:][:b.layout.bytes()]
-		for i := range s.rows {
-			s.rows[i] = 4 * min(top+i, k.Rows-1) * k.Stride
-		}
-		b.kernels.Transpose(kernel.Panels{DType: plugin.Float32, K: k.Cols, Data: page}, arena.View[byte](k.Data), &s.rows)
-		keys, values := arena.View[float32](page)[:k.Cols*pageSlots], arena.View[float32](page)[k.Cols*pageSlots:]
-		b.kernels.Scale(keys, keys, b.spec.Scale)
-		for slot := range min(pageSlots, v.Rows-top) {
-			value, at := v.Row(top+slot), slot*width
-			for ; len(value) >= width; value, at = value[width:], at+pageSlots*width {
-				moved := [width]float32(value) // A copy through a local array needs no call.
-				*(*[width]float32)(values[at:]) = moved
-			}
-			if len(value) > 0 {
-				copy(values[at:], value)
-			}
-		}
+// begin makes columns of the rows of q, and pads the last panel with zeros.
+func (b *bidirectional) begin(queries kernel.Queries, q kernel.Matrix) {
+	clear(queries.Panels[q.Rows/kernel.PanelCols*kernel.PanelCols*q.Cols:])
+	for top := 0; top < q.Rows; top += kernel.PanelCols {
+		b.kernels.TransposeMatrix(dense(queries.Panels[top*q.Cols:], q.Cols, kernel.PanelCols), q.Slice(top, min(top+kernel.PanelCols, q.Rows)))
 	}
-}
-
-// attendTile sets s.latest to the partials of a few queries over the first keys of the pages.
-func (b *bidirectional) attendTile(s *bidirectionalScratch, q kernel.Matrix, keys int) {
-	n, scores, latest := b.layout.padded, s.scores.Slice(0, q.Rows), s.latest.Slice(0, q.Rows)
-	pages := kernel.Pages{DType: plugin.Float32, Data: s.pages, Offsets: b.offsets[:], Ahead: b.keysAhead[:]}
-	b.kernels.Scores(scores.Columns(0, wholePanels(keys)), q, pages)
-	clear(latest.Data)
-	for i := range q.Rows {
-		numbers := latest.Row(i)[n:]
-		numbers[peakAt], numbers[sumAt] = b.kernels.Softmax(scores.Row(i)[:keys])
+	b.kernels.Scale(queries.Panels, queries.Panels, b.spec.Scale)
+	clear(queries.Sums)
+	for i := range queries.Peaks {
+		queries.Peaks[i], queries.Totals[i] = -math.MaxFloat32, 0
 	}
-	pages.Data, pages.Ahead = pages.Data[b.layout.valuesAt(0, 0):], b.valuesAhead[:]
-	b.kernels.Values(latest.Columns(0, n), scores.Columns(0, keys), pages)
 }

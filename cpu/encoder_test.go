@@ -46,7 +46,7 @@ func (p packed) attend(t require.TestingT, e device.Encoder) device.Tensor {
 func TestBidirectionalAttentionMatchesItsDefinition(t *testing.T) {
 	for _, p := range []packed{
 		newPacked(3, 32, 1, 5, 16, 17, 70), newPacked(2, 72, 64, 3), newPacked(2, 80, 33), newPacked(1, 64, 100),
-		newPacked(2, 5, 7, 20), newPacked(1, 8, 2, 2*encoderSpan+1),
+		newPacked(2, 5, 7, 20), newPacked(1, 8, 2, 801),
 	} {
 		want := p.attend(t, portable.New(open(t, fastest(), plugin.Float32, 1)))
 		for _, set := range kernel.Available() {
@@ -61,7 +61,7 @@ func TestASequenceHasTheSameBitsInAnyBatch(t *testing.T) {
 		chosen := rapid.IntRange(0, len(lengths)-1).Draw(t, "chosen")
 		heads, size := rapid.IntRange(1, 3).Draw(t, "heads"), rapid.SampledFrom([]int{6, 32, 72}).Draw(t, "size")
 		if set.Name() != "generic" && rapid.IntRange(0, 9).Draw(t, "long") == 9 {
-			lengths[chosen], heads, size = lengths[chosen]+encoderSpan, 1, 8
+			lengths[chosen], heads, size = lengths[chosen]+400, 1, 8
 		}
 		batch := newPacked(heads, size, lengths...)
 		end := int(batch.ends[chosen])

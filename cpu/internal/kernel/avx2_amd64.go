@@ -20,7 +20,9 @@ func accelerated() []Set {
 		unpack: unpackI12,
 	}
 	if cpu.X86.HasAVX512F && cpu.X86.HasAVX512BW && cpu.X86.HasAVX512DQ && cpu.X86.HasAVX512VL && cpu.X86.HasAVX512VNNI {
-		return []Set{&avx512{narrow}, &narrow}
+		wide := avx512{narrow}
+		wide.attend = attendTiles{blockRows, blockPanels, keyProduct512, valueProduct512, columnSoftmax512}
+		return []Set{&wide, &narrow}
 	}
 	return []Set{&narrow}
 }

@@ -81,6 +81,35 @@ func accumulate(out, x Matrix, dtype plugin.DType, panel []byte) {
 	}
 }
 
+func (generic) Attend(q Queries, span Span, scratch []float32) {
+	keys, values := span.Keys, span.Values
+	for i, before := range q.Peaks {
+		column, scores := i/PanelCols*PanelCols*keys.Cols+i%PanelCols, scratch[:keys.Rows]
+		for j := range scores {
+			var score float32
+			for k, v := range keys.Row(j) {
+				score += v * q.Panels[column+k*PanelCols]
+			}
+			scores[j], q.Peaks[i] = score, max(q.Peaks[i], score)
+		}
+		factor := float32(math.Exp(float64(before - q.Peaks[i])))
+		q.Totals[i] *= factor
+		for k := range keys.Cols {
+			q.Sums[column+k*PanelCols] *= factor
+		}
+		for j, score := range scores {
+			weight := float32(math.Exp(float64(score - q.Peaks[i])))
+			q.Totals[i] += weight
+			for k, v := range values.Row(j) {
+				q.Sums[column+k*PanelCols] += v * weight
+			}
+		}
+		for k := 0; span.Last && k < keys.Cols; k++ {
+			q.Sums[column+k*PanelCols] /= q.Totals[i]
+		}
+	}
+}
+
 func (generic) Transpose(dst Panels, data []byte, offsets *[PanelCols]int) {
 	if dst.DType == plugin.Float32 {
 		transposeAs[uint32](dst, data, offsets)
@@ -94,6 +123,14 @@ func transposeAs[T uint16 | uint32](dst Panels, data []byte, offsets *[PanelCols
 	for j, offset := range offsets {
 		for k, v := range arena.View[T](data[offset:])[:dst.K] {
 			panel[k*PanelCols+j] = v
+		}
+	}
+}
+
+func (generic) TransposeMatrix(dst, src Matrix) {
+	for i := range src.Rows {
+		for j, v := range src.Row(i) {
+			dst.Data[j*dst.Stride+i] = v
 		}
 	}
 }

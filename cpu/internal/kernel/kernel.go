@@ -22,6 +22,8 @@ const (
 	PanelCols = 16
 	// TileRows is the most rows that share one load of a panel.
 	TileRows = 6
+	// QueryPanels is the most panels in a call of Attend.
+	QueryPanels = 3
 	// DeltaPanels is the most panels in a call of DeltaRule. For keys of 128 they take
 	// 16 KiB, and so stay in the L1 cache.
 	DeltaPanels = 2
@@ -74,10 +76,17 @@ type Set interface {
 	// Rows past weights.Cols are not read.
 	Values(out, weights Matrix, values Pages)
 
+	// Attend takes queries through the next span of their keys and values. scratch has room for
+	// one more element than there are keys, for each query.
+	Attend(q Queries, span Span, scratch []float32)
+
 	// Transpose fills the first panel of dst, which is float16 or float32, from rows of
 	// K elements that lie scattered in data. Column j is the row that starts at
-	// offsets[j].
+	// offsets[j]. K is a multiple of PanelCols.
 	Transpose(dst Panels, data []byte, offsets *[PanelCols]int)
+
+	// TransposeMatrix sets the first src.Rows columns of dst to the rows of src.
+	TransposeMatrix(dst, src Matrix)
 
 	// DeltaRule runs tokens through some columns of one head's state, and gives out a
 	// row for each. The state has a row per element of a key, and is not quantized. It is
@@ -171,6 +180,31 @@ type DeltaTokens struct {
 	Query, Key, Value Matrix
 	// Gates has two columns: decay and beta.
 	Gates Matrix
+}
+
+// Queries is attention in progress, with a column of a float32 panel for each query. The
+// softmax then runs down the columns, and never across a vector.
+type Queries struct {
+	// Panels holds the queries, and Sums their weighted sums of values.
+	Panels, Sums []float32
+	// Peaks holds each query's highest score so far. A weight is exp(score - peak), and Totals
+	// holds their sums.
+	Peaks, Totals []float32
+}
+
+// Slice returns panels from to to-1, for heads of that size.
+func (q Queries) Slice(from, to, size int) Queries {
+	from, to = from*PanelCols, to*PanelCols
+	return Queries{q.Panels[from*size : to*size], q.Sums[from*size : to*size], q.Peaks[from:to], q.Totals[from:to]}
+}
+
+// Span is some keys and their values, a row for each.
+type Span struct {
+	Keys, Values Matrix
+	// Last divides the queries' sums by their totals afterwards, which completes the attention.
+	Last bool
+	// Ahead, unless it is empty, is where two matrices like Keys start that a set may prefetch.
+	Ahead [2][]float32
 }
 
 // Matrix is a view of rows that start Stride elements apart.

@@ -405,10 +405,10 @@ func quantizeBytesBy16(out *float32, x *float32, n int, minusZero int32, minusHa
 func quantizeBytesBy32(out *float32, x *float32, n int, minusZero int32, minusHalf int32)
 
 //go:noescape
-func transpose16(dst *byte, data *byte, offsets *int, k int)
+func transpose16(dst *byte, stride int, data *byte, offsets *int, k int)
 
 //go:noescape
-func transpose32(dst *byte, data *byte, offsets *int, k int)
+func transpose32(dst *byte, stride int, data *byte, offsets *int, k int)
 
 //go:noescape
 func scale(out *float32, x *float32, n int, a float32)
@@ -448,6 +448,15 @@ func softmax(x *float32, n int) (peak float32, sum float32)
 
 //go:noescape
 func toFloat16(out *byte, x *float32, n int)
+
+//go:noescape
+func keyProduct(out *float32, outGap int, x *float32, xStride int, rows int, w *float32, wGap int, panels int, k int)
+
+//go:noescape
+func valueProduct(out *float32, outGap int, x *float32, xStride int, rows int, w *float32, wGap int, panels int, k int, factors *float32, ahead *float32, aheadStride int)
+
+//go:noescape
+func columnSoftmax(x *float32, n int, peaks *float32, totals *float32, factors *float32)
 
 //go:noescape
 func features() (ecx uint32)

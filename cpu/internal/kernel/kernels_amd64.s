@@ -42090,49 +42090,54 @@ block_done:
 	VZEROUPPER
 	RET
 
-// func transpose16(dst *byte, data *byte, offsets *int, k int)
+// func transpose16(dst *byte, stride int, data *byte, offsets *int, k int)
 // Requires: AVX, AVX2
-TEXT ·transpose16(SB), NOSPLIT, $0-32
+TEXT ·transpose16(SB), NOSPLIT, $0-40
 	MOVQ dst+0(FP), AX
-	MOVQ data+8(FP), CX
-	MOVQ offsets+16(FP), DX
-	MOVQ k+24(FP), BX
-	CMPQ BX, $0x08
+	MOVQ stride+8(FP), CX
+	MOVQ data+16(FP), DX
+	MOVQ offsets+24(FP), BX
+	MOVQ k+32(FP), SI
+	CMPQ SI, $0x08
 	JL   square_done
 
 square:
-	MOVQ           (DX), SI
-	VBROADCASTI128 (CX)(SI*1), Y0
-	MOVQ           64(DX), SI
-	VINSERTI128    $0x01, (CX)(SI*1), Y0, Y0
-	MOVQ           8(DX), SI
-	VBROADCASTI128 (CX)(SI*1), Y1
-	MOVQ           72(DX), SI
-	VINSERTI128    $0x01, (CX)(SI*1), Y1, Y1
-	MOVQ           16(DX), SI
-	VBROADCASTI128 (CX)(SI*1), Y2
-	MOVQ           80(DX), SI
-	VINSERTI128    $0x01, (CX)(SI*1), Y2, Y2
-	MOVQ           24(DX), SI
-	VBROADCASTI128 (CX)(SI*1), Y3
-	MOVQ           88(DX), SI
-	VINSERTI128    $0x01, (CX)(SI*1), Y3, Y3
-	MOVQ           32(DX), SI
-	VBROADCASTI128 (CX)(SI*1), Y4
-	MOVQ           96(DX), SI
-	VINSERTI128    $0x01, (CX)(SI*1), Y4, Y4
-	MOVQ           40(DX), SI
-	VBROADCASTI128 (CX)(SI*1), Y5
-	MOVQ           104(DX), SI
-	VINSERTI128    $0x01, (CX)(SI*1), Y5, Y5
-	MOVQ           48(DX), SI
-	VBROADCASTI128 (CX)(SI*1), Y6
-	MOVQ           112(DX), SI
-	VINSERTI128    $0x01, (CX)(SI*1), Y6, Y6
-	MOVQ           56(DX), SI
-	VBROADCASTI128 (CX)(SI*1), Y7
-	MOVQ           120(DX), SI
-	VINSERTI128    $0x01, (CX)(SI*1), Y7, Y7
+	LEAQ           (AX)(CX*2), DI
+	ADDQ           CX, DI
+	LEAQ           (DI)(CX*2), R8
+	ADDQ           CX, R8
+	MOVQ           (BX), R9
+	VBROADCASTI128 (DX)(R9*1), Y0
+	MOVQ           64(BX), R9
+	VINSERTI128    $0x01, (DX)(R9*1), Y0, Y0
+	MOVQ           8(BX), R9
+	VBROADCASTI128 (DX)(R9*1), Y1
+	MOVQ           72(BX), R9
+	VINSERTI128    $0x01, (DX)(R9*1), Y1, Y1
+	MOVQ           16(BX), R9
+	VBROADCASTI128 (DX)(R9*1), Y2
+	MOVQ           80(BX), R9
+	VINSERTI128    $0x01, (DX)(R9*1), Y2, Y2
+	MOVQ           24(BX), R9
+	VBROADCASTI128 (DX)(R9*1), Y3
+	MOVQ           88(BX), R9
+	VINSERTI128    $0x01, (DX)(R9*1), Y3, Y3
+	MOVQ           32(BX), R9
+	VBROADCASTI128 (DX)(R9*1), Y4
+	MOVQ           96(BX), R9
+	VINSERTI128    $0x01, (DX)(R9*1), Y4, Y4
+	MOVQ           40(BX), R9
+	VBROADCASTI128 (DX)(R9*1), Y5
+	MOVQ           104(BX), R9
+	VINSERTI128    $0x01, (DX)(R9*1), Y5, Y5
+	MOVQ           48(BX), R9
+	VBROADCASTI128 (DX)(R9*1), Y6
+	MOVQ           112(BX), R9
+	VINSERTI128    $0x01, (DX)(R9*1), Y6, Y6
+	MOVQ           56(BX), R9
+	VBROADCASTI128 (DX)(R9*1), Y7
+	MOVQ           120(BX), R9
+	VINSERTI128    $0x01, (DX)(R9*1), Y7, Y7
 	VPUNPCKLWD     Y4, Y0, Y8
 	VPUNPCKHWD     Y4, Y0, Y0
 	VPUNPCKLWD     Y5, Y1, Y4
@@ -42158,50 +42163,53 @@ square:
 	VPUNPCKLWD     Y1, Y0, Y8
 	VPUNPCKHWD     Y1, Y0, Y0
 	VMOVDQU        Y3, (AX)
-	VMOVDQU        Y2, 32(AX)
-	VMOVDQU        Y7, 64(AX)
-	VMOVDQU        Y4, 96(AX)
-	VMOVDQU        Y5, 128(AX)
-	VMOVDQU        Y6, 160(AX)
-	VMOVDQU        Y8, 192(AX)
-	VMOVDQU        Y0, 224(AX)
-	ADDQ           $0x00000010, CX
-	ADDQ           $0x00000100, AX
-	SUBQ           $0x08, BX
-	CMPQ           BX, $0x08
+	VMOVDQU        Y2, (AX)(CX*1)
+	VMOVDQU        Y7, (AX)(CX*2)
+	VMOVDQU        Y4, (DI)
+	VMOVDQU        Y5, (DI)(CX*1)
+	VMOVDQU        Y6, (DI)(CX*2)
+	VMOVDQU        Y8, (R8)
+	VMOVDQU        Y0, (R8)(CX*1)
+	ADDQ           $0x00000010, DX
+	LEAQ           (AX)(CX*8), AX
+	SUBQ           $0x08, SI
+	CMPQ           SI, $0x08
 	JGE            square
 
 square_done:
 	VZEROUPPER
 	RET
 
-// func transpose32(dst *byte, data *byte, offsets *int, k int)
+// func transpose32(dst *byte, stride int, data *byte, offsets *int, k int)
 // Requires: AVX, AVX2
-TEXT ·transpose32(SB), NOSPLIT, $0-32
+TEXT ·transpose32(SB), NOSPLIT, $0-40
 	MOVQ dst+0(FP), AX
-	MOVQ data+8(FP), CX
-	MOVQ offsets+16(FP), DX
-	MOVQ k+24(FP), BX
-	CMPQ BX, $0x04
+	MOVQ stride+8(FP), CX
+	MOVQ data+16(FP), DX
+	MOVQ offsets+24(FP), BX
+	MOVQ k+32(FP), SI
+	CMPQ SI, $0x04
 	JL   square_done
 
 square:
-	MOVQ           (DX), SI
-	VBROADCASTI128 (CX)(SI*1), Y0
-	MOVQ           32(DX), SI
-	VINSERTI128    $0x01, (CX)(SI*1), Y0, Y0
-	MOVQ           8(DX), SI
-	VBROADCASTI128 (CX)(SI*1), Y1
-	MOVQ           40(DX), SI
-	VINSERTI128    $0x01, (CX)(SI*1), Y1, Y1
-	MOVQ           16(DX), SI
-	VBROADCASTI128 (CX)(SI*1), Y2
-	MOVQ           48(DX), SI
-	VINSERTI128    $0x01, (CX)(SI*1), Y2, Y2
-	MOVQ           24(DX), SI
-	VBROADCASTI128 (CX)(SI*1), Y3
-	MOVQ           56(DX), SI
-	VINSERTI128    $0x01, (CX)(SI*1), Y3, Y3
+	LEAQ           (AX)(CX*2), DI
+	ADDQ           CX, DI
+	MOVQ           (BX), R8
+	VBROADCASTI128 (DX)(R8*1), Y0
+	MOVQ           32(BX), R8
+	VINSERTI128    $0x01, (DX)(R8*1), Y0, Y0
+	MOVQ           8(BX), R8
+	VBROADCASTI128 (DX)(R8*1), Y1
+	MOVQ           40(BX), R8
+	VINSERTI128    $0x01, (DX)(R8*1), Y1, Y1
+	MOVQ           16(BX), R8
+	VBROADCASTI128 (DX)(R8*1), Y2
+	MOVQ           48(BX), R8
+	VINSERTI128    $0x01, (DX)(R8*1), Y2, Y2
+	MOVQ           24(BX), R8
+	VBROADCASTI128 (DX)(R8*1), Y3
+	MOVQ           56(BX), R8
+	VINSERTI128    $0x01, (DX)(R8*1), Y3, Y3
 	VPUNPCKLDQ     Y2, Y0, Y4
 	VPUNPCKHDQ     Y2, Y0, Y0
 	VPUNPCKLDQ     Y3, Y1, Y2
@@ -42211,25 +42219,25 @@ square:
 	VPUNPCKLDQ     Y1, Y0, Y4
 	VPUNPCKHDQ     Y1, Y0, Y0
 	VMOVDQU        Y3, (AX)
-	VMOVDQU        Y2, 64(AX)
-	VMOVDQU        Y4, 128(AX)
-	VMOVDQU        Y0, 192(AX)
-	MOVQ           64(DX), SI
-	VBROADCASTI128 (CX)(SI*1), Y0
-	MOVQ           96(DX), SI
-	VINSERTI128    $0x01, (CX)(SI*1), Y0, Y0
-	MOVQ           72(DX), SI
-	VBROADCASTI128 (CX)(SI*1), Y1
-	MOVQ           104(DX), SI
-	VINSERTI128    $0x01, (CX)(SI*1), Y1, Y1
-	MOVQ           80(DX), SI
-	VBROADCASTI128 (CX)(SI*1), Y2
-	MOVQ           112(DX), SI
-	VINSERTI128    $0x01, (CX)(SI*1), Y2, Y2
-	MOVQ           88(DX), SI
-	VBROADCASTI128 (CX)(SI*1), Y3
-	MOVQ           120(DX), SI
-	VINSERTI128    $0x01, (CX)(SI*1), Y3, Y3
+	VMOVDQU        Y2, (AX)(CX*1)
+	VMOVDQU        Y4, (AX)(CX*2)
+	VMOVDQU        Y0, (DI)
+	MOVQ           64(BX), R8
+	VBROADCASTI128 (DX)(R8*1), Y0
+	MOVQ           96(BX), R8
+	VINSERTI128    $0x01, (DX)(R8*1), Y0, Y0
+	MOVQ           72(BX), R8
+	VBROADCASTI128 (DX)(R8*1), Y1
+	MOVQ           104(BX), R8
+	VINSERTI128    $0x01, (DX)(R8*1), Y1, Y1
+	MOVQ           80(BX), R8
+	VBROADCASTI128 (DX)(R8*1), Y2
+	MOVQ           112(BX), R8
+	VINSERTI128    $0x01, (DX)(R8*1), Y2, Y2
+	MOVQ           88(BX), R8
+	VBROADCASTI128 (DX)(R8*1), Y3
+	MOVQ           120(BX), R8
+	VINSERTI128    $0x01, (DX)(R8*1), Y3, Y3
 	VPUNPCKLDQ     Y2, Y0, Y4
 	VPUNPCKHDQ     Y2, Y0, Y0
 	VPUNPCKLDQ     Y3, Y1, Y2
@@ -42239,13 +42247,13 @@ square:
 	VPUNPCKLDQ     Y1, Y0, Y4
 	VPUNPCKHDQ     Y1, Y0, Y0
 	VMOVDQU        Y3, 32(AX)
-	VMOVDQU        Y2, 96(AX)
-	VMOVDQU        Y4, 160(AX)
-	VMOVDQU        Y0, 224(AX)
-	ADDQ           $0x00000010, CX
-	ADDQ           $0x00000100, AX
-	SUBQ           $0x04, BX
-	CMPQ           BX, $0x04
+	VMOVDQU        Y2, 32(AX)(CX*1)
+	VMOVDQU        Y4, 32(AX)(CX*2)
+	VMOVDQU        Y0, 32(DI)
+	ADDQ           $0x00000010, DX
+	LEAQ           (AX)(CX*4), AX
+	SUBQ           $0x04, SI
+	CMPQ           SI, $0x04
 	JGE            square
 
 square_done:
@@ -43953,6 +43961,1147 @@ loop_1_done:
 	VCVTPS2PH  $0x00, Y0, (AX)(DX*2)
 
 loop_end:
+	VZEROUPPER
+	RET
+
+// func keyProduct(out *float32, outGap int, x *float32, xStride int, rows int, w *float32, wGap int, panels int, k int)
+// Requires: AVX, FMA3
+TEXT ·keyProduct(SB), NOSPLIT, $0-72
+	MOVQ   panels+56(FP), AX
+	MOVQ   rows+32(FP), AX
+	CMPQ   AX, $0x01
+	JE     panels1_rows1_
+	CMPQ   AX, $0x02
+	JE     panels1_rows2_
+	CMPQ   AX, $0x03
+	JE     panels1_rows3_
+	CMPQ   AX, $0x04
+	JE     panels1_rows4_
+	CMPQ   AX, $0x05
+	JE     panels1_rows5_
+	VXORPS Y0, Y0, Y0
+	VXORPS Y6, Y6, Y6
+	VXORPS Y1, Y1, Y1
+	VXORPS Y7, Y7, Y7
+	VXORPS Y2, Y2, Y2
+	VXORPS Y8, Y8, Y8
+	VXORPS Y3, Y3, Y3
+	VXORPS Y9, Y9, Y9
+	VXORPS Y4, Y4, Y4
+	VXORPS Y10, Y10, Y10
+	VXORPS Y5, Y5, Y5
+	VXORPS Y11, Y11, Y11
+	MOVQ   x+16(FP), AX
+	MOVQ   xStride+24(FP), CX
+	SHLQ   $0x02, CX
+	LEAQ   (AX)(CX*2), DX
+	ADDQ   CX, DX
+	MOVQ   w+40(FP), BX
+	MOVQ   wGap+48(FP), SI
+	MOVQ   k+64(FP), SI
+	CMPQ   SI, $0x04
+	JL     panels1_rows6_unrolled_done
+
+panels1_rows6_unrolled:
+	VMOVUPS      (BX), Y12
+	VMOVUPS      32(BX), Y13
+	VBROADCASTSS (AX), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y6
+	VBROADCASTSS (AX)(CX*1), Y14
+	VFMADD231PS  Y12, Y14, Y1
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (AX)(CX*2), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y8
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y3
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DX)(CX*1), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y10
+	VBROADCASTSS (DX)(CX*2), Y14
+	VFMADD231PS  Y12, Y14, Y5
+	VFMADD231PS  Y13, Y14, Y11
+	VMOVUPS      64(BX), Y12
+	VMOVUPS      96(BX), Y13
+	VBROADCASTSS 4(AX), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y6
+	VBROADCASTSS 4(AX)(CX*1), Y14
+	VFMADD231PS  Y12, Y14, Y1
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 4(AX)(CX*2), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y8
+	VBROADCASTSS 4(DX), Y14
+	VFMADD231PS  Y12, Y14, Y3
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 4(DX)(CX*1), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y10
+	VBROADCASTSS 4(DX)(CX*2), Y14
+	VFMADD231PS  Y12, Y14, Y5
+	VFMADD231PS  Y13, Y14, Y11
+	VMOVUPS      128(BX), Y12
+	VMOVUPS      160(BX), Y13
+	VBROADCASTSS 8(AX), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y6
+	VBROADCASTSS 8(AX)(CX*1), Y14
+	VFMADD231PS  Y12, Y14, Y1
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 8(AX)(CX*2), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y8
+	VBROADCASTSS 8(DX), Y14
+	VFMADD231PS  Y12, Y14, Y3
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 8(DX)(CX*1), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y10
+	VBROADCASTSS 8(DX)(CX*2), Y14
+	VFMADD231PS  Y12, Y14, Y5
+	VFMADD231PS  Y13, Y14, Y11
+	VMOVUPS      192(BX), Y12
+	VMOVUPS      224(BX), Y13
+	VBROADCASTSS 12(AX), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y6
+	VBROADCASTSS 12(AX)(CX*1), Y14
+	VFMADD231PS  Y12, Y14, Y1
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 12(AX)(CX*2), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y8
+	VBROADCASTSS 12(DX), Y14
+	VFMADD231PS  Y12, Y14, Y3
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 12(DX)(CX*1), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y10
+	VBROADCASTSS 12(DX)(CX*2), Y14
+	VFMADD231PS  Y12, Y14, Y5
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         $0x00000010, AX
+	ADDQ         $0x00000010, DX
+	ADDQ         $0x00000100, BX
+	SUBQ         $0x04, SI
+	CMPQ         SI, $0x04
+	JGE          panels1_rows6_unrolled
+
+panels1_rows6_unrolled_done:
+	CMPQ SI, $0x01
+	JL   panels1_rows6_single_done
+
+panels1_rows6_single:
+	VMOVUPS      (BX), Y12
+	VMOVUPS      32(BX), Y13
+	VBROADCASTSS (AX), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y6
+	VBROADCASTSS (AX)(CX*1), Y14
+	VFMADD231PS  Y12, Y14, Y1
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (AX)(CX*2), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y8
+	VBROADCASTSS (DX), Y14
+	VFMADD231PS  Y12, Y14, Y3
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DX)(CX*1), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y10
+	VBROADCASTSS (DX)(CX*2), Y14
+	VFMADD231PS  Y12, Y14, Y5
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         $0x00000004, AX
+	ADDQ         $0x00000004, DX
+	ADDQ         $0x00000040, BX
+	SUBQ         $0x01, SI
+	CMPQ         SI, $0x01
+	JGE          panels1_rows6_single
+
+panels1_rows6_single_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outGap+8(FP), CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y6, 32(AX)
+	VMOVUPS Y1, 64(AX)
+	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y2, 128(AX)
+	VMOVUPS Y8, 160(AX)
+	VMOVUPS Y3, 192(AX)
+	VMOVUPS Y9, 224(AX)
+	VMOVUPS Y4, 256(AX)
+	VMOVUPS Y10, 288(AX)
+	VMOVUPS Y5, 320(AX)
+	VMOVUPS Y11, 352(AX)
+	VZEROUPPER
+	RET
+
+panels1_rows1_:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   x+16(FP), AX
+	MOVQ   w+40(FP), CX
+	MOVQ   wGap+48(FP), DX
+	MOVQ   k+64(FP), DX
+	CMPQ   DX, $0x01
+	JL     panels1_rows1_single_done
+
+panels1_rows1_single:
+	VMOVUPS      (CX), Y2
+	VMOVUPS      32(CX), Y3
+	VBROADCASTSS (AX), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         $0x00000004, AX
+	ADDQ         $0x00000040, CX
+	SUBQ         $0x01, DX
+	CMPQ         DX, $0x01
+	JGE          panels1_rows1_single
+
+panels1_rows1_single_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outGap+8(FP), CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	VZEROUPPER
+	RET
+
+panels1_rows2_:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y2, Y2, Y2
+	VXORPS Y1, Y1, Y1
+	VXORPS Y3, Y3, Y3
+	MOVQ   x+16(FP), AX
+	MOVQ   xStride+24(FP), CX
+	SHLQ   $0x02, CX
+	MOVQ   w+40(FP), DX
+	MOVQ   wGap+48(FP), BX
+	MOVQ   k+64(FP), BX
+	CMPQ   BX, $0x01
+	JL     panels1_rows2_single_done
+
+panels1_rows2_single:
+	VMOVUPS      (DX), Y4
+	VMOVUPS      32(DX), Y5
+	VBROADCASTSS (AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS (AX)(CX*1), Y6
+	VFMADD231PS  Y4, Y6, Y1
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         $0x00000004, AX
+	ADDQ         $0x00000040, DX
+	SUBQ         $0x01, BX
+	CMPQ         BX, $0x01
+	JGE          panels1_rows2_single
+
+panels1_rows2_single_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outGap+8(FP), CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y2, 32(AX)
+	VMOVUPS Y1, 64(AX)
+	VMOVUPS Y3, 96(AX)
+	VZEROUPPER
+	RET
+
+panels1_rows3_:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y3, Y3, Y3
+	VXORPS Y1, Y1, Y1
+	VXORPS Y4, Y4, Y4
+	VXORPS Y2, Y2, Y2
+	VXORPS Y5, Y5, Y5
+	MOVQ   x+16(FP), AX
+	MOVQ   xStride+24(FP), CX
+	SHLQ   $0x02, CX
+	MOVQ   w+40(FP), DX
+	MOVQ   wGap+48(FP), BX
+	MOVQ   k+64(FP), BX
+	CMPQ   BX, $0x01
+	JL     panels1_rows3_single_done
+
+panels1_rows3_single:
+	VMOVUPS      (DX), Y6
+	VMOVUPS      32(DX), Y7
+	VBROADCASTSS (AX), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (AX)(CX*1), Y8
+	VFMADD231PS  Y6, Y8, Y1
+	VFMADD231PS  Y7, Y8, Y4
+	VBROADCASTSS (AX)(CX*2), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         $0x00000004, AX
+	ADDQ         $0x00000040, DX
+	SUBQ         $0x01, BX
+	CMPQ         BX, $0x01
+	JGE          panels1_rows3_single
+
+panels1_rows3_single_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outGap+8(FP), CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y3, 32(AX)
+	VMOVUPS Y1, 64(AX)
+	VMOVUPS Y4, 96(AX)
+	VMOVUPS Y2, 128(AX)
+	VMOVUPS Y5, 160(AX)
+	VZEROUPPER
+	RET
+
+panels1_rows4_:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y4, Y4, Y4
+	VXORPS Y1, Y1, Y1
+	VXORPS Y5, Y5, Y5
+	VXORPS Y2, Y2, Y2
+	VXORPS Y6, Y6, Y6
+	VXORPS Y3, Y3, Y3
+	VXORPS Y7, Y7, Y7
+	MOVQ   x+16(FP), AX
+	MOVQ   xStride+24(FP), CX
+	SHLQ   $0x02, CX
+	LEAQ   (AX)(CX*2), DX
+	ADDQ   CX, DX
+	MOVQ   w+40(FP), BX
+	MOVQ   wGap+48(FP), SI
+	MOVQ   k+64(FP), SI
+	CMPQ   SI, $0x01
+	JL     panels1_rows4_single_done
+
+panels1_rows4_single:
+	VMOVUPS      (BX), Y8
+	VMOVUPS      32(BX), Y9
+	VBROADCASTSS (AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y4
+	VBROADCASTSS (AX)(CX*1), Y10
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (AX)(CX*2), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y6
+	VBROADCASTSS (DX), Y10
+	VFMADD231PS  Y8, Y10, Y3
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         $0x00000004, AX
+	ADDQ         $0x00000004, DX
+	ADDQ         $0x00000040, BX
+	SUBQ         $0x01, SI
+	CMPQ         SI, $0x01
+	JGE          panels1_rows4_single
+
+panels1_rows4_single_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outGap+8(FP), CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y4, 32(AX)
+	VMOVUPS Y1, 64(AX)
+	VMOVUPS Y5, 96(AX)
+	VMOVUPS Y2, 128(AX)
+	VMOVUPS Y6, 160(AX)
+	VMOVUPS Y3, 192(AX)
+	VMOVUPS Y7, 224(AX)
+	VZEROUPPER
+	RET
+
+panels1_rows5_:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y5, Y5, Y5
+	VXORPS Y1, Y1, Y1
+	VXORPS Y6, Y6, Y6
+	VXORPS Y2, Y2, Y2
+	VXORPS Y7, Y7, Y7
+	VXORPS Y3, Y3, Y3
+	VXORPS Y8, Y8, Y8
+	VXORPS Y4, Y4, Y4
+	VXORPS Y9, Y9, Y9
+	MOVQ   x+16(FP), AX
+	MOVQ   xStride+24(FP), CX
+	SHLQ   $0x02, CX
+	LEAQ   (AX)(CX*2), DX
+	ADDQ   CX, DX
+	MOVQ   w+40(FP), BX
+	MOVQ   wGap+48(FP), SI
+	MOVQ   k+64(FP), SI
+	CMPQ   SI, $0x01
+	JL     panels1_rows5_single_done
+
+panels1_rows5_single:
+	VMOVUPS      (BX), Y10
+	VMOVUPS      32(BX), Y11
+	VBROADCASTSS (AX), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (AX)(CX*1), Y12
+	VFMADD231PS  Y10, Y12, Y1
+	VFMADD231PS  Y11, Y12, Y6
+	VBROADCASTSS (AX)(CX*2), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (DX), Y12
+	VFMADD231PS  Y10, Y12, Y3
+	VFMADD231PS  Y11, Y12, Y8
+	VBROADCASTSS (DX)(CX*1), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         $0x00000004, AX
+	ADDQ         $0x00000004, DX
+	ADDQ         $0x00000040, BX
+	SUBQ         $0x01, SI
+	CMPQ         SI, $0x01
+	JGE          panels1_rows5_single
+
+panels1_rows5_single_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outGap+8(FP), CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y1, 64(AX)
+	VMOVUPS Y6, 96(AX)
+	VMOVUPS Y2, 128(AX)
+	VMOVUPS Y7, 160(AX)
+	VMOVUPS Y3, 192(AX)
+	VMOVUPS Y8, 224(AX)
+	VMOVUPS Y4, 256(AX)
+	VMOVUPS Y9, 288(AX)
+	VZEROUPPER
+	RET
+
+// func valueProduct(out *float32, outGap int, x *float32, xStride int, rows int, w *float32, wGap int, panels int, k int, factors *float32, ahead *float32, aheadStride int)
+// Requires: AVX, FMA3, MMX+
+TEXT ·valueProduct(SB), NOSPLIT, $0-96
+	MOVQ    panels+56(FP), AX
+	MOVQ    rows+32(FP), AX
+	CMPQ    AX, $0x01
+	JE      panels1_rows1_
+	CMPQ    AX, $0x02
+	JE      panels1_rows2_
+	CMPQ    AX, $0x03
+	JE      panels1_rows3_
+	CMPQ    AX, $0x04
+	JE      panels1_rows4_
+	CMPQ    AX, $0x05
+	JE      panels1_rows5_
+	MOVQ    factors+72(FP), AX
+	MOVQ    out+0(FP), CX
+	MOVQ    outGap+8(FP), DX
+	VMOVUPS (CX), Y0
+	VMULPS  (AX), Y0, Y0
+	VMOVUPS 32(CX), Y6
+	VMULPS  32(AX), Y6, Y6
+	VMOVUPS 64(CX), Y1
+	VMULPS  (AX), Y1, Y1
+	VMOVUPS 96(CX), Y7
+	VMULPS  32(AX), Y7, Y7
+	VMOVUPS 128(CX), Y2
+	VMULPS  (AX), Y2, Y2
+	VMOVUPS 160(CX), Y8
+	VMULPS  32(AX), Y8, Y8
+	VMOVUPS 192(CX), Y3
+	VMULPS  (AX), Y3, Y3
+	VMOVUPS 224(CX), Y9
+	VMULPS  32(AX), Y9, Y9
+	VMOVUPS 256(CX), Y4
+	VMULPS  (AX), Y4, Y4
+	VMOVUPS 288(CX), Y10
+	VMULPS  32(AX), Y10, Y10
+	VMOVUPS 320(CX), Y5
+	VMULPS  (AX), Y5, Y5
+	VMOVUPS 352(CX), Y11
+	VMULPS  32(AX), Y11, Y11
+	MOVQ    x+16(FP), AX
+	MOVQ    ahead+80(FP), CX
+	MOVQ    xStride+24(FP), DX
+	MOVQ    w+40(FP), BX
+	MOVQ    wGap+48(FP), SI
+	MOVQ    aheadStride+88(FP), SI
+	SHLQ    $0x02, SI
+	SHLQ    $0x02, DX
+	MOVQ    k+64(FP), DI
+	CMPQ    DI, $0x01
+	JL      panels1_rows6_step_done
+
+panels1_rows6_step:
+	PREFETCHT1   (CX)
+	ADDQ         SI, CX
+	VMOVUPS      (BX), Y12
+	VMOVUPS      32(BX), Y13
+	VBROADCASTSS (AX), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y6
+	VBROADCASTSS 4(AX), Y14
+	VFMADD231PS  Y12, Y14, Y1
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 8(AX), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y8
+	VBROADCASTSS 12(AX), Y14
+	VFMADD231PS  Y12, Y14, Y3
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 16(AX), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y10
+	VBROADCASTSS 20(AX), Y14
+	VFMADD231PS  Y12, Y14, Y5
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         DX, AX
+	ADDQ         $0x00000040, BX
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
+	JGE          panels1_rows6_step
+
+panels1_rows6_step_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outGap+8(FP), CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y6, 32(AX)
+	VMOVUPS Y1, 64(AX)
+	VMOVUPS Y7, 96(AX)
+	VMOVUPS Y2, 128(AX)
+	VMOVUPS Y8, 160(AX)
+	VMOVUPS Y3, 192(AX)
+	VMOVUPS Y9, 224(AX)
+	VMOVUPS Y4, 256(AX)
+	VMOVUPS Y10, 288(AX)
+	VMOVUPS Y5, 320(AX)
+	VMOVUPS Y11, 352(AX)
+	VZEROUPPER
+	RET
+
+panels1_rows1_:
+	MOVQ    factors+72(FP), AX
+	MOVQ    out+0(FP), CX
+	MOVQ    outGap+8(FP), DX
+	VMOVUPS (CX), Y0
+	VMULPS  (AX), Y0, Y0
+	VMOVUPS 32(CX), Y1
+	VMULPS  32(AX), Y1, Y1
+	MOVQ    x+16(FP), AX
+	MOVQ    ahead+80(FP), CX
+	MOVQ    xStride+24(FP), DX
+	MOVQ    w+40(FP), BX
+	MOVQ    wGap+48(FP), SI
+	MOVQ    aheadStride+88(FP), SI
+	SHLQ    $0x02, SI
+	SHLQ    $0x02, DX
+	MOVQ    k+64(FP), DI
+	CMPQ    DI, $0x01
+	JL      panels1_rows1_step_done
+
+panels1_rows1_step:
+	PREFETCHT1   (CX)
+	ADDQ         SI, CX
+	VMOVUPS      (BX), Y2
+	VMOVUPS      32(BX), Y3
+	VBROADCASTSS (AX), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         DX, AX
+	ADDQ         $0x00000040, BX
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
+	JGE          panels1_rows1_step
+
+panels1_rows1_step_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outGap+8(FP), CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	VZEROUPPER
+	RET
+
+panels1_rows2_:
+	MOVQ    factors+72(FP), AX
+	MOVQ    out+0(FP), CX
+	MOVQ    outGap+8(FP), DX
+	VMOVUPS (CX), Y0
+	VMULPS  (AX), Y0, Y0
+	VMOVUPS 32(CX), Y2
+	VMULPS  32(AX), Y2, Y2
+	VMOVUPS 64(CX), Y1
+	VMULPS  (AX), Y1, Y1
+	VMOVUPS 96(CX), Y3
+	VMULPS  32(AX), Y3, Y3
+	MOVQ    x+16(FP), AX
+	MOVQ    ahead+80(FP), CX
+	MOVQ    xStride+24(FP), DX
+	MOVQ    w+40(FP), BX
+	MOVQ    wGap+48(FP), SI
+	MOVQ    aheadStride+88(FP), SI
+	SHLQ    $0x02, SI
+	SHLQ    $0x02, DX
+	MOVQ    k+64(FP), DI
+	CMPQ    DI, $0x01
+	JL      panels1_rows2_step_done
+
+panels1_rows2_step:
+	PREFETCHT1   (CX)
+	ADDQ         SI, CX
+	VMOVUPS      (BX), Y4
+	VMOVUPS      32(BX), Y5
+	VBROADCASTSS (AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 4(AX), Y6
+	VFMADD231PS  Y4, Y6, Y1
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         DX, AX
+	ADDQ         $0x00000040, BX
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
+	JGE          panels1_rows2_step
+
+panels1_rows2_step_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outGap+8(FP), CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y2, 32(AX)
+	VMOVUPS Y1, 64(AX)
+	VMOVUPS Y3, 96(AX)
+	VZEROUPPER
+	RET
+
+panels1_rows3_:
+	MOVQ    factors+72(FP), AX
+	MOVQ    out+0(FP), CX
+	MOVQ    outGap+8(FP), DX
+	VMOVUPS (CX), Y0
+	VMULPS  (AX), Y0, Y0
+	VMOVUPS 32(CX), Y3
+	VMULPS  32(AX), Y3, Y3
+	VMOVUPS 64(CX), Y1
+	VMULPS  (AX), Y1, Y1
+	VMOVUPS 96(CX), Y4
+	VMULPS  32(AX), Y4, Y4
+	VMOVUPS 128(CX), Y2
+	VMULPS  (AX), Y2, Y2
+	VMOVUPS 160(CX), Y5
+	VMULPS  32(AX), Y5, Y5
+	MOVQ    x+16(FP), AX
+	MOVQ    ahead+80(FP), CX
+	MOVQ    xStride+24(FP), DX
+	MOVQ    w+40(FP), BX
+	MOVQ    wGap+48(FP), SI
+	MOVQ    aheadStride+88(FP), SI
+	SHLQ    $0x02, SI
+	SHLQ    $0x02, DX
+	MOVQ    k+64(FP), DI
+	CMPQ    DI, $0x01
+	JL      panels1_rows3_step_done
+
+panels1_rows3_step:
+	PREFETCHT1   (CX)
+	ADDQ         SI, CX
+	VMOVUPS      (BX), Y6
+	VMOVUPS      32(BX), Y7
+	VBROADCASTSS (AX), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 4(AX), Y8
+	VFMADD231PS  Y6, Y8, Y1
+	VFMADD231PS  Y7, Y8, Y4
+	VBROADCASTSS 8(AX), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         DX, AX
+	ADDQ         $0x00000040, BX
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
+	JGE          panels1_rows3_step
+
+panels1_rows3_step_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outGap+8(FP), CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y3, 32(AX)
+	VMOVUPS Y1, 64(AX)
+	VMOVUPS Y4, 96(AX)
+	VMOVUPS Y2, 128(AX)
+	VMOVUPS Y5, 160(AX)
+	VZEROUPPER
+	RET
+
+panels1_rows4_:
+	MOVQ    factors+72(FP), AX
+	MOVQ    out+0(FP), CX
+	MOVQ    outGap+8(FP), DX
+	VMOVUPS (CX), Y0
+	VMULPS  (AX), Y0, Y0
+	VMOVUPS 32(CX), Y4
+	VMULPS  32(AX), Y4, Y4
+	VMOVUPS 64(CX), Y1
+	VMULPS  (AX), Y1, Y1
+	VMOVUPS 96(CX), Y5
+	VMULPS  32(AX), Y5, Y5
+	VMOVUPS 128(CX), Y2
+	VMULPS  (AX), Y2, Y2
+	VMOVUPS 160(CX), Y6
+	VMULPS  32(AX), Y6, Y6
+	VMOVUPS 192(CX), Y3
+	VMULPS  (AX), Y3, Y3
+	VMOVUPS 224(CX), Y7
+	VMULPS  32(AX), Y7, Y7
+	MOVQ    x+16(FP), AX
+	MOVQ    ahead+80(FP), CX
+	MOVQ    xStride+24(FP), DX
+	MOVQ    w+40(FP), BX
+	MOVQ    wGap+48(FP), SI
+	MOVQ    aheadStride+88(FP), SI
+	SHLQ    $0x02, SI
+	SHLQ    $0x02, DX
+	MOVQ    k+64(FP), DI
+	CMPQ    DI, $0x01
+	JL      panels1_rows4_step_done
+
+panels1_rows4_step:
+	PREFETCHT1   (CX)
+	ADDQ         SI, CX
+	VMOVUPS      (BX), Y8
+	VMOVUPS      32(BX), Y9
+	VBROADCASTSS (AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y4
+	VBROADCASTSS 4(AX), Y10
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 8(AX), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y6
+	VBROADCASTSS 12(AX), Y10
+	VFMADD231PS  Y8, Y10, Y3
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         DX, AX
+	ADDQ         $0x00000040, BX
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
+	JGE          panels1_rows4_step
+
+panels1_rows4_step_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outGap+8(FP), CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y4, 32(AX)
+	VMOVUPS Y1, 64(AX)
+	VMOVUPS Y5, 96(AX)
+	VMOVUPS Y2, 128(AX)
+	VMOVUPS Y6, 160(AX)
+	VMOVUPS Y3, 192(AX)
+	VMOVUPS Y7, 224(AX)
+	VZEROUPPER
+	RET
+
+panels1_rows5_:
+	MOVQ    factors+72(FP), AX
+	MOVQ    out+0(FP), CX
+	MOVQ    outGap+8(FP), DX
+	VMOVUPS (CX), Y0
+	VMULPS  (AX), Y0, Y0
+	VMOVUPS 32(CX), Y5
+	VMULPS  32(AX), Y5, Y5
+	VMOVUPS 64(CX), Y1
+	VMULPS  (AX), Y1, Y1
+	VMOVUPS 96(CX), Y6
+	VMULPS  32(AX), Y6, Y6
+	VMOVUPS 128(CX), Y2
+	VMULPS  (AX), Y2, Y2
+	VMOVUPS 160(CX), Y7
+	VMULPS  32(AX), Y7, Y7
+	VMOVUPS 192(CX), Y3
+	VMULPS  (AX), Y3, Y3
+	VMOVUPS 224(CX), Y8
+	VMULPS  32(AX), Y8, Y8
+	VMOVUPS 256(CX), Y4
+	VMULPS  (AX), Y4, Y4
+	VMOVUPS 288(CX), Y9
+	VMULPS  32(AX), Y9, Y9
+	MOVQ    x+16(FP), AX
+	MOVQ    ahead+80(FP), CX
+	MOVQ    xStride+24(FP), DX
+	MOVQ    w+40(FP), BX
+	MOVQ    wGap+48(FP), SI
+	MOVQ    aheadStride+88(FP), SI
+	SHLQ    $0x02, SI
+	SHLQ    $0x02, DX
+	MOVQ    k+64(FP), DI
+	CMPQ    DI, $0x01
+	JL      panels1_rows5_step_done
+
+panels1_rows5_step:
+	PREFETCHT1   (CX)
+	ADDQ         SI, CX
+	VMOVUPS      (BX), Y10
+	VMOVUPS      32(BX), Y11
+	VBROADCASTSS (AX), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 4(AX), Y12
+	VFMADD231PS  Y10, Y12, Y1
+	VFMADD231PS  Y11, Y12, Y6
+	VBROADCASTSS 8(AX), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 12(AX), Y12
+	VFMADD231PS  Y10, Y12, Y3
+	VFMADD231PS  Y11, Y12, Y8
+	VBROADCASTSS 16(AX), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         DX, AX
+	ADDQ         $0x00000040, BX
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
+	JGE          panels1_rows5_step
+
+panels1_rows5_step_done:
+	MOVQ    out+0(FP), AX
+	MOVQ    outGap+8(FP), CX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y5, 32(AX)
+	VMOVUPS Y1, 64(AX)
+	VMOVUPS Y6, 96(AX)
+	VMOVUPS Y2, 128(AX)
+	VMOVUPS Y7, 160(AX)
+	VMOVUPS Y3, 192(AX)
+	VMOVUPS Y8, 224(AX)
+	VMOVUPS Y4, 256(AX)
+	VMOVUPS Y9, 288(AX)
+	VZEROUPPER
+	RET
+
+// func columnSoftmax(x *float32, n int, peaks *float32, totals *float32, factors *float32)
+// Requires: AVX, AVX2, FMA3
+TEXT ·columnSoftmax(SB), NOSPLIT, $0-40
+	MOVQ    peaks+16(FP), AX
+	MOVQ    totals+24(FP), CX
+	VMOVUPS (AX), Y0
+	MOVQ    x+0(FP), DX
+	MOVQ    n+8(FP), BX
+	CMPQ    BX, $0x04
+	JL      peak0_4_done
+
+peak0_4:
+	VMOVUPS (DX), Y1
+	VMAXPS  64(DX), Y1, Y1
+	VMAXPS  128(DX), Y1, Y1
+	VMAXPS  192(DX), Y1, Y1
+	VMAXPS  Y1, Y0, Y0
+	ADDQ    $0x00000100, DX
+	SUBQ    $0x04, BX
+	CMPQ    BX, $0x04
+	JGE     peak0_4
+
+peak0_4_done:
+	CMPQ BX, $0x01
+	JL   peak0_1_done
+
+peak0_1:
+	VMOVUPS (DX), Y1
+	VMAXPS  Y1, Y0, Y0
+	ADDQ    $0x00000040, DX
+	SUBQ    $0x01, BX
+	CMPQ    BX, $0x01
+	JGE     peak0_1
+
+peak0_1_done:
+	VSUBPS       (AX), Y0, Y1
+	VMOVUPS      exp_max<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VMOVUPS      exp_round<>+0(SB), Y2
+	VFNMADD231PS log2_e<>+0(SB), Y1, Y2
+	VSUBPS       exp_round<>+0(SB), Y2, Y3
+	VFMADD231PS  ln2_high<>+0(SB), Y3, Y1
+	VFMADD231PS  ln2_low<>+0(SB), Y3, Y1
+	VPSLLD       $0x17, Y2, Y2
+	VMOVUPS      exp_term_5<>+0(SB), Y3
+	VFMADD213PS  exp_term_4<>+0(SB), Y1, Y3
+	VFMADD213PS  exp_term_3<>+0(SB), Y1, Y3
+	VFMADD213PS  exp_term_2<>+0(SB), Y1, Y3
+	VFMADD213PS  exp_term_1<>+0(SB), Y1, Y3
+	VFMADD213PS  exp_term_0<>+0(SB), Y1, Y3
+	VMULPS       Y2, Y3, Y1
+	MOVQ         factors+32(FP), DX
+	VMOVUPS      Y1, (DX)
+	VMULPS       (CX), Y1, Y1
+	VMOVUPS      Y0, (AX)
+	MOVQ         x+0(FP), AX
+	MOVQ         n+8(FP), DX
+	CMPQ         DX, $0x04
+	JL           exp0_4_done
+
+exp0_4:
+	VSUBPS       (AX), Y0, Y2
+	VSUBPS       64(AX), Y0, Y3
+	VSUBPS       128(AX), Y0, Y4
+	VSUBPS       192(AX), Y0, Y5
+	VMOVUPS      exp_max<>+0(SB), Y6
+	VMINPS       Y2, Y6, Y2
+	VMINPS       Y3, Y6, Y3
+	VMINPS       Y4, Y6, Y4
+	VMINPS       Y5, Y6, Y5
+	VMOVUPS      exp_round<>+0(SB), Y6
+	VFNMADD231PS log2_e<>+0(SB), Y2, Y6
+	VMOVUPS      exp_round<>+0(SB), Y8
+	VFNMADD231PS log2_e<>+0(SB), Y3, Y8
+	VMOVUPS      exp_round<>+0(SB), Y10
+	VFNMADD231PS log2_e<>+0(SB), Y4, Y10
+	VMOVUPS      exp_round<>+0(SB), Y12
+	VFNMADD231PS log2_e<>+0(SB), Y5, Y12
+	VSUBPS       exp_round<>+0(SB), Y6, Y7
+	VSUBPS       exp_round<>+0(SB), Y8, Y9
+	VSUBPS       exp_round<>+0(SB), Y10, Y11
+	VSUBPS       exp_round<>+0(SB), Y12, Y13
+	VFMADD231PS  ln2_high<>+0(SB), Y7, Y2
+	VFMADD231PS  ln2_high<>+0(SB), Y9, Y3
+	VFMADD231PS  ln2_high<>+0(SB), Y11, Y4
+	VFMADD231PS  ln2_high<>+0(SB), Y13, Y5
+	VFMADD231PS  ln2_low<>+0(SB), Y7, Y2
+	VPSLLD       $0x17, Y6, Y6
+	VFMADD231PS  ln2_low<>+0(SB), Y9, Y3
+	VPSLLD       $0x17, Y8, Y8
+	VFMADD231PS  ln2_low<>+0(SB), Y11, Y4
+	VPSLLD       $0x17, Y10, Y10
+	VFMADD231PS  ln2_low<>+0(SB), Y13, Y5
+	VPSLLD       $0x17, Y12, Y12
+	VMOVUPS      exp_term_5<>+0(SB), Y7
+	VMOVUPS      exp_term_5<>+0(SB), Y9
+	VMOVUPS      exp_term_5<>+0(SB), Y11
+	VMOVUPS      exp_term_5<>+0(SB), Y13
+	VFMADD213PS  exp_term_4<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_4<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_4<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_4<>+0(SB), Y5, Y13
+	VFMADD213PS  exp_term_3<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_3<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_3<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_3<>+0(SB), Y5, Y13
+	VFMADD213PS  exp_term_2<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_2<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_2<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_2<>+0(SB), Y5, Y13
+	VFMADD213PS  exp_term_1<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_1<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_1<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_1<>+0(SB), Y5, Y13
+	VFMADD213PS  exp_term_0<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_0<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_0<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_0<>+0(SB), Y5, Y13
+	VMULPS       Y6, Y7, Y2
+	VMULPS       Y8, Y9, Y3
+	VMULPS       Y10, Y11, Y4
+	VMULPS       Y12, Y13, Y5
+	VADDPS       Y2, Y1, Y1
+	VMOVUPS      Y2, (AX)
+	VADDPS       Y3, Y1, Y1
+	VMOVUPS      Y3, 64(AX)
+	VADDPS       Y4, Y1, Y1
+	VMOVUPS      Y4, 128(AX)
+	VADDPS       Y5, Y1, Y1
+	VMOVUPS      Y5, 192(AX)
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x04, DX
+	CMPQ         DX, $0x04
+	JGE          exp0_4
+
+exp0_4_done:
+	CMPQ DX, $0x01
+	JL   exp0_1_done
+
+exp0_1:
+	VSUBPS       (AX), Y0, Y2
+	VMOVUPS      exp_max<>+0(SB), Y3
+	VMINPS       Y2, Y3, Y2
+	VMOVUPS      exp_round<>+0(SB), Y3
+	VFNMADD231PS log2_e<>+0(SB), Y2, Y3
+	VSUBPS       exp_round<>+0(SB), Y3, Y4
+	VFMADD231PS  ln2_high<>+0(SB), Y4, Y2
+	VFMADD231PS  ln2_low<>+0(SB), Y4, Y2
+	VPSLLD       $0x17, Y3, Y3
+	VMOVUPS      exp_term_5<>+0(SB), Y4
+	VFMADD213PS  exp_term_4<>+0(SB), Y2, Y4
+	VFMADD213PS  exp_term_3<>+0(SB), Y2, Y4
+	VFMADD213PS  exp_term_2<>+0(SB), Y2, Y4
+	VFMADD213PS  exp_term_1<>+0(SB), Y2, Y4
+	VFMADD213PS  exp_term_0<>+0(SB), Y2, Y4
+	VMULPS       Y3, Y4, Y2
+	VADDPS       Y2, Y1, Y1
+	VMOVUPS      Y2, (AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x01, DX
+	CMPQ         DX, $0x01
+	JGE          exp0_1
+
+exp0_1_done:
+	VMOVUPS Y1, (CX)
+	MOVQ    peaks+16(FP), AX
+	MOVQ    totals+24(FP), CX
+	VMOVUPS 32(AX), Y0
+	MOVQ    x+0(FP), DX
+	MOVQ    n+8(FP), BX
+	CMPQ    BX, $0x04
+	JL      peak32_4_done
+
+peak32_4:
+	VMOVUPS 32(DX), Y1
+	VMAXPS  96(DX), Y1, Y1
+	VMAXPS  160(DX), Y1, Y1
+	VMAXPS  224(DX), Y1, Y1
+	VMAXPS  Y1, Y0, Y0
+	ADDQ    $0x00000100, DX
+	SUBQ    $0x04, BX
+	CMPQ    BX, $0x04
+	JGE     peak32_4
+
+peak32_4_done:
+	CMPQ BX, $0x01
+	JL   peak32_1_done
+
+peak32_1:
+	VMOVUPS 32(DX), Y1
+	VMAXPS  Y1, Y0, Y0
+	ADDQ    $0x00000040, DX
+	SUBQ    $0x01, BX
+	CMPQ    BX, $0x01
+	JGE     peak32_1
+
+peak32_1_done:
+	VSUBPS       32(AX), Y0, Y1
+	VMOVUPS      exp_max<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VMOVUPS      exp_round<>+0(SB), Y2
+	VFNMADD231PS log2_e<>+0(SB), Y1, Y2
+	VSUBPS       exp_round<>+0(SB), Y2, Y3
+	VFMADD231PS  ln2_high<>+0(SB), Y3, Y1
+	VFMADD231PS  ln2_low<>+0(SB), Y3, Y1
+	VPSLLD       $0x17, Y2, Y2
+	VMOVUPS      exp_term_5<>+0(SB), Y3
+	VFMADD213PS  exp_term_4<>+0(SB), Y1, Y3
+	VFMADD213PS  exp_term_3<>+0(SB), Y1, Y3
+	VFMADD213PS  exp_term_2<>+0(SB), Y1, Y3
+	VFMADD213PS  exp_term_1<>+0(SB), Y1, Y3
+	VFMADD213PS  exp_term_0<>+0(SB), Y1, Y3
+	VMULPS       Y2, Y3, Y1
+	MOVQ         factors+32(FP), DX
+	VMOVUPS      Y1, 32(DX)
+	VMULPS       32(CX), Y1, Y1
+	VMOVUPS      Y0, 32(AX)
+	MOVQ         x+0(FP), AX
+	MOVQ         n+8(FP), DX
+	CMPQ         DX, $0x04
+	JL           exp32_4_done
+
+exp32_4:
+	VSUBPS       32(AX), Y0, Y2
+	VSUBPS       96(AX), Y0, Y3
+	VSUBPS       160(AX), Y0, Y4
+	VSUBPS       224(AX), Y0, Y5
+	VMOVUPS      exp_max<>+0(SB), Y6
+	VMINPS       Y2, Y6, Y2
+	VMINPS       Y3, Y6, Y3
+	VMINPS       Y4, Y6, Y4
+	VMINPS       Y5, Y6, Y5
+	VMOVUPS      exp_round<>+0(SB), Y6
+	VFNMADD231PS log2_e<>+0(SB), Y2, Y6
+	VMOVUPS      exp_round<>+0(SB), Y8
+	VFNMADD231PS log2_e<>+0(SB), Y3, Y8
+	VMOVUPS      exp_round<>+0(SB), Y10
+	VFNMADD231PS log2_e<>+0(SB), Y4, Y10
+	VMOVUPS      exp_round<>+0(SB), Y12
+	VFNMADD231PS log2_e<>+0(SB), Y5, Y12
+	VSUBPS       exp_round<>+0(SB), Y6, Y7
+	VSUBPS       exp_round<>+0(SB), Y8, Y9
+	VSUBPS       exp_round<>+0(SB), Y10, Y11
+	VSUBPS       exp_round<>+0(SB), Y12, Y13
+	VFMADD231PS  ln2_high<>+0(SB), Y7, Y2
+	VFMADD231PS  ln2_high<>+0(SB), Y9, Y3
+	VFMADD231PS  ln2_high<>+0(SB), Y11, Y4
+	VFMADD231PS  ln2_high<>+0(SB), Y13, Y5
+	VFMADD231PS  ln2_low<>+0(SB), Y7, Y2
+	VPSLLD       $0x17, Y6, Y6
+	VFMADD231PS  ln2_low<>+0(SB), Y9, Y3
+	VPSLLD       $0x17, Y8, Y8
+	VFMADD231PS  ln2_low<>+0(SB), Y11, Y4
+	VPSLLD       $0x17, Y10, Y10
+	VFMADD231PS  ln2_low<>+0(SB), Y13, Y5
+	VPSLLD       $0x17, Y12, Y12
+	VMOVUPS      exp_term_5<>+0(SB), Y7
+	VMOVUPS      exp_term_5<>+0(SB), Y9
+	VMOVUPS      exp_term_5<>+0(SB), Y11
+	VMOVUPS      exp_term_5<>+0(SB), Y13
+	VFMADD213PS  exp_term_4<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_4<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_4<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_4<>+0(SB), Y5, Y13
+	VFMADD213PS  exp_term_3<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_3<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_3<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_3<>+0(SB), Y5, Y13
+	VFMADD213PS  exp_term_2<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_2<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_2<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_2<>+0(SB), Y5, Y13
+	VFMADD213PS  exp_term_1<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_1<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_1<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_1<>+0(SB), Y5, Y13
+	VFMADD213PS  exp_term_0<>+0(SB), Y2, Y7
+	VFMADD213PS  exp_term_0<>+0(SB), Y3, Y9
+	VFMADD213PS  exp_term_0<>+0(SB), Y4, Y11
+	VFMADD213PS  exp_term_0<>+0(SB), Y5, Y13
+	VMULPS       Y6, Y7, Y2
+	VMULPS       Y8, Y9, Y3
+	VMULPS       Y10, Y11, Y4
+	VMULPS       Y12, Y13, Y5
+	VADDPS       Y2, Y1, Y1
+	VMOVUPS      Y2, 32(AX)
+	VADDPS       Y3, Y1, Y1
+	VMOVUPS      Y3, 96(AX)
+	VADDPS       Y4, Y1, Y1
+	VMOVUPS      Y4, 160(AX)
+	VADDPS       Y5, Y1, Y1
+	VMOVUPS      Y5, 224(AX)
+	ADDQ         $0x00000100, AX
+	SUBQ         $0x04, DX
+	CMPQ         DX, $0x04
+	JGE          exp32_4
+
+exp32_4_done:
+	CMPQ DX, $0x01
+	JL   exp32_1_done
+
+exp32_1:
+	VSUBPS       32(AX), Y0, Y2
+	VMOVUPS      exp_max<>+0(SB), Y3
+	VMINPS       Y2, Y3, Y2
+	VMOVUPS      exp_round<>+0(SB), Y3
+	VFNMADD231PS log2_e<>+0(SB), Y2, Y3
+	VSUBPS       exp_round<>+0(SB), Y3, Y4
+	VFMADD231PS  ln2_high<>+0(SB), Y4, Y2
+	VFMADD231PS  ln2_low<>+0(SB), Y4, Y2
+	VPSLLD       $0x17, Y3, Y3
+	VMOVUPS      exp_term_5<>+0(SB), Y4
+	VFMADD213PS  exp_term_4<>+0(SB), Y2, Y4
+	VFMADD213PS  exp_term_3<>+0(SB), Y2, Y4
+	VFMADD213PS  exp_term_2<>+0(SB), Y2, Y4
+	VFMADD213PS  exp_term_1<>+0(SB), Y2, Y4
+	VFMADD213PS  exp_term_0<>+0(SB), Y2, Y4
+	VMULPS       Y3, Y4, Y2
+	VADDPS       Y2, Y1, Y1
+	VMOVUPS      Y2, 32(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x01, DX
+	CMPQ         DX, $0x01
+	JGE          exp32_1
+
+exp32_1_done:
+	VMOVUPS Y1, 32(CX)
 	VZEROUPPER
 	RET
 

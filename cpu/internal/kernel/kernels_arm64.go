@@ -252,10 +252,10 @@ func unpackQ5(dst, src *byte, shape *[7]int)
 func unpackQ6(dst, src *byte, shape *[7]int)
 
 //go:noescape
-func transpose16(dst, data *byte, offsets *int, k int)
+func transpose16(dst *byte, stride int, data *byte, offsets *int, k int)
 
 //go:noescape
-func transpose32(dst, data *byte, offsets *int, k int)
+func transpose32(dst *byte, stride int, data *byte, offsets *int, k int)
 
 //go:noescape
 func largest(x *float32, n int) (peak float32)
@@ -298,3 +298,12 @@ func scan(data *byte, streams, n, ahead int) (nonzero bool)
 
 //go:noescape
 func burn(n int)
+
+//go:noescape
+func keyProduct(out *float32, outGap int, x *float32, xStride, rows int, w *float32, wGap, panels, k int)
+
+//go:noescape
+func valueProduct(out *float32, outGap int, x *float32, xStride, rows int, w *float32, wGap, panels, k int, factors, ahead *float32, aheadStride int)
+
+//go:noescape
+func columnSoftmax(x *float32, n int, peaks, totals, factors *float32)

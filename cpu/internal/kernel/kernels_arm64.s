@@ -21436,12 +21436,13 @@ block:
 	BNE section
 	RET
 
-// func transpose16(dst, data *byte, offsets *int, k int)
-TEXT ·transpose16(SB), NOSPLIT, $0-32
+// func transpose16(dst *byte, stride int, data *byte, offsets *int, k int)
+TEXT ·transpose16(SB), NOSPLIT, $0-40
 	MOVD dst+0(FP), R9
-	MOVD data+8(FP), R0
-	MOVD offsets+16(FP), R1
-	MOVD k+24(FP), R11
+	MOVD stride+8(FP), R10
+	MOVD data+16(FP), R0
+	MOVD offsets+24(FP), R1
+	MOVD k+32(FP), R11
 	SUBS $8, R11
 	BLT square_done
 square:
@@ -21493,14 +21494,23 @@ square:
 	VZIP2 V6.H8, V2.H8, V13.H8
 	VZIP1 V7.H8, V3.H8, V14.H8
 	VZIP2 V7.H8, V3.H8, V15.H8
-	FMOVQ F8, 0(R9)
-	FMOVQ F9, 32(R9)
-	FMOVQ F10, 64(R9)
-	FMOVQ F11, 96(R9)
-	FMOVQ F12, 128(R9)
-	FMOVQ F13, 160(R9)
-	FMOVQ F14, 192(R9)
-	FMOVQ F15, 224(R9)
+	MOVD R9, R2
+	FMOVQ F8, 0(R2)
+	ADD R10, R2
+	FMOVQ F9, 0(R2)
+	ADD R10, R2
+	FMOVQ F10, 0(R2)
+	ADD R10, R2
+	FMOVQ F11, 0(R2)
+	ADD R10, R2
+	FMOVQ F12, 0(R2)
+	ADD R10, R2
+	FMOVQ F13, 0(R2)
+	ADD R10, R2
+	FMOVQ F14, 0(R2)
+	ADD R10, R2
+	FMOVQ F15, 0(R2)
+	ADD R10, R2
 	MOVD 64(R1), R2
 	ADD R0, R2
 	FMOVQ (R2), F0
@@ -21549,28 +21559,38 @@ square:
 	VZIP2 V6.H8, V2.H8, V13.H8
 	VZIP1 V7.H8, V3.H8, V14.H8
 	VZIP2 V7.H8, V3.H8, V15.H8
-	FMOVQ F8, 16(R9)
-	FMOVQ F9, 48(R9)
-	FMOVQ F10, 80(R9)
-	FMOVQ F11, 112(R9)
-	FMOVQ F12, 144(R9)
-	FMOVQ F13, 176(R9)
-	FMOVQ F14, 208(R9)
-	FMOVQ F15, 240(R9)
+	MOVD R9, R2
+	FMOVQ F8, 16(R2)
+	ADD R10, R2
+	FMOVQ F9, 16(R2)
+	ADD R10, R2
+	FMOVQ F10, 16(R2)
+	ADD R10, R2
+	FMOVQ F11, 16(R2)
+	ADD R10, R2
+	FMOVQ F12, 16(R2)
+	ADD R10, R2
+	FMOVQ F13, 16(R2)
+	ADD R10, R2
+	FMOVQ F14, 16(R2)
+	ADD R10, R2
+	FMOVQ F15, 16(R2)
+	ADD R10, R2
 	ADD $16, R0
-	ADD $256, R9
+	MOVD R2, R9
 	SUBS $8, R11
 	BGE square
 square_done:
 	ADD $8, R11
 	RET
 
-// func transpose32(dst, data *byte, offsets *int, k int)
-TEXT ·transpose32(SB), NOSPLIT, $0-32
+// func transpose32(dst *byte, stride int, data *byte, offsets *int, k int)
+TEXT ·transpose32(SB), NOSPLIT, $0-40
 	MOVD dst+0(FP), R9
-	MOVD data+8(FP), R0
-	MOVD offsets+16(FP), R1
-	MOVD k+24(FP), R11
+	MOVD stride+8(FP), R10
+	MOVD data+16(FP), R0
+	MOVD offsets+24(FP), R1
+	MOVD k+32(FP), R11
 	SUBS $4, R11
 	BLT square_done
 square:
@@ -21594,10 +21614,15 @@ square:
 	VZIP2 V6.S4, V4.S4, V1.S4
 	VZIP1 V7.S4, V5.S4, V2.S4
 	VZIP2 V7.S4, V5.S4, V3.S4
-	FMOVQ F0, 0(R9)
-	FMOVQ F1, 64(R9)
-	FMOVQ F2, 128(R9)
-	FMOVQ F3, 192(R9)
+	MOVD R9, R2
+	FMOVQ F0, 0(R2)
+	ADD R10, R2
+	FMOVQ F1, 0(R2)
+	ADD R10, R2
+	FMOVQ F2, 0(R2)
+	ADD R10, R2
+	FMOVQ F3, 0(R2)
+	ADD R10, R2
 	MOVD 32(R1), R2
 	ADD R0, R2
 	FMOVQ (R2), F0
@@ -21618,10 +21643,15 @@ square:
 	VZIP2 V6.S4, V4.S4, V1.S4
 	VZIP1 V7.S4, V5.S4, V2.S4
 	VZIP2 V7.S4, V5.S4, V3.S4
-	FMOVQ F0, 16(R9)
-	FMOVQ F1, 80(R9)
-	FMOVQ F2, 144(R9)
-	FMOVQ F3, 208(R9)
+	MOVD R9, R2
+	FMOVQ F0, 16(R2)
+	ADD R10, R2
+	FMOVQ F1, 16(R2)
+	ADD R10, R2
+	FMOVQ F2, 16(R2)
+	ADD R10, R2
+	FMOVQ F3, 16(R2)
+	ADD R10, R2
 	MOVD 64(R1), R2
 	ADD R0, R2
 	FMOVQ (R2), F0
@@ -21642,10 +21672,15 @@ square:
 	VZIP2 V6.S4, V4.S4, V1.S4
 	VZIP1 V7.S4, V5.S4, V2.S4
 	VZIP2 V7.S4, V5.S4, V3.S4
-	FMOVQ F0, 32(R9)
-	FMOVQ F1, 96(R9)
-	FMOVQ F2, 160(R9)
-	FMOVQ F3, 224(R9)
+	MOVD R9, R2
+	FMOVQ F0, 32(R2)
+	ADD R10, R2
+	FMOVQ F1, 32(R2)
+	ADD R10, R2
+	FMOVQ F2, 32(R2)
+	ADD R10, R2
+	FMOVQ F3, 32(R2)
+	ADD R10, R2
 	MOVD 96(R1), R2
 	ADD R0, R2
 	FMOVQ (R2), F0
@@ -21666,12 +21701,17 @@ square:
 	VZIP2 V6.S4, V4.S4, V1.S4
 	VZIP1 V7.S4, V5.S4, V2.S4
 	VZIP2 V7.S4, V5.S4, V3.S4
-	FMOVQ F0, 48(R9)
-	FMOVQ F1, 112(R9)
-	FMOVQ F2, 176(R9)
-	FMOVQ F3, 240(R9)
+	MOVD R9, R2
+	FMOVQ F0, 48(R2)
+	ADD R10, R2
+	FMOVQ F1, 48(R2)
+	ADD R10, R2
+	FMOVQ F2, 48(R2)
+	ADD R10, R2
+	FMOVQ F3, 48(R2)
+	ADD R10, R2
 	ADD $16, R0
-	ADD $256, R9
+	MOVD R2, R9
 	SUBS $4, R11
 	BGE square
 square_done:
@@ -22329,4 +22369,1008 @@ round:
 	BGE round
 round_done:
 	ADD $1, R11
+	RET
+
+// func keyProduct(out *float32, outGap int, x *float32, xStride, rows int, w *float32, wGap, panels, k int)
+TEXT ·keyProduct(SB), NOSPLIT, $0-72
+	MOVD out+0(FP), R9
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R15
+	LSL $2, R15
+	MOVD w+40(FP), R6
+	MOVD k+64(FP), R11
+	MOVD rows+32(FP), R24
+	CMP $6, R24
+	BNE not_rows6
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	VEOR V24.B16, V24.B16, V24.B16
+	VEOR V25.B16, V25.B16, V25.B16
+	VEOR V26.B16, V26.B16, V26.B16
+	VEOR V27.B16, V27.B16, V27.B16
+	VEOR V28.B16, V28.B16, V28.B16
+	VEOR V29.B16, V29.B16, V29.B16
+	VEOR V30.B16, V30.B16, V30.B16
+	VEOR V31.B16, V31.B16, V31.B16
+	ADD R15, R0, R1
+	ADD R15, R1, R2
+	ADD R15, R2, R3
+	ADD R15, R3, R4
+	ADD R15, R4, R5
+	SUBS $1, R11
+	BLT rows6_done
+rows6:
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	ADD $64, R6
+	FMOVS.P 4(R0), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	FMOVS.P 4(R1), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	FMOVS.P 4(R2), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	FMOVS.P 4(R3), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+	FMOVS.P 4(R4), F0
+	WORD $0x4f801058 // fmla v24.4s, v2.4s, v0.s[0]
+	WORD $0x4f801079 // fmla v25.4s, v3.4s, v0.s[0]
+	WORD $0x4f80109a // fmla v26.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010bb // fmla v27.4s, v5.4s, v0.s[0]
+	FMOVS.P 4(R5), F1
+	WORD $0x4f81105c // fmla v28.4s, v2.4s, v1.s[0]
+	WORD $0x4f81107d // fmla v29.4s, v3.4s, v1.s[0]
+	WORD $0x4f81109e // fmla v30.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110bf // fmla v31.4s, v5.4s, v1.s[0]
+	SUBS $1, R11
+	BGE rows6
+rows6_done:
+	ADD $1, R11
+	FSTPQ (F8, F9), 0(R9)
+	FSTPQ (F10, F11), 32(R9)
+	FSTPQ (F12, F13), 64(R9)
+	FSTPQ (F14, F15), 96(R9)
+	FSTPQ (F16, F17), 128(R9)
+	FSTPQ (F18, F19), 160(R9)
+	FSTPQ (F20, F21), 192(R9)
+	FSTPQ (F22, F23), 224(R9)
+	FSTPQ (F24, F25), 256(R9)
+	FSTPQ (F26, F27), 288(R9)
+	FSTPQ (F28, F29), 320(R9)
+	FSTPQ (F30, F31), 352(R9)
+not_rows6:
+	CMP $5, R24
+	BNE not_rows5
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	VEOR V24.B16, V24.B16, V24.B16
+	VEOR V25.B16, V25.B16, V25.B16
+	VEOR V26.B16, V26.B16, V26.B16
+	VEOR V27.B16, V27.B16, V27.B16
+	ADD R15, R0, R1
+	ADD R15, R1, R2
+	ADD R15, R2, R3
+	ADD R15, R3, R4
+	SUBS $1, R11
+	BLT rows5_done
+rows5:
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	ADD $64, R6
+	FMOVS.P 4(R0), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	FMOVS.P 4(R1), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	FMOVS.P 4(R2), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	FMOVS.P 4(R3), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+	FMOVS.P 4(R4), F0
+	WORD $0x4f801058 // fmla v24.4s, v2.4s, v0.s[0]
+	WORD $0x4f801079 // fmla v25.4s, v3.4s, v0.s[0]
+	WORD $0x4f80109a // fmla v26.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010bb // fmla v27.4s, v5.4s, v0.s[0]
+	SUBS $1, R11
+	BGE rows5
+rows5_done:
+	ADD $1, R11
+	FSTPQ (F8, F9), 0(R9)
+	FSTPQ (F10, F11), 32(R9)
+	FSTPQ (F12, F13), 64(R9)
+	FSTPQ (F14, F15), 96(R9)
+	FSTPQ (F16, F17), 128(R9)
+	FSTPQ (F18, F19), 160(R9)
+	FSTPQ (F20, F21), 192(R9)
+	FSTPQ (F22, F23), 224(R9)
+	FSTPQ (F24, F25), 256(R9)
+	FSTPQ (F26, F27), 288(R9)
+not_rows5:
+	CMP $4, R24
+	BNE not_rows4
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	ADD R15, R0, R1
+	ADD R15, R1, R2
+	ADD R15, R2, R3
+	SUBS $1, R11
+	BLT rows4_done
+rows4:
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	ADD $64, R6
+	FMOVS.P 4(R0), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	FMOVS.P 4(R1), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	FMOVS.P 4(R2), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	FMOVS.P 4(R3), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+	SUBS $1, R11
+	BGE rows4
+rows4_done:
+	ADD $1, R11
+	FSTPQ (F8, F9), 0(R9)
+	FSTPQ (F10, F11), 32(R9)
+	FSTPQ (F12, F13), 64(R9)
+	FSTPQ (F14, F15), 96(R9)
+	FSTPQ (F16, F17), 128(R9)
+	FSTPQ (F18, F19), 160(R9)
+	FSTPQ (F20, F21), 192(R9)
+	FSTPQ (F22, F23), 224(R9)
+not_rows4:
+	CMP $3, R24
+	BNE not_rows3
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	ADD R15, R0, R1
+	ADD R15, R1, R2
+	SUBS $1, R11
+	BLT rows3_done
+rows3:
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	ADD $64, R6
+	FMOVS.P 4(R0), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	FMOVS.P 4(R1), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	FMOVS.P 4(R2), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	SUBS $1, R11
+	BGE rows3
+rows3_done:
+	ADD $1, R11
+	FSTPQ (F8, F9), 0(R9)
+	FSTPQ (F10, F11), 32(R9)
+	FSTPQ (F12, F13), 64(R9)
+	FSTPQ (F14, F15), 96(R9)
+	FSTPQ (F16, F17), 128(R9)
+	FSTPQ (F18, F19), 160(R9)
+not_rows3:
+	CMP $2, R24
+	BNE not_rows2
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	ADD R15, R0, R1
+	SUBS $1, R11
+	BLT rows2_done
+rows2:
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	ADD $64, R6
+	FMOVS.P 4(R0), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	FMOVS.P 4(R1), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	SUBS $1, R11
+	BGE rows2
+rows2_done:
+	ADD $1, R11
+	FSTPQ (F8, F9), 0(R9)
+	FSTPQ (F10, F11), 32(R9)
+	FSTPQ (F12, F13), 64(R9)
+	FSTPQ (F14, F15), 96(R9)
+not_rows2:
+	CMP $1, R24
+	BNE not_rows1
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	SUBS $1, R11
+	BLT rows1_done
+rows1:
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	ADD $64, R6
+	FMOVS.P 4(R0), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	SUBS $1, R11
+	BGE rows1
+rows1_done:
+	ADD $1, R11
+	FSTPQ (F8, F9), 0(R9)
+	FSTPQ (F10, F11), 32(R9)
+not_rows1:
+	RET
+
+// func valueProduct(out *float32, outGap int, x *float32, xStride, rows int, w *float32, wGap, panels, k int, factors, ahead *float32, aheadStride int)
+TEXT ·valueProduct(SB), NOSPLIT, $0-96
+	MOVD out+0(FP), R9
+	MOVD x+16(FP), R0
+	MOVD xStride+24(FP), R15
+	LSL $2, R15
+	MOVD w+40(FP), R6
+	MOVD k+64(FP), R11
+	MOVD rows+32(FP), R24
+	CMP $6, R24
+	BNE not_rows6
+	MOVD factors+72(FP), R13
+	MOVD ahead+80(FP), R14
+	MOVD aheadStride+88(FP), R19
+	FLDPQ 0(R13), (F2, F3)
+	FLDPQ 32(R13), (F4, F5)
+	FLDPQ 0(R9), (F8, F9)
+	FLDPQ 32(R9), (F10, F11)
+	FLDPQ 64(R9), (F12, F13)
+	FLDPQ 96(R9), (F14, F15)
+	FLDPQ 128(R9), (F16, F17)
+	FLDPQ 160(R9), (F18, F19)
+	FLDPQ 192(R9), (F20, F21)
+	FLDPQ 224(R9), (F22, F23)
+	FLDPQ 256(R9), (F24, F25)
+	FLDPQ 288(R9), (F26, F27)
+	FLDPQ 320(R9), (F28, F29)
+	FLDPQ 352(R9), (F30, F31)
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
+	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
+	WORD $0x6e22de94 // fmul v20.4s, v20.4s, v2.4s
+	WORD $0x6e23deb5 // fmul v21.4s, v21.4s, v3.4s
+	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
+	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
+	WORD $0x6e22df18 // fmul v24.4s, v24.4s, v2.4s
+	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
+	WORD $0x6e24df5a // fmul v26.4s, v26.4s, v4.4s
+	WORD $0x6e25df7b // fmul v27.4s, v27.4s, v5.4s
+	WORD $0x6e22df9c // fmul v28.4s, v28.4s, v2.4s
+	WORD $0x6e23dfbd // fmul v29.4s, v29.4s, v3.4s
+	WORD $0x6e24dfde // fmul v30.4s, v30.4s, v4.4s
+	WORD $0x6e25dfff // fmul v31.4s, v31.4s, v5.4s
+	SUBS $1, R11
+	BLT rows6_done
+rows6:
+	PRFM (R14), PLDL2KEEP
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	ADD $64, R6
+	FMOVS 0(R0), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	FMOVS 4(R0), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	FMOVS 8(R0), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	FMOVS 12(R0), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+	FMOVS 16(R0), F0
+	WORD $0x4f801058 // fmla v24.4s, v2.4s, v0.s[0]
+	WORD $0x4f801079 // fmla v25.4s, v3.4s, v0.s[0]
+	WORD $0x4f80109a // fmla v26.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010bb // fmla v27.4s, v5.4s, v0.s[0]
+	FMOVS 20(R0), F1
+	WORD $0x4f81105c // fmla v28.4s, v2.4s, v1.s[0]
+	WORD $0x4f81107d // fmla v29.4s, v3.4s, v1.s[0]
+	WORD $0x4f81109e // fmla v30.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110bf // fmla v31.4s, v5.4s, v1.s[0]
+	ADD R15, R0
+	ADD R19<<2, R14
+	SUBS $1, R11
+	BGE rows6
+rows6_done:
+	ADD $1, R11
+	FSTPQ (F8, F9), 0(R9)
+	FSTPQ (F10, F11), 32(R9)
+	FSTPQ (F12, F13), 64(R9)
+	FSTPQ (F14, F15), 96(R9)
+	FSTPQ (F16, F17), 128(R9)
+	FSTPQ (F18, F19), 160(R9)
+	FSTPQ (F20, F21), 192(R9)
+	FSTPQ (F22, F23), 224(R9)
+	FSTPQ (F24, F25), 256(R9)
+	FSTPQ (F26, F27), 288(R9)
+	FSTPQ (F28, F29), 320(R9)
+	FSTPQ (F30, F31), 352(R9)
+not_rows6:
+	CMP $5, R24
+	BNE not_rows5
+	MOVD factors+72(FP), R13
+	MOVD ahead+80(FP), R14
+	MOVD aheadStride+88(FP), R19
+	FLDPQ 0(R13), (F2, F3)
+	FLDPQ 32(R13), (F4, F5)
+	FLDPQ 0(R9), (F8, F9)
+	FLDPQ 32(R9), (F10, F11)
+	FLDPQ 64(R9), (F12, F13)
+	FLDPQ 96(R9), (F14, F15)
+	FLDPQ 128(R9), (F16, F17)
+	FLDPQ 160(R9), (F18, F19)
+	FLDPQ 192(R9), (F20, F21)
+	FLDPQ 224(R9), (F22, F23)
+	FLDPQ 256(R9), (F24, F25)
+	FLDPQ 288(R9), (F26, F27)
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
+	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
+	WORD $0x6e22de94 // fmul v20.4s, v20.4s, v2.4s
+	WORD $0x6e23deb5 // fmul v21.4s, v21.4s, v3.4s
+	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
+	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
+	WORD $0x6e22df18 // fmul v24.4s, v24.4s, v2.4s
+	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
+	WORD $0x6e24df5a // fmul v26.4s, v26.4s, v4.4s
+	WORD $0x6e25df7b // fmul v27.4s, v27.4s, v5.4s
+	SUBS $1, R11
+	BLT rows5_done
+rows5:
+	PRFM (R14), PLDL2KEEP
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	ADD $64, R6
+	FMOVS 0(R0), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	FMOVS 4(R0), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	FMOVS 8(R0), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	FMOVS 12(R0), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+	FMOVS 16(R0), F0
+	WORD $0x4f801058 // fmla v24.4s, v2.4s, v0.s[0]
+	WORD $0x4f801079 // fmla v25.4s, v3.4s, v0.s[0]
+	WORD $0x4f80109a // fmla v26.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010bb // fmla v27.4s, v5.4s, v0.s[0]
+	ADD R15, R0
+	ADD R19<<2, R14
+	SUBS $1, R11
+	BGE rows5
+rows5_done:
+	ADD $1, R11
+	FSTPQ (F8, F9), 0(R9)
+	FSTPQ (F10, F11), 32(R9)
+	FSTPQ (F12, F13), 64(R9)
+	FSTPQ (F14, F15), 96(R9)
+	FSTPQ (F16, F17), 128(R9)
+	FSTPQ (F18, F19), 160(R9)
+	FSTPQ (F20, F21), 192(R9)
+	FSTPQ (F22, F23), 224(R9)
+	FSTPQ (F24, F25), 256(R9)
+	FSTPQ (F26, F27), 288(R9)
+not_rows5:
+	CMP $4, R24
+	BNE not_rows4
+	MOVD factors+72(FP), R13
+	MOVD ahead+80(FP), R14
+	MOVD aheadStride+88(FP), R19
+	FLDPQ 0(R13), (F2, F3)
+	FLDPQ 32(R13), (F4, F5)
+	FLDPQ 0(R9), (F8, F9)
+	FLDPQ 32(R9), (F10, F11)
+	FLDPQ 64(R9), (F12, F13)
+	FLDPQ 96(R9), (F14, F15)
+	FLDPQ 128(R9), (F16, F17)
+	FLDPQ 160(R9), (F18, F19)
+	FLDPQ 192(R9), (F20, F21)
+	FLDPQ 224(R9), (F22, F23)
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
+	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
+	WORD $0x6e22de94 // fmul v20.4s, v20.4s, v2.4s
+	WORD $0x6e23deb5 // fmul v21.4s, v21.4s, v3.4s
+	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
+	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
+	SUBS $1, R11
+	BLT rows4_done
+rows4:
+	PRFM (R14), PLDL2KEEP
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	ADD $64, R6
+	FMOVS 0(R0), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	FMOVS 4(R0), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	FMOVS 8(R0), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	FMOVS 12(R0), F1
+	WORD $0x4f811054 // fmla v20.4s, v2.4s, v1.s[0]
+	WORD $0x4f811075 // fmla v21.4s, v3.4s, v1.s[0]
+	WORD $0x4f811096 // fmla v22.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110b7 // fmla v23.4s, v5.4s, v1.s[0]
+	ADD R15, R0
+	ADD R19<<2, R14
+	SUBS $1, R11
+	BGE rows4
+rows4_done:
+	ADD $1, R11
+	FSTPQ (F8, F9), 0(R9)
+	FSTPQ (F10, F11), 32(R9)
+	FSTPQ (F12, F13), 64(R9)
+	FSTPQ (F14, F15), 96(R9)
+	FSTPQ (F16, F17), 128(R9)
+	FSTPQ (F18, F19), 160(R9)
+	FSTPQ (F20, F21), 192(R9)
+	FSTPQ (F22, F23), 224(R9)
+not_rows4:
+	CMP $3, R24
+	BNE not_rows3
+	MOVD factors+72(FP), R13
+	MOVD ahead+80(FP), R14
+	MOVD aheadStride+88(FP), R19
+	FLDPQ 0(R13), (F2, F3)
+	FLDPQ 32(R13), (F4, F5)
+	FLDPQ 0(R9), (F8, F9)
+	FLDPQ 32(R9), (F10, F11)
+	FLDPQ 64(R9), (F12, F13)
+	FLDPQ 96(R9), (F14, F15)
+	FLDPQ 128(R9), (F16, F17)
+	FLDPQ 160(R9), (F18, F19)
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
+	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
+	SUBS $1, R11
+	BLT rows3_done
+rows3:
+	PRFM (R14), PLDL2KEEP
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	ADD $64, R6
+	FMOVS 0(R0), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	FMOVS 4(R0), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	FMOVS 8(R0), F0
+	WORD $0x4f801050 // fmla v16.4s, v2.4s, v0.s[0]
+	WORD $0x4f801071 // fmla v17.4s, v3.4s, v0.s[0]
+	WORD $0x4f801092 // fmla v18.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010b3 // fmla v19.4s, v5.4s, v0.s[0]
+	ADD R15, R0
+	ADD R19<<2, R14
+	SUBS $1, R11
+	BGE rows3
+rows3_done:
+	ADD $1, R11
+	FSTPQ (F8, F9), 0(R9)
+	FSTPQ (F10, F11), 32(R9)
+	FSTPQ (F12, F13), 64(R9)
+	FSTPQ (F14, F15), 96(R9)
+	FSTPQ (F16, F17), 128(R9)
+	FSTPQ (F18, F19), 160(R9)
+not_rows3:
+	CMP $2, R24
+	BNE not_rows2
+	MOVD factors+72(FP), R13
+	MOVD ahead+80(FP), R14
+	MOVD aheadStride+88(FP), R19
+	FLDPQ 0(R13), (F2, F3)
+	FLDPQ 32(R13), (F4, F5)
+	FLDPQ 0(R9), (F8, F9)
+	FLDPQ 32(R9), (F10, F11)
+	FLDPQ 64(R9), (F12, F13)
+	FLDPQ 96(R9), (F14, F15)
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	SUBS $1, R11
+	BLT rows2_done
+rows2:
+	PRFM (R14), PLDL2KEEP
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	ADD $64, R6
+	FMOVS 0(R0), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	FMOVS 4(R0), F1
+	WORD $0x4f81104c // fmla v12.4s, v2.4s, v1.s[0]
+	WORD $0x4f81106d // fmla v13.4s, v3.4s, v1.s[0]
+	WORD $0x4f81108e // fmla v14.4s, v4.4s, v1.s[0]
+	WORD $0x4f8110af // fmla v15.4s, v5.4s, v1.s[0]
+	ADD R15, R0
+	ADD R19<<2, R14
+	SUBS $1, R11
+	BGE rows2
+rows2_done:
+	ADD $1, R11
+	FSTPQ (F8, F9), 0(R9)
+	FSTPQ (F10, F11), 32(R9)
+	FSTPQ (F12, F13), 64(R9)
+	FSTPQ (F14, F15), 96(R9)
+not_rows2:
+	CMP $1, R24
+	BNE not_rows1
+	MOVD factors+72(FP), R13
+	MOVD ahead+80(FP), R14
+	MOVD aheadStride+88(FP), R19
+	FLDPQ 0(R13), (F2, F3)
+	FLDPQ 32(R13), (F4, F5)
+	FLDPQ 0(R9), (F8, F9)
+	FLDPQ 32(R9), (F10, F11)
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	SUBS $1, R11
+	BLT rows1_done
+rows1:
+	PRFM (R14), PLDL2KEEP
+	FLDPQ 0(R6), (F2, F3)
+	FLDPQ 32(R6), (F4, F5)
+	ADD $64, R6
+	FMOVS 0(R0), F0
+	WORD $0x4f801048 // fmla v8.4s, v2.4s, v0.s[0]
+	WORD $0x4f801069 // fmla v9.4s, v3.4s, v0.s[0]
+	WORD $0x4f80108a // fmla v10.4s, v4.4s, v0.s[0]
+	WORD $0x4f8010ab // fmla v11.4s, v5.4s, v0.s[0]
+	ADD R15, R0
+	ADD R19<<2, R14
+	SUBS $1, R11
+	BGE rows1
+rows1_done:
+	ADD $1, R11
+	FSTPQ (F8, F9), 0(R9)
+	FSTPQ (F10, F11), 32(R9)
+not_rows1:
+	RET
+
+// func columnSoftmax(x *float32, n int, peaks, totals, factors *float32)
+TEXT ·columnSoftmax(SB), NOSPLIT, $0-40
+	MOVD peaks+16(FP), R1
+	MOVD totals+24(FP), R2
+	MOVD factors+32(FP), R3
+	MOVW $0xc2b00000, R13
+	VDUP R13, V16.S4
+	MOVW $0x42b00000, R13
+	VDUP R13, V17.S4
+	MOVW $0x4b40007f, R13
+	VDUP R13, V18.S4
+	MOVW $0x3fb8aa3b, R13
+	VDUP R13, V19.S4
+	MOVW $0x3f317000, R13
+	VDUP R13, V20.S4
+	MOVW $0x3805fdf4, R13
+	VDUP R13, V21.S4
+	MOVW $0x3f800000, R13
+	VDUP R13, V22.S4
+	MOVW $0x3f800000, R13
+	VDUP R13, V23.S4
+	MOVW $0x3f000000, R13
+	VDUP R13, V24.S4
+	MOVW $0x3e2aaaab, R13
+	VDUP R13, V25.S4
+	MOVW $0x3d2aaaab, R13
+	VDUP R13, V26.S4
+	MOVW $0x3c088889, R13
+	VDUP R13, V27.S4
+	MOVW $0x3ab60b61, R13
+	VDUP R13, V28.S4
+	FLDPQ 0(R1), (F4, F5)
+	FLDPQ 32(R1), (F6, F7)
+	FLDPQ 0(R2), (F8, F9)
+	FLDPQ 32(R2), (F10, F11)
+	MOVD x+0(FP), R0
+	MOVD n+8(FP), R11
+	SUBS $1, R11
+	BLT peak_done
+peak:
+	FLDPQ 0(R0), (F0, F1)
+	FLDPQ 32(R0), (F2, F3)
+	WORD $0x4e20f484 // fmax v4.4s, v4.4s, v0.4s
+	WORD $0x4e21f4a5 // fmax v5.4s, v5.4s, v1.4s
+	WORD $0x4e22f4c6 // fmax v6.4s, v6.4s, v2.4s
+	WORD $0x4e23f4e7 // fmax v7.4s, v7.4s, v3.4s
+	ADD $64, R0
+	SUBS $1, R11
+	BGE peak
+peak_done:
+	ADD $1, R11
+	FLDPQ 0(R1), (F0, F1)
+	FLDPQ 32(R1), (F2, F3)
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea6d442 // fsub v2.4s, v2.4s, v6.4s
+	WORD $0x4ea7d463 // fsub v3.4s, v3.4s, v7.4s
+	WORD $0x4e30f400 // fmax v0.4s, v0.4s, v16.4s
+	WORD $0x4eb1f400 // fmin v0.4s, v0.4s, v17.4s
+	VMOV V18.B16, V12.B16
+	VFMLA V19.S4, V0.S4, V12.S4
+	WORD $0x4eb2d58d // fsub v13.4s, v12.4s, v18.4s
+	VSHL $23, V12.S4, V12.S4
+	VFMLS V20.S4, V13.S4, V0.S4
+	VFMLS V21.S4, V13.S4, V0.S4
+	VMOV V27.B16, V15.B16
+	VFMLA V28.S4, V0.S4, V15.S4
+	VMOV V26.B16, V14.B16
+	VFMLA V15.S4, V0.S4, V14.S4
+	VMOV V25.B16, V15.B16
+	VFMLA V14.S4, V0.S4, V15.S4
+	VMOV V24.B16, V14.B16
+	VFMLA V15.S4, V0.S4, V14.S4
+	VMOV V23.B16, V15.B16
+	VFMLA V14.S4, V0.S4, V15.S4
+	VMOV V22.B16, V14.B16
+	VFMLA V15.S4, V0.S4, V14.S4
+	WORD $0x6e2cddc0 // fmul v0.4s, v14.4s, v12.4s
+	WORD $0x4e30f421 // fmax v1.4s, v1.4s, v16.4s
+	WORD $0x4eb1f421 // fmin v1.4s, v1.4s, v17.4s
+	VMOV V18.B16, V12.B16
+	VFMLA V19.S4, V1.S4, V12.S4
+	WORD $0x4eb2d58d // fsub v13.4s, v12.4s, v18.4s
+	VSHL $23, V12.S4, V12.S4
+	VFMLS V20.S4, V13.S4, V1.S4
+	VFMLS V21.S4, V13.S4, V1.S4
+	VMOV V27.B16, V15.B16
+	VFMLA V28.S4, V1.S4, V15.S4
+	VMOV V26.B16, V14.B16
+	VFMLA V15.S4, V1.S4, V14.S4
+	VMOV V25.B16, V15.B16
+	VFMLA V14.S4, V1.S4, V15.S4
+	VMOV V24.B16, V14.B16
+	VFMLA V15.S4, V1.S4, V14.S4
+	VMOV V23.B16, V15.B16
+	VFMLA V14.S4, V1.S4, V15.S4
+	VMOV V22.B16, V14.B16
+	VFMLA V15.S4, V1.S4, V14.S4
+	WORD $0x6e2cddc1 // fmul v1.4s, v14.4s, v12.4s
+	WORD $0x4e30f442 // fmax v2.4s, v2.4s, v16.4s
+	WORD $0x4eb1f442 // fmin v2.4s, v2.4s, v17.4s
+	VMOV V18.B16, V12.B16
+	VFMLA V19.S4, V2.S4, V12.S4
+	WORD $0x4eb2d58d // fsub v13.4s, v12.4s, v18.4s
+	VSHL $23, V12.S4, V12.S4
+	VFMLS V20.S4, V13.S4, V2.S4
+	VFMLS V21.S4, V13.S4, V2.S4
+	VMOV V27.B16, V15.B16
+	VFMLA V28.S4, V2.S4, V15.S4
+	VMOV V26.B16, V14.B16
+	VFMLA V15.S4, V2.S4, V14.S4
+	VMOV V25.B16, V15.B16
+	VFMLA V14.S4, V2.S4, V15.S4
+	VMOV V24.B16, V14.B16
+	VFMLA V15.S4, V2.S4, V14.S4
+	VMOV V23.B16, V15.B16
+	VFMLA V14.S4, V2.S4, V15.S4
+	VMOV V22.B16, V14.B16
+	VFMLA V15.S4, V2.S4, V14.S4
+	WORD $0x6e2cddc2 // fmul v2.4s, v14.4s, v12.4s
+	WORD $0x4e30f463 // fmax v3.4s, v3.4s, v16.4s
+	WORD $0x4eb1f463 // fmin v3.4s, v3.4s, v17.4s
+	VMOV V18.B16, V12.B16
+	VFMLA V19.S4, V3.S4, V12.S4
+	WORD $0x4eb2d58d // fsub v13.4s, v12.4s, v18.4s
+	VSHL $23, V12.S4, V12.S4
+	VFMLS V20.S4, V13.S4, V3.S4
+	VFMLS V21.S4, V13.S4, V3.S4
+	VMOV V27.B16, V15.B16
+	VFMLA V28.S4, V3.S4, V15.S4
+	VMOV V26.B16, V14.B16
+	VFMLA V15.S4, V3.S4, V14.S4
+	VMOV V25.B16, V15.B16
+	VFMLA V14.S4, V3.S4, V15.S4
+	VMOV V24.B16, V14.B16
+	VFMLA V15.S4, V3.S4, V14.S4
+	VMOV V23.B16, V15.B16
+	VFMLA V14.S4, V3.S4, V15.S4
+	VMOV V22.B16, V14.B16
+	VFMLA V15.S4, V3.S4, V14.S4
+	WORD $0x6e2cddc3 // fmul v3.4s, v14.4s, v12.4s
+	FSTPQ (F0, F1), 0(R3)
+	FSTPQ (F2, F3), 32(R3)
+	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
+	WORD $0x6e21dd29 // fmul v9.4s, v9.4s, v1.4s
+	WORD $0x6e22dd4a // fmul v10.4s, v10.4s, v2.4s
+	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
+	MOVD x+0(FP), R0
+	MOVD n+8(FP), R11
+	SUBS $1, R11
+	BLT exp_done
+exp:
+	FLDPQ 0(R0), (F0, F1)
+	FLDPQ 32(R0), (F2, F3)
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea6d442 // fsub v2.4s, v2.4s, v6.4s
+	WORD $0x4ea7d463 // fsub v3.4s, v3.4s, v7.4s
+	WORD $0x4e30f400 // fmax v0.4s, v0.4s, v16.4s
+	WORD $0x4eb1f400 // fmin v0.4s, v0.4s, v17.4s
+	VMOV V18.B16, V12.B16
+	VFMLA V19.S4, V0.S4, V12.S4
+	WORD $0x4eb2d58d // fsub v13.4s, v12.4s, v18.4s
+	VSHL $23, V12.S4, V12.S4
+	VFMLS V20.S4, V13.S4, V0.S4
+	VFMLS V21.S4, V13.S4, V0.S4
+	VMOV V27.B16, V15.B16
+	VFMLA V28.S4, V0.S4, V15.S4
+	VMOV V26.B16, V14.B16
+	VFMLA V15.S4, V0.S4, V14.S4
+	VMOV V25.B16, V15.B16
+	VFMLA V14.S4, V0.S4, V15.S4
+	VMOV V24.B16, V14.B16
+	VFMLA V15.S4, V0.S4, V14.S4
+	VMOV V23.B16, V15.B16
+	VFMLA V14.S4, V0.S4, V15.S4
+	VMOV V22.B16, V14.B16
+	VFMLA V15.S4, V0.S4, V14.S4
+	WORD $0x6e2cddc0 // fmul v0.4s, v14.4s, v12.4s
+	WORD $0x4e30f421 // fmax v1.4s, v1.4s, v16.4s
+	WORD $0x4eb1f421 // fmin v1.4s, v1.4s, v17.4s
+	VMOV V18.B16, V12.B16
+	VFMLA V19.S4, V1.S4, V12.S4
+	WORD $0x4eb2d58d // fsub v13.4s, v12.4s, v18.4s
+	VSHL $23, V12.S4, V12.S4
+	VFMLS V20.S4, V13.S4, V1.S4
+	VFMLS V21.S4, V13.S4, V1.S4
+	VMOV V27.B16, V15.B16
+	VFMLA V28.S4, V1.S4, V15.S4
+	VMOV V26.B16, V14.B16
+	VFMLA V15.S4, V1.S4, V14.S4
+	VMOV V25.B16, V15.B16
+	VFMLA V14.S4, V1.S4, V15.S4
+	VMOV V24.B16, V14.B16
+	VFMLA V15.S4, V1.S4, V14.S4
+	VMOV V23.B16, V15.B16
+	VFMLA V14.S4, V1.S4, V15.S4
+	VMOV V22.B16, V14.B16
+	VFMLA V15.S4, V1.S4, V14.S4
+	WORD $0x6e2cddc1 // fmul v1.4s, v14.4s, v12.4s
+	WORD $0x4e30f442 // fmax v2.4s, v2.4s, v16.4s
+	WORD $0x4eb1f442 // fmin v2.4s, v2.4s, v17.4s
+	VMOV V18.B16, V12.B16
+	VFMLA V19.S4, V2.S4, V12.S4
+	WORD $0x4eb2d58d // fsub v13.4s, v12.4s, v18.4s
+	VSHL $23, V12.S4, V12.S4
+	VFMLS V20.S4, V13.S4, V2.S4
+	VFMLS V21.S4, V13.S4, V2.S4
+	VMOV V27.B16, V15.B16
+	VFMLA V28.S4, V2.S4, V15.S4
+	VMOV V26.B16, V14.B16
+	VFMLA V15.S4, V2.S4, V14.S4
+	VMOV V25.B16, V15.B16
+	VFMLA V14.S4, V2.S4, V15.S4
+	VMOV V24.B16, V14.B16
+	VFMLA V15.S4, V2.S4, V14.S4
+	VMOV V23.B16, V15.B16
+	VFMLA V14.S4, V2.S4, V15.S4
+	VMOV V22.B16, V14.B16
+	VFMLA V15.S4, V2.S4, V14.S4
+	WORD $0x6e2cddc2 // fmul v2.4s, v14.4s, v12.4s
+	WORD $0x4e30f463 // fmax v3.4s, v3.4s, v16.4s
+	WORD $0x4eb1f463 // fmin v3.4s, v3.4s, v17.4s
+	VMOV V18.B16, V12.B16
+	VFMLA V19.S4, V3.S4, V12.S4
+	WORD $0x4eb2d58d // fsub v13.4s, v12.4s, v18.4s
+	VSHL $23, V12.S4, V12.S4
+	VFMLS V20.S4, V13.S4, V3.S4
+	VFMLS V21.S4, V13.S4, V3.S4
+	VMOV V27.B16, V15.B16
+	VFMLA V28.S4, V3.S4, V15.S4
+	VMOV V26.B16, V14.B16
+	VFMLA V15.S4, V3.S4, V14.S4
+	VMOV V25.B16, V15.B16
+	VFMLA V14.S4, V3.S4, V15.S4
+	VMOV V24.B16, V14.B16
+	VFMLA V15.S4, V3.S4, V14.S4
+	VMOV V23.B16, V15.B16
+	VFMLA V14.S4, V3.S4, V15.S4
+	VMOV V22.B16, V14.B16
+	VFMLA V15.S4, V3.S4, V14.S4
+	WORD $0x6e2cddc3 // fmul v3.4s, v14.4s, v12.4s
+	FSTPQ (F0, F1), 0(R0)
+	FSTPQ (F2, F3), 32(R0)
+	WORD $0x4e20d508 // fadd v8.4s, v8.4s, v0.4s
+	WORD $0x4e21d529 // fadd v9.4s, v9.4s, v1.4s
+	WORD $0x4e22d54a // fadd v10.4s, v10.4s, v2.4s
+	WORD $0x4e23d56b // fadd v11.4s, v11.4s, v3.4s
+	ADD $64, R0
+	SUBS $1, R11
+	BGE exp
+exp_done:
+	ADD $1, R11
+	FSTPQ (F4, F5), 0(R1)
+	FSTPQ (F6, F7), 32(R1)
+	FSTPQ (F8, F9), 0(R2)
+	FSTPQ (F10, F11), 32(R2)
 	RET

@@ -45,6 +45,15 @@ func mulAdd512(sums *float32, x *float32, y *float32, n int)
 func layerNorm512(out *float32, x *float32, weight *float32, bias *float32, n int, count float32, eps float32)
 
 //go:noescape
+func keyProduct512(out *float32, outGap int, x *float32, xStride int, rows int, w *float32, wGap int, panels int, k int)
+
+//go:noescape
+func valueProduct512(out *float32, outGap int, x *float32, xStride int, rows int, w *float32, wGap int, panels int, k int, factors *float32, ahead *float32, aheadStride int)
+
+//go:noescape
+func columnSoftmax512(x *float32, n int, peaks *float32, totals *float32, factors *float32)
+
+//go:noescape
 func swiGLU512(out *float32, gate *float32, up *float32, n int)
 
 //go:noescape

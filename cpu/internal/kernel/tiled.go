@@ -45,6 +45,7 @@ type tiles struct {
 type tiled struct {
 	generic
 	bf16, f16, f32, int8, int16 tiles
+	attend                      attendTiles
 	// An architecture may leave these out, for the generic kernels. coded is indexed by bits.
 	int12 tiles
 	coded [9]codedTiles
@@ -52,6 +53,7 @@ type tiled struct {
 
 func newTiled() tiled {
 	return tiled{
+		attend: attendTiles{TileRows, 1, keyProduct, valueProduct, columnSoftmax},
 		bf16: tiles{
 			matmul: [...]matmulTile{matmulBF16x1, matmulBF16x2, matmulBF16x3, matmulBF16x4, matmulBF16x5, matmulBF16x6},
 			wide:   [...]wideTile{wideBF16x1, wideBF16x2, wideBF16x3},
@@ -230,19 +232,35 @@ func (a *tiled) Values(out, weights Matrix, values Pages) {
 }
 
 func (a *tiled) Transpose(dst Panels, data []byte, offsets *[PanelCols]int) {
-	const vectorBytes = 16
 	size := dst.K * dst.DType.Size()
-	if size%vectorBytes != 0 {
-		a.generic.Transpose(dst, data, offsets)
-		return
-	}
 	for _, offset := range offsets {
 		first(data[offset:], size)
 	}
 	if panel := first(dst.Data, size*PanelCols); dst.DType == plugin.Float32 {
-		transpose32(panel, &data[0], &offsets[0], dst.K)
+		transpose32(panel, 4*PanelCols, &data[0], &offsets[0], dst.K)
 	} else {
-		transpose16(panel, &data[0], &offsets[0], dst.K)
+		transpose16(panel, 2*PanelCols, &data[0], &offsets[0], dst.K)
+	}
+}
+
+// TransposeMatrix leaves to Go the edges that fill no square of the assembly.
+func (a *tiled) TransposeMatrix(dst, src Matrix) {
+	const side = 4
+	rows, cols := src.Rows/PanelCols*PanelCols, src.Cols/side*side
+	src.first(src.Rows)
+	dst.Columns(0, src.Rows).first(src.Cols)
+	var offsets [PanelCols]int
+	for i := range offsets {
+		offsets[i] = 4 * i * src.Stride
+	}
+	for top := 0; top < rows; top += PanelCols {
+		transpose32((*byte)(unsafe.Pointer(&dst.Data[top])), 4*dst.Stride, (*byte)(unsafe.Pointer(&src.Data[top*src.Stride])), &offsets[0], cols)
+	}
+	if cols < src.Cols {
+		a.generic.TransposeMatrix(dst.Slice(cols, src.Cols), src.Slice(0, rows).Columns(cols, src.Cols))
+	}
+	if rows < src.Rows {
+		a.generic.TransposeMatrix(dst.Columns(rows, src.Rows), src.Slice(rows, src.Rows))
 	}
 }
 

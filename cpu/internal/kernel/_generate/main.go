@@ -53,6 +53,7 @@ func avx2() {
 	transpose(2)
 	transpose(4)
 	elementwise()
+	bidirectional(ymm)
 	probes()
 }
 
@@ -71,6 +72,7 @@ func avx512() {
 	delta(zmm, f32)
 	mulAdd(zmm)
 	layerNorm(zmm)
+	bidirectional(zmm)
 	gates(zmm)
 	softmax(zmm)
 	burn512()

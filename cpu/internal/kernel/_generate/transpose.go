@@ -9,21 +9,22 @@ import (
 	"github.com/mmcloughlin/avo/reg"
 )
 
-// transpose turns 16 rows of elements of that many bytes into a panel. Each half of a vector
-// holds a row of a square, and rounds of interleaving transpose both squares at once.
+// transpose turns 16 rows of elements of that many bytes into a panel whose rows are stride bytes
+// apart. Each half of a vector holds a row of a square, and rounds of interleaving transpose both squares at once.
 func transpose(size int) {
 	side, low, high := vectorBytes/2/size, VPUNPCKLWD, VPUNPCKHWD
 	if size == 4 {
 		low, high = VPUNPCKLDQ, VPUNPCKHDQ
 	}
-	function(fmt.Sprint("transpose", 8*size), "func(dst, data *byte, offsets *int, k int)")
-	dst, data, offsets := param("dst"), param("data"), param("offsets")
+	function(fmt.Sprint("transpose", 8*size), "func(dst *byte, stride int, data *byte, offsets *int, k int)")
+	dst, stride, data, offsets := param("dst"), param("stride"), param("data"), param("offsets")
 	row := func(i int) Mem {
 		offset := GP64()
 		MOVQ(at(offsets, 8*i), offset)
 		return Mem{Base: data, Index: offset, Scale: 1}
 	}
 	countDown("square", param("k"), side, func() {
+		out := strided(dst, stride, side)
 		for top := 0; top < panelCols; top += 2 * side {
 			rows := make([]reg.VecVirtual, side)
 			for i := range rows {
@@ -40,11 +41,11 @@ func transpose(size int) {
 				}
 			}
 			for i, v := range rows {
-				VMOVDQU(v, at(dst, (i*panelCols+top)*size))
+				VMOVDQU(v, out.at(i, top*size))
 			}
 		}
 		ADDQ(U32(side*size), data)
-		ADDQ(U32(side*panelCols*size), dst)
+		LEAQ(Mem{Base: dst, Index: stride, Scale: uint8(side)}, dst)
 	})
 	leave()
 }

@@ -41,6 +41,7 @@ func main() {
 	a.transpose(2)
 	a.transpose(4)
 	a.elementwise()
+	a.bidirectional()
 	for path, content := range map[string][]byte{*out: a.text.Bytes(), *stubs: a.stubs.Bytes()} {
 		if err := os.WriteFile(path, content, 0o644); err != nil {
 			log.Fatal(err)

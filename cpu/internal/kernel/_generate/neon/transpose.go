@@ -2,13 +2,15 @@ package main
 
 import "fmt"
 
-// transpose turns 16 rows of elements of that many bytes into a panel, in squares that are a
-// vector wide. Rounds of interleaving transpose a square, from one set of registers to the other.
+// transpose turns 16 rows of elements of that many bytes into a panel whose rows are stride bytes
+// apart, in squares that are a vector wide. Rounds of interleaving transpose a square,
+// from one set of registers to the other.
 func (a *assembler) transpose(size int) {
 	const data, offsets, row = x0, x0 + 1, x0 + 2
 	side, arrangement := vectorBytes/size, map[int]string{2: "H8", 4: "S4"}[size]
-	a.function(fmt.Sprint("transpose", 8*size), "(dst, data *byte, offsets *int, k int)", 0)
+	a.function(fmt.Sprint("transpose", 8*size), "(dst *byte, stride int, data *byte, offsets *int, k int)", 0)
 	a.param("dst", out)
+	a.param("stride", outStride)
 	a.param("data", data)
 	a.param("offsets", offsets)
 	a.param("k", count)
@@ -26,12 +28,14 @@ func (a *assembler) transpose(size int) {
 				}
 				from, to = to, from
 			}
+			a.emit("MOVD %s, %s", out, row)
 			for i := range side {
-				a.emit("FMOVQ F%d, %d(%s)", from+i, (i*panelCols+top)*size, out)
+				a.emit("FMOVQ F%d, %d(%s)", from+i, top*size, row)
+				a.emit("ADD %s, %s", outStride, row)
 			}
 		}
 		a.emit("ADD $%d, %s", vectorBytes, data)
-		a.emit("ADD $%d, %s", panelCols*vectorBytes, out)
+		a.emit("MOVD %s, %s", row, out)
 	})
 	a.emit("RET")
 }
