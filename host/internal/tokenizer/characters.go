@@ -18,6 +18,12 @@ const (
 func nonspacingMark() func(rune) bool {
 	assigned := rangetable.Assigned(categoriesEdition)
 	return func(r rune) bool {
+		switch r { // Later editions moved these out of the category, or into it.
+		case 0x1734, 0x1171E:
+			return true
+		case 0x1885, 0x1886, 0xA9BD, 0x111C9:
+			return false
+		}
 		return unicode.Is(unicode.Mn, r) && unicode.Is(assigned, r)
 	}
 }
@@ -26,6 +32,9 @@ func nonspacingMark() func(rune) bool {
 func punctuation() func(rune) bool {
 	assigned := rangetable.Assigned(categoriesEdition)
 	return func(r rune) bool {
+		if r == 0x166D || r == 0x111C9 { // Later editions moved these out of the category.
+			return true
+		}
 		return unicode.IsPunct(r) && unicode.Is(assigned, r) || r <= unicode.MaxASCII && unicode.IsSymbol(r)
 	}
 }

@@ -83,3 +83,11 @@ func TestAHugeTextWithFewTokensFits(t *testing.T) {
 		})
 	}
 }
+
+// The expected values are those of tokenizers.
+func TestBERTKeepsTheCategoriesOfUnicode8(t *testing.T) {
+	tok := loadFamily(t, "wordpiece")
+	text := "a\u1734b\U0001171Ec\u1885d\u1886e\uA9BDf\U000111C9g\u166Dh\u1AC1"
+	assert.Equal(t, []string{"abc\u1885d\u1886e\uA9BDf", "\U000111C9", "g", "\u166D", "h\u1AC1"},
+		spelledWords(tok, tok.normalizer.apply(segment{text: text}).text))
+}

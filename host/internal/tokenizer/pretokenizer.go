@@ -172,7 +172,7 @@ func (p *preTokenizer) addMetaspace(spec *preTokenizerSpec) error {
 	p.metaspace = cmp.Or(p.metaspace, spec.Replacement)
 	p.splitters = append(p.splitters, markSpaces(spec.Replacement, scheme))
 	if trueByDefault(spec.Split) {
-		p.addSplit(matchCharacter(spec.Replacement), mergedWithNext, false)
+		p.splitters = append(p.splitters, splitBefore(spec.Replacement))
 	}
 	return nil
 }

@@ -147,6 +147,23 @@ func markSpaces(marker, scheme string) splitter {
 	}
 }
 
+// splitBefore begins a part at each marker. It runs on every word of some tokenizers, so unlike
+// splitAt it allocates nothing.
+func splitBefore(marker string) splitter {
+	return func(text string, first bool, yield func(string, bool) bool) bool {
+		for {
+			end := 1 + strings.Index(text[1:], marker)
+			if end == 0 {
+				return yield(text, first)
+			}
+			if !yield(text[:end], first) {
+				return false
+			}
+			text, first = text[end:], false
+		}
+	}
+}
+
 // onByteLevel runs split on the byte-level spelling of a text, and yields the bytes of its parts.
 func onByteLevel(split splitter) splitter {
 	return func(text string, first bool, yield func(string, bool) bool) bool {
