@@ -3,7 +3,8 @@ package plugin
 // Controls change a worker between steps. They travel with a [Step], since the
 // step stream holds the device.
 type Controls struct {
-	// UnloadAdapters lists adapters that no unfinished request uses any more.
+	// UnloadAdapters lists adapters that no new request will name. Those that the worker
+	// knows keep theirs. An unknown id is ignored.
 	UnloadAdapters []AdapterID
 	// LoadAdapters lists adapters for the worker to check and keep. If one does not
 	// fit the model, the step is refused with the reason. They need [LoRA].

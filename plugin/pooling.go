@@ -4,8 +4,10 @@ package plugin
 // returns in place of tokens.
 type PoolingMethod string
 
-// The methods. A model with causal attention takes only the last two.
+// The methods. A model with causal attention takes neither PoolFirst nor PoolMean.
 const (
+	// Embed leaves the choice to Configure: PoolFirst for an encoder, and otherwise PoolLast.
+	Embed PoolingMethod = "embed"
 	// PoolFirst returns the first token's hidden state.
 	PoolFirst PoolingMethod = "cls"
 	// PoolMean returns the mean of all the tokens' hidden states.

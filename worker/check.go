@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -17,11 +18,15 @@ type bounds struct {
 	// These have an entry per cache group. The second is as in [plugin.Limits].
 	numBlocks, maxBlocksPerStep []int
 	capabilities                []plugin.Capability
+
+	// needsLabels marks a language model that classifies.
+	pools, isEncoder, needsLabels                        bool
+	tokenTypes, imageTokenSide, maxImagePixels, maxLoRAs int
 }
 
 // check finds a step's first fault. Later stages, and the device's operators,
 // index by a checked step without further checks.
-func (s *states) check(step *plugin.Step) error {
+func (s *states) check(step *plugin.Step, loading []*batch.Adapter) error {
 	for _, c := range step.Requires {
 		if !slices.Contains(s.bounds.capabilities, c) {
 			return fmt.Errorf("it requires the capability %q, which this plugin lacks", c)
@@ -57,7 +62,7 @@ func (s *states) check(step *plugin.Step) error {
 	if tokens > s.bounds.maxTokens {
 		return fmt.Errorf("it schedules %d tokens, but --max-num-batched-tokens is %d", tokens, s.bounds.maxTokens)
 	}
-	return s.checkBlocksRead(step)
+	return cmp.Or(s.checkAdapters(step, loading), s.checkBlocksRead(step))
 }
 
 var errScheduledTwice = errors.New("it is scheduled twice")
@@ -83,7 +88,7 @@ func (s *states) checkNew(n *plugin.NewRequest) error {
 	if err := s.checkWork(n.Work, len(n.Prompt)+len(n.Output)); err != nil {
 		return err
 	}
-	return s.checkBlocks(nil, n.Blocks, n.Work)
+	return cmp.Or(s.bounds.checkPooling(n), s.bounds.checkImages(n), s.checkBlocks(nil, n.Blocks, n.Work))
 }
 
 func (s *states) checkCached(c *plugin.CachedRequest) error {
@@ -95,6 +100,8 @@ func (s *states) checkCached(c *plugin.CachedRequest) error {
 		return errors.New("its id is unknown")
 	case s.finished[c.ID]:
 		return errors.New("the same step finishes it")
+	case s.bounds.isEncoder:
+		return errors.New("an encoder takes a prompt in one step")
 	case c.NumOutput < plugin.NotCarried:
 		return fmt.Errorf("its output count is %d", c.NumOutput)
 	}

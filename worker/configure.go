@@ -32,6 +32,9 @@ func checkRanges(cfg *plugin.Config) error {
 		{"--kv-cache-memory-bytes", cfg.KVCacheBytes, 1 << 50},
 		{"num_speculative_tokens in --speculative-config", int64(cfg.NumSpeculativeTokens), 256},
 		{"--tensor-parallel-size", int64(cfg.TensorParallelSize), 1 << 12},
+		{"--max-loras", int64(cfg.MaxLoRAs), 256},
+		{"--max-lora-rank", int64(cfg.MaxLoRARank), 512},
+		{"the most pixels in an image", int64(cfg.MaxImagePixels), 1 << 28},
 		{"--threads", int64(cfg.Threads), 1 << 12},
 	} {
 		if s.value < 0 || s.value > s.most {
@@ -126,6 +129,19 @@ func (s *settings) checkRanks() error {
 	return nil
 }
 
+// checkFeatures refuses images and LoRA on a platform that lacks them.
+func (s *settings) checkFeatures() error {
+	switch d, cfg := &s.description, &s.cfg; {
+	case cfg.MaxImagePixels > 0 && !d.Has(plugin.Images):
+		return fmt.Errorf("images need the capability %s, which the %s platform lacks", plugin.Images, d.Name)
+	case cfg.MaxLoRAs > 0 && !d.Has(plugin.LoRA):
+		return fmt.Errorf("--enable-lora needs the capability %s, which the %s platform lacks", plugin.LoRA, d.Name)
+	case (cfg.MaxLoRAs > 0) != (cfg.MaxLoRARank > 0):
+		return fmt.Errorf("--max-loras is %d and --max-lora-rank is %d, but LoRA needs both", cfg.MaxLoRAs, cfg.MaxLoRARank)
+	}
+	return nil
+}
+
 func (s *settings) resolveBatch() error {
 	cfg := &s.cfg
 	cfg.BlockSize = cmp.Or(cfg.BlockSize, defaultBlockSize)
@@ -134,7 +150,9 @@ func (s *settings) resolveBatch() error {
 		wholePrompt = cfg.MaxModelLen
 	}
 	tokens := cmp.Or(cfg.MaxNumBatchedTokens, max(defaultMaxNumBatchedTokens, wholePrompt, cfg.MaxNumSeqs))
-	if tokens < wholePrompt {
+	if tokens < wholePrompt && len(s.groups) == 0 {
+		return fmt.Errorf("--max-num-batched-tokens is %d, but an encoder's step must hold a prompt of %d; raise it, or lower --max-model-len", tokens, wholePrompt)
+	} else if tokens < wholePrompt {
 		return fmt.Errorf("--max-num-batched-tokens is %d, but without chunked prefill a step must hold a prompt of %d; raise it, lower --max-model-len, or use --enable-chunked-prefill",
 			tokens, wholePrompt)
 	}

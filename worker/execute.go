@@ -14,6 +14,10 @@ import (
 // forwardPass holds the inputs and results of the model's run on the current step.
 type forwardPass struct {
 	staged Staged
+	// These are as in [program.Batch].
+	tokenTypes  device.Tensor
+	images      []program.ImageRows
+	coordinates [][3]int32
 	// metadata holds, for each layer, its group's plan.
 	metadata []attention.Metadata
 	results  results
@@ -31,9 +35,15 @@ type results struct{ hidden, logits device.Tensor }
 
 // execute is the third stage: it enqueues the model on the prepared inputs.
 func (r *runner) execute() error {
-	if r.parts.executor == nil {
+	// An image's features can be large, and an idle worker must not hold them.
+	defer func() { r.forward.images = slices.Delete(r.forward.images, 0, len(r.forward.images)) }()
+	if err := cmp.Or(r.lora.fill(r.states.batch.Rows()), r.encodeImages()); err != nil {
+		return err
+	}
+	// A graph cannot hold the writing of an image's rows.
+	if r.parts.executor == nil || len(r.forward.images) > 0 {
 		r.stage()
-		if len(r.inputs.LogitsIndices) < len(r.inputs.Tokens) && !r.scoresPrompts() {
+		if r.canKeepRows() {
 			r.runForLogits()
 		} else {
 			r.runEagerly()
@@ -51,7 +61,10 @@ func (r *runner) execute() error {
 }
 
 func (r *runner) stage() {
-	first := true
+	first := r.parts.adapter == nil
+	if !first {
+		r.forward.staged = r.parts.adapter.Stage(&r.inputs.Inputs)
+	}
 	for i, g := range r.parts.groups {
 		in := &r.inputs.groups[i]
 		if g.adapter != nil {
@@ -64,24 +77,54 @@ func (r *runner) stage() {
 			r.forward.metadata[layer] = plan
 		}
 	}
+	switch {
+	case r.shape.MRoPE:
+		r.forward.staged.Positions = r.stageRotary()
+	case r.shape.TokenTypes > 0:
+		r.forward.tokenTypes = r.stageTokenTypes()
+	}
+	r.lora.choose(r.states.batch.Rows(), len(r.inputs.Tokens))
 }
 
 func (r *runner) modelBatch() program.Batch {
-	return program.Batch{Tokens: r.forward.staged.Tokens, Positions: r.forward.staged.Positions, Caches: r.caches, Metadata: r.forward.metadata}
+	f := &r.forward
+	return program.Batch{
+		Tokens: f.staged.Tokens, Positions: f.staged.Positions, Caches: r.caches, Metadata: f.metadata,
+		TokenTypes: f.tokenTypes, Ends: r.inputs.Attention.QueryStartLoc[1:], Images: f.images, Coordinates: f.coordinates,
+	}
 }
 
 func (r *runner) runEagerly() {
 	hidden := r.model.Forward(r.modelBatch())
-	r.forward.results = results{hidden, r.model.Logits(r.model.Gather(hidden, r.forward.staged.LogitsIndices))}
+	switch {
+	case r.hasLogits():
+		r.forward.results = results{hidden, r.model.Logits(r.model.Gather(hidden, r.forward.staged.LogitsIndices))}
+	case r.states.bounds.isEncoder:
+		r.forward.results = results{hidden: hidden}
+	default:
+		r.forward.results = results{hidden: r.model.Gather(hidden, r.forward.staged.LogitsIndices)}
+	}
 }
 
-// runForLogits runs the model, but finishes only the tokens that need logits. Prompt
-// logprobs need the hidden states of the others. An executor never gets this
-// variant, because a captured graph must serve steps with and without them.
+// hasLogits reports whether the model has its head, which one that pools mostly lacks.
+func (r *runner) hasLogits() bool { return !r.states.bounds.pools || r.states.bounds.needsLabels }
+
+// canKeepRows reports whether a step's other tokens can stop early. Prompt logprobs and an
+// encoder's pooling need their hidden states, and LoRA's slots go by a token's row.
+func (r *runner) canKeepRows() bool {
+	return len(r.inputs.LogitsIndices) < len(r.inputs.Tokens) && !r.scoresPrompts() && !r.states.bounds.isEncoder && !r.lora.inUse
+}
+
+// runForLogits runs the model, but finishes only the tokens that need logits. An executor
+// never gets this variant, because a captured graph must serve every step of its size.
 func (r *runner) runForLogits() {
 	b := r.modelBatch()
 	b.Keep = r.forward.staged.LogitsIndices
-	r.forward.results = results{logits: r.model.Logits(r.model.Forward(b))}
+	if hidden := r.model.Forward(b); r.hasLogits() {
+		r.forward.results = results{logits: r.model.Logits(hidden)}
+	} else {
+		r.forward.results = results{hidden: hidden}
+	}
 }
 
 // scoresPrompts reports whether a request may be due prompt logprobs in this step.

@@ -92,7 +92,7 @@ func (r *Registration[D]) planGroups(s *settings) error {
 		}
 		s.groups[at].layers = append(s.groups[at].layers, i)
 	}
-	if !hasGroups && (len(s.groups) > 1 || s.groups[0].Delta != nil) {
+	if !hasGroups && (len(s.groups) > 1 || len(s.groups) == 1 && s.groups[0].Delta != nil) {
 		return fmt.Errorf("%s has layers that need a cache of their own kind, but %s", s.model.Architecture, noGroups)
 	}
 	return s.resolveContext(limit)

@@ -150,6 +150,8 @@ func (w *deviceWorker) poolBytes(m device.Memory) (int64, error) {
 	cfg, block := w.settings.cfg, w.blockBytes()
 	room := w.usable(w.budget.bytes - m.Used)
 	switch {
+	case len(w.groups()) == 0 && room >= 0:
+		return 0, nil
 	case room <= 0:
 		return 0, w.shortfall(m, block, "--max-model-len")
 	case cfg.NumBlocks > 0 && len(w.groups()) > 1:

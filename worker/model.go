@@ -41,10 +41,13 @@ func (r *Registration[D]) architectures() []string {
 
 // inspectModel checks the checkpoint, and that the platform's devices can run it.
 func (p *platform[D]) inspectModel(s *settings) (err error) {
-	if err := s.checkRanks(); err != nil {
+	if err := cmp.Or(s.checkRanks(), s.checkFeatures()); err != nil {
 		return err
 	}
-	layout := program.Layout{Place: device.Place{Size: s.cfg.TensorParallelSize}, ExpertParallel: s.cfg.ExpertParallel}
+	layout := program.Layout{
+		Place: device.Place{Size: s.cfg.TensorParallelSize}, ExpertParallel: s.cfg.ExpertParallel,
+		Pooling: s.cfg.Pooling, MaxImagePixels: s.cfg.MaxImagePixels, LoRASlots: s.cfg.MaxLoRAs, LoRARank: s.cfg.MaxLoRARank,
+	}
 	if padding, ok := p.Platform.(PaddingPlatform); ok {
 		layout.PadHead = padding.PaddedHeadSize
 	}
@@ -54,7 +57,7 @@ func (p *platform[D]) inspectModel(s *settings) (err error) {
 	if s.fallbacks, err = p.fallbacks(&s.model.Shape); err != nil {
 		return fmt.Errorf("the %s platform cannot run %s: %w", s.description.Name, s.model.Architecture, err)
 	}
-	if err := p.planGroups(s); err != nil {
+	if err := cmp.Or(s.resolvePooling(), p.planGroups(s)); err != nil {
 		return err
 	}
 	if reason := p.mustRunEagerly(s); reason != "" && !s.cfg.EnforceEager {

@@ -17,7 +17,10 @@ import (
 type parts struct {
 	groups []group
 	shape  batch.Shape
-	// executor is nil if there is none, and so is fallback.
+	// adapter stages the tokens of a model that has no group with an adapter.
+	adapter BatchAdapter
+	// These are nil if there is none.
+	indices  *indexStager
 	executor Executor
 	fallback *fallback.Attention
 }
@@ -89,8 +92,8 @@ func (g groupSpec) isOrdinary() bool { return g.Attention != nil && g.lacks == "
 func (p *platform[D]) addAdapters(dev D, made *parts, cfg plugin.Config) (err error) {
 	shape := BatchShape{MaxNumSeqs: cfg.MaxNumSeqs, MaxNumBatchedTokens: cfg.MaxNumBatchedTokens, MaxLogitsRows: maxLogitsRows(cfg)}
 	if !slices.ContainsFunc(made.groups, group.isOrdinary) {
-		shape.BlockTableStride = made.shape.Stride(0)
-		made.groups[0].adapter, err = p.NewAdapter(dev, nil, shape)
+		shape.BlockTableStride = 1
+		made.adapter, err = p.NewAdapter(dev, nil, shape)
 	}
 	for i := range made.groups {
 		if g := &made.groups[i]; g.isOrdinary() && err == nil {
@@ -105,7 +108,7 @@ func (p *platform[D]) addAdapters(dev D, made *parts, cfg plugin.Config) (err er
 // mustRunEagerly says why the platform's executor cannot run the model, or returns "".
 func (r *Registration[D]) mustRunEagerly(s *settings) string {
 	switch {
-	case r.NewExecutor == nil && r.NewGroupExecutor == nil:
+	case r.NewExecutor == nil && r.NewGroupExecutor == nil, s.cfg.Pooling != "":
 	case len(s.fallbacks) > 0:
 		return fmt.Sprintf("the device lacks %v, and a graph cannot hold the fallback", s.fallbacks)
 	case r.NewGroupExecutor == nil && (len(s.groups) > 1 || !s.groups[0].isOrdinary()):
@@ -116,7 +119,7 @@ func (r *Registration[D]) mustRunEagerly(s *settings) string {
 
 func (p *platform[D]) newExecutor(dev D, s *settings, groups []group) (Executor, error) {
 	switch {
-	case p.mustRunEagerly(s) != "":
+	case p.mustRunEagerly(s) != "", s.cfg.Pooling != "":
 	case p.NewGroupExecutor != nil:
 		backends := make([]attention.Group, len(groups))
 		for i, g := range groups {

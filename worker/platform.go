@@ -25,7 +25,7 @@ type platform[D device.Device] struct {
 
 // runnerCapabilities lists what the common runner adds to every platform.
 func runnerCapabilities() []plugin.Capability {
-	return []plugin.Capability{plugin.GrammarMasks, plugin.VerifyDrafts, plugin.PromptLookup, plugin.HFOverrides, plugin.GGUF}
+	return []plugin.Capability{plugin.GrammarMasks, plugin.VerifyDrafts, plugin.PromptLookup, plugin.HFOverrides, plugin.GGUF, plugin.Pooling}
 }
 
 func (p *platform[D]) Describe() plugin.Description {
@@ -35,6 +35,12 @@ func (p *platform[D]) Describe() plugin.Description {
 	added := runnerCapabilities()
 	if _, ok := p.Platform.(ParallelPlatform[D]); ok {
 		added = append(added, plugin.TensorParallel, plugin.ExpertParallel)
+	}
+	if reflect.TypeFor[D]().Implements(reflect.TypeFor[device.Writer]()) {
+		added = append(added, plugin.Images)
+	}
+	if _, err := program.Fallbacks(reflect.TypeFor[D](), []program.Optional{program.LoRA}); err == nil {
+		added = append(added, plugin.LoRA)
 	}
 	for _, c := range added {
 		if !d.Has(c) {
@@ -49,7 +55,10 @@ func (p *platform[D]) Configure(cfg plugin.Config) (plugin.Setup, error) {
 	return plugin.Setup{
 		Config:  s.cfg,
 		Changes: s.changes,
-		Model:   plugin.Model{Architecture: s.model.Architecture, VocabSize: s.model.VocabSize, WeightBits: p.fewestBits(&s)},
+		Model: plugin.Model{
+			Architecture: s.model.Architecture, VocabSize: s.model.VocabSize, WeightBits: p.fewestBits(&s),
+			VectorSize: s.vectorSize(), TokenTypes: s.model.TokenTypes, ImageTokenSide: s.model.ImageTokenSide,
+		},
 	}, err
 }
 
@@ -129,6 +138,7 @@ func (p *platform[D]) NewWorker(cfg plugin.Config) (plugin.Worker, error) {
 func (p *platform[D]) newDeviceWorker(s settings, dev D) (w *deviceWorker, err error) {
 	w = &deviceWorker{settings: s, dev: dev}
 	w.newParts = func() (parts, error) { return p.newParts(dev, &s) }
+	w.newAdapter = func(shape BatchShape) (BatchAdapter, error) { return p.NewAdapter(dev, nil, shape) }
 	w.budget, err = newBudget(dev, s.cfg)
 	return w, err
 }

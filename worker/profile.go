@@ -11,6 +11,12 @@ import (
 // runLargestSteps runs the model eagerly on dummy inputs, before there is a KV
 // cache, so that a [device.Profiler] sees every operator at its largest.
 func (r *runner) runLargestSteps() error {
+	if tower := r.model.Tower(); tower != nil {
+		tower.RunLargest(r.stageCount)
+		if err := cmp.Or(r.fallbackErr(), r.dev.Sync()); err != nil {
+			return err
+		}
+	}
 	var tallest device.Tensor
 	for _, rows := range largestSteps(r.cfg) {
 		r.inputs.prepareDummy(rows, r.states.batch)
@@ -19,7 +25,9 @@ func (r *runner) runLargestSteps() error {
 		if r.forward.results.logits.Rows > tallest.Rows {
 			tallest = r.forward.results.logits
 		}
-		r.model.Logits(r.forward.results.hidden.Slice(0, min(promptSliceRows(r.cfg), r.forward.results.hidden.Rows)))
+		if hidden := r.forward.results.hidden; r.hasLogits() {
+			r.model.Logits(hidden.Slice(0, min(promptSliceRows(r.cfg), hidden.Rows)))
+		}
 		if err := cmp.Or(r.fallbackErr(), r.dev.Sync()); err != nil {
 			return err
 		}

@@ -33,8 +33,9 @@ type Registration[D device.Device] struct {
 	NewAttention func(dev D, spec attention.Spec, cfg plugin.Config) (attention.Backend, error)
 
 	// NewAdapter returns the InputBatch adapter of each backend that NewAttention
-	// made. If it made none, there is one adapter, whose backend is nil. That takes
-	// a [device.Writer] or one of the fields below.
+	// made. If it made none, there is one adapter, whose backend is nil. Images and
+	// token types have one more such, which need stage only tokens and positions. A nil
+	// backend takes a [device.Writer], a [device.Encoder] or one of the fields below.
 	NewAdapter func(dev D, backend attention.Backend, shape BatchShape) (BatchAdapter, error)
 
 	// Architectures adds models to Belay's own, and replaces any of the same class.

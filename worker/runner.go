@@ -18,6 +18,7 @@ type runner struct {
 	cfg   plugin.Config
 	dev   device.Device
 	model program.Program
+	shape program.Shape
 	parts parts
 	// caches has an entry per layer, which is nil until the pool exists.
 	caches []attention.Cache
@@ -27,6 +28,7 @@ type runner struct {
 
 	states    *states
 	inputs    *inputBuilder
+	lora      loraSlots
 	forward   forwardPass
 	selection selection
 	sampler   *sampler.Sampler
@@ -36,12 +38,16 @@ type runner struct {
 func newRunner(dev device.Device, m program.Program, made parts, s *settings) *runner {
 	shape, layers := made.shape, len(s.model.Mixers)
 	r := &runner{
-		dev: dev, model: m, parts: made, cfg: s.cfg, samples: s.rank == 0, caches: make([]attention.Cache, layers),
+		dev: dev, model: m, shape: s.model.Shape, parts: made, cfg: s.cfg, samples: s.rank == 0, caches: make([]attention.Cache, layers),
 		states: newStates(shape, bounds{
 			vocabSize:    s.model.VocabSize,
 			maxDrafts:    s.cfg.NumSpeculativeTokens,
 			capabilities: s.description.Capabilities,
+
+			pools: s.cfg.Pooling != "", isEncoder: layers == 0, needsLabels: s.cfg.Pooling == plugin.Classify && s.model.Labels == 0,
+			tokenTypes: s.model.TokenTypes, imageTokenSide: s.model.ImageTokenSide, maxImagePixels: s.cfg.MaxImagePixels, maxLoRAs: s.cfg.MaxLoRAs,
 		}),
+		lora:      loraSlots{model: m.Adapters(), slots: make([]loraSlot, s.cfg.MaxLoRAs)},
 		inputs:    newInputBuilder(shape, s.cfg.ChunkedPrefill),
 		selection: newSelection(dev),
 		sampler:   sampler.New(s.model.VocabSize),
@@ -76,7 +82,11 @@ func (r *runner) fallbackErr() error { return cmp.Or(r.model.Err(), r.parts.fall
 
 // launch runs the first three stages, and leaves the logits on the device for sample.
 func (r *runner) launch(step *plugin.Step) error {
-	if err := r.states.update(step); err != nil {
+	loading, err := r.lora.read(step.Controls.LoadAdapters)
+	if err != nil {
+		return plugin.Refuse("%w", err)
+	}
+	if err := r.states.update(step, loading); err != nil {
 		return plugin.Refuse("step %d: %w", step.ID, err)
 	}
 	if step.Empty() {

@@ -24,7 +24,11 @@ func (r *runner) sample(masks []plugin.Mask) (*plugin.Output, error) {
 	for _, req := range rows {
 		out.Requests = append(out.Requests, plugin.RequestOutput{ID: req.ID})
 	}
-	if err := r.sampleTokens(); err != nil {
+	pick := (*runner).sampleTokens
+	if r.states.bounds.pools {
+		pick = (*runner).pool
+	}
+	if err := pick(r); err != nil {
 		return nil, fmt.Errorf("step %d: %w", out.StepID, err)
 	}
 	// This comes after all the picks, because it overwrites the logits.
@@ -39,6 +43,9 @@ func (r *runner) sample(masks []plugin.Mask) (*plugin.Output, error) {
 	out.AttentionState = m.State.String()
 	if r.parts.executor != nil {
 		out.Counters = r.parts.executor.Counters(out.Counters)
+	}
+	if out.imagesEncoded > 0 {
+		out.Counters = append(out.Counters, plugin.Counter{Name: "images_encoded", Delta: out.imagesEncoded})
 	}
 	return &out.Output, nil
 }
@@ -168,11 +175,13 @@ type outputBuilder struct {
 	scores []plugin.Logprobs
 	top    []plugin.TokenLogprob
 	masks  [][]uint32 // by row, during sample only
+
+	imagesEncoded uint64
 }
 
 func (b *outputBuilder) reset(stepID uint64) {
 	b.Output = plugin.Output{StepID: stepID, Requests: b.Requests[:0], Counters: b.Counters[:0]}
-	b.tokens, b.scores, b.top = b.tokens[:0], b.scores[:0], b.top[:0]
+	b.tokens, b.scores, b.top, b.imagesEncoded = b.tokens[:0], b.scores[:0], b.top[:0], 0
 }
 
 // since returns the elements from index first on, or nil if there are none.

@@ -206,7 +206,10 @@ func (scriptedBackend) Forward(_, _, _, _ device.Tensor, _ attention.Cache, _ at
 
 type scriptedModel struct{ *scripted }
 
-func (scriptedModel) Err() error { return nil }
+func (scriptedModel) Err() error                   { return nil }
+func (scriptedModel) Classify([]float32) []float32 { return nil }
+func (scriptedModel) Tower() program.Tower         { return nil }
+func (scriptedModel) Adapters() program.Adapters   { return nil }
 
 func (s scriptedModel) Forward(b program.Batch) device.Tensor {
 	m := b.Metadata[0].(*attention.CommonMetadata)

@@ -15,22 +15,33 @@ type states struct {
 
 	// scheduled and finished hold the ids of the step last checked.
 	scheduled, finished map[plugin.RequestID]bool
+	// adapters holds those that a new request may name. usedAdapters is checkAdapters' buffer.
+	adapters     map[plugin.AdapterID]*batch.Adapter
+	usedAdapters []uint64
 }
 
 func newStates(shape batch.Shape, b bounds) *states {
 	return &states{
 		shape: shape, bounds: b, batch: batch.New(shape),
 		requests:  map[plugin.RequestID]*batch.Request{},
+		adapters:  map[plugin.AdapterID]*batch.Adapter{},
 		scheduled: map[plugin.RequestID]bool{},
 		finished:  map[plugin.RequestID]bool{},
 	}
 }
 
 // update is the first stage. It leaves exactly the step's requests in the batch,
-// those that decode first, or else returns an error and changes nothing.
-func (s *states) update(step *plugin.Step) error {
-	if err := s.check(step); err != nil {
+// those that decode first, or else returns an error and changes nothing. loading holds the
+// adapters that the step's controls load.
+func (s *states) update(step *plugin.Step, loading []*batch.Adapter) error {
+	if err := s.check(step, loading); err != nil {
 		return err
+	}
+	for _, id := range step.Controls.UnloadAdapters {
+		delete(s.adapters, id)
+	}
+	for _, a := range loading {
+		s.adapters[a.ID] = a
 	}
 	for _, id := range step.Finished {
 		delete(s.requests, id)
@@ -54,6 +65,7 @@ func (s *states) update(step *plugin.Step) error {
 
 func (s *states) admit(n *plugin.NewRequest) {
 	r := batch.NewRequest(n, s.bounds.vocabSize, len(s.shape.Groups))
+	r.Adapter = s.adapters[n.Adapter]
 	r.Schedule(n.Work)
 	s.requests[r.ID] = r
 	s.batch.Add(r)

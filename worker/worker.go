@@ -18,6 +18,8 @@ type deviceWorker struct {
 	dev      device.Device
 	budget   budget
 	newParts func() (parts, error)
+	// newAdapter makes an adapter that has no backend.
+	newAdapter func(BatchShape) (BatchAdapter, error)
 
 	// runner is set by LoadModel.
 	runner *runner
@@ -50,6 +52,14 @@ func (w *deviceWorker) LoadModel() ([]plugin.CacheGroup, error) {
 	if err != nil {
 		return nil, err
 	}
+	if tower := loaded.Tower(); tower != nil {
+		parts.indices, err = newIndexStager(w.newAdapter, max(tower.MaxPatches(), cfg.MaxNumBatchedTokens))
+	} else if w.settings.model.TokenTypes > 0 {
+		parts.indices, err = newIndexStager(w.newAdapter, cfg.MaxNumBatchedTokens)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("InputBatch adapter: %w", err)
+	}
 	w.runner = newRunner(w.dev, loaded, parts, &w.settings)
 	if err := w.dev.Sync(); err != nil {
 		return nil, err
@@ -71,7 +81,7 @@ func (w *deviceWorker) AvailableMemory() (_ int64, err error) {
 }
 
 func (w *deviceWorker) InitCache(cfg plugin.CacheConfig) (_ plugin.Limits, err error) {
-	if len(cfg.GroupBlocks) == 0 {
+	if len(cfg.GroupBlocks) == 0 && len(w.groups()) > 0 {
 		cfg.GroupBlocks = []int{cfg.NumBlocks}
 	}
 	if err := cmp.Or(w.checkPools(cfg.GroupBlocks), w.checkCacheConfig(cfg)); err != nil {

@@ -24,11 +24,11 @@ func Build(a Architecture, config []byte, layout program.Layout) (program.Model,
 	if err := a.Describe(m, config); err != nil || m.err != nil {
 		return nil, cmp.Or(err, m.err)
 	}
-	if m.embedding == nil || m.head == nil || m.shape.MaxPositions == 0 {
-		return nil, errors.New("the description of " + a.Class + " needs an embedding, a head, and a layer of attention with RoPE")
+	if m.embedding == nil || m.nodes[len(m.nodes)-1].op != (result{}) || m.shape.MaxPositions == 0 {
+		return nil, errors.New("the description of " + a.Class + " needs an embedding, a head, and a layer of attention with RoPE or else learned positions")
 	}
 	m.nodes = fuseNorms(placeCollectives(m.nodes))
-	m.shape.Optional = optionalOperators(m.nodes)
+	m.shape.Optional = m.optionalOperators()
 	return built{m}, nil
 }
 

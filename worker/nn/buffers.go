@@ -13,16 +13,26 @@ type instruction struct {
 	// operands holds the results, of which there are outs, and then the inputs.
 	operands []device.Tensor
 	outs     int
-	// kept marks the operands that have rows only for [program.Batch.Keep].
-	kept []bool
+	// rows has an entry for each operand.
+	rows []rowSet
 }
 
-// buffers holds a model's activations by their width. A step runs one of the
+// buffers holds a model's activations by their size. A step runs one of the
 // model's two lists, so both use the same buffers.
 type buffers struct {
-	dev     device.Allocator
-	rows    int
-	byWidth map[int][]device.Tensor
+	dev device.Allocator
+	// rows bounds a value's rows, and merged those of a merged one.
+	rows, merged int
+	bySize       map[bufferSize][]device.Tensor
+}
+
+type bufferSize struct{ rows, cols int }
+
+func (b *buffers) sizeOf(v *Value) bufferSize {
+	if v.rows == mergedRows {
+		return bufferSize{b.merged, v.cols}
+	}
+	return bufferSize{b.rows, v.cols}
 }
 
 // assign gives each value a buffer, which is free again after its last reader. A
@@ -34,39 +44,40 @@ func (b *buffers) assign(nodes []node) ([]instruction, error) {
 			lastUse[v] = i
 		}
 	}
-	// holders lists, by width, the value that each buffer was last given to.
-	holders, assigned := map[int][]*Value{}, map[*Value]device.Tensor{}
+	// holders lists, by size, the value that each buffer was last given to.
+	holders, assigned := map[bufferSize][]*Value{}, map[*Value]device.Tensor{}
 	list := make([]instruction, len(nodes))
 	for i, n := range nodes {
 		for _, v := range n.out {
-			at := slices.IndexFunc(holders[v.cols], func(holder *Value) bool { return lastUse[holder] < i })
+			size := b.sizeOf(v)
+			at := slices.IndexFunc(holders[size], func(holder *Value) bool { return lastUse[holder] < i })
 			if at < 0 {
-				at, holders[v.cols] = len(holders[v.cols]), append(holders[v.cols], nil)
+				at, holders[size] = len(holders[size]), append(holders[size], nil)
 			}
-			buffer, err := b.get(v.cols, at)
+			buffer, err := b.get(size, at)
 			if err != nil {
 				return nil, err
 			}
-			holders[v.cols][at], assigned[v] = v, buffer
+			holders[size][at], assigned[v] = v, buffer
 		}
 		list[i] = instruction{op: n.op, outs: len(n.out)}
 		for _, v := range slices.Concat(n.out, n.in) {
-			list[i].operands, list[i].kept = append(list[i].operands, assigned[v]), append(list[i].kept, v.kept)
+			list[i].operands, list[i].rows = append(list[i].operands, assigned[v]), append(list[i].rows, v.rows)
 		}
 	}
 	return list, nil
 }
 
-// get returns buffer i of a width, and allocates it if it is the next.
-func (b *buffers) get(cols, i int) (device.Tensor, error) {
-	if i == len(b.byWidth[cols]) {
-		t, err := newBuffer(b.dev, b.rows, cols)
+// get returns buffer i of a size, and allocates it if it is the next.
+func (b *buffers) get(size bufferSize, i int) (device.Tensor, error) {
+	if i == len(b.bySize[size]) {
+		t, err := newBuffer(b.dev, size.rows, size.cols)
 		if err != nil {
 			return t, err
 		}
-		b.byWidth[cols] = append(b.byWidth[cols], t)
+		b.bySize[size] = append(b.bySize[size], t)
 	}
-	return b.byWidth[cols][i], nil
+	return b.bySize[size][i], nil
 }
 
 func newBuffer(dev device.Allocator, rows, cols int) (device.Tensor, error) {

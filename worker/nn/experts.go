@@ -25,6 +25,9 @@ type Experts struct {
 	// Interleaved says that the experts are stacked as gpt-oss has them: transposed,
 	// with the outputs of gate and up in turns, and with a bias on each matrix and on the router.
 	Interleaved bool
+	// MayBeTransposed says that stacked experts may have a row for each input, which only
+	// their shape then shows.
+	MayBeTransposed bool
 }
 
 // Experts adds a mixture of experts, and needs [device.MoE]. Every rank routes every token,
@@ -132,8 +135,14 @@ func (op *experts) matrices(l *loader, expert int) (all [3]expertMatrix, err err
 			return l.file.Transposed(layer, expert, op.Routing.Experts, rows, cols)
 		}
 	case l.file.Has(gateUp) || l.file.Has(down):
+		// Either matrix may be square, but not both.
+		transposed := op.MayBeTransposed && l.file.HasShape(gateUp, op.Routing.Experts, hidden.total, 2*op.Size) &&
+			l.file.HasShape(down, op.Routing.Experts, op.Size, hidden.total)
 		parts = append(fuse(gateUp, part{rows: op.inner}, part{rows: op.inner}), part{down, hidden})
 		find = func(layer string, rows, cols int) (quant.Matrix, error) {
+			if transposed {
+				return l.file.StackedTransposed(layer, expert, op.Routing.Experts, rows, cols)
+			}
 			return l.file.Stacked(layer, expert, op.Routing.Experts, rows, cols)
 		}
 	default:

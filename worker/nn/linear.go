@@ -67,9 +67,16 @@ type linear struct {
 	bias, partial bool
 
 	weights device.Linear
+	// lowRank is nil without LoRA.
+	lowRank device.LowRank
 }
 
-func (op *linear) run(s *step, out, in []device.Tensor) { s.dev.Linear(out, in[0], op.weights) }
+func (op *linear) run(s *step, out, in []device.Tensor) {
+	s.dev.Linear(out, in[0], op.weights)
+	if op.lowRank != nil {
+		s.lora.AddLowRank(out, in[0], op.lowRank)
+	}
+}
 
 func (op *linear) load(l *loader) (err error) {
 	matrices := make([]quant.Matrix, len(op.parts))

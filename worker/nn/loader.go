@@ -34,8 +34,9 @@ type loader struct {
 	// backends has an entry for each of [program.Shape.Mixers].
 	backends []attention.Group
 	// aliases holds the model's aliases that this checkpoint uses.
-	aliases    []alias
-	ropeTables map[ropeTable]device.Tensor
+	aliases       []alias
+	ropeTables    map[ropeTable]device.Tensor
+	bidirectional map[device.BidirectionalSpec]device.Bidirectional
 
 	counted  program.Weights
 	elements map[plugin.DType]int64
@@ -44,26 +45,50 @@ type loader struct {
 // alias is another spelling for some parts of a name.
 type alias struct{ name, other string }
 
-// skip is the tensors under a prefix. ifHas, unless it is empty, names one that must exist.
-type skip struct{ prefix, ifHas string }
+// isIn reports whether a checkpoint with those tensors uses the alias.
+func (a alias) isIn(tensors []string) bool {
+	if a.other == "" {
+		return !slices.ContainsFunc(tensors, func(name string) bool { return isUnder(name, a.name) })
+	}
+	return slices.ContainsFunc(tensors, func(name string) bool { return strings.Contains(dotted(name), dotted(a.other)) })
+}
+
+func (a alias) apply(name string) string {
+	if a.other == "" {
+		return strings.TrimPrefix(name, a.name+".")
+	}
+	name = strings.Replace(dotted(name), dotted(a.name), dotted(a.other), 1)
+	return name[1 : len(name)-1]
+}
+
+// skip is a tensor, or those under a name. ifHas, unless it is empty, names one that must exist.
+type skip struct{ name, ifHas string }
+
+func isUnder(tensor, name string) bool {
+	rest, ok := strings.CutPrefix(tensor, name)
+	return ok && (rest == "" || rest[0] == '.')
+}
 
 // dotted lets the parts at a name's ends be matched like the rest.
 func dotted(name string) string { return "." + name + "." }
 
 func (m *Model) newLoader(file *quant.Checkpoint) *loader {
 	l := &loader{
-		file: file, place: m.layout.Place, ropeTables: map[ropeTable]device.Tensor{},
+		file: file, place: m.layout.Place, ropeTables: map[ropeTable]device.Tensor{}, bidirectional: map[device.BidirectionalSpec]device.Bidirectional{},
 		counted: program.Weights{Scheme: file.Scheme()}, elements: map[plugin.DType]int64{},
 	}
 	names := file.Names()
 	for _, a := range m.aliases {
-		if slices.ContainsFunc(names, func(name string) bool { return strings.Contains(dotted(name), dotted(a.other)) }) {
+		if a.isIn(names) {
 			l.aliases = append(l.aliases, a)
 		}
 	}
 	skipped := slices.DeleteFunc(slices.Clone(m.skipped), func(s skip) bool { return s.ifHas != "" && !file.Has(s.ifHas) })
+	for _, s := range skipped {
+		skipped = append(skipped, skip{name: l.name(s.name)})
+	}
 	for _, name := range names {
-		if isRoPECache(name) || slices.ContainsFunc(skipped, func(s skip) bool { return strings.HasPrefix(name, s.prefix) }) {
+		if isRoPECache(name) || slices.ContainsFunc(skipped, func(s skip) bool { return isUnder(name, s.name) }) {
 			file.Skip(name)
 		}
 	}
@@ -81,14 +106,35 @@ func (m *Model) loadWeights(l *loader) error {
 	if err := m.loadVocabulary(l); err != nil {
 		return err
 	}
-	for _, n := range m.nodes {
+	if err := l.loadList(m.nodes); err != nil {
+		return err
+	}
+	for i := range m.classifier {
+		if err := m.classifier[i].load(l, m.shape.HiddenSize); err != nil {
+			return err
+		}
+	}
+	if m.tower != nil {
+		// The tower has other limits, and each rank holds it whole.
+		limits, place := l.limits, l.place
+		defer func() { l.limits, l.place = limits, place }()
+		l.limits, l.place = m.towerLimits(limits), m.tower.layout.Place
+		if err := l.loadList(m.tower.nodes); err != nil {
+			return err
+		}
+	}
+	return l.file.CheckUsed()
+}
+
+func (l *loader) loadList(nodes []node) error {
+	for _, n := range nodes {
 		if op, ok := n.op.(weighted); ok {
 			if err := l.load(op); err != nil {
 				return err
 			}
 		}
 	}
-	return l.file.CheckUsed()
+	return nil
 }
 
 // load loads each operator, and then releases the tensors that the device has copied.
@@ -104,11 +150,10 @@ func (l *loader) load(ops ...weighted) error {
 
 // name returns a layer's or a tensor's name as the checkpoint spells it.
 func (l *loader) name(name string) string {
-	name = dotted(name)
 	for _, a := range l.aliases {
-		name = strings.Replace(name, dotted(a.name), dotted(a.other), 1)
+		name = a.apply(name)
 	}
-	return name[1 : len(name)-1]
+	return name
 }
 
 // floats takes and counts a tensor that every rank holds.

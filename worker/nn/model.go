@@ -10,7 +10,8 @@
 // Its function reads the settings with [ReadConfig] and [Require], and then calls
 // [Scope.Embed], the layers of each of [Scope.Layers], and [Scope.Head]. A layer takes
 // the name of its module in the checkpoint, and every tensor there must be used or
-// skipped. examples/platform/olmo2.go is a whole one.
+// skipped. An encoder ends with [Scope.Pool] instead, and [Model.Tower] adds images.
+// examples/platform/olmo2.go is a whole one.
 package nn
 
 import (
@@ -37,19 +38,26 @@ type Model struct {
 	aliases    []alias
 	skipped    []skip
 	hasIndexer bool
-	err        error
+	classifier []denseLayer
+	// tower is nil without images. Otherwise features holds its results.
+	tower    *Model
+	features []*Value
+	// vision is set in a tower's own Model.
+	vision Vision
+	err    error
 }
 
 // Alias says that a checkpoint may have other in its tensors' names where the model
-// has name. Both are whole parts of a name, between its dots.
+// has name. Both are whole parts of a name, between its dots. An empty other says that
+// the checkpoint may lack name, with which the model's names begin.
 func (m *Model) Alias(name, other string) { m.aliases = append(m.aliases, alias{name, other}) }
 
-// Skip lets the tensors under a name go unused. Any other unused tensor is refused.
-func (m *Model) Skip(name string) { m.skipped = append(m.skipped, skip{prefix: name + "."}) }
+// Skip lets a tensor, or those under a name, go unused. Any other unused tensor is refused.
+func (m *Model) Skip(name string) { m.skipped = append(m.skipped, skip{name: name}) }
 
 // SkipIfHas is Skip, but only if the checkpoint has that tensor under the name.
 func (m *Model) SkipIfHas(name, tensor string) {
-	m.skipped = append(m.skipped, skip{name + ".", name + "." + tensor})
+	m.skipped = append(m.skipped, skip{name, name + "." + tensor})
 }
 
 // OverflowsFloat16 says that the trained model's activations exceed float16's range, so
@@ -101,9 +109,20 @@ type Value struct {
 	cols int
 	// partial marks a value of which each rank has one term, until an all-reduce adds them.
 	partial bool
-	// kept marks a value that has rows only for the tokens in [program.Batch.Keep].
-	kept bool
+	rows    rowSet
 }
+
+// rowSet says what a value has a row for.
+type rowSet int
+
+const (
+	// allRows is each token of a step, or each patch of an image.
+	allRows rowSet = iota
+	// keptRows is the tokens in [program.Batch.Keep].
+	keptRows
+	// mergedRows is each token of an image.
+	mergedRows
+)
 
 // node is an entry of the list.
 type node struct {
@@ -131,7 +150,9 @@ func (m *Model) apply(op operator, cols int, in ...*Value) *Value {
 func (m *Model) applyAll(op operator, widths []int, in ...*Value) []*Value {
 	out := make([]*Value, len(widths))
 	for i, cols := range widths {
-		out[i] = &Value{m: m, cols: cols}
+		if out[i] = (&Value{m: m, cols: cols}); len(in) > 0 {
+			out[i].rows = in[0].rows
+		}
 	}
 	m.nodes = append(m.nodes, node{op, out, in})
 	return out

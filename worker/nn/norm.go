@@ -75,6 +75,12 @@ func (op *rmsNorm) load(l *loader) error {
 	return loading(l.name(op.layer), err)
 }
 
+// LayerNorm adds a norm of each row that takes off its mean, and has a bias. It needs
+// [device.Activations].
+func (s Scope) LayerNorm(name string, x *Value, eps float32) *Value {
+	return s.m.apply(&layerNorm{layer: s.prefix + name, cols: whole(x.cols), eps: eps}, x.cols, x)
+}
+
 type layerNorm struct {
 	layer string
 	cols  axis

@@ -8,11 +8,19 @@ import (
 	"github.com/belay-engine/belay/worker/internal/program"
 )
 
-func optionalOperators(nodes []node) []program.Optional {
+func (m *Model) optionalOperators() []program.Optional {
 	var needed []program.Optional
-	for _, n := range nodes {
+	if m.tower != nil {
+		needed = m.tower.optionalOperators()
+	}
+	if len(m.adaptable()) > 0 {
+		needed = append(needed, program.LoRA)
+	}
+	for _, n := range m.nodes {
 		switch n.op.(type) {
-		case add, scale, sigmoidGate, sliceColumns:
+		case *bidirectional, gelu:
+			needed = append(needed, program.Encoder)
+		case add, scale, sigmoidGate, sliceColumns, merge:
 			needed = append(needed, program.Elementwise)
 		case geGLU, siluGate, *layerNorm:
 			needed = append(needed, program.Activations)
@@ -33,6 +41,9 @@ type operators struct {
 	elementwise device.Elementwise
 	activations device.Activations
 	moe         device.MoE
+	encoder     device.Encoder
+	lora        device.LoRA
+	writer      device.Writer
 	fallback    *portable.Fallback
 }
 
@@ -40,13 +51,16 @@ func newOperators(dev device.Device) operators {
 	o := operators{dev: dev}
 	if writer, ok := dev.(portable.Device); ok {
 		o.fallback = portable.New(writer)
-		o.elementwise, o.activations, o.moe = o.fallback, o.fallback, o.fallback
+		o.elementwise, o.activations, o.moe, o.encoder, o.lora = o.fallback, o.fallback, o.fallback, o.fallback, o.fallback
 	}
 	preferDevice(&o.rank, dev)
 	preferDevice(&o.w8a8, dev)
 	preferDevice(&o.elementwise, dev)
 	preferDevice(&o.activations, dev)
 	preferDevice(&o.moe, dev)
+	preferDevice(&o.encoder, dev)
+	preferDevice(&o.lora, dev)
+	preferDevice(&o.writer, dev)
 	return o
 }
 

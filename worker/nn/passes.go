@@ -81,13 +81,13 @@ func keepRows(nodes []node) []node {
 		short := node{op: n.op}
 		for _, v := range n.in {
 			if kept[v] == nil {
-				kept[v] = &Value{cols: v.cols, kept: true}
+				kept[v] = &Value{cols: v.cols, rows: keptRows}
 				list = append(list, node{gather{}, []*Value{kept[v]}, []*Value{v}})
 			}
 			short.in = append(short.in, kept[v])
 		}
 		for _, v := range n.out {
-			kept[v] = &Value{cols: v.cols, kept: true}
+			kept[v] = &Value{cols: v.cols, rows: keptRows}
 			short.out = append(short.out, kept[v])
 		}
 		list = append(list, short)

@@ -15,7 +15,12 @@ import (
 type step struct {
 	operators
 	program.Batch
-	hidden device.Tensor
+	results []device.Tensor
+	// grid and merged are set in a tower: its image, and how many tokens that has.
+	grid   *grid
+	merged int
+	// staging holds rows on their way to the device.
+	staging []float32
 }
 
 // runnable is the [program.Program].
@@ -29,6 +34,10 @@ type runnable struct {
 	gathered, ownLogits, logits device.Tensor
 	// out carries the head's result: a slice literal would escape to the heap.
 	out [1]device.Tensor
+
+	classifier []denseLayer
+	tower      program.Tower
+	adapters   program.Adapters
 }
 
 func (m built) Load(file *quant.Checkpoint, dev device.Device, backends []attention.Group, limits program.Limits) (program.Program, error) {
@@ -48,30 +57,38 @@ func (m built) Load(file *quant.Checkpoint, dev device.Device, backends []attent
 	if err := m.loadWeights(l); err != nil {
 		return nil, err
 	}
-	p := &runnable{step: step{operators: l.operators}, head: m.head.own.weights}
-	if err := m.allocate(p, limits); err != nil {
+	p, err := m.allocate(l)
+	if err != nil {
 		return nil, err
 	}
-	return p, nil
+	if p.adapters, err = m.newLowRankLayers(l); err == nil && m.tower != nil {
+		p.tower, err = m.allocateTower(l)
+	}
+	return p, err
 }
 
-func (m *Model) allocate(p *runnable, limits program.Limits) (err error) {
-	dev := p.step.dev
-	activations := buffers{dev: dev, rows: limits.MaxTokens, byWidth: map[int][]device.Tensor{}}
+func (m *Model) allocate(l *loader) (p *runnable, err error) {
+	p = &runnable{step: step{operators: l.operators}, classifier: m.classifier}
+	dev, limits := l.dev, l.limits
+	activations := buffers{dev: dev, rows: limits.MaxTokens, bySize: map[bufferSize][]device.Tensor{}}
 	if p.all, err = activations.assign(m.nodes); err != nil {
-		return err
+		return nil, err
 	}
 	if p.keeping, err = activations.assign(keepRows(m.nodes)); err != nil {
-		return err
+		return nil, err
 	}
-	if p.gathered, err = newBuffer(dev, limits.MaxLogitsRows, m.shape.HiddenSize); err != nil {
-		return err
+	if p.gathered, err = newBuffer(dev, limits.MaxLogitsRows, m.shape.HiddenSize); err != nil || m.head == nil {
+		return p, err
 	}
+	p.head = m.head.own.weights
 	if p.logits, err = newBuffer(dev, limits.MaxLogitsRows, m.shape.VocabSize); err == nil && m.layout.Place.Size > 1 {
 		p.ownLogits, err = newBuffer(dev, limits.MaxLogitsRows, m.head.own.parts[0].rows.size())
 	}
-	return err
+	return p, err
 }
+
+func (p *runnable) Tower() program.Tower       { return p.tower }
+func (p *runnable) Adapters() program.Adapters { return p.adapters }
 
 func (p *runnable) Forward(b program.Batch) device.Tensor {
 	p.step.Batch = b
@@ -79,16 +96,14 @@ func (p *runnable) Forward(b program.Batch) device.Tensor {
 	if b.Keep.Rows > 0 {
 		list = p.keeping
 	}
+	rows := [...]int{allRows: b.Tokens.Rows, keptRows: b.Keep.Rows, mergedRows: p.step.merged}
 	for _, ins := range list {
-		for i, kept := range ins.kept {
-			ins.operands[i].Rows = b.Tokens.Rows
-			if kept {
-				ins.operands[i].Rows = b.Keep.Rows
-			}
+		for i, set := range ins.rows {
+			ins.operands[i].Rows = rows[set]
 		}
 		ins.op.run(&p.step, ins.operands[:ins.outs], ins.operands[ins.outs:])
 	}
-	return p.step.hidden
+	return p.step.results[0]
 }
 
 func (p *runnable) Gather(hidden, rows device.Tensor) device.Tensor {

@@ -24,20 +24,23 @@ func (s Scope) Embed(name string, vocabSize, hiddenSize int) *Value {
 		x.partial = true
 		m.embedding.table.spec.Vocab = device.VocabShard{First: place.Rank * perRank, Total: vocabSize}
 	}
+	m.AddImageFeatures(x, 0)
 	return x
 }
 
 // Head ends the model with the layer that turns hidden states into logits. If tied,
-// that is the embedding's matrix.
+// that is the embedding's matrix. An engine that pools may leave it out.
 func (s Scope) Head(name string, hidden *Value, tied bool) {
 	if !s.valid(name, hidden.cols == s.m.shape.HiddenSize, "an input as wide as the embedding") {
 		return
 	}
 	m, table := s.m, &s.m.embedding.table
-	m.head = &head{tied: tied, own: linear{
-		spec:  device.LinearSpec{Head: true},
-		parts: []part{{s.prefix + name, table.parts[0].rows}}, cols: table.cols,
-	}}
+	if m.layout.Pooling == "" || m.poolLast(s.prefix+name) {
+		m.head = &head{tied: tied, own: linear{
+			spec:  device.LinearSpec{Head: true},
+			parts: []part{{s.prefix + name, table.parts[0].rows}}, cols: table.cols,
+		}}
+	}
 	m.applyAll(result{}, nil, hidden)
 }
 
@@ -47,10 +50,10 @@ func (op *embed) run(s *step, out, _ []device.Tensor) {
 	s.dev.Embed(out[0], op.table.weights, s.Tokens)
 }
 
-// result reads the hidden states, and so keeps them whole and in their buffer.
+// result reads a list's results, and so keeps them whole and in their buffers.
 type result struct{}
 
-func (result) run(s *step, _, in []device.Tensor) { s.hidden = in[0] }
+func (result) run(s *step, _, in []device.Tensor) { s.results = in }
 
 // head is not in the list, because the runner chooses the rows that get logits.
 type head struct {
@@ -60,6 +63,9 @@ type head struct {
 
 // loadVocabulary loads the embedding and the head.
 func (m *Model) loadVocabulary(l *loader) error {
+	if m.head == nil {
+		return l.load(&m.embedding.table)
+	}
 	table, head := &m.embedding.table, &m.head.own
 	headWeight := l.name(head.parts[0].layer + ".weight")
 	storedTable, hasTable := l.file.Tensor(l.name(table.parts[0].layer + ".weight"))

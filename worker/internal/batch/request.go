@@ -1,7 +1,11 @@
 package batch
 
 import (
+	"slices"
+	"unique"
+
 	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/worker/internal/program"
 	"github.com/belay-engine/belay/worker/internal/sampler"
 )
 
@@ -24,6 +28,28 @@ type Request struct {
 	Logprobs, PromptLogprobs Scoring
 	// NextPromptLogprob is past every prompt position reported so far.
 	NextPromptLogprob int
+
+	// Adapter is nil for the base model.
+	Adapter            *Adapter
+	Images             []Image
+	TokenTypes, Labels []int32
+}
+
+// Adapter is a LoRA adapter that fits the model.
+type Adapter struct {
+	ID plugin.AdapterID
+	// Serial is positive, and unlike the id is never used again.
+	Serial  uint64
+	Updates program.Adapter
+}
+
+// Image is an image in a prompt.
+type Image struct {
+	program.Image
+	// Start is the position of its first token, and End that after its last.
+	Start, End int
+	// Features holds the tower's results while the request is within the image.
+	Features [][]float32
 }
 
 // Scoring says whether logprobs are wanted, and with how many alternatives.
@@ -35,11 +61,19 @@ type Scoring struct {
 // outputHeadroom is the output that a request has room for before it grows.
 const outputHeadroom = 256
 
-// NewRequest copies a valid request, without its blocks and its work.
+// NewRequest copies a valid request, without its blocks, its work and its adapter.
 func NewRequest(r *plugin.NewRequest, vocabSize, groups int) *Request {
 	s := &r.Sampling
 	tokens := make([]int32, 0, len(r.Prompt)+len(r.Output)+outputHeadroom)
+	var images []Image
+	for _, i := range r.Images {
+		pixels := program.Image{Width: i.Width, Height: i.Height, RGB: unique.Make(string(i.RGB)), Mean: i.Mean, Std: i.Std}
+		images = append(images, Image{Image: pixels, Start: i.Start, End: i.End()})
+	}
 	return &Request{
+		Images:         images,
+		TokenTypes:     slices.Clone(r.TokenTypes),
+		Labels:         slices.Clone(r.Labels),
 		ID:             r.ID,
 		Tokens:         append(append(tokens, r.Prompt...), r.Output...),
 		NumPrompt:      len(r.Prompt),

@@ -70,6 +70,12 @@ func (w *Weights) Has(name string) bool {
 	return ok
 }
 
+// HasShape reports whether it holds the named tensor in that shape.
+func (w *Weights) HasShape(name string, shape ...int) bool {
+	t, ok := w.tensors[name]
+	return ok && t.checkShape(shape...) == nil
+}
+
 // Take returns a tensor that the model needs.
 func (w *Weights) Take(name string) (Tensor, error) {
 	t, ok := w.tensors[name]

@@ -7,7 +7,6 @@ import (
 
 	"github.com/belay-engine/belay/internal/gguf"
 	"github.com/belay-engine/belay/internal/safetensors"
-	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 )
 
@@ -28,13 +27,13 @@ type Tensor struct {
 func (t Tensor) Path() string { return t.shard.path }
 
 // IsFloat reports whether the tensor has a type that [Tensor.Array] takes.
-func (t Tensor) IsFloat() bool { return t.floatType() != "" }
+func (t Tensor) IsFloat() bool { return t.dtype.Float() != "" }
 
 // Array returns the tensor without copying or reading it, if it holds
 // floating-point numbers in the shape that config.json implies. The last
 // dimension gives the columns, so a vector is one row.
 func (t Tensor) Array(shape ...int) (device.Array, error) {
-	dtype := t.floatType()
+	dtype := t.dtype.Float()
 	if dtype == "" {
 		return device.Array{}, fmt.Errorf("%s: tensor %q has type %s; only BF16, F16 and F32 are supported", t.Path(), t.name, t.dtype)
 	}
@@ -73,11 +72,11 @@ func (t Tensor) Release() { t.shard.release(t.from, t.to) }
 // values, in whatever types. It stops at the first difference, and leaves
 // neither in memory.
 func (t Tensor) Equal(u Tensor) bool {
-	if t.floatType() == "" || u.floatType() == "" || !slices.Equal(t.shape, u.shape) {
+	if t.dtype.Float() == "" || u.dtype.Float() == "" || !slices.Equal(t.shape, u.shape) {
 		return false
 	}
 	const chunk = 1 << 20
-	n := (t.to - t.from) / t.floatType().Size()
+	n := (t.to - t.from) / t.dtype.Float().Size()
 	for from := 0; from < n; from += chunk {
 		a, b := t.elements(from, min(from+chunk, n)), u.elements(from, min(from+chunk, n))
 		equal := a.DType == b.DType && bytes.Equal(a.Data, b.Data) || slices.Equal(a.Float32s(), b.Float32s())
@@ -92,19 +91,6 @@ func (t Tensor) Equal(u Tensor) bool {
 
 // elements returns elements from to to-1 as one row.
 func (t Tensor) elements(from, to int) device.Array {
-	size := t.floatType().Size()
-	return device.Array{DType: t.floatType(), Rows: 1, Cols: to - from, Data: t.data()[from*size : to*size]}
-}
-
-// floatType returns the type of the elements, or "" if no model can use it.
-func (t Tensor) floatType() plugin.DType {
-	switch t.dtype {
-	case safetensors.BF16:
-		return plugin.BFloat16
-	case safetensors.F16:
-		return plugin.Float16
-	case safetensors.F32:
-		return plugin.Float32
-	}
-	return ""
+	size := t.dtype.Float().Size()
+	return device.Array{DType: t.dtype.Float(), Rows: 1, Cols: to - from, Data: t.data()[from*size : to*size]}
 }

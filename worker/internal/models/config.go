@@ -1,6 +1,7 @@
 package models
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 
@@ -12,6 +13,7 @@ import (
 const (
 	maxSize  = 1 << 24
 	maxCount = 1 << 12 // Of layers, experts, heads, and elements of a head.
+	maxSide  = 1 << 6  // Of a patch, and of a token in patches.
 )
 
 // configFile is the contents of config.json.
@@ -45,6 +47,18 @@ func (f configFile) text() configFile {
 		c.Text["tie_word_embeddings"] = *c.Tied
 	}
 	return configFile(spell(c.Text))
+}
+
+// readVision is read and require for the tower's settings.
+func (f configFile) readVision(c config, fixed settings) error {
+	outer := struct {
+		Vision json.RawMessage `json:"vision_config"`
+	}{json.RawMessage("{}")}
+	err := configjson.Unmarshal(f, &outer)
+	if err := cmp.Or(err, configFile(outer.Vision).require(fixed), configFile(outer.Vision).read(c)); err != nil {
+		return fmt.Errorf("vision_config: %w", err)
+	}
+	return nil
 }
 
 // settings holds keys of config.json with their values.

@@ -116,7 +116,7 @@ func TestWholeNumbersMayBeSpelledAsFloats(t *testing.T) {
 
 // refusals maps members of a Llama's config.json to the error that they cause.
 var refusals = map[string]string{
-	`"architectures":["GPT2LMHeadModel"]`:    `"GPT2LMHeadModel" is not supported; the known ones are DeepseekV2ForCausalLM, `,
+	`"architectures":["GPT2LMHeadModel"]`:    `"GPT2LMHeadModel" is not supported; the known ones are BertModel, DeepseekV2ForCausalLM, `,
 	`"architectures":[],"model_type":"gpt2"`: `model_type "gpt2" is not supported`,
 	`"model_type":"qwen2"`:                   `model_type "qwen2" contradicts architecture LlamaForCausalLM`,
 

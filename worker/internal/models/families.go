@@ -18,6 +18,7 @@ func family(class, modelType string, describe func(*nn.Model, configFile) error)
 
 func families() []nn.Architecture {
 	return []nn.Architecture{
+		family("BertModel", "bert", bert),
 		family("DeepseekV2ForCausalLM", "deepseek_v2", deepSeekV2),
 		family("DeepseekV32ForCausalLM", "deepseek_v32", deepSeekV32),
 		family("DeepseekV3ForCausalLM", "deepseek_v3", deepSeekV3),
@@ -28,6 +29,7 @@ func families() []nn.Architecture {
 		family("GptOssForCausalLM", "gpt_oss", gptOSS),
 		family("GraniteForCausalLM", "granite", granite),
 		family("GraniteMoeForCausalLM", "granitemoe", graniteMoE),
+		family("Idefics3ForConditionalGeneration", "idefics3", idefics3),
 		family("LlamaForCausalLM", "llama", llama),
 		family("MiniMaxM2ForCausalLM", "minimax_m2", miniMaxM2),
 		family("MistralForCausalLM", "mistral", mistral),
@@ -35,13 +37,19 @@ func families() []nn.Architecture {
 		family("Phi3ForCausalLM", "phi3", phi3),
 		family("Qwen2ForCausalLM", "qwen2", qwen2),
 		family("Qwen2MoeForCausalLM", "qwen2_moe", qwen2MoE),
+		family("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", qwen25VL),
 		family("Qwen3ForCausalLM", "qwen3", qwen3),
 		family("Qwen3MoeForCausalLM", "qwen3_moe", qwen3MoE),
 		family("Qwen3NextForCausalLM", "qwen3_next", qwen3Next),
+		family("Qwen3VLForConditionalGeneration", "qwen3_vl", qwen3VL),
+		family("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe", qwen3VLMoE),
 		family("Qwen3_5ForCausalLM", "qwen3_5_text", qwen35),
 		family("Qwen3_5ForConditionalGeneration", "qwen3_5", qwen35),
 		family("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", qwen35MoE),
 		family("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", qwen35MoE),
+		family("RobertaModel", "roberta", roberta),
+		family("SmolVLMForConditionalGeneration", "smolvlm", idefics3),
+		family("XLMRobertaModel", "xlm-roberta", roberta),
 	}
 }
 
@@ -57,6 +65,23 @@ func Architectures(runs func(*program.Shape) bool) []string {
 		}
 	}
 	return classes
+}
+
+// poolingClass returns the class of the known family that differs from a class only in its
+// head, such as Qwen3ForCausalLM for Qwen3Model. If there is none, it returns that class.
+func poolingClass(known []nn.Architecture, class, modelType string) string {
+	stem := func(class string) string {
+		for _, head := range []string{"Model", "ForCausalLM", "ForConditionalGeneration", "ForMaskedLM", "ForSequenceClassification"} {
+			class = strings.TrimSuffix(class, head)
+		}
+		return class
+	}
+	for _, f := range known {
+		if stem(f.Class) == stem(class) && (modelType == "" || modelType == f.ModelType) {
+			return f.Class
+		}
+	}
+	return class
 }
 
 // findFamily goes by the first class named, or else by the model type.

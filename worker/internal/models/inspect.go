@@ -1,8 +1,10 @@
 package models
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/internal/configjson"
@@ -75,22 +77,44 @@ func (s *Spec) readConfig(config []byte, overrides string, added ...nn.Architect
 		Classes      []string     `json:"architectures"`
 		ModelType    string       `json:"model_type"`
 		Quantization quant.Config `json:"quantization_config"`
+		labelConfig
 	}
 	if err := configjson.Unmarshal(s.config, &c); err != nil {
 		return err
 	}
-	if s.family, err = findFamily(slices.Concat(added, families()), c.Classes, c.ModelType); err != nil {
+	known := slices.Concat(added, families())
+	if s.layout.Pooling != "" && len(c.Classes) > 0 {
+		s.layout.Labels, c.Classes[0] = c.count(c.Classes[0]), poolingClass(known, c.Classes[0], c.ModelType)
+	}
+	if s.family, err = findFamily(known, c.Classes, c.ModelType); err != nil {
 		return err
 	}
 	s.Architecture, s.quantization = s.family.Class, c.Quantization
 	if err := c.Quantization.Check(); err != nil {
 		return err
 	}
-	m, err := nn.Build(s.family, s.config, program.Layout{})
+	alone := s.layout
+	alone.Place, alone.PadHead = device.Place{}, nil
+	m, err := nn.Build(s.family, s.config, alone)
 	if err == nil {
 		s.Shape = m.Shape()
 	}
 	return err
+}
+
+// labelConfig holds the keys that size a classifier.
+type labelConfig struct {
+	Names  map[string]any `json:"id2label"`
+	Count  int            `json:"num_labels"`
+	Tokens []string       `json:"classifier_from_token"`
+}
+
+// count is [program.Layout.Labels] for a checkpoint of that class.
+func (c labelConfig) count(class string) int {
+	if !strings.HasSuffix(class, "ForSequenceClassification") || len(c.Tokens) > 0 {
+		return 0
+	}
+	return min(cmp.Or(max(c.Count, 0), len(c.Names), 2), maxCount)
 }
 
 // summarizeRanks sets the shape, or says why the ranks cannot share the model. It

@@ -26,8 +26,12 @@ func (c *qwenConfig) resolve() error {
 // qwen2 is Qwen2 and Qwen2.5, which always have a bias on Q, K and V.
 func qwen2(m *nn.Model, file configFile) error {
 	c := qwenDefaults()
+	return c.describeQwen2(m, file)
+}
+
+func (c *qwenConfig) describeQwen2(m *nn.Model, file configFile) error {
 	c.slides = func(layer int) bool { return layer >= c.MaxWindowLayers }
-	if err := file.read(&c); err != nil {
+	if err := file.read(c); err != nil {
 		return err
 	}
 

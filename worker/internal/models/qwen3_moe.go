@@ -21,8 +21,11 @@ func qwen3MoE(m *nn.Model, file configFile) error {
 	if err := cmp.Or(file.read(&c), file.readRouter(&routing, "norm_topk_prob")); err != nil {
 		return err
 	}
-	moe := nn.Experts{Routing: routing, Size: c.ExpertSize, Router: "gate"}
+	c.describe(m, nn.Experts{Routing: routing, Size: c.ExpertSize, Router: "gate"})
+	return nil
+}
 
+func (c *qwen3MoEConfig) describe(m *nn.Model, moe nn.Experts) {
 	x := m.Embed("model.embed_tokens", c.VocabSize, c.HiddenSize)
 	for i, l := range m.Layers("model.layers", c.Layers) {
 		attn := c.attention(i)
@@ -34,7 +37,7 @@ func qwen3MoE(m *nn.Model, file configFile) error {
 		} else {
 			x = x.Add(l.MLP("mlp", h, nn.MLP{Size: c.MLPSize}))
 		}
+		m.AddImageFeatures(x, 1+i)
 	}
 	m.Head("lm_head", m.RMSNorm("model.norm", x, c.NormEps), c.Tied)
-	return nil
 }

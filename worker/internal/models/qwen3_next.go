@@ -31,11 +31,6 @@ func qwen3NextDefaults() qwen3NextConfig {
 }
 
 func (c *qwen3NextConfig) resolve() error {
-	// M-RoPE gives text the same position in each of its sections, and so is plain RoPE.
-	for _, parameters := range []map[string]any{c.Parameters, c.Scaling} {
-		delete(parameters, "mrope_section")
-		delete(parameters, "mrope_interleaved")
-	}
 	err := cmp.Or(
 		c.qwen2MoEConfig.resolve(),
 		checkSize("full_attention_interval", c.Interval, maxCount),

@@ -16,6 +16,8 @@ const (
 	Elementwise Optional = "device.Elementwise"
 	Activations Optional = "device.Activations"
 	MoE         Optional = "device.MoE"
+	Encoder     Optional = "device.Encoder"
+	LoRA        Optional = "device.LoRA"
 )
 
 // Fallbacks returns those of the needed interfaces that a device of that type lacks,
@@ -23,6 +25,7 @@ const (
 func Fallbacks(dev reflect.Type, needed []Optional) ([]Optional, error) {
 	interfaces := map[Optional]reflect.Type{
 		Elementwise: reflect.TypeFor[device.Elementwise](), Activations: reflect.TypeFor[device.Activations](), MoE: reflect.TypeFor[device.MoE](),
+		Encoder: reflect.TypeFor[device.Encoder](), LoRA: reflect.TypeFor[device.LoRA](),
 	}
 	missing := slices.DeleteFunc(slices.Clone(needed), func(o Optional) bool { return dev.Implements(interfaces[o]) })
 	if len(missing) > 0 && !dev.Implements(reflect.TypeFor[device.Writer]()) {

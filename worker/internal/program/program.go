@@ -39,6 +39,13 @@ type Program interface {
 	// Gather's result, or a slice of Forward's.
 	Logits(hidden device.Tensor) device.Tensor
 
+	// Classify returns the classifier's logits for a pooled hidden state. It allocates.
+	Classify(hidden []float32) []float32
+
+	// Tower and Adapters return nil unless the [Layout] asks for them, and the model has them.
+	Tower() Tower
+	Adapters() Adapters
+
 	// Err returns any error that the device reported to the fallback since the last
 	// call. The device's next Sync does not repeat it.
 	Err() error
@@ -52,12 +59,20 @@ type Layout struct {
 	ExpertParallel bool
 	// PadHead, if not nil, returns the size to pad attention heads of a size to.
 	PadHead func(size int) int
+
+	// These are as in [plugin.Config].
+	Pooling                             plugin.PoolingMethod
+	MaxImagePixels, LoRASlots, LoRARank int
+	// Labels counts the outputs of a classifier. It is 0 for a language model that
+	// classifies by its own logits.
+	Labels int
 }
 
 // Shape is what the rest of the worker needs to know of one rank's share of a model.
 type Shape struct {
 	VocabSize, HiddenSize int
-	// Mixers lists the attention layers of every kind, in order. A head's size includes any padding.
+	// Mixers lists the attention layers that have a cache, in order; an encoder has none. A
+	// head's size includes any padding.
 	Mixers []Mixer
 	// MaxPositions and ShortPositions are as in package rope, over all of the model's.
 	MaxPositions, ShortPositions int
@@ -67,6 +82,11 @@ type Shape struct {
 	Optional []Optional
 	// OverflowsFloat16 says that the trained model's activations exceed float16's range.
 	OverflowsFloat16 bool
+	// TokenTypes and ImageTokenSide are as in [plugin.Model]. Labels counts the outputs of
+	// the classifier, if there is one.
+	TokenTypes, ImageTokenSide, Labels int
+	// MRoPE says that images have coordinates in place of positions.
+	MRoPE bool
 }
 
 // Mixer is the shape of a layer that mixes tokens, and so has a cache. One field is
@@ -112,4 +132,13 @@ type Batch struct {
 	// Keep, unless it has no rows, lists the only tokens whose hidden states are
 	// wanted. The others stop after the last attention.
 	Keep device.Tensor
+
+	// TokenTypes is an index tensor, if the model has any.
+	TokenTypes device.Tensor
+	// Ends holds the row after each request's last.
+	Ends []int32
+	// Images lists the rows that images fill.
+	Images []ImageRows
+	// Coordinates is for M-RoPE. Entry i stands for the position [Limits.MaxPositions] + i.
+	Coordinates [][3]int32
 }

@@ -30,7 +30,16 @@ func (c *Checkpoint) Transposed(tensor string, i, n, rows, cols int) (Matrix, er
 	if c.Has(tensor+blocksSuffix) || c.Has(tensor+scalesSuffix) {
 		return c.mxfp4Matrix(part, i, n, rows, cols)
 	}
-	all, err := c.Floats(tensor, n, cols, rows)
+	return c.transposed(part, i, n, rows, cols)
+}
+
+// StackedTransposed is [Checkpoint.Stacked] for a tensor of shape [n, cols, rows].
+func (c *Checkpoint) StackedTransposed(tensor string, i, n, rows, cols int) (Matrix, error) {
+	return c.transposed(device.LinearPart{Name: tensor}, i, n, rows, cols)
+}
+
+func (c *Checkpoint) transposed(part device.LinearPart, i, n, rows, cols int) (Matrix, error) {
+	all, err := c.Floats(part.Name, n, cols, rows)
 	if err != nil {
 		return Matrix{}, err
 	}

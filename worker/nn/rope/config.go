@@ -30,6 +30,10 @@ type Config struct {
 	AllowPartial bool `json:"-"`
 	// Interleaved is as in [Embedding].
 	Interleaved bool `json:"-"`
+	// Sections, unless it is nil, is the default of M-RoPE's mrope_section: how many pairs turn
+	// with time, row and column. They come in three runs, or if Alternating, in turns.
+	Sections    *[3]int `json:"-"`
+	Alternating bool    `json:"-"`
 	// TypeAliases maps the family's older names for RoPE types to today's.
 	TypeAliases map[string]string `json:"-"`
 }
@@ -85,6 +89,9 @@ func New(c *Config, headSize int) (*Embedding, error) {
 		e.ShortPositions = int(min(p.originalPositions, MaxContext))
 	default:
 		return nil, fmt.Errorf("%s: RoPE type %q is not supported, only default, linear, llama3, yarn and longrope", o.name, kind)
+	}
+	if c.Sections != nil {
+		e.axes, ownKeys = c.readAxes(&o, size/2), append(ownKeys, "mrope_section", "mrope_interleaved")
 	}
 	if err := cmp.Or(o.err, o.checkKeys(ownKeys)); err != nil {
 		return nil, err
@@ -207,8 +214,8 @@ func (o *object) originalPositions(c *Config) float64 {
 	return positions
 }
 
-// checkKeys refuses a key that no supported type has, such as mrope_section.
-// own lists those that only the object's type has.
+// checkKeys refuses a key that no supported type has. own lists those that only the
+// object's type or the family has.
 func (o *object) checkKeys(own []string) error {
 	for _, key := range slices.Sorted(maps.Keys(o.values)) {
 		switch key {

@@ -36,6 +36,8 @@ type Embedding struct {
 	frequencies, longFrequencies []float32
 	// magnitude multiplies the cosines and sines.
 	magnitude float32
+	// axes holds the coordinate that turns each pair, or is nil.
+	axes []uint8
 }
 
 // Table returns the table of [device.Operators.RoPE] for a context of that length,
@@ -56,7 +58,7 @@ func (e *Embedding) Table(positions, headSize int) device.Array {
 		wg.Go(func() {
 			row := make([]float32, table.Cols)
 			for pos := positions * w / workers; pos < positions*(w+1)/workers; pos++ {
-				e.fillRow(row, frequencies, pos)
+				e.fillRow(row, frequencies, [3]int32{int32(pos), int32(pos), int32(pos)})
 				device.Encode(table.Slice(pos, pos+1).Data, table.DType, row)
 			}
 		})
@@ -65,9 +67,13 @@ func (e *Embedding) Table(positions, headSize int) device.Array {
 	return table
 }
 
-func (e *Embedding) fillRow(row, frequencies []float32, pos int) {
+func (e *Embedding) fillRow(row, frequencies []float32, at [3]int32) {
 	half := len(row) / 2
 	for i, frequency := range frequencies {
+		pos := at[0]
+		if e.axes != nil {
+			pos = at[e.axes[i]]
+		}
 		sin, cos := math.Sincos(float64(float32(float32(pos) * frequency)))
 		row[i], row[half+i] = float32(cos)*e.magnitude, float32(sin)*e.magnitude
 	}

@@ -34,7 +34,7 @@ func TestLateRoPEAnglesAreRoundedAsInTransformers(t *testing.T) {
 			row := make([]float32, len(c.Row))
 			e, err := parse(string(c.Config), len(row))
 			require.NoError(t, err)
-			e.fillRow(row, e.frequencies, c.Position)
+			e.fillRow(row, e.frequencies, [3]int32{int32(c.Position)})
 			// PyTorch's vectorised pow is at times one bit off its scalar one.
 			// That may move one pair, by the last bits of its angle.
 			half, moved := len(row)/2, 0
@@ -89,7 +89,7 @@ func FuzzAnAcceptedEmbeddingIsFinite(f *testing.F) {
 		}
 		row := make([]float32, 4)
 		for _, frequencies := range [][]float32{e.frequencies, e.longFrequencies} {
-			e.fillRow(row, frequencies, e.MaxPositions-1)
+			e.fillRow(row, frequencies, [3]int32{int32(e.MaxPositions - 1)})
 			for _, x := range row {
 				require.True(t, isFinite(x))
 			}
