@@ -27,11 +27,19 @@ const (
 // Stream starts the requests: all of them, or none if one is wrong, which is a
 // [RequestError]. They are aborted when ctx ends or the stream is closed.
 func (e *Engine) Stream(ctx context.Context, requests ...Request) (*Stream, error) {
+	if e.info.Config.Pooling != "" {
+		return nil, badRequest("model", "this model %s, and does not generate text. A language model does with --runner generate", e.task())
+	}
 	count := 0
 	for _, request := range requests {
 		count += min(max(request.Params.N, 1), math.MaxInt32)
 	}
-	if err := e.inbox.reserve(count); err != nil {
+	return e.start(ctx, count, "prompt", len(requests), func(c *call, i int) error { return c.add(requests[i]) })
+}
+
+// start makes a call of so many samples, to which add appends those of each of n items.
+func (e *Engine) start(ctx context.Context, samples int, item string, n int, add func(c *call, i int) error) (*Stream, error) {
+	if err := e.inbox.reserve(samples); err != nil {
 		return nil, err
 	}
 	c := &call{engine: e, stream: newStream(ctx), arrived: time.Now()}
@@ -40,17 +48,27 @@ func (e *Engine) Stream(ctx context.Context, requests ...Request) (*Stream, erro
 	defer func() {
 		if !started {
 			c.stream.cancel()
-			e.inbox.release(count)
+			e.inbox.release(samples)
 		}
 	}()
-	if err := c.start(requests); err != nil {
+	for i := range n {
+		if err := add(c, i); err != nil && n > 1 {
+			return nil, fmt.Errorf("%s %d of %d: %w", item, i+1, n, err)
+		} else if err != nil {
+			return nil, err
+		}
+	}
+	if err := c.stream.account.ReserveOutput(pieceBytes * int64(callPieces+samplePieces*len(c.samples))); err != nil {
+		return nil, err
+	}
+	if err := c.stream.start(e.inbox, c.samples); err != nil {
 		return nil, err
 	}
 	started = true
 	return c.stream, nil
 }
 
-// call turns the requests of one [Engine.Stream] into samples. It runs on the
+// call turns the requests of one call of the engine into samples. It runs on the
 // caller's goroutine, so that a slow request delays no step.
 type call struct {
 	engine  *Engine
@@ -63,19 +81,19 @@ type call struct {
 	badTokens matcher.BadWords
 }
 
-func (c *call) start(requests []Request) error {
-	for i, request := range requests {
-		if err := c.add(request); err != nil {
-			if len(requests) > 1 {
-				err = fmt.Errorf("prompt %d of %d: %w", i+1, len(requests), err)
-			}
-			return err
+// newSample returns a sample that has yet to get its prompt.
+func (c *call) newSample(adapter, cacheSalt string, priority int64) (*sample, error) {
+	s := &sample{request: scheduler.Request{CacheSalt: cacheSalt, MaxTokens: 1}, timing: Timing{Arrived: c.arrived}}
+	if c.engine.cfg.SchedulingPolicy == byPriority {
+		s.request.Priority = priority
+	}
+	if adapter != "" {
+		if s.adapter = c.engine.adapters.find(adapter); s.adapter == nil {
+			return nil, errNoAdapter("model", adapter)
 		}
+		s.request.Adapter = s.adapter.files.ID
 	}
-	if err := c.stream.account.ReserveOutput(pieceBytes * int64(callPieces+samplePieces*len(c.samples))); err != nil {
-		return err
-	}
-	return c.stream.start(c.engine.inbox, c.samples)
+	return s, nil
 }
 
 // add checks and tokenizes a request, and appends its samples.
@@ -90,10 +108,11 @@ func (c *call) add(r Request) error {
 	}
 	defer turn.End()
 
-	request := scheduler.Request{CacheSalt: p.CacheSalt}
-	if e.cfg.SchedulingPolicy == byPriority {
-		request.Priority = p.Priority
+	first, err := c.newSample(p.Adapter, p.CacheSalt, p.Priority)
+	if err != nil {
+		return err
 	}
+	request := &first.request
 	if request.Sampling, err = e.sampling(p); err != nil {
 		return err
 	}
@@ -107,11 +126,8 @@ func (c *call) add(r Request) error {
 		return err
 	}
 	stops := p.stopSet()
-	first := &sample{
-		request: request, timing: Timing{Arrived: c.arrived},
-		detokenizer: e.text.tokenizer.NewDetokenizer(request.Prompt, !p.KeepSpecialTokens).Keeping(p.KeepTags),
-		stops:       stops.NewMatcher(), stopTokens: slices.Clone(p.StopTokens), includeStop: p.IncludeStop,
-	}
+	first.detokenizer = e.text.tokenizer.NewDetokenizer(request.Prompt, !p.KeepSpecialTokens).Keeping(p.KeepTags)
+	first.stops, first.stopTokens, first.includeStop = stops.NewMatcher(), slices.Clone(p.StopTokens), p.IncludeStop
 	if request.Sampling.PromptLogprobs {
 		first.scores = &promptScores{told: map[int]bool{}}
 	}

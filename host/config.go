@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/belay-engine/belay/host/internal/pooling"
 	"github.com/belay-engine/belay/internal/configjson"
 	"github.com/belay-engine/belay/plugin"
 )
@@ -83,6 +84,20 @@ type Config struct {
 	// CompilationConfig and AdditionalConfig are JSON objects for the platform.
 	CompilationConfig, AdditionalConfig string
 
+	// Runner is "generate", or "pooling" for a model that embeds or scores texts. By default
+	// the checkpoint decides. Convert chooses between those two: "embed" or "classify".
+	Runner, Convert string
+	// PoolerConfig is a JSON object that replaces the checkpoint's "pooling_type" (CLS, MEAN
+	// or LAST) or "normalize".
+	PoolerConfig string
+
+	// EnableLoRA makes room for LoRA adapters, and Adapters lists those to start with.
+	EnableLoRA bool
+	Adapters   []Adapter
+	// MaxLoRAs is the most adapters in a step; 4 by default. MaxLoRARank bounds their
+	// rank; 16 by default.
+	MaxLoRAs, MaxLoRARank int
+
 	// ChatTemplate is Jinja source to use in place of the checkpoint's template, or
 	// "deepseek_v32" for the built-in one of DeepSeek V3.2.
 	ChatTemplate string
@@ -133,6 +148,7 @@ func (c Config) withDefaults() (Config, error) {
 		{"max-model-len", int64(c.MaxModelLen)}, {"max-num-seqs", int64(c.MaxNumSeqs)},
 		{"max-num-batched-tokens", int64(c.MaxNumBatchedTokens)}, {"block-size", int64(c.BlockSize)},
 		{"num-gpu-blocks-override", int64(c.NumBlocks)}, {"kv-cache-memory-bytes", c.KVCacheBytes},
+		{"max-loras", int64(c.MaxLoRAs)}, {"max-lora-rank", int64(c.MaxLoRARank)},
 		{"threads", int64(c.Threads)}, {"max-logprobs", int64(c.MaxLogprobs)},
 		{"tensor-parallel-size", int64(c.TensorParallelSize)}, {"max-waiting", int64(c.MaxWaiting)}, {"step-timeout", int64(c.StepTimeout)},
 	} {
@@ -152,6 +168,7 @@ func (c Config) withDefaults() (Config, error) {
 		checkObject("additional-config", c.AdditionalConfig),
 		checkObject("speculative-config", c.SpeculativeConfig),
 		checkObject("override-generation-config", c.OverrideGenerationConfig),
+		checkObject("pooler-config", c.PoolerConfig), c.poolingOptions().Check(), c.checkAdapters(),
 	); err != nil {
 		return c, err
 	}
@@ -179,6 +196,22 @@ func (c Config) withDefaults() (Config, error) {
 		c.Logger = slog.New(slog.DiscardHandler)
 	}
 	return c, nil
+}
+
+func (c Config) poolingOptions() pooling.Options {
+	return pooling.Options{Runner: c.Runner, Convert: c.Convert, PoolerConfig: c.PoolerConfig, HFOverrides: c.HFOverrides}
+}
+
+func (c Config) checkAdapters() error {
+	if len(c.Adapters) > 0 && !c.EnableLoRA {
+		return errors.New("--lora-modules needs --enable-lora")
+	}
+	for i, a := range c.Adapters {
+		if slices.ContainsFunc(c.Adapters[:i], func(b Adapter) bool { return b.Name == a.Name }) {
+			return fmt.Errorf("--lora-modules has the name %q twice", a.Name)
+		}
+	}
+	return nil
 }
 
 // resolveDType replaces a type's name with the plugin's, which is empty for "auto".
@@ -233,6 +266,9 @@ func (c Config) forPlugin() (plugin.Config, error) {
 		EnforceEager:        c.EnforceEager,
 		CompilationConfig:   c.CompilationConfig,
 		AdditionalConfig:    c.AdditionalConfig,
+	}
+	if c.EnableLoRA {
+		cfg.MaxLoRAs, cfg.MaxLoRARank = cmp.Or(c.MaxLoRAs, 4), cmp.Or(c.MaxLoRARank, 16)
 	}
 	if c.SpeculativeConfig == "" {
 		return cfg, nil

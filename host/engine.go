@@ -1,11 +1,14 @@
-// Package host is Belay's Go API. An [Engine] turns prompts into text on a
+// Package host is Belay's Go API. An [Engine] turns prompts into text or vectors on a
 // platform plugin, which it runs as a separate process and restarts if it dies.
 package host
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"sync"
 
+	"github.com/belay-engine/belay/host/internal/platform"
 	"github.com/belay-engine/belay/plugin"
 )
 
@@ -18,6 +21,9 @@ type Engine struct {
 	inbox *inbox
 	stats *statsBoard
 	seeds *seedSource
+
+	features features
+	adapters adapterRegistry
 
 	stop context.CancelCauseFunc
 	done chan struct{}
@@ -60,25 +66,8 @@ func New(ctx context.Context, cfg Config) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	layout, text, err := load(ctx, cfg, p, dirs.locate(wanted), dirs)
+	e, layout, err := newEngine(ctx, cfg, p, wanted, dirs)
 	if err != nil {
-		_ = p.Close() // The reason for giving up is the better error.
-		return nil, err
-	}
-
-	e := &Engine{
-		cfg:   cfg,
-		info:  Info{Platform: p.Description, Revision: p.Revision(), Model: layout.Model, Config: layout.Config, TokenizerDir: dirs.tokenizer},
-		text:  text,
-		inbox: newInbox(layout.Config.MaxNumSeqs, cfg.MaxWaiting),
-		seeds: newSeedSource(cfg.Seed),
-		stats: newStatsBoard(p.PID(), layout.Config.NumSpeculativeTokens),
-		done:  make(chan struct{}),
-	}
-	for _, g := range layout.Groups {
-		e.info.Groups, e.info.GroupBlocks = append(e.info.Groups, g.CacheGroup), append(e.info.GroupBlocks, g.NumBlocks)
-	}
-	if err := e.checkDefaults(); err != nil {
 		_ = p.Close() // The reason for giving up is the better error.
 		return nil, err
 	}
@@ -90,7 +79,40 @@ func New(ctx context.Context, cfg Config) (*Engine, error) {
 		defer close(e.done)
 		e.err, e.closeErr = l.run(runCtx), l.supervisor.close()
 	}()
+	for _, a := range cfg.Adapters {
+		if err := e.LoadAdapter(ctx, a); err != nil {
+			_ = e.Close() // The reason for giving up is the better error.
+			return nil, fmt.Errorf("--lora-modules: %s", err.Error())
+		}
+	}
 	return e, nil
+}
+
+// newEngine loads the model, and returns an engine whose loop has yet to start.
+func newEngine(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Config, dirs folders) (*Engine, platform.Layout, error) {
+	f, wanted, err := readFeatures(cfg, dirs, p.Description, wanted)
+	if err != nil {
+		return nil, platform.Layout{}, err
+	}
+	layout, text, err := load(ctx, cfg, p, wanted, dirs, f)
+	if err != nil {
+		return nil, layout, err
+	}
+
+	e := &Engine{
+		cfg:      cfg,
+		info:     Info{Platform: p.Description, Revision: p.Revision(), Model: layout.Model, Config: layout.Config, TokenizerDir: dirs.tokenizer},
+		text:     text,
+		features: f,
+		inbox:    newInbox(layout.Config.MaxNumSeqs, cfg.MaxWaiting),
+		seeds:    newSeedSource(cfg.Seed),
+		stats:    newStatsBoard(p.PID(), layout.Config.NumSpeculativeTokens),
+		done:     make(chan struct{}),
+	}
+	for _, g := range layout.Groups {
+		e.info.Groups, e.info.GroupBlocks = append(e.info.Groups, g.CacheGroup), append(e.info.GroupBlocks, g.NumBlocks)
+	}
+	return e, layout, cmp.Or(e.checkDefaults(), e.resolveLabels())
 }
 
 // Info describes the engine.

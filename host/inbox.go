@@ -26,6 +26,7 @@ type inbox struct {
 type mail struct {
 	added, aborted []*sample
 	masked         []maskResult
+	adapters       []adapterChange
 }
 
 func newInbox(maxRunning, maxWaiting int) *inbox {
@@ -91,6 +92,17 @@ func (b *inbox) returnMasked(result maskResult) {
 	defer b.mu.Unlock()
 	b.mail.masked = append(b.mail.masked, result)
 	signal(b.changed)
+}
+
+// changeAdapter queues a change. It fails once the engine has stopped.
+func (b *inbox) changeAdapter(change adapterChange) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.err == nil {
+		b.mail.adapters = append(b.mail.adapters, change)
+		signal(b.changed)
+	}
+	return b.err
 }
 
 // take empties the inbox.

@@ -22,6 +22,7 @@ type loop struct {
 	scheduler  *scheduler.Scheduler
 	supervisor *supervisor
 	samples    map[plugin.RequestID]*sample
+	residency  residency
 	// undelivered is the last step's progress, not yet turned into text.
 	undelivered []scheduler.Progress
 	// began and ended are that step's times.
@@ -39,8 +40,9 @@ func newLoop(e *Engine, p *platform.Plugin, layout platform.Layout) *loop {
 	return &loop{
 		inbox:      e.inbox,
 		stats:      e.stats,
-		supervisor: newSupervisor(e.cfg, p, layout),
+		supervisor: newSupervisor(e.cfg, p, layout, e.features.pooling.Labels),
 		samples:    map[plugin.RequestID]*sample{},
+		residency:  residency{adapters: map[*adapter]*resident{}},
 		masking:    masking{awaited: map[*sample]bool{}},
 		maskWords:  (layout.Model.VocabSize + 31) / 32,
 		scheduler: scheduler.New(scheduler.Config{
@@ -50,6 +52,8 @@ func newLoop(e *Engine, p *platform.Plugin, layout platform.Layout) *loop {
 			MinPacedChunk:       minChunk,
 			MaxDrafts:           cfg.NumSpeculativeTokens,
 			VocabSize:           layout.Model.VocabSize,
+			VectorSize:          e.vectorSize(),
+			MaxAdapters:         cfg.MaxLoRAs,
 			Groups:              layout.Groups,
 			PrefixCaching:       cfg.PrefixCaching,
 		}),
@@ -77,6 +81,7 @@ func (l *loop) run(ctx context.Context) error {
 		s.stream.fail(err)
 		l.release(id)
 	}
+	l.residency.fail(err)
 	l.masking.goroutines.Wait()
 	l.stats.setLoad(l.scheduler.Stats())
 	return err
@@ -87,6 +92,9 @@ func (l *loop) run(ctx context.Context) error {
 func (l *loop) step(ctx context.Context) error {
 	l.awaitMasks()
 	l.receive()
+	if err := l.residency.sync(ctx, l.supervisor); err != nil {
+		return err
+	}
 	step := l.scheduler.Schedule()
 	l.stats.setLoad(l.scheduler.Stats())
 	if step == nil {
@@ -97,7 +105,7 @@ func (l *loop) step(ctx context.Context) error {
 	// The last step's text is made while the device works on this one. A sample
 	// that a stop string ends therefore has one more token computed, and dropped.
 	began := time.Now()
-	out, err := l.supervisor.step(ctx, step, l.masks(step), l.deliver)
+	out, err := l.supervisor.step(ctx, step, l.scheduler.Pixels(), l.masks(step), l.deliver)
 	if err != nil {
 		return err
 	}
@@ -107,7 +115,7 @@ func (l *loop) step(ctx context.Context) error {
 		return fmt.Errorf("the plugin's answer is impossible: %w", err)
 	}
 	if !step.Empty() {
-		l.supervisor.completedStep(slices.ContainsFunc(l.undelivered, func(p scheduler.Progress) bool { return len(p.Tokens) > 0 }))
+		l.supervisor.completedStep(slices.ContainsFunc(l.undelivered, func(p scheduler.Progress) bool { return len(p.Tokens)+len(p.Vector) > 0 }))
 		l.stats.countStep(out, l.undelivered)
 	}
 	l.undelivered = slices.DeleteFunc(l.undelivered, l.takeUrgent)
@@ -134,6 +142,10 @@ func (l *loop) receive() {
 	for _, s := range mail.added {
 		l.samples[s.request.ID] = s
 		l.scheduler.Add(s.request)
+		l.residency.use(s.adapter, 1)
+	}
+	for _, change := range mail.adapters {
+		l.residency.apply(change)
 	}
 	for _, s := range mail.aborted {
 		l.release(s.request.ID)
@@ -178,6 +190,7 @@ func (l *loop) release(id plugin.RequestID) {
 		delete(l.samples, id)
 		delete(l.masking.awaited, s)
 		l.scheduler.Abort(id)
+		l.residency.use(s.adapter, -1)
 		l.inbox.release(1)
 	}
 }
@@ -186,6 +199,7 @@ func (l *loop) release(id plugin.RequestID) {
 // must give up.
 func (l *loop) recover(ctx context.Context, fault error) error {
 	l.deliver()
+	l.residency.forget()
 	culprits := l.scheduler.Recover(l.supervisor.killPlugin(fault))
 	for _, id := range culprits {
 		if s, ok := l.samples[id]; ok {

@@ -91,6 +91,8 @@ type Params struct {
 	// CacheSalt keeps the request from sharing cached prefixes with requests
 	// that have another salt.
 	CacheSalt string
+	// Adapter names one of [Engine.Adapters] to run with. By default there is none.
+	Adapter string
 }
 
 // Span is a stretch of a sample's text between two tags, with the white space after it.

@@ -61,6 +61,9 @@ type Output struct {
 	CachedTokens int
 	// Timing says when the sample reached each stage so far.
 	Timing Timing
+
+	// vector is a pooled sample's result.
+	vector []float32
 }
 
 // Timing holds the moments in a sample's life, as the engine saw them.

@@ -135,7 +135,7 @@ func (s *supervisor) respawn(ctx context.Context) error {
 // healthCheck runs a one-token request, under an id that no real one has, on a
 // plugin whose cache is still empty.
 func (s *supervisor) healthCheck(ctx context.Context) error {
-	request := plugin.NewRequest{Work: plugin.Work{NumScheduled: 1}, Prompt: []int32{0}}
+	request := plugin.NewRequest{Work: plugin.Work{NumScheduled: 1}, Prompt: []int32{0}, Labels: s.labels}
 	for _, g := range s.layout.Groups {
 		blocks := []int32{0}
 		if g.Kind == plugin.RecurrentState {
@@ -144,7 +144,7 @@ func (s *supervisor) healthCheck(ctx context.Context) error {
 		request.Blocks = append(request.Blocks, blocks)
 	}
 	for _, step := range []*plugin.Step{{New: []plugin.NewRequest{request}}, {Finished: []plugin.RequestID{request.ID}}} {
-		if _, err := s.step(ctx, step, nil, func() {}); err != nil {
+		if _, err := s.step(ctx, step, 0, nil, func() {}); err != nil {
 			return err
 		}
 	}

@@ -26,7 +26,7 @@ func TestAFileThatStaysAbsentFailsTheEngineAtTheDeadline(t *testing.T) {
 	require.NoError(t, err)
 	p, dirs, err := startAndFetch(t.Context(), cfg, plugin.Config{})
 	require.NoError(t, err)
-	layout, _, err := load(t.Context(), cfg, p, plugin.Config{ModelDir: dirs.model}, dirs)
+	layout, _, err := load(t.Context(), cfg, p, plugin.Config{ModelDir: dirs.model}, dirs, features{})
 	require.NoError(t, errors.Join(err, p.Close()))
 	weights := filepath.Join(dirs.model, "model.safetensors")
 	require.NoError(t, os.Remove(weights))
@@ -35,7 +35,7 @@ func TestAFileThatStaysAbsentFailsTheEngineAtTheDeadline(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		cfg.Logger = slog.New(slog.NewTextHandler(&log, nil))
 		began := time.Now()
-		err := newSupervisor(cfg, p, layout).restart(t.Context(), errors.New("crash"), false, nil)
+		err := newSupervisor(cfg, p, layout, nil).restart(t.Context(), errors.New("crash"), false, nil)
 		require.ErrorIs(t, err, ErrEngineFailed)
 		assert.ErrorContains(t, err, "not ready again within 10m0s: "+weights+": no such file")
 		assert.Equal(t, 10*time.Minute, time.Since(began))

@@ -17,7 +17,9 @@ type sample struct {
 	index   int
 	request scheduler.Request
 	stream  *Stream
+	adapter *adapter // nil for the base model
 
+	// The rest, but for timing, is unset in a sample that yields a vector.
 	detokenizer *tokenizer.Detokenizer
 	stops       *stop.Matcher
 	stopTokens  []int32 // the request's own, without EOS
@@ -53,7 +55,7 @@ func (s *sample) advance(p scheduler.Progress, began, ended time.Time) (Output, 
 	if p.Finish == scheduler.Failed {
 		return s.failure(errors.New("the request failed on the device: " + p.Failure)), true
 	}
-	if len(p.Tokens) == 0 {
+	if len(p.Tokens) == 0 && p.Finish != scheduler.Pooled {
 		return Output{}, false
 	}
 	if s.generated == 0 {
@@ -62,6 +64,9 @@ func (s *sample) advance(p scheduler.Progress, began, ended time.Time) (Output, 
 	s.timing.LastToken = ended
 	out := Output{Index: s.index, PromptTokens: s.request.Prompt, CachedTokens: p.CachedTokens, Timing: s.timing}
 
+	if p.Finish == scheduler.Pooled {
+		out.vector, out.FinishReason = p.Vector, FinishStop
+	}
 	for i := 0; i < len(p.Tokens) && out.FinishReason == ""; i++ {
 		out.Tokens = p.Tokens[:i+1]
 		if p.Logprobs != nil {
@@ -137,7 +142,9 @@ func (s *sample) end(out *Output, why FinishReason) {
 }
 
 func (s *sample) fail(out *Output, err error) {
-	out.Text += s.stops.Pass(s.detokenizer.Flush()) + s.stops.Flush()
+	if s.detokenizer != nil {
+		out.Text += s.stops.Pass(s.detokenizer.Flush()) + s.stops.Flush()
+	}
 	out.FinishReason, out.Err = FinishError, err
 }
 

@@ -26,7 +26,11 @@ func startAndFetch(ctx context.Context, cfg Config, wanted plugin.Config) (p *pl
 		case <-ctx.Done():
 			return ctx.Err()
 		}
-		if err := p.Precheck(ctx, dirs.locate(wanted)); err != nil {
+		_, wanted, err := readFeatures(cfg, dirs, p.Description, wanted)
+		if err != nil {
+			return err
+		}
+		if err := p.Precheck(ctx, wanted); err != nil {
 			return err
 		}
 		return precheckTokenizer(dirs, cfg)
@@ -62,13 +66,13 @@ func startAndFetch(ctx context.Context, cfg Config, wanted plugin.Config) (p *pl
 }
 
 // load loads the model, and records its files for a restart to compare.
-func load(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Config, dirs folders) (layout platform.Layout, text *textModel, err error) {
+func load(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Config, dirs folders, f features) (layout platform.Layout, text *textModel, err error) {
 	checkpoint, err := fingerprint.Take(ctx, wanted.ModelPath())
 	if err != nil {
 		return layout, nil, err
 	}
 	if err := checkpoint.Guard(ctx, func() (err error) {
-		layout, text, err = loadWeightsAndText(ctx, cfg, p, wanted, dirs)
+		layout, text, err = loadWeightsAndText(ctx, cfg, p, wanted, dirs, f)
 		return err
 	}); err != nil {
 		return layout, nil, err
@@ -76,7 +80,12 @@ func load(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Con
 	layout.Checkpoint = checkpoint
 	attrs := []any{"architecture", layout.Model.Architecture, "dtype", layout.Config.DType,
 		"max_model_len", layout.Config.MaxModelLen}
-	attrs = append(attrs, logPools(cfg.Logger, layout)...)
+	if len(layout.Groups) > 0 {
+		attrs = append(attrs, logPools(cfg.Logger, layout)...)
+	}
+	if layout.Config.Pooling != "" {
+		attrs = append(attrs, "pooling", layout.Config.Pooling)
+	}
 	if cfg.HFOverrides != "" {
 		attrs = append(attrs, "hf_overrides", cfg.HFOverrides)
 	}
@@ -114,11 +123,12 @@ func logPools(log *slog.Logger, layout platform.Layout) (summary []any) {
 }
 
 // loadWeightsAndText has the plugin load the weights while the host reads the tokenizer.
-func loadWeightsAndText(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Config, dirs folders) (layout platform.Layout, text *textModel, err error) {
+func loadWeightsAndText(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Config, dirs folders, f features) (layout platform.Layout, text *textModel, err error) {
 	setup, err := p.Negotiate(ctx, wanted)
 	if err != nil {
 		return layout, nil, err
 	}
+	f.limitContext(cfg, &setup)
 	if keys := configjson.NewKeys(dirs.model, cfg.HFOverrides); len(keys) > 0 {
 		cfg.Logger.Warn("--hf-overrides has keys that config.json lacks; they count only if the model reads them", "keys", strings.Join(keys, " "))
 	}

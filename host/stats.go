@@ -92,7 +92,7 @@ func (b *statsBoard) countStep(out *plugin.Output, progress []scheduler.Progress
 func (b *statsBoard) countOutput(s *sample, out Output) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if len(out.Tokens) > 0 && len(out.Tokens) == s.generated {
+	if len(out.Tokens) > 0 && len(out.Tokens) == s.generated || out.vector != nil {
 		b.totals.PromptTokens += uint64(len(out.PromptTokens))
 	}
 	b.totals.OutputTokens += uint64(len(out.Tokens))

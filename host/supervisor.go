@@ -20,6 +20,8 @@ type supervisor struct {
 	plugin      *platform.Plugin
 	layout      platform.Layout
 	stepTimeout time.Duration
+	// labels are those that every request needs, if any.
+	labels []int32
 	// attached means that somebody else started the plugin, perhaps in a
 	// debugger: its steps have no deadline, and it cannot be restarted.
 	attached bool
@@ -29,19 +31,20 @@ type supervisor struct {
 	restartsSinceStep, restartsSinceToken int
 }
 
-func newSupervisor(cfg Config, p *platform.Plugin, layout platform.Layout) *supervisor {
-	return &supervisor{plugin: p, layout: layout, stepTimeout: cfg.StepTimeout, attached: cfg.Plugins.Attach != "", log: cfg.Logger}
+func newSupervisor(cfg Config, p *platform.Plugin, layout platform.Layout, labels []int32) *supervisor {
+	return &supervisor{plugin: p, layout: layout, labels: labels, stepTimeout: cfg.StepTimeout, attached: cfg.Plugins.Attach != "", log: cfg.Logger}
 }
 
 // step runs a step on the plugin, and calls meanwhile once it is under way. The
 // plugin has its allowance to take the step and as much again to answer, so the
-// time that meanwhile takes does not count against it.
-func (s *supervisor) step(ctx context.Context, step *plugin.Step, masks []plugin.Mask, meanwhile func()) (out *plugin.Output, err error) {
+// time that meanwhile takes does not count against it. pixels is the size of the
+// images that the step begins.
+func (s *supervisor) step(ctx context.Context, step *plugin.Step, pixels int, masks []plugin.Mask, meanwhile func()) (out *plugin.Output, err error) {
 	var giveMasks func() []plugin.Mask
 	if len(masks) > 0 {
 		giveMasks = func() []plugin.Mask { return masks }
 	}
-	allowed := s.allowance(step)
+	allowed := s.allowance(step, pixels)
 	err = s.within(ctx, step, allowed, func(ctx context.Context) error {
 		// A large step to a plugin that has stopped reading would block for ever.
 		defer context.AfterFunc(ctx, s.plugin.Kill)()
@@ -56,6 +59,12 @@ func (s *supervisor) step(ctx context.Context, step *plugin.Step, masks []plugin
 		return err
 	})
 	return out, err
+}
+
+// control runs a step that has nothing but LoRA's controls.
+func (s *supervisor) control(ctx context.Context, controls plugin.Controls) error {
+	_, err := s.step(ctx, &plugin.Step{Requires: []plugin.Capability{plugin.LoRA}, Controls: controls}, 0, nil, func() {})
+	return err
 }
 
 // within makes a call to the plugin, and reports a hang if it takes too long.
@@ -74,11 +83,16 @@ func (s *supervisor) within(ctx context.Context, step *plugin.Step, allowed time
 
 // allowance returns the time that a step may take: the step timeout, and as much
 // again for every 256 tokens, since a long prefill is not a hang. A token counts
-// once more for every 8,192 that it attends to.
-func (s *supervisor) allowance(step *plugin.Step) time.Duration {
-	tokens := 0.0
+// once more for every 8,192 that it attends to. An image has a token for every 256
+// pixels, and an adapter for every MiB.
+func (s *supervisor) allowance(step *plugin.Step, pixels int) time.Duration {
+	cost := func(tokens, attended int) float64 { return float64(tokens) * (1 + float64(attended)/8192) }
+	tokens := cost(pixels/256, pixels/256)
 	for _, w := range step.Scheduled() {
-		tokens += float64(w.NumScheduled) * (1 + float64(w.NumComputed+w.NumScheduled)/8192)
+		tokens += cost(w.NumScheduled, w.NumComputed+w.NumScheduled)
+	}
+	for _, a := range step.Controls.LoadAdapters {
+		tokens += cost(len(a.Weights)>>20, 0)
 	}
 	return time.Duration(min(float64(s.stepTimeout)*(1+tokens/256), 1<<62))
 }

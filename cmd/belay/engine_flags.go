@@ -55,6 +55,9 @@ type engineFlags struct {
 	AdditionalConfig     string `placeholder:"JSON" help:"Further settings for the platform."`
 	MaxLogprobs          size   `placeholder:"N" help:"Most alternatives that a request may ask logprobs of (default: 20)."`
 
+	Pooling poolingFlags `embed:""`
+	LoRA    loraFlags    `embed:""`
+
 	StepTimeout  duration    `default:"60s" help:"Time after which a decode step counts as a hang; larger steps get more."`
 	Plugins      pluginFlags `embed:""`
 	PluginAttach string      `placeholder:"ADDRESS" env:"BELAY_PLUGIN_ATTACH" help:"Use a plugin that was started by hand with --debug."`
@@ -82,7 +85,7 @@ func (f engineFlags) config(model string, log *slog.Logger, con console) (host.C
 	if len(con.ignoredFlags) > 0 {
 		log.Warn("ignoring flags of vLLM that have no meaning in Belay", "flags", strings.Join(con.ignoredFlags, " "))
 	}
-	return host.Config{
+	cfg := host.Config{
 		Model:                 model,
 		Revision:              f.Revision,
 		Device:                f.Device,
@@ -123,7 +126,8 @@ func (f engineFlags) config(model string, log *slog.Logger, con console) (host.C
 
 		Logger:   log,
 		Progress: con.err,
-	}, nil
+	}
+	return cfg, cmp.Or(f.Pooling.apply(&cfg), f.LoRA.apply(&cfg))
 }
 
 // template returns the value of [host.Config.ChatTemplate].

@@ -206,7 +206,7 @@ func TestServeReportsMistakesBeforeLoading(t *testing.T) {
 		"absent --tool-call-parser other":             "--tool-call-parser.*hermes",
 		"absent --chat-template absent.jinja":         "--chat-template.*absent.jinja",
 		"absent --default-chat-template-kwargs 1":     "--default-chat-template-kwargs must be a JSON object",
-		"absent --enable-lora":                        "--enable-lora is not supported",
+		"absent --enable-eplb":                        "--enable-eplb is not supported",
 		"absent --ssl-keyfile k":                      "need --ssl-certfile",
 		"absent --ssl-certfile absent.pem":            "absent.pem",
 		"absent --ssl-cert-reqs 2 --ssl-certfile PEM": "needs --ssl-ca-certs",

@@ -83,7 +83,7 @@ func (c cache) usable(commit string) bool {
 	if commit == "" || !c.hasAll(commit, c.part.requiredFiles()) {
 		return false
 	}
-	if c.part == TokenizerOnly {
+	if !c.part.hasCheckpoint() {
 		return true
 	}
 	weights, err := c.weights(commit, c.checkpoint(commit))

@@ -77,6 +77,8 @@ func resolve(ctx context.Context, model string, opts Options, timing timing) (st
 	name, choice := splitChoice(model)
 	noun := opts.Part.noun()
 	switch {
+	case err == nil && opts.Part == Adapter:
+		return filepath.Abs(model)
 	case err == nil && !info.IsDir():
 		return resolveFile(model, opts.Part)
 	case err == nil && opts.Part == TokenizerOnly:

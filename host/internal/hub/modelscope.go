@@ -178,7 +178,7 @@ func (u *modelScopeUpdate) run(ctx context.Context) error {
 	if err := staged.update(ctx, first); err != nil {
 		return err
 	}
-	if err := u.publish(staged.cache); err != nil || staged.cache.part == TokenizerOnly {
+	if err := u.publish(staged.cache); err != nil || !staged.cache.part.hasCheckpoint() {
 		return err // The staging cache may hold weights that another command began.
 	}
 	return os.RemoveAll(filepath.Dir(staged.cache.dir))
@@ -202,7 +202,7 @@ func (u *modelScopeUpdate) publish(staging cache) error {
 	}
 	model := u.repo.cache
 	model.part = ModelOnly
-	if staging.part == TokenizerOnly && len(leaving) > 0 && model.usable(u.snapshot()) {
+	if !staging.part.hasCheckpoint() && len(leaving) > 0 && model.usable(u.snapshot()) {
 		return fmt.Errorf("the tokenizer of %s has changed, and shares a folder with its model; update both with `belay models pull`", u.repo.name)
 	}
 	for _, name := range leaving {

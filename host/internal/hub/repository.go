@@ -117,8 +117,8 @@ func (r *repository) describeTruncated(commit, name string) string {
 
 // update completes the snapshot of first's commit, and points the revision at it.
 func (r *repository) update(ctx context.Context, first remoteFile) error {
-	if r.cache.part == TokenizerOnly {
-		return r.updateTokenizer(ctx, first)
+	if !r.cache.part.hasCheckpoint() {
+		return r.updateNamedFiles(ctx, first)
 	}
 	if r.cache.part == ggufOnly {
 		return r.updateGGUF(ctx, first)

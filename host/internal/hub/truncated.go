@@ -42,7 +42,7 @@ func (c cache) wanted(commit string) []string {
 	for _, template := range templates {
 		names = append(names, templatesDir+"/"+template.Name())
 	}
-	if c.part != TokenizerOnly {
+	if c.part.hasCheckpoint() {
 		ckpt := c.checkpoint(commit)
 		weights, _ := c.weights(commit, ckpt) // An unreadable index is itself in the list.
 		names = slices.Concat(names, ckpt.descriptions, ckpt.indexes, weights)

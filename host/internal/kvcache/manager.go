@@ -26,7 +26,7 @@ func (g Group) Bytes() int64 { return g.BlockBytes() * int64(g.NumBlocks) }
 
 // Config describes a [Manager].
 type Config struct {
-	// Groups has at least one group. All have the same block size.
+	// Groups all have the same block size. An encoder has none, and no prefix caching.
 	Groups []Group
 	// PrefixCaching keeps blocks for later sequences with the same prefix.
 	PrefixCaching bool
@@ -77,8 +77,9 @@ var (
 
 // New returns a manager whose blocks are all free.
 func New(cfg Config) *Manager {
-	m := &Manager{cfg: cfg, blockSize: cfg.Groups[0].BlockSize, coming: map[hash]int{}}
+	m := &Manager{cfg: cfg, blockSize: 1, coming: map[hash]int{}}
 	for _, g := range cfg.Groups {
+		m.blockSize = g.BlockSize
 		p := newPool(g)
 		group := group{policy: newPolicy(p, cfg.MaxChunk), pool: p}
 		m.groups = append(m.groups, group)

@@ -19,7 +19,7 @@ func fullCache(blocks, maxRefs int, caching bool) *Manager {
 // run admits tokens, publishes them, and returns the table and the hit.
 func run(t *testing.T, m *Manager, key string, tokens ...int32) (*Table, int) {
 	t.Helper()
-	table := &Table{ExtraKey: key}
+	table := &Table{Salt: key}
 	hit, err := m.Admit(table, tokens, len(tokens)-1, len(tokens))
 	require.NoError(t, err)
 	require.True(t, m.Grow(table, Work{Known: len(tokens), End: len(tokens)}))

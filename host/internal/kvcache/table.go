@@ -3,19 +3,24 @@ package kvcache
 import (
 	"crypto/sha256"
 	"encoding/binary"
+	"fmt"
+
+	"github.com/belay-engine/belay/plugin"
 )
 
-// hash identifies a block's contents: its tokens, all the tokens before them
-// and the sequence's extra key. It is cryptographic because a collision would
+// hash identifies a block's contents: its tokens and images, all those before them,
+// and the sequence's salt and adapter. It is cryptographic because a collision would
 // hand one user's context to another. Every group uses the same hashes.
 type hash [sha256.Size]byte
 
 // Table holds one sequence's blocks in every group. The zero value is empty. Every
 // call that takes a table and tokens must pass a prefix of the same sequence.
 type Table struct {
-	// ExtraKey is whatever besides its tokens sets the sequence's KV apart.
-	// Sequences share blocks only if their keys are equal.
-	ExtraKey string
+	// Sequences share blocks only if their salts and their adapters are equal.
+	Salt    string
+	Adapter plugin.AdapterID
+	// Images are in order. The blocks before the first are shared as if there were none.
+	Images []plugin.Image
 	// PromptLen counts the tokens of the prompt, near whose end a state is checkpointed.
 	PromptLen int
 
@@ -24,6 +29,8 @@ type Table struct {
 	stops  []int     // the borders, in blocks, at which it has yet to end a chunk
 	hashes []hash    // of the leading full blocks; they outlive a Release
 	lists  [][]int32 // the result of Publish
+
+	imagesHashed int // the leading images that hashes cover
 }
 
 // holding is a table's part in one group.
@@ -49,7 +56,7 @@ func (t *Table) hashBlocks(tokens []int32, blockSize int) []hash {
 		var parent hash
 		if i == 0 {
 			// The tag keeps a key from posing as the input of a block's hash.
-			parent = sha256.Sum256([]byte("key:" + t.ExtraKey))
+			parent = sha256.Sum256(fmt.Appendf(nil, "key:%d:%s", t.Adapter, t.Salt))
 		} else {
 			parent = t.hashes[i-1]
 		}
@@ -57,6 +64,11 @@ func (t *Table) hashBlocks(tokens []int32, blockSize int) []hash {
 		input = append(input, parent[:]...)
 		for _, token := range tokens[i*blockSize : (i+1)*blockSize] {
 			input = binary.LittleEndian.AppendUint32(input, uint32(token))
+		}
+		// Later blocks depend on an image through their parents.
+		for ; t.imagesHashed < len(t.Images) && t.Images[t.imagesHashed].Start < (i+1)*blockSize; t.imagesHashed++ {
+			image := &t.Images[t.imagesHashed]
+			input = append(binary.LittleEndian.AppendUint32(input, uint32(image.Start)), image.Hash[:]...)
 		}
 		t.hashes = append(t.hashes, sha256.Sum256(input))
 	}

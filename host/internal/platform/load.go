@@ -71,7 +71,10 @@ var cacheKinds = []plugin.CacheKind{plugin.FullAttention, plugin.SlidingWindow, 
 // checkGroups refuses groups that the host cannot schedule, or did not offer to.
 func (s Setup) checkGroups(l *Layout) error {
 	if len(l.Groups) == 0 {
-		return errors.New("wants no KV cache group")
+		if cfg := l.Config; cfg.Pooling == "" || cfg.ChunkedPrefill || cfg.PrefixCaching {
+			return errors.New("wants no KV cache group, which takes pooling without chunked prefill or prefix caching")
+		}
+		return nil
 	}
 	for _, g := range l.Groups {
 		if !slices.Contains(cacheKinds, g.Kind) || g.BlockSize != l.Config.BlockSize || g.Layers < 1 || g.PageBytes < 1 || g.Kind == plugin.SlidingWindow && g.Window < 1 {

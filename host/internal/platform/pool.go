@@ -22,6 +22,9 @@ const leastBatch = 4
 // first. The leading groups get the rest, and all have the same number of blocks.
 func (s Setup) sizePools(l *Layout, available int64) error {
 	cfg := &l.Config
+	if len(l.Groups) == 0 {
+		return nil
+	}
 	leading, bounded := l.partition()
 	unit := bytesOf(leading, func(*kvcache.Group) int { return 1 })
 	budget, err := cacheBytes(*cfg, available, unit)

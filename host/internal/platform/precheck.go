@@ -28,6 +28,9 @@ func (p *Plugin) Precheck(ctx context.Context, cfg plugin.Config) error {
 	case errors.Is(err, plugin.ErrRefused) && blamesConfig(err, cfg.ModelDir):
 		return namePlatform(err, p.Description, cfg)
 	}
+	if cfg.Pooling != "" {
+		return nil // A platform lists only one of the classes that a family pools under.
+	}
 	return checkArchitecture(p.Description, cfg)
 }
 

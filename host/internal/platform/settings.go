@@ -71,6 +71,10 @@ func checkOffered(d plugin.Description, cfg plugin.Config) error {
 		return fmt.Errorf("--enable-expert-parallel needs the capability %s, which the %s platform lacks. Upgrade its plugin, or leave the flag out", plugin.ExpertParallel, d.Name)
 	case cfg.HFOverrides != "" && !d.Has(plugin.HFOverrides):
 		return fmt.Errorf("--hf-overrides needs the capability %s, which the %s platform lacks. Upgrade its plugin, or edit a copy of config.json", plugin.HFOverrides, d.Name)
+	case cfg.Pooling != "" && !d.Has(plugin.Pooling):
+		return fmt.Errorf("embedding and scoring need the capability %s, which the %s platform lacks. Upgrade its plugin, or use --runner generate for a language model", plugin.Pooling, d.Name)
+	case cfg.MaxLoRAs > 0 && !d.Has(plugin.LoRA):
+		return fmt.Errorf("--enable-lora needs the capability %s, which the %s platform lacks. Upgrade its plugin, or merge the adapter into the checkpoint", plugin.LoRA, d.Name)
 	case cfg.NumSpeculativeTokens > 0 && (!d.Has(plugin.PromptLookup) || !d.Has(plugin.VerifyDrafts)):
 		return fmt.Errorf("--speculative-config needs the capabilities %s and %s, which the %s platform lacks", plugin.PromptLookup, plugin.VerifyDrafts, d.Name)
 	}
@@ -101,6 +105,9 @@ func (s Setup) settings() []setting {
 		compare("enable-expert-parallel", asked.ExpertParallel, got.ExpertParallel, true),
 		compare("model", asked.WeightsFile, got.WeightsFile, true),
 		compare("hf-overrides", asked.HFOverrides, got.HFOverrides, true),
+		compare("runner", asked.Pooling != "", got.Pooling != "", true),
+		compare("max-loras", asked.MaxLoRAs, got.MaxLoRAs, true),
+		compare("max-lora-rank", asked.MaxLoRARank, got.MaxLoRARank, true),
 		compare("max-model-len", asked.MaxModelLen, got.MaxModelLen, true),
 		compare("max-num-seqs", asked.MaxNumSeqs, got.MaxNumSeqs, true),
 		compare("max-num-batched-tokens", asked.MaxNumBatchedTokens, got.MaxNumBatchedTokens, true),

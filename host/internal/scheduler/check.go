@@ -44,9 +44,14 @@ func (s *Scheduler) check(out *plugin.Output) error {
 }
 
 func (s *Scheduler) checkTokens(a assignment, result *plugin.RequestOutput) error {
-	least, most := 1, 1+len(a.Drafts)
+	least, most, vector := 1, 1+len(a.Drafts), 0
 	if a.NumComputed+a.NumScheduled < len(a.seq.tokens) {
 		least, most = 0, 0
+	} else if vector = s.cfg.VectorSize; vector > 0 {
+		least, most = 0, 0
+	}
+	if len(result.Vector) != vector || slices.ContainsFunc(result.Vector, func(v float32) bool { return v-v != 0 }) {
+		return fmt.Errorf("a vector of %d came back where one of %d finite numbers was due", len(result.Vector), vector)
 	}
 	n := len(result.Tokens)
 	if n < least || n > most {

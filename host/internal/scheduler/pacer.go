@@ -65,6 +65,9 @@ func (p *pacer) allow(position, wanted int) int {
 	return allowed
 }
 
+// isPacing reports whether the step makes way for sequences that decode.
+func (p *pacer) isPacing() bool { return p.step.minTokens < math.MaxInt }
+
 // hasRoom reports whether another sequence may start its prefill in the step.
 func (p *pacer) hasRoom() bool { return !p.step.wasCut && p.allow(0, 1) > 0 }
 

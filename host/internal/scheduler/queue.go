@@ -86,20 +86,20 @@ func insert[T any](l *list.List, value T, later func(T) bool) *list.Element {
 	return l.PushBack(value)
 }
 
-// next returns the sequence to admit next, or nil.
-func (q *queue) next() *sequence {
+// next returns the sequence to admit next, of those that may start, or nil.
+func (q *queue) next(mayStart func(*sequence) bool) *sequence {
 	for _, l := range q.levels {
-		if seq := l.next(q.share); seq != nil {
+		if seq := l.next(q.share, mayStart); seq != nil {
 			return seq
 		}
 	}
 	return nil
 }
 
-func (l *level) next(share int) (seq *sequence) {
+func (l *level) next(share int, mayStart func(*sequence) bool) (seq *sequence) {
 	for e := l.order.Front(); e != nil; e = e.Next() {
 		c := e.Value.(*call)
-		if first := c.firstUnpaused(); first != nil && c.running < share {
+		if first := c.first(mayStart); first != nil && c.running < share {
 			return first
 		} else if seq == nil {
 			seq = first
@@ -108,9 +108,9 @@ func (l *level) next(share int) (seq *sequence) {
 	return seq
 }
 
-func (c *call) firstUnpaused() *sequence {
+func (c *call) first(mayStart func(*sequence) bool) *sequence {
 	for e := c.waiting.Front(); e != nil; e = e.Next() {
-		if seq := e.Value.(*sequence); !seq.paused {
+		if seq := e.Value.(*sequence); mayStart(seq) {
 			return seq
 		}
 	}

@@ -38,6 +38,11 @@ type Config struct {
 	MaxDrafts int
 	// VocabSize bounds the tokens that a plugin may return.
 	VocabSize int
+	// VectorSize, if positive, makes each request end with a vector of that length, in
+	// place of tokens.
+	VectorSize int
+	// MaxAdapters is the most LoRA adapters that the running sequences may use.
+	MaxAdapters int
 	// Groups holds the pools of the KV cache, and PrefixCaching lets requests share blocks.
 	Groups        []kvcache.Group
 	PrefixCaching bool
@@ -57,9 +62,12 @@ type Scheduler struct {
 	finished  []plugin.RequestID
 	// shutOut, if set, is a call that runs less than its share, and had no room in the last step.
 	shutOut *call
+	// adapters counts the running sequences of each adapter that has some.
+	adapters map[plugin.AdapterID]int
 
 	step     plugin.Step
 	inFlight map[plugin.RequestID]assignment
+	pixels   int // of the images that the step begins
 	stats    Stats
 }
 
@@ -91,6 +99,7 @@ func New(cfg Config) *Scheduler {
 		waiting:   queue{share: max(1, cfg.MaxNumSeqs/4), calls: map[callKey]*call{}},
 		sequences: map[plugin.RequestID]*sequence{},
 		inFlight:  map[plugin.RequestID]assignment{},
+		adapters:  map[plugin.AdapterID]int{},
 	}
 }
 
@@ -139,7 +148,7 @@ func (s *Scheduler) Schedule() *plugin.Step {
 	clear(s.step.New)
 	clear(s.step.Cached)
 	s.step = plugin.Step{ID: s.step.ID + 1, Finished: s.finished, New: s.step.New[:0], Cached: s.step.Cached[:0]}
-	s.finished = nil
+	s.finished, s.pixels = nil, 0
 
 	s.makeRoom()
 	s.pacer.begin(slices.ContainsFunc(s.running, (*sequence).isDecoding))
@@ -215,7 +224,7 @@ func (s *Scheduler) chunk(seq *sequence, budget int) kvcache.Work {
 	if tokens > 1 {
 		tokens = max(s.pacer.allow(seq.computed, tokens), 1)
 	}
-	return kvcache.Work{Known: len(seq.tokens), End: s.cache.ChunkEnd(&seq.table, seq.computed+tokens)}
+	return kvcache.Work{Known: len(seq.tokens), End: s.cache.ChunkEnd(&seq.table, s.endBeforeImage(seq, seq.computed+tokens))}
 }
 
 // admitWaiting starts sequences in order until one does not fit. Each needs room
@@ -229,7 +238,7 @@ func (s *Scheduler) admitWaiting(budget int) {
 	}
 	for values := 0; budget > 0 && values < maxAdmittedValues; {
 		seq := s.nextWaiting()
-		if seq == nil || !s.pacer.hasRoom() {
+		if seq == nil || !s.pacer.hasRoom() || len(seq.Images) > 0 && !s.hasRoomForImage(s.pixels) {
 			return
 		}
 		hit, err := 0, kvcache.ErrNoRoom
@@ -263,13 +272,22 @@ func (s *Scheduler) nextWaiting() *sequence {
 		}
 		return s.suspects[0]
 	}
-	return s.waiting.next()
+	next := s.waiting.next(func(seq *sequence) bool { return !seq.paused })
+	if next == nil || next.Adapter == 0 || s.adapters[next.Adapter] > 0 || len(s.adapters) < s.cfg.MaxAdapters {
+		return next
+	}
+	// Only the base model's sequences pass one that waits for its adapter's turn. Others
+	// could keep their adapters running for ever.
+	return s.waiting.next(func(seq *sequence) bool { return !seq.paused && seq.Adapter == 0 })
 }
 
 func (s *Scheduler) start(seq *sequence, hit int) {
 	s.waiting.start(seq)
 	seq.status, seq.computed = running, hit
 	seq.call.running++
+	if seq.Adapter != 0 {
+		s.adapters[seq.Adapter]++
+	}
 	place := sort.Search(len(s.running), func(i int) bool { return s.running[i].Priority > seq.Priority })
 	s.running = slices.Insert(s.running, place, seq)
 	if !seq.admitted && s.cfg.PrefixCaching {
@@ -285,6 +303,7 @@ func (s *Scheduler) assign(seq *sequence, w kvcache.Work, starting bool) int {
 	work := plugin.Work{NumComputed: seq.computed, NumScheduled: w.End - seq.computed + w.Drafts, Drafts: seq.drafts[:w.Drafts]}
 	s.inFlight[seq.ID] = assignment{seq, work}
 	s.pacer.add(seq.computed, w.End-seq.computed)
+	s.countImages(seq, w.End)
 	seq.drafts = nil
 	blocks := s.cache.Publish(&seq.table, seq.tokens[:w.End])
 	if w.Drafts > 0 {
@@ -301,8 +320,15 @@ func (s *Scheduler) assign(seq *sequence, w kvcache.Work, starting bool) int {
 	if seq.scored == len(seq.Prompt) {
 		sampling.PromptLogprobs, sampling.TopPromptLogprobs = false, 0
 	}
+	if seq.Adapter != 0 {
+		s.step.Require(plugin.LoRA)
+	}
+	if len(seq.Images) > 0 {
+		s.step.Require(plugin.Images)
+	}
 	s.step.New = append(s.step.New, plugin.NewRequest{
 		ID: seq.ID, Work: work, Prompt: seq.Prompt, Output: seq.output(), Sampling: sampling, Blocks: blocks,
+		Adapter: seq.Adapter, Images: seq.Images, TokenTypes: seq.TokenTypes, Labels: seq.Labels,
 	})
 	return work.NumScheduled
 }
@@ -332,8 +358,11 @@ func (s *Scheduler) evict(seq *sequence) {
 	}
 	s.running = remove(s.running, seq)
 	seq.call.running--
+	if s.adapters[seq.Adapter]--; s.adapters[seq.Adapter] <= 0 {
+		delete(s.adapters, seq.Adapter)
+	}
 	s.cache.Release(&seq.table)
-	seq.status, seq.computed, seq.drafts = waiting, 0, nil
+	seq.status, seq.computed, seq.encoded, seq.drafts = waiting, 0, 0, nil
 }
 
 func remove(seqs []*sequence, seq *sequence) []*sequence {

@@ -27,6 +27,10 @@ type Request struct {
 	Sampling plugin.Sampling
 	// CacheSalt keeps the request's blocks from requests with another salt.
 	CacheSalt string
+	// These are as in [plugin.NewRequest]. Nobody may change them.
+	Adapter            plugin.AdapterID
+	Images             []plugin.Image
+	TokenTypes, Labels []int32
 }
 
 type status int
@@ -48,6 +52,7 @@ type sequence struct {
 	tokens   []int32 // the prompt, then the output
 	computed int     // leading tokens whose KV is in its blocks
 	drafts   []int32
+	encoded  int // leading images that its chunks have reached since it was admitted
 	table    kvcache.Table
 	scored   int // the first prompt position whose logprob is still due
 
@@ -61,7 +66,7 @@ type sequence struct {
 func newSequence(req Request) *sequence {
 	// The samples of a request share its prompt until each appends its first token.
 	seq := &sequence{Request: req, tokens: slices.Clip(req.Prompt), scored: len(req.Prompt)}
-	seq.table = kvcache.Table{ExtraKey: req.CacheSalt, PromptLen: len(req.Prompt)}
+	seq.table = kvcache.Table{Salt: req.CacheSalt, Adapter: req.Adapter, Images: req.Images, PromptLen: len(req.Prompt)}
 	if req.Sampling.PromptLogprobs {
 		seq.scored = 1
 	}
@@ -73,7 +78,11 @@ func (s *sequence) output() []int32 { return s.tokens[len(s.Prompt):] }
 // values counts the numbers that introduce the sequence to a worker.
 func (s *sequence) values() int {
 	const biasWeight = 8 // A map's entry takes about this much longer to encode than a list's.
-	return len(s.tokens) + len(s.Sampling.AllowedTokens) + len(s.Sampling.StopTokens) + biasWeight*len(s.Sampling.LogitBias)
+	n := len(s.tokens) + len(s.TokenTypes) + len(s.Sampling.AllowedTokens) + len(s.Sampling.StopTokens) + biasWeight*len(s.Sampling.LogitBias)
+	for i := range s.Images {
+		n += len(s.Images[i].RGB) / 64 // Bytes are only copied.
+	}
+	return n
 }
 
 // remaining returns how many more tokens the sequence may generate.

@@ -16,6 +16,8 @@ const (
 	StopToken
 	// MaxTokens means that its output is as long as it may be.
 	MaxTokens
+	// Pooled means that it has its vector.
+	Pooled
 	// Failed means that the worker gave up on it.
 	Failed
 )
@@ -26,6 +28,8 @@ type Progress struct {
 	// Tokens are the new output, and Logprobs their scores if asked for.
 	Tokens   []int32
 	Logprobs []plugin.Logprobs
+	// Vector is set if Finish is Pooled.
+	Vector []float32
 	// PromptLogprobs continues the prompt's scores, which begin at its second token.
 	PromptLogprobs []plugin.Logprobs
 	// Drafted counts the drafts that the step verified, and Accepted those that held.
@@ -89,6 +93,9 @@ func (s *Scheduler) advance(a assignment, result *plugin.RequestOutput) Progress
 		kept++
 	}
 	progress.Tokens = result.Tokens[:kept]
+	if len(result.Vector) > 0 {
+		progress.Vector, progress.Finish = result.Vector, Pooled
+	}
 	if seq.Sampling.Logprobs {
 		progress.Logprobs = result.Logprobs[:kept]
 	}

@@ -73,14 +73,13 @@ func Table() []Feature {
 			enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds=0`)},
 		{"other ways to cache states", "it checkpoints them at multiples of --block-size", flags(`mamba-cache-mode=align mamba-block-size=
 			prefix-match-unit= use-replayssm replayssm-buffer-len=`)},
-		{"LoRA", "merge the adapter into the checkpoint", flags(`enable-lora lora-modules... max-loras=1 max-lora-rank=16 max-cpu-loras=
-			lora-dtype=auto fully-sharded-loras`)},
+		{"", "every loaded adapter stays in memory, and is sharded as its base layer is", flags("max-cpu-loras= fully-sharded-loras")},
+		{"choice of the adapters' type", "it follows --dtype", flags("lora-dtype=auto")},
 		{"other ways to change config.json", "use --hf-overrides", flags("hf-config-path= rope-scaling= rope-theta= disable-sliding-window")},
 		{"other tokenizer than a tokenizer.json", "drop the flag if the checkpoint has one, or name one with --tokenizer", flags("skip-tokenizer-init tokens-only")},
 		{"other format than safetensors and GGUF", "", flags("config-format=auto|hf quantization-config=")},
 		{"flags for the hub", "set HF_HUB_CACHE or HF_TOKEN", flags("download-dir= hf-token=")},
-		{"embedding or pooling models", "", flags(`runner=auto|generate task=auto|generate convert=auto pooler-config=
-			override-pooler-config= enable-prompt-embeds`)},
+		{"embeddings as a prompt", "", flags("enable-prompt-embeds")},
 		{"such limit on the queue", "use --max-waiting", flags("max-num-queued-reqs= max-num-queued-tokens=")},
 		{"short forms for speculation", "use --speculative-config", flags(`spec-method= spec-model= spec-tokens= speculative-model=
 			num-speculative-tokens=`)},

@@ -63,7 +63,7 @@ func TestCommandLinesFollowVLLMsRules(t *testing.T) {
 		"--plugin-dir a --plugin-dir b m":                  {Model: "m", PluginDir: []string{"a", "b"}},
 		"-cc.a_b=FULL --compilation-config.c.d False":      {CompilationConfig: `{"a_b":"FULL","c":{"d":false}}`},
 		`-cc {"z":[1]} -cc.z+ 2,x`:                         {CompilationConfig: `{"z":[1,2,"x"]}`},
-		"-pp 1 --cpu-offload-gb 0.0 --no-enable-lora":      {},
+		"-pp 1 --cpu-offload-gb 0.0 --no-enable-eplb":      {},
 		"-dp 2 -dp 1 --hf-overrides none --tokenizer None": {},
 		"-ep --hf_overrides.rope_scaling.factor 4":         {EnableExpertParallel: true, HFOverrides: `{"rope_scaling":{"factor":4}}`},
 		"-ep --no-enable-expert-parallel --expert-placement-strategy linear --no-enable-eplb": {},
@@ -85,7 +85,7 @@ func TestMeaninglessFlagsAreListedOnceAndTakeTheirValues(t *testing.T) {
 func TestMistakesAreNamed(t *testing.T) {
 	for _, c := range []struct{ line, file, want string }{
 		{line: "-pp 2", want: "--pipeline-parallel-size can only be 1: Belay has no pipeline"},
-		{line: "--enable_lora", want: "--enable-lora is not supported: Belay has no LoRA"},
+		{line: "--enable_eplb", want: "--enable-eplb is not supported: Belay has no load balancing"},
 		{line: "--eplb-config.window_size 5", want: "--eplb-config is not supported"},
 		{line: "--expert-placement-strategy round_robin", want: "--expert-placement-strategy can only be linear"},
 		{line: "--rope-theta 5", want: "--rope-theta is not supported.*use --hf-overrides"},
@@ -99,7 +99,7 @@ func TestMistakesAreNamed(t *testing.T) {
 		{line: "-cc.a 1 -cc.a.b 2", want: "--compilation-config has a dotted key within"},
 		{line: "--config absent.yaml", want: "--config: .*absent.yaml"},
 		{file: "model: m\nmax_len: 3", want: `c.yaml:2: "max_len" is not the name of a flag`},
-		{file: "\nlora-modules:\n- name: a", want: "c.yaml:3: --lora-modules is not supported"},
+		{file: "\nlogits-processors:\n- name: a", want: "c.yaml:3: --logits-processors is not supported"},
 		{file: "max-model-len: [1, 2]", want: "c.yaml:1: --max-model-len takes a plain value"},
 		{file: "\n", want: "c.yaml: the file sets no flag"},
 		{file: "a:\n\tb: 1", want: "c.yaml: .*line 2.*indent with spaces"},
@@ -119,7 +119,7 @@ func TestMistakesAreNamed(t *testing.T) {
 }
 
 func TestEveryBadFlagIsNamedAtOnce(t *testing.T) {
-	_, _, err := parse(t, "--enable-lora --api-keys -secret secret --model m -pp 2 --bogus -dcp 2 --bogus=secret --enforce-eager=maybe",
+	_, _, err := parse(t, "--enable-eplb --api-keys -secret secret --model m -pp 2 --bogus -dcp 2 --bogus=secret --enforce-eager=maybe",
 		"max_len: 3\nhf-token: secret\ndata-parallel-size: 2\nother: 1")
 	require.Error(t, err)
 	want := []string{
@@ -128,7 +128,7 @@ func TestEveryBadFlagIsNamedAtOnce(t *testing.T) {
 		`c.yaml:4: "other" is not the name of a flag`,
 		"c.yaml:2: --hf-token is not supported",
 		"c.yaml:3: --data-parallel-size can only be 1",
-		"--enable-lora is not supported",
+		"--enable-eplb is not supported",
 		"--pipeline-parallel-size can only be 1",
 		"--decode-context-parallel-size can only be 1",
 		`unknown flag --api-keys, did you mean "--api-key"`,
@@ -152,7 +152,7 @@ plugin-dir:
   - a
 compilation-config:
   sizes: [1, 2]
-enable-lora: false
+enable-eplb: false
 `
 
 func TestTheCommandLineBeatsTheFile(t *testing.T) {

@@ -1,0 +1,114 @@
+package host
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/belay-engine/belay/host/internal/budget"
+	"github.com/belay-engine/belay/host/internal/tokenizer"
+)
+
+// poolInput is a prompt or, if second is set, a pair whose first is a [Text].
+type poolInput struct {
+	first  Prompt
+	second *string
+}
+
+// join makes a cross-encoder's input. A language model has no token that parts two texts.
+// Its template gets them as messages, as in vLLM, or else the caller has marked them up.
+func (e *Engine) join(pair Pair) poolInput {
+	switch {
+	case e.cfg.ChatTemplate != "" || e.features.pooling.UsesTemplate && e.text.template != nil:
+		return poolInput{first: Chat{Messages: []Message{{Role: "query", Content: pair.Query}, {Role: "document", Content: pair.Document}}}}
+	case len(e.info.Groups) > 0:
+		return poolInput{first: Text(pair.Query + pair.Document)}
+	}
+	return poolInput{Text(pair.Query), &pair.Document}
+}
+
+// addPooled checks and tokenizes an input, and appends its sample.
+func (c *call) addPooled(in poolInput, p PoolParams) error {
+	if in.first == nil {
+		return errNoPrompt()
+	}
+	e, ctx, size := c.engine, c.stream.work, in.first.size()
+	if in.second != nil {
+		size += len(*in.second)
+	}
+	turn, err := c.stream.account.Turn(ctx, budget.TextCost(size))
+	if err != nil {
+		return err
+	}
+	defer turn.End()
+	s, err := c.newSample(p.Adapter, p.CacheSalt, p.Priority)
+	if err != nil {
+		return err
+	}
+	r := &s.request
+	if r.Prompt, r.TokenTypes, err = e.encodeInput(ctx, turn, in, p); err != nil {
+		return err
+	}
+	r.Labels, c.samples = e.features.pooling.Labels, append(c.samples, s)
+	return c.stream.account.Hold(int64(sampleBytes+4*(cap(r.Prompt)+cap(r.TokenTypes)+e.vectorSize())), "its texts and their vectors")
+}
+
+// encodeInput returns the tokens of an input that fits in the context, and their types if
+// the model reads any.
+func (e *Engine) encodeInput(ctx context.Context, turn *budget.Turn, in poolInput, p PoolParams) (tokens, types []int32, err error) {
+	const remedy = "Shorten it, or set truncate_prompt_tokens"
+	contextLen := e.info.Config.MaxModelLen
+	keep := p.Truncate
+	if keep < 0 {
+		keep = contextLen
+	}
+	limits, complete := encoding{textModel: e.text, turn: turn, maxTokens: 2 * contextLen, maxBytes: e.maxTextBytes()}, false
+	options := tokenizer.PairOptions{AddSpecial: true, MaxTokens: limits.maxTokens}
+	if keep > 0 {
+		limits.maxTokens, options.MaxTokens, options.Truncate = 0, keep, tokenizer.TruncateRight
+		if p.TruncateLeft {
+			options.Truncate = tokenizer.TruncateLeft
+		}
+	}
+	if text, ok := in.first.(Text); ok {
+		tokens, types, complete, err = e.encodePair(ctx, string(text), in.second, options)
+	} else {
+		tokens, complete, err = in.first.encode(ctx, limits)
+		tokens = Params{TruncatePrompt: keep, TruncateRight: !p.TruncateLeft}.truncate(tokens, contextLen)
+	}
+	switch {
+	case errors.Is(err, errTextTooLong):
+		return nil, nil, tooLong("input", contextLen, "the input's text passes the limit of %d bytes for it. Shorten it", e.maxTextBytes())
+	case err != nil:
+		return nil, nil, err
+	case !complete && keep == 0:
+		return nil, nil, tooLong("input", contextLen, "the input has more than %d. %s", 2*contextLen, remedy)
+	case len(tokens) > contextLen:
+		return nil, nil, tooLong("input", contextLen, "the input has %d. %s", len(tokens), remedy)
+	case len(tokens) == 0:
+		return nil, nil, badRequest("input", "the input is empty, and this model's tokenizer adds no token to it")
+	}
+	if e.info.Model.TokenTypes < 2 || !slices.ContainsFunc(types, func(t int32) bool { return t != 0 }) {
+		types = nil
+	} else if most := slices.Max(types); int(most) >= e.info.Model.TokenTypes {
+		return nil, nil, badRequest("input", "the tokenizer gives the token type %d, but the model has %d types", most, e.info.Model.TokenTypes)
+	}
+	return tokens, types, e.checkTokens("input", tokens)
+}
+
+func (e *Engine) encodePair(ctx context.Context, first string, second *string, options tokenizer.PairOptions) (tokens, types []int32, complete bool, err error) {
+	if len(first) > e.maxTextBytes() || second != nil && len(*second) > e.maxTextBytes() {
+		return nil, nil, false, errTextTooLong
+	}
+	if e.features.pooling.Lowercase {
+		if first = strings.ToLower(first); second != nil {
+			second = new(strings.ToLower(*second))
+		}
+	}
+	tokens, types, complete, err = e.text.tokenizer.EncodePair(ctx, first, second, options)
+	if err != nil && ctx.Err() == nil {
+		err = badRequest("input", "%v", err)
+	}
+	return tokens, types, complete, err
+}
