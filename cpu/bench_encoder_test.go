@@ -27,7 +27,6 @@ func BenchmarkEncoder(b *testing.B) {
 	texts := []int{5, 256, 23, 190, 47, 230, 71, 160, 96, 211, 118, 139, 12, 244, 84, 162}
 	for _, m := range []encoderShape{
 		{"MiniLM", 12, 32, 1536, false, texts},
-		{"MiniLM512", 12, 32, 1536, false, texts[:4]},
 		{"SmolVLM", 12, 64, 3072, true, []int{1024}},
 		{"QwenWindows", 16, 80, 3420, true, slices.Repeat([]int{64}, 16)},
 		{"QwenWhole", 16, 72, 4304, true, []int{4096}},
@@ -96,39 +95,4 @@ func (m encoderShape) benchmark(b *testing.B, d *dev) {
 	}
 	b.ReportMetric(1e3*total, "best-ms")
 	b.ReportMetric(peak/1e9, "limit-GFLOP/s")
-}
-
-// BenchmarkLoRA runs steps of SmolLM2-135M with adapters on every projection, in turn with
-// steps without them. It reports the median of the time that they add.
-func BenchmarkLoRA(b *testing.B) {
-	m := modelShapes()[0]
-	spec := newSpec(m.heads, m.kvHeads, m.headSize, 16)
-	spec.Scale, spec.Layers, spec.MaxNumBatchedTokens, spec.MaxModelLen = 0.125, m.layers, 512, 4096
-	s := newStack(b, openAs(b, fastest(), plugin.BFloat16, benchThreads(), ""), spec, m.mlp, m.vocabulary, 256).withAdapters(b, 4, 16)
-	for _, c := range []struct {
-		name     string
-		requests int
-		tokens   int
-		slots    []int32
-	}{
-		{"decode16", 16, 1, slices.Repeat([]int32{0, 1, 2, 3}, 4)},
-		{"decode16Sorted", 16, 1, slices.Sorted(slices.Values(slices.Repeat([]int32{0, 1, 2, 3}, 4)))},
-		{"decode1", 1, 1, []int32{0}},
-		{"prefill512", 1, 512, make([]int32, 512)},
-	} {
-		b.Run(c.name, func(b *testing.B) {
-			in, none := s.inputs(c.requests, row(128/c.tokens, c.tokens)), slices.Repeat([]int32{device.NoSlot}, len(c.slots))
-			step := func(slots []int32) float64 {
-				start := time.Now()
-				s.ChooseSlots(slots)
-				require.NoError(b, s.step(in))
-				return time.Since(start).Seconds()
-			}
-			var added []float64
-			for b.Loop() {
-				added = append(added, 100*(step(c.slots)/step(none)-1))
-			}
-			b.ReportMetric(median(added), "%added")
-		})
-	}
 }

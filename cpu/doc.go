@@ -41,6 +41,19 @@
 // sorted rows are cut, not the tokens, so that an expert still gets all its tokens
 // together.
 //
+// # Bidirectional attention
+//
+// An encoder has no cache, and many queries for the same keys. Its queries are therefore the
+// panels, and the keys and values the rows that multiply them. The softmax runs down the
+// columns, so it needs no sum across a vector. Up to 48 queries take 64 keys at a time, all
+// within the L1 cache, and scale their sums down whenever their highest score rises.
+//
+// # LoRA
+//
+// An update is attention without the softmax: the rows of A are keys, and the columns of B
+// are values. Attention's tiles compute it, for up to 6 rows that share a slot. One task does
+// both products, so a layer costs one barrier. Only the adapter's own rank is read.
+//
 // # Quantization
 //
 // Weights of 8, 12 and 16 bits that are quantized at load have one scale for each group
@@ -60,7 +73,7 @@
 // # The same bits every time
 //
 // For one build and instruction set, a token's results do not depend on the batch,
-// chunking, block size, block placement or thread count. Six rules keep that true:
+// chunking, block size, block placement or thread count. Seven rules keep that true:
 //
 //   - Each matmul output is summed in order of k, a group at a time if the weights
 //     are quantized. Work is split by rows and by panels, never along k.
@@ -68,6 +81,7 @@
 //     positions that are fixed by absolute position. Each span gives a partial
 //     result, and these are merged from first to last, so threads can share one
 //     long sequence.
+//   - Bidirectional attention counts its spans from the start of the sequence.
 //   - No value beyond a query's position enters its sums, not even with a weight of
 //     zero, so stale contents of the cache cannot change a result.
 //   - Latent attention and the delta rule have one form for prompts and for decoding.
@@ -104,6 +118,8 @@
 //	go test ./cpu -run '^$' -bench Step     # two models' shapes, against the machine's limits
 //	go test ./cpu -run '^$' -bench Experts  # experts, against dense MLPs
 //	go test ./cpu -run '^$' -bench Formats  # each format of weights, against bfloat16
+//	go test ./cpu -run '^$' -bench Encoder  # an encoder's layer, operator by operator
+//	go test ./cpu -run '^$' -bench LoRA     # steps with adapters, against steps without
 //	make bench-attention                    # a decode step of each kind of attention
 //
 // Package roofline measures those limits: memory read bandwidth and the FMA peak.

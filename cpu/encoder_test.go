@@ -55,6 +55,22 @@ func TestBidirectionalAttentionMatchesItsDefinition(t *testing.T) {
 	}
 }
 
+func TestTheHighestScoreWinsFromAnySpan(t *testing.T) {
+	const rows = 3 * encoderSpan
+	// Key i is 1000 + i, and value i is i. A query of 1 picks the last, and one of -1 the first.
+	keys, values := make([]float32, rows), make([]float32, rows)
+	for i := range rows {
+		keys[i], values[i] = float32(1000+i), float32(i)
+	}
+	p := packed{
+		device.BidirectionalSpec{Heads: 1, HeadSize: 1, Scale: 200, MaxTokens: rows},
+		tensor(1, slices.Repeat([]float32{1, -1}, rows/2)...), tensor(1, keys...), tensor(1, values...), []int32{rows},
+	}
+	for _, set := range kernel.Available() {
+		requireNear(t, slices.Repeat([]float32{rows - 1, 0}, rows/2), elements(p.attend(t, open(t, set, plugin.Float32, 1))), 0)
+	}
+}
+
 func TestASequenceHasTheSameBitsInAnyBatch(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		set, lengths := rapid.SampledFrom(kernel.Available()).Draw(t, "set"), rapid.SliceOfN(rapid.IntRange(1, 70), 1, 4).Draw(t, "lengths")

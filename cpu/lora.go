@@ -31,10 +31,10 @@ type loraTask struct {
 	rows []int32
 }
 
-// loraScratch is one worker's memory for a tile. x and out hold rows that are not neighbours.
+// loraScratch is one worker's memory for a tile. x and out hold copies of scattered rows.
 type loraScratch struct{ x, low, out []float32 }
 
-// reserve makes room for a layer whose widest part has that many outputs.
+// reserve makes room for a part of a layer that has that many outputs.
 func (j *loraJob) reserve(a *arena.Arena, spec device.LowRankSpec, outputs int) (err error) {
 	for i := range j.scratch {
 		s := &j.scratch[i]
@@ -63,20 +63,20 @@ func (d *dev) ChooseSlots(slots []int32) {
 }
 
 func (d *dev) AddLowRank(out []device.Tensor, x device.Tensor, w device.LowRank) {
-	l, j, macs := w.(*lowRank), &d.lora, 0
+	l, j, left, macs := w.(*lowRank), &d.lora, 0, 0
 	j.tasks = j.tasks[:0]
-	for slot := range l.slots {
-		count, _ := slices.BinarySearch(j.rows[slot], int32(x.Rows))
-		for rows := range slices.Chunk(j.rows[slot][:count], groupRows) {
-			left := 0
-			for i, cols := range l.spec.Outputs {
-				if u := &l.slots[slot].updates[i]; u.rank > 0 {
+	// Tasks go part by part, as Linear's do, so a worker mostly adds to results that are in its cache.
+	for i, cols := range l.spec.Outputs {
+		for slot := range l.updates[i] {
+			if u := &l.updates[i][slot]; u.rank > 0 {
+				count, _ := slices.BinarySearch(j.rows[slot], int32(x.Rows))
+				for rows := range slices.Chunk(j.rows[slot][:count], groupRows) {
 					j.tasks = append(j.tasks, loraTask{u, partOf(out, l.spec.Split, i, left, cols), rows})
-					macs += len(rows) * u.rank * (x.Cols + cols)
 				}
-				left += cols
+				macs += count * u.rank * (x.Cols + cols)
 			}
 		}
+		left += cols
 	}
 	j.x = matrix(x)
 	d.matmul.share(j, len(j.tasks), macs)
@@ -100,10 +100,14 @@ func (j *loraJob) Do(worker, task int) {
 }
 
 // tileOf returns the listed rows of m, padded to cols. They are copied to spare unless they
-// are neighbours that need no padding.
+// are evenly spaced and need no padding.
 func tileOf(m kernel.Matrix, rows []int32, cols int, spare []float32) (tile kernel.Matrix, copied bool) {
-	if top := int(rows[0]); int(rows[len(rows)-1]) == top+len(rows)-1 && cols == m.Cols {
-		return m.Slice(top, top+len(rows)), false
+	gap, even := rows[min(1, len(rows)-1)]-rows[0], true
+	for i, row := range rows {
+		even = even && row == rows[0]+int32(i)*gap
+	}
+	if even && cols == m.Cols {
+		return kernel.Matrix{Data: m.Data[int(rows[0])*m.Stride:], Rows: len(rows), Cols: cols, Stride: int(gap) * m.Stride}, false
 	}
 	tile = kernel.Matrix{Data: spare, Rows: len(rows), Cols: cols, Stride: rowStride(cols)}
 	for i, row := range rows {

@@ -64,7 +64,7 @@ func TestLowRankUpdatesMatchTheirDefinitionAndTheirSoloBits(t *testing.T) {
 			adapters[i] = randomAdapter(uint64(i), dtype, spec, ranks.Draw(t, "ranks")...)
 		}
 		var slots []int32
-		for _, slot := range rapid.SliceOfN(rapid.Int32Range(device.NoSlot, 3), 1, 7).Draw(t, "slots") {
+		for _, slot := range rapid.SliceOfN(rapid.Int32Range(device.NoSlot, 3), 1, 8).Draw(t, "slots") {
 			slots = append(slots, slices.Repeat([]int32{slot}, rapid.SampledFrom([]int{1, 1, 2, 7, 50}).Draw(t, "run"))...)
 		}
 		x := tensor(spec.Inputs, random(9, len(slots)*spec.Inputs)...)

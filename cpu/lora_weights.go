@@ -11,24 +11,20 @@ import (
 )
 
 // updateAhead is how many bytes early an update is prefetched.
-const updateAhead = 2048
+const updateAhead = 4096
 
 // lowRank is a [device.LowRank].
 type lowRank struct {
-	spec  device.LowRankSpec
-	slots []lowRankSlot
-}
-
-// lowRankSlot has room for the largest rank. Its updates lie end to end from the start of
-// that, and so are read as one stream.
-type lowRankSlot struct {
-	data    []byte
-	updates []update
+	spec device.LowRankSpec
+	// updates holds each part's slots. They lie in memory in that order, and so read as one stream.
+	updates [][]update
 }
 
 // update is a [device.LowRankPart] in the form of attention without the softmax: the rows
 // of A are keys, and the columns of B are values. Both have a page for each 16 of them.
 type update struct {
+	// room is the memory for the largest rank.
+	room []byte
 	// rank is zero if the part is empty.
 	rank  int
 	a, b  kernel.Pages
@@ -36,19 +32,19 @@ type update struct {
 }
 
 func (d *dev) NewLowRank(spec device.LowRankSpec) (device.LowRank, error) {
-	l, elements, widest := &lowRank{spec: spec, slots: make([]lowRankSlot, spec.Slots)}, 0, 0
+	l := &lowRank{spec: spec}
 	for _, outputs := range spec.Outputs {
-		elements += wholePanels(spec.Rank) * (spec.Inputs + wholePanels(outputs))
-		widest = max(widest, outputs)
-	}
-	size := elements * d.cacheType().Size()
-	data, err := d.allocateWeights(spec.Slots * size)
-	if err = cmp.Or(err, d.lora.reserve(&d.sparse, spec, widest)); err != nil {
-		return nil, fmt.Errorf("%d LoRA slots of rank %d: %w", spec.Slots, spec.Rank, err)
-	}
-	d.lora.bytes += int64(len(data))
-	for i := range l.slots {
-		l.slots[i] = lowRankSlot{data[i*size:][:size], make([]update, len(spec.Outputs))}
+		size := wholePanels(spec.Rank) * (spec.Inputs + wholePanels(outputs)) * d.cacheType().Size()
+		data, err := d.allocateWeights(spec.Slots * size)
+		if err = cmp.Or(err, d.lora.reserve(&d.sparse, spec, outputs)); err != nil {
+			return nil, fmt.Errorf("%d LoRA slots of rank %d: %w", spec.Slots, spec.Rank, err)
+		}
+		d.lora.bytes += int64(len(data))
+		slots := make([]update, spec.Slots)
+		for i := range slots {
+			slots[i].room = data[i*size:][:size]
+		}
+		l.updates = append(l.updates, slots)
 	}
 	return l, nil
 }
@@ -58,16 +54,14 @@ func (d *dev) SetLowRank(w device.LowRank, slot int, parts []device.LowRankPart)
 	if err := l.check(slot, parts); err != nil {
 		return err
 	}
-	free := l.slots[slot].data
 	for i, p := range parts {
-		u := update{rank: p.A.Rows}
-		if u.rank > 0 {
+		u := &l.updates[i][slot]
+		if u.rank = p.A.Rows; u.rank > 0 {
 			a, b := p.A.Float32s(), p.B.Float32s()
 			u.scale = float32(float64(p.Scale) / d.normalize(a) / d.normalize(b))
-			u.a, free = d.storePages(free, keyPages(a, u.rank, p.A.Cols), u.rank)
-			u.b, free = d.storePages(free, valuePages(b, u.rank, p.B.Rows), u.rank)
+			u.a = d.storePages(u.room, keyPages(a, u.rank, p.A.Cols), u.rank)
+			u.b = d.storePages(u.room[len(u.a.Data):], valuePages(b, u.rank, p.B.Rows), u.rank)
 		}
-		l.slots[slot].updates[i] = u
 	}
 	return nil
 }
@@ -128,12 +122,12 @@ func valuePages(b []float32, rank, outputs int) []float32 {
 	return pages
 }
 
-// storePages writes the pages for that rank to the start of free, and returns the rest of it.
-func (d *dev) storePages(free []byte, values []float32, rank int) (pages kernel.Pages, rest []byte) {
-	pages = kernel.Pages{DType: d.cacheType(), Data: free[:len(values)*d.cacheType().Size()]}
+// storePages writes the pages for that rank to the start of room.
+func (d *dev) storePages(room []byte, values []float32, rank int) kernel.Pages {
+	pages := kernel.Pages{DType: d.cacheType(), Data: room[:len(values)*d.cacheType().Size()]}
 	d.encode(pages.Data, values)
 	for at := 0; at < len(pages.Data); at += len(pages.Data) / ceilDiv(rank, pageSlots) {
 		pages.Offsets, pages.Ahead = append(pages.Offsets, at), append(pages.Ahead, at+updateAhead)
 	}
-	return pages, free[len(pages.Data):]
+	return pages
 }

@@ -94,6 +94,18 @@ func TestTransposeMakesAColumnOfEachRow(t *testing.T) {
 	}
 }
 
+func TestTransposeMatrixMatchesItsTwin(t *testing.T) {
+	for _, rows := range []int{1, 16, 37} {
+		for _, cols := range []int{3, 8, 18} {
+			requireTwins(t, fmt.Sprintf("%d×%d", rows, cols), 0, func(s Set) []float32 {
+				out := randomMatrix(1, cols, rows)
+				s.TransposeMatrix(out, randomMatrix(2, rows, cols))
+				return out.Data
+			})
+		}
+	}
+}
+
 func TestAddReLUDropsNegativesAndKeepsNaN(t *testing.T) {
 	for _, set := range Available() {
 		sums := []float32{1, 1, 1}

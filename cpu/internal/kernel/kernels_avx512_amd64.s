@@ -1591,83 +1591,59 @@ panels1_rows8_started:
 	JL   panels1_rows8_line_done
 
 panels1_rows8_line:
-	PREFETCHT0      (DI)
-	VBROADCASTI64X4 (SI), Z9
-	VPSHUFB         Z8, Z9, Z9
-	VBROADCASTSS    (AX), Z10
-	VFMADD231PS     Z9, Z10, Z0
-	VBROADCASTSS    (AX)(CX*1), Z10
-	VFMADD231PS     Z9, Z10, Z1
-	VBROADCASTSS    (AX)(CX*2), Z10
-	VFMADD231PS     Z9, Z10, Z2
-	VBROADCASTSS    (DX), Z10
-	VFMADD231PS     Z9, Z10, Z3
-	VBROADCASTSS    (DX)(CX*1), Z10
-	VFMADD231PS     Z9, Z10, Z4
-	VBROADCASTSS    (DX)(CX*2), Z10
-	VFMADD231PS     Z9, Z10, Z5
-	VBROADCASTSS    (BX), Z10
-	VFMADD231PS     Z9, Z10, Z6
-	VBROADCASTSS    (BX)(CX*1), Z10
-	VFMADD231PS     Z9, Z10, Z7
-	VBROADCASTI64X4 32(SI), Z9
-	VPSHUFB         Z8, Z9, Z9
-	VBROADCASTSS    4(AX), Z10
-	VFMADD231PS     Z9, Z10, Z0
-	VBROADCASTSS    4(AX)(CX*1), Z10
-	VFMADD231PS     Z9, Z10, Z1
-	VBROADCASTSS    4(AX)(CX*2), Z10
-	VFMADD231PS     Z9, Z10, Z2
-	VBROADCASTSS    4(DX), Z10
-	VFMADD231PS     Z9, Z10, Z3
-	VBROADCASTSS    4(DX)(CX*1), Z10
-	VFMADD231PS     Z9, Z10, Z4
-	VBROADCASTSS    4(DX)(CX*2), Z10
-	VFMADD231PS     Z9, Z10, Z5
-	VBROADCASTSS    4(BX), Z10
-	VFMADD231PS     Z9, Z10, Z6
-	VBROADCASTSS    4(BX)(CX*1), Z10
-	VFMADD231PS     Z9, Z10, Z7
-	ADDQ            $0x00000008, AX
-	ADDQ            $0x00000008, DX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R8, DI
-	SUBQ            $0x02, R9
-	CMPQ            R9, $0x02
-	JGE             panels1_rows8_line
+	PREFETCHT0       (DI)
+	VBROADCASTI64X4  (SI), Z9
+	VPSHUFB          Z8, Z9, Z9
+	VFMADD231PS.BCST (AX), Z9, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z9, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z9, Z2
+	VFMADD231PS.BCST (DX), Z9, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z9, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z9, Z5
+	VFMADD231PS.BCST (BX), Z9, Z6
+	VFMADD231PS.BCST (BX)(CX*1), Z9, Z7
+	VBROADCASTI64X4  32(SI), Z9
+	VPSHUFB          Z8, Z9, Z9
+	VFMADD231PS.BCST 4(AX), Z9, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z9, Z1
+	VFMADD231PS.BCST 4(AX)(CX*2), Z9, Z2
+	VFMADD231PS.BCST 4(DX), Z9, Z3
+	VFMADD231PS.BCST 4(DX)(CX*1), Z9, Z4
+	VFMADD231PS.BCST 4(DX)(CX*2), Z9, Z5
+	VFMADD231PS.BCST 4(BX), Z9, Z6
+	VFMADD231PS.BCST 4(BX)(CX*1), Z9, Z7
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000008, DX
+	ADDQ             $0x00000008, BX
+	ADDQ             $0x00000040, SI
+	ADDQ             R8, DI
+	SUBQ             $0x02, R9
+	CMPQ             R9, $0x02
+	JGE              panels1_rows8_line
 
 panels1_rows8_line_done:
 	CMPQ R9, $0x01
 	JL   panels1_rows8_single_done
 
 panels1_rows8_single:
-	PREFETCHT0      (DI)
-	VBROADCASTI64X4 (SI), Z9
-	VPSHUFB         Z8, Z9, Z9
-	VBROADCASTSS    (AX), Z10
-	VFMADD231PS     Z9, Z10, Z0
-	VBROADCASTSS    (AX)(CX*1), Z10
-	VFMADD231PS     Z9, Z10, Z1
-	VBROADCASTSS    (AX)(CX*2), Z10
-	VFMADD231PS     Z9, Z10, Z2
-	VBROADCASTSS    (DX), Z10
-	VFMADD231PS     Z9, Z10, Z3
-	VBROADCASTSS    (DX)(CX*1), Z10
-	VFMADD231PS     Z9, Z10, Z4
-	VBROADCASTSS    (DX)(CX*2), Z10
-	VFMADD231PS     Z9, Z10, Z5
-	VBROADCASTSS    (BX), Z10
-	VFMADD231PS     Z9, Z10, Z6
-	VBROADCASTSS    (BX)(CX*1), Z10
-	VFMADD231PS     Z9, Z10, Z7
-	ADDQ            $0x00000004, AX
-	ADDQ            $0x00000004, DX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000020, SI
-	SUBQ            $0x01, R9
-	CMPQ            R9, $0x01
-	JGE             panels1_rows8_single
+	PREFETCHT0       (DI)
+	VBROADCASTI64X4  (SI), Z9
+	VPSHUFB          Z8, Z9, Z9
+	VFMADD231PS.BCST (AX), Z9, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z9, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z9, Z2
+	VFMADD231PS.BCST (DX), Z9, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z9, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z9, Z5
+	VFMADD231PS.BCST (BX), Z9, Z6
+	VFMADD231PS.BCST (BX)(CX*1), Z9, Z7
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000020, SI
+	SUBQ             $0x01, R9
+	CMPQ             R9, $0x01
+	JGE              panels1_rows8_single
 
 panels1_rows8_single_done:
 	MOVQ    out+0(FP), AX
@@ -1709,37 +1685,34 @@ panels1_rows1_started:
 	JL   panels1_rows1_line_done
 
 panels1_rows1_line:
-	PREFETCHT0      (DX)
-	VBROADCASTI64X4 (CX), Z2
-	VPSHUFB         Z1, Z2, Z2
-	VBROADCASTSS    (AX), Z3
-	VFMADD231PS     Z2, Z3, Z0
-	VBROADCASTI64X4 32(CX), Z2
-	VPSHUFB         Z1, Z2, Z2
-	VBROADCASTSS    4(AX), Z3
-	VFMADD231PS     Z2, Z3, Z0
-	ADDQ            $0x00000008, AX
-	ADDQ            $0x00000040, CX
-	ADDQ            BX, DX
-	SUBQ            $0x02, SI
-	CMPQ            SI, $0x02
-	JGE             panels1_rows1_line
+	PREFETCHT0       (DX)
+	VBROADCASTI64X4  (CX), Z2
+	VPSHUFB          Z1, Z2, Z2
+	VFMADD231PS.BCST (AX), Z2, Z0
+	VBROADCASTI64X4  32(CX), Z2
+	VPSHUFB          Z1, Z2, Z2
+	VFMADD231PS.BCST 4(AX), Z2, Z0
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000040, CX
+	ADDQ             BX, DX
+	SUBQ             $0x02, SI
+	CMPQ             SI, $0x02
+	JGE              panels1_rows1_line
 
 panels1_rows1_line_done:
 	CMPQ SI, $0x01
 	JL   panels1_rows1_single_done
 
 panels1_rows1_single:
-	PREFETCHT0      (DX)
-	VBROADCASTI64X4 (CX), Z2
-	VPSHUFB         Z1, Z2, Z2
-	VBROADCASTSS    (AX), Z3
-	VFMADD231PS     Z2, Z3, Z0
-	ADDQ            $0x00000004, AX
-	ADDQ            $0x00000020, CX
-	SUBQ            $0x01, SI
-	CMPQ            SI, $0x01
-	JGE             panels1_rows1_single
+	PREFETCHT0       (DX)
+	VBROADCASTI64X4  (CX), Z2
+	VPSHUFB          Z1, Z2, Z2
+	VFMADD231PS.BCST (AX), Z2, Z0
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000020, CX
+	SUBQ             $0x01, SI
+	CMPQ             SI, $0x01
+	JGE              panels1_rows1_single
 
 panels1_rows1_single_done:
 	MOVQ    out+0(FP), AX
@@ -1775,43 +1748,37 @@ panels1_rows2_started:
 	JL   panels1_rows2_line_done
 
 panels1_rows2_line:
-	PREFETCHT0      (BX)
-	VBROADCASTI64X4 (DX), Z3
-	VPSHUFB         Z2, Z3, Z3
-	VBROADCASTSS    (AX), Z4
-	VFMADD231PS     Z3, Z4, Z0
-	VBROADCASTSS    (AX)(CX*1), Z4
-	VFMADD231PS     Z3, Z4, Z1
-	VBROADCASTI64X4 32(DX), Z3
-	VPSHUFB         Z2, Z3, Z3
-	VBROADCASTSS    4(AX), Z4
-	VFMADD231PS     Z3, Z4, Z0
-	VBROADCASTSS    4(AX)(CX*1), Z4
-	VFMADD231PS     Z3, Z4, Z1
-	ADDQ            $0x00000008, AX
-	ADDQ            $0x00000040, DX
-	ADDQ            SI, BX
-	SUBQ            $0x02, DI
-	CMPQ            DI, $0x02
-	JGE             panels1_rows2_line
+	PREFETCHT0       (BX)
+	VBROADCASTI64X4  (DX), Z3
+	VPSHUFB          Z2, Z3, Z3
+	VFMADD231PS.BCST (AX), Z3, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z3, Z1
+	VBROADCASTI64X4  32(DX), Z3
+	VPSHUFB          Z2, Z3, Z3
+	VFMADD231PS.BCST 4(AX), Z3, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z3, Z1
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000040, DX
+	ADDQ             SI, BX
+	SUBQ             $0x02, DI
+	CMPQ             DI, $0x02
+	JGE              panels1_rows2_line
 
 panels1_rows2_line_done:
 	CMPQ DI, $0x01
 	JL   panels1_rows2_single_done
 
 panels1_rows2_single:
-	PREFETCHT0      (BX)
-	VBROADCASTI64X4 (DX), Z3
-	VPSHUFB         Z2, Z3, Z3
-	VBROADCASTSS    (AX), Z4
-	VFMADD231PS     Z3, Z4, Z0
-	VBROADCASTSS    (AX)(CX*1), Z4
-	VFMADD231PS     Z3, Z4, Z1
-	ADDQ            $0x00000004, AX
-	ADDQ            $0x00000020, DX
-	SUBQ            $0x01, DI
-	CMPQ            DI, $0x01
-	JGE             panels1_rows2_single
+	PREFETCHT0       (BX)
+	VBROADCASTI64X4  (DX), Z3
+	VPSHUFB          Z2, Z3, Z3
+	VFMADD231PS.BCST (AX), Z3, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z3, Z1
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000020, DX
+	SUBQ             $0x01, DI
+	CMPQ             DI, $0x01
+	JGE              panels1_rows2_single
 
 panels1_rows2_single_done:
 	MOVQ    out+0(FP), AX
@@ -1853,49 +1820,40 @@ panels1_rows3_started:
 	JL   panels1_rows3_line_done
 
 panels1_rows3_line:
-	PREFETCHT0      (BX)
-	VBROADCASTI64X4 (DX), Z4
-	VPSHUFB         Z3, Z4, Z4
-	VBROADCASTSS    (AX), Z5
-	VFMADD231PS     Z4, Z5, Z0
-	VBROADCASTSS    (AX)(CX*1), Z5
-	VFMADD231PS     Z4, Z5, Z1
-	VBROADCASTSS    (AX)(CX*2), Z5
-	VFMADD231PS     Z4, Z5, Z2
-	VBROADCASTI64X4 32(DX), Z4
-	VPSHUFB         Z3, Z4, Z4
-	VBROADCASTSS    4(AX), Z5
-	VFMADD231PS     Z4, Z5, Z0
-	VBROADCASTSS    4(AX)(CX*1), Z5
-	VFMADD231PS     Z4, Z5, Z1
-	VBROADCASTSS    4(AX)(CX*2), Z5
-	VFMADD231PS     Z4, Z5, Z2
-	ADDQ            $0x00000008, AX
-	ADDQ            $0x00000040, DX
-	ADDQ            SI, BX
-	SUBQ            $0x02, DI
-	CMPQ            DI, $0x02
-	JGE             panels1_rows3_line
+	PREFETCHT0       (BX)
+	VBROADCASTI64X4  (DX), Z4
+	VPSHUFB          Z3, Z4, Z4
+	VFMADD231PS.BCST (AX), Z4, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z4, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z4, Z2
+	VBROADCASTI64X4  32(DX), Z4
+	VPSHUFB          Z3, Z4, Z4
+	VFMADD231PS.BCST 4(AX), Z4, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z4, Z1
+	VFMADD231PS.BCST 4(AX)(CX*2), Z4, Z2
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000040, DX
+	ADDQ             SI, BX
+	SUBQ             $0x02, DI
+	CMPQ             DI, $0x02
+	JGE              panels1_rows3_line
 
 panels1_rows3_line_done:
 	CMPQ DI, $0x01
 	JL   panels1_rows3_single_done
 
 panels1_rows3_single:
-	PREFETCHT0      (BX)
-	VBROADCASTI64X4 (DX), Z4
-	VPSHUFB         Z3, Z4, Z4
-	VBROADCASTSS    (AX), Z5
-	VFMADD231PS     Z4, Z5, Z0
-	VBROADCASTSS    (AX)(CX*1), Z5
-	VFMADD231PS     Z4, Z5, Z1
-	VBROADCASTSS    (AX)(CX*2), Z5
-	VFMADD231PS     Z4, Z5, Z2
-	ADDQ            $0x00000004, AX
-	ADDQ            $0x00000020, DX
-	SUBQ            $0x01, DI
-	CMPQ            DI, $0x01
-	JGE             panels1_rows3_single
+	PREFETCHT0       (BX)
+	VBROADCASTI64X4  (DX), Z4
+	VPSHUFB          Z3, Z4, Z4
+	VFMADD231PS.BCST (AX), Z4, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z4, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z4, Z2
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000020, DX
+	SUBQ             $0x01, DI
+	CMPQ             DI, $0x01
+	JGE              panels1_rows3_single
 
 panels1_rows3_single_done:
 	MOVQ    out+0(FP), AX
@@ -1945,57 +1903,45 @@ panels1_rows4_started:
 	JL   panels1_rows4_line_done
 
 panels1_rows4_line:
-	PREFETCHT0      (SI)
-	VBROADCASTI64X4 (BX), Z5
-	VPSHUFB         Z4, Z5, Z5
-	VBROADCASTSS    (AX), Z6
-	VFMADD231PS     Z5, Z6, Z0
-	VBROADCASTSS    (AX)(CX*1), Z6
-	VFMADD231PS     Z5, Z6, Z1
-	VBROADCASTSS    (AX)(CX*2), Z6
-	VFMADD231PS     Z5, Z6, Z2
-	VBROADCASTSS    (DX), Z6
-	VFMADD231PS     Z5, Z6, Z3
-	VBROADCASTI64X4 32(BX), Z5
-	VPSHUFB         Z4, Z5, Z5
-	VBROADCASTSS    4(AX), Z6
-	VFMADD231PS     Z5, Z6, Z0
-	VBROADCASTSS    4(AX)(CX*1), Z6
-	VFMADD231PS     Z5, Z6, Z1
-	VBROADCASTSS    4(AX)(CX*2), Z6
-	VFMADD231PS     Z5, Z6, Z2
-	VBROADCASTSS    4(DX), Z6
-	VFMADD231PS     Z5, Z6, Z3
-	ADDQ            $0x00000008, AX
-	ADDQ            $0x00000008, DX
-	ADDQ            $0x00000040, BX
-	ADDQ            DI, SI
-	SUBQ            $0x02, R8
-	CMPQ            R8, $0x02
-	JGE             panels1_rows4_line
+	PREFETCHT0       (SI)
+	VBROADCASTI64X4  (BX), Z5
+	VPSHUFB          Z4, Z5, Z5
+	VFMADD231PS.BCST (AX), Z5, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z5, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z5, Z2
+	VFMADD231PS.BCST (DX), Z5, Z3
+	VBROADCASTI64X4  32(BX), Z5
+	VPSHUFB          Z4, Z5, Z5
+	VFMADD231PS.BCST 4(AX), Z5, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z5, Z1
+	VFMADD231PS.BCST 4(AX)(CX*2), Z5, Z2
+	VFMADD231PS.BCST 4(DX), Z5, Z3
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000008, DX
+	ADDQ             $0x00000040, BX
+	ADDQ             DI, SI
+	SUBQ             $0x02, R8
+	CMPQ             R8, $0x02
+	JGE              panels1_rows4_line
 
 panels1_rows4_line_done:
 	CMPQ R8, $0x01
 	JL   panels1_rows4_single_done
 
 panels1_rows4_single:
-	PREFETCHT0      (SI)
-	VBROADCASTI64X4 (BX), Z5
-	VPSHUFB         Z4, Z5, Z5
-	VBROADCASTSS    (AX), Z6
-	VFMADD231PS     Z5, Z6, Z0
-	VBROADCASTSS    (AX)(CX*1), Z6
-	VFMADD231PS     Z5, Z6, Z1
-	VBROADCASTSS    (AX)(CX*2), Z6
-	VFMADD231PS     Z5, Z6, Z2
-	VBROADCASTSS    (DX), Z6
-	VFMADD231PS     Z5, Z6, Z3
-	ADDQ            $0x00000004, AX
-	ADDQ            $0x00000004, DX
-	ADDQ            $0x00000020, BX
-	SUBQ            $0x01, R8
-	CMPQ            R8, $0x01
-	JGE             panels1_rows4_single
+	PREFETCHT0       (SI)
+	VBROADCASTI64X4  (BX), Z5
+	VPSHUFB          Z4, Z5, Z5
+	VFMADD231PS.BCST (AX), Z5, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z5, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z5, Z2
+	VFMADD231PS.BCST (DX), Z5, Z3
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000020, BX
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows4_single
 
 panels1_rows4_single_done:
 	MOVQ    out+0(FP), AX
@@ -2051,63 +1997,48 @@ panels1_rows5_started:
 	JL   panels1_rows5_line_done
 
 panels1_rows5_line:
-	PREFETCHT0      (SI)
-	VBROADCASTI64X4 (BX), Z6
-	VPSHUFB         Z5, Z6, Z6
-	VBROADCASTSS    (AX), Z7
-	VFMADD231PS     Z6, Z7, Z0
-	VBROADCASTSS    (AX)(CX*1), Z7
-	VFMADD231PS     Z6, Z7, Z1
-	VBROADCASTSS    (AX)(CX*2), Z7
-	VFMADD231PS     Z6, Z7, Z2
-	VBROADCASTSS    (DX), Z7
-	VFMADD231PS     Z6, Z7, Z3
-	VBROADCASTSS    (DX)(CX*1), Z7
-	VFMADD231PS     Z6, Z7, Z4
-	VBROADCASTI64X4 32(BX), Z6
-	VPSHUFB         Z5, Z6, Z6
-	VBROADCASTSS    4(AX), Z7
-	VFMADD231PS     Z6, Z7, Z0
-	VBROADCASTSS    4(AX)(CX*1), Z7
-	VFMADD231PS     Z6, Z7, Z1
-	VBROADCASTSS    4(AX)(CX*2), Z7
-	VFMADD231PS     Z6, Z7, Z2
-	VBROADCASTSS    4(DX), Z7
-	VFMADD231PS     Z6, Z7, Z3
-	VBROADCASTSS    4(DX)(CX*1), Z7
-	VFMADD231PS     Z6, Z7, Z4
-	ADDQ            $0x00000008, AX
-	ADDQ            $0x00000008, DX
-	ADDQ            $0x00000040, BX
-	ADDQ            DI, SI
-	SUBQ            $0x02, R8
-	CMPQ            R8, $0x02
-	JGE             panels1_rows5_line
+	PREFETCHT0       (SI)
+	VBROADCASTI64X4  (BX), Z6
+	VPSHUFB          Z5, Z6, Z6
+	VFMADD231PS.BCST (AX), Z6, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z6, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z6, Z2
+	VFMADD231PS.BCST (DX), Z6, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z6, Z4
+	VBROADCASTI64X4  32(BX), Z6
+	VPSHUFB          Z5, Z6, Z6
+	VFMADD231PS.BCST 4(AX), Z6, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z6, Z1
+	VFMADD231PS.BCST 4(AX)(CX*2), Z6, Z2
+	VFMADD231PS.BCST 4(DX), Z6, Z3
+	VFMADD231PS.BCST 4(DX)(CX*1), Z6, Z4
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000008, DX
+	ADDQ             $0x00000040, BX
+	ADDQ             DI, SI
+	SUBQ             $0x02, R8
+	CMPQ             R8, $0x02
+	JGE              panels1_rows5_line
 
 panels1_rows5_line_done:
 	CMPQ R8, $0x01
 	JL   panels1_rows5_single_done
 
 panels1_rows5_single:
-	PREFETCHT0      (SI)
-	VBROADCASTI64X4 (BX), Z6
-	VPSHUFB         Z5, Z6, Z6
-	VBROADCASTSS    (AX), Z7
-	VFMADD231PS     Z6, Z7, Z0
-	VBROADCASTSS    (AX)(CX*1), Z7
-	VFMADD231PS     Z6, Z7, Z1
-	VBROADCASTSS    (AX)(CX*2), Z7
-	VFMADD231PS     Z6, Z7, Z2
-	VBROADCASTSS    (DX), Z7
-	VFMADD231PS     Z6, Z7, Z3
-	VBROADCASTSS    (DX)(CX*1), Z7
-	VFMADD231PS     Z6, Z7, Z4
-	ADDQ            $0x00000004, AX
-	ADDQ            $0x00000004, DX
-	ADDQ            $0x00000020, BX
-	SUBQ            $0x01, R8
-	CMPQ            R8, $0x01
-	JGE             panels1_rows5_single
+	PREFETCHT0       (SI)
+	VBROADCASTI64X4  (BX), Z6
+	VPSHUFB          Z5, Z6, Z6
+	VFMADD231PS.BCST (AX), Z6, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z6, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z6, Z2
+	VFMADD231PS.BCST (DX), Z6, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z6, Z4
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000020, BX
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows5_single
 
 panels1_rows5_single_done:
 	MOVQ    out+0(FP), AX
@@ -2167,69 +2098,51 @@ panels1_rows6_started:
 	JL   panels1_rows6_line_done
 
 panels1_rows6_line:
-	PREFETCHT0      (SI)
-	VBROADCASTI64X4 (BX), Z7
-	VPSHUFB         Z6, Z7, Z7
-	VBROADCASTSS    (AX), Z8
-	VFMADD231PS     Z7, Z8, Z0
-	VBROADCASTSS    (AX)(CX*1), Z8
-	VFMADD231PS     Z7, Z8, Z1
-	VBROADCASTSS    (AX)(CX*2), Z8
-	VFMADD231PS     Z7, Z8, Z2
-	VBROADCASTSS    (DX), Z8
-	VFMADD231PS     Z7, Z8, Z3
-	VBROADCASTSS    (DX)(CX*1), Z8
-	VFMADD231PS     Z7, Z8, Z4
-	VBROADCASTSS    (DX)(CX*2), Z8
-	VFMADD231PS     Z7, Z8, Z5
-	VBROADCASTI64X4 32(BX), Z7
-	VPSHUFB         Z6, Z7, Z7
-	VBROADCASTSS    4(AX), Z8
-	VFMADD231PS     Z7, Z8, Z0
-	VBROADCASTSS    4(AX)(CX*1), Z8
-	VFMADD231PS     Z7, Z8, Z1
-	VBROADCASTSS    4(AX)(CX*2), Z8
-	VFMADD231PS     Z7, Z8, Z2
-	VBROADCASTSS    4(DX), Z8
-	VFMADD231PS     Z7, Z8, Z3
-	VBROADCASTSS    4(DX)(CX*1), Z8
-	VFMADD231PS     Z7, Z8, Z4
-	VBROADCASTSS    4(DX)(CX*2), Z8
-	VFMADD231PS     Z7, Z8, Z5
-	ADDQ            $0x00000008, AX
-	ADDQ            $0x00000008, DX
-	ADDQ            $0x00000040, BX
-	ADDQ            DI, SI
-	SUBQ            $0x02, R8
-	CMPQ            R8, $0x02
-	JGE             panels1_rows6_line
+	PREFETCHT0       (SI)
+	VBROADCASTI64X4  (BX), Z7
+	VPSHUFB          Z6, Z7, Z7
+	VFMADD231PS.BCST (AX), Z7, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z7, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z7, Z2
+	VFMADD231PS.BCST (DX), Z7, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z7, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z7, Z5
+	VBROADCASTI64X4  32(BX), Z7
+	VPSHUFB          Z6, Z7, Z7
+	VFMADD231PS.BCST 4(AX), Z7, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z7, Z1
+	VFMADD231PS.BCST 4(AX)(CX*2), Z7, Z2
+	VFMADD231PS.BCST 4(DX), Z7, Z3
+	VFMADD231PS.BCST 4(DX)(CX*1), Z7, Z4
+	VFMADD231PS.BCST 4(DX)(CX*2), Z7, Z5
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000008, DX
+	ADDQ             $0x00000040, BX
+	ADDQ             DI, SI
+	SUBQ             $0x02, R8
+	CMPQ             R8, $0x02
+	JGE              panels1_rows6_line
 
 panels1_rows6_line_done:
 	CMPQ R8, $0x01
 	JL   panels1_rows6_single_done
 
 panels1_rows6_single:
-	PREFETCHT0      (SI)
-	VBROADCASTI64X4 (BX), Z7
-	VPSHUFB         Z6, Z7, Z7
-	VBROADCASTSS    (AX), Z8
-	VFMADD231PS     Z7, Z8, Z0
-	VBROADCASTSS    (AX)(CX*1), Z8
-	VFMADD231PS     Z7, Z8, Z1
-	VBROADCASTSS    (AX)(CX*2), Z8
-	VFMADD231PS     Z7, Z8, Z2
-	VBROADCASTSS    (DX), Z8
-	VFMADD231PS     Z7, Z8, Z3
-	VBROADCASTSS    (DX)(CX*1), Z8
-	VFMADD231PS     Z7, Z8, Z4
-	VBROADCASTSS    (DX)(CX*2), Z8
-	VFMADD231PS     Z7, Z8, Z5
-	ADDQ            $0x00000004, AX
-	ADDQ            $0x00000004, DX
-	ADDQ            $0x00000020, BX
-	SUBQ            $0x01, R8
-	CMPQ            R8, $0x01
-	JGE             panels1_rows6_single
+	PREFETCHT0       (SI)
+	VBROADCASTI64X4  (BX), Z7
+	VPSHUFB          Z6, Z7, Z7
+	VFMADD231PS.BCST (AX), Z7, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z7, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z7, Z2
+	VFMADD231PS.BCST (DX), Z7, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z7, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z7, Z5
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000020, BX
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows6_single
 
 panels1_rows6_single_done:
 	MOVQ    out+0(FP), AX
@@ -2297,77 +2210,56 @@ panels1_rows7_started:
 	JL   panels1_rows7_line_done
 
 panels1_rows7_line:
-	PREFETCHT0      (DI)
-	VBROADCASTI64X4 (SI), Z8
-	VPSHUFB         Z7, Z8, Z8
-	VBROADCASTSS    (AX), Z9
-	VFMADD231PS     Z8, Z9, Z0
-	VBROADCASTSS    (AX)(CX*1), Z9
-	VFMADD231PS     Z8, Z9, Z1
-	VBROADCASTSS    (AX)(CX*2), Z9
-	VFMADD231PS     Z8, Z9, Z2
-	VBROADCASTSS    (DX), Z9
-	VFMADD231PS     Z8, Z9, Z3
-	VBROADCASTSS    (DX)(CX*1), Z9
-	VFMADD231PS     Z8, Z9, Z4
-	VBROADCASTSS    (DX)(CX*2), Z9
-	VFMADD231PS     Z8, Z9, Z5
-	VBROADCASTSS    (BX), Z9
-	VFMADD231PS     Z8, Z9, Z6
-	VBROADCASTI64X4 32(SI), Z8
-	VPSHUFB         Z7, Z8, Z8
-	VBROADCASTSS    4(AX), Z9
-	VFMADD231PS     Z8, Z9, Z0
-	VBROADCASTSS    4(AX)(CX*1), Z9
-	VFMADD231PS     Z8, Z9, Z1
-	VBROADCASTSS    4(AX)(CX*2), Z9
-	VFMADD231PS     Z8, Z9, Z2
-	VBROADCASTSS    4(DX), Z9
-	VFMADD231PS     Z8, Z9, Z3
-	VBROADCASTSS    4(DX)(CX*1), Z9
-	VFMADD231PS     Z8, Z9, Z4
-	VBROADCASTSS    4(DX)(CX*2), Z9
-	VFMADD231PS     Z8, Z9, Z5
-	VBROADCASTSS    4(BX), Z9
-	VFMADD231PS     Z8, Z9, Z6
-	ADDQ            $0x00000008, AX
-	ADDQ            $0x00000008, DX
-	ADDQ            $0x00000008, BX
-	ADDQ            $0x00000040, SI
-	ADDQ            R8, DI
-	SUBQ            $0x02, R9
-	CMPQ            R9, $0x02
-	JGE             panels1_rows7_line
+	PREFETCHT0       (DI)
+	VBROADCASTI64X4  (SI), Z8
+	VPSHUFB          Z7, Z8, Z8
+	VFMADD231PS.BCST (AX), Z8, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z8, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z8, Z2
+	VFMADD231PS.BCST (DX), Z8, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z8, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z8, Z5
+	VFMADD231PS.BCST (BX), Z8, Z6
+	VBROADCASTI64X4  32(SI), Z8
+	VPSHUFB          Z7, Z8, Z8
+	VFMADD231PS.BCST 4(AX), Z8, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z8, Z1
+	VFMADD231PS.BCST 4(AX)(CX*2), Z8, Z2
+	VFMADD231PS.BCST 4(DX), Z8, Z3
+	VFMADD231PS.BCST 4(DX)(CX*1), Z8, Z4
+	VFMADD231PS.BCST 4(DX)(CX*2), Z8, Z5
+	VFMADD231PS.BCST 4(BX), Z8, Z6
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000008, DX
+	ADDQ             $0x00000008, BX
+	ADDQ             $0x00000040, SI
+	ADDQ             R8, DI
+	SUBQ             $0x02, R9
+	CMPQ             R9, $0x02
+	JGE              panels1_rows7_line
 
 panels1_rows7_line_done:
 	CMPQ R9, $0x01
 	JL   panels1_rows7_single_done
 
 panels1_rows7_single:
-	PREFETCHT0      (DI)
-	VBROADCASTI64X4 (SI), Z8
-	VPSHUFB         Z7, Z8, Z8
-	VBROADCASTSS    (AX), Z9
-	VFMADD231PS     Z8, Z9, Z0
-	VBROADCASTSS    (AX)(CX*1), Z9
-	VFMADD231PS     Z8, Z9, Z1
-	VBROADCASTSS    (AX)(CX*2), Z9
-	VFMADD231PS     Z8, Z9, Z2
-	VBROADCASTSS    (DX), Z9
-	VFMADD231PS     Z8, Z9, Z3
-	VBROADCASTSS    (DX)(CX*1), Z9
-	VFMADD231PS     Z8, Z9, Z4
-	VBROADCASTSS    (DX)(CX*2), Z9
-	VFMADD231PS     Z8, Z9, Z5
-	VBROADCASTSS    (BX), Z9
-	VFMADD231PS     Z8, Z9, Z6
-	ADDQ            $0x00000004, AX
-	ADDQ            $0x00000004, DX
-	ADDQ            $0x00000004, BX
-	ADDQ            $0x00000020, SI
-	SUBQ            $0x01, R9
-	CMPQ            R9, $0x01
-	JGE             panels1_rows7_single
+	PREFETCHT0       (DI)
+	VBROADCASTI64X4  (SI), Z8
+	VPSHUFB          Z7, Z8, Z8
+	VFMADD231PS.BCST (AX), Z8, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z8, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z8, Z2
+	VFMADD231PS.BCST (DX), Z8, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z8, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z8, Z5
+	VFMADD231PS.BCST (BX), Z8, Z6
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000020, SI
+	SUBQ             $0x01, R9
+	CMPQ             R9, $0x01
+	JGE              panels1_rows7_single
 
 panels1_rows7_single_done:
 	MOVQ    out+0(FP), AX
@@ -5094,80 +4986,56 @@ panels1_rows8_started:
 	JL   panels1_rows8_line_done
 
 panels1_rows8_line:
-	PREFETCHT0   (DI)
-	VCVTPH2PS    (SI), Z8
-	VBROADCASTSS (AX), Z9
-	VFMADD231PS  Z8, Z9, Z0
-	VBROADCASTSS (AX)(CX*1), Z9
-	VFMADD231PS  Z8, Z9, Z1
-	VBROADCASTSS (AX)(CX*2), Z9
-	VFMADD231PS  Z8, Z9, Z2
-	VBROADCASTSS (DX), Z9
-	VFMADD231PS  Z8, Z9, Z3
-	VBROADCASTSS (DX)(CX*1), Z9
-	VFMADD231PS  Z8, Z9, Z4
-	VBROADCASTSS (DX)(CX*2), Z9
-	VFMADD231PS  Z8, Z9, Z5
-	VBROADCASTSS (BX), Z9
-	VFMADD231PS  Z8, Z9, Z6
-	VBROADCASTSS (BX)(CX*1), Z9
-	VFMADD231PS  Z8, Z9, Z7
-	VCVTPH2PS    32(SI), Z8
-	VBROADCASTSS 4(AX), Z9
-	VFMADD231PS  Z8, Z9, Z0
-	VBROADCASTSS 4(AX)(CX*1), Z9
-	VFMADD231PS  Z8, Z9, Z1
-	VBROADCASTSS 4(AX)(CX*2), Z9
-	VFMADD231PS  Z8, Z9, Z2
-	VBROADCASTSS 4(DX), Z9
-	VFMADD231PS  Z8, Z9, Z3
-	VBROADCASTSS 4(DX)(CX*1), Z9
-	VFMADD231PS  Z8, Z9, Z4
-	VBROADCASTSS 4(DX)(CX*2), Z9
-	VFMADD231PS  Z8, Z9, Z5
-	VBROADCASTSS 4(BX), Z9
-	VFMADD231PS  Z8, Z9, Z6
-	VBROADCASTSS 4(BX)(CX*1), Z9
-	VFMADD231PS  Z8, Z9, Z7
-	ADDQ         $0x00000008, AX
-	ADDQ         $0x00000008, DX
-	ADDQ         $0x00000008, BX
-	ADDQ         $0x00000040, SI
-	ADDQ         R8, DI
-	SUBQ         $0x02, R9
-	CMPQ         R9, $0x02
-	JGE          panels1_rows8_line
+	PREFETCHT0       (DI)
+	VCVTPH2PS        (SI), Z8
+	VFMADD231PS.BCST (AX), Z8, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z8, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z8, Z2
+	VFMADD231PS.BCST (DX), Z8, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z8, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z8, Z5
+	VFMADD231PS.BCST (BX), Z8, Z6
+	VFMADD231PS.BCST (BX)(CX*1), Z8, Z7
+	VCVTPH2PS        32(SI), Z8
+	VFMADD231PS.BCST 4(AX), Z8, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z8, Z1
+	VFMADD231PS.BCST 4(AX)(CX*2), Z8, Z2
+	VFMADD231PS.BCST 4(DX), Z8, Z3
+	VFMADD231PS.BCST 4(DX)(CX*1), Z8, Z4
+	VFMADD231PS.BCST 4(DX)(CX*2), Z8, Z5
+	VFMADD231PS.BCST 4(BX), Z8, Z6
+	VFMADD231PS.BCST 4(BX)(CX*1), Z8, Z7
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000008, DX
+	ADDQ             $0x00000008, BX
+	ADDQ             $0x00000040, SI
+	ADDQ             R8, DI
+	SUBQ             $0x02, R9
+	CMPQ             R9, $0x02
+	JGE              panels1_rows8_line
 
 panels1_rows8_line_done:
 	CMPQ R9, $0x01
 	JL   panels1_rows8_single_done
 
 panels1_rows8_single:
-	PREFETCHT0   (DI)
-	VCVTPH2PS    (SI), Z8
-	VBROADCASTSS (AX), Z9
-	VFMADD231PS  Z8, Z9, Z0
-	VBROADCASTSS (AX)(CX*1), Z9
-	VFMADD231PS  Z8, Z9, Z1
-	VBROADCASTSS (AX)(CX*2), Z9
-	VFMADD231PS  Z8, Z9, Z2
-	VBROADCASTSS (DX), Z9
-	VFMADD231PS  Z8, Z9, Z3
-	VBROADCASTSS (DX)(CX*1), Z9
-	VFMADD231PS  Z8, Z9, Z4
-	VBROADCASTSS (DX)(CX*2), Z9
-	VFMADD231PS  Z8, Z9, Z5
-	VBROADCASTSS (BX), Z9
-	VFMADD231PS  Z8, Z9, Z6
-	VBROADCASTSS (BX)(CX*1), Z9
-	VFMADD231PS  Z8, Z9, Z7
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000004, DX
-	ADDQ         $0x00000004, BX
-	ADDQ         $0x00000020, SI
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
-	JGE          panels1_rows8_single
+	PREFETCHT0       (DI)
+	VCVTPH2PS        (SI), Z8
+	VFMADD231PS.BCST (AX), Z8, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z8, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z8, Z2
+	VFMADD231PS.BCST (DX), Z8, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z8, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z8, Z5
+	VFMADD231PS.BCST (BX), Z8, Z6
+	VFMADD231PS.BCST (BX)(CX*1), Z8, Z7
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000020, SI
+	SUBQ             $0x01, R9
+	CMPQ             R9, $0x01
+	JGE              panels1_rows8_single
 
 panels1_rows8_single_done:
 	MOVQ    out+0(FP), AX
@@ -5208,34 +5076,31 @@ panels1_rows1_started:
 	JL   panels1_rows1_line_done
 
 panels1_rows1_line:
-	PREFETCHT0   (DX)
-	VCVTPH2PS    (CX), Z1
-	VBROADCASTSS (AX), Z2
-	VFMADD231PS  Z1, Z2, Z0
-	VCVTPH2PS    32(CX), Z1
-	VBROADCASTSS 4(AX), Z2
-	VFMADD231PS  Z1, Z2, Z0
-	ADDQ         $0x00000008, AX
-	ADDQ         $0x00000040, CX
-	ADDQ         BX, DX
-	SUBQ         $0x02, SI
-	CMPQ         SI, $0x02
-	JGE          panels1_rows1_line
+	PREFETCHT0       (DX)
+	VCVTPH2PS        (CX), Z1
+	VFMADD231PS.BCST (AX), Z1, Z0
+	VCVTPH2PS        32(CX), Z1
+	VFMADD231PS.BCST 4(AX), Z1, Z0
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000040, CX
+	ADDQ             BX, DX
+	SUBQ             $0x02, SI
+	CMPQ             SI, $0x02
+	JGE              panels1_rows1_line
 
 panels1_rows1_line_done:
 	CMPQ SI, $0x01
 	JL   panels1_rows1_single_done
 
 panels1_rows1_single:
-	PREFETCHT0   (DX)
-	VCVTPH2PS    (CX), Z1
-	VBROADCASTSS (AX), Z2
-	VFMADD231PS  Z1, Z2, Z0
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000020, CX
-	SUBQ         $0x01, SI
-	CMPQ         SI, $0x01
-	JGE          panels1_rows1_single
+	PREFETCHT0       (DX)
+	VCVTPH2PS        (CX), Z1
+	VFMADD231PS.BCST (AX), Z1, Z0
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000020, CX
+	SUBQ             $0x01, SI
+	CMPQ             SI, $0x01
+	JGE              panels1_rows1_single
 
 panels1_rows1_single_done:
 	MOVQ    out+0(FP), AX
@@ -5270,40 +5135,34 @@ panels1_rows2_started:
 	JL   panels1_rows2_line_done
 
 panels1_rows2_line:
-	PREFETCHT0   (BX)
-	VCVTPH2PS    (DX), Z2
-	VBROADCASTSS (AX), Z3
-	VFMADD231PS  Z2, Z3, Z0
-	VBROADCASTSS (AX)(CX*1), Z3
-	VFMADD231PS  Z2, Z3, Z1
-	VCVTPH2PS    32(DX), Z2
-	VBROADCASTSS 4(AX), Z3
-	VFMADD231PS  Z2, Z3, Z0
-	VBROADCASTSS 4(AX)(CX*1), Z3
-	VFMADD231PS  Z2, Z3, Z1
-	ADDQ         $0x00000008, AX
-	ADDQ         $0x00000040, DX
-	ADDQ         SI, BX
-	SUBQ         $0x02, DI
-	CMPQ         DI, $0x02
-	JGE          panels1_rows2_line
+	PREFETCHT0       (BX)
+	VCVTPH2PS        (DX), Z2
+	VFMADD231PS.BCST (AX), Z2, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z2, Z1
+	VCVTPH2PS        32(DX), Z2
+	VFMADD231PS.BCST 4(AX), Z2, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z2, Z1
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000040, DX
+	ADDQ             SI, BX
+	SUBQ             $0x02, DI
+	CMPQ             DI, $0x02
+	JGE              panels1_rows2_line
 
 panels1_rows2_line_done:
 	CMPQ DI, $0x01
 	JL   panels1_rows2_single_done
 
 panels1_rows2_single:
-	PREFETCHT0   (BX)
-	VCVTPH2PS    (DX), Z2
-	VBROADCASTSS (AX), Z3
-	VFMADD231PS  Z2, Z3, Z0
-	VBROADCASTSS (AX)(CX*1), Z3
-	VFMADD231PS  Z2, Z3, Z1
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000020, DX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
-	JGE          panels1_rows2_single
+	PREFETCHT0       (BX)
+	VCVTPH2PS        (DX), Z2
+	VFMADD231PS.BCST (AX), Z2, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z2, Z1
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000020, DX
+	SUBQ             $0x01, DI
+	CMPQ             DI, $0x01
+	JGE              panels1_rows2_single
 
 panels1_rows2_single_done:
 	MOVQ    out+0(FP), AX
@@ -5344,46 +5203,37 @@ panels1_rows3_started:
 	JL   panels1_rows3_line_done
 
 panels1_rows3_line:
-	PREFETCHT0   (BX)
-	VCVTPH2PS    (DX), Z3
-	VBROADCASTSS (AX), Z4
-	VFMADD231PS  Z3, Z4, Z0
-	VBROADCASTSS (AX)(CX*1), Z4
-	VFMADD231PS  Z3, Z4, Z1
-	VBROADCASTSS (AX)(CX*2), Z4
-	VFMADD231PS  Z3, Z4, Z2
-	VCVTPH2PS    32(DX), Z3
-	VBROADCASTSS 4(AX), Z4
-	VFMADD231PS  Z3, Z4, Z0
-	VBROADCASTSS 4(AX)(CX*1), Z4
-	VFMADD231PS  Z3, Z4, Z1
-	VBROADCASTSS 4(AX)(CX*2), Z4
-	VFMADD231PS  Z3, Z4, Z2
-	ADDQ         $0x00000008, AX
-	ADDQ         $0x00000040, DX
-	ADDQ         SI, BX
-	SUBQ         $0x02, DI
-	CMPQ         DI, $0x02
-	JGE          panels1_rows3_line
+	PREFETCHT0       (BX)
+	VCVTPH2PS        (DX), Z3
+	VFMADD231PS.BCST (AX), Z3, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z3, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z3, Z2
+	VCVTPH2PS        32(DX), Z3
+	VFMADD231PS.BCST 4(AX), Z3, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z3, Z1
+	VFMADD231PS.BCST 4(AX)(CX*2), Z3, Z2
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000040, DX
+	ADDQ             SI, BX
+	SUBQ             $0x02, DI
+	CMPQ             DI, $0x02
+	JGE              panels1_rows3_line
 
 panels1_rows3_line_done:
 	CMPQ DI, $0x01
 	JL   panels1_rows3_single_done
 
 panels1_rows3_single:
-	PREFETCHT0   (BX)
-	VCVTPH2PS    (DX), Z3
-	VBROADCASTSS (AX), Z4
-	VFMADD231PS  Z3, Z4, Z0
-	VBROADCASTSS (AX)(CX*1), Z4
-	VFMADD231PS  Z3, Z4, Z1
-	VBROADCASTSS (AX)(CX*2), Z4
-	VFMADD231PS  Z3, Z4, Z2
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000020, DX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
-	JGE          panels1_rows3_single
+	PREFETCHT0       (BX)
+	VCVTPH2PS        (DX), Z3
+	VFMADD231PS.BCST (AX), Z3, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z3, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z3, Z2
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000020, DX
+	SUBQ             $0x01, DI
+	CMPQ             DI, $0x01
+	JGE              panels1_rows3_single
 
 panels1_rows3_single_done:
 	MOVQ    out+0(FP), AX
@@ -5432,54 +5282,42 @@ panels1_rows4_started:
 	JL   panels1_rows4_line_done
 
 panels1_rows4_line:
-	PREFETCHT0   (SI)
-	VCVTPH2PS    (BX), Z4
-	VBROADCASTSS (AX), Z5
-	VFMADD231PS  Z4, Z5, Z0
-	VBROADCASTSS (AX)(CX*1), Z5
-	VFMADD231PS  Z4, Z5, Z1
-	VBROADCASTSS (AX)(CX*2), Z5
-	VFMADD231PS  Z4, Z5, Z2
-	VBROADCASTSS (DX), Z5
-	VFMADD231PS  Z4, Z5, Z3
-	VCVTPH2PS    32(BX), Z4
-	VBROADCASTSS 4(AX), Z5
-	VFMADD231PS  Z4, Z5, Z0
-	VBROADCASTSS 4(AX)(CX*1), Z5
-	VFMADD231PS  Z4, Z5, Z1
-	VBROADCASTSS 4(AX)(CX*2), Z5
-	VFMADD231PS  Z4, Z5, Z2
-	VBROADCASTSS 4(DX), Z5
-	VFMADD231PS  Z4, Z5, Z3
-	ADDQ         $0x00000008, AX
-	ADDQ         $0x00000008, DX
-	ADDQ         $0x00000040, BX
-	ADDQ         DI, SI
-	SUBQ         $0x02, R8
-	CMPQ         R8, $0x02
-	JGE          panels1_rows4_line
+	PREFETCHT0       (SI)
+	VCVTPH2PS        (BX), Z4
+	VFMADD231PS.BCST (AX), Z4, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z4, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z4, Z2
+	VFMADD231PS.BCST (DX), Z4, Z3
+	VCVTPH2PS        32(BX), Z4
+	VFMADD231PS.BCST 4(AX), Z4, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z4, Z1
+	VFMADD231PS.BCST 4(AX)(CX*2), Z4, Z2
+	VFMADD231PS.BCST 4(DX), Z4, Z3
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000008, DX
+	ADDQ             $0x00000040, BX
+	ADDQ             DI, SI
+	SUBQ             $0x02, R8
+	CMPQ             R8, $0x02
+	JGE              panels1_rows4_line
 
 panels1_rows4_line_done:
 	CMPQ R8, $0x01
 	JL   panels1_rows4_single_done
 
 panels1_rows4_single:
-	PREFETCHT0   (SI)
-	VCVTPH2PS    (BX), Z4
-	VBROADCASTSS (AX), Z5
-	VFMADD231PS  Z4, Z5, Z0
-	VBROADCASTSS (AX)(CX*1), Z5
-	VFMADD231PS  Z4, Z5, Z1
-	VBROADCASTSS (AX)(CX*2), Z5
-	VFMADD231PS  Z4, Z5, Z2
-	VBROADCASTSS (DX), Z5
-	VFMADD231PS  Z4, Z5, Z3
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000004, DX
-	ADDQ         $0x00000020, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          panels1_rows4_single
+	PREFETCHT0       (SI)
+	VCVTPH2PS        (BX), Z4
+	VFMADD231PS.BCST (AX), Z4, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z4, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z4, Z2
+	VFMADD231PS.BCST (DX), Z4, Z3
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000020, BX
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows4_single
 
 panels1_rows4_single_done:
 	MOVQ    out+0(FP), AX
@@ -5534,60 +5372,45 @@ panels1_rows5_started:
 	JL   panels1_rows5_line_done
 
 panels1_rows5_line:
-	PREFETCHT0   (SI)
-	VCVTPH2PS    (BX), Z5
-	VBROADCASTSS (AX), Z6
-	VFMADD231PS  Z5, Z6, Z0
-	VBROADCASTSS (AX)(CX*1), Z6
-	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS (AX)(CX*2), Z6
-	VFMADD231PS  Z5, Z6, Z2
-	VBROADCASTSS (DX), Z6
-	VFMADD231PS  Z5, Z6, Z3
-	VBROADCASTSS (DX)(CX*1), Z6
-	VFMADD231PS  Z5, Z6, Z4
-	VCVTPH2PS    32(BX), Z5
-	VBROADCASTSS 4(AX), Z6
-	VFMADD231PS  Z5, Z6, Z0
-	VBROADCASTSS 4(AX)(CX*1), Z6
-	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS 4(AX)(CX*2), Z6
-	VFMADD231PS  Z5, Z6, Z2
-	VBROADCASTSS 4(DX), Z6
-	VFMADD231PS  Z5, Z6, Z3
-	VBROADCASTSS 4(DX)(CX*1), Z6
-	VFMADD231PS  Z5, Z6, Z4
-	ADDQ         $0x00000008, AX
-	ADDQ         $0x00000008, DX
-	ADDQ         $0x00000040, BX
-	ADDQ         DI, SI
-	SUBQ         $0x02, R8
-	CMPQ         R8, $0x02
-	JGE          panels1_rows5_line
+	PREFETCHT0       (SI)
+	VCVTPH2PS        (BX), Z5
+	VFMADD231PS.BCST (AX), Z5, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z5, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z5, Z2
+	VFMADD231PS.BCST (DX), Z5, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z5, Z4
+	VCVTPH2PS        32(BX), Z5
+	VFMADD231PS.BCST 4(AX), Z5, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z5, Z1
+	VFMADD231PS.BCST 4(AX)(CX*2), Z5, Z2
+	VFMADD231PS.BCST 4(DX), Z5, Z3
+	VFMADD231PS.BCST 4(DX)(CX*1), Z5, Z4
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000008, DX
+	ADDQ             $0x00000040, BX
+	ADDQ             DI, SI
+	SUBQ             $0x02, R8
+	CMPQ             R8, $0x02
+	JGE              panels1_rows5_line
 
 panels1_rows5_line_done:
 	CMPQ R8, $0x01
 	JL   panels1_rows5_single_done
 
 panels1_rows5_single:
-	PREFETCHT0   (SI)
-	VCVTPH2PS    (BX), Z5
-	VBROADCASTSS (AX), Z6
-	VFMADD231PS  Z5, Z6, Z0
-	VBROADCASTSS (AX)(CX*1), Z6
-	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS (AX)(CX*2), Z6
-	VFMADD231PS  Z5, Z6, Z2
-	VBROADCASTSS (DX), Z6
-	VFMADD231PS  Z5, Z6, Z3
-	VBROADCASTSS (DX)(CX*1), Z6
-	VFMADD231PS  Z5, Z6, Z4
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000004, DX
-	ADDQ         $0x00000020, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          panels1_rows5_single
+	PREFETCHT0       (SI)
+	VCVTPH2PS        (BX), Z5
+	VFMADD231PS.BCST (AX), Z5, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z5, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z5, Z2
+	VFMADD231PS.BCST (DX), Z5, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z5, Z4
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000020, BX
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows5_single
 
 panels1_rows5_single_done:
 	MOVQ    out+0(FP), AX
@@ -5646,66 +5469,48 @@ panels1_rows6_started:
 	JL   panels1_rows6_line_done
 
 panels1_rows6_line:
-	PREFETCHT0   (SI)
-	VCVTPH2PS    (BX), Z6
-	VBROADCASTSS (AX), Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS (AX)(CX*1), Z7
-	VFMADD231PS  Z6, Z7, Z1
-	VBROADCASTSS (AX)(CX*2), Z7
-	VFMADD231PS  Z6, Z7, Z2
-	VBROADCASTSS (DX), Z7
-	VFMADD231PS  Z6, Z7, Z3
-	VBROADCASTSS (DX)(CX*1), Z7
-	VFMADD231PS  Z6, Z7, Z4
-	VBROADCASTSS (DX)(CX*2), Z7
-	VFMADD231PS  Z6, Z7, Z5
-	VCVTPH2PS    32(BX), Z6
-	VBROADCASTSS 4(AX), Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS 4(AX)(CX*1), Z7
-	VFMADD231PS  Z6, Z7, Z1
-	VBROADCASTSS 4(AX)(CX*2), Z7
-	VFMADD231PS  Z6, Z7, Z2
-	VBROADCASTSS 4(DX), Z7
-	VFMADD231PS  Z6, Z7, Z3
-	VBROADCASTSS 4(DX)(CX*1), Z7
-	VFMADD231PS  Z6, Z7, Z4
-	VBROADCASTSS 4(DX)(CX*2), Z7
-	VFMADD231PS  Z6, Z7, Z5
-	ADDQ         $0x00000008, AX
-	ADDQ         $0x00000008, DX
-	ADDQ         $0x00000040, BX
-	ADDQ         DI, SI
-	SUBQ         $0x02, R8
-	CMPQ         R8, $0x02
-	JGE          panels1_rows6_line
+	PREFETCHT0       (SI)
+	VCVTPH2PS        (BX), Z6
+	VFMADD231PS.BCST (AX), Z6, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z6, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z6, Z2
+	VFMADD231PS.BCST (DX), Z6, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z6, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z6, Z5
+	VCVTPH2PS        32(BX), Z6
+	VFMADD231PS.BCST 4(AX), Z6, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z6, Z1
+	VFMADD231PS.BCST 4(AX)(CX*2), Z6, Z2
+	VFMADD231PS.BCST 4(DX), Z6, Z3
+	VFMADD231PS.BCST 4(DX)(CX*1), Z6, Z4
+	VFMADD231PS.BCST 4(DX)(CX*2), Z6, Z5
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000008, DX
+	ADDQ             $0x00000040, BX
+	ADDQ             DI, SI
+	SUBQ             $0x02, R8
+	CMPQ             R8, $0x02
+	JGE              panels1_rows6_line
 
 panels1_rows6_line_done:
 	CMPQ R8, $0x01
 	JL   panels1_rows6_single_done
 
 panels1_rows6_single:
-	PREFETCHT0   (SI)
-	VCVTPH2PS    (BX), Z6
-	VBROADCASTSS (AX), Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS (AX)(CX*1), Z7
-	VFMADD231PS  Z6, Z7, Z1
-	VBROADCASTSS (AX)(CX*2), Z7
-	VFMADD231PS  Z6, Z7, Z2
-	VBROADCASTSS (DX), Z7
-	VFMADD231PS  Z6, Z7, Z3
-	VBROADCASTSS (DX)(CX*1), Z7
-	VFMADD231PS  Z6, Z7, Z4
-	VBROADCASTSS (DX)(CX*2), Z7
-	VFMADD231PS  Z6, Z7, Z5
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000004, DX
-	ADDQ         $0x00000020, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          panels1_rows6_single
+	PREFETCHT0       (SI)
+	VCVTPH2PS        (BX), Z6
+	VFMADD231PS.BCST (AX), Z6, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z6, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z6, Z2
+	VFMADD231PS.BCST (DX), Z6, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z6, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z6, Z5
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000020, BX
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows6_single
 
 panels1_rows6_single_done:
 	MOVQ    out+0(FP), AX
@@ -5772,74 +5577,53 @@ panels1_rows7_started:
 	JL   panels1_rows7_line_done
 
 panels1_rows7_line:
-	PREFETCHT0   (DI)
-	VCVTPH2PS    (SI), Z7
-	VBROADCASTSS (AX), Z8
-	VFMADD231PS  Z7, Z8, Z0
-	VBROADCASTSS (AX)(CX*1), Z8
-	VFMADD231PS  Z7, Z8, Z1
-	VBROADCASTSS (AX)(CX*2), Z8
-	VFMADD231PS  Z7, Z8, Z2
-	VBROADCASTSS (DX), Z8
-	VFMADD231PS  Z7, Z8, Z3
-	VBROADCASTSS (DX)(CX*1), Z8
-	VFMADD231PS  Z7, Z8, Z4
-	VBROADCASTSS (DX)(CX*2), Z8
-	VFMADD231PS  Z7, Z8, Z5
-	VBROADCASTSS (BX), Z8
-	VFMADD231PS  Z7, Z8, Z6
-	VCVTPH2PS    32(SI), Z7
-	VBROADCASTSS 4(AX), Z8
-	VFMADD231PS  Z7, Z8, Z0
-	VBROADCASTSS 4(AX)(CX*1), Z8
-	VFMADD231PS  Z7, Z8, Z1
-	VBROADCASTSS 4(AX)(CX*2), Z8
-	VFMADD231PS  Z7, Z8, Z2
-	VBROADCASTSS 4(DX), Z8
-	VFMADD231PS  Z7, Z8, Z3
-	VBROADCASTSS 4(DX)(CX*1), Z8
-	VFMADD231PS  Z7, Z8, Z4
-	VBROADCASTSS 4(DX)(CX*2), Z8
-	VFMADD231PS  Z7, Z8, Z5
-	VBROADCASTSS 4(BX), Z8
-	VFMADD231PS  Z7, Z8, Z6
-	ADDQ         $0x00000008, AX
-	ADDQ         $0x00000008, DX
-	ADDQ         $0x00000008, BX
-	ADDQ         $0x00000040, SI
-	ADDQ         R8, DI
-	SUBQ         $0x02, R9
-	CMPQ         R9, $0x02
-	JGE          panels1_rows7_line
+	PREFETCHT0       (DI)
+	VCVTPH2PS        (SI), Z7
+	VFMADD231PS.BCST (AX), Z7, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z7, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z7, Z2
+	VFMADD231PS.BCST (DX), Z7, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z7, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z7, Z5
+	VFMADD231PS.BCST (BX), Z7, Z6
+	VCVTPH2PS        32(SI), Z7
+	VFMADD231PS.BCST 4(AX), Z7, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z7, Z1
+	VFMADD231PS.BCST 4(AX)(CX*2), Z7, Z2
+	VFMADD231PS.BCST 4(DX), Z7, Z3
+	VFMADD231PS.BCST 4(DX)(CX*1), Z7, Z4
+	VFMADD231PS.BCST 4(DX)(CX*2), Z7, Z5
+	VFMADD231PS.BCST 4(BX), Z7, Z6
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000008, DX
+	ADDQ             $0x00000008, BX
+	ADDQ             $0x00000040, SI
+	ADDQ             R8, DI
+	SUBQ             $0x02, R9
+	CMPQ             R9, $0x02
+	JGE              panels1_rows7_line
 
 panels1_rows7_line_done:
 	CMPQ R9, $0x01
 	JL   panels1_rows7_single_done
 
 panels1_rows7_single:
-	PREFETCHT0   (DI)
-	VCVTPH2PS    (SI), Z7
-	VBROADCASTSS (AX), Z8
-	VFMADD231PS  Z7, Z8, Z0
-	VBROADCASTSS (AX)(CX*1), Z8
-	VFMADD231PS  Z7, Z8, Z1
-	VBROADCASTSS (AX)(CX*2), Z8
-	VFMADD231PS  Z7, Z8, Z2
-	VBROADCASTSS (DX), Z8
-	VFMADD231PS  Z7, Z8, Z3
-	VBROADCASTSS (DX)(CX*1), Z8
-	VFMADD231PS  Z7, Z8, Z4
-	VBROADCASTSS (DX)(CX*2), Z8
-	VFMADD231PS  Z7, Z8, Z5
-	VBROADCASTSS (BX), Z8
-	VFMADD231PS  Z7, Z8, Z6
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000004, DX
-	ADDQ         $0x00000004, BX
-	ADDQ         $0x00000020, SI
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
-	JGE          panels1_rows7_single
+	PREFETCHT0       (DI)
+	VCVTPH2PS        (SI), Z7
+	VFMADD231PS.BCST (AX), Z7, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z7, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z7, Z2
+	VFMADD231PS.BCST (DX), Z7, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z7, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z7, Z5
+	VFMADD231PS.BCST (BX), Z7, Z6
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000020, SI
+	SUBQ             $0x01, R9
+	CMPQ             R9, $0x01
+	JGE              panels1_rows7_single
 
 panels1_rows7_single_done:
 	MOVQ    out+0(FP), AX
@@ -8045,32 +7829,24 @@ panels1_rows8_started:
 	JL   panels1_rows8_line_done
 
 panels1_rows8_line:
-	PREFETCHT0   (DI)
-	VMOVUPS      (SI), Z8
-	VBROADCASTSS (AX), Z9
-	VFMADD231PS  Z8, Z9, Z0
-	VBROADCASTSS (AX)(CX*1), Z9
-	VFMADD231PS  Z8, Z9, Z1
-	VBROADCASTSS (AX)(CX*2), Z9
-	VFMADD231PS  Z8, Z9, Z2
-	VBROADCASTSS (DX), Z9
-	VFMADD231PS  Z8, Z9, Z3
-	VBROADCASTSS (DX)(CX*1), Z9
-	VFMADD231PS  Z8, Z9, Z4
-	VBROADCASTSS (DX)(CX*2), Z9
-	VFMADD231PS  Z8, Z9, Z5
-	VBROADCASTSS (BX), Z9
-	VFMADD231PS  Z8, Z9, Z6
-	VBROADCASTSS (BX)(CX*1), Z9
-	VFMADD231PS  Z8, Z9, Z7
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000004, DX
-	ADDQ         $0x00000004, BX
-	ADDQ         $0x00000040, SI
-	ADDQ         R8, DI
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
-	JGE          panels1_rows8_line
+	PREFETCHT0       (DI)
+	VMOVUPS          (SI), Z8
+	VFMADD231PS.BCST (AX), Z8, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z8, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z8, Z2
+	VFMADD231PS.BCST (DX), Z8, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z8, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z8, Z5
+	VFMADD231PS.BCST (BX), Z8, Z6
+	VFMADD231PS.BCST (BX)(CX*1), Z8, Z7
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000040, SI
+	ADDQ             R8, DI
+	SUBQ             $0x01, R9
+	CMPQ             R9, $0x01
+	JGE              panels1_rows8_line
 
 panels1_rows8_line_done:
 	MOVQ    out+0(FP), AX
@@ -8111,16 +7887,15 @@ panels1_rows1_started:
 	JL   panels1_rows1_line_done
 
 panels1_rows1_line:
-	PREFETCHT0   (DX)
-	VMOVUPS      (CX), Z1
-	VBROADCASTSS (AX), Z2
-	VFMADD231PS  Z1, Z2, Z0
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000040, CX
-	ADDQ         BX, DX
-	SUBQ         $0x01, SI
-	CMPQ         SI, $0x01
-	JGE          panels1_rows1_line
+	PREFETCHT0       (DX)
+	VMOVUPS          (CX), Z1
+	VFMADD231PS.BCST (AX), Z1, Z0
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000040, CX
+	ADDQ             BX, DX
+	SUBQ             $0x01, SI
+	CMPQ             SI, $0x01
+	JGE              panels1_rows1_line
 
 panels1_rows1_line_done:
 	MOVQ    out+0(FP), AX
@@ -8155,18 +7930,16 @@ panels1_rows2_started:
 	JL   panels1_rows2_line_done
 
 panels1_rows2_line:
-	PREFETCHT0   (BX)
-	VMOVUPS      (DX), Z2
-	VBROADCASTSS (AX), Z3
-	VFMADD231PS  Z2, Z3, Z0
-	VBROADCASTSS (AX)(CX*1), Z3
-	VFMADD231PS  Z2, Z3, Z1
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000040, DX
-	ADDQ         SI, BX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
-	JGE          panels1_rows2_line
+	PREFETCHT0       (BX)
+	VMOVUPS          (DX), Z2
+	VFMADD231PS.BCST (AX), Z2, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z2, Z1
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000040, DX
+	ADDQ             SI, BX
+	SUBQ             $0x01, DI
+	CMPQ             DI, $0x01
+	JGE              panels1_rows2_line
 
 panels1_rows2_line_done:
 	MOVQ    out+0(FP), AX
@@ -8207,20 +7980,17 @@ panels1_rows3_started:
 	JL   panels1_rows3_line_done
 
 panels1_rows3_line:
-	PREFETCHT0   (BX)
-	VMOVUPS      (DX), Z3
-	VBROADCASTSS (AX), Z4
-	VFMADD231PS  Z3, Z4, Z0
-	VBROADCASTSS (AX)(CX*1), Z4
-	VFMADD231PS  Z3, Z4, Z1
-	VBROADCASTSS (AX)(CX*2), Z4
-	VFMADD231PS  Z3, Z4, Z2
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000040, DX
-	ADDQ         SI, BX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
-	JGE          panels1_rows3_line
+	PREFETCHT0       (BX)
+	VMOVUPS          (DX), Z3
+	VFMADD231PS.BCST (AX), Z3, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z3, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z3, Z2
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000040, DX
+	ADDQ             SI, BX
+	SUBQ             $0x01, DI
+	CMPQ             DI, $0x01
+	JGE              panels1_rows3_line
 
 panels1_rows3_line_done:
 	MOVQ    out+0(FP), AX
@@ -8269,23 +8039,19 @@ panels1_rows4_started:
 	JL   panels1_rows4_line_done
 
 panels1_rows4_line:
-	PREFETCHT0   (SI)
-	VMOVUPS      (BX), Z4
-	VBROADCASTSS (AX), Z5
-	VFMADD231PS  Z4, Z5, Z0
-	VBROADCASTSS (AX)(CX*1), Z5
-	VFMADD231PS  Z4, Z5, Z1
-	VBROADCASTSS (AX)(CX*2), Z5
-	VFMADD231PS  Z4, Z5, Z2
-	VBROADCASTSS (DX), Z5
-	VFMADD231PS  Z4, Z5, Z3
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000004, DX
-	ADDQ         $0x00000040, BX
-	ADDQ         DI, SI
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          panels1_rows4_line
+	PREFETCHT0       (SI)
+	VMOVUPS          (BX), Z4
+	VFMADD231PS.BCST (AX), Z4, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z4, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z4, Z2
+	VFMADD231PS.BCST (DX), Z4, Z3
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000040, BX
+	ADDQ             DI, SI
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows4_line
 
 panels1_rows4_line_done:
 	MOVQ    out+0(FP), AX
@@ -8340,25 +8106,20 @@ panels1_rows5_started:
 	JL   panels1_rows5_line_done
 
 panels1_rows5_line:
-	PREFETCHT0   (SI)
-	VMOVUPS      (BX), Z5
-	VBROADCASTSS (AX), Z6
-	VFMADD231PS  Z5, Z6, Z0
-	VBROADCASTSS (AX)(CX*1), Z6
-	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS (AX)(CX*2), Z6
-	VFMADD231PS  Z5, Z6, Z2
-	VBROADCASTSS (DX), Z6
-	VFMADD231PS  Z5, Z6, Z3
-	VBROADCASTSS (DX)(CX*1), Z6
-	VFMADD231PS  Z5, Z6, Z4
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000004, DX
-	ADDQ         $0x00000040, BX
-	ADDQ         DI, SI
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          panels1_rows5_line
+	PREFETCHT0       (SI)
+	VMOVUPS          (BX), Z5
+	VFMADD231PS.BCST (AX), Z5, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z5, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z5, Z2
+	VFMADD231PS.BCST (DX), Z5, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z5, Z4
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000040, BX
+	ADDQ             DI, SI
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows5_line
 
 panels1_rows5_line_done:
 	MOVQ    out+0(FP), AX
@@ -8417,27 +8178,21 @@ panels1_rows6_started:
 	JL   panels1_rows6_line_done
 
 panels1_rows6_line:
-	PREFETCHT0   (SI)
-	VMOVUPS      (BX), Z6
-	VBROADCASTSS (AX), Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS (AX)(CX*1), Z7
-	VFMADD231PS  Z6, Z7, Z1
-	VBROADCASTSS (AX)(CX*2), Z7
-	VFMADD231PS  Z6, Z7, Z2
-	VBROADCASTSS (DX), Z7
-	VFMADD231PS  Z6, Z7, Z3
-	VBROADCASTSS (DX)(CX*1), Z7
-	VFMADD231PS  Z6, Z7, Z4
-	VBROADCASTSS (DX)(CX*2), Z7
-	VFMADD231PS  Z6, Z7, Z5
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000004, DX
-	ADDQ         $0x00000040, BX
-	ADDQ         DI, SI
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          panels1_rows6_line
+	PREFETCHT0       (SI)
+	VMOVUPS          (BX), Z6
+	VFMADD231PS.BCST (AX), Z6, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z6, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z6, Z2
+	VFMADD231PS.BCST (DX), Z6, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z6, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z6, Z5
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000040, BX
+	ADDQ             DI, SI
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows6_line
 
 panels1_rows6_line_done:
 	MOVQ    out+0(FP), AX
@@ -8504,30 +8259,23 @@ panels1_rows7_started:
 	JL   panels1_rows7_line_done
 
 panels1_rows7_line:
-	PREFETCHT0   (DI)
-	VMOVUPS      (SI), Z7
-	VBROADCASTSS (AX), Z8
-	VFMADD231PS  Z7, Z8, Z0
-	VBROADCASTSS (AX)(CX*1), Z8
-	VFMADD231PS  Z7, Z8, Z1
-	VBROADCASTSS (AX)(CX*2), Z8
-	VFMADD231PS  Z7, Z8, Z2
-	VBROADCASTSS (DX), Z8
-	VFMADD231PS  Z7, Z8, Z3
-	VBROADCASTSS (DX)(CX*1), Z8
-	VFMADD231PS  Z7, Z8, Z4
-	VBROADCASTSS (DX)(CX*2), Z8
-	VFMADD231PS  Z7, Z8, Z5
-	VBROADCASTSS (BX), Z8
-	VFMADD231PS  Z7, Z8, Z6
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000004, DX
-	ADDQ         $0x00000004, BX
-	ADDQ         $0x00000040, SI
-	ADDQ         R8, DI
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
-	JGE          panels1_rows7_line
+	PREFETCHT0       (DI)
+	VMOVUPS          (SI), Z7
+	VFMADD231PS.BCST (AX), Z7, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z7, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z7, Z2
+	VFMADD231PS.BCST (DX), Z7, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z7, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z7, Z5
+	VFMADD231PS.BCST (BX), Z7, Z6
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000040, SI
+	ADDQ             R8, DI
+	SUBQ             $0x01, R9
+	CMPQ             R9, $0x01
+	JGE              panels1_rows7_line
 
 panels1_rows7_line_done:
 	MOVQ    out+0(FP), AX
@@ -16267,69 +16015,123 @@ panels1_:
 	LEAQ   (BX)(SI*2), DI
 	ADDQ   SI, DI
 	MOVQ   k+72(FP), R8
-	CMPQ   R8, $0x02
-	JL     panels1_rows6_line_done
+	CMPQ   R8, $0x08
+	JL     panels1_rows6_unrolled_done
+
+panels1_rows6_unrolled:
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z6
+	VFMADD231PS.BCST (BX), Z6, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST (DI), Z6, Z3
+	VFMADD231PS.BCST (DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST (DI)(SI*2), Z6, Z5
+	VCVTPH2PS        32(DX)(CX*1), Z6
+	VFMADD231PS.BCST 4(BX), Z6, Z0
+	VFMADD231PS.BCST 4(BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST 4(BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST 4(DI), Z6, Z3
+	VFMADD231PS.BCST 4(DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST 4(DI)(SI*2), Z6, Z5
+	PREFETCHT0       64(AX)(CX*1)
+	VCVTPH2PS        64(DX)(CX*1), Z6
+	VFMADD231PS.BCST 8(BX), Z6, Z0
+	VFMADD231PS.BCST 8(BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST 8(BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST 8(DI), Z6, Z3
+	VFMADD231PS.BCST 8(DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST 8(DI)(SI*2), Z6, Z5
+	VCVTPH2PS        96(DX)(CX*1), Z6
+	VFMADD231PS.BCST 12(BX), Z6, Z0
+	VFMADD231PS.BCST 12(BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST 12(BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST 12(DI), Z6, Z3
+	VFMADD231PS.BCST 12(DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST 12(DI)(SI*2), Z6, Z5
+	PREFETCHT0       128(AX)(CX*1)
+	VCVTPH2PS        128(DX)(CX*1), Z6
+	VFMADD231PS.BCST 16(BX), Z6, Z0
+	VFMADD231PS.BCST 16(BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST 16(BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST 16(DI), Z6, Z3
+	VFMADD231PS.BCST 16(DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST 16(DI)(SI*2), Z6, Z5
+	VCVTPH2PS        160(DX)(CX*1), Z6
+	VFMADD231PS.BCST 20(BX), Z6, Z0
+	VFMADD231PS.BCST 20(BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST 20(BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST 20(DI), Z6, Z3
+	VFMADD231PS.BCST 20(DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST 20(DI)(SI*2), Z6, Z5
+	PREFETCHT0       192(AX)(CX*1)
+	VCVTPH2PS        192(DX)(CX*1), Z6
+	VFMADD231PS.BCST 24(BX), Z6, Z0
+	VFMADD231PS.BCST 24(BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST 24(BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST 24(DI), Z6, Z3
+	VFMADD231PS.BCST 24(DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST 24(DI)(SI*2), Z6, Z5
+	VCVTPH2PS        224(DX)(CX*1), Z6
+	VFMADD231PS.BCST 28(BX), Z6, Z0
+	VFMADD231PS.BCST 28(BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST 28(BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST 28(DI), Z6, Z3
+	VFMADD231PS.BCST 28(DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST 28(DI)(SI*2), Z6, Z5
+	ADDQ             $0x00000020, BX
+	ADDQ             $0x00000020, DI
+	ADDQ             $0x00000100, CX
+	SUBQ             $0x08, R8
+	CMPQ             R8, $0x08
+	JGE              panels1_rows6_unrolled
+
+panels1_rows6_unrolled_done:
+	CMPQ R8, $0x02
+	JL   panels1_rows6_line_done
 
 panels1_rows6_line:
-	PREFETCHT0   (AX)(CX*1)
-	VCVTPH2PS    (DX)(CX*1), Z6
-	VBROADCASTSS (BX), Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS (BX)(SI*1), Z7
-	VFMADD231PS  Z6, Z7, Z1
-	VBROADCASTSS (BX)(SI*2), Z7
-	VFMADD231PS  Z6, Z7, Z2
-	VBROADCASTSS (DI), Z7
-	VFMADD231PS  Z6, Z7, Z3
-	VBROADCASTSS (DI)(SI*1), Z7
-	VFMADD231PS  Z6, Z7, Z4
-	VBROADCASTSS (DI)(SI*2), Z7
-	VFMADD231PS  Z6, Z7, Z5
-	VCVTPH2PS    32(DX)(CX*1), Z6
-	VBROADCASTSS 4(BX), Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS 4(BX)(SI*1), Z7
-	VFMADD231PS  Z6, Z7, Z1
-	VBROADCASTSS 4(BX)(SI*2), Z7
-	VFMADD231PS  Z6, Z7, Z2
-	VBROADCASTSS 4(DI), Z7
-	VFMADD231PS  Z6, Z7, Z3
-	VBROADCASTSS 4(DI)(SI*1), Z7
-	VFMADD231PS  Z6, Z7, Z4
-	VBROADCASTSS 4(DI)(SI*2), Z7
-	VFMADD231PS  Z6, Z7, Z5
-	ADDQ         $0x00000008, BX
-	ADDQ         $0x00000008, DI
-	ADDQ         $0x00000040, CX
-	SUBQ         $0x02, R8
-	CMPQ         R8, $0x02
-	JGE          panels1_rows6_line
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z6
+	VFMADD231PS.BCST (BX), Z6, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST (DI), Z6, Z3
+	VFMADD231PS.BCST (DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST (DI)(SI*2), Z6, Z5
+	VCVTPH2PS        32(DX)(CX*1), Z6
+	VFMADD231PS.BCST 4(BX), Z6, Z0
+	VFMADD231PS.BCST 4(BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST 4(BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST 4(DI), Z6, Z3
+	VFMADD231PS.BCST 4(DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST 4(DI)(SI*2), Z6, Z5
+	ADDQ             $0x00000008, BX
+	ADDQ             $0x00000008, DI
+	ADDQ             $0x00000040, CX
+	SUBQ             $0x02, R8
+	CMPQ             R8, $0x02
+	JGE              panels1_rows6_line
 
 panels1_rows6_line_done:
 	CMPQ R8, $0x01
 	JL   panels1_rows6_single_done
 
 panels1_rows6_single:
-	PREFETCHT0   (AX)(CX*1)
-	VCVTPH2PS    (DX)(CX*1), Z6
-	VBROADCASTSS (BX), Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS (BX)(SI*1), Z7
-	VFMADD231PS  Z6, Z7, Z1
-	VBROADCASTSS (BX)(SI*2), Z7
-	VFMADD231PS  Z6, Z7, Z2
-	VBROADCASTSS (DI), Z7
-	VFMADD231PS  Z6, Z7, Z3
-	VBROADCASTSS (DI)(SI*1), Z7
-	VFMADD231PS  Z6, Z7, Z4
-	VBROADCASTSS (DI)(SI*2), Z7
-	VFMADD231PS  Z6, Z7, Z5
-	ADDQ         $0x00000004, BX
-	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000020, CX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          panels1_rows6_single
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z6
+	VFMADD231PS.BCST (BX), Z6, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST (DI), Z6, Z3
+	VFMADD231PS.BCST (DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST (DI)(SI*2), Z6, Z5
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000004, DI
+	ADDQ             $0x00000020, CX
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows6_single
 
 panels1_rows6_single_done:
 	MOVQ    out+0(FP), AX
@@ -16359,37 +16161,65 @@ panels1_rows1_:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+16(FP), BX
 	MOVQ   k+72(FP), SI
-	CMPQ   SI, $0x02
-	JL     panels1_rows1_line_done
+	CMPQ   SI, $0x08
+	JL     panels1_rows1_unrolled_done
+
+panels1_rows1_unrolled:
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z1
+	VFMADD231PS.BCST (BX), Z1, Z0
+	VCVTPH2PS        32(DX)(CX*1), Z1
+	VFMADD231PS.BCST 4(BX), Z1, Z0
+	PREFETCHT0       64(AX)(CX*1)
+	VCVTPH2PS        64(DX)(CX*1), Z1
+	VFMADD231PS.BCST 8(BX), Z1, Z0
+	VCVTPH2PS        96(DX)(CX*1), Z1
+	VFMADD231PS.BCST 12(BX), Z1, Z0
+	PREFETCHT0       128(AX)(CX*1)
+	VCVTPH2PS        128(DX)(CX*1), Z1
+	VFMADD231PS.BCST 16(BX), Z1, Z0
+	VCVTPH2PS        160(DX)(CX*1), Z1
+	VFMADD231PS.BCST 20(BX), Z1, Z0
+	PREFETCHT0       192(AX)(CX*1)
+	VCVTPH2PS        192(DX)(CX*1), Z1
+	VFMADD231PS.BCST 24(BX), Z1, Z0
+	VCVTPH2PS        224(DX)(CX*1), Z1
+	VFMADD231PS.BCST 28(BX), Z1, Z0
+	ADDQ             $0x00000020, BX
+	ADDQ             $0x00000100, CX
+	SUBQ             $0x08, SI
+	CMPQ             SI, $0x08
+	JGE              panels1_rows1_unrolled
+
+panels1_rows1_unrolled_done:
+	CMPQ SI, $0x02
+	JL   panels1_rows1_line_done
 
 panels1_rows1_line:
-	PREFETCHT0   (AX)(CX*1)
-	VCVTPH2PS    (DX)(CX*1), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD231PS  Z1, Z2, Z0
-	VCVTPH2PS    32(DX)(CX*1), Z1
-	VBROADCASTSS 4(BX), Z2
-	VFMADD231PS  Z1, Z2, Z0
-	ADDQ         $0x00000008, BX
-	ADDQ         $0x00000040, CX
-	SUBQ         $0x02, SI
-	CMPQ         SI, $0x02
-	JGE          panels1_rows1_line
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z1
+	VFMADD231PS.BCST (BX), Z1, Z0
+	VCVTPH2PS        32(DX)(CX*1), Z1
+	VFMADD231PS.BCST 4(BX), Z1, Z0
+	ADDQ             $0x00000008, BX
+	ADDQ             $0x00000040, CX
+	SUBQ             $0x02, SI
+	CMPQ             SI, $0x02
+	JGE              panels1_rows1_line
 
 panels1_rows1_line_done:
 	CMPQ SI, $0x01
 	JL   panels1_rows1_single_done
 
 panels1_rows1_single:
-	PREFETCHT0   (AX)(CX*1)
-	VCVTPH2PS    (DX)(CX*1), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD231PS  Z1, Z2, Z0
-	ADDQ         $0x00000004, BX
-	ADDQ         $0x00000020, CX
-	SUBQ         $0x01, SI
-	CMPQ         SI, $0x01
-	JGE          panels1_rows1_single
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z1
+	VFMADD231PS.BCST (BX), Z1, Z0
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000020, CX
+	SUBQ             $0x01, SI
+	CMPQ             SI, $0x01
+	JGE              panels1_rows1_single
 
 panels1_rows1_single_done:
 	MOVQ    out+0(FP), AX
@@ -16413,43 +16243,76 @@ panels1_rows2_:
 	MOVQ   xStride+24(FP), SI
 	SHLQ   $0x02, SI
 	MOVQ   k+72(FP), DI
-	CMPQ   DI, $0x02
-	JL     panels1_rows2_line_done
+	CMPQ   DI, $0x08
+	JL     panels1_rows2_unrolled_done
+
+panels1_rows2_unrolled:
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z2
+	VFMADD231PS.BCST (BX), Z2, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z2, Z1
+	VCVTPH2PS        32(DX)(CX*1), Z2
+	VFMADD231PS.BCST 4(BX), Z2, Z0
+	VFMADD231PS.BCST 4(BX)(SI*1), Z2, Z1
+	PREFETCHT0       64(AX)(CX*1)
+	VCVTPH2PS        64(DX)(CX*1), Z2
+	VFMADD231PS.BCST 8(BX), Z2, Z0
+	VFMADD231PS.BCST 8(BX)(SI*1), Z2, Z1
+	VCVTPH2PS        96(DX)(CX*1), Z2
+	VFMADD231PS.BCST 12(BX), Z2, Z0
+	VFMADD231PS.BCST 12(BX)(SI*1), Z2, Z1
+	PREFETCHT0       128(AX)(CX*1)
+	VCVTPH2PS        128(DX)(CX*1), Z2
+	VFMADD231PS.BCST 16(BX), Z2, Z0
+	VFMADD231PS.BCST 16(BX)(SI*1), Z2, Z1
+	VCVTPH2PS        160(DX)(CX*1), Z2
+	VFMADD231PS.BCST 20(BX), Z2, Z0
+	VFMADD231PS.BCST 20(BX)(SI*1), Z2, Z1
+	PREFETCHT0       192(AX)(CX*1)
+	VCVTPH2PS        192(DX)(CX*1), Z2
+	VFMADD231PS.BCST 24(BX), Z2, Z0
+	VFMADD231PS.BCST 24(BX)(SI*1), Z2, Z1
+	VCVTPH2PS        224(DX)(CX*1), Z2
+	VFMADD231PS.BCST 28(BX), Z2, Z0
+	VFMADD231PS.BCST 28(BX)(SI*1), Z2, Z1
+	ADDQ             $0x00000020, BX
+	ADDQ             $0x00000100, CX
+	SUBQ             $0x08, DI
+	CMPQ             DI, $0x08
+	JGE              panels1_rows2_unrolled
+
+panels1_rows2_unrolled_done:
+	CMPQ DI, $0x02
+	JL   panels1_rows2_line_done
 
 panels1_rows2_line:
-	PREFETCHT0   (AX)(CX*1)
-	VCVTPH2PS    (DX)(CX*1), Z2
-	VBROADCASTSS (BX), Z3
-	VFMADD231PS  Z2, Z3, Z0
-	VBROADCASTSS (BX)(SI*1), Z3
-	VFMADD231PS  Z2, Z3, Z1
-	VCVTPH2PS    32(DX)(CX*1), Z2
-	VBROADCASTSS 4(BX), Z3
-	VFMADD231PS  Z2, Z3, Z0
-	VBROADCASTSS 4(BX)(SI*1), Z3
-	VFMADD231PS  Z2, Z3, Z1
-	ADDQ         $0x00000008, BX
-	ADDQ         $0x00000040, CX
-	SUBQ         $0x02, DI
-	CMPQ         DI, $0x02
-	JGE          panels1_rows2_line
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z2
+	VFMADD231PS.BCST (BX), Z2, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z2, Z1
+	VCVTPH2PS        32(DX)(CX*1), Z2
+	VFMADD231PS.BCST 4(BX), Z2, Z0
+	VFMADD231PS.BCST 4(BX)(SI*1), Z2, Z1
+	ADDQ             $0x00000008, BX
+	ADDQ             $0x00000040, CX
+	SUBQ             $0x02, DI
+	CMPQ             DI, $0x02
+	JGE              panels1_rows2_line
 
 panels1_rows2_line_done:
 	CMPQ DI, $0x01
 	JL   panels1_rows2_single_done
 
 panels1_rows2_single:
-	PREFETCHT0   (AX)(CX*1)
-	VCVTPH2PS    (DX)(CX*1), Z2
-	VBROADCASTSS (BX), Z3
-	VFMADD231PS  Z2, Z3, Z0
-	VBROADCASTSS (BX)(SI*1), Z3
-	VFMADD231PS  Z2, Z3, Z1
-	ADDQ         $0x00000004, BX
-	ADDQ         $0x00000020, CX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
-	JGE          panels1_rows2_single
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z2
+	VFMADD231PS.BCST (BX), Z2, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z2, Z1
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000020, CX
+	SUBQ             $0x01, DI
+	CMPQ             DI, $0x01
+	JGE              panels1_rows2_single
 
 panels1_rows2_single_done:
 	MOVQ    out+0(FP), AX
@@ -16477,49 +16340,87 @@ panels1_rows3_:
 	MOVQ   xStride+24(FP), SI
 	SHLQ   $0x02, SI
 	MOVQ   k+72(FP), DI
-	CMPQ   DI, $0x02
-	JL     panels1_rows3_line_done
+	CMPQ   DI, $0x08
+	JL     panels1_rows3_unrolled_done
+
+panels1_rows3_unrolled:
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z3
+	VFMADD231PS.BCST (BX), Z3, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z3, Z2
+	VCVTPH2PS        32(DX)(CX*1), Z3
+	VFMADD231PS.BCST 4(BX), Z3, Z0
+	VFMADD231PS.BCST 4(BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST 4(BX)(SI*2), Z3, Z2
+	PREFETCHT0       64(AX)(CX*1)
+	VCVTPH2PS        64(DX)(CX*1), Z3
+	VFMADD231PS.BCST 8(BX), Z3, Z0
+	VFMADD231PS.BCST 8(BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST 8(BX)(SI*2), Z3, Z2
+	VCVTPH2PS        96(DX)(CX*1), Z3
+	VFMADD231PS.BCST 12(BX), Z3, Z0
+	VFMADD231PS.BCST 12(BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST 12(BX)(SI*2), Z3, Z2
+	PREFETCHT0       128(AX)(CX*1)
+	VCVTPH2PS        128(DX)(CX*1), Z3
+	VFMADD231PS.BCST 16(BX), Z3, Z0
+	VFMADD231PS.BCST 16(BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST 16(BX)(SI*2), Z3, Z2
+	VCVTPH2PS        160(DX)(CX*1), Z3
+	VFMADD231PS.BCST 20(BX), Z3, Z0
+	VFMADD231PS.BCST 20(BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST 20(BX)(SI*2), Z3, Z2
+	PREFETCHT0       192(AX)(CX*1)
+	VCVTPH2PS        192(DX)(CX*1), Z3
+	VFMADD231PS.BCST 24(BX), Z3, Z0
+	VFMADD231PS.BCST 24(BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST 24(BX)(SI*2), Z3, Z2
+	VCVTPH2PS        224(DX)(CX*1), Z3
+	VFMADD231PS.BCST 28(BX), Z3, Z0
+	VFMADD231PS.BCST 28(BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST 28(BX)(SI*2), Z3, Z2
+	ADDQ             $0x00000020, BX
+	ADDQ             $0x00000100, CX
+	SUBQ             $0x08, DI
+	CMPQ             DI, $0x08
+	JGE              panels1_rows3_unrolled
+
+panels1_rows3_unrolled_done:
+	CMPQ DI, $0x02
+	JL   panels1_rows3_line_done
 
 panels1_rows3_line:
-	PREFETCHT0   (AX)(CX*1)
-	VCVTPH2PS    (DX)(CX*1), Z3
-	VBROADCASTSS (BX), Z4
-	VFMADD231PS  Z3, Z4, Z0
-	VBROADCASTSS (BX)(SI*1), Z4
-	VFMADD231PS  Z3, Z4, Z1
-	VBROADCASTSS (BX)(SI*2), Z4
-	VFMADD231PS  Z3, Z4, Z2
-	VCVTPH2PS    32(DX)(CX*1), Z3
-	VBROADCASTSS 4(BX), Z4
-	VFMADD231PS  Z3, Z4, Z0
-	VBROADCASTSS 4(BX)(SI*1), Z4
-	VFMADD231PS  Z3, Z4, Z1
-	VBROADCASTSS 4(BX)(SI*2), Z4
-	VFMADD231PS  Z3, Z4, Z2
-	ADDQ         $0x00000008, BX
-	ADDQ         $0x00000040, CX
-	SUBQ         $0x02, DI
-	CMPQ         DI, $0x02
-	JGE          panels1_rows3_line
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z3
+	VFMADD231PS.BCST (BX), Z3, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z3, Z2
+	VCVTPH2PS        32(DX)(CX*1), Z3
+	VFMADD231PS.BCST 4(BX), Z3, Z0
+	VFMADD231PS.BCST 4(BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST 4(BX)(SI*2), Z3, Z2
+	ADDQ             $0x00000008, BX
+	ADDQ             $0x00000040, CX
+	SUBQ             $0x02, DI
+	CMPQ             DI, $0x02
+	JGE              panels1_rows3_line
 
 panels1_rows3_line_done:
 	CMPQ DI, $0x01
 	JL   panels1_rows3_single_done
 
 panels1_rows3_single:
-	PREFETCHT0   (AX)(CX*1)
-	VCVTPH2PS    (DX)(CX*1), Z3
-	VBROADCASTSS (BX), Z4
-	VFMADD231PS  Z3, Z4, Z0
-	VBROADCASTSS (BX)(SI*1), Z4
-	VFMADD231PS  Z3, Z4, Z1
-	VBROADCASTSS (BX)(SI*2), Z4
-	VFMADD231PS  Z3, Z4, Z2
-	ADDQ         $0x00000004, BX
-	ADDQ         $0x00000020, CX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
-	JGE          panels1_rows3_single
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z3
+	VFMADD231PS.BCST (BX), Z3, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z3, Z2
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000020, CX
+	SUBQ             $0x01, DI
+	CMPQ             DI, $0x01
+	JGE              panels1_rows3_single
 
 panels1_rows3_single_done:
 	MOVQ    out+0(FP), AX
@@ -16551,57 +16452,101 @@ panels1_rows4_:
 	LEAQ   (BX)(SI*2), DI
 	ADDQ   SI, DI
 	MOVQ   k+72(FP), R8
-	CMPQ   R8, $0x02
-	JL     panels1_rows4_line_done
+	CMPQ   R8, $0x08
+	JL     panels1_rows4_unrolled_done
+
+panels1_rows4_unrolled:
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z4
+	VFMADD231PS.BCST (BX), Z4, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST (DI), Z4, Z3
+	VCVTPH2PS        32(DX)(CX*1), Z4
+	VFMADD231PS.BCST 4(BX), Z4, Z0
+	VFMADD231PS.BCST 4(BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST 4(BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST 4(DI), Z4, Z3
+	PREFETCHT0       64(AX)(CX*1)
+	VCVTPH2PS        64(DX)(CX*1), Z4
+	VFMADD231PS.BCST 8(BX), Z4, Z0
+	VFMADD231PS.BCST 8(BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST 8(BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST 8(DI), Z4, Z3
+	VCVTPH2PS        96(DX)(CX*1), Z4
+	VFMADD231PS.BCST 12(BX), Z4, Z0
+	VFMADD231PS.BCST 12(BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST 12(BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST 12(DI), Z4, Z3
+	PREFETCHT0       128(AX)(CX*1)
+	VCVTPH2PS        128(DX)(CX*1), Z4
+	VFMADD231PS.BCST 16(BX), Z4, Z0
+	VFMADD231PS.BCST 16(BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST 16(BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST 16(DI), Z4, Z3
+	VCVTPH2PS        160(DX)(CX*1), Z4
+	VFMADD231PS.BCST 20(BX), Z4, Z0
+	VFMADD231PS.BCST 20(BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST 20(BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST 20(DI), Z4, Z3
+	PREFETCHT0       192(AX)(CX*1)
+	VCVTPH2PS        192(DX)(CX*1), Z4
+	VFMADD231PS.BCST 24(BX), Z4, Z0
+	VFMADD231PS.BCST 24(BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST 24(BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST 24(DI), Z4, Z3
+	VCVTPH2PS        224(DX)(CX*1), Z4
+	VFMADD231PS.BCST 28(BX), Z4, Z0
+	VFMADD231PS.BCST 28(BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST 28(BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST 28(DI), Z4, Z3
+	ADDQ             $0x00000020, BX
+	ADDQ             $0x00000020, DI
+	ADDQ             $0x00000100, CX
+	SUBQ             $0x08, R8
+	CMPQ             R8, $0x08
+	JGE              panels1_rows4_unrolled
+
+panels1_rows4_unrolled_done:
+	CMPQ R8, $0x02
+	JL   panels1_rows4_line_done
 
 panels1_rows4_line:
-	PREFETCHT0   (AX)(CX*1)
-	VCVTPH2PS    (DX)(CX*1), Z4
-	VBROADCASTSS (BX), Z5
-	VFMADD231PS  Z4, Z5, Z0
-	VBROADCASTSS (BX)(SI*1), Z5
-	VFMADD231PS  Z4, Z5, Z1
-	VBROADCASTSS (BX)(SI*2), Z5
-	VFMADD231PS  Z4, Z5, Z2
-	VBROADCASTSS (DI), Z5
-	VFMADD231PS  Z4, Z5, Z3
-	VCVTPH2PS    32(DX)(CX*1), Z4
-	VBROADCASTSS 4(BX), Z5
-	VFMADD231PS  Z4, Z5, Z0
-	VBROADCASTSS 4(BX)(SI*1), Z5
-	VFMADD231PS  Z4, Z5, Z1
-	VBROADCASTSS 4(BX)(SI*2), Z5
-	VFMADD231PS  Z4, Z5, Z2
-	VBROADCASTSS 4(DI), Z5
-	VFMADD231PS  Z4, Z5, Z3
-	ADDQ         $0x00000008, BX
-	ADDQ         $0x00000008, DI
-	ADDQ         $0x00000040, CX
-	SUBQ         $0x02, R8
-	CMPQ         R8, $0x02
-	JGE          panels1_rows4_line
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z4
+	VFMADD231PS.BCST (BX), Z4, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST (DI), Z4, Z3
+	VCVTPH2PS        32(DX)(CX*1), Z4
+	VFMADD231PS.BCST 4(BX), Z4, Z0
+	VFMADD231PS.BCST 4(BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST 4(BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST 4(DI), Z4, Z3
+	ADDQ             $0x00000008, BX
+	ADDQ             $0x00000008, DI
+	ADDQ             $0x00000040, CX
+	SUBQ             $0x02, R8
+	CMPQ             R8, $0x02
+	JGE              panels1_rows4_line
 
 panels1_rows4_line_done:
 	CMPQ R8, $0x01
 	JL   panels1_rows4_single_done
 
 panels1_rows4_single:
-	PREFETCHT0   (AX)(CX*1)
-	VCVTPH2PS    (DX)(CX*1), Z4
-	VBROADCASTSS (BX), Z5
-	VFMADD231PS  Z4, Z5, Z0
-	VBROADCASTSS (BX)(SI*1), Z5
-	VFMADD231PS  Z4, Z5, Z1
-	VBROADCASTSS (BX)(SI*2), Z5
-	VFMADD231PS  Z4, Z5, Z2
-	VBROADCASTSS (DI), Z5
-	VFMADD231PS  Z4, Z5, Z3
-	ADDQ         $0x00000004, BX
-	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000020, CX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          panels1_rows4_single
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z4
+	VFMADD231PS.BCST (BX), Z4, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST (DI), Z4, Z3
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000004, DI
+	ADDQ             $0x00000020, CX
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows4_single
 
 panels1_rows4_single_done:
 	MOVQ    out+0(FP), AX
@@ -16637,63 +16582,112 @@ panels1_rows5_:
 	LEAQ   (BX)(SI*2), DI
 	ADDQ   SI, DI
 	MOVQ   k+72(FP), R8
-	CMPQ   R8, $0x02
-	JL     panels1_rows5_line_done
+	CMPQ   R8, $0x08
+	JL     panels1_rows5_unrolled_done
+
+panels1_rows5_unrolled:
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z5
+	VFMADD231PS.BCST (BX), Z5, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST (DI), Z5, Z3
+	VFMADD231PS.BCST (DI)(SI*1), Z5, Z4
+	VCVTPH2PS        32(DX)(CX*1), Z5
+	VFMADD231PS.BCST 4(BX), Z5, Z0
+	VFMADD231PS.BCST 4(BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST 4(BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST 4(DI), Z5, Z3
+	VFMADD231PS.BCST 4(DI)(SI*1), Z5, Z4
+	PREFETCHT0       64(AX)(CX*1)
+	VCVTPH2PS        64(DX)(CX*1), Z5
+	VFMADD231PS.BCST 8(BX), Z5, Z0
+	VFMADD231PS.BCST 8(BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST 8(BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST 8(DI), Z5, Z3
+	VFMADD231PS.BCST 8(DI)(SI*1), Z5, Z4
+	VCVTPH2PS        96(DX)(CX*1), Z5
+	VFMADD231PS.BCST 12(BX), Z5, Z0
+	VFMADD231PS.BCST 12(BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST 12(BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST 12(DI), Z5, Z3
+	VFMADD231PS.BCST 12(DI)(SI*1), Z5, Z4
+	PREFETCHT0       128(AX)(CX*1)
+	VCVTPH2PS        128(DX)(CX*1), Z5
+	VFMADD231PS.BCST 16(BX), Z5, Z0
+	VFMADD231PS.BCST 16(BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST 16(BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST 16(DI), Z5, Z3
+	VFMADD231PS.BCST 16(DI)(SI*1), Z5, Z4
+	VCVTPH2PS        160(DX)(CX*1), Z5
+	VFMADD231PS.BCST 20(BX), Z5, Z0
+	VFMADD231PS.BCST 20(BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST 20(BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST 20(DI), Z5, Z3
+	VFMADD231PS.BCST 20(DI)(SI*1), Z5, Z4
+	PREFETCHT0       192(AX)(CX*1)
+	VCVTPH2PS        192(DX)(CX*1), Z5
+	VFMADD231PS.BCST 24(BX), Z5, Z0
+	VFMADD231PS.BCST 24(BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST 24(BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST 24(DI), Z5, Z3
+	VFMADD231PS.BCST 24(DI)(SI*1), Z5, Z4
+	VCVTPH2PS        224(DX)(CX*1), Z5
+	VFMADD231PS.BCST 28(BX), Z5, Z0
+	VFMADD231PS.BCST 28(BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST 28(BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST 28(DI), Z5, Z3
+	VFMADD231PS.BCST 28(DI)(SI*1), Z5, Z4
+	ADDQ             $0x00000020, BX
+	ADDQ             $0x00000020, DI
+	ADDQ             $0x00000100, CX
+	SUBQ             $0x08, R8
+	CMPQ             R8, $0x08
+	JGE              panels1_rows5_unrolled
+
+panels1_rows5_unrolled_done:
+	CMPQ R8, $0x02
+	JL   panels1_rows5_line_done
 
 panels1_rows5_line:
-	PREFETCHT0   (AX)(CX*1)
-	VCVTPH2PS    (DX)(CX*1), Z5
-	VBROADCASTSS (BX), Z6
-	VFMADD231PS  Z5, Z6, Z0
-	VBROADCASTSS (BX)(SI*1), Z6
-	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS (BX)(SI*2), Z6
-	VFMADD231PS  Z5, Z6, Z2
-	VBROADCASTSS (DI), Z6
-	VFMADD231PS  Z5, Z6, Z3
-	VBROADCASTSS (DI)(SI*1), Z6
-	VFMADD231PS  Z5, Z6, Z4
-	VCVTPH2PS    32(DX)(CX*1), Z5
-	VBROADCASTSS 4(BX), Z6
-	VFMADD231PS  Z5, Z6, Z0
-	VBROADCASTSS 4(BX)(SI*1), Z6
-	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS 4(BX)(SI*2), Z6
-	VFMADD231PS  Z5, Z6, Z2
-	VBROADCASTSS 4(DI), Z6
-	VFMADD231PS  Z5, Z6, Z3
-	VBROADCASTSS 4(DI)(SI*1), Z6
-	VFMADD231PS  Z5, Z6, Z4
-	ADDQ         $0x00000008, BX
-	ADDQ         $0x00000008, DI
-	ADDQ         $0x00000040, CX
-	SUBQ         $0x02, R8
-	CMPQ         R8, $0x02
-	JGE          panels1_rows5_line
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z5
+	VFMADD231PS.BCST (BX), Z5, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST (DI), Z5, Z3
+	VFMADD231PS.BCST (DI)(SI*1), Z5, Z4
+	VCVTPH2PS        32(DX)(CX*1), Z5
+	VFMADD231PS.BCST 4(BX), Z5, Z0
+	VFMADD231PS.BCST 4(BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST 4(BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST 4(DI), Z5, Z3
+	VFMADD231PS.BCST 4(DI)(SI*1), Z5, Z4
+	ADDQ             $0x00000008, BX
+	ADDQ             $0x00000008, DI
+	ADDQ             $0x00000040, CX
+	SUBQ             $0x02, R8
+	CMPQ             R8, $0x02
+	JGE              panels1_rows5_line
 
 panels1_rows5_line_done:
 	CMPQ R8, $0x01
 	JL   panels1_rows5_single_done
 
 panels1_rows5_single:
-	PREFETCHT0   (AX)(CX*1)
-	VCVTPH2PS    (DX)(CX*1), Z5
-	VBROADCASTSS (BX), Z6
-	VFMADD231PS  Z5, Z6, Z0
-	VBROADCASTSS (BX)(SI*1), Z6
-	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS (BX)(SI*2), Z6
-	VFMADD231PS  Z5, Z6, Z2
-	VBROADCASTSS (DI), Z6
-	VFMADD231PS  Z5, Z6, Z3
-	VBROADCASTSS (DI)(SI*1), Z6
-	VFMADD231PS  Z5, Z6, Z4
-	ADDQ         $0x00000004, BX
-	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000020, CX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          panels1_rows5_single
+	PREFETCHT0       (AX)(CX*1)
+	VCVTPH2PS        (DX)(CX*1), Z5
+	VFMADD231PS.BCST (BX), Z5, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST (DI), Z5, Z3
+	VFMADD231PS.BCST (DI)(SI*1), Z5, Z4
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000004, DI
+	ADDQ             $0x00000020, CX
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows5_single
 
 panels1_rows5_single_done:
 	MOVQ    out+0(FP), AX
@@ -18358,67 +18352,49 @@ panels1_rows6_page:
 	JL      panels1_rows6_line_done
 
 panels1_rows6_line:
-	PREFETCHT0   (R9)
-	VCVTPH2PS    (R8), Z6
-	VBROADCASTSS (AX), Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS (AX)(CX*1), Z7
-	VFMADD231PS  Z6, Z7, Z1
-	VBROADCASTSS (AX)(CX*2), Z7
-	VFMADD231PS  Z6, Z7, Z2
-	VBROADCASTSS (DX), Z7
-	VFMADD231PS  Z6, Z7, Z3
-	VBROADCASTSS (DX)(CX*1), Z7
-	VFMADD231PS  Z6, Z7, Z4
-	VBROADCASTSS (DX)(CX*2), Z7
-	VFMADD231PS  Z6, Z7, Z5
-	VCVTPH2PS    32(R8), Z6
-	VBROADCASTSS 4(AX), Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS 4(AX)(CX*1), Z7
-	VFMADD231PS  Z6, Z7, Z1
-	VBROADCASTSS 4(AX)(CX*2), Z7
-	VFMADD231PS  Z6, Z7, Z2
-	VBROADCASTSS 4(DX), Z7
-	VFMADD231PS  Z6, Z7, Z3
-	VBROADCASTSS 4(DX)(CX*1), Z7
-	VFMADD231PS  Z6, Z7, Z4
-	VBROADCASTSS 4(DX)(CX*2), Z7
-	VFMADD231PS  Z6, Z7, Z5
-	ADDQ         $0x00000008, AX
-	ADDQ         $0x00000008, DX
-	ADDQ         $0x00000040, R8
-	ADDQ         $0x00000040, R9
-	SUBQ         $0x02, R10
-	CMPQ         R10, $0x02
-	JGE          panels1_rows6_line
+	PREFETCHT0       (R9)
+	VCVTPH2PS        (R8), Z6
+	VFMADD231PS.BCST (AX), Z6, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z6, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z6, Z2
+	VFMADD231PS.BCST (DX), Z6, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z6, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z6, Z5
+	VCVTPH2PS        32(R8), Z6
+	VFMADD231PS.BCST 4(AX), Z6, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z6, Z1
+	VFMADD231PS.BCST 4(AX)(CX*2), Z6, Z2
+	VFMADD231PS.BCST 4(DX), Z6, Z3
+	VFMADD231PS.BCST 4(DX)(CX*1), Z6, Z4
+	VFMADD231PS.BCST 4(DX)(CX*2), Z6, Z5
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000008, DX
+	ADDQ             $0x00000040, R8
+	ADDQ             $0x00000040, R9
+	SUBQ             $0x02, R10
+	CMPQ             R10, $0x02
+	JGE              panels1_rows6_line
 
 panels1_rows6_line_done:
 	CMPQ R10, $0x01
 	JL   panels1_rows6_single_done
 
 panels1_rows6_single:
-	PREFETCHT0   (R9)
-	VCVTPH2PS    (R8), Z6
-	VBROADCASTSS (AX), Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS (AX)(CX*1), Z7
-	VFMADD231PS  Z6, Z7, Z1
-	VBROADCASTSS (AX)(CX*2), Z7
-	VFMADD231PS  Z6, Z7, Z2
-	VBROADCASTSS (DX), Z7
-	VFMADD231PS  Z6, Z7, Z3
-	VBROADCASTSS (DX)(CX*1), Z7
-	VFMADD231PS  Z6, Z7, Z4
-	VBROADCASTSS (DX)(CX*2), Z7
-	VFMADD231PS  Z6, Z7, Z5
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000004, DX
-	ADDQ         $0x00000020, R8
-	ADDQ         $0x00000020, R9
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
-	JGE          panels1_rows6_single
+	PREFETCHT0       (R9)
+	VCVTPH2PS        (R8), Z6
+	VFMADD231PS.BCST (AX), Z6, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z6, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z6, Z2
+	VFMADD231PS.BCST (DX), Z6, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z6, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z6, Z5
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000020, R8
+	ADDQ             $0x00000020, R9
+	SUBQ             $0x01, R10
+	CMPQ             R10, $0x01
+	JGE              panels1_rows6_single
 
 panels1_rows6_single_done:
 	SUBQ    $0x10, DI
@@ -18459,35 +18435,32 @@ panels1_rows1_page:
 	JL      panels1_rows1_line_done
 
 panels1_rows1_line:
-	PREFETCHT0   (DI)
-	VCVTPH2PS    (SI), Z1
-	VBROADCASTSS (AX), Z2
-	VFMADD231PS  Z1, Z2, Z0
-	VCVTPH2PS    32(SI), Z1
-	VBROADCASTSS 4(AX), Z2
-	VFMADD231PS  Z1, Z2, Z0
-	ADDQ         $0x00000008, AX
-	ADDQ         $0x00000040, SI
-	ADDQ         $0x00000040, DI
-	SUBQ         $0x02, R8
-	CMPQ         R8, $0x02
-	JGE          panels1_rows1_line
+	PREFETCHT0       (DI)
+	VCVTPH2PS        (SI), Z1
+	VFMADD231PS.BCST (AX), Z1, Z0
+	VCVTPH2PS        32(SI), Z1
+	VFMADD231PS.BCST 4(AX), Z1, Z0
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000040, SI
+	ADDQ             $0x00000040, DI
+	SUBQ             $0x02, R8
+	CMPQ             R8, $0x02
+	JGE              panels1_rows1_line
 
 panels1_rows1_line_done:
 	CMPQ R8, $0x01
 	JL   panels1_rows1_single_done
 
 panels1_rows1_single:
-	PREFETCHT0   (DI)
-	VCVTPH2PS    (SI), Z1
-	VBROADCASTSS (AX), Z2
-	VFMADD231PS  Z1, Z2, Z0
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000020, SI
-	ADDQ         $0x00000020, DI
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          panels1_rows1_single
+	PREFETCHT0       (DI)
+	VCVTPH2PS        (SI), Z1
+	VFMADD231PS.BCST (AX), Z1, Z0
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000020, SI
+	ADDQ             $0x00000020, DI
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows1_single
 
 panels1_rows1_single_done:
 	SUBQ    $0x10, BX
@@ -18524,41 +18497,35 @@ panels1_rows2_page:
 	JL      panels1_rows2_line_done
 
 panels1_rows2_line:
-	PREFETCHT0   (R8)
-	VCVTPH2PS    (DI), Z2
-	VBROADCASTSS (AX), Z3
-	VFMADD231PS  Z2, Z3, Z0
-	VBROADCASTSS (AX)(CX*1), Z3
-	VFMADD231PS  Z2, Z3, Z1
-	VCVTPH2PS    32(DI), Z2
-	VBROADCASTSS 4(AX), Z3
-	VFMADD231PS  Z2, Z3, Z0
-	VBROADCASTSS 4(AX)(CX*1), Z3
-	VFMADD231PS  Z2, Z3, Z1
-	ADDQ         $0x00000008, AX
-	ADDQ         $0x00000040, DI
-	ADDQ         $0x00000040, R8
-	SUBQ         $0x02, R9
-	CMPQ         R9, $0x02
-	JGE          panels1_rows2_line
+	PREFETCHT0       (R8)
+	VCVTPH2PS        (DI), Z2
+	VFMADD231PS.BCST (AX), Z2, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z2, Z1
+	VCVTPH2PS        32(DI), Z2
+	VFMADD231PS.BCST 4(AX), Z2, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z2, Z1
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000040, DI
+	ADDQ             $0x00000040, R8
+	SUBQ             $0x02, R9
+	CMPQ             R9, $0x02
+	JGE              panels1_rows2_line
 
 panels1_rows2_line_done:
 	CMPQ R9, $0x01
 	JL   panels1_rows2_single_done
 
 panels1_rows2_single:
-	PREFETCHT0   (R8)
-	VCVTPH2PS    (DI), Z2
-	VBROADCASTSS (AX), Z3
-	VFMADD231PS  Z2, Z3, Z0
-	VBROADCASTSS (AX)(CX*1), Z3
-	VFMADD231PS  Z2, Z3, Z1
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000020, DI
-	ADDQ         $0x00000020, R8
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
-	JGE          panels1_rows2_single
+	PREFETCHT0       (R8)
+	VCVTPH2PS        (DI), Z2
+	VFMADD231PS.BCST (AX), Z2, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z2, Z1
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000020, DI
+	ADDQ             $0x00000020, R8
+	SUBQ             $0x01, R9
+	CMPQ             R9, $0x01
+	JGE              panels1_rows2_single
 
 panels1_rows2_single_done:
 	SUBQ    $0x10, SI
@@ -18599,47 +18566,38 @@ panels1_rows3_page:
 	JL      panels1_rows3_line_done
 
 panels1_rows3_line:
-	PREFETCHT0   (R8)
-	VCVTPH2PS    (DI), Z3
-	VBROADCASTSS (AX), Z4
-	VFMADD231PS  Z3, Z4, Z0
-	VBROADCASTSS (AX)(CX*1), Z4
-	VFMADD231PS  Z3, Z4, Z1
-	VBROADCASTSS (AX)(CX*2), Z4
-	VFMADD231PS  Z3, Z4, Z2
-	VCVTPH2PS    32(DI), Z3
-	VBROADCASTSS 4(AX), Z4
-	VFMADD231PS  Z3, Z4, Z0
-	VBROADCASTSS 4(AX)(CX*1), Z4
-	VFMADD231PS  Z3, Z4, Z1
-	VBROADCASTSS 4(AX)(CX*2), Z4
-	VFMADD231PS  Z3, Z4, Z2
-	ADDQ         $0x00000008, AX
-	ADDQ         $0x00000040, DI
-	ADDQ         $0x00000040, R8
-	SUBQ         $0x02, R9
-	CMPQ         R9, $0x02
-	JGE          panels1_rows3_line
+	PREFETCHT0       (R8)
+	VCVTPH2PS        (DI), Z3
+	VFMADD231PS.BCST (AX), Z3, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z3, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z3, Z2
+	VCVTPH2PS        32(DI), Z3
+	VFMADD231PS.BCST 4(AX), Z3, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z3, Z1
+	VFMADD231PS.BCST 4(AX)(CX*2), Z3, Z2
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000040, DI
+	ADDQ             $0x00000040, R8
+	SUBQ             $0x02, R9
+	CMPQ             R9, $0x02
+	JGE              panels1_rows3_line
 
 panels1_rows3_line_done:
 	CMPQ R9, $0x01
 	JL   panels1_rows3_single_done
 
 panels1_rows3_single:
-	PREFETCHT0   (R8)
-	VCVTPH2PS    (DI), Z3
-	VBROADCASTSS (AX), Z4
-	VFMADD231PS  Z3, Z4, Z0
-	VBROADCASTSS (AX)(CX*1), Z4
-	VFMADD231PS  Z3, Z4, Z1
-	VBROADCASTSS (AX)(CX*2), Z4
-	VFMADD231PS  Z3, Z4, Z2
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000020, DI
-	ADDQ         $0x00000020, R8
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
-	JGE          panels1_rows3_single
+	PREFETCHT0       (R8)
+	VCVTPH2PS        (DI), Z3
+	VFMADD231PS.BCST (AX), Z3, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z3, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z3, Z2
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000020, DI
+	ADDQ             $0x00000020, R8
+	SUBQ             $0x01, R9
+	CMPQ             R9, $0x01
+	JGE              panels1_rows3_single
 
 panels1_rows3_single_done:
 	SUBQ    $0x10, SI
@@ -18686,55 +18644,43 @@ panels1_rows4_page:
 	JL      panels1_rows4_line_done
 
 panels1_rows4_line:
-	PREFETCHT0   (R9)
-	VCVTPH2PS    (R8), Z4
-	VBROADCASTSS (AX), Z5
-	VFMADD231PS  Z4, Z5, Z0
-	VBROADCASTSS (AX)(CX*1), Z5
-	VFMADD231PS  Z4, Z5, Z1
-	VBROADCASTSS (AX)(CX*2), Z5
-	VFMADD231PS  Z4, Z5, Z2
-	VBROADCASTSS (DX), Z5
-	VFMADD231PS  Z4, Z5, Z3
-	VCVTPH2PS    32(R8), Z4
-	VBROADCASTSS 4(AX), Z5
-	VFMADD231PS  Z4, Z5, Z0
-	VBROADCASTSS 4(AX)(CX*1), Z5
-	VFMADD231PS  Z4, Z5, Z1
-	VBROADCASTSS 4(AX)(CX*2), Z5
-	VFMADD231PS  Z4, Z5, Z2
-	VBROADCASTSS 4(DX), Z5
-	VFMADD231PS  Z4, Z5, Z3
-	ADDQ         $0x00000008, AX
-	ADDQ         $0x00000008, DX
-	ADDQ         $0x00000040, R8
-	ADDQ         $0x00000040, R9
-	SUBQ         $0x02, R10
-	CMPQ         R10, $0x02
-	JGE          panels1_rows4_line
+	PREFETCHT0       (R9)
+	VCVTPH2PS        (R8), Z4
+	VFMADD231PS.BCST (AX), Z4, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z4, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z4, Z2
+	VFMADD231PS.BCST (DX), Z4, Z3
+	VCVTPH2PS        32(R8), Z4
+	VFMADD231PS.BCST 4(AX), Z4, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z4, Z1
+	VFMADD231PS.BCST 4(AX)(CX*2), Z4, Z2
+	VFMADD231PS.BCST 4(DX), Z4, Z3
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000008, DX
+	ADDQ             $0x00000040, R8
+	ADDQ             $0x00000040, R9
+	SUBQ             $0x02, R10
+	CMPQ             R10, $0x02
+	JGE              panels1_rows4_line
 
 panels1_rows4_line_done:
 	CMPQ R10, $0x01
 	JL   panels1_rows4_single_done
 
 panels1_rows4_single:
-	PREFETCHT0   (R9)
-	VCVTPH2PS    (R8), Z4
-	VBROADCASTSS (AX), Z5
-	VFMADD231PS  Z4, Z5, Z0
-	VBROADCASTSS (AX)(CX*1), Z5
-	VFMADD231PS  Z4, Z5, Z1
-	VBROADCASTSS (AX)(CX*2), Z5
-	VFMADD231PS  Z4, Z5, Z2
-	VBROADCASTSS (DX), Z5
-	VFMADD231PS  Z4, Z5, Z3
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000004, DX
-	ADDQ         $0x00000020, R8
-	ADDQ         $0x00000020, R9
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
-	JGE          panels1_rows4_single
+	PREFETCHT0       (R9)
+	VCVTPH2PS        (R8), Z4
+	VFMADD231PS.BCST (AX), Z4, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z4, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z4, Z2
+	VFMADD231PS.BCST (DX), Z4, Z3
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000020, R8
+	ADDQ             $0x00000020, R9
+	SUBQ             $0x01, R10
+	CMPQ             R10, $0x01
+	JGE              panels1_rows4_single
 
 panels1_rows4_single_done:
 	SUBQ    $0x10, DI
@@ -18785,61 +18731,46 @@ panels1_rows5_page:
 	JL      panels1_rows5_line_done
 
 panels1_rows5_line:
-	PREFETCHT0   (R9)
-	VCVTPH2PS    (R8), Z5
-	VBROADCASTSS (AX), Z6
-	VFMADD231PS  Z5, Z6, Z0
-	VBROADCASTSS (AX)(CX*1), Z6
-	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS (AX)(CX*2), Z6
-	VFMADD231PS  Z5, Z6, Z2
-	VBROADCASTSS (DX), Z6
-	VFMADD231PS  Z5, Z6, Z3
-	VBROADCASTSS (DX)(CX*1), Z6
-	VFMADD231PS  Z5, Z6, Z4
-	VCVTPH2PS    32(R8), Z5
-	VBROADCASTSS 4(AX), Z6
-	VFMADD231PS  Z5, Z6, Z0
-	VBROADCASTSS 4(AX)(CX*1), Z6
-	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS 4(AX)(CX*2), Z6
-	VFMADD231PS  Z5, Z6, Z2
-	VBROADCASTSS 4(DX), Z6
-	VFMADD231PS  Z5, Z6, Z3
-	VBROADCASTSS 4(DX)(CX*1), Z6
-	VFMADD231PS  Z5, Z6, Z4
-	ADDQ         $0x00000008, AX
-	ADDQ         $0x00000008, DX
-	ADDQ         $0x00000040, R8
-	ADDQ         $0x00000040, R9
-	SUBQ         $0x02, R10
-	CMPQ         R10, $0x02
-	JGE          panels1_rows5_line
+	PREFETCHT0       (R9)
+	VCVTPH2PS        (R8), Z5
+	VFMADD231PS.BCST (AX), Z5, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z5, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z5, Z2
+	VFMADD231PS.BCST (DX), Z5, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z5, Z4
+	VCVTPH2PS        32(R8), Z5
+	VFMADD231PS.BCST 4(AX), Z5, Z0
+	VFMADD231PS.BCST 4(AX)(CX*1), Z5, Z1
+	VFMADD231PS.BCST 4(AX)(CX*2), Z5, Z2
+	VFMADD231PS.BCST 4(DX), Z5, Z3
+	VFMADD231PS.BCST 4(DX)(CX*1), Z5, Z4
+	ADDQ             $0x00000008, AX
+	ADDQ             $0x00000008, DX
+	ADDQ             $0x00000040, R8
+	ADDQ             $0x00000040, R9
+	SUBQ             $0x02, R10
+	CMPQ             R10, $0x02
+	JGE              panels1_rows5_line
 
 panels1_rows5_line_done:
 	CMPQ R10, $0x01
 	JL   panels1_rows5_single_done
 
 panels1_rows5_single:
-	PREFETCHT0   (R9)
-	VCVTPH2PS    (R8), Z5
-	VBROADCASTSS (AX), Z6
-	VFMADD231PS  Z5, Z6, Z0
-	VBROADCASTSS (AX)(CX*1), Z6
-	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS (AX)(CX*2), Z6
-	VFMADD231PS  Z5, Z6, Z2
-	VBROADCASTSS (DX), Z6
-	VFMADD231PS  Z5, Z6, Z3
-	VBROADCASTSS (DX)(CX*1), Z6
-	VFMADD231PS  Z5, Z6, Z4
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000004, DX
-	ADDQ         $0x00000020, R8
-	ADDQ         $0x00000020, R9
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
-	JGE          panels1_rows5_single
+	PREFETCHT0       (R9)
+	VCVTPH2PS        (R8), Z5
+	VFMADD231PS.BCST (AX), Z5, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z5, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z5, Z2
+	VFMADD231PS.BCST (DX), Z5, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z5, Z4
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000020, R8
+	ADDQ             $0x00000020, R9
+	SUBQ             $0x01, R10
+	CMPQ             R10, $0x01
+	JGE              panels1_rows5_single
 
 panels1_rows5_single_done:
 	SUBQ    $0x10, DI
@@ -20214,30 +20145,100 @@ panels1_:
 	LEAQ   (BX)(SI*2), DI
 	ADDQ   SI, DI
 	MOVQ   k+72(FP), R8
-	CMPQ   R8, $0x01
-	JL     panels1_rows6_line_done
+	CMPQ   R8, $0x08
+	JL     panels1_rows6_unrolled_done
+
+panels1_rows6_unrolled:
+	PREFETCHT0       (AX)(CX*1)
+	VMOVUPS          (DX)(CX*1), Z6
+	VFMADD231PS.BCST (BX), Z6, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST (DI), Z6, Z3
+	VFMADD231PS.BCST (DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST (DI)(SI*2), Z6, Z5
+	PREFETCHT0       64(AX)(CX*1)
+	VMOVUPS          64(DX)(CX*1), Z6
+	VFMADD231PS.BCST 4(BX), Z6, Z0
+	VFMADD231PS.BCST 4(BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST 4(BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST 4(DI), Z6, Z3
+	VFMADD231PS.BCST 4(DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST 4(DI)(SI*2), Z6, Z5
+	PREFETCHT0       128(AX)(CX*1)
+	VMOVUPS          128(DX)(CX*1), Z6
+	VFMADD231PS.BCST 8(BX), Z6, Z0
+	VFMADD231PS.BCST 8(BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST 8(BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST 8(DI), Z6, Z3
+	VFMADD231PS.BCST 8(DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST 8(DI)(SI*2), Z6, Z5
+	PREFETCHT0       192(AX)(CX*1)
+	VMOVUPS          192(DX)(CX*1), Z6
+	VFMADD231PS.BCST 12(BX), Z6, Z0
+	VFMADD231PS.BCST 12(BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST 12(BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST 12(DI), Z6, Z3
+	VFMADD231PS.BCST 12(DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST 12(DI)(SI*2), Z6, Z5
+	PREFETCHT0       256(AX)(CX*1)
+	VMOVUPS          256(DX)(CX*1), Z6
+	VFMADD231PS.BCST 16(BX), Z6, Z0
+	VFMADD231PS.BCST 16(BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST 16(BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST 16(DI), Z6, Z3
+	VFMADD231PS.BCST 16(DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST 16(DI)(SI*2), Z6, Z5
+	PREFETCHT0       320(AX)(CX*1)
+	VMOVUPS          320(DX)(CX*1), Z6
+	VFMADD231PS.BCST 20(BX), Z6, Z0
+	VFMADD231PS.BCST 20(BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST 20(BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST 20(DI), Z6, Z3
+	VFMADD231PS.BCST 20(DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST 20(DI)(SI*2), Z6, Z5
+	PREFETCHT0       384(AX)(CX*1)
+	VMOVUPS          384(DX)(CX*1), Z6
+	VFMADD231PS.BCST 24(BX), Z6, Z0
+	VFMADD231PS.BCST 24(BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST 24(BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST 24(DI), Z6, Z3
+	VFMADD231PS.BCST 24(DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST 24(DI)(SI*2), Z6, Z5
+	PREFETCHT0       448(AX)(CX*1)
+	VMOVUPS          448(DX)(CX*1), Z6
+	VFMADD231PS.BCST 28(BX), Z6, Z0
+	VFMADD231PS.BCST 28(BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST 28(BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST 28(DI), Z6, Z3
+	VFMADD231PS.BCST 28(DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST 28(DI)(SI*2), Z6, Z5
+	ADDQ             $0x00000020, BX
+	ADDQ             $0x00000020, DI
+	ADDQ             $0x00000200, CX
+	SUBQ             $0x08, R8
+	CMPQ             R8, $0x08
+	JGE              panels1_rows6_unrolled
+
+panels1_rows6_unrolled_done:
+	CMPQ R8, $0x01
+	JL   panels1_rows6_line_done
 
 panels1_rows6_line:
-	PREFETCHT0   (AX)(CX*1)
-	VMOVUPS      (DX)(CX*1), Z6
-	VBROADCASTSS (BX), Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS (BX)(SI*1), Z7
-	VFMADD231PS  Z6, Z7, Z1
-	VBROADCASTSS (BX)(SI*2), Z7
-	VFMADD231PS  Z6, Z7, Z2
-	VBROADCASTSS (DI), Z7
-	VFMADD231PS  Z6, Z7, Z3
-	VBROADCASTSS (DI)(SI*1), Z7
-	VFMADD231PS  Z6, Z7, Z4
-	VBROADCASTSS (DI)(SI*2), Z7
-	VFMADD231PS  Z6, Z7, Z5
-	ADDQ         $0x00000004, BX
-	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000040, CX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          panels1_rows6_line
+	PREFETCHT0       (AX)(CX*1)
+	VMOVUPS          (DX)(CX*1), Z6
+	VFMADD231PS.BCST (BX), Z6, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z6, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z6, Z2
+	VFMADD231PS.BCST (DI), Z6, Z3
+	VFMADD231PS.BCST (DI)(SI*1), Z6, Z4
+	VFMADD231PS.BCST (DI)(SI*2), Z6, Z5
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000004, DI
+	ADDQ             $0x00000040, CX
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows6_line
 
 panels1_rows6_line_done:
 	MOVQ    out+0(FP), AX
@@ -20267,19 +20268,53 @@ panels1_rows1_:
 	VXORPS Z0, Z0, Z0
 	MOVQ   x+16(FP), BX
 	MOVQ   k+72(FP), SI
-	CMPQ   SI, $0x01
-	JL     panels1_rows1_line_done
+	CMPQ   SI, $0x08
+	JL     panels1_rows1_unrolled_done
+
+panels1_rows1_unrolled:
+	PREFETCHT0       (AX)(CX*1)
+	VMOVUPS          (DX)(CX*1), Z1
+	VFMADD231PS.BCST (BX), Z1, Z0
+	PREFETCHT0       64(AX)(CX*1)
+	VMOVUPS          64(DX)(CX*1), Z1
+	VFMADD231PS.BCST 4(BX), Z1, Z0
+	PREFETCHT0       128(AX)(CX*1)
+	VMOVUPS          128(DX)(CX*1), Z1
+	VFMADD231PS.BCST 8(BX), Z1, Z0
+	PREFETCHT0       192(AX)(CX*1)
+	VMOVUPS          192(DX)(CX*1), Z1
+	VFMADD231PS.BCST 12(BX), Z1, Z0
+	PREFETCHT0       256(AX)(CX*1)
+	VMOVUPS          256(DX)(CX*1), Z1
+	VFMADD231PS.BCST 16(BX), Z1, Z0
+	PREFETCHT0       320(AX)(CX*1)
+	VMOVUPS          320(DX)(CX*1), Z1
+	VFMADD231PS.BCST 20(BX), Z1, Z0
+	PREFETCHT0       384(AX)(CX*1)
+	VMOVUPS          384(DX)(CX*1), Z1
+	VFMADD231PS.BCST 24(BX), Z1, Z0
+	PREFETCHT0       448(AX)(CX*1)
+	VMOVUPS          448(DX)(CX*1), Z1
+	VFMADD231PS.BCST 28(BX), Z1, Z0
+	ADDQ             $0x00000020, BX
+	ADDQ             $0x00000200, CX
+	SUBQ             $0x08, SI
+	CMPQ             SI, $0x08
+	JGE              panels1_rows1_unrolled
+
+panels1_rows1_unrolled_done:
+	CMPQ SI, $0x01
+	JL   panels1_rows1_line_done
 
 panels1_rows1_line:
-	PREFETCHT0   (AX)(CX*1)
-	VMOVUPS      (DX)(CX*1), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD231PS  Z1, Z2, Z0
-	ADDQ         $0x00000004, BX
-	ADDQ         $0x00000040, CX
-	SUBQ         $0x01, SI
-	CMPQ         SI, $0x01
-	JGE          panels1_rows1_line
+	PREFETCHT0       (AX)(CX*1)
+	VMOVUPS          (DX)(CX*1), Z1
+	VFMADD231PS.BCST (BX), Z1, Z0
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000040, CX
+	SUBQ             $0x01, SI
+	CMPQ             SI, $0x01
+	JGE              panels1_rows1_line
 
 panels1_rows1_line_done:
 	MOVQ    out+0(FP), AX
@@ -20303,21 +20338,62 @@ panels1_rows2_:
 	MOVQ   xStride+24(FP), SI
 	SHLQ   $0x02, SI
 	MOVQ   k+72(FP), DI
-	CMPQ   DI, $0x01
-	JL     panels1_rows2_line_done
+	CMPQ   DI, $0x08
+	JL     panels1_rows2_unrolled_done
+
+panels1_rows2_unrolled:
+	PREFETCHT0       (AX)(CX*1)
+	VMOVUPS          (DX)(CX*1), Z2
+	VFMADD231PS.BCST (BX), Z2, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z2, Z1
+	PREFETCHT0       64(AX)(CX*1)
+	VMOVUPS          64(DX)(CX*1), Z2
+	VFMADD231PS.BCST 4(BX), Z2, Z0
+	VFMADD231PS.BCST 4(BX)(SI*1), Z2, Z1
+	PREFETCHT0       128(AX)(CX*1)
+	VMOVUPS          128(DX)(CX*1), Z2
+	VFMADD231PS.BCST 8(BX), Z2, Z0
+	VFMADD231PS.BCST 8(BX)(SI*1), Z2, Z1
+	PREFETCHT0       192(AX)(CX*1)
+	VMOVUPS          192(DX)(CX*1), Z2
+	VFMADD231PS.BCST 12(BX), Z2, Z0
+	VFMADD231PS.BCST 12(BX)(SI*1), Z2, Z1
+	PREFETCHT0       256(AX)(CX*1)
+	VMOVUPS          256(DX)(CX*1), Z2
+	VFMADD231PS.BCST 16(BX), Z2, Z0
+	VFMADD231PS.BCST 16(BX)(SI*1), Z2, Z1
+	PREFETCHT0       320(AX)(CX*1)
+	VMOVUPS          320(DX)(CX*1), Z2
+	VFMADD231PS.BCST 20(BX), Z2, Z0
+	VFMADD231PS.BCST 20(BX)(SI*1), Z2, Z1
+	PREFETCHT0       384(AX)(CX*1)
+	VMOVUPS          384(DX)(CX*1), Z2
+	VFMADD231PS.BCST 24(BX), Z2, Z0
+	VFMADD231PS.BCST 24(BX)(SI*1), Z2, Z1
+	PREFETCHT0       448(AX)(CX*1)
+	VMOVUPS          448(DX)(CX*1), Z2
+	VFMADD231PS.BCST 28(BX), Z2, Z0
+	VFMADD231PS.BCST 28(BX)(SI*1), Z2, Z1
+	ADDQ             $0x00000020, BX
+	ADDQ             $0x00000200, CX
+	SUBQ             $0x08, DI
+	CMPQ             DI, $0x08
+	JGE              panels1_rows2_unrolled
+
+panels1_rows2_unrolled_done:
+	CMPQ DI, $0x01
+	JL   panels1_rows2_line_done
 
 panels1_rows2_line:
-	PREFETCHT0   (AX)(CX*1)
-	VMOVUPS      (DX)(CX*1), Z2
-	VBROADCASTSS (BX), Z3
-	VFMADD231PS  Z2, Z3, Z0
-	VBROADCASTSS (BX)(SI*1), Z3
-	VFMADD231PS  Z2, Z3, Z1
-	ADDQ         $0x00000004, BX
-	ADDQ         $0x00000040, CX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
-	JGE          panels1_rows2_line
+	PREFETCHT0       (AX)(CX*1)
+	VMOVUPS          (DX)(CX*1), Z2
+	VFMADD231PS.BCST (BX), Z2, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z2, Z1
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000040, CX
+	SUBQ             $0x01, DI
+	CMPQ             DI, $0x01
+	JGE              panels1_rows2_line
 
 panels1_rows2_line_done:
 	MOVQ    out+0(FP), AX
@@ -20345,23 +20421,71 @@ panels1_rows3_:
 	MOVQ   xStride+24(FP), SI
 	SHLQ   $0x02, SI
 	MOVQ   k+72(FP), DI
-	CMPQ   DI, $0x01
-	JL     panels1_rows3_line_done
+	CMPQ   DI, $0x08
+	JL     panels1_rows3_unrolled_done
+
+panels1_rows3_unrolled:
+	PREFETCHT0       (AX)(CX*1)
+	VMOVUPS          (DX)(CX*1), Z3
+	VFMADD231PS.BCST (BX), Z3, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z3, Z2
+	PREFETCHT0       64(AX)(CX*1)
+	VMOVUPS          64(DX)(CX*1), Z3
+	VFMADD231PS.BCST 4(BX), Z3, Z0
+	VFMADD231PS.BCST 4(BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST 4(BX)(SI*2), Z3, Z2
+	PREFETCHT0       128(AX)(CX*1)
+	VMOVUPS          128(DX)(CX*1), Z3
+	VFMADD231PS.BCST 8(BX), Z3, Z0
+	VFMADD231PS.BCST 8(BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST 8(BX)(SI*2), Z3, Z2
+	PREFETCHT0       192(AX)(CX*1)
+	VMOVUPS          192(DX)(CX*1), Z3
+	VFMADD231PS.BCST 12(BX), Z3, Z0
+	VFMADD231PS.BCST 12(BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST 12(BX)(SI*2), Z3, Z2
+	PREFETCHT0       256(AX)(CX*1)
+	VMOVUPS          256(DX)(CX*1), Z3
+	VFMADD231PS.BCST 16(BX), Z3, Z0
+	VFMADD231PS.BCST 16(BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST 16(BX)(SI*2), Z3, Z2
+	PREFETCHT0       320(AX)(CX*1)
+	VMOVUPS          320(DX)(CX*1), Z3
+	VFMADD231PS.BCST 20(BX), Z3, Z0
+	VFMADD231PS.BCST 20(BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST 20(BX)(SI*2), Z3, Z2
+	PREFETCHT0       384(AX)(CX*1)
+	VMOVUPS          384(DX)(CX*1), Z3
+	VFMADD231PS.BCST 24(BX), Z3, Z0
+	VFMADD231PS.BCST 24(BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST 24(BX)(SI*2), Z3, Z2
+	PREFETCHT0       448(AX)(CX*1)
+	VMOVUPS          448(DX)(CX*1), Z3
+	VFMADD231PS.BCST 28(BX), Z3, Z0
+	VFMADD231PS.BCST 28(BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST 28(BX)(SI*2), Z3, Z2
+	ADDQ             $0x00000020, BX
+	ADDQ             $0x00000200, CX
+	SUBQ             $0x08, DI
+	CMPQ             DI, $0x08
+	JGE              panels1_rows3_unrolled
+
+panels1_rows3_unrolled_done:
+	CMPQ DI, $0x01
+	JL   panels1_rows3_line_done
 
 panels1_rows3_line:
-	PREFETCHT0   (AX)(CX*1)
-	VMOVUPS      (DX)(CX*1), Z3
-	VBROADCASTSS (BX), Z4
-	VFMADD231PS  Z3, Z4, Z0
-	VBROADCASTSS (BX)(SI*1), Z4
-	VFMADD231PS  Z3, Z4, Z1
-	VBROADCASTSS (BX)(SI*2), Z4
-	VFMADD231PS  Z3, Z4, Z2
-	ADDQ         $0x00000004, BX
-	ADDQ         $0x00000040, CX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
-	JGE          panels1_rows3_line
+	PREFETCHT0       (AX)(CX*1)
+	VMOVUPS          (DX)(CX*1), Z3
+	VFMADD231PS.BCST (BX), Z3, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z3, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z3, Z2
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000040, CX
+	SUBQ             $0x01, DI
+	CMPQ             DI, $0x01
+	JGE              panels1_rows3_line
 
 panels1_rows3_line_done:
 	MOVQ    out+0(FP), AX
@@ -20393,26 +20517,82 @@ panels1_rows4_:
 	LEAQ   (BX)(SI*2), DI
 	ADDQ   SI, DI
 	MOVQ   k+72(FP), R8
-	CMPQ   R8, $0x01
-	JL     panels1_rows4_line_done
+	CMPQ   R8, $0x08
+	JL     panels1_rows4_unrolled_done
+
+panels1_rows4_unrolled:
+	PREFETCHT0       (AX)(CX*1)
+	VMOVUPS          (DX)(CX*1), Z4
+	VFMADD231PS.BCST (BX), Z4, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST (DI), Z4, Z3
+	PREFETCHT0       64(AX)(CX*1)
+	VMOVUPS          64(DX)(CX*1), Z4
+	VFMADD231PS.BCST 4(BX), Z4, Z0
+	VFMADD231PS.BCST 4(BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST 4(BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST 4(DI), Z4, Z3
+	PREFETCHT0       128(AX)(CX*1)
+	VMOVUPS          128(DX)(CX*1), Z4
+	VFMADD231PS.BCST 8(BX), Z4, Z0
+	VFMADD231PS.BCST 8(BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST 8(BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST 8(DI), Z4, Z3
+	PREFETCHT0       192(AX)(CX*1)
+	VMOVUPS          192(DX)(CX*1), Z4
+	VFMADD231PS.BCST 12(BX), Z4, Z0
+	VFMADD231PS.BCST 12(BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST 12(BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST 12(DI), Z4, Z3
+	PREFETCHT0       256(AX)(CX*1)
+	VMOVUPS          256(DX)(CX*1), Z4
+	VFMADD231PS.BCST 16(BX), Z4, Z0
+	VFMADD231PS.BCST 16(BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST 16(BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST 16(DI), Z4, Z3
+	PREFETCHT0       320(AX)(CX*1)
+	VMOVUPS          320(DX)(CX*1), Z4
+	VFMADD231PS.BCST 20(BX), Z4, Z0
+	VFMADD231PS.BCST 20(BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST 20(BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST 20(DI), Z4, Z3
+	PREFETCHT0       384(AX)(CX*1)
+	VMOVUPS          384(DX)(CX*1), Z4
+	VFMADD231PS.BCST 24(BX), Z4, Z0
+	VFMADD231PS.BCST 24(BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST 24(BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST 24(DI), Z4, Z3
+	PREFETCHT0       448(AX)(CX*1)
+	VMOVUPS          448(DX)(CX*1), Z4
+	VFMADD231PS.BCST 28(BX), Z4, Z0
+	VFMADD231PS.BCST 28(BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST 28(BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST 28(DI), Z4, Z3
+	ADDQ             $0x00000020, BX
+	ADDQ             $0x00000020, DI
+	ADDQ             $0x00000200, CX
+	SUBQ             $0x08, R8
+	CMPQ             R8, $0x08
+	JGE              panels1_rows4_unrolled
+
+panels1_rows4_unrolled_done:
+	CMPQ R8, $0x01
+	JL   panels1_rows4_line_done
 
 panels1_rows4_line:
-	PREFETCHT0   (AX)(CX*1)
-	VMOVUPS      (DX)(CX*1), Z4
-	VBROADCASTSS (BX), Z5
-	VFMADD231PS  Z4, Z5, Z0
-	VBROADCASTSS (BX)(SI*1), Z5
-	VFMADD231PS  Z4, Z5, Z1
-	VBROADCASTSS (BX)(SI*2), Z5
-	VFMADD231PS  Z4, Z5, Z2
-	VBROADCASTSS (DI), Z5
-	VFMADD231PS  Z4, Z5, Z3
-	ADDQ         $0x00000004, BX
-	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000040, CX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          panels1_rows4_line
+	PREFETCHT0       (AX)(CX*1)
+	VMOVUPS          (DX)(CX*1), Z4
+	VFMADD231PS.BCST (BX), Z4, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z4, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z4, Z2
+	VFMADD231PS.BCST (DI), Z4, Z3
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000004, DI
+	ADDQ             $0x00000040, CX
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows4_line
 
 panels1_rows4_line_done:
 	MOVQ    out+0(FP), AX
@@ -20448,28 +20628,91 @@ panels1_rows5_:
 	LEAQ   (BX)(SI*2), DI
 	ADDQ   SI, DI
 	MOVQ   k+72(FP), R8
-	CMPQ   R8, $0x01
-	JL     panels1_rows5_line_done
+	CMPQ   R8, $0x08
+	JL     panels1_rows5_unrolled_done
+
+panels1_rows5_unrolled:
+	PREFETCHT0       (AX)(CX*1)
+	VMOVUPS          (DX)(CX*1), Z5
+	VFMADD231PS.BCST (BX), Z5, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST (DI), Z5, Z3
+	VFMADD231PS.BCST (DI)(SI*1), Z5, Z4
+	PREFETCHT0       64(AX)(CX*1)
+	VMOVUPS          64(DX)(CX*1), Z5
+	VFMADD231PS.BCST 4(BX), Z5, Z0
+	VFMADD231PS.BCST 4(BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST 4(BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST 4(DI), Z5, Z3
+	VFMADD231PS.BCST 4(DI)(SI*1), Z5, Z4
+	PREFETCHT0       128(AX)(CX*1)
+	VMOVUPS          128(DX)(CX*1), Z5
+	VFMADD231PS.BCST 8(BX), Z5, Z0
+	VFMADD231PS.BCST 8(BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST 8(BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST 8(DI), Z5, Z3
+	VFMADD231PS.BCST 8(DI)(SI*1), Z5, Z4
+	PREFETCHT0       192(AX)(CX*1)
+	VMOVUPS          192(DX)(CX*1), Z5
+	VFMADD231PS.BCST 12(BX), Z5, Z0
+	VFMADD231PS.BCST 12(BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST 12(BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST 12(DI), Z5, Z3
+	VFMADD231PS.BCST 12(DI)(SI*1), Z5, Z4
+	PREFETCHT0       256(AX)(CX*1)
+	VMOVUPS          256(DX)(CX*1), Z5
+	VFMADD231PS.BCST 16(BX), Z5, Z0
+	VFMADD231PS.BCST 16(BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST 16(BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST 16(DI), Z5, Z3
+	VFMADD231PS.BCST 16(DI)(SI*1), Z5, Z4
+	PREFETCHT0       320(AX)(CX*1)
+	VMOVUPS          320(DX)(CX*1), Z5
+	VFMADD231PS.BCST 20(BX), Z5, Z0
+	VFMADD231PS.BCST 20(BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST 20(BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST 20(DI), Z5, Z3
+	VFMADD231PS.BCST 20(DI)(SI*1), Z5, Z4
+	PREFETCHT0       384(AX)(CX*1)
+	VMOVUPS          384(DX)(CX*1), Z5
+	VFMADD231PS.BCST 24(BX), Z5, Z0
+	VFMADD231PS.BCST 24(BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST 24(BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST 24(DI), Z5, Z3
+	VFMADD231PS.BCST 24(DI)(SI*1), Z5, Z4
+	PREFETCHT0       448(AX)(CX*1)
+	VMOVUPS          448(DX)(CX*1), Z5
+	VFMADD231PS.BCST 28(BX), Z5, Z0
+	VFMADD231PS.BCST 28(BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST 28(BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST 28(DI), Z5, Z3
+	VFMADD231PS.BCST 28(DI)(SI*1), Z5, Z4
+	ADDQ             $0x00000020, BX
+	ADDQ             $0x00000020, DI
+	ADDQ             $0x00000200, CX
+	SUBQ             $0x08, R8
+	CMPQ             R8, $0x08
+	JGE              panels1_rows5_unrolled
+
+panels1_rows5_unrolled_done:
+	CMPQ R8, $0x01
+	JL   panels1_rows5_line_done
 
 panels1_rows5_line:
-	PREFETCHT0   (AX)(CX*1)
-	VMOVUPS      (DX)(CX*1), Z5
-	VBROADCASTSS (BX), Z6
-	VFMADD231PS  Z5, Z6, Z0
-	VBROADCASTSS (BX)(SI*1), Z6
-	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS (BX)(SI*2), Z6
-	VFMADD231PS  Z5, Z6, Z2
-	VBROADCASTSS (DI), Z6
-	VFMADD231PS  Z5, Z6, Z3
-	VBROADCASTSS (DI)(SI*1), Z6
-	VFMADD231PS  Z5, Z6, Z4
-	ADDQ         $0x00000004, BX
-	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000040, CX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          panels1_rows5_line
+	PREFETCHT0       (AX)(CX*1)
+	VMOVUPS          (DX)(CX*1), Z5
+	VFMADD231PS.BCST (BX), Z5, Z0
+	VFMADD231PS.BCST (BX)(SI*1), Z5, Z1
+	VFMADD231PS.BCST (BX)(SI*2), Z5, Z2
+	VFMADD231PS.BCST (DI), Z5, Z3
+	VFMADD231PS.BCST (DI)(SI*1), Z5, Z4
+	ADDQ             $0x00000004, BX
+	ADDQ             $0x00000004, DI
+	ADDQ             $0x00000040, CX
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows5_line
 
 panels1_rows5_line_done:
 	MOVQ    out+0(FP), AX
@@ -21546,27 +21789,21 @@ panels1_rows6_page:
 	JL      panels1_rows6_line_done
 
 panels1_rows6_line:
-	PREFETCHT0   (R9)
-	VMOVUPS      (R8), Z6
-	VBROADCASTSS (AX), Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS (AX)(CX*1), Z7
-	VFMADD231PS  Z6, Z7, Z1
-	VBROADCASTSS (AX)(CX*2), Z7
-	VFMADD231PS  Z6, Z7, Z2
-	VBROADCASTSS (DX), Z7
-	VFMADD231PS  Z6, Z7, Z3
-	VBROADCASTSS (DX)(CX*1), Z7
-	VFMADD231PS  Z6, Z7, Z4
-	VBROADCASTSS (DX)(CX*2), Z7
-	VFMADD231PS  Z6, Z7, Z5
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000004, DX
-	ADDQ         $0x00000040, R8
-	ADDQ         $0x00000040, R9
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
-	JGE          panels1_rows6_line
+	PREFETCHT0       (R9)
+	VMOVUPS          (R8), Z6
+	VFMADD231PS.BCST (AX), Z6, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z6, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z6, Z2
+	VFMADD231PS.BCST (DX), Z6, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z6, Z4
+	VFMADD231PS.BCST (DX)(CX*2), Z6, Z5
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000040, R8
+	ADDQ             $0x00000040, R9
+	SUBQ             $0x01, R10
+	CMPQ             R10, $0x01
+	JGE              panels1_rows6_line
 
 panels1_rows6_line_done:
 	SUBQ    $0x10, DI
@@ -21607,16 +21844,15 @@ panels1_rows1_page:
 	JL      panels1_rows1_line_done
 
 panels1_rows1_line:
-	PREFETCHT0   (DI)
-	VMOVUPS      (SI), Z1
-	VBROADCASTSS (AX), Z2
-	VFMADD231PS  Z1, Z2, Z0
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000040, SI
-	ADDQ         $0x00000040, DI
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          panels1_rows1_line
+	PREFETCHT0       (DI)
+	VMOVUPS          (SI), Z1
+	VFMADD231PS.BCST (AX), Z1, Z0
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000040, SI
+	ADDQ             $0x00000040, DI
+	SUBQ             $0x01, R8
+	CMPQ             R8, $0x01
+	JGE              panels1_rows1_line
 
 panels1_rows1_line_done:
 	SUBQ    $0x10, BX
@@ -21653,18 +21889,16 @@ panels1_rows2_page:
 	JL      panels1_rows2_line_done
 
 panels1_rows2_line:
-	PREFETCHT0   (R8)
-	VMOVUPS      (DI), Z2
-	VBROADCASTSS (AX), Z3
-	VFMADD231PS  Z2, Z3, Z0
-	VBROADCASTSS (AX)(CX*1), Z3
-	VFMADD231PS  Z2, Z3, Z1
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000040, DI
-	ADDQ         $0x00000040, R8
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
-	JGE          panels1_rows2_line
+	PREFETCHT0       (R8)
+	VMOVUPS          (DI), Z2
+	VFMADD231PS.BCST (AX), Z2, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z2, Z1
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000040, DI
+	ADDQ             $0x00000040, R8
+	SUBQ             $0x01, R9
+	CMPQ             R9, $0x01
+	JGE              panels1_rows2_line
 
 panels1_rows2_line_done:
 	SUBQ    $0x10, SI
@@ -21705,20 +21939,17 @@ panels1_rows3_page:
 	JL      panels1_rows3_line_done
 
 panels1_rows3_line:
-	PREFETCHT0   (R8)
-	VMOVUPS      (DI), Z3
-	VBROADCASTSS (AX), Z4
-	VFMADD231PS  Z3, Z4, Z0
-	VBROADCASTSS (AX)(CX*1), Z4
-	VFMADD231PS  Z3, Z4, Z1
-	VBROADCASTSS (AX)(CX*2), Z4
-	VFMADD231PS  Z3, Z4, Z2
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000040, DI
-	ADDQ         $0x00000040, R8
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
-	JGE          panels1_rows3_line
+	PREFETCHT0       (R8)
+	VMOVUPS          (DI), Z3
+	VFMADD231PS.BCST (AX), Z3, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z3, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z3, Z2
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000040, DI
+	ADDQ             $0x00000040, R8
+	SUBQ             $0x01, R9
+	CMPQ             R9, $0x01
+	JGE              panels1_rows3_line
 
 panels1_rows3_line_done:
 	SUBQ    $0x10, SI
@@ -21765,23 +21996,19 @@ panels1_rows4_page:
 	JL      panels1_rows4_line_done
 
 panels1_rows4_line:
-	PREFETCHT0   (R9)
-	VMOVUPS      (R8), Z4
-	VBROADCASTSS (AX), Z5
-	VFMADD231PS  Z4, Z5, Z0
-	VBROADCASTSS (AX)(CX*1), Z5
-	VFMADD231PS  Z4, Z5, Z1
-	VBROADCASTSS (AX)(CX*2), Z5
-	VFMADD231PS  Z4, Z5, Z2
-	VBROADCASTSS (DX), Z5
-	VFMADD231PS  Z4, Z5, Z3
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000004, DX
-	ADDQ         $0x00000040, R8
-	ADDQ         $0x00000040, R9
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
-	JGE          panels1_rows4_line
+	PREFETCHT0       (R9)
+	VMOVUPS          (R8), Z4
+	VFMADD231PS.BCST (AX), Z4, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z4, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z4, Z2
+	VFMADD231PS.BCST (DX), Z4, Z3
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000040, R8
+	ADDQ             $0x00000040, R9
+	SUBQ             $0x01, R10
+	CMPQ             R10, $0x01
+	JGE              panels1_rows4_line
 
 panels1_rows4_line_done:
 	SUBQ    $0x10, DI
@@ -21832,25 +22059,20 @@ panels1_rows5_page:
 	JL      panels1_rows5_line_done
 
 panels1_rows5_line:
-	PREFETCHT0   (R9)
-	VMOVUPS      (R8), Z5
-	VBROADCASTSS (AX), Z6
-	VFMADD231PS  Z5, Z6, Z0
-	VBROADCASTSS (AX)(CX*1), Z6
-	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS (AX)(CX*2), Z6
-	VFMADD231PS  Z5, Z6, Z2
-	VBROADCASTSS (DX), Z6
-	VFMADD231PS  Z5, Z6, Z3
-	VBROADCASTSS (DX)(CX*1), Z6
-	VFMADD231PS  Z5, Z6, Z4
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000004, DX
-	ADDQ         $0x00000040, R8
-	ADDQ         $0x00000040, R9
-	SUBQ         $0x01, R10
-	CMPQ         R10, $0x01
-	JGE          panels1_rows5_line
+	PREFETCHT0       (R9)
+	VMOVUPS          (R8), Z5
+	VFMADD231PS.BCST (AX), Z5, Z0
+	VFMADD231PS.BCST (AX)(CX*1), Z5, Z1
+	VFMADD231PS.BCST (AX)(CX*2), Z5, Z2
+	VFMADD231PS.BCST (DX), Z5, Z3
+	VFMADD231PS.BCST (DX)(CX*1), Z5, Z4
+	ADDQ             $0x00000004, AX
+	ADDQ             $0x00000004, DX
+	ADDQ             $0x00000040, R8
+	ADDQ             $0x00000040, R9
+	SUBQ             $0x01, R10
+	CMPQ             R10, $0x01
+	JGE              panels1_rows5_line
 
 panels1_rows5_line_done:
 	SUBQ    $0x10, DI

@@ -101,6 +101,10 @@ func (b block) steps(x matrix, w source, count int) func() {
 				weights = append(weights, b.widen512(w.at(panel, offset), b.order))
 			}
 			for row, sums := range b.sums {
+				if len(sums) == 1 {
+					VFMADD231PS_BCST(x.at(row, 4*k), weights[0], sums[0])
+					continue
+				}
 				factor := ZMM()
 				VBROADCASTSS(x.at(row, 4*k), factor)
 				for panel, sum := range sums {
@@ -189,7 +193,11 @@ func scores512(f format) {
 		XORQ(index, index)
 		b.clear()
 		w := source{at: in(panels), ahead: in(later), advance: func(bytes int) { ADDQ(U32(bytes), index) }}
-		b.run(prefix, newMatrix("x", len(b.sums)), w, param("k"))
+		x, n := newMatrix("x", len(b.sums)), param("k")
+		if len(panels) == 1 { // A step has too little arithmetic to hide the loop's own instructions.
+			countDown(prefix+"unrolled", n, 8, b.steps(x, w, 8))
+		}
+		b.run(prefix, x, w, n)
 		b.store()
 	})
 }
