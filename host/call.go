@@ -102,6 +102,10 @@ func (c *call) add(r Request) error {
 	if r.Prompt == nil {
 		return errNoPrompt()
 	}
+	pictures, err := e.features.vision.open(ctx, r.Prompt)
+	if err != nil {
+		return err
+	}
 	turn, err := c.stream.account.Turn(ctx, budget.TextCost(r.Prompt.size()+len(p.AllowedTokens))+p.Constraint.cost())
 	if err != nil {
 		return err
@@ -116,7 +120,7 @@ func (c *call) add(r Request) error {
 	if request.Sampling, err = e.sampling(p); err != nil {
 		return err
 	}
-	if request.Prompt, err = e.encodePrompt(ctx, turn, r.Prompt, p); err != nil {
+	if request.Prompt, pictures, err = e.encodePrompt(ctx, turn, r.Prompt, pictures, p); err != nil {
 		return err
 	}
 	if request.MaxTokens, err = e.maxTokens(p, len(request.Prompt)); err != nil {
@@ -135,6 +139,10 @@ func (c *call) add(r Request) error {
 		return err
 	}
 	if err := c.hold(first, stops, max(p.N, 1)); err != nil {
+		return err
+	}
+	turn.End() // Each image takes its own.
+	if request.Images, err = decodePictures(ctx, pictures); err != nil {
 		return err
 	}
 	c.samples = append(c.samples, first)

@@ -115,6 +115,9 @@ type Config struct {
 	// Seed makes the seeds that the engine gives to unseeded requests repeatable.
 	Seed *int64
 
+	// Images bounds a prompt's images, and says where they may come from.
+	Images ImageConfig
+
 	// SchedulingPolicy is "fcfs" (the default), which serves requests in order of
 	// arrival, or "priority", which lets [Params.Priority] come first.
 	SchedulingPolicy string
@@ -168,6 +171,7 @@ func (c Config) withDefaults() (Config, error) {
 		checkObject("additional-config", c.AdditionalConfig),
 		checkObject("speculative-config", c.SpeculativeConfig),
 		checkObject("override-generation-config", c.OverrideGenerationConfig),
+		c.Images.check(),
 		checkObject("pooler-config", c.PoolerConfig), c.poolingOptions().Check(), c.checkAdapters(),
 	); err != nil {
 		return c, err

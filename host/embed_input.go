@@ -37,6 +37,10 @@ func (c *call) addPooled(in poolInput, p PoolParams) error {
 	if in.second != nil {
 		size += len(*in.second)
 	}
+	pictures, err := e.features.vision.open(ctx, in.first)
+	if err != nil {
+		return err
+	}
 	turn, err := c.stream.account.Turn(ctx, budget.TextCost(size))
 	if err != nil {
 		return err
@@ -47,7 +51,11 @@ func (c *call) addPooled(in poolInput, p PoolParams) error {
 		return err
 	}
 	r := &s.request
-	if r.Prompt, r.TokenTypes, err = e.encodeInput(ctx, turn, in, p); err != nil {
+	if r.Prompt, r.TokenTypes, err = e.encodeInput(ctx, turn, in, &pictures, p); err != nil {
+		return err
+	}
+	turn.End() // Each image takes its own.
+	if r.Images, err = decodePictures(ctx, pictures); err != nil {
 		return err
 	}
 	r.Labels, c.samples = e.features.pooling.Labels, append(c.samples, s)
@@ -55,15 +63,15 @@ func (c *call) addPooled(in poolInput, p PoolParams) error {
 }
 
 // encodeInput returns the tokens of an input that fits in the context, and their types if
-// the model reads any.
-func (e *Engine) encodeInput(ctx context.Context, turn *budget.Turn, in poolInput, p PoolParams) (tokens, types []int32, err error) {
+// the model reads any. It leaves in pictures those that are among the tokens.
+func (e *Engine) encodeInput(ctx context.Context, turn *budget.Turn, in poolInput, pictures *[]picture, p PoolParams) (tokens, types []int32, err error) {
 	const remedy = "Shorten it, or set truncate_prompt_tokens"
 	contextLen := e.info.Config.MaxModelLen
 	keep := p.Truncate
 	if keep < 0 {
 		keep = contextLen
 	}
-	limits, complete := encoding{textModel: e.text, turn: turn, maxTokens: 2 * contextLen, maxBytes: e.maxTextBytes()}, false
+	limits, complete := encoding{textModel: e.text, turn: turn, pictures: *pictures, maxTokens: 2 * contextLen, maxBytes: e.maxTextBytes()}, false
 	options := tokenizer.PairOptions{AddSpecial: true, MaxTokens: limits.maxTokens}
 	if keep > 0 {
 		limits.maxTokens, options.MaxTokens, options.Truncate = 0, keep, tokenizer.TruncateRight
@@ -73,9 +81,8 @@ func (e *Engine) encodeInput(ctx context.Context, turn *budget.Turn, in poolInpu
 	}
 	if text, ok := in.first.(Text); ok {
 		tokens, types, complete, err = e.encodePair(ctx, string(text), in.second, options)
-	} else {
-		tokens, complete, err = in.first.encode(ctx, limits)
-		tokens = Params{TruncatePrompt: keep, TruncateRight: !p.TruncateLeft}.truncate(tokens, contextLen)
+	} else if tokens, complete, err = in.first.encode(ctx, limits); err == nil {
+		tokens, *pictures, err = Params{TruncatePrompt: keep, TruncateRight: !p.TruncateLeft}.truncate(tokens, *pictures, contextLen)
 	}
 	switch {
 	case errors.Is(err, errTextTooLong):

@@ -49,6 +49,8 @@ type Info struct {
 	// TokenizerDir is the folder or GGUF file of the tokenizer and the chat template. It is
 	// the model's, unless [Config.Tokenizer] or [Config.TokenizerRevision] names another.
 	TokenizerDir string
+	// MaxImages is the most images in a prompt. It is zero if the engine takes none.
+	MaxImages int
 }
 
 // New starts a plugin, downloads the model if need be, and loads it. ctx bounds
@@ -112,7 +114,7 @@ func newEngine(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugi
 	for _, g := range layout.Groups {
 		e.info.Groups, e.info.GroupBlocks = append(e.info.Groups, g.CacheGroup), append(e.info.GroupBlocks, g.NumBlocks)
 	}
-	return e, layout, cmp.Or(e.checkDefaults(), e.resolveLabels())
+	return e, layout, cmp.Or(e.checkDefaults(), e.resolveLabels(), e.settleVision())
 }
 
 // Info describes the engine.

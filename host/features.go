@@ -10,15 +10,19 @@ import (
 // turning text into text. The plugin must know before it loads the model.
 type features struct {
 	pooling pooling.Config
+	vision  vision
 }
 
 // readFeatures also returns the settings to ask the plugin for, given the user's.
-func readFeatures(cfg Config, dirs folders, _ plugin.Description, wanted plugin.Config) (f features, _ plugin.Config, err error) {
+func readFeatures(cfg Config, dirs folders, device plugin.Description, wanted plugin.Config) (f features, _ plugin.Config, err error) {
 	wanted = dirs.locate(wanted)
 	if f.pooling, err = pooling.Load(dirs.model, cfg.poolingOptions()); err != nil {
 		return f, wanted, err
 	}
-	wanted.Pooling = f.pooling.Method
+	if f.vision, err = readVision(cfg.Images, device, dirs); err != nil {
+		return f, wanted, err
+	}
+	wanted.Pooling, wanted.MaxImagePixels = f.pooling.Method, f.vision.maxPixels()
 	return f, wanted, nil
 }
 

@@ -22,6 +22,8 @@ type textModel struct {
 	// template is nil if the checkpoint has no usable one; templateErr says why.
 	template    *chat.Template
 	templateErr error
+	// needsParts means that the template takes even plain text only as a list.
+	needsParts bool
 	// guard keeps special tokens out of a chat's own text; nil lets them in.
 	guard    *literal.Guard
 	defaults generation.Config
@@ -88,6 +90,7 @@ func loadTextModel(dirs folders, vocabSize int, cfg Config) (*textModel, error) 
 	} else if m.template, m.templateErr = chat.Load(dirs.tokenizer, tok.SpecialTokens()); m.templateErr != nil && !errors.Is(m.templateErr, chat.ErrNoTemplate) {
 		cfg.Logger.Warn("chat requests will fail", "error", m.templateErr)
 	}
+	m.needsParts = m.template != nil && m.template.NeedsParts()
 	if m.defaults, err = generation.Load(dirs.model, cfg.HFOverrides, cfg.GenerationConfig, cfg.OverrideGenerationConfig); err != nil {
 		return nil, err
 	}

@@ -25,6 +25,7 @@ var errTextTooLong = errors.New("the text is too long")
 func errNoPrompt() error { return badRequest("prompt", "the request has no prompt") }
 
 // Tokenize returns the tokens that the model would see for a prompt, however long.
+// Of an image it reads only the header.
 func (e *Engine) Tokenize(prompt Prompt) ([]int32, error) {
 	return e.tokenize(context.Background(), prompt, 0)
 }
@@ -40,12 +41,16 @@ func (e *Engine) tokenize(ctx context.Context, prompt Prompt, maxBytes int) ([]i
 	if prompt == nil {
 		return nil, errNoPrompt()
 	}
+	pictures, err := e.features.vision.open(ctx, prompt)
+	if err != nil {
+		return nil, err
+	}
 	turn, err := budget.FromContext(ctx).Turn(ctx, budget.TextCost(prompt.size()))
 	if err != nil {
 		return nil, err
 	}
 	defer turn.End()
-	tokens, _, err := prompt.encode(ctx, encoding{textModel: e.text, turn: turn, maxBytes: maxBytes})
+	tokens, _, err := prompt.encode(ctx, encoding{textModel: e.text, turn: turn, pictures: pictures, maxBytes: maxBytes})
 	if errors.Is(err, errTextTooLong) {
 		return nil, badRequest("prompt", "the prompt's text passes the limit of %d bytes", maxBytes)
 	}
@@ -83,48 +88,57 @@ func (e *Engine) TokenBytes(token int32) []byte {
 // megabytes of spaces are few tokens, and take seconds to merge.
 func (e *Engine) maxTextBytes() int { return max(1<<20, 16*e.info.Config.MaxModelLen) }
 
-// encodePrompt returns the tokens of a prompt that leaves room for one more.
-func (e *Engine) encodePrompt(ctx context.Context, turn *budget.Turn, prompt Prompt, p Params) ([]int32, error) {
+// encodePrompt returns the tokens of a prompt that leaves room for one more, and those
+// of its pictures that are among them.
+func (e *Engine) encodePrompt(ctx context.Context, turn *budget.Turn, prompt Prompt, pictures []picture, p Params) ([]int32, []picture, error) {
 	field := "prompt"
 	if _, ok := prompt.(Chat); ok {
 		field = "messages"
 	}
 	contextLen := e.info.Config.MaxModelLen
 	// Twice the context is cheap to count, and lets most errors give the length.
-	limits := encoding{e.text, turn, 2 * contextLen, e.maxTextBytes()}
+	limits := encoding{textModel: e.text, turn: turn, pictures: pictures, maxTokens: 2 * contextLen, maxBytes: e.maxTextBytes()}
 	if p.TruncatePrompt != 0 {
 		limits.maxTokens = 0
 	}
 	tokens, complete, err := prompt.encode(ctx, limits)
-	tokens = p.truncate(tokens, contextLen)
+	if err == nil {
+		tokens, pictures, err = p.truncate(tokens, pictures, contextLen)
+	}
 	switch {
 	case errors.Is(err, errTextTooLong):
-		return nil, tooLong(field, contextLen, "the prompt's text passes the limit of %d bytes for it. Shorten the prompt", e.maxTextBytes())
+		err = tooLong(field, contextLen, "the prompt's text passes the limit of %d bytes for it. Shorten the prompt", e.maxTextBytes())
 	case err != nil:
-		return nil, err
 	case !complete:
-		return nil, tooLong(field, contextLen, "the prompt has more than %d. Shorten the prompt", 2*contextLen)
+		err = tooLong(field, contextLen, "the prompt has more than %d. Shorten the prompt", 2*contextLen)
+	case len(tokens) >= contextLen && len(pictures) > 0:
+		err = tooLong(field, contextLen, "the prompt has %d, of which images take %d, and the output needs at least 1. "+
+			"Shorten the prompt, or have images scaled down with --mm-processor-kwargs", len(tokens), imageTokens(pictures))
 	case len(tokens) >= contextLen:
-		return nil, tooLong(field, contextLen, "the prompt has %d and the output needs at least 1. Shorten the prompt", len(tokens))
+		err = tooLong(field, contextLen, "the prompt has %d and the output needs at least 1. Shorten the prompt", len(tokens))
 	case len(tokens) == 0:
-		return nil, badRequest(field, "the prompt is empty, and this model's tokenizer adds no token to begin with")
+		err = badRequest(field, "the prompt is empty, and this model's tokenizer adds no token to begin with")
+	default:
+		return tokens, pictures, e.checkTokens(field, tokens)
 	}
-	return tokens, e.checkTokens(field, tokens)
+	return nil, nil, err
 }
 
-// truncate returns the tokens that TruncatePrompt keeps, in memory that does not hold the rest.
-func (p Params) truncate(tokens []int32, contextLen int) []int32 {
-	keep := p.TruncatePrompt
+// truncate returns the tokens that TruncatePrompt keeps, in memory that does not hold the
+// rest, and the pictures among them.
+func (p Params) truncate(tokens []int32, pictures []picture, contextLen int) ([]int32, []picture, error) {
+	first, keep := 0, p.TruncatePrompt
 	if keep < 0 {
 		keep = max(contextLen-max(p.MaxTokens, 1), 1)
 	}
-	switch {
-	case keep == 0 || len(tokens) <= keep:
-		return tokens
-	case p.TruncateRight:
-		return slices.Clone(tokens[:keep])
+	if keep == 0 || len(tokens) <= keep {
+		return tokens, pictures, nil
 	}
-	return slices.Clone(tokens[len(tokens)-keep:])
+	if !p.TruncateRight {
+		first = len(tokens) - keep
+	}
+	pictures, err := keepPictures(pictures, first, first+keep)
+	return slices.Clone(tokens[first : first+keep]), pictures, err
 }
 
 // encoding is the work of turning one prompt into tokens. A limit of zero is none.
@@ -132,6 +146,8 @@ type encoding struct {
 	*textModel
 	turn                *budget.Turn
 	maxTokens, maxBytes int
+	// pictures are the prompt's images. Encoding a chat notes their places.
+	pictures []picture
 }
 
 func (e encoding) text(ctx context.Context, text string, options tokenizer.EncodeOptions) ([]int32, bool, error) {
@@ -164,7 +180,12 @@ func (c Chat) encode(ctx context.Context, e encoding) ([]int32, bool, error) {
 	if err != nil {
 		return nil, false, err
 	}
-	return e.text(ctx, text, tokenizer.EncodeOptions{AddSpecial: c.AddSpecialTokens, Literal: spans})
+	tokens, complete, err := e.text(ctx, text, tokenizer.EncodeOptions{AddSpecial: c.AddSpecialTokens, Literal: spans})
+	if err != nil || !complete {
+		return nil, false, err
+	}
+	tokens, err = e.expand(tokens)
+	return tokens, true, err
 }
 
 // render returns the chat's text, and the spans of it that must not become
@@ -176,7 +197,7 @@ func (c Chat) render(ctx context.Context, e encoding) (string, []tokenizer.Span,
 	marker := e.guard.NewMarker()
 	messages := make([]chat.Message, len(c.Messages))
 	for i, message := range c.Messages {
-		messages[i] = chat.Message{Role: message.Role, Content: message.Content, Extra: message.Extra}
+		messages[i] = message.forTemplate(e.needsParts)
 	}
 	var turnErr error
 	text, err := e.template.Render(ctx, chat.Input{

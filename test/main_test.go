@@ -27,6 +27,8 @@ func TestMain(m *testing.M) {
 		server.Main(cpu.New("test"))
 	case "belay-platform-ascend":
 		server.Main(ascend.New("test"))
+	case blindPlugin:
+		server.Main(blind{cpu.New("test")})
 	case faultyDecodePlugin:
 		server.Main(faultyDecode{cpu.New("test")})
 	}

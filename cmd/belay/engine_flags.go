@@ -57,6 +57,7 @@ type engineFlags struct {
 
 	Pooling poolingFlags `embed:""`
 	LoRA    loraFlags    `embed:""`
+	Images  imageFlags   `embed:""`
 
 	StepTimeout  duration    `default:"60s" help:"Time after which a decode step counts as a hang; larger steps get more."`
 	Plugins      pluginFlags `embed:""`
@@ -127,7 +128,7 @@ func (f engineFlags) config(model string, log *slog.Logger, con console) (host.C
 		Logger:   log,
 		Progress: con.err,
 	}
-	return cfg, cmp.Or(f.Pooling.apply(&cfg), f.LoRA.apply(&cfg))
+	return cfg, cmp.Or(f.Pooling.apply(&cfg), f.LoRA.apply(&cfg), f.Images.apply(&cfg.Images))
 }
 
 // template returns the value of [host.Config.ChatTemplate].

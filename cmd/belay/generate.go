@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -9,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/alecthomas/kong"
@@ -26,6 +28,7 @@ type generateCmd struct {
 	Prompt promptList `required:"" short:"p" nargs:"+" repeatable:"" placeholder:"TEXT..." help:"One or more prompts; may be repeated."`
 	Chat   bool       `help:"Send each prompt as a user's message, through the chat template."`
 	System string     `placeholder:"TEXT" help:"System message; implies --chat."`
+	Image  []string   `sep:"none" placeholder:"FILE" help:"Image to put before each prompt: a file or a URL. It may be repeated, and implies --chat."`
 	JSON   bool       `name:"json" help:"Print a JSON line per prompt."`
 
 	JSONSchema string `name:"json-schema" placeholder:"FILE" help:"Generate only JSON that this schema accepts."`
@@ -79,13 +82,17 @@ func (c *generateCmd) Run(con console) (err error) {
 	if err != nil {
 		return err
 	}
+	images, err := c.images()
+	if err != nil {
+		return err
+	}
 	engine, err := host.New(ctx, cfg)
 	if err != nil {
 		return err
 	}
 	defer func() { err = cmp.Or(err, engine.Close()) }()
 
-	requests, err := c.requests(engine, prompts, params)
+	requests, err := c.requests(ctx, engine, prompts, images, params)
 	if err != nil {
 		return err
 	}
@@ -141,20 +148,45 @@ func (c *generateCmd) params() (host.Params, error) {
 	return params, err
 }
 
-func (c *generateCmd) requests(engine *host.Engine, prompts []string, params host.Params) ([]host.Request, error) {
+// images reads the files that --image names. A URL is the engine's to allow and to read.
+func (c *generateCmd) images() (parts []host.ContentPart, err error) {
+	for _, name := range c.Image {
+		image := &host.Image{}
+		if regexp.MustCompile(`(?i)^(data:|(https?|file)://)`).MatchString(name) {
+			image.URL = name
+		} else if image.Data, err = readImage(name); err != nil {
+			return nil, fmt.Errorf("--image: %w", err)
+		}
+		parts = append(parts, host.ContentPart{Image: image})
+	}
+	return parts, nil
+}
+
+// readImage reads just enough of a huge file for the engine to refuse it.
+func readImage(path string) ([]byte, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = file.Close() }()
+	return io.ReadAll(io.LimitReader(file, host.MaxImageBytes+1))
+}
+
+func (c *generateCmd) requests(ctx context.Context, engine *host.Engine, prompts []string, images []host.ContentPart, params host.Params) ([]host.Request, error) {
 	requests := make([]host.Request, len(prompts))
 	for i, text := range prompts {
 		r := host.Request{Prompt: host.Text(text), Params: params}
-		if c.Chat || c.System != "" {
-			r.Prompt = host.Chat{Messages: append(opening(c.System), host.Message{Role: "user", Content: text})}
+		if c.Chat || c.System != "" || len(images) > 0 {
+			parts := append(slices.Clip(images), host.ContentPart{Text: text})
+			r.Prompt = host.Chat{Messages: append(opening(c.System), host.Message{Role: "user", Parts: parts})}
 		}
 		if r.Params.MaxTokens == 0 {
-			tokens, err := engine.Tokenize(r.Prompt)
+			tokens, err := engine.TokenizeContext(ctx, r.Prompt)
 			if err != nil {
 				return nil, fmt.Errorf("prompt %d: %w", i+1, err)
 			}
 			room := engine.Info().Config.MaxModelLen - len(tokens)
-			r.Prompt, r.Params.MaxTokens = host.Tokens(tokens), max(1, min(max(defaultMaxTokens, r.Params.MinTokens), room))
+			r.Params.MaxTokens = max(1, min(max(defaultMaxTokens, r.Params.MinTokens), room))
 		}
 		requests[i] = r
 	}

@@ -37,6 +37,7 @@ func answerSettings(ctx context.Context, cfg apiConfig, info host.Info) (map[str
 		"chat-template":                digestText(cfg.engine.ChatTemplate),
 		"override-generation-config":   canonicalJSON(cfg.engine.OverrideGenerationConfig),
 		"hf-overrides":                 canonicalJSON(cfg.engine.HFOverrides),
+		"mm-processor-kwargs":          canonicalJSON(cfg.engine.Images.ProcessorKwargs),
 	}
 	// The length in force would not do: it can depend on the memory that is free.
 	if cfg.engine.MaxModelLen > 0 {
@@ -52,7 +53,7 @@ func answerSettings(ctx context.Context, cfg apiConfig, info host.Info) (map[str
 		settings["allow-special-tokens-in-messages"] = "true"
 	}
 
-	var weightsErr, filesErr, tokenizerErr, defaultsErr error
+	var weightsErr, filesErr, tokenizerErr, processorErr, defaultsErr error
 	tokenizerFiles := []string{"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*.jinja"}
 	model := info.Config.ModelPath()
 	settings["weights"], weightsErr = digestModel(ctx, model, "*.safetensors")
@@ -64,6 +65,9 @@ func answerSettings(ctx context.Context, cfg apiConfig, info host.Info) (map[str
 		// The model_type in a tokenizer's config.json can choose its class.
 		settings["tokenizer"], tokenizerErr = digestModel(ctx, info.TokenizerDir, append(tokenizerFiles, "config.json")...)
 	}
+	if info.MaxImages > 0 {
+		settings["image-processor"], processorErr = digestFiles(ctx, model, "preprocessor_config.json", "processor_config.json")
+	}
 	switch source := cfg.engine.GenerationConfig; source {
 	case "", "auto":
 	case "vllm":
@@ -72,7 +76,7 @@ func answerSettings(ctx context.Context, cfg apiConfig, info host.Info) (map[str
 		settings["generation-config"], defaultsErr = digestFiles(ctx, source, "generation_config.json")
 	}
 	maps.DeleteFunc(settings, func(_, value string) bool { return value == "" })
-	return settings, errors.Join(weightsErr, filesErr, tokenizerErr, defaultsErr)
+	return settings, errors.Join(weightsErr, filesErr, tokenizerErr, processorErr, defaultsErr)
 }
 
 func keepsStates(g plugin.CacheGroup) bool { return g.Kind == plugin.RecurrentState }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/tidwall/gjson"
 
+	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/host/internal/httpapi"
 	"github.com/belay-engine/belay/host/internal/turn"
 )
@@ -73,26 +74,45 @@ func decodeContent(v httpapi.Value) (parts []turn.Part) {
 		return []turn.Part{{Text: v.Str}}
 	}
 	for _, item := range v.List(httpapi.MaxItems) {
-		if item.Type == gjson.String {
-			parts = append(parts, turn.Part{Text: item.Str})
-			continue
-		}
-		part := item.Object()
-		kind := part.Get("type")
-		text := part.Get("text")
-		switch kind.Str {
-		case "text", "input_text", "output_text":
-		case "refusal":
-			text = part.Get("refusal")
-		default:
-			kind.MustBe(`"text": Belay reads only text`)
-		}
-		if text.Type != gjson.String {
-			text.MustBe("a string")
-		}
-		parts = append(parts, turn.Part{Text: text.Str})
+		parts = append(parts, decodePart(item))
 	}
 	return parts
+}
+
+func decodePart(item httpapi.Value) turn.Part {
+	if item.Type == gjson.String {
+		return turn.Part{Text: item.Str}
+	}
+	part := item.Object()
+	text := part.Get("text")
+	switch kind := part.Get("type"); kind.Str {
+	case "text", "input_text", "output_text":
+	case "refusal":
+		text = part.Get("refusal")
+	case "image_url", "input_image":
+		return turn.Part{Image: decodeImage(part)}
+	default:
+		kind.MustBe(`"text", "image_url" or "input_image": Belay reads no audio, video, files or embeddings`)
+	}
+	if text.Type != gjson.String {
+		text.MustBe("a string")
+	}
+	return turn.Part{Text: text.Str}
+}
+
+// decodeImage takes the URL bare, as the Responses API has it, or in an object, as a chat has.
+func decodeImage(part httpapi.Object) *host.Image {
+	if file := part.Get("file_id"); file.Present() {
+		file.Fail("is not supported: Belay stores no files. Send the image as a data URL")
+	}
+	url := part.Get("image_url")
+	if url.IsObject() {
+		url = url.Object().Get("url")
+	}
+	if url.Str == "" {
+		url.MustBe("the URL of an image")
+	}
+	return &host.Image{URL: url.Str}
 }
 
 func decodePastCall(o httpapi.Object) turn.Call {

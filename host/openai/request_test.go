@@ -87,7 +87,7 @@ func TestBadRequestsAreRefusedByName(t *testing.T) {
 	for fields, param := range map[string]string{
 		`"messages":[]`: "messages", `"messages":"hi"`: "messages", `"messages":[null]`: "messages[0].role", `"messages":[{"role":7}]`: "messages[0].role",
 		`"messages":[{"role":"user","content":7}]`:                                                    "messages[0].content",
-		`"messages":[{"role":"user","content":[{"type":"image_url"}]}]`:                               "messages[0].content[0].type",
+		`"messages":[{"role":"user","content":[{"type":"video_url"}]}]`:                               "messages[0].content[0].type",
 		`"messages":[{"role":"assistant","tool_calls":[{"function":{"name":"f","arguments":1234}}]}]`: "messages[0].tool_calls[0].function.arguments",
 		hi + `,"top_logprobs":2`: "top_logprobs", hi + `,"echo":"maybe"`: "echo",
 		hi + `,"tools":[{"type":"function"}]`: "tools[0].function.name", hi + `,"tools":[{"type":"custom"}]`: "tools[0].type", hi + `,"functions":[{}]`: "functions",

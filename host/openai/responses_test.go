@@ -204,7 +204,7 @@ func TestResponsesRefusesByNameWhatWouldChangeTheAnswer(t *testing.T) {
 	for fields, param := range map[string]string{
 		`"input":null`: "input",
 		`"input":[]`:   "input",
-		`"input":[{"role":"user","content":[{"type":"input_image"}]}]`: "input[0].content[0].type",
+		`"input":[{"role":"user","content":[{"type":"input_audio"}]}]`: "input[0].content[0].type",
 		`"input":[{"type":"web_search_call"}]`:                         "input[0].type",
 		`"input":[{"type":"reasoning","encrypted_content":"x"}]`:       "input[0].encrypted_content",
 		`"input":"` + strings.Repeat("a", 2000) + `"`:                  "input",

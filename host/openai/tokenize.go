@@ -24,7 +24,11 @@ func (a *api) tokenize(x *httpapi.Exchange) error {
 	var prompt host.Prompt
 	var conversation turn.Conversation
 	var withText bool
-	if err := x.ReadRequest(httpapi.BodyLimit{Bytes: maxTokenizeBytes, Values: httpapi.MaxChatValues}, func(body httpapi.Object) {
+	limit := httpapi.BodyLimit{Bytes: maxTokenizeBytes, Values: httpapi.MaxChatValues}
+	if a.Engine.Info().MaxImages > 0 {
+		limit.Bytes = httpapi.MaxBodyBytes // The engine still bounds the text.
+	}
+	if err := x.ReadRequest(limit, func(body httpapi.Object) {
 		prompt, conversation = decodeTokenize(body)
 		withText = body.Get("return_token_strs").Boolean(false)
 	}); err != nil {

@@ -19,7 +19,7 @@ func refuseUnsupported(body httpapi.Object) {
 		{"kv_transfer_params", "{}", "Belay has no disaggregated prefill"},
 		{"logits_processors", "[]", "Belay runs no code from a request"},
 		{"logprob_token_ids", "[]", "use logprobs, or allowed_token_ids"},
-		{"mm_processor_kwargs", "{}", "Belay reads only text"},
+		{"mm_processor_kwargs", "{}", "start the server with --mm-processor-kwargs"},
 		{"modalities", `["text"]`, "Belay generates only text"},
 		{"moderation", "false", "Belay has no moderation model"},
 		{"prompt_embeds", "", "send text or token ids"},

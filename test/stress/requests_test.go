@@ -3,7 +3,12 @@
 package stress
 
 import (
+	"bytes"
+	"encoding/base64"
 	"fmt"
+	"image"
+	"image/png"
+	"slices"
 	"strings"
 )
 
@@ -87,7 +92,7 @@ func heaviest(stored func(fields string) string) []kind {
 	indented := func(n int) string {
 		return `{"a":` + strings.Repeat("[", 118) + array(n, each("0")) + strings.Repeat("]", 118) + `}`
 	}
-	return append(heaviestOfAgents(stored), []kind{
+	return slices.Concat(heaviestOfAgents(stored), heaviestOfImages(), []kind{
 		plain("prompt logprobs for 1,024 samples", textRoute, `"prompt":`+array(8, each(array(500, each("500"))))+`,"n":128,"echo":true,"logprobs":20,"prompt_logprobs":20`),
 		plain("the largest response", textRoute, `"prompt":`+array(1500, each("500"))+`,"n":128,"echo":true,"logprobs":20,"max_tokens":1`),
 		plain("prompt logprobs of a whole context", textRoute, `"prompt":`+longTokens+`,"prompt_logprobs":20,"max_tokens":1`),
@@ -120,7 +125,7 @@ func heaviest(stored func(fields string) string) []kind {
 		{"finished streams that are never read", chatRoute, seeded, hi + `,"n":40,"stream":true,"logprobs":true,"top_logprobs":20,"max_tokens":400}`, neverReads},
 		{"responses that are never read", textRoute, seeded, `"prompt":` + longTokens + `,"echo":true,"logprobs":20,"max_tokens":1}`, neverReads},
 		{"bodies that never end", textRoute, seeded, `"prompt":` + text("a", largest) + `}`, stopsSending},
-	}...)
+	})
 }
 
 // heaviestOfAgents is like [heaviest], for the Responses and Messages APIs.
@@ -149,5 +154,22 @@ func heaviestOfAgents(stored func(fields string) string) []kind {
 		plain("16 MB of omitted thinking", messages, once+`"messages":[`+signed+`]`),
 		plain("counting 4 MB", messages+"/count_tokens", userSays(text("q7#", 4<<20-200))),
 		{"messages' streams that are never read", messages, seeded, hi + `,"stream":true,"ignore_eos":true,"max_tokens":100000}`, neverReads},
+	}
+}
+
+// heaviestOfImages is like [heaviest], for requests with images. A blank picture is the
+// smallest file for its pixels.
+func heaviestOfImages() []kind {
+	blanks := func(count, side int) string {
+		var file bytes.Buffer
+		_ = png.Encode(&file, image.NewNRGBA(image.Rect(0, 0, side, side))) // A buffer takes any picture.
+		part := `{"type":"image_url","image_url":"data:image/png;base64,` + base64.StdEncoding.EncodeToString(file.Bytes()) + `"}`
+		return `"max_tokens":1,` + userSays(array(count, each(part)))
+	}
+	// The first two come close to the memory that one request may have.
+	return []kind{
+		plain("the most pixels to decode", chatRoute, blanks(2, 7000)),
+		plain("the most tiles", chatRoute, blanks(26, 1)),
+		plain("counting the most images", "/tokenize", blanks(100, 4000)),
 	}
 }

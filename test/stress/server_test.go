@@ -30,9 +30,10 @@ import (
 var belay = flag.String("belay", "", "the belay program")
 
 const (
-	// model gives its tokenizer only.
-	model      = "HuggingFaceTB/SmolLM2-135M-Instruct"
-	vocabSize  = 49152
+	// model gives only its tokenizer and its image processor.
+	model      = "HuggingFaceTB/SmolVLM-256M-Instruct"
+	vocabSize  = 49280
+	tokenSide  = 64
 	contextLen = 131072
 	memoryCap  = 2_000_000_000
 
@@ -40,7 +41,8 @@ const (
 
 	template = `{% for tool in tools or [] %}{{ tool | tojson(indent=4) }}
 {% endfor %}{{ notes | tojson if notes is defined else '' }}{% for m in messages %}<|im_start|>{{ m.role }}
-{{ m.content }}{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>
+{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}{% endif -%}
+{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>
 {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
 {% endif %}`
 )
@@ -72,7 +74,7 @@ func startServer(t *testing.T, stepTime time.Duration) *server {
 	// The kernel refuses the process any memory beyond the limit on its data.
 	cmd := exec.CommandContext(t.Context(), "/bin/sh", "-c", fmt.Sprintf(`ulimit -d %d && exec "$@"`, memoryCap/1024), "sh",
 		*belay, "serve", model, "--port=0", "--log-format=json", "--plugin-dir", plugins, "--device=scripted",
-		"--additional-config", scripted.Script{Vocab: vocabSize, StepTime: stepTime}.String(), "--chat-template", template,
+		"--additional-config", scripted.Script{Vocab: vocabSize, ImageTokenSide: tokenSide, StepTime: stepTime}.String(), "--chat-template", template,
 		"--max-model-len", strconv.Itoa(contextLen), "--kv-cache-memory-bytes", "262144", // A scripted block takes one byte.
 		"--shutdown-timeout", shutdownTimeout.String())
 	cmd.Env = append(os.Environ(), "VLLM_API_KEY=", "GOMEMLIMIT=")

@@ -206,7 +206,7 @@ func TestWhatWouldChangeTheAnswerIsRefusedByName(t *testing.T) {
 	for fields, want := range map[string]string{
 		`"max_tokens":null`:                     "max_tokens is missing",
 		`"messages":[]`:                         "messages is []",
-		content(`{"type":"image","source":{}}`): `messages[0].content[0].type is "image"`,
+		content(`{"type":"image","source":{}}`): `messages[0].content[0].source.type is missing`,
 		content(`{"type":"tool_result","content":[{"type":"document"}]}`): `messages[0].content[0].content[0].type is "document"`,
 		content(`{"type":"tool_use"}`):                                    `messages[0].content[0].type is "tool_use"`,
 		`"tools":[{"type":"web_search_20250305","name":"web_search"}]`:    `tools[0].type is "web_search_20250305"`,

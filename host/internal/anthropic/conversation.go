@@ -6,6 +6,7 @@ import (
 
 	"github.com/tidwall/gjson"
 
+	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/host/internal/httpapi"
 	"github.com/belay-engine/belay/host/internal/turn"
 )
@@ -53,9 +54,9 @@ func (c *conversation) decode(body httpapi.Object) {
 	c.prefilled = last.Role == turn.Assistant && len(last.Calls) == 0 && len(last.Content) > 0
 }
 
-// blocks returns the text blocks of some content, and passes each other block to
-// take, which reports whether that kind may stand there.
-func blocks(content httpapi.Value, take func(kind string, block httpapi.Object) bool) (parts []turn.Part) {
+// blocks returns the texts of some content, and its images if it may have any. It passes
+// each other block to take, which reports whether that kind may stand there.
+func blocks(content httpapi.Value, images bool, take func(kind string, block httpapi.Object) bool) (parts []turn.Part) {
 	if !content.IsArray() {
 		if content.Is(content.Type == gjson.String, "a string or an array of blocks") {
 			parts = []turn.Part{{Text: content.Str}}
@@ -70,8 +71,10 @@ func blocks(content httpapi.Value, take func(kind string, block httpapi.Object) 
 				block.Get("text").MustBe("a string")
 			}
 			parts = append(parts, turn.Part{Text: block.Get("text").Str})
-		case kind.Str == "image" || kind.Str == "document":
-			kind.Fail("is %s, which is not supported: Belay reads only text", kind.Raw)
+		case kind.Str == "image" && images:
+			parts = append(parts, turn.Part{Image: decodeImage(block.Get("source"))})
+		case kind.Str == "document":
+			kind.Fail("is %s, which is not supported: Belay reads only text and images", kind.Raw)
 		case !take(kind.Str, block):
 			kind.MustBe(`"text", or another kind of block that Belay reads in this place`)
 		}
@@ -79,8 +82,22 @@ func blocks(content httpapi.Value, take func(kind string, block httpapi.Object) 
 	return parts
 }
 
+func decodeImage(field httpapi.Value) *host.Image {
+	source := field.Object()
+	kind, key, prefix := source.Get("type"), "url", ""
+	if kind.Str == "base64" {
+		key, prefix = "data", "data:;base64," // The bytes themselves say what media_type does.
+	} else if kind.Str != "url" {
+		kind.MustBe(`"base64" or "url"`)
+	}
+	if source.Get(key).Str == "" {
+		source.Get(key).MustBe("a string that is not empty")
+	}
+	return &host.Image{URL: prefix + source.Get(key).Str}
+}
+
 func (c *conversation) addSystem(content httpapi.Value) {
-	parts := blocks(content, func(kind string, block httpapi.Object) bool {
+	parts := blocks(content, false, func(kind string, block httpapi.Object) bool {
 		if kind != "tool_addition" && kind != "tool_removal" {
 			return false
 		}
@@ -98,7 +115,7 @@ func (c *conversation) addSystem(content httpapi.Value) {
 // addUser puts the results of tools first, where templates want them.
 func (c *conversation) addUser(content httpapi.Value) {
 	before := len(c.messages)
-	parts := blocks(content, func(kind string, block httpapi.Object) bool {
+	parts := blocks(content, true, func(kind string, block httpapi.Object) bool {
 		if kind == "tool_result" {
 			c.addResult(block)
 		}
@@ -111,7 +128,7 @@ func (c *conversation) addUser(content httpapi.Value) {
 
 func (c *conversation) addResult(result httpapi.Object) {
 	var found []turn.Part
-	parts := blocks(result.Get("content"), func(kind string, block httpapi.Object) bool {
+	parts := blocks(result.Get("content"), true, func(kind string, block httpapi.Object) bool {
 		if kind != "tool_reference" {
 			return false
 		}
@@ -130,7 +147,7 @@ func (c *conversation) addResult(result httpapi.Object) {
 func (c *conversation) addAssistant(content httpapi.Value) {
 	m := turn.Message{Role: turn.Assistant}
 	var thoughts []string
-	m.Content = blocks(content, func(kind string, block httpapi.Object) bool {
+	m.Content = blocks(content, false, func(kind string, block httpapi.Object) bool {
 		switch kind {
 		case "thinking":
 			text := block.Get("thinking").Text()
@@ -150,7 +167,7 @@ func (c *conversation) addAssistant(content httpapi.Value) {
 		content.Fail("has more than %d calls, which is the limit", httpapi.MaxTools)
 	}
 	m.Reasoning = strings.Join(thoughts, "\n")
-	m.Content = slices.DeleteFunc(m.Content, func(p turn.Part) bool { return p.Text == "" })
+	m.Content = slices.DeleteFunc(m.Content, turn.IsEmpty)
 	if m.Reasoning != "" || len(m.Content)+len(m.Calls) > 0 {
 		c.messages = append(c.messages, m)
 	}

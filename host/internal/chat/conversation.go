@@ -54,7 +54,7 @@ func (r *renderer) readMessage(m Message, name string) value {
 	v := jinja.NewDict()
 	message := v.AsDict()
 	message.Set("role", r.readString(m.Role))
-	message.Set("content", r.readString(m.Content))
+	message.Set("content", r.readContent(m))
 	if extra := r.decodeJSON(m.Extra, name); extra.IsDict() {
 		for _, key := range extra.AsDict().Keys {
 			message.Set(key, extra.AsDict().Data[key])
@@ -74,6 +74,23 @@ func (r *renderer) readMessage(m Message, name string) value {
 		}
 	}
 	return v
+}
+
+// readContent spells parts as transformers' processors do.
+func (r *renderer) readContent(m Message) value {
+	if len(m.Parts) == 0 {
+		return r.readString(m.Content)
+	}
+	parts := make([]value, len(m.Parts))
+	for i, part := range m.Parts {
+		if parts[i] = jinja.NewDict(); part.Image {
+			parts[i].AsDict().Set("type", r.readString("image"))
+		} else {
+			parts[i].AsDict().Set("type", r.readString("text"))
+			parts[i].AsDict().Set("text", r.readString(part.Text))
+		}
+	}
+	return jinja.NewList(parts)
 }
 
 func (r *renderer) readString(text string) value {

@@ -40,7 +40,15 @@ type Template struct {
 // "reasoning" or "thinking" also sets "reasoning_content".
 type Message struct {
 	Role, Content string
-	Extra         json.RawMessage
+	// Parts, if there are any, are the content instead. The template gets them as a list.
+	Parts []Part
+	Extra json.RawMessage
+}
+
+// Part is a text, or else the place of an image.
+type Part struct {
+	Text  string
+	Image bool
 }
 
 // Input is a conversation to render. The order of JSON keys is kept.
@@ -112,6 +120,24 @@ func (t *Template) Render(ctx context.Context, in Input) (prompt string, err err
 		return r.cutAfterFinalMessage(prompt, finalText)
 	}
 	return prompt, nil
+}
+
+// NeedsParts reports whether the template shows texts that are given as Parts, where
+// it would drop or refuse the same given as Content.
+func (t *Template) NeedsParts() bool {
+	const text = "probe of the content"
+	shown := func(m Message) (n int) {
+		for _, roles := range [][]string{{"user"}, {"system", "user", "assistant", "user"}} {
+			var in Input
+			for _, m.Role = range roles {
+				in.Messages = append(in.Messages, m)
+			}
+			prompt, _ := t.Render(context.Background(), in) // A failure shows nothing.
+			n += strings.Count(prompt, text)
+		}
+		return n
+	}
+	return shown(Message{Parts: []Part{{Text: text}}}) > shown(Message{Content: text})
 }
 
 func recoverAsError(err *error) {

@@ -58,6 +58,9 @@ func (p *Processor) Plan(f *File) (*Plan, error) {
 // placeholder for each tile, which stands for a run of [Plan.TileTokens] of them.
 func (p *Plan) Text() string { return p.text }
 
+// Placeholder returns that of the plan's processor.
+func (p *Plan) Placeholder() string { return p.processor.Placeholder }
+
 // TileTokens returns the length of each tile's run.
 func (p *Plan) TileTokens() int {
 	return p.tile.pixels() / (p.processor.TokenSide * p.processor.TokenSide)

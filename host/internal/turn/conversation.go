@@ -12,6 +12,7 @@ import (
 	jsonv2 "encoding/json/v2"
 	"fmt"
 	"maps"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -56,9 +57,12 @@ type Message struct {
 }
 
 // Part is a part of a message's content. The template sees a newline between two texts.
-type Part struct {
-	Text string
-}
+type Part = host.ContentPart
+
+// IsEmpty reports whether a part is a text with nothing in it.
+func IsEmpty(p Part) bool { return p.Text == "" && p.Image == nil }
+
+func isImage(p Part) bool { return p.Image != nil }
 
 // Call is a call of a tool.
 type Call struct {
@@ -132,7 +136,7 @@ func (m *Model) adapt(c Conversation) Conversation {
 
 // size returns the bytes of a conversation's texts, and about those of the lists that hold them.
 func (c Conversation) size() (text, structure int) {
-	const itemBytes, partBytes = 128, 16
+	const itemBytes, partBytes = 128, 24
 	text, structure = len(c.answerSchema), itemBytes*(len(c.Messages)+len(c.Tools))
 	for _, m := range c.Messages {
 		text += len(m.Name) + len(m.Reasoning) + len(m.CallID)
@@ -184,11 +188,13 @@ type function struct {
 	} `json:"function"`
 }
 
-// Text returns the message's content as the template sees it.
+// Text returns the message's content without its images.
 func (m Message) Text() string {
-	texts := make([]string, len(m.Content))
-	for i, part := range m.Content {
-		texts[i] = part.Text
+	texts := make([]string, 0, len(m.Content))
+	for _, part := range m.Content {
+		if !isImage(part) {
+			texts = append(texts, part.Text)
+		}
 	}
 	return strings.Join(texts, "\n")
 }
@@ -208,6 +214,9 @@ func (m Message) forTemplate(form argumentForm) (_ host.Message, err error) {
 		Reasoning string     `json:"reasoning_content,omitempty"`
 		Calls     []function `json:"tool_calls,omitempty"`
 	}{m.Name, m.CallID, m.Reasoning, calls})
+	if slices.ContainsFunc(m.Content, isImage) {
+		return host.Message{Role: m.Role, Parts: m.Content, Extra: extra}, err
+	}
 	return host.Message{Role: m.Role, Content: m.Text(), Extra: extra}, err
 }
 

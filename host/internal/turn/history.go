@@ -62,7 +62,7 @@ func callsAsContent(messages []Message, spell func([]Call) string) []Message {
 	messages = slices.Clone(messages)
 	for i, m := range messages {
 		if len(m.Calls) > 0 {
-			content := slices.DeleteFunc(slices.Clone(m.Content), func(p Part) bool { return p.Text == "" })
+			content := slices.DeleteFunc(slices.Clone(m.Content), IsEmpty)
 			messages[i].Content, messages[i].Calls = append(content, Part{Text: spell(m.Calls)}), nil
 		}
 	}

@@ -99,7 +99,8 @@ func (m *Model) thinking(ctx context.Context, chat host.Chat) (thinking, error) 
 		return doesNotThink, nil
 	}
 	if chat.ContinueFinalMessage {
-		begun := chat.Messages[len(chat.Messages)-1].Content
+		last := chat.Messages[len(chat.Messages)-1]
+		begun := last.Content + Message{Content: last.Parts}.Text()
 		if strings.LastIndex(begun, d.open) > strings.LastIndex(begun, d.close) {
 			return thinks, nil
 		}

@@ -81,8 +81,10 @@ function requestBody(messages) {
 
 async function send(text) {
   const messages = conversation; // "New chat" replaces the list, and this reply must stay out of the new one.
-  const question = { role: "user", content: text };
+  const images = takeAttached();
+  const question = { role: "user", content: contentOf(images, text) };
   const bubble = element("div", { className: "user", dir: "auto" }, text);
+  if (images.length) bubble.prepend(element("div", { className: "pictures" }, ...images.map(picture)));
   const reply = new Reply();
   const { signal } = setRunning(new AbortController());
   setPrompt("");
@@ -106,6 +108,7 @@ async function send(text) {
     bubble.remove();
     reply.node.remove();
     setPrompt([text, $("prompt").value].filter(Boolean).join("\n"));
+    $("attached").prepend(...images.map(thumbnail));
   }
   setRunning(null);
 }
@@ -139,7 +142,7 @@ $("prompt").addEventListener("keydown", (event) => {
 });
 $("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (running || !$("prompt").value.trim()) return;
+  if (running || filesInReading || !($("prompt").value.trim() || $("attached").firstChild)) return;
   if ($("settings").checkValidity()) return send($("prompt").value);
   $("panel").ariaExpanded = "true";
   $("settings").reportValidity();

@@ -39,6 +39,7 @@ function showEngine(now, before) {
   setText("platform", now.platform);
   setText("context", `${now.context.toLocaleString("en")} tokens`);
   setText("restarts", String(now.restarts));
+  $("attach").hidden = !now.max_images;
   $("simulated").hidden = $("caveat").hidden = !now.simulated;
   // The total starts again from zero when the server does.
   plotRate(before ? (1000 * Math.max(0, now.output_tokens - before.output_tokens)) / (now.time - before.time) : 0);

@@ -23,6 +23,8 @@ var (
 	apiJS string
 	//go:embed markdown.js
 	markdownJS string
+	//go:embed images.js
+	imagesJS string
 	//go:embed chat.js
 	chatJS string
 	//go:embed engine.js
@@ -48,7 +50,7 @@ type page struct{ html, policy string }
 func newPage() page {
 	// A browser hashes the text with Unix line ends, whatever the checkout had.
 	unix := strings.NewReplacer("\r\n", "\n")
-	style, script := unix.Replace(pageCSS), unix.Replace(`"use strict";`+"\n"+apiJS+markdownJS+chatJS+engineJS)
+	style, script := unix.Replace(pageCSS), unix.Replace(`"use strict";`+"\n"+apiJS+markdownJS+imagesJS+chatJS+engineJS)
 	return page{
 		html: strings.NewReplacer("<style></style>", "<style>"+style+"</style>", "<script></script>", "<script>"+script+"</script>").Replace(pageHTML),
 		policy: "default-src 'none'; script-src " + hashSource(script) + "; style-src " + hashSource(style) +
@@ -79,6 +81,7 @@ type engineView struct {
 	Devices      int     `json:"devices"`
 	Simulated    bool    `json:"simulated"`
 	Context      int     `json:"context"`
+	MaxImages    int     `json:"max_images"`
 	OutputTokens uint64  `json:"output_tokens"`
 	Running      int     `json:"running"`
 	Waiting      int     `json:"waiting"`
@@ -91,7 +94,7 @@ func readEngine(service *httpapi.Service) engineView {
 	info, stats := service.Engine.Info(), service.Engine.Stats()
 	device := info.Platform.Devices[0]
 	return engineView{
-		Model: service.Names[0], Context: info.Config.MaxModelLen,
+		Model: service.Names[0], Context: info.Config.MaxModelLen, MaxImages: info.MaxImages,
 		Platform: info.Platform.Name, Device: device.Name, Simulated: device.Simulated, Devices: max(1, info.Config.TensorParallelSize),
 		OutputTokens: stats.OutputTokens, Running: stats.Running, Waiting: stats.Waiting, KVUsage: stats.KVUsage,
 		Restarts: stats.PluginRestarts, Stopped: service.Engine.Err() != nil,

@@ -34,6 +34,8 @@ type Script struct {
 	Replies map[uint64][]int32
 	// Vocab is the size of the vocabulary, if it is not [VocabSize].
 	Vocab int
+	// ImageTokenSide, if set, gives the model a vision tower that ignores what it sees.
+	ImageTokenSide int
 	// Alphabet defaults to the upper half of the vocabulary.
 	Alphabet []int32
 	// StepTime is how long a step takes, and TokenTime what each token adds.
@@ -92,7 +94,7 @@ type platform struct{}
 func (platform) Describe() plugin.Description {
 	return plugin.Description{
 		Name: "scripted", Version: "test", Devices: []plugin.Device{{Name: "scripted chip"}},
-		DTypes: []plugin.DType{plugin.Float16}, Capabilities: []plugin.Capability{plugin.BatchInvariant, plugin.GrammarMasks},
+		DTypes: []plugin.DType{plugin.Float16}, Capabilities: []plugin.Capability{plugin.BatchInvariant, plugin.GrammarMasks, plugin.Images},
 	}
 }
 
@@ -103,7 +105,11 @@ func (platform) Configure(cfg plugin.Config) (plugin.Setup, error) {
 	cfg.MaxNumSeqs = cmp.Or(cfg.MaxNumSeqs, 256)
 	cfg.MaxNumBatchedTokens = cmp.Or(cfg.MaxNumBatchedTokens, 2048)
 	script, err := readScript(cfg)
-	return plugin.Setup{Config: cfg, Model: plugin.Model{Architecture: "Scripted", VocabSize: script.Vocab}}, err
+	model := plugin.Model{Architecture: "Scripted", VocabSize: script.Vocab}
+	if cfg.MaxImagePixels > 0 {
+		model.ImageTokenSide = script.ImageTokenSide
+	}
+	return plugin.Setup{Config: cfg, Model: model}, err
 }
 
 func readScript(cfg plugin.Config) (s Script, err error) {

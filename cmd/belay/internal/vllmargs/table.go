@@ -56,8 +56,7 @@ func Table() []Feature {
 		{"", "they tune vLLM's web framework and its optional outputs", flags(`disable-fastapi-docs enable-offline-docs h11-max-header-count=
 			h11-max-incomplete-event-size= enable-request-id-headers enable-prompt-tokens-details enable-server-load-tracking
 			enable-tokenizer-info-endpoint show-hidden-metrics-for-version= kv-cache-metrics cudagraph-metrics enable-mfu-metrics`)},
-		{"", "Belay's models read text only", flags(`language-model-only limit-mm-per-prompt= allowed-local-media-path=
-			allowed-media-domains... media-io-kwargs= mm-processor-kwargs= mm-processor-cache-gb= mm-processor-cache-type=
+		{"", "they tune vLLM's handling of images, and change no result", flags(`mm-processor-cache-gb= mm-processor-cache-type=
 			mm-encoder-tp-mode= disable-mm-preprocessor-cache disable-chunked-mm-input skip-mm-profiling`)},
 
 		{"data parallelism", "run replicas behind a router", flags(`data-parallel-size=1 data-parallel-size-local=1 data-parallel-rank=0
@@ -67,6 +66,7 @@ func Table() []Feature {
 		{"load balancing or other placement of experts", "each device keeps one run of consecutive experts", flags(`enable-eplb eplb-config=
 			expert-placement-strategy=linear num-redundant-experts=0 enable-elastic-ep`)},
 		{"KV transfer or KV events", "", flags("kv-transfer-config= kv-events-config= ec-transfer-config=")},
+		{"settings for decoding media", "it reads no video, and puts transparent images on white", flags("media-io-kwargs=")},
 		{"offloading", "", flags("cpu-offload-gb=0 offload-group-size=0 kv-offloading-size=0")},
 		{"choice of the KV cache's type", "it follows --dtype", flags("kv-cache-dtype=auto calculate-kv-scales")},
 		{"other settings for a state's type", "use --mamba-ssm-cache-dtype", flags(`mamba-cache-dtype=auto

@@ -76,10 +76,10 @@ func TestCommandLinesFollowVLLMsRules(t *testing.T) {
 }
 
 func TestMeaninglessFlagsAreListedOnceAndTakeTheirValues(t *testing.T) {
-	got, ignored, err := parse(t, "--swap_space 4 --trust-remote-code m --swap-space=8 -O3 --cuda-graph-sizes 1 2 --limit-mm-per-prompt.image 0", "")
+	got, ignored, err := parse(t, "--swap_space 4 --trust-remote-code m --swap-space=8 -O3 --cuda-graph-sizes 1 2 --attention-config.backend x", "")
 	require.NoError(t, err)
 	assert.Equal(t, serve{Model: "m"}, got)
-	assert.Equal(t, []string{"--trust-remote-code", "--swap-space", "--optimization-level", "--cuda-graph-sizes", "--limit-mm-per-prompt"}, ignored)
+	assert.Equal(t, []string{"--trust-remote-code", "--swap-space", "--optimization-level", "--cuda-graph-sizes", "--attention-config"}, ignored)
 }
 
 func TestMistakesAreNamed(t *testing.T) {
