@@ -38,14 +38,14 @@ func (c *mockCache) attend(rows []row, group int) (read int) {
 	slot := func(r row, pos int) int { return c.slot(r.blocks[group][pos/c.BlockSize], pos%c.BlockSize) }
 	written := map[int]bool{}
 	for _, r := range rows {
-		kv := digests(slices.Concat(r.tokens, r.Drafts))[1:]
+		kv := r.digests()[1:]
 		for pos := r.NumComputed; pos < r.NumComputed+r.NumScheduled; pos++ {
 			require.False(c.t, written[slot(r, pos)], "a slot is written twice")
 			written[slot(r, pos)], c.slots[slot(r, pos)] = true, kv[pos]
 		}
 	}
 	for _, r := range rows {
-		kv, first, end := digests(slices.Concat(r.tokens, r.Drafts))[1:], 0, r.NumComputed+r.NumScheduled
+		kv, first, end := r.digests()[1:], 0, r.NumComputed+r.NumScheduled
 		if c.Kind == plugin.SlidingWindow {
 			first = max(0, r.NumComputed-c.Window+1)
 		}
@@ -71,7 +71,7 @@ func (c *mockCache) recur(rows []row, group int) (touched int) {
 		}
 	}
 	for _, r := range rows {
-		states, blocks := digests(slices.Concat(r.tokens, r.Drafts)), r.blocks[group]
+		states, blocks := r.digests(), r.blocks[group]
 		if r.NumComputed == 0 {
 			require.EqualValues(c.t, plugin.NoBlock, blocks[0])
 		} else {

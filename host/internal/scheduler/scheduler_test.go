@@ -99,7 +99,9 @@ func checkWorkloads(t *testing.T, kinds []plugin.CacheKind) {
 		if cfg.ChunkedPrefill {
 			cfg.MinPacedChunk = rapid.IntRange(0, 4).Draw(t, "paced chunk")
 		}
+		cfg.MaxAdapters = rapid.IntRange(0, 2).Draw(t, "adapters")
 		h := newHarness(t, cfg)
+		hasImages := rapid.Bool().Draw(t, "images")
 		spread := rapid.Int64Range(0, 1).Draw(t, "spread of priorities")
 		var requests []Request
 		ended, paused := map[plugin.RequestID]bool{}, map[plugin.RequestID]bool{}
@@ -110,7 +112,13 @@ func checkWorkloads(t *testing.T, kinds []plugin.CacheKind) {
 				earlier := rapid.SampledFrom(requests).Draw(t, "earlier")
 				history := slices.Concat(earlier.Prompt, h.outputs[earlier.ID])
 				r.Prompt = slices.Concat(history[:len(history)-rapid.IntRange(0, len(history)).Draw(t, "cut")], r.Prompt)
-				r.Prompt = r.Prompt[:min(len(r.Prompt), 24)]
+				r.Prompt, r.Adapter, r.Images = r.Prompt[:min(len(r.Prompt), 24)], earlier.Adapter, earlier.Images
+			}
+			if cfg.MaxAdapters > 0 && rapid.Bool().Draw(t, "own adapter") {
+				r.Adapter = plugin.AdapterID(rapid.IntRange(0, 3).Draw(t, "adapter"))
+			}
+			if hasImages {
+				r.Images = drawImages(t, r.Images, len(r.Prompt))
 			}
 			r.MaxTokens = maxLen - len(r.Prompt) - rapid.IntRange(0, 11).Draw(t, "slack")
 			if r.Call = r.ID; len(requests) > 0 && rapid.Bool().Draw(t, "same call") {
@@ -186,7 +194,26 @@ func checkWorkloads(t *testing.T, kinds []plugin.CacheKind) {
 	})
 }
 
+// drawImages keeps some of an earlier prompt's images, and adds others up to a prompt's length.
+func drawImages(t *rapid.T, earlier []plugin.Image, length int) (images []plugin.Image) {
+	for next := 0; ; next = images[len(images)-1].End() {
+		var image plugin.Image
+		if i := len(images); i < len(earlier) && earlier[i].Start >= next && rapid.IntRange(0, 3).Draw(t, "same image") < 3 {
+			image = earlier[i]
+		} else {
+			size := rapid.IntRange(1, 5).Draw(t, "image tokens")
+			image = picture(next+rapid.IntRange(0, 6).Draw(t, "gap"), size, size*maxStepPixels/4)
+			image.Hash[0] = byte(size)
+		}
+		if image.End() > length {
+			return images
+		}
+		images = append(images, image)
+	}
+}
+
 // checkAdmissions fails if a step starts a request while a more urgent one could have started.
+// The base model's requests may pass those with an adapter.
 func (h *harness) checkAdmissions(step *plugin.Step) {
 	var started []plugin.RequestID
 	for _, r := range step.New {
@@ -199,7 +226,8 @@ func (h *harness) checkAdmissions(step *plugin.Step) {
 	}
 	for _, other := range h.sequences {
 		for _, id := range started {
-			if other.status == waiting && !other.paused && len(h.suspects) == 0 {
+			passes := h.sequences[id].Adapter == 0 && other.Adapter != 0 && len(h.adapters) == h.cfg.MaxAdapters
+			if other.status == waiting && !other.paused && len(h.suspects) == 0 && !passes {
 				require.LessOrEqual(h.worker.t, h.sequences[id].Priority, other.Priority, "request %d starts before %d", id, other.ID)
 			}
 		}

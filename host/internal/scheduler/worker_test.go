@@ -43,6 +43,7 @@ type strictWorker struct {
 	caches   []*mockCache
 	requests map[plugin.RequestID]*workerRequest
 	computed int // tokens, over all steps
+	pixels   int // of the images that the last step began
 }
 
 type workerRequest struct {
@@ -50,6 +51,8 @@ type workerRequest struct {
 	blocks         [][]int32
 	prompt, scored int
 	sampling       plugin.Sampling
+	adapter        plugin.AdapterID
+	images         []plugin.Image
 }
 
 func newStrictWorker(t require.TestingT, cfg Config) *strictWorker {
@@ -64,6 +67,27 @@ type row struct {
 	id plugin.RequestID
 	*workerRequest
 	plugin.Work
+	starts bool // it is new or resumed
+}
+
+// digests are those of the row's tokens and drafts, as its adapter and its images change them.
+func (r row) digests() []uint64 {
+	seen := slices.Concat(r.tokens, r.Drafts)
+	seen[0] += int32(r.adapter) << 8
+	for _, image := range r.images {
+		seen[image.Start] += (1 + int32(image.Hash[0])) << 16
+	}
+	return digests(seen)
+}
+
+// pixels adds up the images that the tower must run on for the row.
+func (r row) pixels() (n int) {
+	for _, image := range r.images {
+		if image.Start < r.NumComputed+r.NumScheduled && (image.Start >= r.NumComputed || r.starts && image.End() > r.NumComputed) {
+			n += image.Width * image.Height
+		}
+	}
+	return n
 }
 
 func (w *strictWorker) apply(step *plugin.Step) []row {
@@ -74,16 +98,18 @@ func (w *strictWorker) apply(step *plugin.Step) []row {
 	var rows []row
 	for _, n := range step.New {
 		require.NotContains(w.t, w.requests, n.ID)
-		r := &workerRequest{slices.Concat(n.Prompt, n.Output), nil, len(n.Prompt), 1, n.Sampling}
+		r := &workerRequest{slices.Concat(n.Prompt, n.Output), nil, len(n.Prompt), 1, n.Sampling, n.Adapter, n.Images}
+		require.True(w.t, n.Adapter == 0 || slices.Contains(step.Requires, plugin.LoRA))
+		require.True(w.t, len(n.Images) == 0 || slices.Contains(step.Requires, plugin.Images))
 		w.addBlocks(r, n.Blocks, true)
-		w.requests[n.ID], rows = r, append(rows, row{n.ID, r, n.Work})
+		w.requests[n.ID], rows = r, append(rows, row{n.ID, r, n.Work, true})
 	}
 	for _, c := range step.Cached {
 		r := w.requests[c.ID]
 		require.NotNil(w.t, r)
 		require.True(w.t, slices.Equal(r.tokens, c.Tokens) && len(r.tokens)-r.prompt == c.NumOutput)
 		w.addBlocks(r, c.Blocks, c.Resumed)
-		rows = append(rows, row{c.ID, r, c.Work})
+		rows = append(rows, row{c.ID, r, c.Work, c.Resumed})
 	}
 	return rows
 }
@@ -103,14 +129,17 @@ func (w *strictWorker) addBlocks(r *workerRequest, blocks [][]int32, afresh bool
 }
 
 func (w *strictWorker) run(step *plugin.Step) *plugin.Output {
-	rows, tokens := w.apply(step), 0
+	rows, tokens, adapters := w.apply(step), 0, map[plugin.AdapterID]bool{0: true}
+	w.pixels = 0
 	for _, r := range rows {
+		adapters[r.adapter], w.pixels = true, w.pixels+r.pixels()
 		require.Positive(w.t, r.NumScheduled)
 		require.True(w.t, w.cfg.ChunkedPrefill || r.NumComputed+r.NumScheduled >= len(r.tokens), "a prompt was chunked")
 		tokens += r.NumScheduled
 	}
 	require.LessOrEqual(w.t, len(rows), w.cfg.MaxNumSeqs)
 	require.LessOrEqual(w.t, tokens, w.cfg.MaxNumBatchedTokens)
+	require.LessOrEqual(w.t, len(adapters)-1, w.cfg.MaxAdapters)
 	w.computed += tokens
 	for i, c := range w.caches {
 		c.run(rows, i)
@@ -135,6 +164,10 @@ func (w *strictWorker) sample(r row) plugin.RequestOutput {
 	for pos := result.PromptLogprobsStart; r.sampling.PromptLogprobs && pos < min(end+1, r.prompt); pos++ {
 		result.PromptLogprobs = append(result.PromptLogprobs, plugin.Logprobs{TokenLogprob: plugin.TokenLogprob{Token: r.tokens[pos]}, Rank: pos})
 		r.scored = pos + 1
+	}
+	if w.cfg.VectorSize > 0 && end == len(r.tokens) {
+		result.Vector = make([]float32, w.cfg.VectorSize)
+		return result
 	}
 	for i := 0; end >= len(r.tokens); i++ {
 		token := nextToken(r.tokens)
@@ -173,6 +206,7 @@ func (h *harness) complete(step *plugin.Step) {
 	h.Observe(1 << (step.ID * step.ID % 13)) // The times vary wildly.
 	progress, err := h.Update(nil, h.worker.run(step))
 	require.NoError(h.worker.t, err)
+	require.Equal(h.worker.t, h.worker.pixels, h.Pixels())
 	for _, p := range progress {
 		if h.announced[p.ID] = nil; len(p.Tokens) > 0 {
 			h.announced[p.ID] = p.NextDrafts
@@ -204,4 +238,5 @@ func (h *harness) drain() {
 	require.Zero(h.worker.t, h.Stats().Running)
 	require.Empty(h.worker.t, h.worker.requests)
 	require.Empty(h.worker.t, h.waiting.levels)
+	require.Empty(h.worker.t, h.adapters)
 }
