@@ -37,7 +37,7 @@ func TestAscendConformsOnTheStandIn(t *testing.T) {
 	}
 	for _, name := range withStatus(report, conformance.Skipped) {
 		if !strings.HasPrefix(name, "1 ") && !strings.HasSuffix(name, "/invariance") {
-			assert.NotContains(t, name, "cache/")
+			assert.NotRegexp(t, "(cache|pooling|images|lora)/", name)
 		}
 	}
 }
@@ -56,7 +56,7 @@ func TestDeviceThatRoundsByBatchConforms(t *testing.T) {
 
 func TestAscendConformsOnSeveralDevices(t *testing.T) {
 	t.Parallel()
-	for size, match := range map[int]string{2: "^(dtype|capability)/|/Qwen2For|slice_columns|w4a8|w4a16_", 4: ""} {
+	for size, match := range map[int]string{2: "^(dtype|capability)/|pooling/mean|images/chunks|lora/mixed|/Qwen2For|slice_columns|w4a8|w4a16_", 4: ""} {
 		if testing.Short() && match == "" {
 			continue
 		}
@@ -67,6 +67,7 @@ func TestAscendConformsOnSeveralDevices(t *testing.T) {
 			[]string{
 				"3 dtype/bfloat16", "3 architecture/Qwen2ForCausalLM", "3 capability/tensor_parallel",
 				"3 capability/expert_parallel", "3 operator/slice_columns", "3 quantization/ascend/w4a8_experts",
+				"3 pooling/mean", "3 images/chunks", "3 lora/mixed_batch",
 				"3 quantization/weight_only/w4a16_offsets", "3 quantization/weight_only/w4a16_experts",
 			})
 	}

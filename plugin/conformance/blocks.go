@@ -179,5 +179,8 @@ func (d *driver) preempt(r *request) []int32 {
 	}
 	clear(r.borders)
 	r.blocks, r.sent, r.computed, r.resumed = nil, 0, 0, r.known
+	if len(tables) == 0 {
+		return nil
+	}
 	return tables[0]
 }

@@ -52,7 +52,18 @@ func refusalChecks() []check {
 				p.New = append(p.New, d.filler(p.New[0], min(left, d.config.MaxModelLen)))
 			}
 		}),
+		needing(plugin.Images, refusal("image_without_tower", "it has an image, and MaxImagePixels is 0", func(_ *driver, p *plan) {
+			p.New[0].Images = []plugin.Image{{Len: 1, Width: 1, Height: 1, RGB: make([]byte, 3), Std: [3]float32{1, 1, 1}}}
+		})),
+		needing(plugin.LoRA, refusal("lora_not_configured", "it loads an adapter, and MaxLoRAs is 0", func(d *driver, p *plan) {
+			p.Controls.LoadAdapters = []plugin.Adapter{d.newAdapter(1, "").Adapter}
+		})),
 	}
+}
+
+func needing(capability plugin.Capability, c check) check {
+	c.needs = capability
+	return c
 }
 
 // refusal checks that a spoilt step is refused as a whole: the request that it
@@ -67,6 +78,22 @@ func refusal(name, fault string, spoil func(*driver, *plan)) check {
 		d.refuse(p, fault)
 		d.generate(1, r...)
 	}}
+}
+
+// spoiler gives a step a fault.
+type spoiler struct {
+	fault string
+	spoil func(*plan)
+}
+
+// refuseEach spoils a new request's step in each of the ways, and then runs it unspoilt.
+func (d *driver) refuseEach(r *request, spoilers []spoiler) {
+	for _, s := range spoilers {
+		p := d.plan(r.rest())
+		s.spoil(p)
+		d.refuse(p, s.fault)
+	}
+	d.step(r.rest())
 }
 
 // filler returns a new request of n tokens, all stored in the first block of like.

@@ -180,5 +180,5 @@ func allChecks(d plugin.Description) []check {
 		lifeCycleChecks(), modelChecks(), attentionChecks(), blockChecks(), batchChecks(), resumeChecks(),
 		logprobChecks(), samplingChecks(), drawChecks(), seedChecks(), grammarChecks(), refusalChecks(),
 		draftChecks(), settingChecks(), operatorChecks(), architectureChecks(), invarianceChecks(),
-		cacheChecks(d), quantizationChecks(d), capabilityChecks(d))
+		poolingChecks(), imageChecks(), loraChecks(), cacheChecks(d), quantizationChecks(d), capabilityChecks(d))
 }

@@ -107,7 +107,7 @@ func TestCPUConforms(t *testing.T) {
 	t.Parallel()
 	report := runAttached(t, "cpu", options(everything()))
 	for _, name := range withStatus(report, conformance.Skipped) {
-		assert.Regexp(t, "^[12] resume/output_truncated$|^1 cache/.*/mixed_workload$|^3 (capability/.*_parallel|operator/slice_columns|quantization/(ascend|int4)/.*)$", name)
+		assert.Regexp(t, "^[12] resume/output_truncated$|^1 (cache/.*/mixed_workload|pooling/(mean|refusals))$|^3 (capability/.*_parallel|operator/slice_columns|quantization/(ascend|int4)/.*)$", name)
 	}
 	assert.Contains(t, withStatus(report, conformance.Passed), "3 invariance/across_revisions")
 	names := map[int]map[string]bool{1: {}, 2: {}, 3: {}}
@@ -156,8 +156,12 @@ func TestChecksThatDoNotApplyAreSkippedByName(t *testing.T) {
 			"quantization/ascend/w8a8": "the plugin does not declare quantization:ascend",
 			"cache/window/decode":      "the plugin does not slide a window, and cuts the context to 7 tokens",
 			"cache/window/chunks":      "the plugin does not slide a window, and cuts the context to 7 tokens",
+			"pooling/mean":             "the plugin does not declare BertModel",
+			"images/one":               "the plugin does not declare images",
+			"lora/mixed_batch":         "the plugin does not declare lora",
 			"cache/state/reuse":        "the plugin does not declare Qwen3_5ForCausalLM",
 		},
+		modest: {"pooling/last": "the plugin does not declare pooling"},
 		correct: {
 			"capability/expert_parallel": "run the suite with a tensor-parallel size above 1",
 			"quantization/int2/dense":    "the suite has no tolerance for weights of 2 bits",

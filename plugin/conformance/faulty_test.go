@@ -30,16 +30,19 @@ type fault struct {
 	states       func(*attention.CommonMetadata)
 
 	// These act in the optional operators.
-	combine                     func(a, b *float32)
-	gate                        func(*device.Tensor)
-	slice                       func(first *int)
-	experts                     func(*device.ExpertsSpec)
-	mixed                       func(out device.Tensor)
-	stored                      func(layer string, w *device.Int8Weight)
-	grouped                     func(layer string, codes []int8, scales, offsets []float32)
-	overflow                    string // Quantizing at load overflows in the layers whose names hold this.
-	normBias                    func(device.Tensor)
-	siluForGELU, sigmoidForSiLU bool
+	combine                       func(a, b *float32)
+	gate                          func(*device.Tensor)
+	slice                         func(first *int)
+	experts                       func(*device.ExpertsSpec)
+	mixed                         func(out device.Tensor)
+	stored                        func(layer string, w *device.Int8Weight)
+	grouped                       func(layer string, codes []int8, scales, offsets []float32)
+	overflow                      string // Quantizing at load overflows in the layers whose names hold this.
+	normBias                      func(device.Tensor)
+	siluForGELU, sigmoidForSiLU   bool
+	lowRank                       func(*device.LowRankPart)
+	slots                         func([]int32)
+	oneSequence, keepsStaleLayers bool
 
 	// These act around it.
 	describe func(*plugin.Description)

@@ -82,6 +82,10 @@ func (d *driver) checkGroups(groups []plugin.CacheGroup) {
 		d.require(g.Kind != plugin.SlidingWindow || g.Window == int(m.SlidingWindow),
 			"LoadModel reports a window of %d tokens, but the model's is %d, a token itself included", g.Window, m.SlidingWindow)
 	}
+	if m.IsEncoder() {
+		d.require(len(groups) == 0, "LoadModel reports the cache groups %+v, but an encoder has none", groups)
+		return
+	}
 	if m.Ordinary() || !d.hostHasGroups {
 		d.require(len(groups) == 1 && layers[plugin.FullAttention] == m.Layers,
 			"LoadModel reports the cache groups %+v, not one of %d full-attention layers", groups, m.Layers)
@@ -94,6 +98,9 @@ func (d *driver) checkGroups(groups []plugin.CacheGroup) {
 
 // keepLimits checks a worker's limits. The suite holds every group to the lowest.
 func (d *driver) keepLimits(limits plugin.Limits) {
+	if len(d.pools) == 0 {
+		return
+	}
 	bounds, c := []int{limits.MaxBlocksPerStep}, d.config
 	if len(limits.GroupMaxBlocks) > 0 {
 		bounds = limits.GroupMaxBlocks

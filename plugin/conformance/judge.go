@@ -18,7 +18,11 @@ func (d *driver) judge(p *plan, out *plugin.Output) {
 		d.require(i >= 0, "%v schedules request %d, but its output lacks it", p, s.id)
 		v := verdict{driver: d, share: s, plan: p, state: out.AttentionState}
 		v.judgePrompt(&out.Requests[i])
-		v.judgeTokens(&out.Requests[i])
+		if d.config.Pooling != "" {
+			v.judgeVector(&out.Requests[i])
+		} else {
+			v.judgeTokens(&out.Requests[i])
+		}
 		d.keepStates(s, max(len(out.Requests[i].Tokens)-1, 0))
 		// A rejected draft's keys are void.
 		s.computed, s.proposed = min(s.computed, len(s.tokens)-1), nil
@@ -110,7 +114,7 @@ func (v verdict) judgePrompt(out *plugin.RequestOutput) {
 
 // judgeLogprobs checks the score of the token at a position.
 func (v verdict) judgeLogprobs(position int, token int32, got plugin.Logprobs, top int) {
-	want := v.model.Predict(v.tokens[:position])
+	want := v.request.model.Predict(v.tokens[:position])
 	v.require(got.Token == token, "the logprob at position %d is for token %d, not %d", position, got.Token, token)
 	v.require(len(got.Top) == top, "position %d has %d top logprobs, not %d", position, len(got.Top), top)
 	for _, t := range append([]plugin.TokenLogprob{got.TokenLogprob}, got.Top...) {

@@ -26,7 +26,7 @@ const wrongLogprob = `has the logprob -?[\d.]+, but -?[\d.]+ in the reference.*S
 
 func mutants() []mutant {
 	return slices.Concat(attentionMutants(), runnerMutants(), samplerMutants(), operatorMutants(), settingMutants(),
-		windowMutants(), latentMutants(), stateMutants())
+		windowMutants(), latentMutants(), stateMutants(), poolingMutants(), imageMutants(), loraMutants())
 }
 
 // devices returns the tensor-parallel size that a check needs.

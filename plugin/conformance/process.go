@@ -47,6 +47,9 @@ type settings struct {
 	label        reference.Label
 	// packing, unless it is zero, asks for a checkpoint whose weights alone are quantized.
 	packing reference.Packing
+	pooling plugin.PoolingMethod
+	// images loads the model's vision tower, and lora makes slots for adapters.
+	images, lora bool
 }
 
 // process is a running plugin, and the host's account of it.
@@ -64,10 +67,12 @@ type process struct {
 	// quantizationError is what the scheme adds to the tolerance.
 	quantizationError float64
 
-	lastStep uint64
-	lastID   plugin.RequestID
-	// finished lists the ids that the next step must carry.
+	lastStep    uint64
+	lastID      plugin.RequestID
+	lastAdapter plugin.AdapterID
+	// The next step must carry these.
 	finished []plugin.RequestID
+	controls plugin.Controls
 }
 
 type checkpoint struct {
@@ -84,7 +89,11 @@ type checkpointKey struct {
 // modelConfig returns the model of an architecture that the plugin declares: the
 // named one, or else the first dense one with ordinary attention.
 func (s *suite) modelConfig(architecture string) (reference.Config, bool) {
-	for _, c := range reference.Configs() {
+	configs := reference.Configs()
+	if architecture != "" {
+		configs = append(configs, reference.FeatureConfigs()...)
+	}
+	for _, c := range configs {
 		class := c.Architectures[0]
 		if (class == architecture || architecture == "" && c.NumExperts() == 0 && c.Ordinary()) && slices.Contains(s.description.Architectures, class) {
 			return c, true
@@ -97,6 +106,9 @@ func (d *driver) checkpoint(s settings) checkpoint {
 	config, _ := d.modelConfig(s.architecture)
 	if s.long {
 		config.Layers = 1
+	}
+	if config.IsEncoder() && s.pooling == plugin.Classify {
+		config.Architectures[0], config.Labels = "BertForSequenceClassification", 3
 	}
 	config.SlidingWindow = cmp.Or(reference.Window(s.window), config.SlidingWindow)
 	config = shareable(config, max(d.opts.TensorParallelSize, 1))
@@ -123,6 +135,9 @@ func (d *driver) checkpoint(s settings) checkpoint {
 func shareable(c reference.Config, devices int) reference.Config {
 	for step := c.Heads; c.Heads%devices != 0; {
 		c.Heads += step
+	}
+	if c.IsEncoder() {
+		c.HiddenSize = c.Heads * c.HeadSize
 	}
 	if c.KVHeads%devices != 0 && devices%c.KVHeads != 0 {
 		c.KVHeads = devices
@@ -194,9 +209,16 @@ func (d *driver) launch(s settings) {
 		ModelDir: checkpoint.dir, DType: s.dtype, BlockSize: s.blockSize, MaxNumSeqs: maxNumSeqs, MaxModelLen: 1024,
 		ChunkedPrefill: !s.unchunked, PrefixCaching: true, NumSpeculativeTokens: s.drafts, EnforceEager: s.eager,
 		TensorParallelSize: d.opts.TensorParallelSize, ExpertParallel: s.expertParallel, Quantization: s.quantization,
-		HostCapabilities: c.HostCapabilities(),
+		Pooling: s.pooling, HostCapabilities: c.HostCapabilities(),
 	}
 	asked := want.MaxModelLen
+	want.MaxModelLen = min(asked, d.model.MaxPositions)
+	if side := d.model.Tower.TokenSide(); s.images {
+		want.MaxImagePixels = maxImageTokens * side * side
+	}
+	if s.lora {
+		want.MaxLoRAs, want.MaxLoRARank = maxLoRAs, maxLoRARank
+	}
 	if !d.model.Ordinary() {
 		d.negotiate(&want, s.plainHost)
 	}
@@ -237,11 +259,17 @@ func (d *driver) settleSizes(want plugin.Config, s settings, cut bool) {
 	if s.smallPool {
 		want.NumBlocks = whole + maxNumSeqs
 	}
-	d.config = d.configure(want).Config
-	got := d.config
+	setup := d.configure(want)
+	d.config = setup.Config
+	if s.pooling != "" {
+		d.checkPooling(s.pooling, setup)
+	}
+	got, side := d.config, d.model.Tower.TokenSide()
+	d.require(setup.Model.ImageTokenSide == side, "Configure gives an ImageTokenSide of %d, not %d", setup.Model.ImageTokenSide, side)
 	d.require(got.DType == want.DType && got.BlockSize == size && got.MaxModelLen == want.MaxModelLen &&
 		got.NumSpeculativeTokens == s.drafts && got.MaxNumBatchedTokens >= got.MaxModelLen && got.NumBlocks == want.NumBlocks &&
 		got.ExpertParallel == want.ExpertParallel && got.Quantization == want.Quantization &&
+		got.MaxImagePixels == want.MaxImagePixels && got.MaxLoRAs == want.MaxLoRAs && got.MaxLoRARank == want.MaxLoRARank &&
 		max(got.TensorParallelSize, 1) == max(want.TensorParallelSize, 1),
 		"the suite needs the settings %+v, but Configure made them %+v", want, got)
 }
@@ -291,6 +319,9 @@ func (d *driver) initCache(ctx context.Context) error {
 	c := d.config
 	cache := plugin.CacheConfig{
 		NumBlocks: c.NumBlocks, MaxNumSeqs: c.MaxNumSeqs, MaxModelLen: c.MaxModelLen, MaxNumBatchedTokens: c.MaxNumBatchedTokens,
+	}
+	if len(d.pools) == 0 {
+		cache.NumBlocks = 0
 	}
 	for _, group := range d.pools {
 		if len(d.pools) > 1 {

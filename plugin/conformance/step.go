@@ -71,10 +71,8 @@ func (d *driver) fit(shares []share) int {
 func (d *driver) plan(shares ...share) *plan {
 	d.lastStep++
 	p := &plan{Step: plugin.Step{ID: d.lastStep, Finished: slices.Clone(d.finished)}, shares: shares}
-	requires := func(c plugin.Capability) {
-		if !slices.Contains(p.Requires, c) {
-			p.Requires = append(p.Requires, c)
-		}
+	if p.Controls = d.controls; !p.Controls.Empty() {
+		p.Require(plugin.LoRA)
 	}
 	for _, s := range shares {
 		blocks, tokens := d.assign(s), slices.Clone(s.tokens)
@@ -85,13 +83,20 @@ func (d *driver) plan(shares ...share) *plan {
 		} else {
 			p.New = append(p.New, plugin.NewRequest{
 				ID: s.id, Work: s.Work, Prompt: tokens[:s.numPrompt], Output: tokens[s.numPrompt:], Sampling: s.sampling, Blocks: blocks,
+				Adapter: s.adapter, Images: slices.Clone(s.images), TokenTypes: slices.Clone(s.tokenTypes), Labels: slices.Clone(s.labels),
 			})
 		}
+		if s.adapter != 0 {
+			p.Require(plugin.LoRA)
+		}
+		if len(s.images) > 0 {
+			p.Require(plugin.Images)
+		}
 		if len(s.Drafts) > 0 {
-			requires(plugin.VerifyDrafts)
+			p.Require(plugin.VerifyDrafts)
 		}
 		if s.grammar != nil && s.yields {
-			requires(plugin.GrammarMasks)
+			p.Require(plugin.GrammarMasks)
 			p.masks = append(p.masks, d.mask(s))
 		}
 	}
@@ -129,7 +134,7 @@ func (d *driver) execute(p *plan) string {
 
 func (d *driver) submit(p *plan) {
 	d.must(call{p.String(), func(context.Context) error { return d.send(p) }})
-	d.finished = nil
+	d.finished, d.controls = nil, plugin.Controls{}
 	for _, s := range p.shares {
 		if !s.known {
 			s.numHit = s.NumComputed

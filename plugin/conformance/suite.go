@@ -90,7 +90,7 @@ type driver struct {
 	result   Result
 	// live lists the requests that hold an id or blocks.
 	live []*request
-	// compared counts the logprobs held to the reference, and worst is the largest error.
+	// compared counts the numbers held to the reference, and worst is the largest error.
 	compared int
 	worst    float64
 }
@@ -124,7 +124,11 @@ func (s *suite) run(ctx context.Context, c check, revision int) Result {
 	case d.result.Status == Skipped && len(d.live) > 0:
 		s.stop()
 	case d.result.Status == Passed && d.compared > 0:
-		d.result.Detail = fmt.Sprintf("%d logprobs, largest error %.2g", d.compared, d.worst)
+		unit := "logprobs"
+		if c.settings.pooling != "" {
+			unit = "values"
+		}
+		d.result.Detail = fmt.Sprintf("%d %s, largest error %.2g", d.compared, unit, d.worst)
 	}
 	return d.result
 }
@@ -202,7 +206,7 @@ func (s *suite) finestDType() plugin.DType {
 	return ""
 }
 
-// tolerance bounds a logprob's error, and the error in a difference of two logits.
+// tolerance bounds the error of a logprob or of a vector's value, and the error in a difference of two logits.
 func (d *driver) tolerance() float64 {
 	switch d.config.DType {
 	case plugin.Float32:
@@ -221,7 +225,7 @@ func (d *driver) precision() string {
 	return string(d.config.DType)
 }
 
-// near reports whether a plugin's logprob is within the tolerance of the reference's.
+// near reports whether a plugin's number is within the tolerance of the reference's.
 func (d *driver) near(got float32, want float64) bool {
 	distance := math.Abs(float64(got) - want)
 	d.compared, d.worst = d.compared+1, max(d.worst, distance)

@@ -77,7 +77,7 @@ func (m *Model) rotate(layer int, p *prefix, heads []float64, r rotation) {
 		if r.neighbours {
 			a, b = r.first+2*pair, r.first+2*pair+1
 		}
-		sin, cos := m.angle(layer, p.position, pair, r.size/2)
+		sin, cos := m.angle(layer, p.coordinates[m.axis(pair)], pair, r.size/2)
 		for head := range slices.Chunk(heads, r.headSize) {
 			head[a], head[b] = head[a]*cos-head[b]*sin, head[b]*cos+head[a]*sin
 		}

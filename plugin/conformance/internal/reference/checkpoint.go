@@ -30,7 +30,7 @@ func expertName(block string, i int) string { return fmt.Sprintf("%sexperts.%d."
 func (c Config) unpack(stored map[string]Tensor) map[string][]float64 {
 	weights := map[string][]float64{}
 	rename := strings.NewReplacer("block_sparse_moe.", "mlp.", "router.layer.", "gate.", "router.", "gate.", "gate.e_score", "e_score",
-		"shared_experts.", "shared_expert.", "w1.", "gate_proj.", "w3.", "up_proj.", "w2.", "down_proj.")
+		"shared_experts.", "shared_expert.", "w1.", "gate_proj.", "w3.", "up_proj.", "w2.", "down_proj.", "bert.", "")
 	gateUp := func(mlp string, v []float64) {
 		weights[mlp+"gate_proj.weight"], weights[mlp+"up_proj.weight"] = v[:len(v)/2], v[len(v)/2:]
 	}

@@ -28,7 +28,13 @@ type Config struct {
 	Rotary float64 `json:"partial_rotary_factor,omitempty"`
 	RoPE   struct {
 		Type string `json:"rope_type"`
+		// Sections counts the pairs that M-RoPE turns by time, by row and by column.
+		Sections [3]int `json:"mrope_section,omitzero"`
 	} `json:"rope_scaling,omitzero"`
+	Tower Tower `json:"vision_config,omitzero"`
+	// TokenTypes and Labels are an encoder's. Without labels it has no head.
+	TokenTypes int `json:"type_vocab_size,omitempty"`
+	Labels     int `json:"num_labels,omitempty"`
 	Multipliers
 	Mixture
 	Gemma
@@ -119,6 +125,9 @@ func (c Config) Ordinary() bool {
 	return c.SlidingWindow == 0 && c.Limit == 0 && c.Rank == 0 && c.KeyHeads == 0
 }
 
+// IsEncoder reports whether the model is for [Model.Encode], and has no cache.
+func (c Config) IsEncoder() bool { return c.TokenTypes > 0 }
+
 // StateLayers counts the layers of the delta rule.
 func (c Config) StateLayers() int { return c.count(c.hasState) }
 
@@ -180,6 +189,22 @@ func config(class, modelType string, heads, headSize int) Config {
 // Configs returns a small model of each architecture that the package knows, the
 // ordinary dense ones first.
 func Configs() []Config { return append(ordinaryConfigs(), otherConfigs()...) }
+
+// The architectures of [FeatureConfigs].
+const (
+	BERT   = "BertModel"
+	QwenVL = "Qwen2_5_VLForConditionalGeneration"
+)
+
+// FeatureConfigs returns an encoder, and a model with a vision tower.
+func FeatureConfigs() []Config {
+	bert, vl := config(BERT, "bert", 4, 32), config(QwenVL, "qwen2_5_vl", 4, 128)
+	bert.HiddenSize, bert.MaxPositions, bert.TokenTypes = 128, 512, 2
+	// With a usual theta, the pairs for rows and columns would hardly turn within a small image.
+	vl.RoPETheta, vl.RoPE.Type, vl.RoPE.Sections = 10, "default", [3]int{16, 24, 24}
+	vl.Tower = Tower{HiddenSize: 160, MLPSize: 96, Layers: 2, Heads: 2, Outputs: vl.HiddenSize, Patch: 14, Window: 56, Merge: 2, Frames: 2, FullLayer: [1]int{1}}
+	return []Config{bert, vl}
+}
 
 // otherConfigs have published head sizes. None has a choice of experts, so that only
 // an indexer can come near a tie.

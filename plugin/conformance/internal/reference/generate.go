@@ -15,6 +15,13 @@ const scoreGain, logitGain = math.Sqrt2, 2
 // exact in bfloat16.
 func Generate(c Config) *Model {
 	g := generator{c, rand.New(rand.NewPCG(1, 2)), map[string]Tensor{}}
+	if c.IsEncoder() {
+		g.encoder()
+		return New(c, g.weights)
+	}
+	if c.Tower.Layers > 0 {
+		g.tower(c.Tower)
+	}
 	deviation := 1.0
 	if c.isGemma() {
 		deviation /= c.embeddingScale()
@@ -96,7 +103,7 @@ func (g generator) attention(at string) {
 		g.add(at+"sinks", 3, 1, g.Heads)
 		g.add(at+"o_proj.bias", 0, 0.3, g.HiddenSize)
 		fallthrough
-	case "qwen2", "qwen2_moe":
+	case "qwen2", "qwen2_moe", "qwen2_5_vl":
 		g.add(at+"q_proj.bias", 0, 0.3, q)
 		g.add(at+"k_proj.bias", 0, 0.3, kv)
 		g.add(at+"v_proj.bias", 0, 0.3, kv)

@@ -16,6 +16,8 @@ type Model struct {
 	root    prefix
 	// angle gives RoPE's turn of one of a head's pairs.
 	angle func(layer, position, pair, pairs int) (sin, cos float64)
+	// imageTokens is by position.
+	imageTokens map[int]imageToken
 }
 
 // New returns the model with the given weights, named as in a checkpoint.
@@ -29,6 +31,8 @@ type Prediction struct {
 	Logits, Logprobs []float64
 	// Ranked lists every token, the likeliest first.
 	Ranked []int32
+	// Hidden is the head's input.
+	Hidden []float64
 }
 
 // prefix is a node in the tree of the sequences seen, and stands for its last token.
@@ -36,6 +40,10 @@ type prefix struct {
 	parent   *prefix
 	children map[int32]*prefix
 	position int
+	// coordinates are its time, row and column for RoPE, and nextTime is the next token's.
+	// Without images they follow the position.
+	coordinates [3]int
+	nextTime    int
 	// memories is by layer.
 	memories []memory
 	// hidden enters the last layer. No later token needs that layer's output,
@@ -67,8 +75,9 @@ func (m *Model) Predict(tokens []int32) *Prediction {
 		if m.Tied {
 			head = "model.embed_tokens"
 		}
-		logits := m.linear(head, m.norm("model.norm", m.layer(m.Layers-1, p)))
-		p.prediction = newPrediction(scaled(1/cmp.Or(m.LogitsDivisor, 1), logits))
+		hidden := m.norm("model.norm", m.layer(m.Layers-1, p))
+		p.prediction = newPrediction(scaled(1/cmp.Or(m.LogitsDivisor, 1), m.linear(head, hidden)))
+		p.prediction.Hidden = hidden
 	}
 	return p.prediction
 }
@@ -133,6 +142,7 @@ func (m *Model) mixer(layer int) (keep func(int, *prefix, []float64) memory, mix
 func (m *Model) extend(parent *prefix, token int32) *prefix {
 	p := &prefix{parent: parent, position: parent.position + 1, routerLogits: map[string][]float64{}, indexLead: math.Inf(1)}
 	p.hidden = scaled(m.embeddingScale(), m.weights["model.embed_tokens.weight"][int(token)*m.HiddenSize:][:m.HiddenSize])
+	m.place(p)
 	for i := range m.Layers {
 		if i > 0 {
 			p.hidden = m.layer(i-1, p)

@@ -77,20 +77,31 @@ func scaleRoPE(t *testing.T, m *Model, scaling rope.Config) {
 	}
 }
 
-func load(t *testing.T, dir string) *Model {
+func readWeights(t *testing.T, dir string) map[string]Tensor {
 	t.Helper()
-	c, scaling := readConfig(t, dir)
 	weights := map[string]Tensor{}
 	for name, stored := range (fixture.Model{Dir: dir}).Tensors(t) {
+		if strings.HasSuffix(name, "_ids") {
+			continue // BERT's checkpoints hold buffers of integers.
+		}
 		dtype := map[safetensors.DType]plugin.DType{safetensors.BF16: plugin.BFloat16, safetensors.F16: plugin.Float16, safetensors.F32: plugin.Float32}[stored.DType]
 		tensor := Tensor{Shape: stored.Shape}
 		for _, v := range (device.Array{DType: dtype, Rows: 1, Cols: len(stored.Data) / dtype.Size(), Data: stored.Data}).Float32s() {
 			tensor.Values = append(tensor.Values, float64(v))
 		}
+		if module, _, _ := strings.Cut(name, "."); slices.Contains([]string{"embed_tokens", "layers", "norm"}, module) {
+			name = "model." + name // The checkpoint was saved without a head.
+		}
 		weights[strings.Replace(name, "language_model.", "", 1)] = tensor
 	}
-	m := New(c, weights)
-	if scaling.Scaling != nil {
+	return weights
+}
+
+func load(t *testing.T, dir string) *Model {
+	t.Helper()
+	c, scaling := readConfig(t, dir)
+	m := New(c, readWeights(t, dir))
+	if scaling.Scaling != nil && c.Tower.Layers == 0 {
 		scaleRoPE(t, m, scaling)
 	}
 	return m
