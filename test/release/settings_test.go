@@ -3,6 +3,7 @@
 package release
 
 import (
+	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -44,6 +45,24 @@ func TestEachHostRefusesWhatTheOthersPluginCannotMeet(t *testing.T) {
 				assert.Regexp(t, "belay: .*"+c.want, log)
 			})
 		}
+	}
+}
+
+func TestAReleasedPluginIsRefusedPoolingImagesAndLoRAByName(t *testing.T) {
+	// The release has no family with a tower, so a Llama borrows an image processor.
+	vision, model := fixture.LoadVision(t, "qwen2.5-vl"), fixture.Load(t, "llama")
+	processor, err := os.ReadFile(vision.Path("preprocessor_config.json"))
+	require.NoError(t, err)
+	model.WriteFile(t, "preprocessor_config.json", processor)
+	for want, args := range map[string][]string{
+		"capability pooling, which the cpu platform lacks":      newJob(t, model).args("--runner", "pooling"),
+		"capability lora, which the cpu platform lacks":         newJob(t, model).args("--enable-lora"),
+		`the cpu plugin lacks the capability "images"`:          {"generate", model.Dir, "--prompt", "Hello", "--image", vision.Path("one-0.png")},
+		`Qwen2_5_VLForConditionalGeneration.* is not supported`: {"generate", vision.Dir, "--prompt", "Hello", "--image", vision.Path("one-0.png")},
+	} {
+		log, err := run(t, nil, program(*today, "belay"), append(args, "--device", "cpu", "--plugin-dir", filepath.Join(*released, "bin"))...)
+		assert.Error(t, err, log)
+		assert.Regexp(t, "belay: .*"+want, log)
 	}
 }
 
