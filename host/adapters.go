@@ -3,6 +3,7 @@ package host
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"os"
@@ -78,6 +79,17 @@ func (e *Engine) Adapters() (list []Adapter) {
 		list = append(list, a.Adapter)
 	}
 	return list
+}
+
+// AdapterDigest identifies the contents of a loaded adapter's files. It is empty if no
+// adapter has the name.
+func (e *Engine) AdapterDigest(name string) string {
+	a := e.adapters.find(name)
+	if a == nil {
+		return ""
+	}
+	config, weights := sha256.Sum256(a.files.Config), sha256.Sum256(a.files.Weights)
+	return fmt.Sprintf("%x%x", config[:4], weights[:4])
 }
 
 // LoadAdapter makes an adapter available, in place of any other of its name. Requests

@@ -27,8 +27,8 @@ const (
 // Stream starts the requests: all of them, or none if one is wrong, which is a
 // [RequestError]. They are aborted when ctx ends or the stream is closed.
 func (e *Engine) Stream(ctx context.Context, requests ...Request) (*Stream, error) {
-	if e.info.Config.Pooling != "" {
-		return nil, badRequest("model", "this model %s, and does not generate text. A language model does with --runner generate", e.task())
+	if err := e.CheckGenerates(); err != nil {
+		return nil, err
 	}
 	count := 0
 	for _, request := range requests {

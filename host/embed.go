@@ -62,11 +62,28 @@ func (e *Engine) task() string {
 	}
 }
 
+// CheckGenerates returns the [RequestError] that every [Request] gets if the model embeds
+// or scores texts, and otherwise nil.
+func (e *Engine) CheckGenerates() error {
+	switch {
+	case e.info.Config.Pooling == "":
+		return nil
+	case len(e.info.Groups) == 0:
+		return badRequest("model", "this model %s, and does not generate text: it is an encoder", e.task())
+	}
+	return badRequest("model", "this model %s, and does not generate text. A language model does with --runner generate", e.task())
+}
+
 // Embed returns the embedding of each input, in order. If one is wrong none runs, and
 // the error is a [RequestError].
 func (e *Engine) Embed(ctx context.Context, p PoolParams, inputs ...Prompt) ([]Embedding, error) {
+	return e.embed(ctx, p, "input", inputs)
+}
+
+// embed calls an input an item in its errors.
+func (e *Engine) embed(ctx context.Context, p PoolParams, item string, inputs []Prompt) ([]Embedding, error) {
 	if method := e.info.Config.Pooling; method == "" || method == plugin.Classify {
-		return nil, badRequest("model", "this model %s, and does not embed them. It does with --convert embed", e.task())
+		return nil, badRequest("model", "this model %s, and does not embed texts. It does with --convert embed", e.task())
 	}
 	size, listed := e.info.Model.VectorSize, e.features.pooling.Dimensions
 	if err := cmp.Or(
@@ -75,7 +92,7 @@ func (e *Engine) Embed(ctx context.Context, p PoolParams, inputs ...Prompt) ([]E
 	); err != nil {
 		return nil, err
 	}
-	embeddings, err := e.pool(ctx, p, "input", len(inputs), func(i int) poolInput { return poolInput{first: inputs[i]} })
+	embeddings, err := e.pool(ctx, p, item, len(inputs), func(i int) poolInput { return poolInput{first: inputs[i]} })
 	for i := range embeddings {
 		vector := &embeddings[i].Vector
 		if *vector = (*vector)[:cmp.Or(p.Dimensions, size)]; *cmp.Or(p.Activate, &e.features.pooling.Activate) {
@@ -90,7 +107,7 @@ func (e *Engine) Embed(ctx context.Context, p PoolParams, inputs ...Prompt) ([]E
 func (e *Engine) Score(ctx context.Context, p PoolParams, pairs ...Pair) ([]Score, error) {
 	switch e.info.Config.Pooling {
 	case "":
-		return nil, badRequest("model", "this model %s, and does not score them. Serve a reranker or an embedding model", e.task())
+		return nil, badRequest("model", "this model %s, and does not score texts. Serve a reranker or an embedding model", e.task())
 	case plugin.Classify:
 	default:
 		return e.scoreByCosine(ctx, p, pairs)
@@ -120,7 +137,7 @@ func (e *Engine) scoreByCosine(ctx context.Context, p PoolParams, pairs []Pair) 
 			}
 		}
 	}
-	embeddings, err := e.Embed(ctx, p, texts...)
+	embeddings, err := e.embed(ctx, p, "distinct text", texts)
 	if err != nil {
 		return nil, err
 	}

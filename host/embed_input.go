@@ -14,6 +14,8 @@ import (
 type poolInput struct {
 	first  Prompt
 	second *string
+	// frame is set if first is a pair in a template. It is the same with both texts empty.
+	frame Prompt
 }
 
 // join makes a cross-encoder's input. A language model has no token that parts two texts.
@@ -21,11 +23,34 @@ type poolInput struct {
 func (e *Engine) join(pair Pair) poolInput {
 	switch {
 	case e.cfg.ChatTemplate != "" || e.features.pooling.UsesTemplate && e.text.template != nil:
-		return poolInput{first: Chat{Messages: []Message{{Role: "query", Content: pair.Query}, {Role: "document", Content: pair.Document}}}}
+		return poolInput{first: pair.chat(), frame: Pair{}.chat()}
 	case len(e.info.Groups) > 0:
 		return poolInput{first: Text(pair.Query + pair.Document)}
 	}
-	return poolInput{Text(pair.Query), &pair.Document}
+	return poolInput{first: Text(pair.Query), second: &pair.Document}
+}
+
+func (p Pair) chat() Chat {
+	return Chat{Messages: []Message{{Role: "query", Content: p.Query}, {Role: "document", Content: p.Document}}}
+}
+
+// truncateWithin shortens tokens to keep, but leaves the opening and the closing that they
+// share with a template's frame. A language model's score means nothing without them.
+func truncateWithin(frame, tokens []int32, keep int, left bool) ([]int32, error) {
+	if keep <= len(frame) {
+		return nil, badRequest("truncate_prompt_tokens", "cannot truncate to %d tokens: the template alone has %d", keep, len(frame))
+	}
+	shared := 0
+	if left {
+		for shared < len(frame) && frame[shared] == tokens[shared] {
+			shared++
+		}
+		return slices.Concat(tokens[:shared], tokens[len(tokens)-keep+shared:]), nil
+	}
+	for shared < len(frame) && frame[len(frame)-1-shared] == tokens[len(tokens)-1-shared] {
+		shared++
+	}
+	return slices.Concat(tokens[:keep-shared], tokens[len(tokens)-shared:]), nil
 }
 
 // addPooled checks and tokenizes an input, and appends its sample.
@@ -79,10 +104,23 @@ func (e *Engine) encodeInput(ctx context.Context, turn *budget.Turn, in poolInpu
 			options.Truncate = tokenizer.TruncateLeft
 		}
 	}
-	if text, ok := in.first.(Text); ok {
-		tokens, types, complete, err = e.encodePair(ctx, string(text), in.second, options)
-	} else if tokens, complete, err = in.first.encode(ctx, limits); err == nil {
-		tokens, *pictures, err = Params{TruncatePrompt: keep, TruncateRight: !p.TruncateLeft}.truncate(tokens, *pictures, contextLen)
+	switch first := in.first.(type) {
+	case Text:
+		tokens, types, complete, err = e.encodePair(ctx, string(first), in.second, options)
+	case RawText:
+		options.AddSpecial = false
+		tokens, types, complete, err = e.encodePair(ctx, string(first), nil, options)
+	default:
+		tokens, complete, err = first.encode(ctx, limits)
+		if err == nil && in.frame != nil && keep > 0 && len(tokens) > keep {
+			var frame []int32
+			if frame, _, err = in.frame.encode(ctx, limits); err == nil {
+				tokens, err = truncateWithin(frame, tokens, keep, p.TruncateLeft)
+			}
+		}
+		if err == nil {
+			tokens, *pictures, err = Params{TruncatePrompt: keep, TruncateRight: !p.TruncateLeft}.truncate(tokens, *pictures, contextLen)
+		}
 	}
 	switch {
 	case errors.Is(err, errTextTooLong):

@@ -52,7 +52,7 @@ func (f apiFlags) config(model string, engine engineFlags, api openai.Config, lo
 	}
 	cfg, err := engine.config(model, log, con)
 	cfg.Seed = f.Seed
-	return apiConfig{cfg, api}, err
+	return apiConfig{cfg, api}, cmp.Or(err, api.CheckAdapters(cfg.Adapters))
 }
 
 // start loads the model. The caller closes the engine.

@@ -81,6 +81,9 @@ func (c *benchCmd) measure(ctx context.Context, cfg host.Config, plan bench.Plan
 		return bench.Report{}, err
 	}
 	defer func() { err = cmp.Or(err, engine.Close()) }()
+	if err := engine.CheckGenerates(); err != nil {
+		return bench.Report{}, fmt.Errorf("bench measures generation, but %w", err)
+	}
 	// The probe runs in this process, and would be most of its profile.
 	if info := engine.Info(); info.Platform.Name == "cpu" && c.Profile == "" {
 		plan.Probe = func() (bench.Limits, error) {

@@ -31,7 +31,7 @@ func (c *chatCmd) Run(con console) (err error) {
 		return err
 	}
 	ctx, stop := untilSignal()
-	engine, err := host.New(ctx, cfg)
+	engine, err := c.Sampling.startEngine(ctx, cfg)
 	stop()
 	if err != nil {
 		return err

@@ -86,7 +86,7 @@ func (c *generateCmd) Run(con console) (err error) {
 	if err != nil {
 		return err
 	}
-	engine, err := host.New(ctx, cfg)
+	engine, err := c.Sampling.startEngine(ctx, cfg)
 	if err != nil {
 		return err
 	}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"os"
 	"strings"
 
 	"github.com/belay-engine/belay/host"
@@ -10,7 +11,7 @@ import (
 
 type loraFlags struct {
 	EnableLoRA  bool     `name:"enable-lora" negatable:"" help:"Make room for LoRA adapters."`
-	LoRAModules []string `name:"lora-modules" placeholder:"NAME=PATH" sep:"none" help:"PEFT adapters to load, each a folder or a hub name. Also as JSON: {\"name\":...,\"path\":...}."`
+	LoRAModules []string `name:"lora-modules" nargs:"+" repeatable:"" objects:"" placeholder:"NAME=PATH" sep:"none" help:"PEFT adapters to load, each a folder or a hub name. Also as JSON: {\"name\":...,\"path\":...}."`
 	MaxLoRAs    size     `name:"max-loras" placeholder:"N" help:"Most adapters in a step; requests for others wait their turn (default: 4)."`
 	MaxLoRARank size     `name:"max-lora-rank" placeholder:"N" help:"Highest rank that an adapter may have (default: 16)."`
 }
@@ -35,4 +36,12 @@ func (f loraFlags) apply(cfg *host.Config) error {
 		cfg.Adapters = append(cfg.Adapters, host.Adapter{Name: a.Name, Path: a.Path})
 	}
 	return nil
+}
+
+const adapterUpdatesVariable = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+
+// adapterUpdatesAllowed reads the variable as vLLM does.
+func adapterUpdatesAllowed() bool {
+	value := strings.ToLower(strings.TrimSpace(os.Getenv(adapterUpdatesVariable)))
+	return value == "1" || value == "true"
 }

@@ -62,6 +62,9 @@ func runJob(ctx context.Context, job *batch.Job, cfg apiConfig, con console) (er
 	if err != nil {
 		return err
 	}
+	for _, adapter := range engine.Adapters() {
+		settings["adapter "+adapter.Name] = engine.AdapterDigest(adapter.Name)
+	}
 	// With samples in waiting, a row that falls free is taken in the next step.
 	err = job.Run(ctx, handler, batch.Options{Concurrency: 2 * engine.Info().Config.MaxNumSeqs, Seed: cfg.engine.Seed, Settings: settings, Progress: con.err})
 	if err == nil || errors.Is(err, batch.ErrOtherModel) {

@@ -38,6 +38,8 @@ func answerSettings(ctx context.Context, cfg apiConfig, info host.Info) (map[str
 		"override-generation-config":   canonicalJSON(cfg.engine.OverrideGenerationConfig),
 		"hf-overrides":                 canonicalJSON(cfg.engine.HFOverrides),
 		"mm-processor-kwargs":          canonicalJSON(cfg.engine.Images.ProcessorKwargs),
+		"pooling":                      string(info.Config.Pooling),
+		"pooler-config":                canonicalJSON(cfg.engine.PoolerConfig),
 	}
 	// The length in force would not do: it can depend on the memory that is free.
 	if cfg.engine.MaxModelLen > 0 {
@@ -53,13 +55,16 @@ func answerSettings(ctx context.Context, cfg apiConfig, info host.Info) (map[str
 		settings["allow-special-tokens-in-messages"] = "true"
 	}
 
-	var weightsErr, filesErr, tokenizerErr, processorErr, defaultsErr error
+	var weightsErr, filesErr, poolingErr, tokenizerErr, processorErr, defaultsErr error
 	tokenizerFiles := []string{"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*.jinja"}
 	model := info.Config.ModelPath()
 	settings["weights"], weightsErr = digestModel(ctx, model, "*.safetensors")
 	if info.Config.WeightsFile == "" {
 		settings["model-files"], filesErr = digestFiles(ctx, model,
 			append([]string{"config.json", "generation_config.json", "quant_model_description*.json"}, tokenizerFiles...)...)
+	}
+	if info.Config.WeightsFile == "" && info.Config.Pooling != "" {
+		settings["pooling-files"], poolingErr = digestFiles(ctx, model, "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "[0-9]_*/config.json")
 	}
 	if info.TokenizerDir != model {
 		// The model_type in a tokenizer's config.json can choose its class.
@@ -76,7 +81,7 @@ func answerSettings(ctx context.Context, cfg apiConfig, info host.Info) (map[str
 		settings["generation-config"], defaultsErr = digestFiles(ctx, source, "generation_config.json")
 	}
 	maps.DeleteFunc(settings, func(_, value string) bool { return value == "" })
-	return settings, errors.Join(weightsErr, filesErr, tokenizerErr, processorErr, defaultsErr)
+	return settings, errors.Join(weightsErr, filesErr, poolingErr, tokenizerErr, processorErr, defaultsErr)
 }
 
 func keepsStates(g plugin.CacheGroup) bool { return g.Kind == plugin.RecurrentState }

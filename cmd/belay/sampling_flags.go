@@ -1,6 +1,10 @@
 package main
 
 import (
+	"context"
+	"errors"
+	"slices"
+
 	"github.com/belay-engine/belay/host"
 )
 
@@ -20,6 +24,7 @@ type samplingFlags struct {
 	Stop              []string          `placeholder:"TEXT" sep:"none" help:"Stop at this string; may be repeated."`
 	StopTokenIDs      []int32           `name:"stop-token-ids" placeholder:"ID" help:"Stop at these tokens."`
 	IgnoreEOS         bool              `name:"ignore-eos" help:"Go on past the model's end-of-text tokens."`
+	Adapter           string            `placeholder:"NAME" help:"LoRA adapter to generate with: a folder, a hub name, or a name in --lora-modules."`
 }
 
 func (f samplingFlags) params() host.Params {
@@ -38,5 +43,26 @@ func (f samplingFlags) params() host.Params {
 		Stop:              f.Stop,
 		StopTokens:        f.StopTokenIDs,
 		IgnoreEOS:         f.IgnoreEOS,
+		Adapter:           f.Adapter,
 	}
+}
+
+// startEngine returns an engine that can generate with the flags. The caller closes it.
+func (f samplingFlags) startEngine(ctx context.Context, cfg host.Config) (*host.Engine, error) {
+	if f.Adapter == "" && len(cfg.Adapters) > 0 {
+		cfg.Logger.Warn("generating with the base model; --adapter chooses one of --lora-modules")
+	}
+	cfg.EnableLoRA = cfg.EnableLoRA || f.Adapter != ""
+	engine, err := host.New(ctx, cfg)
+	if err != nil {
+		return nil, err
+	}
+	listed := slices.ContainsFunc(cfg.Adapters, func(a host.Adapter) bool { return a.Name == f.Adapter })
+	if err = engine.CheckGenerates(); err == nil && f.Adapter != "" && !listed {
+		err = engine.LoadAdapter(ctx, host.Adapter{Name: f.Adapter, Path: f.Adapter})
+	}
+	if err != nil {
+		return nil, errors.Join(err, engine.Close())
+	}
+	return engine, nil
 }

@@ -51,6 +51,9 @@ func (c *serveCmd) Run(con console) error {
 		return err
 	}
 	cfg.engine.MaxWaiting, cfg.engine.Progress = int(c.MaxWaiting), c.Log.progress(log, con.err)
+	if cfg.api.AllowAdapterUpdates = adapterUpdatesAllowed(); cfg.api.AllowAdapterUpdates {
+		log.Warn("whoever may call the API can load and unload LoRA adapters, from any folder or from the hub", "why", adapterUpdatesVariable+" is set")
+	}
 	var gate loadingGate
 	server := openai.NewServer(&gate, log)
 	listener, url, err := c.Listen.listen(server, log)

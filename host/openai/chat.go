@@ -37,7 +37,7 @@ func (a *api) answerChat(x *httpapi.Exchange, r *chatRequest) error {
 		return err
 	}
 	f := &chatEncoder{
-		chatRequest: r, base: a.newCompletion(x, "chatcmpl-"), vocabulary: vocabulary{a.Engine, r.tokensAsIDs},
+		chatRequest: r, base: newCompletion(x, "chatcmpl-"), vocabulary: vocabulary{a.Engine, r.tokensAsIDs},
 		named: r.turn.ToolChoice.Name != "",
 	}
 	r.turn.Params = a.fitContext(r.takeParams())

@@ -49,7 +49,7 @@ func (a *api) answerText(x *httpapi.Exchange, r *textRequest) error {
 		r.prompts = nil // They are parts of the body.
 	}
 	f := &textEncoder{
-		textRequest: r, base: a.newCompletion(x, "cmpl-"), vocabulary: vocabulary{a.Engine, r.tokensAsIDs},
+		textRequest: r, base: newCompletion(x, "cmpl-"), vocabulary: vocabulary{a.Engine, r.tokensAsIDs},
 		offsets: make([]int, len(prompts)*r.params.N),
 	}
 	g, err := x.Generate(r.delivery(f.promptBytes), a.fitContext(r.takeParams()), prompts...)
@@ -66,7 +66,7 @@ func (a *api) answerText(x *httpapi.Exchange, r *textRequest) error {
 func (r *textRequest) decode(body httpapi.Object) {
 	r.options = decodeOptions(body)
 	refuseThinkingBudget(body)
-	r.prompts = decodePrompts(body.Get("prompt"), body.Get("add_special_tokens").Boolean(true))
+	r.prompts = decodePrompts(body.Get("prompt"), maxSamples, body.Get("add_special_tokens").Boolean(true))
 	if samples := len(r.prompts) * r.params.N; samples > maxSamples {
 		body.Get("n").Fail("is %d for each of %d prompts, but a request may have at most %d choices", r.params.N, len(r.prompts), maxSamples)
 	}
@@ -102,10 +102,10 @@ func (a *api) measureEcho(body httpapi.Object, r *textRequest) (longest int) {
 	return longest
 }
 
-func decodePrompts(v httpapi.Value, addSpecialTokens bool) (prompts []host.Prompt) {
+func decodePrompts(v httpapi.Value, limit int, addSpecialTokens bool) (prompts []host.Prompt) {
 	items := []httpapi.Value{v}
 	if first := v.Get("0"); v.IsArray() && first.Exists() && first.Type != gjson.Number {
-		items = v.List(maxSamples)
+		items = v.List(limit)
 	}
 	for _, item := range items {
 		switch {

@@ -1,6 +1,6 @@
 // Package openai serves a [host.Engine] over HTTP, with OpenAI's completion
-// routes and vLLM's additions to them: its extra fields, tokenizer routes,
-// probes and Prometheus metrics.
+// and embedding routes and vLLM's additions to them: its extra fields, scoring,
+// LoRA adapters, tokenizer routes, probes and Prometheus metrics.
 package openai
 
 import (
@@ -44,6 +44,9 @@ type Config struct {
 	// MaxRequestMemory bounds the bytes that all open requests make the process
 	// hold, and half of it those of any one; [DefaultRequestMemory] by default.
 	MaxRequestMemory int64
+	// AllowAdapterUpdates adds the routes that load and unload LoRA adapters. Whoever
+	// may call them can have the engine read any folder, and download from the hub.
+	AllowAdapterUpdates bool
 	// Version is what /version reports.
 	Version string
 	// Logger receives a line per request, never with a prompt or a key in it. By

@@ -51,8 +51,8 @@ func newUsage(counts turn.Usage) *usage {
 	return u
 }
 
-func (a *api) newCompletion(x *httpapi.Exchange, idPrefix string) completion {
-	return completion{ID: idPrefix + x.ID, Created: x.Began.Unix(), Model: a.Names[0]}
+func newCompletion(x *httpapi.Exchange, idPrefix string) completion {
+	return completion{ID: idPrefix + x.ID, Created: x.Began.Unix(), Model: x.Model}
 }
 
 // with returns a copy of c that has the given object type and choices.

@@ -55,7 +55,7 @@ func TestRoutes(t *testing.T) {
 	}{
 		{http.MethodPost, textRoute, `{"model":"other","prompt":"a"}`, http.StatusNotFound},
 		{http.MethodGet, "/v1/models/other", "", http.StatusNotFound},
-		{http.MethodPost, "/v1/embeddings", "{}", http.StatusNotFound},
+		{http.MethodPost, "/v1/audio/speech", "{}", http.StatusNotFound},
 		{http.MethodGet, chatRoute, "", http.StatusMethodNotAllowed},
 	} {
 		response := s.Do(t, c.method, c.path, c.body)

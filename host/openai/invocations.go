@@ -1,26 +1,41 @@
 package openai
 
-import "github.com/belay-engine/belay/host/internal/httpapi"
+import (
+	"slices"
 
-// invoke serves SageMaker's route, whose body is that of either completion route.
+	"github.com/belay-engine/belay/host/internal/httpapi"
+)
+
+// invoke serves SageMaker's route, whose body is that of a completion or a pooling route.
 func (a *api) invoke(x *httpapi.Exchange) error {
-	var chat chatRequest
-	var text textRequest
-	var isChat bool
+	var answer func() error
 	if err := x.ReadRequest(httpapi.BodyLimit{Bytes: httpapi.MaxBodyBytes, Values: httpapi.MaxChatValues}, func(body httpapi.Object) {
-		switch isChat = body.Get("messages").Present(); {
-		case isChat:
-			chat.decode(body)
-		case body.Get("prompt").Present():
-			a.decodeText(body, &text)
+		switch has := func(key string) bool { return body.Get(key).Present() }; {
+		case has("messages") && a.Engine.Info().Config.Pooling == "":
+			var r chatRequest
+			r.decode(body)
+			answer = func() error { return a.answerChat(x, &r) }
+		case has("prompt"):
+			var r textRequest
+			a.decodeText(body, &r)
+			answer = func() error { return a.answerText(x, &r) }
+		case has("input"), has("messages"):
+			var r embeddingRequest
+			r.decode(body)
+			answer = func() error { return a.answerEmbedding(x, &r) }
+		case has("query"):
+			var r rerankRequest
+			a.decodeRerank(body, &r)
+			answer = func() error { return answerRerank(x, &r) }
+		case slices.ContainsFunc(queryFields(), has):
+			var r scoreRequest
+			a.decodeScore(body, &r)
+			answer = func() error { return answerScore(x, &r) }
 		default:
-			body.Fail("has neither messages nor a prompt")
+			body.Fail("has neither messages nor a prompt, nor an input, a query or queries")
 		}
 	}); err != nil {
 		return err
 	}
-	if isChat {
-		return a.answerChat(x, &chat)
-	}
-	return a.answerText(x, &text)
+	return answer()
 }

@@ -4,7 +4,10 @@ package openai
 const (
 	maxN       = 128
 	maxSamples = 1024 // prompts times n
-	// maxEchoBytes bounds the prompts times n. The context does not: a tokenizer may drop bytes.
+	// maxInputs bounds the texts to embed, or the documents to score.
+	maxInputs = 2048
+	// maxEchoBytes bounds the prompts times n, and a query times its documents. The context
+	// does not: a tokenizer may drop bytes.
 	maxEchoBytes = 64 << 20
 
 	maxStopTokens    = 1024
@@ -13,6 +16,9 @@ const (
 	maxAllowedTokens = 16384
 	maxSaltBytes     = 1024
 	maxTemplateBytes = 1 << 20 // of chat_template_kwargs
+
+	maxAdapterRequestBytes = 1 << 20
+	maxPathBytes           = 4096
 
 	// The context length does not bound the work of the tokenizer routes.
 	maxTokenizeBytes    = 4 << 20

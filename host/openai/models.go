@@ -16,19 +16,25 @@ type modelCard struct {
 	MaxModelLen int     `json:"max_model_len"`
 }
 
-func (a *api) card(name string) modelCard {
-	return modelCard{
-		ID: name, Object: "model", Created: a.started.Unix(), OwnedBy: "belay",
-		Root: a.root, MaxModelLen: a.Engine.Info().Config.MaxModelLen,
+// cards lists the model's names, and then its LoRA adapters.
+func (a *api) cards() (cards []modelCard) {
+	add := func(name, root string, parent *string) {
+		cards = append(cards, modelCard{
+			ID: name, Object: "model", Created: a.started.Unix(), OwnedBy: "belay",
+			Root: root, Parent: parent, MaxModelLen: a.Engine.Info().Config.MaxModelLen,
+		})
 	}
+	for _, name := range a.Names {
+		add(name, a.root, nil)
+	}
+	for _, adapter := range a.Engine.Adapters() {
+		add(adapter.Name, adapter.Path, &a.Names[0])
+	}
+	return cards
 }
 
 func (a *api) listModels(x *httpapi.Exchange) error {
-	cards := make([]modelCard, len(a.Names))
-	for i, name := range a.Names {
-		cards[i] = a.card(name)
-	}
-	return x.Respond(http.StatusOK, map[string]any{"object": "list", "data": cards})
+	return x.Respond(http.StatusOK, map[string]any{"object": "list", "data": a.cards()})
 }
 
 func (a *api) showModel(x *httpapi.Exchange) error {
@@ -36,8 +42,10 @@ func (a *api) showModel(x *httpapi.Exchange) error {
 	if name == "" {
 		return a.listModels(x)
 	}
-	if err := a.CheckModel(name); err != nil {
-		return err
+	for _, card := range a.cards() {
+		if card.ID == name {
+			return x.Respond(http.StatusOK, card)
+		}
 	}
-	return x.Respond(http.StatusOK, a.card(name))
+	return a.NoSuchModel(name)
 }

@@ -23,7 +23,7 @@ func (a *api) createResponse(x *httpapi.Exchange) error {
 		return err
 	}
 	f := newResponseEncoder(&r, vocabulary{engine: a.Engine})
-	f.response.Created, f.response.Model = x.Began.Unix(), a.Names[0]
+	f.response.Created, f.response.Model = x.Began.Unix(), x.Model
 	// Even a stream ends with the whole response.
 	delivery := httpapi.Delivery{Keep: true, Spellings: r.spellings}
 	if top := r.turn.Params.Logprobs; top != nil {

@@ -4,13 +4,18 @@ import (
 	"github.com/belay-engine/belay/host/internal/httpapi"
 )
 
+const noRequestTemplate = "a request cannot supply a template; start the server with --chat-template"
+
+// unsupportedField is a field that may only be absent, or the JSON text neutral.
+type unsupportedField struct{ field, neutral, why string }
+
 // refuseUnsupported fails a request with a field of OpenAI's or another server's
 // that would change the answer, unless its value asks for nothing.
 func refuseUnsupported(body httpapi.Object) {
 	const noSampler = "Belay lacks this sampler; it has temperature, top_p, top_k, min_p and the penalties"
-	for _, f := range []struct{ field, neutral, why string }{
+	refuseFields(body, []unsupportedField{
 		{"audio", "", "Belay generates only text"},
-		{"chat_template", "", "a request cannot supply a template; start the server with --chat-template"},
+		{"chat_template", "", noRequestTemplate},
 		{"documents", "[]", "pass them in chat_template_kwargs"},
 		{"ec_transfer_params", "{}", "Belay has no disaggregated encoder"},
 		{"function_call", `"none"`, "use tool_choice"},
@@ -34,14 +39,18 @@ func refuseUnsupported(body httpapi.Object) {
 		// These are llama.cpp's.
 		{"dry_multiplier", "0", noSampler},
 		{"dynatemp_range", "0", noSampler},
-		{"lora", "[]", "Belay loads no adapters"},
+		{"lora", "[]", "name the adapter as the model"},
 		{"mirostat", "0", noSampler},
 		{"n_probs", "0", "use logprobs"},
 		{"tfs_z", "1", noSampler},
 		{"top_n_sigma", "-1", noSampler},
 		{"typical_p", "1", noSampler},
 		{"xtc_probability", "0", noSampler},
-	} {
+	})
+}
+
+func refuseFields(body httpapi.Object, fields []unsupportedField) {
+	for _, f := range fields {
 		if v := body.Get(f.field); v.Present() && !v.Equals(f.neutral) {
 			v.Fail("is not supported: %s", f.why)
 		}

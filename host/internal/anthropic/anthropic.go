@@ -43,7 +43,7 @@ func (a *api) createMessage(x *httpapi.Exchange) error {
 	if err != nil {
 		return err
 	}
-	f := &encoder{id: "msg_" + x.ID, model: a.Names[0], maxTokens: r.turn.Params.MaxTokens, omitThinking: r.omitThinking}
+	f := &encoder{id: "msg_" + x.ID, model: x.Model, maxTokens: r.turn.Params.MaxTokens, omitThinking: r.omitThinking}
 	reply, err := x.Converse(httpapi.Delivery{Keep: !r.stream || r.omitThinking, Spellings: r.spellings}, &r.turn)
 	if err != nil {
 		return err

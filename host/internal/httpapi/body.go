@@ -20,8 +20,9 @@ const (
 	minChunkBytes, maxChunkBytes = 1 << 10, 32 << 10
 )
 
-// ReadRequest reads a request's JSON body and, if it is for this model, passes it
-// to decode. That runs in a turn, and reports faults through the body's values.
+// ReadRequest reads a request's JSON body and, if it is for this model or one of its
+// adapters, passes it to decode. That runs in a turn, and reports faults through the
+// body's values.
 func (x *Exchange) ReadRequest(limit BodyLimit, decode func(body Object)) error {
 	chunks, size, err := x.readBody(limit.Bytes)
 	if err != nil {
@@ -41,7 +42,7 @@ func (x *Exchange) ReadRequest(limit BodyLimit, decode func(body Object)) error 
 	if err != nil {
 		return err
 	}
-	if err := x.service.CheckModel(body.Get("model").Text()); err != nil {
+	if err := x.chooseModel(body.Get("model").Text()); err != nil {
 		return err
 	}
 	x.adoptID(body.Get("request_id"))

@@ -40,6 +40,8 @@ func AsError(err error) *Error {
 	e := &Error{Status: http.StatusInternalServerError, Message: err.Error()}
 	request, wrong := errors.AsType[*host.RequestError](err)
 	switch {
+	case wrong && errors.Is(err, host.ErrNoAdapter):
+		e.Status, e.Param = http.StatusNotFound, request.Field
 	case wrong:
 		e.Status, e.Param = http.StatusBadRequest, request.Field
 	case errors.Is(err, budget.ErrTooLarge):

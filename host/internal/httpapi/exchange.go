@@ -26,6 +26,9 @@ type Exchange struct {
 	// ID names the request in the log. The client may choose it, so it is no secret.
 	ID    string
 	Began time.Time
+	// Model is the name for the response, once the body is read. If the request chose a
+	// LoRA adapter, it is that of adapter.
+	Model, adapter string
 	// Usage counts the request's tokens so far, and each prompt once.
 	Usage turn.Usage
 	// Account is the request's share of the budget, of which its body holds bodyBytes.

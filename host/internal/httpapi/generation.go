@@ -48,11 +48,8 @@ type Generation struct {
 
 // Generate starts to continue the prompts. The generation must be closed.
 func (x *Exchange) Generate(d Delivery, params host.Params, prompts ...host.Prompt) (*Generation, error) {
-	if text := x.Request.Header.Get(priorityHeader); text != "" {
-		var err error
-		if params.Priority, err = strconv.ParseInt(text, 10, 64); err != nil {
-			return nil, Errorf(http.StatusBadRequest, "priority", "%s is %q, but must be a whole number", priorityHeader, Excerpt(text))
-		}
+	if err := x.steer(&params.Adapter, &params.Priority); err != nil {
+		return nil, err
 	}
 	requests := make([]host.Request, len(prompts))
 	for i, prompt := range prompts {
@@ -74,6 +71,17 @@ func (x *Exchange) Generate(d Delivery, params host.Params, prompts ...host.Prom
 		return nil, err
 	}
 	return g, nil
+}
+
+// steer sets the parameters that no route decodes: the adapter, and a header's priority.
+func (x *Exchange) steer(adapter *string, priority *int64) (err error) {
+	*adapter = x.adapter
+	if text := x.Request.Header.Get(priorityHeader); text != "" {
+		if *priority, err = strconv.ParseInt(text, 10, 64); err != nil {
+			return Errorf(http.StatusBadRequest, "priority", "%s is %q, but must be a whole number", priorityHeader, Excerpt(text))
+		}
+	}
+	return nil
 }
 
 // Close aborts the samples that have not ended.

@@ -127,21 +127,24 @@ func (w *stopwatch) observe(piece host.Output) {
 	}
 	w.unfinished--
 	w.finished.WithLabelValues(string(piece.FinishReason)).Inc()
-	if piece.Err != nil {
-		return
+	if piece.Err == nil {
+		w.observeSample(w.arrived, t, len(piece.PromptTokens), sample.tokens)
 	}
+}
 
+// observeSample records a sample that has succeeded, of a request that came at arrived.
+func (m *metrics) observeSample(arrived time.Time, t host.Timing, prompt, output int) {
 	decoding := t.LastToken.Sub(t.FirstToken).Seconds()
-	w.total.Observe(t.LastToken.Sub(w.arrived).Seconds())
-	w.queue.Observe(t.Scheduled.Sub(t.Arrived).Seconds())
-	w.inference.Observe(t.LastToken.Sub(t.Scheduled).Seconds())
-	w.prefill.Observe(t.FirstToken.Sub(t.Scheduled).Seconds())
-	w.decode.Observe(decoding)
-	if sample.tokens > 1 {
-		w.perToken.Observe(decoding / float64(sample.tokens-1))
+	m.total.Observe(t.LastToken.Sub(arrived).Seconds())
+	m.queue.Observe(t.Scheduled.Sub(t.Arrived).Seconds())
+	m.inference.Observe(t.LastToken.Sub(t.Scheduled).Seconds())
+	m.prefill.Observe(t.FirstToken.Sub(t.Scheduled).Seconds())
+	m.decode.Observe(decoding)
+	if output > 1 {
+		m.perToken.Observe(decoding / float64(output-1))
 	}
-	w.promptTokens.Observe(float64(len(piece.PromptTokens)))
-	w.outputTokens.Observe(float64(sample.tokens))
+	m.promptTokens.Observe(float64(prompt))
+	m.outputTokens.Observe(float64(output))
 }
 
 // stop counts the samples that have not ended as aborted.

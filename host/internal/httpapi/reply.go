@@ -16,6 +16,9 @@ type Reply struct {
 // Converse starts the next turn of a conversation. It empties r, whose texts are
 // parts of the body. The reply must be closed.
 func (x *Exchange) Converse(d Delivery, r *turn.Request) (*Reply, error) {
+	if err := x.service.Engine.CheckGenerates(); err != nil {
+		return nil, err
+	}
 	if r.ToolChoice.Mode == turn.Required || r.Params.Constraint == nil {
 		spellings := Spellings{}
 		maps.Copy(spellings, d.Spellings)

@@ -117,14 +117,6 @@ func (s *Service) Mount(mux *http.ServeMux, api API, routes []Route) {
 	}
 }
 
-// CheckModel returns a 404 unless name is one of the model's, or "".
-func (s *Service) CheckModel(name string) error {
-	if name == "" || slices.Contains(s.Names, name) {
-		return nil
-	}
-	return Errorf(http.StatusNotFound, "model", "The model `%s` does not exist. This server has: %s", Excerpt(name), strings.Join(s.Names, ", "))
-}
-
 func (s *Service) handle(api API, rt Route, w http.ResponseWriter, r *http.Request) {
 	ctx, account := s.budget.Open(r.Context())
 	defer account.Close()

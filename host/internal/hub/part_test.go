@@ -1,6 +1,7 @@
 package hub
 
 import (
+	"maps"
 	"os"
 	"path/filepath"
 	"testing"
@@ -70,4 +71,44 @@ func TestATokenizersFolderMayHoldWeightsOfAnyFormat(t *testing.T) {
 
 	_, err = Resolve(t.Context(), file, Options{Part: TokenizerOnly})
 	assertOneLine(t, err, "is a file; give the folder that holds tokenizer.json")
+}
+
+func bothHubs() map[string]func(*testing.T, map[string]string) *mockHub {
+	return map[string]func(*testing.T, map[string]string) *mockHub{"Hugging Face": newMockHub, "ModelScope": newModelScope}
+}
+
+func TestAnAdapterComesWithItsTwoFilesAlone(t *testing.T) {
+	for name, newHub := range bothHubs() {
+		t.Run(name, func(t *testing.T) {
+			want := map[string]string{AdapterConfigFile: `{"r":8}`, AdapterWeightsFile: "0123456789"}
+			published := modelFiles()
+			maps.Copy(published, want)
+			hub := newHub(t, published)
+			hub.part = Adapter
+			hub.mustResolve(want)
+
+			changed := map[string]string{AdapterConfigFile: `{"r":4}`, AdapterWeightsFile: "987654321098"}
+			hub.push(changed)
+			hub.mustResolve(changed)
+			hub.env["HF_HUB_OFFLINE"] = "1"
+			hub.mustResolve(changed)
+
+			hub = newHub(t, map[string]string{AdapterConfigFile: "{}", "adapter_model.bin": "pickle"})
+			hub.part = Adapter
+			_, err := hub.resolve()
+			assertOneLine(t, err, "has no "+AdapterWeightsFile)
+		})
+	}
+}
+
+func TestAModelComesWithItsSentenceTransformersFiles(t *testing.T) {
+	for name, newHub := range bothHubs() {
+		t.Run(name, func(t *testing.T) {
+			want := modelFiles()
+			for _, file := range []string{"modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json", "1_LogitScore/config.json"} {
+				want[file] = `{"file":"` + file + `"}`
+			}
+			newHub(t, want).mustResolve(want)
+		})
+	}
 }

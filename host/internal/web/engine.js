@@ -35,6 +35,8 @@ function showStatus(text, detail = "") {
 function showEngine(now, before) {
   showStatus(now.stopped ? "Stopped" : "Live");
   setText("model", now.model);
+  setText("refusal", now.refusal ? `There is no chat, as ${now.refusal}.` : "");
+  $("composer").hidden = $("welcome").hidden = $("settings").hidden = $("clear").hidden = !!now.refusal;
   setText("device", `${now.devices > 1 ? `${now.devices} × ` : ""}${now.device}`);
   setText("platform", now.platform);
   setText("context", `${now.context.toLocaleString("en")} tokens`);

@@ -88,15 +88,21 @@ type engineView struct {
 	KVUsage      float64 `json:"kv_usage"`
 	Restarts     uint64  `json:"restarts"`
 	Stopped      bool    `json:"stopped"`
+	// Refusal says why the model cannot chat, if it embeds or scores.
+	Refusal string `json:"refusal,omitempty"`
 }
 
 func readEngine(service *httpapi.Service) engineView {
 	info, stats := service.Engine.Info(), service.Engine.Stats()
 	device := info.Platform.Devices[0]
-	return engineView{
+	view := engineView{
 		Model: service.Names[0], Context: info.Config.MaxModelLen, MaxImages: info.MaxImages,
 		Platform: info.Platform.Name, Device: device.Name, Simulated: device.Simulated, Devices: max(1, info.Config.TensorParallelSize),
 		OutputTokens: stats.OutputTokens, Running: stats.Running, Waiting: stats.Waiting, KVUsage: stats.KVUsage,
 		Restarts: stats.PluginRestarts, Stopped: service.Engine.Err() != nil,
 	}
+	if err := service.Engine.CheckGenerates(); err != nil {
+		view.Refusal = err.Error()
+	}
+	return view
 }

@@ -9,18 +9,19 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"unicode/utf8"
 
 	"github.com/tidwall/gjson"
 )
 
-const (
-	chatRoute       = "/v1/chat/completions"
-	completionRoute = "/v1/completions"
+const idPrefix = "batch_req_"
 
-	idPrefix = "batch_req_"
-)
+// routes lists the paths that a line may name.
+func routes() []string {
+	return []string{"/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/score", "/score", "/v1/rerank", "/v2/rerank", "/rerank"}
+}
 
 // request is a line of the input.
 type request struct {
@@ -86,11 +87,13 @@ func countSamples(body json.RawMessage) int {
 	const most = 1 << 15 // for each factor, so that sums cannot overflow
 	n, prompts := int64(1), int64(1)
 	gjson.ParseBytes(body).ForEach(func(name, value gjson.Result) bool {
-		switch {
-		case name.Str == "n":
+		switch name.Str {
+		case "n":
 			n = value.Int()
-		case name.Str == "prompt" && value.IsArray() && value.Get("0").Type != gjson.Number:
-			prompts = value.Get("#").Int()
+		case "prompt", "input", "documents", "items", "text_2", "data_2":
+			if value.IsArray() && value.Get("0").Type != gjson.Number {
+				prompts = max(prompts, value.Get("#").Int())
+			}
 		}
 		return true
 	})
@@ -194,8 +197,8 @@ func parse(l line) (req request, err error) {
 		return req, fmt.Errorf("not valid JSON (%w); the file must have one request on each line", err)
 	case req.Method != "" && !strings.EqualFold(req.Method, http.MethodPost):
 		return req, fmt.Errorf("method is %q, but must be POST", req.Method)
-	case req.URL != chatRoute && req.URL != completionRoute:
-		return req, fmt.Errorf("url is %q, but must be %s or %s", req.URL, chatRoute, completionRoute)
+	case !slices.Contains(routes(), req.URL):
+		return req, fmt.Errorf("url is %q, but must be one of %s", req.URL, strings.Join(routes(), ", "))
 	case !bytes.HasPrefix(req.Body, []byte("{")):
 		return req, errors.New("body must be a JSON object")
 	case json.Unmarshal(req.Body, &options) != nil || options.Stream:

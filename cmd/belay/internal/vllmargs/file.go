@@ -106,12 +106,8 @@ func (s spec) decode(node *yaml.Node) ([]string, error) {
 	case node.Kind == yaml.ScalarNode:
 		return []string{node.Value}, nil
 	case node.Kind == yaml.SequenceNode && s.own != nil && (s.arity == manyValues || s.accumulates()):
-		var values []string
-		if node.Decode(&values) != nil {
-			return nil, errors.New("takes a list of plain values")
-		}
-		return values, nil
-	case s.isJSON(), s.own == nil && s.arity == manyValues:
+		return s.decodeList(node.Content)
+	case s.isJSON(), s.takesObjects(), s.own == nil && s.arity == manyValues:
 		var value any
 		if err := node.Decode(&value); err != nil {
 			return nil, fmt.Errorf("cannot be read: %w", err)
@@ -124,3 +120,20 @@ func (s spec) decode(node *yaml.Node) ([]string, error) {
 	}
 	return nil, errors.New("takes a plain value; put it in quotes if it begins with { or [")
 }
+
+func (s spec) decodeList(items []*yaml.Node) (values []string, err error) {
+	for _, item := range items {
+		if kind := cmp.Or(item.Alias, item).Kind; kind != yaml.ScalarNode && (kind != yaml.MappingNode || !s.takesObjects()) {
+			return nil, errors.New("takes a list of plain values")
+		}
+		value, err := s.decode(item)
+		if err != nil {
+			return nil, err
+		}
+		values = append(values, value...)
+	}
+	return values, nil
+}
+
+// takesObjects reports whether each of the flag's values may be a JSON object.
+func (s spec) takesObjects() bool { return s.own != nil && s.own.Tag.Has("objects") }

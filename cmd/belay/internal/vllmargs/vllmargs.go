@@ -3,7 +3,8 @@
 //
 // Struct tags extend kong's. A flag with nargs:"+" takes every word up to the
 // next flag, and a repeat replaces them unless it is also repeatable:"". One
-// with placeholder:"JSON" takes dotted keys.
+// with placeholder:"JSON" takes dotted keys. In a config file, one with
+// objects:"" takes mappings, and gets each as JSON.
 package vllmargs
 
 import (
