@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+	"cmp"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -35,18 +36,22 @@ func TestTheModelFieldChoosesAnAdapter(t *testing.T) {
 	assertScoredBy(t, "a", a, s.answer(t, http.StatusOK, "/v1/completions", scoring(t, "a", a)))
 	assertScoredBy(t, "org/b", b, s.answer(t, http.StatusOK, "/invocations", scoring(t, "org/b", b)))
 
-	const fields = `"temperature":0,"ignore_eos":true,"max_tokens":12,"max_output_tokens":12,"input":"hi","messages":[{"role":"user","content":"hi"}]}`
+	const chat = `"max_tokens":12,"messages":[{"role":"user","content":"hi"}]}`
 	texts := map[string]string{}
 	for _, model := range []string{"tiny", "a"} {
-		body := `{"model":"` + model + `",` + fields
-		texts[model] = s.answer(t, http.StatusOK, "/v1/chat/completions", body).Get("choices.0.message.content").Str
-		for route, path := range map[string]string{"/v1/chat/completions": "choices.0.message.content", "/v1/responses": "output.0.content.0.text", "/v1/messages": "content.0.text"} {
-			got := s.answer(t, http.StatusOK, route, body)
-			assert.Equal(t, []string{model, texts[model]}, []string{got.Get("model").Str, got.Get(path).Str}, route)
-			assert.Contains(t, s.answer(t, http.StatusOK, route, `{"stream":true,`+body[1:]).Raw, `"model":"`+model+`"`, route)
-			assert.Contains(t, s.answer(t, http.StatusNotFound, route, `{"model":"c",`+fields).Raw, "This server has: tiny, a, org/b")
+		head := `"model":"` + model + `","temperature":0,"ignore_eos":true,`
+		for _, c := range []struct{ route, fields, text string }{
+			{"/v1/chat/completions", chat, "choices.0.message.content"},
+			{"/v1/responses", `"max_output_tokens":12,"input":"hi"}`, "output.0.content.0.text"},
+			{"/v1/messages", chat, "content.0.text"},
+		} {
+			got := s.answer(t, http.StatusOK, c.route, "{"+head+c.fields)
+			texts[model] = cmp.Or(texts[model], got.Get(c.text).Str)
+			assert.Equal(t, []string{model, texts[model]}, []string{got.Get("model").Str, got.Get(c.text).Str}, c.route)
+			assert.Contains(t, s.answer(t, http.StatusOK, c.route, `{"stream":true,`+head+c.fields).Raw, `"model":"`+model+`"`, c.route)
+			assert.Contains(t, s.answer(t, http.StatusNotFound, c.route, `{"model":"c",`+c.fields).Raw, "This server has: tiny, a, org/b")
 		}
-		assert.Positive(t, s.answer(t, http.StatusOK, "/tokenize", body).Get("count").Int())
+		assert.Positive(t, s.answer(t, http.StatusOK, "/tokenize", "{"+head+chat).Get("count").Int())
 	}
 	assert.NotEqual(t, texts["tiny"], texts["a"])
 

@@ -109,8 +109,8 @@ func TestServeEmbeds(t *testing.T) {
 	} {
 		assert.Equal(t, param, s.answer(t, http.StatusBadRequest, route, "{"+fields+"}").Get("error.param").Str, "%.80s", fields)
 	}
-	for _, route := range []string{"/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"} {
-		body := `{"prompt":"a","input":"a","max_tokens":1,"messages":[{"role":"user","content":"a"}]}`
+	const chat = `{"max_tokens":1,"messages":[{"role":"user","content":"a"}]}`
+	for route, body := range map[string]string{"/v1/completions": `{"prompt":"a"}`, "/v1/chat/completions": chat, "/v1/responses": `{"input":"a"}`, "/v1/messages": chat} {
 		assert.Contains(t, s.answer(t, http.StatusBadRequest, route, body).Raw, "this model embeds texts, and does not generate text")
 	}
 	assert.Contains(t, s.answer(t, http.StatusOK, "/web/engine", "").Get("refusal").Str, "embeds texts")
@@ -194,7 +194,7 @@ func runBatchOf(t *testing.T, m fixture.Model, lines []string, args ...string) (
 	r := belay(t, append([]string{"run-batch", m.Dir, "-i", m.Path("in.jsonl"), "-o", m.Path("out.jsonl"), "--resume", "--dtype", "float32"}, args...)...)
 	text, err := os.ReadFile(m.Path("out.jsonl"))
 	require.NoError(t, err, r.stderr)
-	return r, gjson.GetBytes(text, "..@this")
+	return r, gjson.Parse("[" + strings.ReplaceAll(strings.TrimSpace(string(text)), "\n", ",") + "]")
 }
 
 func TestRunBatchEmbedsAndResumesOnlyWithTheSamePooling(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"errors"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -108,7 +109,12 @@ func TestAModelComesWithItsSentenceTransformersFiles(t *testing.T) {
 			for _, file := range []string{"modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json", "1_LogitScore/config.json"} {
 				want[file] = `{"file":"` + file + `"}`
 			}
-			newHub(t, want).mustResolve(want)
+			hub := newHub(t, want)
+			dir := hub.mustResolve(want)
+
+			// transformers leaves these out of a cache that it fills, and the pooling would be another.
+			require.NoError(t, errors.Join(os.Remove(filepath.Join(dir, "modules.json")), os.RemoveAll(filepath.Join(dir, "1_Pooling"))))
+			hub.mustResolve(want)
 		})
 	}
 }
