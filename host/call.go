@@ -138,6 +138,7 @@ func (c *call) add(r Request) error {
 	if err := c.restrict(first, p, turn); err != nil {
 		return err
 	}
+	request.Masked = first.masker != nil
 	if err := c.hold(first, stops, max(p.N, 1)); err != nil {
 		return err
 	}

@@ -66,6 +66,9 @@ type Config struct {
 	MemoryUtilization float64
 	// DisablePrefixCaching and DisableChunkedPrefill turn those features off.
 	DisablePrefixCaching, DisableChunkedPrefill bool
+	// AsyncScheduling, if set, says whether a step is scheduled while the last still runs. By
+	// default it is, if the host API revision in use has [plugin.Overlap].
+	AsyncScheduling *bool
 	// Threads is the number of compute threads, on a platform that has them.
 	Threads int
 	// EnforceEager forbids captured graphs.

@@ -38,6 +38,8 @@ type Info struct {
 	Platform plugin.Description
 	// Revision is the host API revision in use.
 	Revision int
+	// MaxInFlight is the most steps that the plugin is given at once: 2 with overlap, or else 1.
+	MaxInFlight int
 	// Model describes the checkpoint.
 	Model plugin.Model
 	// Config holds the settings in force, with the KV pool's size in NumBlocks. Of
@@ -111,6 +113,7 @@ func newEngine(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugi
 		stats:    newStatsBoard(p.PID(), layout.Config.NumSpeculativeTokens),
 		done:     make(chan struct{}),
 	}
+	e.info.MaxInFlight = maxInFlight(cfg, p)
 	for _, g := range layout.Groups {
 		e.info.Groups, e.info.GroupBlocks = append(e.info.Groups, g.CacheGroup), append(e.info.GroupBlocks, g.NumBlocks)
 	}

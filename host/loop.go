@@ -51,6 +51,7 @@ func newLoop(e *Engine, p *platform.Plugin, layout platform.Layout) *loop {
 			ChunkedPrefill:      cfg.ChunkedPrefill,
 			MinPacedChunk:       minChunk,
 			MaxDrafts:           cfg.NumSpeculativeTokens,
+			MaxInFlight:         e.info.MaxInFlight,
 			VocabSize:           layout.Model.VocabSize,
 			VectorSize:          e.vectorSize(),
 			MaxAdapters:         cfg.MaxLoRAs,
@@ -87,34 +88,53 @@ func (l *loop) run(ctx context.Context) error {
 	return err
 }
 
-// step runs one step, or waits if there is none. An error means that the plugin
-// can no longer be trusted.
+// step submits a step if there is one. Unless the next can follow at once, it then waits for
+// the oldest in flight, or for work. An error means that the plugin can no longer be trusted.
 func (l *loop) step(ctx context.Context) error {
 	l.awaitMasks()
 	l.receive()
-	if err := l.residency.sync(ctx, l.supervisor); err != nil {
-		return err
+	if l.scheduler.InFlight() == 0 {
+		if err := l.residency.sync(ctx, l.supervisor); err != nil {
+			return err
+		}
 	}
-	step := l.scheduler.Schedule()
+	var step *plugin.Step
+	if !l.residency.stale {
+		step = l.scheduler.Schedule()
+	}
 	l.stats.setLoad(l.scheduler.Stats())
-	if step == nil {
-		l.deliver()
+	if step != nil {
+		if err := l.supervisor.submit(ctx, step, l.scheduler.Pixels(), l.masks(step)); err != nil {
+			return err
+		}
+	}
+	// The last step's text is made while the device works. A sample that a stop string ends
+	// therefore has more tokens computed, and dropped.
+	l.deliver()
+	switch {
+	case l.scheduler.InFlight() == 0 && l.residency.stale, step != nil && l.scheduler.CanSchedule():
+		return nil
+	case l.scheduler.InFlight() == 0:
 		return l.supervisor.idle(ctx, l.inbox.changed)
 	}
+	return l.finishStep(ctx)
+}
 
-	// The last step's text is made while the device works on this one. A sample
-	// that a stop string ends therefore has one more token computed, and dropped.
-	began := time.Now()
-	out, err := l.supervisor.step(ctx, step, l.scheduler.Pixels(), l.masks(step), l.deliver)
+// finishStep waits for the oldest step in flight, and applies its output.
+func (l *loop) finishStep(ctx context.Context) error {
+	out, began, err := l.supervisor.receive(ctx)
 	if err != nil {
 		return err
+	}
+	if began.Before(l.ended) {
+		began = l.ended // It waited for the step before.
 	}
 	l.began, l.ended = began, time.Now()
 	l.scheduler.Observe(l.ended.Sub(began))
 	if l.undelivered, err = l.scheduler.Update(l.undelivered, out); err != nil {
 		return fmt.Errorf("the plugin's answer is impossible: %w", err)
 	}
-	if !step.Empty() {
+	if len(out.Requests) > 0 {
 		l.supervisor.completedStep(slices.ContainsFunc(l.undelivered, func(p scheduler.Progress) bool { return len(p.Tokens)+len(p.Vector) > 0 }))
 		l.stats.countStep(out, l.undelivered)
 	}

@@ -59,6 +59,7 @@ func (s *supervisor) killPlugin(fault error) (blame bool) {
 		attrs = append(attrs, "hint", "if nobody killed it, it ran out of memory: lower --kv-cache-memory-bytes")
 	}
 	s.log.Warn("lost the plugin", attrs...)
+	s.pending = nil
 	s.plugin.Kill()
 	_ = s.plugin.Close() // It is already known to be broken.
 	return !outside || s.restartsSinceToken >= maxExternalKills
@@ -144,7 +145,7 @@ func (s *supervisor) healthCheck(ctx context.Context) error {
 		request.Blocks = append(request.Blocks, blocks)
 	}
 	for _, step := range []*plugin.Step{{New: []plugin.NewRequest{request}}, {Finished: []plugin.RequestID{request.ID}}} {
-		if _, err := s.step(ctx, step, 0, nil, func() {}); err != nil {
+		if err := s.run(ctx, step); err != nil {
 			return err
 		}
 	}

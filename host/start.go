@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 
 	"golang.org/x/sync/errgroup"
@@ -97,6 +98,17 @@ func load(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Con
 	}
 	cfg.Logger.Info("loaded the model", attrs...)
 	return layout, text, nil
+}
+
+// maxInFlight decides whether steps overlap. That affects only speed, so an older plugin is no error.
+func maxInFlight(cfg Config, p *platform.Plugin) int {
+	switch asked, offered := cfg.AsyncScheduling, slices.Contains(p.HostCapabilities(), plugin.Overlap); {
+	case offered && (asked == nil || *asked):
+		return 2
+	case asked != nil && *asked:
+		cfg.Logger.Warn("--async-scheduling has no effect: the host API revision in use lacks the capability "+string(plugin.Overlap), "revision", p.Revision())
+	}
+	return 1
 }
 
 // logPools logs what each cache group holds, unless full attention is all there is. It

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"time"
 
 	"github.com/belay-engine/belay/host/internal/platform"
@@ -26,6 +27,7 @@ type supervisor struct {
 	// debugger: its steps have no deadline, and it cannot be restarted.
 	attached bool
 	log      *slog.Logger
+	pending  []pending
 	// These count the plugins that were loaded since the last completed step and
 	// since the last token. They differ because a step may only recompute lost work.
 	restartsSinceStep, restartsSinceToken int
@@ -35,48 +37,65 @@ func newSupervisor(cfg Config, p *platform.Plugin, layout platform.Layout, label
 	return &supervisor{plugin: p, layout: layout, labels: labels, stepTimeout: cfg.StepTimeout, attached: cfg.Plugins.Attach != "", log: cfg.Logger}
 }
 
-// step runs a step on the plugin, and calls meanwhile once it is under way. The
-// plugin has its allowance to take the step and as much again to answer, so the
-// time that meanwhile takes does not count against it. pixels is the size of the
-// images that the step begins.
-func (s *supervisor) step(ctx context.Context, step *plugin.Step, pixels int, masks []plugin.Mask, meanwhile func()) (out *plugin.Output, err error) {
+// pending is a step that the plugin has been given, and has yet to answer.
+type pending struct {
+	id        uint64
+	submitted time.Time
+	allowed   time.Duration
+}
+
+// submit gives the plugin a step. It has its allowance to take the step and as much again to
+// answer, so what the host does in between does not count against it. pixels is the size of
+// the images that the step begins.
+func (s *supervisor) submit(ctx context.Context, step *plugin.Step, pixels int, masks []plugin.Mask) error {
 	var giveMasks func() []plugin.Mask
 	if len(masks) > 0 {
 		giveMasks = func() []plugin.Mask { return masks }
 	}
-	allowed := s.allowance(step, pixels)
-	err = s.within(ctx, step, allowed, func(ctx context.Context) error {
+	p := pending{step.ID, time.Now(), s.allowance(step, pixels)}
+	s.pending = append(s.pending, p)
+	return s.within(ctx, p, func(ctx context.Context) error {
 		// A large step to a plugin that has stopped reading would block for ever.
 		defer context.AfterFunc(ctx, s.plugin.Kill)()
 		return s.plugin.Submit(step, giveMasks)
 	})
-	if err != nil {
-		return nil, err
-	}
-	meanwhile()
-	err = s.within(ctx, step, allowed, func(ctx context.Context) (err error) {
+}
+
+// receive waits for the output of the oldest pending step, and also returns when that was submitted.
+func (s *supervisor) receive(ctx context.Context) (out *plugin.Output, submitted time.Time, err error) {
+	p := s.pending[0]
+	s.pending = slices.Delete(s.pending, 0, 1)
+	err = s.within(ctx, p, func(ctx context.Context) (err error) {
 		out, err = s.plugin.Receive(ctx)
 		return err
 	})
-	return out, err
+	return out, p.submitted, err
+}
+
+// run runs a step of the host's own, while no other is pending.
+func (s *supervisor) run(ctx context.Context, step *plugin.Step) error {
+	if err := s.submit(ctx, step, 0, nil); err != nil {
+		return err
+	}
+	_, _, err := s.receive(ctx)
+	return err
 }
 
 // control runs a step that has nothing but LoRA's controls.
 func (s *supervisor) control(ctx context.Context, controls plugin.Controls) error {
-	_, err := s.step(ctx, &plugin.Step{Requires: []plugin.Capability{plugin.LoRA}, Controls: controls}, 0, nil, func() {})
-	return err
+	return s.run(ctx, &plugin.Step{Requires: []plugin.Capability{plugin.LoRA}, Controls: controls})
 }
 
 // within makes a call to the plugin, and reports a hang if it takes too long.
-func (s *supervisor) within(ctx context.Context, step *plugin.Step, allowed time.Duration, call func(context.Context) error) error {
+func (s *supervisor) within(ctx context.Context, step pending, call func(context.Context) error) error {
 	if s.attached {
 		return call(ctx)
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, allowed, errHung)
+	ctx, cancel := context.WithTimeoutCause(ctx, step.allowed, errHung)
 	defer cancel()
 	err := call(ctx)
 	if err != nil && errors.Is(context.Cause(ctx), errHung) {
-		return fmt.Errorf("%w: step %d took more than %v (see --step-timeout)", errHung, step.ID, allowed.Round(time.Millisecond))
+		return fmt.Errorf("%w: step %d took more than %v (see --step-timeout)", errHung, step.id, step.allowed.Round(time.Millisecond))
 	}
 	return err
 }

@@ -83,6 +83,10 @@ const (
 // to schedule several cache groups, of every [CacheKind].
 const CacheGroups Capability = "cache_groups"
 
+// Overlap is a capability of the host and its revision. It lets the host schedule a
+// request [CachedRequest.Ahead], and asks nothing of a [Worker].
+const Overlap Capability = "overlap"
+
 // Quantizes returns the capability that promises a [Config.Quantization] scheme.
 func Quantizes(scheme string) Capability { return Capability("quantization:" + scheme) }
 

@@ -111,6 +111,13 @@ type CachedRequest struct {
 	// NumOutput is the host's count of output tokens; a worker that holds more
 	// drops the excess. It is [NotCarried] under a revision without it.
 	NumOutput int
+
+	// Ahead says that the request's last step is still in flight, and yields a token. The other
+	// fields then describe one more token, as if no draft were accepted there. The server
+	// corrects them, and adds up to MaxDrafts of the worker's own proposals, so a [Worker] never
+	// sees these two set. They need [Overlap]; the revision's protocol file has the rules.
+	Ahead     bool
+	MaxDrafts int
 }
 
 // NotCarried stands for a count that the revision in use does not carry.

@@ -56,6 +56,8 @@ func breach(dir, path string) string {
 		return "turn knows nothing of HTTP, and httpapi of no API"
 	case strings.HasPrefix(path, "plugin/internal/pb/") && !strings.HasPrefix(dir, "plugin/internal/"):
 		return "generated code is for the shims"
+	case dir == "plugin/internal/rev4" && path == "plugin/internal/rev3", dir == "plugin/internal/pb/workerv4" && path == "plugin/internal/pb/workerv3":
+		return "" // Revision 4 changes only the step stream of revision 3.
 	case messages != nil && dir != "plugin/internal/rev"+messages[1]:
 		return "a revision's messages are for its own shim"
 	case regexp.MustCompile(`^plugin/internal/rev\d+$`).MatchString(path) && dir != "plugin/internal/revision":

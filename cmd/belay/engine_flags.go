@@ -49,6 +49,7 @@ type engineFlags struct {
 	EnablePrefixCaching  bool   `negatable:"" default:"true" help:"Reuse the KV blocks of a prefix that has been seen (default: on)."`
 	EnableChunkedPrefill bool   `negatable:"" default:"true" help:"Compute long prompts over several steps (default: on)."`
 	SchedulingPolicy     string `default:"fcfs" help:"Order of requests: fcfs (by arrival), or priority (by their priority field, lowest first, then by arrival)."`
+	AsyncScheduling      *bool  `negatable:"" help:"Schedule each step while the last still runs (default: on, from host API revision 4)."`
 	EnforceEager         bool   `negatable:"" help:"Never capture graphs."`
 	Threads              size   `placeholder:"N" help:"Compute threads on the CPU (default: the usable cores)."`
 	CompilationConfig    string `placeholder:"JSON" help:"Graph settings for the platform."`
@@ -103,6 +104,7 @@ func (f engineFlags) config(model string, log *slog.Logger, con console) (host.C
 		DisablePrefixCaching:  !f.EnablePrefixCaching,
 		DisableChunkedPrefill: !f.EnableChunkedPrefill,
 		SchedulingPolicy:      f.SchedulingPolicy,
+		AsyncScheduling:       f.AsyncScheduling,
 		Threads:               int(f.Threads),
 		EnforceEager:          f.EnforceEager,
 		CompilationConfig:     f.CompilationConfig,

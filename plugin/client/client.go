@@ -155,6 +155,9 @@ func (c *Client) Submit(step *plugin.Step, masks func() []plugin.Mask) error {
 	if len(c.inFlight) == maxInFlight {
 		return plugin.Refuse("step %d cannot be submitted: %d steps are in flight", step.ID, maxInFlight)
 	}
+	if !slices.Contains(c.link.revision.HostCapabilities, plugin.Overlap) && slices.ContainsFunc(step.Cached, func(r plugin.CachedRequest) bool { return r.Ahead }) {
+		return plugin.Refuse("step %d has a request that is ahead, but host API revision %d lacks the capability %s", step.ID, c.Revision(), plugin.Overlap)
+	}
 	await, err := c.host.Submit(step, masks)
 	if err != nil {
 		return c.explainStream(context.Background(), err)

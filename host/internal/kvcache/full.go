@@ -24,7 +24,7 @@ func (g full) shortfall(h *holding, length int) int {
 	return max(0, (length+g.BlockSize-1)/g.BlockSize-len(h.blocks))
 }
 
-func (g full) need(h *holding, w Work) int { return g.shortfall(h, w.Known+w.Drafts) }
+func (g full) need(h *holding, w Work) int { return g.shortfall(h, w.Known+w.Drafts+w.Lookahead) }
 func (g full) grow(h *holding, w Work)     { g.extend(h, g.need(h, w)) }
 
 func (g full) extend(h *holding, n int) {

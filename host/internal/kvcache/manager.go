@@ -40,13 +40,16 @@ type Config struct {
 //
 // A sequence joins by Admit and leaves by Release. Each of its steps is Grow, Publish
 // and, once the step has run, Commit. Its first step is the one that it is admitted in,
-// and the sequences that already run grow before any is admitted.
+// and the sequences that already run grow before any is admitted. A step that is scheduled
+// ahead has its Grow and PublishAhead before the Commit of the step before it.
 type Manager struct {
 	cfg       Config
 	blockSize int
 	groups    []group
 	// full holds those of the groups that keep every block.
 	full []group
+	// checkpoints says that states are cached.
+	checkpoints bool
 	// stopping says that chunks end at the borders chosen for checkpoints, and coming
 	// counts the sequences that are on their way to each.
 	stopping bool
@@ -66,6 +69,8 @@ type Work struct {
 	Known, End int
 	// Drafts follow the known tokens.
 	Drafts int
+	// Lookahead is how many positions after those a drafter may write, in a full group.
+	Lookahead int
 }
 
 // The reasons for which [Manager.Admit] makes a sequence wait.
@@ -87,7 +92,7 @@ func New(cfg Config) *Manager {
 			m.full = append(m.full, group)
 		}
 		if g.Kind == plugin.RecurrentState {
-			m.stopping = cfg.PrefixCaching && cfg.ChunkedPrefill
+			m.checkpoints, m.stopping = cfg.PrefixCaching, cfg.PrefixCaching && cfg.ChunkedPrefill
 		}
 	}
 	return m
@@ -179,9 +184,24 @@ func (m *Manager) Grow(t *Table, w Work) bool {
 // tokens, or nil if there are none. They are valid until Commit. Sequences that are
 // admitted from now on may share the KV that the step writes.
 func (m *Manager) Publish(t *Table, tokens []int32) [][]int32 {
-	prefix, ids := m.prefix(t, tokens), 0
+	return m.publish(t, m.prefix(t, tokens), false)
+}
+
+// CanGrowAhead reports whether a step may follow one in flight that takes a sequence from so
+// many computed tokens to at most end. A state that may become a checkpoint cannot be
+// overwritten.
+func (m *Manager) CanGrowAhead(computed, end int) bool {
+	return !m.checkpoints || computed/m.blockSize == end/m.blockSize
+}
+
+// PublishAhead is Publish for a request that is [plugin.CachedRequest.Ahead].
+func (m *Manager) PublishAhead(t *Table) [][]int32 { return m.publish(t, nil, true) }
+
+func (m *Manager) publish(t *Table, prefix []hash, ahead bool) [][]int32 {
+	ids := 0
 	t.lists = t.lists[:0]
 	for i, g := range m.groups {
+		t.held[i].ahead = ahead
 		t.lists = append(t.lists, g.publish(&t.held[i], prefix))
 		ids += len(t.lists[i])
 	}

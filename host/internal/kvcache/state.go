@@ -39,8 +39,8 @@ func (g state) shortfall(h *holding, _ int) int {
 }
 
 func (g state) need(h *holding, w Work) int {
-	if w.Drafts > 0 {
-		return g.shortfall(h, w.End) + w.Drafts + Headroom
+	if more := 2 + w.Drafts - max(len(h.blocks), 2); more > 0 {
+		return g.shortfall(h, w.End) + more + Headroom
 	}
 	return g.shortfall(h, w.End)
 }
@@ -74,11 +74,25 @@ func (g state) target(h *holding) int32 {
 }
 
 // publish caches nothing, since no sequence may read a state in the step that writes it.
-func (state) publish(h *holding, _ []hash) []int32 { return h.blocks }
+// A step that is ahead takes over the blocks that the one before it writes.
+func (state) publish(h *holding, _ []hash) []int32 {
+	if h.ahead {
+		return h.blocks[1:]
+	}
+	return h.blocks
+}
 
 func (g state) commit(h *holding, r result) {
 	written := h.blocks[1:]
 	own := written[r.accepted]
+	if h.ahead {
+		if from := h.blocks[0]; from != plugin.NoBlock && from != written[0] {
+			g.put(from)
+		}
+		written[r.accepted] = written[0]
+		h.blocks[0], h.blocks[1], h.borrowed, h.ahead = own, own, false, false
+		return
+	}
 	replaced := hash{}
 	// The last border may lie among the accepted drafts, which have a state each.
 	if i := r.accepted - r.computed%g.BlockSize; i >= 0 && len(r.prefix) > 0 {

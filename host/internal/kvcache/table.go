@@ -45,6 +45,8 @@ type holding struct {
 
 	// borrowed says that a state group's first block came from the prefix cache.
 	borrowed bool
+	// ahead says that the step after the one in flight has been published.
+	ahead bool
 	// latest is the hash of the checkpoint that the next one will replace, or zero.
 	latest hash
 }

@@ -45,7 +45,7 @@ func (g window) shortfall(h *holding, length int) int {
 			peak--
 		}
 	}
-	return min(all, peak)
+	return max(0, min(all, peak))
 }
 
 func (g window) need(h *holding, w Work) int { return g.full.shortfall(h, w.End+w.Drafts) }

@@ -8,40 +8,46 @@ import (
 	"github.com/belay-engine/belay/plugin"
 )
 
-// check verifies that out is a possible answer to the step in flight. A plugin
+// check verifies that out is a possible answer to the oldest step in flight. A plugin
 // is another vendor's code, and nothing that it returns is used unchecked.
 func (s *Scheduler) check(out *plugin.Output) error {
-	if out.StepID != s.step.ID {
-		return fmt.Errorf("step %d was answered as step %d", s.step.ID, out.StepID)
-	}
-	if len(out.Requests) != len(s.inFlight) {
-		return fmt.Errorf("step %d has %d requests, but its output has %d", s.step.ID, len(s.inFlight), len(out.Requests))
+	step := &s.flights[0]
+	if out.StepID != step.id {
+		return fmt.Errorf("step %d was answered as step %d", step.id, out.StepID)
 	}
 	seen := make(map[plugin.RequestID]struct{}, len(out.Requests))
 	for i := range out.Requests {
 		result := &out.Requests[i]
-		a, scheduled := s.inFlight[result.ID]
+		a, scheduled := step.work[result.ID]
 		if _, twice := seen[result.ID]; twice || !scheduled {
-			return fmt.Errorf("step %d: the output has request %d twice, or unscheduled", s.step.ID, result.ID)
+			return fmt.Errorf("step %d: the output has request %d twice, or unscheduled", step.id, result.ID)
 		}
 		seen[result.ID] = struct{}{}
-		if result.Failure != "" {
+		if result.Failure != "" || a.isMoot() {
 			continue
 		}
 		if err := errors.Join(s.checkTokens(a, result), s.checkPromptLogprobs(a, result)); err != nil {
-			return fmt.Errorf("step %d, request %d: %w", s.step.ID, result.ID, err)
+			return fmt.Errorf("step %d, request %d: %w", step.id, result.ID, err)
+		}
+	}
+	for id, a := range step.work {
+		if _, answered := seen[id]; !answered && !a.isMoot() {
+			return fmt.Errorf("step %d has %d requests, but its output has %d", step.id, len(step.work), len(out.Requests))
 		}
 	}
 	for _, draft := range out.Drafts {
-		if _, scheduled := s.inFlight[draft.ID]; !scheduled {
-			return fmt.Errorf("step %d: drafts for request %d, which was not scheduled", s.step.ID, draft.ID)
+		if _, scheduled := step.work[draft.ID]; !scheduled {
+			return fmt.Errorf("step %d: drafts for request %d, which was not scheduled", step.id, draft.ID)
 		}
 		if err := s.checkRange(draft.Tokens...); err != nil {
-			return fmt.Errorf("step %d, drafts of request %d: %w", s.step.ID, draft.ID, err)
+			return fmt.Errorf("step %d, drafts of request %d: %w", step.id, draft.ID, err)
 		}
 	}
 	return nil
 }
+
+// isMoot reports whether the sequence ended before its work was known. The plugin may leave it out.
+func (a assignment) isMoot() bool { return a.ahead && a.seq.status == finished }
 
 func (s *Scheduler) checkTokens(a assignment, result *plugin.RequestOutput) error {
 	least, most, vector := 1, 1+len(a.Drafts), 0

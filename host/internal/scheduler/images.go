@@ -4,7 +4,7 @@ package scheduler
 // further image. While other sequences decode, one image is enough to close it.
 const maxStepPixels = 1 << 22
 
-// Pixels returns the size of the images that the step in flight gives the vision tower.
+// Pixels returns the size of the images that the latest step gives the vision tower.
 func (s *Scheduler) Pixels() int { return s.pixels }
 
 func (s *Scheduler) hasRoomForImage(pixels int) bool {

@@ -34,7 +34,7 @@ type pacer struct {
 	step pacedStep
 }
 
-// pacedStep is the prefill of the step that is being scheduled, or is in flight.
+// pacedStep is the prefill of the step that is being scheduled, or of one in flight.
 type pacedStep struct {
 	maxWork, work     float64
 	minTokens, tokens int
@@ -81,8 +81,7 @@ func (p *pacer) add(position, tokens int) {
 
 // observe learns from the time that the step took. The rate includes the step's fixed
 // cost, so it is too low after a small chunk, and chunks grow until a step takes its time.
-func (p *pacer) observe(took time.Duration) {
-	s := &p.step
+func (p *pacer) observe(s pacedStep, took time.Duration) {
 	if p.cutSteps++; s.tokens == 0 || !s.wasCut {
 		p.cutSteps = 0
 	}

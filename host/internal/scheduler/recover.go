@@ -2,6 +2,7 @@ package scheduler
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 
 	"github.com/belay-engine/belay/plugin"
@@ -25,17 +26,21 @@ type crashRecord struct {
 // Recover prepares for a fresh worker, which knows no request and whose cache is
 // empty: every running request starts again from its tokens.
 //
-// With blame, the loss counts against the requests of the step in flight.
+// With blame, the loss counts against the requests of the steps in flight.
 // Suspects then run alone, one by one, until each is past the place of its
 // last crash. Recover ends and returns a request that has proved to be the cause.
 func (s *Scheduler) Recover(blame bool) (culprits []plugin.RequestID) {
-	for _, a := range s.inFlight {
-		if blame && a.seq.status == running && s.recordCrash(a) {
+	present := map[plugin.RequestID]assignment{}
+	for len(s.flights) > 0 {
+		maps.Copy(present, s.flights[0].work)
+		s.land()
+	}
+	for _, a := range present {
+		if blame && a.seq.status == running && s.recordCrash(a, len(present) == 1) {
 			s.finish(a.seq)
 			culprits = append(culprits, a.seq.ID)
 		}
 	}
-	clear(s.inFlight)
 	slices.SortFunc(s.suspects, func(a, b *sequence) int { return cmp.Compare(a.ID, b.ID) })
 
 	for len(s.running) > 0 {
@@ -55,11 +60,11 @@ func (s *Scheduler) Recover(blame bool) (culprits []plugin.RequestID) {
 
 // recordCrash counts a crash against a sequence, and reports whether the sequence
 // has now proved to be the cause.
-func (s *Scheduler) recordCrash(a assignment) bool {
+func (s *Scheduler) recordCrash(a assignment, alone bool) bool {
 	record := &a.seq.record
 	record.crashes++
 	record.end = a.NumComputed + a.NumScheduled - len(a.Drafts)
-	if len(s.inFlight) == 1 {
+	if alone {
 		record.alone++
 	}
 	if record.crashes == crashesToIsolate {

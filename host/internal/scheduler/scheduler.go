@@ -36,6 +36,10 @@ type Config struct {
 	MinPacedChunk int
 	// MaxDrafts is the most drafts that a sequence may have in a step.
 	MaxDrafts int
+	// Lookahead is how many positions past its step a sequence's drafter may write.
+	Lookahead int
+	// MaxInFlight, if it is 2, lets a step be scheduled before the last has been answered.
+	MaxInFlight int
 	// VocabSize bounds the tokens that a plugin may return.
 	VocabSize int
 	// VectorSize, if positive, makes each request end with a vector of that length, in
@@ -49,7 +53,7 @@ type Config struct {
 }
 
 // Scheduler holds every unfinished request. It is not safe for concurrent use.
-// Each step from Schedule is answered by Update or Recover before the next.
+// Each step from Schedule is answered by Update, in order, or by Recover.
 type Scheduler struct {
 	cfg   Config
 	cache *kvcache.Manager
@@ -65,16 +69,14 @@ type Scheduler struct {
 	// adapters counts the running sequences of each adapter that has some.
 	adapters map[plugin.AdapterID]int
 
-	step     plugin.Step
-	inFlight map[plugin.RequestID]assignment
-	pixels   int // of the images that the step begins
-	stats    Stats
-}
-
-// assignment is a sequence's work in the step in flight.
-type assignment struct {
-	seq *sequence
-	plugin.Work
+	// step is the latest that was scheduled, and pixels the size of the images that it begins.
+	step   plugin.Step
+	pixels int
+	// flights lists the steps in flight, the oldest first. next is the one being scheduled.
+	flights   []flight
+	next      flight
+	spareWork map[plugin.RequestID]assignment
+	stats     Stats
 }
 
 // Stats is a scheduler's present load, and its totals so far.
@@ -98,7 +100,7 @@ func New(cfg Config) *Scheduler {
 		}),
 		waiting:   queue{share: max(1, cfg.MaxNumSeqs/4), calls: map[callKey]*call{}},
 		sequences: map[plugin.RequestID]*sequence{},
-		inFlight:  map[plugin.RequestID]assignment{},
+		next:      flight{work: map[plugin.RequestID]assignment{}},
 		adapters:  map[plugin.AdapterID]int{},
 	}
 }
@@ -141,57 +143,61 @@ func (s *Scheduler) Resume(id plugin.RequestID, maxDrafts int) {
 	}
 }
 
-// Schedule returns the next step, valid until the next call, or nil if there
-// is nothing to tell the worker.
+// Schedule returns the next step, valid until the next call of any method, or nil if there
+// is nothing to tell the worker before the next Update.
 func (s *Scheduler) Schedule() *plugin.Step {
-	clear(s.inFlight)
+	if !s.CanSchedule() {
+		return nil
+	}
 	clear(s.step.New)
 	clear(s.step.Cached)
-	s.step = plugin.Step{ID: s.step.ID + 1, Finished: s.finished, New: s.step.New[:0], Cached: s.step.Cached[:0]}
-	s.finished, s.pixels = nil, 0
+	s.step = plugin.Step{ID: s.step.ID + 1, New: s.step.New[:0], Cached: s.step.Cached[:0]}
+	s.pixels, s.next.holdsBack = 0, false
 
-	s.makeRoom()
+	if victim := s.fairVictim(); victim != nil {
+		s.requeue(victim)
+		s.stats.Preemptions++
+	}
+	s.shutOut = nil
 	s.pacer.begin(slices.ContainsFunc(s.running, (*sequence).isDecoding))
-	preemptions := s.stats.Preemptions
-	budget := s.continueRunning(s.cfg.MaxNumBatchedTokens)
-	if s.stats.Preemptions == preemptions {
+	if budget, fits := s.continueRunning(s.cfg.MaxNumBatchedTokens); fits {
 		s.admitWaiting(budget)
 	}
-	if s.step.Empty() && len(s.step.Finished) == 0 {
+	if s.step.Empty() && (len(s.finished) == 0 || len(s.flights) > 0) {
 		s.step.ID--
 		return nil
 	}
+	s.step.Finished, s.finished = s.finished, nil
+	s.takeOff()
 	return &s.step
 }
 
-// Observe gives the time that the step in flight took. Only pacing needs it.
+// Observe gives the time that the oldest step in flight took. Only pacing needs it.
 func (s *Scheduler) Observe(took time.Duration) {
-	if !s.step.Empty() {
-		s.pacer.observe(took)
+	if f := &s.flights[0]; len(f.work) > 0 {
+		s.pacer.observe(f.pacing, took)
 	}
 }
 
-// makeRoom preempts the youngest sequence of a call that runs more than its share,
-// if another call that is at least as urgent was shut out.
-func (s *Scheduler) makeRoom() {
-	shutOut := s.shutOut
-	if shutOut == nil {
-		return
+// fairVictim returns the youngest sequence of a call that runs more than its share, if
+// another call that is at least as urgent was shut out. Otherwise it returns nil.
+func (s *Scheduler) fairVictim() *sequence {
+	if s.shutOut == nil {
+		return nil
 	}
-	s.shutOut = nil
 	for _, seq := range slices.Backward(s.running) {
-		if seq.call.running > s.waiting.share && seq.Priority >= shutOut.priority {
-			s.requeue(seq)
-			s.stats.Preemptions++
-			return
+		if seq.call.running > s.waiting.share && seq.Priority >= s.shutOut.priority {
+			return seq
 		}
 	}
+	return nil
 }
 
-// continueRunning schedules the running sequences in their order, and returns
-// what is left of the budget. When blocks run out the last gives way, so
+// continueRunning schedules the running sequences in their order. It returns what is left of
+// the budget, and whether their blocks sufficed. When those run out the last gives way, so
 // the first always advances.
-func (s *Scheduler) continueRunning(budget int) int {
+func (s *Scheduler) continueRunning(budget int) (left int, fits bool) {
+	preemptions, overlaps := s.stats.Preemptions, len(s.flights) > 0
 	for i := 0; i < len(s.running) && budget > 0; i++ {
 		seq := s.running[i]
 		if seq.paused {
@@ -199,23 +205,39 @@ func (s *Scheduler) continueRunning(budget int) int {
 		}
 		// A chunk or drafts take only the budget that the later sequences can spare.
 		spare := max(1, budget-(len(s.running)-1-i))
+		if overlaps && s.flights[0].work[seq.ID].seq != nil {
+			budget -= s.continueAhead(s.flights[0].work[seq.ID], spare)
+			continue
+		}
 		work := s.chunk(seq, spare)
 		for !s.cache.Grow(&seq.table, work) {
+			if overlaps {
+				s.next.holdsBack = true
+				return budget, false
+			}
 			victim := s.running[len(s.running)-1]
 			s.requeue(victim)
 			s.stats.Preemptions++
 			if victim == seq {
-				return budget
+				return budget, false
 			}
 		}
-		// Drafts are never worth a preemption.
-		work.Drafts = min(len(seq.drafts), spare-1, seq.remaining()-1)
-		for work.Drafts > 0 && !s.cache.Grow(&seq.table, work) {
-			work.Drafts--
-		}
+		s.growForDrafts(seq, &work, min(len(seq.drafts), spare-1), seq.remaining())
 		budget -= s.assign(seq, work, false)
 	}
-	return budget
+	return budget, s.stats.Preemptions == preemptions && !(overlaps && s.next.holdsBack)
+}
+
+// growForDrafts adds up to so many drafts to a sequence's work, and then room for its drafter,
+// as far as blocks are free. Drafts are never worth a preemption.
+func (s *Scheduler) growForDrafts(seq *sequence, work *kvcache.Work, drafts, remaining int) {
+	work.Drafts = min(drafts, remaining-1)
+	for work.Drafts > 0 && !s.cache.Grow(&seq.table, *work) {
+		work.Drafts--
+	}
+	if work.Lookahead = min(s.cfg.Lookahead, remaining-work.Drafts-1); work.Lookahead > 0 && work.End == work.Known {
+		s.cache.Grow(&seq.table, *work)
+	}
 }
 
 // chunk returns the known tokens that seq computes next, given a budget: at least one.
@@ -258,6 +280,7 @@ func (s *Scheduler) admitWaiting(budget int) {
 		s.start(seq, hit)
 		work := s.chunk(seq, budget)
 		s.cache.Grow(&seq.table, work) // Admit has made sure of the blocks.
+		s.growForDrafts(seq, &work, 0, seq.remaining())
 		s.cache.Reserve(&seq.table, seq.horizon())
 		values += seq.values()
 		budget -= s.assign(seq, work, true)
@@ -301,7 +324,8 @@ func (s *Scheduler) start(seq *sequence, hit int) {
 // assign puts seq in the step and returns the tokens that it takes.
 func (s *Scheduler) assign(seq *sequence, w kvcache.Work, starting bool) int {
 	work := plugin.Work{NumComputed: seq.computed, NumScheduled: w.End - seq.computed + w.Drafts, Drafts: seq.drafts[:w.Drafts]}
-	s.inFlight[seq.ID] = assignment{seq, work}
+	s.next.work[seq.ID] = assignment{seq: seq, Work: work}
+	s.next.holdsBack = s.next.holdsBack || seq.Masked || !seq.isDecoding()
 	s.pacer.add(seq.computed, w.End-seq.computed)
 	s.countImages(seq, w.End)
 	seq.drafts = nil

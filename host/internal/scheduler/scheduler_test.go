@@ -411,7 +411,7 @@ func TestAPoisonRequestFailsAfterCrashingTwiceAlone(t *testing.T) {
 	var crashed [][]string
 	var culprits []plugin.RequestID
 	for step := h.Schedule(); step != nil; step = h.Schedule() {
-		if _, poisoned := h.inFlight[2]; poisoned {
+		if _, poisoned := h.flights[0].work[2]; poisoned {
 			crashed = append(crashed, shape(step))
 			culprits = append(culprits, h.crash(true)...)
 			continue
@@ -500,7 +500,7 @@ func timeDrain(b *testing.B, queued int) time.Duration {
 	token := []int32{1}
 	for step := s.Schedule(); step != nil; step = s.Schedule() {
 		out.StepID, out.Requests = step.ID, out.Requests[:0]
-		for id, a := range s.inFlight {
+		for id, a := range s.flights[0].work {
 			due := max(0, a.NumComputed+a.NumScheduled-len(a.seq.tokens)+1)
 			out.Requests = append(out.Requests, plugin.RequestOutput{ID: id, Tokens: token[:due]})
 		}

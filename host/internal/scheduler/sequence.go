@@ -27,6 +27,8 @@ type Request struct {
 	Sampling plugin.Sampling
 	// CacheSalt keeps the request's blocks from requests with another salt.
 	CacheSalt string
+	// Masked says that each token needs a mask made from the one before it.
+	Masked bool
 	// These are as in [plugin.NewRequest]. Nobody may change them.
 	Adapter            plugin.AdapterID
 	Images             []plugin.Image

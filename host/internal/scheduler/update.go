@@ -43,32 +43,33 @@ type Progress struct {
 	Failure string
 }
 
-// Update applies the output of the step in flight, and appends to progress an
+// Update applies the output of the oldest step in flight, and appends to progress an
 // entry for each of its requests that has not been aborted. If the output is
 // not a possible answer to the step, it returns an error and applies nothing.
 func (s *Scheduler) Update(progress []Progress, out *plugin.Output) ([]Progress, error) {
 	if err := s.check(out); err != nil {
 		return progress, err
 	}
-	first := len(progress)
+	first, work := len(progress), s.flights[0].work
 	for i := range out.Requests {
 		result := &out.Requests[i]
-		if a := s.inFlight[result.ID]; a.seq.status == running {
+		if a := work[result.ID]; a.seq.status == running {
 			progress = append(progress, s.advance(a, result))
 		}
 	}
 	for _, draft := range out.Drafts {
-		s.inFlight[draft.ID].seq.drafts = draft.Tokens[:min(len(draft.Tokens), s.cfg.MaxDrafts)]
+		work[draft.ID].seq.drafts = draft.Tokens[:min(len(draft.Tokens), s.cfg.MaxDrafts)]
 	}
 	// Drafts count only if they come with a token, since their masks are made with its text.
 	for i := first; i < len(progress); i++ {
-		seq := s.inFlight[progress[i].ID].seq
+		seq := work[progress[i].ID].seq
 		if seq.status != running || len(progress[i].Tokens) == 0 {
 			seq.drafts = nil
 		}
+		s.complete(seq, progress[i].Accepted)
 		progress[i].NextDrafts = seq.drafts
 	}
-	clear(s.inFlight)
+	s.land()
 	return progress, nil
 }
 

@@ -13,23 +13,34 @@ import (
 	"github.com/belay-engine/belay/plugin/internal/shim"
 )
 
-type host struct {
+// LifeCycle is the host's end of the calls before the first step, which revision 4 keeps.
+type LifeCycle struct {
 	rpc         pb.WorkerServiceClient
-	stream      pb.WorkerService_StepClient
 	speculative atomic.Bool
+}
+
+// NewLifeCycle returns those calls on a connection.
+func NewLifeCycle(conn grpc.ClientConnInterface) *LifeCycle {
+	return &LifeCycle{rpc: pb.NewWorkerServiceClient(conn)}
+}
+
+type host struct {
+	*LifeCycle
+	stream pb.WorkerService_StepClient
 }
 
 // Connect returns the host's end, with a step stream that lasts as long as ctx.
 func Connect(ctx context.Context, conn grpc.ClientConnInterface) (shim.Host, error) {
-	rpc := pb.NewWorkerServiceClient(conn)
-	stream, err := rpc.Step(ctx)
+	calls := NewLifeCycle(conn)
+	stream, err := calls.rpc.Step(ctx)
 	if err != nil {
 		return nil, shim.Broken(err)
 	}
-	return &host{rpc: rpc, stream: stream}, nil
+	return &host{calls, stream}, nil
 }
 
-func (h *host) InitWorker(ctx context.Context, cfg plugin.Config) error {
+// InitWorker implements [shim.Host].
+func (h *LifeCycle) InitWorker(ctx context.Context, cfg plugin.Config) error {
 	if _, err := h.rpc.InitWorker(ctx, &pb.InitWorkerRequest{Config: shim.EncodeConfig(cfg)}); err != nil {
 		return shim.DecodeStatus(err)
 	}
@@ -37,7 +48,8 @@ func (h *host) InitWorker(ctx context.Context, cfg plugin.Config) error {
 	return nil
 }
 
-func (h *host) LoadModel(ctx context.Context) ([]plugin.CacheGroup, error) {
+// LoadModel implements [shim.Host].
+func (h *LifeCycle) LoadModel(ctx context.Context) ([]plugin.CacheGroup, error) {
 	resp, err := h.rpc.LoadModel(ctx, &pb.LoadModelRequest{})
 	if err != nil {
 		return nil, shim.DecodeStatus(err)
@@ -52,7 +64,8 @@ func (h *host) LoadModel(ctx context.Context) ([]plugin.CacheGroup, error) {
 	return groups, nil
 }
 
-func (h *host) InitCache(ctx context.Context, cfg plugin.CacheConfig) (plugin.Limits, error) {
+// InitCache implements [shim.Host].
+func (h *LifeCycle) InitCache(ctx context.Context, cfg plugin.CacheConfig) (plugin.Limits, error) {
 	resp, err := h.rpc.InitCache(ctx, &pb.InitCacheRequest{
 		NumBlocks:   int64(cfg.NumBlocks),
 		GroupBlocks: shim.Integers[int64](cfg.GroupBlocks),
@@ -72,7 +85,7 @@ func (h *host) InitCache(ctx context.Context, cfg plugin.CacheConfig) (plugin.Li
 func (h *host) Submit(step *plugin.Step, masks func() []plugin.Mask) (shim.Await, error) {
 	id, sampled := step.ID, !step.Empty()
 	split := sampled && masks != nil
-	req := &pb.StepRequest{StepId: id, Execute: encodeExecute(step)}
+	req := &pb.StepRequest{StepId: id, Execute: EncodeExecute(step)}
 	if split {
 		if err := h.stream.Send(req); err != nil {
 			return nil, shim.Broken(err)
@@ -100,7 +113,8 @@ func (h *host) Submit(step *plugin.Step, masks func() []plugin.Mask) (shim.Await
 	}, nil
 }
 
-func encodeExecute(step *plugin.Step) *pb.Execute {
+// EncodeExecute returns the wire form of a step, without its id.
+func EncodeExecute(step *plugin.Step) *pb.Execute {
 	return &pb.Execute{
 		Requires:    shim.Strings[string](step.Requires),
 		FinishedIds: shim.Integers[uint64](step.Finished),

@@ -14,17 +14,25 @@ import (
 	"github.com/belay-engine/belay/plugin/internal/shim"
 )
 
-type server struct {
+// lifeCycle serves all but Step.
+type lifeCycle struct {
 	pb.UnimplementedWorkerServiceServer
 	session *session.Session
 }
 
+type server struct{ lifeCycle }
+
 // Register serves the revision from a session.
 func Register(r grpc.ServiceRegistrar, s *session.Session) {
-	pb.RegisterWorkerServiceServer(r, server{session: s})
+	pb.RegisterWorkerServiceServer(r, server{lifeCycle{session: s}})
 }
 
-func (s server) InitWorker(ctx context.Context, req *pb.InitWorkerRequest) (*pb.InitWorkerResponse, error) {
+// RegisterLifeCycle serves only the calls before the first step.
+func RegisterLifeCycle(r grpc.ServiceRegistrar, s *session.Session) {
+	pb.RegisterWorkerServiceServer(r, lifeCycle{session: s})
+}
+
+func (s lifeCycle) InitWorker(ctx context.Context, req *pb.InitWorkerRequest) (*pb.InitWorkerResponse, error) {
 	cfg, err := shim.DecodeConfig(req.GetConfig())
 	if err == nil {
 		err = s.session.InitWorker(ctx, cfg)
@@ -32,7 +40,7 @@ func (s server) InitWorker(ctx context.Context, req *pb.InitWorkerRequest) (*pb.
 	return &pb.InitWorkerResponse{}, shim.EncodeStatus(err)
 }
 
-func (s server) LoadModel(ctx context.Context, _ *pb.LoadModelRequest) (*pb.LoadModelResponse, error) {
+func (s lifeCycle) LoadModel(ctx context.Context, _ *pb.LoadModelRequest) (*pb.LoadModelResponse, error) {
 	groups, err := s.session.LoadModel(ctx)
 	return &pb.LoadModelResponse{
 		Groups:           shim.Map(groups, shim.EncodeGroup),
@@ -40,7 +48,7 @@ func (s server) LoadModel(ctx context.Context, _ *pb.LoadModelRequest) (*pb.Load
 	}, shim.EncodeStatus(err)
 }
 
-func (s server) InitCache(ctx context.Context, req *pb.InitCacheRequest) (*pb.InitCacheResponse, error) {
+func (s lifeCycle) InitCache(ctx context.Context, req *pb.InitCacheRequest) (*pb.InitCacheResponse, error) {
 	batch := req.GetBatch()
 	if batch == nil {
 		return nil, shim.EncodeStatus(plugin.Refuse("InitCache has no batch set-up"))
@@ -75,7 +83,7 @@ func runCalls(r *session.Runner, req *pb.StepRequest, resp *pb.StepResponse) err
 		return plugin.Refuse("the request for step %d holds no call", id)
 	}
 	if req.GetExecute() != nil {
-		step, err := decodeExecute(id, req.GetExecute())
+		step, err := DecodeExecute(id, req.GetExecute())
 		if err != nil {
 			return err
 		}
@@ -100,7 +108,8 @@ func runCalls(r *session.Runner, req *pb.StepRequest, resp *pb.StepResponse) err
 	return nil
 }
 
-func decodeExecute(id uint64, e *pb.Execute) (step *plugin.Step, err error) {
+// DecodeExecute is the inverse of [EncodeExecute].
+func DecodeExecute(id uint64, e *pb.Execute) (step *plugin.Step, err error) {
 	step = &plugin.Step{
 		ID:       id,
 		Requires: shim.Strings[plugin.Capability](e.GetRequires()),

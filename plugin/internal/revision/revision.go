@@ -11,6 +11,7 @@ import (
 	"github.com/belay-engine/belay/plugin/internal/rev1"
 	"github.com/belay-engine/belay/plugin/internal/rev2"
 	"github.com/belay-engine/belay/plugin/internal/rev3"
+	"github.com/belay-engine/belay/plugin/internal/rev4"
 	"github.com/belay-engine/belay/plugin/internal/session"
 	"github.com/belay-engine/belay/plugin/internal/shim"
 )
@@ -32,6 +33,7 @@ func All() []Revision {
 		{1, rev1.Connect, rev1.Register, nil},
 		{2, rev2.Connect, rev2.Register, []plugin.Capability{plugin.CacheGroups}},
 		{3, rev3.Connect, rev3.Register, []plugin.Capability{plugin.CacheGroups}},
+		{4, rev4.Connect, rev4.Register, []plugin.Capability{plugin.CacheGroups, plugin.Overlap}},
 	}
 }
 

@@ -13,6 +13,7 @@ type Runner struct {
 	order       *order
 	worker      plugin.Worker
 	speculative bool
+	groups      []plugin.CacheGroup
 	step        *plugin.Step // the last one executed
 }
 
@@ -86,5 +87,25 @@ func (r *Runner) TakeDrafts(stepID uint64) (drafts []plugin.Draft, err error) {
 	return drafts, err
 }
 
-// Speculative reports whether the worker's settings ask for drafts.
-func (r *Runner) Speculative() bool { return r.speculative }
+// Run executes, samples and drafts, for a revision that has one call for all three. An
+// empty step has no output.
+func (r *Runner) Run(step *plugin.Step, masks []plugin.Mask) (*plugin.Output, []plugin.Draft, error) {
+	if step.Empty() && len(masks) > 0 {
+		return nil, nil, plugin.Refuse("step %d has masks but schedules no request", step.ID)
+	}
+	if err := r.Execute(step); err != nil || step.Empty() {
+		return nil, nil, err
+	}
+	out, err := r.Sample(step.ID, masks)
+	var drafts []plugin.Draft
+	if err == nil && r.speculative {
+		drafts, err = r.TakeDrafts(step.ID)
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+	return out, drafts, nil
+}
+
+// Groups returns the worker's cache groups, once its model is loaded.
+func (r *Runner) Groups() []plugin.CacheGroup { return r.groups }

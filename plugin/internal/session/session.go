@@ -119,6 +119,7 @@ func (s *Session) InitWorker(ctx context.Context, cfg plugin.Config) error {
 func (s *Session) LoadModel(ctx context.Context) (groups []plugin.CacheGroup, err error) {
 	err = s.advance(ctx, loadModel, func() (err error) {
 		groups, err = s.runner.worker.LoadModel()
+		s.runner.groups = groups
 		return err
 	})
 	return groups, err

@@ -48,21 +48,10 @@ func Receive[R Response](recv func() (R, error), stepID uint64, sampled bool) (*
 	}, nil
 }
 
-// RunStep executes, samples and drafts, for a revision that has one call for all
-// three. An empty step has no output.
+// RunStep is [session.Runner.Run] in wire form.
 func RunStep(r *session.Runner, step *plugin.Step, masks []*commonv1.Mask) (*commonv1.Output, []*commonv1.Draft, error) {
-	if step.Empty() && len(masks) > 0 {
-		return nil, nil, plugin.Refuse("step %d has masks but schedules no request", step.ID)
-	}
-	if err := r.Execute(step); err != nil || step.Empty() {
-		return nil, nil, err
-	}
-	out, err := r.Sample(step.ID, DecodeMasks(masks))
-	var drafts []plugin.Draft
-	if err == nil && r.Speculative() {
-		drafts, err = r.TakeDrafts(step.ID)
-	}
-	if err != nil {
+	out, drafts, err := r.Run(step, DecodeMasks(masks))
+	if out == nil {
 		return nil, nil, err
 	}
 	return EncodeOutput(out), EncodeDrafts(drafts), nil

@@ -45,7 +45,7 @@ func Table() []Feature {
 		{"", "they arrange vLLM's own processes", flags(`distributed-executor-backend= distributed-timeout-seconds= api-server-count=
 			renderer-num-workers= max-parallel-loading-workers= disable-frontend-multiprocessing worker-use-ray numa-bind master-addr=
 			master-port= data-parallel-address= data-parallel-rpc-port= data-parallel-backend= fail-on-environ-validation`)},
-		{"", "they tune vLLM's scheduler and cache, and change no result", flags(`async-scheduling swap-space= preemption-mode=
+		{"", "they tune vLLM's scheduler and cache, and change no result", flags(`swap-space= preemption-mode=
 			num-scheduler-steps= use-v2-block-manager long-prefill-token-threshold= max-num-partial-prefills= max-long-partial-prefills=
 			scheduler-reserve-full-isl stream-interval= prefix-caching-hash-algo= disable-hybrid-kv-cache-manager`)},
 		{"", "they tune vLLM's loader", flags(`safetensors-load-strategy= model-loader-extra-config= use-tqdm-on-load ignore-patterns...

@@ -1,0 +1,49 @@
+// Package rev4 is the shim for host API revision 4, in both directions. Its server completes
+// the requests that the host has scheduled ahead, so a worker sees only ordinary steps.
+package rev4
+
+import (
+	"context"
+	"slices"
+
+	"google.golang.org/grpc"
+
+	"github.com/belay-engine/belay/plugin"
+	pb "github.com/belay-engine/belay/plugin/internal/pb/workerv4"
+	"github.com/belay-engine/belay/plugin/internal/rev3"
+	"github.com/belay-engine/belay/plugin/internal/shim"
+)
+
+// notAhead is the entry of an ordinary request in a step's list of those that are ahead.
+const notAhead = -1
+
+type host struct {
+	*rev3.LifeCycle
+	stream pb.StepService_StepClient
+}
+
+// Connect returns the host's end, with a step stream that lasts as long as ctx.
+func Connect(ctx context.Context, conn grpc.ClientConnInterface) (shim.Host, error) {
+	stream, err := pb.NewStepServiceClient(conn).Step(ctx)
+	if err != nil {
+		return nil, shim.Broken(err)
+	}
+	return &host{rev3.NewLifeCycle(conn), stream}, nil
+}
+
+func (h *host) Submit(step *plugin.Step, masks func() []plugin.Mask) (shim.Await, error) {
+	req := &pb.StepRequest{StepId: step.ID, Execute: rev3.EncodeExecute(step), Masks: shim.EncodeMasks(step, masks)}
+	if slices.ContainsFunc(step.Cached, func(r plugin.CachedRequest) bool { return r.Ahead }) {
+		req.Ahead = shim.Map(step.Cached, func(r plugin.CachedRequest) int32 {
+			if r.Ahead {
+				return int32(r.MaxDrafts)
+			}
+			return notAhead
+		})
+	}
+	if err := h.stream.Send(req); err != nil {
+		return nil, shim.Broken(err)
+	}
+	id, sampled := step.ID, !step.Empty()
+	return func() (*plugin.Output, error) { return shim.Receive(h.stream.Recv, id, sampled) }, nil
+}

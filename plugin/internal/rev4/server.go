@@ -1,0 +1,57 @@
+package rev4
+
+import (
+	"google.golang.org/grpc"
+
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/internal/pb/commonv1"
+	pb "github.com/belay-engine/belay/plugin/internal/pb/workerv4"
+	"github.com/belay-engine/belay/plugin/internal/rev3"
+	"github.com/belay-engine/belay/plugin/internal/session"
+	"github.com/belay-engine/belay/plugin/internal/shim"
+)
+
+type server struct {
+	pb.UnimplementedStepServiceServer
+	session *session.Session
+}
+
+// Register serves the revision from a session.
+func Register(r grpc.ServiceRegistrar, s *session.Session) {
+	rev3.RegisterLifeCycle(r, s)
+	pb.RegisterStepServiceServer(r, server{session: s})
+}
+
+func (s server) Step(stream pb.StepService_StepServer) error {
+	known := outcomes{}
+	return session.Serve(s.session, stream, func(r *session.Runner, req *pb.StepRequest) *pb.StepResponse {
+		resp := &pb.StepResponse{StepId: req.GetStepId()}
+		resp.Error = shim.EncodeError(runStep(r, known, req, resp))
+		return resp
+	})
+}
+
+func runStep(r *session.Runner, known outcomes, req *pb.StepRequest, resp *pb.StepResponse) error {
+	if req.GetExecute() == nil {
+		return plugin.Refuse("the request for step %d has no execute", req.GetStepId())
+	}
+	step, err := rev3.DecodeExecute(req.GetStepId(), req.GetExecute())
+	if err != nil {
+		return err
+	}
+	named := !step.Empty()
+	if err := known.complete(step, req.GetAhead(), r.Groups()); err != nil {
+		return plugin.Refuse("step %d: %w", step.ID, err)
+	}
+	out, drafts, err := r.Run(step, shim.DecodeMasks(req.GetMasks()))
+	if err != nil {
+		return err
+	}
+	known.record(step, out, drafts)
+	if resp.Drafts = shim.EncodeDrafts(drafts); out != nil {
+		resp.Output = shim.EncodeOutput(out)
+	} else if named {
+		resp.Output = &commonv1.Output{}
+	}
+	return nil
+}
