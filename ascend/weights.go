@@ -136,3 +136,6 @@ func (d *dev) stack(arrays ...device.Array) (device.Tensor, error) {
 	}
 	return t, nil
 }
+
+// UseScheme implements [device.Requantizer].
+func (d *dev) UseScheme(scheme string) { d.scheme = scheme }

@@ -80,6 +80,9 @@ func (d *dev) Upload(a device.Array) (device.Tensor, error) {
 	return t, err
 }
 
+// UseScheme implements [device.Requantizer].
+func (d *dev) UseScheme(scheme string) { d.quantization = scheme }
+
 // allocateWeights refuses to exceed the available memory, since the kernel would
 // otherwise kill the process when the pages are written.
 func (d *dev) allocateWeights(n int) ([]byte, error) {

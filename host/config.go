@@ -8,7 +8,6 @@ import (
 	"io"
 	"log/slog"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/belay-engine/belay/host/internal/pooling"
@@ -81,8 +80,8 @@ type Config struct {
 	// of every expert. It changes nothing on one device, or for a dense model.
 	ExpertParallel bool
 	// SpeculativeConfig turns speculative decoding on. It is a JSON object in
-	// vLLM's form: {"method": "ngram", "num_speculative_tokens": 4}, optionally
-	// with "prompt_lookup_min" and "prompt_lookup_max".
+	// vLLM's form, such as {"method": "ngram", "num_speculative_tokens": 4} or
+	// {"method": "eagle3", "model": "owner/name", "num_speculative_tokens": 3}.
 	SpeculativeConfig string
 	// CompilationConfig and AdditionalConfig are JSON objects for the platform.
 	CompilationConfig, AdditionalConfig string
@@ -277,35 +276,7 @@ func (c Config) forPlugin() (plugin.Config, error) {
 	if c.EnableLoRA {
 		cfg.MaxLoRAs, cfg.MaxLoRARank = cmp.Or(c.MaxLoRAs, 4), cmp.Or(c.MaxLoRARank, 16)
 	}
-	if c.SpeculativeConfig == "" {
-		return cfg, nil
-	}
-	if err := setSpeculation(&cfg, c.SpeculativeConfig); err != nil {
-		return cfg, fmt.Errorf("--speculative-config: %w", err)
-	}
-	return cfg, nil
-}
-
-func setSpeculation(cfg *plugin.Config, object string) error {
-	var s struct {
-		Method, Model string // vLLM once took the method as the model.
-		Tokens        int    `json:"num_speculative_tokens"`
-		Min           int    `json:"prompt_lookup_min"`
-		Max           int    `json:"prompt_lookup_max"`
-	}
-	decoder := json.NewDecoder(strings.NewReader(object))
-	decoder.DisallowUnknownFields()
-	err := decoder.Decode(&s)
-	switch method := cmp.Or(s.Method, s.Model); {
-	case method != "ngram" && method != "[ngram]":
-		return fmt.Errorf(`the method is %q, but Belay has only "ngram"`, method)
-	case err != nil:
-		return err
-	case s.Tokens < 1:
-		return errors.New("num_speculative_tokens must be at least 1")
-	case s.Min < 0 || s.Max < 0 || s.Max > 0 && s.Min > s.Max:
-		return fmt.Errorf("prompt_lookup_min is %d and prompt_lookup_max is %d, but they must be positive and in that order", s.Min, s.Max)
-	}
-	cfg.NumSpeculativeTokens, cfg.PromptLookupMin, cfg.PromptLookupMax = s.Tokens, s.Min, s.Max
-	return nil
+	s, err := c.speculation()
+	s.apply(&cfg)
+	return cfg, err
 }

@@ -15,6 +15,8 @@ import (
 // are the same, unless the tokenizer and the chat template come from elsewhere.
 type folders struct {
 	model, tokenizer string
+	// drafter is empty unless a drafter has files of its own.
+	drafter string
 	// header is set only while the model is a GGUF file that has yet to be downloaded.
 	header *gguf.File
 }
@@ -25,12 +27,18 @@ func (f folders) locate(cfg plugin.Config) plugin.Config {
 	if f.header != nil || gguf.IsFile(f.model) {
 		cfg.ModelDir, cfg.WeightsFile = filepath.Dir(f.model), filepath.Base(f.model)
 	}
+	if cfg.Draft.Method != "" {
+		cfg.Draft.Model = cmp.Or(f.drafter, f.model)
+	}
 	return cfg
 }
 
 // fetch finds the model and its tokenizer, and downloads what is missing. It calls
 // precheck before it downloads any weights.
 func fetch(ctx context.Context, cfg Config, precheck func(context.Context, folders) error) (dirs folders, err error) {
+	if dirs.drafter, err = fetchDrafter(ctx, cfg); err != nil {
+		return folders{}, err
+	}
 	options := hub.Options{Revision: cfg.Revision, Progress: cfg.Progress, Logger: cfg.Logger}
 	name, revision := cmp.Or(cfg.Tokenizer, cfg.Model), cmp.Or(cfg.TokenizerRevision, cfg.Revision)
 	if name != cfg.Model || revision != cfg.Revision {
@@ -48,7 +56,7 @@ func fetch(ctx context.Context, cfg Config, precheck func(context.Context, folde
 		return precheck(ctx, folders{model: dir, tokenizer: cmp.Or(dirs.tokenizer, dir)})
 	}
 	options.BeforeGGUF = func(ctx context.Context, header *gguf.File) error {
-		return precheck(ctx, folders{header.Paths[0], cmp.Or(dirs.tokenizer, header.Paths[0]), header})
+		return precheck(ctx, folders{model: header.Paths[0], tokenizer: cmp.Or(dirs.tokenizer, header.Paths[0]), header: header})
 	}
 	dirs.model, err = resolve(ctx, cfg.Model, options)
 	dirs.tokenizer = cmp.Or(dirs.tokenizer, dirs.model)

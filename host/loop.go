@@ -37,6 +37,10 @@ func newLoop(e *Engine, p *platform.Plugin, layout platform.Layout) *loop {
 	if e.cfg.MaxNumBatchedTokens == 0 && cfg.ChunkedPrefill {
 		minChunk = minPacedChunk
 	}
+	lookahead := 0
+	if cfg.Draft.Method != "" {
+		lookahead = cfg.NumSpeculativeTokens
+	}
 	return &loop{
 		inbox:      e.inbox,
 		stats:      e.stats,
@@ -51,6 +55,7 @@ func newLoop(e *Engine, p *platform.Plugin, layout platform.Layout) *loop {
 			ChunkedPrefill:      cfg.ChunkedPrefill,
 			MinPacedChunk:       minChunk,
 			MaxDrafts:           cfg.NumSpeculativeTokens,
+			Lookahead:           lookahead,
 			MaxInFlight:         e.info.MaxInFlight,
 			VocabSize:           layout.Model.VocabSize,
 			VectorSize:          e.vectorSize(),

@@ -68,7 +68,7 @@ func startAndFetch(ctx context.Context, cfg Config, wanted plugin.Config) (p *pl
 
 // load loads the model, and records its files for a restart to compare.
 func load(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Config, dirs folders, f features) (layout platform.Layout, text *textModel, err error) {
-	checkpoint, err := fingerprint.Take(ctx, wanted.ModelPath())
+	checkpoint, err := fingerprint.Take(ctx, wanted.ModelPath(), dirs.drafter)
 	if err != nil {
 		return layout, nil, err
 	}
@@ -83,6 +83,9 @@ func load(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Con
 		"max_model_len", layout.Config.MaxModelLen}
 	if len(layout.Groups) > 0 {
 		attrs = append(attrs, logPools(cfg.Logger, layout)...)
+	}
+	if draft := layout.Config.Draft; draft.Method != "" {
+		attrs = append(attrs, "draft_method", draft.Method, "drafter", draft.Model)
 	}
 	if layout.Config.Pooling != "" {
 		attrs = append(attrs, "pooling", layout.Config.Pooling)
@@ -136,6 +139,9 @@ func logPools(log *slog.Logger, layout platform.Layout) (summary []any) {
 
 // loadWeightsAndText has the plugin load the weights while the host reads the tokenizer.
 func loadWeightsAndText(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugin.Config, dirs folders, f features) (layout platform.Layout, text *textModel, err error) {
+	if err := checkDrafterTokens(cfg, dirs, wanted.Draft.Method); err != nil {
+		return layout, nil, err
+	}
 	setup, err := p.Negotiate(ctx, wanted)
 	if err != nil {
 		return layout, nil, err

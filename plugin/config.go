@@ -52,6 +52,8 @@ type Config struct {
 	// PromptLookupMin and PromptLookupMax bound the length of the earlier match
 	// that [PromptLookup] drafts from.
 	PromptLookupMin, PromptLookupMax int
+	// Draft names a trained drafter to use in place of prompt lookup.
+	Draft DraftConfig
 	// Quantization names a scheme that the platform declares by [Quantizes].
 	Quantization string
 	// TensorParallelSize is the number of devices that share the model. Above 1

@@ -29,7 +29,7 @@ func TestConstraintsHoldOnEveryDeviceAndRevision(t *testing.T) {
 		`^<f>n=[7-9]</f>$`:        constrained(host.Constraint{Parts: []host.Part{{Tag: "<f>"}, {Text: "n="}, {JSONSchema: []byte(`{"enum": [7, 8, 9]}`)}, {Text: "</f>"}}}, 3),
 	}
 	for _, device := range []string{"cpu", "ascend"} {
-		for revision := 1; revision <= 3; revision++ {
+		for revision := 1; revision <= 4; revision++ {
 			t.Run(fmt.Sprint(device, revision), func(t *testing.T) {
 				cfg := host.Config{Model: fixture.Load(t, "llama").Dir, Device: device, MaxNumSeqs: 4, MaxNumBatchedTokens: 8, MaxModelLen: 256}
 				cfg.Plugins.Revision = revision

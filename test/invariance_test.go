@@ -83,20 +83,21 @@ func TestAnyScheduleGivesTheBitsOfASoloRun(t *testing.T) {
 	for _, name := range names {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			checkAnySchedule(t, name, withShortReach(t, name))
+			checkAnySchedule(t, name, withShortReach(t, name), draftModel(fixture.Load(t, "llama").Dir, ""))
 		})
 	}
 	if !testing.Short() {
 		t.Run("GGUF", func(t *testing.T) {
 			t.Parallel()
-			checkAnySchedule(t, "mixtral", fixture.Load(t, "mixtral").GGUF(t, "Q8_0"))
+			checkAnySchedule(t, "mixtral", fixture.Load(t, "mixtral").GGUF(t, "Q8_0"), fourDrafts)
 		})
 	}
 }
 
 // checkAnySchedule draws a few engines, since each is a process, and many workloads,
-// each run on one of them. An engine's prefix cache carries over between workloads.
-func checkAnySchedule(t *testing.T, name, model string) {
+// each run on one of them. An engine's prefix cache carries over between workloads. Some
+// engines have the trained drafter, and others prompt lookup.
+func checkAnySchedule(t *testing.T, name, model, drafter string) {
 	base := host.Config{Model: model, Device: "cpu", MaxModelLen: invarianceContext}
 	alone := base
 	alone.MaxNumSeqs, alone.Threads, alone.DisablePrefixCaching, alone.DisableChunkedPrefill = 1, 1, true, true
@@ -110,7 +111,7 @@ func checkAnySchedule(t *testing.T, name, model string) {
 	rng := rand.New(rand.NewPCG(1, 2))
 	for i := range 9 {
 		cfg := base
-		cfg.Plugins.Revision = max(1+i%3, oldest)
+		cfg.Plugins.Revision = max([]int{1, 2, 4, 4, 3, 4, 4, 4, 4}[i], oldest)
 		cfg.Threads = 1 + i/3
 		cfg.BlockSize = []int{1, 4, 7, 16, 32}[i%5]
 		cfg.NumBlocks = (invarianceContext+rng.IntN(24))/cfg.BlockSize + 1
@@ -119,6 +120,8 @@ func checkAnySchedule(t *testing.T, name, model string) {
 		cfg.DisablePrefixCaching = i%4 == 3
 		if i%2 == 0 {
 			cfg.SpeculativeConfig = fourDrafts
+		} else if i > 3 {
+			cfg.SpeculativeConfig = drafter
 		}
 		if i > 4 {
 			cfg.SchedulingPolicy = "priority"
@@ -184,7 +187,7 @@ func TestOneWorkloadGivesTheSameTokensUnderEveryRevision(t *testing.T) {
 	requests := slices.Concat(workloads().Example(1), workloads().Example(2))
 	for _, device := range []string{"cpu", "ascend"} {
 		var want []bits
-		for revision := 1; revision <= 3; revision++ {
+		for revision := 1; revision <= 4; revision++ {
 			cfg := host.Config{Model: fixture.Load(t, "llama").Dir, Device: device, MaxModelLen: invarianceContext, MaxNumSeqs: 4, MaxNumBatchedTokens: 16, NumBlocks: 5}
 			cfg.Plugins.Revision = revision
 			engine := start(t, cfg)

@@ -95,7 +95,7 @@ func TestAnyMixOfAdaptersGivesTheBitsOfASoloRun(t *testing.T) {
 	var engines []*host.Engine
 	for i := range 3 {
 		cfg := base
-		cfg.Plugins.Revision, cfg.MaxLoRAs, cfg.MaxLoRARank, cfg.Threads = 1+i, 1+i, 16<<i, 3-i
+		cfg.Plugins.Revision, cfg.MaxLoRAs, cfg.MaxLoRARank, cfg.Threads = 1<<i, 1+i, 16<<i, 3-i
 		cfg.BlockSize, cfg.NumBlocks, cfg.MaxNumSeqs, cfg.MaxNumBatchedTokens, cfg.SpeculativeConfig = 4, 24, 8, 12+20*i, fourDrafts
 		engines = append(engines, start(t, cfg))
 	}

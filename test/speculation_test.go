@@ -22,7 +22,7 @@ func TestDraftsRunOnEveryDeviceAndRevision(t *testing.T) {
 	// The grammar leaves no choice of text, so rounding cannot change the result.
 	pattern := "ab ab ab ab ab ab ab ab ab ab ab ab ab ab cab ab ab ab ab"
 	for _, device := range []string{"cpu", "ascend"} {
-		for revision := 1; revision <= 3; revision++ {
+		for revision := 1; revision <= 4; revision++ {
 			t.Run(fmt.Sprint(device, revision), func(t *testing.T) {
 				cfg := host.Config{Model: fixture.Load(t, "llama").Dir, Device: device, MaxNumSeqs: 2, MaxModelLen: 128, SpeculativeConfig: fourDrafts}
 				cfg.Plugins.Revision = revision

@@ -22,6 +22,8 @@ type bounds struct {
 	// needsLabels marks a language model that classifies.
 	pools, isEncoder, needsLabels                        bool
 	tokenTypes, imageTokenSide, maxImagePixels, maxLoRAs int
+	// logitsSize is as in [program.Shape]. shift is 1 in a drafter that reads its target's states.
+	logitsSize, shift int
 }
 
 // check finds a step's first fault. Later stages, and the device's operators,

@@ -96,7 +96,7 @@ func TestARefusedStepChangesNothing(t *testing.T) {
 		return step
 	}
 	h := begin()
-	got, untouched := h.Worker.(*draftingWorker).runner.states, begin().Worker.(*draftingWorker).runner.states
+	got, untouched := h.Worker.(*lookupDrafter).lead.runner.states, begin().Worker.(*lookupDrafter).lead.runner.states
 	for want, edit := range badSteps() {
 		step := valid()
 		edit(step)

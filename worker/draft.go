@@ -5,6 +5,7 @@ import (
 	"math"
 
 	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/worker/internal/batch"
 	"github.com/belay-engine/belay/worker/internal/ngram"
 )
 
@@ -13,23 +14,33 @@ const (
 	defaultLookupMax = 16
 )
 
-// draftingWorker is a worker that proposes tokens by prompt lookup.
-type draftingWorker struct {
-	*deviceWorker
+// withDrafts returns w as a [plugin.Drafter], if its settings ask for drafts. lead is its rank 0.
+// drafterSteps returns a trained drafter's runner, or those of all ranks, once it is loaded.
+func withDrafts(w plugin.Worker, lead *deviceWorker, drafterSteps func() stepper) plugin.Worker {
+	switch {
+	case lead.drafter != nil:
+		return &modelDrafter{Worker: w, lead: lead, steps: drafterSteps}
+	case lead.settings.cfg.NumSpeculativeTokens > 0:
+		return &lookupDrafter{Worker: w, lead: lead, drafters: map[plugin.RequestID]*ngram.Drafter{}}
+	}
+	return w
+}
+
+// isDecoding reports whether the step that was just sampled gave a request a token.
+func isDecoding(req *batch.Request) bool {
+	return req.NumComputed >= len(req.Tokens)-1 && len(req.Tokens) > req.NumPrompt
+}
+
+// lookupDrafter is a worker that proposes tokens by prompt lookup.
+type lookupDrafter struct {
+	plugin.Worker
+	lead     *deviceWorker
 	drafters map[plugin.RequestID]*ngram.Drafter
 	drafts   []plugin.Draft
 }
 
-// withDrafts returns w as a [plugin.Drafter], if its settings ask for drafts.
-func withDrafts(w *deviceWorker) plugin.Worker {
-	if w.settings.cfg.NumSpeculativeTokens == 0 {
-		return w
-	}
-	return &draftingWorker{deviceWorker: w, drafters: map[plugin.RequestID]*ngram.Drafter{}}
-}
-
-func (w *draftingWorker) Execute(step *plugin.Step) error {
-	if err := w.deviceWorker.Execute(step); err != nil {
+func (w *lookupDrafter) Execute(step *plugin.Step) error {
+	if err := w.Worker.Execute(step); err != nil {
 		return err
 	}
 	for _, id := range step.Finished {
@@ -38,13 +49,13 @@ func (w *draftingWorker) Execute(step *plugin.Step) error {
 	return nil
 }
 
-func (w *draftingWorker) TakeDrafts() ([]plugin.Draft, error) {
+func (w *lookupDrafter) TakeDrafts() ([]plugin.Draft, error) {
 	w.drafts = w.drafts[:0]
-	states := w.runner.states
+	states := w.lead.runner.states
 	rows := states.batch.Rows()
 	for _, req := range rows {
-		if req.NumComputed < len(req.Tokens)-1 || len(req.Tokens) == req.NumPrompt {
-			continue // It is still in prefill.
+		if !isDecoding(req) {
+			continue
 		}
 		limit := min(states.bounds.maxDrafts, states.bounds.maxModelLen-len(req.Tokens))
 		if tokens := w.drafter(req.ID).Propose(req.Tokens, max(limit, 0), breakEven(len(rows))); len(tokens) > 0 {
@@ -54,10 +65,10 @@ func (w *draftingWorker) TakeDrafts() ([]plugin.Draft, error) {
 	return w.drafts, nil
 }
 
-func (w *draftingWorker) drafter(id plugin.RequestID) *ngram.Drafter {
+func (w *lookupDrafter) drafter(id plugin.RequestID) *ngram.Drafter {
 	d, ok := w.drafters[id]
 	if !ok {
-		shortest, longest := max(w.settings.cfg.PromptLookupMin, 0), max(w.settings.cfg.PromptLookupMax, 0)
+		shortest, longest := max(w.lead.settings.cfg.PromptLookupMin, 0), max(w.lead.settings.cfg.PromptLookupMax, 0)
 		shortest = cmp.Or(shortest, min(defaultLookupMin, cmp.Or(longest, math.MaxInt)))
 		d = ngram.New(shortest, max(shortest, cmp.Or(longest, defaultLookupMax)))
 		w.drafters[id] = d

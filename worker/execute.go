@@ -82,6 +82,8 @@ func (r *runner) stage() {
 		r.forward.staged.Positions = r.stageRotary()
 	case r.shape.TokenTypes > 0:
 		r.forward.tokenTypes = r.stageTokenTypes()
+	case r.shape.ReadsTarget:
+		r.feed()
 	}
 	r.lora.choose(r.states.batch.Rows(), len(r.inputs.Tokens))
 }
@@ -109,10 +111,10 @@ func (r *runner) runEagerly() {
 // hasLogits reports whether the model has its head, which one that pools mostly lacks.
 func (r *runner) hasLogits() bool { return !r.states.bounds.pools || r.states.bounds.needsLabels }
 
-// canKeepRows reports whether a step's other tokens can stop early. Prompt logprobs and an
-// encoder's pooling need their hidden states, and LoRA's slots go by a token's row.
+// canKeepRows reports whether a step's other tokens can stop early. Prompt logprobs, a drafter and
+// an encoder's pooling need their hidden states, and LoRA's slots go by a token's row.
 func (r *runner) canKeepRows() bool {
-	return len(r.inputs.LogitsIndices) < len(r.inputs.Tokens) && !r.scoresPrompts() && !r.states.bounds.isEncoder && !r.lora.inUse
+	return len(r.inputs.LogitsIndices) < len(r.inputs.Tokens) && !r.scoresPrompts() && !r.states.bounds.isEncoder && !r.keepsStates && !r.lora.inUse
 }
 
 // runForLogits runs the model, but finishes only the tokens that need logits. An executor

@@ -68,10 +68,11 @@ func (r *Registration[D]) fallbacks(model *program.Shape) (missing []string, err
 	return missing, err
 }
 
+const noGroups = "the host does not schedule cache groups, which take a newer Belay and host API revision 2 or later"
+
 // planGroups sorts the model's layers into cache groups, and decides the context.
 func (r *Registration[D]) planGroups(s *settings) error {
 	hasGroups := slices.Contains(s.cfg.HostCapabilities, plugin.CacheGroups)
-	const noGroups = "the host does not schedule cache groups, which take a newer Belay and host API revision 2 or later"
 	limit := windowLimit{window: s.model.MaxPositions}
 	for i, m := range s.model.Mixers {
 		lacks := r.lacks(m)

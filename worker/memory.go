@@ -63,6 +63,9 @@ func (w *deviceWorker) weightBytes() (bytes int64) {
 // checkWeightsFit refuses a model before any of it is read.
 func (w *deviceWorker) checkWeightsFit() error {
 	weights, b := w.weightBytes(), w.budget
+	if w.drafter != nil {
+		weights += w.drafter.weightBytes()
+	}
 	if weights <= b.bytes {
 		return nil
 	}
@@ -137,7 +140,7 @@ func (w *deviceWorker) checkPools(blocks []int) error {
 func (w *deviceWorker) defaultPool(bytes int64) (sum int64) {
 	cfg := w.settings.cfg
 	for i, g := range w.groups() {
-		oneRequest := int64(w.runner.parts.shape.Groups[i].PeakBlocks(cfg.MaxModelLen, cfg.MaxNumBatchedTokens)) * g.blockBytes()
+		oneRequest := int64(w.cacheGroups()[i].PeakBlocks(cfg.MaxModelLen, cfg.MaxNumBatchedTokens)) * g.blockBytes()
 		sum += max(bytes/int64(len(w.groups())), oneRequest)
 	}
 	return sum

@@ -44,16 +44,25 @@ func (p *platform[D]) inspectModel(s *settings) (err error) {
 	if err := cmp.Or(s.checkRanks(), s.checkFeatures()); err != nil {
 		return err
 	}
+	if s.model, s.load, err = p.inspect(s.cfg, p.layout(&s.cfg)); err != nil {
+		return err
+	}
+	return p.planModel(s)
+}
+
+func (p *platform[D]) layout(cfg *plugin.Config) program.Layout {
 	layout := program.Layout{
-		Place: device.Place{Size: s.cfg.TensorParallelSize}, ExpertParallel: s.cfg.ExpertParallel,
-		Pooling: s.cfg.Pooling, MaxImagePixels: s.cfg.MaxImagePixels, LoRASlots: s.cfg.MaxLoRAs, LoRARank: s.cfg.MaxLoRARank,
+		Place: device.Place{Size: cfg.TensorParallelSize}, ExpertParallel: cfg.ExpertParallel,
+		Pooling: cfg.Pooling, MaxImagePixels: cfg.MaxImagePixels, LoRASlots: cfg.MaxLoRAs, LoRARank: cfg.MaxLoRARank,
 	}
 	if padding, ok := p.Platform.(PaddingPlatform); ok {
 		layout.PadHead = padding.PaddedHeadSize
 	}
-	if s.model, s.load, err = p.inspect(s.cfg, layout); err != nil {
-		return err
-	}
+	return layout
+}
+
+// planModel decides how the platform runs a model that has been inspected.
+func (p *platform[D]) planModel(s *settings) (err error) {
 	if s.fallbacks, err = p.fallbacks(&s.model.Shape); err != nil {
 		return fmt.Errorf("the %s platform cannot run %s: %w", s.description.Name, s.model.Architecture, err)
 	}
@@ -99,7 +108,11 @@ func (w *deviceWorker) logGrouped() {
 // logWeights gives the size of the loaded matrices, which shows what their arithmetic came to be.
 func (w *deviceWorker) logWeights() {
 	if bytes := w.memory.Weights; bytes > 0 && w.settings.rank == 0 {
-		bits := 8 * float64(bytes) / float64(w.settings.model.Parameters)
+		parameters := w.settings.model.Parameters
+		if w.drafter != nil {
+			parameters += w.drafter.settings.model.Parameters
+		}
+		bits := 8 * float64(bytes) / float64(parameters)
 		slog.Info("loaded the weights", "size", size(bytes), "bits_per_weight", fmt.Sprintf("%.2f", bits))
 	}
 }

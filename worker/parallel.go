@@ -19,18 +19,10 @@ type parallelWorker struct {
 	// devices and workers are indexed by rank. A device is nil if it did not open.
 	devices []rankDevice
 	workers []*deviceWorker
-	// driver is rank 0's worker, with its drafter if it has one. It is nil until
-	// every rank has started.
-	driver plugin.Worker
+	// steps is nil until the model is loaded.
+	steps *parallelSteps
 	// aborted is set once the devices' waits have been ended by a rank's failure.
 	aborted bool
-
-	// The ranks find a step's arguments and leave its output here. The jobs are made
-	// once, as a closure for each call would allocate.
-	step            *plugin.Step
-	masks           []plugin.Mask
-	output          *plugin.Output
-	execute, sample func(rank int) error
 }
 
 type rankDevice interface {
@@ -47,8 +39,9 @@ func (p *platform[D]) newParallelWorker(s settings) (plugin.Worker, error) {
 	if err := p.openRanks(w, s); err != nil {
 		return nil, withClosing(err, w.Close())
 	}
-	w.driver, w.execute, w.sample = withDrafts(w.workers[0]), w.executeRank, w.sampleRank
-	return w, nil
+	return withDrafts(w, w.workers[0], func() stepper {
+		return w.newSteps(func(rank *deviceWorker) *deviceWorker { return rank.drafter })
+	}), nil
 }
 
 // openRanks opens every device before any joins the group, where it would wait for
@@ -81,14 +74,6 @@ func (p *platform[D]) openRanks(w *parallelWorker, s settings) error {
 	})
 }
 
-// worker returns the worker that takes a rank's steps.
-func (w *parallelWorker) worker(rank int) plugin.Worker {
-	if rank == 0 {
-		return w.driver
-	}
-	return w.workers[rank]
-}
-
 // each makes a call on every rank. If one rank fails, the others are aborted, since
 // they may be waiting for it in a collective.
 func (w *parallelWorker) each(call func(rank int) error) error { return w.ranks.each(call, w.abort) }
@@ -117,6 +102,7 @@ func collect[T any](w *parallelWorker, call func(*deviceWorker) (T, error)) ([]T
 // reports one device's bytes.
 func (w *parallelWorker) LoadModel() ([]plugin.CacheGroup, error) {
 	groups, err := collect(w, (*deviceWorker).LoadModel)
+	w.steps = w.newSteps(func(rank *deviceWorker) *deviceWorker { return rank })
 	return groups[0], err
 }
 
@@ -136,45 +122,15 @@ func (w *parallelWorker) WarmUp() error {
 	return w.each(func(rank int) error { return asFailure(w.workers[rank].WarmUp()) })
 }
 
-func (w *parallelWorker) Execute(step *plugin.Step) error {
-	w.step = step
-	return w.each(w.execute)
-}
-
-func (w *parallelWorker) executeRank(rank int) error {
-	return cmp.Or(w.worker(rank).Execute(w.step), w.devices[rank].Err())
-}
+func (w *parallelWorker) Execute(step *plugin.Step) error { return w.steps.launch(step) }
 
 func (w *parallelWorker) Sample(masks []plugin.Mask) (*plugin.Output, error) {
-	w.masks = masks
-	if err := w.each(w.sample); err != nil {
-		return nil, err
-	}
-	for _, other := range w.workers[1:] {
-		other.runner.acceptTokens(w.output)
-	}
-	return w.output, nil
-}
-
-func (w *parallelWorker) sampleRank(rank int) error {
-	output, err := w.workers[rank].Sample(w.masks)
-	if rank == 0 {
-		w.output = output
-	}
-	return err
-}
-
-// TakeDrafts uses no device, so it asks rank 0 directly.
-func (w *parallelWorker) TakeDrafts() ([]plugin.Draft, error) {
-	if drafter, ok := w.driver.(plugin.Drafter); ok {
-		return drafter.TakeDrafts()
-	}
-	return nil, nil
+	return w.steps.sample(masks)
 }
 
 func (w *parallelWorker) Close() error {
 	var err error
-	if w.driver != nil && !w.aborted {
+	if w.steps != nil && !w.aborted {
 		// A step may be under way, and a rank that fails in it must not hold up the others.
 		err = w.each(func(rank int) error { return w.devices[rank].Sync() })
 	}

@@ -119,7 +119,7 @@ func (r *Registration[D]) mustRunEagerly(s *settings) string {
 
 func (p *platform[D]) newExecutor(dev D, s *settings, groups []group) (Executor, error) {
 	switch {
-	case p.mustRunEagerly(s) != "", s.cfg.Pooling != "":
+	case p.mustRunEagerly(s) != "", s.cfg.Pooling != "", s.isDrafter && s.cfg.EnforceEager:
 	case p.NewGroupExecutor != nil:
 		backends := make([]attention.Group, len(groups))
 		for i, g := range groups {

@@ -25,7 +25,7 @@ type platform[D device.Device] struct {
 
 // runnerCapabilities lists what the common runner adds to every platform.
 func runnerCapabilities() []plugin.Capability {
-	return []plugin.Capability{plugin.GrammarMasks, plugin.VerifyDrafts, plugin.PromptLookup, plugin.HFOverrides, plugin.GGUF, plugin.Pooling}
+	return []plugin.Capability{plugin.GrammarMasks, plugin.VerifyDrafts, plugin.PromptLookup, plugin.HFOverrides, plugin.GGUF, plugin.Pooling, plugin.Drafts(plugin.DraftModel)}
 }
 
 func (p *platform[D]) Describe() plugin.Description {
@@ -37,7 +37,7 @@ func (p *platform[D]) Describe() plugin.Description {
 		added = append(added, plugin.TensorParallel, plugin.ExpertParallel)
 	}
 	if reflect.TypeFor[D]().Implements(reflect.TypeFor[device.Writer]()) {
-		added = append(added, plugin.Images)
+		added = append(added, plugin.Images, plugin.Drafts(plugin.EAGLE), plugin.Drafts(plugin.EAGLE3), plugin.Drafts(plugin.MTP))
 	}
 	if _, err := program.Fallbacks(reflect.TypeFor[D](), []program.Optional{program.LoRA}); err == nil {
 		added = append(added, plugin.LoRA)
@@ -89,6 +89,9 @@ type settings struct {
 	fallbacks []string
 	// weightBits is what the platform declares, as in [plugin.Model].
 	weightBits int
+	// drafter holds the settings of a trained drafter, or is nil. isDrafter is set in those.
+	drafter   *settings
+	isDrafter bool
 	// rank is the tensor-parallel rank that this copy is for.
 	rank int
 }
@@ -108,12 +111,21 @@ func (p *platform[D]) resolve(cfg plugin.Config) (settings, error) {
 	if err != nil {
 		return settings{}, plugin.Refuse("%w", err)
 	}
+	p.setWeightBits(&s)
+	if s.cfg.Draft.Method != "" {
+		if err := p.resolveDrafter(&s); err != nil {
+			return settings{}, plugin.Refuse("the drafter in --speculative-config: %w", err)
+		}
+	}
+	return s, nil
+}
+
+func (p *platform[D]) setWeightBits(s *settings) {
 	if q, ok := p.Platform.(SizingPlatform); ok {
 		s.weightBits = max(q.WeightBitsWith(s.cfg), 0)
 	} else if q, ok := p.Platform.(QuantizingPlatform); ok && s.cfg.Quantization != "" {
 		s.weightBits = max(q.WeightBits(s.cfg.Quantization), 0)
 	}
-	return s, nil
 }
 
 func (p *platform[D]) NewWorker(cfg plugin.Config) (plugin.Worker, error) {
@@ -132,14 +144,18 @@ func (p *platform[D]) NewWorker(cfg plugin.Config) (plugin.Worker, error) {
 	if err != nil {
 		return nil, withClosing(err, dev.Close())
 	}
-	return withDrafts(w), nil
+	return withDrafts(w, w, func() stepper { return w.drafter.runner }), nil
 }
 
 func (p *platform[D]) newDeviceWorker(s settings, dev D) (w *deviceWorker, err error) {
 	w = &deviceWorker{settings: s, dev: dev}
 	w.newParts = func() (parts, error) { return p.newParts(dev, &s) }
 	w.newAdapter = func(shape BatchShape) (BatchAdapter, error) { return p.NewAdapter(dev, nil, shape) }
-	w.budget, err = newBudget(dev, s.cfg)
+	if w.budget, err = newBudget(dev, s.cfg); err == nil && s.drafter != nil {
+		own := *s.drafter
+		own.rank = s.rank
+		w.drafter, err = p.newDeviceWorker(own, dev)
+	}
 	return w, err
 }
 

@@ -25,6 +25,12 @@ type runner struct {
 	// samples is true on rank 0 only. The other ranks receive its tokens through
 	// acceptTokens.
 	samples bool
+	// keepsStates says that a drafter reads the hidden states of every token.
+	keepsStates bool
+	// launches counts the steps. A drafter that reads its target's states has that runner, and
+	// the count that it had at the drafter's last step.
+	launches, targetLaunches int
+	target                   *runner
 
 	states    *states
 	inputs    *inputBuilder
@@ -50,8 +56,12 @@ func newRunner(dev device.Device, m program.Program, made parts, s *settings) *r
 		lora:      loraSlots{model: m.Adapters(), slots: make([]loraSlot, s.cfg.MaxLoRAs)},
 		inputs:    newInputBuilder(shape, s.cfg.ChunkedPrefill),
 		selection: newSelection(dev),
-		sampler:   sampler.New(s.model.VocabSize),
+		sampler:   sampler.New(cmp.Or(s.model.LogitsSize, s.model.VocabSize)),
 	}
+	if r.states.bounds.logitsSize = s.model.LogitsSize; s.model.ReadsTarget {
+		r.states.bounds.shift = 1
+	}
+	r.keepsStates = s.model.ReadsTarget || s.drafter != nil && s.drafter.model.ReadsTarget
 	r.forward = forwardPass{
 		metadata: make([]attention.Metadata, layers), eager: r.runEagerly,
 		hiddenByRows: map[int]device.Tensor{}, logitsByRows: map[int]device.Tensor{},
@@ -59,9 +69,9 @@ func newRunner(dev device.Device, m program.Program, made parts, s *settings) *r
 	return r
 }
 
-// setBounds gives the runner the host's bounds on a step. It returns the further
-// limits that the attention backends need.
-func (r *runner) setBounds(cfg plugin.CacheConfig) plugin.Limits {
+// initCache allocates the KV pool, and takes the host's bounds on a step. It adds the
+// further limits that the attention backends need.
+func (r *runner) initCache(cfg plugin.CacheConfig) (err error) {
 	b := &r.states.bounds
 	b.numBlocks, b.maxNumSeqs, b.maxTokens, b.maxModelLen = slices.Clone(cfg.GroupBlocks), cfg.MaxNumSeqs, cfg.MaxNumBatchedTokens, cfg.MaxModelLen
 	b.maxBlocksPerStep = make([]int, len(r.parts.groups))
@@ -69,11 +79,13 @@ func (r *runner) setBounds(cfg plugin.CacheConfig) plugin.Limits {
 		if g.layout.CountsSharedBlocks {
 			b.maxBlocksPerStep[i] = b.numBlocks[i]
 		}
+		for _, layer := range g.layers {
+			if r.caches[layer], err = g.backend.NewCache(b.numBlocks[i]); err != nil {
+				return fmt.Errorf("allocating %d KV blocks for layer %d: %w", b.numBlocks[i], layer, err)
+			}
+		}
 	}
-	if len(b.maxBlocksPerStep) == 1 {
-		return plugin.Limits{MaxBlocksPerStep: b.maxBlocksPerStep[0]}
-	}
-	return plugin.Limits{GroupMaxBlocks: slices.Clone(b.maxBlocksPerStep)}
+	return nil
 }
 
 // fallbackErr returns any error that the device reported to a fallback, and so
@@ -97,6 +109,7 @@ func (r *runner) launch(step *plugin.Step) error {
 	if err := cmp.Or(r.execute(), r.fallbackErr()); err != nil {
 		return fmt.Errorf("step %d: %w", step.ID, err)
 	}
+	r.noteRows()
 	return nil
 }
 

@@ -1,6 +1,8 @@
 package worker
 
 import (
+	"cmp"
+
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/worker/internal/batch"
 )
@@ -64,7 +66,8 @@ func (s *states) update(step *plugin.Step, loading []*batch.Adapter) error {
 }
 
 func (s *states) admit(n *plugin.NewRequest) {
-	r := batch.NewRequest(n, s.bounds.vocabSize, len(s.shape.Groups))
+	r := batch.NewRequest(n, cmp.Or(s.bounds.logitsSize, s.bounds.vocabSize), len(s.shape.Groups))
+	r.Controls.Shift(s.bounds.shift)
 	r.Adapter = s.adapters[n.Adapter]
 	r.Schedule(n.Work)
 	s.requests[r.ID] = r

@@ -21,6 +21,8 @@ type deviceWorker struct {
 	// newAdapter makes an adapter that has no backend.
 	newAdapter func(BatchShape) (BatchAdapter, error)
 
+	// drafter holds a trained drafter on the same device, or is nil. Its cache groups follow these.
+	drafter *deviceWorker
 	// runner is set by LoadModel.
 	runner *runner
 	// memory is the device's memory just before the KV pool is allocated.
@@ -35,42 +37,67 @@ func (w *deviceWorker) LoadModel() ([]plugin.CacheGroup, error) {
 	if err := w.checkWeightsFit(); err != nil {
 		return nil, err
 	}
+	if err := w.load(nil); err != nil {
+		return nil, err
+	}
+	if w.drafter != nil {
+		if requantizer, ok := w.dev.(device.Requantizer); ok {
+			requantizer.UseScheme(w.drafter.settings.cfg.Quantization)
+		}
+		if err := w.drafter.load(w.runner.model); err != nil {
+			return nil, fmt.Errorf("the drafter: %w", err)
+		}
+		w.drafter.runner.target = w.runner
+	}
+	return w.cacheGroups(), w.dev.Sync()
+}
+
+// load makes the runner. target is nil except for a drafter.
+func (w *deviceWorker) load(target program.Program) error {
 	if w.settings.rank == 0 {
 		w.settings.logModel()
 	}
 	cfg := w.settings.cfg
 	parts, err := w.newParts()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	loaded, err := w.settings.load(w.dev, w.settings.rank, parts.perLayer(len(w.settings.model.Mixers)), program.Limits{
 		MaxTokens:     cfg.MaxNumBatchedTokens,
 		MaxLogitsRows: max(maxLogitsRows(cfg), promptSliceRows(cfg)),
 		MaxPositions:  cfg.MaxModelLen,
 		DType:         cfg.DType,
+		Target:        target,
 	})
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if tower := loaded.Tower(); tower != nil {
 		parts.indices, err = newIndexStager(w.newAdapter, max(tower.MaxPatches(), cfg.MaxNumBatchedTokens))
-	} else if w.settings.model.TokenTypes > 0 {
+	} else if w.settings.model.TokenTypes > 0 || w.settings.model.ReadsTarget {
 		parts.indices, err = newIndexStager(w.newAdapter, cfg.MaxNumBatchedTokens)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("InputBatch adapter: %w", err)
+		return fmt.Errorf("InputBatch adapter: %w", err)
 	}
 	w.runner = newRunner(w.dev, loaded, parts, &w.settings)
-	if err := w.dev.Sync(); err != nil {
-		return nil, err
+	return nil
+}
+
+// runners lists the target's runner, and then the drafter's if there is one.
+func (w *deviceWorker) runners() []*runner {
+	if w.drafter == nil {
+		return []*runner{w.runner}
 	}
-	return slices.Clone(parts.shape.Groups), nil
+	return []*runner{w.runner, w.drafter.runner}
 }
 
 func (w *deviceWorker) AvailableMemory() (_ int64, err error) {
 	if profiler, ok := w.dev.(device.Profiler); ok {
-		if err := profiler.Profile(w.runner.runLargestSteps); err != nil {
-			return 0, fmt.Errorf("profiling the largest steps, which --max-num-batched-tokens and --max-num-seqs bound: %w", err)
+		for _, r := range w.runners() {
+			if err := profiler.Profile(r.runLargestSteps); err != nil {
+				return 0, fmt.Errorf("profiling the largest steps, which --max-num-batched-tokens and --max-num-seqs bound: %w", err)
+			}
 		}
 	}
 	if w.memory, err = w.dev.Memory(); err != nil {
@@ -87,14 +114,19 @@ func (w *deviceWorker) InitCache(cfg plugin.CacheConfig) (_ plugin.Limits, err e
 	if err := cmp.Or(w.checkPools(cfg.GroupBlocks), w.checkCacheConfig(cfg)); err != nil {
 		return plugin.Limits{}, err
 	}
-	for i, g := range w.groups() {
-		for _, layer := range g.layers {
-			if w.runner.caches[layer], err = g.backend.NewCache(cfg.GroupBlocks[i]); err != nil {
-				return plugin.Limits{}, fmt.Errorf("allocating %d KV blocks for layer %d: %w", cfg.GroupBlocks[i], layer, err)
-			}
+	var maxBlocks []int
+	for _, r := range w.runners() {
+		own := cfg
+		own.GroupBlocks = cfg.GroupBlocks[len(maxBlocks):][:len(r.parts.groups)]
+		if err := r.initCache(own); err != nil {
+			return plugin.Limits{}, err
 		}
+		maxBlocks = append(maxBlocks, r.states.bounds.maxBlocksPerStep...)
 	}
-	return w.runner.setBounds(cfg), nil
+	if len(maxBlocks) == 1 {
+		return plugin.Limits{MaxBlocksPerStep: maxBlocks[0]}, nil
+	}
+	return plugin.Limits{GroupMaxBlocks: maxBlocks}, nil
 }
 
 // checkCacheConfig lets the host ask for less than the buffers were sized for.
@@ -112,7 +144,7 @@ func (w *deviceWorker) checkCacheConfig(cfg plugin.CacheConfig) error {
 		}
 	}
 	var sizes, kernelSizes []int
-	for _, g := range w.runner.parts.shape.Groups {
+	for _, g := range w.cacheGroups() {
 		sizes, kernelSizes = append(sizes, g.BlockSize), append(kernelSizes, g.KernelBlockSize)
 	}
 	if !slices.Equal(cfg.BlockSizes, sizes) {
@@ -125,9 +157,11 @@ func (w *deviceWorker) checkCacheConfig(cfg plugin.CacheConfig) error {
 }
 
 func (w *deviceWorker) WarmUp() error {
-	if executor := w.runner.parts.executor; executor != nil {
-		if err := executor.WarmUp(w.runner.runDummy); err != nil {
-			return err
+	for _, r := range w.runners() {
+		if executor := r.parts.executor; executor != nil {
+			if err := executor.WarmUp(r.runDummy); err != nil {
+				return err
+			}
 		}
 	}
 	// Steps allocate too little to start a collection, so the loader's garbage would stay.
@@ -143,4 +177,17 @@ func (w *deviceWorker) Sample(masks []plugin.Mask) (*plugin.Output, error) {
 
 func (w *deviceWorker) Close() error { return w.dev.Close() }
 
-func (w *deviceWorker) groups() []group { return w.runner.parts.groups }
+// groups and cacheGroups list the groups of every runner.
+func (w *deviceWorker) groups() (all []group) {
+	for _, r := range w.runners() {
+		all = append(all, r.parts.groups...)
+	}
+	return all
+}
+
+func (w *deviceWorker) cacheGroups() (all []plugin.CacheGroup) {
+	for _, r := range w.runners() {
+		all = append(all, r.parts.shape.Groups...)
+	}
+	return all
+}

@@ -191,7 +191,7 @@ func TestProfilingReachesEveryBoundInEveryState(t *testing.T) {
 		require.NoError(t, err)
 		require.NoError(t, errorOf(w.LoadModel()))
 		seen := &spy{s, map[attention.State][5]int{}}
-		w.(*draftingWorker).runner.parts.groups[0].adapter = seen
+		w.(*lookupDrafter).lead.runner.parts.groups[0].adapter = seen
 		require.NoError(t, errorOf(w.AvailableMemory()))
 		assert.Equal(t, want, seen.largest)
 	}

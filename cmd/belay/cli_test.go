@@ -246,7 +246,7 @@ func TestPluginsSaysWhyEachCandidateIsUnusable(t *testing.T) {
 	}
 	cpu := entries[5]
 	assert.True(t, cpu.Usable, cpu.Error)
-	assert.Equal(t, []int{1, 2, 3}, cpu.Revisions)
+	assert.Equal(t, []int{1, 2, 3, 4}, cpu.Revisions)
 	assert.NotContains(t, []string{cpu.Parts.Platform, cpu.Parts.ModelRunner, cpu.Parts.AttentionBackend, cpu.Parts.BatchAdapter}, "")
 }
 
@@ -299,6 +299,6 @@ func children(t *testing.T, parent int) (pids []string) {
 
 func TestVersionListsTheRevisions(t *testing.T) {
 	for _, args := range [][]string{{"version"}, {"--version"}, {"serve", "--version"}} {
-		assert.Regexp(t, `^belay \S+ \(go.*host API revisions 1, 2, 3\)\n$`, belay(t, args...).stdout)
+		assert.Regexp(t, `^belay \S+ \(go.*host API revisions 1, 2, 3, 4\)\n$`, belay(t, args...).stdout)
 	}
 }

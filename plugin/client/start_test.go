@@ -107,7 +107,7 @@ func TestHighestCommonRevisionWins(t *testing.T) {
 		want   int
 		served []int
 	}{
-		{options("plugin"), 3, []int{1, 2, 3}},
+		{options("plugin"), 4, []int{1, 2, 3, 4}},
 		{options("old plugin", 4, 3, 2, 1), 2, []int{1, 2}},
 		{client.Options{Revisions: []int{1, 2}, Env: environment("plugin", "BELAY_PLUGIN_REVISIONS=3,1")}, 1, []int{1, 3}},
 	} {

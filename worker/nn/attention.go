@@ -90,7 +90,7 @@ func (s Scope) Attention(name string, x *Value, c Attention) *Value {
 	if c.Gated {
 		y = y.SigmoidGate(qkv[3])
 	}
-	return s.rowParallel("o_proj", y, qHeads.padded(size).axis(), x.cols, c.OutBias)
+	return s.rowParallel("o_proj", y, qHeads.padded(size).axis(), x.residualWidth(), c.OutBias)
 }
 
 // qkNorm normalises x, which is the rank's share of the heads, each padded to size.

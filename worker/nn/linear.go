@@ -15,7 +15,15 @@ func (s Scope) Linear(name string, x *Value, outputs int) *Value {
 	if !s.valid(name, outputs > 0, "a positive number of outputs") {
 		return x
 	}
-	return s.m.apply(&linear{parts: []part{{s.prefix + name, whole(outputs)}}, cols: whole(x.cols)}, outputs, x)
+	return s.m.applyLinear(linear{parts: []part{{s.prefix + name, whole(outputs)}}}, []int{outputs}, x)[0]
+}
+
+// LinearWithBias is Linear with a bias.
+func (s Scope) LinearWithBias(name string, x *Value, outputs int) *Value {
+	if !s.valid(name, outputs > 0, "a positive number of outputs") {
+		return x
+	}
+	return s.columnParallel(x, false, true, part{s.prefix + name, whole(outputs)})[0]
 }
 
 // columnParallel adds layers that read the same input, and of which each rank has
@@ -28,7 +36,7 @@ func (s Scope) columnParallel(x *Value, split, bias bool, parts ...part) []*Valu
 		}
 		widths[len(widths)-1] += p.rows.size()
 	}
-	return s.m.applyAll(&linear{spec: device.LinearSpec{Split: split}, parts: parts, cols: whole(x.cols), bias: bias}, widths, x)
+	return s.m.applyLinear(linear{spec: device.LinearSpec{Split: split}, parts: parts, bias: bias}, widths, x)
 }
 
 // rowParallel adds a layer that is split by input: each rank computes a partial
@@ -65,6 +73,8 @@ type linear struct {
 	parts         []part
 	cols          axis
 	bias, partial bool
+	// term is 0, or counts from 1 the parts of a [Concat] that the layer is a sum over.
+	term int
 
 	weights device.Linear
 	// lowRank is nil without LoRA.
@@ -101,8 +111,8 @@ func (op *linear) load(l *loader) (err error) {
 			stored = m.Read()
 		}
 		own := cutPart(stored, op.parts[i].rows, op.cols)
-		if op.partial {
-			shareBias(&own, stored, l.place.Rank)
+		if op.partial || op.term > 0 {
+			shareBias(&own, stored, op.termOfSum(l))
 		}
 		spec.Parts = append(spec.Parts, own)
 	}
@@ -118,13 +128,21 @@ func (op *linear) load(l *loader) (err error) {
 	return loading(spec.Parts[0].Name, err)
 }
 
+// termOfSum returns which term the layer computes, if it is split by input. The first has the bias.
+func (op *linear) termOfSum(l *loader) int {
+	if op.partial {
+		return l.place.Rank
+	}
+	return max(op.term-1, 0)
+}
+
 // grouped describes the layer's [device.QuantizedWeight]s.
 func (op *linear) grouped(l *loader, matrices []quant.Matrix) program.Grouped {
 	spec := op.spec
 	g := program.Grouped{Name: l.name(op.parts[0].layer), Linear: &spec}
 	for i, m := range matrices {
 		o := outlineOf(m, op.parts[i].rows, op.cols)
-		o.hasBias = o.hasBias && (!op.partial || l.place.Rank == 0)
+		o.hasBias = o.hasBias && op.termOfSum(l) == 0
 		o.addTo(&g)
 		spec.Parts = append(spec.Parts, o.part(l.name(op.parts[i].layer), m.DType))
 		if o.unfit || m.Bits > 0 {

@@ -88,7 +88,7 @@ func (m *Model) newLoader(file *quant.Checkpoint) *loader {
 		skipped = append(skipped, skip{name: l.name(s.name)})
 	}
 	for _, name := range names {
-		if isRoPECache(name) || slices.ContainsFunc(skipped, func(s skip) bool { return isUnder(name, s.name) }) {
+		if isRoPECache(name) || m.only != "" && !isUnder(name, l.name(m.only)) || slices.ContainsFunc(skipped, func(s skip) bool { return isUnder(name, s.name) }) {
 			file.Skip(name)
 		}
 	}
@@ -108,6 +108,11 @@ func (m *Model) loadWeights(l *loader) error {
 	}
 	if err := l.loadList(m.nodes); err != nil {
 		return err
+	}
+	if m.feed != nil {
+		if err := l.loadList(m.feed.nodes); err != nil {
+			return err
+		}
 	}
 	for i := range m.classifier {
 		if err := m.classifier[i].load(l, m.shape.HiddenSize); err != nil {

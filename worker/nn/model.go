@@ -18,6 +18,7 @@ import (
 	"cmp"
 	"fmt"
 	"iter"
+	"slices"
 	"strconv"
 
 	"github.com/belay-engine/belay/plugin/device"
@@ -39,6 +40,13 @@ type Model struct {
 	skipped    []skip
 	hasIndexer bool
 	classifier []denseLayer
+	// layerStarts holds the index of each numbered layer's first node.
+	layerStarts []int
+	// These are set in a drafter. feed is the list that makes its states of the target's.
+	only    string
+	feed    *Model
+	states  *fedStates
+	carried []*Value
 	// tower is nil without images. Otherwise features holds its results.
 	tower    *Model
 	features []*Value
@@ -96,6 +104,9 @@ func (s Scope) Layers(name string, n int) iter.Seq2[int, Scope] {
 	}
 	return func(yield func(int, Scope) bool) {
 		for i := range n {
+			if len(s.m.layerStarts) == i {
+				s.m.layerStarts, s.m.shape.Layers = append(s.m.layerStarts, len(s.m.nodes)), i+1
+			}
 			if !yield(i, s.In(name).In(strconv.Itoa(i))) {
 				return
 			}
@@ -110,6 +121,8 @@ type Value struct {
 	// partial marks a value of which each rank has one term, until an all-reduce adds them.
 	partial bool
 	rows    rowSet
+	// parts is set in the result of [Concat].
+	parts []*Value
 }
 
 // rowSet says what a value has a row for.
@@ -148,6 +161,7 @@ func (m *Model) apply(op operator, cols int, in ...*Value) *Value {
 
 // applyAll appends an operator with a result for each width.
 func (m *Model) applyAll(op operator, widths []int, in ...*Value) []*Value {
+	m.valid("a concatenation", !slices.ContainsFunc(in, func(v *Value) bool { return v.parts != nil }), "only linear layers to read it")
 	out := make([]*Value, len(widths))
 	for i, cols := range widths {
 		if out[i] = (&Value{m: m, cols: cols}); len(in) > 0 {

@@ -20,7 +20,7 @@ func (m *Model) optionalOperators() []program.Optional {
 		switch n.op.(type) {
 		case *bidirectional, gelu:
 			needed = append(needed, program.Encoder)
-		case add, scale, sigmoidGate, sliceColumns, merge:
+		case add, scale, sigmoidGate, sliceColumns, merge, *fedStates:
 			needed = append(needed, program.Elementwise)
 		case geGLU, siluGate, *layerNorm:
 			needed = append(needed, program.Activations)

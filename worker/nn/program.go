@@ -1,8 +1,10 @@
 package nn
 
 import (
+	"cmp"
 	"fmt"
 	"reflect"
+	"slices"
 
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin/device"
@@ -19,6 +21,8 @@ type step struct {
 	// grid and merged are set in a tower: its image, and how many tokens that has.
 	grid   *grid
 	merged int
+	// sources holds what a drafter reads of its target.
+	sources []device.Tensor
 	// staging holds rows on their way to the device.
 	staging []float32
 }
@@ -29,11 +33,19 @@ type runnable struct {
 	// all computes every token, and keeping only those of [program.Batch.Keep].
 	all, keeping []instruction
 
-	head device.Linear
+	embedding, head device.Linear
 	// ownLogits is for the rank's share of the vocabulary, if there are several ranks.
 	gathered, ownLogits, logits device.Tensor
 	// out carries the head's result: a slice literal would escape to the heap.
 	out [1]device.Tensor
+
+	// kept holds the whole buffers of the states that a drafter reads.
+	kept []device.Tensor
+	// These are set in such a drafter.
+	target     *runnable
+	feeding    []instruction
+	states     *fedStates
+	vocabulary []int32
 
 	classifier []denseLayer
 	tower      program.Tower
@@ -68,11 +80,18 @@ func (m built) Load(file *quant.Checkpoint, dev device.Device, backends []attent
 }
 
 func (m *Model) allocate(l *loader) (p *runnable, err error) {
-	p = &runnable{step: step{operators: l.operators}, classifier: m.classifier}
+	p = &runnable{step: step{operators: l.operators}, embedding: m.embedding.table.weights, classifier: m.classifier, states: m.states}
 	dev, limits := l.dev, l.limits
 	activations := buffers{dev: dev, rows: limits.MaxTokens, bySize: map[bufferSize][]device.Tensor{}}
 	if p.all, err = activations.assign(m.nodes); err != nil {
 		return nil, err
+	}
+	p.kept = slices.Clone(p.all[len(p.all)-1].operands[1:])
+	if m.feed != nil {
+		p.target, _ = limits.Target.(*runnable)
+		if p.feeding, err = activations.assign(m.feed.nodes); err != nil {
+			return nil, err
+		}
 	}
 	if p.keeping, err = activations.assign(keepRows(m.nodes)); err != nil {
 		return nil, err
@@ -80,8 +99,8 @@ func (m *Model) allocate(l *loader) (p *runnable, err error) {
 	if p.gathered, err = newBuffer(dev, limits.MaxLogitsRows, m.shape.HiddenSize); err != nil || m.head == nil {
 		return p, err
 	}
-	p.head = m.head.own.weights
-	if p.logits, err = newBuffer(dev, limits.MaxLogitsRows, m.shape.VocabSize); err == nil && m.layout.Place.Size > 1 {
+	p.head, p.vocabulary = m.head.own.weights, m.head.tokens
+	if p.logits, err = newBuffer(dev, limits.MaxLogitsRows, cmp.Or(m.shape.LogitsSize, m.shape.VocabSize)); err == nil && m.layout.Place.Size > 1 {
 		p.ownLogits, err = newBuffer(dev, limits.MaxLogitsRows, m.head.own.parts[0].rows.size())
 	}
 	return p, err
@@ -96,14 +115,18 @@ func (p *runnable) Forward(b program.Batch) device.Tensor {
 	if b.Keep.Rows > 0 {
 		list = p.keeping
 	}
-	rows := [...]int{allRows: b.Tokens.Rows, keptRows: b.Keep.Rows, mergedRows: p.step.merged}
+	p.runList(list)
+	return p.step.results[0]
+}
+
+func (p *runnable) runList(list []instruction) {
+	rows := [...]int{allRows: p.step.Tokens.Rows, keptRows: p.step.Keep.Rows, mergedRows: p.step.merged}
 	for _, ins := range list {
 		for i, set := range ins.rows {
 			ins.operands[i].Rows = rows[set]
 		}
 		ins.op.run(&p.step, ins.operands[:ins.outs], ins.operands[ins.outs:])
 	}
-	return p.step.results[0]
 }
 
 func (p *runnable) Gather(hidden, rows device.Tensor) device.Tensor {

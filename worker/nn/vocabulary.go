@@ -15,7 +15,7 @@ func (s Scope) Embed(name string, vocabSize, hiddenSize int) *Value {
 	if (place.Size-1)*perRank >= vocabSize {
 		m.failToSplit("a vocabulary of %d would leave a device with no share", vocabSize)
 	}
-	m.embedding = &embed{linear{
+	m.embedding = &embed{table: linear{
 		spec:  device.LinearSpec{Embedding: true},
 		parts: []part{{s.prefix + name, span(place.Rank*perRank, perRank, vocabSize)}}, cols: whole(hiddenSize),
 	}}
@@ -41,10 +41,14 @@ func (s Scope) Head(name string, hidden *Value, tied bool) {
 			parts: []part{{s.prefix + name, table.parts[0].rows}}, cols: table.cols,
 		}}
 	}
-	m.applyAll(result{}, nil, hidden)
+	m.applyAll(result{}, nil, append([]*Value{hidden}, m.statesToKeep(hidden)...)...)
 }
 
-type embed struct{ table linear }
+type embed struct {
+	table linear
+	// shared says that the weights are the target's.
+	shared bool
+}
 
 func (op *embed) run(s *step, out, _ []device.Tensor) {
 	s.dev.Embed(out[0], op.table.weights, s.Tokens)
@@ -59,6 +63,11 @@ func (result) run(s *step, _, in []device.Tensor) { s.results = in }
 type head struct {
 	own  linear
 	tied bool
+	// shared says that the weights are the target's.
+	shared bool
+	// offsets names the tensor from which a reduced head gets its tokens.
+	offsets string
+	tokens  []int32
 }
 
 // loadVocabulary loads the embedding and the head.
@@ -67,6 +76,9 @@ func (m *Model) loadVocabulary(l *loader) error {
 		return l.load(&m.embedding.table)
 	}
 	table, head := &m.embedding.table, &m.head.own
+	if m.layout.Target != nil {
+		return m.loadDrafterVocabulary(l)
+	}
 	headWeight := l.name(head.parts[0].layer + ".weight")
 	storedTable, hasTable := l.file.Tensor(l.name(table.parts[0].layer + ".weight"))
 	storedHead, hasHead := l.file.Tensor(headWeight)

@@ -43,6 +43,8 @@ type Fingerprint struct {
 	seed maphash.Seed
 	// named is set if the plugin is told which files to read, so that no other can take their place.
 	named bool
+	// next is the record of another checkpoint that is loaded with this one, or nil.
+	next *Fingerprint
 
 	mu    sync.Mutex // guards the files' fields other than name
 	files []*file
@@ -56,9 +58,14 @@ type file struct {
 }
 
 // Take records the checkpoint in a folder or a GGUF file. A file that cannot be read is
-// left for the plugin to report.
-func Take(ctx context.Context, model string) (_ *Fingerprint, err error) {
+// left for the plugin to report. It also records any others that are named and not empty.
+func Take(ctx context.Context, model string, others ...string) (_ *Fingerprint, err error) {
 	f := &Fingerprint{dir: model, seed: maphash.MakeSeed(), named: gguf.IsFile(model)}
+	if len(others) > 0 && others[0] != "" {
+		if f.next, err = Take(ctx, others[0], others[1:]...); err != nil {
+			return nil, err
+		}
+	}
 	var names []string
 	if f.named {
 		f.dir, names = filepath.Dir(model), gguf.Parts(filepath.Base(model))
@@ -85,6 +92,9 @@ func Take(ctx context.Context, model string) (_ *Fingerprint, err error) {
 // HashLargeFiles hashes the files that Take did not, on a tenth of one core. It
 // returns when it is done or ctx ends, and may run beside the other methods.
 func (f *Fingerprint) HashLargeFiles(ctx context.Context) {
+	if f.next != nil {
+		defer f.next.HashLargeFiles(ctx)
+	}
 	for _, file := range f.files {
 		f.mu.Lock()
 		hashed := file.hashed
@@ -104,6 +114,9 @@ func (f *Fingerprint) HashLargeFiles(ctx context.Context) {
 // error. It fails if a file changed meanwhile, even back again, since load may
 // then have read either version.
 func (f *Fingerprint) Guard(ctx context.Context, load func() error) error {
+	if inner := load; f.next != nil {
+		load = func() error { return f.next.Guard(ctx, inner) }
+	}
 	folder, err := folderStampOf(f.dir)
 	if err != nil {
 		return err

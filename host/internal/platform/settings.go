@@ -75,7 +75,9 @@ func checkOffered(d plugin.Description, cfg plugin.Config) error {
 		return fmt.Errorf("embedding and scoring need the capability %s, which the %s platform lacks. Upgrade its plugin, or use --runner generate for a language model", plugin.Pooling, d.Name)
 	case cfg.MaxLoRAs > 0 && !d.Has(plugin.LoRA):
 		return fmt.Errorf("--enable-lora needs the capability %s, which the %s platform lacks. Upgrade its plugin, or merge the adapter into the checkpoint", plugin.LoRA, d.Name)
-	case cfg.NumSpeculativeTokens > 0 && (!d.Has(plugin.PromptLookup) || !d.Has(plugin.VerifyDrafts)):
+	case cfg.Draft.Method != "" && (!d.Has(plugin.Drafts(cfg.Draft.Method)) || !d.Has(plugin.VerifyDrafts)):
+		return fmt.Errorf("--speculative-config needs the capability %s, which the %s platform lacks. Upgrade its plugin, or use the method ngram", plugin.Drafts(cfg.Draft.Method), d.Name)
+	case cfg.Draft.Method == "" && cfg.NumSpeculativeTokens > 0 && (!d.Has(plugin.PromptLookup) || !d.Has(plugin.VerifyDrafts)):
 		return fmt.Errorf("--speculative-config needs the capabilities %s and %s, which the %s platform lacks", plugin.PromptLookup, plugin.VerifyDrafts, d.Name)
 	}
 	return nil

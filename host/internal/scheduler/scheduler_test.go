@@ -67,6 +67,7 @@ func drawConfig(t *rapid.T, kinds []plugin.CacheKind, maxLen int) Config {
 		MaxDrafts:           rapid.IntRange(0, 3).Draw(t, "drafts"),
 		PrefixCaching:       rapid.IntRange(0, 3).Draw(t, "caching") < 3,
 	}
+	cfg.MaxInFlight, cfg.Lookahead = 2-rapid.IntRange(0, 2).Draw(t, "no overlap")/2, rapid.IntRange(0, 1).Draw(t, "lookahead")*cfg.MaxDrafts
 	cfg.ChunkedPrefill = cfg.MaxNumBatchedTokens < maxLen || rapid.Bool().Draw(t, "chunked")
 	for _, kind := range kinds {
 		g := kvcache.Group{CacheGroup: plugin.CacheGroup{Kind: kind, BlockSize: blockSize}}

@@ -41,10 +41,13 @@ type strictWorker struct {
 	t        require.TestingT
 	cfg      Config
 	caches   []*mockCache
+	last     map[plugin.RequestID]outcome
 	requests map[plugin.RequestID]*workerRequest
 	computed int // tokens, over all steps
 	pixels   int // of the images that the last step began
 }
+
+type outcome struct{ tokens, drafts []int32 }
 
 type workerRequest struct {
 	tokens         []int32
@@ -56,7 +59,7 @@ type workerRequest struct {
 }
 
 func newStrictWorker(t require.TestingT, cfg Config) *strictWorker {
-	w := &strictWorker{t: t, cfg: cfg, requests: map[plugin.RequestID]*workerRequest{}}
+	w := &strictWorker{t: t, cfg: cfg, last: map[plugin.RequestID]outcome{}, requests: map[plugin.RequestID]*workerRequest{}}
 	for _, g := range cfg.Groups {
 		w.caches = append(w.caches, &mockCache{t: t, Group: g, slots: map[int]uint64{}})
 	}
@@ -107,11 +110,34 @@ func (w *strictWorker) apply(step *plugin.Step) []row {
 	for _, c := range step.Cached {
 		r := w.requests[c.ID]
 		require.NotNil(w.t, r)
+		if c.Ahead && !w.complete(r, &c) {
+			continue
+		}
 		require.True(w.t, slices.Equal(r.tokens, c.Tokens) && len(r.tokens)-r.prompt == c.NumOutput)
 		w.addBlocks(r, c.Blocks, c.Resumed)
 		rows = append(rows, row{c.ID, r, c.Work, c.Resumed})
 	}
 	return rows
+}
+
+// complete follows revision 4's rules for a request that is ahead, and reports whether it goes on.
+func (w *strictWorker) complete(r *workerRequest, c *plugin.CachedRequest) bool {
+	last := w.last[c.ID]
+	require.NotEmpty(w.t, last.tokens)
+	if slices.ContainsFunc(last.tokens, func(token int32) bool { return slices.Contains(r.sampling.StopTokens, token) }) {
+		return false
+	}
+	accepted := len(last.tokens) - 1
+	c.Drafts, c.Tokens, c.Blocks = last.drafts[:min(len(last.drafts), c.MaxDrafts)], r.tokens, slices.Clone(c.Blocks)
+	c.NumComputed, c.NumOutput, c.NumScheduled = c.NumComputed+accepted, c.NumOutput+accepted, 1+len(c.Drafts)
+	for i, g := range w.caches {
+		if g.Kind == plugin.RecurrentState {
+			ids := slices.Clone(c.Blocks[i])
+			ids[0], ids[accepted] = ids[accepted], ids[0]
+			c.Blocks[i] = append([]int32{ids[0]}, ids[:c.NumScheduled]...)
+		}
+	}
+	return true
 }
 
 func (w *strictWorker) addBlocks(r *workerRequest, blocks [][]int32, afresh bool) {
@@ -148,12 +174,15 @@ func (w *strictWorker) run(step *plugin.Step) *plugin.Output {
 	out := &plugin.Output{StepID: step.ID}
 	for _, r := range slices.Backward(rows) {
 		out.Requests = append(out.Requests, w.sample(r))
+		last := outcome{tokens: out.Requests[len(out.Requests)-1].Tokens}
 		if w.cfg.MaxDrafts > 0 {
 			// The first draft is right, the second half of the time, and the third by chance.
 			first := nextToken(r.tokens)
 			second := nextToken(append(slices.Clip(r.tokens), first)) ^ first&1
-			out.Drafts = append(out.Drafts, plugin.Draft{ID: r.id, Tokens: []int32{first, second, 2}})
+			last.drafts = []int32{first, second, 2}
+			out.Drafts = append(out.Drafts, plugin.Draft{ID: r.id, Tokens: last.drafts})
 		}
+		w.last[r.id] = last
 	}
 	return out
 }
@@ -188,6 +217,8 @@ type harness struct {
 	finished []plugin.RequestID
 	// announced holds the drafts that came with each request's last token.
 	announced map[plugin.RequestID][]int32
+	// answers holds the outputs of the steps in flight.
+	answers []*plugin.Output
 }
 
 func newHarness(t require.TestingT, cfg Config) *harness {
@@ -198,15 +229,35 @@ func newHarness(t require.TestingT, cfg Config) *harness {
 	}
 }
 
+// Schedule returns nil only if no step is in flight either.
+func (h *harness) Schedule() *plugin.Step {
+	for {
+		if step := h.Scheduler.Schedule(); step != nil || len(h.answers) == 0 {
+			return step
+		}
+		h.update()
+	}
+}
+
+// complete runs a step. As in the engine, it stays in flight if the next can be scheduled.
 func (h *harness) complete(step *plugin.Step) {
 	for id, work := range step.Scheduled() {
 		require.True(h.worker.t, len(work.Drafts) <= len(h.announced[id]) && slices.Equal(work.Drafts, h.announced[id][:len(work.Drafts)]),
 			"request %d has drafts that did not come with its last token", id)
 	}
-	h.Observe(1 << (step.ID * step.ID % 13)) // The times vary wildly.
-	progress, err := h.Update(nil, h.worker.run(step))
-	require.NoError(h.worker.t, err)
+	h.answers = append(h.answers, h.worker.run(step))
 	require.Equal(h.worker.t, h.worker.pixels, h.Pixels())
+	if !h.CanSchedule() {
+		h.update()
+	}
+}
+
+func (h *harness) update() {
+	out := h.answers[0]
+	h.answers = h.answers[1:]
+	h.Observe(1 << (out.StepID * out.StepID % 13)) // The times vary wildly.
+	progress, err := h.Update(nil, out)
+	require.NoError(h.worker.t, err)
 	for _, p := range progress {
 		if h.announced[p.ID] = nil; len(p.Tokens) > 0 {
 			h.announced[p.ID] = p.NextDrafts
@@ -220,7 +271,7 @@ func (h *harness) complete(step *plugin.Step) {
 }
 
 func (h *harness) crash(blame bool) []plugin.RequestID {
-	h.worker = newStrictWorker(h.worker.t, h.worker.cfg)
+	h.worker, h.answers = newStrictWorker(h.worker.t, h.worker.cfg), nil
 	return h.Recover(blame)
 }
 

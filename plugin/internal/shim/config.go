@@ -38,6 +38,7 @@ func EncodeConfig(c plugin.Config) *commonv1.Config {
 		WeightsFile:        []byte(c.WeightsFile),
 		Pooling:            string(c.Pooling),
 		MaxImagePixels:     int64(c.MaxImagePixels),
+		Draft:              encodeDraft(c.Draft),
 		MaxLoras:           int64(c.MaxLoRAs),
 		MaxLoraRank:        int64(c.MaxLoRARank),
 		HostCapabilities:   Strings[string](c.HostCapabilities),
@@ -77,10 +78,24 @@ func DecodeConfig(c *commonv1.Config) (plugin.Config, error) {
 		ExpertParallel:       c.GetExpertParallel(),
 		Pooling:              plugin.PoolingMethod(c.GetPooling()),
 		MaxImagePixels:       int(c.GetMaxImagePixels()),
+		Draft:                decodeDraft(c.GetDraft()),
 		MaxLoRAs:             int(c.GetMaxLoras()),
 		MaxLoRARank:          int(c.GetMaxLoraRank()),
 		HostCapabilities:     Strings[plugin.Capability](c.GetHostCapabilities()),
 	}, nil
+}
+
+func encodeDraft(d plugin.DraftConfig) *commonv1.DraftConfig {
+	if d.Method == "" {
+		return nil
+	}
+	return &commonv1.DraftConfig{Method: string(d.Method), Model: []byte(d.Model), Quantization: d.Quantization, EnforceEager: d.EnforceEager, Fixed: d.Fixed}
+}
+
+func decodeDraft(d *commonv1.DraftConfig) plugin.DraftConfig {
+	return plugin.DraftConfig{
+		Method: plugin.DraftMethod(d.GetMethod()), Model: string(d.GetModel()), Quantization: d.GetQuantization(), EnforceEager: d.GetEnforceEager(), Fixed: d.GetFixed(),
+	}
 }
 
 func encodeSetup(s plugin.Setup) *commonv1.ConfigureResponse {

@@ -29,6 +29,9 @@ type Request struct {
 	// NextPromptLogprob is past every prompt position reported so far.
 	NextPromptLogprob int
 
+	// RowOffset plus a position is that token's row in the request's latest step.
+	RowOffset int
+
 	// Adapter is nil for the base model.
 	Adapter            *Adapter
 	Images             []Image

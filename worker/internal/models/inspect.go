@@ -83,6 +83,9 @@ func (s *Spec) readConfig(config []byte, overrides string, added ...nn.Architect
 		return err
 	}
 	known := slices.Concat(added, families())
+	if s.layout.DraftMethod != "" {
+		known = drafters(s.layout.DraftMethod)
+	}
 	if s.layout.Pooling != "" && len(c.Classes) > 0 {
 		s.layout.Labels, c.Classes[0] = c.count(c.Classes[0]), poolingClass(known, c.Classes[0], c.ModelType)
 	}

@@ -42,6 +42,12 @@ type Program interface {
 	// Classify returns the classifier's logits for a pooled hidden state. It allocates.
 	Classify(hidden []float32) []float32
 
+	// Feed sets the states that the next Forward of a drafter reads: the listed rows of what
+	// its target's last step kept for it, or else of what its own last step carried.
+	Feed(fromTarget bool, rows device.Tensor)
+	// Vocabulary returns the token that each logit stands for, or nil if that is its index.
+	Vocabulary() []int32
+
 	// Tower and Adapters return nil unless the [Layout] asks for them, and the model has them.
 	Tower() Tower
 	Adapters() Adapters
@@ -66,6 +72,12 @@ type Layout struct {
 	// Labels counts the outputs of a classifier. It is 0 for a language model that
 	// classifies by its own logits.
 	Labels int
+
+	// DraftMethod and Target are set for a drafter that reads its target's states.
+	DraftMethod plugin.DraftMethod
+	Target      *Shape
+	// KeptLayers is such a drafter's [Shape.TargetLayers], for its target.
+	KeptLayers []int
 }
 
 // Shape is what the rest of the worker needs to know of one rank's share of a model.
@@ -87,6 +99,15 @@ type Shape struct {
 	TokenTypes, ImageTokenSide, Labels int
 	// MRoPE says that images have coordinates in place of positions.
 	MRoPE bool
+
+	// Layers counts the model's numbered layers.
+	Layers int
+	// LogitsSize is 0, or the outputs of a head that has fewer than the vocabulary.
+	LogitsSize int
+	// ReadsTarget marks a drafter that reads the inputs of its TargetLayers or, if it lists
+	// none, the state that its target's head reads.
+	ReadsTarget  bool
+	TargetLayers []int
 }
 
 // Mixer is the shape of a layer that mixes tokens, and so has a cache. One field is
@@ -119,6 +140,8 @@ type Limits struct {
 	MaxTokens, MaxLogitsRows, MaxPositions int
 	// DType is the type that the model runs in, as for [quant.Checkpoint.WidenTo].
 	DType plugin.DType
+	// Target is the same rank's share of the model that a drafter reads the states of.
+	Target Program
 }
 
 // Batch is the input of one run of a model.

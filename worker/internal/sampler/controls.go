@@ -64,6 +64,7 @@ func CheckTokens(name string, tokens []int32, vocabSize int) error {
 
 // Controls holds one request's settings in the form that [Sampler.Pick] uses.
 type Controls struct {
+	shift                   int
 	temperature, topP, minP float32
 	topK                    int
 	seed                    uint64
@@ -102,6 +103,10 @@ func NewControls(s *plugin.Sampling, numPrompt, vocabSize int) *Controls {
 	}
 	return c
 }
+
+// Shift gives each position the random number of that many later, for a drafter whose
+// tokens start later than its target's.
+func (c *Controls) Shift(positions int) { c.shift = positions }
 
 // Rewind must be called when the request drops tokens that a pick has seen.
 func (c *Controls) Rewind() {

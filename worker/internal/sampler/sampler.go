@@ -53,7 +53,7 @@ func (s *Sampler) Pick(logits []float32, c *Controls, tokens []int32, mask []uin
 	if c.greedy() {
 		return best, nil
 	}
-	return s.draw(logits, logits[best], c, random(c.seed, c.sampleIndex, len(tokens))), nil
+	return s.draw(logits, logits[best], c, random(c.seed, c.sampleIndex, len(tokens)+c.shift)), nil
 }
 
 // draw inverts the distribution function, with tokens in order of falling logit,

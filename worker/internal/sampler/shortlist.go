@@ -30,7 +30,7 @@ func (s *Sampler) PickFrom(selected device.Selection, c *Controls, position int)
 	if c.greedy() {
 		token, ok = selected.Tokens[0], true
 	} else {
-		token, ok = s.drawFrom(selected, c, random(c.seed, c.sampleIndex, position))
+		token, ok = s.drawFrom(selected, c, random(c.seed, c.sampleIndex, position+c.shift))
 	}
 	return token, ok && token >= 0 && int(token) < len(s.adjusted)
 }

@@ -341,8 +341,10 @@ type Config struct {
 	// Set only for a platform with the capability "images".
 	MaxImagePixels int64 `protobuf:"varint,16,opt,name=max_image_pixels,json=maxImagePixels,proto3" json:"max_image_pixels,omitempty"`
 	// Set only for a platform with the capability "lora".
-	MaxLoras      int64 `protobuf:"varint,17,opt,name=max_loras,json=maxLoras,proto3" json:"max_loras,omitempty"`
-	MaxLoraRank   int64 `protobuf:"varint,18,opt,name=max_lora_rank,json=maxLoraRank,proto3" json:"max_lora_rank,omitempty"`
+	MaxLoras    int64 `protobuf:"varint,17,opt,name=max_loras,json=maxLoras,proto3" json:"max_loras,omitempty"`
+	MaxLoraRank int64 `protobuf:"varint,18,opt,name=max_lora_rank,json=maxLoraRank,proto3" json:"max_lora_rank,omitempty"`
+	// Set only for a platform with the capability "drafts:" + its method.
+	Draft         *DraftConfig `protobuf:"bytes,19,opt,name=draft,proto3" json:"draft,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -503,6 +505,92 @@ func (x *Config) GetMaxLoraRank() int64 {
 	return 0
 }
 
+func (x *Config) GetDraft() *DraftConfig {
+	if x != nil {
+		return x.Draft
+	}
+	return nil
+}
+
+// DraftConfig holds the settings of a trained drafter.
+type DraftConfig struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Method string                 `protobuf:"bytes,1,opt,name=method,proto3" json:"method,omitempty"`
+	// A path, which need not be UTF-8.
+	Model        []byte `protobuf:"bytes,2,opt,name=model,proto3" json:"model,omitempty"`
+	Quantization string `protobuf:"bytes,3,opt,name=quantization,proto3" json:"quantization,omitempty"`
+	EnforceEager bool   `protobuf:"varint,4,opt,name=enforce_eager,json=enforceEager,proto3" json:"enforce_eager,omitempty"`
+	// Propose as many drafts as are allowed, whether they pay or not.
+	Fixed         bool `protobuf:"varint,5,opt,name=fixed,proto3" json:"fixed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DraftConfig) Reset() {
+	*x = DraftConfig{}
+	mi := &file_belay_common_v1_platform_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DraftConfig) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DraftConfig) ProtoMessage() {}
+
+func (x *DraftConfig) ProtoReflect() protoreflect.Message {
+	mi := &file_belay_common_v1_platform_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DraftConfig.ProtoReflect.Descriptor instead.
+func (*DraftConfig) Descriptor() ([]byte, []int) {
+	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *DraftConfig) GetMethod() string {
+	if x != nil {
+		return x.Method
+	}
+	return ""
+}
+
+func (x *DraftConfig) GetModel() []byte {
+	if x != nil {
+		return x.Model
+	}
+	return nil
+}
+
+func (x *DraftConfig) GetQuantization() string {
+	if x != nil {
+		return x.Quantization
+	}
+	return ""
+}
+
+func (x *DraftConfig) GetEnforceEager() bool {
+	if x != nil {
+		return x.EnforceEager
+	}
+	return false
+}
+
+func (x *DraftConfig) GetFixed() bool {
+	if x != nil {
+		return x.Fixed
+	}
+	return false
+}
+
 // SchedulerConfig bounds the host's steps.
 type SchedulerConfig struct {
 	state                protoimpl.MessageState `protogen:"open.v1"`
@@ -520,7 +608,7 @@ type SchedulerConfig struct {
 
 func (x *SchedulerConfig) Reset() {
 	*x = SchedulerConfig{}
-	mi := &file_belay_common_v1_platform_proto_msgTypes[5]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -532,7 +620,7 @@ func (x *SchedulerConfig) String() string {
 func (*SchedulerConfig) ProtoMessage() {}
 
 func (x *SchedulerConfig) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_platform_proto_msgTypes[5]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -545,7 +633,7 @@ func (x *SchedulerConfig) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SchedulerConfig.ProtoReflect.Descriptor instead.
 func (*SchedulerConfig) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{5}
+	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *SchedulerConfig) GetMaxModelLen() int64 {
@@ -613,7 +701,7 @@ type CacheSettings struct {
 
 func (x *CacheSettings) Reset() {
 	*x = CacheSettings{}
-	mi := &file_belay_common_v1_platform_proto_msgTypes[6]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -625,7 +713,7 @@ func (x *CacheSettings) String() string {
 func (*CacheSettings) ProtoMessage() {}
 
 func (x *CacheSettings) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_platform_proto_msgTypes[6]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -638,7 +726,7 @@ func (x *CacheSettings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheSettings.ProtoReflect.Descriptor instead.
 func (*CacheSettings) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{6}
+	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *CacheSettings) GetBlockSize() int64 {
@@ -693,7 +781,7 @@ type ConfigureRequest struct {
 
 func (x *ConfigureRequest) Reset() {
 	*x = ConfigureRequest{}
-	mi := &file_belay_common_v1_platform_proto_msgTypes[7]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -705,7 +793,7 @@ func (x *ConfigureRequest) String() string {
 func (*ConfigureRequest) ProtoMessage() {}
 
 func (x *ConfigureRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_platform_proto_msgTypes[7]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -718,7 +806,7 @@ func (x *ConfigureRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfigureRequest.ProtoReflect.Descriptor instead.
 func (*ConfigureRequest) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{7}
+	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ConfigureRequest) GetConfig() *Config {
@@ -748,7 +836,7 @@ type ConfigureResponse struct {
 
 func (x *ConfigureResponse) Reset() {
 	*x = ConfigureResponse{}
-	mi := &file_belay_common_v1_platform_proto_msgTypes[8]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -760,7 +848,7 @@ func (x *ConfigureResponse) String() string {
 func (*ConfigureResponse) ProtoMessage() {}
 
 func (x *ConfigureResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_platform_proto_msgTypes[8]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -773,7 +861,7 @@ func (x *ConfigureResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfigureResponse.ProtoReflect.Descriptor instead.
 func (*ConfigureResponse) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{8}
+	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ConfigureResponse) GetConfig() *Config {
@@ -845,7 +933,7 @@ type Change struct {
 
 func (x *Change) Reset() {
 	*x = Change{}
-	mi := &file_belay_common_v1_platform_proto_msgTypes[9]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -857,7 +945,7 @@ func (x *Change) String() string {
 func (*Change) ProtoMessage() {}
 
 func (x *Change) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_platform_proto_msgTypes[9]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -870,7 +958,7 @@ func (x *Change) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Change.ProtoReflect.Descriptor instead.
 func (*Change) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{9}
+	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Change) GetSetting() string {
@@ -917,7 +1005,7 @@ type CacheGroup struct {
 
 func (x *CacheGroup) Reset() {
 	*x = CacheGroup{}
-	mi := &file_belay_common_v1_platform_proto_msgTypes[10]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -929,7 +1017,7 @@ func (x *CacheGroup) String() string {
 func (*CacheGroup) ProtoMessage() {}
 
 func (x *CacheGroup) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_platform_proto_msgTypes[10]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -942,7 +1030,7 @@ func (x *CacheGroup) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheGroup.ProtoReflect.Descriptor instead.
 func (*CacheGroup) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{10}
+	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *CacheGroup) GetKind() string {
@@ -992,7 +1080,7 @@ type Limits struct {
 
 func (x *Limits) Reset() {
 	*x = Limits{}
-	mi := &file_belay_common_v1_platform_proto_msgTypes[11]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1004,7 +1092,7 @@ func (x *Limits) String() string {
 func (*Limits) ProtoMessage() {}
 
 func (x *Limits) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_platform_proto_msgTypes[11]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1017,7 +1105,7 @@ func (x *Limits) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Limits.ProtoReflect.Descriptor instead.
 func (*Limits) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{11}
+	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Limits) GetMaxBlocksPerStep() int64 {
@@ -1042,7 +1130,7 @@ type AvailableMemoryRequest struct {
 
 func (x *AvailableMemoryRequest) Reset() {
 	*x = AvailableMemoryRequest{}
-	mi := &file_belay_common_v1_platform_proto_msgTypes[12]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1054,7 +1142,7 @@ func (x *AvailableMemoryRequest) String() string {
 func (*AvailableMemoryRequest) ProtoMessage() {}
 
 func (x *AvailableMemoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_platform_proto_msgTypes[12]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1067,7 +1155,7 @@ func (x *AvailableMemoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AvailableMemoryRequest.ProtoReflect.Descriptor instead.
 func (*AvailableMemoryRequest) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{12}
+	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{13}
 }
 
 type AvailableMemoryResponse struct {
@@ -1080,7 +1168,7 @@ type AvailableMemoryResponse struct {
 
 func (x *AvailableMemoryResponse) Reset() {
 	*x = AvailableMemoryResponse{}
-	mi := &file_belay_common_v1_platform_proto_msgTypes[13]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1092,7 +1180,7 @@ func (x *AvailableMemoryResponse) String() string {
 func (*AvailableMemoryResponse) ProtoMessage() {}
 
 func (x *AvailableMemoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_platform_proto_msgTypes[13]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1105,7 +1193,7 @@ func (x *AvailableMemoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AvailableMemoryResponse.ProtoReflect.Descriptor instead.
 func (*AvailableMemoryResponse) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{13}
+	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *AvailableMemoryResponse) GetBytes() int64 {
@@ -1123,7 +1211,7 @@ type WarmUpRequest struct {
 
 func (x *WarmUpRequest) Reset() {
 	*x = WarmUpRequest{}
-	mi := &file_belay_common_v1_platform_proto_msgTypes[14]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1135,7 +1223,7 @@ func (x *WarmUpRequest) String() string {
 func (*WarmUpRequest) ProtoMessage() {}
 
 func (x *WarmUpRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_platform_proto_msgTypes[14]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1148,7 +1236,7 @@ func (x *WarmUpRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WarmUpRequest.ProtoReflect.Descriptor instead.
 func (*WarmUpRequest) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{14}
+	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{15}
 }
 
 type WarmUpResponse struct {
@@ -1159,7 +1247,7 @@ type WarmUpResponse struct {
 
 func (x *WarmUpResponse) Reset() {
 	*x = WarmUpResponse{}
-	mi := &file_belay_common_v1_platform_proto_msgTypes[15]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1171,7 +1259,7 @@ func (x *WarmUpResponse) String() string {
 func (*WarmUpResponse) ProtoMessage() {}
 
 func (x *WarmUpResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_platform_proto_msgTypes[15]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1184,7 +1272,7 @@ func (x *WarmUpResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WarmUpResponse.ProtoReflect.Descriptor instead.
 func (*WarmUpResponse) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{15}
+	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{16}
 }
 
 type CloseWorkerRequest struct {
@@ -1195,7 +1283,7 @@ type CloseWorkerRequest struct {
 
 func (x *CloseWorkerRequest) Reset() {
 	*x = CloseWorkerRequest{}
-	mi := &file_belay_common_v1_platform_proto_msgTypes[16]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1207,7 +1295,7 @@ func (x *CloseWorkerRequest) String() string {
 func (*CloseWorkerRequest) ProtoMessage() {}
 
 func (x *CloseWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_platform_proto_msgTypes[16]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1220,7 +1308,7 @@ func (x *CloseWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseWorkerRequest.ProtoReflect.Descriptor instead.
 func (*CloseWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{16}
+	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{17}
 }
 
 type CloseWorkerResponse struct {
@@ -1231,7 +1319,7 @@ type CloseWorkerResponse struct {
 
 func (x *CloseWorkerResponse) Reset() {
 	*x = CloseWorkerResponse{}
-	mi := &file_belay_common_v1_platform_proto_msgTypes[17]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1243,7 +1331,7 @@ func (x *CloseWorkerResponse) String() string {
 func (*CloseWorkerResponse) ProtoMessage() {}
 
 func (x *CloseWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_platform_proto_msgTypes[17]
+	mi := &file_belay_common_v1_platform_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1256,7 +1344,7 @@ func (x *CloseWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseWorkerResponse.ProtoReflect.Descriptor instead.
 func (*CloseWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{17}
+	return file_belay_common_v1_platform_proto_rawDescGZIP(), []int{18}
 }
 
 var File_belay_common_v1_platform_proto protoreflect.FileDescriptor
@@ -1285,7 +1373,7 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\x06Device\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x03R\vmemoryBytes\x12\x1c\n" +
-	"\tsimulated\x18\x03 \x01(\bR\tsimulated\"\xc3\x05\n" +
+	"\tsimulated\x18\x03 \x01(\bR\tsimulated\"\xf7\x05\n" +
 	"\x06Config\x12\x1b\n" +
 	"\tmodel_dir\x18\x01 \x01(\fR\bmodelDir\x12\x14\n" +
 	"\x05dtype\x18\x02 \x01(\tR\x05dtype\x12>\n" +
@@ -1305,7 +1393,14 @@ const file_belay_common_v1_platform_proto_rawDesc = "" +
 	"\apooling\x18\x0f \x01(\tR\apooling\x12(\n" +
 	"\x10max_image_pixels\x18\x10 \x01(\x03R\x0emaxImagePixels\x12\x1b\n" +
 	"\tmax_loras\x18\x11 \x01(\x03R\bmaxLoras\x12\"\n" +
-	"\rmax_lora_rank\x18\x12 \x01(\x03R\vmaxLoraRank\"\xc3\x02\n" +
+	"\rmax_lora_rank\x18\x12 \x01(\x03R\vmaxLoraRank\x122\n" +
+	"\x05draft\x18\x13 \x01(\v2\x1c.belay.common.v1.DraftConfigR\x05draft\"\x9a\x01\n" +
+	"\vDraftConfig\x12\x16\n" +
+	"\x06method\x18\x01 \x01(\tR\x06method\x12\x14\n" +
+	"\x05model\x18\x02 \x01(\fR\x05model\x12\"\n" +
+	"\fquantization\x18\x03 \x01(\tR\fquantization\x12#\n" +
+	"\renforce_eager\x18\x04 \x01(\bR\fenforceEager\x12\x14\n" +
+	"\x05fixed\x18\x05 \x01(\bR\x05fixed\"\xc3\x02\n" +
 	"\x0fSchedulerConfig\x12\"\n" +
 	"\rmax_model_len\x18\x01 \x01(\x03R\vmaxModelLen\x12 \n" +
 	"\fmax_num_seqs\x18\x02 \x01(\x03R\n" +
@@ -1383,50 +1478,52 @@ func file_belay_common_v1_platform_proto_rawDescGZIP() []byte {
 	return file_belay_common_v1_platform_proto_rawDescData
 }
 
-var file_belay_common_v1_platform_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_belay_common_v1_platform_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_belay_common_v1_platform_proto_goTypes = []any{
 	(*DescribeRequest)(nil),         // 0: belay.common.v1.DescribeRequest
 	(*DescribeResponse)(nil),        // 1: belay.common.v1.DescribeResponse
 	(*Parts)(nil),                   // 2: belay.common.v1.Parts
 	(*Device)(nil),                  // 3: belay.common.v1.Device
 	(*Config)(nil),                  // 4: belay.common.v1.Config
-	(*SchedulerConfig)(nil),         // 5: belay.common.v1.SchedulerConfig
-	(*CacheSettings)(nil),           // 6: belay.common.v1.CacheSettings
-	(*ConfigureRequest)(nil),        // 7: belay.common.v1.ConfigureRequest
-	(*ConfigureResponse)(nil),       // 8: belay.common.v1.ConfigureResponse
-	(*Change)(nil),                  // 9: belay.common.v1.Change
-	(*CacheGroup)(nil),              // 10: belay.common.v1.CacheGroup
-	(*Limits)(nil),                  // 11: belay.common.v1.Limits
-	(*AvailableMemoryRequest)(nil),  // 12: belay.common.v1.AvailableMemoryRequest
-	(*AvailableMemoryResponse)(nil), // 13: belay.common.v1.AvailableMemoryResponse
-	(*WarmUpRequest)(nil),           // 14: belay.common.v1.WarmUpRequest
-	(*WarmUpResponse)(nil),          // 15: belay.common.v1.WarmUpResponse
-	(*CloseWorkerRequest)(nil),      // 16: belay.common.v1.CloseWorkerRequest
-	(*CloseWorkerResponse)(nil),     // 17: belay.common.v1.CloseWorkerResponse
+	(*DraftConfig)(nil),             // 5: belay.common.v1.DraftConfig
+	(*SchedulerConfig)(nil),         // 6: belay.common.v1.SchedulerConfig
+	(*CacheSettings)(nil),           // 7: belay.common.v1.CacheSettings
+	(*ConfigureRequest)(nil),        // 8: belay.common.v1.ConfigureRequest
+	(*ConfigureResponse)(nil),       // 9: belay.common.v1.ConfigureResponse
+	(*Change)(nil),                  // 10: belay.common.v1.Change
+	(*CacheGroup)(nil),              // 11: belay.common.v1.CacheGroup
+	(*Limits)(nil),                  // 12: belay.common.v1.Limits
+	(*AvailableMemoryRequest)(nil),  // 13: belay.common.v1.AvailableMemoryRequest
+	(*AvailableMemoryResponse)(nil), // 14: belay.common.v1.AvailableMemoryResponse
+	(*WarmUpRequest)(nil),           // 15: belay.common.v1.WarmUpRequest
+	(*WarmUpResponse)(nil),          // 16: belay.common.v1.WarmUpResponse
+	(*CloseWorkerRequest)(nil),      // 17: belay.common.v1.CloseWorkerRequest
+	(*CloseWorkerResponse)(nil),     // 18: belay.common.v1.CloseWorkerResponse
 }
 var file_belay_common_v1_platform_proto_depIdxs = []int32{
 	2,  // 0: belay.common.v1.DescribeResponse.parts:type_name -> belay.common.v1.Parts
 	3,  // 1: belay.common.v1.DescribeResponse.devices:type_name -> belay.common.v1.Device
-	5,  // 2: belay.common.v1.Config.scheduler:type_name -> belay.common.v1.SchedulerConfig
-	6,  // 3: belay.common.v1.Config.cache:type_name -> belay.common.v1.CacheSettings
-	4,  // 4: belay.common.v1.ConfigureRequest.config:type_name -> belay.common.v1.Config
-	4,  // 5: belay.common.v1.ConfigureResponse.config:type_name -> belay.common.v1.Config
-	9,  // 6: belay.common.v1.ConfigureResponse.changes:type_name -> belay.common.v1.Change
-	0,  // 7: belay.common.v1.PlatformService.Describe:input_type -> belay.common.v1.DescribeRequest
-	7,  // 8: belay.common.v1.PlatformService.Configure:input_type -> belay.common.v1.ConfigureRequest
-	12, // 9: belay.common.v1.PlatformService.AvailableMemory:input_type -> belay.common.v1.AvailableMemoryRequest
-	14, // 10: belay.common.v1.PlatformService.WarmUp:input_type -> belay.common.v1.WarmUpRequest
-	16, // 11: belay.common.v1.PlatformService.CloseWorker:input_type -> belay.common.v1.CloseWorkerRequest
-	1,  // 12: belay.common.v1.PlatformService.Describe:output_type -> belay.common.v1.DescribeResponse
-	8,  // 13: belay.common.v1.PlatformService.Configure:output_type -> belay.common.v1.ConfigureResponse
-	13, // 14: belay.common.v1.PlatformService.AvailableMemory:output_type -> belay.common.v1.AvailableMemoryResponse
-	15, // 15: belay.common.v1.PlatformService.WarmUp:output_type -> belay.common.v1.WarmUpResponse
-	17, // 16: belay.common.v1.PlatformService.CloseWorker:output_type -> belay.common.v1.CloseWorkerResponse
-	12, // [12:17] is the sub-list for method output_type
-	7,  // [7:12] is the sub-list for method input_type
-	7,  // [7:7] is the sub-list for extension type_name
-	7,  // [7:7] is the sub-list for extension extendee
-	0,  // [0:7] is the sub-list for field type_name
+	6,  // 2: belay.common.v1.Config.scheduler:type_name -> belay.common.v1.SchedulerConfig
+	7,  // 3: belay.common.v1.Config.cache:type_name -> belay.common.v1.CacheSettings
+	5,  // 4: belay.common.v1.Config.draft:type_name -> belay.common.v1.DraftConfig
+	4,  // 5: belay.common.v1.ConfigureRequest.config:type_name -> belay.common.v1.Config
+	4,  // 6: belay.common.v1.ConfigureResponse.config:type_name -> belay.common.v1.Config
+	10, // 7: belay.common.v1.ConfigureResponse.changes:type_name -> belay.common.v1.Change
+	0,  // 8: belay.common.v1.PlatformService.Describe:input_type -> belay.common.v1.DescribeRequest
+	8,  // 9: belay.common.v1.PlatformService.Configure:input_type -> belay.common.v1.ConfigureRequest
+	13, // 10: belay.common.v1.PlatformService.AvailableMemory:input_type -> belay.common.v1.AvailableMemoryRequest
+	15, // 11: belay.common.v1.PlatformService.WarmUp:input_type -> belay.common.v1.WarmUpRequest
+	17, // 12: belay.common.v1.PlatformService.CloseWorker:input_type -> belay.common.v1.CloseWorkerRequest
+	1,  // 13: belay.common.v1.PlatformService.Describe:output_type -> belay.common.v1.DescribeResponse
+	9,  // 14: belay.common.v1.PlatformService.Configure:output_type -> belay.common.v1.ConfigureResponse
+	14, // 15: belay.common.v1.PlatformService.AvailableMemory:output_type -> belay.common.v1.AvailableMemoryResponse
+	16, // 16: belay.common.v1.PlatformService.WarmUp:output_type -> belay.common.v1.WarmUpResponse
+	18, // 17: belay.common.v1.PlatformService.CloseWorker:output_type -> belay.common.v1.CloseWorkerResponse
+	13, // [13:18] is the sub-list for method output_type
+	8,  // [8:13] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_belay_common_v1_platform_proto_init() }
@@ -1440,7 +1537,7 @@ func file_belay_common_v1_platform_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_belay_common_v1_platform_proto_rawDesc), len(file_belay_common_v1_platform_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   18,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -1,0 +1,121 @@
+//go:build linux && cgo
+
+package test
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/belay-engine/belay/host"
+	"github.com/belay-engine/belay/internal/testing/fixture"
+)
+
+// draftModel asks for three drafts in every step. more holds further members.
+func draftModel(dir, more string) string {
+	return fmt.Sprintf(`{"method": "draft_model", "model": %q, "num_speculative_tokens": 3, "adaptive": false%s}`, dir, more)
+}
+
+// sampledRequests share a prefix of several blocks, and all but the first have a temperature.
+func sampledRequests() (requests []host.Request) {
+	for i := range 4 {
+		requests = append(requests, host.Request{
+			Prompt: host.Tokens(append(slices.Repeat([]int32{5, 9, 7, 6, 8}, 4), int32(10+i))),
+			Params: host.Params{MaxTokens: 30, IgnoreEOS: true, Seed: new(int64(i)), Temperature: new(float64(i) / 2), TopK: new(10 * i), Logprobs: new(0)},
+		})
+	}
+	return requests
+}
+
+// A model that drafts for itself with the target's random numbers can never be wrong, unless
+// its cache, its tokens or its positions are.
+func TestEveryDraftOfTheTargetItselfIsAccepted(t *testing.T) {
+	base := host.Config{Model: fixture.Load(t, "llama").Dir, Device: "cpu", MaxModelLen: invarianceContext, BlockSize: 4, MaxNumSeqs: 3}
+	want, err := start(t, base).Generate(t.Context(), sampledRequests()...)
+	require.NoError(t, err)
+	for name, edit := range map[string]func(*host.Config){
+		"overlapped": func(*host.Config) {},
+		"revision 2": func(cfg *host.Config) { cfg.Plugins.Revision = 2 },
+		"chunked":    func(cfg *host.Config) { cfg.MaxNumBatchedTokens = 9 },
+		"preempted":  func(cfg *host.Config) { cfg.NumBlocks = 22 },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			cfg := base
+			cfg.SpeculativeConfig = draftModel(base.Model, "")
+			edit(&cfg)
+			engine := start(t, cfg)
+			// The second round begins from the prefix cache.
+			for range 2 {
+				got, err := engine.Generate(t.Context(), sampledRequests()...)
+				require.NoError(t, err)
+				require.Equal(t, bitsOf(want), bitsOf(got))
+			}
+			s := engine.Stats()
+			assert.Greater(t, s.DraftTokens, s.OutputTokens/3)
+			assert.Equal(t, s.DraftTokens, s.AcceptedDrafts[0]+s.AcceptedDrafts[1]+s.AcceptedDrafts[2])
+			assert.Equal(t, name == "preempted", s.Preemptions > 0)
+			assert.Zero(t, s.PluginRestarts)
+		})
+	}
+}
+
+func TestADrafterHasItsOwnQuantization(t *testing.T) {
+	dir := fixture.Load(t, "llama").Dir
+	engine := start(t, host.Config{Model: dir, Device: "cpu", MaxModelLen: invarianceContext, SpeculativeConfig: draftModel(dir, `, "quantization": "int4"`)})
+	_, err := engine.Generate(t.Context(), sampledRequests()...)
+	require.NoError(t, err)
+	s := engine.Stats()
+	assert.Positive(t, s.AcceptedDrafts[0])
+	assert.Less(t, s.AcceptedDrafts[0], s.Drafts, "in 4 bits it is no longer the target")
+}
+
+func TestADraftModelRunsOnSeveralDevices(t *testing.T) {
+	useStandIn(t)
+	cfg := onStandIn(2, false)
+	cfg.Model = fixture.Load(t, "llama").Dir
+	cfg.SpeculativeConfig = draftModel(cfg.Model, "")
+	engine := start(t, cfg)
+	_, err := engine.Generate(t.Context(), sampledRequests()...)
+	require.NoError(t, err)
+	s := engine.Stats()
+	assert.Greater(t, s.AcceptedDrafts[0], s.Drafts*3/4)
+	assert.Positive(t, s.Counters["draft_graph_replays"])
+}
+
+func TestADrafterThatDoesNotFitIsRefusedByName(t *testing.T) {
+	llama := fixture.Load(t, "llama").Dir
+	for want, cfg := range map[string]host.Config{
+		"has a sliding window or linear attention": {SpeculativeConfig: draftModel(fixture.Load(t, "qwen3-next-odd").Dir, "")},
+		"has another tokenizer than its target":    {SpeculativeConfig: draftModel(withSwappedTokens(t), "")},
+		"needs a cache group of its own":           {SpeculativeConfig: draftModel(llama, ""), Plugins: host.PluginConfig{Revision: 1}},
+		"--quantization is int3":                   {SpeculativeConfig: draftModel(llama, `, "quantization": "int3"`)},
+		"draft_tensor_parallel_size is 2":          {SpeculativeConfig: draftModel(llama, `, "draft_tensor_parallel_size": 2`)},
+		"the method eagle3 needs a model":          {SpeculativeConfig: `{"method": "eagle3", "num_speculative_tokens": 1}`},
+		`the method is "medusa"`:                   {SpeculativeConfig: `{"method": "medusa", "num_speculative_tokens": 1}`},
+	} {
+		cfg.Model, cfg.Device, cfg.Plugins.Dirs = llama, "cpu", []string{pluginDir(t)}
+		_, err := host.New(t.Context(), cfg)
+		assert.ErrorContains(t, err, want)
+	}
+}
+
+// withSwappedTokens returns the Llama fixture with the ids of two letters exchanged.
+func withSwappedTokens(t *testing.T) string {
+	m := fixture.Load(t, "llama")
+	data, err := os.ReadFile(m.Path("tokenizer.json"))
+	require.NoError(t, err)
+	var file map[string]any
+	require.NoError(t, json.Unmarshal(data, &file))
+	vocabulary := file["model"].(map[string]any)["vocab"].(map[string]any)
+	vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+	data, err = json.Marshal(file)
+	require.NoError(t, err)
+	m.WriteFile(t, "tokenizer.json", data)
+	return m.Dir
+}

@@ -1,0 +1,85 @@
+package worker
+
+import (
+	"cmp"
+	"fmt"
+	"reflect"
+	"slices"
+
+	"github.com/belay-engine/belay/plugin"
+	"github.com/belay-engine/belay/plugin/device"
+)
+
+// resolveDrafter decides the settings of the drafter, which runs as a second model on the
+// target's devices. The target's own are decided already.
+func (p *platform[D]) resolveDrafter(target *settings) error {
+	asked := target.cfg.Draft
+	switch {
+	case !target.description.Has(plugin.Drafts(asked.Method)):
+		return fmt.Errorf("the %s platform lacks the capability %s", target.description.Name, plugin.Drafts(asked.Method))
+	case target.cfg.NumSpeculativeTokens == 0:
+		return fmt.Errorf("the method %s needs num_speculative_tokens", asked.Method)
+	case !slices.Contains(target.cfg.HostCapabilities, plugin.CacheGroups):
+		return fmt.Errorf("the method %s needs a cache group of its own, but %s", asked.Method, noGroups)
+	}
+	s := &settings{description: target.description, cfg: drafterConfig(target), isDrafter: true}
+	layout := p.layout(&s.cfg)
+	if asked.Method != plugin.DraftModel {
+		layout.DraftMethod, layout.Target = asked.Method, &target.model.Shape
+	}
+	var err error
+	if s.model, s.load, err = p.inspect(s.cfg, layout); err != nil {
+		return err
+	}
+	// Past the context that a drafter was trained on, its drafts only get worse.
+	s.model.MaxPositions = max(s.model.MaxPositions, s.cfg.MaxModelLen)
+	if asked.Quantization == "" && s.model.Scheme.Name == "" {
+		s.cfg.Quantization = target.schemeAtLoad()
+	}
+	if err := cmp.Or(p.planModel(s), s.resolveQuantization(), s.checkDrafter(target, reflect.TypeFor[D]())); err != nil {
+		return err
+	}
+	// The platform only checks the drafter's shape, since the two share every setting.
+	if _, err := p.Platform.Configure(new(s.cfg), s.modelShape()); err != nil {
+		return err
+	}
+	if len(s.model.TargetLayers) > 0 {
+		layout = p.layout(&target.cfg)
+		layout.KeptLayers = s.model.TargetLayers
+		if _, target.load, err = p.inspect(target.cfg, layout); err != nil {
+			return err
+		}
+	}
+	p.setWeightBits(s)
+	target.drafter = s
+	return nil
+}
+
+// drafterConfig returns the target's settings without those that are for the target alone.
+func drafterConfig(target *settings) plugin.Config {
+	cfg, asked := target.cfg, target.cfg.Draft
+	if asked.Model != cfg.ModelPath() {
+		cfg.HFOverrides = ""
+	}
+	cfg.ModelDir, cfg.WeightsFile, cfg.Quantization, cfg.EnforceEager = asked.Model, "", asked.Quantization, cfg.EnforceEager || asked.EnforceEager
+	cfg.Draft, cfg.NumSpeculativeTokens, cfg.MaxImagePixels, cfg.MaxLoRAs, cfg.MaxLoRARank = plugin.DraftConfig{}, 0, 0, 0, 0
+	return cfg
+}
+
+// schemeAtLoad returns the scheme that the device applies to the checkpoint's weights, or "".
+func (s *settings) schemeAtLoad() string {
+	if s.cfg.Quantization == s.model.Scheme.Name {
+		return ""
+	}
+	return s.cfg.Quantization
+}
+
+func (s *settings) checkDrafter(target *settings, dev reflect.Type) error {
+	switch partial := func(g groupSpec) bool { return g.cacheGroup(1).Kind != plugin.FullAttention }; {
+	case slices.ContainsFunc(s.groups, partial):
+		return fmt.Errorf("%s has a sliding window or linear attention, which a drafter cannot have", s.model.Architecture)
+	case s.schemeAtLoad() != target.schemeAtLoad() && !dev.Implements(reflect.TypeFor[device.Requantizer]()):
+		return fmt.Errorf("the %s platform cannot quantize a drafter otherwise than its target", s.description.Name)
+	}
+	return nil
+}

@@ -1,0 +1,40 @@
+package worker
+
+import "github.com/belay-engine/belay/plugin"
+
+// feed gives a drafter the state that each of its tokens reads. The first step after one of
+// its target's reads the target's at the same position. Any later one reads its own, from
+// the position before.
+func (r *runner) feed() {
+	fromTarget := r.target.launches != r.targetLaunches
+	rows := r.parts.indices.reset()
+	for _, req := range r.states.batch.Rows() {
+		offset := req.RowOffset - 1
+		if fromTarget {
+			offset = r.target.states.requests[req.ID].RowOffset
+		}
+		for i := range req.NumScheduled {
+			rows = append(rows, int32(offset+req.NumComputed+i))
+		}
+	}
+	given := len(rows)
+	rows = rows[:len(r.inputs.Tokens)]
+	clear(rows[given:])
+	// A dummy step takes the longer way, which profiling must see.
+	r.model.Feed(fromTarget || given == 0, r.parts.indices.stage(rows).Tokens)
+	r.targetLaunches = r.target.launches
+}
+
+// noteRows records where the step that was just launched has each request's hidden states.
+func (r *runner) noteRows() {
+	r.launches++
+	for i, req := range r.states.batch.Rows() {
+		req.RowOffset = int(r.inputs.Attention.QueryStartLoc[i]) - req.NumComputed
+	}
+}
+
+func (r *runner) rewrite(id plugin.RequestID, from int, tokens []int32, computed int) {
+	req := r.states.requests[id]
+	req.Truncate(from)
+	req.Tokens, req.NumComputed = append(req.Tokens, tokens...), computed
+}
