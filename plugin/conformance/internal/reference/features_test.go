@@ -20,6 +20,7 @@ func TestPoolingAgreesWithTransformers(t *testing.T) {
 	} {
 		want := fixture.LoadPooling(t, name)
 		model := load(t, want.Dir)
+		model.Tied = true // An embedder has no lm_head.
 		for _, c := range want.Cases[:3] {
 			require.InDeltaSlice(t, c.Output, pool(model, c), 2e-4, name)
 		}
