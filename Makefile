@@ -60,7 +60,7 @@ e2e: ## Check the real model against transformers, and kill the plugin 100 times
 	go test -tags e2e -count=1 -timeout 30m -p 1 -v -run '^Test(Real|Fifty)' ./host/internal/tokenizer ./host/internal/chat ./test
 
 bench: ## Measure decoding of the real model, and what the engine's features cost
-	go test -tags e2e -run '^$$' -bench . -skip 'Experts|BesidePrefill' -benchtime 30x ./cmd/belay/internal/bench
+	go test -tags e2e -run '^$$' -bench . -skip 'Experts|BesidePrefill|Drafters' -benchtime 30x ./cmd/belay/internal/bench
 	go test -tags e2e -run '^$$' -bench BesidePrefill -benchtime 5x ./cmd/belay/internal/bench
 	go test -run '^$$' -bench Queue -benchtime 30x ./host/internal/scheduler
 

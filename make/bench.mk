@@ -30,3 +30,14 @@ bench-peers-wide: host $(BENCH_WIDE)/model.safetensors ## The same on two random
 
 $(BENCH_WIDE)/model.safetensors:
 	$(PYTHON) scripts/bench/wide_checkpoint.py '$(@D)'
+
+.PHONY: bench-embeddings bench-images bench-drafters
+
+bench-embeddings: host ## Compare embedding with sentence-transformers, ONNX Runtime and OpenVINO
+	$(PYTHON) scripts/bench/embeddings.py --belay bin/belay $(if $(ROUNDS),--rounds $(ROUNDS))
+
+bench-images: host ## Compare SmolVLM's first token with transformers'
+	$(PYTHON) scripts/bench/first_token.py --belay bin/belay $(if $(ROUNDS),--rounds $(ROUNDS))
+
+bench-drafters: ## Measure SmolLM2-360M with and without a draft model
+	go test -tags e2e -run '^$$' -bench Drafters -benchtime 5x ./cmd/belay/internal/bench

@@ -49,12 +49,15 @@ class Server:
         ]
 
     def _complete(self, **fields: object) -> list[tuple[float, bytes]]:
+        return self.post("/v1/completions", temperature=0, ignore_eos=True, **fields)
+
+    def post(self, route: str, **fields: object) -> list[tuple[float, bytes]]:
         """Return each line of the response, and the seconds until it came."""
-        body = {"model": "bench", "temperature": 0, "ignore_eos": True} | fields
-        text, headers = json.dumps(body), {"Content-Type": "application/json"}
+        text = json.dumps({"model": "bench"} | fields)
+        headers = {"Content-Type": "application/json"}
         with closing(HTTPConnection(HOST, self.port, TIMEOUT_SECONDS)) as connection:
             start = time.perf_counter()
-            connection.request("POST", "/v1/completions", text, headers)
+            connection.request("POST", route, text, headers)
             response = connection.getresponse()
             if response.status != 200:
                 raise BenchError(f"belay serve: {response.read().decode()}")
@@ -64,14 +67,24 @@ class Server:
 
 @contextmanager
 def serve(binary: Path, model: Model, width: Width, threads: int) -> Iterator[Server]:
+    weights = model.gguf(width.gguf) if width.same_file else model.checkpoint
+    flags = [f"--max-logprobs={TOP}"]
+    if not width.same_file and width.name != "default":
+        flags.append(f"--quantization={width.name}")
+    with launch(binary, str(weights), threads, flags) as server:
+        server.time([list(range(WARM_UP_TOKENS))], 1)
+        yield server
+
+
+@contextmanager
+def launch(
+    binary: Path, weights: str, threads: int, flags: list[str]
+) -> Iterator[Server]:
     with socket.create_server((HOST, 0)) as unused:
         port: int = unused.getsockname()[1]
-    weights = model.gguf(width.gguf) if width.same_file else model.checkpoint
-    command = [str(binary), "serve", str(weights), "--device=cpu"]
+    command = [str(binary), "serve", weights, "--device=cpu", *flags]
     command += [f"--host={HOST}", f"--port={port}", f"--threads={threads}"]
-    command += ["--served-model-name=bench", f"--max-logprobs={TOP}"]
-    if not width.same_file and width.name != "default":
-        command.append(f"--quantization={width.name}")
+    command.append("--served-model-name=bench")
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(command, stdout=log, stderr=log) as process,
@@ -83,9 +96,7 @@ def serve(binary: Path, model: Model, width: Width, threads: int) -> Iterator[Se
                     cause = last_line(Path(log.name).read_text())
                     raise BenchError(f"belay serve: {cause}")
                 time.sleep(0.05)
-            server = Server(port, _resident_bytes(process.pid))
-            server.time([list(range(WARM_UP_TOKENS))], 1)
-            yield server
+            yield Server(port, _resident_bytes(process.pid))
         finally:
             process.terminate()
 

@@ -148,12 +148,16 @@ func BenchmarkBusyProcess(b *testing.B) {
 // BenchmarkHostAndRPC compares the engine with a bare worker in this process, so
 // the share includes what the host and gRPC take from the compute threads.
 func BenchmarkHostAndRPC(b *testing.B) {
-	engine := startReal(b, host.Config{Device: "cpu"})
-	request := story()
-	prompt, err := engine.Tokenize(request.Prompt)
-	require.NoError(b, err)
-	share := func(bare, whole float64) float64 { return 100 * (1 - whole/bare) }
-	interleave(b, "%-of-step", share, bareDecodeRate(b, engine.Info().Config, prompt), decodeRate(b, engine, request))
+	for _, overlap := range []bool{false, true} {
+		b.Run(fmt.Sprint("overlap=", overlap), func(b *testing.B) {
+			engine := startReal(b, host.Config{Device: "cpu", AsyncScheduling: &overlap})
+			request := story()
+			prompt, err := engine.Tokenize(request.Prompt)
+			require.NoError(b, err)
+			share := func(bare, whole float64) float64 { return 100 * (1 - whole/bare) }
+			interleave(b, "%-of-step", share, bareDecodeRate(b, engine.Info().Config, prompt), decodeRate(b, engine, request))
+		})
+	}
 }
 
 // bareDecodeRate is [decodeRate] with no host, and no other process.
