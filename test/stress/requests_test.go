@@ -13,11 +13,12 @@ import (
 )
 
 const (
-	textRoute = "/v1/completions"
-	chatRoute = "/v1/chat/completions"
-	responses = "/v1/responses"
-	messages  = "/v1/messages"
-	hi        = `"messages":[{"role":"user","content":"hi"}]`
+	textRoute     = "/v1/completions"
+	chatRoute     = "/v1/chat/completions"
+	responses     = "/v1/responses"
+	messages      = "/v1/messages"
+	tokenizeRoute = "/tokenize"
+	hi            = `"messages":[{"role":"user","content":"hi"}]`
 	// largest is as much of a 16 MiB body as one field can have.
 	largest = 16<<20 - 4096
 )
@@ -110,10 +111,10 @@ func heaviest(stored func(fields string) string) []kind {
 		plain("the most JSON values", chatRoute, hi+`,"tools":[`+tool("f", `{"anyOf":`+array(249_000, each("{}"))+`}`)+`]`),
 		plain("the most messages", chatRoute, `"messages":`+array(16384, each(call))),
 		plain("1 MB of template arguments", chatRoute, hi+`,"tools":[`+tool("f", "{}")+`],"chat_template_kwargs":{"notes":`+array(240_000, each("[]"))+`}`),
-		plain("a small tool that indents to megabytes", "/tokenize", hi+`,"tools":[`+tool("f", indented(10_000))+`]`),
+		plain("a small tool that indents to megabytes", tokenizeRoute, hi+`,"tools":[`+tool("f", indented(10_000))+`]`),
 		plain("the most indentation", chatRoute, hi+`,"tools":[`+tool("f", indented(33_000))+`]`),
 		plain("a forced call of a deep schema", chatRoute, hi+`,"tool_choice":"required","tools":[`+tool("f", nested)+`]`),
-		plain("tokenizing 4 MB", "/tokenize", `"return_token_strs":true,"prompt":`+text("q7#", 4<<20-200)),
+		plain("tokenizing 4 MB", tokenizeRoute, `"return_token_strs":true,"prompt":`+text("q7#", 4<<20-200)),
 		plain("detokenizing a million tokens", "/detokenize", `"tokens":`+array(1<<20, each("49151"))),
 		{"20 patterns", chatRoute, patterns(20), hi + `,"n":128,"max_tokens":1000}`, reads},
 		{"200 patterns", chatRoute, patterns(200), hi + `,"n":128,"max_tokens":1000}`, reads},
@@ -170,6 +171,6 @@ func heaviestOfImages() []kind {
 	return []kind{
 		plain("the most pixels to decode", chatRoute, blanks(2, 7000)),
 		plain("the most tiles", chatRoute, blanks(26, 1)),
-		plain("counting the most images", "/tokenize", blanks(100, 4000)),
+		plain("counting the most images", tokenizeRoute, blanks(100, 4000)),
 	}
 }

@@ -63,10 +63,12 @@ type server struct {
 	url string
 	// exited is closed when the process has ended.
 	exited chan struct{}
+	// ordinary starts the clients that a load must not harm; see [server.watch].
+	ordinary func(*testing.T) []func() time.Duration
 }
 
 // startServer starts a server with default limits, whose plugin takes stepTime a step.
-func startServer(t *testing.T, stepTime time.Duration) *server {
+func startServer(t *testing.T, stepTime time.Duration, flags ...string) *server {
 	plugins, command := t.TempDir(), scripted.Command(t)
 	launcher := fmt.Sprintf("#!/bin/sh\nexec '%s'\n", strings.Join(command, "' '"))
 	require.NoError(t, os.WriteFile(filepath.Join(plugins, "belay-platform-scripted"), []byte(launcher), 0o700))
@@ -77,11 +79,15 @@ func startServer(t *testing.T, stepTime time.Duration) *server {
 		"--additional-config", scripted.Script{Vocab: vocabSize, ImageTokenSide: tokenSide, StepTime: stepTime}.String(), "--chat-template", template,
 		"--max-model-len", strconv.Itoa(contextLen), "--kv-cache-memory-bytes", "262144", // A scripted block takes one byte.
 		"--shutdown-timeout", shutdownTimeout.String())
+	cmd.Args = append(cmd.Args, flags...)
 	cmd.Env = append(os.Environ(), "VLLM_API_KEY=", "GOMEMLIMIT=")
 	stderr, err := cmd.StderrPipe()
 	require.NoError(t, err)
 	require.NoError(t, cmd.Start())
 	s := &server{cmd: cmd, exited: make(chan struct{})}
+	s.ordinary = func(t *testing.T) []func() time.Duration {
+		return []func() time.Duration{s.watch(t, ""), s.watch(t, `,"guided_regex":"[a-z ]+"`)}
+	}
 	t.Cleanup(func() { <-s.exited })
 
 	ready := make(chan string, 1)

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -71,21 +72,24 @@ func TestTheHeaviestRequestsHarmNoStream(t *testing.T) {
 	})
 }
 
-// endure runs a load beside two ordinary streams, one of them constrained, and
-// returns their longest gap.
+// endure runs a load beside the ordinary clients, which are by default two streams, one
+// of them constrained. It returns their longest gap.
 func (s *server) endure(t *testing.T, load func(context.Context) string) time.Duration {
 	s.peakMemory(t)
-	plain, constrained := s.watch(t, ""), s.watch(t, `,"guided_regex":"[a-z ]+"`)
+	watchers := s.ordinary(t)
 	ctx, leave := context.WithTimeout(t.Context(), loadTime)
 	defer leave()
 	outcome := load(ctx)
 	time.Sleep(maxGap) // Cleaning up after the clients is the host's work too.
-	gaps := []time.Duration{plain(), constrained()}
+	var gaps []time.Duration
+	for _, stop := range watchers {
+		gaps = append(gaps, stop().Round(time.Millisecond))
+	}
 	s.awaitRest(t)
 	peak := s.peakMemory(t)
-	t.Logf("longest gaps %3d and %3d ms, peak %4.0f MB; %s", gaps[0].Milliseconds(), gaps[1].Milliseconds(), peak/1e6, outcome)
+	t.Logf("longest gaps %v, peak %4.0f MB; %s", gaps, peak/1e6, outcome)
 	assert.Less(t, peak, float64(memoryCap))
-	return max(gaps[0], gaps[1])
+	return slices.Max(gaps)
 }
 
 // load sends 100 requests at once, of the kinds in turn, and sums up the answers.

@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -24,9 +25,14 @@ const watchArg = "watch-stream"
 // watch starts a stream. It returns a function that ends it, and gives the longest
 // that it waited for a token, beyond the plugin's own step.
 func (s *server) watch(t *testing.T, fields string) (stop func() time.Duration) {
+	return s.watchRoute(t, chatRoute, `{`+hi+`,"stream":true,"ignore_eos":true`+fields+`}`)
+}
+
+// watchRoute is like watch for any request. One to tokenizeRoute is repeated in place of a stream.
+func (s *server) watchRoute(t *testing.T, route, body string) (stop func() time.Duration) {
 	self, err := os.Executable()
 	require.NoError(t, err)
-	cmd := exec.CommandContext(t.Context(), self, watchArg, s.url+chatRoute, `{`+hi+`,"stream":true,"ignore_eos":true`+fields+`}`)
+	cmd := exec.CommandContext(t.Context(), self, watchArg, s.url+route, body)
 	cmd.Stderr = os.Stderr
 	in, err := cmd.StdinPipe()
 	require.NoError(t, err)
@@ -47,6 +53,9 @@ func (s *server) watch(t *testing.T, fields string) (stop func() time.Duration) 
 // runWatcher prints a line at the stream's first event, and its longest gap once
 // standard input ends.
 func runWatcher(url, body string) error {
+	if strings.HasSuffix(url, tokenizeRoute) {
+		return repeatRequest(url, body)
+	}
 	response, err := http.Post(url, "application/json", strings.NewReader(body))
 	if err != nil {
 		return err
@@ -68,5 +77,31 @@ func runWatcher(url, body string) error {
 		last, gap = time.Now(), max(gap, time.Since(last))
 	}
 	fmt.Println(int64(max(gap, time.Since(last))))
+	return nil
+}
+
+// repeatRequest is like [runWatcher], with an answer in place of each event.
+func repeatRequest(url, body string) error {
+	var ended atomic.Bool
+	go func() {
+		_, _ = io.Copy(io.Discard, os.Stdin)
+		ended.Store(true)
+	}()
+	fmt.Println("asking")
+	var gap time.Duration
+	for !ended.Load() {
+		began := time.Now()
+		time.Sleep(stepTime)
+		response, err := http.Post(url, "application/json", strings.NewReader(body))
+		if err != nil {
+			return err
+		}
+		text, err := io.ReadAll(response.Body)
+		if err := errors.Join(err, response.Body.Close()); err != nil || response.StatusCode != http.StatusOK {
+			return errors.Join(err, fmt.Errorf("an ordinary request got %s: %s", response.Status, text))
+		}
+		gap = max(gap, time.Since(began))
+	}
+	fmt.Println(int64(gap))
 	return nil
 }

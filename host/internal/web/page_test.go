@@ -206,3 +206,10 @@ func TestScreenshot(t *testing.T) {
 	t.Log(b.text(".reply footer"))
 	b.picture("page", "light")
 }
+
+func TestPageSaysWhyAPoolingModelHasNoChat(t *testing.T) {
+	b := open(t, apitest.Start(t, apitest.Options{Engine: host.Config{Runner: "pooling"}}).URL)
+	b.await(`$("composer").hidden && $("status").textContent === "Live"`)
+	assert.Contains(t, b.text("#refusal"), "There is no chat, as this model embeds texts")
+	b.picture("pooling", "light")
+}

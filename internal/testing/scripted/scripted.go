@@ -21,6 +21,8 @@ const (
 	VocabSize  = 512
 	ContextLen = 64
 	BlockSize  = 16
+	// vectorSize is the length of an embedding, with --runner pooling.
+	vectorSize = 4096
 )
 
 const pluginArg = "scripted-plugin"
@@ -94,7 +96,7 @@ type platform struct{}
 func (platform) Describe() plugin.Description {
 	return plugin.Description{
 		Name: "scripted", Version: "test", Devices: []plugin.Device{{Name: "scripted chip"}},
-		DTypes: []plugin.DType{plugin.Float16}, Capabilities: []plugin.Capability{plugin.BatchInvariant, plugin.GrammarMasks, plugin.Images},
+		DTypes: []plugin.DType{plugin.Float16}, Capabilities: []plugin.Capability{plugin.BatchInvariant, plugin.GrammarMasks, plugin.Images, plugin.Pooling},
 	}
 }
 
@@ -106,6 +108,9 @@ func (platform) Configure(cfg plugin.Config) (plugin.Setup, error) {
 	cfg.MaxNumBatchedTokens = cmp.Or(cfg.MaxNumBatchedTokens, 2048)
 	script, err := readScript(cfg)
 	model := plugin.Model{Architecture: "Scripted", VocabSize: script.Vocab}
+	if cfg.Pooling != "" {
+		cfg.Pooling, model.VectorSize = plugin.PoolLast, vectorSize
+	}
 	if cfg.MaxImagePixels > 0 {
 		model.ImageTokenSide = script.ImageTokenSide
 	}

@@ -132,7 +132,9 @@ func (w *worker) advance(r *request, masks []plugin.Mask) plugin.RequestOutput {
 			r.scored = pos + 1
 		}
 	}
-	if end >= len(r.tokens) {
+	if end >= len(r.tokens) && w.cfg.Pooling != "" {
+		result.Vector = slices.Repeat([]float32{float32(w.pick(r)), -1 / 3.0}, vectorSize/2)
+	} else if end >= len(r.tokens) {
 		token := w.allowed(w.pick(r), r.id, masks)
 		r.tokens, result.Tokens = append(r.tokens, token), []int32{token}
 		if r.sampling.Logprobs {
