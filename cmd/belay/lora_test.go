@@ -1,11 +1,11 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
 	"strings"
 	"testing"
-	"cmp"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"

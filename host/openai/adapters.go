@@ -28,7 +28,7 @@ func (a *api) adapterRoutes(allowed bool) []httpapi.Route {
 		{Pattern: "/v1/unload_lora_adapter", Methods: post, Serve: a.unloadAdapter},
 	}
 	for i := 0; !allowed && i < len(routes); i++ {
-		routes[i].Methods, routes[i].Serve = nil, func(x *httpapi.Exchange) error {
+		routes[i].Methods, routes[i].Serve = nil, func(*httpapi.Exchange) error {
 			return httpapi.Errorf(http.StatusNotFound, "", "there is no route %s, unless the server starts with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1", routes[i].Pattern)
 		}
 	}

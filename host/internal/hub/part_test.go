@@ -1,11 +1,11 @@
 package hub
 
 import (
+	"errors"
 	"maps"
 	"os"
 	"path/filepath"
 	"testing"
-	"errors"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
