@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"syscall"
 
+	"google.golang.org/grpc"
+
 	"github.com/belay-engine/belay/plugin/internal/handshake"
 	"github.com/belay-engine/belay/plugin/internal/revision"
 	"github.com/belay-engine/belay/plugin/internal/session"
@@ -32,7 +34,7 @@ func serveDebug(s *session.Session, revisions []revision.Revision) error {
 	server := handshake.NewServer(nil)
 	shim.RegisterPlatform(server, s)
 	for _, r := range revisions {
-		r.Register(server, s)
+		r.Register(firstWins{server}, s)
 	}
 	interrupted, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
@@ -45,4 +47,14 @@ func serveDebug(s *session.Session, revisions []revision.Revision) error {
 	fmt.Printf("%s=%s\n", handshake.AttachEnv,
 		handshake.Attachment{PID: os.Getpid(), Revisions: revision.Numbers(revisions), Socket: socket})
 	return run(s, func() error { return server.Serve(listener) })
+}
+
+// firstWins keeps the first of two services with one name. A revision may serve part of an
+// earlier one's service, and that one serves all of it.
+type firstWins struct{ *grpc.Server }
+
+func (s firstWins) RegisterService(service *grpc.ServiceDesc, impl any) {
+	if _, taken := s.GetServiceInfo()[service.ServiceName]; !taken {
+		s.Server.RegisterService(service, impl)
+	}
 }
