@@ -196,7 +196,7 @@ func TestBadInputGetsOneClearLine(t *testing.T) {
 		"bad sampling value":        {args: []string{"--top-p", "1.5"}, want: "top_p is 1.5"},
 		"bad sampling default":      {args: []string{"--override-generation-config", `{"top_p":5}`, "--top-p", "1"}, want: "sampling defaults, top_p is 5"},
 		"bad JSON":                  {args: []string{"--additional-config", "{a"}, want: "--additional-config must be a JSON object"},
-		"unknown revision":          {args: []string{"--plugin-revision", "4"}, want: `--plugin-revision is 4.*\[1 2 3\]`},
+		"unknown revision":          {args: []string{"--plugin-revision", "5"}, want: `--plugin-revision is 5.*\[1 2 3 4\]`},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

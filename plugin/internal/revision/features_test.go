@@ -43,7 +43,7 @@ func featureTurns() []turn {
 
 // execute wraps the fields of a step as a revision has them.
 func execute(revision int, fields string) string {
-	if revision == 3 {
+	if revision >= 3 {
 		return "execute {" + fields + "}"
 	}
 	return fields

@@ -100,6 +100,7 @@ func TestMalformedAnswersAreErrors(t *testing.T) {
 				1: "new_requests { request { sampling {} } }",
 				2: "new_requests { request { sampling {} } blocks {} }",
 				3: "execute { new_requests { request { sampling {} } blocks {} } } sample {}",
+				4: "execute { new_requests { request { sampling {} } blocks {} } }",
 			}[r.Number], answer))
 			await, err := host.Submit(&step, nil)
 			require.NoError(t, err)

@@ -174,5 +174,5 @@ func carriedBy(revision int) carried {
 		3: {group(2), cacheConfig(2), []known{
 			{0, 0, nil}, {1, 0, nil}, {4, 0, nil}, {3, 0, []int32{1, 2, 3, 4, 9, 30, 31, 33}}, {3, 0, nil}, {3, 0, nil},
 		}},
-	}[revision]
+	}[min(revision, 3)] // Revision 4 has the messages of 3.
 }

@@ -178,6 +178,11 @@ func TestMalformedStepsAreRefusedAndChangeNothing(t *testing.T) {
 		{3, "execute { cached { new_blocks { key: 2 } } }", "new_blocks names request 2, which is not among the cached requests"},
 		{3, "execute { cached { drafts { key: 2 } } }", "drafts names request 2, which is not among the cached requests"},
 		{3, "execute { cached { all_tokens { key: 2 } } }", "all_tokens names request 2, which is not among the cached requests"},
+		{4, "", "the request for step 0 has no execute"},
+		{4, "execute { cached { ids: 1 } }", "the cached requests have 1 ids, but num_computed has 0 entries"},
+		{4, "execute {} masks {}", "step 0 has masks but schedules no request"},
+		{4, "execute {} ahead: 0", "step 0: the cached requests have 0 ids, but ahead has 1 entries"},
+		{4, "execute { cached {" + rev3 + "} } ahead: 0", "step 0: request 1 is ahead, but no step has just given it a token"},
 	} {
 		t.Run(fmt.Sprint(c.revision, " ", c.want), func(t *testing.T) {
 			worker := newRecorder()

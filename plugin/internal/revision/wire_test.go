@@ -44,8 +44,14 @@ func (e exchange) path() string {
 
 func newExchange(t *testing.T, revision int, method, request, response string) exchange {
 	t.Helper()
+	service := fmt.Sprintf("belay.worker.v%d.WorkerService.", revision)
+	if revision == 4 {
+		if service = "belay.worker.v3.WorkerService."; method == "Step" {
+			service = "belay.worker.v4.StepService."
+		}
+	}
 	find := protoregistry.GlobalFiles.FindDescriptorByName
-	found, err := find(protoreflect.FullName(fmt.Sprintf("belay.worker.v%d.WorkerService.%s", revision, method)))
+	found, err := find(protoreflect.FullName(service + method))
 	if err != nil {
 		found, err = find(protoreflect.FullName("belay.common.v1.PlatformService." + method))
 	}
@@ -57,8 +63,12 @@ func newExchange(t *testing.T, revision int, method, request, response string) e
 	return e
 }
 
-func readTranscript(t *testing.T, revision int) (transcript []exchange) {
-	data, err := os.ReadFile(fmt.Sprintf("testdata/revision%d.textproto", revision))
+func readTranscript(t *testing.T, revision int) []exchange {
+	return readExchanges(t, revision, fmt.Sprint("revision", revision))
+}
+
+func readExchanges(t *testing.T, revision int, name string) (transcript []exchange) {
+	data, err := os.ReadFile("testdata/" + name + ".textproto")
 	require.NoError(t, err)
 	for _, text := range strings.Split(string(data), "\n--> ")[1:] {
 		text, response, _ := strings.Cut(text, "\n<--")
@@ -94,5 +104,5 @@ func numbered(number int) revision.Revision { return revision.Among([]int{number
 // stepExchange is an exchange on a revision's step stream.
 func stepExchange(t *testing.T, revision int, request, response string) exchange {
 	t.Helper()
-	return newExchange(t, revision, map[int]string{1: "Execute", 2: "Execute", 3: "Step"}[revision], request, response)
+	return newExchange(t, revision, map[int]string{1: "Execute", 2: "Execute", 3: "Step", 4: "Step"}[revision], request, response)
 }
