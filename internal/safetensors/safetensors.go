@@ -15,8 +15,6 @@ import (
 	"math"
 	"math/bits"
 	"slices"
-
-	"github.com/belay-engine/belay/plugin"
 )
 
 const (
@@ -46,19 +44,6 @@ const (
 	F8E4M3 DType = "F8_E4M3"
 	F8E8M0 DType = "F8_E8M0"
 )
-
-// Float returns the type as devices name it, or "" if no model runs in it.
-func (t DType) Float() plugin.DType {
-	switch t {
-	case BF16:
-		return plugin.BFloat16
-	case F16:
-		return plugin.Float16
-	case F32:
-		return plugin.Float32
-	}
-	return ""
-}
 
 // size returns the bytes in an element, or 0 for a type that Belay does not read.
 func (t DType) size() uint64 {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/belay-engine/belay/internal/gguf"
 	"github.com/belay-engine/belay/internal/safetensors"
+	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 )
 
@@ -27,13 +28,13 @@ type Tensor struct {
 func (t Tensor) Path() string { return t.shard.path }
 
 // IsFloat reports whether the tensor has a type that [Tensor.Array] takes.
-func (t Tensor) IsFloat() bool { return t.dtype.Float() != "" }
+func (t Tensor) IsFloat() bool { return FloatType(t.dtype) != "" }
 
 // Array returns the tensor without copying or reading it, if it holds
 // floating-point numbers in the shape that config.json implies. The last
 // dimension gives the columns, so a vector is one row.
 func (t Tensor) Array(shape ...int) (device.Array, error) {
-	dtype := t.dtype.Float()
+	dtype := FloatType(t.dtype)
 	if dtype == "" {
 		return device.Array{}, fmt.Errorf("%s: tensor %q has type %s; only BF16, F16 and F32 are supported", t.Path(), t.name, t.dtype)
 	}
@@ -72,11 +73,11 @@ func (t Tensor) Release() { t.shard.release(t.from, t.to) }
 // values, in whatever types. It stops at the first difference, and leaves
 // neither in memory.
 func (t Tensor) Equal(u Tensor) bool {
-	if t.dtype.Float() == "" || u.dtype.Float() == "" || !slices.Equal(t.shape, u.shape) {
+	if FloatType(t.dtype) == "" || FloatType(u.dtype) == "" || !slices.Equal(t.shape, u.shape) {
 		return false
 	}
 	const chunk = 1 << 20
-	n := (t.to - t.from) / t.dtype.Float().Size()
+	n := (t.to - t.from) / FloatType(t.dtype).Size()
 	for from := 0; from < n; from += chunk {
 		a, b := t.elements(from, min(from+chunk, n)), u.elements(from, min(from+chunk, n))
 		equal := a.DType == b.DType && bytes.Equal(a.Data, b.Data) || slices.Equal(a.Float32s(), b.Float32s())
@@ -91,6 +92,19 @@ func (t Tensor) Equal(u Tensor) bool {
 
 // elements returns elements from to to-1 as one row.
 func (t Tensor) elements(from, to int) device.Array {
-	size := t.dtype.Float().Size()
-	return device.Array{DType: t.dtype.Float(), Rows: 1, Cols: to - from, Data: t.data()[from*size : to*size]}
+	size := FloatType(t.dtype).Size()
+	return device.Array{DType: FloatType(t.dtype), Rows: 1, Cols: to - from, Data: t.data()[from*size : to*size]}
+}
+
+// FloatType returns a file's type as devices name it, or "" if no model can use it.
+func FloatType(dtype safetensors.DType) plugin.DType {
+	switch dtype {
+	case safetensors.BF16:
+		return plugin.BFloat16
+	case safetensors.F16:
+		return plugin.Float16
+	case safetensors.F32:
+		return plugin.Float32
+	}
+	return ""
 }

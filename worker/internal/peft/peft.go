@@ -13,6 +13,7 @@ import (
 	"github.com/belay-engine/belay/internal/safetensors"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker/internal/checkpoint"
 )
 
 const (
@@ -94,7 +95,7 @@ func (a *Adapter) read(module string, outputs, inputs int) (part device.LowRankP
 func (a *Adapter) matrix(name string, rows, cols int, scale float32) (device.Array, error) {
 	e, ok := a.tensors[name]
 	delete(a.tensors, name)
-	dtype := e.DType.Float()
+	dtype := checkpoint.FloatType(e.DType)
 	switch {
 	case !ok:
 		return device.Array{}, fmt.Errorf("%s: tensor %q is missing", weightsFile, name)
