@@ -46,8 +46,10 @@ func TestRealSmolVLMInFloat32EqualsTransformers(t *testing.T) {
 		var d deviation
 		d.add(t, c.Logprobs, outputs[0].Logprobs)
 		t.Logf("%s: %d prompt tokens, %q; logprobs differ by %.2g at worst", c.Picture, len(c.PromptTokens), outputs[0].Text, d.worst)
-		if c.Picture != "house.jpg" { // A JPEG's pixels differ a little from Pillow's.
-			assert.Less(t, d.worst, float32Tolerance.worst, c.Picture)
+		bound := float32Tolerance.worst
+		if c.Picture == "house.jpg" {
+			bound = 0.02 // A JPEG's pixels differ a little from Pillow's.
 		}
+		assert.Less(t, d.worst, bound, c.Picture)
 	}
 }

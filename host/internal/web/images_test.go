@@ -22,9 +22,9 @@ import (
 
 // hand gives the page a file by a "paste" or a "drop". bytes is an expression for its content.
 func (b tab) hand(event, name, kind, bytes string) {
-	b.eval(`{ const data = new DataTransfer(); data.items.add(new File([` + bytes + `], "` + name + `", { type: "` + kind + `" }));
+	b.eval(`(() => { const data = new DataTransfer(); data.items.add(new File([` + bytes + `], "` + name + `", { type: "` + kind + `" }));
 		$("prompt").dispatchEvent(new (` + map[string]string{"paste": "ClipboardEvent", "drop": "DragEvent"}[event] + `)("` + event + `",
-			{ bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data })) }`)
+			{ bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data })) })()`)
 }
 
 func TestPageSendsImages(t *testing.T) {
