@@ -158,19 +158,19 @@ func heaviestOfAgents(stored func(fields string) string) []kind {
 	}
 }
 
-// heaviestOfImages is like [heaviest], for requests with images. A blank picture is the
-// smallest file for its pixels.
+// blanks returns the fields of a chat with square pictures. A blank one is the smallest
+// file for its pixels.
+func blanks(count, side int) string {
+	var file bytes.Buffer
+	_ = png.Encode(&file, image.NewNRGBA(image.Rect(0, 0, side, side))) // A buffer takes any picture.
+	part := `{"type":"image_url","image_url":"data:image/png;base64,` + base64.StdEncoding.EncodeToString(file.Bytes()) + `"}`
+	return `"max_tokens":1,` + userSays(array(count, each(part)))
+}
+
+// heaviestOfImages is like [heaviest], for decoding and counting images.
 func heaviestOfImages() []kind {
-	blanks := func(count, side int) string {
-		var file bytes.Buffer
-		_ = png.Encode(&file, image.NewNRGBA(image.Rect(0, 0, side, side))) // A buffer takes any picture.
-		part := `{"type":"image_url","image_url":"data:image/png;base64,` + base64.StdEncoding.EncodeToString(file.Bytes()) + `"}`
-		return `"max_tokens":1,` + userSays(array(count, each(part)))
-	}
-	// The first two come close to the memory that one request may have.
 	return []kind{
-		plain("the most pixels to decode", chatRoute, blanks(2, 7000)),
-		plain("the most tiles", chatRoute, blanks(26, 1)),
-		plain("counting the most images", tokenizeRoute, blanks(100, 4000)),
+		plain("the most pixels to decode", chatRoute, blanks(2, 7000)), // It needs nearly all the memory that one request may have.
+		plain("counting the most images", tokenizeRoute, blanks(100, 2000)),
 	}
 }

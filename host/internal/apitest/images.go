@@ -1,8 +1,11 @@
 package apitest
 
-// ImageToken is the placeholder of [Options.WithImages], and ImageTokenSide the side of
-// the square that it stands for.
-const ImageToken, ImageTokenSide = FirstPiece, 28
+const (
+	// ImageToken is the placeholder of [Options.WithImages].
+	ImageToken = FirstPiece
+	// ImageTokenSide is the side of the square that it stands for.
+	ImageTokenSide = 28
+)
 
 // WithImages returns the options with Qwen's image processor. Their template reads only
 // lists of parts, puts brackets round an image, and drops one in a system message.

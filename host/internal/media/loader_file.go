@@ -57,7 +57,7 @@ func readUnder(ctx context.Context, folder, name string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer root.Close()
+	defer func() { _ = root.Close() }()
 	// Merely opening a device can have an effect, so the check comes first.
 	info, err := root.Stat(name)
 	switch {
@@ -73,7 +73,7 @@ func readUnder(ctx context.Context, folder, name string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer file.Close()
+	defer func() { _ = file.Close() }()
 	if err := hold(ctx, int(info.Size())); err != nil {
 		return nil, err
 	}
