@@ -42,7 +42,7 @@ func (d *driver) image(number byte, start, width, height int) plugin.Image {
 // addSeeing adds a request whose n tokens are the same whatever its images.
 func (d *driver) addSeeing(n int, images ...plugin.Image) *request {
 	r := d.add(d.text(0, n), scored())
-	r.images, r.model = images, d.model.Seeing(images...)
+	r.images, r.ownModel = images, d.model.Seeing(images...)
 	return r
 }
 

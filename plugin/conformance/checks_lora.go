@@ -46,7 +46,7 @@ func (d *driver) load(a adapter) adapter {
 // addAdapted adds a request whose n tokens are the same whatever its adapter.
 func (d *driver) addAdapted(a adapter, n int, sampling plugin.Sampling) *request {
 	r := d.add(d.text(0, n), sampling)
-	r.adapter, r.model = a.ID, a.model
+	r.adapter, r.ownModel = a.ID, a.model
 	return r
 }
 

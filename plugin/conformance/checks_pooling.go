@@ -91,7 +91,7 @@ func (v verdict) judgeVector(out *plugin.RequestOutput) {
 }
 
 func (v verdict) vector() (logits []float64) {
-	m, method := v.request.model, v.config.Pooling
+	m, method := v.ownModel, v.config.Pooling
 	switch {
 	case method == plugin.PoolMean:
 		return reference.Mean(m.Encode(v.tokens, v.tokenTypes))

@@ -114,7 +114,7 @@ func (v verdict) judgePrompt(out *plugin.RequestOutput) {
 
 // judgeLogprobs checks the score of the token at a position.
 func (v verdict) judgeLogprobs(position int, token int32, got plugin.Logprobs, top int) {
-	want := v.request.model.Predict(v.tokens[:position])
+	want := v.ownModel.Predict(v.tokens[:position])
 	v.require(got.Token == token, "the logprob at position %d is for token %d, not %d", position, got.Token, token)
 	v.require(len(got.Top) == top, "position %d has %d top logprobs, not %d", position, len(got.Top), top)
 	for _, t := range append([]plugin.TokenLogprob{got.TokenLogprob}, got.Top...) {

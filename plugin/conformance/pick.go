@@ -23,7 +23,7 @@ func (r *request) barrier(token int32) string {
 // adjusted returns the reference's logits for the next token, after the controls
 // that come before the temperature.
 func (v verdict) adjusted() []float64 {
-	s, logits := &v.sampling, slices.Clone(v.request.model.Predict(v.tokens).Logits)
+	s, logits := &v.sampling, slices.Clone(v.ownModel.Predict(v.tokens).Logits)
 	for token, bias := range s.LogitBias {
 		logits[token] = float64(float32(logits[token]) + bias)
 	}

@@ -16,11 +16,11 @@ type request struct {
 	sampling  plugin.Sampling
 	// grammar, if set, says which tokens a mask allows at each position.
 	grammar func(position int, token int32) bool
-	// These are as in [plugin.NewRequest], and model is the worker's as they change it.
+	// These are as in [plugin.NewRequest], and ownModel is the worker's as they change it.
 	adapter            plugin.AdapterID
 	images             []plugin.Image
 	tokenTypes, labels []int32
-	model              *reference.Model
+	ownModel           *reference.Model
 
 	computed int
 	// blocks is by cache group, or nil. Between steps a state's group has one.
@@ -86,7 +86,7 @@ func (d *driver) text(number, n int) []int32 {
 func (d *driver) add(prompt []int32, sampling plugin.Sampling) *request {
 	d.lastID++
 	r := &request{
-		id: d.lastID, tokens: slices.Clone(prompt), numPrompt: len(prompt), sampling: sampling, model: d.model,
+		id: d.lastID, tokens: slices.Clone(prompt), numPrompt: len(prompt), sampling: sampling, ownModel: d.model,
 		promptLogprobs: map[int]plugin.Logprobs{}, borders: map[border]int32{},
 	}
 	d.live = append(d.live, r)
@@ -132,6 +132,6 @@ func (d *driver) restart(r *request) *request {
 func (d *driver) adopt(r *request, n int) *request {
 	heir := d.add(r.tokens[:r.numPrompt], r.sampling)
 	heir.tokens = append(heir.tokens, r.output()[:n]...)
-	heir.adapter, heir.images, heir.model = r.adapter, r.images, r.model
+	heir.adapter, heir.images, heir.ownModel = r.adapter, r.images, r.ownModel
 	return heir
 }
