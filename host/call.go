@@ -123,9 +123,6 @@ func (c *call) add(r Request) error {
 	if request.Prompt, pictures, err = e.encodePrompt(ctx, turn, r.Prompt, pictures, p); err != nil {
 		return err
 	}
-	if err := checkCopies(pictures, p.N); err != nil {
-		return err
-	}
 	if request.MaxTokens, err = e.maxTokens(p, len(request.Prompt)); err != nil {
 		return err
 	}

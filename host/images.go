@@ -160,20 +160,6 @@ func keepPictures(pictures []picture, first, end int) (kept []picture, err error
 	return kept, nil
 }
 
-// checkCopies bounds the pixels of a request's n samples. They share one copy here, but
-// each takes its own to the plugin, and other requests wait meanwhile.
-func checkCopies(pictures []picture, n int) error {
-	const limit = 512 << 20
-	var bytes int64
-	for _, p := range pictures {
-		bytes += p.plan.Bytes()
-	}
-	if n > 1 && bytes > limit/int64(n) {
-		return badRequest("n", "n is %d, but with %d MiB of resized images it can be at most %d: their product is limited to %d MiB", n, bytes>>20, max(limit/bytes, 1), limit>>20)
-	}
-	return nil
-}
-
 // decodePictures returns the pictures' tiles, which stay counted on the account in
 // place of their files. The caller must not have a turn.
 func decodePictures(ctx context.Context, pictures []picture) (tiles []plugin.Image, err error) {

@@ -10,10 +10,17 @@ type Image struct {
 	Hash [32]byte
 	// Width and Height are in pixels.
 	Width, Height int
-	// RGB holds three bytes for each pixel, row by row. Nobody may change it.
+	// RGB holds three bytes for each pixel, row by row. Nobody may change it. No revision
+	// carries it here: a worker gets it in [Controls.Pixels], when it is needed.
 	RGB []byte
 	// Mean and Std normalise each channel: the model sees (byte - Mean) / Std.
 	Mean, Std [3]float32
+}
+
+// Pixels is the RGB of every [Image] with that Hash.
+type Pixels struct {
+	Hash [32]byte
+	RGB  []byte
 }
 
 // End returns the position after the image's last token.

@@ -29,7 +29,7 @@ func TestASteadyDecodeStepAfterAnImageAllocatesNothing(t *testing.T) {
 	const side = 28
 	image := plugin.Image{Start: 1, Len: 4, Width: 2 * side, Height: 2 * side, RGB: make([]byte, 3*4*side*side), Std: [3]float32{1, 1, 1}}
 	cfg := plugin.Config{ModelDir: fixture.LoadVision(t, "qwen2.5-vl").Dir, MaxImagePixels: 4 * side * side}
-	assert.Zero(t, decodeAllocations(t, cfg, plugin.Controls{}, plugin.NewRequest{Images: []plugin.Image{image}}))
+	assert.Zero(t, decodeAllocations(t, cfg, plugin.Controls{Pixels: []plugin.Pixels{{RGB: image.RGB}}}, plugin.NewRequest{Images: []plugin.Image{image}}))
 }
 
 // decodeAllocations counts those of 10 steps on the CPU, in which r decodes beside a plain request.

@@ -64,7 +64,7 @@ func (s *states) check(step *plugin.Step, loading []*batch.Adapter) error {
 	if tokens > s.bounds.maxTokens {
 		return fmt.Errorf("it schedules %d tokens, but --max-num-batched-tokens is %d", tokens, s.bounds.maxTokens)
 	}
-	return cmp.Or(s.checkAdapters(step, loading), s.checkBlocksRead(step))
+	return cmp.Or(s.checkAdapters(step, loading), s.checkPixels(step), s.checkBlocksRead(step))
 }
 
 var errScheduledTwice = errors.New("it is scheduled twice")

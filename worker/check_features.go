@@ -37,8 +37,8 @@ func (b *bounds) checkImages(n *plugin.NewRequest) error {
 			return errors.New("it has an image, but the worker has no vision tower")
 		case min(w, h) < 1 || w > b.maxImagePixels/h || w%side != 0 || h%side != 0:
 			return fmt.Errorf("image %d is %d by %d, but needs sides that are multiples of %d, and at most %d pixels", i, w, h, side, b.maxImagePixels)
-		case len(image.RGB) != 3*w*h || image.Len != w/side*(h/side):
-			return fmt.Errorf("image %d has %d bytes and %d tokens, but %d by %d pixels make %d and %d", i, len(image.RGB), image.Len, w, h, 3*w*h, w/side*(h/side))
+		case image.Len != w/side*(h/side):
+			return fmt.Errorf("image %d has %d tokens, but %d by %d pixels make %d", i, image.Len, w, h, w/side*(h/side))
 		case image.Start < end || image.Start > len(n.Prompt)-image.Len:
 			return fmt.Errorf("image %d has %d tokens from position %d, but must lie within positions %d to %d", i, image.Len, image.Start, end, len(n.Prompt)-1)
 		case slices.ContainsFunc(append(image.Mean[:], image.Std[:]...), unusable) || slices.Contains(image.Std[:], 0):
@@ -47,6 +47,34 @@ func (b *bounds) checkImages(n *plugin.NewRequest) error {
 		end = image.End()
 	}
 	return nil
+}
+
+// checkPixels comes after the step's requests have been checked.
+func (s *states) checkPixels(step *plugin.Step) error {
+	check := func(id plugin.RequestID, image *plugin.Image, w plugin.Work) error {
+		if image.Start >= w.NumComputed+w.NumScheduled || image.End() <= w.NumComputed {
+			return nil
+		}
+		if got, want := len(findPixels(step.Controls.Pixels, image.Hash)), 3*image.Width*image.Height; got != want {
+			return fmt.Errorf("request %d: the step begins its image at position %d, and has %d bytes of pixels for it, not %d", id, image.Start, got, want)
+		}
+		return nil
+	}
+	var err error
+	for i := range step.New {
+		for n, j := &step.New[i], 0; j < len(n.Images) && err == nil; j++ {
+			err = check(n.ID, &n.Images[j], n.Work)
+		}
+	}
+	for i := range step.Cached {
+		c := &step.Cached[i]
+		for images, j := s.requests[c.ID].Images, 0; j < len(images) && err == nil; j++ {
+			if images[j].Features == nil {
+				err = check(c.ID, &images[j].Image, c.Work)
+			}
+		}
+	}
+	return err
 }
 
 // findAdapter returns an adapter as the step's controls leave it, or nil.

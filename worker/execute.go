@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/belay-engine/belay/attention"
+	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/batch"
 	"github.com/belay-engine/belay/worker/internal/program"
@@ -34,10 +35,10 @@ type forwardPass struct {
 type results struct{ hidden, logits device.Tensor }
 
 // execute is the third stage: it enqueues the model on the prepared inputs.
-func (r *runner) execute() error {
+func (r *runner) execute(pixels []plugin.Pixels) error {
 	// An image's features can be large, and an idle worker must not hold them.
 	defer func() { r.forward.images = slices.Delete(r.forward.images, 0, len(r.forward.images)) }()
-	if err := cmp.Or(r.lora.fill(r.states.batch.Rows()), r.encodeImages()); err != nil {
+	if err := cmp.Or(r.lora.fill(r.states.batch.Rows()), r.encodeImages(pixels)); err != nil {
 		return err
 	}
 	// A graph cannot hold the writing of an image's rows.

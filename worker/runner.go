@@ -106,7 +106,7 @@ func (r *runner) launch(step *plugin.Step) error {
 	}
 	r.output.reset(step.ID)
 	r.inputs.prepare(r.states.batch)
-	if err := cmp.Or(r.execute(), r.fallbackErr()); err != nil {
+	if err := cmp.Or(r.execute(step.Controls.Pixels), r.fallbackErr()); err != nil {
 		return fmt.Errorf("step %d: %w", step.ID, err)
 	}
 	r.noteRows()

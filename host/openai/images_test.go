@@ -134,8 +134,6 @@ func TestPixelsCountAgainstTheBudget(t *testing.T) {
 	o := apitest.Options{Engine: host.Config{MaxModelLen: 4096}, API: openai.Config{MaxRequestMemory: 1 << 20}}
 	s := apitest.Start(t, o.WithImages())
 	refusedChat(t, s, showing(imagePart(dataURL(blank(t, 20, 20)))), "with the pixels of image 1 it needs more than 0.5 MiB")
-	large := imagePart(dataURL(blank(t, 32, 32))) // That is 2,408,448 bytes.
-	refusedChat(t, s, showing(large, large)+`,"n":112`, "can be at most 111")
 }
 
 func TestAllowedSourcesAreRead(t *testing.T) {

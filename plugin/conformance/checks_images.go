@@ -74,10 +74,14 @@ func resumedImages(d *driver) {
 func badImages(d *driver) {
 	first := func(spoil func(*plugin.Image)) func(*plan) { return func(p *plan) { spoil(&p.New[0].Images[0]) } }
 	d.refuseEach(d.addSeeing(maxImageTokens+4, d.image(5, 1, 2, 1), d.image(6, maxImageTokens+2, 1, 1)), []spoiler{
-		{"an image is a byte short", first(func(i *plugin.Image) { i.RGB = i.RGB[1:] })},
+		{"an image is a byte short", func(p *plan) { p.Controls.Pixels[0].RGB = p.Controls.Pixels[0].RGB[1:] }},
+		{"an image has no pixels", func(p *plan) { p.Controls.Pixels = p.Controls.Pixels[:1] }},
 		{"an image has more tokens than squares", first(func(i *plugin.Image) { i.Len++ })},
 		{"an image's sides are not whole tokens", first(func(i *plugin.Image) { i.Width, i.Height = 4*i.Width, i.Height/4 })},
-		{"an image has more than MaxImagePixels", first(func(i *plugin.Image) { *i = d.image(5, 0, maxImageTokens+1, 1) })},
+		{"an image has more than MaxImagePixels", func(p *plan) {
+			p.New[0].Images[0] = d.image(5, 0, maxImageTokens+1, 1)
+			p.Controls.Pixels[0] = plugin.Pixels{Hash: p.New[0].Images[0].Hash, RGB: p.New[0].Images[0].RGB}
+		}},
 		{"an image starts before the prompt", first(func(i *plugin.Image) { i.Start = -1 })},
 		{"two images overlap", first(func(i *plugin.Image) { i.Start = maxImageTokens + 1 })},
 		{"an image's Std is zero", first(func(i *plugin.Image) { i.Std[1] = 0 })},

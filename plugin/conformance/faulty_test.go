@@ -51,6 +51,7 @@ type fault struct {
 	load     error
 	step     func(*plugin.Step)
 	added    func(*plugin.NewRequest)
+	pixels   func(*plugin.Pixels)
 	cached   func(*plugin.CachedRequest)
 	masks    func([]plugin.Mask) []plugin.Mask
 	sampled  func(*plugin.Output)
@@ -166,6 +167,7 @@ func (w faultyWorker) Execute(step *plugin.Step) error {
 		w.step(step)
 	}
 	each(step.New, w.added)
+	each(step.Controls.Pixels, w.pixels)
 	each(step.Cached, w.cached)
 	err := w.Worker.Execute(step)
 	if err != nil && w.refused != nil {

@@ -59,18 +59,18 @@ func imageMutants() []mutant {
 			// They have the table's rows from the end of the context on.
 			each(forRoPE, func(row *int32) { *row = min(*row, 104) })
 		}}},
-		{"features kept by an image's size", "images/chunks", wrongLogprob + "another image", images(func(i *plugin.Image) {
-			if bySize[i.Width] == nil {
-				bySize[i.Width] = i.RGB
+		{"features kept by an image's size", "images/chunks", wrongLogprob + "another image", fault{pixels: func(p *plugin.Pixels) {
+			if bySize[len(p.RGB)] == nil {
+				bySize[len(p.RGB)] = p.RGB
 			}
-			i.RGB = bySize[i.Width]
-		})},
+			p.RGB = bySize[len(p.RGB)]
+		}}},
 		{"image skipped after a prefix hit", "images/resume", wrongLogprob + "begins inside", fault{added: func(n *plugin.NewRequest) {
 			n.Images = slices.DeleteFunc(n.Images, func(i plugin.Image) bool { return i.Start < n.NumComputed })
 		}}},
-		{"short image padded", "images/refusals", "was accepted, although an image is a byte short", images(func(i *plugin.Image) {
-			i.RGB = append(i.RGB, 0)[:3*i.Width*i.Height]
-		})},
+		{"short image padded", "images/refusals", "was accepted, although an image is a byte short", fault{pixels: func(p *plugin.Pixels) {
+			p.RGB = append(p.RGB, 0)[:(len(p.RGB)+1)/3*3]
+		}}},
 	}
 }
 

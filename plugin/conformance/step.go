@@ -92,6 +92,12 @@ func (d *driver) plan(shares ...share) *plan {
 		if len(s.images) > 0 {
 			p.Require(plugin.Images)
 		}
+		for _, image := range s.images {
+			// A request that goes on within an image gets its pixels no more.
+			if first := !s.known || s.resumed; image.Start < s.NumComputed+s.NumScheduled && (image.Start >= s.NumComputed || first && image.End() > s.NumComputed) {
+				p.Controls.Pixels = append(p.Controls.Pixels, plugin.Pixels{Hash: image.Hash, RGB: image.RGB})
+			}
+		}
 		if len(s.Drafts) > 0 {
 			p.Require(plugin.VerifyDrafts)
 		}

@@ -51,10 +51,10 @@ func TestTheHeaviestRequestsHarmNoStream(t *testing.T) {
 			return s.holdConnections(ctx, t) + ", " + <-outcome
 		})
 	})
-	// So is this one. Its 350 MB of pixels go to the plugin in one step, which the streams wait for.
+	// This one takes half of the budget, which would leave the other kinds untried.
 	t.Run("the most tiles", func(t *testing.T) {
 		tiles := []kind{plain("the most tiles", chatRoute, blanks(26, 1))}
-		s.endure(t, func(ctx context.Context) string { return s.load(ctx, t, tiles) })
+		assert.Less(t, s.endure(t, func(ctx context.Context) string { return s.load(ctx, t, tiles) }), maxGap)
 	})
 	assert.Zero(t, s.metric(t, "belay_plugin_restarts_total"))
 

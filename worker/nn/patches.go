@@ -29,13 +29,12 @@ type patches struct {
 
 func (op *patches) run(s *step, out, _ []device.Tensor) {
 	if image, side := s.grid.image, op.vision.Patch; image != nil {
-		pixels := image.RGB.Value()
 		s.writeRows(out[1], func(values []float32, row int) {
 			corner := (int(s.grid.patches[row][1])*image.Width + int(s.grid.patches[row][2])) * side
 			// A channel has its frames one after another, each row by row.
 			for at := 0; at < len(values); at += side {
 				channel, y := at*3/len(values), at/side%side
-				line, mean, std := pixels[(corner+y*image.Width)*3+channel:], image.Mean[channel], image.Std[channel]
+				line, mean, std := image.RGB[(corner+y*image.Width)*3+channel:], image.Mean[channel], image.Std[channel]
 				for x := range side {
 					values[at+x] = (float32(line[3*x]) - mean) / std
 				}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/program"
 )
@@ -120,7 +121,7 @@ type tower struct {
 
 func (t *tower) MaxPatches() int { return t.maxPatches }
 
-func (t *tower) Encode(image *program.Image, stage func(n int) device.Tensor) ([][]float32, error) {
+func (t *tower) Encode(image *plugin.Image, stage func(n int) device.Tensor) ([][]float32, error) {
 	side := t.vision.Patch * t.vision.Merge
 	g := t.run(newGrid(t.vision, image.Width/side, image.Height/side, image), stage)
 	features := make([][]float32, len(t.step.results))
@@ -155,7 +156,7 @@ func (t *tower) run(g *grid, stage func(n int) device.Tensor) *grid {
 // merges need no operator.
 type grid struct {
 	// image is nil while profiling.
-	image *program.Image
+	image *plugin.Image
 	// width and height are in patches.
 	width, height int
 	// patches holds each patch's coordinates as M-RoPE has them: 0, its row and its column.
@@ -166,7 +167,7 @@ type grid struct {
 }
 
 // newGrid takes the image's size in tokens.
-func newGrid(v Vision, width, height int, image *program.Image) *grid {
+func newGrid(v Vision, width, height int, image *plugin.Image) *grid {
 	g, side := &grid{image: image, width: width * v.Merge, height: height * v.Merge}, cmp.Or(v.Window, max(width, height))
 	for top := 0; top < height; top += side {
 		for left := 0; left < width; left += side {

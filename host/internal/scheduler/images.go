@@ -1,5 +1,11 @@
 package scheduler
 
+import (
+	"slices"
+
+	"github.com/belay-engine/belay/plugin"
+)
+
 // maxStepPixels is how many pixels a step may give the vision tower before it takes no
 // further image. While other sequences decode, one image is enough to close it.
 const maxStepPixels = 1 << 22
@@ -29,11 +35,14 @@ func (s *Scheduler) endBeforeImage(seq *sequence, end int) int {
 	return end
 }
 
-// countImages adds to the step those that a chunk is the first to reach.
-func (s *Scheduler) countImages(seq *sequence, end int) {
+// beginImages adds to the step, with their pixels, those that a chunk is the first to reach.
+func (s *Scheduler) beginImages(seq *sequence, end int) {
 	for ; seq.encoded < len(seq.Images) && seq.Images[seq.encoded].Start < end; seq.encoded++ {
 		if image := &seq.Images[seq.encoded]; image.End() > seq.computed {
 			s.pixels += image.Width * image.Height
+			if sent := &s.step.Controls.Pixels; !slices.ContainsFunc(*sent, func(p plugin.Pixels) bool { return p.Hash == image.Hash }) {
+				*sent = append(*sent, plugin.Pixels{Hash: image.Hash, RGB: image.RGB})
+			}
 		}
 	}
 }

@@ -225,7 +225,7 @@ func (s *Scheduler) continueRunning(budget int) (left int, fits bool) {
 		s.growForDrafts(seq, &work, min(len(seq.drafts), spare-1), seq.remaining())
 		budget -= s.assign(seq, work, false)
 	}
-	return budget, s.stats.Preemptions == preemptions && !(overlaps && s.next.holdsBack)
+	return budget, s.stats.Preemptions == preemptions && (!overlaps || !s.next.holdsBack)
 }
 
 // growForDrafts adds up to so many drafts to a sequence's work, and then room for its drafter,
@@ -327,7 +327,7 @@ func (s *Scheduler) assign(seq *sequence, w kvcache.Work, starting bool) int {
 	s.next.work[seq.ID] = assignment{seq: seq, Work: work}
 	s.next.holdsBack = s.next.holdsBack || seq.Masked || !seq.isDecoding()
 	s.pacer.add(seq.computed, w.End-seq.computed)
-	s.countImages(seq, w.End)
+	s.beginImages(seq, w.End)
 	seq.drafts = nil
 	blocks := s.cache.Publish(&seq.table, seq.tokens[:w.End])
 	if w.Drafts > 0 {

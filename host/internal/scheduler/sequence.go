@@ -80,11 +80,7 @@ func (s *sequence) output() []int32 { return s.tokens[len(s.Prompt):] }
 // values counts the numbers that introduce the sequence to a worker.
 func (s *sequence) values() int {
 	const biasWeight = 8 // A map's entry takes about this much longer to encode than a list's.
-	n := len(s.tokens) + len(s.TokenTypes) + len(s.Sampling.AllowedTokens) + len(s.Sampling.StopTokens) + biasWeight*len(s.Sampling.LogitBias)
-	for i := range s.Images {
-		n += len(s.Images[i].RGB) / 64 // Bytes are only copied.
-	}
-	return n
+	return len(s.tokens) + len(s.TokenTypes) + len(s.Sampling.AllowedTokens) + len(s.Sampling.StopTokens) + biasWeight*len(s.Sampling.LogitBias)
 }
 
 // remaining returns how many more tokens the sequence may generate.

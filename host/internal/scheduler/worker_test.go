@@ -158,6 +158,7 @@ func (w *strictWorker) run(step *plugin.Step) *plugin.Output {
 	rows, tokens, adapters := w.apply(step), 0, map[plugin.AdapterID]bool{0: true}
 	w.pixels = 0
 	for _, r := range rows {
+		require.True(w.t, r.pixels() == 0 || len(step.Controls.Pixels) > 0, "an image begins without its pixels")
 		adapters[r.adapter], w.pixels = true, w.pixels+r.pixels()
 		require.Positive(w.t, r.NumScheduled)
 		require.True(w.t, w.cfg.ChunkedPrefill || r.NumComputed+r.NumScheduled >= len(r.tokens), "a prompt was chunked")

@@ -17,7 +17,7 @@ import (
 
 const (
 	hash      = "0123456789abcdefghijklmnopqrstuv"
-	wireImage = `start: 1  len: 2  hash: "` + hash + `"  width: 4  height: 3  rgb: "\x00\x80\xff"  mean: [5, 6, 7]  std: [8, 9, 10]`
+	wireImage = `start: 1  len: 2  hash: "` + hash + `"  width: 4  height: 3  mean: [5, 6, 7]  std: [8, 9, 10]`
 )
 
 // featureTurns returns a step with controls alone, and one with a request that has every field.
@@ -26,6 +26,7 @@ func featureTurns() []turn {
 		step: plugin.Step{ID: 1, Controls: plugin.Controls{
 			UnloadAdapters: []plugin.AdapterID{3, 4},
 			LoadAdapters:   []plugin.Adapter{{ID: 1<<64 - 1, Config: []byte("{}"), Weights: []byte{0, 255}}},
+			Pixels:         []plugin.Pixels{{Hash: [32]byte([]byte(hash)), RGB: []byte{0, 128, 255}}},
 		}},
 		output: plugin.Output{StepID: 1},
 	}, {
@@ -33,7 +34,7 @@ func featureTurns() []turn {
 			ID: 10, Work: work(0, 3), Prompt: []int32{1, 2, 3}, Blocks: [][]int32{{1}},
 			Adapter: 1<<64 - 1, TokenTypes: []int32{0, 0, 1}, Labels: []int32{9, 8},
 			Images: []plugin.Image{{
-				Start: 1, Len: 2, Hash: [32]byte([]byte(hash)), Width: 4, Height: 3, RGB: []byte{0, 128, 255},
+				Start: 1, Len: 2, Hash: [32]byte([]byte(hash)), Width: 4, Height: 3,
 				Mean: [3]float32{5, 6, 7}, Std: [3]float32{8, 9, 10},
 			}},
 		}}},
@@ -51,7 +52,8 @@ func execute(revision int, fields string) string {
 
 // featureExchanges is featureTurns on the wire.
 func featureExchanges(t *testing.T, revision int) []exchange {
-	const controls = `controls { unload_adapters: [3, 4]  load_adapters { id: 18446744073709551615  config: "{}"  weights: "\x00\xff" } }`
+	const controls = `controls { unload_adapters: [3, 4]  load_adapters { id: 18446744073709551615  config: "{}"  weights: "\x00\xff" }
+		pixels { hash: "` + hash + `"  rgb: "\x00\x80\xff" } }`
 	const request = `request {
 		id: 10  prompt: [1, 2, 3]  num_scheduled: 3  sampling {}
 		adapter_id: 18446744073709551615  token_types: [0, 0, 1]  labels: [9, 8]  images {` + wireImage + `} }`

@@ -50,7 +50,7 @@ func DecodeRequest(r *commonv1.Request, blocks [][]int32) (plugin.NewRequest, er
 func encodeImage(i plugin.Image) *commonv1.Image {
 	return &commonv1.Image{
 		Start: int64(i.Start), Len: int64(i.Len), Hash: i.Hash[:],
-		Width: int64(i.Width), Height: int64(i.Height), Rgb: i.RGB, Mean: i.Mean[:], Std: i.Std[:],
+		Width: int64(i.Width), Height: int64(i.Height), Mean: i.Mean[:], Std: i.Std[:],
 	}
 }
 
@@ -60,7 +60,7 @@ func decodeImage(i *commonv1.Image) (plugin.Image, error) {
 	}
 	return plugin.Image{
 		Start: int(i.GetStart()), Len: int(i.GetLen()), Hash: [32]byte(i.GetHash()),
-		Width: int(i.GetWidth()), Height: int(i.GetHeight()), RGB: i.GetRgb(), Mean: [3]float32(i.GetMean()), Std: [3]float32(i.GetStd()),
+		Width: int(i.GetWidth()), Height: int(i.GetHeight()), Mean: [3]float32(i.GetMean()), Std: [3]float32(i.GetStd()),
 	}, nil
 }
 
@@ -70,6 +70,7 @@ func EncodeControls(c plugin.Controls) *commonv1.Controls {
 		return nil
 	}
 	return &commonv1.Controls{
+		Pixels:         Map(c.Pixels, func(p plugin.Pixels) *commonv1.Pixels { return &commonv1.Pixels{Hash: p.Hash[:], Rgb: p.RGB} }),
 		UnloadAdapters: Integers[uint64](c.UnloadAdapters),
 		LoadAdapters: Map(c.LoadAdapters, func(a plugin.Adapter) *commonv1.Adapter {
 			return &commonv1.Adapter{Id: uint64(a.ID), Config: a.Config, Weights: a.Weights}
@@ -80,6 +81,11 @@ func EncodeControls(c plugin.Controls) *commonv1.Controls {
 // DecodeControls is the inverse of [EncodeControls].
 func DecodeControls(c *commonv1.Controls) plugin.Controls {
 	return plugin.Controls{
+		Pixels: Map(c.GetPixels(), func(p *commonv1.Pixels) plugin.Pixels {
+			pixels := plugin.Pixels{RGB: p.GetRgb()}
+			copy(pixels.Hash[:], p.GetHash()) // A malformed hash is that of no image.
+			return pixels
+		}),
 		UnloadAdapters: Integers[plugin.AdapterID](c.GetUnloadAdapters()),
 		LoadAdapters: Map(c.GetLoadAdapters(), func(a *commonv1.Adapter) plugin.Adapter {
 			return plugin.Adapter{ID: plugin.AdapterID(a.GetId()), Config: a.GetConfig(), Weights: a.GetWeights()}

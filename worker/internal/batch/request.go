@@ -2,7 +2,6 @@ package batch
 
 import (
 	"slices"
-	"unique"
 
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/worker/internal/program"
@@ -46,11 +45,9 @@ type Adapter struct {
 	Updates program.Adapter
 }
 
-// Image is an image in a prompt.
+// Image is an image in a prompt, without its RGB.
 type Image struct {
-	program.Image
-	// Start is the position of its first token, and End that after its last.
-	Start, End int
+	plugin.Image
 	// Features holds the tower's results while the request is within the image.
 	Features [][]float32
 }
@@ -70,8 +67,8 @@ func NewRequest(r *plugin.NewRequest, vocabSize, groups int) *Request {
 	tokens := make([]int32, 0, len(r.Prompt)+len(r.Output)+outputHeadroom)
 	var images []Image
 	for _, i := range r.Images {
-		pixels := program.Image{Width: i.Width, Height: i.Height, RGB: unique.Make(string(i.RGB)), Mean: i.Mean, Std: i.Std}
-		images = append(images, Image{Image: pixels, Start: i.Start, End: i.End()})
+		i.RGB = nil
+		images = append(images, Image{Image: i})
 	}
 	return &Request{
 		Images:         images,

@@ -1,8 +1,6 @@
 package program
 
 import (
-	"unique"
-
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 )
@@ -13,17 +11,9 @@ type Tower interface {
 	// MaxPatches bounds n.
 	MaxPatches() int
 	// Encode waits for the tower's results on an image. Each has a row for each of its tokens.
-	Encode(image *Image, stage func(n int) device.Tensor) ([][]float32, error)
+	Encode(image *plugin.Image, stage func(n int) device.Tensor) ([][]float32, error)
 	// RunLargest enqueues the largest image, for a [device.Profiler].
 	RunLargest(stage func(n int) device.Tensor)
-}
-
-// Image is a [plugin.Image] without its place. Requests that have the same pixels share
-// one copy of them.
-type Image struct {
-	Width, Height int
-	RGB           unique.Handle[string]
-	Mean, Std     [3]float32
 }
 
 // ImageRows places some of an image's tokens in a step.

@@ -161,11 +161,9 @@ type Image struct {
 	Hash   []byte `protobuf:"bytes,3,opt,name=hash,proto3" json:"hash,omitempty"`
 	Width  int64  `protobuf:"varint,4,opt,name=width,proto3" json:"width,omitempty"`
 	Height int64  `protobuf:"varint,5,opt,name=height,proto3" json:"height,omitempty"`
-	// Three bytes for each pixel, row by row.
-	Rgb []byte `protobuf:"bytes,6,opt,name=rgb,proto3" json:"rgb,omitempty"`
 	// Three each. The model sees (byte - mean) / std.
-	Mean          []float32 `protobuf:"fixed32,7,rep,packed,name=mean,proto3" json:"mean,omitempty"`
-	Std           []float32 `protobuf:"fixed32,8,rep,packed,name=std,proto3" json:"std,omitempty"`
+	Mean          []float32 `protobuf:"fixed32,6,rep,packed,name=mean,proto3" json:"mean,omitempty"`
+	Std           []float32 `protobuf:"fixed32,7,rep,packed,name=std,proto3" json:"std,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -235,13 +233,6 @@ func (x *Image) GetHeight() int64 {
 	return 0
 }
 
-func (x *Image) GetRgb() []byte {
-	if x != nil {
-		return x.Rgb
-	}
-	return nil
-}
-
 func (x *Image) GetMean() []float32 {
 	if x != nil {
 		return x.Mean
@@ -261,8 +252,11 @@ type Controls struct {
 	state          protoimpl.MessageState `protogen:"open.v1"`
 	UnloadAdapters []uint64               `protobuf:"varint,1,rep,packed,name=unload_adapters,json=unloadAdapters,proto3" json:"unload_adapters,omitempty"`
 	LoadAdapters   []*Adapter             `protobuf:"bytes,2,rep,name=load_adapters,json=loadAdapters,proto3" json:"load_adapters,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// At least those of each image whose tokens the step is the first to reach, since the
+	// request was new or resumed. They last for this step only.
+	Pixels        []*Pixels `protobuf:"bytes,3,rep,name=pixels,proto3" json:"pixels,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Controls) Reset() {
@@ -309,6 +303,67 @@ func (x *Controls) GetLoadAdapters() []*Adapter {
 	return nil
 }
 
+func (x *Controls) GetPixels() []*Pixels {
+	if x != nil {
+		return x.Pixels
+	}
+	return nil
+}
+
+// Pixels is the contents of every image with that hash.
+type Pixels struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Hash  []byte                 `protobuf:"bytes,1,opt,name=hash,proto3" json:"hash,omitempty"`
+	// Three bytes for each pixel, row by row.
+	Rgb           []byte `protobuf:"bytes,2,opt,name=rgb,proto3" json:"rgb,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Pixels) Reset() {
+	*x = Pixels{}
+	mi := &file_belay_common_v1_step_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Pixels) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Pixels) ProtoMessage() {}
+
+func (x *Pixels) ProtoReflect() protoreflect.Message {
+	mi := &file_belay_common_v1_step_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Pixels.ProtoReflect.Descriptor instead.
+func (*Pixels) Descriptor() ([]byte, []int) {
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Pixels) GetHash() []byte {
+	if x != nil {
+		return x.Hash
+	}
+	return nil
+}
+
+func (x *Pixels) GetRgb() []byte {
+	if x != nil {
+		return x.Rgb
+	}
+	return nil
+}
+
 // Adapter is a LoRA adapter, as PEFT saves it.
 type Adapter struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -322,7 +377,7 @@ type Adapter struct {
 
 func (x *Adapter) Reset() {
 	*x = Adapter{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[3]
+	mi := &file_belay_common_v1_step_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -334,7 +389,7 @@ func (x *Adapter) String() string {
 func (*Adapter) ProtoMessage() {}
 
 func (x *Adapter) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[3]
+	mi := &file_belay_common_v1_step_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -347,7 +402,7 @@ func (x *Adapter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Adapter.ProtoReflect.Descriptor instead.
 func (*Adapter) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{3}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Adapter) GetId() uint64 {
@@ -397,7 +452,7 @@ type Sampling struct {
 
 func (x *Sampling) Reset() {
 	*x = Sampling{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[4]
+	mi := &file_belay_common_v1_step_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -409,7 +464,7 @@ func (x *Sampling) String() string {
 func (*Sampling) ProtoMessage() {}
 
 func (x *Sampling) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[4]
+	mi := &file_belay_common_v1_step_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -422,7 +477,7 @@ func (x *Sampling) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sampling.ProtoReflect.Descriptor instead.
 func (*Sampling) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{4}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Sampling) GetTemperature() float32 {
@@ -554,7 +609,7 @@ type Ids struct {
 
 func (x *Ids) Reset() {
 	*x = Ids{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[5]
+	mi := &file_belay_common_v1_step_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -566,7 +621,7 @@ func (x *Ids) String() string {
 func (*Ids) ProtoMessage() {}
 
 func (x *Ids) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[5]
+	mi := &file_belay_common_v1_step_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -579,7 +634,7 @@ func (x *Ids) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ids.ProtoReflect.Descriptor instead.
 func (*Ids) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{5}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Ids) GetIds() []int32 {
@@ -600,7 +655,7 @@ type Blocks struct {
 
 func (x *Blocks) Reset() {
 	*x = Blocks{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[6]
+	mi := &file_belay_common_v1_step_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -612,7 +667,7 @@ func (x *Blocks) String() string {
 func (*Blocks) ProtoMessage() {}
 
 func (x *Blocks) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[6]
+	mi := &file_belay_common_v1_step_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -625,7 +680,7 @@ func (x *Blocks) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Blocks.ProtoReflect.Descriptor instead.
 func (*Blocks) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{6}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Blocks) GetGroups() []*Ids {
@@ -648,7 +703,7 @@ type Mask struct {
 
 func (x *Mask) Reset() {
 	*x = Mask{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[7]
+	mi := &file_belay_common_v1_step_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -660,7 +715,7 @@ func (x *Mask) String() string {
 func (*Mask) ProtoMessage() {}
 
 func (x *Mask) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[7]
+	mi := &file_belay_common_v1_step_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -673,7 +728,7 @@ func (x *Mask) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mask.ProtoReflect.Descriptor instead.
 func (*Mask) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{7}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Mask) GetRequestId() uint64 {
@@ -701,7 +756,7 @@ type Draft struct {
 
 func (x *Draft) Reset() {
 	*x = Draft{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[8]
+	mi := &file_belay_common_v1_step_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -713,7 +768,7 @@ func (x *Draft) String() string {
 func (*Draft) ProtoMessage() {}
 
 func (x *Draft) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[8]
+	mi := &file_belay_common_v1_step_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -726,7 +781,7 @@ func (x *Draft) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Draft.ProtoReflect.Descriptor instead.
 func (*Draft) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{8}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Draft) GetRequestId() uint64 {
@@ -756,7 +811,7 @@ type Output struct {
 
 func (x *Output) Reset() {
 	*x = Output{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[9]
+	mi := &file_belay_common_v1_step_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -768,7 +823,7 @@ func (x *Output) String() string {
 func (*Output) ProtoMessage() {}
 
 func (x *Output) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[9]
+	mi := &file_belay_common_v1_step_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -781,7 +836,7 @@ func (x *Output) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Output.ProtoReflect.Descriptor instead.
 func (*Output) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{9}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Output) GetRequests() []*RequestOutput {
@@ -824,7 +879,7 @@ type RequestOutput struct {
 
 func (x *RequestOutput) Reset() {
 	*x = RequestOutput{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[10]
+	mi := &file_belay_common_v1_step_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -836,7 +891,7 @@ func (x *RequestOutput) String() string {
 func (*RequestOutput) ProtoMessage() {}
 
 func (x *RequestOutput) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[10]
+	mi := &file_belay_common_v1_step_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -849,7 +904,7 @@ func (x *RequestOutput) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RequestOutput.ProtoReflect.Descriptor instead.
 func (*RequestOutput) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{10}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *RequestOutput) GetId() uint64 {
@@ -916,7 +971,7 @@ type Logprobs struct {
 
 func (x *Logprobs) Reset() {
 	*x = Logprobs{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[11]
+	mi := &file_belay_common_v1_step_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -928,7 +983,7 @@ func (x *Logprobs) String() string {
 func (*Logprobs) ProtoMessage() {}
 
 func (x *Logprobs) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[11]
+	mi := &file_belay_common_v1_step_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -941,7 +996,7 @@ func (x *Logprobs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Logprobs.ProtoReflect.Descriptor instead.
 func (*Logprobs) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{11}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Logprobs) GetToken() int32 {
@@ -990,7 +1045,7 @@ type Counter struct {
 
 func (x *Counter) Reset() {
 	*x = Counter{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[12]
+	mi := &file_belay_common_v1_step_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1002,7 +1057,7 @@ func (x *Counter) String() string {
 func (*Counter) ProtoMessage() {}
 
 func (x *Counter) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[12]
+	mi := &file_belay_common_v1_step_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1015,7 +1070,7 @@ func (x *Counter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Counter.ProtoReflect.Descriptor instead.
 func (*Counter) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{12}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Counter) GetName() string {
@@ -1044,7 +1099,7 @@ type Error struct {
 
 func (x *Error) Reset() {
 	*x = Error{}
-	mi := &file_belay_common_v1_step_proto_msgTypes[13]
+	mi := &file_belay_common_v1_step_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1056,7 +1111,7 @@ func (x *Error) String() string {
 func (*Error) ProtoMessage() {}
 
 func (x *Error) ProtoReflect() protoreflect.Message {
-	mi := &file_belay_common_v1_step_proto_msgTypes[13]
+	mi := &file_belay_common_v1_step_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1069,7 +1124,7 @@ func (x *Error) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Error.ProtoReflect.Descriptor instead.
 func (*Error) Descriptor() ([]byte, []int) {
-	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{13}
+	return file_belay_common_v1_step_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Error) GetMessage() string {
@@ -1105,19 +1160,22 @@ const file_belay_common_v1_step_proto_rawDesc = "" +
 	"\vtoken_types\x18\n" +
 	" \x03(\x05R\n" +
 	"tokenTypes\x12\x16\n" +
-	"\x06labels\x18\v \x03(\x05R\x06labels\"\xa9\x01\n" +
+	"\x06labels\x18\v \x03(\x05R\x06labels\"\x97\x01\n" +
 	"\x05Image\x12\x14\n" +
 	"\x05start\x18\x01 \x01(\x03R\x05start\x12\x10\n" +
 	"\x03len\x18\x02 \x01(\x03R\x03len\x12\x12\n" +
 	"\x04hash\x18\x03 \x01(\fR\x04hash\x12\x14\n" +
 	"\x05width\x18\x04 \x01(\x03R\x05width\x12\x16\n" +
-	"\x06height\x18\x05 \x01(\x03R\x06height\x12\x10\n" +
-	"\x03rgb\x18\x06 \x01(\fR\x03rgb\x12\x12\n" +
-	"\x04mean\x18\a \x03(\x02R\x04mean\x12\x10\n" +
-	"\x03std\x18\b \x03(\x02R\x03std\"r\n" +
+	"\x06height\x18\x05 \x01(\x03R\x06height\x12\x12\n" +
+	"\x04mean\x18\x06 \x03(\x02R\x04mean\x12\x10\n" +
+	"\x03std\x18\a \x03(\x02R\x03std\"\xa3\x01\n" +
 	"\bControls\x12'\n" +
 	"\x0funload_adapters\x18\x01 \x03(\x04R\x0eunloadAdapters\x12=\n" +
-	"\rload_adapters\x18\x02 \x03(\v2\x18.belay.common.v1.AdapterR\floadAdapters\"K\n" +
+	"\rload_adapters\x18\x02 \x03(\v2\x18.belay.common.v1.AdapterR\floadAdapters\x12/\n" +
+	"\x06pixels\x18\x03 \x03(\v2\x17.belay.common.v1.PixelsR\x06pixels\".\n" +
+	"\x06Pixels\x12\x12\n" +
+	"\x04hash\x18\x01 \x01(\fR\x04hash\x12\x10\n" +
+	"\x03rgb\x18\x02 \x01(\fR\x03rgb\"K\n" +
 	"\aAdapter\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x16\n" +
 	"\x06config\x18\x02 \x01(\fR\x06config\x12\x18\n" +
@@ -1197,39 +1255,41 @@ func file_belay_common_v1_step_proto_rawDescGZIP() []byte {
 	return file_belay_common_v1_step_proto_rawDescData
 }
 
-var file_belay_common_v1_step_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_belay_common_v1_step_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_belay_common_v1_step_proto_goTypes = []any{
 	(*Request)(nil),       // 0: belay.common.v1.Request
 	(*Image)(nil),         // 1: belay.common.v1.Image
 	(*Controls)(nil),      // 2: belay.common.v1.Controls
-	(*Adapter)(nil),       // 3: belay.common.v1.Adapter
-	(*Sampling)(nil),      // 4: belay.common.v1.Sampling
-	(*Ids)(nil),           // 5: belay.common.v1.Ids
-	(*Blocks)(nil),        // 6: belay.common.v1.Blocks
-	(*Mask)(nil),          // 7: belay.common.v1.Mask
-	(*Draft)(nil),         // 8: belay.common.v1.Draft
-	(*Output)(nil),        // 9: belay.common.v1.Output
-	(*RequestOutput)(nil), // 10: belay.common.v1.RequestOutput
-	(*Logprobs)(nil),      // 11: belay.common.v1.Logprobs
-	(*Counter)(nil),       // 12: belay.common.v1.Counter
-	(*Error)(nil),         // 13: belay.common.v1.Error
-	nil,                   // 14: belay.common.v1.Sampling.LogitBiasEntry
+	(*Pixels)(nil),        // 3: belay.common.v1.Pixels
+	(*Adapter)(nil),       // 4: belay.common.v1.Adapter
+	(*Sampling)(nil),      // 5: belay.common.v1.Sampling
+	(*Ids)(nil),           // 6: belay.common.v1.Ids
+	(*Blocks)(nil),        // 7: belay.common.v1.Blocks
+	(*Mask)(nil),          // 8: belay.common.v1.Mask
+	(*Draft)(nil),         // 9: belay.common.v1.Draft
+	(*Output)(nil),        // 10: belay.common.v1.Output
+	(*RequestOutput)(nil), // 11: belay.common.v1.RequestOutput
+	(*Logprobs)(nil),      // 12: belay.common.v1.Logprobs
+	(*Counter)(nil),       // 13: belay.common.v1.Counter
+	(*Error)(nil),         // 14: belay.common.v1.Error
+	nil,                   // 15: belay.common.v1.Sampling.LogitBiasEntry
 }
 var file_belay_common_v1_step_proto_depIdxs = []int32{
-	4,  // 0: belay.common.v1.Request.sampling:type_name -> belay.common.v1.Sampling
+	5,  // 0: belay.common.v1.Request.sampling:type_name -> belay.common.v1.Sampling
 	1,  // 1: belay.common.v1.Request.images:type_name -> belay.common.v1.Image
-	3,  // 2: belay.common.v1.Controls.load_adapters:type_name -> belay.common.v1.Adapter
-	14, // 3: belay.common.v1.Sampling.logit_bias:type_name -> belay.common.v1.Sampling.LogitBiasEntry
-	5,  // 4: belay.common.v1.Blocks.groups:type_name -> belay.common.v1.Ids
-	10, // 5: belay.common.v1.Output.requests:type_name -> belay.common.v1.RequestOutput
-	12, // 6: belay.common.v1.Output.counters:type_name -> belay.common.v1.Counter
-	11, // 7: belay.common.v1.RequestOutput.logprobs:type_name -> belay.common.v1.Logprobs
-	11, // 8: belay.common.v1.RequestOutput.prompt_logprobs:type_name -> belay.common.v1.Logprobs
-	9,  // [9:9] is the sub-list for method output_type
-	9,  // [9:9] is the sub-list for method input_type
-	9,  // [9:9] is the sub-list for extension type_name
-	9,  // [9:9] is the sub-list for extension extendee
-	0,  // [0:9] is the sub-list for field type_name
+	4,  // 2: belay.common.v1.Controls.load_adapters:type_name -> belay.common.v1.Adapter
+	3,  // 3: belay.common.v1.Controls.pixels:type_name -> belay.common.v1.Pixels
+	15, // 4: belay.common.v1.Sampling.logit_bias:type_name -> belay.common.v1.Sampling.LogitBiasEntry
+	6,  // 5: belay.common.v1.Blocks.groups:type_name -> belay.common.v1.Ids
+	11, // 6: belay.common.v1.Output.requests:type_name -> belay.common.v1.RequestOutput
+	13, // 7: belay.common.v1.Output.counters:type_name -> belay.common.v1.Counter
+	12, // 8: belay.common.v1.RequestOutput.logprobs:type_name -> belay.common.v1.Logprobs
+	12, // 9: belay.common.v1.RequestOutput.prompt_logprobs:type_name -> belay.common.v1.Logprobs
+	10, // [10:10] is the sub-list for method output_type
+	10, // [10:10] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_belay_common_v1_step_proto_init() }
@@ -1243,7 +1303,7 @@ func file_belay_common_v1_step_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_belay_common_v1_step_proto_rawDesc), len(file_belay_common_v1_step_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   15,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
