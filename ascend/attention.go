@@ -18,6 +18,11 @@ type backend struct {
 	pagedDecode bool
 	// batched says that this release's fused operator takes the heads only in layout BSH.
 	batched bool
+	// unmasked says that it takes a step that only decodes without the causal mask.
+	unmasked bool
+	// pagedWrite says that one operator writes both keys and values, and stridedWrite
+	// that it takes values that are columns of a wider tensor.
+	pagedWrite, stridedWrite bool
 	// preTokens gives the operator's band the width of the window.
 	preTokens int
 	mask      cann.Tensor
@@ -65,7 +70,9 @@ func newBackend(d *dev, spec attention.Spec, cfg plugin.Config) (attention.Backe
 	if err := b.chooseLayout(); err != nil {
 		return nil, err
 	}
+	b.chooseDecodeMask()
 	b.pool = newPool(d, b.pagedDecode || !b.fusedTakesSharedBlocks())
+	b.chooseWrite()
 	if b.window = spec.Window; b.window == 0 {
 		return b, nil
 	}
@@ -164,13 +171,28 @@ func (b *backend) ForwardWithSinks(out, q, k, v device.Tensor, sinks attention.W
 	} else {
 		c.cache = placeholderCache(k, m)
 	}
-	b.dev.stream.Scatter(matrix(c.cache.keys), matrix(m.slots), matrix(k))
-	b.dev.stream.Scatter(matrix(c.cache.values), matrix(m.slots), matrix(v))
+	b.write(c.cache, m.slots, k, v)
 	if m.decodeOnly {
 		b.forwardDecode(c, m)
 	} else {
 		b.forwardFused(c, m)
 	}
+}
+
+// write stores a step's keys and values. The paged operator forbids a slot that repeats.
+// A graph is captured on a step of nothing but padding, so no replay has more repeats.
+func (b *backend) write(cache kvCache, slots, k, v device.Tensor) {
+	if !b.pagedWrite || b.slotsRepeat {
+		b.dev.stream.Scatter(matrix(cache.keys), matrix(slots), matrix(k))
+		b.dev.stream.Scatter(matrix(cache.values), matrix(slots), matrix(v))
+		return
+	}
+	if !b.stridedWrite {
+		v = b.dev.dense(v, 0)
+	}
+	blocks, heads, size := cache.keys.Rows/blockSize, b.spec.KVHeads, b.spec.HeadSize
+	b.dev.stream.WriteCache(view(cache.keys, blocks, blockSize, heads, size), view(cache.values, blocks, blockSize, heads, size),
+		vector(slots), view(k, k.Rows, heads, size), view(v, v.Rows, heads, size))
 }
 
 // placeholderCache has room for a step that is being profiled. Profiling touches no
@@ -203,7 +225,11 @@ func (b *backend) captureFused(c call) {
 // with equally many tokens, and so just one for a step that only decodes.
 func (b *backend) forwardFused(c call, m *metadata) {
 	if !b.batched {
-		b.dev.stream.FusedAttention(b.arguments(c, m.table, m.kvLens, c.q.Rows, b.spec.Heads, b.spec.HeadSize), m.queryEnds)
+		args := b.arguments(c, m.table, m.kvLens, c.q.Rows, b.spec.Heads, b.spec.HeadSize)
+		if m.decodeOnly && b.unmasked {
+			args.Mask = cann.Tensor{}
+		}
+		b.dev.stream.FusedAttention(args, m.queryEnds)
 		return
 	}
 	for first, end := 0, 1; first < len(m.kvLens); end++ {

@@ -28,6 +28,30 @@ func (b *backend) chooseLayout() error {
 		"install a later release, or use --device cpu (%w)", b.spec.Heads, b.spec.KVHeads, b.spec.HeadSize, refusal))
 }
 
+// chooseDecodeMask drops the causal mask where it hides nothing: a request's one query
+// sees all its keys. Later releases have a kernel for such a step, without sinks.
+func (b *backend) chooseDecodeMask() {
+	if b.unmasked = !b.batched && b.spec.Window == 0 && !b.spec.Sinks; b.unmasked {
+		b.unmasked = b.offer(1) == nil
+	}
+}
+
+// chooseWrite prefers the operator that is made for a paged cache. Each padding token of
+// a graph then needs a slot of its own.
+func (b *backend) chooseWrite() {
+	const tokens = 2
+	d, width := b.dev, b.spec.KVHeads*b.spec.HeadSize
+	cache, k := d.placeholder(d.dtype, blockSize, width), d.placeholder(d.dtype, tokens, width)
+	takes := func(v device.Tensor) bool {
+		return d.stream.Accepts(func() { b.write(kvCache{cache, cache}, d.placeholder(plugin.Int32, tokens, 1), k, v) })
+	}
+	b.pagedWrite, b.stridedWrite = true, true
+	b.pagedWrite, b.stridedWrite = takes(k), takes(d.placeholder(d.dtype, tokens, 2*width).Columns(0, width))
+	if sizes := d.graphSizes; b.pagedWrite && len(sizes) > 0 {
+		b.spareBlocks = max(b.spareBlocks, ceilDiv(slices.Max(sizes), blockSize))
+	}
+}
+
 // fusedTakesSharedBlocks has two requests each read the whole cache. CANN's documents
 // forbid that, but only some releases check.
 func (b *backend) fusedTakesSharedBlocks() bool { return b.offer(2) == nil }
@@ -50,7 +74,8 @@ func (b *backend) offer(blocks int) error {
 			c.q = shape(b.dev.dtype, requests*int(tokens), b.spec.Heads*b.spec.HeadSize)
 			c.out = c.q
 			b.forwardFused(c, &metadata{
-				table: shape(plugin.Int32, requests, blocks), queryEnds: []int64{tokens, 2 * tokens}, kvLens: []int64{length, length},
+				decodeOnly: tokens == 1,
+				table:      shape(plugin.Int32, requests, blocks), queryEnds: []int64{tokens, 2 * tokens}, kvLens: []int64{length, length},
 			})
 		}
 	})

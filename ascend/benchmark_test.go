@@ -4,7 +4,6 @@ package ascend
 
 import (
 	"fmt"
-	"strings"
 	"syscall"
 	"testing"
 
@@ -14,24 +13,6 @@ import (
 	"github.com/belay-engine/belay/internal/testing/simtest"
 	"github.com/belay-engine/belay/plugin"
 )
-
-// deepQwen3 has the operators of Qwen3-8B: without arithmetic, widths cost nothing.
-func deepQwen3(b *testing.B) string {
-	const layers = 36
-	model := fixture.Load(b, "qwen3")
-	model.EditConfig(b, func(config map[string]any) {
-		config["num_hidden_layers"], config["max_window_layers"] = layers, layers
-		delete(config, "layer_types")
-	})
-	model.EditTensors(b, func(tensors map[string]fixture.Tensor) {
-		for name, tensor := range model.Tensors(b) {
-			for i := range layers {
-				tensors[strings.Replace(name, ".layers.0.", fmt.Sprintf(".layers.%d.", i), 1)] = tensor
-			}
-		}
-	})
-	return model.Dir
-}
 
 func cpuNanoseconds(b *testing.B) int64 {
 	var usage syscall.Rusage
@@ -58,7 +39,8 @@ func BenchmarkDecodeStep(b *testing.B) {
 			b.Setenv("BELAY_SIM_NO_MATH", "1")
 			b.Setenv("BELAY_SIM_MEMORY", fmt.Sprint(64<<30))
 			w := startWorker(b, plugin.Config{
-				ModelDir: deepQwen3(b), EnforceEager: c.eager, MaxNumSeqs: rows, MaxModelLen: context, NumBlocks: rows * context / blockSize,
+				// These are the operators of Qwen3-8B: without arithmetic, widths cost nothing.
+				ModelDir: withLayers(b, fixture.Load(b, "qwen3"), 36), EnforceEager: c.eager, MaxNumSeqs: rows, MaxModelLen: context, NumBlocks: rows * context / blockSize,
 			})
 			var first, next plugin.Step
 			for i := range rows {

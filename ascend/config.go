@@ -82,7 +82,7 @@ func (p *platform) Configure(cfg *plugin.Config, model worker.ModelShape) ([]plu
 	cfg.BlockSize = blockSize
 	if len(opts.unknown) > 0 {
 		change("additional-config", cfg.AdditionalConfig, opts.String(),
-			fmt.Sprintf("ascend does not know %s; its one option is %s", strings.Join(opts.unknown, ", "), decodeKey))
+			fmt.Sprintf("ascend does not know %s; its options are %s and %s", strings.Join(opts.unknown, ", "), decodeKey, bindingKey))
 		cfg.AdditionalConfig = opts.String()
 	}
 	if len(graphs.ignored) > 0 {
@@ -173,9 +173,14 @@ const (
 	decodePaged = "paged"
 )
 
+// bindingKey is vllm-ascend's name for binding each device's thread to the CPUs near it.
+const bindingKey = "enable_cpu_binding"
+
 // options is the content of --additional-config.
 type options struct {
 	decodeAttention string
+	// cpuBinding is nil by default, which is on.
+	cpuBinding *bool
 	// unknown lists the other keys, quoted.
 	unknown []string
 }
@@ -194,13 +199,18 @@ func parseOptions(text string) (options, error) {
 			"may vary with the rest of its batch; remove the key, or use --device cpu", key)
 	}
 	for _, key := range slices.Sorted(maps.Keys(fields)) {
-		switch value := fields[key]; {
+		value := fields[key]
+		given, _ := json.Marshal(value) // It came from JSON.
+		switch on, isBool := value.(bool); {
+		case key == bindingKey && isBool:
+			opts.cpuBinding = &on
+		case key == bindingKey:
+			return opts, plugin.Refuse("--additional-config: %s is %s; use true or false", key, given)
 		case key != decodeKey:
 			opts.unknown = append(opts.unknown, strconv.Quote(key))
 		case value == decodeFused || value == decodePaged:
 			opts.decodeAttention = value.(string)
 		default:
-			given, _ := json.Marshal(value) // It came from JSON.
 			return opts, plugin.Refuse("--additional-config: %s is %s; use %q or %q", key, given, decodeFused, decodePaged)
 		}
 	}
@@ -225,4 +235,9 @@ func repeatabilityKey(fields map[string]any) string {
 }
 
 // String returns the known options as JSON.
-func (o options) String() string { return fmt.Sprintf("{%q:%q}", decodeKey, o.decodeAttention) }
+func (o options) String() string {
+	if o.cpuBinding != nil {
+		return fmt.Sprintf("{%q:%q,%q:%t}", decodeKey, o.decodeAttention, bindingKey, *o.cpuBinding)
+	}
+	return fmt.Sprintf("{%q:%q}", decodeKey, o.decodeAttention)
+}

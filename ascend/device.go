@@ -9,6 +9,8 @@ import (
 	"runtime"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/belay-engine/belay/ascend/internal/cann"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
@@ -36,6 +38,8 @@ type dev struct {
 	arena             arena
 	total, freeAtOpen int64
 	workspace, rstd   scratch
+	placeholders      scratch
+	strided           stridedInputs
 	rounded           roundedInput
 	rope              ropeScratch
 	gates             scratch
@@ -45,8 +49,12 @@ type dev struct {
 	outbox   outbox
 	reader   reader
 	selector selector
+	adjuster adjuster
 	group
 
+	// cpus is where the thread is to run, or nil for anywhere. unbind undoes that.
+	cpus   *unix.CPUSet
+	unbind func()
 	// undo holds the steps that Close takes, last first.
 	undo []func() error
 }
@@ -55,12 +63,14 @@ var _ device.Profiler = (*dev)(nil)
 
 // openDevice takes the device for the calling goroutine, which stays locked to
 // its thread until Close.
-func openDevice(lib *cann.Library, id int, cfg plugin.Config) (*dev, error) {
+func openDevice(lib *cann.Library, id int, cpus *unix.CPUSet, cfg plugin.Config) (*dev, error) {
 	sizes, err := graphSizes(cfg)
 	if err != nil {
 		return nil, err
 	}
-	d := &dev{lib: lib, id: id, dtype: cfg.DType, scheme: cfg.Quantization, zeros: map[int]cann.Addr{}, graphSizes: sizes, arena: arena{lib: lib}}
+	d := &dev{
+		lib: lib, id: id, dtype: cfg.DType, scheme: cfg.Quantization, zeros: map[int]cann.Addr{}, graphSizes: sizes, arena: arena{lib: lib}, cpus: cpus,
+	}
 	if err := d.open(); err != nil {
 		return nil, cmp.Or(err, d.Close())
 	}
@@ -69,11 +79,13 @@ func openDevice(lib *cann.Library, id int, cfg plugin.Config) (*dev, error) {
 
 func (d *dev) open() (err error) {
 	runtime.LockOSThread()
-	d.undo = append(d.undo, func() error { runtime.UnlockOSThread(); return nil })
+	d.undo = append(d.undo, d.releaseThread)
 	if err := d.lib.Init(); err != nil {
 		return err
 	}
 	d.undo = append(d.undo, d.lib.Finalize)
+	// The threads that CANN starts for this device inherit the binding.
+	d.unbind = bindThread(d.id, d.cpus)
 	if err := d.lib.SetDevice(d.id); err != nil {
 		return err
 	}
@@ -84,6 +96,14 @@ func (d *dev) open() (err error) {
 	d.undo = append(d.undo, d.stream.Destroy, d.drain)
 	d.freeAtOpen, d.total, err = d.lib.MemInfo()
 	return err
+}
+
+func (d *dev) releaseThread() error {
+	if d.unbind != nil {
+		d.unbind()
+	}
+	runtime.UnlockOSThread()
+	return nil
 }
 
 // drain waits for the stream. An abort is no error here: its cause is reported by
@@ -101,8 +121,7 @@ func (d *dev) Close() (err error) {
 	if d.stream != nil && d.stream.MayOutliveAbort() {
 		d.lib.Abandon()
 		d.undo = nil
-		runtime.UnlockOSThread()
-		return nil
+		return d.releaseThread()
 	}
 	for _, step := range slices.Backward(d.undo) {
 		err = cmp.Or(err, step())
@@ -157,6 +176,24 @@ func (d *dev) borrow(s *scratch, dtype plugin.DType, rows, cols int) device.Tens
 	return device.Tensor{Storage: s.storage, Rows: rows, Cols: cols, DType: dtype}
 }
 
+// placeholder returns a tensor for a trial call, which touches no memory.
+func (d *dev) placeholder(dtype plugin.DType, rows, cols int) device.Tensor {
+	t := d.borrow(&d.placeholders, dtype, 1, 1)
+	t.Rows, t.Cols = rows, cols
+	return t
+}
+
+// tried remembers whether CANN accepts some calls.
+type tried struct{ known, accepted bool }
+
+// accepts makes the trial calls, the first time that it is asked.
+func (t *tried) accepts(d *dev, calls func()) bool {
+	if !t.known {
+		t.known, t.accepted = true, d.stream.Accepts(calls)
+	}
+	return t.accepted
+}
+
 // borrowBytes is borrow for the types of one byte, which only CANN has names for.
 func (d *dev) borrowBytes(s *scratch, dtype cann.DType, rows, cols int) cann.Tensor {
 	b, err := s.reserve(&d.arena, rows*cols)
@@ -169,9 +206,9 @@ func address(t device.Tensor) cann.Addr {
 	return base + cann.Addr(t.Offset*t.DType.Size())
 }
 
-// view describes t's elements to CANN in the given shape.
+// view describes t's elements to CANN in the given shape. If t is strided, that starts with its rows.
 func view(t device.Tensor, dims ...int) cann.Tensor {
-	return cann.NewTensor(address(t), elementType(t.DType), dims...)
+	return cann.NewTensor(address(t), elementType(t.DType), dims...).Strided(t.Stride)
 }
 
 func elementType(dtype plugin.DType) cann.DType {

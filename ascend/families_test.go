@@ -58,7 +58,7 @@ func checkDecodeSteps(t *testing.T, m fixture.Model, cfg plugin.Config) {
 
 	ranks := int64(cfg.TensorParallelSize)
 	perStep := map[string]int64{
-		"replays": ranks, "syncs": ranks, "mallocs": 0, "d2h_bytes": 8 * requests, // Those bytes are the tokens.
+		"replays": ranks, "syncs": ranks, "mallocs": 0, "d2h_bytes": 6 * requests, // Those bytes are the tokens.
 		"aclnnEmbedding": 0, "aclnnAddRmsNorm": 0, "aclnnRopeWithSinCosCache": 0, "aclnnScatterNdUpdate": 0, "HcclAllReduce": 0,
 		"aclnnMoeGatingTopKSoftmaxV2": 0, "aclnnMoeGatingTopK": 0, "aclnnMoeInitRoutingV3": 0, "aclnnGroupedMatmulV5": 0,
 		"aclnnMoeTokenUnpermute": 0, "aclnnBatchMatMul": 0, "aclnnLightningIndexer": 0, "aclnnSparseFlashAttention": 0,

@@ -208,11 +208,11 @@ func TestAFailedLaunchEndsACaptureOrAReplayCleanly(t *testing.T) {
 		startWorker(t, llama(t, 1, 4))
 		launches = simtest.Counter("launches")
 	})
-	// The eager step and the capture launch the same operators, of which the ninth is
+	// The eager step and the capture launch the same operators, of which the seventh is
 	// the first attention. The last two launches are updates.
 	step := (launches - 2) / 2
 	for n, attention := range map[int64]bool{
-		1: false, step + 1: false, step + 8: false, step + 9: true, step + 10: false, launches - 1: true, launches: true,
+		1: false, step + 1: false, step + 6: false, step + 7: true, step + 8: false, launches - 1: true, launches: true,
 	} {
 		t.Run(fmt.Sprint(n), func(t *testing.T) {
 			t.Setenv("BELAY_SIM_FAULT", fmt.Sprint("launch:", n))

@@ -54,7 +54,8 @@ func TestQuantizingAtLoadMatchesNumPy(t *testing.T) {
 			m := fixture.ModelSlim(t, "dynamic")
 			checkPrompts(t, w, m.Prompts, int8Tolerance(m, w.cfg))
 			assert.Zero(t, simtest.Counter("aclnnAddmm"))
-			assert.Equal(t, simtest.Counter("aclnnDynamicQuant")/4*6, simtest.Counter("aclnnQuantMatmulV5"), "Q, K and V round their input once")
+			assert.Equal(t, simtest.Counter("aclnnDynamicQuant")+simtest.Counter("aclnnAddRmsNormDynamicQuant"),
+				simtest.Counter("aclnnQuantMatmulWeightNz"), "each matmul rounds its input once")
 		})
 	}
 }

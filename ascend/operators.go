@@ -34,7 +34,12 @@ func (d *dev) Linear(out []device.Tensor, x device.Tensor, w device.Linear) {
 }
 
 func (d *dev) RMSNorm(out, x, weight device.Tensor, eps float32) {
-	d.stream.RMSNorm(matrix(out), d.rstdFor(x), matrix(x), vector(weight), float64(eps))
+	if x.Stride == 0 {
+		d.stream.RMSNorm(matrix(out), d.rstdFor(x), matrix(x), vector(weight), float64(eps))
+		return
+	}
+	heads, rstd := x.Cols/weight.Cols, d.borrow(&d.rstd, plugin.Float32, out.Rows, 1)
+	d.stream.RMSNorm(view(out, x.Rows, heads, weight.Cols), view(rstd, x.Rows, heads, 1), view(x, x.Rows, heads, weight.Cols), vector(weight), float64(eps))
 }
 
 func (d *dev) AddRMSNorm(out, sum, x, residual, weight device.Tensor, eps float32) {

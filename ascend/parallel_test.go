@@ -105,7 +105,7 @@ func TestAParallelStepWaitsOnceOnEachDeviceAndAllocatesNothing(t *testing.T) {
 				perStep["replays"], perStep["HcclAllReduce"], perStep["HcclAllGather"] = 0, 1+2*layers, 1
 			}
 			// Only the first rank picks a token.
-			want := map[string]int64{"d2h_bytes": simtest.Counter("d2h_bytes") + 8*steps}
+			want := map[string]int64{"d2h_bytes": simtest.Counter("d2h_bytes") + 6*steps}
 			for name, n := range perStep {
 				want[name] = simtest.Counter(name) + n*ranks*steps
 			}

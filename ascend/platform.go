@@ -6,11 +6,14 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"runtime"
 	"slices"
 	"strings"
 	"sync"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/belay-engine/belay/ascend/internal/cann"
 	"github.com/belay-engine/belay/plugin"
@@ -27,6 +30,9 @@ type platform struct {
 	driverFiles []string
 	// discover runs once: it stops the runtime, which an open device needs.
 	discover func() (installation, error)
+	// topology runs once too. leastCPUs is the fewest that are worth binding a thread to.
+	topology  func() (string, error)
+	leastCPUs int
 }
 
 // installation is a CANN that has usable devices.
@@ -40,6 +46,8 @@ func newPlatform(version string, roots []string) *platform {
 		version:     version,
 		driverFiles: []string{"/dev/davinci_manager", "/usr/local/Ascend/driver"},
 		discover:    sync.OnceValues(func() (installation, error) { return discover(roots) }),
+		topology:    sync.OnceValues(readTopology),
+		leastCPUs:   leastCPUs,
 	}
 }
 
@@ -73,7 +81,18 @@ func (p *platform) OpenRank(cfg plugin.Config, rank int) (*dev, error) {
 	if err != nil {
 		return nil, err
 	}
-	return openDevice(found.lib, deviceID+rank, cfg)
+	opts, err := parseOptions(cfg.AdditionalConfig)
+	if err != nil {
+		return nil, err
+	}
+	var cpus *unix.CPUSet
+	if asked := opts.cpuBinding != nil; !asked || *opts.cpuBinding {
+		// A simulated device is near no CPU, which is worth saying only to one who asked.
+		if cpus, err = p.cpusFor(deviceID + rank); err != nil && (asked || !found.lib.Simulated) {
+			slog.Warn(notBound, "device", deviceID+rank, "reason", err)
+		}
+	}
+	return openDevice(found.lib, deviceID+rank, cpus, cfg)
 }
 
 func discover(roots []string) (installation, error) {

@@ -20,9 +20,11 @@ type pool struct {
 	// countsSharedBlocks says that an operator refuses a step whose requests read
 	// more blocks than the cache has, counting a shared one for each request.
 	countsSharedBlocks bool
-	// spareBlocks follow the numBlocks of the host's pool. Padding writes and
-	// reads only the first; see hasRoom for the others.
+	// spareBlocks follow the numBlocks of the host's pool. Padding writes to
+	// them, and reads only the first; see hasRoom too.
 	numBlocks, spareBlocks int
+	// slotsRepeat says that the step staged last has more padding than they have slots.
+	slotsRepeat bool
 	// window, unless it is 0, is the most tokens that a token attends to. The operators
 	// are not shown the blocks before it, so their time does not grow with the context.
 	window       int
@@ -59,9 +61,11 @@ func (p *pool) newCache(numBlocks int, widths ...int) ([]device.Tensor, error) {
 	for _, width := range widths {
 		elements += width
 	}
+	// An operator that writes two of the tensors needs CANN's padding between them.
+	const gap = 256
 	// A kernel may read a block past a request's end, and a weight of zero does
 	// not cancel a NaN that was left there.
-	all, err := p.dev.newZeros(slots*elements, 1)
+	all, err := p.dev.newZeros(slots*elements+(len(widths)-1)*gap, 1)
 	if err != nil {
 		return nil, err
 	}
@@ -69,7 +73,7 @@ func (p *pool) newCache(numBlocks int, widths ...int) ([]device.Tensor, error) {
 	start := 0
 	for _, width := range widths {
 		parts = append(parts, all.Slice(start, start+slots*width).Reshape(width))
-		start += slots * width
+		start += slots*width + gap
 	}
 	return parts, nil
 }
@@ -122,16 +126,17 @@ func (p *pool) stage(step *attention.CommonMetadata) attention.DeviceMetadata {
 	return attention.DeviceMetadata{SlotMapping: p.stageSlots(step), BlockTable: p.stageTable(step)}
 }
 
-// stageSlots sends padding to the spare block: the scatter operator cannot skip a row.
+// stageSlots sends padding to the spare blocks: the scatter operators cannot skip a row.
 func (p *pool) stageSlots(step *attention.CommonMetadata) device.Tensor {
 	padding := 0
 	for i, slot := range step.SlotMapping {
 		if slot == attention.PaddingSlot {
-			slot = int32(p.numBlocks*blockSize + padding%blockSize)
+			slot = int32(p.numBlocks*blockSize + padding%(p.spareBlocks*blockSize))
 			padding++
 		}
 		p.slots.host[i] = slot
 	}
+	p.slotsRepeat = padding > p.spareBlocks*blockSize
 	return p.slots.send(len(step.SlotMapping))
 }
 

@@ -20,7 +20,11 @@ type ropeScratch struct {
 // suits both, each gets a call of its own.
 func (d *dev) RoPE(qOut, kOut, q, k, positions, table device.Tensor) {
 	headSize := table.Cols
-	if rows, ok := rowsPerToken(headSize, q.Cols/headSize, k.Cols/headSize); ok {
+	rows, ok := rowsPerToken(headSize, q.Cols/headSize, k.Cols/headSize)
+	if rows != 1 {
+		q, k = d.dense(q, 0), d.dense(k, 1)
+	}
+	if ok {
 		d.rotate(qOut, kOut, q, k, d.repeat(positions, rows), table)
 	} else {
 		d.rotateAlone(qOut, q, positions, table)

@@ -23,6 +23,8 @@ type layer struct {
 	adapter   worker.BatchAdapter
 	cache     attention.Cache
 	reference *attention.Reference
+	// strided makes the values some columns of a wider tensor, as a joined matmul does.
+	strided bool
 }
 
 // heads returns the spec of plain causal attention.
@@ -114,7 +116,11 @@ type operands struct{ out, q, k, v device.Tensor }
 
 func (l *layer) newOperands(tokens int) operands {
 	qCols, kvCols := l.spec.Heads*l.spec.HeadSize, l.spec.KVHeads*l.spec.HeadSize
-	return operands{l.empty(tokens, qCols), l.empty(tokens, qCols), l.empty(tokens, kvCols), l.empty(tokens, kvCols)}
+	o := operands{l.empty(tokens, qCols), l.empty(tokens, qCols), l.empty(tokens, kvCols), l.empty(tokens, kvCols)}
+	if l.strided {
+		o.v = l.empty(tokens, qCols+2*kvCols).Columns(qCols+kvCols, kvCols)
+	}
+	return o
 }
 
 // eager returns a function that enqueues the layer on the first rows of o.
@@ -137,8 +143,9 @@ func (l *layer) run(in *worker.Inputs, requests []request, o operands, forward f
 	step := &in.Attention
 	fill := func(t device.Tensor) []float32 {
 		values := l.random(step.NumInputTokens * t.Cols)
-		if l.err == nil {
-			l.note(l.dev.lib.Upload(address(t), device.NewArray(t.DType, t.Cols, values).Data))
+		a := device.NewArray(t.DType, t.Cols, values)
+		for row := 0; row < a.Rows && l.err == nil; row++ {
+			l.note(l.dev.lib.Upload(address(t.Slice(row, row+1)), a.Slice(row, row+1).Data))
 		}
 		return values
 	}
@@ -205,6 +212,7 @@ func attentionChecks(dtype plugin.DType) []check {
 		eager(fused+", head size 128", heads(6, 2, 128), decodeFused),
 		eager(fused+", head size 256", heads(2, 1, 256), decodeFused),
 		{fused + ", shared blocks", 4, checkSharedBlocks},
+		{"32 requests", 4, checkManyRequests},
 		eager(paged+", head size 64", heads(6, 2, 64), decodePaged),
 		eager(paged+", head size 128", heads(6, 2, 128), decodePaged),
 		eager("Window, head size 128", windowed(heads(2, 1, 128), window), decodeFused),
@@ -241,6 +249,30 @@ func checkSharedBlocks(t *trial) {
 		prompts, decodes = append(prompts, request{prefixLength, 3, blocks}), append(decodes, request{prefixLength + 3, 1, blocks})
 	}
 	l.step(attention.PrefillCacheHit, 0, prompts...)
+	l.step(attention.DecodeOnly, 0, decodes...)
+}
+
+// checkManyRequests has more requests than a chip has cores, for which a decode without a
+// mask has a kernel of its own. Its values are strided, if a model's would be.
+func checkManyRequests(t *trial) {
+	const count, length = 32, 3
+	l := newLayer(t, heads(4, 2, 64), count, decodeFused)
+	if t.err != nil {
+		return
+	}
+	t.note(l.backend.reserve(count*length, count, count))
+	l.strided = t.dev.strided.accepts(t.dev, t.dev.offerStrided)
+	if l.backend.pagedWrite {
+		t.found = append(t.found, "ScatterPaKvCache")
+	}
+	if l.backend.unmasked {
+		t.found = append(t.found, "decode unmasked")
+	}
+	var prompts, decodes []request
+	for i := range int32(count) {
+		prompts, decodes = append(prompts, request{0, length, []int32{i}}), append(decodes, request{length, 1, []int32{i}})
+	}
+	l.step(attention.PrefillNoCache, 0, prompts...)
 	l.step(attention.DecodeOnly, 0, decodes...)
 }
 

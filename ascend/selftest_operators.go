@@ -3,6 +3,7 @@
 package ascend
 
 import (
+	"cmp"
 	"iter"
 	"slices"
 
@@ -76,6 +77,7 @@ func checks() []check {
 	return []check{
 		{"ScatterNdUpdate", 0, checkScatter},
 		{"BatchMatMul", 2, checkBatchMatmul},
+		{"QuantMatmulV5, for weights not in NZ", 2, checkPlainInt8},
 	}
 }
 
@@ -95,6 +97,26 @@ func checkScatter(t *trial) {
 	t.note(err)
 	t.dev.stream.Scatter(matrix(target), matrix(rows), matrix(t.upload(checkCols, updates)))
 	t.compare(rowsOf(slices.Concat(old, updates), checkCols, 0, 5, 2, 4), t.read(target))
+}
+
+// checkPlainInt8 multiplies a matrix of small integers by its own transpose.
+func checkPlainInt8(t *trial) {
+	const rows = 16
+	data, want := make([]byte, rows*checkCols), make([]float32, rows*rows)
+	for i := range data {
+		data[i] = byte(t.rng.IntN(7) - 3)
+	}
+	for i := range want {
+		for k := range checkCols {
+			want[i] += float32(int8(data[i/rows*checkCols+k])*int8(data[i%rows*checkCols+k])) / 4
+		}
+	}
+	bytes, errBytes := t.dev.uploadBytes(plugin.Int32, 1, data)
+	halves, errHalves := uploadVector(t.dev, plugin.Float32, slices.Repeat([]float32{0.5}, rows))
+	t.note(cmp.Or(errBytes, errHalves))
+	x, out := cann.NewTensor(address(bytes), cann.Int8, rows, checkCols), t.empty(rows, rows)
+	t.dev.stream.QuantMatmul(matrix(out), x, x, halves, halves, cann.Tensor{})
+	t.compare(want, t.read(out))
 }
 
 // checkBatchMatmul has square matrices, so that either factor can be transposed.

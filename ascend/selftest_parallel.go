@@ -48,7 +48,7 @@ func (c check) withPeer(d *dev) (result devicetest.Result) {
 	var closeErr error
 	peer.Go(func() {
 		var err error
-		devs[1], err = openDevice(d.lib, d.id+1, plugin.Config{DType: d.dtype})
+		devs[1], err = openDevice(d.lib, d.id+1, nil, plugin.Config{DType: d.dtype})
 		if opened <- err; err == nil {
 			play(1)
 			<-done // Until then d may abort this device.

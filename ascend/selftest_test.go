@@ -29,7 +29,10 @@ func TestSelfTestReportsTheSystemAndEachOperator(t *testing.T) {
 	operators := regexp.MustCompile(`CANN_OPERATOR\(X, (aclnn\w+)`).FindAllStringSubmatch(string(binding), -1)
 	require.NotEmpty(t, operators)
 	for _, operator := range operators {
-		assert.Positive(t, simtest.Counter(operator[1]), "the self-test never calls %s", operator[1])
+		// The stand-in's 8.5 lacks this one, which TestEachFasterCallHasAFallback covers.
+		if operator[1] != "aclnnScatterPaKvCache" {
+			assert.Positive(t, simtest.Counter(operator[1]), "the self-test never calls %s", operator[1])
+		}
 	}
 	for _, collective := range []string{"HcclAllReduce", "HcclAllGather"} {
 		assert.Regexp(t, collective+`.* float16 .* ok\n`, report.String())

@@ -13,7 +13,7 @@ import (
 )
 
 // mirror is an array in pinned memory, and another like it on the device.
-type mirror[T uint16 | int32 | int64 | float32] struct {
+type mirror[T int32 | int64 | float32] struct {
 	stream *cann.Stream
 	pinned cann.Pinned
 	// host is pinned, by element.
@@ -66,7 +66,7 @@ type span struct {
 func (s span) end() int { return s.at + s.skew + s.rows.Len()*s.rows.DType.Size() }
 
 func (d *dev) Read(t device.Tensor) ([]float32, error) {
-	return d.readRows(t, func(int) bool { return true })
+	return d.readRows(d.dense(t, 0), func(int) bool { return true })
 }
 
 // readRows is Read for some of the rows. It widens the elements on the host,

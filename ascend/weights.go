@@ -17,8 +17,7 @@ import (
 const uploadElements = 8 << 20
 
 // linear has a projection for each output tensor. Parts that are not split
-// become one, and so one matmul. Split parts stay apart, because the operators
-// that read their results want them dense.
+// become one, and so one matmul. Split parts stay apart.
 type linear []projection
 
 type projection struct {

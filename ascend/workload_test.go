@@ -19,6 +19,9 @@ type sequence struct {
 	joins, length int
 	// shared holds the blocks of a prefix that is in the cache already.
 	shared []int32
+	// mask, if set, gives the mask for a position. guesses, if set, is what it drafts from.
+	mask    func(position int) []uint32
+	guesses []int32
 
 	id       plugin.RequestID
 	blocks   []int32
@@ -36,6 +39,7 @@ type workload struct {
 	sequences []*sequence
 	steps     int
 	nextBlock int32
+	masks     []plugin.Mask
 	// states counts the steps, and counters sums their counters.
 	states, counters map[string]int
 	// decodeSizes lists the number of requests in each DecodeOnly step.
@@ -57,11 +61,23 @@ func (w *workload) add(sequences ...sequence) {
 
 func (w *workload) schedule() (step plugin.Step) {
 	budget := w.cfg.MaxNumBatchedTokens
+	w.masks = nil
 	for _, s := range w.sequences {
 		if s.joins > w.steps || s.done() || budget == 0 || len(step.New)+len(step.Cached) == w.cfg.MaxNumSeqs {
 			continue
 		}
 		work := plugin.Work{NumComputed: s.computed, NumScheduled: min(budget, len(s.prompt)+len(s.output)-s.computed)}
+		if n := len(s.output); n > 0 && s.guesses != nil {
+			work.Drafts = s.guesses[n:min(n+w.cfg.NumSpeculativeTokens, s.length-1)]
+			work.NumScheduled += len(work.Drafts)
+		}
+		if s.mask != nil {
+			mask := plugin.Mask{ID: s.id}
+			for i := range 1 + len(work.Drafts) {
+				mask.Words = append(mask.Words, s.mask(len(s.output)+i)...)
+			}
+			w.masks = append(w.masks, mask)
+		}
 		held := len(s.blocks)
 		for ; len(s.blocks)*blockSize < s.computed+work.NumScheduled; w.nextBlock++ {
 			s.blocks = append(s.blocks, w.nextBlock)
@@ -100,11 +116,12 @@ func (w *workload) advance() {
 	if step.Empty() {
 		return
 	}
-	out, err := w.Sample(nil)
+	out, err := w.Sample(w.masks)
 	require.NoError(w.t, err)
 	for _, r := range out.Requests {
 		s := w.sequences[r.ID]
 		s.output, s.failure = append(s.output, r.Tokens...), r.Failure
+		s.computed = min(s.computed, len(s.prompt)+len(s.output)-1)
 	}
 	for _, c := range out.Counters {
 		w.counters[c.Name] += int(c.Delta)

@@ -93,15 +93,11 @@ func (r *runner) placeMasks(masks []plugin.Mask) error {
 // pickTokens extends a request by one token, and by one more for as long as each
 // equals its draft. So drafts never change what a request generates.
 func (r *runner) pickTokens(result *plugin.RequestOutput, req *batch.Request, rows []device.Selection, masks []uint32) {
-	out, words := &r.output, sampler.MaskWords(r.states.bounds.vocabSize)
+	out := &r.output
 	firstToken, firstScore := len(out.tokens), len(out.scores)
 	for i := 0; ; i++ {
-		var mask []uint32
-		if masks != nil {
-			mask = masks[i*words : (i+1)*words]
-		}
 		row := rows[i].Logits
-		token, err := r.sampler.Pick(row, req.Controls, req.Tokens, mask)
+		token, err := r.sampler.Pick(row, req.Controls, req.Tokens, r.maskAt(masks, i))
 		if err == nil && req.Logprobs.Wanted {
 			err = r.score(row, token, req.Logprobs.Top)
 		}

@@ -6,6 +6,7 @@ import (
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/batch"
+	"github.com/belay-engine/belay/worker/internal/sampler"
 )
 
 // selection reads from the device what the sampler needs of a step's logits.
@@ -14,14 +15,40 @@ type selection struct {
 	// onDevice is true if the device reduces the logits itself, and false if
 	// selector is a [rowReader].
 	onDevice bool
-	wants    []device.Want // by row of logits
+	// adjustments is nil unless the device applies a request's controls too.
+	adjustments *sampler.Adjustments
+	wants       []device.Want // by row of logits
 }
 
 func newSelection(dev device.Device) selection {
-	if selector, ok := dev.(device.Selector); ok {
-		return selection{selector: selector, onDevice: true}
+	selector, ok := dev.(device.Selector)
+	if !ok {
+		return selection{selector: &rowReader{dev: dev}}
 	}
-	return selection{selector: &rowReader{dev: dev}}
+	s := selection{selector: selector, onDevice: true}
+	if adjuster, ok := dev.(device.Adjuster); ok && adjuster.Adjusts() {
+		s.adjustments = &sampler.Adjustments{}
+	}
+	return s
+}
+
+// reset starts a new list of wants.
+func (s *selection) reset() {
+	if s.wants = s.wants[:0]; s.adjustments != nil {
+		s.adjustments.Reset()
+	}
+}
+
+// want appends what a pick needs of the next row of logits, which follows tokens and
+// then drafts. Its kind does not depend on the drafts.
+func (s *selection) want(c *sampler.Controls, tokens, drafts []int32, mask []uint32) {
+	want := device.Want{Kind: device.WantRow}
+	if s.adjustments != nil {
+		want = s.adjustments.Want(c, tokens, drafts, mask)
+	} else if s.onDevice {
+		want = c.Want(len(tokens), mask != nil)
+	}
+	s.wants = append(s.wants, want)
 }
 
 // sampleTokens waits for the logits, and picks tokens for each request that has
@@ -62,18 +89,25 @@ func (r *runner) sampleTokens() error {
 }
 
 func (r *runner) chooseWants() {
-	r.selection.wants = r.selection.wants[:0]
+	r.selection.reset()
 	for row, req := range r.states.batch.Rows() {
-		want := device.Want{Kind: device.WantRow}
-		if !req.Yields() {
-			want.Kind = device.WantNothing
-		} else if r.selection.onDevice {
-			want = req.Controls.Want(len(req.Tokens), r.output.masks[row] != nil)
-		}
-		for range 1 + len(req.Drafts) {
-			r.selection.wants = append(r.selection.wants, want)
+		for i := range 1 + len(req.Drafts) {
+			if req.Yields() {
+				r.selection.want(req.Controls, req.Tokens, req.Drafts[:i], r.maskAt(r.output.masks[row], i))
+			} else {
+				r.selection.wants = append(r.selection.wants, device.Want{})
+			}
 		}
 	}
+}
+
+// maskAt returns a request's mask for the position after so many drafts, or nil.
+func (r *runner) maskAt(masks []uint32, drafts int) []uint32 {
+	if masks == nil {
+		return nil
+	}
+	words := sampler.MaskWords(r.states.bounds.vocabSize)
+	return masks[drafts*words:][:words]
 }
 
 // pickSelected does what pickTokens does, from the device's selection instead of
@@ -103,7 +137,12 @@ func (r *runner) profileSelection(logits device.Tensor) error {
 	if !r.selection.onDevice || r.states.bounds.pools {
 		return nil
 	}
-	for _, want := range []device.Want{{Kind: device.WantBest}, {Kind: device.WantLikeliest, Temperature: 1}} {
+	wants := []device.Want{{Kind: device.WantBest}, {Kind: device.WantLikeliest, Temperature: 1}}
+	if r.selection.adjustments != nil {
+		a := &device.Adjustment{Allowed: make([]uint32, sampler.MaskWords(logits.Cols)), Edits: []device.Edit{{Repetition: 1}}}
+		wants = append(wants, device.Want{Kind: device.WantBest, Adjustment: a}, device.Want{Kind: device.WantLikeliest, Temperature: 1, Adjustment: a})
+	}
+	for _, want := range wants {
 		if _, err := r.selection.selector.Select(logits, slices.Repeat([]device.Want{want}, logits.Rows)); err != nil {
 			return err
 		}

@@ -7,12 +7,16 @@
 #include <aclnn/opdev/op_errno.h>
 #include <aclnnop/aclnn_add.h>
 #include <aclnnop/aclnn_add_rms_norm.h>
+#include <aclnnop/aclnn_add_rms_norm_dynamic_quant.h>
+#include <aclnnop/aclnn_add_rms_norm_quant.h>
 #include <aclnnop/aclnn_addmm.h>
+#include <aclnnop/aclnn_amax.h>
 #include <aclnnop/aclnn_argmax.h>
 #include <aclnnop/aclnn_batch_matmul.h>
 #include <aclnnop/aclnn_cast.h>
 #include <aclnnop/aclnn_clipped_swiglu.h>
 #include <aclnnop/aclnn_copy.h>
+#include <aclnnop/aclnn_div.h>
 #include <aclnnop/aclnn_dynamic_quant.h>
 #include <aclnnop/aclnn_embedding.h>
 #include <aclnnop/aclnn_exp.h>
@@ -36,10 +40,13 @@
 #include <aclnnop/aclnn_moe_token_unpermute.h>
 #include <aclnnop/aclnn_mul.h>
 #include <aclnnop/aclnn_quant_matmul_v5.h>
+#include <aclnnop/aclnn_quant_matmul_weight_nz.h>
 #include <aclnnop/aclnn_quantize.h>
 #include <aclnnop/aclnn_recurrent_gated_delta_rule.h>
+#include <aclnnop/aclnn_reduce_sum.h>
 #include <aclnnop/aclnn_rms_norm.h>
 #include <aclnnop/aclnn_rope_with_sin_cos_cache.h>
+#include <aclnnop/aclnn_s_where.h>
 #include <aclnnop/aclnn_scatter_nd_update.h>
 #include <aclnnop/aclnn_sigmoid.h>
 #include <aclnnop/aclnn_silu.h>
@@ -52,12 +59,22 @@
 #include <aclnnop/aclnn_zero.h>
 #include <hccl/hccl.h>
 
+// Not every release has this operator. Without its header, its two prototypes go unchecked.
+#if __has_include(<aclnnop/aclnn_scatter_pa_kv_cache.h>)
+#include <aclnnop/aclnn_scatter_pa_kv_cache.h>
+#else
+struct Absent;
+extern Absent aclnnScatterPaKvCacheGetWorkspaceSize, aclnnScatterPaKvCache;
+#endif
+
 // A type without const at any level: no call depends on it, and releases differ in it.
 template <class T> struct Plain { using type = T; };
 template <class T> using plain = typename Plain<std::remove_const_t<T>>::type;
 template <class T> struct Plain<T *> { using type = plain<T> *; };
 template <class R, class... A> struct Plain<R(A...)> { using type = plain<R>(plain<A>...); };
 
-#define SAME_FUNCTION(name, ...) \
-    static_assert(std::is_same_v<plain<__VA_ARGS__>, plain<decltype(::name)>>, "the prototype of " #name " differs");
+#define SAME_FUNCTION(name, ...)                                                  \
+    static_assert(!std::is_function_v<decltype(::name)> ||                        \
+                      std::is_same_v<plain<__VA_ARGS__>, plain<decltype(::name)>>, \
+                  "the prototype of " #name " differs");
 #define SAME_VALUE(name, ours) static_assert((long long)(ours) == (long long)(name), "the value of " #name " differs");

@@ -132,7 +132,7 @@ type Memory struct {
 	Weights int64
 }
 
-// Tensor is a dense, row-major matrix in a device's memory. It is a view:
+// Tensor is a row-major matrix in a device's memory. It is a view:
 // copying, slicing and reshaping it move no data.
 type Tensor struct {
 	// Storage is the device's own handle on the allocation.
@@ -141,6 +141,9 @@ type Tensor struct {
 	Offset     int
 	Rows, Cols int
 	DType      plugin.DType
+	// Stride is zero if the tensor is dense. Otherwise it counts the elements from the
+	// start of one row to the next. Only a [Joiner] gets such a tensor.
+	Stride int
 }
 
 // Len returns the number of elements.
@@ -148,12 +151,18 @@ func (t Tensor) Len() int { return t.Rows * t.Cols }
 
 // Slice returns rows from to to-1.
 func (t Tensor) Slice(from, to int) Tensor {
-	t.Offset += from * t.Cols
+	t.Offset += from * max(t.Cols, t.Stride)
 	t.Rows = to - from
 	return t
 }
 
-// Reshape returns the same elements in rows of cols, which must divide Len.
+// Columns returns n columns, from first on.
+func (t Tensor) Columns(first, n int) Tensor {
+	t.Offset, t.Cols, t.Stride = t.Offset+first, n, max(t.Cols, t.Stride)
+	return t
+}
+
+// Reshape returns the elements of a dense tensor in rows of cols, which must divide Len.
 func (t Tensor) Reshape(cols int) Tensor {
 	t.Rows, t.Cols = t.Len()/cols, cols
 	return t

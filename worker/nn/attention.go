@@ -78,6 +78,10 @@ func (s Scope) Attention(name string, x *Value, c Attention) *Value {
 		parts = append(parts, gate)
 	}
 	qkv := s.columnParallel(x, true, c.QKVBias, parts...)
+	// The sums over a [Concat] need dense rows, and so does the collective in a norm of all heads.
+	if op, ok := m.nodes[len(m.nodes)-1].op.(*linear); ok {
+		op.joinable = c.QKNorm != NormAllHeads || m.layout.Place.Size == 1
+	}
 	q, k := m.rotate(s.qkNorm("q_norm", qkv[0], c, qHeads, size), s.qkNorm("k_norm", qkv[1], c, kvHeads, size), c.RoPE, size)
 
 	op := &attend{mixer: m.addMixer(program.Mixer{Attention: &attention.Spec{

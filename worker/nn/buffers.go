@@ -1,6 +1,7 @@
 package nn
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -41,7 +42,7 @@ func (b *buffers) assign(nodes []node) ([]instruction, error) {
 	lastUse := map[*Value]int{}
 	for i, n := range nodes {
 		for _, v := range slices.Concat(n.out, n.in) {
-			lastUse[v] = i
+			lastUse[cmp.Or(v.within, v)] = i
 		}
 	}
 	// holders lists, by size, the value that each buffer was last given to.
@@ -62,6 +63,9 @@ func (b *buffers) assign(nodes []node) ([]instruction, error) {
 		}
 		list[i] = instruction{op: n.op, outs: len(n.out)}
 		for _, v := range slices.Concat(n.out, n.in) {
+			if v.within != nil {
+				assigned[v] = assigned[v.within].Columns(v.first, v.cols)
+			}
 			list[i].operands, list[i].rows = append(list[i].operands, assigned[v]), append(list[i].rows, v.rows)
 		}
 	}

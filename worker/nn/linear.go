@@ -75,6 +75,9 @@ type linear struct {
 	bias, partial bool
 	// term is 0, or counts from 1 the parts of a [Concat] that the layer is a sum over.
 	term int
+	// joinable says that the results' readers take strided tensors, and joined that the
+	// device has made them one.
+	joinable, joined bool
 
 	weights device.Linear
 	// lowRank is nil without LoRA.
@@ -118,6 +121,10 @@ func (op *linear) load(l *loader) (err error) {
 	}
 	if !kept {
 		l.widen(spec.Parts)
+	}
+	joiner, ok := l.dev.(device.Joiner)
+	if op.joined = ok && op.joinable && joiner.Joins(spec); op.joined {
+		spec.Split = false
 	}
 	if slices.ContainsFunc(matrices, func(m quant.Matrix) bool { return m.Bits > 0 }) {
 		op.weights, err = l.w8a8.NewInt8Linear(spec)

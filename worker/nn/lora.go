@@ -34,7 +34,7 @@ func (m *Model) newLowRankLayers(l *loader) (program.Adapters, error) {
 		return nil, nil
 	}
 	for _, op := range layers {
-		spec := device.LowRankSpec{Slots: m.layout.LoRASlots, Rank: m.layout.LoRARank, Inputs: op.cols.size(), Split: op.spec.Split, MaxTokens: l.limits.MaxTokens}
+		spec := device.LowRankSpec{Slots: m.layout.LoRASlots, Rank: m.layout.LoRARank, Inputs: op.cols.size(), Split: op.spec.Split && !op.joined, MaxTokens: l.limits.MaxTokens}
 		for _, p := range op.parts {
 			spec.Outputs = append(spec.Outputs, p.rows.size())
 		}

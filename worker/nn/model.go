@@ -123,6 +123,9 @@ type Value struct {
 	rows    rowSet
 	// parts is set in the result of [Concat].
 	parts []*Value
+	// within is set if the value is some columns of another, from first on.
+	within *Value
+	first  int
 }
 
 // rowSet says what a value has a row for.

@@ -40,9 +40,12 @@ type rmsNorm struct {
 
 func (op *rmsNorm) run(s *step, out, in []device.Tensor) {
 	y := out[0].Reshape(op.weight.Cols)
-	if len(in) == 1 {
+	switch {
+	case in[0].Stride > 0:
+		s.dev.RMSNorm(y, in[0], op.weight, op.eps)
+	case len(in) == 1:
 		s.dev.RMSNorm(y, in[0].Reshape(op.weight.Cols), op.weight, op.eps)
-	} else {
+	default:
 		s.dev.AddRMSNorm(y, out[1], in[0], in[1], op.weight, op.eps)
 	}
 	if op.bias.Rows > 0 {

@@ -83,7 +83,11 @@ func (m *Model) allocate(l *loader) (p *runnable, err error) {
 	p = &runnable{step: step{operators: l.operators}, embedding: m.embedding.table.weights, classifier: m.classifier, states: m.states}
 	dev, limits := l.dev, l.limits
 	activations := buffers{dev: dev, rows: limits.MaxTokens, bySize: map[bufferSize][]device.Tensor{}}
-	if p.all, err = activations.assign(m.nodes); err != nil {
+	nodes, err := m.fuseForDevice(l)
+	if err != nil {
+		return nil, err
+	}
+	if p.all, err = activations.assign(nodes); err != nil {
 		return nil, err
 	}
 	p.kept = slices.Clone(p.all[len(p.all)-1].operands[1:])
@@ -93,7 +97,7 @@ func (m *Model) allocate(l *loader) (p *runnable, err error) {
 			return nil, err
 		}
 	}
-	if p.keeping, err = activations.assign(keepRows(m.nodes)); err != nil {
+	if p.keeping, err = activations.assign(keepRows(nodes)); err != nil {
 		return nil, err
 	}
 	if p.gathered, err = newBuffer(dev, limits.MaxLogitsRows, m.shape.HiddenSize); err != nil || m.head == nil {

@@ -16,12 +16,16 @@
   X(ACL_FLOAT16, 1)                           \
   X(ACL_INT8, 2)                              \
   X(ACL_INT32, 3)                             \
+  X(ACL_UINT8, 4)                             \
   X(ACL_INT64, 9)                             \
   X(ACL_UINT64, 10)                           \
   X(ACL_DOUBLE, 11)                           \
   X(ACL_BOOL, 12)                             \
   X(ACL_BF16, 27)                             \
   X(ACL_FORMAT_ND, 2)                         \
+  X(ACL_FORMAT_FRACTAL_NZ, 29)                \
+  X(ACL_STREAM_FAST_LAUNCH, 1)                \
+  X(ACL_STREAM_FAST_SYNC, 2)                  \
   X(ACL_MEMCPY_HOST_TO_DEVICE, 1)             \
   X(ACL_MEMCPY_DEVICE_TO_HOST, 2)             \
   X(ACL_MEM_MALLOC_HUGE_FIRST, 0)             \
@@ -106,11 +110,7 @@
                 const aclTensor *zeroPoints, aclDataType, int32_t axis, aclTensor *out)          \
   CANN_OPERATOR(X, aclnnDynamicQuant, const aclTensor *x, const aclTensor *smoothScales,         \
                 const aclTensor *out, const aclTensor *scales)                                   \
-  CANN_OPERATOR(X, aclnnQuantMatmulV5, const aclTensor *a, const aclTensor *b,                   \
-                const aclTensor *aScale, const aclTensor *bScale, const aclTensor *outScale,     \
-                const aclTensor *aOffset, const aclTensor *bOffset, const aclTensor *outOffset,  \
-                const aclTensor *bias, bool transposeA, bool transposeB, int64_t groupSize,      \
-                aclTensor *out)                                                                  \
+  CANN_OPERATOR(X, aclnnQuantMatmulV5, CANN_QUANT_MATMUL)                                        \
   CANN_OPERATOR(X, aclnnWeightQuantBatchMatmulV2, const aclTensor *x, const aclTensor *weight,   \
                 const aclTensor *scale, const aclTensor *offset, const aclTensor *outScale,      \
                 const aclTensor *outOffset, const aclTensor *bias, int groupSize,                \
@@ -203,8 +203,30 @@
   X(HcclResult, HcclAllGather,                                                                   \
     (void *send, void *out, uint64_t count, HcclDataType, HcclComm, aclrtStream))
 
-// The operators that only some releases have. Stream.Accepts tells whether a call can be made.
+// What a release may lack. Stream.Accepts tells whether a call of an operator can be made.
 #define CANN_OPTIONAL_FUNCTIONS(X)                                                               \
+  X(aclError, aclrtCreateStreamWithConfig, (aclrtStream *, uint32_t priority, uint32_t flags))   \
+  CANN_OPERATOR(X, aclnnQuantMatmulWeightNz, CANN_QUANT_MATMUL)                                  \
+  CANN_OPERATOR(X, aclnnAddRmsNormQuant, const aclTensor *x1, const aclTensor *x2,               \
+                const aclTensor *gamma, const aclTensor *scales, const aclTensor *scales2,       \
+                const aclTensor *zeroPoints, const aclTensor *zeroPoints2, int64_t axis,         \
+                double epsilon, bool divide, aclTensor *out, aclTensor *out2, aclTensor *sum)    \
+  CANN_OPERATOR(X, aclnnAddRmsNormDynamicQuant, const aclTensor *x1, const aclTensor *x2,        \
+                const aclTensor *gamma, const aclTensor *smooth, const aclTensor *smooth2,       \
+                double epsilon, aclTensor *out, aclTensor *out2, aclTensor *sum,                 \
+                aclTensor *scales, aclTensor *scales2)                                           \
+  CANN_OPERATOR(X, aclnnScatterPaKvCache, const aclTensor *key, aclTensor *keyCache,             \
+                const aclTensor *slots, const aclTensor *value, aclTensor *valueCache,           \
+                const aclTensor *compressLens, const aclTensor *compressOffsets,                 \
+                const aclTensor *seqLens, char *cacheMode, char *scatterMode,                    \
+                const aclIntArray *strides, const aclIntArray *offsets)                          \
+  CANN_OPERATOR(X, aclnnReduceSum, const aclTensor *x, const aclIntArray *dims, bool keepDim,    \
+                aclDataType, aclTensor *out)                                                     \
+  CANN_OPERATOR(X, aclnnAmax, const aclTensor *x, const aclIntArray *dims, bool keepDim,         \
+                aclTensor *out)                                                                  \
+  CANN_OPERATOR(X, aclnnDiv, const aclTensor *a, const aclTensor *b, aclTensor *out)             \
+  CANN_OPERATOR(X, aclnnSWhere, const aclTensor *condition, const aclTensor *a,                  \
+                const aclTensor *b, aclTensor *out)                                              \
   CANN_OPERATOR(X, aclnnRecurrentGatedDeltaRule, const aclTensor *q, const aclTensor *k,         \
                 const aclTensor *v, const aclTensor *beta, aclTensor *states,                    \
                 const aclTensor *lengths, const aclTensor *slots, const aclTensor *logDecay,     \
@@ -228,6 +250,13 @@
 #define CANN_OPERATOR(X, name, ...)                                                             \
   X(aclnnStatus, name##GetWorkspaceSize, (__VA_ARGS__, uint64_t *workspaceSize, aclOpExecutor **)) \
   X(aclnnStatus, name, (void *workspace, uint64_t workspaceSize, aclOpExecutor *, aclrtStream))
+
+// The parameters of both int8 matmuls.
+#define CANN_QUANT_MATMUL                                                                     \
+  const aclTensor *a, const aclTensor *b, const aclTensor *aScale, const aclTensor *bScale,   \
+      const aclTensor *outScale, const aclTensor *aOffset, const aclTensor *bOffset,          \
+      const aclTensor *outOffset, const aclTensor *bias, bool transposeA, bool transposeB,    \
+      int64_t groupSize, aclTensor *out
 
 // The seven quantization parameters of both attention operators.
 #define CANN_QUANTIZATION                                                               \

@@ -61,6 +61,8 @@ typedef struct {
   bool updating;   // Operators go to update_handle.
 } cann_stream;
 
+// Makes a stream that launches and wakes sooner, or else a plain one.
+aclError cann_new_handle(const cann_api *api, aclrtStream *handle);
 aclError cann_create_stream(cann_stream *s);
 aclError cann_destroy_stream(const cann_stream *s);
 aclError cann_synchronize(const cann_stream *s);
@@ -90,14 +92,16 @@ aclError cann_group_end(const cann_stream *s, cann_handle *group);
 aclError cann_update_begin(cann_stream *s, cann_handle group);
 aclError cann_update_end(cann_stream *s);
 
-enum { CANN_MAX_RANK = 4 };
+enum { CANN_MAX_RANK = 4, CANN_TILE_ROWS = 16, CANN_TILE_COLS = 32 };
 
-// A dense, row-major array in device memory. With a rank of 0 it is absent.
+// A row-major array in device memory. With a rank of 0 it is absent.
 typedef struct {
   cann_addr addr;
   int64_t dims[CANN_MAX_RANK];
+  int64_t stride;  // The elements from one index of the first dim to the next, or 0 if dense.
   int32_t rank;
   aclDataType dtype;
+  bool tiled;  // An int8 matrix in format NZ.
 } cann_tensor;
 
 typedef struct {
@@ -174,13 +178,33 @@ cann_result cann_scatter(const cann_stream *s, cann_tensor target, cann_tensor i
 cann_result cann_copy(const cann_stream *s, cann_tensor out, cann_tensor x, cann_strides strides);
 cann_result cann_broadcast(const cann_stream *s, cann_tensor out, cann_tensor x);
 cann_result cann_mul(const cann_stream *s, cann_tensor out, cann_tensor a, cann_tensor b);
-cann_result cann_arg_max(const cann_stream *s, cann_tensor out, cann_tensor x);
-cann_result cann_top_k(const cann_stream *s, cann_tensor values, cann_tensor indices, cann_tensor x);
-cann_result cann_log_sum_exp(const cann_stream *s, cann_tensor out, cann_tensor x);
 // The arrays have an entry per request. Without query_ends, the layout is BSH.
 cann_result cann_fused_attention(const cann_stream *s, cann_attention a, const int64_t *query_ends,
                                  const int64_t *kv_lens);
 cann_result cann_paged_attention(const cann_stream *s, cann_attention a, const int64_t *kv_lens);
+
+cann_result cann_arg_max(const cann_stream *s, cann_tensor out, cann_tensor x);
+cann_result cann_top_k(const cann_stream *s, cann_tensor values, cann_tensor indices, cann_tensor x);
+cann_result cann_log_sum_exp(const cann_stream *s, cann_tensor out, cann_tensor x);
+cann_result cann_sum(const cann_stream *s, cann_tensor out, cann_tensor x);
+cann_result cann_max(const cann_stream *s, cann_tensor out, cann_tensor x);
+cann_result cann_bar(const cann_stream *s, cann_tensor x, cann_tensor mask);
+cann_result cann_div(const cann_stream *s, cann_tensor out, cann_tensor a, cann_tensor b);
+cann_result cann_where(const cann_stream *s, cann_tensor out, cann_tensor condition, cann_tensor a,
+                       cann_tensor b);
+
+// The arguments that both operators take which add, normalize and quantize.
+typedef struct {
+  cann_tensor out, unused, sum, x1, x2, gamma;
+  double eps;
+} cann_norm_quant;
+
+cann_result cann_static_norm_quant(const cann_stream *s, cann_norm_quant n, cann_tensor scales,
+                                   cann_tensor zero_points);
+cann_result cann_dynamic_norm_quant(const cann_stream *s, cann_norm_quant n, cann_tensor scales,
+                                    cann_tensor unused_scales);
+cann_result cann_write_cache(const cann_stream *s, cann_tensor keys, cann_tensor values,
+                             cann_tensor slots, cann_tensor k, cann_tensor v);
 
 // The arguments that dense and sparse attention on latents take.
 typedef struct {

@@ -32,7 +32,7 @@ static inline void *made(call *c, void *descriptor) {
 
 static inline int64_t element_size(aclDataType dtype) {
   switch (dtype) {
-    case ACL_INT8: case ACL_BOOL: return 1;
+    case ACL_INT8: case ACL_UINT8: case ACL_BOOL: return 1;
     case ACL_FLOAT16: case ACL_BF16: return 2;
     case ACL_INT64: case ACL_UINT64: return 8;
     default: return 4;
@@ -43,14 +43,16 @@ static inline int64_t element_size(aclDataType dtype) {
 static inline aclTensor *describe(call *c, const cann_tensor *storage, const int64_t *dims,
                                   const int64_t *strides, int32_t rank) {
   int64_t len = 1;
-  for (int i = 0; i < storage->rank; i++) len *= storage->dims[i];
+  for (int i = storage->stride ? 1 : 0; i < storage->rank; i++) len *= storage->dims[i];
+  len += (storage->dims[0] - 1) * storage->stride;
   // Storage must be aligned, so a slice that is not becomes an offset into flat
   // storage that starts a little earlier.
   cann_addr skew = storage->addr % TENSOR_ALIGNMENT;
   int64_t offset = (int64_t)skew / element_size(storage->dtype), flat = offset + len;
+  bool whole = !skew && !storage->stride;
   return made(c, c->stream->api->aclCreateTensor(
                      dims, rank, storage->dtype, strides, offset, ACL_FORMAT_ND,
-                     skew ? &flat : storage->dims, skew ? 1 : storage->rank,
+                     whole ? storage->dims : &flat, whole ? storage->rank : 1,
                      (void *)(storage->addr - skew)));
 }
 
@@ -60,7 +62,7 @@ static inline aclTensor *describe_dense(call *c, cann_tensor t, bool transpose) 
   for (int i = t.rank - 1; i >= 0; i--) {
     int to = transpose && i >= t.rank - 2 ? 2 * t.rank - 3 - i : i;
     dims[to] = t.dims[i];
-    strides[to] = len;
+    strides[to] = i == 0 && t.stride ? t.stride : len;
     len *= t.dims[i];
   }
   return describe(c, &t, dims, strides, t.rank);
@@ -77,6 +79,17 @@ static inline aclTensor *tensor(call *c, cann_tensor t) {
 
 static inline aclTensor *transposed(call *c, cann_tensor t) {
   return own(c, describe_dense(c, t, true));
+}
+
+// A matrix in format NZ has its plain dims in the view, and its tiles in the storage.
+static inline aclTensor *tiled(call *c, cann_tensor t) {
+  const int64_t strides[] = {t.dims[1], 1};
+  const int64_t tiles[] = {(t.dims[1] + CANN_TILE_COLS - 1) / CANN_TILE_COLS,
+                           (t.dims[0] + CANN_TILE_ROWS - 1) / CANN_TILE_ROWS, CANN_TILE_ROWS,
+                           CANN_TILE_COLS};
+  return own(c, made(c, c->stream->api->aclCreateTensor(t.dims, 2, t.dtype, strides, 0,
+                                                        ACL_FORMAT_FRACTAL_NZ, tiles, 4,
+                                                        (void *)t.addr)));
 }
 
 static inline aclTensor *optional(call *c, cann_tensor t) { return t.rank ? tensor(c, t) : NULL; }

@@ -3,7 +3,7 @@
 #include "binding.h"
 
 aclError cann_create_update_stream(cann_stream *s) {
-  return s->api->aclrtCreateStream(&s->update_handle);
+  return cann_new_handle(s->api, &s->update_handle);
 }
 
 aclError cann_synchronize_update_stream(const cann_stream *s) {

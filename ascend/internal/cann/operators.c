@@ -68,10 +68,12 @@ cann_result cann_quant_matmul(const cann_stream *s, cann_tensor out, cann_tensor
                               cann_tensor weight, cann_tensor token_scales, cann_tensor scales,
                               cann_tensor bias) {
   call *c = &(call){.stream = s};
-  return RUN(c, aclnnQuantMatmulV5, tensor(c, x), tensor(c, weight), optional(c, token_scales),
-             tensor(c, scales), /* outScale and the offsets */ NULL, NULL, NULL, NULL,
-             optional(c, bias), /* transposeA */ false, /* transposeB */ true, /* groupSize */ 0,
-             tensor(c, out));
+#define TERMS                                                                                      \
+  optional(c, token_scales), tensor(c, scales), /* outScale and the offsets */ NULL, NULL, NULL,   \
+      NULL, optional(c, bias), /* transposeA */ false, /* transposeB */ true, /* groupSize */ 0,   \
+      tensor(c, out)
+  if (weight.tiled) return RUN(c, aclnnQuantMatmulWeightNz, tensor(c, x), tiled(c, weight), TERMS);
+  return RUN(c, aclnnQuantMatmulV5, tensor(c, x), tensor(c, weight), TERMS);
 }
 
 cann_result cann_weight_only_matmul(const cann_stream *s, cann_tensor out, cann_tensor x,
@@ -197,24 +199,6 @@ cann_result cann_broadcast(const cann_stream *s, cann_tensor out, cann_tensor x)
 cann_result cann_mul(const cann_stream *s, cann_tensor out, cann_tensor a, cann_tensor b) {
   call *c = &(call){.stream = s};
   return RUN(c, aclnnMul, tensor(c, a), tensor(c, b), tensor(c, out));
-}
-
-cann_result cann_arg_max(const cann_stream *s, cann_tensor out, cann_tensor x) {
-  call *c = &(call){.stream = s};
-  return RUN(c, aclnnArgMax, tensor(c, x), /* dim */ 1, /* keepDim */ false, tensor(c, out));
-}
-
-cann_result cann_top_k(const cann_stream *s, cann_tensor values, cann_tensor indices, cann_tensor x) {
-  call *c = &(call){.stream = s};
-  return RUN(c, aclnnTopk, tensor(c, x), /* k */ values.dims[1], /* dim */ 1, /* largest */ true,
-             /* sorted */ true, tensor(c, values), tensor(c, indices));
-}
-
-cann_result cann_log_sum_exp(const cann_stream *s, cann_tensor out, cann_tensor x) {
-  call *c = &(call){.stream = s};
-  const int64_t dims[] = {1};
-  return RUN(c, aclnnLogSumExp, tensor(c, x), int_array(c, dims, 1), /* keepDim */ false,
-             tensor(c, out));
 }
 
 cann_result cann_fused_attention(const cann_stream *s, cann_attention a, const int64_t *query_ends,

@@ -14,16 +14,17 @@ const (
 	Float16  DType = C.ACL_FLOAT16
 	BFloat16 DType = C.ACL_BF16
 	Int8     DType = C.ACL_INT8
+	Uint8    DType = C.ACL_UINT8
 	Int32    DType = C.ACL_INT32
 	Int64    DType = C.ACL_INT64
 	Uint64   DType = C.ACL_UINT64
 	Bool     DType = C.ACL_BOOL
 )
 
-// Tensor describes a dense, row-major array in device memory. It owns nothing.
+// Tensor describes a row-major array in device memory. It owns nothing.
 type Tensor struct{ c C.cann_tensor }
 
-// NewTensor describes the array at addr, of four dimensions at most.
+// NewTensor describes the dense array at addr, of four dimensions at most.
 func NewTensor(addr Addr, dtype DType, dims ...int) Tensor {
 	t := C.cann_tensor{addr: C.cann_addr(addr), dtype: C.aclDataType(dtype), rank: C.int32_t(len(dims))}
 	for i, dim := range dims {
@@ -34,6 +35,26 @@ func NewTensor(addr Addr, dtype DType, dims ...int) Tensor {
 
 // Addr returns the address of the first element.
 func (t Tensor) Addr() Addr { return Addr(t.c.addr) }
+
+// Strided returns t with so many elements from one index of its first dimension to the
+// next. Zero leaves it dense.
+func (t Tensor) Strided(stride int) Tensor {
+	t.c.stride = C.int64_t(stride)
+	return t
+}
+
+// The size of a tile in format NZ.
+const (
+	TileRows = C.CANN_TILE_ROWS
+	TileCols = C.CANN_TILE_COLS
+)
+
+// Tiled returns an int8 [N,K] in format NZ, which only QuantMatmul takes. The matrix is
+// padded to whole tiles, and stored as strips of TileCols columns, one after the other.
+func (t Tensor) Tiled() Tensor {
+	t.c.tiled = true
+	return t
+}
 
 // Embedding sets out [T,H] to the rows of weight [V,H] at indices [T].
 func (s *Stream) Embedding(out, weight, indices Tensor) {
@@ -91,7 +112,11 @@ const MaxInt8Inputs = 65535
 // [N] is added before those, and a float32 one after. The bias and tokenScales
 // may be zero, for none; a float16 out then needs its scales packed in int64.
 func (s *Stream) QuantMatmul(out, x, weight, tokenScales, scales, bias Tensor) {
-	s.launch("aclnnQuantMatmulV5", func() C.cann_result {
+	name := "aclnnQuantMatmulV5"
+	if weight.c.tiled {
+		name = "aclnnQuantMatmulWeightNz"
+	}
+	s.launch(name, func() C.cann_result {
 		return C.cann_quant_matmul(s.c, out.c, x.c, weight.c, tokenScales.c, scales.c, bias.c)
 	})
 }
@@ -231,7 +256,7 @@ func (s *Stream) Copy(out, x Tensor, strides ...int) {
 	s.launch("aclnnInplaceCopy", func() C.cann_result { return C.cann_copy(s.c, out.c, x.c, steps) })
 }
 
-// Broadcast fills each row of out [T,N] with that row's one element of x [T,1].
+// Broadcast copies x to out [T,N]. If x is [T,1], its one element fills each row.
 func (s *Stream) Broadcast(out, x Tensor) {
 	s.launch("aclnnInplaceCopy", func() C.cann_result { return C.cann_broadcast(s.c, out.c, x.c) })
 }
@@ -240,22 +265,6 @@ func (s *Stream) Broadcast(out, x Tensor) {
 // If the two differ in type, the product has the wider one.
 func (s *Stream) Mul(out, x, factors Tensor) {
 	s.launch("aclnnMul", func() C.cann_result { return C.cann_mul(s.c, out.c, x.c, factors.c) })
-}
-
-// ArgMax sets out [T] to the index of the largest element in each row of x [T,N].
-func (s *Stream) ArgMax(out, x Tensor) {
-	s.launch("aclnnArgMax", func() C.cann_result { return C.cann_arg_max(s.c, out.c, x.c) })
-}
-
-// TopK sets values [T,K] to the largest elements in each row of x [T,N], and
-// indices, an int64 [T,K], to their places.
-func (s *Stream) TopK(values, indices, x Tensor) {
-	s.launch("aclnnTopk", func() C.cann_result { return C.cann_top_k(s.c, values.c, indices.c, x.c) })
-}
-
-// LogSumExp sets out [T] to the logarithm of the sum of exp(x) over each row of x [T,N].
-func (s *Stream) LogSumExp(out, x Tensor) {
-	s.launch("aclnnLogSumExp", func() C.cann_result { return C.cann_log_sum_exp(s.c, out.c, x.c) })
 }
 
 // Attention holds the arguments of attention by B requests over a paged cache.

@@ -70,9 +70,18 @@ aclError cann_upload(const cann_api *api, cann_addr dst, const void *src, size_t
   return api->aclrtMemcpy((void *)dst, size, src, size, ACL_MEMCPY_HOST_TO_DEVICE);
 }
 
+aclError cann_new_handle(const cann_api *api, aclrtStream *handle) {
+  if (api->aclrtCreateStreamWithConfig) {
+    uint32_t flags = ACL_STREAM_FAST_LAUNCH | ACL_STREAM_FAST_SYNC;
+    if (api->aclrtCreateStreamWithConfig(handle, /* priority */ 0, flags) == 0) return 0;
+    api->aclGetRecentErrMsg();  // Reading clears the refusal's text.
+  }
+  return api->aclrtCreateStream(handle);
+}
+
 aclError cann_create_stream(cann_stream *s) {
   aclError status = s->api->aclrtGetCurrentContext(&s->context);
-  return status ? status : s->api->aclrtCreateStream(&s->handle);
+  return status ? status : cann_new_handle(s->api, &s->handle);
 }
 
 aclError cann_destroy_stream(const cann_stream *s) { return s->api->aclrtDestroyStream(s->handle); }

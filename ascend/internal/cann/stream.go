@@ -138,10 +138,11 @@ func (s *Stream) Try(run func()) error {
 	if s.err != nil {
 		return s.err
 	}
+	measuring, measured := s.c.measuring, s.measured
 	s.c.measuring = true
 	run()
 	refusal := s.err
-	s.c.measuring, s.err = false, nil
+	s.c.measuring, s.measured, s.err = measuring, measured, nil
 	return refusal
 }
 

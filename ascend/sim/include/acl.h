@@ -53,6 +53,7 @@ enum {
     ERR_INVALIDATED = 507903,
     ERR_INNER = 561000,
     ERR_TILING = 561002,
+    ERR_NO_KERNEL = 561003,
 };
 
 typedef enum {
@@ -76,6 +77,7 @@ typedef enum { ACL_DDR_MEM, ACL_HBM_MEM } aclrtMemAttr;
 typedef enum { EVENT_NOT_READY, EVENT_COMPLETE } aclrtEventRecordedStatus;
 typedef enum { CAPTURE_GLOBAL, CAPTURE_THREAD_LOCAL, CAPTURE_RELAXED } aclmdlRICaptureMode;
 typedef enum { CAPTURE_NONE, CAPTURE_ACTIVE, CAPTURE_INVALIDATED } aclmdlRICaptureStatus;
+enum { STREAM_FAST_LAUNCH = 0x1, STREAM_FAST_SYNC = 0x2 };
 enum { EVENT_SYNC = 0x1, EVENT_PROGRESS = 0x2, EVENT_TIME_LINE = 0x8, EVENT_EXTERNAL = 0x20 };
 
 // Returns 1. Its presence tells a caller that the device is simulated.
@@ -98,6 +100,7 @@ aclError aclrtSetCurrentContext(aclrtContext context);
 aclError aclrtGetCurrentContext(aclrtContext *context);
 
 aclError aclrtCreateStream(aclrtStream *stream);
+aclError aclrtCreateStreamWithConfig(aclrtStream *stream, uint32_t priority, uint32_t flags);
 aclError aclrtDestroyStream(aclrtStream stream);
 aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode);
 aclError aclrtSynchronizeStream(aclrtStream stream);

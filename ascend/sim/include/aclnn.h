@@ -27,7 +27,13 @@ typedef enum {
     ACL_BF16 = 27,
 } aclDataType;
 
-typedef enum { ACL_FORMAT_NCHW = 0, ACL_FORMAT_NHWC = 1, ACL_FORMAT_ND = 2, ACL_FORMAT_NCL = 47 } aclFormat;
+typedef enum {
+    ACL_FORMAT_NCHW = 0,
+    ACL_FORMAT_NHWC = 1,
+    ACL_FORMAT_ND = 2,
+    ACL_FORMAT_FRACTAL_NZ = 29,
+    ACL_FORMAT_NCL = 47,
+} aclFormat;
 
 aclTensor *aclCreateTensor(const int64_t *dims, uint64_t rank, aclDataType dtype, const int64_t *strides,
                            int64_t offset, aclFormat format, const int64_t *storageDims, uint64_t storageRank,
@@ -56,6 +62,11 @@ ACLNN_OPERATOR(aclnnCast, const aclTensor *self, aclDataType dtype, aclTensor *o
 ACLNN_OPERATOR(aclnnAdd, const aclTensor *self, const aclTensor *other, const aclScalar *alpha, aclTensor *out);
 ACLNN_OPERATOR(aclnnInplaceAdd, const aclTensor *selfRef, const aclTensor *other, const aclScalar *alpha);
 ACLNN_OPERATOR(aclnnMul, const aclTensor *self, const aclTensor *other, aclTensor *out);
+ACLNN_OPERATOR(aclnnDiv, const aclTensor *self, const aclTensor *other, aclTensor *out);
+ACLNN_OPERATOR(aclnnSWhere, const aclTensor *condition, const aclTensor *self, const aclTensor *other, aclTensor *out);
+ACLNN_OPERATOR(aclnnAmax, const aclTensor *self, const aclIntArray *dims, bool keepDim, aclTensor *out);
+ACLNN_OPERATOR(aclnnReduceSum, const aclTensor *self, const aclIntArray *dims, bool keepDim, aclDataType dtype,
+               aclTensor *out);
 ACLNN_OPERATOR(aclnnMuls, const aclTensor *self, const aclScalar *other, aclTensor *out);
 ACLNN_OPERATOR(aclnnExp, const aclTensor *self, aclTensor *out);
 ACLNN_OPERATOR(aclnnLtScalar, const aclTensor *self, const aclScalar *other, aclTensor *out);
@@ -84,6 +95,17 @@ ACLNN_OPERATOR(aclnnQuantize, const aclTensor *x, const aclTensor *scales, const
                aclDataType dtype, int32_t axis, aclTensor *out);
 ACLNN_OPERATOR(aclnnDynamicQuant, const aclTensor *x, const aclTensor *smoothScales, const aclTensor *yOut,
                const aclTensor *scaleOut);
+ACLNN_OPERATOR(aclnnAddRmsNormQuant, const aclTensor *x1, const aclTensor *x2, const aclTensor *gamma,
+               const aclTensor *scales1, const aclTensor *scales2, const aclTensor *zeroPoints1,
+               const aclTensor *zeroPoints2, int64_t axis, double epsilon, bool divMode, aclTensor *y1Out,
+               aclTensor *y2Out, aclTensor *xOut);
+ACLNN_OPERATOR(aclnnAddRmsNormDynamicQuant, const aclTensor *x1, const aclTensor *x2, const aclTensor *gamma,
+               const aclTensor *smoothScale1, const aclTensor *smoothScale2, double epsilon, aclTensor *y1Out,
+               aclTensor *y2Out, aclTensor *xOut, aclTensor *scale1Out, aclTensor *scale2Out);
+ACLNN_OPERATOR(aclnnQuantMatmulWeightNz, const aclTensor *x1, const aclTensor *x2, const aclTensor *x1Scale,
+               const aclTensor *x2Scale, const aclTensor *yScale, const aclTensor *x1Offset, const aclTensor *x2Offset,
+               const aclTensor *yOffset, const aclTensor *bias, bool transposeX1, bool transposeX2, int64_t groupSize,
+               aclTensor *out);
 ACLNN_OPERATOR(aclnnQuantMatmulV5, const aclTensor *x1, const aclTensor *x2, const aclTensor *x1Scale,
                const aclTensor *x2Scale, const aclTensor *yScale, const aclTensor *x1Offset, const aclTensor *x2Offset,
                const aclTensor *yOffset, const aclTensor *bias, bool transposeX1, bool transposeX2, int64_t groupSize,
@@ -106,6 +128,10 @@ ACLNN_OPERATOR(aclnnSoftmax, const aclTensor *self, int64_t dim, aclTensor *out)
 ACLNN_OPERATOR(aclnnLogSoftmax, const aclTensor *self, int64_t dim, aclTensor *out);
 
 // libopapi_transformer.so
+ACLNN_OPERATOR(aclnnScatterPaKvCache, const aclTensor *key, aclTensor *keyCacheRef, const aclTensor *slotMapping,
+               const aclTensor *value, aclTensor *valueCacheRef, const aclTensor *compressLens,
+               const aclTensor *compressSeqOffset, const aclTensor *seqLens, char *cacheMode, char *scatterMode,
+               const aclIntArray *strides, const aclIntArray *offsets);
 ACLNN_OPERATOR(aclnnRopeWithSinCosCache, const aclTensor *positions, const aclTensor *query, const aclTensor *key,
                const aclTensor *cosSinCache, const aclIntArray *mropeSection, int64_t headSize, bool neox,
                aclTensor *queryOut, aclTensor *keyOut);

@@ -51,6 +51,7 @@ typedef struct {
     int64_t dims[MAX_RANK], strides[MAX_RANK];
     uintptr_t base; // the device address of the storage
     int64_t offset;
+    int64_t tiled; // the elements of the storage if its format is NZ, or else 0
     char *data; // the first element's bytes; set only while a kernel runs
 } Tensor;
 
@@ -147,7 +148,8 @@ enum {
     OUT = 2,
     DENSE = 4,    // a strided one is refused
     STRIDED = 8,  // the kernel follows the strides itself
-    OPTIONAL = 16 // may be NULL
+    OPTIONAL = 16, // may be NULL
+    TILED = 32,    // must be in format NZ, which no other may be
 };
 
 typedef struct {

@@ -117,6 +117,8 @@ int sim_installed_release(void);
     static __typeof__(name) *find_##name(void) { return sim_installed_release() >= (release) ? name : NULL; } \
     __typeof__(name) exported_##name __asm__(#name) __attribute__((ifunc("find_" #name)));
 
+// Whether BELAY_SIM_LACKS lists the two texts, joined.
+bool sim_lacks(const char *prefix, const char *name);
 // Whether another process on the cards holds HCCL's default ports.
 bool sim_ports_taken(void);
 // How many keys a query sees in a band, beyond preTokens.

@@ -1,4 +1,4 @@
-// Add, InplaceAdd, Mul and Muls, with broadcasting and the promotion of mixed types.
+// Add, InplaceAdd, Mul, Muls and Div, with broadcasting and the promotion of mixed types.
 #include "op.h"
 
 enum { SELF, OTHER }; // The result is the last operand, or SELF in InplaceAdd.
@@ -49,6 +49,15 @@ static aclError multiply(const Op *op, const Tensor *t) {
         product[i] *= factor[i];
     free(factor);
     return finish(result, product, promoted(t));
+}
+
+static aclError divide(const Op *op, const Tensor *t) {
+    const Tensor *result = &t[op->count - 1];
+    float *quotient = widen(&t[SELF], result), *divisor = widen(&t[OTHER], result);
+    for (int64_t i = 0, n = sim_elements(result); i < n; i++)
+        quotient[i] /= divisor[i];
+    free(divisor);
+    return finish(result, quotient, promoted(t));
 }
 
 // CANN rounds the factor to float16 for a float16 tensor, but keeps it in float32 for a bfloat16 one.
@@ -117,3 +126,12 @@ aclnnStatus aclnnMulsGetWorkspaceSize(const aclTensor *self, const aclScalar *ot
     return sim_op_finish(&op, workspaceSize, executor);
 }
 SIM_PHASE_2(aclnnMuls)
+
+aclnnStatus aclnnDivGetWorkspaceSize(const aclTensor *self, const aclTensor *other, aclTensor *out,
+                                     uint64_t *workspaceSize, aclOpExecutor **executor) {
+    SIM_ENTER();
+    Op op = {.compute = divide};
+    SIM_TRY(plan_binary(&op, "aclnnDiv", self, other, out));
+    return sim_op_finish(&op, workspaceSize, executor);
+}
+SIM_PHASE_2(aclnnDiv)

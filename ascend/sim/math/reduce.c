@@ -1,4 +1,4 @@
-// ArgMax and LogSumExp. Phase 1 moves the reduced dims last, so that the kernels see rows.
+// ArgMax, LogSumExp, ReduceSum and Amax. Phase 1 moves the reduced dims last, so that the kernels see rows.
 #include "op.h"
 
 enum { SELF, RESULT };
@@ -69,24 +69,83 @@ static aclError log_sum_exp(const Op *op, const Tensor *t) {
     return ACL_OK;
 }
 
-aclnnStatus aclnnLogSumExpGetWorkspaceSize(const aclTensor *self, const aclIntArray *dims, bool keepDim, aclTensor *out,
-                                           uint64_t *workspaceSize, aclOpExecutor **executor) {
-    SIM_ENTER();
-    Op op = {.compute = log_sum_exp, .placeholder = zeros};
+// The sum is in float32, of elements that are first converted to the result's type.
+static aclError sum(const Op *op, const Tensor *t) {
+    int64_t n = op->ints[WIDTH];
+    float *row = sim_floats(n);
+    for (int64_t r = 0; r < sim_elements(&t[RESULT]); r++) {
+        sim_load(row, t[SELF].data, t[SELF].dtype, r * n, n);
+        sim_round(row, t[RESULT].dtype, n);
+        float total = 0;
+        for (int64_t i = 0; i < n; i++)
+            total += row[i];
+        sim_store(t[RESULT].data, t[RESULT].dtype, r, &total, 1);
+    }
+    free(row);
+    return ACL_OK;
+}
+
+// The documents do not say that a NaN wins, so here it does not.
+static aclError maximum(const Op *op, const Tensor *t) {
+    int64_t n = op->ints[WIDTH];
+    float *row = sim_floats(n);
+    for (int64_t r = 0; r < sim_elements(&t[RESULT]); r++) {
+        sim_load(row, t[SELF].data, t[SELF].dtype, r * n, n);
+        float largest = -INFINITY;
+        for (int64_t i = 0; i < n; i++)
+            largest = row[i] > largest ? row[i] : largest;
+        sim_store(t[RESULT].data, t[RESULT].dtype, r, &largest, 1);
+    }
+    free(row);
+    return ACL_OK;
+}
+
+static aclnnStatus plan_listed(Op *op, const char *name, const aclTensor *self, const aclIntArray *dims, bool keepDim,
+                               const aclTensor *out) {
     const Operand operands[] = {{"self", self, IN, FLOATS}, {"out", out, OUT, FLOATS}};
-    SIM_TRY(sim_op_begin(&op, "aclnnLogSumExp", operands, SIM_COUNT(operands)));
-    const IntArray *axes = sim_op_use(&op, SIM_INT_ARRAY, "dim", dims);
+    op->placeholder = zeros;
+    SIM_TRY(sim_op_begin(op, name, operands, SIM_COUNT(operands)));
+    const IntArray *axes = sim_op_use(op, SIM_INT_ARRAY, "dim", dims);
     if (!axes)
         return ERR_NULL;
     SIM_REQUIRE(axes->count > 0, ERR_INVALID, "an empty list of dims is not simulated");
     unsigned reduced = 0;
     for (int64_t i = 0; i < axes->count; i++) {
         int64_t dim = axes->values[i];
-        SIM_TRY(sim_axis(&op.tensors[SELF], &dim));
+        SIM_TRY(sim_axis(&op->tensors[SELF], &dim));
         SIM_REQUIRE(!(reduced >> dim & 1), ERR_INVALID, "dim %" PRId64 " is listed twice", dim);
         reduced |= 1u << dim;
     }
-    SIM_TRY(plan(&op, reduced, keepDim));
+    return plan(op, reduced, keepDim);
+}
+
+aclnnStatus aclnnLogSumExpGetWorkspaceSize(const aclTensor *self, const aclIntArray *dims, bool keepDim, aclTensor *out,
+                                           uint64_t *workspaceSize, aclOpExecutor **executor) {
+    SIM_ENTER();
+    Op op = {.compute = log_sum_exp};
+    SIM_TRY(plan_listed(&op, "aclnnLogSumExp", self, dims, keepDim, out));
     return sim_op_finish(&op, workspaceSize, executor);
 }
 SIM_PHASE_2(aclnnLogSumExp)
+
+aclnnStatus aclnnReduceSumGetWorkspaceSize(const aclTensor *self, const aclIntArray *dims, bool keepDim,
+                                           aclDataType dtype, aclTensor *out, uint64_t *workspaceSize,
+                                           aclOpExecutor **executor) {
+    SIM_ENTER();
+    Op op = {.compute = sum};
+    SIM_TRY(plan_listed(&op, "aclnnReduceSum", self, dims, keepDim, out));
+    SIM_REQUIRE(op.tensors[RESULT].dtype == dtype, ERR_INVALID, "out is %s, but dtype is %s",
+                sim_dtype_name(op.tensors[RESULT].dtype), sim_dtype_name(dtype));
+    return sim_op_finish(&op, workspaceSize, executor);
+}
+SIM_PHASE_2(aclnnReduceSum)
+
+aclnnStatus aclnnAmaxGetWorkspaceSize(const aclTensor *self, const aclIntArray *dims, bool keepDim, aclTensor *out,
+                                      uint64_t *workspaceSize, aclOpExecutor **executor) {
+    SIM_ENTER();
+    Op op = {.compute = maximum};
+    SIM_TRY(plan_listed(&op, "aclnnAmax", self, dims, keepDim, out));
+    SIM_TRY(sim_op_dtype(&op, RESULT, SELF));
+    return sim_op_finish(&op, workspaceSize, executor);
+}
+SIM_PHASE_2(aclnnAmax)

@@ -24,7 +24,8 @@ static aclnnStatus check_view(const Tensor *t, const int64_t *storageDims, uint6
 
 static aclnnStatus describe(Tensor *t, const int64_t *dims, uint64_t rank, const int64_t *strides, aclFormat format) {
     SIM_REQUIRE(sim_dtype_size(t->dtype), ERR_INVALID, "dtype %d is not simulated", t->dtype);
-    SIM_REQUIRE(format <= ACL_FORMAT_ND || format == ACL_FORMAT_NCL, ERR_INVALID, "format %d is not simulated", format);
+    SIM_REQUIRE(format <= ACL_FORMAT_ND || format == ACL_FORMAT_NCL || format == ACL_FORMAT_FRACTAL_NZ, ERR_INVALID,
+                "format %d is not simulated", format);
     SIM_REQUIRE(rank <= MAX_RANK, ERR_INVALID, "a tensor has at most %d dims, not %" PRIu64, MAX_RANK, rank);
     SIM_REQUIRE(dims || rank == 0, ERR_NULL, "the dims are NULL");
     t->rank = (int)rank;
@@ -43,6 +44,9 @@ aclTensor *aclCreateTensor(const int64_t *dims, uint64_t rank, aclDataType dtype
     Tensor t = {.dtype = dtype, .base = (uintptr_t)data, .offset = offset};
     if (describe(&t, dims, rank, strides, format) || check_view(&t, storageDims, storageDims ? storageRank : 0))
         return NULL;
+    t.tiled = format == ACL_FORMAT_FRACTAL_NZ;
+    for (uint64_t i = 0; storageDims && i < storageRank; i++)
+        t.tiled *= storageDims[i];
     return sim_handle_new(SIM_TENSOR, memcpy(sim_alloc(sizeof t), &t, sizeof t));
 }
 

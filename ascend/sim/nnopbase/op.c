@@ -3,7 +3,7 @@
 
 enum { LEAST_WORKSPACE = 1024 };
 
-static aclnnStatus bind(const Operand *operand, Tensor *t) {
+static aclnnStatus bind(const char *name, const Operand *operand, Tensor *t) {
     if (!operand->handle && operand->use & OPTIONAL) {
         *t = (Tensor){.rank = 1};
         return ACL_OK;
@@ -12,8 +12,10 @@ static aclnnStatus bind(const Operand *operand, Tensor *t) {
     SIM_REQUIRE(given, ERR_NULL, "%s is %s", operand->name, operand->handle ? "no live tensor" : "NULL");
     SIM_REQUIRE(1u << given->dtype & operand->dtypes, ERR_INVALID, "%s cannot be %s", operand->name,
                 sim_dtype_name(given->dtype));
-    SIM_REQUIRE(!(operand->use & DENSE) || sim_dense_from(given, 0), ERR_INVALID, "%s must be contiguous",
-                operand->name);
+    SIM_REQUIRE(sim_dense_from(given, 0) || !(operand->use & DENSE || sim_lacks("strided:", name)), ERR_INVALID,
+                "%s must be contiguous", operand->name);
+    SIM_REQUIRE(!given->tiled == !(operand->use & TILED), ERR_INVALID, "%s %s be in format NZ", operand->name,
+                given->tiled ? "cannot" : "must");
     *t = *given;
     return ACL_OK;
 }
@@ -21,10 +23,11 @@ static aclnnStatus bind(const Operand *operand, Tensor *t) {
 aclnnStatus sim_op_begin(Op *op, const char *name, const Operand *operands, size_t count) {
     if (sim_require_context() != ACL_OK)
         return ERR_RUNTIME;
+    SIM_REQUIRE(!sim_lacks("", name), ERR_NO_KERNEL, "this release has no kernel for the chip");
     op->head.name = name;
     for (; (size_t)op->count < count; op->count++) {
         op->operands[op->count] = operands[op->count];
-        SIM_TRY(bind(&operands[op->count], &op->tensors[op->count]));
+        SIM_TRY(bind(name, &operands[op->count], &op->tensors[op->count]));
     }
     return ACL_OK;
 }

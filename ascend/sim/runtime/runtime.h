@@ -26,6 +26,7 @@ typedef struct {
     uint64_t fault_at;
     aclError fault_code;
     char fault_marker[4096];
+    char lacks[512]; // with a comma at each end, unless it is empty
 } Settings;
 
 extern Settings settings;

@@ -16,6 +16,14 @@ bool sim_no_math(void) { return settings.no_math; }
 bool sim_batch_rounding(void) { return settings.batch_rounding; }
 int64_t sim_connect_timeout_ms(void) { return (int64_t)settings.connect_seconds * 1000; }
 
+bool sim_lacks(const char *prefix, const char *name) {
+    if (!*settings.lacks)
+        return false;
+    char entry[128];
+    snprintf(entry, sizeof entry, ",%s%s,", prefix, name);
+    return strstr(settings.lacks, entry);
+}
+
 static const char *text(const char *name, const char *fallback) {
     const char *value = getenv(name);
     return value && *value ? value : fallback;
@@ -113,6 +121,9 @@ aclError settings_load(void) {
     snprintf(settings.soc, sizeof settings.soc, "%s", text("BELAY_SIM_SOC", "Ascend910B4"));
     snprintf(settings.version, sizeof settings.version, "%s", version_text());
     settings.release = sim_installed_release();
+    const char *lacks = text("BELAY_SIM_LACKS", NULL);
+    SIM_REQUIRE(!lacks || snprintf(settings.lacks, sizeof settings.lacks, ",%s,", lacks) < (int)sizeof settings.lacks,
+                ERR_PARAM, "BELAY_SIM_LACKS is too long");
     uint64_t installed = 0;
     SIM_TRY(number("BELAY_SIM_DEVICES", "8", MAX_DEVICES, &installed));
     load_visible(installed);

@@ -48,14 +48,27 @@ aclError stream_reserve(int device) {
     return ACL_OK;
 }
 
-aclError aclrtCreateStream(aclrtStream *stream) {
-    SIM_ENTER();
+static aclError stream_create(aclrtStream *stream) {
     Context *context;
     SIM_TRY(context_current(&context));
     SIM_REQUIRE(stream, ERR_PARAM, "stream is NULL");
     SIM_TRY(stream_reserve(context->device));
     *stream = stream_new(context)->handle;
     return ACL_OK;
+}
+
+aclError aclrtCreateStream(aclrtStream *stream) {
+    SIM_ENTER();
+    return stream_create(stream);
+}
+
+// The flags change only how soon a card launches and wakes.
+aclError aclrtCreateStreamWithConfig(aclrtStream *stream, uint32_t priority, uint32_t flags) {
+    SIM_ENTER();
+    SIM_REQUIRE(!sim_lacks("", __func__), ERR_UNSUPPORTED, "this release has no stream flags");
+    SIM_REQUIRE(priority == 0 && !(flags & ~(uint32_t)(STREAM_FAST_LAUNCH | STREAM_FAST_SYNC)), ERR_RT_PARAM,
+                "only priority 0 and the two flags for speed are simulated");
+    return stream_create(stream);
 }
 
 aclError aclrtDestroyStream(aclrtStream handle) {

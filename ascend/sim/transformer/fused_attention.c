@@ -32,6 +32,8 @@ static aclnnStatus choose_mask(Op *op, int64_t sparseMode, int64_t preTokens, in
     bool causal = sparseMode == SPARSE_CAUSAL || sparseMode == SPARSE_BAND;
     SIM_REQUIRE(op->operands[MASK].handle ? causal : sparseMode == SPARSE_NONE, ERR_TILING,
                 "use sparseMode 3 or 4 with a mask, or 0 without one");
+    SIM_REQUIRE(causal || !op->operands[TABLE].handle || !sim_lacks("", "unmasked"), ERR_TILING,
+                "this release needs a mask with a block table");
     SIM_REQUIRE(!causal || (mask->rank >= 2 && mask->rank <= 4 && sim_last_dim(mask) == MASK_SIZE &&
                             mask->dims[mask->rank - 2] == MASK_SIZE && sim_rows(mask) == MASK_SIZE),
                 ERR_TILING, "attenMask is %s, but must be [2048,2048]", sim_shape(mask).text);

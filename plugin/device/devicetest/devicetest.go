@@ -54,7 +54,8 @@ func (r Result) Passed() bool { return r.Err == nil && r.Distance <= r.Bound }
 
 // Check runs the checks of the required operators, and of each of [device.Writer],
 // [device.Elementwise], [device.Activations], [device.Encoder], [device.LoRA], [device.MoE],
-// [device.W8A8], [device.WeightOnly] and [device.Selector] that the device implements. What a
+// [device.W8A8], [device.WeightOnly], [device.Joiner], [device.NormFuser], [device.Selector]
+// and [device.Adjuster] that the device implements and does not decline. What a
 // Writer lacks is checked in package portable, as the worker would run it. A check of experts
 // with biases, clipping or softmax groups is left out if NewExperts answers with
 // [plugin.ErrRefused], and so is one of quantized weights that the device declines. Call Check
@@ -107,6 +108,9 @@ func checksFor(dev device.Device) []check {
 	_, moe := dev.(device.MoE)
 	_, w8a8 := dev.(device.W8A8)
 	_, weightOnly := dev.(device.WeightOnly)
+	_, joins := dev.(device.Joiner)
+	_, fusesNorms := dev.(device.NormFuser)
+	_, adjusts := dev.(device.Adjuster)
 	_, selects := dev.(device.Selector)
 	when := func(has bool, checks ...check) []check {
 		if has {
@@ -126,7 +130,10 @@ func checksFor(dev device.Device) []check {
 		when(w8a8 && (moe || writes), int8ExpertChecks()...),
 		when(weightOnly, weightOnlyChecks()...),
 		when(weightOnly && (moe || writes), weightOnlyExpertChecks()...),
-		when(selects, selectorChecks()...))
+		when(joins, stridedChecks()...),
+		when(fusesNorms && w8a8, fusedNormChecks()...),
+		when(selects, selectorChecks()...),
+		when(adjusts, adjusterChecks()...))
 }
 
 func (c check) run(target Target) Result {

@@ -63,9 +63,26 @@ func (p *penalties) apply(r *row) {
 		} else {
 			logit *= p.repetition
 		}
-		if s.timesInOutput > 0 {
-			logit -= p.frequency*float64(s.timesInOutput) + p.presence
-		}
-		r.set(s.token, logit)
+		r.set(s.token, logit-p.of(s))
 	}
+}
+
+// of returns the frequency and presence penalty of a token.
+func (p *penalties) of(s seenToken) float64 {
+	if s.timesInOutput == 0 {
+		return 0
+	}
+	return p.frequency*float64(s.timesInOutput) + p.presence
+}
+
+// withDrafts returns a token's count as it would be if the drafts were output.
+func (p *penalties) withDrafts(token int32, drafts []int32) seenToken {
+	s := seenToken{token: token}
+	if i, ok := p.index[token]; ok {
+		s = p.seen[i]
+	}
+	for _, draft := range drafts {
+		s.timesInOutput += int32(oneIf(draft == token))
+	}
+	return s
 }

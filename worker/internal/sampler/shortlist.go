@@ -11,18 +11,22 @@ import (
 // Want returns the least that a pick needs of the logits for this position, and
 // for any later one.
 func (c *Controls) Want(position int, masked bool) device.Want {
-	switch {
-	case masked || c.logprobs || c.adjusts(position):
+	if masked || c.logprobs || c.adjusts(position) {
 		return device.Want{Kind: device.WantRow}
-	case c.greedy():
+	}
+	return c.reduction()
+}
+
+func (c *Controls) reduction() device.Want {
+	if c.greedy() {
 		return device.Want{Kind: device.WantBest}
 	}
 	return device.Want{Kind: device.WantLikeliest, Temperature: c.temperature}
 }
 
 // PickFrom returns the token that Pick would at this position, up to the rounding
-// of LogSum, given what [Controls.Want] asked for in place of the whole row. It
-// reports false if only the whole row can tell.
+// of LogSum, given what [Controls.Want] or [Adjustments.Want] asked for in place of the
+// whole row. It reports false if only the whole row can tell.
 func (s *Sampler) PickFrom(selected device.Selection, c *Controls, position int) (token int32, ok bool) {
 	if !(math.Abs(float64(selected.LogSum)) <= math.MaxFloat32) || len(selected.Tokens) == 0 {
 		return 0, false
