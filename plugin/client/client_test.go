@@ -1,6 +1,7 @@
 package client_test
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -136,4 +137,26 @@ func TestRevision3ExecutesWhileTheMasksAreComputed(t *testing.T) {
 		return nil
 	})
 	require.NoError(t, err)
+}
+
+func TestARequestAheadNeedsOverlap(t *testing.T) {
+	t.Parallel()
+	eachRevision(t, func(t *testing.T, revision int) {
+		c, step := ready(t, revision), decode(1)
+		step.Cached[0].Ahead = true
+		want := fmt.Sprintf("step 1 has a request that is ahead, but host API revision %d lacks the capability overlap", revision)
+		if revision >= 4 {
+			want = "step 1: request 1 is ahead, but no step has just given it a token"
+		}
+		_, err := run(t, c, step, nil)
+		require.ErrorIs(t, err, plugin.ErrRefused)
+		require.EqualError(t, err, want)
+
+		// Asking for times needs nothing: an earlier revision has none.
+		step = decode(2)
+		step.Timed = true
+		out, err := run(t, c, step, nil)
+		require.NoError(t, err)
+		assert.Equal(t, revision >= 4, out.Times != nil)
+	})
 }

@@ -100,14 +100,22 @@ func (d *driver) slide(s share) {
 // assign finds the blocks for a share, and returns those that its step must list.
 func (d *driver) assign(s share) [][]int32 {
 	d.slide(s)
-	d.reserve(s.request, s.NumComputed+s.NumScheduled)
+	end := s.NumComputed + s.NumScheduled
+	if s.guessed != nil {
+		end = s.computed + 1 + s.guessed.maxDrafts // Every draft in flight may be accepted.
+	}
+	d.reserve(s.request, end+s.lookahead)
 	listed := make([][]int32, len(d.pools))
 	for g, p := range d.pools {
-		if p.Kind == plugin.RecurrentState {
+		switch {
+		case p.Kind != plugin.RecurrentState:
+			listed[g] = slices.Clone(s.blocks[g][s.sent:])
+		case s.guessed != nil:
+			s.guessed.states[g] = d.assignStatesAhead(p, s.blocks[g][1:], s.guessed.maxDrafts)
+			listed[g] = slices.Clone(s.guessed.states[g])
+		default:
 			s.blocks[g] = d.assignStates(p, s.blocks[g], s)
 			listed[g] = slices.Clone(s.blocks[g])
-		} else {
-			listed[g] = slices.Clone(s.blocks[g][s.sent:])
 		}
 	}
 	if len(slices.Concat(listed...)) == 0 {

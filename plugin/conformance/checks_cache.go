@@ -37,7 +37,7 @@ func cacheChecks(d plugin.Description) []check {
 		for i := range checks {
 			c := &checks[i]
 			// A workload shows whether a revision carries the groups' blocks.
-			c.name, c.settings, c.since, c.once = "cache/"+kind+"/"+c.name, s, since, c.name != "mixed_workload" || since == 0
+			c.name, c.settings, c.since, c.once = "cache/"+kind+"/"+c.name, s, max(c.since, since), c.name != "mixed_workload" || since == 0
 		}
 		return checks
 	}
@@ -89,6 +89,7 @@ func windowChecks() []check {
 			d.generate(1, r)
 		}},
 	}, workloadChecks("a window with drafts, or after a preemption"), []check{
+		overlapOnCache("a window that is counted from where the host took the request to be"),
 		{name: "wider_than_a_block", suspect: "a window that is taken to lie within two blocks", run: func(d *driver) {
 			s, size := d.ready, d.config.BlockSize
 			s.window = size + 5

@@ -165,6 +165,7 @@ func capabilityChecks(d plugin.Description) []check {
 	covered := []plugin.Capability{
 		plugin.HFOverrides, plugin.GGUF, plugin.TensorParallel, plugin.ExpertParallel,
 		plugin.BatchInvariant, plugin.GrammarMasks, plugin.VerifyDrafts, plugin.PromptLookup, plugin.Pooling, plugin.Images, plugin.LoRA,
+		plugin.Drafts(plugin.DraftModel),
 	}
 	for _, c := range d.Capabilities {
 		if !slices.Contains(covered, c) && !strings.HasPrefix(string(c), string(plugin.Quantizes(""))) {

@@ -13,7 +13,7 @@ import (
 
 func lifeCycleChecks() []check {
 	return []check{
-		{name: "lifecycle/configure", bare: true, run: configures},
+		{name: "lifecycle/configure", bare: true, once: true, run: configures},
 		{name: "lifecycle/close_before_warm_up", bare: true, suspect: "a Close that assumes a KV cache", run: func(d *driver) {
 			d.launch(settings{})
 			for _, c := range d.lifeCycle()[:2] {

@@ -49,7 +49,7 @@ func penalised() plugin.Sampling {
 // runs beside a request without controls, which they must not touch.
 func samplingChecks() []check {
 	control := func(name, suspect string, sampling func(d *driver, prompt []int32) plugin.Sampling) check {
-		return check{name: "sampling/" + name, suspect: suspect, run: func(d *driver) {
+		return check{name: "sampling/" + name, suspect: suspect, once: true, run: func(d *driver) {
 			prompt := append(d.text(0, 3), 30, 30, 30, 30)
 			d.generate(12, d.add(d.text(1, 2), plugin.Sampling{}), d.add(prompt, sampling(d, prompt)))
 		}}
@@ -93,7 +93,7 @@ func samplingChecks() []check {
 // set well clear of the rounding, to keep a known number of tokens.
 func drawChecks() []check {
 	draw := func(name, suspect string, kept int, sampling func(p []float64) plugin.Sampling) check {
-		return check{name: "sampling/" + name, suspect: suspect, run: func(d *driver) {
+		return check{name: "sampling/" + name, suspect: suspect, once: true, run: func(d *driver) {
 			prompt, p := d.threeFavourites()
 			d.draw(prompt, sampling(p), kept)
 		}}

@@ -18,7 +18,7 @@ func settingChecks() []check {
 	}
 	for _, dtype := range dtypes() {
 		checks = append(checks, check{
-			name: "dtype/" + string(dtype), settings: settings{dtype: dtype}, run: mixed,
+			name: "dtype/" + string(dtype), settings: settings{dtype: dtype}, once: true, run: mixed,
 			suspect: "a conversion to or from this type, or sums that are kept in it",
 		})
 	}

@@ -39,6 +39,7 @@ func stateChecks() []check {
 			d.step(fresh.rest(d.guess(fresh, 1)...), r.rest())
 			d.generate(2, r, fresh)
 		}},
+		overlapOnCache("a state's blocks that are not swapped by the number of accepted drafts"),
 		{name: "bad_blocks", suspect: "a step that is not validated as a whole before any of it is applied", run: badStates},
 	}, workloadChecks("a state with drafts, after a preemption, or of another row of the batch"), []check{
 		again("batch/fill_and_drain", "padding that is written to the state in block 0"),

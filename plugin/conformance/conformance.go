@@ -169,7 +169,7 @@ type check struct {
 	// needs is a capability, and since a revision, without which it is skipped.
 	needs plugin.Capability
 	since int
-	// once keeps it to the highest revision.
+	// once keeps it to the highest revision. That is for a check of what the revisions carry alike.
 	once bool
 }
 
@@ -179,6 +179,6 @@ func allChecks(d plugin.Description) []check {
 	return slices.Concat(
 		lifeCycleChecks(), modelChecks(), attentionChecks(), blockChecks(), batchChecks(), resumeChecks(),
 		logprobChecks(), samplingChecks(), drawChecks(), seedChecks(), grammarChecks(), refusalChecks(),
-		draftChecks(), settingChecks(), operatorChecks(), architectureChecks(), invarianceChecks(),
+		overlapChecks(), draftChecks(), drafterChecks(), settingChecks(), operatorChecks(), architectureChecks(), invarianceChecks(),
 		poolingChecks(), imageChecks(), loraChecks(), cacheChecks(d), quantizationChecks(d), capabilityChecks(d))
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"log"
 	"maps"
 	"os"
 	"os/exec"
@@ -29,6 +30,14 @@ const pluginArg = "as-plugin"
 
 func TestMain(m *testing.M) {
 	if len(os.Args) >= 3 && os.Args[1] == pluginArg {
+		for _, m := range overlapMutants() {
+			if m.name == os.Args[2] && m.request != nil {
+				if err := serveWrongly(newFaulty(correct), m.fault); err != nil {
+					log.Fatal(err)
+				}
+				return
+			}
+		}
 		server.Main(platformNamed(os.Args[2]))
 	}
 	os.Exit(m.Run())
@@ -98,7 +107,7 @@ func withStatus(report conformance.Report, status conformance.Status) (names []s
 // everything matches every check. Under -short it leaves out most of the caches', which are the slowest.
 func everything() string {
 	if testing.Short() {
-		return "^([^c]|c[^a]|cap)|^cache/.*/(decode|no_block|past_top_k|checkpoint|drafts)$"
+		return "^([^c]|c[^a]|cap)|^cache/.*/(decode|no_block|past_top_k|checkpoint|drafts|overlap)$"
 	}
 	return ""
 }
@@ -107,10 +116,10 @@ func TestCPUConforms(t *testing.T) {
 	t.Parallel()
 	report := runAttached(t, "cpu", options(everything()))
 	for _, name := range withStatus(report, conformance.Skipped) {
-		assert.Regexp(t, "^[12] resume/output_truncated$|^1 (cache/.*/mixed_workload|pooling/(mean|refusals))$|^3 (capability/.*_parallel|operator/slice_columns|quantization/(ascend|int4)/.*)$", name)
+		assert.Regexp(t, "^[12] resume/output_truncated$|^1 (cache/.*/mixed_workload|pooling/(mean|refusals))$|^4 (capability/(.*_parallel|drafts:(eagle3?|mtp))|operator/slice_columns|quantization/(ascend|int4)/.*)$", name)
 	}
-	assert.Contains(t, withStatus(report, conformance.Passed), "3 invariance/across_revisions")
-	names := map[int]map[string]bool{1: {}, 2: {}, 3: {}}
+	assert.Contains(t, withStatus(report, conformance.Passed), "4 invariance/across_revisions")
+	names := map[int]map[string]bool{1: {}, 2: {}, 3: {}, 4: {}}
 	for _, r := range report.Checks {
 		assert.False(t, names[r.Revision][r.Name], "%s is listed twice", r.Name)
 		names[r.Revision][r.Name] = true
@@ -129,13 +138,13 @@ func TestOnlyServedRevisionsAreTested(t *testing.T) {
 
 func TestSuiteKeepsToWhatAPluginDeclares(t *testing.T) {
 	t.Parallel()
-	report := runAttached(t, modest, options("^(limits|capability)/|/(Llama|Qwen2)For|^batch/fill|^state/|grammar/masks|float32", 3))
+	report := runAttached(t, modest, options("^(limits|capability)/|/(Llama|Qwen2)For|^batch/fill|^state/|grammar/masks|float32", 4))
 	assert.Equal(t, []string{
-		"3 grammar/masks", "3 state/spec_decoding",
-		"3 architecture/LlamaForCausalLM",
-		"3 capability/hf_overrides", "3 capability/gguf", "3 capability/tensor_parallel", "3 capability/expert_parallel", "3 capability/levitation",
+		"4 grammar/masks", "4 state/spec_decoding",
+		"4 architecture/LlamaForCausalLM",
+		"4 capability/hf_overrides", "4 capability/gguf", "4 capability/tensor_parallel", "4 capability/expert_parallel", "4 capability/levitation",
 	}, withStatus(report, conformance.Skipped))
-	assert.Subset(t, withStatus(report, conformance.Passed), []string{"3 limits/shared_blocks", "3 batch/fill_and_drain"})
+	assert.Subset(t, withStatus(report, conformance.Passed), []string{"4 limits/shared_blocks", "4 batch/fill_and_drain"})
 }
 
 func TestCacheChecksTakeAnyBlockSize(t *testing.T) {
@@ -144,7 +153,7 @@ func TestCacheChecksTakeAnyBlockSize(t *testing.T) {
 	if testing.Short() {
 		match = "^cache/(window/|state/checkpoint)"
 	}
-	assert.Zero(t, runAttached(t, oddBlocks, options(match, 3)).Skipped)
+	assert.Zero(t, runAttached(t, oddBlocks, options(match, 4)).Skipped)
 }
 
 func TestChecksThatDoNotApplyAreSkippedByName(t *testing.T) {
@@ -171,7 +180,7 @@ func TestChecksThatDoNotApplyAreSkippedByName(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			report := runAttached(t, name, options("^("+strings.Join(slices.Collect(maps.Keys(want)), "|")+")$", 3))
+			report := runAttached(t, name, options("^("+strings.Join(slices.Collect(maps.Keys(want)), "|")+")$", 4))
 			assert.Equal(t, len(want), report.Skipped)
 			for _, r := range report.Checks {
 				assert.Equal(t, want[r.Name], r.Detail)
@@ -187,11 +196,11 @@ func TestSuiteGoesOnAfterACrashOrAHang(t *testing.T) {
 	} {
 		t.Run(fault, func(t *testing.T) {
 			t.Parallel()
-			opts := options("^model/", 3)
+			opts := options("^model/", 4)
 			opts.Timeout = 3 * time.Second
 			report, err := conformance.Check(t.Context(), candidate(t, fault), opts)
 			require.NoError(t, err)
-			assert.Equal(t, []string{"3 model/one_token", "3 model/decode"}, withStatus(report, conformance.Passed))
+			assert.Equal(t, []string{"4 model/one_token", "4 model/decode"}, withStatus(report, conformance.Passed))
 			assert.Regexp(t, want, report.Checks[1].Detail)
 		})
 	}
@@ -199,14 +208,14 @@ func TestSuiteGoesOnAfterACrashOrAHang(t *testing.T) {
 
 func TestCrashAtShutdownIsCaught(t *testing.T) {
 	t.Parallel()
-	report, err := conformance.Check(t.Context(), candidate(t, diesAtExit), options("clean_shutdown", 3))
+	report, err := conformance.Check(t.Context(), candidate(t, diesAtExit), options("clean_shutdown", 4))
 	require.NoError(t, err)
 	assert.Regexp(t, "crashed as it shut down.*panic: double free", report.Checks[0].Detail)
 }
 
 func TestWorkerThatNeverStartsIsTriedTwice(t *testing.T) {
 	t.Parallel()
-	report, err := checkAttached(t, neverLoads, options("^model/", 3))
+	report, err := checkAttached(t, neverLoads, options("^model/", 4))
 	require.NoError(t, err)
 	require.Equal(t, 3, report.Failed)
 	assert.Equal(t, "LoadModel failed: no firmware", report.Checks[1].Detail)

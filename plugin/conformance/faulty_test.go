@@ -8,6 +8,7 @@ import (
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/plugin/internal/pb/workerv4"
 	"github.com/belay-engine/belay/worker"
 )
 
@@ -58,7 +59,12 @@ type fault struct {
 	output   func(*plugin.RequestOutput)
 	refused  func(error) error
 	mute     bool // It proposes no drafts.
+	draft    func(*plugin.Draft)
 	close    func()
+
+	// These act in a [wrongServer], which a plugin has if request is set.
+	request     func(*wrongServer, *workerv4.StepRequest)
+	answersLate bool
 }
 
 // The plugins that are not among the mutants.
@@ -192,7 +198,9 @@ func (w faultyWorker) TakeDrafts() ([]plugin.Draft, error) {
 	if w.mute {
 		return nil, nil
 	}
-	return w.Worker.(plugin.Drafter).TakeDrafts()
+	drafts, err := w.Worker.(plugin.Drafter).TakeDrafts()
+	each(drafts, w.draft)
+	return drafts, err
 }
 
 func (w faultyWorker) Close() error {

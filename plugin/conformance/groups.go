@@ -86,6 +86,11 @@ func (d *driver) checkGroups(groups []plugin.CacheGroup) {
 		d.require(len(groups) == 0, "LoadModel reports the cache groups %+v, but an encoder has none", groups)
 		return
 	}
+	if d.config.Draft.Method != "" {
+		d.require(len(groups) == 2 && groups[0].Layers == m.Layers && layers[plugin.FullAttention] == 2*m.Layers,
+			"LoadModel reports the cache groups %+v, not one of %d full-attention layers for the model and one for its drafter", groups, m.Layers)
+		return
+	}
 	if m.Ordinary() || !d.hostHasGroups {
 		d.require(len(groups) == 1 && layers[plugin.FullAttention] == m.Layers,
 			"LoadModel reports the cache groups %+v, not one of %d full-attention layers", groups, m.Layers)

@@ -26,6 +26,7 @@ func (d *driver) judge(p *plan, out *plugin.Output) {
 		d.keepStates(s, max(len(out.Requests[i].Tokens)-1, 0))
 		// A rejected draft's keys are void.
 		s.computed, s.proposed = min(s.computed, len(s.tokens)-1), nil
+		s.ended = out.Requests[i].Failure != "" || slices.ContainsFunc(out.Requests[i].Tokens, func(t int32) bool { return slices.Contains(s.sampling.StopTokens, t) })
 	}
 	for _, draft := range out.Drafts {
 		i := slices.IndexFunc(p.shares, func(s share) bool { return s.id == draft.ID })

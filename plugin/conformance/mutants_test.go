@@ -26,7 +26,7 @@ const wrongLogprob = `has the logprob -?[\d.]+, but -?[\d.]+ in the reference.*S
 
 func mutants() []mutant {
 	return slices.Concat(attentionMutants(), runnerMutants(), samplerMutants(), operatorMutants(), settingMutants(),
-		windowMutants(), latentMutants(), stateMutants(), poolingMutants(), imageMutants(), loraMutants())
+		windowMutants(), latentMutants(), stateMutants(), poolingMutants(), imageMutants(), loraMutants(), overlapMutants(), drafterMutants())
 }
 
 // devices returns the tensor-parallel size that a check needs.
@@ -228,7 +228,7 @@ func TestEachFaultIsCaughtAndNamed(t *testing.T) {
 	for _, m := range mutants() {
 		t.Run(m.name, func(t *testing.T) {
 			t.Parallel()
-			revision := 3
+			revision := 4
 			if strings.Contains(m.name, "echo") {
 				revision = 1
 			}
@@ -251,7 +251,7 @@ func TestTheSameChecksPassWithoutTheFaults(t *testing.T) {
 	}
 	for size, names := range bySize {
 		names = slices.Compact(slices.Sorted(slices.Values(names)))
-		opts := options("^("+strings.Join(names, "|")+")$", 3)
+		opts := options("^("+strings.Join(names, "|")+")$", 4)
 		opts.TensorParallelSize = size
 		assert.Equal(t, len(names), runAttached(t, correct, opts).Passed)
 	}

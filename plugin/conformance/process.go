@@ -27,6 +27,8 @@ type settings struct {
 	drafts       int
 	unchunked    bool
 	eager        bool
+	// drafter makes the model its own trained drafter, with a fixed number of drafts.
+	drafter bool
 	// smallPool has fewer blocks than requests with a common prefix can read in sum.
 	smallPool bool
 	// long takes requests of longContext tokens, on one layer to keep that quick.
@@ -216,6 +218,9 @@ func (d *driver) launch(s settings) {
 	if side := d.model.Tower.TokenSide(); s.images {
 		want.MaxImagePixels = maxImageTokens * side * side
 	}
+	if s.drafter {
+		want.Draft = plugin.DraftConfig{Method: plugin.DraftModel, Model: checkpoint.dir, Fixed: true}
+	}
 	if s.lora {
 		want.MaxLoRAs, want.MaxLoRARank = maxLoRAs, maxLoRARank
 	}
@@ -267,7 +272,8 @@ func (d *driver) settleSizes(want plugin.Config, s settings, cut bool) {
 	got, side := d.config, d.model.Tower.TokenSide()
 	d.require(setup.Model.ImageTokenSide == side, "Configure gives an ImageTokenSide of %d, not %d", setup.Model.ImageTokenSide, side)
 	d.require(got.DType == want.DType && got.BlockSize == size && got.MaxModelLen == want.MaxModelLen &&
-		got.NumSpeculativeTokens == s.drafts && got.MaxNumBatchedTokens >= got.MaxModelLen && got.NumBlocks == want.NumBlocks &&
+		got.NumSpeculativeTokens == s.drafts && got.Draft.Method == want.Draft.Method &&
+		got.MaxNumBatchedTokens >= got.MaxModelLen && got.NumBlocks == want.NumBlocks &&
 		got.ExpertParallel == want.ExpertParallel && got.Quantization == want.Quantization &&
 		got.MaxImagePixels == want.MaxImagePixels && got.MaxLoRAs == want.MaxLoRAs && got.MaxLoRARank == want.MaxLoRARank &&
 		max(got.TensorParallelSize, 1) == max(want.TensorParallelSize, 1),

@@ -23,6 +23,8 @@ type request struct {
 	ownModel           *reference.Model
 
 	computed int
+	// lookahead counts the positions past a step's that get blocks too, for a drafter.
+	lookahead int
 	// blocks is by cache group, or nil. Between steps a state's group has one.
 	blocks [][]int32
 	// borders holds its checkpoints. With movesState no step updates a state in place.
@@ -37,6 +39,7 @@ type request struct {
 	logprobs       []plugin.Logprobs
 	promptLogprobs map[int]plugin.Logprobs // by position
 	proposed       []int32                 // the worker's drafts after the last step
+	ended          bool                    // by a failure or a stop token in the last step
 }
 
 func (r *request) output() []int32 { return r.tokens[r.numPrompt:] }
@@ -47,12 +50,14 @@ type share struct {
 	plugin.Work
 	// yields says that the step reaches the last known token.
 	yields bool
+	// guessed is set if the request is ahead. Its work is exact after [driver.resolve].
+	guessed *guessed
 }
 
 // chunk schedules at most n of the tokens that are left.
 func (r *request) chunk(n int) share {
 	left := len(r.tokens) - r.computed
-	return share{r, plugin.Work{NumComputed: r.computed, NumScheduled: min(n, left)}, n >= left}
+	return share{request: r, Work: plugin.Work{NumComputed: r.computed, NumScheduled: min(n, left)}, yields: n >= left}
 }
 
 // rest schedules all the tokens that are left, and then the drafts.
@@ -88,6 +93,9 @@ func (d *driver) add(prompt []int32, sampling plugin.Sampling) *request {
 	r := &request{
 		id: d.lastID, tokens: slices.Clone(prompt), numPrompt: len(prompt), sampling: sampling, ownModel: d.model,
 		promptLogprobs: map[int]plugin.Logprobs{}, borders: map[border]int32{},
+	}
+	if d.config.Draft.Method != "" {
+		r.lookahead = d.config.NumSpeculativeTokens
 	}
 	d.live = append(d.live, r)
 	return r

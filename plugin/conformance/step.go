@@ -76,11 +76,16 @@ func (d *driver) plan(shares ...share) *plan {
 	}
 	for _, s := range shares {
 		blocks, tokens := d.assign(s), slices.Clone(s.tokens)
-		if s.known {
+		switch {
+		case s.guessed != nil:
+			p.Cached = append(p.Cached, plugin.CachedRequest{
+				ID: s.id, Work: s.Work, Blocks: blocks, NumOutput: s.NumComputed + 1 - s.numPrompt, Ahead: true, MaxDrafts: s.guessed.maxDrafts,
+			})
+		case s.known:
 			p.Cached = append(p.Cached, plugin.CachedRequest{
 				ID: s.id, Work: s.Work, Resumed: s.resumed, Blocks: blocks, Tokens: tokens, NumOutput: len(s.output()),
 			})
-		} else {
+		default:
 			p.New = append(p.New, plugin.NewRequest{
 				ID: s.id, Work: s.Work, Prompt: tokens[:s.numPrompt], Output: tokens[s.numPrompt:], Sampling: s.sampling, Blocks: blocks,
 				Adapter: s.adapter, Images: slices.Clone(s.images), TokenTypes: slices.Clone(s.tokenTypes), Labels: slices.Clone(s.labels),
@@ -98,10 +103,10 @@ func (d *driver) plan(shares ...share) *plan {
 				p.Controls.Pixels = append(p.Controls.Pixels, plugin.Pixels{Hash: image.Hash, RGB: image.RGB})
 			}
 		}
-		if len(s.Drafts) > 0 {
+		if len(s.Drafts) > 0 || s.guessed != nil && s.guessed.maxDrafts > 0 {
 			p.Require(plugin.VerifyDrafts)
 		}
-		if s.grammar != nil && s.yields {
+		if s.grammar != nil && s.yields && s.guessed == nil {
 			p.Require(plugin.GrammarMasks)
 			p.masks = append(p.masks, d.mask(s))
 		}

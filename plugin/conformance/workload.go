@@ -84,10 +84,10 @@ func invarianceChecks() []check {
 		mixedAgainstAlone(d)
 	}
 	return []check{
-		{name: "invariance/mixed_against_alone", needs: plugin.BatchInvariant, bare: true, suspect: batchDependentSum, run: func(d *driver) {
+		{name: "invariance/mixed_against_alone", needs: plugin.BatchInvariant, bare: true, once: true, suspect: batchDependentSum, run: func(d *driver) {
 			against(d, settings{})
 		}},
-		{name: "invariance/with_drafts", needs: plugin.BatchInvariant, bare: true, suspect: batchDependentSum, run: func(d *driver) {
+		{name: "invariance/with_drafts", needs: plugin.BatchInvariant, bare: true, once: true, suspect: batchDependentSum, run: func(d *driver) {
 			d.need(plugin.VerifyDrafts)
 			against(d, settings{drafts: maxDrafts})
 		}},
