@@ -131,6 +131,9 @@ type Config struct {
 	// StepTimeout is how long a decode step may take before the plugin counts
 	// as hung; one minute by default. Larger steps get more, by their size.
 	StepTimeout time.Duration
+	// ProfilerConfig allows [Engine.StartProfile]. It is a JSON object in vLLM's form, such as
+	// {"profiler": "torch", "torch_profiler_dir": "traces"}.
+	ProfilerConfig string
 
 	// Logger receives the engine's and the plugin's log; by default nobody does.
 	Logger *slog.Logger
@@ -173,6 +176,7 @@ func (c Config) withDefaults() (Config, error) {
 		checkObject("additional-config", c.AdditionalConfig),
 		checkObject("speculative-config", c.SpeculativeConfig),
 		checkObject("override-generation-config", c.OverrideGenerationConfig),
+		checkObject("profiler-config", c.ProfilerConfig),
 		c.Images.check(),
 		checkObject("pooler-config", c.PoolerConfig), c.poolingOptions().Check(), c.checkAdapters(),
 	); err != nil {

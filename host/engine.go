@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/belay-engine/belay/host/internal/platform"
+	"github.com/belay-engine/belay/host/internal/profile"
 	"github.com/belay-engine/belay/plugin"
 )
 
@@ -24,6 +25,8 @@ type Engine struct {
 
 	features features
 	adapters adapterRegistry
+	// profiler is nil if there is none.
+	profiler *profile.Profiler
 
 	stop context.CancelCauseFunc
 	done chan struct{}
@@ -66,6 +69,10 @@ func New(ctx context.Context, cfg Config) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
+	profiler, err := newProfiler(cfg)
+	if err != nil {
+		return nil, err
+	}
 	p, dirs, err := startAndFetch(ctx, cfg, wanted)
 	if err != nil {
 		return nil, err
@@ -76,12 +83,13 @@ func New(ctx context.Context, cfg Config) (*Engine, error) {
 		return nil, err
 	}
 	runCtx, stop := context.WithCancelCause(context.Background())
-	e.stop = stop
+	e.stop, e.profiler = stop, profiler
 	go layout.Checkpoint.HashLargeFiles(runCtx)
 	l := newLoop(e, p, layout)
 	go func() {
 		defer close(e.done)
 		e.err, e.closeErr = l.run(runCtx), l.supervisor.close()
+		_, _ = e.StopProfile() // It logs a failure to write.
 	}()
 	for _, a := range cfg.Adapters {
 		if err := e.LoadAdapter(ctx, a); err != nil {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/belay-engine/belay/host/internal/platform"
+	"github.com/belay-engine/belay/host/internal/profile"
 	"github.com/belay-engine/belay/host/internal/scheduler"
 	"github.com/belay-engine/belay/plugin"
 )
@@ -27,7 +28,10 @@ type loop struct {
 	undelivered []scheduler.Progress
 	// began and ended are that step's times.
 	began, ended time.Time
-	masking      masking
+	// record is the profiler's record of that step, or nil.
+	record   *profile.Step
+	profiler *profile.Profiler
+	masking  masking
 	// maskWords is the length of one token's mask.
 	maskWords int
 }
@@ -44,6 +48,7 @@ func newLoop(e *Engine, p *platform.Plugin, layout platform.Layout) *loop {
 	return &loop{
 		inbox:      e.inbox,
 		stats:      e.stats,
+		profiler:   e.profiler,
 		supervisor: newSupervisor(e.cfg, p, layout, e.features.pooling.Labels),
 		samples:    map[plugin.RequestID]*sample{},
 		residency:  residency{adapters: map[*adapter]*resident{}},
@@ -81,6 +86,7 @@ func (l *loop) run(ctx context.Context) error {
 	}
 
 	l.deliver()
+	l.supervisor.abandonSteps()
 	l.inbox.close(err)
 	l.receive()
 	for id, s := range l.samples {
@@ -104,12 +110,14 @@ func (l *loop) step(ctx context.Context) error {
 		}
 	}
 	var step *plugin.Step
+	scheduling := l.profiler.Now()
 	if !l.residency.stale {
 		step = l.scheduler.Schedule()
 	}
 	l.stats.setLoad(l.scheduler.Stats())
 	if step != nil {
-		if err := l.supervisor.submit(ctx, step, l.scheduler.Pixels(), l.masks(step)); err != nil {
+		record := l.profiler.Begin(step, scheduling)
+		if err := l.supervisor.submit(ctx, step, l.scheduler.Pixels(), l.masks(step), record); err != nil {
 			return err
 		}
 	}
@@ -127,10 +135,14 @@ func (l *loop) step(ctx context.Context) error {
 
 // finishStep waits for the oldest step in flight, and applies its output.
 func (l *loop) finishStep(ctx context.Context) error {
-	out, began, err := l.supervisor.receive(ctx)
-	if err != nil {
+	out, step, err := l.supervisor.receive(ctx)
+	if l.record = step.record; err != nil {
 		return err
 	}
+	l.record.Observe(out)
+	l.record.Enter(profile.Update)
+	defer l.record.Leave(profile.Update)
+	began := step.submitted
 	if began.Before(l.ended) {
 		began = l.ended // It waited for the step before.
 	}
@@ -182,6 +194,7 @@ func (l *loop) receive() {
 
 // deliver turns the last step's tokens into text and hands it to the streams.
 func (l *loop) deliver() {
+	l.record.Enter(profile.Deliver)
 	for _, progress := range l.undelivered {
 		s, ok := l.samples[progress.ID]
 		if !ok {
@@ -192,7 +205,9 @@ func (l *loop) deliver() {
 		}
 	}
 	clear(l.undelivered)
-	l.undelivered = l.undelivered[:0]
+	l.record.Leave(profile.Deliver)
+	l.record.Close()
+	l.undelivered, l.record = l.undelivered[:0], nil
 }
 
 func (l *loop) send(s *sample, out Output) {

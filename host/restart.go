@@ -59,7 +59,7 @@ func (s *supervisor) killPlugin(fault error) (blame bool) {
 		attrs = append(attrs, "hint", "if nobody killed it, it ran out of memory: lower --kv-cache-memory-bytes")
 	}
 	s.log.Warn("lost the plugin", attrs...)
-	s.pending = nil
+	s.abandonSteps()
 	s.plugin.Kill()
 	_ = s.plugin.Close() // It is already known to be broken.
 	return !outside || s.restartsSinceToken >= maxExternalKills

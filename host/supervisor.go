@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/belay-engine/belay/host/internal/platform"
+	"github.com/belay-engine/belay/host/internal/profile"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/client"
 )
@@ -42,17 +43,21 @@ type pending struct {
 	id        uint64
 	submitted time.Time
 	allowed   time.Duration
+	// record is the profiler's, or nil.
+	record *profile.Step
 }
 
 // submit gives the plugin a step. It has its allowance to take the step and as much again to
 // answer, so what the host does in between does not count against it. pixels is the size of
 // the images that the step begins.
-func (s *supervisor) submit(ctx context.Context, step *plugin.Step, pixels int, masks []plugin.Mask) error {
+func (s *supervisor) submit(ctx context.Context, step *plugin.Step, pixels int, masks []plugin.Mask, record *profile.Step) error {
+	record.Enter(profile.Submit)
+	defer record.Leave(profile.Submit)
 	var giveMasks func() []plugin.Mask
 	if len(masks) > 0 {
 		giveMasks = func() []plugin.Mask { return masks }
 	}
-	p := pending{step.ID, time.Now(), s.allowance(step, pixels)}
+	p := pending{step.ID, time.Now(), s.allowance(step, pixels), record}
 	s.pending = append(s.pending, p)
 	return s.within(ctx, p, func(ctx context.Context) error {
 		// A large step to a plugin that has stopped reading would block for ever.
@@ -61,20 +66,30 @@ func (s *supervisor) submit(ctx context.Context, step *plugin.Step, pixels int, 
 	})
 }
 
-// receive waits for the output of the oldest pending step, and also returns when that was submitted.
-func (s *supervisor) receive(ctx context.Context) (out *plugin.Output, submitted time.Time, err error) {
-	p := s.pending[0]
+// receive waits for the output of the oldest pending step, and returns that step even with an error.
+func (s *supervisor) receive(ctx context.Context) (out *plugin.Output, p pending, err error) {
+	p = s.pending[0]
+	p.record.Enter(profile.Wait)
+	defer p.record.Leave(profile.Wait)
 	s.pending = slices.Delete(s.pending, 0, 1)
 	err = s.within(ctx, p, func(ctx context.Context) (err error) {
 		out, err = s.plugin.Receive(ctx)
 		return err
 	})
-	return out, p.submitted, err
+	return out, p, err
+}
+
+// abandonSteps forgets the pending steps.
+func (s *supervisor) abandonSteps() {
+	for _, p := range s.pending {
+		p.record.Close()
+	}
+	s.pending = nil
 }
 
 // run runs a step of the host's own, while no other is pending.
 func (s *supervisor) run(ctx context.Context, step *plugin.Step) error {
-	if err := s.submit(ctx, step, 0, nil); err != nil {
+	if err := s.submit(ctx, step, 0, nil, nil); err != nil {
 		return err
 	}
 	_, _, err := s.receive(ctx)

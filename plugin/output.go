@@ -13,6 +13,15 @@ type Output struct {
 	AttentionState string
 	// Counters holds what the step adds to the platform's own metrics.
 	Counters []Counter
+	// Times is set for a step that is [Step.Timed], under a revision that carries it. The
+	// client fills it in; a worker leaves it nil.
+	Times *StepTimes
+}
+
+// StepTimes says when the plugin began a step, and when Execute, Sample and TakeDrafts
+// returned, in nanoseconds since 1970. A call that was not made has zero.
+type StepTimes struct {
+	Began, Executed, Sampled, Drafted int64
 }
 
 // RequestOutput is what one request gained in one step.

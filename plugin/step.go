@@ -28,6 +28,8 @@ type Step struct {
 	New []NewRequest
 	// Cached lists the scheduled requests that it knows.
 	Cached []CachedRequest
+	// Timed asks for [Output.Times]. The server takes them, so a [Worker] never sees it set.
+	Timed bool
 }
 
 // Require adds a capability to those that the step requires, unless it is there.

@@ -56,6 +56,8 @@ func NewHandler(engine *host.Engine, cfg Config) (http.Handler, error) {
 		{Pattern: "/v1/models/{model...}", Methods: get, Serve: a.showModel},
 		{Pattern: "/tokenize", Methods: post, Serve: a.tokenize},
 		{Pattern: "/detokenize", Methods: post, Serve: a.detokenize},
+		{Pattern: "/start_profile", Methods: post, Serve: a.startProfile},
+		{Pattern: "/stop_profile", Methods: post, Serve: a.stopProfile},
 		{Pattern: "/version", Methods: get, Serve: a.showVersion},
 		{Pattern: "/health", Methods: get, Serve: a.health, Probe: true},
 		{Pattern: "/ping", Methods: slices.Concat(get, post), Serve: a.health, Probe: true},

@@ -23,7 +23,7 @@ type outcome struct {
 }
 
 // complete turns the requests that are ahead into ordinary ones, or takes them out of the step.
-func (known outcomes) complete(step *plugin.Step, ahead []int32, groups []plugin.CacheGroup) error {
+func (known outcomes) complete(step *plugin.Step, ahead []int32, masks []plugin.Mask, groups []plugin.CacheGroup) error {
 	if len(ahead) == 0 {
 		return nil
 	}
@@ -34,6 +34,8 @@ func (known outcomes) complete(step *plugin.Step, ahead []int32, groups []plugin
 	for i, r := range step.Cached {
 		if last := known[r.ID]; ahead[i] == notAhead {
 			kept = append(kept, r)
+		} else if slices.ContainsFunc(masks, func(m plugin.Mask) bool { return m.ID == r.ID }) {
+			return fmt.Errorf("request %d is ahead, but has a mask", r.ID)
 		} else if last == nil || !last.ended {
 			if err := last.complete(&r, int(ahead[i]), groups); err != nil {
 				return fmt.Errorf("request %d is ahead, but %w", r.ID, err)

@@ -32,7 +32,7 @@ func Connect(ctx context.Context, conn grpc.ClientConnInterface) (shim.Host, err
 }
 
 func (h *host) Submit(step *plugin.Step, masks func() []plugin.Mask) (shim.Await, error) {
-	req := &pb.StepRequest{StepId: step.ID, Execute: rev3.EncodeExecute(step), Masks: shim.EncodeMasks(step, masks)}
+	req := &pb.StepRequest{StepId: step.ID, Execute: rev3.EncodeExecute(step), Masks: shim.EncodeMasks(step, masks), Timed: step.Timed}
 	if slices.ContainsFunc(step.Cached, func(r plugin.CachedRequest) bool { return r.Ahead }) {
 		req.Ahead = shim.Map(step.Cached, func(r plugin.CachedRequest) int32 {
 			if r.Ahead {
@@ -45,5 +45,14 @@ func (h *host) Submit(step *plugin.Step, masks func() []plugin.Mask) (shim.Await
 		return nil, shim.Broken(err)
 	}
 	id, sampled := step.ID, !step.Empty()
-	return func() (*plugin.Output, error) { return shim.Receive(h.stream.Recv, id, sampled) }, nil
+	return func() (*plugin.Output, error) { return h.receive(id, sampled) }, nil
+}
+
+func (h *host) receive(id uint64, sampled bool) (*plugin.Output, error) {
+	resp, err := h.stream.Recv()
+	out, err := shim.Receive(func() (*pb.StepResponse, error) { return resp, err }, id, sampled)
+	if t := resp.GetTimes(); err == nil && t != nil {
+		out.Times = &plugin.StepTimes{Began: t.GetBegan(), Executed: t.GetExecuted(), Sampled: t.GetSampled(), Drafted: t.GetDrafted()}
+	}
+	return out, err
 }

@@ -40,12 +40,20 @@ func runStep(r *session.Runner, known outcomes, req *pb.StepRequest, resp *pb.St
 		return err
 	}
 	named := !step.Empty()
-	if err := known.complete(step, req.GetAhead(), r.Groups()); err != nil {
+	masks := shim.DecodeMasks(req.GetMasks())
+	if err := known.complete(step, req.GetAhead(), masks, r.Groups()); err != nil {
 		return plugin.Refuse("step %d: %w", step.ID, err)
 	}
-	out, drafts, err := r.Run(step, shim.DecodeMasks(req.GetMasks()))
+	var times *plugin.StepTimes
+	if req.GetTimed() {
+		times = new(plugin.StepTimes)
+	}
+	out, drafts, err := r.Run(step, masks, times)
 	if err != nil {
 		return err
+	}
+	if times != nil {
+		resp.Times = &pb.Times{Began: times.Began, Executed: times.Executed, Sampled: times.Sampled, Drafted: times.Drafted}
 	}
 	known.record(step, out, drafts)
 	if resp.Drafts = shim.EncodeDrafts(drafts); out != nil {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"time"
 
 	"github.com/belay-engine/belay/plugin"
 )
@@ -88,18 +89,26 @@ func (r *Runner) TakeDrafts(stepID uint64) (drafts []plugin.Draft, err error) {
 }
 
 // Run executes, samples and drafts, for a revision that has one call for all three. An
-// empty step has no output.
-func (r *Runner) Run(step *plugin.Step, masks []plugin.Mask) (*plugin.Output, []plugin.Draft, error) {
+// empty step has no output. Unless times is nil, Run fills it in.
+func (r *Runner) Run(step *plugin.Step, masks []plugin.Mask, times *plugin.StepTimes) (*plugin.Output, []plugin.Draft, error) {
 	if step.Empty() && len(masks) > 0 {
 		return nil, nil, plugin.Refuse("step %d has masks but schedules no request", step.ID)
 	}
-	if err := r.Execute(step); err != nil || step.Empty() {
+	now := func() int64 { return time.Now().UnixNano() }
+	if times == nil {
+		times, now = new(plugin.StepTimes), func() int64 { return 0 }
+	}
+	times.Began = now()
+	err := r.Execute(step)
+	if times.Executed = now(); err != nil || step.Empty() {
 		return nil, nil, err
 	}
 	out, err := r.Sample(step.ID, masks)
+	times.Sampled = now()
 	var drafts []plugin.Draft
 	if err == nil && r.speculative {
 		drafts, err = r.TakeDrafts(step.ID)
+		times.Drafted = now()
 	}
 	if err != nil {
 		return nil, nil, err

@@ -50,7 +50,7 @@ func Receive[R Response](recv func() (R, error), stepID uint64, sampled bool) (*
 
 // RunStep is [session.Runner.Run] in wire form.
 func RunStep(r *session.Runner, step *plugin.Step, masks []*commonv1.Mask) (*commonv1.Output, []*commonv1.Draft, error) {
-	out, drafts, err := r.Run(step, DecodeMasks(masks))
+	out, drafts, err := r.Run(step, DecodeMasks(masks), nil)
 	if out == nil {
 		return nil, nil, err
 	}

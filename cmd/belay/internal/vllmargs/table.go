@@ -86,7 +86,7 @@ func Table() []Feature {
 		{"sleep mode or weight updates", "", flags("enable-sleep-mode weight-transfer-config=")},
 		{"Python extensions", "", flags(`worker-cls=auto worker-extension-cls= scheduler-cls= logits-processors... middleware=
 			tool-parser-plugin= reasoning-parser-plugin= io-processor-plugin= tool-server=`)},
-		{"tracing or profiling", "", flags("otlp-traces-endpoint= collect-detailed-traces... profiler-config=")},
+		{"OpenTelemetry tracing", "use serve's --profiler-config", flags("otlp-traces-endpoint= collect-detailed-traces...")},
 		{"settings for structured output or reasoning", "use --reasoning-parser", flags("structured-outputs-config= reasoning-config=")},
 		{"templates in requests", "use --chat-template", flags("trust-request-chat-template")},
 		{"other forms of request and response", "", flags(`chat-template-content-format=auto|string response-role=assistant

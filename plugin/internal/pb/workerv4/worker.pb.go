@@ -35,7 +35,7 @@ type StepRequest struct {
 	StepId uint64                 `protobuf:"varint,1,opt,name=step_id,json=stepId,proto3" json:"step_id,omitempty"`
 	// Required.
 	Execute *workerv3.Execute `protobuf:"bytes,2,opt,name=execute,proto3" json:"execute,omitempty"`
-	// None is for a request that is ahead.
+	// A request that is ahead cannot have one.
 	Masks []*commonv1.Mask `protobuf:"bytes,3,rep,name=masks,proto3" json:"masks,omitempty"`
 	// Empty, or one entry for each of execute.cached.ids. An entry of -1 marks an ordinary
 	// request. Any other marks one that is ahead, and is the most drafts that it may have.
@@ -48,7 +48,9 @@ type StepRequest struct {
 	// In a group of kind "state", its blocks begin with those that the last step wrote. The
 	// plugin swaps the one at the index of the accepted drafts with the first. That block is
 	// then read and written, and those after it get the drafts' states.
-	Ahead         []int32 `protobuf:"zigzag32,4,rep,packed,name=ahead,proto3" json:"ahead,omitempty"`
+	Ahead []int32 `protobuf:"zigzag32,4,rep,packed,name=ahead,proto3" json:"ahead,omitempty"`
+	// Asks for the response's times, which a plugin is free to leave out.
+	Timed         bool `protobuf:"varint,5,opt,name=timed,proto3" json:"timed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -111,6 +113,13 @@ func (x *StepRequest) GetAhead() []int32 {
 	return nil
 }
 
+func (x *StepRequest) GetTimed() bool {
+	if x != nil {
+		return x.Timed
+	}
+	return false
+}
+
 type StepResponse struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	StepId uint64                 `protobuf:"varint,1,opt,name=step_id,json=stepId,proto3" json:"step_id,omitempty"`
@@ -119,6 +128,7 @@ type StepResponse struct {
 	// Set if the step names a request, even if all were left out.
 	Output        *commonv1.Output  `protobuf:"bytes,3,opt,name=output,proto3" json:"output,omitempty"`
 	Drafts        []*commonv1.Draft `protobuf:"bytes,4,rep,name=drafts,proto3" json:"drafts,omitempty"`
+	Times         *Times            `protobuf:"bytes,5,opt,name=times,proto3" json:"times,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -181,21 +191,105 @@ func (x *StepResponse) GetDrafts() []*commonv1.Draft {
 	return nil
 }
 
+func (x *StepResponse) GetTimes() *Times {
+	if x != nil {
+		return x.Times
+	}
+	return nil
+}
+
+// Times says when a step began and when each of its stages ended, in nanoseconds since 1970
+// by the machine's clock. A stage that did not run has zero.
+type Times struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Began         int64                  `protobuf:"varint,1,opt,name=began,proto3" json:"began,omitempty"`
+	Executed      int64                  `protobuf:"varint,2,opt,name=executed,proto3" json:"executed,omitempty"`
+	Sampled       int64                  `protobuf:"varint,3,opt,name=sampled,proto3" json:"sampled,omitempty"`
+	Drafted       int64                  `protobuf:"varint,4,opt,name=drafted,proto3" json:"drafted,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Times) Reset() {
+	*x = Times{}
+	mi := &file_belay_worker_v4_worker_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Times) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Times) ProtoMessage() {}
+
+func (x *Times) ProtoReflect() protoreflect.Message {
+	mi := &file_belay_worker_v4_worker_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Times.ProtoReflect.Descriptor instead.
+func (*Times) Descriptor() ([]byte, []int) {
+	return file_belay_worker_v4_worker_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Times) GetBegan() int64 {
+	if x != nil {
+		return x.Began
+	}
+	return 0
+}
+
+func (x *Times) GetExecuted() int64 {
+	if x != nil {
+		return x.Executed
+	}
+	return 0
+}
+
+func (x *Times) GetSampled() int64 {
+	if x != nil {
+		return x.Sampled
+	}
+	return 0
+}
+
+func (x *Times) GetDrafted() int64 {
+	if x != nil {
+		return x.Drafted
+	}
+	return 0
+}
+
 var File_belay_worker_v4_worker_proto protoreflect.FileDescriptor
 
 const file_belay_worker_v4_worker_proto_rawDesc = "" +
 	"\n" +
-	"\x1cbelay/worker/v4/worker.proto\x12\x0fbelay.worker.v4\x1a\x1abelay/common/v1/step.proto\x1a\x1cbelay/worker/v3/worker.proto\"\x9d\x01\n" +
+	"\x1cbelay/worker/v4/worker.proto\x12\x0fbelay.worker.v4\x1a\x1abelay/common/v1/step.proto\x1a\x1cbelay/worker/v3/worker.proto\"\xb3\x01\n" +
 	"\vStepRequest\x12\x17\n" +
 	"\astep_id\x18\x01 \x01(\x04R\x06stepId\x122\n" +
 	"\aexecute\x18\x02 \x01(\v2\x18.belay.worker.v3.ExecuteR\aexecute\x12+\n" +
 	"\x05masks\x18\x03 \x03(\v2\x15.belay.common.v1.MaskR\x05masks\x12\x14\n" +
-	"\x05ahead\x18\x04 \x03(\x11R\x05ahead\"\xb6\x01\n" +
+	"\x05ahead\x18\x04 \x03(\x11R\x05ahead\x12\x14\n" +
+	"\x05timed\x18\x05 \x01(\bR\x05timed\"\xe4\x01\n" +
 	"\fStepResponse\x12\x17\n" +
 	"\astep_id\x18\x01 \x01(\x04R\x06stepId\x12,\n" +
 	"\x05error\x18\x02 \x01(\v2\x16.belay.common.v1.ErrorR\x05error\x12/\n" +
 	"\x06output\x18\x03 \x01(\v2\x17.belay.common.v1.OutputR\x06output\x12.\n" +
-	"\x06drafts\x18\x04 \x03(\v2\x16.belay.common.v1.DraftR\x06drafts2V\n" +
+	"\x06drafts\x18\x04 \x03(\v2\x16.belay.common.v1.DraftR\x06drafts\x12,\n" +
+	"\x05times\x18\x05 \x01(\v2\x16.belay.worker.v4.TimesR\x05times\"m\n" +
+	"\x05Times\x12\x14\n" +
+	"\x05began\x18\x01 \x01(\x03R\x05began\x12\x1a\n" +
+	"\bexecuted\x18\x02 \x01(\x03R\bexecuted\x12\x18\n" +
+	"\asampled\x18\x03 \x01(\x03R\asampled\x12\x18\n" +
+	"\adrafted\x18\x04 \x01(\x03R\adrafted2V\n" +
 	"\vStepService\x12G\n" +
 	"\x04Step\x12\x1c.belay.worker.v4.StepRequest\x1a\x1d.belay.worker.v4.StepResponse(\x010\x01B;Z9github.com/belay-engine/belay/plugin/internal/pb/workerv4b\x06proto3"
 
@@ -211,29 +305,31 @@ func file_belay_worker_v4_worker_proto_rawDescGZIP() []byte {
 	return file_belay_worker_v4_worker_proto_rawDescData
 }
 
-var file_belay_worker_v4_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 2)
+var file_belay_worker_v4_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
 var file_belay_worker_v4_worker_proto_goTypes = []any{
 	(*StepRequest)(nil),      // 0: belay.worker.v4.StepRequest
 	(*StepResponse)(nil),     // 1: belay.worker.v4.StepResponse
-	(*workerv3.Execute)(nil), // 2: belay.worker.v3.Execute
-	(*commonv1.Mask)(nil),    // 3: belay.common.v1.Mask
-	(*commonv1.Error)(nil),   // 4: belay.common.v1.Error
-	(*commonv1.Output)(nil),  // 5: belay.common.v1.Output
-	(*commonv1.Draft)(nil),   // 6: belay.common.v1.Draft
+	(*Times)(nil),            // 2: belay.worker.v4.Times
+	(*workerv3.Execute)(nil), // 3: belay.worker.v3.Execute
+	(*commonv1.Mask)(nil),    // 4: belay.common.v1.Mask
+	(*commonv1.Error)(nil),   // 5: belay.common.v1.Error
+	(*commonv1.Output)(nil),  // 6: belay.common.v1.Output
+	(*commonv1.Draft)(nil),   // 7: belay.common.v1.Draft
 }
 var file_belay_worker_v4_worker_proto_depIdxs = []int32{
-	2, // 0: belay.worker.v4.StepRequest.execute:type_name -> belay.worker.v3.Execute
-	3, // 1: belay.worker.v4.StepRequest.masks:type_name -> belay.common.v1.Mask
-	4, // 2: belay.worker.v4.StepResponse.error:type_name -> belay.common.v1.Error
-	5, // 3: belay.worker.v4.StepResponse.output:type_name -> belay.common.v1.Output
-	6, // 4: belay.worker.v4.StepResponse.drafts:type_name -> belay.common.v1.Draft
-	0, // 5: belay.worker.v4.StepService.Step:input_type -> belay.worker.v4.StepRequest
-	1, // 6: belay.worker.v4.StepService.Step:output_type -> belay.worker.v4.StepResponse
-	6, // [6:7] is the sub-list for method output_type
-	5, // [5:6] is the sub-list for method input_type
-	5, // [5:5] is the sub-list for extension type_name
-	5, // [5:5] is the sub-list for extension extendee
-	0, // [0:5] is the sub-list for field type_name
+	3, // 0: belay.worker.v4.StepRequest.execute:type_name -> belay.worker.v3.Execute
+	4, // 1: belay.worker.v4.StepRequest.masks:type_name -> belay.common.v1.Mask
+	5, // 2: belay.worker.v4.StepResponse.error:type_name -> belay.common.v1.Error
+	6, // 3: belay.worker.v4.StepResponse.output:type_name -> belay.common.v1.Output
+	7, // 4: belay.worker.v4.StepResponse.drafts:type_name -> belay.common.v1.Draft
+	2, // 5: belay.worker.v4.StepResponse.times:type_name -> belay.worker.v4.Times
+	0, // 6: belay.worker.v4.StepService.Step:input_type -> belay.worker.v4.StepRequest
+	1, // 7: belay.worker.v4.StepService.Step:output_type -> belay.worker.v4.StepResponse
+	7, // [7:8] is the sub-list for method output_type
+	6, // [6:7] is the sub-list for method input_type
+	6, // [6:6] is the sub-list for extension type_name
+	6, // [6:6] is the sub-list for extension extendee
+	0, // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_belay_worker_v4_worker_proto_init() }
@@ -247,7 +343,7 @@ func file_belay_worker_v4_worker_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_belay_worker_v4_worker_proto_rawDesc), len(file_belay_worker_v4_worker_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   2,
+			NumMessages:   3,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
