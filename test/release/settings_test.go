@@ -3,11 +3,13 @@
 package release
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -63,6 +65,29 @@ func TestAReleasedPluginIsRefusedPoolingImagesAndLoRAByName(t *testing.T) {
 		log, err := run(t, nil, program(*today, "belay"), append(args, "--device", "cpu", "--plugin-dir", filepath.Join(*released, "bin"))...)
 		assert.Error(t, err, log)
 		assert.Regexp(t, "belay: .*"+want, log)
+	}
+}
+
+func TestAReleasedPluginGetsNoOverlapAndAWarningOnlyIfItIsAskedFor(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		plugins, flag      string
+		revision, warnings int
+	}{{*released, "--async-scheduling", 3, 1}, {*released, "--no-enforce-eager", 3, 0}, {*today, "--async-scheduling", 4, 0}} {
+		log, err := generate(t, *today, c.plugins, "llama", c.flag, "--max-tokens", "8")
+		require.NoError(t, err, log)
+		assert.Contains(t, log, "revision="+strconv.Itoa(c.revision))
+		assert.Equal(t, c.warnings, strings.Count(log, "lacks the capability overlap"), log)
+	}
+}
+
+func TestAReleasedPluginIsRefusedEachDrafterByName(t *testing.T) {
+	t.Parallel()
+	for _, method := range []string{"draft_model", "eagle", "eagle3", "mtp"} {
+		config := fmt.Sprintf(`{"method": %q, "model": %q, "num_speculative_tokens": 2}`, method, fixture.Load(t, "llama").Dir)
+		log, err := generate(t, *today, *released, "llama", "--speculative-config", config)
+		assert.Error(t, err, log)
+		assert.Regexp(t, "belay: .*capability drafts:"+method+", which the cpu platform lacks", log)
 	}
 }
 
