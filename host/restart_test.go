@@ -1,6 +1,7 @@
 package host_test
 
 import (
+	"fmt"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -37,6 +38,9 @@ func (b *syncBuffer) String() string {
 
 func (b *syncBuffer) logger() *slog.Logger { return slog.New(slog.NewTextHandler(b, nil)) }
 
+// faultPlaces has a prefill, and a decode step with the next in flight behind it.
+var faultPlaces = []int{0, 9}
+
 func TestAFaultCostsNoRequest(t *testing.T) {
 	t.Parallel()
 	requests := []host.Request{seeded(1, 40), seeded(2, 40), seeded(13, 40)}
@@ -49,49 +53,55 @@ func TestAFaultCostsNoRequest(t *testing.T) {
 		scripted.DeviceError: "scripted: device error",
 		scripted.BadToken:    "answer is impossible",
 	} {
-		t.Run(string(fault), func(t *testing.T) {
-			t.Parallel()
-			var log syncBuffer
-			cfg := scriptedConfig(t, scripted.Script{Faults: map[uint64]scripted.Fault{13: fault}, Once: filepath.Join(t.TempDir(), "once")})
-			// The faulty request joins when the others are under way.
-			cfg.MaxNumBatchedTokens, cfg.StepTimeout, cfg.Logger = 3, 2*time.Second, log.logger()
-			engine := start(t, cfg)
-			assert.Equal(t, want, generate(t, engine, requests...))
-			assert.EqualValues(t, 1, engine.Stats().PluginRestarts)
-			assert.Contains(t, log.String(), logged)
-			assert.NoError(t, engine.Err())
-		})
+		for _, after := range faultPlaces {
+			t.Run(fmt.Sprint(fault, " after ", after), func(t *testing.T) {
+				t.Parallel()
+				var log syncBuffer
+				cfg := scriptedConfig(t, scripted.Script{Faults: map[uint64]scripted.Fault{13: fault}, FaultsAfter: after, Once: filepath.Join(t.TempDir(), "once")})
+				// The faulty request joins when the others are under way.
+				cfg.MaxNumBatchedTokens, cfg.StepTimeout, cfg.Logger = 3, 2*time.Second, log.logger()
+				engine := start(t, cfg)
+				assert.Equal(t, want, generate(t, engine, requests...))
+				assert.EqualValues(t, 1, engine.Stats().PluginRestarts)
+				assert.Contains(t, log.String(), logged)
+				assert.NoError(t, engine.Err())
+			})
+		}
 	}
 }
 
 func TestOnlyTheRequestThatCrashesThePluginFails(t *testing.T) {
 	t.Parallel()
-	engine := start(t, scriptedConfig(t, scripted.Script{Faults: map[uint64]scripted.Fault{13: scripted.Crash}}))
-	want := generate(t, engine, seeded(1, 20), seeded(2, 20))
+	for _, after := range faultPlaces {
+		engine := start(t, scriptedConfig(t, scripted.Script{Faults: map[uint64]scripted.Fault{13: scripted.Crash}, FaultsAfter: after}))
+		want := generate(t, engine, seeded(1, 20), seeded(2, 20))
 
-	out, err := engine.Generate(t.Context(), seeded(13, 20), seeded(1, 20), seeded(2, 20))
-	assert.ErrorContains(t, err, "crashed the plugin twice while it ran alone")
-	assert.Equal(t, host.FinishError, out[0].FinishReason)
-	assert.Equal(t, want[0].Tokens, out[1].Tokens)
-	assert.Equal(t, want[1].Tokens, out[2].Tokens)
-	assert.EqualValues(t, 4, engine.Stats().PluginRestarts, "twice together, twice alone")
+		out, err := engine.Generate(t.Context(), seeded(13, 20), seeded(1, 20), seeded(2, 20))
+		assert.ErrorContains(t, err, "crashed the plugin twice while it ran alone")
+		assert.Equal(t, host.FinishError, out[0].FinishReason)
+		assert.Equal(t, want[0].Tokens, out[1].Tokens)
+		assert.Equal(t, want[1].Tokens, out[2].Tokens)
+		assert.EqualValues(t, 4, engine.Stats().PluginRestarts, "twice together, twice alone")
 
-	// A client that retries must not be able to bring an idle engine down.
-	for range 3 {
-		_, err := engine.Generate(t.Context(), seeded(13, 20))
-		assert.ErrorContains(t, err, "crashed the plugin twice")
+		// A client that retries must not be able to bring an idle engine down.
+		for range 3 {
+			_, err := engine.Generate(t.Context(), seeded(13, 20))
+			assert.ErrorContains(t, err, "crashed the plugin twice")
+		}
+		assert.Equal(t, want, generate(t, engine, seeded(1, 20), seeded(2, 20)))
 	}
-	assert.Equal(t, want, generate(t, engine, seeded(1, 20), seeded(2, 20)))
 }
 
 func TestBadLogitsFailOneRequestWithoutARestart(t *testing.T) {
 	t.Parallel()
-	engine := start(t, scriptedConfig(t, scripted.Script{Faults: map[uint64]scripted.Fault{13: scripted.NotANumber}}))
-	out, err := engine.Generate(t.Context(), seeded(1, 5), seeded(13, 5))
-	assert.ErrorContains(t, err, "NaN")
-	assert.Equal(t, host.FinishLength, out[0].FinishReason)
-	assert.Equal(t, host.FinishError, out[1].FinishReason)
-	assert.Zero(t, engine.Stats().PluginRestarts)
+	for _, after := range faultPlaces {
+		engine := start(t, scriptedConfig(t, scripted.Script{Faults: map[uint64]scripted.Fault{13: scripted.NotANumber}, FaultsAfter: after}))
+		out, err := engine.Generate(t.Context(), seeded(1, 20), seeded(13, 20))
+		assert.ErrorContains(t, err, "NaN")
+		assert.Equal(t, host.FinishLength, out[0].FinishReason)
+		assert.Equal(t, host.FinishError, out[1].FinishReason)
+		assert.Zero(t, engine.Stats().PluginRestarts)
+	}
 }
 
 func TestASignalFromOutsideBlamesNobody(t *testing.T) {

@@ -44,6 +44,8 @@ type Script struct {
 	StepTime, TokenTime time.Duration
 	// Faults says what happens in a step with a request that has the given seed.
 	Faults map[uint64]Fault
+	// FaultsAfter spares a request until it has so many tokens, with the step's own.
+	FaultsAfter int
 	// Once is a file whose existence disarms the faults; the first creates it.
 	Once string
 	// Broken is a file whose existence makes every step crash.

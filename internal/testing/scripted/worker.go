@@ -112,6 +112,9 @@ func (w *worker) Sample(masks []plugin.Mask) (*plugin.Output, error) {
 }
 
 func (w *worker) fault(r *request) Fault {
+	if len(r.tokens)-r.prompt < w.script.FaultsAfter {
+		return ""
+	}
 	fault := w.script.Faults[r.sampling.Seed]
 	if fault == "" || w.script.Once == "" {
 		return fault
