@@ -10,6 +10,7 @@ import (
 	"slices"
 	"syscall"
 	"testing"
+	"cmp"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -132,9 +133,11 @@ func checkFirstChoices(t *testing.T, name, device string) {
 }
 
 func TestFiftySignalsLoseNothing(t *testing.T) {
-	t.Run("SIGKILL", func(t *testing.T) { signalAtRandom(t, "llama", syscall.SIGKILL, 50) })
-	t.Run("SIGSTOP", func(t *testing.T) { signalAtRandom(t, "llama", syscall.SIGSTOP, 50) })
-	for _, name := range append(cacheKinds, "deepseek-v3") {
-		t.Run("SIGKILL with "+name, func(t *testing.T) { signalAtRandom(t, name, syscall.SIGKILL, 50) })
+	t.Run("SIGSTOP", func(t *testing.T) { signalAtRandom(t, "llama", "llama-eagle-narrow", syscall.SIGSTOP, 50) })
+	for _, c := range [][2]string{
+		{"llama", ""}, {"llama", "llama-eagle3-narrow"}, {"gpt-oss", "draft_model"}, {"deepseek-odd", "deepseek-odd-mtp"},
+		{"deepseek-v3", ""}, {"qwen3-next-odd", ""}, {"qwen3.5-moe", "qwen3.5-moe-mtp-narrow"},
+	} {
+		t.Run("SIGKILL with "+cmp.Or(c[1], c[0]), func(t *testing.T) { signalAtRandom(t, c[0], c[1], syscall.SIGKILL, 50) })
 	}
 }

@@ -135,6 +135,9 @@ func checkAnyScheduleOfImages(t *testing.T, m fixture.Vision) {
 		cfg := base
 		cfg.Plugins.Revision, cfg.Threads, cfg.SpeculativeConfig = 2+i, 2-i, fourDrafts
 		cfg.BlockSize, cfg.NumBlocks, cfg.MaxNumSeqs, cfg.MaxNumBatchedTokens = 4, 16+4*i, 5, 7+20*i
+		if m.HasState && i == 0 {
+			cfg.SpeculativeConfig = speculativeConfig(fixture.Drafter{Method: "mtp"})
+		}
 		engines = append(engines, start(t, cfg))
 	}
 	// So few parts often repeat, within a prompt and between prompts.
@@ -162,6 +165,8 @@ func checkAnyScheduleOfImages(t *testing.T, m fixture.Vision) {
 	})
 	stats := engines[0].Stats()
 	t.Logf("%d preemptions, %d drafts and %d tokens of prefix hits", stats.Preemptions, stats.Drafts, stats.PrefixHits)
+	assert.Positive(t, stats.Drafts)
+	assert.Zero(t, stats.PluginRestarts)
 }
 
 func TestARequestKeepsItsImagesThroughACrash(t *testing.T) {

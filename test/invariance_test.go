@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"cmp"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -80,10 +81,19 @@ func TestAnyScheduleGivesTheBitsOfASoloRun(t *testing.T) {
 	if !testing.Short() {
 		names = append(names, "qwen2-moe-odd", "minimax-m2", "granite-moe", "mistral-window", "deepseek-v3", "glm5", "qwen3.5")
 	}
+	own := map[string]string{
+		"llama": "llama-eagle3", "glm4-moe": "glm4-moe-mtp", "deepseek-odd": "deepseek-odd-mtp",
+		"deepseek-v3": "deepseek-v3-mtp-narrow", "glm5": "glm5-mtp", "qwen3.5": "qwen3.5-mtp",
+	}
 	for _, name := range names {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			checkAnySchedule(t, name, withShortReach(t, name), draftModel(fixture.Load(t, "llama").Dir, ""))
+			model, drafter := draftedModel(t, name, cmp.Or(own[name], "draft_model"))
+			other := draftModel(fixture.Load(t, "llama").Dir, "")
+			if name == "llama" {
+				other = speculativeConfig(fixture.LoadDrafter(t, "llama-eagle"))
+			}
+			checkAnySchedule(t, name, model, drafter, other)
 		})
 	}
 	if !testing.Short() {
@@ -96,8 +106,8 @@ func TestAnyScheduleGivesTheBitsOfASoloRun(t *testing.T) {
 
 // checkAnySchedule draws a few engines, since each is a process, and many workloads,
 // each run on one of them. An engine's prefix cache carries over between workloads. Some
-// engines have the trained drafter, and others prompt lookup.
-func checkAnySchedule(t *testing.T, name, model, drafter string) {
+// engines have one of the trained drafters, and others prompt lookup.
+func checkAnySchedule(t *testing.T, name, model string, drafters ...string) {
 	base := host.Config{Model: model, Device: "cpu", MaxModelLen: invarianceContext}
 	alone := base
 	alone.MaxNumSeqs, alone.Threads, alone.DisablePrefixCaching, alone.DisableChunkedPrefill = 1, 1, true, true
@@ -121,7 +131,7 @@ func checkAnySchedule(t *testing.T, name, model, drafter string) {
 		if i%2 == 0 {
 			cfg.SpeculativeConfig = fourDrafts
 		} else if i > 3 {
-			cfg.SpeculativeConfig = drafter
+			cfg.SpeculativeConfig = drafters[i/2%len(drafters)]
 		}
 		if i > 4 {
 			cfg.SchedulingPolicy = "priority"

@@ -97,6 +97,9 @@ func TestAnyMixOfAdaptersGivesTheBitsOfASoloRun(t *testing.T) {
 		cfg := base
 		cfg.Plugins.Revision, cfg.MaxLoRAs, cfg.MaxLoRARank, cfg.Threads = 1<<i, 1+i, 16<<i, 3-i
 		cfg.BlockSize, cfg.NumBlocks, cfg.MaxNumSeqs, cfg.MaxNumBatchedTokens, cfg.SpeculativeConfig = 4, 24, 8, 12+20*i, fourDrafts
+		if i == 2 {
+			cfg.SpeculativeConfig = speculativeConfig(fixture.LoadDrafter(t, "llama-eagle3"))
+		}
 		engines = append(engines, start(t, cfg))
 	}
 	ctx, names := t.Context(), append([]string{""}, llamaAdapters...)
@@ -118,6 +121,8 @@ func TestAnyMixOfAdaptersGivesTheBitsOfASoloRun(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, bitsOf(want), bitsOf(got))
 	})
+	assert.Positive(t, engines[2].Stats().Drafts)
+	assert.Zero(t, engines[2].Stats().PluginRestarts)
 }
 
 func TestARequestKeepsItsAdapterThroughAnUnloadAndACrash(t *testing.T) {

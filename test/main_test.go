@@ -27,6 +27,10 @@ func TestMain(m *testing.M) {
 		server.Main(cpu.New("test"))
 	case "belay-platform-ascend":
 		server.Main(ascend.New("test"))
+	case recordingPlugin + "cpu":
+		server.Main(recording{cpu.New("test")})
+	case recordingPlugin + "ascend":
+		server.Main(recording{ascend.New("test")})
 	case blindPlugin:
 		server.Main(blind{cpu.New("test")})
 	case faultyDecodePlugin:

@@ -17,9 +17,10 @@ import (
 )
 
 // signalAtRandom runs 16 streams, sends the plugin that many signals at random
-// moments, and checks that the streams equal an undisturbed run's.
-func signalAtRandom(t *testing.T, name string, signal syscall.Signal, signals int) {
-	cfg := host.Config{Model: withShortReach(t, name), Device: "cpu", MaxNumBatchedTokens: 256}
+// moments, and checks that the streams equal an undisturbed run's. The names are as for [draftedModel].
+func signalAtRandom(t *testing.T, name, drafter string, signal syscall.Signal, signals int) {
+	model, speculative := draftedModel(t, name, drafter)
+	cfg := host.Config{Model: model, Device: "cpu", MaxNumBatchedTokens: 256}
 	requests := make([]host.Request, 16)
 	for i := range requests {
 		requests[i] = host.Request{Prompt: host.Tokens{5, 6, int32(7 + i)}, Params: host.Params{
@@ -34,7 +35,7 @@ func signalAtRandom(t *testing.T, name string, signal syscall.Signal, signals in
 	stepTime := (time.Since(began) - startTime) / 40
 
 	// A step that is merely slow would count against its requests.
-	cfg.StepTimeout = max(500*time.Millisecond, 50*stepTime)
+	cfg.StepTimeout, cfg.SpeculativeConfig = max(500*time.Millisecond, 50*stepTime), speculative
 	engine = start(t, cfg)
 	rng := rand.New(rand.NewPCG(3, 4))
 	for sent := 0; sent < signals; {
@@ -60,14 +61,15 @@ func signalAtRandom(t *testing.T, name string, signal syscall.Signal, signals in
 	_, err = engine.Generate(t.Context(), requests[0])
 	require.NoError(t, err)
 	assert.GreaterOrEqual(t, engine.Stats().PluginRestarts, uint64(signals))
+	assert.Equal(t, drafter != "", engine.Stats().Drafts > 0)
 }
 
 // The e2e tests send 50 of each.
 func TestKillingOrStoppingThePluginLosesNothing(t *testing.T) {
-	t.Run("SIGKILL", func(t *testing.T) { signalAtRandom(t, "llama", syscall.SIGKILL, 8) })
-	t.Run("SIGSTOP", func(t *testing.T) { signalAtRandom(t, "llama", syscall.SIGSTOP, 2) })
-	t.Run("SIGKILL with experts", func(t *testing.T) { signalAtRandom(t, "glm4-moe", syscall.SIGKILL, 3) })
+	t.Run("SIGKILL", func(t *testing.T) { signalAtRandom(t, "llama", "", syscall.SIGKILL, 8) })
+	t.Run("SIGSTOP", func(t *testing.T) { signalAtRandom(t, "llama", "", syscall.SIGSTOP, 2) })
+	t.Run("SIGKILL with experts", func(t *testing.T) { signalAtRandom(t, "glm4-moe", "glm4-moe-mtp", syscall.SIGKILL, 3) })
 	for _, name := range cacheKinds {
-		t.Run("SIGKILL with "+name, func(t *testing.T) { signalAtRandom(t, name, syscall.SIGKILL, 2) })
+		t.Run("SIGKILL with "+name, func(t *testing.T) { signalAtRandom(t, name, "", syscall.SIGKILL, 2) })
 	}
 }

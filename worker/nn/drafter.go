@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/belay-engine/belay/internal/safetensors"
+	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/program"
 )
@@ -25,19 +26,20 @@ func (m *Model) Target() Target {
 }
 
 // Only lets every tensor go unused but those under a name, for a drafter that is stored
-// with its target.
+// with its target. A checkpoint without any is refused.
 func (m *Model) Only(name string) { m.only = name }
 
-// TargetEmbedding is [Scope.Embed] with the target's matrix.
-func (m *Model) TargetEmbedding() *Value {
-	x := m.Embed("", m.Target().VocabSize, m.Target().HiddenSize)
+// TargetEmbedding is [Scope.Embed] with the target's matrix, unless name is not empty and
+// the checkpoint has a matrix there.
+func (m *Model) TargetEmbedding(name string) *Value {
+	x := m.Embed(name, m.Target().VocabSize, m.Target().HiddenSize)
 	m.embedding.shared = true
 	return x
 }
 
-// TargetHead is [Scope.Head] with the target's matrix.
-func (m *Model) TargetHead(hidden *Value) {
-	if m.Head("", hidden, false); m.head != nil {
+// TargetHead is the same for [Scope.Head].
+func (m *Model) TargetHead(name string, hidden *Value) {
+	if m.Head(name, hidden, false); m.head != nil {
 		m.head.shared = true
 	}
 }
@@ -57,12 +59,13 @@ func (s Scope) ReducedHead(name string, hidden *Value, size int, offsets string)
 func (m *Model) loadDrafterVocabulary(l *loader) error {
 	var own []weighted
 	target, _ := l.limits.Target.(*runnable)
-	if !m.embedding.shared {
+	isStored := func(op *linear) bool { return l.file.Has(l.name(op.parts[0].layer + ".weight")) }
+	if !m.embedding.shared || isStored(&m.embedding.table) {
 		own = append(own, &m.embedding.table)
 	} else if target != nil {
 		m.embedding.table.weights = target.embedding
 	}
-	if !m.head.shared {
+	if !m.head.shared || isStored(&m.head.own) {
 		own = append(own, &m.head.own)
 	} else if target != nil {
 		m.head.own.weights = target.head
@@ -93,10 +96,11 @@ func (m *Model) loadVocabularyMap(l *loader) error {
 
 // TargetStates returns what a drafter reads of its target. For its first draft that is what
 // project makes of the inputs of the target's listed layers or, with no layers, the state that
-// the target's head reads. For each later draft it is the drafter's own [Model.Carry].
+// the target's head reads. The final norm counts as a layer. For each later draft it is the
+// drafter's own [Model.Carry].
 func (m *Model) TargetStates(project func(s Scope, states []*Value) *Value, layers ...int) *Value {
 	target := m.Target()
-	if slices.ContainsFunc(layers, func(layer int) bool { return layer < 0 || layer >= target.Layers }) {
+	if slices.ContainsFunc(layers, func(layer int) bool { return layer < 0 || layer > target.Layers }) {
 		m.fail(fmt.Errorf("the drafter reads the layers %v, but its target has %d", layers, target.Layers))
 	}
 	m.shape.ReadsTarget, m.shape.TargetLayers, m.states = true, layers, &fedStates{}
@@ -117,6 +121,27 @@ func (m *Model) TargetStates(project func(s Scope, states []*Value) *Value, laye
 func (m *Model) Carry(x *Value) {
 	m.valid("a drafter", m.states != nil && x.cols == m.states.cols, "a carried state as wide as its TargetStates")
 	m.carried = []*Value{x}
+}
+
+// ZeroAtFirstPosition returns x with zeros in the rows at position 0. It needs [device.Elementwise].
+func (x *Value) ZeroAtFirstPosition() *Value {
+	return x.SigmoidGate(x.m.apply(&firstPositionGate{}, 1))
+}
+
+// firstPositionGate looks up a number whose sigmoid is exactly 0 at position 0, and 1 elsewhere.
+type firstPositionGate struct{ table device.Tensor }
+
+func (op *firstPositionGate) run(s *step, out, _ []device.Tensor) {
+	s.dev.Gather(out[0], op.table, s.Positions)
+}
+
+func (op *firstPositionGate) load(l *loader) (err error) {
+	if l.dev != nil {
+		gates := slices.Repeat([]float32{256}, l.limits.MaxPositions)
+		gates[0] = -256
+		op.table, err = l.dev.Upload(device.NewArray(plugin.Float32, 1, gates))
+	}
+	return loading("the gates of the positions", err)
 }
 
 // statesToKeep lists what a drafter will read of this model, once its list is complete.
@@ -206,7 +231,7 @@ func (m *Model) applyLinear(op linear, widths []int, x *Value) (sums []*Value) {
 		term := op
 		term.cols, term.term = span(first, p.cols, x.cols), i+1
 		if results := m.applyAll(&term, widths, p); i == 0 {
-			sums = results
+			sums = slices.Clone(results) // The node keeps its own.
 		} else {
 			for j := range sums {
 				sums[j] = sums[j].Add(results[j])

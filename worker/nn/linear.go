@@ -18,14 +18,6 @@ func (s Scope) Linear(name string, x *Value, outputs int) *Value {
 	return s.m.applyLinear(linear{parts: []part{{s.prefix + name, whole(outputs)}}}, []int{outputs}, x)[0]
 }
 
-// LinearWithBias is Linear with a bias.
-func (s Scope) LinearWithBias(name string, x *Value, outputs int) *Value {
-	if !s.valid(name, outputs > 0, "a positive number of outputs") {
-		return x
-	}
-	return s.columnParallel(x, false, true, part{s.prefix + name, whole(outputs)})[0]
-}
-
 // columnParallel adds layers that read the same input, and of which each rank has
 // some outputs. If split, each has a result of its own.
 func (s Scope) columnParallel(x *Value, split, bias bool, parts ...part) []*Value {

@@ -14,6 +14,9 @@ import (
 
 func (m built) Check(file *quant.Checkpoint) (program.Weights, error) {
 	l := m.newLoader(file)
+	if only := l.name(m.only); only != "" && !slices.ContainsFunc(file.Names(), func(name string) bool { return isUnder(name, only) }) {
+		return program.Weights{}, fmt.Errorf("%s has no tensors under %s, where its drafter should be; many conversions leave those out", file.Path, only)
+	}
 	if err := m.loadWeights(l); err != nil {
 		return program.Weights{}, err
 	}

@@ -40,7 +40,7 @@ type Model struct {
 	skipped    []skip
 	hasIndexer bool
 	classifier []denseLayer
-	// layerStarts holds the index of each numbered layer's first node.
+	// layerStarts holds the index of each numbered layer's first node, and then of the node after them.
 	layerStarts []int
 	// These are set in a drafter. feed is the list that makes its states of the target's.
 	only    string
@@ -110,6 +110,9 @@ func (s Scope) Layers(name string, n int) iter.Seq2[int, Scope] {
 			if !yield(i, s.In(name).In(strconv.Itoa(i))) {
 				return
 			}
+		}
+		if len(s.m.layerStarts) == n {
+			s.m.layerStarts = append(s.m.layerStarts, len(s.m.nodes))
 		}
 	}
 }

@@ -45,7 +45,7 @@ func TestAbsentKeysTakeTheClassDefaults(t *testing.T) {
 		layer := program.Mixer{Attention: &attention.Spec{
 			Heads: 64, KVHeads: want.kvHeads, HeadSize: want.headSize, Window: want.window, Scale: float32(1 / math.Sqrt(float64(want.headSize))),
 		}}
-		assert.Equal(t, program.Shape{VocabSize: want.vocab, HiddenSize: 4096, MaxPositions: want.positions, Mixers: slices.Repeat([]program.Mixer{layer}, 32)}, s.Shape)
+		assert.Equal(t, program.Shape{VocabSize: want.vocab, HiddenSize: 4096, Layers: 32, MaxPositions: want.positions, Mixers: slices.Repeat([]program.Mixer{layer}, 32)}, s.Shape)
 		assert.Contains(t, Architectures(func(shape *program.Shape) bool { return len(shape.Optional) == 0 }), s.Architecture)
 	}
 }
@@ -107,7 +107,7 @@ func TestWholeNumbersMayBeSpelledAsFloats(t *testing.T) {
 		"use_sliding_window":true,"sliding_window":128.0,"max_window_layers":1.0,"original_max_position_embeddings":8.0`))
 	require.NoError(t, err)
 	assert.Equal(t, program.Shape{
-		VocabSize: 320, HiddenSize: 64, MaxPositions: 32768, Mixers: []program.Mixer{
+		VocabSize: 320, HiddenSize: 64, Layers: 2, MaxPositions: 32768, Mixers: []program.Mixer{
 			{Attention: &attention.Spec{Heads: 4, KVHeads: 2, HeadSize: 16, Scale: 0.25}},
 			{Attention: &attention.Spec{Heads: 4, KVHeads: 2, HeadSize: 16, Scale: 0.25, Window: 128}},
 		},

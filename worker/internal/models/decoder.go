@@ -44,6 +44,9 @@ type decoderConfig struct {
 	rope         *rope.Embedding
 }
 
+// block adds a numbered layer, or a part of one.
+type block func(layer int, l nn.Scope, x *nn.Value) *nn.Value
+
 // decoderDefaults returns Llama's defaults, which a family changes where its own differ.
 func decoderDefaults() decoderConfig {
 	return decoderConfig{

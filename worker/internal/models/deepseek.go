@@ -57,14 +57,11 @@ func (c *deepSeekConfig) latentAttention(int) nn.LatentAttention {
 	}
 }
 
-// describe is the formula of every family with latent attention.
-func (c *deepSeekConfig) describe(m *nn.Model, attn func(layer int) nn.LatentAttention) {
-	x := m.Embed("model.embed_tokens", c.VocabSize, c.HiddenSize)
-	for i, l := range m.Layers("model.layers", c.Layers) {
-		x = x.Add(l.LatentAttention("self_attn", l.RMSNorm("input_layernorm", x, c.NormEps), attn(i)))
-		x = x.Add(c.feedForward(i, l, l.RMSNorm("post_attention_layernorm", x, c.NormEps)))
-	}
-	m.Head("lm_head", m.RMSNorm("model.norm", x, c.NormEps), c.Tied)
+// describeLatent is the formula of every family with latent attention.
+func (c *deepSeekConfig) describeLatent(m *nn.Model, attn func(layer int) nn.LatentAttention) error {
+	return c.describe(m, func(layer int, l nn.Scope, x *nn.Value) *nn.Value {
+		return l.LatentAttention("self_attn", x, attn(layer))
+	})
 }
 
 // deepSeekV3 is DeepSeek V3, V3.1 and R1.
@@ -73,8 +70,7 @@ func deepSeekV3(m *nn.Model, file configFile) error {
 	if err := cmp.Or(c.read(m, file, &c, "norm_topk_prob"), file.require(settings{"attention_bias": false})); err != nil {
 		return err
 	}
-	c.describe(m, c.latentAttention)
-	return nil
+	return c.describeLatent(m, c.latentAttention)
 }
 
 // deepSeekV2 differs from V3 in its router, which takes a softmax and does not normalise.
@@ -94,6 +90,5 @@ func deepSeekV2(m *nn.Model, file configFile) error {
 	} else if c.Method != "group_limited_greedy" {
 		return fmt.Errorf("topk_method %q is not supported in this architecture, only greedy and group_limited_greedy", c.Method)
 	}
-	c.describe(m, c.latentAttention)
-	return nil
+	return c.describeLatent(m, c.latentAttention)
 }

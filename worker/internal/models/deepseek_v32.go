@@ -60,6 +60,5 @@ func deepSeekV32(m *nn.Model, file configFile) error {
 	); err != nil {
 		return err
 	}
-	c.describe(m, c.sparseAttention)
-	return nil
+	return c.describeLatent(m, c.sparseAttention)
 }

@@ -22,17 +22,13 @@ func glm4MoE(m *nn.Model, file configFile) error {
 	if err := c.read(m, file, &c, "norm_topk_prob"); err != nil {
 		return err
 	}
-
-	x := m.Embed("model.embed_tokens", c.VocabSize, c.HiddenSize)
-	for i, l := range m.Layers("model.layers", c.Layers) {
-		attn := c.attention(i)
+	c.carriesSum = true
+	return c.describe(m, func(layer int, l nn.Scope, x *nn.Value) *nn.Value {
+		attn := c.attention(min(layer, c.Layers-1))
 		attn.QKVBias = c.AttentionBias
 		if c.QKNorm {
 			attn.QKNorm = nn.NormEachHead
 		}
-		x = x.Add(l.Attention("self_attn", l.RMSNorm("input_layernorm", x, c.NormEps), attn))
-		x = x.Add(c.feedForward(i, l, l.RMSNorm("post_attention_layernorm", x, c.NormEps)))
-	}
-	m.Head("lm_head", m.RMSNorm("model.norm", x, c.NormEps), c.Tied)
-	return nil
+		return l.Attention("self_attn", x, attn)
+	})
 }

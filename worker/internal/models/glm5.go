@@ -66,14 +66,13 @@ func glm5(m *nn.Model, file configFile) error {
 	if err := cmp.Or(c.read(m, file, &c, "norm_topk_prob"), file.require(settings{"attention_bias": false})); err != nil {
 		return err
 	}
-	c.describe(m, func(layer int) nn.LatentAttention {
+	return c.describeLatent(m, func(layer int) nn.LatentAttention {
 		a := c.sparseAttention(layer)
-		if c.Indexers[layer] == "shared" {
+		if layer < c.Layers && c.Indexers[layer] == "shared" {
 			// Sharing may be turned on for a checkpoint that has every indexer.
 			m.Skip(fmt.Sprint("model.layers.", layer, ".self_attn.indexer"))
 			a.IndexRoPE = nil
 		}
 		return a
 	})
-	return nil
 }

@@ -83,13 +83,15 @@ func (s *Spec) readConfig(config []byte, overrides string, added ...nn.Architect
 		return err
 	}
 	known := slices.Concat(added, families())
-	if s.layout.DraftMethod != "" {
-		known = drafters(s.layout.DraftMethod)
-	}
 	if s.layout.Pooling != "" && len(c.Classes) > 0 {
 		s.layout.Labels, c.Classes[0] = c.count(c.Classes[0]), poolingClass(known, c.Classes[0], c.ModelType)
 	}
-	if s.family, err = findFamily(known, c.Classes, c.ModelType); err != nil {
+	if s.layout.DraftMethod == "" {
+		s.family, err = findFamily(known, c.Classes, c.ModelType)
+	} else {
+		s.family, err = findDrafter(s.layout.DraftMethod, c.Classes, c.ModelType)
+	}
+	if err != nil {
 		return err
 	}
 	s.Architecture, s.quantization = s.family.Class, c.Quantization

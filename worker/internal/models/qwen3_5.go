@@ -21,8 +21,7 @@ func qwen35(m *nn.Model, file configFile) error {
 	if err := readQwen35(m, file, &c); err != nil {
 		return err
 	}
-	c.describe(m, false, func(_ int, l nn.Scope, x *nn.Value) *nn.Value { return l.MLP("mlp", x, nn.MLP{Size: c.MLPSize}) })
-	return nil
+	return c.describe(m, false, func(_ int, l nn.Scope, x *nn.Value) *nn.Value { return l.MLP("mlp", x, nn.MLP{Size: c.MLPSize}) })
 }
 
 // qwen35MoE is the same with experts, whose weights always add up to 1.
@@ -32,6 +31,5 @@ func qwen35MoE(m *nn.Model, file configFile) error {
 	if err := cmp.Or(readQwen35(m, file, &c), file.text().readRouter(&routing)); err != nil {
 		return err
 	}
-	c.describe(m, false, func(layer int, l nn.Scope, x *nn.Value) *nn.Value { return c.feedForward(layer, l, x, routing) })
-	return nil
+	return c.describe(m, false, func(layer int, l nn.Scope, x *nn.Value) *nn.Value { return c.feedForward(layer, l, x, routing) })
 }
