@@ -17,7 +17,7 @@ TEST(constructors_return_null_for_bad_arguments) {
     NOT_MADE("too large", create(INT64_MAX, INT64_MAX, 0, INT64_MAX, NULL));
     NOT_MADE("at most 8 dims", aclCreateTensor(ones, 9, ACL_FLOAT, ones, 0, ACL_FORMAT_ND, ones, 9, NULL));
     NOT_MADE("dtype 29", aclCreateTensor(ones, 1, 29, ones, 0, ACL_FORMAT_ND, ones, 1, NULL));
-    NOT_MADE("format 29", aclCreateTensor(ones, 1, ACL_FLOAT, ones, 0, 29, ones, 1, NULL));
+    NOT_MADE("format 30", aclCreateTensor(ones, 1, ACL_FLOAT, ones, 0, 30, ones, 1, NULL));
     NOT_MADE("no live tensor", aclCreateTensorList((const aclTensor *[]){NULL}, 1));
     NOT_MADE("NULL", aclCreateIntArray(NULL, 1));
     NOT_MADE("NULL", aclCreateScalar(NULL, ACL_FLOAT));
