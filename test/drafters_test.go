@@ -133,11 +133,11 @@ func TestDraftsOnTheStandInAreNearTheOracles(t *testing.T) {
 			engine := startRecording(t, cfg)
 			_, got, want := draftsOf(t, engine, d)
 			// Rounding may decide a near tie, and the drafts after that one then differ too.
-			agreed, clear := 0, 0
+			agreed, counted := 0, 0
 			for i := range got {
 				for j, token := range got[i] {
 					if token == want[i].Tokens[j] || want[i].Margins[j] > 0.1 {
-						clear++
+						counted++
 					}
 					if token != want[i].Tokens[j] {
 						break
@@ -145,9 +145,9 @@ func TestDraftsOnTheStandInAreNearTheOracles(t *testing.T) {
 					agreed++
 				}
 			}
-			t.Logf("%d of %d drafts agree", agreed, clear)
-			assert.GreaterOrEqual(t, clear, 20)
-			assert.GreaterOrEqual(t, agreed, clear*95/100)
+			t.Logf("%d of %d drafts agree", agreed, counted)
+			assert.GreaterOrEqual(t, counted, 20)
+			assert.GreaterOrEqual(t, agreed, counted*95/100)
 			assert.Positive(t, engine.Stats().Counters["draft_graph_replays"])
 		})
 	}

@@ -3,6 +3,7 @@
 package test
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -10,7 +11,6 @@ import (
 	"slices"
 	"syscall"
 	"testing"
-	"cmp"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"

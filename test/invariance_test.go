@@ -3,10 +3,10 @@
 package test
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"slices"
 	"testing"
-	"cmp"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"

@@ -67,7 +67,7 @@ func (c *deepSeekConfig) describeLatent(m *nn.Model, attn func(layer int) nn.Lat
 // deepSeekV3 is DeepSeek V3, V3.1 and R1.
 func deepSeekV3(m *nn.Model, file configFile) error {
 	c := deepSeekDefaults()
-	if err := cmp.Or(c.read(m, file, &c, "norm_topk_prob"), file.require(settings{"attention_bias": false})); err != nil {
+	if err := cmp.Or(c.read(file, &c, "norm_topk_prob"), file.require(settings{"attention_bias": false})); err != nil {
 		return err
 	}
 	return c.describeLatent(m, c.latentAttention)
@@ -82,7 +82,7 @@ func deepSeekV2(m *nn.Model, file configFile) error {
 	c.VocabSize, c.HiddenSize, c.MLPSize, c.Layers, c.Heads, c.MaxPositions = 102400, 4096, 11008, 32, 32, 2048
 	c.ExpertSize, c.SharedExperts, c.DenseLayers, c.routing = 1407, 2, 0, router(device.Softmax, 64, 6)
 	c.routing.Normalize = false
-	if err := cmp.Or(c.read(m, file, &c, "topk_method"), file.require(settings{"attention_bias": false, "rope_interleave": true})); err != nil {
+	if err := cmp.Or(c.read(file, &c, "topk_method"), file.require(settings{"attention_bias": false, "rope_interleave": true})); err != nil {
 		return err
 	}
 	if c.Method == "greedy" {

@@ -25,7 +25,7 @@ type deepSeekMoEConfig struct {
 
 // read reads the file into a family's config, which embeds c. free names the router's
 // keys that the family obeys, besides those for groups and the scale.
-func (c *deepSeekMoEConfig) read(m *nn.Model, file configFile, family config, free ...string) error {
+func (c *deepSeekMoEConfig) read(file configFile, family config, free ...string) error {
 	c.MTPLayers = 1
 	if err := file.read(family); err != nil {
 		return err

@@ -55,7 +55,7 @@ func (c *sparseConfig) sparseAttention(layer int) nn.LatentAttention {
 func deepSeekV32(m *nn.Model, file configFile) error {
 	c := sparseDefaults()
 	if err := cmp.Or(
-		c.read(m, file, &c, "norm_topk_prob"),
+		c.read(file, &c, "norm_topk_prob"),
 		file.require(settings{"attention_bias": false, "index_topk_freq": 1, "index_topk_pattern": nil}),
 	); err != nil {
 		return err

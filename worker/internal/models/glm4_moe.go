@@ -19,7 +19,7 @@ func glm4MoE(m *nn.Model, file configFile) error {
 	c.VocabSize, c.MLPSize, c.Layers, c.Heads, c.KVHeads, c.NormEps = 151552, 10944, 46, 96, new(8), 1e-5
 	c.MaxPositions, c.PartialRotaryFactor, c.AllowPartial = 131072, 0.5, true
 	c.routing = router(device.Sigmoid, 128, 8)
-	if err := c.read(m, file, &c, "norm_topk_prob"); err != nil {
+	if err := c.read(file, &c, "norm_topk_prob"); err != nil {
 		return err
 	}
 	c.carriesSum = true

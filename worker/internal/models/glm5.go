@@ -63,7 +63,7 @@ func glm5(m *nn.Model, file configFile) error {
 	c.VocabSize, c.HiddenSize, c.MLPSize, c.Layers, c.Heads, c.MaxPositions, c.NormEps = 154880, 6144, 12288, 78, 64, 202752, 1e-5
 	c.QueryRank, c.KeySize, c.ValueSize, c.IndexHeads, c.IndexInterleave = new(2048), 192, 256, 32, true
 	c.routing.Groups, c.routing.TopGroups = 1, 1
-	if err := cmp.Or(c.read(m, file, &c, "norm_topk_prob"), file.require(settings{"attention_bias": false})); err != nil {
+	if err := cmp.Or(c.read(file, &c, "norm_topk_prob"), file.require(settings{"attention_bias": false})); err != nil {
 		return err
 	}
 	return c.describeLatent(m, func(layer int) nn.LatentAttention {
