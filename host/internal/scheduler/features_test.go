@@ -30,6 +30,17 @@ func TestOnlyTheBaseModelPassesARequestThatWaitsForItsAdapter(t *testing.T) {
 	h.drain()
 }
 
+func TestAQueueOfAdaptersAloneIsNotSearchedForTheBaseModel(t *testing.T) {
+	h := newHarness(t, roomy())
+	h.Add(adapted(1, 0, 1))
+	h.Add(adapted(2, 7, 1))
+	h.Abort(1)
+	assert.Nil(t, h.waiting.nextOfBase(func(seq *sequence) bool {
+		t.Errorf("it looked at request %d", seq.ID)
+		return true
+	}))
+}
+
 func TestAnAdapterGetsItsTurnWhileRequestsForAnotherKeepComing(t *testing.T) {
 	const maxTokens = 5
 	for name, call := range map[string]plugin.RequestID{"each alone": 0, "in one call": 1} {

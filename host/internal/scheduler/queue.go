@@ -32,6 +32,8 @@ type queue struct {
 	share  int
 	calls  map[callKey]*call
 	levels []*level // sorted by priority
+	// base counts the waiting sequences that have no adapter.
+	base int
 }
 
 // level lists the calls of one priority that have waiting sequences. It is never empty.
@@ -62,6 +64,7 @@ func (q *queue) add(seq *sequence) {
 	c := q.calls[key]
 	c.open++
 	seq.call, seq.queued = c, c.waiting.PushBack(seq)
+	q.count(seq, 1)
 	if c.queued == nil {
 		c.queued = q.orderOf(c).PushBack(c)
 	}
@@ -71,8 +74,15 @@ func (q *queue) add(seq *sequence) {
 func (q *queue) putBack(seq *sequence) {
 	c := seq.call
 	seq.queued = insert(&c.waiting, seq, func(other *sequence) bool { return other.ID > seq.ID })
+	q.count(seq, 1)
 	if c.queued == nil {
 		c.queued = insert(q.orderOf(c), c, func(other *call) bool { return other.id > c.id })
+	}
+}
+
+func (q *queue) count(seq *sequence, n int) {
+	if seq.Adapter == 0 {
+		q.base += n
 	}
 }
 
@@ -94,6 +104,15 @@ func (q *queue) next(mayStart func(*sequence) bool) *sequence {
 		}
 	}
 	return nil
+}
+
+// nextOfBase is like next, among the sequences that have no adapter. It searches only if
+// there is one, since a long queue may wait many steps for an adapter's turn.
+func (q *queue) nextOfBase(mayStart func(*sequence) bool) *sequence {
+	if q.base == 0 {
+		return nil
+	}
+	return q.next(func(seq *sequence) bool { return mayStart(seq) && seq.Adapter == 0 })
 }
 
 func (l *level) next(share int, mayStart func(*sequence) bool) (seq *sequence) {
@@ -141,6 +160,7 @@ func (q *queue) remove(seq *sequence) {
 	}
 	c := seq.call
 	c.waiting.Remove(seq.queued)
+	q.count(seq, -1)
 	if seq.queued = nil; c.waiting.Len() > 0 {
 		return
 	}

@@ -295,13 +295,14 @@ func (s *Scheduler) nextWaiting() *sequence {
 		}
 		return s.suspects[0]
 	}
-	next := s.waiting.next(func(seq *sequence) bool { return !seq.paused })
+	mayStart := func(seq *sequence) bool { return !seq.paused }
+	next := s.waiting.next(mayStart)
 	if next == nil || next.Adapter == 0 || s.adapters[next.Adapter] > 0 || len(s.adapters) < s.cfg.MaxAdapters {
 		return next
 	}
 	// Only the base model's sequences pass one that waits for its adapter's turn. Others
 	// could keep their adapters running for ever.
-	return s.waiting.next(func(seq *sequence) bool { return !seq.paused && seq.Adapter == 0 })
+	return s.waiting.nextOfBase(mayStart)
 }
 
 func (s *Scheduler) start(seq *sequence, hit int) {

@@ -290,5 +290,6 @@ func (h *harness) drain() {
 	require.Zero(h.worker.t, h.Stats().Running)
 	require.Empty(h.worker.t, h.worker.requests)
 	require.Empty(h.worker.t, h.waiting.levels)
+	require.Zero(h.worker.t, h.waiting.base)
 	require.Empty(h.worker.t, h.adapters)
 }
