@@ -12,6 +12,7 @@ import (
 	"slices"
 	"syscall"
 	"testing"
+	"bytes"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -19,6 +20,7 @@ import (
 
 	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/internal/testing/fixture"
+	"github.com/belay-engine/belay/internal/safetensors"
 )
 
 var llamaAdapters = []string{"llama-all", "llama-rslora", "llama-patterns"}
@@ -153,6 +155,31 @@ func TestARequestKeepsItsAdapterThroughAnUnloadAndACrash(t *testing.T) {
 	}
 	assert.Equal(t, bitsOf(want), bitsOf(got))
 	assert.EqualValues(t, 1, engine.Stats().PluginRestarts)
+}
+
+func TestAnUntrainedLayerNeedsNoPlaceInTheModel(t *testing.T) {
+	engine := start(t, withAdapters(t, host.Config{Device: "cpu", DType: "float32"}, "llama-all"))
+	load := func(towerB []byte) error {
+		const tower = "base_model.model.model.vision_model.encoder.layers.0.self_attn.q_proj"
+		dir := fixture.LoadAdapter(t, "llama-all").Dir
+		path := filepath.Join(dir, "adapter_model.safetensors")
+		data, err := os.ReadFile(path)
+		require.NoError(t, err)
+		entries, err := safetensors.ReadHeader(bytes.NewReader(data), int64(len(data)))
+		require.NoError(t, err)
+		tensors := map[string]safetensors.Tensor{
+			tower + ".lora_A.weight": {DType: "BF16", Shape: []uint64{1, 1}, Data: []byte{0x80, 0x3f}},
+			tower + ".lora_B.weight": {DType: "BF16", Shape: []uint64{2, 1}, Data: towerB},
+		}
+		for _, e := range entries {
+			tensors[e.Name] = safetensors.Tensor{DType: e.DType, Shape: e.Shape, Data: data[e.Start:e.End]}
+		}
+		require.NoError(t, os.WriteFile(path, safetensors.Encode(tensors), 0o644))
+		return engine.LoadAdapter(t.Context(), host.Adapter{Name: "llama-all", Path: dir})
+	}
+	assert.ErrorContains(t, load([]byte{0, 0, 0x80, 0x3f}), `q_proj.lora_A.weight" has no place in this model`)
+	require.NoError(t, load([]byte{0, 0, 0, 0}))
+	float32Tolerance.check(t, "logprobs", adapterDeviation(t, engine, "llama-all"))
 }
 
 func TestAnUnfitAdapterIsRefusedByName(t *testing.T) {

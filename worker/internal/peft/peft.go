@@ -112,8 +112,16 @@ func (a *Adapter) matrix(name string, rows, cols int, scale float32) (device.Arr
 	return m, nil
 }
 
-// CheckUsed refuses a tensor that no layer has taken.
+// CheckUsed refuses a tensor that no layer has taken, unless its update is zero. Training
+// leaves it so in a layer that never ran, such as BERT's pooler, or a tower that saw no image.
 func (a *Adapter) CheckUsed() error {
+	for name, e := range a.tensors {
+		module, isB := strings.CutSuffix(name, suffixB)
+		if isB && !slices.ContainsFunc(a.data[e.Start:e.End], func(b byte) bool { return b != 0 }) {
+			delete(a.tensors, name)
+			delete(a.tensors, module+suffixA)
+		}
+	}
 	if len(a.tensors) == 0 {
 		return nil
 	}
