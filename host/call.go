@@ -6,6 +6,7 @@ import (
 	"math"
 	"slices"
 	"time"
+	"cmp"
 
 	"github.com/belay-engine/belay/host/internal/budget"
 	"github.com/belay-engine/belay/host/internal/matcher"
@@ -42,7 +43,7 @@ func (e *Engine) start(ctx context.Context, samples int, item string, n int, add
 	if err := e.inbox.reserve(samples); err != nil {
 		return nil, err
 	}
-	c := &call{engine: e, stream: newStream(ctx), arrived: time.Now()}
+	c := &call{engine: e, stream: newStream(ctx), arrived: time.Now(), adapters: map[string]*adapter{}}
 	c.masker = matcher.NewMasker(c.stream.work)
 	started := false
 	defer func() {
@@ -76,6 +77,8 @@ type call struct {
 	masker  *matcher.Masker
 	arrived time.Time
 	samples []*sample
+	// adapters holds those that it has chosen, so that one replaced meanwhile serves all of it.
+	adapters map[string]*adapter
 	// badWords is the latest request's list, and badTokens the same in tokens.
 	badWords  []string
 	badTokens matcher.BadWords
@@ -88,10 +91,10 @@ func (c *call) newSample(adapter, cacheSalt string, priority int64) (*sample, er
 		s.request.Priority = priority
 	}
 	if adapter != "" {
-		if s.adapter = c.engine.adapters.find(adapter); s.adapter == nil {
+		if s.adapter = cmp.Or(c.adapters[adapter], c.engine.adapters.find(adapter)); s.adapter == nil {
 			return nil, errNoAdapter("model", adapter)
 		}
-		s.request.Adapter = s.adapter.files.ID
+		c.adapters[adapter], s.request.Adapter = s.adapter, s.adapter.files.ID
 	}
 	return s, nil
 }
