@@ -1,12 +1,12 @@
 package host
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
 	"slices"
 	"time"
-	"cmp"
 
 	"github.com/belay-engine/belay/host/internal/budget"
 	"github.com/belay-engine/belay/host/internal/matcher"
@@ -35,11 +35,18 @@ func (e *Engine) Stream(ctx context.Context, requests ...Request) (*Stream, erro
 	for _, request := range requests {
 		count += min(max(request.Params.N, 1), math.MaxInt32)
 	}
-	return e.start(ctx, count, "prompt", len(requests), func(c *call, i int) error { return c.add(requests[i]) })
+	return e.start(ctx, count, numbered("prompt", len(requests)), len(requests), func(c *call, i int) error { return c.add(requests[i]) })
+}
+
+// namer returns what an error calls an item of a call.
+type namer func(i int) string
+
+func numbered(item string, n int) namer {
+	return func(i int) string { return fmt.Sprintf("%s %d of %d", item, i+1, n) }
 }
 
 // start makes a call of so many samples, to which add appends those of each of n items.
-func (e *Engine) start(ctx context.Context, samples int, item string, n int, add func(c *call, i int) error) (*Stream, error) {
+func (e *Engine) start(ctx context.Context, samples int, name namer, n int, add func(c *call, i int) error) (*Stream, error) {
 	if err := e.inbox.reserve(samples); err != nil {
 		return nil, err
 	}
@@ -54,7 +61,7 @@ func (e *Engine) start(ctx context.Context, samples int, item string, n int, add
 	}()
 	for i := range n {
 		if err := add(c, i); err != nil && n > 1 {
-			return nil, fmt.Errorf("%s %d of %d: %w", item, i+1, n, err)
+			return nil, fmt.Errorf("%s: %w", name(i), err)
 		} else if err != nil {
 			return nil, err
 		}

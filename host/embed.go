@@ -22,10 +22,13 @@ type PoolParams struct {
 	// cross-encoder's score goes through a sigmoid.
 	Activate *bool
 	// Truncate, if positive, keeps only that many tokens of each input, the tokenizer's
-	// own included. -1 keeps as many as the model takes. They are the first, unless
-	// TruncateLeft is set.
-	Truncate     int
-	TruncateLeft bool
+	// own included. -1 keeps as many as the model takes.
+	Truncate int
+	// TruncateLeft, if set, says whether those are the last. Most tokenizers keep the first.
+	TruncateLeft *bool
+	// PromptName chooses the checkpoint's prompt, such as "query", that goes before each
+	// [Text] or pair in place of its default one.
+	PromptName string
 	// These are as in [Params].
 	Priority           int64
 	CacheSalt, Adapter string
@@ -77,11 +80,13 @@ func (e *Engine) CheckGenerates() error {
 // Embed returns the embedding of each input, in order. If one is wrong none runs, and
 // the error is a [RequestError].
 func (e *Engine) Embed(ctx context.Context, p PoolParams, inputs ...Prompt) ([]Embedding, error) {
-	return e.embed(ctx, p, "input", inputs)
+	if p.PromptName != "" && slices.ContainsFunc(inputs, func(input Prompt) bool { _, ok := input.(Text); return !ok }) {
+		return nil, badRequest("prompt_name", "prompt_name is only for plain text, and not for token ids, messages or a text without special tokens")
+	}
+	return e.embed(ctx, p, numbered("input", len(inputs)), inputs)
 }
 
-// embed calls an input an item in its errors.
-func (e *Engine) embed(ctx context.Context, p PoolParams, item string, inputs []Prompt) ([]Embedding, error) {
+func (e *Engine) embed(ctx context.Context, p PoolParams, name namer, inputs []Prompt) ([]Embedding, error) {
 	if method := e.info.Config.Pooling; method == "" || method == plugin.Classify {
 		return nil, badRequest("model", "this model %s, and does not embed texts. It does with --convert embed", e.task())
 	}
@@ -92,11 +97,14 @@ func (e *Engine) embed(ctx context.Context, p PoolParams, item string, inputs []
 	); err != nil {
 		return nil, err
 	}
-	embeddings, err := e.pool(ctx, p, item, len(inputs), func(i int) poolInput { return poolInput{first: inputs[i]} })
+	embeddings, err := e.pool(ctx, p, name, len(inputs), func(prefix string, i int) poolInput { return e.single(prefix, inputs[i]) })
 	for i := range embeddings {
 		vector := &embeddings[i].Vector
 		if *vector = (*vector)[:cmp.Or(p.Dimensions, size)]; *cmp.Or(p.Activate, &e.features.pooling.Activate) {
 			pooling.Normalize(*vector)
+		}
+		if width := e.features.pooling.Width; p.Dimensions == 0 && width > 0 {
+			*vector = (*vector)[:min(width, size)]
 		}
 	}
 	return embeddings, err
@@ -115,7 +123,7 @@ func (e *Engine) Score(ctx context.Context, p PoolParams, pairs ...Pair) ([]Scor
 	if p.Dimensions != 0 {
 		return nil, badRequest("dimensions", "this model %s, so dimensions has no meaning", e.task())
 	}
-	results, err := e.pool(ctx, p, "document", len(pairs), func(i int) poolInput { return e.join(pairs[i]) })
+	results, err := e.pool(ctx, p, numbered("document", len(pairs)), len(pairs), func(prefix string, i int) poolInput { return e.join(prefix, pairs[i]) })
 	if err != nil {
 		return nil, err
 	}
@@ -137,7 +145,14 @@ func (e *Engine) scoreByCosine(ctx context.Context, p PoolParams, pairs []Pair) 
 			}
 		}
 	}
-	embeddings, err := e.embed(ctx, p, "distinct text", texts)
+	embeddings, err := e.embed(ctx, p, func(i int) string {
+		text := string(texts[i].(Text))
+		at := slices.IndexFunc(pairs, func(pair Pair) bool { return pair.Query == text || pair.Document == text })
+		if pairs[at].Query == text {
+			return "the query for " + numbered("document", len(pairs))(at)
+		}
+		return numbered("document", len(pairs))(at)
+	}, texts)
 	if err != nil {
 		return nil, err
 	}
@@ -150,13 +165,17 @@ func (e *Engine) scoreByCosine(ctx context.Context, p PoolParams, pairs []Pair) 
 }
 
 // pool runs n inputs, and returns the plugin's vectors.
-func (e *Engine) pool(ctx context.Context, p PoolParams, item string, n int, input func(i int) poolInput) ([]Embedding, error) {
+func (e *Engine) pool(ctx context.Context, p PoolParams, name namer, n int, input func(prefix string, i int) poolInput) ([]Embedding, error) {
 	contextLen := e.info.Config.MaxModelLen
 	if err := check(p.Truncate >= -1 && p.Truncate <= contextLen, "truncate_prompt_tokens", p.Truncate,
 		fmt.Sprintf("from 1 to the context's %d tokens, or -1 for as many as fit", contextLen)); err != nil {
 		return nil, err
 	}
-	stream, err := e.start(ctx, n, item, n, func(c *call, i int) error { return c.addPooled(input(i), p) })
+	prefix, err := e.prefix(p)
+	if err != nil {
+		return nil, err
+	}
+	stream, err := e.start(ctx, n, name, n, func(c *call, i int) error { return c.addPooled(input(prefix, i), p) })
 	if err != nil {
 		return nil, err
 	}

@@ -1,37 +1,95 @@
 package host
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/belay-engine/belay/host/internal/budget"
 	"github.com/belay-engine/belay/host/internal/tokenizer"
+	"github.com/belay-engine/belay/plugin"
 )
 
 // poolInput is a prompt or, if second is set, a pair whose first is a [Text].
 type poolInput struct {
 	first  Prompt
 	second *string
-	// frame is set if first is a pair in a template. It is the same with both texts empty.
+	// frame is set if first is a template round some texts. It is the same with those empty.
 	frame Prompt
+}
+
+// prefix returns the checkpoint's prompt that a call asks for.
+func (e *Engine) prefix(p PoolParams) (string, error) {
+	prefix, err := e.features.pooling.Prompt(p.PromptName)
+	if err != nil {
+		return "", badRequest("prompt_name", "%v", err)
+	}
+	return prefix, nil
+}
+
+// single makes an embedder's input. Only a [Text] gets the prefix or the template.
+func (e *Engine) single(prefix string, input Prompt) poolInput {
+	switch text, ok := input.(Text); {
+	case !ok:
+		return poolInput{first: input}
+	case e.features.pooling.UsesTemplate:
+		return e.inTemplate(prefix, Message{Role: "user", Content: string(text)})
+	default:
+		return poolInput{first: Text(prefix) + text}
+	}
 }
 
 // join makes a cross-encoder's input. A language model has no token that parts two texts.
 // Its template gets them as messages, as in vLLM, or else the caller has marked them up.
-func (e *Engine) join(pair Pair) poolInput {
+func (e *Engine) join(prefix string, pair Pair) poolInput {
 	switch {
-	case e.cfg.ChatTemplate != "" || e.features.pooling.UsesTemplate && e.text.template != nil:
-		return poolInput{first: pair.chat(), frame: Pair{}.chat()}
+	case e.cfg.ChatTemplate != "" || e.features.pooling.UsesTemplate:
+		return e.inTemplate(prefix, Message{Role: "query", Content: pair.Query}, Message{Role: "document", Content: pair.Document})
 	case len(e.info.Groups) > 0:
-		return poolInput{first: Text(pair.Query + pair.Document)}
+		return poolInput{first: Text(prefix + pair.Query + pair.Document)}
 	}
-	return poolInput{first: Text(pair.Query), second: &pair.Document}
+	return poolInput{first: Text(prefix + pair.Query), second: &pair.Document}
 }
 
-func (p Pair) chat() Chat {
-	return Chat{Messages: []Message{{Role: "query", Content: p.Query}, {Role: "document", Content: p.Document}}}
+// inTemplate makes the prefix a system message, as sentence-transformers does.
+func (e *Engine) inTemplate(prefix string, messages ...Message) poolInput {
+	full := Chat{NoGenerationPrompt: !e.features.pooling.AddGenerationPrompt}
+	if prefix != "" {
+		full.Messages = []Message{{Role: "system", Content: prefix}}
+	}
+	frame := full
+	for _, m := range messages {
+		frame.Messages = append(slices.Clip(frame.Messages), Message{Role: m.Role})
+	}
+	full.Messages = append(full.Messages, messages...)
+	return poolInput{first: full, frame: frame}
+}
+
+// checkPoolTemplate refuses a template that would drop a text, and so give every input
+// the same result. One that is made for chats may know no query or document.
+func (e *Engine) checkPoolTemplate(ctx context.Context) error {
+	texts, prefix := []string{"probe of the first text", "probe of the second text"}, e.features.pooling.DefaultPrompt
+	in := e.join(prefix, Pair{texts[0], texts[1]})
+	if e.info.Config.Pooling != plugin.Classify {
+		in, texts = e.single(prefix, Text(texts[0])), texts[:1]
+	}
+	c, ok := in.first.(Chat)
+	if !ok {
+		return nil
+	}
+	rendered, err := e.RenderChat(ctx, c)
+	if err != nil {
+		return fmt.Errorf("the model's texts go through a chat template, but %s", err.Error())
+	}
+	for i, m := range c.Messages[len(c.Messages)-len(texts):] {
+		if !strings.Contains(rendered, texts[i]) {
+			return fmt.Errorf("the chat template leaves out a message with the role %q. Give the model's own with --chat-template", m.Role)
+		}
+	}
+	return nil
 }
 
 // truncateWithin shortens tokens to keep, but leaves the opening and the closing that they
@@ -92,7 +150,7 @@ func (c *call) addPooled(in poolInput, p PoolParams) error {
 func (e *Engine) encodeInput(ctx context.Context, turn *budget.Turn, in poolInput, pictures *[]picture, p PoolParams) (tokens, types []int32, err error) {
 	const remedy = "Shorten it, or set truncate_prompt_tokens"
 	contextLen := e.info.Config.MaxModelLen
-	keep := p.Truncate
+	keep, left := p.Truncate, *cmp.Or(p.TruncateLeft, new(e.text.tokenizer.TruncationSide() == tokenizer.TruncateLeft))
 	if keep < 0 {
 		keep = contextLen
 	}
@@ -100,7 +158,7 @@ func (e *Engine) encodeInput(ctx context.Context, turn *budget.Turn, in poolInpu
 	options := tokenizer.PairOptions{AddSpecial: true, MaxTokens: limits.maxTokens}
 	if keep > 0 {
 		limits.maxTokens, options.MaxTokens, options.Truncate = 0, keep, tokenizer.TruncateRight
-		if p.TruncateLeft {
+		if left {
 			options.Truncate = tokenizer.TruncateLeft
 		}
 	}
@@ -115,11 +173,11 @@ func (e *Engine) encodeInput(ctx context.Context, turn *budget.Turn, in poolInpu
 		if err == nil && in.frame != nil && keep > 0 && len(tokens) > keep {
 			var frame []int32
 			if frame, _, err = in.frame.encode(ctx, limits); err == nil {
-				tokens, err = truncateWithin(frame, tokens, keep, p.TruncateLeft)
+				tokens, err = truncateWithin(frame, tokens, keep, left)
 			}
 		}
 		if err == nil {
-			tokens, *pictures, err = Params{TruncatePrompt: keep, TruncateRight: !p.TruncateLeft}.truncate(tokens, *pictures, contextLen)
+			tokens, *pictures, err = Params{TruncatePrompt: keep, TruncateRight: !left}.truncate(tokens, *pictures, contextLen)
 		}
 	}
 	switch {
@@ -145,11 +203,6 @@ func (e *Engine) encodeInput(ctx context.Context, turn *budget.Turn, in poolInpu
 func (e *Engine) encodePair(ctx context.Context, first string, second *string, options tokenizer.PairOptions) (tokens, types []int32, complete bool, err error) {
 	if len(first) > e.maxTextBytes() || second != nil && len(*second) > e.maxTextBytes() {
 		return nil, nil, false, errTextTooLong
-	}
-	if e.features.pooling.Lowercase {
-		if first = strings.ToLower(first); second != nil {
-			second = new(strings.ToLower(*second))
-		}
 	}
 	tokens, types, complete, err = e.text.tokenizer.EncodePair(ctx, first, second, options)
 	if err != nil && ctx.Err() == nil {

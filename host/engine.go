@@ -125,7 +125,7 @@ func newEngine(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugi
 	for _, g := range layout.Groups {
 		e.info.Groups, e.info.GroupBlocks = append(e.info.Groups, g.CacheGroup), append(e.info.GroupBlocks, g.NumBlocks)
 	}
-	return e, layout, cmp.Or(e.checkDefaults(), e.resolveLabels(), e.settleVision())
+	return e, layout, cmp.Or(e.checkDefaults(), e.resolveLabels(), e.checkPoolTemplate(ctx), e.settleVision())
 }
 
 // Info describes the engine.

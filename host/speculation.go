@@ -122,11 +122,11 @@ func checkDrafterTokens(cfg Config, dirs folders, method plugin.DraftMethod) err
 	if method != plugin.DraftModel || dirs.drafter == "" {
 		return nil
 	}
-	target, err := loadTokenizer(dirs, 0, cfg)
+	target, err := loadTokenizer(dirs, 0, cfg, false)
 	if err != nil {
 		return err
 	}
-	drafter, err := tokenizer.LoadWithOverrides(dirs.drafter, "")
+	drafter, err := tokenizer.Load(dirs.drafter)
 	if err != nil {
 		return fmt.Errorf("--speculative-config: %w", err)
 	}

@@ -163,7 +163,7 @@ func loadWeightsAndText(ctx context.Context, cfg Config, p *platform.Plugin, wan
 		return err
 	})
 	group.Go(func() (err error) {
-		text, err = loadTextModel(dirs, setup.Model.VocabSize, cfg)
+		text, err = loadTextModel(dirs, setup.Model.VocabSize, cfg, f)
 		return err
 	})
 	if err := group.Wait(); err != nil {

@@ -35,12 +35,12 @@ type textModel struct {
 
 // loadTokenizer refuses a tokenizer with ordinary tokens that the model has no rows
 // for, unless vocabSize is zero.
-func loadTokenizer(dirs folders, vocabSize int, cfg Config) (*tokenizer.Tokenizer, error) {
+func loadTokenizer(dirs folders, vocabSize int, cfg Config, lowercase bool) (*tokenizer.Tokenizer, error) {
 	overrides := cfg.HFOverrides
 	if dirs.tokenizer != dirs.model {
 		overrides = "" // A config.json beside that tokenizer is another model's.
 	}
-	tok, err := tokenizer.LoadWithOverrides(dirs.tokenizer, overrides)
+	tok, err := tokenizer.LoadWith(dirs.tokenizer, tokenizer.LoadOptions{Overrides: overrides, Lowercase: lowercase})
 	if (errors.Is(err, fs.ErrNotExist) || err != nil && gguf.IsFile(dirs.tokenizer)) && cfg.Tokenizer == "" {
 		return nil, fmt.Errorf("%w. Use --tokenizer to take one from elsewhere", err)
 	} else if err != nil {
@@ -69,12 +69,12 @@ func precheckTokenizer(dirs folders, cfg Config) error {
 		VocabSize int `json:"vocab_size"`
 	}
 	_ = configjson.ReadTextModel(dirs.model, cfg.HFOverrides, &model) // A bad file is the plugin's to report.
-	_, err := loadTokenizer(dirs, model.VocabSize, cfg)
+	_, err := loadTokenizer(dirs, model.VocabSize, cfg, false)
 	return err
 }
 
-func loadTextModel(dirs folders, vocabSize int, cfg Config) (*textModel, error) {
-	tok, err := loadTokenizer(dirs, vocabSize, cfg)
+func loadTextModel(dirs folders, vocabSize int, cfg Config, f features) (*textModel, error) {
+	tok, err := loadTokenizer(dirs, vocabSize, cfg, f.pooling.Lowercase)
 	if err != nil {
 		return nil, err
 	}

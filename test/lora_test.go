@@ -3,6 +3,7 @@
 package test
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"io"
@@ -12,15 +13,14 @@ import (
 	"slices"
 	"syscall"
 	"testing"
-	"bytes"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
 	"github.com/belay-engine/belay/host"
-	"github.com/belay-engine/belay/internal/testing/fixture"
 	"github.com/belay-engine/belay/internal/safetensors"
+	"github.com/belay-engine/belay/internal/testing/fixture"
 )
 
 var llamaAdapters = []string{"llama-all", "llama-rslora", "llama-patterns"}

@@ -180,15 +180,19 @@ func TestALanguageModelScoresByItsLabels(t *testing.T) {
 		require.NoError(t, err)
 		logprobs = append(logprobs, float64(out[0].Logprobs[0].Logprob))
 	}
-	overrides := fmt.Sprintf(`{"architectures": ["Qwen3ForSequenceClassification"], "classifier_from_token": [%q, %q], "is_original_qwen3_reranker": true}`, m.LabelTexts[0], m.LabelTexts[1])
+	labels := fmt.Sprintf(`"classifier_from_token": [%q, %q]`, m.LabelTexts[0], m.LabelTexts[1])
+	overrides := `{"architectures": ["Qwen3ForSequenceClassification"], "is_original_qwen3_reranker": true, ` + labels + "}"
 	for template, pair := range map[string]host.Pair{
 		"": {Query: "Q: tea? ", Document: "D: Tea."},
 		"{% for m in messages %}{{ m.role[0] | upper }}: {{ m.content }}{{ ' ' if loop.first }}{% endfor %}": {Query: "tea?", Document: "Tea."},
 	} {
-		engine := start(t, host.Config{Model: m.Dir, Device: "cpu", DType: "float32", MaxModelLen: 64, HFOverrides: overrides, ChatTemplate: template})
-		scores, err := engine.Score(t.Context(), host.PoolParams{}, pair)
-		require.NoError(t, err)
-		assert.InDelta(t, 1/(1+math.Exp(logprobs[0]-logprobs[1])), scores[0].Score, 1e-5)
+		// The labels alone make it a reranker.
+		for _, overrides := range []string{overrides, "{" + labels + "}"} {
+			engine := start(t, host.Config{Model: m.Dir, Device: "cpu", DType: "float32", MaxModelLen: 64, Runner: "pooling", HFOverrides: overrides, ChatTemplate: template})
+			scores, err := engine.Score(t.Context(), host.PoolParams{}, pair)
+			require.NoError(t, err)
+			assert.InDelta(t, 1/(1+math.Exp(logprobs[0]-logprobs[1])), scores[0].Score, 1e-5)
+		}
 	}
 }
 
@@ -201,12 +205,81 @@ func TestAnInputIsTruncatedOnlyOnRequest(t *testing.T) {
 		return got[0].Vector
 	}
 	assert.Equal(t, embed(host.PoolParams{}, host.Text(long[:16])), embed(host.PoolParams{Truncate: -1}, host.Text(long)))
-	assert.Equal(t, embed(host.PoolParams{}, host.Text(long[29:])), embed(host.PoolParams{Truncate: 3, TruncateLeft: true}, host.Text(long)))
+	assert.Equal(t, embed(host.PoolParams{}, host.Text(long[29:])), embed(host.PoolParams{Truncate: 3, TruncateLeft: new(true)}, host.Text(long)))
 	assert.Equal(t, embed(host.PoolParams{}, host.Tokens{5, 6}), embed(host.PoolParams{Truncate: 2}, host.Tokens{5, 6, 7}))
 
 	_, err := engine.Embed(t.Context(), host.PoolParams{}, host.Text("ok"), host.Text(long))
 	require.ErrorIs(t, err, host.ErrContextLength)
 	assert.ErrorContains(t, err, "input 2 of 2: prompt is too long: This model's maximum context length is 16 tokens, but the input has 32")
+	_, err = engine.Score(t.Context(), host.PoolParams{}, host.Pair{Query: "q", Document: "ok"}, host.Pair{Query: "q", Document: long})
+	assert.ErrorContains(t, err, "document 2 of 2: prompt is too long")
+}
+
+// withFiles returns the folder of a pooling fixture, given the names and contents of some files.
+func withFiles(t *testing.T, name string, files ...string) string {
+	m := fixture.LoadPooling(t, name)
+	for file := range slices.Chunk(files, 2) {
+		m.WriteFile(t, file[0], []byte(file[1]))
+	}
+	return m.Dir
+}
+
+// Each case gives the text that sentence-transformers would tokenize, which a plain checkpoint then gets.
+func TestATextIsPreparedAsTheCheckpointsFilesSay(t *testing.T) {
+	const (
+		module, model = "sentence_bert_config.json", "config_sentence_transformers.json"
+		prompts       = `{"prompts": {"query": "q: ", "document": ""}, "default_prompt_name": "query"}`
+		template      = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}{{ '>' if add_generation_prompt }}"
+	)
+	plain := start(t, host.Config{Model: fixture.LoadPooling(t, "bert").Dir, Device: "cpu", MaxModelLen: 64})
+	for name, c := range map[string]struct {
+		files  []string
+		params host.PoolParams
+		input  host.Prompt
+		want   string
+	}{
+		"the default prompt": {files: []string{model, prompts}, input: host.Text("tea"), want: "q: tea"},
+		"a named prompt":     {files: []string{model, prompts}, params: host.PoolParams{PromptName: "document"}, input: host.Text("tea"), want: "tea"},
+		"raw text":           {files: []string{model, prompts}, input: host.RawText("tea"), want: "tea"},
+		"lower case":         {files: []string{module, `{"do_lower_case": true}`}, input: host.Text("İ Tea"), want: "i\u0307 tea"},
+		"the tokenizer's side": {files: []string{"tokenizer_config.json", `{"truncation_side": "left"}`},
+			params: host.PoolParams{Truncate: 2}, input: host.Text("~~^^"), want: "^^"},
+		"a template": {files: []string{model, prompts, "chat_template.jinja", template, module, `{"modality_config": {"message": {}}}`},
+			input: host.Text("tea"), want: "[system:q: ][user:tea]"},
+		"a generation prompt": {files: []string{"chat_template.jinja", template,
+			module, `{"modality_config": {"message": {}}, "processing_kwargs": {"chat_template": {"add_generation_prompt": true}}}`},
+			input: host.Text("tea"), want: "[user:tea]>"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			got, err := start(t, host.Config{Model: withFiles(t, "bert", c.files...), Device: "cpu", MaxModelLen: 64}).Embed(t.Context(), c.params, c.input)
+			require.NoError(t, err)
+			want, err := plain.Embed(t.Context(), host.PoolParams{}, host.Text(c.want))
+			require.NoError(t, err)
+			assert.Equal(t, vectorsOf(want), vectorsOf(got))
+		})
+	}
+}
+
+func TestTheCheckpointsWidthCutsAFinishedEmbedding(t *testing.T) {
+	c := fixture.LoadPooling(t, "bert").Cases[2]
+	engine := start(t, host.Config{Model: withFiles(t, "bert", "config_sentence_transformers.json", `{"truncate_dim": 5}`), Device: "cpu", DType: "float32"})
+	got, err := engine.Embed(t.Context(), host.PoolParams{Activate: new(true)}, host.Tokens(c.Tokens))
+	require.NoError(t, err)
+	assert.InDeltaSlice(t, unit(c.Output, len(c.Output))[:5], got[0].Vector, 1e-4)
+}
+
+func TestAPromptThatCannotBeHonouredIsRefused(t *testing.T) {
+	engine := start(t, host.Config{Device: "cpu", MaxModelLen: 16, Model: withFiles(t, "bert",
+		"config_sentence_transformers.json", `{"prompts": {"query": "q: "}}`, "1_Pooling/config.json", `{"pooling_mode": "mean", "include_prompt": false}`)})
+	refusal := func(name string, input host.Prompt) error {
+		_, err := engine.Embed(t.Context(), host.PoolParams{PromptName: name}, input)
+		return err
+	}
+	assert.ErrorContains(t, refusal("passage", host.Text("a")), `no prompt named "passage", only ["query"]`)
+	assert.ErrorContains(t, refusal("query", host.Text("a")), "include_prompt is false")
+	assert.ErrorContains(t, refusal("query", host.Tokens{5}), "only for plain text")
+	assert.NoError(t, refusal("", host.Text("a")))
 }
 
 func TestTheWrongTaskIsRefusedByName(t *testing.T) {
@@ -230,6 +303,9 @@ func TestTheWrongTaskIsRefusedByName(t *testing.T) {
 		`"nope", which is not one of the tokenizer's`:    {Model: llama, Convert: "classify", HFOverrides: `{"classifier_from_token": ["nope"]}`},
 		"sentence_transformers.models.Dense in":          {Model: dense.Dir},
 		"pooling by max_tokens and mean_tokens is not":   {Model: byMax.Dir},
+		`leaves out a message with the role "document"`:  {Model: fixture.LoadPooling(t, "bert-reranker").Dir, ChatTemplate: "{{ messages[0].content }}"},
+		`only chat_template's add_generation_prompt`:     {Model: withFiles(t, "bert", "sentence_bert_config.json", `{"processing_kwargs": {"text": {"add_special_tokens": false}}}`)},
+		`default_prompt_name is "q", which is not among`: {Model: withFiles(t, "bert", "config_sentence_transformers.json", `{"default_prompt_name": "q"}`)},
 		"--pooler-config takes only pooling_type":        {Model: bert, PoolerConfig: `{"step_tag_id": 1}`},
 		"--convert and --pooler-config are for --runner": {Model: llama, Runner: "generate", Convert: "embed"},
 	} {

@@ -104,6 +104,7 @@ func TestServeEmbeds(t *testing.T) {
 		ids + `,"embed_dtype":"float16"`:                        "embed_dtype",
 		ids + `,"endianness":"big"`:                             "endianness",
 		ids + `,"input_type":"query"`:                           "input_type",
+		`"input":"a","prompt_name":"query"`:                     "prompt_name",
 		ids + `,"truncate_prompt_tokens":21`:                    "truncate_prompt_tokens",
 		ids + `,"use_activation":true,"normalize":false`:        "normalize",
 	} {

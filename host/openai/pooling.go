@@ -12,7 +12,7 @@ func readPooling(x *httpapi.Exchange, decode func(httpapi.Object)) error {
 
 // decodePoolParams reads the fields that embedding, scoring and reranking share.
 func decodePoolParams(body httpapi.Object) host.PoolParams {
-	const ownPrefix = "put the model's prefix or instruction into the text"
+	const ownPrefix = "use prompt_name, or put the model's prefix or instruction into the text"
 	refuseFields(body, []unsupportedField{
 		{"chat_template", "", noRequestTemplate},
 		{"mm_processor_kwargs", "{}", "start the server with --mm-processor-kwargs"},
@@ -22,7 +22,6 @@ func decodePoolParams(body httpapi.Object) host.PoolParams {
 		{"input_type", "", ownPrefix},
 		{"instruction", `""`, ownPrefix},
 		{"late_chunking", "false", "each text is embedded alone"},
-		{"prompt_name", "", ownPrefix},
 		{"raw_scores", "false", "set use_activation to false"},
 		{"task", "", ownPrefix},
 		{"truncate", "false", "use truncate_prompt_tokens"},
@@ -32,10 +31,13 @@ func decodePoolParams(body httpapi.Object) host.PoolParams {
 		Dimensions: httpapi.Or(dimensions.Integer(), 0),
 		Priority:   httpapi.Or(body.Get("priority").Int64(), 0),
 		CacheSalt:  body.Get("cache_salt").Name(maxSaltBytes),
+		PromptName: body.Get("prompt_name").Name(httpapi.MaxNameBytes),
 	}
 	dimensions.Is(p.Dimensions >= 1, "at least 1")
 	p.Truncate, _ = decodeTruncation(body)
-	p.TruncateLeft = body.Get("truncation_side").Str == "left"
+	if side := body.Get("truncation_side"); side.Present() {
+		p.TruncateLeft = new(side.Str == "left")
+	}
 
 	// The first is vLLM's name, the last Jina's, and the others are vLLM's former ones.
 	var first string

@@ -25,6 +25,9 @@ const (
 	logitScore    = "LogitScore"
 )
 
+// modelFile holds the settings that belong to no one module.
+const modelFile = "config_sentence_transformers.json"
+
 // modules is the pipeline that modules.json lists.
 type modules []module
 
@@ -91,6 +94,7 @@ func (c *Config) readEmbedder(dir string, ms modules) error {
 	if err := read(path, &keys); err != nil {
 		return err
 	}
+	c.ExcludesPrompt = string(keys["include_prompt"]) == "false"
 	// Older releases have a switch for each mode, and newer ones a name or a list of them.
 	var modes []string
 	if mode, ok := keys["pooling_mode"]; ok {
@@ -122,7 +126,7 @@ func (c *Config) readClassifier(dir string, ms modules, activation string) error
 	var newer struct {
 		Activation string `json:"activation_fn"`
 	}
-	if err := cmp.Or(ms.only(dir, transformer, logitScore), readOptional(filepath.Join(dir, "config_sentence_transformers.json"), &newer)); err != nil {
+	if err := cmp.Or(ms.only(dir, transformer, logitScore), readOptional(filepath.Join(dir, modelFile), &newer)); err != nil {
 		return err
 	}
 	switch activation = cmp.Or(newer.Activation, activation, "Sigmoid"); (module{Type: activation}).class() {
@@ -151,22 +155,60 @@ func (c *Config) readClassifier(dir string, ms modules, activation string) error
 	if labels.False != nil {
 		c.Labels = append(c.Labels, *labels.False)
 	}
-	c.Labels, c.UsesTemplate = append(c.Labels, *labels.True), true
+	c.Labels = append(c.Labels, *labels.True)
 	return nil
 }
 
-// readLimits finds the longest text, which newer releases leave to the tokenizer's file.
-func (c *Config) readLimits(dir string) error {
+// readTransformer finds how a text becomes tokens. Newer releases leave the longest text
+// to the tokenizer's file.
+func (c *Config) readTransformer(dir string) error {
 	var own struct {
-		MaxTokens int  `json:"max_seq_length"`
-		Lowercase bool `json:"do_lower_case"`
+		MaxTokens  int             `json:"max_seq_length"`
+		Lowercase  bool            `json:"do_lower_case"`
+		Modalities map[string]any  `json:"modality_config"`
+		Processing json.RawMessage `json:"processing_kwargs"`
 	}
 	var tokenizer struct {
 		// transformers writes 1e30 for no limit.
 		MaxTokens float64 `json:"model_max_length"`
 	}
 	_ = readOptional(filepath.Join(dir, "tokenizer_config.json"), &tokenizer) // A bad file is the tokenizer's to report.
-	err := readOptional(filepath.Join(dir, "sentence_bert_config.json"), &own)
+	path := filepath.Join(dir, "sentence_bert_config.json")
+	if err := readOptional(path, &own); err != nil {
+		return err
+	}
+	var processing struct {
+		Template struct {
+			AddGenerationPrompt bool `json:"add_generation_prompt"`
+		} `json:"chat_template"`
+	}
+	if err := configjson.UnmarshalKnown([]byte(cmp.Or(string(own.Processing), "{}")), &processing); err != nil && string(own.Processing) != "null" {
+		return fmt.Errorf("%s: of processing_kwargs, only chat_template's add_generation_prompt is supported: %w", path, err)
+	}
 	c.MaxTokens, c.Lowercase = cmp.Or(own.MaxTokens, int(min(tokenizer.MaxTokens, 1<<30))), own.Lowercase
-	return err
+	// With classifier_from_token, vLLM's clients send the markup themselves.
+	c.UsesTemplate, c.AddGenerationPrompt = own.Modalities["message"] != nil && len(c.LabelPieces) == 0, processing.Template.AddGenerationPrompt
+	return nil
+}
+
+// readPrompts reads the defaults of sentence-transformers' encode and predict.
+func (c *Config) readPrompts(dir string) error {
+	var file struct {
+		Prompts map[string]string `json:"prompts"`
+		Default string            `json:"default_prompt_name"`
+		Width   int               `json:"truncate_dim"`
+	}
+	path := filepath.Join(dir, modelFile)
+	if err := readOptional(path, &file); err != nil {
+		return err
+	}
+	c.Prompts, c.Width = file.Prompts, file.Width
+	if file.Default == "" || len(c.LabelPieces) > 0 {
+		return nil
+	}
+	var known bool
+	if c.DefaultPrompt, known = c.Prompts[file.Default]; !known {
+		return fmt.Errorf("%s: default_prompt_name is %q, which is not among its prompts", path, file.Default)
+	}
+	return nil
 }

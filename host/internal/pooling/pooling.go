@@ -4,7 +4,9 @@ package pooling
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 	"strings"
@@ -44,16 +46,25 @@ type Config struct {
 	Activate bool
 	// MaxTokens, if positive, is the longest text that the model was trained for.
 	MaxTokens int
-	// Lowercase says that a text is put in lower case before it is tokenized.
+	// Lowercase says that the tokenizer puts a text in lower case.
 	Lowercase bool
+	// Prompts holds the texts, such as "query: ", that may go before an input, by name.
+	// DefaultPrompt is the one that does unless a request names another.
+	Prompts       map[string]string
+	DefaultPrompt string
+	// ExcludesPrompt says that a prompt's tokens are to be left out of the pooling.
+	ExcludesPrompt bool
+	// Width, if positive, cuts a finished embedding whose request gives no length.
+	Width int
 	// Dimensions, unless it is empty, lists the only lengths that an embedding may be cut to.
 	Dimensions []int
 	// A language model's score is the logit of its last label less that of any other.
 	// Labels has their ids, or else LabelPieces their spellings.
 	Labels      []int32
 	LabelPieces []string
-	// UsesTemplate says that the checkpoint's chat template joins a query and a document.
-	UsesTemplate bool
+	// UsesTemplate says that a text or a pair goes through the chat template, and
+	// AddGenerationPrompt that the assistant's turn is then opened.
+	UsesTemplate, AddGenerationPrompt bool
 }
 
 // modelConfig holds the keys of config.json that bear on pooling.
@@ -81,7 +92,8 @@ func Load(model string, o Options) (c Config, err error) {
 		return c, err
 	}
 	switch {
-	case o.Convert == "classify", o.Convert != "embed" && (strings.HasSuffix(class, "ForSequenceClassification") || modules.has(logitScore)):
+	case o.Convert == "classify",
+		o.Convert != "embed" && (strings.HasSuffix(class, "ForSequenceClassification") || modules.has(logitScore) || len(config.LabelPieces) > 0):
 		c = Config{Method: plugin.Classify, LabelPieces: config.LabelPieces}
 		err = c.readClassifier(model, modules, cmp.Or(config.SentenceTransformers.Activation, config.OldActivation))
 	case o.Runner == "pooling", o.converts(), o.PoolerConfig != "", modules.has(poolingModule), hasNoLanguageHead(class):
@@ -90,10 +102,25 @@ func Load(model string, o Options) (c Config, err error) {
 	default:
 		return c, nil
 	}
-	if err := cmp.Or(err, c.readLimits(model), c.override(o.PoolerConfig)); err != nil {
+	if err := cmp.Or(err, c.readTransformer(model), c.readPrompts(model), c.override(o.PoolerConfig)); err != nil {
 		return Config{}, err
 	}
 	return c, nil
+}
+
+// Prompt returns the checkpoint's prompt of that name, or without one its default.
+func (c *Config) Prompt(name string) (string, error) {
+	prompt, known := c.Prompts[name]
+	switch {
+	case name == "":
+		prompt = c.DefaultPrompt
+	case !known:
+		return "", fmt.Errorf("the checkpoint has no prompt named %q, only %q", name, slices.Sorted(maps.Keys(c.Prompts)))
+	}
+	if prompt != "" && c.ExcludesPrompt && !c.UsesTemplate && c.Method != plugin.PoolLast {
+		return "", errors.New("the checkpoint leaves a prompt out of its pooling (include_prompt is false), which is not supported")
+	}
+	return prompt, nil
 }
 
 // hasNoLanguageHead goes by the endings that transformers gives its classes.

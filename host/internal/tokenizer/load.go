@@ -35,10 +35,18 @@ type patternSpec struct {
 
 // Load reads tokenizer.json from a model folder, with tokenizer_config.json,
 // special_tokens_map.json and config.json when they are present. dir may also be a GGUF file.
-func Load(dir string) (*Tokenizer, error) { return LoadWithOverrides(dir, "") }
+func Load(dir string) (*Tokenizer, error) { return LoadWith(dir, LoadOptions{}) }
 
-// LoadWithOverrides is [Load] for a model whose config.json is overridden by a JSON object.
-func LoadWithOverrides(dir, overrides string) (*Tokenizer, error) {
+// LoadOptions changes what a folder's files say.
+type LoadOptions struct {
+	// Overrides is a JSON object whose members replace those of config.json.
+	Overrides string
+	// Lowercase adds a first normalizer that lowers the case, as sentence-transformers does.
+	Lowercase bool
+}
+
+// LoadWith is [Load] with options.
+func LoadWith(dir string, opts LoadOptions) (*Tokenizer, error) {
 	if gguf.IsFile(dir) {
 		file, err := gguf.Open(dir)
 		if err != nil {
@@ -55,11 +63,14 @@ func LoadWithOverrides(dir, overrides string) (*Tokenizer, error) {
 	case err != nil:
 		return nil, err
 	}
-	config, err := loadConfig(dir, overrides, &spec)
+	config, err := loadConfig(dir, opts.Overrides, &spec)
 	if err != nil {
 		return nil, err
 	}
 	config.rebuild(&spec)
+	if opts.Lowercase {
+		spec.Normalizer = &normalizerSpec{Type: "Sequence", Normalizers: []*normalizerSpec{{Type: "Lowercase"}, spec.Normalizer}}
+	}
 	t, err := build(&spec, config)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)

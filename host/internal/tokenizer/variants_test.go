@@ -120,7 +120,7 @@ func TestOverridesChooseTheClass(t *testing.T) {
 	for overrides, want := range map[string]string{
 		`{"rope_theta":5}`: "</s>tea", `{"model_type":"mistral"}`: "</s> tea", `{"tokenizer_class":"TokenizersBackend"}`: "</s> tea",
 	} {
-		tok, err := LoadWithOverrides(dir, overrides)
+		tok, err := LoadWith(dir, LoadOptions{Overrides: overrides})
 		require.NoError(t, err)
 		assert.Equal(t, want, tok.Decode(tok.Encode("</s>tea", false), false), overrides)
 	}
