@@ -27,6 +27,9 @@ func resolveFolder(path string) (string, error) {
 	if !slices.ContainsFunc(names, isSafetensors) && slices.ContainsFunc(names, isGGUF) {
 		return resolveChoice(path, names, "")
 	}
+	if slices.Contains(names, AdapterConfigFile) && !slices.Contains(names, configFile) {
+		return "", fmt.Errorf("%s is a LoRA adapter, not a model; name its base as the model, and give it with --lora-modules or --adapter", path)
+	}
 	if err := checkFormat(path, names); err != nil {
 		return "", err
 	}

@@ -74,6 +74,13 @@ func TestATokenizersFolderMayHoldWeightsOfAnyFormat(t *testing.T) {
 	assertOneLine(t, err, "is a file; give the folder that holds tokenizer.json")
 }
 
+func TestAnAdaptersFolderIsNotTakenForAModel(t *testing.T) {
+	dir := t.TempDir()
+	require.NoError(t, os.WriteFile(filepath.Join(dir, AdapterConfigFile), nil, 0o600))
+	_, err := Resolve(t.Context(), dir, Options{})
+	assertOneLine(t, err, "is a LoRA adapter, not a model")
+}
+
 func bothHubs() map[string]func(*testing.T, map[string]string) *mockHub {
 	return map[string]func(*testing.T, map[string]string) *mockHub{"Hugging Face": newMockHub, "ModelScope": newModelScope}
 }
