@@ -103,6 +103,9 @@ type Config struct {
 	// ChatTemplate is Jinja source to use in place of the checkpoint's template, or
 	// "deepseek_v32" for the built-in one of DeepSeek V3.2.
 	ChatTemplate string
+	// ContentFormat is "auto" (the default), with which the template gets a message's content
+	// as a list if it needs one or there is an image, or "string", which refuses both.
+	ContentFormat string
 	// AllowSpecialTokensInMessages lets the spelling of a special token, such as
 	// <|im_end|>, be that token anywhere in a [Chat]: in messages of any role,
 	// tools and template variables. By default it stays text, and only the
@@ -144,6 +147,9 @@ type Config struct {
 // byPriority is the [Config.SchedulingPolicy] under which priorities count.
 const byPriority = "priority"
 
+// asString is the [Config.ContentFormat] under which a template never gets a list.
+const asString = "string"
+
 // withDefaults checks c and fills in the fields that are the host's to decide.
 func (c Config) withDefaults() (Config, error) {
 	if c.Model == "" {
@@ -166,6 +172,9 @@ func (c Config) withDefaults() (Config, error) {
 	}
 	if !slices.Contains([]string{"", "auto", "hf", "safetensors", "gguf"}, c.LoadFormat) {
 		return c, fmt.Errorf("--load-format is %q, but must be auto, hf, safetensors or gguf", c.LoadFormat)
+	}
+	if !slices.Contains([]string{"", "auto", asString}, c.ContentFormat) {
+		return c, fmt.Errorf("--chat-template-content-format is %q, but must be auto or string", c.ContentFormat)
 	}
 	if !(c.MemoryUtilization >= 0 && c.MemoryUtilization <= 1) {
 		return c, fmt.Errorf("--gpu-memory-utilization is %g, but must be above 0 and at most 1", c.MemoryUtilization)

@@ -19,7 +19,7 @@ func readFeatures(cfg Config, dirs folders, device plugin.Description, wanted pl
 	if f.pooling, err = pooling.Load(dirs.model, cfg.poolingOptions()); err != nil {
 		return f, wanted, err
 	}
-	if f.vision, err = readVision(cfg.Images, device, dirs); err != nil {
+	if f.vision, err = readVision(cfg, device, dirs); err != nil {
 		return f, wanted, err
 	}
 	wanted.Pooling, wanted.MaxImagePixels = f.pooling.Method, f.vision.maxPixels()

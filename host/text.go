@@ -90,7 +90,9 @@ func loadTextModel(dirs folders, vocabSize int, cfg Config, f features) (*textMo
 	} else if m.template, m.templateErr = chat.Load(dirs.tokenizer, tok.SpecialTokens()); m.templateErr != nil && !errors.Is(m.templateErr, chat.ErrNoTemplate) {
 		cfg.Logger.Warn("chat requests will fail", "error", m.templateErr)
 	}
-	m.needsParts = m.template != nil && m.template.NeedsParts()
+	if m.needsParts = m.template != nil && m.template.NeedsParts(); m.needsParts && cfg.ContentFormat == asString {
+		return nil, errors.New("--chat-template-content-format is string, but the chat template would drop or refuse a text in that form; leave the flag out")
+	}
 	if m.defaults, err = generation.Load(dirs.model, cfg.HFOverrides, cfg.GenerationConfig, cfg.OverrideGenerationConfig); err != nil {
 		return nil, err
 	}

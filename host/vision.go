@@ -52,7 +52,8 @@ var errImagesDisabled = errors.New("it runs with --language-model-only, or with 
 
 // readVision reads the checkpoint's image processor. A model whose images cannot be
 // served still runs for text, so only a fault in the user's settings is an error.
-func readVision(cfg ImageConfig, device plugin.Description, dirs folders) (vision, error) {
+func readVision(engine Config, device plugin.Description, dirs folders) (vision, error) {
+	cfg := engine.Images
 	switch {
 	case cfg.Disable:
 		return vision{refusal: errImagesDisabled}, nil
@@ -65,6 +66,8 @@ func readVision(cfg ImageConfig, device plugin.Description, dirs folders) (visio
 		return vision{}, err
 	case err != nil:
 		return vision{refusal: err}, nil
+	case engine.ContentFormat == asString:
+		return vision{refusal: errors.New("--chat-template-content-format is string, and an image needs auto")}, nil
 	case !slices.Contains(device.Capabilities, plugin.Images):
 		return vision{refusal: fmt.Errorf("the %s plugin lacks the capability %q", device.Name, plugin.Images)}, nil
 	}

@@ -282,6 +282,7 @@ func TestAVisionModelRunsForTextWithoutItsTower(t *testing.T) {
 	require.NoError(t, os.Symlink(self, filepath.Join(dir, blindPlugin)))
 	for why, cfg := range map[string]host.Config{
 		"--language-model-only":                          {Device: "cpu", Images: host.ImageConfig{Disable: true}},
+		"--chat-template-content-format is string":       {Device: "cpu", ContentFormat: "string"},
 		`the blind plugin lacks the capability "images"`: {Device: "blind", Plugins: host.PluginConfig{Dirs: []string{dir}}},
 	} {
 		cfg.Model, cfg.DType = m.Dir, "float32"

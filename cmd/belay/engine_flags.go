@@ -32,6 +32,7 @@ type engineFlags struct {
 	SpeculativeConfig    string `placeholder:"JSON" help:"Speculative decoding, such as {\"method\":\"ngram\",\"num_speculative_tokens\":4}."`
 
 	ChatTemplate                 string `placeholder:"FILE" help:"Jinja template to use in place of the checkpoint's: a file, or the template itself."`
+	ChatTemplateContentFormat    string `default:"auto" help:"auto gives the template a message's content as a list where it needs one. string never does, and so refuses images and such a template."`
 	TokenizerMode                string `default:"auto" help:"auto, hf or slow, which all read tokenizer.json, or deepseek_v32, which also takes the built-in chat template of DeepSeek V3.2."`
 	AllowSpecialTokensInMessages bool   `help:"Read the spelling of a special token in a chat's messages, tools or template variables as that token. By default only the template writes special tokens."`
 	GenerationConfig             string `default:"auto" help:"Source of sampling defaults: auto (the checkpoint), vllm (none), or a folder with a generation_config.json."`
@@ -123,6 +124,7 @@ func (f engineFlags) config(model string, log *slog.Logger, con console) (host.C
 		SpeculativeConfig:  f.SpeculativeConfig,
 
 		ChatTemplate:                 template,
+		ContentFormat:                f.ChatTemplateContentFormat,
 		AllowSpecialTokensInMessages: f.AllowSpecialTokensInMessages,
 		GenerationConfig:             f.GenerationConfig,
 		OverrideGenerationConfig:     f.OverrideGenerationConfig,

@@ -41,6 +41,8 @@ func TestGenerateAndRunBatchTakeImages(t *testing.T) {
 	assert.Equal(t, fromImage, prompt[max(len(prompt)-len(fromImage), 0):])
 	assert.Contains(t, belay(t, append(generate, "--limit-mm-per-prompt.image", "0")...).stderr, "an image limit of 0")
 	assert.Contains(t, belay(t, append(generate, "--mm-processor-kwargs.fps", "2")...).stderr, `"fps" is not supported`)
+	assert.Contains(t, belay(t, append(generate, "--chat-template-content-format=string", "--chat-template={{ messages[0].content[0].text }}")...).stderr,
+		"the chat template would drop or refuse a text in that form")
 
 	m.WriteFile(t, "in.jsonl", []byte(`{"custom_id":"a","method":"POST","url":"/v1/chat/completions","body":{"max_tokens":1,"temperature":0,"return_token_ids":true,`+
 		`"messages":[{"role":"user","content":["`+parts[0].Text+`",{"type":"image_url","image_url":{"url":"file://`+picture+`"}},"`+parts[2].Text+`"]}]}}`))

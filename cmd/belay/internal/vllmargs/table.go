@@ -89,7 +89,7 @@ func Table() []Feature {
 		{"OpenTelemetry tracing", "use serve's --profiler-config", flags("otlp-traces-endpoint= collect-detailed-traces...")},
 		{"settings for structured output or reasoning", "use --reasoning-parser", flags("structured-outputs-config= reasoning-config=")},
 		{"templates in requests", "use --chat-template", flags("trust-request-chat-template")},
-		{"other forms of request and response", "", flags(`chat-template-content-format=auto|string response-role=assistant
+		{"other forms of request and response", "", flags(`response-role=assistant
 			logprobs-mode=raw_logprobs return-tokens-as-token-ids enable-force-include-usage exclude-tools-when-tool-choice-none
 			enable-return-routed-experts`)},
 		{"path prefixes or other listeners", "put a reverse proxy in front", flags("root-path= uds= grpc")},
