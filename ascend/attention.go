@@ -152,10 +152,10 @@ func (b *backend) stageRowMasks(m *metadata) device.Tensor {
 	return b.rowMasks.send(len(masks) / word).Reshape(slots / word)
 }
 
-func (b *backend) planLongest() {
+func (b *backend) planLongest(width int) {
 	b.step.measured = true
 	for i := range b.step.kvLens {
-		b.step.kvLens[i] = int64(b.longest(b.spec.MaxModelLen, 1))
+		b.step.kvLens[i] = int64(b.longest(b.spec.MaxModelLen, width))
 	}
 }
 
@@ -172,9 +172,12 @@ func (b *backend) ForwardWithSinks(out, q, k, v device.Tensor, sinks attention.W
 		c.cache = placeholderCache(k, m)
 	}
 	b.write(c.cache, m.slots, k, v)
-	if m.decodeOnly {
-		b.forwardDecode(c, m)
-	} else {
+	switch stream := b.dev.stream; {
+	case m.decodeOnly && b.pagedDecode:
+		stream.PagedAttention(b.batchArguments(c, m, 0, len(m.kvLens)))
+	case stream.Capturing():
+		b.captureFused(c)
+	default:
 		b.forwardFused(c, m)
 	}
 }
@@ -202,27 +205,15 @@ func placeholderCache(k device.Tensor, m *metadata) kvCache {
 	return kvCache{keys: k, values: k}
 }
 
-// forwardDecode serves DecodeOnly.
-func (b *backend) forwardDecode(c call, m *metadata) {
-	switch stream := b.dev.stream; {
-	case b.pagedDecode:
-		stream.PagedAttention(b.batchArguments(c, m, 0, len(m.kvLens)))
-	case stream.Capturing():
-		b.captureFused(c)
-	default:
-		b.forwardFused(c, m)
-	}
-}
-
 // captureFused lets each replay bring the lengths of the step planned last.
 func (b *backend) captureFused(c call) {
 	b.dev.stream.Updatable(func() { b.forwardFused(c, &b.step) })
 }
 
-// forwardFused serves every other state. The operator aligns the causal mask
+// forwardFused serves every state. The operator aligns the causal mask
 // with the end of each request's keys, so whole prompts, chunks, cache hits and
 // drafts are all one case to it. Layout BSH takes a call for each run of requests
-// with equally many tokens, and so just one for a step that only decodes.
+// with equally many tokens, and so just one for a step that a graph replays.
 func (b *backend) forwardFused(c call, m *metadata) {
 	if !b.batched {
 		args := b.arguments(c, m.table, m.kvLens, c.q.Rows, b.spec.Heads, b.spec.HeadSize)

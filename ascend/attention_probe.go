@@ -48,7 +48,7 @@ func (b *backend) chooseWrite() {
 	b.pagedWrite, b.stridedWrite = true, true
 	b.pagedWrite, b.stridedWrite = takes(k), takes(d.placeholder(d.dtype, tokens, 2*width).Columns(0, width))
 	if sizes := d.graphSizes; b.pagedWrite && len(sizes) > 0 {
-		b.spareBlocks = max(b.spareBlocks, ceilDiv(slices.Max(sizes), blockSize))
+		b.spareBlocks = max(b.spareBlocks, ceilDiv(min(slices.Max(sizes)*(1+d.drafts), b.spec.MaxNumBatchedTokens), blockSize))
 	}
 }
 

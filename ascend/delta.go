@@ -174,14 +174,15 @@ func (b *deltaBackend) placeholder(blocks int) *stateCache {
 	return &cache
 }
 
-// maxBatch is the pool's size. The recurrent operator takes no more tokens than the
-// cache has blocks, which holds up to there with any padding.
-func (b *deltaBackend) maxBatch() int { return b.numBlocks }
+// maxBatch allows for the recurrent operator, which takes no more tokens than the cache has blocks.
+func (b *deltaBackend) maxBatch(width int) int {
+	return min(b.numBlocks, (b.numBlocks+spareStates)/width)
+}
 
-func (*deltaBackend) hasRoom(*attention.CommonMetadata, int) bool { return true }
+func (*deltaBackend) hasRoom(*attention.CommonMetadata, graphShape) bool { return true }
 
 // planLongest has nothing to do, as the work does not depend on the context.
-func (*deltaBackend) planLongest() {}
+func (*deltaBackend) planLongest(int) {}
 
 func (b *deltaBackend) Forward(out device.Tensor, in attention.DeltaInputs, w attention.Weights, cache attention.Cache, step attention.Metadata) {
 	m, weights := step.(*deltaStep), w.(*deltaWeights)
@@ -191,16 +192,16 @@ func (b *deltaBackend) Forward(out device.Tensor, in attention.DeltaInputs, w at
 	}
 	b.splitHeads(b.convolve(in.QKV, weights, c, m))
 	b.gate(in, weights)
-	if len(m.passes) == 0 {
+	if len(m.passes) == 0 && !m.uniform {
 		b.recur(out, b.inputs.all, c, m.lengths, m.slots)
 	} else {
-		b.forwardChunked(out, c, m)
+		b.forwardGathered(out, c, m)
 	}
 }
 
-// forwardChunked serves a step in which some request has tokens before its tail. Its
+// forwardGathered serves a step whose tails are not simply its tokens in order. A request's
 // chunks leave their state in its first slot, where the recurrent operator looks for it.
-func (b *deltaBackend) forwardChunked(out device.Tensor, cache *stateCache, m *deltaStep) {
+func (b *deltaBackend) forwardGathered(out device.Tensor, cache *stateCache, m *deltaStep) {
 	for i := range m.passes {
 		b.runChunks(out, cache, &m.passes[i])
 	}

@@ -3,6 +3,7 @@
 package ascend
 
 import (
+	"iter"
 	"math"
 
 	"github.com/belay-engine/belay/ascend/internal/cann"
@@ -17,6 +18,9 @@ type deltaStep struct {
 	initial, lengths device.Tensor
 	// tails lists the tokens of all tails, and slots their blocks.
 	tails, slots device.Tensor
+	// uniform says that a request may have padding before its tokens. In its tail that comes
+	// last, where it changes none of the request's states.
+	uniform bool
 	// taps and kept list rows of [deltaInputs.joined]. Each earlier tap of the convolution
 	// has one for each token, and kept has the history after each token of tails.
 	taps []device.Tensor
@@ -91,6 +95,7 @@ func (b *deltaBackend) reserveIndices() error {
 func (b *deltaBackend) Plan(common *attention.CommonMetadata) attention.Metadata {
 	m := &b.step
 	b.indices.used, m.moveFrom, m.moveTo, m.chunks, m.passes = 0, m.moveFrom[:0], m.moveTo[:0], m.chunks[:0], m.passes[:0]
+	m.uniform = common.Width > 0
 	b.planTails(common)
 	b.planConvolution(common)
 	for i := 0; i < len(m.chunks); i += b.chunks.perPass {
@@ -116,15 +121,32 @@ func (b *deltaBackend) moveStates(to, from device.Tensor) {
 	}
 }
 
-// tokensOf returns where a request starts, where its tail does, and where it ends. A
+// tokensOf returns where a request's own tokens start, where its tail does, and where it ends. A
 // padding request has no slot, but it has a tail too.
 func tokensOf(common *attention.CommonMetadata, request int) (start, tail, end int) {
-	start, end = int(common.QueryStartLoc[request]), int(common.QueryStartLoc[request+1])
+	start, end = common.FirstToken(request), int(common.QueryStartLoc[request+1])
 	tail = end - 1
-	for tail > start && common.SlotMapping[tail-1] != attention.PaddingSlot {
+	for tail > start && (common.Width > 0 || common.SlotMapping[tail-1] != attention.PaddingSlot) {
 		tail--
 	}
 	return start, tail, end
+}
+
+// tailOf yields the tokens of a request's tail, and then any padding before its own tokens.
+func tailOf(common *attention.CommonMetadata, request int) iter.Seq[int] {
+	return func(yield func(int) bool) {
+		start, tail, end := tokensOf(common, request)
+		for t := tail; t < end; t++ {
+			if !yield(t) {
+				return
+			}
+		}
+		for t := int(common.QueryStartLoc[request]); t < start; t++ {
+			if !yield(t) {
+				return
+			}
+		}
+	}
 }
 
 // block returns id, or the given spare block in place of none.
@@ -145,7 +167,8 @@ func (b *deltaBackend) planTails(common *attention.CommonMetadata) {
 	for r := range common.NumReqs {
 		start, tail, end := tokensOf(common, r)
 		from, to := b.block(common.InitialStates[r], zeroBlock), b.block(common.SlotMapping[tail], paddingBlock)
-		initial, lengths, count = append(initial, from), append(lengths, int32(end-tail)), count+end-tail
+		length := max(end-tail, common.Width)
+		initial, lengths, count = append(initial, from), append(lengths, int32(length)), count+length
 		if tail == start && from != to && r < common.NumActualReqs {
 			m.moveFrom, m.moveTo = append(m.moveFrom, from), append(m.moveTo, to)
 		}
@@ -155,19 +178,19 @@ func (b *deltaBackend) planTails(common *attention.CommonMetadata) {
 	}
 	tails, m.tails = b.indices.take(count)
 	slots, m.slots = b.indices.take(count)
-	for r, length := range lengths {
-		for end, t := common.QueryStartLoc[r+1], common.QueryStartLoc[r+1]-length; t < end; t++ {
-			tails, slots = append(tails, t), append(slots, b.block(common.SlotMapping[t], paddingBlock))
+	for r := range lengths {
+		for t := range tailOf(common, r) {
+			tails, slots = append(tails, int32(t)), append(slots, b.block(common.SlotMapping[t], paddingBlock))
 		}
 	}
 }
 
 func (b *deltaBackend) planConvolution(common *attention.CommonMetadata) {
 	m, history := &b.step, b.historyRows()
-	// row finds the input of a request's token t, which may lie before the step.
+	// row finds the input of a request's token t, which may lie before the step. Any row does for padding.
 	row := func(request, start, t int) int32 {
 		if t < start {
-			return int32((request+1)*history + t - start)
+			return int32((request+1)*history + max(t-start, -history))
 		}
 		return int32(common.NumReqs*history + t)
 	}
@@ -176,15 +199,15 @@ func (b *deltaBackend) planConvolution(common *attention.CommonMetadata) {
 		rows, m.taps[tap] = b.indices.take(common.NumInputTokens)
 		for r := range common.NumReqs {
 			start, _, end := tokensOf(common, r)
-			for t := start; t < end; t++ {
+			for t := int(common.QueryStartLoc[r]); t < end; t++ {
 				rows = append(rows, row(r, start, t-history+tap))
 			}
 		}
 	}
 	rows, m.kept = b.indices.take(m.tails.Rows * history)
 	for r := range common.NumReqs {
-		start, tail, end := tokensOf(common, r)
-		for t := tail; t < end; t++ {
+		start := common.FirstToken(r)
+		for t := range tailOf(common, r) {
 			for tap := range history {
 				rows = append(rows, row(r, start, t+1-history+tap))
 			}

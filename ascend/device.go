@@ -28,8 +28,10 @@ type dev struct {
 	warned []string
 	// zeros holds buffers of zeros, by size.
 	zeros map[int]cann.Addr
-	// graphSizes lists the batch sizes that are to have graphs.
+	// graphSizes lists the batch sizes that are to have decode graphs. Other graphs have up
+	// to drafts more tokens for each request.
 	graphSizes []int
+	drafts     int
 	// warming is set in the steps that prepare for captures, which must launch all that a graph holds.
 	warming bool
 	// mask is made by causalMask.
@@ -64,12 +66,13 @@ var _ device.Profiler = (*dev)(nil)
 // openDevice takes the device for the calling goroutine, which stays locked to
 // its thread until Close.
 func openDevice(lib *cann.Library, id int, cpus *unix.CPUSet, cfg plugin.Config) (*dev, error) {
-	sizes, err := graphSizes(cfg)
+	sizes, err := graphSizes(cfg, 1)
 	if err != nil {
 		return nil, err
 	}
 	d := &dev{
-		lib: lib, id: id, dtype: cfg.DType, scheme: cfg.Quantization, zeros: map[int]cann.Addr{}, graphSizes: sizes, arena: arena{lib: lib}, cpus: cpus,
+		lib: lib, id: id, dtype: cfg.DType, scheme: cfg.Quantization, zeros: map[int]cann.Addr{}, arena: arena{lib: lib}, cpus: cpus,
+		graphSizes: sizes, drafts: cfg.NumSpeculativeTokens,
 	}
 	if err := d.open(); err != nil {
 		return nil, cmp.Or(err, d.Close())

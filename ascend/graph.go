@@ -17,26 +17,37 @@ import (
 type graphBackend interface {
 	attention.Group
 
-	// maxBatch returns the most requests that the group's cache can hold at once.
-	maxBatch() int
+	// maxBatch returns the most requests of so many tokens that a graph can have.
+	maxBatch(width int) int
 
-	// hasRoom reports whether a DecodeOnly step can take so many padding requests. The
-	// step may be another group's, so only its counts and lengths apply.
-	hasRoom(step *attention.CommonMetadata, padding int) bool
+	// hasRoom reports whether a step can be padded to a shape. The step may be another
+	// group's, so only its counts and lengths apply.
+	hasRoom(step *attention.CommonMetadata, shape graphShape) bool
 
-	// planLongest gives every request of the DecodeOnly step that was planned last the
-	// longest context. That step is only measured, and need not fit the cache.
-	planLongest()
+	// planLongest gives every request of the dummy step that was planned last the longest
+	// context. That step is only measured, and need not fit the cache.
+	planLongest(width int)
 }
 
-// graphRunner replays a captured graph for each DecodeOnly step, padded to the
-// next size that has one, and runs all other steps eagerly. A one-token prompt
+// graphShape is a step of so many requests, each with width tokens.
+type graphShape struct{ requests, width int }
+
+// mayReplay reports whether a step may be a graph's, whose shapes are fixed.
+func (d *dev) mayReplay(step *attention.CommonMetadata) bool {
+	return d.graphSizes != nil && (step.State == attention.DecodeOnly || step.Width > 0)
+}
+
+// graphRunner replays a captured graph for each DecodeOnly step and each uniform one, padded
+// to the next shape that has one, and runs all other steps eagerly. A one-token prompt
 // or last chunk is a decode like any other: attention always reads the cache.
 type graphRunner struct {
 	dev      *dev
 	backends []graphBackend
-	// graphs has an entry for each of sizes, or none if capturing failed.
-	sizes  []int
+	cfg      plugin.Config
+	// width is that of the uniform steps.
+	width int
+	// shapes rises within each width. graphs has an entry for each, or none if capturing failed.
+	shapes []graphShape
 	graphs []*cann.Graph
 
 	// warming, if set, enqueues the warm-up's steps in place of Forward.
@@ -46,31 +57,42 @@ type graphRunner struct {
 	replays, fallbacks uint64
 }
 
+var _ worker.UniformExecutor = (*graphRunner)(nil)
+
 // newGraphRunner returns nil if graphs are off. The worker then sends only the
 // tokens that need logits through the last MLP.
-func newGraphRunner(d *dev, groups []attention.Group, _ plugin.Config) (worker.Executor, error) {
+func newGraphRunner(d *dev, groups []attention.Group, cfg plugin.Config) (worker.Executor, error) {
 	if d.graphSizes == nil {
 		return nil, nil
 	}
-	g := &graphRunner{dev: d}
+	g := &graphRunner{dev: d, cfg: cfg}
 	for _, group := range groups {
 		g.backends = append(g.backends, group.(graphBackend))
 	}
 	return g, nil
 }
 
-// dummyStep runs a decode step of size padding requests, which forward enqueues.
-type dummyStep func(size int, forward func(eager func())) error
+// dummyStep runs a step of padding requests, which forward enqueues.
+type dummyStep func(shape graphShape, forward func(eager func())) error
 
 func (g *graphRunner) WarmUp(dummy func(numReqs int) error) error {
-	g.sizes = g.dev.graphSizes
-	for _, b := range g.backends {
-		g.sizes = usableSizes(g.sizes, b.maxBatch())
+	return g.WarmUpUniform(1, func(numReqs, _ int) error { return dummy(numReqs) })
+}
+
+func (g *graphRunner) WarmUpUniform(width int, dummy func(numReqs, width int) error) error {
+	g.width = width
+	sizes := []any{"batch_sizes", g.addShapes(g.dev.graphSizes, 1)}
+	if width > 1 {
+		uniform, err := graphSizes(g.cfg, width)
+		if err != nil {
+			return err
+		}
+		sizes = append(sizes, fmt.Sprintf("batch_sizes_with_%d_tokens", width), g.addShapes(uniform, width))
 	}
-	run := func(size int, forward func(func())) error {
+	run := func(shape graphShape, forward func(func())) error {
 		g.warming, g.dev.warming = forward, true
 		defer func() { g.warming, g.dev.warming = nil, false }()
-		return dummy(size)
+		return dummy(shape.requests, shape.width)
 	}
 	if err := g.prepareCaptures(run); err != nil {
 		return err
@@ -82,36 +104,50 @@ func (g *graphRunner) WarmUp(dummy func(numReqs int) error) error {
 	}
 	switch {
 	case err == nil:
-		log.Info("captured decode graphs", "batch_sizes", fmt.Sprint(g.sizes))
+		log.Info("captured decode graphs", sizes...)
 	case cann.HasCode(err, cann.Unsupported):
 		log.Warn("this driver cannot capture or update graphs, so every step runs eagerly", "reason", err)
 		g.graphs = nil
 	case cann.HasCode(err, cann.OutOfStreams):
 		return plugin.Refuse("%d graphs are needed, but the device's free streams hold %d; list fewer %s in --compilation-config, "+
-			"lower --max-num-seqs, or use --enforce-eager (%w)", len(g.sizes), len(g.graphs), sizesKey, err)
+			"lower --max-num-seqs, or use --enforce-eager (%w)", len(g.shapes), len(g.graphs), sizesKey, err)
 	default:
 		return fmt.Errorf("capturing graphs, which --enforce-eager turns off: %w", err)
 	}
 	return nil
 }
 
+// addShapes adds the sizes that every cache can take, and returns them for the log.
+func (g *graphRunner) addShapes(sizes []int, width int) string {
+	for _, b := range g.backends {
+		sizes = usableSizes(sizes, b.maxBatch(width))
+	}
+	for _, size := range sizes {
+		g.shapes = append(g.shapes, graphShape{size, width})
+	}
+	return fmt.Sprint(sizes)
+}
+
 // usableSizes ends the list at the largest batch.
 func usableSizes(sizes []int, maxBatch int) []int {
+	if maxBatch == 0 {
+		return nil
+	}
 	if i, _ := slices.BinarySearch(sizes, maxBatch); i < len(sizes) {
 		return append(sizes[:i:i], maxBatch)
 	}
 	return sizes
 }
 
-// prepareCaptures does for each size what must not happen in a capture. A graph keeps
+// prepareCaptures does for each shape what must not happen in a capture. A graph keeps
 // its workspace's address, so that reaches its full size. And CANN loads a kernel,
 // or sets up a large collective, at its first use, so the step runs once eagerly.
 func (g *graphRunner) prepareCaptures(run dummyStep) error {
-	for _, size := range g.sizes {
-		if err := run(size, g.measure); err != nil {
+	for _, shape := range g.shapes {
+		if err := run(shape, func(eager func()) { g.measure(shape, eager) }); err != nil {
 			return err
 		}
-		if err := run(size, func(eager func()) { eager() }); err != nil {
+		if err := run(shape, func(eager func()) { eager() }); err != nil {
 			return err
 		}
 	}
@@ -119,41 +155,45 @@ func (g *graphRunner) prepareCaptures(run dummyStep) error {
 }
 
 func (g *graphRunner) captureAll(run dummyStep) error {
-	for _, size := range g.sizes {
+	for _, shape := range g.shapes {
 		var graph *cann.Graph
-		if err := run(size, func(eager func()) { graph = g.dev.stream.Capture(eager) }); err != nil {
+		if err := run(shape, func(eager func()) { graph = g.dev.stream.Capture(eager) }); err != nil {
 			return err
 		}
 		g.graphs = append(g.graphs, graph)
 	}
 	// Only an update shows whether the driver can make one.
-	return run(g.sizes[0], func(func()) { g.dev.stream.Replay(g.graphs[0]) })
+	return run(g.shapes[0], func(func()) { g.dev.stream.Replay(g.graphs[0]) })
 }
 
 // measure sizes the workspace for a step whose requests all have the longest context.
-func (g *graphRunner) measure(eager func()) {
+func (g *graphRunner) measure(shape graphShape, eager func()) {
 	for _, b := range g.backends {
-		b.planLongest()
+		b.planLongest(shape.width)
 	}
 	g.dev.stream.Measure(eager)
 }
 
 func (g *graphRunner) Pad(step *attention.CommonMetadata) int {
-	g.chosen = nil
-	if step.State != attention.DecodeOnly {
+	if g.chosen = nil; step.State != attention.DecodeOnly {
 		return step.NumActualReqs
 	}
-	i, _ := slices.BinarySearch(g.sizes, step.NumActualReqs)
-	if i >= len(g.graphs) || !g.hasRoom(step, g.sizes[i]-step.NumActualReqs) {
-		g.fallbacks++
-		return step.NumActualReqs
-	}
-	g.chosen = g.graphs[i]
-	return g.sizes[i]
+	return max(g.choose(step, 1), step.NumActualReqs)
 }
 
-func (g *graphRunner) hasRoom(step *attention.CommonMetadata, padding int) bool {
-	return !slices.ContainsFunc(g.backends, func(b graphBackend) bool { return !b.hasRoom(step, padding) })
+func (g *graphRunner) PadUniform(step *attention.CommonMetadata) int { return g.choose(step, g.width) }
+
+// choose takes the smallest graph of a width that holds the step, and returns its number
+// of requests. If there is none, it counts a fallback and returns 0.
+func (g *graphRunner) choose(step *attention.CommonMetadata, width int) int {
+	i := slices.IndexFunc(g.shapes[:len(g.graphs)], func(s graphShape) bool { return s.width == width && s.requests >= step.NumActualReqs })
+	if i < 0 || slices.ContainsFunc(g.backends, func(b graphBackend) bool { return !b.hasRoom(step, g.shapes[i]) }) {
+		g.chosen = nil
+		g.fallbacks++
+		return 0
+	}
+	g.chosen = g.graphs[i]
+	return g.shapes[i].requests
 }
 
 func (g *graphRunner) Forward(_ *attention.CommonMetadata, _ attention.Metadata, eager func()) {

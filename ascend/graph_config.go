@@ -3,6 +3,7 @@
 package ascend
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -112,16 +113,21 @@ func (o graphOptions) String() string {
 	return string(text)
 }
 
-// graphSizes returns the batch sizes to capture, rising, or nil if graphs are off.
-// The last is always max_num_seqs, so that every decode step has a graph.
-func graphSizes(cfg plugin.Config) ([]int, error) {
+// graphSizes returns the numbers of requests, of width tokens each, to capture graphs for. They
+// rise, and are nil if graphs are off. The options count tokens, as in vLLM. The last size is
+// always the most that a step can have, so that every one has a graph.
+func graphSizes(cfg plugin.Config, width int) ([]int, error) {
 	opts, err := parseGraphOptions(cfg.CompilationConfig)
-	if err != nil || cfg.EnforceEager || opts.Mode == modeNone {
+	last := min(cfg.MaxNumSeqs, cmp.Or(cfg.MaxNumBatchedTokens, maxStepTokens)/width)
+	if err != nil || cfg.EnforceEager || opts.Mode == modeNone || last == 0 {
 		return nil, err
 	}
-	sizes, most := opts.Sizes, cfg.MaxNumSeqs
+	sizes, most := opts.Sizes, last
+	for i := range sizes {
+		sizes[i] = (sizes[i]-1)/width + 1
+	}
 	if opts.MaxSize > 0 {
-		most = min(most, opts.MaxSize)
+		most = min(most, (opts.MaxSize-1)/width+1)
 	} else if sizes == nil {
 		most = min(most, defaultMaxGraphSize)
 	}
@@ -130,7 +136,7 @@ func graphSizes(cfg plugin.Config) ([]int, error) {
 	}
 	sizes = slices.DeleteFunc(sizes, func(size int) bool { return size > most })
 	slices.Sort(sizes)
-	return slices.Compact(append(sizes, cfg.MaxNumSeqs)), nil
+	return slices.Compact(append(sizes, last)), nil
 }
 
 // defaultGraphSizes returns 1, 2, 4, the multiples of 8 up to 256 and those of

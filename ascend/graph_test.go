@@ -95,7 +95,7 @@ func TestOneTokenPromptsAndLastChunksAreRight(t *testing.T) {
 	assertAllReplayed(t, w)
 }
 
-func TestDraftsRunEagerlyAndChangeNoToken(t *testing.T) {
+func TestAStepWithDraftsIsOneReplayAndChangesNoToken(t *testing.T) {
 	useSim(t)
 	model := fixture.Load(t, "llama")
 	w := startWorker(t, plugin.Config{ModelDir: model.Dir, DType: plugin.Float16, NumBlocks: 32, MaxNumSeqs: 4, NumSpeculativeTokens: 2})
@@ -108,9 +108,9 @@ func TestDraftsRunEagerlyAndChangeNoToken(t *testing.T) {
 	}
 	w.step(t, plugin.Step{New: []plugin.NewRequest{{ID: 1, Work: plugin.Work{NumScheduled: n}, Prompt: p.Tokens, Blocks: [][]int32{{5, 2}}}}})
 	assert.Equal(t, p.Greedy[1:3], next(n, p.Greedy[1], p.Greedy[2]^1))
-	assert.Equal(t, replays, simtest.Counter("replays"))
-	assert.Equal(t, p.Greedy[3:4], next(n+2))
 	assert.Equal(t, replays+1, simtest.Counter("replays"))
+	assert.Equal(t, p.Greedy[3:4], next(n+2))
+	assert.Equal(t, replays+2, simtest.Counter("replays"))
 }
 
 func TestDraftsUseTheFusedOperatorEvenIfDecodesDoNot(t *testing.T) {
@@ -242,13 +242,47 @@ func TestGraphSizes(t *testing.T) {
 		{20, `{"cudagraph_mode":0}`, nil},
 		{20, `{"level":0}`, nil},
 	} {
-		got, err := graphSizes(plugin.Config{MaxNumSeqs: c.seqs, CompilationConfig: c.config})
+		got, err := graphSizes(plugin.Config{MaxNumSeqs: c.seqs, CompilationConfig: c.config}, 1)
 		require.NoError(t, err)
 		assert.Equal(t, c.want, got, "%+v", c)
 	}
-	got, err := graphSizes(plugin.Config{MaxNumSeqs: 600})
+	got, err := graphSizes(plugin.Config{MaxNumSeqs: 600}, 1)
 	require.NoError(t, err)
 	assert.Equal(t, []int{248, 256, 272}, got[33:36])
 	assert.Equal(t, []int{496, 512, 600}, got[49:])
 	assert.Equal(t, []int{1, 2, 4, 5}, usableSizes(got, 5))
+}
+
+func TestGraphSizesCountTokensWithDrafts(t *testing.T) {
+	for config, want := range map[string][]int{
+		`{}`: {1, 2, 4, 8, 16, 20},
+		`{"cudagraph_capture_sizes":[1,4,6,12,400]}`: {1, 2, 3, 20},
+		`{"max_cudagraph_capture_size":24}`:          {1, 2, 4, 6, 20},
+	} {
+		got, err := graphSizes(plugin.Config{MaxNumSeqs: 32, MaxNumBatchedTokens: 83, CompilationConfig: config}, 4)
+		require.NoError(t, err)
+		assert.Equal(t, want, got, config)
+	}
+}
+
+func TestAStepWithDraftsThatNoGraphHoldsRunsEagerly(t *testing.T) {
+	for name, c := range map[string]struct{ tokens, promptLength, fallbacks int }{
+		"both fit":                            {8, 2, 0},
+		"the padded step exceeds the budget":  {7, 2, 1},
+		"a request is shorter than its width": {8, 1, 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			cfg := llama(t, 2, 4)
+			cfg.NumSpeculativeTokens, cfg.MaxNumBatchedTokens = 3, c.tokens
+			// In the second step each has one draft.
+			w := againstEager(t, cfg, func(w *workload) {
+				for i := range 2 {
+					w.add(sequence{prompt: prompt(i, c.promptLength), length: 3, guesses: []int32{0, 0, 0}})
+				}
+			})
+			assert.Equal(t, 1, w.states["SpecDecoding"])
+			assert.Equal(t, c.fallbacks, w.counters["graph_fallbacks"])
+			assert.Equal(t, w.states["DecodeOnly"]+1-c.fallbacks, w.counters["graph_replays"])
+		})
+	}
 }

@@ -148,7 +148,7 @@ func (b *latentBackend) Forward(out device.Tensor, in attention.LatentInputs, w 
 		case b.sparse != nil:
 			b.sparse.attend(args, i)
 		case stream.Capturing():
-			b.captureDense(args)
+			b.captureDense(args, i)
 		default:
 			b.attendDense(args, i)
 		}
@@ -213,9 +213,9 @@ func part(column device.Tensor, rows, cols int) device.Tensor {
 	return column.Slice(0, rows*cols).Reshape(cols)
 }
 
-// captureDense lets each replay bring the lengths of the step planned last, which is one tile.
-func (b *latentBackend) captureDense(args cann.Latent) {
-	b.dev.stream.Updatable(func() { b.attendDense(args, 0) })
+// captureDense lets each replay bring the lengths of the step planned last.
+func (b *latentBackend) captureDense(args cann.Latent, tile int) {
+	b.dev.stream.Updatable(func() { b.attendDense(args, tile) })
 }
 
 func (b *latentBackend) attendDense(args cann.Latent, tile int) {

@@ -16,7 +16,7 @@ const (
 )
 
 // tiler divides each step of latent attention into tiles, which are runs of tokens that
-// one call of the operator can take. A step that a graph replays is one tile.
+// one call of the operator can take. The replays of a graph have the same tiles.
 type tiler struct {
 	pool
 	// tileTokens bounds a tile's tokens, and maxQueries those of one of its sequences.
@@ -61,7 +61,7 @@ func tableWidth(length int) int { return roundUp(max(1, ceilDiv(length, blockSiz
 // planTiles sets t.step, and enqueues copies of its slots and block table.
 func (t *tiler) planTiles(common *attention.CommonMetadata) {
 	width := tableWidth(common.MaxSeqLen)
-	if t.dev.graphSizes != nil && common.State == attention.DecodeOnly {
+	if t.dev.mayReplay(common) {
 		width = tableWidth(t.maxModelLen) // A graph's shapes are fixed.
 	}
 	m := &t.step
@@ -70,7 +70,7 @@ func (t *tiler) planTiles(common *attention.CommonMetadata) {
 	for i, length := range common.SeqLens {
 		for left := int(common.QueryStartLoc[i+1] - common.QueryStartLoc[i]); left > 0; {
 			queries := min(left, t.maxQueries, t.tileTokens-(open.to-open.from))
-			keys := max(1, int(length)-left+queries) // Padding reads one slot of the spare block.
+			keys := max(1, queries, int(length)-left+queries) // A padding request reads the spare block.
 			blocks += ceilDiv(keys, blockSize)
 			if queries == 0 || open.to > open.from && !t.fits(blocks) {
 				m.tiles = append(m.tiles, open)
@@ -96,7 +96,16 @@ func (t *tiler) fits(blocks int) bool {
 	return !t.countsSharedBlocks || t.numBlocks == 0 || blocks <= t.numBlocks+t.spareBlocks
 }
 
-func (t *tiler) planLongest() {
+// maxBatch is 0 if a request would be several sequences of one tile, whose blocks hasRoom
+// does not count.
+func (t *tiler) maxBatch(width int) int {
+	if width > t.maxQueries {
+		return 0
+	}
+	return t.pool.maxBatch(width)
+}
+
+func (t *tiler) planLongest(int) {
 	t.step.measured = true
 	for i := range t.step.kvLens {
 		t.step.kvLens[i] = int64(t.maxModelLen)

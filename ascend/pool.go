@@ -78,20 +78,26 @@ func (p *pool) newCache(numBlocks int, widths ...int) ([]device.Tensor, error) {
 	return parts, nil
 }
 
-// maxBatch is the pool's size, as each request writes to a block of its own.
-func (p *pool) maxBatch() int { return p.numBlocks }
-
-// hasRoom allows for padding requests sharing one spare block, which the operator
-// may count for each.
-func (p *pool) hasRoom(step *attention.CommonMetadata, padding int) bool {
-	if !p.countsSharedBlocks {
-		return true
+// maxBatch is the pool's size, as each request writes to a block of its own. A padding
+// request must lie within one block.
+func (p *pool) maxBatch(width int) int {
+	if width > blockSize {
+		return 0
 	}
-	blocks := padding
+	return p.numBlocks
+}
+
+// hasRoom allows for padding requests sharing one spare block, which the operator may
+// count for each. It also takes no request with more queries than keys.
+func (p *pool) hasRoom(step *attention.CommonMetadata, shape graphShape) bool {
+	blocks := shape.requests - step.NumActualReqs
 	for i := range step.NumActualReqs {
+		if p.length(step, i) < shape.width {
+			return false
+		}
 		blocks += p.blocksRead(step, i)
 	}
-	return blocks <= p.numBlocks+p.spareBlocks
+	return !p.countsSharedBlocks || blocks <= p.numBlocks+p.spareBlocks
 }
 
 // firstBlock returns how many blocks lie before the window of request i's first token.
@@ -99,14 +105,14 @@ func (p *pool) firstBlock(step *attention.CommonMetadata, i int) int {
 	if p.window == 0 {
 		return 0
 	}
-	computed := int(step.SeqLens[i] - (step.QueryStartLoc[i+1] - step.QueryStartLoc[i]))
+	computed := int(step.SeqLens[i]-step.QueryStartLoc[i+1]) + step.FirstToken(i)
 	return max(0, computed+1-p.window) / blockSize
 }
 
-// length returns request i's length from its first block on. Padding reads one slot
-// of the spare block.
+// length returns request i's length from its first block on. A padding request reads a
+// slot of the spare block for each of its tokens.
 func (p *pool) length(step *attention.CommonMetadata, i int) int {
-	return max(1, int(step.SeqLens[i])-p.firstBlock(step, i)*blockSize)
+	return max(1, step.Width, int(step.SeqLens[i])-p.firstBlock(step, i)*blockSize)
 }
 
 func (p *pool) blocksRead(step *attention.CommonMetadata, i int) int {
@@ -147,8 +153,8 @@ func (p *pool) stageTable(step *attention.CommonMetadata) device.Tensor {
 	for i := range step.NumActualReqs {
 		width = max(width, p.blocksRead(step, i))
 	}
-	if p.dev.graphSizes != nil && step.State == attention.DecodeOnly {
-		width = ceilDiv(p.longest(step.BlockTableStride*blockSize, 1), blockSize)
+	if p.dev.mayReplay(step) {
+		width = ceilDiv(p.longest(step.BlockTableStride*blockSize, max(1, step.Width)), blockSize)
 	}
 	for i := range step.NumReqs {
 		row := p.table.host[i*width : (i+1)*width]

@@ -86,28 +86,39 @@ type request struct {
 }
 
 func (l *layer) describe(state attention.State, padding int, requests ...request) *worker.Inputs {
+	return l.describeUniform(state, 0, padding, requests...)
+}
+
+func (l *layer) describeUniform(state attention.State, width, padding int, requests ...request) *worker.Inputs {
 	stride := l.spec.MaxModelLen / blockSize
 	m := attention.CommonMetadata{
-		State: state, NumReqs: len(requests) + padding, NumActualReqs: len(requests),
+		State: state, Width: width, NumReqs: len(requests) + padding, NumActualReqs: len(requests),
 		QueryStartLoc: []int32{0}, BlockSize: blockSize, BlockTableStride: stride,
 	}
 	m.BlockTable = make([]int32, m.NumReqs*stride)
+	pad := func(tokens int) {
+		for range tokens {
+			m.Positions, m.SlotMapping = append(m.Positions, 0), append(m.SlotMapping, attention.PaddingSlot)
+		}
+	}
 	for i, r := range requests {
+		pad(width - r.scheduled)
 		length := r.computed + r.scheduled
 		for p := r.computed; p < length; p++ {
 			m.Positions = append(m.Positions, int32(p))
 			m.SlotMapping = append(m.SlotMapping, r.blocks[p/blockSize]*blockSize+int32(p%blockSize))
 		}
 		m.QueryStartLoc, m.SeqLens = append(m.QueryStartLoc, int32(len(m.Positions))), append(m.SeqLens, int32(length))
-		m.MaxSeqLen = max(m.MaxSeqLen, length)
+		m.MaxSeqLen, m.NumActualTokens = max(m.MaxSeqLen, length), m.NumActualTokens+r.scheduled
+		m.NumComputed = append(m.NumComputed, int32(r.computed))
 		copy(m.Blocks(i), r.blocks)
 		clear(m.Blocks(i)[:l.spec.FirstVisible(r.computed)/blockSize]) // The host has taken these back.
 	}
-	m.NumActualTokens, m.NumInputTokens = len(m.Positions), len(m.Positions)+padding
 	for range padding {
-		m.Positions, m.SlotMapping = append(m.Positions, 0), append(m.SlotMapping, attention.PaddingSlot)
+		pad(max(width, 1))
 		m.QueryStartLoc, m.SeqLens = append(m.QueryStartLoc, int32(len(m.Positions))), append(m.SeqLens, 0)
 	}
+	m.NumInputTokens = len(m.Positions)
 	return &worker.Inputs{Attention: m}
 }
 
@@ -170,7 +181,7 @@ func (l *layer) run(in *worker.Inputs, requests []request, o operands, forward f
 			}
 			one := l.describe(step.State, 0, request{r.computed + j, 1, r.blocks}).Attention
 			one.SlotMapping = nil
-			at := (int(step.QueryStartLoc[i]) + j) * len(want)
+			at := (step.FirstToken(i) + j) * len(want)
 			l.reference.Forward(want, q[at:at+len(want)], nil, nil, &one)
 			l.compare(want, got[at:at+len(want)])
 		}
@@ -219,13 +230,13 @@ func attentionChecks(dtype plugin.DType) []check {
 		eager("Window, one head of 256", windowed(heads(1, 1, 256), window), decodeFused),
 		eager("Window, "+paged, windowed(heads(2, 1, 64), window), decodePaged),
 		replay(" with new lengths", heads(6, 2, 128)),
-		replay(", window, size 256", windowed(heads(2, 1, 256), 2)),
+		replay(", window, size 256", windowed(heads(2, 1, 256), trialWidth)),
 	}
 	if dtype == plugin.BFloat16 {
 		list = append(list,
 			eager("FusedInferAttentionScoreV4, sinks", withSinks(heads(4, 2, 64)), decodeFused),
 			eager("Window and sinks", withSinks(windowed(heads(4, 2, 64), window)), decodeFused),
-			replay(", window and sinks", withSinks(windowed(heads(4, 2, 64), 2))))
+			replay(", window and sinks", withSinks(windowed(heads(4, 2, 64), trialWidth))))
 	}
 	return list
 }
@@ -276,31 +287,55 @@ func checkManyRequests(t *trial) {
 	l.step(attention.DecodeOnly, 0, decodes...)
 }
 
-// checkGraph replays padded and full graphs while requests cross into a new block.
+// trialWidth is that of the uniform steps in graphs.
+const trialWidth = 3
+
 func checkGraph(t *trial, spec attention.Spec) {
 	l := newLayer(t, spec, 9, decodeFused)
-	o := l.newOperands(l.spec.MaxNumSeqs)
+	o := l.newOperands(trialSeqs * trialWidth)
 	if t.err != nil {
 		return
 	}
-	g := &graphRunner{dev: t.dev, backends: []graphBackend{l.backend}}
-	t.note(g.WarmUp(func(size int) error {
-		in := l.describe(attention.DecodeOnly, size)
-		l.adapter.Stage(in)
-		plan := l.backend.Plan(&in.Attention)
-		g.Forward(&in.Attention, plan, l.eager(o, size, plan))
-		return t.dev.Sync()
-	}))
 	requests := []request{{0, 126, []int32{7, 2}}, {0, 3, []int32{4}}, {0, 127, []int32{0, 8}}}
+	g := l.warmUp(l.backend, func(in *worker.Inputs) func() {
+		l.adapter.Stage(in)
+		return l.eager(o, in.Attention.NumInputTokens, l.backend.Plan(&in.Attention))
+	})
 	l.step(attention.PrefillNoCache, 0, requests...)
-	for _, n := range []int{3, 3, 2, 1, 3} {
-		for i, r := range requests[:n] {
-			requests[i].computed, requests[i].scheduled = r.computed+r.scheduled, 1
+	l.replaySteps(g, requests, func(in *worker.Inputs, requests []request) { l.run(in, requests, o, g.Forward) })
+}
+
+// warmUp captures graphs. plan stages a step, and returns what enqueues it.
+func (l *layer) warmUp(b graphBackend, plan func(*worker.Inputs) (eager func())) *graphRunner {
+	g := &graphRunner{dev: l.dev, backends: []graphBackend{b}, cfg: plugin.Config{MaxNumSeqs: trialSeqs}}
+	l.note(g.WarmUpUniform(trialWidth, func(size, width int) error {
+		in := l.describe(attention.DecodeOnly, size)
+		if width > 1 {
+			in = l.describeUniform(attention.SpecDecoding, width, size)
 		}
-		padded := g.Pad(&l.describe(attention.DecodeOnly, 0, requests[:n]...).Attention)
-		l.run(l.describe(attention.DecodeOnly, padded-n, requests[:n]...), requests[:n], o, g.Forward)
-	}
-	if g.fallbacks > 0 {
-		t.note(errors.New("the driver cannot capture or update graphs; Belay will run every step eagerly"))
+		g.Forward(&in.Attention, nil, plan(in))
+		return l.dev.Sync()
+	}))
+	return g
+}
+
+// replaySteps has run replay padded and full graphs, first of decodes and then with drafts,
+// while three requests go on from their prompts and some cross into a new block.
+func (l *layer) replaySteps(g *graphRunner, requests []request, run func(*worker.Inputs, []request)) {
+	for _, tokens := range [][]int{{1, 1, 1}, {1, 1, 1}, {1}, {1, 1}, {3, 1, 2}, {2, 3}, {3}} {
+		now := requests[:len(tokens)]
+		for i, r := range now {
+			now[i].computed, now[i].scheduled = r.computed+r.scheduled, tokens[i]
+		}
+		state, width, pad := attention.DecodeOnly, 0, g.Pad
+		if slices.Max(tokens) > 1 {
+			state, width, pad = attention.SpecDecoding, trialWidth, g.PadUniform
+		}
+		padded := pad(&l.describe(state, 0, now...).Attention)
+		if g.fallbacks > 0 {
+			l.note(errors.New("the driver cannot capture or update graphs; Belay will run every step eagerly"))
+			return
+		}
+		run(l.describeUniform(state, width, padded-len(now), now...), now)
 	}
 }

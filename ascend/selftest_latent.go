@@ -3,13 +3,13 @@
 package ascend
 
 import (
-	"errors"
 	"math"
 
 	"github.com/belay-engine/belay/ascend/internal/cann"
 	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
+	"github.com/belay-engine/belay/worker"
 )
 
 // latentRoundings is the error allowed, as for ordinary attention.
@@ -57,7 +57,7 @@ func newLatentLayers(t *trial, spec attention.LatentSpec, numBlocks int) *latent
 	spec.Rank, spec.RoPESize, spec.IndexSize = 512, 64, 128
 	spec.Scale = float32(1 / math.Sqrt(float64(spec.KeySize+spec.RoPESize)))
 	cfg := plugin.Config{MaxNumSeqs: trialSeqs, MaxNumBatchedTokens: numBlocks * blockSize, MaxModelLen: numBlocks * blockSize}
-	l := &latentLayers{trial: t, spec: spec, steps: layer{spec: attention.Spec{MaxModelLen: cfg.MaxModelLen}}}
+	l := &latentLayers{trial: t, spec: spec, steps: layer{trial: t, spec: attention.Spec{MaxModelLen: cfg.MaxModelLen}}}
 	var err error
 	l.backend, err = newLatentBackend(t.dev, spec, cfg)
 	for t.note(err); t.err == nil && len(l.layers) < min(2, 1+spec.TopK); {
@@ -151,7 +151,7 @@ func (l *latentLayers) run(step *attention.CommonMetadata, requests []request, o
 	for i, r := range requests {
 		for j := range r.scheduled {
 			if j < 2 || j >= r.scheduled-2 || j%(1+r.scheduled/8) == 0 {
-				l.compareToken(in, got, step, int(step.QueryStartLoc[i])+j, r.blocks)
+				l.compareToken(in, got, step, step.FirstToken(i)+j, r.blocks)
 			}
 		}
 	}
@@ -184,27 +184,14 @@ func (l *latentLayers) everyState() {
 
 // replay replays padded and full graphs while a request crosses into a new block.
 func (l *latentLayers) replay() {
-	o := l.newOperands(trialSeqs)
+	o := l.newOperands(trialSeqs * trialWidth)
 	if l.err != nil {
 		return
 	}
-	g := &graphRunner{dev: l.dev, backends: []graphBackend{l.backend.(graphBackend)}}
-	l.note(g.WarmUp(func(size int) error {
-		step := l.describe(attention.DecodeOnly, size)
-		plan := l.backend.Plan(step)
-		g.Forward(step, plan, l.eager(o, size, plan))
-		return l.dev.Sync()
-	}))
+	g := l.steps.warmUp(l.backend.(graphBackend), func(in *worker.Inputs) func() {
+		return l.eager(o, in.Attention.NumInputTokens, l.backend.Plan(&in.Attention))
+	})
 	requests := []request{{0, 126, []int32{5, 2}}, {0, 3, []int32{4}}, {0, 9, []int32{0}}}
 	l.step(attention.PrefillNoCache, requests...)
-	for _, n := range []int{3, 1, 2, 3} {
-		for i, r := range requests[:n] {
-			requests[i].computed, requests[i].scheduled = r.computed+r.scheduled, 1
-		}
-		padded := g.Pad(l.describe(attention.DecodeOnly, 0, requests[:n]...))
-		l.run(l.describe(attention.DecodeOnly, padded-n, requests[:n]...), requests[:n], o, g.Forward)
-	}
-	if g.fallbacks > 0 {
-		l.note(errors.New("the driver cannot capture or update graphs"))
-	}
+	l.steps.replaySteps(g, requests, func(in *worker.Inputs, requests []request) { l.run(&in.Attention, requests, o, g.Forward) })
 }

@@ -21,6 +21,10 @@ type CommonMetadata struct {
 	MaxQueryLen int
 	// MaxSeqLen is the largest of SeqLens.
 	MaxSeqLen int
+	// Width is 0, except in a step that an executor has asked to have uniform. Every request
+	// then has so many tokens, of which those before its own are padding. A padding request
+	// has so many too. Padding counts in QueryStartLoc and MaxQueryLen, and not in SeqLens.
+	Width int
 
 	// QueryStartLoc has NumReqs+1 entries: request i has the step's tokens
 	// QueryStartLoc[i] to QueryStartLoc[i+1]-1.
@@ -60,6 +64,14 @@ type CommonMetadata struct {
 // that a platform's batch adapter and attention backend agree on.
 type DeviceMetadata struct {
 	SlotMapping, BlockTable device.Tensor
+}
+
+// FirstToken returns where request i's own tokens start, after any padding before them.
+func (m *CommonMetadata) FirstToken(i int) int {
+	if m.Width == 0 || i >= m.NumActualReqs {
+		return int(m.QueryStartLoc[i])
+	}
+	return int(m.QueryStartLoc[i+1] - (m.SeqLens[i] - m.NumComputed[i]))
 }
 
 // Blocks returns the table row of request i.

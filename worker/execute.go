@@ -51,13 +51,9 @@ func (r *runner) execute(pixels []plugin.Pixels) error {
 		}
 		return nil
 	}
-	m := &r.inputs.groups[0].Attention
-	numReqs := r.parts.executor.Pad(m)
-	most := min(r.cfg.MaxNumSeqs, m.NumReqs+r.cfg.MaxNumBatchedTokens-m.NumInputTokens)
-	if numReqs < m.NumReqs || numReqs > most {
-		return fmt.Errorf("the executor pads the step to %d requests, but it must have from %d to %d", numReqs, m.NumReqs, most)
+	if err := r.pad(); err != nil {
+		return err
 	}
-	r.inputs.pad(numReqs, r.states.batch)
 	return r.runWithExecutor()
 }
 
@@ -86,7 +82,7 @@ func (r *runner) stage() {
 	case r.shape.ReadsTarget:
 		r.feed()
 	}
-	r.lora.choose(r.states.batch.Rows(), len(r.inputs.Tokens))
+	r.lora.choose(r.states.batch.Rows(), &r.inputs.Attention)
 }
 
 func (r *runner) modelBatch() program.Batch {
@@ -148,19 +144,4 @@ func (r *runner) runWithExecutor() error {
 	}
 	r.forward.hiddenByRows[tokens], r.forward.logitsByRows[sampled] = r.forward.results.hidden, r.forward.results.logits
 	return nil
-}
-
-// runDummy runs a DecodeOnly step that has only padding requests, and waits for it.
-func (r *runner) runDummy(numReqs int) error {
-	if numReqs < 1 || numReqs > r.cfg.MaxNumSeqs {
-		return fmt.Errorf("the executor asks for a dummy step of %d requests, but it must have from 1 to %d", numReqs, r.cfg.MaxNumSeqs)
-	}
-	r.states.clearBatch()
-	r.inputs.prepare(r.states.batch)
-	r.inputs.Attention.State = attention.DecodeOnly
-	r.inputs.pad(numReqs, r.states.batch)
-	if err := r.runWithExecutor(); err != nil {
-		return err
-	}
-	return cmp.Or(r.fallbackErr(), r.dev.Sync())
 }

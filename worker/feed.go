@@ -7,21 +7,19 @@ import "github.com/belay-engine/belay/plugin"
 // the position before.
 func (r *runner) feed() {
 	fromTarget := r.target.launches != r.targetLaunches
-	rows := r.parts.indices.reset()
-	for _, req := range r.states.batch.Rows() {
+	rows, requests := r.parts.indices.reset()[:len(r.inputs.Tokens)], r.states.batch.Rows()
+	clear(rows)
+	for i, req := range requests {
 		offset := req.RowOffset - 1
 		if fromTarget {
 			offset = r.target.states.requests[req.ID].RowOffset
 		}
-		for i := range req.NumScheduled {
-			rows = append(rows, int32(offset+req.NumComputed+i))
+		for j := range req.NumScheduled {
+			rows[r.inputs.Attention.FirstToken(i)+j] = int32(offset + req.NumComputed + j)
 		}
 	}
-	given := len(rows)
-	rows = rows[:len(r.inputs.Tokens)]
-	clear(rows[given:])
 	// A dummy step takes the longer way, which profiling must see.
-	r.model.Feed(fromTarget || given == 0, r.parts.indices.stage(rows).Tokens)
+	r.model.Feed(fromTarget || len(requests) == 0, r.parts.indices.stage(rows).Tokens)
 	r.targetLaunches = r.target.launches
 }
 
@@ -29,7 +27,7 @@ func (r *runner) feed() {
 func (r *runner) noteRows() {
 	r.launches++
 	for i, req := range r.states.batch.Rows() {
-		req.RowOffset = int(r.inputs.Attention.QueryStartLoc[i]) - req.NumComputed
+		req.RowOffset = r.inputs.Attention.FirstToken(i) - req.NumComputed
 	}
 }
 

@@ -85,7 +85,7 @@ func (r *runner) stageRotary() device.Tensor {
 	r.forward.coordinates = r.forward.coordinates[:0]
 	for i, req := range r.states.batch.Rows() {
 		images, shift := req.Images, 0
-		for row := step.QueryStartLoc[i]; row < step.QueryStartLoc[i+1] && len(req.Images) > 0; row++ {
+		for row := step.FirstToken(i); row < int(step.QueryStartLoc[i+1]) && len(req.Images) > 0; row++ {
 			at := int(positions[row])
 			for ; len(images) > 0 && images[0].End() <= at; images = images[1:] {
 				shift += max(images[0].Width, images[0].Height)/side - images[0].Len

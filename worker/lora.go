@@ -4,6 +4,7 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/belay-engine/belay/attention"
 	"github.com/belay-engine/belay/plugin"
 	"github.com/belay-engine/belay/plugin/device"
 	"github.com/belay-engine/belay/worker/internal/batch"
@@ -73,21 +74,21 @@ func (l *loraSlots) fill(requests []*batch.Request) error {
 	return nil
 }
 
-// choose tells the device the slot of each of so many tokens, of which the last may be padding.
-func (l *loraSlots) choose(requests []*batch.Request, tokens int) {
+// choose tells the device the slot of each of the step's tokens. Padding has none.
+func (l *loraSlots) choose(requests []*batch.Request, step *attention.CommonMetadata) {
 	if l.model == nil {
 		return
 	}
 	l.chosen, l.inUse = l.chosen[:0], false
-	for _, r := range requests {
+	for range step.NumInputTokens {
+		l.chosen = append(l.chosen, device.NoSlot)
+	}
+	for i, r := range requests {
 		slot := l.find(r.Adapter)
 		l.inUse = l.inUse || slot != device.NoSlot
-		for range r.NumScheduled {
-			l.chosen = append(l.chosen, int32(slot))
+		for j := range r.NumScheduled {
+			l.chosen[step.FirstToken(i)+j] = int32(slot)
 		}
-	}
-	for len(l.chosen) < tokens {
-		l.chosen = append(l.chosen, device.NoSlot)
 	}
 	l.model.Choose(l.chosen)
 }

@@ -44,9 +44,15 @@ func newInputBuilder(shape batch.Shape, chunkedPrefill bool) *inputBuilder {
 }
 
 // prepare is the second stage: it lays out the batch's step, without padding.
-func (b *inputBuilder) prepare(requests *batch.InputBatch) {
+func (b *inputBuilder) prepare(requests *batch.InputBatch) { b.prepareUniform(requests, 0) }
+
+// prepareUniform puts padding before each request's tokens, until it has width of them.
+// There it needs no keys but the request's own, and changes no length.
+func (b *inputBuilder) prepareUniform(requests *batch.InputBatch, width int) {
 	b.reset()
+	b.Attention.Width, b.Attention.MaxQueryLen = width, width
 	for _, r := range requests.Rows() {
+		b.padTokens(width - r.NumScheduled)
 		end := r.NumComputed + r.NumScheduled - len(r.Drafts)
 		b.Tokens = append(append(b.Tokens, r.Tokens[r.NumComputed:end]...), r.Drafts...)
 		b.add(attention.Row{Computed: r.NumComputed, Scheduled: r.NumScheduled, Drafts: len(r.Drafts)}, r.NumComputed < r.NumPrompt)
@@ -70,8 +76,7 @@ func (b *inputBuilder) pad(numReqs int, requests *batch.InputBatch) {
 	m := &b.Attention
 	for ; m.NumReqs < numReqs; m.NumReqs++ {
 		b.LogitsIndices = append(b.LogitsIndices, int32(len(b.Tokens)))
-		b.Tokens = append(b.Tokens, 0)
-		m.Positions = append(m.Positions, 0)
+		b.padTokens(max(m.Width, 1))
 		m.QueryStartLoc = append(m.QueryStartLoc, int32(len(b.Tokens)))
 		m.SeqLens = append(m.SeqLens, 0)
 		m.NumComputed = append(m.NumComputed, 0)
@@ -80,6 +85,22 @@ func (b *inputBuilder) pad(numReqs int, requests *batch.InputBatch) {
 	}
 	m.NumInputTokens = len(b.Tokens)
 	b.extendGroups(requests)
+}
+
+func (b *inputBuilder) padTokens(n int) {
+	for range n {
+		b.Tokens, b.Attention.Positions = append(b.Tokens, 0), append(b.Attention.Positions, 0)
+	}
+}
+
+// padLogits asks for more logits, which are dropped, until there are so many rows.
+func (b *inputBuilder) padLogits(rows int) {
+	for len(b.LogitsIndices) < rows {
+		b.LogitsIndices = append(b.LogitsIndices, 0)
+	}
+	for i := range b.groups {
+		b.groups[i].LogitsIndices = b.LogitsIndices
+	}
 }
 
 func (b *inputBuilder) reset() {
@@ -109,6 +130,7 @@ func (b *inputBuilder) add(row attention.Row, prefilling bool) {
 	m.SeqLens = append(m.SeqLens, int32(length))
 	m.NumComputed = append(m.NumComputed, int32(row.Computed))
 	m.IsPrefilling = append(m.IsPrefilling, prefilling)
+	m.NumActualTokens += row.Scheduled
 	m.MaxQueryLen, m.MaxSeqLen = max(m.MaxQueryLen, row.Scheduled), max(m.MaxSeqLen, length)
 }
 
@@ -116,13 +138,13 @@ func (b *inputBuilder) finish(requests *batch.InputBatch) {
 	m := &b.Attention
 	m.State = attention.Classify(b.rows, b.chunkedPrefill)
 	m.NumReqs, m.NumActualReqs = len(b.rows), len(b.rows)
-	m.NumInputTokens, m.NumActualTokens = len(b.Tokens), len(b.Tokens)
+	m.NumInputTokens = len(b.Tokens)
 	for i := range b.groups {
 		own := &b.groups[i].Attention
 		own.SlotMapping, own.InitialStates = own.SlotMapping[:0], own.InitialStates[:0]
 		for row, r := range requests.Rows() {
 			if table := requests.Table(i); table != nil {
-				own.SlotMapping = table.AppendSlots(own.SlotMapping, row, r.NumComputed, r.NumScheduled)
+				own.SlotMapping = table.AppendSlots(padSlots(own.SlotMapping, m.FirstToken(row)), row, r.NumComputed, r.NumScheduled)
 			} else {
 				// Only the states from the last known token on are stored.
 				own.SlotMapping = append(padSlots(own.SlotMapping, int(m.QueryStartLoc[row+1])-1-len(r.Drafts)), r.Blocks[i][1:]...)

@@ -108,3 +108,28 @@ func TestEachGroupHasItsOwnSlots(t *testing.T) {
 	assert.Equal(t, []int32{4, -1, -1}, state.InitialStates)
 	assert.Equal(t, window.Positions, state.Positions)
 }
+
+func TestAUniformStepHasPaddingBeforeEachRequest(t *testing.T) {
+	shape := batch.Shape{MaxNumSeqs: 3, MaxNumBatchedTokens: 16, MaxModelLen: 12, BlockSize: 4, Groups: []plugin.CacheGroup{
+		{Kind: plugin.FullAttention, KernelBlockSize: 4}, {Kind: plugin.RecurrentState, KernelBlockSize: 4},
+	}}
+	inputs, b := newInputBuilder(shape, true), batch.New(shape)
+	b.Add(&batch.Request{
+		ID: 'A', Tokens: sequence(10, 8), NumPrompt: 5, Blocks: [][]int32{{3, 7, 2}, {4, 4, 1}},
+		Work: plugin.Work{NumComputed: 7, NumScheduled: 2, Drafts: []int32{9}},
+	})
+	b.Add(&batch.Request{ID: 'B', Tokens: sequence(20, 4), NumPrompt: 3, Blocks: [][]int32{{5}, {6, 6}}, Work: plugin.Work{NumComputed: 3, NumScheduled: 1}})
+	inputs.prepareUniform(b, 3)
+	inputs.pad(3, b)
+	inputs.padLogits(6)
+	full, state := &inputs.groups[0].Attention, &inputs.groups[1].Attention
+	assert.Equal(t, []int32{0, 17, 9, 0, 0, 23, 0, 0, 0}, inputs.Tokens)
+	assert.Equal(t, []int32{0, 7, 8, 0, 0, 3, 0, 0, 0}, full.Positions)
+	assert.Equal(t, []int32{1, 2, 5, 6, 0, 0}, inputs.LogitsIndices)
+	assert.Equal(t, []int32{0, 3, 6, 9}, full.QueryStartLoc)
+	assert.Equal(t, []int{1, 5, 6}, []int{full.FirstToken(0), full.FirstToken(1), full.FirstToken(2)})
+	assert.Equal(t, []int32{9, 4, 0}, full.SeqLens)
+	assert.Equal(t, 3, full.NumActualTokens)
+	assert.Equal(t, []int32{-1, 31, 8, -1, -1, 23, -1, -1, -1}, full.SlotMapping)
+	assert.Equal(t, []int32{-1, 4, 1, -1, -1, 6, -1, -1, -1}, state.SlotMapping)
+}

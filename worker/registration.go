@@ -154,7 +154,8 @@ type Inputs struct {
 	// Tokens holds the step's tokens, request by request, with padding.
 	Tokens []int32
 	// LogitsIndices lists the tokens that need logits: each request's last,
-	// and one more before it for each draft. Padding requests have one too.
+	// and one more before it for each draft. Padding requests have one too, and a
+	// uniform step ends with as many more as its shape may need.
 	LogitsIndices []int32
 	// Attention holds the positions, slots, lengths and block table.
 	Attention attention.CommonMetadata
@@ -187,4 +188,21 @@ type Executor interface {
 
 	// Counters appends the last step's increments of the platform's metrics.
 	Counters(dst []plugin.Counter) []plugin.Counter
+}
+
+// UniformExecutor is an [Executor] that also pads the steps of speculative decoding to a
+// few shapes: a target's steps with drafts, and a drafter's first pass over what was
+// accepted. The backends must honour [attention.CommonMetadata.Width].
+type UniformExecutor interface {
+	Executor
+
+	// WarmUpUniform takes the place of WarmUp if drafts are on. width, which is above 1, is the
+	// most tokens that a request has in those steps. dummy is WarmUp's if it is given
+	// a width of 1, and runs a uniform step if it is given this one.
+	WarmUpUniform(width int, dummy func(numReqs, width int) error) error
+
+	// PadUniform takes the place of Pad for those steps. It returns how many requests of
+	// that width the step should have: at least step.NumActualReqs, and within the
+	// [BatchShape]. Zero leaves the step as it is.
+	PadUniform(step *attention.CommonMetadata) int
 }

@@ -27,6 +27,8 @@ type runner struct {
 	samples bool
 	// keepsStates says that a drafter reads the hidden states of every token.
 	keepsStates bool
+	// width is what a [UniformExecutor] was warmed up with, or 0.
+	width int
 	// launches counts the steps. A drafter that reads its target's states has that runner, and
 	// the count that it had at the drafter's last step.
 	launches, targetLaunches int

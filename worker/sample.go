@@ -33,7 +33,7 @@ func (r *runner) sample(masks []plugin.Mask) (*plugin.Output, error) {
 	}
 	// This comes after all the picks, because it overwrites the logits.
 	for row, req := range rows {
-		if err := r.scorePrompt(&out.Requests[row], req, int(m.QueryStartLoc[row])); err != nil {
+		if err := r.scorePrompt(&out.Requests[row], req, m.FirstToken(row)); err != nil {
 			return nil, fmt.Errorf("step %d: prompt logprobs: %w", out.StepID, err)
 		}
 	}

@@ -158,10 +158,8 @@ func (w *deviceWorker) checkCacheConfig(cfg plugin.CacheConfig) error {
 
 func (w *deviceWorker) WarmUp() error {
 	for _, r := range w.runners() {
-		if executor := r.parts.executor; executor != nil {
-			if err := executor.WarmUp(r.runDummy); err != nil {
-				return err
-			}
+		if err := r.warmUp(w.settings.cfg.NumSpeculativeTokens); err != nil {
+			return err
 		}
 	}
 	// Steps allocate too little to start a collection, so the loader's garbage would stay.
