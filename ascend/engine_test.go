@@ -3,6 +3,7 @@
 package ascend_test
 
 import (
+	"cmp"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -29,8 +30,8 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-// generate runs requests on an engine whose plugin is the test binary.
-func generate(t *testing.T, cfg host.Config, requests []host.Request) ([][]int32, host.Stats) {
+// generate runs requests on an engine whose plugin is the test binary. The model is Llama by default.
+func generate(t testing.TB, cfg host.Config, requests []host.Request) ([][]int32, host.Stats) {
 	self, err := os.Executable()
 	require.NoError(t, err)
 	dir := t.TempDir()
@@ -38,7 +39,7 @@ func generate(t *testing.T, cfg host.Config, requests []host.Request) ([][]int32
 	t.Setenv(asPlugin, "1")
 	t.Setenv("GORACE", "atexit_sleep_ms=0")
 	t.Setenv("ASCEND_HOME_PATH", simtest.Build(t))
-	cfg.Model, cfg.Device, cfg.Plugins.Dirs, cfg.MaxModelLen = fixture.Load(t, "llama").Dir, "ascend", []string{dir}, 512
+	cfg.Model, cfg.Device, cfg.Plugins.Dirs, cfg.MaxModelLen = cmp.Or(cfg.Model, fixture.Load(t, "llama").Dir), "ascend", []string{dir}, 512
 	engine, err := host.New(t.Context(), cfg)
 	require.NoError(t, err)
 	defer func() { assert.NoError(t, engine.Close()) }()

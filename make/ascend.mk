@@ -11,5 +11,6 @@ test-arm64: ## Cross-build the Ascend plugin and the stand-in, and run the self-
 	$(MAKE) -s -C ascend/sim CC=$(ARM64_CC) OUT='$(CURDIR)/bin/arm64/cann-sim'
 	ASCEND_HOME_PATH=bin/arm64/cann-sim $(ARM64_RUN) bin/arm64/belay-platform-ascend selftest
 
-bench-ascend-sim: ## Time the Ascend plugin's own share of a decode step, on the stand-in
+bench-ascend-sim: ## Time the Ascend plugin's own share of a decode step, and the device's wait for it, on the stand-in
 	go test -run '^$$' -bench DecodeStep ./ascend
+	go test -run '^$$' -bench IdleTime -benchtime 3x ./ascend

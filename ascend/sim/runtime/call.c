@@ -29,6 +29,20 @@ bool sim_yield(const struct timespec *deadline) {
 
 void sim_wake(void) { pthread_cond_broadcast(&left); }
 
+int64_t clock_ns(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec * INT64_C(1000000000) + t.tv_nsec;
+}
+
+void wait_until(int64_t ns, bool poll) {
+    pthread_mutex_unlock(&lock);
+    while (clock_ns() < ns)
+        if (!poll)
+            clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &(struct timespec){ns / 1000000000, ns % 1000000000}, NULL);
+    pthread_mutex_lock(&lock);
+}
+
 struct timespec sim_deadline(int64_t ms) {
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC, &t);

@@ -169,6 +169,7 @@ aclError aclmdlRIExecuteAsync(aclmdlRI handle, aclrtStream stream_handle) {
     SIM_REQUIRE(!stream->updating, ERR_TASK_GROUP, "the stream is updating a task group");
     for (size_t i = 0; i < graph->tasks.count; i++)
         task_enqueue(stream, graph->tasks.items[i]);
+    graph->replayed_at = timeline_now();
     totals[TOTAL_REPLAYS]++;
     return ACL_OK;
 }

@@ -26,6 +26,8 @@ typedef struct {
     uint64_t fault_at;
     aclError fault_code;
     char fault_marker[4096];
+    uint64_t replay_us;
+    char idle_log[4096];
     char lacks[512]; // with a comma at each end, unless it is empty
 } Settings;
 
@@ -40,6 +42,9 @@ aclError require_init(void);
 
 void *grow(void *array, size_t count, size_t *capacity, size_t item_size);
 void error_clear(void);
+int64_t clock_ns(void);
+// Lets other threads in until clock_ns reaches a time. It sleeps unless it is to poll.
+void wait_until(int64_t ns, bool poll);
 
 // counter.c
 
@@ -131,6 +136,7 @@ typedef struct {
     bool polled;
     void *stream; // of the last record
     double ms;
+    int64_t reached_at; // on the timeline
     void *capture; // the graph in whose capture the last record was made
     uint64_t capture_step;
 } Event;
@@ -152,6 +158,7 @@ typedef struct Task {
     int value;
     Event *event; // RECORD, WAIT and RESET
     uint64_t ticket;
+    int64_t queued_at; // on the timeline
 } Task;
 
 typedef struct {
@@ -172,6 +179,20 @@ void tasks_drop(Stream *stream);
 
 aclError copy_run(const Task *task);
 
+// timeline.c
+
+typedef struct {
+    int64_t clock;        // when the tasks that have run would have ended
+    int64_t replay_ended; // when the last replay would have
+    int64_t tasks_done;   // of the replay under way
+} Timeline;
+
+// The time for a task that is queued now.
+int64_t timeline_now(void);
+aclError timeline_advance(Stream *stream, const Task *task);
+// Returns once the tasks that have run would have ended. The stream may be gone by then.
+void timeline_wait(const Stream *stream);
+
 // stream.c
 
 typedef struct {
@@ -187,6 +208,8 @@ struct Stream {
     TaskList queue;
     size_t next; // the first task not yet run
     bool running;
+    Timeline timeline;
+    bool polls; // a thread that waits for it does not sleep
     bool mode_set, stop_on_failure, stopped;
     uint64_t aborts;
     aclError fault;
@@ -220,6 +243,7 @@ struct Graph {
     bool invalidated;
     Stream *grouping; // the stream with an open task group
     size_t group_first;
+    int64_t replayed_at; // on the timeline
 };
 
 // Fails, and invalidates the captures, if the context has any in progress.

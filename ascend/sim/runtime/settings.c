@@ -139,6 +139,9 @@ aclError settings_load(void) {
     SIM_TRY(flag("BELAY_SIM_PLAIN_AVERAGE", &settings.plain_average));
     SIM_TRY(flag("BELAY_SIM_NO_MATH", &settings.no_math));
     SIM_TRY(flag("BELAY_SIM_BATCH_ROUNDING", &settings.batch_rounding));
+    SIM_TRY(number("BELAY_SIM_REPLAY_US", "0", 60000000, &settings.replay_us));
+    snprintf(settings.idle_log, sizeof settings.idle_log, "%s", text("BELAY_SIM_IDLE_LOG", ""));
+    SIM_REQUIRE(settings.replay_us || !*settings.idle_log, ERR_PARAM, "BELAY_SIM_IDLE_LOG needs BELAY_SIM_REPLAY_US");
     settings.no_update = strcmp(text("BELAY_SIM_NO_CAPTURE", ""), "update") == 0;
     if (!settings.no_update)
         SIM_TRY(flag("BELAY_SIM_NO_CAPTURE", &settings.no_capture));

@@ -48,18 +48,20 @@ aclError stream_reserve(int device) {
     return ACL_OK;
 }
 
-static aclError stream_create(aclrtStream *stream) {
+static aclError stream_create(aclrtStream *stream, bool polls) {
     Context *context;
     SIM_TRY(context_current(&context));
     SIM_REQUIRE(stream, ERR_PARAM, "stream is NULL");
     SIM_TRY(stream_reserve(context->device));
-    *stream = stream_new(context)->handle;
+    Stream *made = stream_new(context);
+    made->polls = polls;
+    *stream = made->handle;
     return ACL_OK;
 }
 
 aclError aclrtCreateStream(aclrtStream *stream) {
     SIM_ENTER();
-    return stream_create(stream);
+    return stream_create(stream, false);
 }
 
 // The flags change only how soon a card launches and wakes.
@@ -68,7 +70,7 @@ aclError aclrtCreateStreamWithConfig(aclrtStream *stream, uint32_t priority, uin
     SIM_REQUIRE(!sim_lacks("", __func__), ERR_UNSUPPORTED, "this release has no stream flags");
     SIM_REQUIRE(priority == 0 && !(flags & ~(uint32_t)(STREAM_FAST_LAUNCH | STREAM_FAST_SYNC)), ERR_RT_PARAM,
                 "only priority 0 and the two flags for speed are simulated");
-    return stream_create(stream);
+    return stream_create(stream, flags & STREAM_FAST_SYNC);
 }
 
 aclError aclrtDestroyStream(aclrtStream handle) {
@@ -154,7 +156,9 @@ static aclError finish(Stream *stream, const Event *until, int32_t timeout_ms) {
     aclError fault = stream->fault;
     if (!stream->stopped)
         stream->fault = ACL_OK;
-    return fault ? sim_fail(fault, "%s", stream->fault_text) : ACL_OK;
+    SIM_REQUIRE(!fault, fault, "%s", stream->fault_text);
+    timeline_wait(stream);
+    return ACL_OK;
 }
 
 aclError stream_synchronize(Stream *stream, const Event *until, int32_t timeout_ms) {

@@ -42,6 +42,7 @@ aclError task_submit(Stream *stream, Task task) {
     Task *kept = sim_alloc(sizeof task);
     *kept = task;
     kept->graph = stream->capture;
+    kept->queued_at = timeline_now();
     if (kept->event)
         kept->event->references++;
     if (kept->graph)
@@ -155,6 +156,8 @@ bool tasks_run(Stream *stream, const Event *until) {
             break;
         // A stopped stream still completes its records, so that waiters reach the fault.
         if ((!stream->stopped || task->kind == TASK_RECORD) && run(task, stream->context->device) != ACL_OK)
+            note_fault(stream, task);
+        if (timeline_advance(stream, task) != ACL_OK)
             note_fault(stream, task);
         reached = records(task, until);
         dequeue(stream);

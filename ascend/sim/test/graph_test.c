@@ -1,4 +1,8 @@
 // Capture, replay and task-group updates.
+#include <stdio.h>
+#include <time.h>
+#include <unistd.h>
+
 #include "harness.h"
 
 static aclmdlRI graph;
@@ -268,4 +272,41 @@ TEST(a_capture_is_cold_unless_its_kernels_have_run_in_the_same_shapes) {
         scale(out, x, one, 10);
         OK(sync_stream());
     }
+}
+
+static long now_us(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec * 1000000 + t.tv_nsec / 1000;
+}
+
+// Each bound holds however slow the machine is.
+TEST(a_replay_lasts_its_delay_and_a_pause_or_a_late_update_is_idle_time) {
+    char path[] = "/tmp/cann-sim-idle-XXXXXX";
+    FILE *log = fdopen(mkstemp(path), "r");
+    restart_with("BELAY_SIM_REPLAY_US", "2000");
+    restart_with("BELAY_SIM_IDLE_LOG", path);
+    aclrtStream other = new_stream();
+    aclrtEvent updated = new_event(EVENT_EXTERNAL);
+    begin();
+    OK(aclrtStreamWaitEvent(stream, updated));
+    OK(aclrtResetEvent(updated, stream));
+    OK(end());
+    const long pauses[] = {0, 3000, 0}, lateness[] = {0, 0, 5000}, began = now_us();
+    long idle_us = 0;
+    for (int i = 0; i < 3; i++) {
+        usleep(pauses[i]);
+        replay();
+        usleep(lateness[i]);
+        OK(aclrtRecordEvent(updated, other));
+        OK(sync_stream());
+        long ns = 0;
+        CHECK(i == 0 || (fscanf(log, "0 %ld", &ns) == 1 && fgetc(log) == '\n'));
+        CHECK(ns / 1000 >= pauses[i] + lateness[i]);
+        idle_us += ns / 1000;
+    }
+    CHECK(now_us() - began >= 3 * 2000 + idle_us);
+    fclose(log);
+    unlink(path);
+    OK(aclmdlRIDestroy(graph));
 }
