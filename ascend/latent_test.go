@@ -193,3 +193,18 @@ func TestConfigureRefusesLatentShapesThatTheOperatorsLack(t *testing.T) {
 		}
 	}
 }
+
+// Tiles of four tokens cut a uniform step's requests, and their padding, at every place.
+func TestAGraphOfLatentAttentionMayHaveSeveralTiles(t *testing.T) {
+	for _, spec := range []attention.LatentSpec{deepSeek(2), indexed(glm(2), 32, 16)} {
+		latentCase{"8.5.0", plugin.BFloat16, spec}.run(t, 9, func(t *testing.T, l *latentLayers) {
+			b, tokens := l.backend.(*latentBackend), 2*blockSize
+			b.tileTokens = 4
+			require.NoError(t, b.reserveTiles(plugin.Config{MaxNumSeqs: trialSeqs, MaxNumBatchedTokens: tokens}))
+			if s := b.sparse; s != nil {
+				require.NoError(t, s.lengths.reserve(l.dev, plugin.Int32, 2*s.stride*tokens/b.tileTokens))
+			}
+			l.replay()
+		})
+	}
+}
