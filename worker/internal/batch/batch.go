@@ -5,6 +5,7 @@ package batch
 
 import (
 	"slices"
+	"sort"
 
 	"github.com/belay-engine/belay/plugin"
 )
@@ -140,8 +141,24 @@ func (b *InputBatch) Condense() {
 	b.rows = b.rows[:len(b.index)]
 }
 
-// Reorder puts the decoding requests of a condensed batch first.
-func (b *InputBatch) Reorder() { b.partition((*Request).Decodes) }
+// Reorder puts the decoding requests of a condensed batch first. Those that share an
+// adapter become neighbours, so that a device can update them as one matrix.
+func (b *InputBatch) Reorder() {
+	b.partition((*Request).Decodes)
+	sort.Sort(decodesByAdapter{b})
+}
+
+// decodesByAdapter sorts the first rows of a partitioned batch.
+type decodesByAdapter struct{ *InputBatch }
+
+func (b decodesByAdapter) Len() int {
+	return sort.Search(len(b.rows), func(i int) bool { return !b.rows[i].Decodes() })
+}
+
+func (b decodesByAdapter) Less(i, j int) bool {
+	first, second := b.rows[i].Adapter, b.rows[j].Adapter
+	return second != nil && (first == nil || first.Serial < second.Serial)
+}
 
 // partition moves the rows for which first holds to the front, in the fewest swaps.
 func (b *InputBatch) partition(first func(*Request) bool) {

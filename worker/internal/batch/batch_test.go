@@ -53,6 +53,19 @@ func TestSwappedRowsKeepTheirOwnBlocks(t *testing.T) {
 	assert.Equal(t, []int32{1, 2, 3, 4, 0, 0}, b.Table(0).Rows(2))
 }
 
+func TestDecodesThatShareAnAdapterBecomeNeighbours(t *testing.T) {
+	b, first, second := New(small), &Adapter{Serial: 1}, &Adapter{Serial: 2}
+	for i, adapter := range []*Adapter{second, first, second, nil} {
+		b.Add(&Request{ID: 'A' + plugin.RequestID(i), Blocks: [][]int32{{int32(i)}}, Adapter: adapter, Work: plugin.Work{NumScheduled: 1}})
+	}
+	b.Add(&Request{ID: 'P', Blocks: [][]int32{{4}}, Work: plugin.Work{NumScheduled: 3}})
+	b.Reorder()
+	assert.Regexp(t, "^DB(AC|CA)P$", letters(b))
+	before := letters(b)
+	b.Reorder()
+	assert.Equal(t, before, letters(b), "a sorted batch stays as it is")
+}
+
 func TestKernelBlocksSplitTheHostsBlocksAndKeepTheirSlots(t *testing.T) {
 	shape := small
 	shape.Groups = []plugin.CacheGroup{{KernelBlockSize: 2}}
