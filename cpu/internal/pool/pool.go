@@ -63,14 +63,15 @@ type worker struct {
 }
 
 // New returns a pool of that many workers, the caller included. It raises
-// GOMAXPROCS to match: a worker that polls would keep one with a task from running.
+// GOMAXPROCS to one more: a worker that polls would otherwise keep another from its
+// task, or the process from receiving the next step while this one runs.
 func New(threads int) *Pool { return NewPlaced(threads, nil) }
 
 // NewPlaced is [New] with each worker bound to its node. That includes the calling
 // goroutine, which must be the one that calls Run and Close.
 func NewPlaced(threads int, placement *numa.Placement) *Pool {
-	if threads > runtime.GOMAXPROCS(0) {
-		runtime.GOMAXPROCS(threads)
+	if threads >= runtime.GOMAXPROCS(0) {
+		runtime.GOMAXPROCS(threads + 1)
 	}
 	p := &Pool{workers: make([]worker, threads), release: placement.Bind(0)}
 	for i := range p.workers {

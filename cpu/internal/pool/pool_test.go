@@ -21,10 +21,10 @@ type jobFunc func(worker, task int)
 
 func (f jobFunc) Do(worker, task int) { f(worker, task) }
 
-func TestEveryWorkerCanRunAtOnce(t *testing.T) {
+func TestEveryWorkerCanRunAtOnceBesideAnotherGoroutine(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 	New(3).Close()
-	assert.Equal(t, 3, runtime.GOMAXPROCS(0))
+	assert.Equal(t, 4, runtime.GOMAXPROCS(0))
 }
 
 // The counters are plain, so the race detector checks the pool's ordering too.
