@@ -15,8 +15,9 @@ const (
 	allowance = 0.01
 	// The first budget starts with firstBalance seconds, and gains fill it up to maxBalance.
 	firstBalance, maxBalance = 0.25, 2.0
-	// firstAcceptance is assumed until drafts have been verified.
-	firstAcceptance = 0.7
+	// firstAcceptance is assumed until drafts have been verified. It is high, because drafts
+	// correct a guess that is too high, while one that is too low prevents them.
+	firstAcceptance = 0.9
 	// memory is about how many verified drafts the acceptance reflects.
 	memory = 64
 	// A step without drafts comes after so many with, to keep its time known.

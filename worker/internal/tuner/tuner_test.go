@@ -65,7 +65,9 @@ func TestDraftingGainsWhereItCanAndElsewhereLosesUnderThreePercent(t *testing.T)
 		"a fair drafter on the CPU": {machine{26, 2, 0.37, 0.8}, 1, 50, 1.1},
 		"the same under load":       {machine{26, 2, 0.37, 0.8}, 16, 50, 0.97},
 		"the same after long texts": {machine{26, 2, 0.37, 0.8}, 1, 4000, 0.97},
-		"a useless drafter":         {machine{26, 2, 0.37, 0}, 1, 50, 0.97},
+		// By hand, 4 drafts give 4.7 tokens in 3.8 steps.
+		"a dear one, seldom wrong": {machine{21, 1, 0.66, 0.97}, 1, 50, 1.1},
+		"a useless drafter":        {machine{26, 2, 0.37, 0}, 1, 50, 0.97},
 	} {
 		assert.Greater(t, c.speedup(Config{MaxDrafts: 4, Cost: c.cost}, c.rows, c.prompt, 256), c.least, name)
 	}
