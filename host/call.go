@@ -93,6 +93,7 @@ type call struct {
 
 // newSample returns a sample that has yet to get its prompt.
 func (c *call) newSample(adapter, cacheSalt string, priority int64) (*sample, error) {
+	cacheSalt = fmt.Sprint(c.engine.cacheResets.Load(), ":", cacheSalt)
 	s := &sample{request: scheduler.Request{CacheSalt: cacheSalt, MaxTokens: 1}, timing: Timing{Arrived: c.arrived}}
 	if c.engine.cfg.SchedulingPolicy == byPriority {
 		s.request.Priority = priority

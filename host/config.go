@@ -137,6 +137,8 @@ type Config struct {
 	// ProfilerConfig allows [Engine.StartProfile]. It is a JSON object in vLLM's form, such as
 	// {"profiler": "torch", "torch_profiler_dir": "traces"}.
 	ProfilerConfig string
+	// EnableSleepMode allows [Engine.Sleep].
+	EnableSleepMode bool
 
 	// Logger receives the engine's and the plugin's log; by default nobody does.
 	Logger *slog.Logger
@@ -175,6 +177,9 @@ func (c Config) withDefaults() (Config, error) {
 	}
 	if !slices.Contains([]string{"", "auto", asString}, c.ContentFormat) {
 		return c, fmt.Errorf("--chat-template-content-format is %q, but must be auto or string", c.ContentFormat)
+	}
+	if c.EnableSleepMode && c.Plugins.Attach != "" {
+		return c, errors.New("--enable-sleep-mode cannot go with --plugin-attach, because Belay could not start that plugin again")
 	}
 	if !(c.MemoryUtilization >= 0 && c.MemoryUtilization <= 1) {
 		return c, fmt.Errorf("--gpu-memory-utilization is %g, but must be above 0 and at most 1", c.MemoryUtilization)

@@ -7,6 +7,9 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sync/semaphore"
 
 	"github.com/belay-engine/belay/host/internal/platform"
 	"github.com/belay-engine/belay/host/internal/profile"
@@ -27,6 +30,10 @@ type Engine struct {
 	adapters adapterRegistry
 	// profiler is nil if there is none.
 	profiler *profile.Profiler
+	// changingSleep is held throughout a Sleep or a WakeUp.
+	changingSleep *semaphore.Weighted
+	// cacheResets is part of every cache salt.
+	cacheResets atomic.Uint64
 
 	stop context.CancelCauseFunc
 	done chan struct{}
@@ -120,6 +127,8 @@ func newEngine(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugi
 		seeds:    newSeedSource(cfg.Seed),
 		stats:    newStatsBoard(p.PID(), layout.Config.NumSpeculativeTokens),
 		done:     make(chan struct{}),
+
+		changingSleep: semaphore.NewWeighted(1),
 	}
 	e.info.MaxInFlight = maxInFlight(cfg, p)
 	for _, g := range layout.Groups {
@@ -130,6 +139,10 @@ func newEngine(ctx context.Context, cfg Config, p *platform.Plugin, wanted plugi
 
 // Info describes the engine.
 func (e *Engine) Info() Info { return e.info }
+
+// ResetPrefixCache keeps later calls from finding what earlier ones computed. It never waits, and
+// disturbs no running request. The old blocks are reused as any free ones are.
+func (e *Engine) ResetPrefixCache() { e.cacheResets.Add(1) }
 
 // Done returns a channel that is closed when the engine has stopped, whether
 // by Close or because it failed.

@@ -20,6 +20,8 @@ type inbox struct {
 	lastID plugin.RequestID
 	open   int   // places reserved and not yet released
 	err    error // why no more can be added
+	// sleep is set from when one is asked for until the engine is awake again.
+	sleep *sleep
 }
 
 // mail is what an inbox holds.
@@ -45,6 +47,8 @@ func (b *inbox) reserve(n int) error {
 	switch {
 	case b.err != nil:
 		return b.err
+	case b.sleep != nil:
+		return ErrSleeping
 	case n > b.limit:
 		return badRequest("n", "the call asks for %d samples, but the engine holds at most %d at a time (--max-num-seqs and --max-waiting)", n, b.limit)
 	case n > b.limit-b.open:
@@ -79,7 +83,7 @@ func (b *inbox) abort(stream *Stream, samples []*sample) {
 	waiting := len(b.mail.added)
 	b.mail.added = slices.DeleteFunc(b.mail.added, func(s *sample) bool { return s.stream == stream })
 	if dropped := waiting - len(b.mail.added); dropped > 0 {
-		b.open -= dropped
+		b.free(dropped)
 	} else if b.err == nil {
 		b.mail.aborted = append(b.mail.aborted, samples...)
 		signal(b.changed)
@@ -94,10 +98,13 @@ func (b *inbox) returnMasked(result maskResult) {
 	signal(b.changed)
 }
 
-// changeAdapter queues a change. It fails once the engine has stopped.
+// changeAdapter queues a change. It fails once the engine has stopped, and a load also while it sleeps.
 func (b *inbox) changeAdapter(change adapterChange) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	if b.err == nil && b.sleep != nil && change.verdict != nil {
+		return ErrSleeping
+	}
 	if b.err == nil {
 		b.mail.adapters = append(b.mail.adapters, change)
 		signal(b.changed)
@@ -117,7 +124,14 @@ func (b *inbox) take() (m mail) {
 func (b *inbox) release(n int) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.open -= n
+	b.free(n)
+}
+
+// free needs the mutex. The last place to be freed lets a sleep begin.
+func (b *inbox) free(n int) {
+	if b.open -= n; b.open == 0 && b.sleep != nil {
+		signal(b.changed)
+	}
 }
 
 // openSamples counts the samples that have not ended.

@@ -128,6 +128,10 @@ func (l *loop) step(ctx context.Context) error {
 	case l.scheduler.InFlight() == 0 && l.residency.stale, step != nil && l.scheduler.CanSchedule():
 		return nil
 	case l.scheduler.InFlight() == 0:
+		if s := l.inbox.beginSleep(); s != nil {
+			l.sleep(ctx, s)
+			return nil
+		}
 		return l.supervisor.idle(ctx, l.inbox.changed)
 	}
 	return l.finishStep(ctx)

@@ -36,7 +36,7 @@ type Stats struct {
 	Counters map[string]uint64
 
 	// PluginPID is the id of the plugin's latest process, and PluginRestarts
-	// counts those before it.
+	// counts those that were lost.
 	PluginPID      int
 	PluginRestarts uint64
 }
@@ -96,6 +96,12 @@ func (b *statsBoard) countOutput(s *sample, out Output) {
 		b.totals.PromptTokens += uint64(len(out.PromptTokens))
 	}
 	b.totals.OutputTokens += uint64(len(out.Tokens))
+}
+
+func (b *statsBoard) setPID(pid int) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.totals.PluginPID = pid
 }
 
 func (b *statsBoard) countRestart(pid int) {

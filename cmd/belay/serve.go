@@ -32,6 +32,7 @@ type serveCmd struct {
 	Listen          listenFlags `embed:"" group:"Server:"`
 	MaxWaiting      size        `default:"4096" group:"Server:" help:"Most samples that may wait beyond --max-num-seqs; further requests get a 429."`
 	ShutdownTimeout wait        `default:"25s" group:"Server:" help:"Time from SIGTERM or Ctrl-C to the exit. Open requests get all but its last 2 s to finish."`
+	EnableSleepMode bool        `negatable:"" group:"Server:" help:"Add /sleep and /wake_up, which give the device up and take it back."`
 	ProfilerConfig  string      `placeholder:"JSON" group:"Server:" help:"Add /start_profile and /stop_profile, which write a trace of the steps: {\"profiler\":\"torch\",\"torch_profiler_dir\":\"traces\"}."`
 
 	API    apiFlags    `embed:"" group:"API:"`
@@ -52,7 +53,7 @@ func (c *serveCmd) Run(con console) error {
 		return err
 	}
 	cfg.engine.MaxWaiting, cfg.engine.Progress = int(c.MaxWaiting), c.Log.progress(log, con.err)
-	cfg.engine.ProfilerConfig = c.ProfilerConfig
+	cfg.engine.ProfilerConfig, cfg.engine.EnableSleepMode = c.ProfilerConfig, c.EnableSleepMode
 	if cfg.api.AllowAdapterUpdates = adapterUpdatesAllowed(); cfg.api.AllowAdapterUpdates {
 		log.Warn("whoever may call the API can load and unload LoRA adapters, from any folder or from the hub", "why", adapterUpdatesVariable+" is set")
 	}

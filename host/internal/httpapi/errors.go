@@ -48,7 +48,7 @@ func AsError(err error) *Error {
 		e.Status = http.StatusBadRequest
 	case errors.Is(err, host.ErrQueueFull), errors.Is(err, budget.ErrFull):
 		e.Status = http.StatusTooManyRequests
-	case errors.Is(err, host.ErrEngineFailed), errors.Is(err, host.ErrClosed):
+	case errors.Is(err, host.ErrEngineFailed), errors.Is(err, host.ErrClosed), errors.Is(err, host.ErrSleeping):
 		e.Status = http.StatusServiceUnavailable
 	case errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
 		e.Status = statusClientLeft

@@ -83,7 +83,7 @@ func Table() []Feature {
 		{"such limit on the queue", "use --max-waiting", flags("max-num-queued-reqs= max-num-queued-tokens=")},
 		{"short forms for speculation", "use --speculative-config", flags(`spec-method= spec-model= spec-tokens= speculative-model=
 			num-speculative-tokens=`)},
-		{"sleep mode or weight updates", "", flags("enable-sleep-mode weight-transfer-config=")},
+		{"weight updates", "", flags("weight-transfer-config=")},
 		{"Python extensions", "", flags(`worker-cls=auto worker-extension-cls= scheduler-cls= logits-processors... middleware=
 			tool-parser-plugin= reasoning-parser-plugin= io-processor-plugin= tool-server=`)},
 		{"OpenTelemetry tracing", "use serve's --profiler-config", flags("otlp-traces-endpoint= collect-detailed-traces...")},
