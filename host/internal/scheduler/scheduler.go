@@ -160,8 +160,11 @@ func (s *Scheduler) Schedule() *plugin.Step {
 	}
 	s.shutOut = nil
 	s.pacer.begin(slices.ContainsFunc(s.running, (*sequence).isDecoding))
-	if budget, fits := s.continueRunning(s.cfg.MaxNumBatchedTokens); fits {
+	if budget, fits := s.continueRunning(s.cfg.MaxNumBatchedTokens); fits && budget > 0 {
 		s.admitWaiting(budget)
+	} else if fits && len(s.running) < s.cfg.MaxNumSeqs && s.nextWaiting() != nil {
+		// The budget may have gone to drafts that never come. A step that is not ahead counts the real ones.
+		s.next.holdsBack = true
 	}
 	if s.step.Empty() && (len(s.finished) == 0 || len(s.flights) > 0) {
 		s.step.ID--
