@@ -31,6 +31,8 @@ type speculation struct {
 	Ranks        int    `json:"draft_tensor_parallel_size"`
 	EnforceEager bool   `json:"enforce_eager"`
 	Adaptive     *bool  `json:"adaptive"`
+	// Unpadded is known only so that vLLM's default may be spelled out.
+	Unpadded bool `json:"disable_padded_drafter_batch"`
 }
 
 // speculation returns the zero value if there is none.
@@ -85,6 +87,8 @@ func (s *speculation) check(ranks int) error {
 		return fmt.Errorf("prompt_lookup_min and prompt_lookup_max are for ngram, not for %s", s.Method)
 	case !lookup && s.Method != plugin.MTP && s.Model == "":
 		return fmt.Errorf("the method %s needs a model", s.Method)
+	case s.Unpadded:
+		return errors.New("disable_padded_drafter_batch can only be false: the platform decides which steps are padded")
 	case s.Ranks != 0 && s.Ranks != ranks:
 		return fmt.Errorf("draft_tensor_parallel_size is %d, but a drafter runs on all of the target's %d devices; leave it out", s.Ranks, ranks)
 	}

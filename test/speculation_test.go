@@ -86,7 +86,8 @@ func TestBlocksWrittenWithDraftsServeALaterPrompt(t *testing.T) {
 
 func TestASpeculativeConfigIsCheckedBeforeAnythingStarts(t *testing.T) {
 	for config, want := range map[string]string{
-		`{"method": "medusa", "model": "x", "num_speculative_tokens": 2}`: `the method is "medusa"`,
+		`{"method": "medusa", "model": "x", "num_speculative_tokens": 2}`:                      `the method is "medusa"`,
+		`{"method": "mtp", "num_speculative_tokens": 2, "disable_padded_drafter_batch": true}`: "disable_padded_drafter_batch can only be false",
 		`{"method": "ngram"}`: "num_speculative_tokens must be at least 1",
 		`{"method": "ngram", "num_speculative_tokens": 2, "tree": true}`:                                   `"tree"`,
 		`{"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 5, "prompt_lookup_max": 3}`: "prompt_lookup_min is 5",
