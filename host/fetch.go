@@ -53,7 +53,7 @@ func fetch(ctx context.Context, cfg Config, precheck func(context.Context, folde
 		if cfg.LoadFormat == "gguf" {
 			return notGGUF(cfg)
 		}
-		return precheck(ctx, folders{model: dir, tokenizer: cmp.Or(dirs.tokenizer, dir)})
+		return precheck(ctx, folders{model: dir, tokenizer: cmp.Or(dirs.tokenizer, dir), drafter: dirs.drafter})
 	}
 	options.BeforeGGUF = func(ctx context.Context, header *gguf.File) error {
 		return precheck(ctx, folders{model: header.Paths[0], tokenizer: cmp.Or(dirs.tokenizer, header.Paths[0]), header: header})

@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -34,7 +35,7 @@ func startAndFetch(ctx context.Context, cfg Config, wanted plugin.Config) (p *pl
 		if err := p.Precheck(ctx, wanted); err != nil {
 			return err
 		}
-		return precheckTokenizer(dirs, cfg)
+		return cmp.Or(precheckTokenizer(dirs, cfg), checkDrafterTokens(cfg, dirs, wanted.Draft.Method))
 	}
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() (err error) {

@@ -67,7 +67,7 @@ func TestEveryDraftOfTheTargetItselfIsAccepted(t *testing.T) {
 
 func TestADrafterHasItsOwnQuantization(t *testing.T) {
 	dir := fixture.Load(t, "llama").Dir
-	engine := start(t, host.Config{Model: dir, Device: "cpu", MaxModelLen: invarianceContext, SpeculativeConfig: draftModel(dir, `, "quantization": "int4"`)})
+	engine := start(t, host.Config{Model: dir, Device: "cpu", MaxModelLen: invarianceContext, SpeculativeConfig: draftModel(dir, `, "quantization": "int4", "disable_padded_drafter_batch": false`)})
 	_, err := engine.Generate(t.Context(), sampledRequests()...)
 	require.NoError(t, err)
 	s := engine.Stats()
@@ -103,6 +103,18 @@ func TestADrafterThatDoesNotFitIsRefusedByName(t *testing.T) {
 		_, err := host.New(t.Context(), cfg)
 		assert.ErrorContains(t, err, want)
 	}
+}
+
+func TestADraftersTokenizerIsCheckedBeforeTheTargetsWeightsAreFetched(t *testing.T) {
+	hub := useHub(t, fixture.Load(t, "llama"))
+	cfg := host.Config{Model: fixture.HubName, Device: "cpu", MaxModelLen: invarianceContext, SpeculativeConfig: draftModel(withSwappedTokens(t), "")}
+	cfg.Plugins.Dirs = []string{pluginDir(t)}
+	_, err := host.New(t.Context(), cfg)
+	assert.ErrorContains(t, err, "has another tokenizer than its target")
+	assert.Zero(t, hub.WeightDownloads.Load())
+
+	cfg.SpeculativeConfig = speculativeConfig(fixture.LoadDrafter(t, "llama-eagle3"))
+	assert.Len(t, start(t, cfg).Info().Groups, 2, "a drafter that fits passes the same checks")
 }
 
 // withSwappedTokens returns the Llama fixture with the ids of two letters exchanged.
