@@ -55,50 +55,49 @@ aclnnStatus aclnnArgMaxGetWorkspaceSize(const aclTensor *self, int64_t dim, bool
 }
 SIM_PHASE_2(aclnnArgMax)
 
-static aclError log_sum_exp(const Op *op, const Tensor *t) {
+// A Fold reduces a row of the operands t to one value, and may overwrite the row.
+typedef float Fold(const Tensor *t, float *row, int64_t n);
+
+static aclError fold_rows(const Op *op, const Tensor *t, Fold *fold) {
     int64_t n = op->ints[WIDTH];
     float *row = sim_floats(n);
     for (int64_t r = 0; r < sim_elements(&t[RESULT]); r++) {
         sim_load(row, t[SELF].data, t[SELF].dtype, r * n, n);
-        float largest, sum = sim_exp_shifted(row, n, &largest);
-        float result = isinf(largest) ? largest : largest + logf(sum);
-        sim_round(&result, t[SELF].dtype, 1);
+        float result = fold(t, row, n);
         sim_store(t[RESULT].data, t[RESULT].dtype, r, &result, 1);
     }
     free(row);
     return ACL_OK;
 }
 
+static float row_log_sum_exp(const Tensor *t, float *row, int64_t n) {
+    float largest, sum = sim_exp_shifted(row, n, &largest);
+    float result = isinf(largest) ? largest : largest + logf(sum);
+    sim_round(&result, t[SELF].dtype, 1);
+    return result;
+}
+
 // The sum is in float32, of elements that are first converted to the result's type.
-static aclError sum(const Op *op, const Tensor *t) {
-    int64_t n = op->ints[WIDTH];
-    float *row = sim_floats(n);
-    for (int64_t r = 0; r < sim_elements(&t[RESULT]); r++) {
-        sim_load(row, t[SELF].data, t[SELF].dtype, r * n, n);
-        sim_round(row, t[RESULT].dtype, n);
-        float total = 0;
-        for (int64_t i = 0; i < n; i++)
-            total += row[i];
-        sim_store(t[RESULT].data, t[RESULT].dtype, r, &total, 1);
-    }
-    free(row);
-    return ACL_OK;
+static float row_sum(const Tensor *t, float *row, int64_t n) {
+    sim_round(row, t[RESULT].dtype, n);
+    float total = 0;
+    for (int64_t i = 0; i < n; i++)
+        total += row[i];
+    return total;
 }
 
 // The documents do not say that a NaN wins, so here it does not.
-static aclError maximum(const Op *op, const Tensor *t) {
-    int64_t n = op->ints[WIDTH];
-    float *row = sim_floats(n);
-    for (int64_t r = 0; r < sim_elements(&t[RESULT]); r++) {
-        sim_load(row, t[SELF].data, t[SELF].dtype, r * n, n);
-        float largest = -INFINITY;
-        for (int64_t i = 0; i < n; i++)
-            largest = row[i] > largest ? row[i] : largest;
-        sim_store(t[RESULT].data, t[RESULT].dtype, r, &largest, 1);
-    }
-    free(row);
-    return ACL_OK;
+static float row_maximum(const Tensor *t, float *row, int64_t n) {
+    (void)t;
+    float largest = -INFINITY;
+    for (int64_t i = 0; i < n; i++)
+        largest = row[i] > largest ? row[i] : largest;
+    return largest;
 }
+
+static aclError log_sum_exp(const Op *op, const Tensor *t) { return fold_rows(op, t, row_log_sum_exp); }
+static aclError sum(const Op *op, const Tensor *t) { return fold_rows(op, t, row_sum); }
+static aclError maximum(const Op *op, const Tensor *t) { return fold_rows(op, t, row_maximum); }
 
 static aclnnStatus plan_listed(Op *op, const char *name, const aclTensor *self, const aclIntArray *dims, bool keepDim,
                                const aclTensor *out) {
