@@ -12,7 +12,7 @@ import (
 // startProfile reads no body, although vLLM's benchmark sends a completion's.
 func (a *api) startProfile(x *httpapi.Exchange) error {
 	if err := a.Engine.StartProfile(); err != nil {
-		return profileError(err)
+		return err
 	}
 	x.RespondEmpty(http.StatusOK)
 	return nil
@@ -20,18 +20,10 @@ func (a *api) startProfile(x *httpapi.Exchange) error {
 
 func (a *api) stopProfile(x *httpapi.Exchange) error {
 	path, err := a.Engine.StopProfile()
-	if err != nil {
-		return profileError(err)
+	if errors.Is(err, host.ErrNotProfiling) {
+		return httpapi.Errorf(http.StatusBadRequest, "", "%v; POST /start_profile first", err)
+	} else if err != nil {
+		return err
 	}
 	return x.Respond(http.StatusOK, map[string]string{"trace": filepath.Base(path)})
-}
-
-func profileError(err error) error {
-	switch {
-	case errors.Is(err, host.ErrNoProfiler):
-		return httpapi.Errorf(http.StatusNotFound, "", "%v", err)
-	case errors.Is(err, host.ErrNotProfiling):
-		return httpapi.Errorf(http.StatusBadRequest, "", "%v; POST /start_profile first", err)
-	}
-	return err
 }

@@ -1,12 +1,10 @@
 package openai
 
 import (
-	"errors"
 	"net/http"
 	"slices"
 	"strconv"
 
-	"github.com/belay-engine/belay/host"
 	"github.com/belay-engine/belay/host/internal/httpapi"
 )
 
@@ -22,7 +20,7 @@ func (a *api) sleep(x *httpapi.Exchange) error {
 		return httpapi.Errorf(http.StatusBadRequest, "mode", "mode is %q, but can only be wait: running requests finish first", httpapi.Excerpt(mode))
 	}
 	if err := a.Engine.Sleep(x.Request.Context()); err != nil {
-		return sleepError(err)
+		return err
 	}
 	return x.Respond(http.StatusOK, map[string]any{"status": "sleeping", "level": level})
 }
@@ -33,7 +31,7 @@ func (a *api) wakeUp(x *httpapi.Exchange) error {
 		return httpapi.Errorf(http.StatusBadRequest, "tags", "tags must be left out, or be both weights and kv_cache: Belay cannot wake up in part")
 	}
 	if err := a.Engine.WakeUp(x.Request.Context()); err != nil {
-		return sleepError(err)
+		return err
 	}
 	return x.Respond(http.StatusOK, map[string]any{"status": "awake", "tags": tags})
 }
@@ -45,11 +43,4 @@ func (a *api) showSleeping(x *httpapi.Exchange) error {
 func (a *api) resetPrefixCache(x *httpapi.Exchange) error {
 	a.Engine.ResetPrefixCache()
 	return x.Respond(http.StatusOK, map[string]bool{"success": true})
-}
-
-func sleepError(err error) error {
-	if errors.Is(err, host.ErrNoSleepMode) {
-		return httpapi.Errorf(http.StatusNotFound, "", "%v", err)
-	}
-	return err
 }

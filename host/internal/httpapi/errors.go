@@ -44,6 +44,8 @@ func AsError(err error) *Error {
 		e.Status, e.Param = http.StatusNotFound, request.Field
 	case wrong:
 		e.Status, e.Param = http.StatusBadRequest, request.Field
+	case errors.Is(err, host.ErrNoProfiler), errors.Is(err, host.ErrNoSleepMode):
+		e.Status = http.StatusNotFound
 	case errors.Is(err, budget.ErrTooLarge):
 		e.Status = http.StatusBadRequest
 	case errors.Is(err, host.ErrQueueFull), errors.Is(err, budget.ErrFull):
