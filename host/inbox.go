@@ -102,14 +102,15 @@ func (b *inbox) returnMasked(result maskResult) {
 func (b *inbox) changeAdapter(change adapterChange) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.err == nil && b.sleep != nil && change.verdict != nil {
+	switch {
+	case b.err != nil:
+		return b.err
+	case b.sleep != nil && change.verdict != nil:
 		return ErrSleeping
 	}
-	if b.err == nil {
-		b.mail.adapters = append(b.mail.adapters, change)
-		signal(b.changed)
-	}
-	return b.err
+	b.mail.adapters = append(b.mail.adapters, change)
+	signal(b.changed)
+	return nil
 }
 
 // take empties the inbox.
